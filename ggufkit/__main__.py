@@ -1,0 +1,3 @@
+from ggufkit.cli.main import main
+
+main()

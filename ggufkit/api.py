@@ -1,0 +1,41 @@
+"""The public Python API. Import these names from `ggufkit` itself."""
+
+from ggufkit.check.findings import Check, Finding, Report, Verdict
+from ggufkit.check.verify import verify
+from ggufkit.errors import GgufkitError, InputError, ModelError, OutputError, UsageError
+from ggufkit.job import Job
+from ggufkit.measure.summary import inspect
+from ggufkit.rewrite.locate import find_model
+from ggufkit.rewrite.manifest import Manifest
+from ggufkit.rewrite.options import Options
+from ggufkit.rewrite.plan import Plan
+from ggufkit.rewrite.profiles import make_profile
+from ggufkit.rewrite.repack import plan_repack
+from ggufkit.rewrite.restore import plan_restore
+from ggufkit.rewrite.synth.model import plan_synth
+from ggufkit.rewrite.writer import rehearse, write
+
+__all__ = [
+    "Check",
+    "Finding",
+    "GgufkitError",
+    "InputError",
+    "Job",
+    "Manifest",
+    "ModelError",
+    "Options",
+    "OutputError",
+    "Plan",
+    "Report",
+    "UsageError",
+    "Verdict",
+    "find_model",
+    "inspect",
+    "make_profile",
+    "plan_repack",
+    "plan_restore",
+    "plan_synth",
+    "rehearse",
+    "verify",
+    "write",
+]

@@ -1,0 +1,1 @@
+"""The release gates: verify and validate."""

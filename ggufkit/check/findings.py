@@ -1,0 +1,92 @@
+"""What the gates report. docs/gates.md lists the ids and the JSON form."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ggufkit.errors import ModelError
+from ggufkit.version import __version__
+
+FORMAT, VERSION = "ggufkit-check", 1
+SEVERITIES = ("note", "warning", "error")
+MAX_ALIKE = 20  # findings with one id, after which the rest are only counted
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    message: str
+    severity: str = "error"
+
+
+def finding_of(error: ModelError | OSError) -> Finding:
+    if isinstance(error, ModelError):
+        return Finding(error.rule, str(error))
+    return Finding("file.unreadable", f"{error.filename} cannot be read: {error.strerror}")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # passed, failed or skipped
+    summary: str
+    findings: list[Finding] = field(default_factory=list)
+    measures: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which findings count, and which of them fail a gate."""
+
+    fail_on: str = "error"
+    ignore: tuple[str, ...] = ()
+
+    def check(self, name: str, summary: str, found: Iterable[Finding], **measures: Any) -> Check:
+        by_id: dict[str, list[Finding]] = {}
+        for finding in found:
+            if finding.id not in self.ignore:
+                by_id.setdefault(finding.id, []).append(finding)
+        findings = []
+        for rule, alike in by_id.items():
+            findings += alike[:MAX_ALIKE]
+            if more := alike[MAX_ALIKE:]:
+                findings.append(Finding(rule, f"and {len(more)} more like it", more[0].severity))
+        failed = any(f.severity in SEVERITIES[SEVERITIES.index(self.fail_on) :] for f in findings)
+        return Check(name, "failed" if failed else "passed", summary, findings, measures)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model: str
+    checks: list[Check]
+    files: list[str] = field(default_factory=list)  # everything that a release must include
+
+    @property
+    def passed(self) -> bool:
+        return all(check.status != "failed" for check in self.checks)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for check in self.checks for finding in check.findings]
+
+
+@dataclass(frozen=True)
+class Report:
+    command: str
+    verdicts: list[Verdict]
+    original: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(verdict.passed for verdict in self.verdicts)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "tool": __version__,
+            "command": self.command,
+            "passed": self.passed,
+            "original": self.original,
+            "models": [{"passed": each.passed, **asdict(each)} for each in self.verdicts],
+        }

@@ -1,0 +1,66 @@
+"""Checks that need only the output: its recorded digests, and a paged trunk's stub."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ggufkit.check.findings import Finding
+from ggufkit.container.files import File, Inputs
+from ggufkit.container.model import Model
+from ggufkit.container.roles import TABLE
+from ggufkit.container.types import F32
+from ggufkit.ngram.format import PARTS, PREFIX, STUB_MAGIC
+from ggufkit.ngram.geometry import read_geometry
+from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.rewrite.manifest import Manifest, manifest_path
+
+
+def check_digests(model: Model, manifest: Manifest | None, inputs: Inputs) -> Iterator[Finding]:
+    """`inputs` may have read the files already, and then they are not read again."""
+    expected: dict[tuple[Path, str], str] = {}
+    if is_paged(model):
+        for part, path in zip(PARTS, open_table_files(model).paths, strict=True):
+            expected[path, model.keys.text(f"{PREFIX}.{part}_blake3")] = model.path.name
+    if manifest:
+        own = {path.name: path for path in files_of(model)}
+        keeper = manifest_path(model.path).name
+        for entry in manifest.files:
+            path = own.pop(entry.name, model.path.with_name(entry.name))
+            if path.exists():
+                expected[path, entry.blake3] = keeper
+            elif entry.role != "undo":
+                yield Finding("manifest.files", f"{keeper} lists {entry.name}, which is missing")
+        for name in own:
+            yield Finding("manifest.files", f"{keeper} does not list {name}")
+    for (path, digest), keeper in expected.items():
+        if inputs(path).digest() != digest:
+            yield Finding("manifest.digest", f"{path} does not have the digest that {keeper} gives")
+
+
+def check_stub(model: Model) -> Iterator[Finding]:
+    """The stub must make stock llama.cpp refuse the trunk, and let the bridge recover hashes."""
+    geometry, keys = read_geometry(model), model.keys.under(PREFIX)
+    sizes, offsets = keys.integers("stub_sizes"), keys.integers("stub_offsets")
+    stub = model.tensors.get(TABLE)
+    if not stub or stub.type != F32 or stub.width != geometry.width:
+        yield Finding("paged.stub", f"{model.path} has no F32 stub as wide as the table")
+        return
+    if stub.rows >= geometry.rows_in_use:
+        yield Finding("paged.stub", f"{stub.path}: stock llama.cpp would take the stub for a table")
+        return
+    bands = [sizes[i : i + geometry.heads] for i in range(0, len(sizes), geometry.heads)]
+    if (
+        not len(sizes) == len(offsets) == geometry.rows_per_token
+        or any(math.lcm(*band) != math.prod(band) or math.prod(band) < 2**64 for band in bands)
+        or not all(0 < o and 0 < s <= stub.rows - o for o, s in zip(offsets, sizes, strict=True))
+    ):
+        yield Finding("paged.stub", f"{model.path}: the stub's moduli cannot recover a hash")
+    label = STUB_MAGIC + bytes.fromhex(keys.text("id"))
+    with File(stub.path) as file:
+        data = file.read(stub.offset, stub.nbytes)
+    if not data.startswith(label):
+        yield Finding("paged.binding", f"the stub in {stub.path} names another table")
+    elif not np.isnan(np.frombuffer(data, np.float32, offset=len(label))).all():
+        yield Finding("paged.stub", f"the stub in {stub.path} is not all NaN")

@@ -1,0 +1,156 @@
+"""A second reader of tables, written from docs/format.md for the gates.
+
+It shares no addressing code with the writer, and works the other way round: the writer asks where
+a row goes, and this asks which row is at each position. A mistake in either shows as a difference.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.container.files import CHUNK, File, Opener
+from ggufkit.container.header import Tensor
+from ggufkit.container.model import Model
+from ggufkit.container.roles import TABLE
+from ggufkit.container.types import TensorType, type_by_id
+from ggufkit.errors import ModelError
+from ggufkit.kernels import Array
+from ggufkit.ngram.paged import is_paged, open_table_files
+
+_BITS_AT_ONCE = 1 << 22
+_NO_ROW = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Pages of one type in one file. A stock table is a stretch with one row to a page."""
+
+    tensor: Tensor
+    type: TensorType
+    page_size: int
+    per_page: int
+    start: int  # positions
+    stop: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    stretch: Stretch
+    position: int
+    pages: Array  # [page, byte]
+    rows: Array  # the row at each position; -1 where there is none
+
+    def place(self, i: int) -> str:
+        path, per_page = self.stretch.tensor.path, self.stretch.per_page
+        if self.stretch.tensor.name == TABLE:
+            return f"{path}"
+        return f"page {(self.position + i - self.stretch.start) // per_page:,} of {path}"
+
+
+class StoredTable:
+    def __init__(self, model: Model) -> None:
+        self.paged = is_paged(model)
+        if not self.paged:
+            tensor = model.tensors[TABLE]
+            self.width, self.rows, self.dropped = tensor.width, tensor.rows, False
+            self.stretches = [Stretch(tensor, tensor.type, tensor.row_bytes, 1, 0, tensor.rows)]
+            return
+        self._hot, cold = open_table_files(model).headers
+        self._keys = keys = self._hot.keys.under("ggufkit.table")
+        self.width, self.rows = keys.integer("width"), keys.integer("rows")
+        cuts = (0, keys.integer("hot_rows"), keys.integer("stored_rows"))
+        self.dropped = cuts[2] == keys.integer("tail_start") and self.profiled < self.rows
+        self.stretches = []
+        for i, (part, header) in enumerate((("hot", self._hot), ("cold", cold))):
+            kind, pages = type_by_id(keys.integer(f"{part}_type")), header.tensors[-1]
+            per_page = (pages.width // kind.size) * kind.block // self.width
+            if cuts[i] < cuts[i + 1]:
+                self.stretches.append(Stretch(pages, kind, pages.width, per_page, *cuts[i : i + 2]))
+
+    @property
+    def profiled(self) -> int:
+        return self._keys.integer("profiled_rows") if self.paged else 0
+
+    @property
+    def types(self) -> set[TensorType]:
+        return {stretch.type for stretch in self.stretches}
+
+    @property
+    def memory(self) -> int:
+        """What scanning holds."""
+        return 4 * self.profiled + (self.rows // 7 if self.paged else 0)
+
+    def scan(self, opener: Opener) -> Iterator[Batch]:
+        """Every page, in file order."""
+        upcoming = self._rows_by_position(opener)
+        held = np.empty(0, np.int64)
+        for stretch in self.stretches:
+            file, step = opener(stretch.tensor.path), max(CHUNK // stretch.page_size, 1)
+            for position in range(stretch.start, stretch.stop, step * stretch.per_page):
+                count = min(step * stretch.per_page, stretch.stop - position)
+                pages = np.empty((-(-count // stretch.per_page), stretch.page_size), np.uint8)
+                first = (position - stretch.start) // stretch.per_page
+                file.read_into(pages, stretch.tensor.offset + first * stretch.page_size)
+                while len(held) < count:
+                    held = np.concatenate([held, next(upcoming)])
+                yield Batch(stretch, position, pages, held[:count])
+                held = held[count:]
+
+    def _rows_by_position(self, opener: Opener) -> Iterator[Array]:
+        if not self.paged:
+            for start in range(0, self.rows, _BITS_AT_ONCE):
+                yield np.arange(start, min(start + _BITS_AT_ONCE, self.rows))
+            return
+        marks, row_in_slot = self._index(opener(self._hot.path))
+        for start in range(0, len(row_in_slot), _BITS_AT_ONCE):
+            yield row_in_slot[start : start + _BITS_AT_ONCE]
+        for start in range(self.profiled, self._keys.integer("tail_start"), _BITS_AT_ONCE):
+            yield np.full(min(self._keys.integer("tail_start") - start, _BITS_AT_ONCE), -1)
+        yield from self._rows_where(~marks)
+
+    def _rows_where(self, bits: Array) -> Iterator[Array]:
+        for start in range(0, self.rows, _BITS_AT_ONCE):
+            flags = np.unpackbits(bits[start // 8 :][: _BITS_AT_ONCE // 8], bitorder="little")
+            yield start + np.flatnonzero(flags[: self.rows - start].view(bool))
+
+    def _index(self, file: File) -> tuple[Array, Array]:
+        """The marks and the row in each slot, after checking all that a runtime relies on."""
+        marks_tensor, ranks_tensor, slots_tensor = self._hot.tensors[:3]
+        marks = np.frombuffer(file.read(marks_tensor.offset, marks_tensor.nbytes), np.uint8)
+        ranks = np.frombuffer(file.read(ranks_tensor.offset, ranks_tensor.nbytes), "<u4")
+        running = np.cumsum(np.bitwise_count(marks.view("<u8")), dtype=np.uint32)[3::4]
+        if len(wrong := np.flatnonzero(np.append(ranks, self.profiled) != np.append(0, running))):
+            near = max(int(wrong[0]) - 1, 0) * 256
+            raise self._bad_index(f"marks and ranks disagree near row {near:,}")
+        checksum = _Checksum(marks.view("<u4"), ranks)
+        row_in_slot = np.full(self.profiled, _NO_ROW, np.uint32)
+        offset = slots_tensor.offset
+        for rows in self._rows_where(marks):
+            slots = np.frombuffer(file.read(offset, 4 * len(rows)), "<u4")
+            offset += slots.nbytes
+            checksum.add(slots)
+            if len(wrong := rows[slots >= self.profiled]):
+                raise self._bad_index(f"the slot of row {wrong[0]:,} is out of range")
+            row_in_slot[slots] = rows
+        if self.profiled and row_in_slot.max() == _NO_ROW:
+            raise self._bad_index(f"no row has slot {row_in_slot.argmax():,}, so two share another")
+        if checksum.total != self._keys.integer("index_checksum"):
+            raise self._bad_index("it fails its checksum")
+        return marks, row_in_slot
+
+    def _bad_index(self, cause: str) -> ModelError:
+        return ModelError("paged.index", f"the index in {self._hot.path} is damaged: {cause}")
+
+
+class _Checksum:
+    def __init__(self, *arrays: Array) -> None:
+        self.total = self._count = 0
+        for words in arrays:
+            self.add(words)
+
+    def add(self, words: Array) -> None:
+        for part in np.array_split(words, len(words) // _BITS_AT_ONCE + 1):
+            odd = np.arange(self._count, self._count + len(part), dtype=np.uint64) * 2 + 1
+            self.total = (self.total + int((odd * part).sum())) % 2**64
+            self._count += len(part)

@@ -1,0 +1,67 @@
+"""The first level of `verify`: the same tensors and keys, apart from changes that are known."""
+
+import re
+from collections.abc import Iterator
+
+from ggufkit.check.findings import Finding
+from ggufkit.check.seals import check_stub
+from ggufkit.container.model import Model
+from ggufkit.container.roles import TABLE
+from ggufkit.ngram.paged import is_paged, open_table_files
+from ggufkit.rewrite.manifest import Manifest
+
+# Keys about the files rather than the model, and those that quantizers rewrite.
+_FREE_KEYS = re.compile(
+    r"(split|ggufkit|quantize)\..*|general\.(file_type|quantization_version|alignment)", re.DOTALL
+)
+
+
+def compare_structure(
+    original: Model, output: Model, manifest: Manifest | None
+) -> Iterator[Finding]:
+    yield from _compare_keys(original, output, _declared_keys(manifest))
+    before, after = shapes_of(original), shapes_of(output)
+    for name in {**before, **after}:
+        if name not in after:
+            yield Finding("structure.tensor", f"{output.path} lacks the tensor {name}")
+        elif name not in before:
+            yield Finding("structure.tensor", f"{output.tensors[name].path} adds the tensor {name}")
+        elif before[name] != after[name]:
+            message = f"{name} is {list(after[name])}, and in the original {list(before[name])}"
+            yield Finding("structure.shape", message)
+    if is_paged(output):
+        yield from check_stub(output)
+
+
+def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
+    """Without trailing dimensions of 1, which llama-quantize drops; a paged table's is its own."""
+    shapes = {}
+    for name, tensor in model.tensors.items():
+        shape = tensor.shape
+        while shape[-1:] == (1,):
+            shape = shape[:-1]
+        shapes[name] = shape
+    if is_paged(model):
+        paging = open_table_files(model).paging
+        shapes[TABLE] = paging.width, paging.rows
+    return shapes
+
+
+def _declared_keys(manifest: Manifest | None) -> set[str]:
+    if not manifest:
+        return set()
+    options = (step.get("options") for step in manifest.history)
+    earlier = (key for each in options if isinstance(each, dict) for key in each.get("set", ()))
+    return set(map(str, (*manifest.changed_keys, *earlier)))
+
+
+def _compare_keys(original: Model, output: Model, declared: set[str]) -> Iterator[Finding]:
+    for key in {**original.metadata, **output.metadata}:
+        old, new = original.metadata.get(key), output.metadata.get(key)
+        if old == new or _FREE_KEYS.fullmatch(key):
+            continue
+        was, now = (f"{v.type_name} {v.brief()!r}" if v else "absent" for v in (old, new))
+        if key in declared:
+            yield Finding("structure.declared", f"{key} was set to {now}", "note")
+        else:
+            yield Finding("structure.key", f"{output.path}: {key} is {now}, and was {was}")

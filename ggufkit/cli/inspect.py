@@ -1,0 +1,87 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ggufkit.cli import options
+from ggufkit.cli.output import say, say_json, say_table
+from ggufkit.units import format_size
+
+
+@click.command("inspect")
+@options.model
+@click.option("--keys", is_flag=True, help="List every key.")
+@click.option("--tensors", is_flag=True, help="List every tensor.")
+@options.as_json
+def command(model: Path | None, keys: bool, tensors: bool, as_json: bool) -> None:
+    """Show what a model is, and where its bytes go.
+
+    \b
+    Example:
+      ggufkit inspect model.gguf
+    """
+    from ggufkit.measure.summary import inspect
+
+    facts = inspect(model, keys=keys, tensors=tensors)
+    if as_json:
+        return say_json(facts)
+    experts = f", {facts['experts']} experts" if facts["experts"] else ""
+    say(
+        f"{facts['name'] or facts['model']}: a {facts['kind']} {facts['architecture']} model with "
+        f"{facts['layers']} layers{experts} and {facts['vocabulary']:,} tokens"
+    )
+    _section("Files", [(f["path"], format_size(f["size"])) for f in facts["files"]], "<>")
+    _section("Bytes", [_group_row(*group) for group in facts["groups"].items()], "<>><")
+    _section("Table", _table_rows(facts["table"]) if facts["table"] else [], "<<")
+    _section("Embedded profiles", _profile_rows(facts), "<<")
+    _section("History", list(map(_step_row, facts["history"])), "<<<")
+    rows = [(key["name"], key["type"], key["value"]) for key in facts.get("keys", ())]
+    _section("Keys", rows, "<<<")
+    _section("Tensors", list(map(_tensor_row, facts.get("tensors", ()))), "<<<><")
+
+
+def _section(title: str, rows: list[Any], align: str) -> None:
+    if rows:
+        say(title)
+        say_table(rows, align)
+
+
+def _group_row(name: str, group: dict[str, Any]) -> tuple[str, ...]:
+    types = sorted(group["types"], key=group["types"].get, reverse=True)
+    bits = 8 * group["size"] / max(group["weights"], 1)
+    return name, format_size(group["size"]), f"{bits:.2f} bits", ", ".join(types)
+
+
+def _table_rows(table: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = [
+        ("rows", f"{table['rows']:,} of {table['width']} values"),
+        ("per token", f"{table['rows_per_token']} rows, for n-grams up to {table['ngram_size']}"),
+    ]
+    if paging := table["paging"]:
+        others = "dropped" if paging["dropped"] else "in source order"
+        rows += [
+            ("clustered", f"{paging['profiled_rows']:,} rows; the others are {others}"),
+            (
+                "hot",
+                f"{paging['hot_rows']:,} rows, and a {format_size(paging['index_size'])} index",
+            ),
+            ("pages", format_size(paging["page_size"])),
+        ]
+    return rows
+
+
+def _profile_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    if ngrams := facts["ngram_profile"]:
+        rows.append(("n-grams", f"the hottest {ngrams['ngrams']:,} in {ngrams['tokens']:,} tokens"))
+    return rows
+
+
+def _step_row(step: dict[str, Any]) -> tuple[object, ...]:
+    origin = f"from {step['source']}" if step.get("source") else ""
+    return step.get("command"), origin, step.get("options") or ""
+
+
+def _tensor_row(tensor: dict[str, Any]) -> tuple[str, ...]:
+    shape = " x ".join(map(str, tensor["shape"]))
+    return tensor["name"], shape, tensor["type"], format_size(tensor["size"]), tensor["file"]

@@ -1,0 +1,112 @@
+"""The `ggufkit` program: finding a command, and turning failures into one line and an exit code."""
+
+import errno
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from ggufkit import job
+from ggufkit.cli.output import say
+from ggufkit.errors import GgufkitError
+from ggufkit.version import __version__
+
+COMMANDS = ("inspect", "profile", "repack", "split", "merge", "restore", "verify", "synth")
+_REMEDIES = {
+    errno.ENOSPC: "Free some space and run the same command again",
+    errno.EDQUOT: "Free some space and run the same command again",
+    errno.EACCES: "Check its permissions",
+    errno.EROFS: "Put -o on a drive that can be written",
+    errno.ENOENT: "Check the name",
+    errno.EFBIG: "Put -o on a file system that takes large files",
+}
+
+
+def _debug_option() -> click.Option:
+    def remember(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+        context.meta["debug"] = context.meta.get("debug") or wanted
+
+    help = "Show a traceback with an error."
+    return click.Option(["--debug"], is_flag=True, expose_value=False, callback=remember, help=help)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = "warning" if record.levelno >= logging.WARNING else "note"
+        say(f"{kind}: {record.getMessage()}", err=True)
+
+
+def _stop(message: str, code: int = 2) -> NoReturn:
+    say(f"error: {message}", err=True)
+    sys.exit(code)
+
+
+class _Commands(click.Group):
+    """Command modules import their machinery only when they run, so listing them is quick."""
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"ggufkit.cli.{name}").command
+        if not any(parameter.name == "debug" for parameter in command.params):
+            command.params.append(_debug_option())
+        return command
+
+    def invoke(self, context: click.Context) -> Any:
+        logger = logging.getLogger("ggufkit")
+        logger.handlers, logger.propagate = [_Notices()], False
+        logger.setLevel(logging.INFO)
+        job.show_progress = sys.stderr.isatty()
+        try:
+            return super().invoke(context)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            if context.meta.get("debug"):
+                raise
+            _stop(*_explain(error))
+        finally:
+            logger.handlers, logger.propagate = [], True
+
+
+def _explain(error: BaseException) -> tuple[str, int]:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted. The inputs are intact; the same command resumes a long job", 130
+    if isinstance(error, GgufkitError):
+        return str(error), 2
+    if isinstance(error, OSError):
+        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        remedy = _REMEDIES.get(error.errno or 0, "Check the drive, and run the command again")
+        return f"{place}{error.strerror or error}. {remedy}", 2
+    if isinstance(error, MemoryError):
+        return "out of memory. Lower --max-memory, or close other programs", 2
+    return f"a bug in ggufkit: {error!r}. Please report what --debug prints", 2
+
+
+@click.group(
+    "ggufkit", _Commands, params=[_debug_option()], context_settings={"max_content_width": 100}
+)
+@click.help_option("-h", "--help")
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def cli() -> None:
+    """Rewrite GGUF models so that they run well on machines they do not fit.
+
+    MODEL is a GGUF file, any shard of a set, or a folder. Left out, it is the model in the
+    current folder.
+
+    \b
+    Example:
+      ggufkit repack --cluster-ngrams model.gguf
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
+    cli(prog_name="ggufkit")

@@ -1,0 +1,113 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ggufkit.errors import UsageError
+from ggufkit.job import Job
+from ggufkit.units import parse_size
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+PATH = click.Path(path_type=Path, readable=False)
+GIB_AMOUNT = click.FloatRange(0, 1 << 20)
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except UsageError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def together(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda f, d: d(f), reversed(decorators), command)
+
+
+def one_model(paths: tuple[Path, ...]) -> Path | None:
+    """A shell glob over a shard set names one model."""
+    from ggufkit.rewrite.locate import distinct_models
+
+    models = distinct_models(paths)
+    if len(models) > 1:
+        raise UsageError(f"{models[0]} and {models[1]} are different models. Name one")
+    return models[0] if models else None
+
+
+model = click.argument(
+    "model", nargs=-1, type=PATH, metavar="[MODEL]", callback=lambda _, __, paths: one_model(paths)
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+force = click.option("--force", is_flag=True, help="Replace an existing output.")
+dry_run = click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
+output = click.option(
+    "-o", "--output", type=PATH, metavar="OUT.gguf",
+    help="The main file, or a shard set's stem.  [default: <stem>-<command>.gguf]",
+)  # fmt: skip
+field = click.option("--field", metavar="NAME", help="The text field of JSON or Parquet records.")
+tokenizer = click.option(
+    "--tokenizer", type=PATH, metavar="FILE",
+    help="A tokenizer.json, for a tokenizer that ggufkit does not know.",
+)  # fmt: skip
+corpus = together(
+    click.option(
+        "--corpus", type=PATH, multiple=True,
+        help="Text like your own: a file, a folder or - for stdin. Repeatable.",
+    ),
+    click.option(
+        "--min-count", type=click.IntRange(1), default=1, metavar="N",
+        help="Leave out n-grams used in fewer than N windows of 2,048 tokens.",
+    ),
+    field,
+    tokenizer,
+)  # fmt: skip
+
+
+def job(command: Command) -> Command:
+    """Adds --threads and --max-memory, and passes them on with --force and --link as `job`."""
+
+    @click.option(
+        "--threads", type=click.IntRange(1), metavar="N", help="[default: one for each core]"
+    )
+    @click.option(
+        "--max-memory", type=size, metavar="SIZE",
+        help="Memory to stay within, the page cache aside.  [default: 4GiB]",
+    )  # fmt: skip
+    @functools.wraps(command)
+    def with_job(**arguments: Any) -> Any:
+        given = {name: arguments.pop(name, None) for name in vars(Job())}
+        return command(job=Job(**{k: v for k, v in given.items() if v is not None}), **arguments)
+
+    return with_job
+
+
+link = click.option(
+    "--link", type=click.Choice(["auto", "copy", "symlink"]),
+    help="For files that do not change. auto reflinks or hard-links where it can.",
+)  # fmt: skip
+writing = together(dry_run, force, link, job)
+
+transformations = together(
+    click.option(
+        "--cluster-ngrams", is_flag=True, help="Page the table, with its rows ordered by use."
+    ),
+    click.option("--profile", type=PATH, metavar="FILE", help="Counts from `ggufkit profile`."),
+    corpus,
+    click.option("--text", type=PATH, help="Held-out text to report the gain on."),
+    click.option(
+        "--hot-gib", type=GIB_AMOUNT, metavar="N",
+        help="RAM for the table's index and hottest pages.  [default: 1]",
+    ),
+    click.option(
+        "--max-profiled-rows", type=click.IntRange(1), metavar="N",
+        help="Each costs 4 bytes of index.  [default: 134217728]",
+    ),
+    click.option(
+        "--set", multiple=True, metavar="KEY=VALUE",
+        help="Set a key. Also KEY:TYPE=VALUE and KEY=@FILE. Repeatable.",
+    ),
+)  # fmt: skip

@@ -1,0 +1,20 @@
+from typing import Any
+
+import click
+
+from ggufkit.cli import options, writing
+
+
+@click.command("repack")
+@options.model
+@options.output
+@options.transformations
+@options.writing
+def command(**arguments: Any) -> None:
+    """Apply any mix of transformations, in one pass.
+
+    \b
+    Example:
+      ggufkit repack --cluster-ngrams model.gguf --corpus calibration.txt
+    """
+    writing.repack("repack", **arguments)

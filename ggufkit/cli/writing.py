@@ -1,0 +1,68 @@
+"""What every command that writes a model prints, before and after."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ggufkit.cli.output import say, say_table
+from ggufkit.job import Job
+from ggufkit.units import format_size
+
+if TYPE_CHECKING:
+    from ggufkit.rewrite.manifest import Manifest
+    from ggufkit.rewrite.plan import Plan
+
+_KINDS = {
+    "standard": "a standard model, which any llama.cpp runs",
+    "paged": "a paged model, which llama.cpp runs through `ggufkit exec`",
+}
+
+
+def repack(
+    command: str, model: Path | None, output: Path | None, dry_run: bool, job: Job, **options: Any
+) -> None:
+    from ggufkit.rewrite.options import Options
+    from ggufkit.rewrite.repack import plan_repack
+
+    carry_out(plan_repack(model, output, Options(**options), job, command), dry_run, job)
+
+
+def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
+    from ggufkit.rewrite import writer
+
+    writer.check(plan, job)
+    change = "" if not plan.source else f" The change is {'exact' if plan.exact else 'lossy'}."
+    say(f"{'Would write' if dry_run else 'Writing'} {_KINDS[plan.kind]}.{change}")
+    notes = {file: "linked" if file.linked else "" for file in plan.files}
+    say_table([(file.home, format_size(file.size), note) for file, note in notes.items()], "<><")
+    if plan.record and plan.record.get("reads"):
+        _say_reads(plan.record["reads"])
+    if not dry_run:
+        _say_result(plan, writer.write(plan, job))
+
+
+def _say_reads(reads: dict[str, Any]) -> None:
+    def gain(after: float) -> str:
+        return f"{reads['before'] / after:.1f}x fewer" if after else "all in RAM"
+
+    say(
+        f"Table reads per token from a cold cache, estimated on {reads['text']} "
+        f"({reads['tokens']:,} tokens in windows of {reads['window']:,}):"
+    )
+    after = (
+        ("after, no rows resident", "after_none_resident"),
+        ("after, with the hot file", "after"),
+    )
+    rows = [(label, f"{reads[key]:.2f}", gain(reads[key])) for label, key in after]
+    say_table([("before", f"{reads['before']:.2f}", ""), *rows], "<><")
+
+
+def _say_result(plan: "Plan", manifest: "Manifest") -> None:
+    say(f"Wrote {', '.join(entry.name for entry in manifest.files)}")
+    main = shlex.quote(str(plan.main))
+    if plan.source:
+        say(f"Check it:  ggufkit verify {shlex.quote(str(plan.source[0]))} {main}")
+    if plan.kind == "paged":
+        say(f"Run it:    ggufkit exec {main} -- llama-server")
+    else:
+        say(f"Run it:    llama-server -m {main}")

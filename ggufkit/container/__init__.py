@@ -1,0 +1,1 @@
+"""GGUF bytes: the header, the type table, shard sets and atomic files."""

@@ -1,0 +1,151 @@
+"""Positioned reads and writes that are whole or fail by name, and file digests."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from blake3 import blake3
+
+from ggufkit import system
+from ggufkit.errors import ModelError
+from ggufkit.units import MIB
+
+CHUNK = 4 * MIB  # large enough for a hard disk, small enough for the allocator to reuse
+Buffer = Any  # bytes, a bytearray, or a contiguous array
+
+
+def as_bytes(data: Buffer) -> memoryview:
+    view = memoryview(data)
+    return view.cast("B") if view.nbytes else memoryview(b"")
+
+
+class File:
+    """An open file, read-only unless `writable`. Threads may share it."""
+
+    def __init__(self, path: Path, writable: bool = False) -> None:
+        self.path = path
+        self.fd = -1
+        flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
+        self.fd = os.open(path, flags | system.O_BINARY, 0o666)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            fd, self.fd = self.fd, -1
+            os.close(fd)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def read_into(self, buffer: Buffer, offset: int) -> None:
+        view = as_bytes(buffer)
+        while view:
+            done = self._named(system.read_at, view, offset)
+            if not done:
+                raise ModelError(
+                    "file.truncated",
+                    f"{self.path} ends at byte {offset:,}, too early. Was it changed meanwhile?",
+                )
+            view, offset = view[done:], offset + done
+
+    def read(self, offset: int, size: int) -> bytearray:
+        buffer = bytearray(size)
+        self.read_into(buffer, offset)
+        return buffer
+
+    def chunks(self, offset: int, size: int) -> Iterator[bytearray]:
+        for start in range(offset, offset + size, CHUNK):
+            yield self.read(start, min(CHUNK, offset + size - start))
+
+    def write(self, data: Buffer, offset: int) -> None:
+        view = as_bytes(data)
+        start, size = offset, len(view)
+        while view:
+            done = self._named(system.write_at, view, offset)
+            view, offset = view[done:], offset + done
+        if size >= MIB:  # start the disk now, rather than at the next sync
+            system.advise(self.fd, "DONTNEED", start, size)
+
+    def resize(self, size: int) -> None:
+        self._named(os.ftruncate, size)
+
+    def sync(self) -> None:
+        self._named(os.fsync)
+
+    def _named(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return call(self.fd, *arguments)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+
+
+class DigestedFile(File):
+    """An input whose BLAKE3 digest is taken along the way. Read it from one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._hasher, self._hashed = blake3(), 0
+        system.advise(self.fd, "SEQUENTIAL")
+
+    def read_into(self, buffer: Buffer, offset: int) -> None:
+        self._catch_up(offset)
+        super().read_into(buffer, offset)
+        unseen = as_bytes(buffer)[self._hashed - offset :]
+        self._hasher.update(unseen)
+        self._hashed += len(unseen)
+
+    def digest(self) -> str:
+        self._catch_up(self.size)
+        return self._hasher.hexdigest()
+
+    def _catch_up(self, offset: int) -> None:
+        for _ in self.chunks(self._hashed, offset - self._hashed):
+            pass
+
+
+class Inputs:
+    """Opens each input once, so that all reads of it count towards one digest."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, DigestedFile] = {}
+
+    def __call__(self, path: Path) -> DigestedFile:
+        if path not in self._files:
+            self._files[path] = DigestedFile(path)
+        return self._files[path]
+
+
+def digest_of(path: Path, advance: Callable[[int], object] = lambda size: None) -> str:
+    with DigestedFile(path) as file:
+        for chunk in file.chunks(0, file.size):
+            advance(len(chunk))
+        return file.digest()
+
+
+Opener = Callable[[Path], File]
+
+
+def plain_opener() -> Opener:
+    """Opens each file once, and takes no digests."""
+    return functools.cache(File)
+
+
+def is_bare_name(name: object) -> bool:
+    """Whether a name read from a file stays inside the folder that it is joined to."""
+    return (
+        isinstance(name, str)
+        and name not in ("", ".", "..")
+        and not any(mark in name for mark in "/\\\0")
+        and (os.name != "nt" or ":" not in name)
+    )

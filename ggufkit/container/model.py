@@ -1,0 +1,112 @@
+"""A model: one GGUF file, or a numbered set of shards."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufkit.container import diagnose
+from ggufkit.container.header import Header, Tensor, read_header
+from ggufkit.container.keys import Keys
+from ggufkit.container.values import Kind, Metadata, Value
+from ggufkit.errors import ModelError
+
+SPLIT_KINDS = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
+_SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Model:
+    shards: tuple[Header, ...]
+
+    @property
+    def path(self) -> Path:
+        """The file to hand to llama.cpp."""
+        return self.shards[0].path
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.shards[0].metadata
+
+    @property
+    def keys(self) -> Keys:
+        return self.shards[0].keys
+
+    @property
+    def architecture(self) -> str:
+        return self.keys.text("general.architecture", "unknown")
+
+    @property
+    def parameters(self) -> Keys:
+        """The keys under the architecture's name."""
+        return self.keys.under(self.architecture)
+
+    @functools.cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return {tensor.name: tensor for shard in self.shards for tensor in shard.tensors}
+
+
+def stem_of(path: Path) -> str:
+    """The name without `.gguf` and without a shard number."""
+    match = _SHARD_NAME.fullmatch(path.name)
+    return match[1] if match else path.name.removesuffix(".gguf")
+
+
+def shard_paths(main: Path, count: int) -> list[Path]:
+    """The files of a model of `count` shards that is named after `main`."""
+    if count == 1:
+        return [main]
+    return [main.with_name(f"{stem_of(main)}-{i + 1:05}-of-{count:05}.gguf") for i in range(count)]
+
+
+def first_shard(path: Path) -> Path:
+    """By its name alone, the first shard of the set that `path` belongs to."""
+    match = _SHARD_NAME.fullmatch(path.name)
+    return shard_paths(path, int(match[3]))[0] if match and int(match[3]) else path
+
+
+def split_keys(number: int, count: int, tensors: int) -> dict[str, Value]:
+    items = zip(SPLIT_KINDS.items(), (number, count, tensors), strict=True)
+    return {key: Value.of(kind, item) for (key, kind), item in items}
+
+
+def open_model(path: Path) -> Model:
+    """Open the model that `path` is a file of. Siblings go by name, with symlinks unresolved."""
+    if not path.exists():
+        raise diagnose.missing(path)
+    given = read_header(path)
+    count = given.keys.integer("split.count", 0)
+    if count <= 1:
+        return Model((given,))
+    if count > 0xFFFF:
+        raise ModelError("shard.keys", f"{path} claims {count} shards. Download it again")
+    paths = shard_paths(path, count)
+    if absent := [each.name for each in paths if not each.exists()]:
+        renamed = "" if path in paths else " It seems to have been renamed."
+        raise ModelError(
+            "shard.missing",
+            f"{path} is one of {count} shards, and llama.cpp finds them by name.{renamed} "
+            f"Expected: {', '.join(each.name for each in paths)}. Missing: {', '.join(absent)}. "
+            "Download them, or give them these names",
+        )
+    model = Model(tuple(given if each == path else read_header(each) for each in paths))
+    _check_set(model)
+    return model
+
+
+def _check_set(model: Model) -> None:
+    remedy = "The shards are mixed up: download the whole set again"
+    seen: set[str] = set()
+    for number, shard in enumerate(model.shards):
+        found = shard.keys.integer("split.no"), shard.keys.integer("split.count", len(model.shards))
+        if found != (number, len(model.shards)):
+            cause = f"{shard.path} calls itself shard {found[0] + 1} of {found[1]}"
+            raise ModelError("shard.keys", f"{cause}. {remedy}")
+        for tensor in shard.tensors:
+            if tensor.name in seen:
+                raise ModelError("shard.tensors", f"{shard.path} repeats {tensor.name}. {remedy}")
+            seen.add(tensor.name)
+    if (declared := model.keys.integer("split.tensors.count")) != len(seen):
+        cause = f"{model.path} declares {declared} tensors, but its shards hold {len(seen)}"
+        raise ModelError("shard.tensors", f"{cause}. {remedy}")

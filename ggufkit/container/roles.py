@@ -1,0 +1,30 @@
+"""What a tensor is for, going by its name."""
+
+import re
+
+from ggufkit.container.header import Tensor
+
+TABLE = "per_layer_token_embd.weight"
+TABLE_SCALE = "per_layer_token_embd.scale"
+_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_\w+_exps\.weight")
+
+
+def expert_layer(name: str) -> int | None:
+    """The block number, if the tensor holds one slab per routed expert."""
+    match = _EXPERTS.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def group_of(name: str) -> str:
+    """`table`, `experts` or `dense`."""
+    if name == TABLE:
+        return "table"
+    return "dense" if expert_layer(name) is None else "experts"
+
+
+def place_in(tensor: Tensor, row: int) -> str:
+    """Words for one row of a tensor, counting rows through all its dimensions."""
+    if expert_layer(tensor.name) is not None and len(tensor.shape) == 3:
+        expert, row = divmod(row, tensor.shape[1])
+        return f"{tensor.name}, expert {expert}, row {row:,}"
+    return f"{tensor.name}, row {row:,}"

@@ -1,0 +1,72 @@
+"""What all long work shares: its limits, its threads and its progress bars."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ggufkit.errors import UsageError
+from ggufkit.units import GIB, MIB, ceil_div, format_size
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+INTERPRETER_MEMORY = 256 * MIB  # Python with NumPy, numba and a tokenizer loaded
+show_progress = False  # the command line turns it on when stderr is a terminal
+
+
+def available_threads() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """How work is done. None of it changes the bytes of a model."""
+
+    threads: int = available_threads()
+    max_memory: int = 4 * GIB
+    force: bool = False
+    link: str = "auto"  # what to do with unchanged files: auto, copy or symlink
+
+    def spare_memory(self, held: int = 0, purpose: str = "this job") -> int:
+        """The bytes left for buffers beside `held`. Refuses a limit that leaves too few."""
+        least = INTERPRETER_MEMORY + held + 64 * MIB
+        if self.max_memory < least:
+            raise UsageError(
+                f"--max-memory {format_size(self.max_memory)} is too little for {purpose}. "
+                f"The least that works is --max-memory {ceil_div(least, MIB)}MiB"
+            )
+        return self.max_memory - INTERPRETER_MEMORY - held
+
+
+def ordered_map(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+    """`map` on worker threads, with at most `threads + 1` items in flight."""
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[U]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int | None, unit: str = "B") -> Iterator[Callable[[int], object]]:
+    """Yield a function that advances a bar on stderr."""
+    if not show_progress:
+        yield lambda amount: None
+        return
+    from tqdm import tqdm
+
+    divisor = 1024 if unit == "B" else 1000
+    with tqdm(
+        desc=label, total=total, unit=unit, unit_scale=True, unit_divisor=divisor, leave=False
+    ) as bar:
+        yield bar.update

@@ -1,0 +1,1 @@
+"""Read-only measurements and descriptions of a model."""

@@ -1,0 +1,110 @@
+"""`inspect`: what a model is and where its bytes go, from headers alone."""
+
+import logging
+import math
+from typing import Any
+
+from ggufkit.container.model import Model
+from ggufkit.container.roles import TABLE, group_of
+from ggufkit.errors import ModelError
+from ggufkit.ngram.format import PROFILE_PREFIX
+from ggufkit.ngram.geometry import has_table, read_geometry
+from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.rewrite.locate import ModelPath, find_model
+from ggufkit.rewrite.manifest import manifest_of
+
+log = logging.getLogger(__name__)
+
+
+def inspect(
+    model: ModelPath | Model | None = None, *, keys: bool = False, tensors: bool = False
+) -> dict[str, Any]:
+    """A description made of JSON types. `keys` and `tensors` add a list of each."""
+    model = find_model(model)
+    vocabulary = model.metadata.get("tokenizer.ggml.tokens")
+    profile = model.keys.under(PROFILE_PREFIX)
+    summary = {
+        "version": 1,
+        "model": str(model.path),
+        "name": model.keys.text("general.name", ""),
+        "architecture": model.architecture,
+        "kind": "paged" if is_paged(model) else "standard",
+        "layers": model.parameters.integer("block_count", 0),
+        "experts": model.parameters.integer("expert_count", 0),
+        "vocabulary": vocabulary.count if vocabulary else 0,
+        "files": [{"path": str(path), "size": path.stat().st_size} for path in files_of(model)],
+        "groups": bytes_by_group(model),
+        "table": _table(model) if has_table(model) else None,
+        "ngram_profile": {name: profile.integer(name) for name in ("tokens", "ngrams")}
+        if "data" in profile
+        else None,
+        "history": _history(model),
+    }
+    if keys:
+        summary["keys"] = [
+            {"name": key, "type": value.type_name, "value": value.brief()}
+            for key, value in model.metadata.items()
+        ]
+    if tensors:
+        summary["tensors"] = [
+            {
+                "name": t.name,
+                "shape": t.shape,
+                "type": t.type.name,
+                "size": t.nbytes,
+                "file": t.path.name,
+            }
+            for t in model.tensors.values()
+        ]
+    return summary
+
+
+def bytes_by_group(model: Model) -> dict[str, dict[str, Any]]:
+    """For dense, experts and table: bytes, weights, and bytes by type."""
+    parts = [(t.name, t.type.name, t.nbytes, math.prod(t.shape)) for t in model.tensors.values()]
+    if is_paged(model):
+        files = open_table_files(model)
+        parts = [part for part in parts if part[0] != TABLE]
+        for section, header in zip(files.paging.sections, files.headers, strict=True):
+            weights = (section.stop - section.start) * files.paging.width
+            parts.append((TABLE, section.type.name, header.file_size, weights))
+    groups: dict[str, dict[str, Any]] = {}
+    for name, type_name, size, weights in parts:
+        group = groups.setdefault(group_of(name), {"size": 0, "weights": 0, "types": {}})
+        group["size"] += size
+        group["weights"] += weights
+        group["types"][type_name] = group["types"].get(type_name, 0) + size
+    return dict(sorted(groups.items()))
+
+
+def _table(model: Model) -> dict[str, Any]:
+    geometry = read_geometry(model)
+    table: dict[str, Any] = {
+        "rows": model.tensors[TABLE].rows if TABLE in model.tensors else 0,
+        "width": geometry.width,
+        "ngram_size": geometry.ngram_size,
+        "rows_per_token": geometry.rows_per_token,
+        "paging": None,
+    }
+    if is_paged(model):
+        files = open_table_files(model)
+        paging = files.paging
+        table["rows"] = paging.rows
+        table["paging"] = {
+            "id": files.id,
+            "page_size": paging.page_size,
+            "index_size": paging.index_bytes,
+            "profiled_rows": paging.profiled_rows,
+            "hot_rows": paging.hot_rows,
+            "dropped": paging.dropped,
+        }
+    return table
+
+
+def _history(model: Model) -> list[dict[str, Any]]:
+    try:
+        manifest = manifest_of(model)
+    except ModelError as error:
+        log.warning("%s", error)
+        return []
+    return manifest.steps if manifest else []

@@ -1,0 +1,33 @@
+"""The hottest part of a profile, kept in a model's metadata as base64 text."""
+
+import base64
+import binascii
+
+from ggufkit.container.model import Model
+from ggufkit.container.values import Value, text, u64
+from ggufkit.errors import InputError
+from ggufkit.ngram.format import PROFILE_PREFIX
+from ggufkit.ngram.profile import Profile, decode_profile, encode_profile
+
+MAX_EMBEDDED = 200_000  # n-grams, which take about 3 MiB
+
+
+def profile_keys(profile: Profile, rows_in_use: int, heads: int) -> dict[str, Value]:
+    kept = profile.hottest(max(min(MAX_EMBEDDED, rows_in_use // heads), 1))
+    data = base64.b64encode(b"".join(encode_profile(kept))).decode()
+    return {
+        f"{PROFILE_PREFIX}.tokens": u64(profile.tokens),
+        f"{PROFILE_PREFIX}.ngrams": u64(kept.ngrams),
+        f"{PROFILE_PREFIX}.data": text(data),
+    }
+
+
+def embedded_profile(model: Model) -> Profile | None:
+    keys = model.keys.under(PROFILE_PREFIX)
+    if "data" not in keys:
+        return None
+    origin = f"the profile embedded in {model.path}"
+    try:
+        return decode_profile(base64.b64decode(keys.text("data").encode(errors="replace")), origin)
+    except binascii.Error:
+        raise InputError(f"{origin} is damaged. Give --profile or --corpus instead") from None

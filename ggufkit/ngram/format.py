@@ -1,0 +1,228 @@
+"""The paged format, version 1: its keys, its page arithmetic and its stub. See docs/format.md."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ggufkit.container.keys import Keys
+from ggufkit.container.types import TYPES, TensorType, type_by_id
+from ggufkit.container.values import Kind, Value, text, u32, u64
+from ggufkit.errors import ModelError
+from ggufkit.ngram.geometry import MAX_ROWS, Geometry
+from ggufkit.units import MIB, ceil_div, round_up
+
+VERSION = 1
+PREFIX = "ggufkit.table"
+PROFILE_PREFIX = "ggufkit.ngram_profile"
+PARTS = ("hot", "cold")
+INDEX_TENSORS = ("index.marks", "index.ranks", "index.slots")
+PAGES_TENSOR = "pages"
+PAGE_SIZE = 4096  # the default, and the least
+MAX_PAGE_SIZE = MIB
+RANK_STRIDE = 256
+MIN_HEADS = 4
+STUB_MAGIC = b"GKSTUB01"
+ID_BYTES = 16
+_NAN = b"\x00\x00\xc0\x7f"
+_COUNTS = ("rows", "profiled_rows", "tail_start", "stored_rows", "hot_rows")
+
+
+def index_bytes(rows: int, profiled_rows: int) -> int:
+    return ceil_div(rows, RANK_STRIDE) * (RANK_STRIDE // 8 + 4) + 4 * profiled_rows
+
+
+def rows_per_page(page_type: TensorType, width: int, page_size: int) -> int:
+    """Rows lie end to end in whole blocks, so a block may serve two rows."""
+    return page_size // page_type.size * page_type.block // width
+
+
+@dataclass(frozen=True)
+class Section:
+    """The pages of one table file, which hold the positions from `start` up to `stop`."""
+
+    part: str
+    type: TensorType
+    start: int
+    stop: int
+    rows_per_page: int
+
+    @property
+    def pages(self) -> int:
+        return ceil_div(self.stop - self.start, self.rows_per_page)
+
+
+@dataclass(frozen=True)
+class Slab:
+    """A tensor of a table file, before it is written."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(self.shape)
+
+
+@dataclass(frozen=True)
+class Paging:
+    """How a table lies in pages. Positions run through the hot file, then the cold file."""
+
+    width: int
+    page_size: int
+    hot_type: TensorType
+    cold_type: TensorType
+    rows: int
+    profiled_rows: int  # at positions from 0, in the index's order
+    tail_start: int  # the position of the first unprofiled row
+    stored_rows: int  # positions in all; a row whose position is beyond them reads as zeros
+    hot_rows: int
+
+    @property
+    def sections(self) -> tuple[Section, Section]:
+        def section(part: str, kind: TensorType, start: int, stop: int) -> Section:
+            return Section(part, kind, start, stop, rows_per_page(kind, self.width, self.page_size))
+
+        return (
+            section("hot", self.hot_type, 0, self.hot_rows),
+            section("cold", self.cold_type, self.hot_rows, self.stored_rows),
+        )
+
+    @property
+    def dropped(self) -> bool:
+        return self.stored_rows - self.tail_start < self.rows - self.profiled_rows
+
+    @property
+    def index_bytes(self) -> int:
+        return index_bytes(self.rows, self.profiled_rows)
+
+    def slabs(self, part: str) -> list[Slab]:
+        pages = self.sections[PARTS.index(part)].pages
+        strides = ceil_div(self.rows, RANK_STRIDE)
+        shapes = ((strides * RANK_STRIDE // 64,), (strides,), (self.profiled_rows,))
+        kinds = (TYPES["I64"], TYPES["I32"], TYPES["I32"])
+        index = list(map(Slab, INDEX_TENSORS, shapes, kinds)) if part == "hot" else []
+        return [*index, Slab(PAGES_TENSOR, (self.page_size, pages), TYPES["I8"])]
+
+    def file_keys(self, part: str, table_id: str, checksum: int) -> dict[str, Value]:
+        own = {
+            "version": u32(VERSION),
+            "id": text(table_id),
+            "part": text(part),
+            "width": u32(self.width),
+            "hot_type": u32(self.hot_type.id),
+            "cold_type": u32(self.cold_type.id),
+            **{name: u64(getattr(self, name)) for name in _COUNTS},
+            "index_checksum": u64(checksum),
+        }
+        return {"general.alignment": u32(self.page_size), **prefixed(own)}
+
+
+def prefixed(keys: dict[str, Value]) -> dict[str, Value]:
+    return {f"{PREFIX}.{name}": value for name, value in keys.items()}
+
+
+def lay_out(
+    *,
+    width: int,
+    page_size: int,
+    hot_type: TensorType,
+    cold_type: TensorType,
+    rows: int,
+    profiled_rows: int,
+    hot_budget: int,
+    drop: bool = False,
+) -> Paging:
+    """The paging whose hot file is the largest within `hot_budget` bytes, or just the index."""
+    hot_per_page, cold_per_page = (
+        rows_per_page(t, width, page_size) for t in (hot_type, cold_type)
+    )
+    # Cutting where pages of both types end lets a later cut elsewhere copy pages as they are.
+    step = math.lcm(hot_per_page, cold_per_page)
+    tail_start = profiled_rows if drop else round_up(profiled_rows, step)
+    stored_rows = tail_start + (0 if drop else rows - profiled_rows)
+    overhead = index_bytes(rows, profiled_rows) + (1 + len(INDEX_TENSORS)) * page_size
+    room = max(hot_budget - overhead, 0) // page_size * hot_per_page
+    hot_rows = stored_rows if room >= stored_rows else room // step * step
+    return Paging(
+        width,
+        page_size,
+        hot_type,
+        cold_type,
+        rows,
+        profiled_rows,
+        tail_start,
+        stored_rows,
+        hot_rows,
+    )
+
+
+def require_version(keys: Keys) -> None:
+    if (version := keys.under(PREFIX).integer("version")) != VERSION:
+        message = f"{keys.path} is in version {version} of the paged format. Upgrade ggufkit"
+        raise ModelError("paged.version", message)
+
+
+def read_paging(file_keys: Keys) -> Paging:
+    require_version(file_keys)
+    keys = file_keys.under(PREFIX)
+    p = Paging(
+        keys.integer("width"),
+        file_keys.integer("general.alignment"),
+        type_by_id(keys.integer("hot_type")),
+        type_by_id(keys.integer("cold_type")),
+        *map(keys.integer, _COUNTS),
+    )
+    sound = (
+        p.width > 0
+        and PAGE_SIZE <= p.page_size <= MAX_PAGE_SIZE
+        and all(
+            t.known and rows_per_page(t, p.width, p.page_size) for t in (p.hot_type, p.cold_type)
+        )
+        and 0 <= p.profiled_rows <= min(p.rows, p.tail_start)
+        and 0 < p.rows <= MAX_ROWS
+        and p.stored_rows - p.tail_start in (0, p.rows - p.profiled_rows)
+        and 0 <= p.hot_rows <= p.stored_rows
+    )
+    if not sound:
+        message = f"{keys.path} is damaged: its keys contradict each other. Download it again"
+        raise ModelError("paged.header", message)
+    return p
+
+
+@dataclass(frozen=True)
+class Stub:
+    """What stands in for the table in the trunk. Row 0 names the table; the rest is NaN."""
+
+    width: int
+    sizes: tuple[int, ...]  # the moduli that the bridge gives llama.cpp in place of head sizes
+    offsets: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.width, self.offsets[-1] + self.sizes[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+    @property
+    def keys(self) -> dict[str, Value]:
+        arrays = {"stub_sizes": self.sizes, "stub_offsets": self.offsets}
+        return prefixed({name: Value.array(Kind.U64, items) for name, items in arrays.items()})
+
+    def data(self, table_id: str) -> bytes:
+        label = STUB_MAGIC + bytes.fromhex(table_id)
+        return label + _NAN * ((self.nbytes - len(label)) // 4)
+
+
+def primes_from(start: int) -> Iterator[int]:
+    return (n for n in itertools.count(start) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
+def stub_for(geometry: Geometry) -> Stub:
+    """Each band gets primes whose product exceeds 2^64, so its residues determine the hash."""
+    moduli = tuple(itertools.islice(primes_from(2 ** ceil_div(64, geometry.heads)), geometry.heads))
+    sizes = moduli * geometry.bands
+    return Stub(geometry.width, sizes, tuple(itertools.accumulate(sizes[:-1], initial=1)))

@@ -1,0 +1,78 @@
+"""Finding a paged model's table files, and checking that they belong to its trunk."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufkit.container.files import is_bare_name
+from ggufkit.container.header import Header, read_header
+from ggufkit.container.model import Model
+from ggufkit.errors import ModelError
+from ggufkit.ngram.format import ID_BYTES, PARTS, PREFIX, Paging, read_paging, require_version
+
+
+@dataclass(frozen=True)
+class TableFiles:
+    id: str
+    paging: Paging
+    headers: tuple[Header, ...]  # hot, then cold
+
+    @property
+    def paths(self) -> list[Path]:
+        return [header.path for header in self.headers]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(header.file_size for header in self.headers)
+
+
+def is_paged(model: Model) -> bool:
+    return f"{PREFIX}.id" in model.metadata
+
+
+def files_of(model: Model) -> list[Path]:
+    """Every file that running the model needs."""
+    tables = open_table_files(model).paths if is_paged(model) else []
+    return [shard.path for shard in model.shards] + tables
+
+
+def open_table_files(model: Model) -> TableFiles:
+    if f"{PREFIX}.part" in model.metadata:
+        message = f"{model.path} is a table file. Name the .gguf file that it belongs to"
+        raise ModelError("paged.trunk", message)
+    require_version(model.keys)
+    keys = model.keys.under(PREFIX)
+    names = [keys.text(f"{part}_file") for part in PARTS]
+    table_id = keys.text("id")
+    if not all(map(is_bare_name, names)) or not re.fullmatch("[0-9a-f]" * 2 * ID_BYTES, table_id):
+        cause = "its table's id is malformed, or a table file's name is a path"
+        raise ModelError("paged.trunk", f"{model.path} is damaged: {cause}. Download it again")
+    paths = [_beside(model.path, name) for name in names]
+    headers = tuple(map(read_header, paths))
+    paging = read_paging(headers[0].keys)
+    for part, header in zip(PARTS, headers, strict=True):
+        own = header.keys.under(PREFIX)
+        if (own.text("id", ""), own.text("part", "")) != (table_id, part):
+            raise ModelError(
+                "paged.binding",
+                f"{header.path} is not the {part} table file that {model.path} was made with. "
+                "Download all of the model's files from one release",
+            )
+        found = [(tensor.name, tensor.shape, tensor.type) for tensor in header.tensors]
+        wanted = [(slab.name, slab.shape, slab.type) for slab in paging.slabs(part)]
+        if found != wanted or read_paging(header.keys) != paging:
+            message = f"{header.path} is damaged: it does not fit its keys. Download it again"
+            raise ModelError("paged.header", message)
+    return TableFiles(table_id, paging, headers)
+
+
+def _beside(trunk: Path, name: str) -> Path:
+    """Next to the trunk as it was named, or else next to the file that it links to."""
+    for path in (trunk.with_name(name), trunk.resolve().with_name(name)):
+        if path.exists():
+            return path
+    raise ModelError(
+        "paged.missing",
+        f"{trunk} is a paged model, and its table file {name} is not beside it. "
+        "Put the file there, or a symlink to it",
+    )

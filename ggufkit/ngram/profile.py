@@ -1,0 +1,190 @@
+"""A profile: how many windows of text used each n-gram. This module holds its file format.
+
+One zstd frame, which holds:
+
+    "GKPROFIL" | u32 version | u32 n | n bytes of JSON
+    blocks:  u32 n | u8 band[n] | u64 hash[n] | u32 windows[n] | u64 step[n]
+
+`step` is an n-gram's first position less that of the one before it in the block, mod 2^64.
+"""
+
+import io
+import json
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from ggufkit.errors import InputError
+from ggufkit.ngram.geometry import Binding, Geometry
+from ggufkit.text.streams import ZstdReader
+from ggufkit.units import MIB
+
+VERSION = 1
+MAGIC = b"GKPROFIL"
+MAX_JSON = 16 * MIB
+MAX_NGRAMS = 1 << 33
+MAX_TOKENS = 1 << 48
+BLOCK = 1 << 18
+
+ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4")])
+Entries = NDArray[np.void]
+_COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"))
+_OPENING = struct.Struct("<8sII")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`entries()` streams the n-grams, hottest first, so a profile may be larger than memory."""
+
+    origin: str  # where it came from, in words
+    binding: Binding | None  # None for a model that has no table
+    bands: int
+    tokens: int
+    ngrams: int
+    entries: Callable[[], Iterator[Entries]]
+
+    def hottest(self, count: int) -> "Profile":
+        def entries() -> Iterator[Entries]:
+            left = count
+            for block in self.entries():
+                yield block[:left]
+                if (left := left - len(block)) <= 0:
+                    return
+
+        return replace(self, ngrams=min(count, self.ngrams), entries=entries)
+
+
+def require_binding(
+    profile: Profile, binding: Binding | None, geometry: Geometry | None, model: Path
+) -> None:
+    if profile.binding == binding and profile.bands == (geometry.bands if geometry else 0):
+        return
+    same_hash = profile.binding and binding and profile.binding.hash == binding.hash
+    raise InputError(
+        f"{profile.origin} was made for another model: its "
+        f"{'tokenizer differs' if same_hash else 'n-gram hash differs'} from that of {model}. "
+        "Make a profile for this model with `ggufkit profile`"
+    )
+
+
+def encode_profile(profile: Profile) -> Iterator[bytes]:
+    facts = {
+        "binding": profile.binding and asdict(profile.binding),
+        "bands": profile.bands,
+        "tokens": profile.tokens,
+        "ngrams": profile.ngrams,
+    }
+    text = json.dumps(facts).encode()
+    frame = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
+    yield frame.compress(_OPENING.pack(MAGIC, VERSION, len(text)) + text)
+    for block in _in_blocks(profile.entries()):
+        yield frame.compress(len(block).to_bytes(4, "little"))
+        for name, dtype in _COLUMNS:
+            column = block[name].astype(dtype)
+            if name == "first":
+                column = np.diff(column, prepend=np.uint64(0))
+            yield frame.compress(column.data) + frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+    yield frame.flush()
+
+
+def _in_blocks(parts: Iterable[Entries]) -> Iterator[Entries]:
+    """Blocks of one size, so that the file does not depend on how memory was divided."""
+    rest = np.empty(0, ENTRY)
+    for part in parts:
+        for start in range(0, len(part), BLOCK):
+            rest = np.concatenate([rest, part[start : start + BLOCK]])
+            if len(rest) >= BLOCK:
+                yield rest[:BLOCK]
+                rest = rest[BLOCK:]
+    if len(rest):
+        yield rest
+
+
+def read_profile(path: Path) -> Profile:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Make a profile with `ggufkit profile`")
+    return _Decoder(str(path), lambda: open(path, "rb")).profile()
+
+
+def decode_profile(data: bytes, origin: str) -> Profile:
+    return _Decoder(origin, lambda: io.BytesIO(data)).profile()
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    origin: str
+    opener: Callable[[], IO[bytes]]
+
+    def damaged(self, cause: object) -> InputError:
+        return InputError(f"{self.origin} is damaged ({cause}). Copy or make the profile again")
+
+    def read(self, stream: ZstdReader, size: int) -> bytes:
+        try:
+            data = stream.read(size)
+        except (zstandard.ZstdError, EOFError) as error:
+            raise self.damaged(error) from None
+        if len(data) < size:
+            raise self.damaged("it ends early")
+        return data
+
+    def facts(self, file: IO[bytes]) -> tuple[ZstdReader, Any]:
+        foreign = InputError(f"{self.origin} is not a profile. Make one with `ggufkit profile`")
+        if file.read(4) != zstandard.FRAME_HEADER:
+            raise foreign
+        file.seek(0)
+        stream = ZstdReader(file)
+        magic, version, size = _OPENING.unpack(self.read(stream, _OPENING.size))
+        if magic != MAGIC:
+            raise foreign
+        if version != VERSION:
+            raise InputError(f"{self.origin} is a version {version} profile. Upgrade ggufkit")
+        if size > MAX_JSON:
+            raise self.damaged("its header is over the limit")
+        return stream, self.read(stream, size)
+
+    def profile(self) -> Profile:
+        with self.opener() as file:
+            _, text = self.facts(file)
+        try:
+            facts = json.loads(text)
+            binding = Binding(**facts["binding"]) if facts["binding"] else None
+            bands, tokens, ngrams = (int(facts[name]) for name in ("bands", "tokens", "ngrams"))
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            raise self.damaged("its header cannot be read") from None
+        if not (0 <= tokens <= MAX_TOKENS and 0 <= ngrams <= min(MAX_NGRAMS, bands * tokens)):
+            raise self.damaged(f"{ngrams:,} n-grams in {tokens:,} tokens is over the limit")
+        return Profile(
+            self.origin, binding, bands, tokens, ngrams, lambda: self.blocks(bands, tokens, ngrams)
+        )
+
+    def blocks(self, bands: int, tokens: int, left: int) -> Iterator[Entries]:
+        with self.opener() as file:
+            stream, _ = self.facts(file)
+            while left:
+                count = int.from_bytes(self.read(stream, 4), "little")
+                if not 0 < count <= min(left, BLOCK):
+                    raise self.damaged("a block has an impossible size")
+                block = np.empty(count, ENTRY)
+                for name, dtype in _COLUMNS:
+                    size = count * np.dtype(dtype).itemsize
+                    block[name] = np.frombuffer(self.read(stream, size), dtype)
+                block["first"] = np.cumsum(block["first"])
+                if block["band"].max() >= bands or block["first"].max() >= tokens:
+                    raise self.damaged("an n-gram is out of range")
+                if not (left := left - count):
+                    self.require_end(stream)
+                yield block
+
+    def require_end(self, stream: ZstdReader) -> None:
+        """Reading on to the frame's end makes zstd test its checksum."""
+        try:
+            if stream.read(1):
+                raise self.damaged("data follows its last block")
+        except (zstandard.ZstdError, EOFError) as error:
+            raise self.damaged(error) from None

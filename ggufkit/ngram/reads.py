@@ -1,0 +1,84 @@
+"""Which pages a text reads, worked out from the row order without touching the table.
+
+The count is of distinct pages in a window of tokens: what a cold page cache would fetch.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.kernels import Array
+from ggufkit.ngram.format import PAGE_SIZE, Paging
+from ggufkit.ngram.geometry import Geometry
+from ggufkit.ngram.hashing import Hashes, in_batches, rows_of
+from ggufkit.ngram.index import Index
+
+WINDOW = 4096
+MAX_WINDOWS = 32
+HOLD_OUT_ONE_IN = 20
+PagesOf = Callable[[Array], Array]  # row numbers to the distinct pages that must be read
+
+
+def stock_pages(row_bytes: int, offset: int = 0, page_size: int = PAGE_SIZE) -> PagesOf:
+    def pages_of(rows: Array) -> Array:
+        starts = offset + rows * row_bytes
+        return np.union1d(starts // page_size, (starts + row_bytes - 1) // page_size)
+
+    return pages_of
+
+
+def paged_pages(index: Index, paging: Paging, resident_rows: int | None = None) -> PagesOf:
+    """Pages of the cold file; or, to ask what-if, of one that began at `resident_rows`."""
+    start = paging.hot_rows if resident_rows is None else resident_rows
+
+    def pages_of(rows: Array) -> Array:
+        positions = index.positions(rows, paging.tail_start)
+        cold = positions[(positions >= start) & (positions < paging.stored_rows)]
+        return np.unique((cold - start) // paging.sections[1].rows_per_page)
+
+    return pages_of
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Text to measure on, as the rows that each of its windows uses."""
+
+    origin: str
+    windows: list[Array]  # each [token, head]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.windows))
+
+    def reads_per_token(self, pages_of: PagesOf) -> float:
+        return sum(len(pages_of(window.ravel())) for window in self.windows) / self.tokens
+
+
+def sample_of(origin: str, parts: Iterable[Hashes], geometry: Geometry, table_bytes: int) -> Sample:
+    """Windows are shortened for a toy table, all of whose pages a full window would touch."""
+    size = min(max(table_bytes // PAGE_SIZE // (8 * geometry.rows_per_token), 16), WINDOW)
+    return Sample(origin, [rows_of(geometry, hashes) for hashes in in_batches(parts, size)])
+
+
+class WindowPicker:
+    """Takes up to 32 evenly spaced windows out of a stream whose length is not known."""
+
+    def __init__(self, one_in: int) -> None:
+        self._stride, self._first = one_in, one_in // 2
+        self.picked: list[Hashes] = []
+
+    def pick(self, parts: Iterable[Hashes]) -> None:
+        for _ in self.others(parts):
+            pass
+
+    def others(self, parts: Iterable[Hashes]) -> Iterator[Hashes]:
+        """Yield every window that is not picked."""
+        for number, window in enumerate(in_batches(parts, WINDOW)):
+            if number % self._stride != self._first:
+                yield window
+                continue
+            self.picked.append(window.copy())
+            if len(self.picked) > MAX_WINDOWS:
+                yield from self.picked[1::2]
+                self.picked, self._stride = self.picked[::2], 2 * self._stride

@@ -1,0 +1,1 @@
+"""Options become a plan of output files, which one streaming writer carries out."""

@@ -1,0 +1,78 @@
+"""From what a user typed, or did not, to a model and to the name of an output."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ggufkit.container.model import Model, first_shard, open_model, stem_of
+from ggufkit.container.roles import TABLE
+from ggufkit.errors import ModelError, UsageError
+from ggufkit.rewrite.manifest import manifest_of
+
+ModelPath = str | os.PathLike[str]
+log = logging.getLogger(__name__)
+
+
+def find_model(path: ModelPath | Model | None = None) -> Model:
+    """Open a GGUF file, any shard of a set, or the one model in a folder (by default, this one)."""
+    if isinstance(path, Model):
+        return path
+    path = Path(path or ".")
+    return _in_folder(path) if path.is_dir() else open_model(path)
+
+
+def distinct_models(paths: Sequence[Path]) -> list[Path]:
+    """One path for each model, so that a shell glob over a shard set counts once."""
+    return list({first_shard(path): path for path in reversed(paths)}.values())[::-1]
+
+
+def _is_accessory(model: Model) -> bool:
+    """A projector, importance matrix, adapter, bare table or vocabulary, or an MTP head."""
+    blocks = any(name.startswith("blk.") for name in model.tensors)
+    return (
+        model.keys.text("general.type", "model") != "model"
+        or model.architecture == "clip"
+        or set(model.tensors) <= {TABLE}
+        or (blocks and not any(name.startswith("blk.0.") for name in model.tensors))
+    )
+
+
+def _in_folder(folder: Path) -> Model:
+    paths = sorted(path for path in folder.glob("*.gguf") if not path.name.startswith("."))
+    models = [
+        model for model in map(open_model, distinct_models(paths)) if not _is_accessory(model)
+    ]
+    if not models:
+        raise UsageError(f"there is no model in {folder.resolve()}. Name a GGUF file or its folder")
+    ancestors = set()
+    for model in models:
+        with contextlib.suppress(ModelError):
+            if manifest := manifest_of(model):
+                ancestors |= {str(step.get("source")) for step in manifest.steps} - {
+                    model.path.name
+                }
+    latest = [model for model in models if model.path.name not in ancestors]
+    if len(latest) != 1:
+        names = ", ".join(model.path.name for model in latest or models)
+        raise UsageError(f"{folder.resolve()} holds several models: {names}. Name one of them")
+    reason = "the only model" if len(models) == 1 else "the latest of the related models"
+    log.info("using %s, %s in the folder", latest[0].path, reason)
+    return latest[0]
+
+
+def output_path(
+    output: ModelPath | None, source: Path, command: str, suffix: str = ".gguf"
+) -> Path:
+    if output is not None:
+        if not Path(output).name:
+            raise UsageError(f"{output} is a folder. Give -o the name of a file")
+        return Path(output)
+    here = Path.cwd()
+    if any(each.name.startswith("models--") for each in (here, *here.parents)):
+        raise UsageError(
+            f"{here} is inside the Hugging Face cache, which other programs prune. "
+            "Name an output outside it with -o"
+        )
+    return Path(f"{stem_of(source)}-{command}{suffix}")

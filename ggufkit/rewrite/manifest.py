@@ -1,0 +1,94 @@
+"""The manifest beside each output: what it is, what it came from, and how to undo it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ggufkit.container.files import is_bare_name
+from ggufkit.container.model import Model, stem_of
+from ggufkit.errors import ModelError
+from ggufkit.units import MIB
+from ggufkit.version import __version__
+
+FORMAT, VERSION = "ggufkit-manifest", 1
+MAX_BYTES = 128 * MIB
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    name: str
+    size: int
+    blake3: str
+    role: str = "shard"
+    elsewhere: bool = False  # it was written to another folder, and is reached by a symlink
+
+
+@dataclass(frozen=True)
+class Manifest:
+    command: str
+    kind: str
+    exact: bool
+    files: list[FileEntry]
+    source: list[FileEntry]
+    tool: str = __version__
+    options: dict[str, Any] = field(default_factory=dict)
+    changed_keys: list[str] = field(default_factory=list)
+    changed_tensors: list[str] = field(default_factory=list)
+    errors: dict[str, Any] = field(default_factory=dict)
+    reads: dict[str, Any] = field(default_factory=dict)
+    history: list[Any] = field(default_factory=list)  # earlier steps, oldest first
+    recipe: list[Any] = field(default_factory=list)
+
+    def encode(self) -> bytes:
+        document = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        recipe = ",\n  ".join(map(json.dumps, document.pop("recipe")))  # long, and not for people
+        return f'{json.dumps(document, indent=1)[:-2]},\n "recipe": [{recipe}]\n}}\n'.encode()
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        """The whole history, this step included."""
+        own = {name: getattr(self, name) for name in ("command", "options", "exact", "tool")}
+        return [*self.history, {**own, "source": self.source[0].name if self.source else None}]
+
+
+def manifest_path(main: Path) -> Path:
+    return main.with_name(f"{stem_of(main)}.manifest.json")
+
+
+def manifest_of(model: Model) -> Manifest | None:
+    """The manifest beside the model, unless it describes other files of the same stem."""
+    path = manifest_path(model.path)
+    manifest = read_manifest(path) if path.exists() else None
+    return manifest if manifest and manifest.files[0].name == model.path.name else None
+
+
+def read_manifest(path: Path) -> Manifest:
+    def damaged(cause: object) -> ModelError:
+        message = f"{path} is damaged ({cause}). Download it again, or delete it"
+        return ModelError("manifest.format", message)
+
+    if path.stat().st_size > MAX_BYTES:
+        raise damaged(f"it is over {MAX_BYTES // MIB} MiB")
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise damaged("another program wrote it")
+        if (version := document["version"]) != VERSION:
+            message = f"{path} is a version {version} manifest. Upgrade ggufkit"
+            raise ModelError("manifest.format", message)
+        model = Manifest("", "", True, [], [])
+        fields = {name: document[name] for name in vars(model)}
+        if any(type(fields[name]) is not type(usual) for name, usual in vars(model).items()):
+            raise damaged("a field has the wrong type")
+        for name in ("files", "source"):
+            fields[name] = [FileEntry(**entry) for entry in fields[name]]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise damaged(repr(error)) from None
+    manifest = Manifest(**fields)
+    entries = manifest.files + manifest.source
+    if not manifest.files or not all(is_bare_name(entry.name) for entry in entries):
+        raise damaged("it must list files, by bare names and not by paths")
+    if not all(isinstance(step, dict) for step in manifest.history):
+        raise damaged("its history is malformed")
+    return manifest

@@ -1,0 +1,110 @@
+"""A plan says which files to write and how. Every writing command makes one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from ggufkit.container.atomic import Transaction
+from ggufkit.container.files import File, Inputs
+from ggufkit.container.model import stem_of
+from ggufkit.job import Job
+from ggufkit.ngram.format import PARTS
+
+UNKNOWN_ID = "x" * 8  # in a table file's name, until the table has been read
+
+
+def table_paths(main: Path, table_id: str = UNKNOWN_ID) -> dict[str, Path]:
+    return {part: main.with_name(f"{stem_of(main)}.{table_id[:8]}.{part}.ngram") for part in PARTS}
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    path: Path  # beside the main file
+    size: int
+    role: str  # shard, hot, cold, undo or manifest
+    linked: bool = False  # shares an input's blocks, and so takes no space
+    scratch: int = 0  # bytes past its end that it needs while it is written
+    folder: Path | None = None  # where it really lies, if `path` is only a symlink
+
+    @property
+    def home(self) -> Path:
+        return self.folder / self.path.name if self.folder else self.path
+
+
+class Run:
+    """What tasks share while a plan is carried out. With no transaction, nothing is kept."""
+
+    def __init__(
+        self, job: Job, transaction: Transaction | None, advance: Callable[[int], object]
+    ) -> None:
+        self.job, self.transaction, self.advance = job, transaction, advance
+        self.source = Inputs()
+        self._state = transaction.state if transaction else {}
+
+    def notes(self, topic: str) -> dict[str, Any]:
+        """A JSON object that a checkpoint saves, and that a resumed run finds again."""
+        notes: dict[str, Any] = self._state.setdefault(topic, {})
+        return notes
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the finished outputs, by planned name."""
+        return self.notes("digests")
+
+    @property
+    def table_id(self) -> str:
+        return str(self.notes("table").get("id", ""))
+
+    def final_path(self, planned: Path) -> Path:
+        stem, *ending = planned.name.rsplit(".", 3)
+        if ending[:1] == [UNKNOWN_ID] and self.table_id:
+            return planned.with_name(".".join([stem, self.table_id[:8], *ending[1:]]))
+        return planned
+
+    def output(self, file: PlannedFile) -> File | None:
+        return self.transaction.open(file.home) if self.transaction else None
+
+    def checkpoint_due(self) -> bool:
+        return bool(self.transaction and self.transaction.due())
+
+    def checkpoint(self) -> None:
+        if self.transaction:
+            self.transaction.checkpoint()
+
+
+class Task(Protocol):
+    """Writes some of a plan's files, and leaves their digests in `run.digests`."""
+
+    @property
+    def files(self) -> tuple[PlannedFile, ...]: ...
+
+    @property
+    def signature(self) -> str:
+        """Differs between tasks that would write different bytes from the same inputs."""
+
+    @property
+    def work(self) -> int:
+        """What its calls of `run.advance` add up to."""
+
+    def write(self, run: Run) -> None: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: str
+    kind: str  # standard or paged
+    exact: bool
+    main: Path  # the file that llama.cpp is given
+    tasks: tuple[Task, ...]
+    source: tuple[Path, ...] = ()  # the files that the manifest keeps digests of
+    inputs: tuple[Path, ...] = ()  # every other file that must not be overwritten
+    record: Mapping[str, Any] | None = None  # for the manifest; None writes no manifest
+    new_folder: bool = False  # the main file's folder is made if it is not there
+    expected: Mapping[str, str] = field(default_factory=dict)  # digests that outputs must have
+
+    @property
+    def files(self) -> list[PlannedFile]:
+        """Shards first, as a reader would list them."""
+        files = [file for task in self.tasks for file in task.files]
+        return sorted(files, key=lambda file: file.role != "shard")

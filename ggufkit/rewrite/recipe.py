@@ -1,0 +1,90 @@
+"""Recipes: what the manifest keeps of each source file, so that it can be rebuilt to the byte.
+
+A recipe holds only what the output lacks. For a GGUF file that is the order of its keys, the
+values that changed, its list of tensors, and any padding that is not zeros.
+"""
+
+import base64
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import zstandard
+
+from ggufkit.container.files import File
+from ggufkit.container.header import MAX_HEADER_BYTES, Header, alignment_of
+from ggufkit.container.types import TensorType, type_by_id
+from ggufkit.container.values import Kind, Metadata, Value
+from ggufkit.errors import UsageError
+from ggufkit.text.streams import ZstdReader
+from ggufkit.units import MIB, format_size, round_up
+
+MAX_TRAILER = 16 * MIB
+
+
+def pack(data: bytes | bytearray) -> str:
+    return base64.b64encode(zstandard.compress(data)).decode()
+
+
+def unpack(text: str) -> bytes:
+    return ZstdReader(io.BytesIO(base64.b64decode(text))).read(MAX_HEADER_BYTES)
+
+
+def recipe_for(header: Header, kept: Metadata) -> dict[str, Any]:
+    """`kept` is the output's metadata, which need not be stored twice."""
+    return {
+        "name": header.path.name,
+        "version": header.version,
+        "keys": [
+            [key] if kept.get(key) == value else [key, value.kind, pack(value.raw)]
+            for key, value in header.metadata.items()
+        ],
+        "tensors": [[t.name, t.shape, t.type.id, t.nbytes] for t in header.tensors],
+        "gaps": [[offset, pack(gap)] for offset, gap in _unusual_gaps(header).items()],
+    }
+
+
+def literal_recipe(path: Path) -> dict[str, Any]:
+    return {"name": path.name, "bytes": pack(path.read_bytes())}
+
+
+def _unusual_gaps(header: Header) -> dict[int, bytearray]:
+    if (trailer := header.file_size - header.end) > MAX_TRAILER:
+        raise UsageError(
+            f"{header.path} has {format_size(trailer)} after its last tensor, which would be lost. "
+            f"If they are not needed, cut a copy of the file to {header.end:,} bytes"
+        )
+    filled = [tensor for tensor in header.tensors if tensor.nbytes]
+    starts = [header.size, *(tensor.end for tensor in filled)]
+    stops = [*(tensor.offset for tensor in filled), header.file_size]
+    alignment, gaps = alignment_of(header.metadata), {}
+    with File(header.path) as file:
+        for start, stop in zip(starts, stops, strict=True):
+            if (gap := file.read(start, stop - start)) != bytes(round_up(start, alignment) - start):
+                gaps[start] = gap
+    return gaps
+
+
+@dataclass(frozen=True)
+class Recipe:
+    version: int
+    metadata: Metadata
+    tensors: list[tuple[str, tuple[int, ...], TensorType, int]]
+    gaps: Mapping[int, bytes]
+
+
+def read_recipe(entry: Mapping[str, Any], kept: Metadata) -> Recipe:
+    return Recipe(
+        int(entry["version"]),
+        {
+            key: Value(Kind(stored[0]), unpack(stored[1])) if stored else kept[key]
+            for key, *stored in entry["keys"]
+        },
+        [
+            (str(name), tuple(map(int, shape)), type_by_id(type_id), int(nbytes))
+            for name, shape, type_id, nbytes in entry["tensors"]
+        ],
+        {int(offset): unpack(gap) for offset, gap in entry["gaps"]},
+    )

@@ -1,0 +1,111 @@
+"""From options to a plan: any mix of transformations, to be written in one pass."""
+
+from pathlib import Path
+from typing import Any
+
+from ggufkit.container.model import SPLIT_KINDS, Model
+from ggufkit.container.values import text
+from ggufkit.errors import UsageError
+from ggufkit.job import Job
+from ggufkit.ngram.format import PARTS, PREFIX
+from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.rewrite import recipe, sharding
+from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.edits import parse_edits
+from ggufkit.rewrite.locate import ModelPath, find_model, output_path
+from ggufkit.rewrite.manifest import manifest_of, manifest_path
+from ggufkit.rewrite.options import Options
+from ggufkit.rewrite.plan import Plan, table_paths
+from ggufkit.rewrite.streams import GgufFile, OutTensor, linked
+from ggufkit.rewrite.writer import check_output
+
+
+def plan_repack(
+    model: ModelPath | Model | None,
+    output: ModelPath | None,
+    options: Options,
+    job: Job = Job(),
+    command: str = "repack",
+) -> Plan:
+    """Work out what to write. This reads any corpus, but neither writes nor reads tensors."""
+    model = find_model(model)
+    if options == Options():
+        raise UsageError(
+            "nothing to change was named. Try --cluster-ngrams, --table-type, --type or --set; "
+            "`ggufkit plan` says which would help"
+        )
+    main = output_path(output, model.path, command)
+    earlier = manifest_of(model)
+    source = files_of(model) + ([manifest_path(model.path)] if earlier else [])
+    inputs = options.inputs()
+    check_output(main, source + inputs, job)
+
+    tensors = {name: OutTensor.copy_of(tensor) for name, tensor in model.tensors.items()}
+    edits = parse_edits(options.set, model.metadata)
+    draft = Draft(model, main, options, job, {**model.metadata, **edits}, tensors)
+    _transform(draft)
+    shards = _shard(draft)
+    record = {
+        "options": options.for_manifest(),
+        "changed_keys": _changed_keys(draft),
+        "changed_tensors": draft.lossy,
+        "reads": draft.reads,
+        "history": earlier.steps if earlier else [],
+        "recipe": [] if draft.lossy else _recipes(model, shards[0], source),
+    }
+    return Plan(
+        command,
+        kind="paged" if f"{PREFIX}.id" in draft.metadata else "standard",
+        exact=not draft.lossy,
+        main=shards[0].path,
+        tasks=(*draft.companions, *(shard.or_link(model.shards, job) for shard in shards)),
+        source=tuple(source),
+        inputs=tuple(inputs),
+        record=record,
+    )
+
+
+def _transform(draft: Draft) -> None:
+    options = draft.options
+    if options.cluster_ngrams or options.profile or options.corpus or options.hot_gib is not None:
+        from ggufkit.rewrite.tables import plan_table  # brings numba, which copying does not need
+
+        plan_table(draft)
+    if is_paged(draft.model) and f"{PREFIX}.id" in draft.metadata and not draft.companions:
+        _carry_table_files(draft)
+
+
+def _carry_table_files(draft: Draft) -> None:
+    """An untouched paged table comes along under the output's name."""
+    files = open_table_files(draft.model)
+    paths = table_paths(draft.main, files.id)
+    for part, old in zip(PARTS, files.paths, strict=True):
+        draft.companions.append(linked(old, paths[part], part, draft.job))
+        draft.metadata[f"{PREFIX}.{part}_file"] = text(paths[part].name)
+
+
+def _shard(draft: Draft) -> list[GgufFile]:
+    options, tensors = draft.options, list(draft.tensors.values())
+    if options.max_size is not None:
+        for file in (file for task in draft.companions for file in task.files):
+            if file.size > options.max_size:
+                raise sharding.too_big(f"the {file.role} table file", file.size, options.max_size)
+        groups = sharding.by_size(draft.metadata, tensors, options.max_size)
+    elif options.merge:
+        groups = [tensors]
+    else:
+        return sharding.as_in_source(draft.model, draft.main, draft.metadata, tensors)
+    return sharding.numbered(draft.main, draft.metadata, groups, draft.model.shards[0].version)
+
+
+def _changed_keys(draft: Draft) -> list[str]:
+    old, new = draft.model.metadata, draft.metadata
+    return [
+        key for key in {**old, **new} if old.get(key) != new.get(key) and key not in SPLIT_KINDS
+    ]
+
+
+def _recipes(model: Model, first: GgufFile, source: list[Path]) -> list[dict[str, Any]]:
+    headers = [*model.shards, *(open_table_files(model).headers if is_paged(model) else ())]
+    recipes = [recipe.recipe_for(header, first.metadata) for header in headers]
+    return recipes + [recipe.literal_recipe(path) for path in source[len(headers) :]]

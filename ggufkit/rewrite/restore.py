@@ -1,0 +1,130 @@
+"""Undoing one exact step: a plan that rebuilds the source files from the manifest's recipes."""
+
+import struct
+from pathlib import Path
+
+import zstandard
+
+from ggufkit.container.header import read_header
+from ggufkit.container.keys import Keys
+from ggufkit.container.model import Model
+from ggufkit.container.roles import TABLE
+from ggufkit.errors import ModelError, UsageError
+from ggufkit.job import Job
+from ggufkit.ngram.format import PARTS, PREFIX, read_paging, stub_for
+from ggufkit.ngram.geometry import read_geometry
+from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.ngram.table import PagedTable, read_index
+from ggufkit.rewrite.locate import ModelPath, find_model
+from ggufkit.rewrite.manifest import FileEntry, Manifest, manifest_of, manifest_path
+from ggufkit.rewrite.pager import pager_for
+from ggufkit.rewrite.plan import Plan, PlannedFile, Task
+from ggufkit.rewrite.recipe import Recipe, read_recipe, unpack
+from ggufkit.rewrite.streams import Content, Copied, GgufFile, OutTensor, PlainFile, linked, literal
+from ggufkit.rewrite.table_files import TableOutput
+from ggufkit.rewrite.table_rows import TableRows
+
+_MALFORMED = (
+    KeyError,
+    IndexError,
+    TypeError,
+    ValueError,
+    EOFError,
+    struct.error,
+    zstandard.ZstdError,
+)
+
+
+def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = Job()) -> Plan:
+    model = find_model(model)
+    manifest, path = manifest_of(model), manifest_path(model.path)
+    if manifest is None:
+        raise UsageError(
+            f"there is no manifest for {model.path}, and restoring needs the recipe in it. "
+            f"Put {path.name} beside the model, and keep the model's own name"
+        )
+    if not manifest.recipe:
+        reason = "has no source" if manifest.exact else "came from a lossy step"
+        raise UsageError(f"{model.path} {reason}, so it cannot be undone. Keep or get the original")
+    try:
+        restorer = _Restorer(model, manifest, Path(folder), job)
+        tasks = restorer.tasks()
+    except _MALFORMED as error:
+        raise ModelError(
+            "manifest.recipe",
+            f"the recipe in {path} does not fit {model.path} ({error!r}). "
+            "Use the manifest that was written with the model",
+        ) from None
+    return Plan(
+        "restore",
+        kind="paged" if restorer.table_id else "standard",
+        exact=True,
+        main=Path(folder, manifest.source[0].name),
+        tasks=tuple(tasks),
+        inputs=(*files_of(model), *(path.with_name(entry.name) for entry in manifest.files), path),
+        new_folder=True,
+        expected={entry.name: entry.blake3 for entry in manifest.source},
+    )
+
+
+class _Restorer:
+    def __init__(self, model: Model, manifest: Manifest, folder: Path, job: Job) -> None:
+        self._model, self._manifest, self._folder, self._job = model, manifest, folder, job
+        self._stored = {entry["name"]: entry for entry in manifest.recipe}
+        self.table_id = self._keys(manifest.source[0]).text(f"{PREFIX}.id", "")
+
+    def tasks(self) -> list[Task]:
+        unchanged = {entry.blake3: entry.name for entry in self._manifest.files}
+        tasks: list[Task] = []
+        for entry in self._manifest.source:
+            path = self._folder / entry.name
+            if entry.blake3 in unchanged:
+                kept = self._model.path.with_name(unchanged[entry.blake3])
+                tasks.append(linked(kept, path, entry.role, self._job))
+            elif "bytes" in self._stored[entry.name]:
+                data = unpack(self._stored[entry.name]["bytes"])
+                tasks.append(PlainFile(PlannedFile(path, len(data), entry.role), literal(data)))
+            elif (part := self._keys(entry).text(f"{PREFIX}.part", "")) != "cold":
+                tasks.append(self._table_files() if part else self._shard(entry, path))
+        return tasks
+
+    def _recipe(self, entry: FileEntry) -> Recipe:
+        return read_recipe(self._stored[entry.name], self._model.metadata)
+
+    def _keys(self, entry: FileEntry) -> Keys:
+        return Keys(manifest_path(self._model.path), self._recipe(entry).metadata)
+
+    def _shard(self, entry: FileEntry, path: Path) -> Task:
+        recipe = self._recipe(entry)
+        tensors = [OutTensor(*facts, self._content(facts[0], facts[3])) for facts in recipe.tensors]
+        return GgufFile(path, recipe.metadata, tensors, recipe.version, gaps=recipe.gaps)
+
+    def _content(self, name: str, nbytes: int) -> Content:
+        model = self._model
+        if name == TABLE and is_paged(model) and not self.table_id:
+            table = PagedTable(open_table_files(model))
+            size, content = table.rows * table.row_bytes, TableRows(table)
+            if size != nbytes:
+                raise ValueError("the table has another size")
+            return content
+        if name == TABLE and self.table_id:
+            return literal(stub_for(read_geometry(model)).data(self.table_id))
+        tensor = model.tensors[name]
+        if tensor.nbytes < nbytes or (tensor.type.known and tensor.nbytes != nbytes):
+            raise ValueError(f"{name} has another size")
+        return Copied(tensor.path, tensor.offset, nbytes)
+
+    def _table_files(self) -> Task:
+        table = PagedTable(open_table_files(self._model))
+        old = {e.role: e for e in self._manifest.source if e.role in PARTS}
+        undo = [e.name for e in self._manifest.files if e.role == "undo"]
+        index = (
+            read_index(read_header(self._model.path.with_name(undo[0]))) if undo else table.index
+        )
+        paging = read_paging(self._keys(old["hot"]))
+        if (paging.rows, paging.profiled_rows) != (table.rows, len(index.slots)):
+            raise ValueError("the table has another size")
+        paths = {part: self._folder / old[part].name for part in PARTS}
+        return pager_for(
+            TableOutput(table, index, paging, paths, known_id=self.table_id), self._job
+        )

@@ -1,0 +1,113 @@
+"""What the ways of writing a hot and a cold file share: names, headers, the id and digests."""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from blake3 import blake3
+
+from ggufkit.container.files import File, digest_of
+from ggufkit.container.header import encode_header
+from ggufkit.container.values import Value, text
+from ggufkit.errors import UsageError
+from ggufkit.job import ordered_map
+from ggufkit.kernels import Array
+from ggufkit.ngram.format import ID_BYTES, PARTS, PREFIX, Paging, Section
+from ggufkit.ngram.index import Index
+from ggufkit.ngram.table import Table
+from ggufkit.rewrite.plan import PlannedFile, Run
+from ggufkit.units import round_up
+from ggufkit.version import __version__
+
+_PLACEHOLDER_ID, _PLACEHOLDER_DIGEST = "x" * 2 * ID_BYTES, "x" * 64
+
+
+def _binding_keys(
+    table_id: str, names: Mapping[str, str], digests: Mapping[str, str]
+) -> dict[str, str]:
+    keys = {"id": table_id}
+    for part in PARTS:
+        keys |= {f"{part}_file": names[part], f"{part}_blake3": digests[part]}
+    return {f"{PREFIX}.{name}": item for name, item in keys.items()}
+
+
+@dataclass(frozen=True)
+class TableOutput:
+    """A paged table to be made of `source`'s rows."""
+
+    source: Table
+    index: Index
+    paging: Paging
+    paths: Mapping[str, Path]
+    cold_folder: Path | None = None
+    known_id: str = ""  # when rebuilding files that existed before
+
+    def planned(self, scratch: int = 0) -> tuple[PlannedFile, ...]:
+        hot, cold = (self.offsets(part)[-1] for part in PARTS)
+        return (
+            PlannedFile(self.paths["hot"], hot, "hot"),
+            PlannedFile(self.paths["cold"], cold, "cold", scratch=scratch, folder=self.cold_folder),
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.planned())
+
+    @functools.cached_property
+    def signature(self) -> str:
+        return json.dumps([__version__, asdict(self.paging), self.index.digest()])
+
+    def trunk_keys(self) -> dict[str, Value]:
+        """With stand-ins of the right length for what is known only after writing."""
+        names = {part: path.name for part, path in self.paths.items()}
+        keys = _binding_keys(_PLACEHOLDER_ID, names, dict.fromkeys(PARTS, _PLACEHOLDER_DIGEST))
+        return {key: text(item) for key, item in keys.items()}
+
+    def offsets(self, part: str) -> list[int]:
+        """Where each tensor of a file starts, and then where the file ends."""
+        offsets = [round_up(len(self._header(part, _PLACEHOLDER_ID, 0)), self.paging.page_size)]
+        for slab in self.paging.slabs(part):
+            offsets.append(offsets[-1] + round_up(slab.nbytes, self.paging.page_size))
+        return offsets
+
+    def open(self, run: Run) -> dict[str, File]:
+        files = {planned.role: file for planned in self.planned() if (file := run.output(planned))}
+        if not files:
+            raise UsageError("table files cannot be rebuilt without being written. Restore with -o")
+        return files
+
+    def write_pages(self, run: Run, section: Section, position: int, pages: Array) -> None:
+        page = (position - section.start) // section.rows_per_page
+        offset = self._pages_at[section.part] + page * self.paging.page_size
+        self.open(run)[section.part].write(pages, offset)
+
+    def seal(self, run: Run) -> None:
+        """With the pages written: add index and headers, and read both files back for digests."""
+        sources = [run.source(path).digest() for path in self.source.paths]
+        fresh_id = blake3(json.dumps([self.signature, sources]).encode()).hexdigest(ID_BYTES)
+        table_id = run.notes("table")["id"] = self.known_id or fresh_id
+        files, checksum = self.open(run), self.index.checksum()
+        for array, offset in zip(self.index.arrays, self.offsets("hot"), strict=False):
+            files["hot"].write(array.view(np.uint8), offset)
+        for part, file in files.items():
+            file.write(self._header(part, table_id, checksum), 0)
+        if run.transaction and run.transaction.resumable:
+            run.checkpoint()  # the last staged rows are about to be cut off
+        for part, file in files.items():
+            file.resize(self.offsets(part)[-1])
+        read_back = ordered_map(lambda file: digest_of(file.path, run.advance), files.values(), 2)
+        digests = dict(zip(PARTS, read_back, strict=True))
+        names = {part: run.final_path(path).name for part, path in self.paths.items()}
+        run.notes("late keys").update(_binding_keys(table_id, names, digests))
+        run.digests.update({self.paths[part].name: digests[part] for part in PARTS})
+
+    @functools.cached_property
+    def _pages_at(self) -> dict[str, int]:
+        return {part: self.offsets(part)[-2] for part in PARTS}
+
+    def _header(self, part: str, table_id: str, checksum: int) -> bytes:
+        keys = self.paging.file_keys(part, table_id, checksum)
+        return encode_header(keys, self.paging.slabs(part))

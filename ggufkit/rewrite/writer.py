@@ -1,0 +1,161 @@
+"""The one writer: it carries out a plan so that the output is whole or absent."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from blake3 import blake3
+
+from ggufkit.container import atomic
+from ggufkit.errors import ModelError, OutputError
+from ggufkit.job import Job, progress
+from ggufkit.rewrite.manifest import FileEntry, Manifest, manifest_path, read_manifest
+from ggufkit.rewrite.plan import Plan, Run
+from ggufkit.version import __version__
+
+log = logging.getLogger(__name__)
+
+
+def check_output(main: Path, inputs: list[Path], job: Job) -> None:
+    """Refuse a bad output name early, before planning takes its time."""
+    anchor = manifest_path(main)
+    atomic.check_targets([main, anchor], inputs, job.force or atomic.interrupted(anchor))
+
+
+def check(plan: Plan, job: Job) -> None:
+    """Everything that can be refused before a byte is written."""
+    folder = plan.main.parent
+    if plan.new_folder and not folder.exists():
+        atomic.check_targets([folder], (), force=False)
+        atomic.check_space({folder: sum(file.size + file.scratch for file in plan.files)})
+    elif not atomic.interrupted(manifest_path(plan.main)):
+        _check(plan, job)
+
+
+def write(plan: Plan, job: Job = Job()) -> Manifest:
+    """Write the plan's files. An interrupted run of the same plan is resumed."""
+    check(plan, job)
+    plan.main.parent.mkdir(exist_ok=True)
+    stamps = _stamps(plan)
+    with atomic.Transaction(manifest_path(plan.main), _targets(plan), _fingerprint(plan, job)) as t:
+        if t.state:
+            log.info("resuming an interrupted run")
+        if not t.committing:
+            _check(plan, job)  # again, now that no other run can interfere
+        run = _carry_out(plan, job, t)
+        manifest = _describe(plan, run)
+        if t.committing:
+            t.finish()
+            return manifest
+        if changed := [path for path, stamp in _stamps(plan).items() if stamp != stamps[path]]:
+            raise OutputError(f"{changed[0]} changed while it was being read. Run this again")
+        names = _finish_files(plan, run, manifest, t)
+        t.commit(names, _retired(plan, set(names.values())))
+    return manifest
+
+
+def rehearse(plan: Plan, job: Job = Job()) -> Manifest:
+    """Produce every byte and check the expected digests, but write nothing."""
+    return _describe(plan, _carry_out(plan, job, None))
+
+
+def _targets(plan: Plan) -> list[Path]:
+    paths = [path for file in plan.files for path in (file.path, file.home)]
+    manifest = [] if plan.record is None else [manifest_path(plan.main)]
+    return list(dict.fromkeys(paths + manifest))
+
+
+def _check(plan: Plan, job: Job) -> None:
+    atomic.check_targets(_targets(plan), plan.source + plan.inputs, job.force)
+    atomic.check_space({f.home: f.size + f.scratch for f in plan.files if not f.linked})
+
+
+def _stamps(plan: Plan) -> dict[Path, str]:
+    return {path: atomic.stamp_of(path) for path in plan.source + plan.inputs if path.is_file()}
+
+
+def _fingerprint(plan: Plan, job: Job) -> str:
+    inputs = [(str(path.resolve()), stamp) for path, stamp in _stamps(plan).items()]
+    outputs = [(str(atomic.identity(file.home)), file.size) for file in plan.files]
+    options = plan.record and plan.record.get("options")
+    facts = [__version__, job.max_memory, options, inputs, outputs]
+    return blake3(json.dumps(facts + [task.signature for task in plan.tasks]).encode()).hexdigest()
+
+
+def _carry_out(plan: Plan, job: Job, transaction: atomic.Transaction | None) -> Run:
+    with progress("writing", sum(task.work for task in plan.tasks)) as advance:
+        run = Run(job, transaction, advance)
+        for task in plan.tasks:
+            if all(file.path.name in run.digests for file in task.files):
+                advance(task.work)
+            else:
+                task.write(run)
+    for name, expected in plan.expected.items():
+        if run.digests[name] != expected:
+            raise ModelError(
+                "manifest.digest",
+                f"the rebuilt {name} does not have the digest of the original, so the model or its "
+                "manifest is damaged. `ggufkit validate` will say which file",
+            )
+    return run
+
+
+def _describe(plan: Plan, run: Run) -> Manifest:
+    digests = run.notes("source digests")
+    with progress("digesting the source", sum(map(os.path.getsize, plan.source))) as advance:
+        for path in plan.source:
+            if path.name not in digests:
+                digests[path.name] = run.source(path).digest()
+            advance(path.stat().st_size)
+    source = [FileEntry(p.name, p.stat().st_size, digests[p.name], _role(p)) for p in plan.source]
+    files = [
+        FileEntry(
+            run.final_path(f.path).name, f.size, run.digests[f.path.name], f.role, bool(f.folder)
+        )
+        for f in plan.files
+    ]
+    record = {**(plan.record or {}), "errors": run.notes("errors")}
+    return Manifest(plan.command, plan.kind, plan.exact, files, source, **record)
+
+
+def _role(path: Path) -> str:
+    endings = {".hot.ngram": "hot", ".cold.ngram": "cold", ".manifest.json": "manifest"}
+    return next((role for end, role in endings.items() if path.name.endswith(end)), "shard")
+
+
+def _finish_files(
+    plan: Plan, run: Run, manifest: Manifest, transaction: atomic.Transaction
+) -> dict[Path, Path]:
+    """Add symlinks and the manifest. Returns each target's final name, the main file first."""
+    names = {}
+    for file in plan.files:
+        names[file.path], names[file.home] = run.final_path(file.path), run.final_path(file.home)
+        if file.folder:
+            atomic.hidden(file.path).unlink(missing_ok=True)
+            atomic.hidden(file.path).symlink_to(atomic.identity(names[file.home]))
+    if plan.record is not None:
+        path = manifest_path(plan.main)
+        transaction.open(path).resize(0)
+        transaction.open(path).write(manifest.encode(), 0)
+        names[path] = path
+    return names
+
+
+def _retired(plan: Plan, kept: set[Path]) -> Iterator[Path]:
+    """What is left over of the output that this one replaces."""
+    try:
+        old = read_manifest(manifest_path(plan.main)).files if plan.record is not None else []
+    except (FileNotFoundError, ModelError):
+        return
+    spared = set(map(atomic.identity, kept)).union(
+        *map(atomic.link_chain, plan.source + plan.inputs)
+    )
+    for entry in old:
+        path = plan.main.with_name(entry.name)
+        if path.is_file() and path.stat().st_size == entry.size:
+            ours = entry.elsewhere and path.resolve().name == path.name
+            for each in (path, path.resolve()) if ours else (path,):
+                if atomic.identity(each) not in spared:
+                    yield each

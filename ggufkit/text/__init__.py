@@ -1,0 +1,1 @@
+"""The tokenizer held in a GGUF, and corpus readers."""

@@ -1,0 +1,217 @@
+"""A corpus as a stream of token ids, read in bounded memory from files, folders or stdin."""
+
+import contextlib
+import functools
+import gzip
+import io
+import itertools
+import logging
+import os
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+import zstandard
+
+from ggufkit.errors import InputError
+from ggufkit.job import progress
+from ggufkit.text import records, streams
+from ggufkit.text.tokenizer import Tokenizer, Tokens
+
+if TYPE_CHECKING:
+    from ggufkit.text.chat import ChatTemplate
+
+BREAK = -1  # stands before each document: what follows has no predecessor
+STDIN = Path("-")
+SAMPLE_TEXT = Path(__file__).with_name("data") / "sample.txt"
+
+_PIECE = 1 << 16  # characters handed to the tokenizer as one text
+_BATCH = 1 << 21
+# A letter or digit before white space ends a word in every tokenizer, so a cut there is free.
+_LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError, UnicodeError)
+log = logging.getLogger(__name__)
+
+Piece = str | Tokens
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Where text comes from, and how it becomes tokens."""
+
+    paths: tuple[Path, ...] = ()
+    field: str | None = None  # the text field of JSON and Parquet records
+    tokenizer_file: Path | None = None
+
+    def files(self) -> list[Path]:
+        return [file for path in self.paths for file in _files_in(path)]
+
+
+def read_tokens(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[Tokens]:
+    """The corpus in batches, with BREAK before each document. Refuses one with no tokens."""
+    files = corpus.files()
+    sized = all(file.is_file() for file in files)
+    empty = True
+    with progress("reading text", sum(map(os.path.getsize, files)) if sized else None) as advance:
+        reader = _Reader(corpus, tokenizer, advance)
+        pieces = (piece for file in files for piece in reader.pieces(file))
+        for batch in _batches(pieces):
+            encoded = iter(tokenizer.encode_all([p for p in batch if isinstance(p, str)]))
+            yield np.concatenate([next(encoded) if isinstance(p, str) else p for p in batch])
+            empty = False
+    if empty:
+        names = ", ".join("standard input" if p == STDIN else str(p) for p in corpus.paths)
+        raise InputError(f"{names} holds no text. Give text, JSON Lines or .npy files of token ids")
+
+
+def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int) -> Tokens:
+    """The first `limit` tokens as one sequence, as if the documents were one text."""
+    parts: list[Tokens] = []
+    for batch in read_tokens(corpus, tokenizer):
+        parts.append(batch[batch != BREAK])
+        if sum(map(len, parts)) >= limit:
+            break
+    return np.concatenate(parts)[:limit]
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        for folder, subfolders, names in os.walk(path):
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            found = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+            yield from filter(Path.is_file, found)
+    elif path == STDIN or path.exists():
+        yield path
+    else:
+        raise InputError(f"{path} does not exist. Name a text file, a folder, or - for stdin")
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece) + 64  # each piece also costs a few Python objects
+        if size >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _cut(stream: IO[str]) -> Iterator[str]:
+    rest = ""
+    while len(text := rest + stream.read(_PIECE)) >= len(rest) + _PIECE:
+        end = match.end() if (match := _LAST_WORD_END.match(text)) else len(text)
+        yield text[:end]
+        rest = text[end:]
+    if text:
+        yield text
+
+
+class _Reader:
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, advance: Callable[[int], object]
+    ) -> None:
+        self._tokenizer, self._advance, self._named = tokenizer, advance, set(corpus.paths)
+        usual = records.TEXT_FIELDS + records.CHAT_FIELDS
+        self._fields = (corpus.field,) if corpus.field else usual
+        self._opening = np.array([BREAK, *tokenizer.prefix], np.int32)
+
+    def pieces(self, path: Path) -> Iterator[Piece]:
+        name = "standard input" if path == STDIN else str(path)
+        with contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as raw:
+            try:
+                stream = streams.decompressed(streams.Peekable(raw, self._advance))
+                yield from self._by_format(path, name, stream)
+            except _DAMAGE as error:
+                raise InputError(f"{name} is damaged or cut off ({error}). Get it again") from None
+
+    def _by_format(self, path: Path, name: str, stream: streams.Peekable) -> Iterator[Piece]:
+        if stream.head.startswith(b"\x93NUMPY"):
+            return self._token_ids(io.BufferedReader(stream), name)
+        if stream.head.startswith(b"PAR1") and b"\0" in stream.head and path != STDIN:
+            return self._records(records.parquet_records(path, self._fields))
+        if encoding := streams.encoding_of(stream.head):
+            head = stream.head.decode(encoding, "ignore")
+            text = streams.as_text(stream, encoding, name)
+            suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+            lines = suffix in (".jsonl", ".ndjson")
+            # Inside a folder, a .json file without our fields is source code like any other.
+            declared = lines or (suffix == ".json" and path in self._named)
+            if declared or records.looks_like_records(head, self._fields):
+                array = head.lstrip().startswith("[")
+                return self._records(records.json_records(text, name, array))
+            return self._document(_cut(text))
+        if path in self._named:
+            raise InputError(f"{name} is a binary file. Extract its text, and name that")
+        log.warning("skipped %s, which is not text", name)
+        return iter(())
+
+    def _document(self, pieces: Iterator[str]) -> Iterator[Piece]:
+        start = list(itertools.islice(pieces, 2))
+        if len(start) > 1 or "".join(start).strip():
+            yield self._opening
+            yield from itertools.chain(start, pieces)
+
+    def _records(self, source: Iterable[records.Record]) -> Iterator[Piece]:
+        for place, record in source:
+            # JSON can spell half a surrogate pair, which no tokenizer takes.
+            text = self._text_of(record, place).encode(errors="replace").decode()
+            yield from self._document(_cut(io.StringIO(text, newline="")))
+
+    def _text_of(self, record: object, place: str) -> str:
+        if isinstance(record, str):
+            return record
+        if isinstance(record, dict):
+            for field in self._fields:
+                if isinstance(value := record.get(field), str):
+                    return value
+                if isinstance(value, list):
+                    return self._chat.render(value, record.get("tools"), place)
+            if any(field in record and record[field] is None for field in self._fields):
+                return ""
+        found = f"; it has {', '.join(list(record)[:8])}" if isinstance(record, dict) else ""
+        raise InputError(
+            f"{place}: the record has no text under {' or '.join(self._fields)}{found}. "
+            "Name the text's field with --field"
+        )
+
+    @functools.cached_property
+    def _chat(self) -> "ChatTemplate":
+        from ggufkit.text.chat import ChatTemplate
+
+        return ChatTemplate(self._tokenizer)
+
+    def _token_ids(self, stream: IO[bytes], name: str) -> Iterator[Tokens]:
+        """A one-dimensional array is one document; a matrix has one in each row."""
+        wrong = InputError(
+            f"{name} is not a vector or C-order matrix of integers. Save token ids with numpy.save"
+        )
+        npy = np.lib.format
+        try:
+            old = npy.read_magic(stream) == (1, 0)
+            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, fortran, dtype = read_header(stream)
+        except ValueError:
+            raise wrong from None
+        if dtype.kind not in "iu" or len(shape) not in (1, 2) or (fortran and len(shape) == 2):
+            raise wrong
+        size = len(self._tokenizer.vocabulary)
+        for _ in range(shape[0] if len(shape) == 2 else 1) if shape[-1] else ():
+            yield self._opening[:1]
+            for start in range(0, shape[-1], _BATCH):
+                wanted = min(_BATCH, shape[-1] - start) * dtype.itemsize
+                if len(data := stream.read(wanted)) < wanted:
+                    raise EOFError("it ends before its last token")
+                ids = np.frombuffer(data, dtype)
+                if len(stray := ids[(ids < 0) | (ids >= size)]):
+                    raise InputError(
+                        f"{name} holds the token id {stray[0]}, but this model has {size:,} "
+                        "tokens. Remove padding, or tokenize the text for this model"
+                    )
+                yield ids.astype(np.int32)

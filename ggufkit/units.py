@@ -1,0 +1,32 @@
+"""Sizes, in and out of text."""
+
+import re
+
+from ggufkit.errors import UsageError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+def parse_size(text: str) -> int:
+    """`48G` and `48GB` are decimal, as upload limits are; `48GiB` is binary."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I)?)?B?\s*", text.upper())
+    if not match:
+        raise UsageError(f"{text!r} is not a size. Write it like 500M, 48G or 4GiB")
+    number, prefix, binary = match.groups()
+    power = " KMGT".index(prefix or " ")
+    return round(float(number) * (1024 if binary else 1000) ** power)  # type: ignore[no-any-return]
+
+
+def format_size(size: float) -> str:
+    for unit, scale in (("TiB", 1 << 40), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def ceil_div(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple

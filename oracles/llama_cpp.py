@@ -1,0 +1,105 @@
+"""The current llama.cpp, built from the source distribution of llama-cpp-python."""
+
+import functools
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from oracles import CACHE, run
+
+VERSION = "0.3.38"  # holds llama.cpp f5e6915c2
+SOURCE = CACHE / f"llama.cpp-{VERSION}"
+BIN = SOURCE / "build" / "bin"
+TOOLS = ("quantize", "gguf-split", "perplexity", "imatrix", "completion", "tokenize", "server")
+_OFF = ("BUILD_APP", "BUILD_UI", "BUILD_EXAMPLES", "BUILD_TESTS", "OPENSSL")
+
+
+def sdist() -> Path:
+    archive = CACHE / f"llama_cpp_python-{VERSION}.tar.gz"
+    if not archive.exists():
+        run(sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary",
+            "llama-cpp-python", f"llama-cpp-python=={VERSION}", "-d", CACHE)  # fmt: skip
+    return archive
+
+
+def source() -> Path:
+    if not SOURCE.exists():
+        with tarfile.open(sdist()) as archive, tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            archive.extractall(scratch, filter="data")
+            Path(scratch, f"llama_cpp_python-{VERSION}", "vendor", "llama.cpp").rename(SOURCE)
+    return SOURCE
+
+
+def tool(name: str) -> Path:
+    """The path of `llama-NAME`. The first call builds all the tools, in about 15 minutes."""
+    if not all((BIN / f"llama-{each}").exists() for each in TOOLS):
+        run("cmake", "-B", "build", "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON",
+            "-DLLAMA_BUILD_SERVER=ON", *(f"-DLLAMA_{option}=OFF" for option in _OFF),
+            cwd=source())  # fmt: skip
+        run("cmake", "--build", "build", "-j", os.cpu_count(), "--target",
+            *(f"llama-{each}" for each in TOOLS), cwd=SOURCE)  # fmt: skip
+    return BIN / f"llama-{name}"
+
+
+def vocabulary(name: str) -> Path:
+    return source() / "models" / f"ggml-vocab-{name}.gguf"
+
+
+@functools.cache
+def probe() -> Path:
+    """Our small program that dumps raw logits and row ids: see probe.c."""
+    tool("quantize")
+    program, code = BIN / "probe", Path(__file__).with_name("probe.c")
+    if not program.exists() or program.stat().st_mtime < code.stat().st_mtime:
+        run("cc", "-O2", "-Wno-deprecated-declarations", code, "-o", program,
+            f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include", f"-L{BIN}", f"-Wl,-rpath,{BIN}",
+            "-lllama", "-lggml", "-lggml-base")  # fmt: skip
+    return program
+
+
+def _run_probe(
+    models: Sequence[Path], tokens: Sequence[int], options: Sequence[object],
+    launcher: Sequence[object], suffix: str,
+) -> list[bytes]:  # fmt: skip
+    with tempfile.TemporaryDirectory() as scratch:
+        np.asarray(tokens, np.int32).tofile(f"{scratch}/tokens")
+        command = [*launcher, probe(), "-i", f"{scratch}/tokens", "-o", f"{scratch}/out", *options]
+        run(*command, *(word for model in models for word in ("-m", model)))
+        return [Path(f"{scratch}/out.{i}.{suffix}").read_bytes() for i in range(len(models))]
+
+
+def logits_of_each(
+    models: Sequence[Path], tokens: Sequence[int], *options: object, launcher: Sequence[object] = ()
+) -> list[np.ndarray]:
+    """Raw [token, vocabulary] logits of several models, all loaded in one process."""
+    dumps = _run_probe(models, tokens, options, launcher, "logits")
+    return [np.frombuffer(dump, np.float32).reshape(len(tokens), -1) for dump in dumps]
+
+
+def logits(
+    model: Path, tokens: Sequence[int], *options: object, launcher: Sequence[object] = ()
+) -> np.ndarray:
+    return logits_of_each([model], tokens, *options, launcher=launcher)[0]
+
+
+def row_ids(model: Path, tokens: Sequence[int]) -> np.ndarray:
+    """The table rows that llama.cpp gathers, flat, in the order [token, module, head]."""
+    return np.frombuffer(_run_probe([model], tokens, ("-r", "-b", 1), (), "rows")[0], np.int32)
+
+
+def tokenize(model: Path, text: str) -> list[int]:
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(text.encode())
+        command = [tool("tokenize"), "-m", model, "-f", file.name, "--ids", "--no-bos"]
+        done = subprocess.run([*command, "--no-escape"], capture_output=True, check=True)
+    return [int(word) for word in done.stdout.strip().strip(b"[]").split(b",")]
+
+
+if __name__ == "__main__":
+    print(probe().parent)

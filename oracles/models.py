@@ -1,0 +1,45 @@
+"""Real models from Hugging Face, converted by llama.cpp's own converter."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from oracles import CACHE, llama_cpp, run
+
+HUB_NAMES = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+_TORCH_PACKAGES = ("torch==2.13.0", "transformers==5.27.*", "sentencepiece", "protobuf")
+_DOWNLOAD = (
+    "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2],"
+    " allow_patterns=['*.json', '*.safetensors', '*.txt'])"
+)
+
+
+def torch_python() -> Path:
+    """An interpreter with torch and transformers, which need an older `tokenizers` than ours."""
+    folder = CACHE / "torch"
+    if not (folder / "ready").exists():
+        run(sys.executable, "-m", "venv", folder)
+        run(folder / "bin" / "python", "-m", "pip", "install", *_TORCH_PACKAGES)
+        (folder / "ready").touch()
+    return folder / "bin" / "python"
+
+
+def gguf(name: str) -> Path:
+    """The model as an F16 GGUF file."""
+    path = CACHE / f"{name}-f16.gguf"
+    if not path.exists():
+        checkpoint, unfinished = CACHE / name, path.with_suffix(".part")
+        run(torch_python(), "-c", _DOWNLOAD, HUB_NAMES[name], checkpoint)
+        run(torch_python(), llama_cpp.source() / "convert_hf_to_gguf.py", checkpoint,
+            "--outtype", "f16", "--outfile", unfinished)  # fmt: skip
+        unfinished.rename(path)
+        shutil.rmtree(checkpoint)
+    return path
+
+
+if __name__ == "__main__":
+    for each in HUB_NAMES:
+        print(gguf(each))
