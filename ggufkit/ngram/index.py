@@ -22,6 +22,8 @@ from ggufkit.units import ceil_div
 MAX_PROFILED_ROWS = 1 << 27  # by default: the index then takes half of the default hot budget
 _WORDS = RANK_STRIDE // 64
 _STEP = 1 << 22
+_GAP = 6  # a gap takes at most one part in this many of a page
+_NO_ROW = 0xFFFFFFFF
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,9 +93,22 @@ def source_order(rows: int) -> Index:
     return Index(marks, _rank_directory(marks)[0], np.empty(0, np.uint32))
 
 
-def build_index(geometry: Geometry, rows: int, profile: Profile, limit: int, job: Job) -> Index:
-    """Go down the profile, and give each n-gram's still unplaced rows the next slots."""
-    most = min(limit, geometry.rows_in_use, profile.ngrams * geometry.heads)
+def build_index(
+    geometry: Geometry,
+    rows: int,
+    profile: Profile,
+    *,
+    rows_per_page: int,
+    resident_rows: int,
+    limit: int = MAX_PROFILED_ROWS,
+    job: Job,
+) -> Index:
+    """Go down the profile, and give each n-gram's still unplaced rows the next slots.
+
+    An n-gram that straddles two pages costs two reads. So past the first `resident_rows`, one that
+    recurs starts a new page instead, and rows that the profile never uses fill the gap.
+    """
+    most = min(limit, geometry.rows_in_use, profile.ngrams * geometry.heads * _GAP // (_GAP - 1))
     job.spare_memory(index_bytes(rows, most) + 4 * most, f"an index of {most:,} profiled rows")
     marks = source_order(rows).marks
     order, placed = np.empty(most, np.uint32), 0
@@ -103,8 +118,11 @@ def build_index(geometry: Geometry, rows: int, profile: Profile, limit: int, job
     )
     with progress("ordering rows", profile.ngrams, " n-grams") as advance:
         for entries in profile.entries():
-            placed = _place(entries, sizes, offsets, marks, order, placed)
+            placed = _place(
+                entries, sizes, offsets, marks, order, placed, rows_per_page, resident_rows
+            )
             advance(len(entries))
+    _fill_gaps(marks, order[:placed], rows)
     ranks, _ = _rank_directory(marks)
     return Index(marks, ranks, _slots(marks, ranks, order[:placed]))
 
@@ -130,10 +148,17 @@ def _rank(marks: Array, ranks: Array, row: int) -> int:
 
 @kernel
 def _place(
-    entries: Array, sizes: Array, offsets: Array, marks: Array, order: Array, placed: int
+    entries: Array,
+    sizes: Array,
+    offsets: Array,
+    marks: Array,
+    order: Array,
+    placed: int,
+    rows_per_page: int,
+    resident_rows: int,
 ) -> int:
     for entry in entries:
-        band = entry["band"]
+        band, start = entry["band"], placed
         for head in range(sizes.shape[1]):
             if placed == len(order):
                 return placed
@@ -141,7 +166,26 @@ def _place(
             order[placed] = row  # kept only if the row is new: a branch here would stall on memory
             placed += 1 - popcount(marks[row >> 6] & _bit(row))
             marks[row >> 6] |= _bit(row)
+        if entry["windows"] > 1 and start >= resident_rows:
+            gap = -start % rows_per_page
+            if 0 < gap < placed - start and gap <= min(rows_per_page // _GAP, len(order) - placed):
+                for slot in range(placed - 1, start - 1, -1):
+                    order[slot + gap] = order[slot]
+                order[start : start + gap] = _NO_ROW
+                placed += gap
     return placed
+
+
+@kernel
+def _fill_gaps(marks: Array, order: Array, rows: int) -> None:
+    """There are enough unmarked rows, because `order` is no longer than the table."""
+    row = rows - 1
+    for slot in range(len(order)):
+        if order[slot] == _NO_ROW:
+            while marks[row >> 6] & _bit(row):
+                row -= 1
+            order[slot] = row
+            marks[row >> 6] |= _bit(row)
 
 
 @kernel

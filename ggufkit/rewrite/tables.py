@@ -1,5 +1,6 @@
 """The step of `repack` that deals with the n-gram table."""
 
+import functools
 import logging
 from pathlib import Path
 
@@ -47,17 +48,18 @@ def _embed(draft: Draft, geometry: Geometry, profile: Profile) -> None:
 
 def _page(draft: Draft, geometry: Geometry, source: Table, ordering: Ordering) -> None:
     stub = _stub(draft.model.path, geometry, source)
-    index = _order(draft, geometry, source, ordering)
     hot_gib = DEFAULT_HOT_GIB if draft.options.hot_gib is None else draft.options.hot_gib
-    paging = format.lay_out(
+    lay_out = functools.partial(
+        format.lay_out,
         width=source.width,
         page_size=format.PAGE_SIZE,
         hot_type=source.row_type,
         cold_type=source.row_type,
         rows=source.rows,
-        profiled_rows=len(index.slots),
         hot_budget=int(hot_gib * GIB),
     )
+    index = _order(draft, geometry, source, ordering, lay_out(profiled_rows=0))
+    paging = lay_out(profiled_rows=len(index.slots))
     if 0 < hot_gib * GIB < paging.index_bytes:
         log.warning(
             "the index alone takes %s, which is over --hot-gib, and it has to be resident. "
@@ -78,7 +80,9 @@ def _page(draft: Draft, geometry: Geometry, source: Table, ordering: Ordering) -
     draft.tensors[TABLE] = OutTensor(TABLE, stub.shape, F32, stub.nbytes, content)
 
 
-def _order(draft: Draft, geometry: Geometry, source: Table, ordering: Ordering) -> Index:
+def _order(
+    draft: Draft, geometry: Geometry, source: Table, ordering: Ordering, unclustered: format.Paging
+) -> Index:
     options = draft.options
     if isinstance(source, PagedTable):
         reorder = ordering.given or not source.paging.profiled_rows
@@ -89,8 +93,15 @@ def _order(draft: Draft, geometry: Geometry, source: Table, ordering: Ordering) 
             return source.index
     profile = ordering.given or ordering.fallback()
     _embed(draft, geometry, profile)
-    limit = options.max_profiled_rows or MAX_PROFILED_ROWS
-    return build_index(geometry, source.rows, profile, limit, draft.job)
+    return build_index(
+        geometry,
+        source.rows,
+        profile,
+        rows_per_page=unclustered.sections[1].rows_per_page,
+        resident_rows=unclustered.hot_rows,
+        limit=options.max_profiled_rows or MAX_PROFILED_ROWS,
+        job=draft.job,
+    )
 
 
 def _stub(model: Path, geometry: Geometry, source: Table) -> format.Stub:
