@@ -1,9 +1,19 @@
 """The public Python API. Import these names from `ggufkit` itself."""
 
+from ggufkit.bridge.build import build_bridge
+from ggufkit.bridge.launch import bridge_environment
 from ggufkit.check.findings import Check, Finding, Report, Verdict
 from ggufkit.check.verify import verify
-from ggufkit.errors import GgufkitError, InputError, ModelError, OutputError, UsageError
+from ggufkit.errors import (
+    BridgeError,
+    GgufkitError,
+    InputError,
+    ModelError,
+    OutputError,
+    UsageError,
+)
 from ggufkit.job import Job
+from ggufkit.measure.bench import Bench, bench
 from ggufkit.measure.summary import inspect
 from ggufkit.rewrite.locate import find_model
 from ggufkit.rewrite.manifest import Manifest
@@ -16,6 +26,8 @@ from ggufkit.rewrite.synth.model import plan_synth
 from ggufkit.rewrite.writer import rehearse, write
 
 __all__ = [
+    "Bench",
+    "BridgeError",
     "Check",
     "Finding",
     "GgufkitError",
@@ -29,6 +41,9 @@ __all__ = [
     "Report",
     "UsageError",
     "Verdict",
+    "bench",
+    "bridge_environment",
+    "build_bridge",
     "find_model",
     "inspect",
     "make_profile",

@@ -23,3 +23,7 @@ class ModelError(GgufkitError):
     def __init__(self, rule: str, message: str) -> None:
         super().__init__(message)
         self.rule = rule
+
+
+class BridgeError(GgufkitError):
+    """The bridge cannot be built, or cannot be preloaded into this program."""

@@ -3,6 +3,7 @@
 Importing numba takes a third of a second, so only modules that hold kernels import this one.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -18,7 +19,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def kernel(function: F) -> F:
     """Compile on first use, cache on disk, and run without the GIL. Indices are not checked."""
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # nowhere to write, as in a read-only container
+        compiled.enable_caching()
+    return cast(F, compiled)
 
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Every call that differs between Linux, macOS and Windows."""
 
 import contextlib
+import mmap
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ if sys.platform == "win32":
     import msvcrt
 else:
     import fcntl
+    import resource
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -96,3 +98,64 @@ def allocated_bytes(path: Path) -> int:
     """The disk space that a possibly sparse file holds."""
     status = path.lstat()
     return getattr(status, "st_blocks", status.st_size // 512) * 512
+
+
+def advise_mapping(mapping: mmap.mmap, advice: str, offset: int, size: int) -> None:
+    """madvise with RANDOM or WILLNEED, where there is one."""
+    if sys.platform != "win32":
+        mapping.madvise(getattr(mmap, f"MADV_{advice}"), offset, size)
+
+
+def io_counters() -> tuple[int, int]:
+    """This process's bytes read from storage and page faults so far; zeros where unknown."""
+    if sys.platform == "win32":
+        return 0, 0
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock * 512, usage.ru_minflt + usage.ru_majflt
+
+
+class Mapping:
+    """A read-only mapping of part of a file, for the calls that `mmap.mmap` lacks. POSIX only."""
+
+    def __init__(self, fd: int, offset: int, size: int) -> None:
+        import ctypes
+
+        self._ctypes, self._libc = ctypes, ctypes.CDLL(None, use_errno=True)
+        self._libc.mmap.restype = ctypes.c_ssize_t
+        self._start = offset // mmap.PAGESIZE * mmap.PAGESIZE
+        self._size = offset + size - self._start
+        self._address = self._call(
+            "mmap", 0, self._size, mmap.PROT_READ, mmap.MAP_SHARED, fd, self._start
+        )
+
+    def close(self) -> None:
+        self._call("munmap", self._address, self._size)
+
+    def resident_pages(self) -> int:
+        flags = self._ctypes.create_string_buffer(-(-self._size // mmap.PAGESIZE))
+        self._call("mincore", self._address, self._size, self._ctypes.addressof(flags))
+        return flags.raw.translate(bytes(value & 1 for value in range(256))).count(1)
+
+    def _call(self, name: str, *arguments: int) -> int:
+        result = int(getattr(self._libc, name)(*map(self._ctypes.c_ssize_t, arguments)))
+        if result == -1:
+            number = self._ctypes.get_errno()
+            raise OSError(number, os.strerror(number))
+        return result
+
+
+def resident_bytes(fd: int, offset: int, size: int) -> int | None:
+    """How much of a file's range is in the page cache; None where that cannot be asked."""
+    if sys.platform == "win32":
+        return None
+    if not size:
+        return 0
+    with contextlib.closing(Mapping(fd, offset, size)) as mapping:
+        return min(mapping.resident_pages() * mmap.PAGESIZE, size)
+
+
+def drop_cache(fd: int, offset: int, size: int) -> bool:
+    """Evict a file from the page cache. False if the given range is not seen to be gone."""
+    with contextlib.suppress(OSError):
+        os.fsync(fd)  # dirty pages would stay
+    return advise(fd, "DONTNEED") and (resident_bytes(fd, offset, size) or 0) <= size // 1000

@@ -47,6 +47,18 @@ def tool(name: str) -> Path:
     return BIN / f"llama-{name}"
 
 
+def python_binding() -> dict[str, str]:
+    """The environment in which `import llama_cpp` finds llama-cpp-python, using our libraries."""
+    folder = CACHE / f"llama_cpp_python-{VERSION}"
+    if not folder.exists():
+        with tarfile.open(sdist()) as archive:
+            members = [
+                each for each in archive if each.name.startswith(f"{folder.name}/llama_cpp/")
+            ]
+            archive.extractall(CACHE, members, filter="data")
+    return {"PYTHONPATH": str(folder), "LLAMA_CPP_LIB_PATH": str(tool("quantize").parent)}
+
+
 def vocabulary(name: str) -> Path:
     return source() / "models" / f"ggml-vocab-{name}.gguf"
 

@@ -15,7 +15,18 @@ from ggufkit.cli.output import say
 from ggufkit.errors import GgufkitError
 from ggufkit.version import __version__
 
-COMMANDS = ("inspect", "profile", "repack", "split", "merge", "restore", "verify", "synth")
+COMMANDS = (
+    "inspect",
+    "profile",
+    "repack",
+    "split",
+    "merge",
+    "restore",
+    "verify",
+    "exec",
+    "bench",
+    "synth",
+)
 _REMEDIES = {
     errno.ENOSPC: "Free some space and run the same command again",
     errno.EDQUOT: "Free some space and run the same command again",

@@ -14,7 +14,7 @@ from ggufkit.units import format_size
 @options.corpus
 @click.option(
     "--merge", type=options.PATH, multiple=True, metavar="FILE",
-    help="A profile to add in. Repeatable.",
+    help="A profile, or a recording from `exec --record`, to add in. Repeatable.",
 )  # fmt: skip
 @options.dry_run
 @options.force

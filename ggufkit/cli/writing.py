@@ -1,5 +1,6 @@
 """What every command that writes a model prints, before and after."""
 
+import logging
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from ggufkit.rewrite.manifest import Manifest
     from ggufkit.rewrite.plan import Plan
 
+log = logging.getLogger(__name__)
 _KINDS = {
     "standard": "a standard model, which any llama.cpp runs",
     "paged": "a paged model, which llama.cpp runs through `ggufkit exec`",
@@ -28,11 +30,14 @@ def repack(
 
 
 def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
+    from ggufkit.bridge.build import obstacle
     from ggufkit.rewrite import writer
 
     writer.check(plan, job)
     change = "" if not plan.source else f" The change is {'exact' if plan.exact else 'lossy'}."
     say(f"{'Would write' if dry_run else 'Writing'} {_KINDS[plan.kind]}.{change}")
+    if plan.kind == "paged" and (reason := obstacle()):
+        log.warning("this host could not run it: %s", reason)
     notes = {file: "linked" if file.linked else "" for file in plan.files}
     say_table([(file.home, format_size(file.size), note) for file, note in notes.items()], "<><")
     if plan.record and plan.record.get("reads"):

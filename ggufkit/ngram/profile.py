@@ -22,6 +22,8 @@ from numpy.typing import NDArray
 
 from ggufkit.errors import InputError
 from ggufkit.ngram.geometry import Binding, Geometry
+from ggufkit.ngram.recording import MAGIC as RECORDING_MAGIC
+from ggufkit.ngram.recording import Recording
 from ggufkit.text.streams import ZstdReader
 from ggufkit.units import MIB
 
@@ -61,7 +63,7 @@ class Profile:
 
 
 def require_binding(
-    profile: Profile, binding: Binding | None, geometry: Geometry | None, model: Path
+    profile: Profile | Recording, binding: Binding | None, geometry: Geometry | None, model: Path
 ) -> None:
     if profile.binding == binding and profile.bands == (geometry.bands if geometry else 0):
         return
@@ -135,7 +137,9 @@ class _Decoder:
 
     def facts(self, file: IO[bytes]) -> tuple[ZstdReader, Any]:
         foreign = InputError(f"{self.origin} is not a profile. Make one with `ggufkit profile`")
-        if file.read(4) != zstandard.FRAME_HEADER:
+        if (start := file.read(8)) == RECORDING_MAGIC:
+            raise InputError(f"{self.origin} is a recording. Give it to `ggufkit profile --merge`")
+        if not start.startswith(zstandard.FRAME_HEADER):
             raise foreign
         file.seek(0)
         stream = ZstdReader(file)

@@ -1,4 +1,4 @@
-"""Making a profile for a model, from a corpus and from profiles to merge."""
+"""Making a profile for a model, from a corpus and from profiles and recordings to merge."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ from ggufkit.ngram.geometry import Geometry, binding_of
 from ggufkit.ngram.hashing import Hasher, Hashes
 from ggufkit.ngram.profile import Profile, read_profile, require_binding
 from ggufkit.ngram.reads import WindowPicker
+from ggufkit.ngram.recording import Recording, read_recording
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 
@@ -31,7 +32,7 @@ def count_ngrams(
 ) -> Profile:
     """Ties go to the corpus, then to `merge` in order. `scratch` is a folder for the sort."""
     binding = binding_of(model, geometry)
-    others = [read_profile(path) for path in merge]
+    others = [read_recording(path) or read_profile(path) for path in merge]
     for other in others:
         require_binding(other, binding, geometry, model.path)
     counter = Counter(binding, geometry.bands, scratch, job)
@@ -39,5 +40,8 @@ def count_ngrams(
         hashes = hash_corpus(corpus, Tokenizer(model, corpus.tokenizer_file, job.threads), geometry)
         counter.add_hashes(hold_out.others(hashes) if hold_out else hashes)
     for other in others:
-        counter.add_profile(other)
+        if isinstance(other, Recording):
+            counter.add_hashes(other.hashes())
+        else:
+            counter.add_profile(other)
     return counter.finish(", ".join(map(str, (*corpus.paths, *merge))), min_count)

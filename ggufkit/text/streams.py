@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import logging
+import re
 import threading
 from collections.abc import Callable
 from typing import IO, Any
@@ -18,6 +19,7 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _BINARY_MAGICS = (b"%PDF", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\xfd7zXZ", b"BZh9")
+_CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 log = logging.getLogger(__name__)
 
 
@@ -82,7 +84,9 @@ def encoding_of(head: bytes) -> str | None:
             return encoding
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > 0.3 * len(head) and min(even, odd) <= 0.01 * len(head):
-        return "utf-16-le" if odd > even else "utf-16-be"
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+        # An array of 16-bit numbers has as many zeros, but it also has control characters.
+        return None if _CONTROL.search(head.decode(encoding, "ignore")) else encoding
     return None if even or odd or head.startswith(_BINARY_MAGICS) else "utf-8-sig"
 
 

@@ -1,0 +1,1 @@
+"""The C bridge that lets unmodified llama.cpp run paged models, and its launcher."""

@@ -1,0 +1,81 @@
+"""Starting a program with the bridge preloaded."""
+
+import mmap
+import os
+import shutil
+import signal
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ggufkit.bridge.build import cached_bridge
+from ggufkit.errors import BridgeError
+
+_MODEL_FLAGS = ("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "-dr",
+                "--docker-repo", "--models-dir", "--models-preset")  # fmt: skip
+_PT_INTERP = 3
+_STATIC_GGML = (b"gguf_init_from_file", b"invalid magic characters")  # only in gguf.cpp itself
+
+
+def bridge_environment(*, stats: bool = False, record: Path | None = None) -> dict[str, str]:
+    """The variables to add to a program's environment. The bridge is compiled if need be."""
+    library = str(cached_bridge())
+    if " " in library or ":" in library:
+        raise BridgeError(
+            f"LD_PRELOAD cannot name {library}, because of its space or colon. "
+            "Set XDG_CACHE_HOME to a folder that has neither"
+        )
+    others = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    variables = {"LD_PRELOAD": ":".join(dict.fromkeys([*others, library]))}
+    if stats:
+        variables["GGUFKIT_STATS"] = "1"
+    if record:
+        if not record.parent.is_dir():
+            raise BridgeError(f"the folder {record.parent} does not exist. Create it first")
+        variables["GGUFKIT_RECORD"] = str(record.absolute())
+    return variables
+
+
+def with_model(command: Sequence[str], model: Path) -> list[str]:
+    """`command` with `-m MODEL`, unless it names a model already."""
+    if any(word.partition("=")[0] in _MODEL_FLAGS for word in command[1:]):
+        return list(command)
+    return [*command, "-m", str(model)]
+
+
+def replace_process(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    """Become `command`, so that signals, stdin and the exit code are its own."""
+    program = shutil.which(command[0])
+    if not program:
+        raise BridgeError(
+            f"{command[0]} was not found, or is not executable. Install llama.cpp, or give the "
+            "program's full path"
+        )
+    if variables and _is_static(Path(program)):
+        raise BridgeError(
+            f"{program} has ggml linked in statically, so the bridge cannot be preloaded. Use a "
+            "release build of llama.cpp, or build it with -DBUILD_SHARED_LIBS=ON"
+        )
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and a child would inherit that
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    os.execve(program, list(command), {**os.environ, **variables})
+
+
+def _is_static(program: Path) -> bool:
+    """Whether a 64-bit ELF program has no dynamic loader, or holds ggml's own code."""
+    try:
+        with (
+            open(program, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as elf,
+        ):
+            if elf[:6] != b"\x7fELF\x02\x01":
+                return False
+            table, entry_size, entries = struct.unpack_from("<32xQ14xHH", elf)
+            kinds = [
+                struct.unpack_from("<I", elf, table + i * entry_size)[0] for i in range(entries)
+            ]
+            return _PT_INTERP not in kinds or all(elf.find(text) >= 0 for text in _STATIC_GGML)
+    except (OSError, ValueError, struct.error):
+        return False  # let the system judge it; without the bridge the model is refused anyway

@@ -1,0 +1,312 @@
+#define _DEFAULT_SOURCE
+#define _FILE_OFFSET_BITS 64
+
+#include "paged_table.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "table_header.h"
+
+enum { RANK_STRIDE = 256, STRIDE_WORDS = RANK_STRIDE / 64, HUGE_PAGE = 2 << 20 };
+enum { MAX_REQUEST = 128 << 10 }; /* Linux cuts longer read-ahead requests short */
+enum { MARKS, RANKS, SLOTS, HOT_PAGES };
+
+typedef struct {
+    pt_codec codec;
+    uint64_t rows_per_page;
+} section;
+
+struct pt_table {
+    pt_paging paging;
+    section hot, cold;
+
+    uint8_t *memory; /* the whole hot file */
+    size_t memory_size;
+    bool locked;
+    const uint64_t *marks;
+    const uint32_t *ranks, *slots;
+    const uint8_t *hot_pages;
+
+    int cold_fd;
+    char *cold_path;
+    uint64_t cold_offset;
+};
+
+static bool fail(pt_error *error, const char *path, const char *cause, int error_number) {
+    snprintf(error->text, sizeof error->text, "%s %s%s%s", path, cause, error_number ? ": " : "",
+             error_number ? strerror(error_number) : "");
+    return false;
+}
+
+static uint64_t ceil_div(uint64_t count, uint64_t divisor) {
+    return (count + divisor - 1) / divisor;
+}
+
+static uint64_t count_bits(uint64_t word) {
+    word -= word >> 1 & 0x5555555555555555;
+    word = (word & 0x3333333333333333) + (word >> 2 & 0x3333333333333333);
+    return ((word + (word >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56;
+}
+
+static uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static bool read_all(int fd, const char *path, uint8_t *into, size_t size, uint64_t offset,
+                     pt_error *error) {
+    while (size) {
+        const ssize_t done = pread(fd, into, size < 1 << 30 ? size : 1 << 30, (off_t)offset);
+        if (done < 0 && errno == EINTR) continue;
+        if (done < 0) return fail(error, path, "cannot be read", errno);
+        if (done == 0) return fail(error, path, "is cut off", 0);
+        into += done, size -= (size_t)done, offset += (uint64_t)done;
+    }
+    return true;
+}
+
+/* ---- Opening ---- */
+
+/* Leaves `*fd` open even on failure, unless it is negative. */
+static bool open_part(const char *path, const char *id, const char *part, int *fd,
+                      pt_header *header, pt_error *error) {
+    struct stat status;
+    uint8_t bytes[PT_HEADER_BYTES];
+    if ((*fd = open(path, O_RDONLY | O_CLOEXEC)) < 0 || fstat(*fd, &status))
+        return fail(error, path, "cannot be opened", errno);
+    if (!read_all(*fd, path, bytes, sizeof bytes, 0, error)) return false;
+    const char *fault = pt_parse_header(bytes, (uint64_t)status.st_size, header);
+    if (fault) return fail(error, path, fault, 0);
+    if (strcmp(header->id, id) || strcmp(header->part, part))
+        return fail(error, path, "is not the table file that this model was made with", 0);
+    return true;
+}
+
+static bool set_up_section(section *s, uint64_t type, const pt_paging *p, pt_find_codec find) {
+    if (!find((uint32_t)type, &s->codec) || !s->codec.block_bytes) return false;
+    s->rows_per_page = p->page_size / s->codec.block_bytes * s->codec.block_values / p->width;
+    return s->rows_per_page > 0;
+}
+
+static bool is_tensor(const pt_tensor *tensor, const char *name, uint64_t bytes) {
+    return !strcmp(tensor->name, name) && tensor->bytes == bytes;
+}
+
+static bool tensors_fit_keys(const pt_table *t, const pt_header *hot, const pt_header *cold) {
+    const pt_paging *p = &t->paging;
+    const uint64_t strides = ceil_div(p->rows, RANK_STRIDE);
+    const uint64_t hot_pages = ceil_div(p->hot_rows, t->hot.rows_per_page);
+    const uint64_t cold_pages = ceil_div(p->stored_rows - p->hot_rows, t->cold.rows_per_page);
+    return is_tensor(&hot->tensors[MARKS], "index.marks", strides * STRIDE_WORDS * 8) &&
+           is_tensor(&hot->tensors[RANKS], "index.ranks", strides * 4) &&
+           is_tensor(&hot->tensors[SLOTS], "index.slots", p->profiled_rows * 4) &&
+           is_tensor(&hot->tensors[HOT_PAGES], "pages", hot_pages * p->page_size) &&
+           is_tensor(&cold->tensors[0], "pages", cold_pages * p->page_size);
+}
+
+/* Private memory rather than a mapping: a read error then shows here, by name, and not later as
+ * a signal; and without swap the rows stay resident even where they cannot be locked. */
+static bool load_hot(pt_table *t, int fd, const char *path, const pt_tensor *tensors,
+                     pt_error *error) {
+    const uint64_t size = tensors[HOT_PAGES].offset + tensors[HOT_PAGES].bytes;
+    if (size > SIZE_MAX / 2 || !(t->memory = aligned_alloc(HUGE_PAGE, ceil_div(size, HUGE_PAGE) * HUGE_PAGE)))
+        return fail(error, path, "does not fit in memory", 0);
+    t->memory_size = size;
+#ifdef MADV_HUGEPAGE
+    madvise(t->memory, size, MADV_HUGEPAGE);
+#endif
+    posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+    if (!read_all(fd, path, t->memory, size, 0, error)) return false;
+    t->locked = !mlock(t->memory, size);
+    t->marks = (const uint64_t *)(t->memory + tensors[MARKS].offset);
+    t->ranks = (const uint32_t *)(t->memory + tensors[RANKS].offset);
+    t->slots = (const uint32_t *)(t->memory + tensors[SLOTS].offset);
+    t->hot_pages = t->memory + tensors[HOT_PAGES].offset;
+    return true;
+}
+
+/* After this, no row number below `rows` can lead outside the index or the pages. */
+static bool index_is_sound(const pt_table *t) {
+    const uint64_t strides = ceil_div(t->paging.rows, RANK_STRIDE);
+    uint64_t profiled = 0, sum = 0, weight = 1;
+    bool sound = true;
+    for (uint64_t i = 0; i < strides * STRIDE_WORDS; i++, weight += 4) {
+        sound &= i % STRIDE_WORDS || t->ranks[i / STRIDE_WORDS] == profiled;
+        profiled += count_bits(t->marks[i]);
+        sum += (t->marks[i] & UINT32_MAX) * weight + (t->marks[i] >> 32) * (weight + 2);
+    }
+    for (uint64_t i = 0; i < strides; i++, weight += 2) sum += t->ranks[i] * weight;
+    for (uint64_t i = 0; i < t->paging.profiled_rows; i++, weight += 2) {
+        sound &= t->slots[i] < t->paging.profiled_rows;
+        sum += t->slots[i] * weight;
+    }
+    for (uint64_t row = t->paging.rows; row < strides * RANK_STRIDE; row++)
+        sound &= !(t->marks[row / 64] >> row % 64 & 1);
+    return sound && profiled == t->paging.profiled_rows && sum == t->paging.index_checksum;
+}
+
+static bool open_into(pt_table *t, int *hot_fd, const char *hot_path, const char *id,
+                      pt_find_codec find_codec, pt_error *error) {
+    pt_header hot, cold;
+    if (!open_part(hot_path, id, "hot", hot_fd, &hot, error) ||
+        !open_part(t->cold_path, id, "cold", &t->cold_fd, &cold, error))
+        return false;
+    t->paging = hot.paging;
+    t->cold_offset = cold.tensors[0].offset;
+    if (memcmp(&hot.paging, &cold.paging, sizeof hot.paging))
+        return fail(error, t->cold_path, "and its hot file disagree, so one is damaged", 0);
+    if (!set_up_section(&t->hot, t->paging.hot_type, &t->paging, find_codec) ||
+        !set_up_section(&t->cold, t->paging.cold_type, &t->paging, find_codec))
+        return fail(error, hot_path, "uses a tensor type that this runtime cannot decode", 0);
+    if (!tensors_fit_keys(t, &hot, &cold))
+        return fail(error, hot_path, "or its cold file has tensors that do not fit its keys", 0);
+    if (!load_hot(t, *hot_fd, hot_path, hot.tensors, error)) return false;
+    posix_fadvise(t->cold_fd, 0, 0, POSIX_FADV_RANDOM);
+    return index_is_sound(t) || fail(error, hot_path, "has a damaged index", 0);
+}
+
+pt_table *pt_open(const char *hot_path, const char *cold_path, const char *id,
+                  pt_find_codec find_codec, pt_error *error) {
+    pt_table *table = calloc(1, sizeof *table);
+    if (!table || !(table->cold_path = strdup(cold_path))) {
+        free(table);
+        fail(error, hot_path, "does not fit in memory", 0);
+        return NULL;
+    }
+    int hot_fd = table->cold_fd = -1;
+    const bool opened = open_into(table, &hot_fd, hot_path, id, find_codec, error);
+    if (hot_fd >= 0) close(hot_fd);
+    if (!opened) pt_close(table);
+    return opened ? table : NULL;
+}
+
+pt_info pt_describe(const pt_table *t) {
+    return (pt_info){t->paging.rows, (uint32_t)t->paging.width, t->memory_size, t->locked};
+}
+
+void pt_close(pt_table *table) {
+    if (!table) return;
+    if (table->locked) munlock(table->memory, table->memory_size);
+    if (table->cold_fd >= 0) close(table->cold_fd);
+    free(table->memory);
+    free(table->cold_path);
+    free(table);
+}
+
+/* ---- Gathering ---- */
+
+typedef struct {
+    uint64_t position;
+    float *out;
+} request;
+
+static uint64_t position_of(const pt_table *t, uint32_t row) {
+    const uint64_t bit = (uint64_t)1 << row % 64, word = t->marks[row / 64];
+    uint64_t rank = t->ranks[row / RANK_STRIDE] + count_bits(word & (bit - 1));
+    for (uint32_t i = row / RANK_STRIDE * STRIDE_WORDS; i < row / 64; i++)
+        rank += count_bits(t->marks[i]);
+    return word & bit ? t->slots[rank] : t->paging.tail_start + row - rank;
+}
+
+/* Rows lie end to end in whole blocks, so one may begin or end inside a block. */
+static void decode_row(const section *s, uint64_t width, const uint8_t *page, uint64_t place,
+                       float *scratch, float *out) {
+    const uint64_t block = s->codec.block_values, start = place * width, skip = start % block;
+    const uint8_t *blocks = page + start / block * s->codec.block_bytes;
+    if (width % block == 0) {
+        s->codec.decode(blocks, out, (int64_t)width);
+    } else {
+        s->codec.decode(blocks, scratch, (int64_t)(ceil_div(skip + width, block) * block));
+        memcpy(out, scratch + skip, width * sizeof *out);
+    }
+}
+
+static int by_position(const void *a, const void *b) {
+    const uint64_t x = ((const request *)a)->position, y = ((const request *)b)->position;
+    return (x > y) - (x < y);
+}
+
+static uint64_t cold_page(const pt_table *t, const request *r) {
+    return (r->position - t->paging.hot_rows) / t->cold.rows_per_page;
+}
+
+/* Starts every read without waiting for any. Neighbouring pages make one request. */
+static void request_pages(const pt_table *t, const request *sorted, size_t count) {
+    const uint64_t size = t->paging.page_size;
+    for (size_t i = 0; i < count;) {
+        const uint64_t first = cold_page(t, &sorted[i]);
+        uint64_t last = first;
+        for (; i < count; i++) {
+            const uint64_t page = cold_page(t, &sorted[i]);
+            if (page > last + 1 || (page > last && (page - first) * size >= MAX_REQUEST)) break;
+            last = page;
+        }
+        posix_fadvise(t->cold_fd, (off_t)(t->cold_offset + first * size),
+                      (off_t)((last - first + 1) * size), POSIX_FADV_WILLNEED);
+    }
+}
+
+static bool serve_cold(const pt_table *t, request *requests, size_t count, uint8_t *page,
+                       float *scratch, pt_stats *stats, pt_error *error) {
+    const uint64_t size = t->paging.page_size;
+    qsort(requests, count, sizeof *requests, by_position);
+    uint64_t began = now_ns();
+    request_pages(t, requests, count);
+    for (size_t i = 0; i < count; began = now_ns()) {
+        const uint64_t number = cold_page(t, &requests[i]);
+        if (!read_all(t->cold_fd, t->cold_path, page, size, t->cold_offset + number * size, error))
+            return false;
+        stats->pages++;
+        stats->waiting_ns += now_ns() - began;
+        const uint64_t first = t->paging.hot_rows + number * t->cold.rows_per_page;
+        for (; i < count && requests[i].position - first < t->cold.rows_per_page; i++)
+            decode_row(&t->cold, t->paging.width, page, requests[i].position - first, scratch,
+                       requests[i].out);
+    }
+    return true;
+}
+
+bool pt_gather(const pt_table *t, const uint32_t *rows, size_t count, float *out, pt_stats *stats,
+               pt_error *error) {
+    const pt_paging *p = &t->paging;
+    pt_stats unwanted = {0};
+    if (!stats) stats = &unwanted;
+    for (size_t i = 0; i < count; i++)
+        if (rows[i] >= p->rows) return fail(error, t->cold_path, "was asked for no such row", 0);
+
+    const size_t blocks = 2 * ((size_t)t->hot.codec.block_values + t->cold.codec.block_values);
+    uint8_t *page = malloc(p->page_size + count * sizeof(request) + (p->width + blocks) * sizeof *out);
+    if (!page) return fail(error, t->cold_path, "cannot be read", ENOMEM);
+    request *requests = (request *)(page + p->page_size);
+    float *scratch = (float *)(requests + count);
+
+    /* All positions first, so that the cache misses in the index overlap. */
+    for (size_t i = 0; i < count; i++)
+        requests[i] = (request){position_of(t, rows[i]), out + i * p->width};
+    size_t n_cold = 0;
+    for (size_t i = 0; i < count; i++) {
+        const request r = requests[i];
+        if (r.position < p->hot_rows) {
+            const uint8_t *hot = t->hot_pages + r.position / t->hot.rows_per_page * p->page_size;
+            decode_row(&t->hot, p->width, hot, r.position % t->hot.rows_per_page, scratch, r.out);
+        } else if (r.position < p->stored_rows) {
+            requests[n_cold++] = r;
+        } else {
+            memset(r.out, 0, p->width * sizeof *out); /* a dropped row */
+        }
+    }
+    stats->rows += count;
+    stats->hot_rows += count - n_cold;
+    const bool served = !n_cold || serve_cold(t, requests, n_cold, page, scratch, stats, error);
+    free(page);
+    return served;
+}

@@ -1,0 +1,60 @@
+/* A reader for ggufkit's paged n-gram tables (docs/format.md, version 1).
+ *
+ * Plain C11 and POSIX, for little-endian machines. To use it in another runtime, copy this file,
+ * paged_table.c and table_header.[ch]. It checks every size and index that it reads from a file,
+ * never prints and never exits.
+ */
+#ifndef GGUFKIT_PAGED_TABLE_H
+#define GGUFKIT_PAGED_TABLE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct pt_table pt_table;
+
+/* Why a call failed: one line, which names the file. */
+typedef struct {
+    char text[4400];
+} pt_error;
+
+/* How the host decodes one ggml type: `block_values` values from every `block_bytes` bytes. */
+typedef struct {
+    uint32_t block_values;
+    uint32_t block_bytes;
+    void (*decode)(const void *blocks, float *values, int64_t n_values);
+} pt_codec;
+
+/* Fills `codec` for a ggml type id, or returns false if the host does not have that type. */
+typedef bool (*pt_find_codec)(uint32_t type, pt_codec *codec);
+
+typedef struct {
+    uint64_t rows;
+    uint32_t width;     /* values in a row */
+    uint64_t hot_bytes; /* held in memory, the index included */
+    bool locked;        /* whether the system let them be locked there */
+} pt_info;
+
+typedef struct {
+    uint64_t rows;       /* served */
+    uint64_t hot_rows;   /* of those, from memory */
+    uint64_t pages;      /* requested from the cold file; the page cache may have had them */
+    uint64_t waiting_ns; /* spent on those requests */
+} pt_stats;
+
+/* Reads the hot file into memory and opens the cold one. Both must carry `id`, the trunk's
+ * ggufkit.table.id. Returns NULL on failure. */
+pt_table *pt_open(const char *hot_path, const char *cold_path, const char *id,
+                  pt_find_codec find_codec, pt_error *error);
+
+pt_info pt_describe(const pt_table *table);
+
+/* Decodes `count` rows into out[count * width], and adds to `stats` unless it is NULL. Each cold
+ * page is read once, and all are requested before any is waited for. Threads may call it at the
+ * same time. If it returns false, `out` must not be used. */
+bool pt_gather(const pt_table *table, const uint32_t *rows, size_t count, float *out,
+               pt_stats *stats, pt_error *error);
+
+void pt_close(pt_table *table);
+
+#endif

@@ -1,0 +1,80 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ggufkit.bridge import build
+from tests.helpers import refusal, run, table_files
+
+EXEC = (sys.executable, "-m", "ggufkit", "exec")
+
+
+def execute(*words, **options):
+    return subprocess.run([*EXEC, *map(str, words)], capture_output=True, text=True, **options)
+
+
+def test_the_model_is_added_unless_the_command_names_one(paged):
+    assert execute(paged, "--", "echo", "--port", "1").stdout == "--port 1 -m out.gguf\n"
+    assert execute(paged, "--", "echo", "--model=x").stdout == "--model=x\n"
+    assert execute("--", "echo", "a", "--", "b").stdout == "a -- b\n"
+
+
+def test_stdin_and_the_exit_code_pass_through(paged):
+    done = execute(paged, "--", "sh", "-c", 'cat; echo "$LD_PRELOAD"; exit 7', input="hello\n")
+    assert (done.returncode, done.stdout) == (7, f"hello\n{build.cached_bridge()}\n")
+
+
+def test_signals_reach_the_program_itself():
+    script = "trap 'exit 9' TERM; echo ready; while :; do sleep 0.05; done"
+    with subprocess.Popen([*EXEC, "--", "sh", "-c", script], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(10) == 9
+    assert execute("--", "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+
+
+def test_a_standard_model_runs_without_the_bridge(toy):
+    assert execute(toy, "--", "sh", "-c", 'echo "[$LD_PRELOAD]"').stdout == "[]\n"
+
+
+def test_print_env_and_build_bridge_serve_services_and_containers(monkeypatch):
+    library = run("exec", "--build-bridge", "lib").stdout.strip()
+    assert Path(library).read_bytes()[:4] == b"\x7fELF"
+    monkeypatch.setenv("GGUFKIT_BRIDGE", library)
+    monkeypatch.setenv("LD_PRELOAD", "libother.so")
+    assert run("exec", "--print-env", "--stats", "--record", "r").stdout.splitlines() == [
+        f"LD_PRELOAD=libother.so:{library}", "GGUFKIT_STATS=1", f"GGUFKIT_RECORD={Path.cwd()}/r",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("flags", [["-static"], []], ids=["no loader", "ggml inside"])
+def test_a_static_program_is_refused(paged, flags):
+    text = "" if flags else "gguf_init_from_file: invalid magic characters"
+    Path("p.c").write_text(f'const char *s = "{text}"; int main(void) {{ return 0; }}')
+    subprocess.run(["cc", *flags, "p.c", "-o", "p"], check=True)
+    assert "-DBUILD_SHARED_LIBS=ON" in execute(paged, "--", "./p").stderr
+
+
+def test_a_missing_compiler_is_a_warning_when_writing_and_an_error_when_running(toy, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "no C compiler" in run("repack", toy, "--cluster-ngrams", "--dry-run").stderr
+    assert "Install gcc" in refusal("exec", "--print-env")
+
+
+def test_another_system_is_told_the_way_out(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
+    monkeypatch.setattr(build.sys, "platform", "darwin")
+    assert "needs Linux" in refusal("exec", "--print-env")
+
+
+def test_a_missing_program_or_table_file_is_named(paged):
+    assert "no-such-program was not found" in refusal("exec", paged, "--", "no-such-program")
+    hot, cold = table_files(paged).paths
+    hot.replace(cold)
+    assert f"{hot} is not beside it" in refusal("exec", paged, "--", "false")
+    hot.write_bytes(cold.read_bytes())
+    assert f"{cold} is not the cold table file" in refusal("exec", paged, "--", "false")

@@ -1,0 +1,68 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.helpers import FIXTURE, cluster, run, toy_model
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--interop", action="store_true", help="run tests/interop instead")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name.startswith("test_"):
+        return ("interop" in collection_path.parent.name) != config.getoption("--interop")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_bridge_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def model():
+    """The trained fixture, as model.gguf."""
+    return Path(shutil.copy(FIXTURE, "model.gguf"))
+
+
+@pytest.fixture
+def toy():
+    return toy_model("toy.gguf")
+
+
+@pytest.fixture
+def paged(toy):
+    return cluster(toy)
+
+
+@pytest.fixture(scope="session")
+def synthetic(tmp_path_factory):
+    """Runnable models with the real row widths, by name. Do not change them."""
+    folder = tmp_path_factory.mktemp("synthetic")
+    recipes = {
+        "qwen": ("--rows-per-head", 20_000),
+        "qwen-fp8": ("--rows-per-head", 4000, "--table-type", "F8_E4M3"),
+        "deepseek": ("--arch", "deepseek41", "--rows-per-head", 3000),
+    }
+    for name, options in recipes.items():
+        run("synth", "-o", folder / f"{name}.gguf", *options)
+    return {"fixture": FIXTURE} | {name: folder / f"{name}.gguf" for name in recipes}

@@ -1,0 +1,160 @@
+"""Small models and ways to damage them."""
+
+import itertools
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+from click.testing import CliRunner
+
+from ggufkit.cli.main import cli
+from ggufkit.container.header import alignment_of, encode_header
+from ggufkit.container.model import open_model
+from ggufkit.container.roles import TABLE
+from ggufkit.container.types import TYPES
+from ggufkit.container.values import Kind, Value, text, u32
+from ggufkit.ngram.format import Slab, primes_from
+from ggufkit.ngram.paged import open_table_files
+from ggufkit.rewrite.synth.model import BUILT_IN_VOCABULARY
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURE = FIXTURES / "tiny-qwen4exp.gguf"
+CALIBRATION, HELD_OUT = FIXTURES / "calibration.txt", FIXTURES / "held-out.txt"
+
+
+def run(*words, code=0, stdin=None):
+    """Run a command in this process. A refusal must be one line, and no bug."""
+    result = CliRunner().invoke(cli, list(map(str, words)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    assert "a bug in ggufkit" not in result.stderr
+    if code == 2 and "Usage:" not in result.stderr:
+        assert f"\n{result.stderr}".count("\nerror: ") == 1
+        assert result.stderr.splitlines()[-1].startswith("error: ")
+    return result
+
+
+def refusal(*words, stdin=None):
+    """The message of a command that must exit with 2 and leave this folder as it was."""
+    before = listing()
+    message = run(*words, code=2, stdin=stdin).stderr
+    assert listing() == before
+    return message
+
+
+def run_json(*words, code=0):
+    return json.loads(run(*words, "--json", code=code).stdout)
+
+
+def listing(folder="."):
+    return {path.name: path.lstat().st_mtime_ns for path in Path(folder).iterdir()}
+
+
+def contents(folder=".", pattern="*"):
+    return {path.name: path.read_bytes() for path in Path(folder).glob(pattern)}
+
+
+def write_gguf(path, metadata, tensors):
+    """`tensors` maps names to (type name, shape, bytes)."""
+    slabs = [Slab(name, shape, TYPES[kind]) for name, (kind, shape, _) in tensors.items()]
+    data = bytearray(encode_header(metadata, slabs))
+    for part in (b"", *(bytes(each[2]) for each in tensors.values())):
+        data += part
+        data += bytes(-len(data) % alignment_of(metadata))
+    Path(path).write_bytes(data)
+    return Path(path)
+
+
+def floats(array):
+    array = np.ascontiguousarray(array, np.float32)
+    return "F32", array.shape[::-1], array.tobytes()
+
+
+def parts_of(path):
+    """The arguments of `write_gguf` that would make this model as one file."""
+    model = open_model(Path(path))
+    tensors = {n: (t.type.name, t.shape, tensor_bytes(t)) for n, t in model.tensors.items()}
+    return dict(model.metadata), tensors
+
+
+def tensor_bytes(tensor):
+    return np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset).tobytes()
+
+
+def toy_model(path, rows_per_head=1500, kind="F32", width=8, heads=8, seed=0, **keys):
+    """Just hash keys, a tokenizer and a table of random bytes: enough to page, but not to run."""
+    sizes = list(itertools.islice(primes_from(rows_per_head), 2 * heads))
+    own = {
+        "block_count": u32(1),
+        "embedding_length_per_layer_input": u32(width),
+        "ple.layers": Value.array(Kind.U32, [0]),
+        "ple.ngram_size": u32(3),
+        "ple.heads_per_ngram": u32(heads),
+        "ple.eos_token_id": u32(0),
+        "ple.layer_multipliers": Value.array(Kind.U64, [23703573157769, 20109073645365, 805291]),
+        "ple.head_offsets": Value.array(Kind.U64, itertools.accumulate(sizes[:-1], initial=0)),
+        "ple.head_vocab_sizes": Value.array(Kind.U64, sizes),
+    } | keys
+    metadata = {
+        "general.architecture": text("qwen4exp"),
+        **{f"qwen4exp.{key}": value for key, value in own.items()},
+        **open_model(BUILT_IN_VOCABULARY).metadata,
+    }
+    shape, random = (width, sum(sizes) + 3), np.random.default_rng(seed)
+    table = kind, shape, random.bytes(TYPES[kind].nbytes(shape))
+    if kind == "F32":
+        table = floats(random.standard_normal(shape[::-1]))
+    dense = floats(random.standard_normal((3, 5)))
+    return write_gguf(path, metadata, {"blk.0.first.weight": dense, TABLE: table, "last": dense})
+
+
+def cluster(model, output="out.gguf", *options):
+    corpus = ("--corpus", HELD_OUT) if "--profile" not in options else ()
+    hot = ("--hot-gib", 0.0002) if "--hot-gib" not in options else ()
+    run("repack", model, "--cluster-ngrams", "-o", output, *corpus, *hot, *options)
+    return Path(output)
+
+
+def table_files(trunk):
+    return open_table_files(open_model(Path(trunk)))
+
+
+def patch(path, offset, data):
+    """Overwrite bytes of a private copy, since the file may be a hard link to a shared one."""
+    content = bytearray(Path(path).read_bytes())
+    content[offset : offset + len(data)] = data
+    Path(path).unlink()
+    Path(path).write_bytes(content)
+
+
+def flip(path, offset, mask=0x10):
+    patch(path, offset, bytes([Path(path).read_bytes()[offset] ^ mask]))
+
+
+def rows_by_the_document(trunk):
+    """A paged table's rows, read with the gguf package and nothing but docs/format.md."""
+    keys = {name: field.contents() for name, field in gguf.GGUFReader(trunk).fields.items()}
+    readers = [
+        gguf.GGUFReader(Path(trunk).with_name(keys[f"ggufkit.table.{part}_file"]))
+        for part in ("hot", "cold")
+    ]
+    key = {n.rpartition(".")[2]: field.contents() for n, field in readers[0].fields.items()}
+    stored = []
+    for reader, part in zip(readers, ("hot", "cold"), strict=True):
+        kind = gguf.GGMLQuantizationType(key[f"{part}_type"])
+        block, size = gguf.GGML_QUANT_SIZES[kind]
+        blocks = key["alignment"] // size
+        per_page = blocks * block // key["width"]
+        pages = reader.tensors[-1].data.view(np.uint8).reshape(-1, key["alignment"])
+        if len(pages):
+            values = gguf.dequantize(np.ascontiguousarray(pages[:, : blocks * size]), kind)
+            rows = values[:, : per_page * key["width"]].reshape(-1, key["width"])
+            stored.append(rows[: key["hot_rows"]] if part == "hot" else rows)
+    stored = np.concatenate(stored)[: key["stored_rows"]]
+    marks, _, slots = (tensor.data for tensor in readers[0].tensors[:3])
+    marked = np.unpackbits(marks.view(np.uint8), bitorder="little")[: key["rows"]] == 1
+    table = np.zeros((key["rows"], key["width"]), np.float32)
+    table[marked] = stored[slots]
+    if key["stored_rows"] > key["tail_start"]:
+        table[~marked] = stored[key["tail_start"] :]
+    return table

@@ -1,0 +1,246 @@
+import concurrent.futures
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggufkit.container.model import open_model
+from ggufkit.container.roles import TABLE
+from ggufkit.container.values import text
+from oracles import llama_cpp
+from tests.helpers import (
+    CALIBRATION,
+    FIXTURE,
+    cluster,
+    flip,
+    parts_of,
+    run,
+    table_files,
+    write_gguf,
+)  # fmt: skip
+
+EXEC = (sys.executable, "-m", "ggufkit", "exec")
+BRIDGE = (*EXEC, "--")
+MODELS = ["fixture", "qwen", "deepseek"]
+PROMPTS = ["It was a very", "Captain Wentworth had"]
+
+
+@pytest.fixture(scope="module")
+def clustered(synthetic, tmp_path_factory):
+    """Each has hot pages, clustered cold pages and unprofiled rows."""
+    folder = tmp_path_factory.mktemp("clustered")
+    options = ("--hot-gib", 0.002, "--max-profiled-rows", 40_000, "--corpus", CALIBRATION)
+    return {name: cluster(path, folder / path.name, *options) for name, path in synthetic.items()}
+
+
+def assert_identical(original, paged, tokens, *options):
+    expected = llama_cpp.logits(original, tokens, *options)
+    assert np.isfinite(expected).all()
+    assert (
+        llama_cpp.logits(paged, tokens, *options, launcher=BRIDGE).tobytes() == expected.tobytes()
+    )
+
+
+def failure(*command):
+    done = subprocess.run([*BRIDGE, *map(str, command)], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2, done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("batch", "threads"), [(1, 1), (1, 2), (512, 1), (512, 2)])
+def test_logits_are_bit_identical(synthetic, clustered, tokens, name, batch, threads):
+    ids = tokens if batch > 1 else tokens[:64]
+    assert_identical(synthetic[name], clustered[name], ids, "-b", batch, "-t", threads)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_are_bit_identical_with_parallel_sequences(synthetic, clustered, tokens, name):
+    assert_identical(synthetic[name], clustered[name], tokens[:192], "-s", 3, "-b", 48)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("mode", ["auto", "none", "mmap", "mlock", "mmap+mlock", "dio", "lazy"])
+def test_logits_are_bit_identical_in_each_load_mode(synthetic, clustered, tokens, name, mode):
+    options = ("-z",) if mode == "lazy" else ("-l", mode)
+    assert_identical(synthetic[name], clustered[name], tokens[:48], *options)
+
+
+def test_an_fp8_tables_scale_is_applied_exactly_once(synthetic, clustered, tokens):
+    assert open_model(clustered["qwen-fp8"]).tensors["per_layer_token_embd.scale"]
+    assert_identical(synthetic["qwen-fp8"], clustered["qwen-fp8"], tokens[:64])
+
+
+@pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0", "Q5_0", "Q4_0", "IQ4_XS", "IQ3_S"])
+def test_every_kind_of_table_type_is_served(tokens, kind):
+    run(
+        "synth",
+        "-o",
+        "m.gguf",
+        "--arch",
+        "deepseek41",
+        "--rows-per-head",
+        3000,
+        "--table-type",
+        kind,
+    )
+    assert_identical("m.gguf", cluster("m.gguf"), tokens[:32])
+
+
+def test_a_sharded_trunk_behind_symlinks_is_served(synthetic, tokens):
+    Path("store").mkdir()
+    run(
+        "split",
+        FIXTURE,
+        "--cluster-ngrams",
+        "--max-size",
+        "12M",
+        "--hot-gib",
+        0.002,
+        "-o",
+        "m.gguf",
+    )
+    run("split", "m.gguf", "--max-size", "9M", "-o", "store/s.gguf")
+    for shard in Path("store").glob("*.gguf"):
+        Path(shard.name).symlink_to(shard)
+    assert_identical(FIXTURE, "s-00001-of-00002.gguf", tokens[:32])
+
+
+def test_two_paged_models_and_ordinary_ones_are_each_right_in_one_process(
+    synthetic, clustered, tokens
+):
+    # This ordinary model's table has exactly the stub's name, type and shape.
+    metadata, tensors = parts_of(clustered["fixture"])
+    for name in ("sizes", "offsets"):
+        key = f"qwen4exp.ple.head_{'vocab_' * (name == 'sizes')}{name}"
+        metadata[key] = metadata.pop(f"ggufkit.table.stub_{name}")
+    kind, shape, _ = tensors[TABLE]
+    rows = np.random.default_rng(0).normal(0, 0.05, shape[::-1]).astype(np.float32)
+    plain = {key: value for key, value in metadata.items() if not key.startswith("ggufkit")}
+    twin = write_gguf("twin.gguf", plain, tensors | {TABLE: (kind, shape, rows.tobytes())})
+
+    loaded = [clustered["fixture"], twin, clustered["deepseek"], synthetic["qwen"]]
+    originals = [FIXTURE, twin, synthetic["deepseek"], synthetic["qwen"]]
+    together = llama_cpp.logits_of_each(loaded, tokens[:48], launcher=BRIDGE)
+    for logits, original in zip(together, originals, strict=True):
+        assert logits.tobytes() == llama_cpp.logits(original, tokens[:48]).tobytes()
+
+
+def test_tools_that_would_copy_a_paged_model_stop(clustered):
+    trunk = clustered["fixture"]
+    assert "ggufkit quantize" in failure(llama_cpp.tool("quantize"), trunk, "q.gguf", "Q8_0")
+    assert "ggufkit split" in failure(llama_cpp.tool("gguf-split"), "--split", trunk, "part")
+    assert not any(path.stat().st_size for path in Path().iterdir())
+
+
+def completion(model, *options):
+    return [llama_cpp.tool("completion"), "-m", model, "-p", PROMPTS[0], "-n", "12", "--temp", "0",
+            "-no-cnv", "--no-warmup", "-c", "256", *options]  # fmt: skip
+
+
+def test_ple_on_a_paged_trunk_stops(clustered):
+    only = {TABLE: parts_of(FIXTURE)[1][TABLE]}
+    table = write_gguf("table.gguf", {"general.architecture": text("qwen4exp")}, only)
+    assert "cannot take --ple" in failure(*completion(clustered["fixture"], "--ple", table))
+    assert (
+        subprocess.run(
+            [*BRIDGE, *completion(FIXTURE, "--ple", table)], capture_output=True
+        ).returncode
+        == 0
+    )
+
+
+@pytest.mark.parametrize("damage", ["missing", "foreign", "short", "index"])
+def test_a_bad_table_file_stops_the_process_by_name(clustered, damage):
+    for path in (clustered["fixture"], *table_files(clustered["fixture"]).paths):
+        shutil.copy(path, ".")
+    hot, cold = table_files(FIXTURE.name).paths
+    if damage == "missing":
+        cold.unlink()
+    elif damage == "foreign":
+        shutil.copy(table_files(clustered["qwen"]).paths[1], cold)
+    elif damage == "short":
+        os.truncate(cold, 1 << 20)
+    else:
+        flip(hot, 4200)
+    assert (hot if damage == "index" else cold).name in failure(*completion(FIXTURE.name))
+
+
+def test_statistics_and_a_recording_describe_the_traffic(clustered, synthetic, tokens):
+    for name in ("qwen", "deepseek"):
+        tokens.tofile("tokens")
+        np.save("tokens.npy", tokens)
+        probe = [llama_cpp.probe(), "-i", "tokens", "-q", "-b", "100"]
+        command = [*EXEC, clustered[name], "--stats", "--record", "seen", "--", *probe]
+        stats = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        rows = {"qwen": 16, "deepseek": 48}[name] * len(tokens)
+        assert re.search(rf"tokens +{len(tokens)}\n +rows served +{rows}\n +hot hits +[1-9]", stats)
+        recording = "seen" if name == "qwen" else "seen.1"  # the first is never overwritten
+        run("profile", synthetic[name], "--merge", recording, "-o", "recorded", "--force")
+        run("profile", synthetic[name], "--corpus", "tokens.npy", "-o", "counted", "--force")
+        assert Path("recorded").read_bytes() == Path("counted").read_bytes()
+
+
+@contextlib.contextmanager
+def server(*launcher):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*launcher, "--host", "127.0.0.1", "--port", port, "-np", 2, "-c", 1024]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(prompt, **more):
+        body = json.dumps({"prompt": prompt, "n_predict": 24, "temperature": 0, **more}).encode()
+        with opener.open(f"http://127.0.0.1:{port}/completion", body, timeout=60) as reply:
+            return json.load(reply)["content"]
+
+    with (
+        open("server.log", "w") as log,
+        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
+    ):
+        try:
+            for _ in range(300):
+                with contextlib.suppress(OSError):
+                    opener.open(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                    break
+                time.sleep(0.1)
+            yield ask
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def test_llama_server_answers_concurrent_requests_with_the_originals_text(clustered):
+    program = llama_cpp.tool("server")
+    with server(program, "-m", FIXTURE) as ask:
+        expected = list(map(ask, PROMPTS))
+    assert all(len(answer.split()) > 8 for answer in expected)
+    with server(*EXEC, clustered["fixture"], "--stats", "--", program) as ask:
+        assert list(concurrent.futures.ThreadPoolExecutor(2).map(ask, PROMPTS)) == expected
+    assert "rows served" in Path("server.log").read_text()
+    with server(*BRIDGE, program, "--models-dir", clustered["fixture"].parent) as ask:
+        assert ask(PROMPTS[0], model=FIXTURE.stem) == expected[0]
+
+
+def test_llama_cpp_python_loads_a_paged_model(clustered):
+    script = (
+        "import sys, llama_cpp; model = llama_cpp.Llama(sys.argv[1], verbose=False); "
+        "print(model('It was a very', max_tokens=16, temperature=0)['choices'][0]['text'])"
+    )
+
+    def answer(*command):
+        environment = os.environ | llama_cpp.python_binding()
+        return subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+
+    expected = answer(sys.executable, "-c", script, FIXTURE)
+    assert len(expected.split()) > 5
+    assert answer(*BRIDGE, sys.executable, "-c", script, clustered["fixture"]) == expected

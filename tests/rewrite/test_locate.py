@@ -1,0 +1,39 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from ggufkit.container.values import text
+from tests.helpers import floats, refusal, run, run_json, write_gguf
+
+
+def test_the_folders_one_model_is_found_among_accessories(toy):
+    ones = floats(np.ones(4))
+    write_gguf("mmproj.gguf", {"general.architecture": text("clip")}, {"v.weight": ones})
+    write_gguf("imatrix.gguf", {"general.type": text("imatrix")}, {"a.counts": ones})
+    write_gguf("mtp.gguf", {}, {"blk.48.nextn.eh_proj.weight": ones})
+    assert run_json("inspect")["model"] == "toy.gguf"
+
+
+def test_the_latest_in_a_line_is_used_and_named(paged):
+    run("repack", "--set", "a=b")
+    result = run("inspect")
+    assert "using out-repack.gguf, the latest" in result.stderr
+    paged.unlink()
+    assert run_json("inspect", ".")["model"] == "out-repack.gguf"
+
+
+def test_unrelated_models_or_none_are_refused(toy):
+    shutil.copy(toy, "other.gguf")
+    assert "other.gguf, toy.gguf" in refusal("inspect")
+    assert "different models" in refusal("inspect", "toy.gguf", "other.gguf")
+    Path("empty").mkdir()
+    assert "no model" in refusal("inspect", "empty")
+
+
+def test_no_default_output_lands_in_the_hugging_face_cache(toy, monkeypatch):
+    snapshot = Path("hub/models--a--b/snapshots/1")
+    snapshot.mkdir(parents=True)
+    source = toy.absolute()
+    monkeypatch.chdir(snapshot)
+    assert "Hugging Face cache" in refusal("merge", source)

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import gguf
+import pytest
+
+import ggufkit
+from ggufkit.container.roles import TABLE
+from tests.helpers import FIXTURE, contents, refusal, run
+
+
+def test_the_real_geometry_is_qwens():
+    task = ggufkit.plan_synth("real.gguf", rows_per_head=None).tasks[0]
+    sizes = task.metadata["qwen4exp.ple.head_vocab_sizes"].decode()
+    assert (sizes[0], sizes[-1], sum(sizes)) == (20_000_003, 20_000_171, 320_001_446)
+    assert (task.tensors[-1].shape, round(task.tensors[-1].nbytes / 2**30, 1)) == (
+        (160, 320_001_536),
+        26.8,
+    )
+
+
+def test_a_seed_gives_one_model_at_any_thread_count():
+    for folder, options in {
+        "a": ("--threads", 1),
+        "b": ("--threads", 3),
+        "c": ("--seed", 1),
+    }.items():
+        Path(folder).mkdir()
+        run(
+            "synth", "-o", f"{folder}/m.gguf", "--rows-per-head", 5000, "--vocab", FIXTURE, *options
+        )
+    assert contents("a") == contents("b") != contents("c")
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "BF16"])
+def test_rows_are_about_as_large_as_real_ones(kind):
+    run("synth", "-o", "m.gguf", "--arch", "deepseek41", "--rows-per-head", 2, "--table-type", kind)
+    table = next(t for t in gguf.GGUFReader("m.gguf").tensors if t.name == TABLE)
+    assert 0.007 < gguf.dequantize(table.data, table.tensor_type).std() < 0.014
+
+
+def test_a_type_that_the_rows_do_not_fit_is_refused():
+    assert "IQ4_NL" in refusal("synth", "-o", "m.gguf", "--table-type", "iq3_s")

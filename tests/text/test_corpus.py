@@ -1,0 +1,166 @@
+import gzip
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from ggufkit.container.model import open_model
+from ggufkit.text import records
+from ggufkit.text.corpus import BREAK, Corpus, read_tokens
+from ggufkit.text.tokenizer import Tokenizer
+from tests.helpers import CALIBRATION, FIXTURE, refusal, run
+
+TOKENIZER = Tokenizer(open_model(FIXTURE))
+PROSE = "Où est le café?\nIt is over there.\n\nThank you, señor.\n"
+DOCUMENTS = ["First café.\nSecond line.", "Another document."]
+LINES = "".join(json.dumps({"id": 1, "text": text}) + "\n" for text in DOCUMENTS)
+
+
+def tokens_of(*paths, field=None):
+    return np.concatenate(
+        list(read_tokens(Corpus(tuple(map(Path, paths)), field), TOKENIZER))
+    ).tolist()
+
+
+def expected(*documents):
+    return [token for text in documents for token in (BREAK, *TOKENIZER.encode(text))]
+
+
+def saved(name, data):
+    Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return name
+
+
+TEXT_FORMS = {
+    "plain": PROSE.encode(),
+    "bom": PROSE.encode("utf-8-sig"),
+    "crlf": PROSE.replace("\n", "\r\n").encode(),
+    "utf-16": PROSE.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a bom": PROSE.encode("utf-16-le"),
+    "utf-16 big-endian": PROSE.encode("utf-16-be"),
+    "utf-32": PROSE.encode("utf-32"),
+    "latin-1": PROSE.encode("latin-1"),
+    "gzip": gzip.compress(PROSE.encode()),
+    "zstd in two frames": b"".join(zstandard.compress(p.encode()) for p in (PROSE[:9], PROSE[9:])),
+}
+RECORD_FORMS = {
+    "a.jsonl": LINES,
+    "no-suffix": LINES,
+    "blank lines.jsonl": "\n" + LINES.replace("}\n", "}\r\n\r\n"),
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "a.jsonl.zst": zstandard.compress(LINES.encode()),
+    "array.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2),
+    "array.jsonl": json.dumps([{"content": text} for text in DOCUMENTS]),
+    "strings.json": json.dumps(DOCUMENTS),
+    "empty records.jsonl": '{"text": ""}\n{"text": null}\n' + LINES,
+}
+
+
+@pytest.mark.parametrize("form", TEXT_FORMS)
+def test_text_reads_alike_however_it_was_saved(form):
+    assert tokens_of(saved("mes écrits.txt", TEXT_FORMS[form])) == expected(PROSE)
+
+
+@pytest.mark.parametrize("name", RECORD_FORMS)
+def test_records_read_alike_however_they_were_saved(name):
+    assert tokens_of(saved(name, RECORD_FORMS[name])) == expected(*DOCUMENTS)
+
+
+def test_parquet_is_read_by_field():
+    pyarrow.parquet.write_table(pyarrow.table({"n": [1, 2], "body": DOCUMENTS}), "a.parquet")
+    assert tokens_of("a.parquet", field="body") == expected(*DOCUMENTS)
+
+
+def test_parquet_without_its_extra_says_what_to_install(toy, monkeypatch):
+    pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS}), "a.parquet")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "pip install pyarrow" in refusal("profile", toy, "--corpus", "a.parquet", "-o", "p")
+
+
+def test_a_long_text_is_cut_only_where_tokens_end():
+    assert tokens_of(CALIBRATION) == expected(CALIBRATION.read_text())
+
+
+def test_records_longer_than_the_read_buffer_are_whole(monkeypatch):
+    monkeypatch.setattr(records, "MIB", 7)
+    assert tokens_of(saved("a.jsonl", LINES)) == expected(*DOCUMENTS)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+                      {"role": "assistant", "content": "Yes"}]},
+    ],
+)  # fmt: skip
+def test_chats_are_laid_out_by_the_models_template(record):
+    laid_out = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>\n"
+    assert tokens_of(saved("chat.jsonl", json.dumps(record))) == expected(laid_out)
+
+
+def test_token_ids_come_from_npy_with_a_document_in_each_row():
+    np.save("one.npy", np.array([5, 6, 7], np.uint16))
+    np.save("two.npy", np.array([[1, 2], [3, 4]], ">i8"))
+    assert tokens_of("one.npy", "two.npy") == [BREAK, 5, 6, 7, BREAK, 1, 2, BREAK, 3, 4]
+
+
+def test_a_folder_is_read_in_name_order_without_binary_or_hidden_files(caplog):
+    Path("texts/.git").mkdir(parents=True)
+    files = {
+        "b.txt": "two",
+        "a.txt": "one",
+        "c.json": '{"a": 1}',
+        ".git/x": "no",
+        "p.png": b"\0\1\2",
+    }
+    for name, data in files.items():
+        saved(f"texts/{name}", data)
+    assert tokens_of("texts") == expected("one", "two", '{"a": 1}')
+    assert "skipped texts/p.png" in caplog.text
+
+
+def test_latin_1_is_named_in_a_warning(caplog):
+    tokens_of(saved("old.txt", TEXT_FORMS["latin-1"]))
+    assert caplog.text.count("old.txt is not valid UTF-8") == 1
+
+
+def test_standard_input_gives_the_profile_of_the_file(toy):
+    run("profile", toy, "--corpus", "-", "-o", "a", stdin=gzip.compress(LINES.encode()))
+    run("profile", toy, "--corpus", saved("a.jsonl", LINES), "-o", "b")
+    assert Path("a").read_bytes() == Path("b").read_bytes()
+
+
+def npy(array):
+    np.save("ids.npy", array)
+    return Path("ids.npy").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("empty.txt", lambda: "", "holds no text"),
+        ("blank.txt", lambda: " \n\n", "holds no text"),
+        ("a.pdf", lambda: "%PDF-1.7 ...", "binary file"),
+        ("a.jsonl", lambda: LINES + '{"text": "cut', "line 3: not valid JSON"),
+        ("a.jsonl", lambda: '{"body": "x"}', "it has body. Name the text's field with --field"),
+        (
+            "a.jsonl",
+            lambda: '{"messages": [{"content": "x"}]}',
+            "line 1: the model's chat template",
+        ),
+        ("a.gz", lambda: gzip.compress(PROSE.encode())[:-9], "cut off"),
+        ("a.zst", lambda: zstandard.compress(PROSE.encode())[:-9], "cut off"),
+        ("a.npy", lambda: npy(np.array([1, 99999])), "token id 99999"),
+        ("a.npy", lambda: npy(np.array([1.5])), "integers"),
+        ("a.npy", lambda: npy(np.arange(99))[:-8], "cut off"),
+    ],
+)
+def test_an_unusable_corpus_is_refused_with_its_cause(toy, name, data, words):
+    assert words in refusal("repack", toy, "--cluster-ngrams", "--corpus", saved(name, data()))
