@@ -15,7 +15,7 @@ from ggufkit.ngram import reads
 from ggufkit.ngram.format import PAGE_SIZE, lay_out, rows_per_page
 from ggufkit.ngram.geometry import binding_of, read_geometry
 from ggufkit.ngram.hashing import rows_of
-from ggufkit.ngram.index import build_index
+from ggufkit.ngram.order import build_index
 from ggufkit.ngram.profile import read_profile
 from ggufkit.ngram.profiling import hash_corpus
 from ggufkit.ngram.starter import starter_profile

@@ -159,3 +159,14 @@ def drop_cache(fd: int, offset: int, size: int) -> bool:
     with contextlib.suppress(OSError):
         os.fsync(fd)  # dirty pages would stay
     return advise(fd, "DONTNEED") and (resident_bytes(fd, offset, size) or 0) <= size // 1000
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse buffers of a few MiB, rather than fault fresh pages in for each one."""
+    if sys.platform == "linux":
+        import ctypes
+
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(mmap_threshold, 32 << 20)
+            mallopt(trim_threshold, 64 << 20)

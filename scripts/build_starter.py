@@ -46,7 +46,7 @@ def commonest(scratch):
     model = open_model(path)
     geometry, tokenizer = read_geometry(model), Tokenizer(model)
     documents = [tokenizer.encode(text) for text in open_text()]
-    counter = Counter(binding_of(model, geometry), geometry.bands, Path(scratch), Job())
+    counter = Counter(binding_of(model, geometry), geometry, Path(scratch), Job())
     counter.add_hashes(Hasher(geometry)(np.insert(ids, 0, BREAK)) for ids in documents)
     entries = np.concatenate(list(counter.finish("open text").hottest(NGRAMS).entries()))
     return np.concatenate(documents), tokenizer, entries

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ggufkit import system
 from ggufkit.errors import UsageError
 from ggufkit.job import Job
 from ggufkit.units import parse_size
@@ -79,6 +80,7 @@ def job(command: Command) -> Command:
     )  # fmt: skip
     @functools.wraps(command)
     def with_job(**arguments: Any) -> Any:
+        system.keep_freed_memory()
         given = {name: arguments.pop(name, None) for name in vars(Job())}
         return command(job=Job(**{k: v for k, v in given.items() if v is not None}), **arguments)
 

@@ -9,38 +9,51 @@ from numpy.typing import NDArray
 from ggufkit.errors import InputError
 from ggufkit.job import Job, ordered_map
 from ggufkit.kernels import Array, kernel
-from ggufkit.ngram.geometry import Binding
+from ggufkit.ngram.geometry import Binding, Geometry
 from ggufkit.ngram.hashing import Hashes, in_batches
 from ggufkit.ngram.profile import ENTRY, MAX_TOKENS, Entries, Profile
 from ggufkit.ngram.sorting import Sorter
 from ggufkit.units import GIB
 
 WINDOW = 2048  # tokens; a repeat inside one is served from the page cache, and counts once
-_BATCH = 128 * WINDOW
+_BATCH = 96 * WINDOW
+_CELL = np.dtype([("hash", "u8"), ("entry", "u4"), ("windows", "u2"), ("last", "u2")])
 _MAX_COUNT = (1 << 32) - 1
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 / phi, which spreads hashes over a table
 
 
+@kernel
+def tag_of(ngram_hash: np.uint64) -> np.uint32:
+    """32 bits of a hash, by which a longer n-gram refers to one inside it."""
+    return np.uint32((ngram_hash * _GOLDEN) >> np.uint64(32))
+
+
+@kernel
 def rank_key(entries: Entries) -> NDArray[np.uint64]:
     """Hottest first. Counts within a factor of two tie, and ties go by first occurrence, which
     keeps phrases and topics together.
 
         | 8 bits: 32 - bit length of the count | 48 bits: first position | 8 bits: band |
     """
-    tier = (32 - np.frexp(entries["windows"])[1]).astype(np.uint64)
-    key: NDArray[np.uint64] = tier << 56 | entries["first"] << 8 | entries["band"]
-    return key
+    keys = np.empty(len(entries), np.uint64)
+    for i in range(len(entries)):
+        tier, count = 32, entries[i]["windows"]
+        while count:
+            tier, count = tier - 1, count >> 1
+        keys[i] = tier << 56 | np.int64(entries[i]["first"]) << 8 | entries[i]["band"]
+    return keys
 
 
 class Counter:
     """Adds up n-gram use. What is added first wins ties."""
 
-    def __init__(self, binding: Binding, bands: int, scratch: Path, job: Job) -> None:
+    def __init__(self, binding: Binding, geometry: Geometry, scratch: Path, job: Job) -> None:
         self._binding, self._scratch = binding, scratch
-        self._memory = min(job.spare_memory() // 4, GIB)
+        self._memory = min(job.spare_memory() // 8, GIB)
+        self._orders = geometry.ngram_size - 1
         self._sorters = [
-            Sorter(lambda entries: entries["hash"], _combine, scratch, self._memory // bands)
-            for _ in range(bands)
+            Sorter(lambda entries: entries["hash"], _combine, scratch, self._memory)
+            for _ in range(geometry.bands)
         ]
         self._tokens = 0
 
@@ -54,7 +67,8 @@ class Counter:
             batch, start = work
             for band, sorter in enumerate(self._sorters):
                 entries = np.empty(len(batch), ENTRY)
-                found = _count_windows(np.ascontiguousarray(batch[:, band]), band, start, entries)
+                shorter = batch[:, band - 1] if band % self._orders else batch[:0, band]
+                found = _count_windows(batch[:, band].copy(), shorter.copy(), band, start, entries)
                 sorter.add(entries[:found])
 
         for _ in ordered_map(count, batches(), 1):  # one worker, beside the tokenizer
@@ -95,26 +109,30 @@ def _combine(entries: Entries) -> Entries:
 
 
 @kernel
-def _count_windows(hashes: Array, band: int, start: int, entries: Array) -> int:
+def _count_windows(hashes: Array, shorter: Array, band: int, start: int, entries: Array) -> int:
     """One entry for each distinct hash of a batch, found with an open-addressing table."""
     bits = 1
-    while 1 << bits < 2 * len(hashes):
+    while 1 << bits < len(hashes) + len(hashes) // 4 + 1:
         bits += 1
-    table = np.full(1 << bits, -1, np.int32)
-    last_window = np.empty(len(hashes), np.int32)
+    table = np.zeros(1 << bits, _CELL)
     found = 0
     for at in range(len(hashes)):
-        cell = np.int64((hashes[at] * _GOLDEN) >> np.uint64(64 - bits))
-        while table[cell] >= 0 and entries[table[cell]]["hash"] != hashes[at]:
-            cell = (cell + 1) & ((1 << bits) - 1)
-        if table[cell] < 0:
-            table[cell], last_window[found] = found, -1
+        place = np.int64((hashes[at] * _GOLDEN) >> np.uint64(64 - bits))
+        while table[place]["windows"] and table[place]["hash"] != hashes[at]:
+            place = (place + 1) & ((1 << bits) - 1)
+        cell = table[place]
+        if not cell["windows"]:
+            cell["hash"], cell["entry"] = hashes[at], found
             new = entries[found]
-            new["hash"], new["first"], new["windows"], new["band"] = hashes[at], start + at, 0, band
+            new["hash"], new["first"], new["band"] = hashes[at], start + at, band
+            new["suffix"] = tag_of(shorter[at]) if len(shorter) else 0
+            new["prefix"] = tag_of(shorter[at - 1]) if len(shorter) and at else 0
             found += 1
-        if last_window[table[cell]] != at // WINDOW:
-            last_window[table[cell]] = at // WINDOW
-            entries[table[cell]]["windows"] += 1
+        cell["windows"] += cell["last"] != at // WINDOW + 1
+        cell["last"] = at // WINDOW + 1
+    for cell in table:
+        if cell["windows"]:
+            entries[cell["entry"]]["windows"] = cell["windows"]
     return found
 
 
@@ -124,8 +142,10 @@ def _fold_equal_hashes(entries: Array) -> int:
     for i in range(len(entries)):
         if kept and entries[kept - 1]["hash"] == entries[i]["hash"]:
             into = entries[kept - 1]
-            into["windows"] = min(np.int64(into["windows"]) + entries[i]["windows"], _MAX_COUNT)
-            into["first"] = min(into["first"], entries[i]["first"])
+            total = min(np.int64(into["windows"]) + entries[i]["windows"], _MAX_COUNT)
+            if entries[i]["first"] < into["first"]:
+                entries[kept - 1] = entries[i]
+            into["windows"] = total
         else:
             entries[kept] = entries[i]
             kept += 1

@@ -1,4 +1,4 @@
-"""The row order: which rows are profiled, and the slot of each.
+"""The index: which rows are profiled, and the slot of each.
 
 marks  one bit for each row, set if it is profiled
 ranks  for each 256 rows, the number of profiled rows before them
@@ -12,18 +12,12 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from ggufkit.job import Job, progress
 from ggufkit.kernels import Array, kernel, popcount
-from ggufkit.ngram.format import RANK_STRIDE, index_bytes
-from ggufkit.ngram.geometry import Geometry
-from ggufkit.ngram.profile import Profile
+from ggufkit.ngram.format import RANK_STRIDE
 from ggufkit.units import ceil_div
 
-MAX_PROFILED_ROWS = 1 << 27  # by default: the index then takes half of the default hot budget
 _WORDS = RANK_STRIDE // 64
 _STEP = 1 << 22
-_GAP = 6  # a gap takes at most one part in this many of a page
-_NO_ROW = 0xFFFFFFFF
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,38 +87,10 @@ def source_order(rows: int) -> Index:
     return Index(marks, _rank_directory(marks)[0], np.empty(0, np.uint32))
 
 
-def build_index(
-    geometry: Geometry,
-    rows: int,
-    profile: Profile,
-    *,
-    rows_per_page: int,
-    resident_rows: int,
-    limit: int = MAX_PROFILED_ROWS,
-    job: Job,
-) -> Index:
-    """Go down the profile, and give each n-gram's still unplaced rows the next slots.
-
-    An n-gram that straddles two pages costs two reads. So past the first `resident_rows`, one that
-    recurs starts a new page instead, and rows that the profile never uses fill the gap.
-    """
-    most = min(limit, geometry.rows_in_use, profile.ngrams * geometry.heads * _GAP // (_GAP - 1))
-    job.spare_memory(index_bytes(rows, most) + 4 * most, f"an index of {most:,} profiled rows")
-    marks = source_order(rows).marks
-    order, placed = np.empty(most, np.uint32), 0
-    sizes, offsets = (
-        np.array(numbers, np.uint64).reshape(geometry.bands, geometry.heads)
-        for numbers in (geometry.head_sizes, geometry.head_offsets)
-    )
-    with progress("ordering rows", profile.ngrams, " n-grams") as advance:
-        for entries in profile.entries():
-            placed = _place(
-                entries, sizes, offsets, marks, order, placed, rows_per_page, resident_rows
-            )
-            advance(len(entries))
-    _fill_gaps(marks, order[:placed], rows)
+def index_of_order(marks: Array, order: Array) -> Index:
+    """`order` lists the marked rows by slot."""
     ranks, _ = _rank_directory(marks)
-    return Index(marks, ranks, _slots(marks, ranks, order[:placed]))
+    return Index(marks, ranks, _slots(marks, ranks, order))
 
 
 def _rank_directory(marks: Array) -> tuple[NDArray[np.uint32], int]:
@@ -133,59 +99,17 @@ def _rank_directory(marks: Array) -> tuple[NDArray[np.uint32], int]:
 
 
 @kernel
-def _bit(row: int) -> np.uint64:
+def bit_of(row: int) -> np.uint64:
     return np.uint64(1) << np.uint64(row & 63)
 
 
 @kernel
 def _rank(marks: Array, ranks: Array, row: int) -> int:
     """The number of profiled rows before `row`."""
-    rank = ranks[row // RANK_STRIDE] + popcount(marks[row >> 6] & (_bit(row) - np.uint64(1)))
+    rank = ranks[row // RANK_STRIDE] + popcount(marks[row >> 6] & (bit_of(row) - np.uint64(1)))
     for word in range(row // RANK_STRIDE * _WORDS, row >> 6):
         rank += popcount(marks[word])
     return int(rank)
-
-
-@kernel
-def _place(
-    entries: Array,
-    sizes: Array,
-    offsets: Array,
-    marks: Array,
-    order: Array,
-    placed: int,
-    rows_per_page: int,
-    resident_rows: int,
-) -> int:
-    for entry in entries:
-        band, start = entry["band"], placed
-        for head in range(sizes.shape[1]):
-            if placed == len(order):
-                return placed
-            row = int(np.int64(entry["hash"] % sizes[band, head] + offsets[band, head]))
-            order[placed] = row  # kept only if the row is new: a branch here would stall on memory
-            placed += 1 - popcount(marks[row >> 6] & _bit(row))
-            marks[row >> 6] |= _bit(row)
-        if entry["windows"] > 1 and start >= resident_rows:
-            gap = -start % rows_per_page
-            if 0 < gap < placed - start and gap <= min(rows_per_page // _GAP, len(order) - placed):
-                for slot in range(placed - 1, start - 1, -1):
-                    order[slot + gap] = order[slot]
-                order[start : start + gap] = _NO_ROW
-                placed += gap
-    return placed
-
-
-@kernel
-def _fill_gaps(marks: Array, order: Array, rows: int) -> None:
-    """There are enough unmarked rows, because `order` is no longer than the table."""
-    row = rows - 1
-    for slot in range(len(order)):
-        if order[slot] == _NO_ROW:
-            while marks[row >> 6] & _bit(row):
-                row -= 1
-            order[slot] = row
-            marks[row >> 6] |= _bit(row)
 
 
 @kernel
@@ -206,5 +130,5 @@ def _positions(marks: Array, ranks: Array, slots: Array, rows: Array, tail_start
     positions = np.empty(len(rows), np.int64)
     for i, row in enumerate(rows):
         rank = _rank(marks, ranks, row)
-        positions[i] = slots[rank] if marks[row >> 6] & _bit(row) else tail_start + row - rank
+        positions[i] = slots[rank] if marks[row >> 6] & bit_of(row) else tail_start + row - rank
     return positions

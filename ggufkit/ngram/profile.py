@@ -4,8 +4,10 @@ One zstd frame, which holds:
 
     "GKPROFIL" | u32 version | u32 n | n bytes of JSON
     blocks:  u32 n | u8 band[n] | u64 hash[n] | u32 windows[n] | u64 step[n]
+             | u32 suffix[n] | u32 prefix[n]
 
 `step` is an n-gram's first position less that of the one before it in the block, mod 2^64.
+`suffix` and `prefix` are tags of the two shorter n-grams inside it, or 0 if there are none.
 """
 
 import io
@@ -34,9 +36,10 @@ MAX_NGRAMS = 1 << 33
 MAX_TOKENS = 1 << 48
 BLOCK = 1 << 18
 
-ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4")])
+_TAGS = (("suffix", "<u4"), ("prefix", "<u4"))
+_COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"), *_TAGS)
+ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4"), *_TAGS])
 Entries = NDArray[np.void]
-_COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"))
 _OPENING = struct.Struct("<8sII")
 
 
@@ -83,7 +86,7 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
         "ngrams": profile.ngrams,
     }
     text = json.dumps(facts).encode()
-    frame = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
+    frame = zstandard.ZstdCompressor(level=1, write_checksum=True, threads=1).compressobj()
     yield frame.compress(_OPENING.pack(MAGIC, VERSION, len(text)) + text)
     for block in _in_blocks(profile.entries()):
         yield frame.compress(len(block).to_bytes(4, "little"))
@@ -91,7 +94,7 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
             column = block[name].astype(dtype)
             if name == "first":
                 column = np.diff(column, prepend=np.uint64(0))
-            yield frame.compress(column.data) + frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+            yield frame.compress(column.data)
     yield frame.flush()
 
 
@@ -100,7 +103,8 @@ def _in_blocks(parts: Iterable[Entries]) -> Iterator[Entries]:
     rest = np.empty(0, ENTRY)
     for part in parts:
         for start in range(0, len(part), BLOCK):
-            rest = np.concatenate([rest, part[start : start + BLOCK]])
+            more = np.ascontiguousarray(part[start : start + BLOCK])
+            rest = np.concatenate([rest.view(np.uint8), more.view(np.uint8)]).view(ENTRY)
             if len(rest) >= BLOCK:
                 yield rest[:BLOCK]
                 rest = rest[BLOCK:]

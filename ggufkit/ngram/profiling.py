@@ -35,7 +35,7 @@ def count_ngrams(
     others = [read_recording(path) or read_profile(path) for path in merge]
     for other in others:
         require_binding(other, binding, geometry, model.path)
-    counter = Counter(binding, geometry.bands, scratch, job)
+    counter = Counter(binding, geometry, scratch, job)
     if corpus.paths:
         hashes = hash_corpus(corpus, Tokenizer(model, corpus.tokenizer_file, job.threads), geometry)
         counter.add_hashes(hold_out.others(hashes) if hold_out else hashes)

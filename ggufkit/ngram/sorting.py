@@ -1,4 +1,7 @@
-"""An external sort of profile entries: sorted runs in a nameless scratch file, then a merge."""
+"""An external sort of profile entries: sorted runs in a nameless scratch file, then a merge.
+
+Runs are short on purpose. Sorting twice inside the processor's cache beats sorting once outside.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -8,10 +11,13 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufkit.job import ordered_map
+from ggufkit.kernels import Array, kernel
 from ggufkit.ngram.profile import ENTRY, Entries
 
+_RUN = 1 << 18  # entries
+_BLOCK = 2048  # entries read from a run at a time, if memory allows
 _COPIES = 4  # sorting holds the parts, their join, the keys with the order, and the result
-_LEAST_BLOCK = 256
 
 
 class Sorter:
@@ -25,9 +31,8 @@ class Sorter:
         memory: int,
     ) -> None:
         self._key, self._combine, self._scratch = key, combine, scratch
-        self._capacity = max(memory // (_COPIES * ENTRY.itemsize), _LEAST_BLOCK)
+        self._capacity = max(memory // (_COPIES * ENTRY.itemsize), 1)
         self._held: list[Entries] = []
-        self._count = 0
         self._file: IO[bytes] | None = None
         self._runs: list[range] = []
 
@@ -37,8 +42,7 @@ class Sorter:
 
     def add(self, entries: Entries) -> None:
         self._held.append(entries)
-        self._count += len(entries)
-        if self._count >= self._capacity:
+        if sum(map(len, self._held)) >= min(_RUN, self._capacity):
             self._spill()
 
     def finish(self) -> None:
@@ -50,26 +54,27 @@ class Sorter:
 
     def sorted(self) -> Iterator[Entries]:
         yield from self._held
+        yield from ordered_map(self._sort, self._slices(), 1)
+
+    def _slices(self) -> Iterator[list[Entries]]:
+        """The next entries of every run, up to one key."""
         runs = self._runs
         while runs:
-            size = max(self._capacity // len(runs), _LEAST_BLOCK)
+            size = max(min(max(_RUN // len(runs), _BLOCK), self._capacity // len(runs)), 1)
             blocks = [self._read(run[:size]) for run in runs]
-            # Nothing that is still on disk sorts before the smallest of the blocks' last keys.
-            bound = min(self._key(block[-1:])[0] for block in blocks)
-            ready = [block[: self._key(block).searchsorted(bound, "right")] for block in blocks]
-            runs = [
-                rest for run, done in zip(runs, ready, strict=True) if (rest := run[len(done) :])
-            ]
-            yield self._sort(ready)
+            keys = list(map(self._key, blocks))
+            bound = min(each[-1] for each in keys)  # nothing still on disk sorts before it
+            counts = [int(each.searchsorted(bound, "right")) for each in keys]
+            runs = [run[n:] for run, n in zip(runs, counts, strict=True) if n < len(run)]
+            yield [block[:n] for block, n in zip(blocks, counts, strict=True)]
 
     def _sort(self, parts: list[Entries]) -> Entries:
         # NumPy moves plain bytes several times faster than records.
         entries = np.concatenate([part.view(np.uint8) for part in parts]).view(ENTRY)
-        return self._combine(entries.take(np.argsort(self._key(entries))))
+        return self._combine(_take(entries, np.argsort(np.ascontiguousarray(self._key(entries)))))
 
     def _spill(self) -> None:
-        run = self._sort(self._held)
-        self._held, self._count = [], 0
+        run, self._held = self._sort(self._held), []
         self._file = self._file or tempfile.TemporaryFile(dir=self._scratch)
         self._file.write(run.view(np.uint8).data)
         start = self._runs[-1].stop if self._runs else 0
@@ -79,3 +84,11 @@ class Sorter:
         assert self._file
         self._file.seek(span.start * ENTRY.itemsize)
         return np.frombuffer(self._file.read(len(span) * ENTRY.itemsize), ENTRY)
+
+
+@kernel
+def _take(entries: Array, order: Array) -> Array:
+    result = np.empty_like(entries)
+    for i in range(len(order)):
+        result[i] = entries[order[i]]
+    return result

@@ -41,7 +41,7 @@ def starter_profile(geometry: Geometry, binding: Binding, tokenizer: Tokenizer) 
         predecessors = np.arange(len(hashes)) - np.repeat(starts, lengths)
         needed = np.arange(geometry.bands) % (geometry.ngram_size - 1) + 1
         position, bands = np.nonzero(predecessors[:, None] >= needed)
-        part = np.empty(len(position), ENTRY)
+        part = np.zeros(len(position), ENTRY)
         part["hash"], part["band"] = hashes[position, bands], bands
         part["first"], part["windows"] = tokens + position, windows
         parts.append(part)

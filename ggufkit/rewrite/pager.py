@@ -20,7 +20,7 @@ from ggufkit.rewrite.staging import Region, StagingArea, clustered_bytes, overfl
 from ggufkit.rewrite.table_files import TableOutput
 from ggufkit.units import MIB
 
-_MAX_CHUNK, _MAX_REGION = 64 * MIB, 256 * MIB
+_MAX_CHUNK, _MAX_REGION = 30 * MIB, 256 * MIB
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from ggufkit.errors import UsageError
 from ggufkit.ngram import format
 from ggufkit.ngram.embedded import profile_keys
 from ggufkit.ngram.geometry import Geometry, binding_of, read_geometry
-from ggufkit.ngram.index import MAX_PROFILED_ROWS, Index, build_index
+from ggufkit.ngram.index import Index
+from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index
 from ggufkit.ngram.profile import Profile
 from ggufkit.ngram.table import PagedTable, Table, open_table
 from ggufkit.rewrite.draft import Draft

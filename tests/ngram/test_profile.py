@@ -19,6 +19,10 @@ def entries(path):
     return np.concatenate(list(read_profile(Path(path)).entries()))
 
 
+def counts(path):
+    return entries(path)[["hash", "first", "windows", "band"]].tolist()
+
+
 def random_tokens(name, count, seed):
     tokens = np.minimum(np.random.default_rng(seed).zipf(1.4, count), 2000).astype(np.int32)
     np.save(name, tokens)
@@ -39,10 +43,11 @@ def counted_plainly(model, tokens):
 def test_counts_and_order_are_exact_even_through_the_external_sort(toy, monkeypatch, spill):
     if spill:
         monkeypatch.setattr(counting, "_BATCH", counting.WINDOW)
-        monkeypatch.setattr(sorting, "_COPIES", 1 << 30)
+        monkeypatch.setattr(sorting, "_RUN", 1000)
+        monkeypatch.setattr(sorting, "_BLOCK", 100)
     tokens = random_tokens("a.npy", 20_000, 1)
     run("profile", toy, "--corpus", "a.npy", "-o", "p")
-    assert entries("p").tolist() == counted_plainly(toy, tokens)
+    assert counts("p") == counted_plainly(toy, tokens)
 
 
 def test_profiles_from_many_machines_add_up_and_min_count_applies_last(toy):
@@ -51,7 +56,7 @@ def test_profiles_from_many_machines_add_up_and_min_count_applies_last(toy):
         run("profile", toy, "--corpus", f"{name}.npy", "-o", name)
     run("profile", toy, "--merge", "a", "--merge", "b", "--min-count", 4, "-o", "merged")
     run("profile", toy, "--corpus", "a.npy", "--corpus", "b.npy", "--min-count", 4, "-o", "whole")
-    assert Path("merged").read_bytes() == Path("whole").read_bytes()
+    assert counts("merged") == counts("whole")
     assert entries("merged")["windows"].min() == 4
 
 

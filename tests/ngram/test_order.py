@@ -1,11 +1,15 @@
+from pathlib import Path
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ggufkit.container.model import open_model
 from ggufkit.job import Job
-from ggufkit.ngram.geometry import Geometry
-from ggufkit.ngram.hashing import rows_of
-from ggufkit.ngram.index import build_index
+from ggufkit.ngram.counting import WINDOW, Counter
+from ggufkit.ngram.geometry import Geometry, binding_of, read_geometry
+from ggufkit.ngram.hashing import Hasher, rows_of
+from ggufkit.ngram.order import build_index
 from ggufkit.ngram.profile import ENTRY, Profile
 
 SIZES = (1009, 1013, 1019, 1021, 1031, 1033, 1039, 1049)
@@ -45,3 +49,23 @@ def test_a_recurring_ngram_does_not_straddle_cold_pages():
 
     assert straddlers(resident_rows=0) == 0
     assert straddlers(resident_rows=ROWS) > 0
+
+
+def test_a_trigram_lies_next_to_the_rarer_bigram_inside_it(synthetic):
+    model = open_model(synthetic["qwen"])
+    geometry = read_geometry(model)
+    # The bigram (2, 3) recurs in every window; (1, 2) in two; the trigram (4, 1, 2) in one.
+    tokens = np.tile(np.resize(np.array([2, 3, 9, 8], np.int32), WINDOW), 8)
+    tokens[100:103], tokens[-103:-100] = (5, 1, 2), (4, 1, 2)
+    tokens[3000:3004] = (7, 4, 1, 7)
+    tokens[9000:9004] = (7, 4, 1, 7)
+    tokens[12000:12004] = (7, 4, 1, 7)
+    hashes = Hasher(geometry)(tokens)
+    counter = Counter(binding_of(model, geometry), geometry, Path(), Job())
+    counter.add_hashes([hashes])
+    rows = geometry.rows_in_use
+    index = build_index(
+        geometry, rows, counter.finish(""), rows_per_page=45, resident_rows=rows, job=Job()
+    )
+    slots = index.positions(rows_of(geometry, hashes[-101:-100])[0], rows)
+    assert 8 <= slots[8] - slots[0] <= 24
