@@ -2,7 +2,8 @@
 
 from ggufkit.bridge.build import build_bridge
 from ggufkit.bridge.launch import bridge_environment
-from ggufkit.check.findings import Check, Finding, Report, Verdict
+from ggufkit.check.findings import Check, Finding, Policy, Report, Verdict
+from ggufkit.check.validate import validate
 from ggufkit.check.verify import verify
 from ggufkit.errors import (
     BridgeError,
@@ -24,6 +25,7 @@ from ggufkit.rewrite.repack import plan_repack
 from ggufkit.rewrite.restore import plan_restore
 from ggufkit.rewrite.synth.model import plan_synth
 from ggufkit.rewrite.writer import rehearse, write
+from ggufkit.runner.generate import generate
 
 __all__ = [
     "Bench",
@@ -38,6 +40,7 @@ __all__ = [
     "Options",
     "OutputError",
     "Plan",
+    "Policy",
     "Report",
     "UsageError",
     "Verdict",
@@ -45,12 +48,14 @@ __all__ = [
     "bridge_environment",
     "build_bridge",
     "find_model",
+    "generate",
     "inspect",
     "make_profile",
     "plan_repack",
     "plan_restore",
     "plan_synth",
     "rehearse",
+    "validate",
     "verify",
     "write",
 ]

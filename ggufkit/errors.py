@@ -27,3 +27,7 @@ class ModelError(GgufkitError):
 
 class BridgeError(GgufkitError):
     """The bridge cannot be built, or cannot be preloaded into this program."""
+
+
+class UnsupportedError(UsageError):
+    """The model may be sound, but the reference runner cannot run it."""

@@ -1,6 +1,7 @@
 """What all long work shares: its limits, its threads and its progress bars."""
 
 import contextlib
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -55,6 +56,15 @@ def ordered_map(function: Callable[[T], U], items: Iterable[T], threads: int) ->
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def prefetched(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each made on a worker thread while the one before it is in use."""
+    iterator = ([item] for item in items)
+    for box in ordered_map(lambda _: next(iterator, None), itertools.count(), 1):
+        if box is None:
+            return
+        yield box.pop()
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from oracles import CACHE, llama_cpp, run
+from oracles import CACHE, REPOSITORY, llama_cpp, run
 
 HUB_NAMES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -37,6 +37,25 @@ def gguf(name: str) -> Path:
             "--outtype", "f16", "--outfile", unfinished)  # fmt: skip
         unfinished.rename(path)
         shutil.rmtree(checkpoint)
+    return path
+
+
+def tiny() -> Path:
+    """A folder with NAME.gguf and NAME.npz (tokens and logits) for each of tiny_models.py."""
+    folder = CACHE / "tiny"
+    if not (folder / "qwen4exp.npz").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        run(torch_python(), "-m", "oracles.tiny_models", folder, cwd=REPOSITORY)
+    return folder
+
+
+def imatrix(name: str) -> Path:
+    """From llama-imatrix, on the first 4,096 tokens of the fixtures' calibration text."""
+    path = CACHE / f"{name}.imatrix.gguf"
+    if not path.exists():
+        text = REPOSITORY / "fixtures" / "calibration.txt"
+        run(llama_cpp.tool("imatrix"), "-m", gguf(name), "-f", text, "-c", 512, "--chunks", 8,
+            "-o", path)  # fmt: skip
     return path
 
 

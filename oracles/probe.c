@@ -9,12 +9,14 @@
  *   -s N     deal the tokens to N parallel sequences
  *   -l MODE  llama.cpp's --load-mode       -z     read the table lazily, whatever its size
  *   -r       also write the table's row ids to PREFIX.N.rows
- *   -q       keep no logits; print seconds and storage bytes read after loading, as JSON
+ *   -q       keep no logits; print wall and CPU seconds and bytes read after loading, as JSON
+ *   -w       first run one token and forget it, so that start-up reads are over
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "ggml-backend.h"
@@ -55,9 +57,9 @@ static long long bytes_read(void) {
 
 int main(int argc, char **argv) {
     const char *input = "", *prefix = "", *paths[MAX_MODELS];
-    int n_models = 0, step = 512, threads = 2, sequences = 1, rows = 0, quiet = 0;
+    int n_models = 0, step = 512, threads = 2, sequences = 1, rows = 0, quiet = 0, warm = 0;
     struct llama_model_params load = llama_model_default_params();
-    for (int option; (option = getopt(argc, argv, "i:o:m:b:t:s:l:zrq")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "i:o:m:b:t:s:l:zrqw")) != -1;) {
         if (option == 'i') input = optarg;
         else if (option == 'o') prefix = optarg;
         else if (option == 'm' && n_models < MAX_MODELS) paths[n_models++] = optarg;
@@ -68,6 +70,7 @@ int main(int argc, char **argv) {
         else if (option == 'z') load.lazy_mode = LLAMA_LAZY_MODE_ON;
         else if (option == 'r') rows = 1;
         else if (option == 'q') quiet = 1;
+        else if (option == 'w') warm = 1;
         else fail("bad usage");
     }
 
@@ -100,7 +103,13 @@ int main(int argc, char **argv) {
         const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(models[m]));
         FILE *out = quiet ? NULL : create(prefix, m, "logits");
         struct llama_batch batch = llama_batch_init(step, 0, 1);
+        if (warm) {
+            if (llama_decode(context, llama_batch_get_one(tokens, 1))) fail("decoding failed");
+            llama_synchronize(context);
+            llama_memory_clear(llama_get_memory(context), true);
+        }
         const long long read_before = bytes_read(), began = ggml_time_us();
+        const clock_t busy_before = clock();
         for (int start = 0; start < n_tokens; start += step) {
             batch.n_tokens = n_tokens - start < step ? n_tokens - start : step;
             for (int i = 0; i < batch.n_tokens; i++) {
@@ -116,7 +125,8 @@ int main(int argc, char **argv) {
         }
         llama_synchronize(context);
         if (quiet)
-            printf("{\"seconds\": %f, \"bytes_read\": %lld}\n", (ggml_time_us() - began) / 1e6,
+            printf("{\"seconds\": %f, \"busy\": %f, \"bytes_read\": %lld}\n",
+                   (ggml_time_us() - began) / 1e6, (double)(clock() - busy_before) / CLOCKS_PER_SEC,
                    bytes_read() - read_before);
         llama_batch_free(batch);
         llama_free(context);

@@ -115,6 +115,27 @@ def cluster(model, output="out.gguf", *options):
     return Path(output)
 
 
+def quantized(model, kind, *options, output="out.gguf"):
+    run("quantize", model, kind, "-o", output, "--force", *options)
+    return open_model(Path(output))
+
+
+def types_of(model):
+    return {name: tensor.type.name for name, tensor in open_model(Path(model)).tensors.items()}
+
+
+def imatrix_for(model, path="imatrix.gguf", sums=lambda shape: np.ones(shape), counts=None):
+    """In llama-imatrix's GGUF form. `sums` makes each tensor's [expert, column] array."""
+    tensors = {}
+    for name, tensor in open_model(Path(model)).tensors.items():
+        if name.startswith("blk.") and len(tensor.shape) > 1:
+            experts = tensor.shape[2] if len(tensor.shape) > 2 else 1
+            tensors[f"{name}.in_sum2"] = floats(sums((experts, tensor.width)))
+            used = counts if counts is not None and experts > 1 else np.ones(experts)
+            tensors[f"{name}.counts"] = floats(np.reshape(used, (-1, 1)))
+    return write_gguf(path, {"general.type": text("imatrix")}, tensors)
+
+
 def table_files(trunk):
     return open_table_files(open_model(Path(trunk)))
 

@@ -1,4 +1,4 @@
-#define _DEFAULT_SOURCE
+#define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
 
 #include "paged_table.h"
@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -17,6 +18,12 @@
 
 enum { RANK_STRIDE = 256, STRIDE_WORDS = RANK_STRIDE / 64, HUGE_PAGE = 2 << 20 };
 enum { MAX_REQUEST = 128 << 10 }; /* Linux cuts longer read-ahead requests short */
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address) (void)(address)
+#endif
+
 enum { MARKS, RANKS, SLOTS, HOT_PAGES };
 
 typedef struct {
@@ -209,19 +216,29 @@ typedef struct {
     float *out;
 } request;
 
-static uint64_t position_of(const pt_table *t, uint32_t row) {
-    const uint64_t bit = (uint64_t)1 << row % 64, word = t->marks[row / 64];
-    uint64_t rank = t->ranks[row / RANK_STRIDE] + count_bits(word & (bit - 1));
+/* The number of profiled rows before `row`. */
+static uint64_t rank_of(const pt_table *t, uint32_t row) {
+    const uint64_t earlier = t->marks[row / 64] & (((uint64_t)1 << row % 64) - 1);
+    uint64_t rank = t->ranks[row / RANK_STRIDE] + count_bits(earlier);
     for (uint32_t i = row / RANK_STRIDE * STRIDE_WORDS; i < row / 64; i++)
         rank += count_bits(t->marks[i]);
-    return word & bit ? t->slots[rank] : t->paging.tail_start + row - rank;
+    return rank;
+}
+
+static uint64_t position_of(const pt_table *t, uint32_t row, uint64_t rank) {
+    const bool profiled = t->marks[row / 64] >> row % 64 & 1;
+    return profiled ? t->slots[rank] : t->paging.tail_start + row - rank;
 }
 
 /* Rows lie end to end in whole blocks, so one may begin or end inside a block. */
+static uint64_t offset_in_page(const section *s, uint64_t width, uint64_t place) {
+    return place * width / s->codec.block_values * s->codec.block_bytes;
+}
+
 static void decode_row(const section *s, uint64_t width, const uint8_t *page, uint64_t place,
                        float *scratch, float *out) {
-    const uint64_t block = s->codec.block_values, start = place * width, skip = start % block;
-    const uint8_t *blocks = page + start / block * s->codec.block_bytes;
+    const uint64_t block = s->codec.block_values, skip = place * width % block;
+    const uint8_t *blocks = page + offset_in_page(s, width, place);
     if (width % block == 0) {
         s->codec.decode(blocks, out, (int64_t)width);
     } else {
@@ -255,24 +272,47 @@ static void request_pages(const pt_table *t, const request *sorted, size_t count
     }
 }
 
+/* True if the page cache had all of it. Where this cannot be asked, false. */
+static bool read_cached(int fd, uint8_t *into, size_t size, uint64_t offset) {
+#ifdef RWF_NOWAIT
+    const struct iovec part = {into, size};
+    return preadv2(fd, &part, 1, (off_t)offset, RWF_NOWAIT) == (ssize_t)size;
+#else
+    (void)fd, (void)into, (void)size, (void)offset;
+    return false;
+#endif
+}
+
 static bool serve_cold(const pt_table *t, request *requests, size_t count, uint8_t *page,
                        float *scratch, pt_stats *stats, pt_error *error) {
-    const uint64_t size = t->paging.page_size;
+    const section *s = &t->cold;
+    const uint64_t width = t->paging.width;
     qsort(requests, count, sizeof *requests, by_position);
-    uint64_t began = now_ns();
-    request_pages(t, requests, count);
-    for (size_t i = 0; i < count; began = now_ns()) {
+    bool requested = false; /* at the first page that is not cached, all the others are requested */
+    for (size_t i = 0, end = 0; i < count; stats->pages++) {
         const uint64_t number = cold_page(t, &requests[i]);
-        if (!read_all(t->cold_fd, t->cold_path, page, size, t->cold_offset + number * size, error))
-            return false;
-        stats->pages++;
+        const uint64_t first = t->paging.hot_rows + number * s->rows_per_page;
+        while (end < count && requests[end].position - first < s->rows_per_page) end++;
+        const uint64_t low = offset_in_page(s, width, requests[i].position - first);
+        const uint64_t values = (requests[end - 1].position - first + 1) * width;
+        const size_t size = ceil_div(values, s->codec.block_values) * s->codec.block_bytes - low;
+        const uint64_t offset = t->cold_offset + number * t->paging.page_size + low;
+
+        const uint64_t began = now_ns();
+        if (requested || !read_cached(t->cold_fd, page + low, size, offset)) {
+            if (!requested) request_pages(t, requests + i, count - i);
+            requested = true;
+            if (!read_all(t->cold_fd, t->cold_path, page + low, size, offset, error)) return false;
+        }
         stats->waiting_ns += now_ns() - began;
-        const uint64_t first = t->paging.hot_rows + number * t->cold.rows_per_page;
-        for (; i < count && requests[i].position - first < t->cold.rows_per_page; i++)
-            decode_row(&t->cold, t->paging.width, page, requests[i].position - first, scratch,
-                       requests[i].out);
+        for (; i < end; i++)
+            decode_row(s, width, page, requests[i].position - first, scratch, requests[i].out);
     }
     return true;
+}
+
+static const uint8_t *hot_page(const pt_table *t, uint64_t position) {
+    return t->hot_pages + position / t->hot.rows_per_page * t->paging.page_size;
 }
 
 bool pt_gather(const pt_table *t, const uint32_t *rows, size_t count, float *out, pt_stats *stats,
@@ -289,14 +329,26 @@ bool pt_gather(const pt_table *t, const uint32_t *rows, size_t count, float *out
     request *requests = (request *)(page + p->page_size);
     float *scratch = (float *)(requests + count);
 
-    /* All positions first, so that the cache misses in the index overlap. */
-    for (size_t i = 0; i < count; i++)
-        requests[i] = (request){position_of(t, rows[i]), out + i * p->width};
+    /* Nearly every look-up misses the processor's cache. Stage by stage, the misses overlap. */
+    for (size_t i = 0; i < count; i++) {
+        PREFETCH(&t->marks[rows[i] / 64]);
+        PREFETCH(&t->marks[rows[i] / RANK_STRIDE * STRIDE_WORDS]);
+        PREFETCH(&t->ranks[rows[i] / RANK_STRIDE]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        requests[i] = (request){rank_of(t, rows[i]), out + i * p->width};
+        PREFETCH(&t->slots[requests[i].position]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t at = requests[i].position = position_of(t, rows[i], requests[i].position);
+        if (at < p->hot_rows)
+            PREFETCH(hot_page(t, at) + offset_in_page(&t->hot, p->width, at % t->hot.rows_per_page));
+    }
     size_t n_cold = 0;
     for (size_t i = 0; i < count; i++) {
         const request r = requests[i];
         if (r.position < p->hot_rows) {
-            const uint8_t *hot = t->hot_pages + r.position / t->hot.rows_per_page * p->page_size;
+            const uint8_t *hot = hot_page(t, r.position);
             decode_row(&t->hot, p->width, hot, r.position % t->hot.rows_per_page, scratch, r.out);
         } else if (r.position < p->stored_rows) {
             requests[n_cold++] = r;

@@ -50,8 +50,8 @@ pt_table *pt_open(const char *hot_path, const char *cold_path, const char *id,
 pt_info pt_describe(const pt_table *table);
 
 /* Decodes `count` rows into out[count * width], and adds to `stats` unless it is NULL. Each cold
- * page is read once, and all are requested before any is waited for. Threads may call it at the
- * same time. If it returns false, `out` must not be used. */
+ * page is read once, and all uncached ones are requested before any is waited for.
+ * Threads may call it at the same time. If it returns false, `out` must not be used. */
 bool pt_gather(const pt_table *table, const uint32_t *rows, size_t count, float *out,
                pt_stats *stats, pt_error *error);
 

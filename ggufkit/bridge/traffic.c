@@ -41,13 +41,21 @@ traffic *watch_traffic(const trunk *t, const char *model_path) {
     return w;
 }
 
-meter start_meter(void) {
+static uint64_t clock_ns(void) {
     struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static uint64_t storage_bytes(void) {
     struct rusage usage;
     getrusage(RUSAGE_THREAD, &usage);
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (meter){(uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec,
-                   (uint64_t)usage.ru_inblock * 512};
+    return (uint64_t)usage.ru_inblock * 512;
+}
+
+meter start_meter(void) {
+    const uint64_t bytes = storage_bytes(); /* a system call, so it stays outside the timing */
+    return (meter){clock_ns(), bytes};
 }
 
 /* ---- Recording:  "GKRECORD" | u32 version | u32 bands | binding | ngram records ---- */
@@ -87,10 +95,10 @@ static void record(traffic *w, const ngram *ngrams, size_t count) {
 }
 
 void note_gather(traffic *w, meter started, const pt_stats *stats, const ngram *ngrams, size_t count) {
-    const meter now = start_meter();
+    const uint64_t ended = clock_ns();
     pthread_mutex_lock(&w->lock);
-    w->spent.ns += now.ns - started.ns;
-    w->spent.storage_bytes += now.storage_bytes - started.storage_bytes;
+    w->spent.ns += ended - started.ns;
+    w->spent.storage_bytes += storage_bytes() - started.storage_bytes;
     w->stats.rows += stats->rows;
     w->stats.hot_rows += stats->hot_rows;
     w->stats.pages += stats->pages;

@@ -1,61 +1,148 @@
-"""The second level of `verify`: the bytes of every tensor and of every table row."""
+"""The second level of `verify`: every tensor and every table row.
 
-from collections.abc import Callable, Iterator
+Where the output is exact, bytes must be identical. Where it is lossy, each block's error must be
+one that its type can explain.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from ggufkit.check.bounds import Difference, bound_of, difference
+from ggufkit.check.changes import Changes
 from ggufkit.check.exact_table import compare_exactly
 from ggufkit.check.findings import Finding
+from ggufkit.check.lossy_table import compare_lossily
 from ggufkit.check.seals import check_digests
 from ggufkit.check.stored_table import StoredTable
 from ggufkit.check.structure import shapes_of
 from ggufkit.container.files import CHUNK, Inputs, plain_opener
+from ggufkit.container.fused import unfused
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, place_in
-from ggufkit.job import Job, progress
+from ggufkit.container.roles import TABLE, TABLE_SCALE, group_of, place_in
+from ggufkit.job import Job, ordered_map, progress
+from ggufkit.kernels import Array
+from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import files_of, is_paged
+from ggufkit.quant import codec
 from ggufkit.rewrite.manifest import Manifest
+
+_VALUES_AT_ONCE = 1 << 20
 
 
 class DataComparison:
-    def __init__(self, original: Model, output: Model, manifest: Manifest | None, job: Job) -> None:
+    def __init__(
+        self, original: Model, output: Model, changes: Changes, manifest: Manifest | None, job: Job
+    ) -> None:
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
+        self._lossy, self._via = changes.bits, changes.via
         self._old, self._new = plain_opener(), Inputs()
-        self.tensors = self.table_rows = 0
+        self._advance: Callable[[int], object] = lambda size: None
+        self._sums: dict[str, Array] = {}
+        self.identical = self.bounded = self.table_rows = 0
+        self.worst = 0.0
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """RMS error over RMS value, by group."""
+        return {
+            group: math.sqrt(noise / signal)
+            for group, (signal, noise) in self._sums.items()
+            if signal
+        }
 
     @property
     def summary(self) -> str:
-        rows = f" and {self.table_rows:,} table rows" if self.table_rows else ""
-        return f"{self.tensors} tensors{rows} compared byte for byte"
+        parts = [f"{self.identical} tensors byte for byte"]
+        if self.bounded:
+            parts.append(f"{self.bounded} block by block")
+        if self.table_rows:
+            parts.append(f"{self.table_rows:,} table rows")
+        errors = ", ".join(f"{group} {error:.2%}" for group, error in sorted(self.errors.items()))
+        return ", ".join(parts) + (f"; RMS error: {errors}" if errors else "")
 
     def findings(self) -> Iterator[Finding]:
         original, output = self._original, self._output
-        before, after = shapes_of(original), shapes_of(output)
+        before, after, olds = shapes_of(original), shapes_of(output), unfused(original)
         total = sum(path.stat().st_size for path in files_of(original) + files_of(output))
-        with progress("comparing", total) as advance:
-            for name, new in output.tensors.items():
-                if before.get(name) != after[name]:
-                    continue  # the structure level has reported it
-                if name == TABLE and (is_paged(original) or is_paged(output)):
-                    yield from self._compare_tables(advance)
+        with progress("comparing", total) as self._advance:
+            for name, new in unfused(output).items():
+                if before.get(name) != after[name] or (
+                    name == TABLE_SCALE and TABLE in self._lossy
+                ):
+                    continue  # the structure level has reported it, or the table's rows take it in
+                paged = is_paged(original) or is_paged(output)
+                if name == TABLE and (paged or (name in self._lossy and has_table(original))):
+                    yield from self._compare_tables()
+                elif name in self._lossy:
+                    yield from self._judge(name, self._differences(olds[name], new))
                 else:
-                    yield from self._compare_tensors(original.tensors[name], new, advance)
+                    yield from self._compare_bytes(olds[name], new)
         yield from check_digests(output, self._manifest, self._new)
 
-    def _compare_tables(self, advance: Callable[[int], object]) -> Iterator[Finding]:
+    def _compare_tables(self) -> Iterator[Finding]:
         old, new = StoredTable(self._original), StoredTable(self._output)
-        self._job.spare_memory(old.memory + new.memory, "the tables' indexes")
+        memory = self._job.spare_memory(old.memory + new.memory, "the tables' indexes")
+        sides, threads = ((old, self._old), (new, self._new)), self._job.threads
         self.table_rows = new.rows
-        yield from compare_exactly((old, self._old), (new, self._new), self._job.threads, advance)
+        if TABLE in self._lossy:
+            yield from self._judge(
+                TABLE, compare_lossily(*sides, memory // 2, self._via.get(TABLE, set()), threads, self._advance)
+            )
+            if new.dropped:
+                yield Finding("data.dropped", f"only {new.profiled:,} table rows are kept", "note")
+        elif old.types != new.types:
+            was, now = (" and ".join(sorted(t.name for t in each.types)) for each in (old, new))
+            yield _undeclared(TABLE, was, now, self._output.path)
+        else:
+            yield from compare_exactly(*sides, threads, self._advance)
 
-    def _compare_tensors(
-        self, old: Tensor, new: Tensor, advance: Callable[[int], object]
-    ) -> Iterator[Finding]:
-        self.tensors += 1
+    def _judge(self, name: str, differences: Iterable[tuple[Difference, str]]) -> Iterator[Finding]:
+        self.bounded += name != TABLE
+        worst, place = Difference(), ""
+        for found, where in differences:
+            self._sums[group_of(name)] = self._sums.get(group_of(name), 0) + np.array(
+                [found.signal, found.noise]
+            )
+            if found.worst > worst.worst:
+                worst, place = found, where
+        self.worst = max(self.worst, worst.worst)
+        if not worst.explained:
+            excess = (
+                "NaN or Inf"
+                if math.isinf(worst.worst)
+                else f"{worst.worst:.1f} times the error that its type can explain"
+            )
+            yield Finding("data.error", f"{place} has a block with {excess}")
+
+    def _differences(self, old: Tensor, new: Tensor) -> Iterator[tuple[Difference, str]]:
+        step, bound = max(_VALUES_AT_ONCE // new.width, 1), bound_of(new.type, self._via.get(new.name, ()))
+
+        def read(first: int) -> tuple[int, list[Array]]:
+            count = min(step, new.rows - first)
+            self._advance(count * (old.row_bytes + new.row_bytes))
+            return first, [
+                np.frombuffer(
+                    opener(t.path).read(t.offset + first * t.row_bytes, count * t.row_bytes),
+                    np.uint8,
+                )
+                for opener, t in ((self._old, old), (self._new, new))
+            ]
+
+        def compare(work: tuple[int, list[Array]]) -> tuple[Difference, str]:
+            first, (before, after) = work
+            found = difference(codec.decode(old.type, before), codec.decode(new.type, after), bound)
+            return found, f"{place_in(new, first + found.at // new.width)}, in {new.path},"
+
+        return ordered_map(compare, map(read, range(0, new.rows, step)), self._job.threads)
+
+    def _compare_bytes(self, old: Tensor, new: Tensor) -> Iterator[Finding]:
         if old.type != new.type:
-            yield Finding("data.bytes", f"{new.name} is {new.type.name}, and was {old.type.name}")
+            yield _undeclared(new.name, old.type.name, new.type.name, new.path)
             return
+        self.identical += 1
         # A fork's tensor is sized from offsets, so its padding may differ in length.
         size = max(old.nbytes, new.nbytes)
         for start in range(0, size, CHUNK):
@@ -64,7 +151,7 @@ class DataComparison:
                 opener(t.path).read(t.offset + start, max(min(count, t.nbytes - start), 0))
                 for opener, t in ((self._new, new), (self._old, old))
             )
-            advance(2 * count)
+            self._advance(2 * count)
             if ours != theirs and ours.rstrip(b"\0") != theirs.rstrip(b"\0"):
                 a, b = (
                     np.frombuffer(each.ljust(count, b"\0"), np.uint8) for each in (ours, theirs)
@@ -75,3 +162,11 @@ class DataComparison:
                     "data.bytes", f"{place} differs, at byte {new.offset + at:,} of {new.path}"
                 )
                 return
+
+
+def _undeclared(name: str, old: str, new: str, path: object) -> Finding:
+    return Finding(
+        "data.type",
+        f"{name} in {path} is {new} and was {old}, but no key says that it was requantized. "
+        "Is the file from another quant?",
+    )

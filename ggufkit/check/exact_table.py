@@ -13,6 +13,7 @@ import numpy as np
 from ggufkit.check.findings import Finding
 from ggufkit.check.stored_table import Batch, StoredTable
 from ggufkit.container.files import Opener
+from ggufkit.container.types import F32
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array, kernel, load_u64
 
@@ -30,8 +31,12 @@ def compare_exactly(
     def hashed(side: Side) -> Iterator[tuple[Batch, Array]]:
         table, opener = side
         for batch in table.scan(opener):
-            row_bytes = batch.stretch.type.nbytes([table.width])
-            yield batch, _hash_rows(batch.pages, batch.stretch.per_page, row_bytes, batch.rows, key)
+            if table.row_type:
+                data, per_page = batch.pages, batch.stretch.per_page
+            else:  # rows that share blocks can only be compared decoded
+                data, per_page = table.row_bytes_of(batch), 1
+            row_bytes = (table.row_type or F32).nbytes([table.width])
+            yield batch, _hash_rows(data, per_page, row_bytes, batch.rows, key)
             advance(batch.pages.nbytes)
 
     def sums_of(side: Side) -> Array:

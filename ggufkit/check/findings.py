@@ -1,10 +1,10 @@
 """What the gates report. docs/gates.md lists the ids and the JSON form."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ggufkit.errors import ModelError
+from ggufkit.errors import InputError, ModelError
 from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-check", 1
@@ -19,10 +19,20 @@ class Finding:
     severity: str = "error"
 
 
-def finding_of(error: ModelError | OSError) -> Finding:
+def finding_of(error: ModelError | InputError | OSError) -> Finding:
+    if isinstance(error, InputError):
+        return Finding("profile.damaged", str(error))
     if isinstance(error, ModelError):
         return Finding(error.rule, str(error))
     return Finding("file.unreadable", f"{error.filename} cannot be read: {error.strerror}")
+
+
+def guarded(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """What stops a check from reading an artifact is one more finding."""
+    try:
+        yield from findings
+    except (ModelError, InputError, OSError) as error:
+        yield finding_of(error)
 
 
 @dataclass(frozen=True)
@@ -43,13 +53,16 @@ class Policy:
 
     def check(self, name: str, summary: str, found: Iterable[Finding], **measures: Any) -> Check:
         by_id: dict[str, list[Finding]] = {}
-        for finding in found:
+        for finding in dict.fromkeys(found):
             if finding.id not in self.ignore:
                 by_id.setdefault(finding.id, []).append(finding)
         findings = []
         for rule, alike in by_id.items():
-            findings += alike[:MAX_ALIKE]
-            if more := alike[MAX_ALIKE:]:
+            limit = (
+                len(alike) if rule.startswith("target.") else MAX_ALIKE
+            )  # that list is the point
+            findings += alike[:limit]
+            if more := alike[limit:]:
                 findings.append(Finding(rule, f"and {len(more)} more like it", more[0].severity))
         failed = any(f.severity in SEVERITIES[SEVERITIES.index(self.fail_on) :] for f in findings)
         return Check(name, "failed" if failed else "passed", summary, findings, measures)

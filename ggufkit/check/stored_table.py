@@ -13,10 +13,13 @@ from ggufkit.container.files import CHUNK, File, Opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE
-from ggufkit.container.types import TensorType, type_by_id
+from ggufkit.container.types import F32, TensorType, type_by_id
 from ggufkit.errors import ModelError
 from ggufkit.kernels import Array
 from ggufkit.ngram.paged import is_paged, open_table_files
+from ggufkit.ngram.table import scale_of
+from ggufkit.quant import codec
+from ggufkit.quant.codec import Floats
 
 _BITS_AT_ONCE = 1 << 22
 _NO_ROW = 0xFFFFFFFF
@@ -50,7 +53,8 @@ class Batch:
 
 class StoredTable:
     def __init__(self, model: Model) -> None:
-        self.paged = is_paged(model)
+        self.paged, self.scale = is_paged(model), scale_of(model)
+        self._checked_index: tuple[Array, Array] | None = None
         if not self.paged:
             tensor = model.tensors[TABLE]
             self.width, self.rows, self.dropped = tensor.width, tensor.rows, False
@@ -81,14 +85,36 @@ class StoredTable:
         """What scanning holds."""
         return 4 * self.profiled + (self.rows // 7 if self.paged else 0)
 
-    def scan(self, opener: Opener) -> Iterator[Batch]:
-        """Every page, in file order."""
-        upcoming = self._rows_by_position(opener)
+    @property
+    def row_type(self) -> TensorType | None:
+        """The type of every row, if each is a whole number of blocks of one type."""
+        kind = self.stretches[0].type if len(self.types) == 1 else None
+        return kind if kind and self.width % kind.block == 0 else None
+
+    def values_of(self, batch: Batch) -> Floats:
+        """[page, value], to the end of each page's last block."""
+        kind = batch.stretch.type
+        blocks = -(-batch.stretch.per_page * self.width // kind.block)
+        return codec.decode(kind, batch.pages[:, : blocks * kind.size]).reshape(
+            len(batch.pages), -1
+        )
+
+    def row_bytes_of(self, batch: Batch) -> Array:
+        """[row, byte] in `row_type`, or if there is none as F32."""
+        data = batch.pages if self.row_type else self.values_of(batch).view(np.uint8)
+        size = (self.row_type or F32).nbytes([self.width])
+        return np.ascontiguousarray(data[:, : batch.stretch.per_page * size]).reshape(-1, size)
+
+    def scan(self, opener: Opener, within: range | None = None) -> Iterator[Batch]:
+        """Every page, in file order. A stock table leaves out rows that are not `within`."""
+        within = range(self.rows) if self.paged or within is None else within
+        upcoming = self._rows_by_position(opener, within)
         held = np.empty(0, np.int64)
         for stretch in self.stretches:
             file, step = opener(stretch.tensor.path), max(CHUNK // stretch.page_size, 1)
-            for position in range(stretch.start, stretch.stop, step * stretch.per_page):
-                count = min(step * stretch.per_page, stretch.stop - position)
+            span = range(stretch.start, stretch.stop) if self.paged else within
+            for position in span[:: step * stretch.per_page]:
+                count = min(step * stretch.per_page, span.stop - position)
                 pages = np.empty((-(-count // stretch.per_page), stretch.page_size), np.uint8)
                 first = (position - stretch.start) // stretch.per_page
                 file.read_into(pages, stretch.tensor.offset + first * stretch.page_size)
@@ -97,12 +123,13 @@ class StoredTable:
                 yield Batch(stretch, position, pages, held[:count])
                 held = held[count:]
 
-    def _rows_by_position(self, opener: Opener) -> Iterator[Array]:
+    def _rows_by_position(self, opener: Opener, within: range) -> Iterator[Array]:
         if not self.paged:
-            for start in range(0, self.rows, _BITS_AT_ONCE):
-                yield np.arange(start, min(start + _BITS_AT_ONCE, self.rows))
+            for start in within[::_BITS_AT_ONCE]:
+                yield np.arange(start, min(start + _BITS_AT_ONCE, within.stop))
             return
-        marks, row_in_slot = self._index(opener(self._hot.path))
+        self._checked_index = self._checked_index or self._index(opener(self._hot.path))
+        marks, row_in_slot = self._checked_index
         for start in range(0, len(row_in_slot), _BITS_AT_ONCE):
             yield row_in_slot[start : start + _BITS_AT_ONCE]
         for start in range(self.profiled, self._keys.integer("tail_start"), _BITS_AT_ONCE):

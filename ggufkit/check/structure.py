@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from ggufkit.check.changes import Changes
 from ggufkit.check.findings import Finding
 from ggufkit.check.seals import check_stub
+from ggufkit.container.fused import unfused
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.roles import TABLE, TABLE_SCALE, is_table_only
 from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.rewrite.manifest import Manifest
 
@@ -17,15 +19,19 @@ _FREE_KEYS = re.compile(
 
 
 def compare_structure(
-    original: Model, output: Model, manifest: Manifest | None
+    original: Model, output: Model, changes: Changes, manifest: Manifest | None
 ) -> Iterator[Finding]:
     yield from _compare_keys(original, output, _declared_keys(manifest))
     before, after = shapes_of(original), shapes_of(output)
-    for name in {**before, **after}:
+    for name in after if is_table_only(output) else {**before, **after}:
+        if name == TABLE_SCALE and TABLE in changes.bits:
+            continue  # new rows may have it folded in
         if name not in after:
             yield Finding("structure.tensor", f"{output.path} lacks the tensor {name}")
         elif name not in before:
-            yield Finding("structure.tensor", f"{output.tensors[name].path} adds the tensor {name}")
+            yield Finding(
+                "structure.tensor", f"{unfused(output)[name].path} adds the tensor {name}"
+            )
         elif before[name] != after[name]:
             message = f"{name} is {list(after[name])}, and in the original {list(before[name])}"
             yield Finding("structure.shape", message)
@@ -34,9 +40,9 @@ def compare_structure(
 
 
 def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
-    """Without trailing dimensions of 1, which llama-quantize drops; a paged table's is its own."""
+    """Unfused, less the trailing 1s that llama-quantize drops; and for a stub, its table's."""
     shapes = {}
-    for name, tensor in model.tensors.items():
+    for name, tensor in unfused(model).items():
         shape = tensor.shape
         while shape[-1:] == (1,):
             shape = shape[:-1]
@@ -56,7 +62,9 @@ def _declared_keys(manifest: Manifest | None) -> set[str]:
 
 
 def _compare_keys(original: Model, output: Model, declared: set[str]) -> Iterator[Finding]:
-    for key in {**original.metadata, **output.metadata}:
+    for key in (
+        output.metadata if is_table_only(output) else {**original.metadata, **output.metadata}
+    ):
         old, new = original.metadata.get(key), output.metadata.get(key)
         if old == new or _FREE_KEYS.fullmatch(key):
             continue

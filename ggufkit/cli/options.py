@@ -93,6 +93,21 @@ link = click.option(
 )  # fmt: skip
 writing = together(dry_run, force, link, job)
 
+types = together(
+    click.option(
+        "--tensor-type", multiple=True, metavar="REGEX=TYPE",
+        help="A type for tensors whose names match. Repeatable; the first match counts.",
+    ),
+    click.option("--pure", is_flag=True, help="Give embeddings and the output no extra bits."),
+    click.option("--imatrix", type=PATH, metavar="FILE", help="From llama-imatrix."),
+)  # fmt: skip
+table_type = click.option(
+    "--table-type", metavar="TYPE",
+    help="The table's type. `drop` keeps only profiled rows, and loses quality.",
+)  # fmt: skip
+target = click.option(
+    "--target", metavar="ENGINE", help="llama.cpp, llama.cpp-b9222, or a TOML file of your own."
+)
 transformations = together(
     click.option(
         "--cluster-ngrams", is_flag=True, help="Page the table, with its rows ordered by use."
@@ -108,6 +123,14 @@ transformations = together(
         "--max-profiled-rows", type=click.IntRange(1), metavar="N",
         help="Each costs 4 bytes of index.  [default: 134217728]",
     ),
+    table_type,
+    click.option("--hot-type", metavar="TYPE", help="Another type for the hot pages."),
+    click.option(
+        "--table-from", type=PATH, metavar="FILE", help="Take the rows from a table-only file."
+    ),
+    click.option("--type", metavar="TYPE", help="A type for all but the table; see `quantize`."),
+    types,
+    target,
     click.option(
         "--set", multiple=True, metavar="KEY=VALUE",
         help="Set a key. Also KEY:TYPE=VALUE and KEY=@FILE. Repeatable.",

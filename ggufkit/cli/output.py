@@ -8,11 +8,13 @@ from typing import Any
 import click
 
 
-def printable(text: object) -> str:
+def printable(text: object, keep: str = "") -> str:
     words = str(text)
     if words.isprintable():
         return words
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in words)
+    return "".join(
+        c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in words
+    )
 
 
 def say(line: str = "", err: bool = False) -> None:

@@ -9,6 +9,7 @@ from ggufkit.cli import options, writing
 @options.model
 @options.output
 @options.transformations
+@click.option("--table-only", is_flag=True, help="Write just the table, for llama.cpp's --ple.")
 @options.writing
 def command(**arguments: Any) -> None:
     """Apply any mix of transformations, in one pass.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ggufkit.cli.output import say, say_table
+from ggufkit.container.roles import TABLE
 from ggufkit.job import Job
 from ggufkit.units import format_size
 
@@ -64,10 +65,20 @@ def _say_reads(reads: dict[str, Any]) -> None:
 
 def _say_result(plan: "Plan", manifest: "Manifest") -> None:
     say(f"Wrote {', '.join(entry.name for entry in manifest.files)}")
+    if manifest.errors:
+        rows = [_group_row(*group) for group in manifest.errors["groups"].items()]
+        say_table([("", "before", "after", "measured RMS error"), *rows], "<>>>")
+        if "dropped" in manifest.errors["tensors"].get(TABLE, {}).get("to", ""):
+            say("  The table's dropped rows are lost altogether, and are not in that figure.")
     main = shlex.quote(str(plan.main))
     if plan.source:
         say(f"Check it:  ggufkit verify {shlex.quote(str(plan.source[0]))} {main}")
-    if plan.kind == "paged":
-        say(f"Run it:    ggufkit exec {main} -- llama-server")
-    else:
-        say(f"Run it:    llama-server -m {main}")
+    usual = ["ggufkit", "exec", str(plan.main), "--", "llama-server"]
+    if plan.kind == "standard":
+        usual = ["llama-server", "-m", str(plan.main)]
+    say(f"Run it:    {shlex.join(plan.launch or usual)}")
+
+
+def _group_row(name: str, group: dict[str, Any]) -> tuple[str, ...]:
+    error = "" if group["error"] is None else f"{group['error']:.2%}"
+    return name, format_size(group["before"]), format_size(group["after"]), error

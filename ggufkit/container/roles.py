@@ -3,9 +3,16 @@
 import re
 
 from ggufkit.container.header import Tensor
+from ggufkit.container.model import Model
 
 TABLE = "per_layer_token_embd.weight"
 TABLE_SCALE = "per_layer_token_embd.scale"
+# Norms, routers, convolution kernels, indexers, and others that are not multiplied as matrices.
+_FLOAT_ONLY = re.compile(
+    r"norm|conv|indexer|gate_inp|router|tid2eid|engram_gate|hc_\w+_fn|altup|laurel|_clip|_res_query"
+    r"|per_layer_model_proj|pos(ition)?_embd|token_types|rel_(b|pos)|patch_|codebook|\.loop_|mudd_"
+    r"|time_mix_(first|[wvag]\d|decay|lerp)"
+)
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_\w+_exps\.weight")
 
 
@@ -15,11 +22,22 @@ def expert_layer(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def is_table_only(model: Model) -> bool:
+    """A file for llama.cpp's --ple."""
+    return list(model.tensors) == [TABLE]
+
+
 def group_of(name: str) -> str:
     """`table`, `experts` or `dense`."""
     if name == TABLE:
         return "table"
     return "dense" if expert_layer(name) is None else "experts"
+
+
+def needs_float(tensor: Tensor) -> bool:
+    """Whether llama.cpp needs the tensor as it is, or a block type could gain nothing."""
+    matrix = tensor.rows > 1 and tensor.width >= 32 and tensor.name.endswith("weight")
+    return not matrix or bool(_FLOAT_ONLY.search(tensor.name))
 
 
 def place_in(tensor: Tensor, row: int) -> str:

@@ -5,6 +5,7 @@ ranks  for each 256 rows, the number of profiled rows before them
 slots  for each profiled row, in row order, its position in the paged table
 """
 
+import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -38,6 +39,17 @@ class Index:
         """Where each row is stored. Unprofiled rows follow `tail_start`, in row order."""
         found = _positions(self.marks, self.ranks, self.slots, rows.ravel(), tail_start)
         return found.reshape(rows.shape)
+
+    def row_at(self, position: int, tail_start: int) -> int:
+        """The inverse of `positions`, by bisection; for messages."""
+        profiled = position < tail_start
+        nth = int(np.argmax(self.slots == position)) if profiled else position - tail_start
+
+        def alike_up_to(row: int) -> int:
+            before = self.profiled_before(row + 1)
+            return before if profiled else row + 1 - before
+
+        return bisect.bisect_right(range(len(self.ranks) * RANK_STRIDE), nth, key=alike_up_to)
 
     def profiled_before(self, row: int) -> int:
         if row >= len(self.ranks) * RANK_STRIDE:

@@ -5,7 +5,9 @@ import numpy as np
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.ngram.format import Paging, Section
-from ggufkit.units import ceil_div
+from ggufkit.quant import codec
+from ggufkit.quant.convert import Loss, encode_measured, require_finite
+from ggufkit.units import ceil_div, round_up
 
 
 def pack(rows: Array, section: Section, paging: Paging) -> Array:
@@ -21,11 +23,36 @@ def pack(rows: Array, section: Section, paging: Paging) -> Array:
     return pages
 
 
+def encode(
+    rows: Array, row_type: TensorType, section: Section, paging: Paging
+) -> tuple[Array, Loss]:
+    """As `pack`, from rows of another type. A page's rows are encoded end to end, so rows that
+    are no whole number of blocks waste only the end of the page's last block."""
+    values = codec.decode(row_type, rows)
+    count, used = ceil_div(len(rows), section.rows_per_page), section.rows_per_page * paging.width
+    if len(values) != count * used or not section.type.fits(used):
+        padded = np.zeros((count, round_up(used, section.type.block)), np.float32)
+        whole, left = divmod(len(values), used)
+        padded[:whole, :used] = values[: whole * used].reshape(whole, used)
+        padded[whole:, :left] = values[whole * used :]
+    else:
+        padded = values
+    blocks = np.empty(section.type.nbytes(padded.shape), np.uint8)
+    if (loss := encode_measured(section.type, padded, blocks)) is None:
+        require_finite(values.reshape(len(rows), -1))
+    pages = np.zeros((count, paging.page_size), np.uint8)
+    pages[:, : len(blocks) // count] = blocks.reshape(count, -1)
+    return pages, loss or Loss()
+
+
 def unpack(pages: Array, section: Section, paging: Paging, row_type: TensorType) -> Array:
-    """[page, byte] to [row, byte], with every page taken as full."""
-    row_bytes = row_type.nbytes([paging.width])
-    used = np.ascontiguousarray(pages[:, : section.rows_per_page * row_bytes])
-    return used.reshape(-1, row_bytes)
+    """[page, byte] to [row, byte], with every page taken as full. `row_type` is the section's
+    own, or F32."""
+    used = section.rows_per_page * paging.width
+    data = pages[:, : section.type.nbytes([round_up(used, section.type.block)])]
+    if row_type != section.type:
+        data = codec.decode(section.type, data).reshape(len(pages), -1)[:, :used].view(np.uint8)
+    return np.ascontiguousarray(data).reshape(-1, row_type.nbytes([paging.width]))
 
 
 @kernel

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from ggufkit.container.files import CHUNK, File, Opener
 from ggufkit.container.header import Header, Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.roles import TABLE, TABLE_SCALE
+from ggufkit.container.types import F32
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.kernels import Array
 from ggufkit.ngram import pages
@@ -19,6 +20,7 @@ from ggufkit.ngram.index import Index
 from ggufkit.ngram.paged import TableFiles, is_paged, open_table_files
 from ggufkit.units import MIB, ceil_div
 
+SCALE_KEY = "ggufkit.table_scale"  # in a table-only file, which can hold no second tensor
 _SWEEP = 16 * MIB  # the unit in which wanted pages are read in file order
 _SPARSE = 16  # pages are read singly if fewer than one in this many is wanted
 
@@ -29,8 +31,8 @@ class StockTable:
     def __init__(self, tensor: Tensor) -> None:
         if not tensor.type.known:
             raise UsageError(
-                f"the table in {tensor.path} has a fork's {tensor.type.name}, which ggufkit can "
-                "copy but not read. Use a release made for upstream llama.cpp"
+                f"{tensor.name} in {tensor.path} has a fork's {tensor.type.name}, which "
+                "ggufkit can copy but not read. Use a release made for upstream llama.cpp"
             )
         self.tensor, self.paths = tensor, [tensor.path]
         self.width, self.rows, self.row_type = tensor.width, tensor.rows, tensor.type
@@ -57,7 +59,12 @@ class PagedTable:
     def __init__(self, files: TableFiles) -> None:
         self.files, self.paging, self.paths = files, files.paging, files.paths
         self.width, self.rows = self.paging.width, self.paging.rows
-        self.row_type = self.paging.cold_type
+        # Rows that share blocks, or differ in type, are handed out as floats.
+        types = {section.type for section in self.paging.sections if section.pages}
+        self.row_type = min(types, key=lambda kind: kind.id, default=F32)
+        self.holds_rows_whole = len(types) <= 1 and self.row_type.fits(self.width)
+        if not self.holds_rows_whole:
+            self.row_type = F32
         self.row_bytes = self.row_type.nbytes([self.width])
 
     @functools.cached_property
@@ -151,6 +158,15 @@ def read_index(header: Header) -> Index:
         message = f"{header.path} is damaged: its index fails its checksum. Download it again"
         raise ModelError("paged.index", message)
     return index
+
+
+def scale_of(model: Model) -> float:
+    """What llama.cpp multiplies this model's rows by."""
+    if tensor := model.tensors.get(TABLE_SCALE):
+        if tensor.type != F32 or tensor.nbytes != 4:
+            raise misfit(model, f"{TABLE_SCALE} is not one F32")
+        return float(np.fromfile(tensor.path, "<f4", 1, offset=tensor.offset)[0])
+    return model.keys.number(SCALE_KEY, 1.0)
 
 
 def open_table(model: Model, geometry: Geometry) -> Table:

@@ -21,7 +21,9 @@ class Draft:
     metadata: dict[str, Value]
     tensors: dict[str, OutTensor]
     companions: list[Task] = field(default_factory=list)  # written before the shards
-    lossy: list[str] = field(default_factory=list)  # tensors whose values change
+    lossy: dict[str, dict[str, str]] = field(default_factory=dict)  # by tensor: from and to
+    reversible: bool = True  # if nothing is lossy
+    launch: tuple[str, ...] = ()  # if it is not the usual command
     reads: dict[str, Any] = field(default_factory=dict)
 
     def remove_keys(self, prefix: str) -> None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ggufkit.container import diagnose
 from ggufkit.container.model import Model, first_shard, open_model, stem_of
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import ModelError, UsageError
@@ -21,6 +22,13 @@ def find_model(path: ModelPath | Model | None = None) -> Model:
         return path
     path = Path(path or ".")
     return _in_folder(path) if path.is_dir() else open_model(path)
+
+
+def existing(path: ModelPath) -> Path:
+    """For the gates, to which a wrong name is bad usage, and anything unreadable a defect."""
+    if not os.path.lexists(path):
+        raise diagnose.missing(Path(path))
+    return Path(path)
 
 
 def distinct_models(paths: Sequence[Path]) -> list[Path]:

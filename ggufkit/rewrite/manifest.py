@@ -52,6 +52,11 @@ class Manifest:
         return [*self.history, {**own, "source": self.source[0].name if self.source else None}]
 
 
+def role_of(path: Path) -> str:
+    endings = {".hot.ngram": "hot", ".cold.ngram": "cold", ".manifest.json": "manifest"}
+    return next((role for end, role in endings.items() if path.name.endswith(end)), "shard")
+
+
 def manifest_path(main: Path) -> Path:
     return main.with_name(f"{stem_of(main)}.manifest.json")
 

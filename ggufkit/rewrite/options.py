@@ -23,8 +23,24 @@ class Options:
     hot_gib: float | None = None
     max_profiled_rows: int | None = None
 
+    table_type: str | None = None
+    hot_type: str | None = None
+    table_from: Path | None = None
+    table_only: bool = False
+
+    type: str | None = None
+    tensor_type: tuple[str, ...] = ()
+    pure: bool = False
+    imatrix: Path | None = None
+    target: str | None = None
+
     merge: bool = False
     max_size: int | None = None
+
+    @property
+    def touch_table(self) -> bool:
+        wanted = (self.table_type, self.hot_type, self.table_from, self.table_only, self.corpus)
+        return self.cluster_ngrams or any(wanted) or self.hot_gib is not None
 
     def corpus_of(self, *paths: Path) -> Corpus:
         return Corpus(paths, self.field, self.tokenizer)
@@ -45,4 +61,5 @@ class Options:
 
         given = (each for each in fields(self) if getattr(self, each.name) != each.default)
         record = {each.name: plain(getattr(self, each.name)) for each in given}
+        record |= {name: Path(record[name]).name for name in ("target", "layout") if name in record}
         return record | ({"set": [edit.partition("=")[0] for edit in self.set]} if self.set else {})

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggufkit.job import Job, ordered_map
+from ggufkit.job import Job, ordered_map, prefetched
 from ggufkit.kernels import Array, copy_row, kernel
-from ggufkit.ngram import pages
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.table import PagedTable
 from ggufkit.rewrite.plan import PlannedFile, Run
+from ggufkit.rewrite.repager import Repager
 from ggufkit.rewrite.staging import Region, StagingArea, clustered_bytes, overflow_of, regions_of
 from ggufkit.rewrite.table_files import TableOutput
 from ggufkit.units import MIB
@@ -36,6 +36,15 @@ class Pager:
         held = self.output.index.nbytes
         held += source.paging.index_bytes if isinstance(source, PagedTable) else 0
         return self.job.spare_memory(held, "the table's index")
+
+    @property
+    def _row_cost(self) -> int:
+        """The larger of a row's sizes before and after."""
+        paging = self.output.paging
+        return max(
+            self.output.source.row_bytes,
+            *(paging.page_size // s.rows_per_page for s in paging.sections),
+        )
 
     @functools.cached_property
     def _regions(self) -> list[Region]:
@@ -81,17 +90,19 @@ class Pager:
         cursors = notes.setdefault("cursors", [region.staged_at for region in regions])
         tail = _Appender(self.output, run, self.output.paging.tail_start)
         stops = np.array([region.stop for region in regions], np.int64)
-        step = max(min(self._memory // 16, _MAX_CHUNK) // (source.row_bytes + 8), 1)
+        step = max(min(self._memory // 16, _MAX_CHUNK) // (self._row_cost + 8), 1)
 
         def split(work: tuple[int, Array]) -> tuple[Array, Array]:
             first, rows = work
+            if not regions:
+                return rows, stops
             slots = index.slots[index.profiled_before(first) :]
             return _by_region(rows, index.profiled(first, first + len(rows)), slots, stops)
 
         run.advance(start * source.row_bytes)
         chunks = source.scan(run.source, start, step, self._memory // 2)
         numbered = zip(range(start, source.rows, step), chunks, strict=True)
-        for rows, ends in ordered_map(split, numbered, 1):
+        for rows, ends in prefetched(map(split, numbered)):
             *staged, unprofiled = np.split(rows, ends)
             for i, part in enumerate(staged):
                 staging.write(part, cursors[i])
@@ -118,63 +129,14 @@ class Pager:
             # These pages overwrite rows that the last checkpoint may still count on.
             if run.checkpoint_due() or (run.transaction and run.transaction.resumable):
                 run.checkpoint()
-            packed = pages.pack(rows, region.section, self.output.paging)
-            self.output.write_pages(run, region.section, region.start, packed)
+            self.output.write_rows(run, region.section, region.start, rows)
             notes["regions sorted"] += 1
             run.advance(region.staged_size)
 
 
-@dataclass(frozen=True)
-class Repager:
-    """Keeps a paged source's order, and moves the cut between hot and cold."""
-
-    output: TableOutput
-    source: PagedTable
-    job: Job
-
-    @property
-    def files(self) -> tuple[PlannedFile, ...]:
-        return self.output.planned()
-
-    @property
-    def signature(self) -> str:
-        return self.output.signature
-
-    @property
-    def work(self) -> int:
-        return 2 * self.output.size
-
-    def write(self, run: Run) -> None:
-        paging, notes = self.output.paging, run.notes("repager")
-        memory = min(self.job.spare_memory(paging.index_bytes) // 8, _MAX_CHUNK)
-        for section in paging.sections:
-            step = max(memory // (section.rows_per_page * self.source.row_bytes), 1)
-            step *= section.rows_per_page
-            for start in range(notes.get(section.part, section.start), section.stop, step):
-                stop = min(start + step, section.stop)
-                packed = pages.pack(self._rows(run, start, stop), section, paging)
-                self.output.write_pages(run, section, start, packed)
-                notes[section.part] = stop
-                run.advance(packed.nbytes)
-                if run.checkpoint_due():
-                    run.checkpoint()
-        self.output.seal(run)
-
-    def _rows(self, run: Run, start: int, stop: int) -> Array:
-        """By the output's positions, whose tail may start elsewhere than the source's."""
-        new, old = self.output.paging, self.source.paging
-        rows = np.zeros((stop - start, self.source.row_bytes), np.uint8)
-        spans = ((0, new.profiled_rows, 0), (new.tail_start, stop, old.tail_start - new.tail_start))
-        for low, high, shift in spans:
-            if (low := max(low, start)) < (high := min(high, stop)):
-                found = self.source.read_positions(run.source, low + shift, high + shift)
-                rows[low - start : high - start] = found
-        return rows
-
-
 def pager_for(output: TableOutput, job: Job) -> Pager | Repager:
     source = output.source
-    if isinstance(source, PagedTable) and source.index is output.index:
+    if output.keeps_order and isinstance(source, PagedTable):
         return Repager(output, source, job)
     return Pager(output, job)
 
@@ -203,9 +165,7 @@ class _Appender:
                 return
             ready, rows = np.split(rows, [count - len(held)])
             ready, held = np.concatenate([held, ready]) if len(held) else ready, held[:0]
-            self._output.write_pages(
-                self._run, section, position, pages.pack(ready, section, paging)
-            )
+            self._output.write_rows(self._run, section, position, ready)
             notes["position"], notes["rows"] = position + count, ""
 
 

@@ -100,6 +100,7 @@ class Plan:
     source: tuple[Path, ...] = ()  # the files that the manifest keeps digests of
     inputs: tuple[Path, ...] = ()  # every other file that must not be overwritten
     record: Mapping[str, Any] | None = None  # for the manifest; None writes no manifest
+    launch: tuple[str, ...] = ()  # the command that runs it, if it is not the usual one
     new_folder: bool = False  # the main file's folder is made if it is not there
     expected: Mapping[str, str] = field(default_factory=dict)  # digests that outputs must have
 

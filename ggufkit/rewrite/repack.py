@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from ggufkit.container.fused import parts_of
+from ggufkit.container.keys import Keys
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.values import text
+from ggufkit.container.roles import group_of
+from ggufkit.container.values import Kind, Value, text
 from ggufkit.errors import UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS, PREFIX
@@ -13,9 +16,11 @@ from ggufkit.rewrite import recipe, sharding
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.edits import parse_edits
 from ggufkit.rewrite.locate import ModelPath, find_model, output_path
+from ggufkit.rewrite.losses import REQUANTIZED_KEY
 from ggufkit.rewrite.manifest import manifest_of, manifest_path
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.plan import Plan, table_paths
+from ggufkit.rewrite.presets import load_target
 from ggufkit.rewrite.streams import GgufFile, OutTensor, linked
 from ggufkit.rewrite.writer import check_output
 
@@ -48,10 +53,13 @@ def plan_repack(
     record = {
         "options": options.for_manifest(),
         "changed_keys": _changed_keys(draft),
-        "changed_tensors": draft.lossy,
+        "changed_tensors": list(draft.lossy),
+        "errors": {"groups": _sizes(draft), "tensors": draft.lossy} if draft.lossy else {},
         "reads": draft.reads,
         "history": earlier.steps if earlier else [],
-        "recipe": [] if draft.lossy else _recipes(model, shards[0], source),
+        "recipe": _recipes(model, shards[0], source)
+        if draft.reversible and not draft.lossy
+        else [],
     }
     return Plan(
         command,
@@ -62,17 +70,46 @@ def plan_repack(
         source=tuple(source),
         inputs=tuple(inputs),
         record=record,
+        launch=draft.launch,
     )
 
 
 def _transform(draft: Draft) -> None:
     options = draft.options
-    if options.cluster_ngrams or options.profile or options.corpus or options.hot_gib is not None:
-        from ggufkit.rewrite.tables import plan_table  # brings numba, which copying does not need
+    # These steps are imported when needed: they bring numba, which copying can do without.
+    if options.table_only and (options.type or options.tensor_type or options.max_size):
+        raise UsageError("--table-only writes nothing but the table. Use --table-type for its type")
+    imatrix = None
+    if options.imatrix:
+        from ggufkit.quant.imatrix import read_imatrix
 
-        plan_table(draft)
+        imatrix = read_imatrix(options.imatrix, draft.model)
+    if options.type or options.tensor_type:
+        from ggufkit.rewrite.requantize import plan_types
+
+        plan_types(draft, imatrix)
+    if options.touch_table or options.profile:
+        from ggufkit.rewrite.tables import TableStep
+
+        TableStep(draft).apply()
+    if options.target:
+        from ggufkit.rewrite.retarget import plan_target
+
+        plan_target(draft, load_target(options.target), imatrix)
+    if draft.lossy:
+        _list_changes(draft)
     if is_paged(draft.model) and f"{PREFIX}.id" in draft.metadata and not draft.companions:
         _carry_table_files(draft)
+
+
+def _list_changes(draft: Draft) -> None:
+    """So that `verify` and `validate` can tell these from a mixed-up shard, with no manifest."""
+    model = draft.model
+    entries = Keys(model.path, draft.metadata).texts(REQUANTIZED_KEY, [])
+    for name, change in draft.lossy.items():
+        parts = parts_of(model, model.tensors[name]) if name in model.tensors else []
+        entries += [f"{each}={change['to']}" for each in [part.name for part in parts] or [name]]
+    draft.metadata[REQUANTIZED_KEY] = Value.array(Kind.STRING, entries)
 
 
 def _carry_table_files(draft: Draft) -> None:
@@ -91,7 +128,7 @@ def _shard(draft: Draft) -> list[GgufFile]:
             if file.size > options.max_size:
                 raise sharding.too_big(f"the {file.role} table file", file.size, options.max_size)
         groups = sharding.by_size(draft.metadata, tensors, options.max_size)
-    elif options.merge:
+    elif options.merge or options.table_only:
         groups = [tensors]
     else:
         return sharding.as_in_source(draft.model, draft.main, draft.metadata, tensors)
@@ -103,6 +140,22 @@ def _changed_keys(draft: Draft) -> list[str]:
     return [
         key for key in {**old, **new} if old.get(key) != new.get(key) and key not in SPLIT_KINDS
     ]
+
+
+def _sizes(draft: Draft) -> dict[str, dict[str, int]]:
+    """Bytes before and after, by group. Table files count as the table."""
+    model = draft.model
+    sizes = {
+        group_of(name): {"before": 0, "after": 0} for name in sorted(draft.tensors, key=group_of)
+    }
+    for side, tensors in (("before", model.tensors), ("after", draft.tensors)):
+        for name, tensor in tensors.items():
+            if group_of(name) in sizes:
+                sizes[group_of(name)][side] += tensor.nbytes
+    if "table" in sizes:
+        sizes["table"]["before"] += open_table_files(model).nbytes if is_paged(model) else 0
+        sizes["table"]["after"] += sum(f.size for task in draft.companions for f in task.files)
+    return sizes
 
 
 def _recipes(model: Model, first: GgufFile, source: list[Path]) -> list[dict[str, Any]]:

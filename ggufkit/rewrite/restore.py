@@ -5,6 +5,7 @@ from pathlib import Path
 
 import zstandard
 
+from ggufkit.container.fused import part_names
 from ggufkit.container.header import read_header
 from ggufkit.container.keys import Keys
 from ggufkit.container.model import Model
@@ -15,14 +16,23 @@ from ggufkit.ngram.format import PARTS, PREFIX, read_paging, stub_for
 from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.ngram.table import PagedTable, read_index
+from ggufkit.rewrite.conversion import Rows
 from ggufkit.rewrite.locate import ModelPath, find_model
 from ggufkit.rewrite.manifest import FileEntry, Manifest, manifest_of, manifest_path
 from ggufkit.rewrite.pager import pager_for
 from ggufkit.rewrite.plan import Plan, PlannedFile, Task
 from ggufkit.rewrite.recipe import Recipe, read_recipe, unpack
-from ggufkit.rewrite.streams import Content, Copied, GgufFile, OutTensor, PlainFile, linked, literal
+from ggufkit.rewrite.streams import (
+    Content,
+    Copied,
+    GgufFile,
+    Joined,
+    OutTensor,
+    PlainFile,
+    linked,
+    literal,
+)
 from ggufkit.rewrite.table_files import TableOutput
-from ggufkit.rewrite.table_rows import TableRows
 
 _MALFORMED = (
     KeyError,
@@ -44,7 +54,7 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
             f"Put {path.name} beside the model, and keep the model's own name"
         )
     if not manifest.recipe:
-        reason = "has no source" if manifest.exact else "came from a lossy step"
+        reason = "does not hold all of a source" if manifest.exact else "came from a lossy step"
         raise UsageError(f"{model.path} {reason}, so it cannot be undone. Keep or get the original")
     try:
         restorer = _Restorer(model, manifest, Path(folder), job)
@@ -103,12 +113,17 @@ class _Restorer:
         model = self._model
         if name == TABLE and is_paged(model) and not self.table_id:
             table = PagedTable(open_table_files(model))
-            size, content = table.rows * table.row_bytes, TableRows(table)
+            size, content = table.rows * table.row_bytes, Rows(table, table.row_type)
             if size != nbytes:
                 raise ValueError("the table has another size")
             return content
         if name == TABLE and self.table_id:
             return literal(stub_for(read_geometry(model)).data(self.table_id))
+        if name not in model.tensors:  # two matrices that were one
+            parts = [model.tensors[part] for part in part_names(name)]
+            if sum(part.nbytes for part in parts) != nbytes:
+                raise ValueError(f"{name} has another size")
+            return Joined([Copied(part.path, part.offset, part.nbytes) for part in parts])
         tensor = model.tensors[name]
         if tensor.nbytes < nbytes or (tensor.type.known and tensor.nbytes != nbytes):
             raise ValueError(f"{name} has another size")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ggufkit.container.fused import parts_of
 from ggufkit.container.header import ALIGNMENT_KEY, alignment_of, encode_header
 from ggufkit.container.model import SPLIT_KINDS, Model, shard_paths, split_keys
 from ggufkit.container.values import Metadata, Value
@@ -16,6 +17,7 @@ def as_in_source(
 ) -> list[GgufFile]:
     """Each tensor stays in its shard, and each shard keeps its own keys."""
     home = {t.name: i for i, shard in enumerate(model.shards) for t in shard.tensors}
+    home |= {p.name: home[t.name] for t in model.tensors.values() for p in parts_of(model, t)}
     files = []
     for i, path in enumerate(shard_paths(main, len(model.shards))):
         keys = dict(model.shards[i].metadata if i else metadata)

@@ -36,6 +36,16 @@ class Copied:
 
 
 @dataclass(frozen=True)
+class Joined:
+    parts: Sequence[Copied]
+
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        for part in self.parts:
+            yield from part.chunks(run, min(skip, part.size))
+            skip = max(skip - part.size, 0)
+
+
+@dataclass(frozen=True)
 class Computed:
     """A few bytes that may depend on what has been written before them."""
 

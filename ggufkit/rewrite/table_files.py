@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +11,22 @@ from blake3 import blake3
 
 from ggufkit.container.files import File, digest_of
 from ggufkit.container.header import encode_header
+from ggufkit.container.roles import TABLE
 from ggufkit.container.values import Value, text
 from ggufkit.errors import UsageError
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
+from ggufkit.ngram import pages
 from ggufkit.ngram.format import ID_BYTES, PARTS, PREFIX, Paging, Section
 from ggufkit.ngram.index import Index
-from ggufkit.ngram.table import Table
+from ggufkit.ngram.table import PagedTable, Table
+from ggufkit.quant.convert import Loss, NotFiniteError
+from ggufkit.rewrite.losses import not_finite, note_loss
 from ggufkit.rewrite.plan import PlannedFile, Run
 from ggufkit.units import round_up
 from ggufkit.version import __version__
 
+_ENCODED_AT_ONCE = 1 << 19  # values
 _PLACEHOLDER_ID, _PLACEHOLDER_DIGEST = "x" * 2 * ID_BYTES, "x" * 64
 
 
@@ -79,10 +84,48 @@ class TableOutput:
             raise UsageError("table files cannot be rebuilt without being written. Restore with -o")
         return files
 
-    def write_pages(self, run: Run, section: Section, position: int, pages: Array) -> None:
+    @property
+    def keeps_order(self) -> bool:
+        return isinstance(self.source, PagedTable) and self.source.index is self.index
+
+    @property
+    def exact(self) -> bool:
+        """Whether every stored row can be copied, alone or with its page."""
+        new = self.paging
+        if all(section.type == self.source.row_type for section in new.sections if section.pages):
+            return not isinstance(self.source, PagedTable) or self.source.holds_rows_whole
+        if not (self.keeps_order and isinstance(self.source, PagedTable)):
+            return False
+        old = self.source.paging
+        same_cut = old.hot_rows == new.hot_rows or new.hot_type == new.cold_type
+        return same_cut and old == replace(new, hot_rows=old.hot_rows)
+
+    def write_rows(self, run: Run, section: Section, position: int, rows: Array) -> None:
+        """`position` is a page's first, and only the section's last page may be left part full."""
+        if section.type == self.source.row_type:
+            return self.write_pages(run, section, position, pages.pack(rows, section, self.paging))
+        step = max(_ENCODED_AT_ONCE // (section.rows_per_page * self.paging.width), 1)
+        step *= section.rows_per_page
+
+        def encode(start: int) -> tuple[Array, Loss]:
+            try:
+                return pages.encode(
+                    rows[start : start + step], self.source.row_type, section, self.paging
+                )
+            except NotFiniteError as error:
+                row = self.index.row_at(position + start + error.row, self.paging.tail_start)
+                raise not_finite(f"{TABLE}, row {row:,}", self.source.paths[-1]) from None
+
+        threads = min(run.job.threads, max(run.job.spare_memory() // (64 * _ENCODED_AT_ONCE), 1))
+        encoded, losses = zip(*ordered_map(encode, range(0, len(rows), step), threads), strict=True)
+        self.write_pages(run, section, position, np.concatenate(encoded))
+        loss = sum(losses, Loss())
+        note_loss(run, TABLE, loss.signal, loss.noise)
+
+    def write_pages(self, run: Run, section: Section, position: int, data: Array) -> None:
         page = (position - section.start) // section.rows_per_page
         offset = self._pages_at[section.part] + page * self.paging.page_size
-        self.open(run)[section.part].write(pages, offset)
+        self.open(run)[section.part].write(data, offset)
 
     def seal(self, run: Run) -> None:
         """With the pages written: add index and headers, and read both files back for digests."""

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from ggufkit.container.model import stem_of
 from ggufkit.container.roles import TABLE
-from ggufkit.container.types import F32
+from ggufkit.container.types import F32, TensorType
 from ggufkit.container.values import text, u32
 from ggufkit.errors import UsageError
 from ggufkit.ngram import format
 from ggufkit.ngram.embedded import profile_keys
-from ggufkit.ngram.geometry import Geometry, binding_of, read_geometry
-from ggufkit.ngram.index import Index
+from ggufkit.ngram.geometry import binding_of, read_geometry
+from ggufkit.ngram.index import Index, source_order
 from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index
 from ggufkit.ngram.profile import Profile
-from ggufkit.ngram.table import PagedTable, Table, open_table
+from ggufkit.ngram.table import PagedTable, open_table, scale_of
+from ggufkit.quant.names import ENCODABLE, encodable
+from ggufkit.rewrite import table_source
+from ggufkit.rewrite.conversion import Rows
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.ordering import Ordering
 from ggufkit.rewrite.pager import pager_for
@@ -28,103 +31,212 @@ DEFAULT_HOT_GIB = 1.0
 log = logging.getLogger(__name__)
 
 
-def plan_table(draft: Draft) -> None:
-    options = draft.options
-    geometry = read_geometry(draft.model)
-    source = open_table(draft.model, geometry)
-    ordering = Ordering(draft, geometry)
-    if not options.cluster_ngrams and not isinstance(source, PagedTable):
-        if options.hot_gib is not None:
+class TableStep:
+    """Works out what the options mean for the table. `apply` then amends the draft."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._options = draft, draft.options
+        options, model = draft.options, draft.model
+        self.geometry = read_geometry(model)
+        self._own = self._source = open_table(model, self.geometry)
+        self._scale = scale_of(model)
+        if options.table_from:
+            self._source, self._scale = table_source.take_rows_from(
+                draft, options.table_from, self.geometry, self._own
+            )
+        self.ordering = Ordering(draft, self.geometry)
+        self._old = self._own.paging if isinstance(self._own, PagedTable) else None
+
+        dropping = (options.table_type or "").lower() == "drop"
+        self._drop = dropping or (
+            isinstance(self._source, PagedTable) and self._source.paging.dropped
+        )
+        self._cluster = options.cluster_ngrams or dropping
+        self._hot_type, self._cold_type = self._types(None if dropping else options.table_type)
+        clustered = self._cluster or bool(self._old and self._old.profiled_rows)
+        self.paged = clustered or not self._cold_type.fits(self._source.width)
+        if options.hot_type and not clustered:
+            raise UsageError("--hot-type needs to know which rows are hot. Add --cluster-ngrams")
+        if options.table_only and not (self._cluster or self._drop or options.hot_type):
+            self.paged = not self._cold_type.fits(self._source.width)
+        if options.table_only and self.paged:
+            raise UsageError(
+                "llama.cpp's --ple takes only a stock table: one that is not clustered, in a type "
+                f"that fits rows of {self._source.width}. Try --table-only --table-type int4"
+            )
+        if options.hot_gib is not None and not self.paged:
             raise UsageError("--hot-gib applies to a paged table. Add --cluster-ngrams")
-    elif options.cluster_ngrams or options.hot_gib is not None:
-        _page(draft, geometry, source, ordering)
-        return
-    if ordering.given:
-        _embed(draft, geometry, ordering.given)
 
+    def apply(self, hot_budget: int | None = None) -> None:
+        """`hot_budget` is the planner's, in bytes; --hot-gib overrides it."""
+        options = self._options
+        if options.hot_gib is not None:
+            hot_budget = int(options.hot_gib * GIB)
+        wanted = (options.table_type, options.hot_type, options.table_from, options.table_only)
+        if self.paged and (any(wanted) or self._cluster or hot_budget is not None):
+            self._page(hot_budget)
+        elif any(wanted):
+            self._stock()
+        if self.ordering.given and not self._cluster:
+            self._embed(self.ordering.given)
+        if options.table_only:
+            table_source.keep_table_only(self._draft, self._scale)
 
-def _embed(draft: Draft, geometry: Geometry, profile: Profile) -> None:
-    draft.metadata |= profile_keys(profile, geometry.rows_in_use, geometry.heads)
+    def _types(self, name: str | None) -> tuple[TensorType, TensorType]:
+        source, hot_name = self._source, self._options.hot_type
+        hot = cold = source.row_type
+        if isinstance(source, PagedTable):
+            hot, cold = source.paging.hot_type, source.paging.cold_type
+        if name:
+            hot = cold = cold if name.upper() == cold.name else encodable(name, source.width)
+        if hot_name:
+            hot = hot if hot_name.upper() == hot.name else encodable(hot_name, source.width)
+        return hot, cold
 
-
-def _page(draft: Draft, geometry: Geometry, source: Table, ordering: Ordering) -> None:
-    stub = _stub(draft.model.path, geometry, source)
-    hot_gib = DEFAULT_HOT_GIB if draft.options.hot_gib is None else draft.options.hot_gib
-    lay_out = functools.partial(
-        format.lay_out,
-        width=source.width,
-        page_size=format.PAGE_SIZE,
-        hot_type=source.row_type,
-        cold_type=source.row_type,
-        rows=source.rows,
-        hot_budget=int(hot_gib * GIB),
-    )
-    index = _order(draft, geometry, source, ordering, lay_out(profiled_rows=0))
-    paging = lay_out(profiled_rows=len(index.slots))
-    if 0 < hot_gib * GIB < paging.index_bytes:
-        log.warning(
-            "the index alone takes %s, which is over --hot-gib, and it has to be resident. "
-            "--max-profiled-rows or --min-count makes it smaller",
-            format_size(paging.index_bytes),
+    def _embed(self, profile: Profile) -> None:
+        self._draft.metadata |= profile_keys(
+            profile, self.geometry.rows_in_use, self.geometry.heads
         )
-    draft.reads = ordering.gain(source, index, paging)
-    output = TableOutput(source, index, paging, table_paths(draft.main))
-    draft.companions.append(pager_for(output, draft.job))
-    if isinstance(source, PagedTable) and index is not source.index:
-        draft.companions.append(_undo_file(draft.main, source))
 
-    binding = binding_of(draft.model, geometry)
-    own = {"version": u32(format.VERSION), "binding": text(binding.hash + binding.tokenizer)}
-    draft.remove_keys(format.PREFIX)
-    draft.metadata |= format.prefixed(own) | output.trunk_keys() | stub.keys
-    content = Computed(lambda run: stub.data(run.table_id))
-    draft.tensors[TABLE] = OutTensor(TABLE, stub.shape, F32, stub.nbytes, content)
+    def _changed(self, to: str) -> None:
+        source = self._source
+        was = source.paging.cold_type if isinstance(source, PagedTable) else source.row_type
+        self._draft.lossy[TABLE] = {"from": was.name, "to": to}
 
+    # ---- A standard output ----
 
-def _order(
-    draft: Draft, geometry: Geometry, source: Table, ordering: Ordering, unclustered: format.Paging
-) -> Index:
-    options = draft.options
-    if isinstance(source, PagedTable):
-        reorder = ordering.given or not source.paging.profiled_rows
-        if not (options.cluster_ngrams and reorder):
-            log.info("keeping the row order that %s has", draft.model.path)
-            if ordering.given:
-                _embed(draft, geometry, ordering.given)
-            return source.index
-    profile = ordering.given or ordering.fallback()
-    _embed(draft, geometry, profile)
-    return build_index(
-        geometry,
-        source.rows,
-        profile,
-        rows_per_page=unclustered.sections[1].rows_per_page,
-        resident_rows=unclustered.hot_rows,
-        limit=options.max_profiled_rows or MAX_PROFILED_ROWS,
-        job=draft.job,
-    )
+    def _stock(self) -> None:
+        source, kind, draft = self._source, self._cold_type, self._draft
+        if kind != source.row_type or source is not self._own:
+            self._changed(kind.name)
+        elif not self._old:
+            return
+        draft.remove_keys(format.PREFIX)
+        shape = (source.width, source.rows)
+        draft.tensors[TABLE] = OutTensor(TABLE, shape, kind, kind.nbytes(shape), Rows(source, kind))
+        if self._old:  # its index is in no recipe
+            draft.reversible = False
 
+    # ---- A paged output ----
 
-def _stub(model: Path, geometry: Geometry, source: Table) -> format.Stub:
-    refusal = f"{model} cannot be paged"
-    if geometry.heads < format.MIN_HEADS:
-        raise UsageError(
-            f"{refusal}: it has {geometry.heads} heads per order, and the bridge needs "
-            f"{format.MIN_HEADS} to recover a hash. Run it as it is"
+    def lay_out(self, profiled_rows: int, hot_budget: int) -> format.Paging:
+        return format.lay_out(
+            width=self._source.width,
+            page_size=self._page_size,
+            hot_type=self._hot_type,
+            cold_type=self._cold_type,
+            rows=self._source.rows,
+            profiled_rows=profiled_rows,
+            hot_budget=hot_budget,
+            drop=self._drop,
         )
-    stub = format.stub_for(geometry)
-    # Stock llama.cpp refuses the trunk only because the stub has too few rows.
-    if stub.shape[1] >= geometry.rows_in_use or stub.nbytes >= source.rows * source.row_bytes:
-        raise UsageError(
-            f"{refusal}: its table is no larger than the stub that would replace it "
-            f"({stub.shape[1]:,} rows, {format_size(stub.nbytes)}). Run it as it is"
+
+    @functools.cached_property
+    def _page_size(self) -> int:
+        return self._old.page_size if self._old else format.PAGE_SIZE
+
+    @functools.cached_property
+    def profile(self) -> Profile | None:
+        """What a new order is made from; None if the table keeps the order that it has."""
+        if not self._cluster or (self._old and self._old.profiled_rows and not self.ordering.given):
+            return None
+        if isinstance(self._source, PagedTable) and self._source.paging.dropped:
+            raise UsageError(
+                f"{self._draft.model.path} has dropped rows, so it cannot take a new order. "
+                "Start from the original, or add --table-from"
+            )
+        return self.ordering.given or self.ordering.fallback()
+
+    def _index(self, hot_budget: int) -> Index:
+        if not self.profile:
+            if not isinstance(self._own, PagedTable):
+                return source_order(self._source.rows)
+            log.info("keeping the row order that %s has", self._draft.model.path)
+            return self._own.index
+        self._embed(self.profile)
+        limit = self._options.max_profiled_rows or MAX_PROFILED_ROWS
+        unclustered = self.lay_out(0, hot_budget)
+        return build_index(
+            self.geometry,
+            self._source.rows,
+            self.profile,
+            rows_per_page=unclustered.sections[1].rows_per_page,
+            resident_rows=limit if self._drop else unclustered.hot_rows,
+            limit=limit,
+            job=self._draft.job,
         )
-    if (
-        source.row_bytes > format.PAGE_SIZE
-        or 4 * source.width < len(format.STUB_MAGIC) + format.ID_BYTES
-    ):
-        raise UsageError(f"{refusal}: rows of {source.width} values do not suit a page")
-    return stub
+
+    def _page(self, hot_budget: int | None) -> None:
+        draft, source, own = self._draft, self._source, self._own
+        stub = self._stub()
+        if hot_budget is None:
+            hot_budget = (
+                own.files.headers[0].file_size
+                if isinstance(own, PagedTable)
+                else int(DEFAULT_HOT_GIB * GIB)
+            )
+        index = self._index(hot_budget)
+        paging = self.lay_out(len(index.slots), hot_budget)
+        if 0 < hot_budget < paging.index_bytes:
+            log.warning(
+                "the index alone takes %s, which is over --hot-gib, and it has to be resident. "
+                "--max-profiled-rows or --min-count makes it smaller",
+                format_size(paging.index_bytes),
+            )
+        output = TableOutput(source, index, paging, table_paths(draft.main))
+        self._note_loss(output)
+        if paging.profiled_rows:
+            draft.reads = self.ordering.gain(own, index, paging)
+        draft.companions.append(pager_for(output, draft.job))
+        if isinstance(own, PagedTable) and index is not own.index and not draft.lossy:
+            draft.companions.append(_undo_file(draft.main, own))
+
+        binding = binding_of(draft.model, self.geometry)
+        keys = {"version": u32(format.VERSION), "binding": text(binding.hash + binding.tokenizer)}
+        draft.remove_keys(format.PREFIX)
+        draft.metadata |= format.prefixed(keys) | output.trunk_keys() | stub.keys
+        content = Computed(lambda run: stub.data(run.table_id))
+        draft.tensors[TABLE] = OutTensor(TABLE, stub.shape, F32, stub.nbytes, content)
+
+    def _note_loss(self, output: TableOutput) -> None:
+        paging = output.paging
+        types = [section.type for section in paging.sections if section.pages]
+        if paging.dropped and not (self._old and self._old.dropped):
+            log.warning(
+                "dropping %.0f%% of the table's rows is lossy: every n-gram that the profile lacks "
+                "will read zeros. Measure the damage on your own text with `ggufkit verify --text`",
+                100 - 100 * paging.profiled_rows / paging.rows,
+            )
+        elif output.exact and self._source is self._own:
+            return
+        if not output.exact and (
+            odd := [t for t in types if t not in (*ENCODABLE, self._source.row_type)]
+        ):
+            raise UsageError(f"ggufkit cannot encode {odd[0].name}. Name a type with --table-type")
+        self._changed("/".join(dict.fromkeys(t.name for t in types)) + " dropped" * paging.dropped)
+
+    def _stub(self) -> format.Stub:
+        geometry, source = self.geometry, self._source
+        refusal = f"{self._draft.model.path} cannot be paged"
+        if geometry.heads < format.MIN_HEADS:
+            raise UsageError(
+                f"{refusal}: it has {geometry.heads} heads per order, and the bridge needs "
+                f"{format.MIN_HEADS} to recover a hash. Run it as it is"
+            )
+        stub = format.stub_for(geometry)
+        # Stock llama.cpp refuses the trunk only because the stub has too few rows.
+        if stub.shape[1] >= geometry.rows_in_use or stub.nbytes >= source.rows * source.row_bytes:
+            raise UsageError(
+                f"{refusal}: its table is no larger than the stub that would replace it "
+                f"({stub.shape[1]:,} rows, {format_size(stub.nbytes)}). Run it as it is"
+            )
+        fits = all(
+            format.rows_per_page(t, source.width, self._page_size)
+            for t in (self._hot_type, self._cold_type)
+        )
+        if not fits or 4 * source.width < len(format.STUB_MAGIC) + format.ID_BYTES:
+            raise UsageError(f"{refusal}: rows of {source.width} values do not suit a page")
+        return stub
 
 
 def _undo_file(main: Path, source: PagedTable) -> GgufFile:

@@ -11,7 +11,8 @@ from blake3 import blake3
 from ggufkit.container import atomic
 from ggufkit.errors import ModelError, OutputError
 from ggufkit.job import Job, progress
-from ggufkit.rewrite.manifest import FileEntry, Manifest, manifest_path, read_manifest
+from ggufkit.rewrite.losses import measured_errors
+from ggufkit.rewrite.manifest import FileEntry, Manifest, manifest_path, read_manifest, role_of
 from ggufkit.rewrite.plan import Plan, Run
 from ggufkit.version import __version__
 
@@ -109,20 +110,16 @@ def _describe(plan: Plan, run: Run) -> Manifest:
             if path.name not in digests:
                 digests[path.name] = run.source(path).digest()
             advance(path.stat().st_size)
-    source = [FileEntry(p.name, p.stat().st_size, digests[p.name], _role(p)) for p in plan.source]
+    source = [FileEntry(p.name, p.stat().st_size, digests[p.name], role_of(p)) for p in plan.source]
     files = [
         FileEntry(
             run.final_path(f.path).name, f.size, run.digests[f.path.name], f.role, bool(f.folder)
         )
         for f in plan.files
     ]
-    record = {**(plan.record or {}), "errors": run.notes("errors")}
+    record = dict(plan.record or {})
+    record["errors"] = measured_errors(record.get("errors", {}), run)
     return Manifest(plan.command, plan.kind, plan.exact, files, source, **record)
-
-
-def _role(path: Path) -> str:
-    endings = {".hot.ngram": "hot", ".cold.ngram": "cold", ".manifest.json": "manifest"}
-    return next((role for end, role in endings.items() if path.name.endswith(end)), "shard")
 
 
 def _finish_files(

@@ -1,0 +1,78 @@
+"""How much error a type can explain, block by block.
+
+Blocks share a scale, so the error of a sound block is a small part of that block's own RMS, about
+2^-bits of it. A wrecked block's error is as large as the block. The limits lie between the two;
+importance matrices, which sacrifice unimportant columns, set how low they can go.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.container.types import TensorType
+from ggufkit.kernels import Array, kernel
+from ggufkit.quant import simd as v
+from ggufkit.quant.simd import LANES
+
+_FLOAT_LIMITS = {"F16": 1e-3, "BF16": 8e-3, "F8_E4M3": 0.13}
+_PER_LEVEL, _WRECKED = 14.0, 0.95
+_LEAST_HALF = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Bound:
+    block: int  # values judged together
+    relative: float  # RMS error over RMS value
+    absolute: float  # allowed on top: what an f16 scale cannot resolve
+
+
+def bound_of(kind: TensorType, also: Collection[TensorType] = ()) -> Bound:
+    """`also` are types whose error may be in the difference too."""
+
+    def relative(each: TensorType) -> float:
+        return _PER_LEVEL * 2**-each.bits if each.quantized else _FLOAT_LIMITS.get(each.name, 1e-7)
+
+    block = max(each.block for each in (kind, *also))
+    steps = 4096 if block >= 256 else 128 if block > 1 else 1  # the largest level, in scales
+    total = sum(map(relative, (kind, *also)))
+    return Bound(max(block, 32), min(total, _WRECKED), steps * _LEAST_HALF)
+
+
+@dataclass(frozen=True)
+class Difference:
+    signal: float = 0.0  # sums of squares
+    noise: float = 0.0
+    worst: float = 0.0  # the largest block error, as a share of its limit
+    at: int = 0  # the first value of that block
+
+    @property
+    def explained(self) -> bool:
+        return self.worst <= 1
+
+
+def difference(old: Array, new: Array, bound: Bound) -> Difference:
+    """Both are flat floats. NaN that was not there before is never explained."""
+    if short := -len(old) % bound.block:
+        old, new = (np.pad(each, (0, short)) for each in (old, new))
+    return Difference(*_scan(old, new, bound.block, bound.relative, bound.absolute))
+
+
+@kernel
+def _scan(
+    old: Array, new: Array, block: int, relative: float, absolute: float
+) -> tuple[float, float, float, int]:
+    signal = noise = worst = 0.0
+    at, floor = 0, block * absolute**2
+    for start in range(0, len(old), block):
+        xx, ee = v.floats(0.0), v.floats(0.0)
+        for i in range(start, start + block, LANES):
+            x = v.load(old, i)
+            error = x - v.load(new, i)
+            xx, ee = xx + x * x, ee + error * error
+        energy, missed = v.total(xx), v.total(ee)
+        signal, noise = signal + energy, noise + missed
+        limit = relative**2 * energy + floor
+        if not missed <= worst * limit and np.isfinite(energy):
+            worst, at = missed / limit if np.isfinite(missed) else np.inf, start
+    return signal, noise, np.sqrt(worst), at

@@ -1,0 +1,51 @@
+"""Which tensors an output may hold other values for, going by what its keys say was done.
+
+ggufkit lists them in a key. Another quantizer shows only in `general.file_type` and `quantize.*`,
+and may have changed any tensor's type. With neither sign the output is exact, so that a shard from
+another quant cannot pass for a deliberate change.
+"""
+
+import re
+from dataclasses import dataclass
+
+from ggufkit.container.fused import unfused
+from ggufkit.container.model import Model
+from ggufkit.container.roles import TABLE, is_table_only
+from ggufkit.container.types import TYPES, TensorType
+from ggufkit.ngram.paged import is_paged, open_table_files
+from ggufkit.rewrite.losses import REQUANTIZED_KEY, requantized
+
+
+@dataclass(frozen=True)
+class Changes:
+    bits: dict[str, float]  # per weight, of each tensor that may differ; by its unfused name
+    via: dict[str, set[TensorType]]  # the types that it had in steps between the two models
+
+    @property
+    def exact(self) -> bool:
+        return not self.bits
+
+
+def changes_between(original: Model, output: Model) -> Changes:
+    # A table-only file starts its own list.
+    earlier = 0 if is_table_only(output) else len(original.keys.texts(REQUANTIZED_KEY, []))
+    listed = requantized(output, skip=earlier)
+    keys = {*original.metadata, *output.metadata}
+    signs = (key for key in keys if key == "general.file_type" or key.startswith("quantize."))
+    foreign = not (listed or is_table_only(output)) and any(
+        original.metadata.get(k) != output.metadata.get(k) for k in signs
+    )
+    before, bits = unfused(original), {}
+    for name, tensor in unfused(output).items():
+        if not (old := before.get(name)) or not (tensor.type.known and old.type.known):
+            continue
+        if name in listed or (foreign and tensor.type != old.type):
+            paged = name == TABLE and is_paged(output)
+            bits[name] = (open_table_files(output).paging.cold_type if paged else tensor.type).bits
+    via = {
+        name: {TYPES[word] for word in re.findall(r"\w+", " ".join(steps[:-1])) if word in TYPES}
+        for name, steps in listed.items()
+    }
+    for name in bits.keys() & via.keys():
+        bits[name] = min([bits[name], *(kind.bits for kind in via[name])])
+    return Changes(bits, via)

@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ggufkit.cli import gates, options
+
+
+@click.command("validate")
+@click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]...")
+@options.target
+@click.option("--write-manifest", is_flag=True, help="Seal a release that another tool made.")
+@options.force
+@gates.gate
+@options.job
+def command(models: tuple[Path, ...], **arguments: Any) -> object:
+    """Check that a release is sound, with no original at hand.
+
+    \b
+    Example:
+      ggufkit validate model-repack.gguf --target llama.cpp
+    """
+    from ggufkit.check.validate import validate
+    from ggufkit.rewrite.locate import distinct_models
+
+    return validate(distinct_models(models), **arguments)

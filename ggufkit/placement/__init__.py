@@ -1,0 +1,1 @@
+"""Layouts, engine targets and the budget planner: pure functions, with no I/O."""

@@ -1,0 +1,36 @@
+"""An engine target: what one runtime or importer can load."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ggufkit.container.fused import parts_of
+from ggufkit.container.model import Model
+from ggufkit.container.types import TensorType
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    description: str = ""
+    types: tuple[str, ...] = ()  # if any are listed, only these
+    rejected_types: tuple[str, ...] = ()
+    rejected_architectures: tuple[str, ...] = ()
+    fused: bool = True  # whether it loads two matrices stored as one
+    paged: bool = False
+
+    def accepts(self, kind: TensorType) -> bool:
+        listed = kind.name in self.types if self.types else kind.known
+        return listed and kind.name not in self.rejected_types
+
+
+def obstacles(target: Target, model: Model, paged: bool) -> Iterator[tuple[str, str]]:
+    """Each thing that the engine cannot load, as a kind and words."""
+    if model.architecture in target.rejected_architectures:
+        yield "architecture", f"{target.name} lacks the architecture {model.architecture}"
+    if paged and not target.paged:
+        yield "layout", f"{target.name} cannot load a paged table"
+    for tensor in model.tensors.values():
+        if not target.accepts(tensor.type):
+            yield "type", f"{tensor.name} is {tensor.type.name}, which {target.name} cannot load"
+        if not target.fused and len(parts_of(model, tensor)) > 1:
+            yield "layout", f"{tensor.name} is two matrices in one, which {target.name} cannot load"

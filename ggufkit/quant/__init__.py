@@ -1,0 +1,1 @@
+"""Encoding and decoding tensor types: one module for each block format."""

@@ -1,0 +1,86 @@
+"""Encoding with the error measured, by decoding what was written."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.container.types import TensorType
+from ggufkit.kernels import Array, kernel
+from ggufkit.quant import codec
+from ggufkit.quant import simd as v
+from ggufkit.quant.codec import EVEN, Floats, Importance
+from ggufkit.quant.simd import LANES
+
+SLICE = 1 << 17  # values to convert at a time, so that they stay in the processor's cache
+_SUMMED_AS_F32 = 1024
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums of squares: of the values, and of what encoding changed."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(self.signal + other.signal, self.noise + other.noise)
+
+
+class NotFiniteError(Exception):
+    """NaN or Inf in one row of a matrix. Callers add their own offset, and name the tensor."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+def require_finite(rows: Floats, first_row: int = 0) -> None:
+    if not (finite := np.isfinite(rows).all(axis=1)).all():
+        raise NotFiniteError(first_row + int(finite.argmin()))
+
+
+def encode_measured(
+    kind: TensorType, values: Floats, out: Array, importance: Importance = EVEN
+) -> Loss | None:
+    """Encode into `out`. None if any value is NaN or Inf."""
+    values = values.reshape(-1)
+    decoded = codec.decode(kind, codec.encode(kind, values, importance, out))
+    signal, noise = _squares(values, decoded)
+    if np.isfinite(signal + noise):
+        return Loss(signal, noise)
+    if not np.isfinite(values).all():
+        return None
+    wide = values.astype(np.float64)  # finite, but too large to square in 32 bits
+    return Loss(float(wide @ wide), float(np.square(wide - decoded).sum()))
+
+
+def convert_rows(
+    source: TensorType, rows: Array, target: TensorType, importance: Importance = EVEN
+) -> tuple[Array, Loss]:
+    """[row, byte] of one type to [row, byte] of another."""
+    width = rows.shape[1] // source.size * source.block
+    out, loss = np.empty((len(rows), target.nbytes([width])), np.uint8), Loss()
+    step = max(SLICE // width // LANES, 1) * LANES
+    for start in range(0, len(rows), step):
+        values = codec.decode(source, rows[start : start + step])
+        measured = encode_measured(target, values, out[start : start + step].ravel(), importance)
+        if measured is None:
+            require_finite(values.reshape(-1, width), start)
+        loss += measured or Loss()
+    return out, loss
+
+
+@kernel
+def _squares(values: Array, decoded: Array) -> tuple[float, float]:
+    signal = noise = 0.0
+    whole = len(values) // LANES * LANES
+    for start in range(0, whole, _SUMMED_AS_F32):
+        xx, ee = v.floats(0.0), v.floats(0.0)
+        for i in range(start, min(start + _SUMMED_AS_F32, whole), LANES):
+            x = v.load(values, i)
+            error = x - v.load(decoded, i)
+            xx, ee = xx + x * x, ee + error * error
+        signal, noise = signal + v.total(xx), noise + v.total(ee)
+    for i in range(whole, len(values)):
+        signal += values[i] ** 2
+        noise += (values[i] - decoded[i]) ** 2
+    return signal, noise

@@ -1,0 +1,81 @@
+"""Tensors in another type, as content for the writer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.container.files import Buffer
+from ggufkit.container.header import Tensor
+from ggufkit.container.roles import TABLE, place_in
+from ggufkit.container.types import TensorType
+from ggufkit.job import ordered_map
+from ggufkit.kernels import Array
+from ggufkit.ngram.table import PagedTable, StockTable, Table
+from ggufkit.quant.codec import EVEN, Importance
+from ggufkit.quant.convert import Loss, NotFiniteError, convert_rows
+from ggufkit.rewrite.losses import not_finite, note_loss
+from ggufkit.rewrite.plan import Run
+from ggufkit.rewrite.streams import OutTensor
+from ggufkit.units import MIB
+
+_CHUNK_VALUES = 1 << 21
+_MEMORY_PER_THREAD = 24 * MIB
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The rows of a tensor or of a paged table, in row order, as `type`."""
+
+    source: Table
+    type: TensorType
+    importance: Array | None = None  # [expert, column]
+
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        source = self.source
+        held = source.paging.index_bytes if isinstance(source, PagedTable) else 0
+        memory = run.job.spare_memory(held, "the table's index")
+        start, step = (
+            skip // self.type.nbytes([source.width]),
+            max(_CHUNK_VALUES // source.width, 1),
+        )
+        chunks = source.scan(run.source, start, step, memory // 2)
+        if self.type == source.row_type:
+            yield from chunks
+            return
+        numbered = zip(range(start, source.rows, step), chunks, strict=True)
+        threads = max(min(run.job.threads, memory // 2 // _MEMORY_PER_THREAD), 1)
+        name = source.tensor.name if isinstance(source, StockTable) else TABLE
+        for converted, loss in ordered_map(self._convert, numbered, threads):
+            note_loss(run, name, loss.signal, loss.noise)
+            yield converted
+
+    def _convert(self, work: tuple[int, Array]) -> tuple[Array, Loss]:
+        """Each expert has an importance of its own, so a chunk is cut where experts end."""
+        (first, rows), source = work, self.source
+        per_expert = source.rows // (1 if self.importance is None else len(self.importance))
+        parts, total = [], Loss()
+        for part in np.split(rows, range(-first % per_expert or per_expert, len(rows), per_expert)):
+            weights = (
+                EVEN
+                if self.importance is None
+                else Importance.of(self.importance[first // per_expert])
+            )
+            try:
+                converted, loss = convert_rows(source.row_type, part, self.type, weights)
+            except NotFiniteError as error:
+                row = first + error.row
+                place = (
+                    place_in(source.tensor, row)
+                    if isinstance(source, StockTable)
+                    else f"table row {row:,}"
+                )
+                raise not_finite(place, source.paths[-1]) from None
+            parts.append(converted)
+            first, total = first + len(part), total + loss
+        return (np.concatenate(parts) if len(parts) > 1 else parts[0]), total
+
+
+def converted(tensor: Tensor, kind: TensorType, importance: Array | None = None) -> OutTensor:
+    content = Rows(StockTable(tensor), kind, importance)
+    return OutTensor(tensor.name, tensor.shape, kind, kind.nbytes(tensor.shape), content)

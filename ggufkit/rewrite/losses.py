@@ -1,0 +1,73 @@
+"""The error that a run measured: noted by tensor as it goes, and summed up for the manifest."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ggufkit.container.model import Model
+from ggufkit.container.roles import group_of
+from ggufkit.container.types import TYPES
+from ggufkit.errors import ModelError
+from ggufkit.rewrite.plan import Run
+
+REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
+_WRECKED = 0.5  # of the values' RMS; no type is that coarse unless values lie outside its range
+log = logging.getLogger(__name__)
+
+
+def requantized(model: Model, skip: int = 0) -> dict[str, list[str]]:
+    """By unfused name, the types that ggufkit gave each tensor in turn, after `skip` entries."""
+    steps: dict[str, list[str]] = {}
+    for entry in model.keys.texts(REQUANTIZED_KEY, [])[skip:]:
+        name, _, type_name = entry.rpartition("=")
+        steps.setdefault(name, []).append(type_name)
+    return steps
+
+
+def note_loss(run: Run, tensor: str, signal: float, noise: float) -> None:
+    sums = run.notes("losses").setdefault(tensor, [0.0, 0.0])
+    sums[:] = sums[0] + signal, sums[1] + noise
+
+
+def not_finite(place: str, path: object) -> ModelError:
+    return ModelError(
+        "tensor.not-finite",
+        f"{place} holds NaN or Inf, in {path}. The file is damaged: download or convert it again",
+    )
+
+
+def measured_errors(planned: Mapping[str, Any], run: Run) -> dict[str, Any]:
+    """The plan's `groups` and `tensors`, each with its `error`: RMS change over RMS value."""
+    if not planned:
+        return {}
+    losses = run.notes("losses")
+
+    def error_of(names: list[str]) -> float | None:
+        if not (sums := [losses[name] for name in names if name in losses]):
+            return None
+        signal, noise = map(sum, zip(*sums, strict=True))
+        return float(f"{math.sqrt(noise / signal):.4g}") if signal else 0.0
+
+    tensors = {
+        name: {**facts, "error": error_of([name])} for name, facts in planned["tensors"].items()
+    }
+    groups = {
+        group: {**sizes, "error": error_of([name for name in tensors if group_of(name) == group])}
+        for group, sizes in planned["groups"].items()
+    }
+    again = [n for n, t in tensors.items() if t["from"] in TYPES and TYPES[t["from"]].bits <= 9]
+    if extra := error_of(again):
+        log.warning(
+            "quantizing data that was quantized already added an RMS error of %.1f%% to what it "
+            "had. An F16 or BF16 source gives a better result",
+            100 * extra,
+        )
+    for name, facts in tensors.items():
+        if (facts["error"] or 0) > _WRECKED:
+            log.warning(
+                "%s lost %.0f%% of its values' RMS, as they lie outside the range of %s. "
+                "Keep it with --tensor-type",
+                *(name, 100 * facts["error"], facts["to"]),
+            )
+    return {"groups": groups, "tensors": tensors}

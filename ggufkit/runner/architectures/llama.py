@@ -1,0 +1,29 @@
+"""llama, qwen2, qwen3, qwen3moe and granitemoe: attention, then a feed-forward block.
+
+They differ in which tensors they have, in how rotation pairs dimensions, and in Granite's scales.
+"""
+
+from ggufkit.quant.codec import Floats
+from ggufkit.runner.attention import attend
+from ggufkit.runner.feed_forward import feed_forward
+from ggufkit.runner.layer import Layer
+
+
+def _granite_scale(layer: Layer, key: str) -> float:
+    granite = layer.step.weights.model.architecture == "granitemoe"
+    return (layer.keys.number(key, 0.0) if granite else 0.0) or 1.0
+
+
+def begin(layer: Layer, embeddings: Floats) -> Floats:
+    return embeddings * _granite_scale(layer, "embedding_scale")
+
+
+def block(layer: Layer, x: Floats) -> Floats:
+    neighbours = layer.step.weights.model.architecture in ("llama", "granitemoe")
+    scale = _granite_scale(layer, "residual_scale")
+    x = x + scale * attend(layer, layer.norm("attn_norm", x), neighbours=neighbours)
+    return x + scale * feed_forward(layer, layer.norm("ffn_norm", x))
+
+
+def end(layer: Layer, x: Floats) -> Floats:
+    return layer.norm("output_norm", x) / _granite_scale(layer, "logit_scale")

@@ -1,0 +1,109 @@
+"""What a block of a model is given: its weights and keys, and what it remembers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ggufkit.container.keys import Keys
+from ggufkit.kernels import Array
+from ggufkit.quant.codec import Floats
+from ggufkit.runner.weights import Weights
+
+
+@dataclass(frozen=True)
+class Step:
+    """Some sequences of one length, on their way through the model."""
+
+    weights: Weights
+    tokens: Array  # [sequence, token]
+    start: int = 0  # the position of the first token
+    memory: dict[str, Array] | None = None  # kept between steps; None if there is no next step
+    on_routing: Callable[[int, Array], None] = field(default=lambda layer, experts: None)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Activations are [sequence, token, ...]. `number` is None before and after the blocks."""
+
+    step: Step
+    number: int | None = None
+
+    @property
+    def keys(self) -> Keys:
+        return self.step.weights.model.parameters
+
+    @property
+    def epsilon(self) -> float:
+        return self.keys.number("attention.layer_norm_rms_epsilon")
+
+    def own(self, key: str, default: int | None = None) -> int:
+        """An integer key that may differ from layer to layer."""
+        return self.keys.per_layer(key, (self.number or 0) + 1, default)[-1]
+
+    def has(self, name: str) -> bool:
+        return self._named(f"{name}.weight") in self.step.weights.tensors
+
+    def linear(self, name: str, x: Floats, expert: int | None = None) -> Floats:
+        return self.step.weights.linear(self._named(name), x, expert)
+
+    def values(self, name: str) -> Floats:
+        return self.step.weights.vector(self._named(name))
+
+    def norm(self, name: str, x: Floats) -> Floats:
+        """RMS norm over the last axis. The weight may also cover the axis before it."""
+        weight = self.values(f"{name}.weight").reshape(-1, x.shape[-1])
+        return rms_norm(x, self.epsilon) * (weight if len(weight) > 1 else weight[0])
+
+    def recall(self, name: str, initial: Array) -> Array:
+        return (self.step.memory or {}).get(self._named(name), initial)
+
+    def remember(self, name: str, value: Array) -> None:
+        if self.step.memory is not None:
+            self.step.memory[self._named(name)] = value
+
+    def with_past(self, name: str, new: Array, keep: int | None = None, blank: float = 0) -> Array:
+        """`new`, after all earlier tokens' values; or after the last `keep`, blank at the start."""
+        initial = np.full((len(new), keep or 0, *new.shape[2:]), blank, new.dtype)
+        past = self.recall(name, initial)
+        whole = np.concatenate([past, new], axis=1) if past.size else new
+        self.remember(name, whole if keep is None else whole[:, whole.shape[1] - keep :])
+        return whole
+
+    def _named(self, name: str) -> str:
+        return name if self.number is None else f"blk.{self.number}.{name}"
+
+
+def rms_norm(x: Floats, epsilon: float) -> Floats:
+    squares = np.einsum("...i,...i->...", x, x)[..., None]
+    return x / np.sqrt(squares / x.shape[-1] + epsilon)  # type: ignore[no-any-return]
+
+
+def sigmoid(x: Floats) -> Floats:
+    return 1 / (1 + np.exp(-x))  # type: ignore[no-any-return]
+
+
+def silu(x: Floats) -> Floats:
+    return x / (1 + np.exp(-x))  # type: ignore[no-any-return]
+
+
+def softmax(x: Floats) -> Floats:
+    """Over the last axis, in place."""
+    x -= x.max(axis=-1, keepdims=True)
+    np.exp(x, out=x)
+    x /= x.sum(axis=-1, keepdims=True)
+    return x
+
+
+def split_heads(x: Floats, size: int) -> Floats:
+    return x.reshape(*x.shape[:2], -1, size)
+
+
+def causal_convolution(layer: Layer, name: str, x: Floats, dilation: int = 1) -> Floats:
+    """Each channel by itself, over this token and earlier ones."""
+    kernel = layer.values(f"{name}.weight").reshape(x.shape[-1], -1)
+    padded = layer.with_past(name, x, keep=(kernel.shape[1] - 1) * dilation)
+    y = np.zeros_like(x)
+    for tap, column in enumerate(np.ascontiguousarray(kernel.T)):
+        y += padded[:, tap * dilation :][:, : x.shape[1]] * column
+    return y

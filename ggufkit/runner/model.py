@@ -1,0 +1,110 @@
+"""Running a model: layer by layer over the whole batch, so that each weight is decoded once."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from ggufkit.container.model import Model
+from ggufkit.errors import ModelError, UnsupportedError
+from ggufkit.job import Job
+from ggufkit.kernels import Array
+from ggufkit.quant.codec import Floats
+from ggufkit.runner.architectures import llama, qwen3next, qwen4exp
+from ggufkit.runner.layer import Layer, Step
+from ggufkit.runner.weights import Weights
+
+_LIVE_ACTIVATIONS = 12  # arrays as wide as the widest, that a block holds at its peak
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+
+
+class Architecture(Protocol):
+    def begin(self, layer: Layer, embeddings: Floats) -> Floats: ...
+    def block(self, layer: Layer, x: Floats, /) -> Floats: ...
+    def end(self, layer: Layer, x: Floats, /) -> Floats: ...
+
+
+ARCHITECTURES: dict[str, Architecture] = {
+    **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3moe", "granitemoe"), llama),
+    **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), qwen3next),
+    "qwen4exp": qwen4exp,
+}
+
+
+class Runner:
+    """`table_from` is a table-only file that replaces the model's table, as `--ple` does."""
+
+    def __init__(self, model: Model, cache_size: int = 0, table_from: Model | None = None) -> None:
+        if model.architecture not in ARCHITECTURES:
+            raise UnsupportedError(
+                f"the reference runner lacks the architecture {model.architecture}; "
+                f"it has {', '.join(ARCHITECTURES)}"
+            )
+        if any(key.startswith("prism.hadamard.") for key in model.metadata):
+            raise UnsupportedError("the reference runner lacks Hadamard-rotated weights")
+        self.model, self._architecture = model, ARCHITECTURES[model.architecture]
+        self.weights = Weights(model, cache_size, table_from)
+        keys = model.parameters
+        self._blocks = keys.integer("block_count")
+        self.layers = self._blocks - keys.integer("nextn_predict_layers", 0)  # MTP blocks aside
+        self._head = "output" if "output.weight" in model.tensors else "token_embd"
+
+    def hidden(
+        self,
+        tokens: Array,
+        *,
+        start: int = 0,
+        memory: dict[str, Array] | None = None,
+        on_layer: Callable[[int, Floats], object] = lambda number, x: None,
+        on_routing: Callable[[int, Array], None] = lambda number, experts: None,
+    ) -> Floats:
+        """[sequence, token] ids to what the output matrix multiplies. To continue sequences, pass
+        the same `memory` again, and the position to `start` at."""
+        step = Step(self.weights, np.asarray(tokens, np.int32), start, memory, on_routing)
+        with self.checked():
+            x = self._architecture.begin(
+                Layer(step), self.weights.embed("token_embd.weight", step.tokens)
+            )
+            for number in range(self.layers):
+                x = self._architecture.block(Layer(step, number), x)
+                on_layer(number, x)
+            return self._architecture.end(Layer(step), x)
+
+    def logits(self, hidden: Floats) -> Floats:
+        with self.checked():
+            return self.weights.linear(self._head, hidden)
+
+    def unused(self) -> list[str]:
+        """After a run, the tensors that played no part, MTP blocks aside."""
+
+        def skipped(name: str) -> bool:
+            block = _BLOCK.match(name)
+            mtp = block and self.layers <= int(block[1]) < self._blocks
+            # Scales of activations serve only hardware that quantizes them too.
+            return bool(mtp) or name.startswith(f"{self._head}.") or name.endswith(".input_scale")
+
+        return [n for n in self.weights.tensors if n not in self.weights.used and not skipped(n)]
+
+    def require_all_used(self) -> None:
+        if unused := self.unused():
+            raise UnsupportedError(f"the reference runner does not know what {unused[0]} is for")
+
+    def tokens_at_once(self, job: Job, held: int = 0) -> int:
+        """How many tokens a batch may have within the memory limit."""
+        matrices = (t for name, t in self.weights.tensors.items() if _BLOCK.match(name))
+        widest = max((max(tensor.shape[:2], default=1) for tensor in matrices), default=1)
+        return max(job.spare_memory(held) // 2 // (4 * widest * _LIVE_ACTIVATIONS), 1)
+
+    @contextlib.contextmanager
+    def checked(self) -> Iterator[None]:
+        try:
+            with np.errstate(all="ignore"):  # NaN in a damaged model should reach the logits
+                yield
+        except (ValueError, IndexError, ZeroDivisionError) as error:
+            raise ModelError(
+                "model.shapes",
+                f"the tensors of {self.model.path} do not fit its keys or each other ({error}). "
+                "Convert or download it again",
+            ) from error

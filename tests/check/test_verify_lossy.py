@@ -1,0 +1,146 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ggufkit
+from ggufkit.check import data
+from ggufkit.container.model import open_model
+from ggufkit.runner.model import Runner
+from tests.helpers import (
+    HELD_OUT,
+    cluster,
+    flip,
+    parts_of,
+    patch,
+    quantized,
+    refusal,
+    run,
+    run_json,
+    table_files,
+    write_gguf,
+)  # fmt: skip
+
+UP = "blk.1.ffn_up_exps.weight"
+
+
+def behaviour(*words, code=0):
+    return run_json("verify", *words, code=code)["models"][0]["checks"][2]
+
+
+def failure(*options):
+    Path("out.manifest.json").unlink(missing_ok=True)
+    return run("verify", "model.gguf", "out.gguf", *options, code=1).stdout
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q6_K", "Q4_K", "IQ4_NL", "IQ3_S", "IQ3_XXS"])
+@pytest.mark.parametrize("wreck", ["zeros", "noise"])
+def test_one_wrecked_block_is_found_and_a_sound_model_passes(model, kind, wreck):
+    tensor = quantized(model, kind).tensors[UP]
+    run("verify", model, "out.gguf", "--skip", "behaviour")
+    size = tensor.type.size
+    damage = bytes(size) if wreck == "zeros" else np.random.default_rng(0).bytes(size - 8)
+    patch(
+        "out.gguf",
+        tensor.offset + (3 * 32 + 9) * tensor.row_bytes + (size - len(damage)) // 2,
+        damage,
+    )
+    assert f"[data.error] {UP}, expert 3, row 9, in out.gguf," in failure("--skip", "behaviour")
+
+
+def test_the_manifest_catches_damage_that_is_within_a_types_error(model):
+    flip("out.gguf", quantized(model, "Q8_0").tensors[UP].offset + 5, 1)
+    assert "[manifest.digest] out.gguf" in run("verify", model, "out.gguf", code=1).stdout
+
+
+@pytest.mark.parametrize("small", [False, True], ids=["one sweep", "many"])
+def test_a_wrecked_block_in_a_packed_page_is_found(model, small, monkeypatch):
+    if small:
+        real = data.compare_lossily
+        monkeypatch.setattr(
+            data, "compare_lossily", lambda a, b, memory, *rest: real(a, b, 1, *rest)
+        )
+    cold = table_files(
+        cluster(model, "out.gguf", "--table-type", "iq3", "--hot-type", "Q8_0")
+    ).paths[1]
+    run("verify", model, "out.gguf", "--skip", "behaviour")
+    patch(cold, 4096 * 8 + 110 * 5, bytes(110))
+    assert f"in page 7 of {cold}, has a block" in failure("--skip", "behaviour")
+
+
+def test_a_router_that_no_longer_matches_its_experts_fails_both_levels(model):
+    metadata, tensors = parts_of(quantized(model, "Q8_0").path)
+    for part in ("gate", "up", "down"):
+        kind, shape, stored = tensors[f"blk.1.ffn_{part}_exps.weight"]
+        tensors[f"blk.1.ffn_{part}_exps.weight"] = (
+            kind,
+            shape,
+            np.roll(bytearray(stored), len(stored) // 8),
+        )
+    write_gguf("out.gguf", metadata, tensors)
+    report = failure("--max-kld", 0.002)
+    assert f"[data.error] {UP}, expert" in report and "[behaviour.kld]" in report
+
+
+@pytest.mark.parametrize("manifest", [True, False])
+def test_a_shard_from_another_quant_is_named(model, manifest):
+    run("split", model, "--max-size", "11M", "-o", "a.gguf")
+    shard = Path("a-00002-of-00003.gguf")
+    run("repack", shard, "--table-type", "Q8_0", "-o", "b.gguf")
+    other = Path("b-00002-of-00003.gguf")
+    other.replace(shard)
+    if not manifest:
+        Path("a.manifest.json").unlink()
+    report = run("verify", model, shard, code=1).stdout
+    assert f"[data.type] per_layer_token_embd.weight in {shard} is Q8_0" in report
+
+
+def test_behaviour_is_measured_and_held_to_the_limit(model):
+    run("repack", model, "--tensor-type", r"blk\.[12]=iq3", "-o", "out.gguf")
+    found = behaviour(model, "out.gguf", "--text", HELD_OUT)["measures"]
+    assert 0 < found["mean_kld"] < found["p99_kld"] and found["mean_kld"] < found["max_kld"]
+    assert 0.7 < found["top1_agreement"] < 1 and 0.95 < found["perplexity_ratio"] < 1.1
+    assert (found["first_diverging_layer"], found["layer_errors"][0], found["tokens"]) == (
+        1,
+        0,
+        4 * 255,
+    )
+    assert "[behaviour.kld]" in failure("--max-kld", found["mean_kld"] / 2, "--text", HELD_OUT)
+
+
+def test_an_exact_output_must_agree_exactly(model):
+    assert "identical logits" in behaviour(model, cluster(model))["summary"]
+    flip("out.gguf", open_model(Path("out.gguf")).tensors["blk.2.attn_q_norm.weight"].offset, 0x40)
+    assert "an exact output computes other values, from layer 2" in failure("--skip", "data")
+
+
+def test_the_original_is_run_once_for_all_outputs(model, monkeypatch):
+    outputs = [quantized(model, kind, output=f"{kind}.gguf").path for kind in ("Q8_0", "Q4_0")]
+    run("repack", model, "--table-only", "--table-type", "int4", "-o", "table.gguf")
+    runs, real = [], Runner.hidden
+    monkeypatch.setattr(
+        Runner, "hidden", lambda self, *a, **k: runs.append(self) or real(self, *a, **k)
+    )
+    report = ggufkit.verify(model, [*outputs, "table.gguf"])
+    assert report.passed and len(runs) == len(set(runs)) == 4
+    assert all(verdict.checks[2].measures["mean_kld"] > 0 for verdict in report.verdicts)
+
+
+def test_without_a_runner_only_a_lossy_output_fails(synthetic):
+    source = synthetic["deepseek"]
+    assert behaviour(source, cluster(source, "exact.gguf"))["status"] == "skipped"
+    run("repack", source, "--table-type", "iq3", "-o", "out.gguf")
+    assert (
+        "not checked: the reference runner lacks"
+        in behaviour(source, "out.gguf", code=1)["summary"]
+    )
+    run("verify", source, "out.gguf", "--skip", "behaviour")
+
+
+def test_bad_usage_is_not_a_defect(model):
+    Path("short.txt").write_text("Hi")
+    assert "does not exist" in refusal("verify", model, "absent.gguf")
+    assert "longer --text" in refusal("verify", model, cluster(model), "--text", "short.txt")
+    assert "but not all" in refusal(
+        "verify", model, "out.gguf", *("--skip=structure", "--skip=data", "--skip=behaviour")
+    )

@@ -1,0 +1,96 @@
+import gguf
+import numpy as np
+import pytest
+
+from ggufkit.container.types import TYPES
+from ggufkit.quant import codec
+from ggufkit.quant.codec import Importance
+from ggufkit.quant.convert import NotFiniteError, convert_rows
+from ggufkit.quant.names import ENCODABLE
+
+RANDOM = np.random.default_rng(0)
+GAUSSIAN = RANDOM.standard_normal(256 * 64, np.float32)
+UNEVEN = Importance.of(RANDOM.lognormal(0, 1.5, 256))
+# Relative RMS error on Gaussian values. ggml's own encoders do no better; see tests/interop.
+ERRORS = {"IQ3_XXS": 0.215, "IQ3_S": 0.137, "IQ4_XS": 0.077, "IQ4_NL": 0.076, "Q4_0": 0.086,
+          "Q4_K": 0.072, "Q5_0": 0.043, "Q6_K": 0.018, "Q8_0": 0.0055, "F16": 3e-4, "BF16": 2e-3,
+          "F32": 0}  # fmt: skip
+each_type = pytest.mark.parametrize("kind", ENCODABLE, ids=lambda kind: kind.name)
+
+
+def awkward_values():
+    """Rows of 256: zero, zero in part, constant, lopsided, with an outlier, tiny and huge."""
+    rows = GAUSSIAN[: 256 * 14].reshape(-1, 256).copy()
+    rows[0], rows[1, :32], rows[2, 64:], rows[3], rows[4] = 0, 0, 0, 0.5, -0.5
+    rows[5], rows[6], rows[7, 9] = np.abs(rows[5]) + 3, -np.abs(rows[6]), 300
+    rows[8:] *= np.array([1e-4, 1e-9, 1e-42, 1e3, 1e12, 8e37], np.float32)[:, None]
+    return rows
+
+
+def round_trip(kind, values, importance=codec.EVEN):
+    blocks = codec.encode(kind, values, importance)
+    decoded = codec.decode(kind, blocks)
+    assert np.array_equal(decoded, gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id)))
+    return decoded.reshape(values.shape)
+
+
+def error(values, decoded, weights=1):
+    values = values.astype(np.float64)
+    return np.sqrt((weights * (values - decoded) ** 2).sum() / (weights * values**2).sum())
+
+
+@each_type
+def test_error_is_no_more_than_ggmls(kind):
+    assert error(GAUSSIAN, round_trip(kind, GAUSSIAN)) <= ERRORS[kind.name]
+
+
+@each_type
+@pytest.mark.parametrize("importance", [codec.EVEN, UNEVEN], ids=["even", "uneven"])
+def test_zeros_and_extreme_scales_are_handled(kind, importance):
+    rows = awkward_values()
+    decoded = round_trip(kind, rows, importance)
+    assert np.isfinite(decoded).all() and not decoded[0].any()
+    for row in (*range(1, 9), 11):
+        assert (
+            error(rows[row], decoded[row], importance.weights[:256])
+            <= 2.5 * ERRORS[kind.name] + 0.02
+        ), row
+    for row in (9, 10):
+        assert np.abs(decoded[row]).max() < 1e-6
+    for row in (12, 13):  # they saturate, with the right sign
+        assert np.sign(decoded[row]) @ np.sign(rows[row]) > 128
+
+
+@each_type
+@pytest.mark.parametrize("blocks", [0, 1, 3, 17, 33])
+def test_any_length_gives_the_same_blocks(kind, blocks):
+    weights = Importance.of(np.arange(1, 769))
+    whole = codec.encode(kind, GAUSSIAN, weights)
+    part = codec.encode(kind, GAUSSIAN[: blocks * kind.block], weights)
+    assert np.array_equal(part, whole[: blocks * kind.size])
+    assert np.array_equal(
+        codec.decode(kind, part), codec.decode(kind, whole)[: blocks * kind.block]
+    )
+
+
+@pytest.mark.parametrize("kind", ENCODABLE[:8], ids=lambda kind: kind.name)
+def test_importance_lowers_the_weighted_error(kind):
+    rows, weights = GAUSSIAN.reshape(-1, 256), UNEVEN.weights[:256]
+    assert error(rows, round_trip(kind, rows, UNEVEN), weights) < 0.95 * error(
+        rows, round_trip(kind, rows), weights
+    )
+
+
+@each_type
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_nan_and_inf_name_their_row(kind, bad):
+    rows = np.tile(GAUSSIAN, 12).reshape(-1, 256)
+    rows[700, 5] = bad
+    with pytest.raises(NotFiniteError) as caught:
+        convert_rows(TYPES["F32"], rows.view(np.uint8), kind)
+    assert caught.value.row == 700
+
+
+def test_bf16_rounds_as_the_gguf_package_does():
+    ours = codec.encode(TYPES["BF16"], GAUSSIAN)
+    assert ours.tobytes() == gguf.quantize(GAUSSIAN, gguf.GGMLQuantizationType.BF16).tobytes()

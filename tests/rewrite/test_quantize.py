@@ -1,0 +1,165 @@
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggufkit.container.model import open_model
+from ggufkit.container.roles import TABLE
+from ggufkit.container.values import text
+from ggufkit.quant import codec
+from ggufkit.rewrite.manifest import read_manifest
+from tests.helpers import (
+    floats,
+    imatrix_for,
+    parts_of,
+    patch,
+    quantized,
+    refusal,
+    run,
+    tensor_bytes,
+    types_of,
+    write_gguf,
+)  # fmt: skip
+
+UP, DOWN = "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"
+
+
+def values(tensor):
+    return codec.decode(tensor.type, np.frombuffer(tensor_bytes(tensor), np.uint8))
+
+
+def test_matrices_change_and_float_tensors_and_the_table_do_not(model):
+    result = run("quantize", model, "iq3", "-o", "out.gguf")
+    old, new = types_of(model), types_of("out.gguf")
+    assert (new[UP], new[DOWN], new["token_embd.weight"]) == ("IQ3_S", "IQ4_NL", "Q6_K")
+    kept = [
+        n for n in old if n == TABLE or any(w in n for w in ("norm", "conv", "gate_inp", "indexer"))
+    ]
+    assert len(kept) > 20 and all(old[name] == new[name] for name in kept)
+    assert "fall back to IQ4_NL: IQ3_S needs rows in multiples of 256, not 32" in result.stderr
+    assert quantized(model, "int4", "--pure").tensors["token_embd.weight"].type.name == "IQ4_XS"
+
+
+def test_the_error_that_is_reported_and_kept_is_the_real_one(model):
+    shown = run("quantize", model, "Q4_0", "-o", "out.gguf").stdout
+    errors = read_manifest(Path("out.manifest.json")).errors
+    old, new = (values(open_model(Path(path)).tensors[UP]) for path in (model, "out.gguf"))
+    assert errors["tensors"][UP] == {
+        "from": "F16", "to": "Q4_0",
+        "error": pytest.approx(np.linalg.norm(new - old) / np.linalg.norm(old), 1e-3),
+    }  # fmt: skip
+    experts = errors["groups"]["experts"]
+    assert experts["after"] == experts["before"] * 18 / 64 and f"{experts['error']:.2%}" in shown
+    assert "lossy step" in refusal("restore", "out.gguf", "-o", "back")
+
+
+def test_a_selection_changes_and_the_rest_is_copied(model):
+    run(
+        "repack",
+        model,
+        "--tensor-type",
+        r"blk\.1\.ffn_up_exps=q8_0",
+        "--tensor-type",
+        "up_exps=Q5_0",
+        "-o",
+        "out.gguf",
+    )
+    (_, old), (_, new) = parts_of(model), parts_of("out.gguf")
+    changed = {name: new[name][0] for name in old if old[name] != new[name]}
+    assert changed == {UP.replace("1", "0"): "Q5_0", UP: "Q8_0", UP.replace("1", "2"): "Q5_0"}
+
+
+def test_requantizing_warns_with_the_extra_error_and_the_same_type_is_copied(model):
+    first = quantized(model, "Q4_0", output="first.gguf")
+    assert "added an RMS error of 1" in run("quantize", "first.gguf", "iq3").stderr
+    assert types_of("first-quantize.gguf")[DOWN] == "Q4_0"  # IQ4_NL would be no smaller
+    assert tensor_bytes(quantized("first.gguf", "Q4_0").tensors[UP]) == tensor_bytes(
+        first.tensors[UP]
+    )
+
+
+def test_the_bytes_do_not_depend_on_threads(model):
+    imatrix = imatrix_for(model, sums=np.random.default_rng(0).random)
+    one = quantized(model, "iq3", "--threads", 1, "--imatrix", imatrix, output="a.gguf")
+    many = quantized(model, "iq3", "--threads", 5, "--max-memory", "400M", "--imatrix", imatrix)
+    assert one.path.read_bytes() == many.path.read_bytes()
+
+
+def as_legacy(path):
+    entries = {
+        n.removesuffix(".in_sum2"): t[2] for n, t in parts_of(path)[1].items() if n.endswith("sum2")
+    }
+    records = (
+        struct.pack(f"<I{len(n)}sII", len(n), n.encode(), 1, len(d) // 4) + d
+        for n, d in entries.items()
+    )
+    Path("imatrix.dat").write_bytes(struct.pack("<I", len(entries)) + b"".join(records))
+    return Path("imatrix.dat")
+
+
+def test_each_expert_follows_its_own_importance_in_either_form(model):
+    def one_column_each(shape):
+        return 1 + 1e3 * (np.arange(shape[1]) % 32 == np.arange(shape[0])[:, None])
+
+    imatrix = imatrix_for(model, sums=one_column_each)
+    new = quantized(model, "IQ4_NL", "--imatrix", imatrix).tensors[UP]
+    errors = (
+        np.square(values(new) - values(open_model(model).tensors[UP]))
+        .reshape(8, -1, 32)
+        .sum(axis=1)
+    )
+    assert errors.argmin(axis=1).tolist() == list(range(8))
+    legacy = quantized(model, "IQ4_NL", "--imatrix", as_legacy(imatrix), output="legacy.gguf")
+    assert tensor_bytes(legacy.tensors[UP]) == tensor_bytes(new)
+
+
+def test_an_imatrix_with_zeros_is_reported_before_the_work(model):
+    imatrix = imatrix_for(
+        model, sums=lambda shape: np.ones(shape) * (np.arange(shape[0]) != 3)[:, None]
+    )
+    assert (
+        "1 experts of blk.0.ffn_down_exps.weight"
+        in run("quantize", model, "iq3", "--imatrix", imatrix, "--dry-run").stderr
+    )
+    assert "only zeros" in refusal(
+        "quantize", model, "iq3", "--imatrix", imatrix_for(model, sums=np.zeros)
+    )
+
+
+def test_an_imatrix_from_another_model_or_no_imatrix_is_refused(model, synthetic):
+    assert "another model" in refusal(
+        "quantize", model, "iq3", "--imatrix", imatrix_for(synthetic["qwen"])
+    )
+    assert "another kind of GGUF" in refusal("quantize", model, "iq3", "--imatrix", model)
+    legacy = as_legacy(imatrix_for(model))
+    legacy.write_bytes(legacy.read_bytes()[:-9])
+    assert "cut off" in refusal("quantize", model, "iq3", "--imatrix", legacy)
+
+
+def test_a_nan_scale_in_one_expert_stops_the_run_and_names_it(model):
+    tensor = quantized(model, "Q8_0", output="bad.gguf").tensors[UP]
+    patch("bad.gguf", tensor.offset + (5 * 32 + 7) * tensor.row_bytes + 34, b"\x00\x7e")
+    assert f"{UP}, expert 5, row 7 holds NaN" in refusal("quantize", "bad.gguf", "iq3")
+
+
+def test_values_beyond_a_types_range_are_reported():
+    write_gguf(
+        "m.gguf", {"general.architecture": text("x")}, {"a.weight": floats(np.full((2, 32), 1e8))}
+    )
+    assert "outside the range of Q4_0" in run("quantize", "m.gguf", "Q4_0").stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("--type", "Q4_K_M"), "Use iq3, int4"),
+        (("--tensor-type", "nothing=iq3"), "matches no tensor"),
+        (("--tensor-type", "per_layer=iq3"), "--table-type"),
+        (("--tensor-type", "(=iq3"), "no regular expression"),
+        (("--tensor-type", "iq3"), "REGEX=TYPE"),
+        ((), "nothing to change"),
+    ],
+)
+def test_a_wrong_selection_is_refused(model, options, words):
+    assert words in refusal("repack", model, *options)
