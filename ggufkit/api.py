@@ -14,8 +14,12 @@ from ggufkit.errors import (
     UsageError,
 )
 from ggufkit.job import Job
+from ggufkit.measure.advice import Advice, advise
 from ggufkit.measure.bench import Bench, bench
+from ggufkit.measure.residency import HotSet, hot_set, residency
+from ggufkit.measure.storage import measure_layout
 from ggufkit.measure.summary import inspect
+from ggufkit.rewrite.expert_use import export
 from ggufkit.rewrite.locate import find_model
 from ggufkit.rewrite.manifest import Manifest
 from ggufkit.rewrite.options import Options
@@ -28,11 +32,13 @@ from ggufkit.rewrite.writer import rehearse, write
 from ggufkit.runner.generate import generate
 
 __all__ = [
+    "Advice",
     "Bench",
     "BridgeError",
     "Check",
     "Finding",
     "GgufkitError",
+    "HotSet",
     "InputError",
     "Job",
     "Manifest",
@@ -44,17 +50,22 @@ __all__ = [
     "Report",
     "UsageError",
     "Verdict",
+    "advise",
     "bench",
     "bridge_environment",
     "build_bridge",
+    "export",
     "find_model",
     "generate",
+    "hot_set",
     "inspect",
     "make_profile",
+    "measure_layout",
     "plan_repack",
     "plan_restore",
     "plan_synth",
     "rehearse",
+    "residency",
     "validate",
     "verify",
     "write",

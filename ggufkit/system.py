@@ -1,12 +1,13 @@
 """Every call that differs between Linux, macOS and Windows."""
 
 import contextlib
+import functools
 import mmap
 import os
 import sys
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if sys.platform == "win32":
     import msvcrt
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 O_BINARY = getattr(os, "O_BINARY", 0)
 _FICLONE = 0x40049409
+_MLOCK_ONFAULT = 1
 _seek_lock = threading.Lock()
 
 
@@ -114,14 +116,42 @@ def io_counters() -> tuple[int, int]:
     return usage.ru_inblock * 512, usage.ru_minflt + usage.ru_majflt
 
 
+@functools.cache
+def _libc() -> Any:
+    import ctypes
+
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc
+
+
+def lock_limit() -> int | None:
+    """Raise the memlock limit as far as allowed, and return it; None if there is none."""
+    if sys.platform == "win32":
+        return 0
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+    return None if hard == resource.RLIM_INFINITY else hard
+
+
+def may_lock_beyond(limit: int) -> bool:
+    """Whether this process is exempt from the memlock limit. Nothing is read or allocated."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    with mmap.mmap(-1, limit + mmap.PAGESIZE) as area:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(area)))
+        return bool(_libc().mlock2(address, ctypes.c_size_t(len(area)), _MLOCK_ONFAULT) == 0)
+
+
 class Mapping:
     """A read-only mapping of part of a file, for the calls that `mmap.mmap` lacks. POSIX only."""
 
     def __init__(self, fd: int, offset: int, size: int) -> None:
         import ctypes
 
-        self._ctypes, self._libc = ctypes, ctypes.CDLL(None, use_errno=True)
-        self._libc.mmap.restype = ctypes.c_ssize_t
+        self._ctypes, self._libc = ctypes, _libc()
         self._start = offset // mmap.PAGESIZE * mmap.PAGESIZE
         self._size = offset + size - self._start
         self._address = self._call(
@@ -130,6 +160,11 @@ class Mapping:
 
     def close(self) -> None:
         self._call("munmap", self._address, self._size)
+
+    def lock(self) -> None:
+        """Until it is closed, the pages stay in the page cache, for every process."""
+        self._call("madvise", self._address, self._size, mmap.MADV_RANDOM)  # no read-ahead
+        self._call("mlock", self._address, self._size)
 
     def resident_pages(self) -> int:
         flags = self._ctypes.create_string_buffer(-(-self._size // mmap.PAGESIZE))

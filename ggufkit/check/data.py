@@ -89,7 +89,10 @@ class DataComparison:
         self.table_rows = new.rows
         if TABLE in self._lossy:
             yield from self._judge(
-                TABLE, compare_lossily(*sides, memory // 2, self._via.get(TABLE, set()), threads, self._advance)
+                TABLE,
+                compare_lossily(
+                    *sides, memory // 2, self._via.get(TABLE, set()), threads, self._advance
+                ),
             )
             if new.dropped:
                 yield Finding("data.dropped", f"only {new.profiled:,} table rows are kept", "note")
@@ -118,7 +121,10 @@ class DataComparison:
             yield Finding("data.error", f"{place} has a block with {excess}")
 
     def _differences(self, old: Tensor, new: Tensor) -> Iterator[tuple[Difference, str]]:
-        step, bound = max(_VALUES_AT_ONCE // new.width, 1), bound_of(new.type, self._via.get(new.name, ()))
+        step, bound = (
+            max(_VALUES_AT_ONCE // new.width, 1),
+            bound_of(new.type, self._via.get(new.name, ())),
+        )
 
         def read(first: int) -> tuple[int, list[Array]]:
             count = min(step, new.rows - first)

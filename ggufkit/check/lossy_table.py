@@ -20,7 +20,12 @@ _BOOKKEEPING = 32  # bytes for each row held
 
 
 def compare_lossily(
-    original: Side, output: Side, memory: int, via: set[TensorType], threads: int, advance: Callable[[int], object]
+    original: Side,
+    output: Side,
+    memory: int,
+    via: set[TensorType],
+    threads: int,
+    advance: Callable[[int], object],
 ) -> Iterator[tuple[Difference, str]]:
     """For each batch of pages, its difference and the place of its worst block."""
     (old, _), (new, opener) = original, output

@@ -14,10 +14,13 @@ from ggufkit.container.model import SPLIT_KINDS, Model
 from ggufkit.container.roles import TABLE, needs_float
 from ggufkit.container.values import Kind
 from ggufkit.errors import UnsupportedError
+from ggufkit.experts.embedded import embedded_usage
+from ggufkit.ngram.curve import stored_curve
 from ggufkit.ngram.embedded import embedded_profile
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import is_paged
 from ggufkit.ngram.table import open_table, scale_of
+from ggufkit.rewrite.fitting import embedded_machine
 from ggufkit.rewrite.losses import requantized
 from ggufkit.runner.model import Runner
 from ggufkit.units import format_size
@@ -59,6 +62,9 @@ def check_keys(model: Model) -> Iterator[Finding]:
             found = value.item_kind.name.lower() + ("[]" if value.kind is Kind.ARRAY else "")
             if found != wanted:
                 yield Finding("key.type", f"{model.path}: {key} is {found}, and must be {wanted}")
+    embedded_usage(model)
+    embedded_machine(model)
+    stored_curve(model)
     if profile := embedded_profile(model):
         for _ in profile.entries():
             pass
@@ -99,9 +105,10 @@ def check_tensors(model: Model) -> Iterator[Finding]:
             yield Finding("tensor.needs-float", f"{name} is {tensor.type.name}, and must be float")
         if name != TABLE and name in listed and listed[name][-1] != tensor.type.name:
             message = (
-                f"{name} in {tensor.path} is {tensor.type.name}, but was written as {listed[name][-1]}"
+                f"{name} in {tensor.path} is {tensor.type.name}, but was written as "
+                f"{listed[name][-1]}. Is the shard from another quant?"
             )
-            yield Finding("shard.foreign", f"{message}. Is the shard from another quant?")
+            yield Finding("shard.foreign", message)
         if (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) >= blocks:
             yield Finding("tensor.unused", f"{name} lies beyond the model's {blocks} blocks")
 

@@ -6,6 +6,7 @@ import click
 
 from ggufkit.cli import options
 from ggufkit.cli.output import say, say_json, say_table
+from ggufkit.job import Job
 from ggufkit.units import format_size
 
 if TYPE_CHECKING:
@@ -25,23 +26,39 @@ _LABELS = (
 
 @click.command("bench")
 @options.model
-@click.option("--text", type=options.PATH, required=True, help="Text to replay.")
+@click.option("--text", type=options.PATH, help="Text to replay.")
 @click.option("--against", type=options.PATH, metavar="ORIGINAL", help="A model to compare with.")
 @click.option("--tokens", type=click.IntRange(1), default=4096, metavar="N", show_default=True)
 @click.option(
     "--batch", type=click.IntRange(1), default=512, metavar="N", show_default=True,
     help="Tokens in a prefill step.",
 )  # fmt: skip
+@click.option(
+    "--write-layout", type=options.PATH, metavar="FILE",
+    help="Time the model's drive, and save a layout for `plan` and `split`.",
+)  # fmt: skip
+@options.force
 @options.field
 @options.tokenizer
 @options.as_json
-def command(model: Path | None, against: Path | None, as_json: bool, **arguments: Any) -> None:
+def command(
+    model: Path | None,
+    against: Path | None,
+    write_layout: Path | None,
+    force: bool,
+    as_json: bool,
+    **arguments: Any,
+) -> None:
     """Measure table reads on your own storage, from a cold cache.
 
     \b
     Example:
       ggufkit bench model-repack.gguf --text held-out.txt --against model.gguf
     """
+    if bool(write_layout) == bool(arguments["text"]):
+        raise click.UsageError("Give either --text to replay, or --write-layout.")
+    if write_layout:
+        return _write_layout(model, write_layout, force, as_json)
     from ggufkit.measure.bench import bench
 
     results = [bench(each, **arguments) for each in ([against, model] if against else [model])]
@@ -61,6 +78,18 @@ def command(model: Path | None, against: Path | None, as_json: bool, **arguments
             (Path(r.model).name, *_cells(each)) for r, each in zip(results, replays, strict=True)
         ]
         say_table(zip(("", *_LABELS), *columns, strict=True), "<" + ">" * len(columns))
+
+
+def _write_layout(model: Path | None, path: Path, force: bool, as_json: bool) -> None:
+    from ggufkit.measure.storage import measure_layout
+
+    layout = measure_layout(model, path, Job(force=force))
+    if as_json:
+        return say_json({"version": 1, "layout": vars(layout)})
+    say(
+        f"{layout.latency_ms:g} ms a read, {layout.queue_depth} at a time, and "
+        f"{layout.bandwidth_mb_s:,.0f} MB/s. Wrote {path}, for --layout."
+    )
 
 
 def _cells(replay: "Replay") -> tuple[str, ...]:

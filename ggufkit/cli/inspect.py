@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ggufkit.cli import options
+from ggufkit.cli import fit, options
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.units import format_size
 
@@ -34,6 +34,10 @@ def command(model: Path | None, keys: bool, tensors: bool, as_json: bool) -> Non
     _section("Bytes", [_group_row(*group) for group in facts["groups"].items()], "<>><")
     _section("Table", _table_rows(facts["table"]) if facts["table"] else [], "<<")
     _section("Embedded profiles", _profile_rows(facts), "<<")
+    if facts["expert_profile"] and facts["expert_profile"]["hit_rates"]:
+        fit.say_hit_rates(facts["expert_profile"]["hit_rates"])
+    if facts["plan"]:
+        fit.say_placement(facts["plan"])
     _section("History", list(map(_step_row, facts["history"])), "<<<")
     rows = [(key["name"], key["type"], key["value"]) for key in facts.get("keys", ())]
     _section("Keys", rows, "<<<")
@@ -74,6 +78,14 @@ def _profile_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows = []
     if ngrams := facts["ngram_profile"]:
         rows.append(("n-grams", f"the hottest {ngrams['ngrams']:,} in {ngrams['tokens']:,} tokens"))
+    if experts := facts["expert_profile"]:
+        shares, served = (
+            " / ".join(f"{each[key]:.0%}" for each in experts["skew"])
+            for key in ("share", "served")
+        )
+        rows.append(
+            ("experts", f"in {experts['tokens']:,} tokens, the hottest {shares} served {served}")
+        )
     return rows
 
 

@@ -17,6 +17,7 @@ from ggufkit.version import __version__
 
 COMMANDS = (
     "inspect",
+    "plan",
     "profile",
     "repack",
     "quantize",
@@ -28,6 +29,8 @@ COMMANDS = (
     "generate",
     "exec",
     "bench",
+    "pin",
+    "export",
     "synth",
 )
 _REMEDIES = {

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,18 @@ from ggufkit.units import parse_size
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 PATH = click.Path(path_type=Path, readable=False)
-GIB_AMOUNT = click.FloatRange(0, 1 << 20)
+
+
+class Amount(click.FloatRange):
+    """NaN passes every comparison with a range's ends."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+GIB_AMOUNT = Amount(0, 1 << 20)
 
 
 def size(text: str) -> int:
@@ -93,13 +105,14 @@ link = click.option(
 )  # fmt: skip
 writing = together(dry_run, force, link, job)
 
+imatrix = click.option("--imatrix", type=PATH, metavar="FILE", help="From llama-imatrix.")
 types = together(
     click.option(
         "--tensor-type", multiple=True, metavar="REGEX=TYPE",
         help="A type for tensors whose names match. Repeatable; the first match counts.",
     ),
     click.option("--pure", is_flag=True, help="Give embeddings and the output no extra bits."),
-    click.option("--imatrix", type=PATH, metavar="FILE", help="From llama-imatrix."),
+    imatrix,
 )  # fmt: skip
 table_type = click.option(
     "--table-type", metavar="TYPE",
@@ -108,11 +121,30 @@ table_type = click.option(
 target = click.option(
     "--target", metavar="ENGINE", help="llama.cpp, llama.cpp-b9222, or a TOML file of your own."
 )
+machine = together(
+    click.option("--ram-gib", type=GIB_AMOUNT, metavar="N", help="Installed RAM."),
+    click.option("--vram-gib", type=GIB_AMOUNT, metavar="N", help="The GPU's memory."),
+    click.option(
+        "--reserve-gib", type=GIB_AMOUNT, metavar="N",
+        help="RAM left to the system.  [default: 2, and a sixteenth of RAM]",
+    ),
+    click.option(
+        "--ctx", type=click.IntRange(1, 1 << 30), metavar="N",
+        help="Tokens of context.  [default: 8192]",
+    ),
+)  # fmt: skip
+layout = click.option(
+    "--layout", metavar="NAME", help="Storage: nvme, sata, hdd, nfs, or a TOML file of your own."
+)
+profile = click.option(
+    "--profile", type=PATH, metavar="FILE", help="Counts from `ggufkit profile`."
+)
+expert_counts = together(profile, imatrix)
 transformations = together(
     click.option(
         "--cluster-ngrams", is_flag=True, help="Page the table, with its rows ordered by use."
     ),
-    click.option("--profile", type=PATH, metavar="FILE", help="Counts from `ggufkit profile`."),
+    profile,
     corpus,
     click.option("--text", type=PATH, help="Held-out text to report the gain on."),
     click.option(
@@ -123,6 +155,7 @@ transformations = together(
         "--max-profiled-rows", type=click.IntRange(1), metavar="N",
         help="Each costs 4 bytes of index.  [default: 134217728]",
     ),
+    layout,
     table_type,
     click.option("--hot-type", metavar="TYPE", help="Another type for the hot pages."),
     click.option(

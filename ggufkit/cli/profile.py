@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ggufkit.cli import options
+from ggufkit.cli import fit, options
 from ggufkit.cli.output import say
 from ggufkit.units import format_size
 
@@ -12,6 +12,16 @@ from ggufkit.units import format_size
 @options.model
 @click.option("-o", "--output", type=options.PATH, metavar="PROFILE", required=True)
 @options.corpus
+@click.option("--experts", is_flag=True, help="Run the model over a sample of the corpus.")
+@click.option(
+    "--expert-tokens", type=click.IntRange(8), default=8192, metavar="N", show_default=True,
+    help="The most that --experts runs.",
+)  # fmt: skip
+@options.imatrix
+@click.option(
+    "--trace", type=options.PATH, multiple=True, metavar="FILE",
+    help="A routing trace: llama.cpp's MCT1, Strata's dump, or CSV. Repeatable.",
+)  # fmt: skip
 @click.option(
     "--merge", type=options.PATH, multiple=True, metavar="FILE",
     help="A profile, or a recording from `exec --record`, to add in. Repeatable.",
@@ -20,16 +30,21 @@ from ggufkit.units import format_size
 @options.force
 @options.job
 def command(model: Path | None, output: Path, **arguments: Any) -> None:
-    """Count which n-grams a text uses.
+    """Count which n-grams and experts get used.
 
     \b
     Example:
-      ggufkit profile model.gguf --corpus calibration.txt -o mine.profile
+      ggufkit profile model.gguf --corpus calibration.txt --experts -o mine.profile
     """
     from ggufkit.rewrite.profiles import make_profile
 
     profile = make_profile(model, output, **arguments)
-    say(f"Counted {profile.ngrams:,} n-grams in {profile.tokens:,} tokens.")
+    if profile.ngrams:
+        say(f"Counted {profile.ngrams:,} n-grams in {profile.tokens:,} tokens.")
+    if usage := profile.experts:
+        say(f"Counted {usage.counts.sum():,} picks of experts.")
+        if usage.hit_rates:
+            fit.say_hit_rates(vars(usage.hit_rates))
     if arguments["dry_run"]:
         say(f"Would write {output}")
     else:

@@ -10,7 +10,7 @@ from ggufkit.cli import gates, options
 @click.argument("models", nargs=-1, type=options.PATH, metavar="ORIGINAL OUTPUT...")
 @click.option("--text", type=options.PATH, help="Text to run.  [default: a short built-in one]")
 @click.option(
-    "--max-kld", type=click.FloatRange(0), metavar="X",
+    "--max-kld", type=options.Amount(0), metavar="X",
     help="The mean KL divergence that a lossy output may have.  [default: by its bits per weight]",
 )  # fmt: skip
 @click.option(

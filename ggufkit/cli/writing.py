@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ggufkit.cli.fit import say_placement
 from ggufkit.cli.output import say, say_table
 from ggufkit.container.roles import TABLE
 from ggufkit.job import Job
@@ -39,10 +40,12 @@ def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
     say(f"{'Would write' if dry_run else 'Writing'} {_KINDS[plan.kind]}.{change}")
     if plan.kind == "paged" and (reason := obstacle()):
         log.warning("this host could not run it: %s", reason)
-    notes = {file: "linked" if file.linked else "" for file in plan.files}
+    notes = {f: ", ".join(filter(None, (f.holds, "linked" * f.linked))) for f in plan.files}
     say_table([(file.home, format_size(file.size), note) for file, note in notes.items()], "<><")
     if plan.record and plan.record.get("reads"):
         _say_reads(plan.record["reads"])
+    if plan.placement:
+        say_placement(plan.placement)
     if not dry_run:
         _say_result(plan, writer.write(plan, job))
 
@@ -77,6 +80,8 @@ def _say_result(plan: "Plan", manifest: "Manifest") -> None:
     if plan.kind == "standard":
         usual = ["llama-server", "-m", str(plan.main)]
     say(f"Run it:    {shlex.join(plan.launch or usual)}")
+    if plan.placement and plan.placement["pinned"]:
+        say(f"Pin it:    ggufkit pin {main}")
 
 
 def _group_row(name: str, group: dict[str, Any]) -> tuple[str, ...]:

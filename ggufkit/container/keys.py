@@ -39,6 +39,9 @@ class Keys:
         kinds = {*INTEGER_KINDS, Kind.BOOL}
         return list(self._get(key, default, kinds, "an array of integers", array=True))
 
+    def numbers(self, key: str, default: list[float] | None = None) -> list[float]:
+        return list(self._get(key, default, (Kind.F32, Kind.F64), "an array of floats", array=True))
+
     def texts(self, key: str, default: list[str] | None = None) -> list[str]:
         return list(self._get(key, default, (Kind.STRING,), "an array of strings", array=True))
 

@@ -7,6 +7,8 @@ from ggufkit.container.model import Model
 
 TABLE = "per_layer_token_embd.weight"
 TABLE_SCALE = "per_layer_token_embd.scale"
+PLAN_KEY = "ggufkit.plan"
+EXPERTS_PREFIX = "ggufkit.experts"  # of the keys that hold counts and the fill order
 # Norms, routers, convolution kernels, indexers, and others that are not multiplied as matrices.
 _FLOAT_ONLY = re.compile(
     r"norm|conv|indexer|gate_inp|router|tid2eid|engram_gate|hc_\w+_fn|altup|laurel|_clip|_res_query"

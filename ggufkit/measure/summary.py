@@ -2,17 +2,20 @@
 
 import logging
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, group_of
-from ggufkit.errors import ModelError
+from ggufkit.container.roles import EXPERTS_PREFIX, PLAN_KEY, TABLE, group_of
+from ggufkit.errors import InputError, ModelError
 from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.rewrite.locate import ModelPath, find_model
 from ggufkit.rewrite.manifest import manifest_of
 
+T = TypeVar("T")
+_SKEW_SHARES = (0.1, 0.25, 0.5)
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +41,9 @@ def inspect(
         "ngram_profile": {name: profile.integer(name) for name in ("tokens", "ngrams")}
         if "data" in profile
         else None,
-        "history": _history(model),
+        "expert_profile": _readable(_expert_profile, model),
+        "plan": _readable(_plan, model),
+        "history": _readable(_history, model) or [],
     }
     if keys:
         summary["keys"] = [
@@ -101,10 +106,41 @@ def _table(model: Model) -> dict[str, Any]:
     return table
 
 
-def _history(model: Model) -> list[dict[str, Any]]:
+def _readable(part: Callable[[Model], T], model: Model) -> T | None:
+    """A damaged extra must not keep a user from looking at the rest."""
     try:
-        manifest = manifest_of(model)
-    except ModelError as error:
+        return part(model)
+    except (ModelError, InputError) as error:
         log.warning("%s", error)
-        return []
+        return None
+
+
+def _expert_profile(model: Model) -> dict[str, Any] | None:
+    if f"{EXPERTS_PREFIX}.counts" not in model.metadata:
+        return None
+    from ggufkit.experts.embedded import embedded_usage
+    from ggufkit.experts.order import share_served
+    from ggufkit.experts.shape import require_experts
+
+    if not (usage := embedded_usage(model)):
+        return None
+    experts = require_experts(model)
+    return {
+        "tokens": usage.tokens(experts),
+        "skew": [{"share": s, "served": share_served(experts, usage, s)} for s in _SKEW_SHARES],
+        "hit_rates": usage.to_json()["hit_rates"],
+    }
+
+
+def _plan(model: Model) -> dict[str, Any] | None:
+    if PLAN_KEY not in model.metadata:
+        return None
+    from ggufkit.rewrite.fitting import embedded_placement
+
+    placement = embedded_placement(model)
+    return placement.to_json() if placement else None
+
+
+def _history(model: Model) -> list[dict[str, Any]]:
+    manifest = manifest_of(model)
     return manifest.steps if manifest else []

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggufkit.container.keys import Keys
 from ggufkit.container.types import TYPES, TensorType, type_by_id
@@ -97,6 +97,11 @@ class Paging:
     def index_bytes(self) -> int:
         return index_bytes(self.rows, self.profiled_rows)
 
+    def hot_size(self, rows: int) -> int:
+        """The bytes of a hot file that holds `rows`: a page of header, the index, and pages."""
+        index = sum(round_up(slab.nbytes, self.page_size) for slab in self.slabs("hot")[:-1])
+        return index + (1 + ceil_div(rows, self.sections[0].rows_per_page)) * self.page_size
+
     def slabs(self, part: str) -> list[Slab]:
         pages = self.sections[PARTS.index(part)].pages
         strides = ceil_div(self.rows, RANK_STRIDE)
@@ -142,20 +147,11 @@ def lay_out(
     step = math.lcm(hot_per_page, cold_per_page)
     tail_start = profiled_rows if drop else round_up(profiled_rows, step)
     stored_rows = tail_start + (0 if drop else rows - profiled_rows)
-    overhead = index_bytes(rows, profiled_rows) + (1 + len(INDEX_TENSORS)) * page_size
-    room = max(hot_budget - overhead, 0) // page_size * hot_per_page
-    hot_rows = stored_rows if room >= stored_rows else room // step * step
-    return Paging(
-        width,
-        page_size,
-        hot_type,
-        cold_type,
-        rows,
-        profiled_rows,
-        tail_start,
-        stored_rows,
-        hot_rows,
+    paging = Paging(
+        width, page_size, hot_type, cold_type, rows, profiled_rows, tail_start, stored_rows, 0
     )
+    room = max(hot_budget - paging.hot_size(0), 0) // page_size * hot_per_page
+    return replace(paging, hot_rows=stored_rows if room >= stored_rows else room // step * step)
 
 
 def require_version(keys: Keys) -> None:

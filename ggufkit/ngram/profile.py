@@ -1,6 +1,6 @@
-"""A profile: how many windows of text used each n-gram. This module holds its file format.
+"""A profile: how many windows of text used each n-gram, and how many tokens each expert.
 
-One zstd frame, which holds:
+Its file is one zstd frame. The expert counts are in the JSON.
 
     "GKPROFIL" | u32 version | u32 n | n bytes of JSON
     blocks:  u32 n | u8 band[n] | u64 hash[n] | u32 windows[n] | u64 step[n]
@@ -10,6 +10,7 @@ One zstd frame, which holds:
 `suffix` and `prefix` are tags of the two shorter n-grams inside it, or 0 if there are none.
 """
 
+import functools
 import io
 import json
 import struct
@@ -23,6 +24,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from ggufkit.errors import InputError
+from ggufkit.experts.usage import Usage
 from ggufkit.ngram.geometry import Binding, Geometry
 from ggufkit.ngram.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.ngram.recording import Recording
@@ -48,11 +50,12 @@ class Profile:
     """`entries()` streams the n-grams, hottest first, so a profile may be larger than memory."""
 
     origin: str  # where it came from, in words
-    binding: Binding | None  # None for a model that has no table
+    binding: Binding | None  # of the n-grams; None if it counts only experts
     bands: int
     tokens: int
     ngrams: int
     entries: Callable[[], Iterator[Entries]]
+    experts: Usage | None = None
 
     def hottest(self, count: int) -> "Profile":
         def entries() -> Iterator[Entries]:
@@ -62,7 +65,11 @@ class Profile:
                 if (left := left - len(block)) <= 0:
                     return
 
-        return replace(self, ngrams=min(count, self.ngrams), entries=entries)
+        return replace(self, ngrams=min(count, self.ngrams), entries=entries, experts=None)
+
+
+def without_ngrams(origin: str) -> Profile:
+    return Profile(origin, None, 0, 0, 0, lambda: iter(()))
 
 
 def require_binding(
@@ -84,6 +91,7 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
         "bands": profile.bands,
         "tokens": profile.tokens,
         "ngrams": profile.ngrams,
+        "experts": profile.experts and profile.experts.to_json(),
     }
     text = json.dumps(facts).encode()
     frame = zstandard.ZstdCompressor(level=1, write_checksum=True, threads=1).compressobj()
@@ -163,17 +171,21 @@ class _Decoder:
             facts = json.loads(text)
             binding = Binding(**facts["binding"]) if facts["binding"] else None
             bands, tokens, ngrams = (int(facts[name]) for name in ("bands", "tokens", "ngrams"))
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            experts = Usage.from_json(facts["experts"]) if facts.get("experts") else None
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             raise self.damaged("its header cannot be read") from None
         if not (0 <= tokens <= MAX_TOKENS and 0 <= ngrams <= min(MAX_NGRAMS, bands * tokens)):
             raise self.damaged(f"{ngrams:,} n-grams in {tokens:,} tokens is over the limit")
-        return Profile(
-            self.origin, binding, bands, tokens, ngrams, lambda: self.blocks(bands, tokens, ngrams)
-        )
+        entries = functools.partial(self.blocks, bands, tokens, ngrams)
+        if not ngrams:
+            list(entries())  # or else nothing would test the checksum
+        return Profile(self.origin, binding, bands, tokens, ngrams, entries, experts)
 
     def blocks(self, bands: int, tokens: int, left: int) -> Iterator[Entries]:
         with self.opener() as file:
             stream, _ = self.facts(file)
+            if not left:
+                self.require_end(stream)
             while left:
                 count = int.from_bytes(self.read(stream, 4), "little")
                 if not 0 < count <= min(left, BLOCK):

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufkit.kernels import Array
+from ggufkit.ngram.curve import ReadCurve
 from ggufkit.ngram.format import PAGE_SIZE, Paging
 from ggufkit.ngram.geometry import Geometry
 from ggufkit.ngram.hashing import Hashes, in_batches, rows_of
 from ggufkit.ngram.index import Index
+from ggufkit.units import ceil_div
 
 WINDOW = 4096
 MAX_WINDOWS = 32
 HOLD_OUT_ONE_IN = 20
+_CURVE_POINTS = 11
 PagesOf = Callable[[Array], Array]  # row numbers to the distinct pages that must be read
 
 
@@ -53,6 +56,18 @@ class Sample:
 
     def reads_per_token(self, pages_of: PagesOf) -> float:
         return sum(len(pages_of(window.ravel())) for window in self.windows) / self.tokens
+
+    def curve(self, index: Index, paging: Paging, stock: PagesOf) -> ReadCurve:
+        """For hot files from nothing to everything, each twice as large as the one before."""
+        positions = [np.unique(index.positions(w.ravel(), paging.tail_start)) for w in self.windows]
+        per_page = paging.sections[1].rows_per_page
+        pages = np.sort(
+            np.concatenate([np.unique(p[p < paging.stored_rows] // per_page) for p in positions])
+        )
+        cuts = sorted({0, *(paging.stored_rows >> i for i in range(_CURVE_POINTS))})
+        cold = len(pages) - np.searchsorted(pages, [ceil_div(cut, per_page) for cut in cuts])
+        reads = tuple((cold / self.tokens).astype(np.float32).tolist())
+        return ReadCurve(self.reads_per_token(stock), tuple(cuts), reads, measured=True)
 
 
 def sample_of(origin: str, parts: Iterable[Hashes], geometry: Geometry, table_bytes: int) -> Sample:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggufkit.errors import InputError
 from ggufkit.ngram.geometry import Binding
-from ggufkit.ngram.hashing import Hashes
 
 MAGIC, VERSION = b"GKRECORD", 1
 _HEADER = struct.Struct("<8sII32s32s")
@@ -25,8 +25,8 @@ class Recording:
     binding: Binding
     bands: int
 
-    def hashes(self) -> Iterator[Hashes]:
-        """The last step may be incomplete, if the process was killed; it is left out."""
+    def hashes(self) -> Iterator[NDArray[np.uint64]]:
+        """[token, band]. The last step may be incomplete, after a kill; it is left out."""
         waiting = [np.empty(0, np.uint64)] * self.bands
         with open(self.origin, "rb") as file:
             file.seek(_HEADER.size)

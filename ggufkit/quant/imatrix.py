@@ -7,15 +7,17 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggufkit.container.header import MAGIC, Tensor, read_header
 from ggufkit.container.model import Model
 from ggufkit.container.types import F32
 from ggufkit.errors import InputError, ModelError
-from ggufkit.kernels import Array
 
+Array = NDArray[Any]
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 
 

@@ -1,5 +1,7 @@
 """The types that ggufkit can encode, by the names that users give them."""
 
+from ggufkit.container.header import TensorShape
+from ggufkit.container.roles import TABLE
 from ggufkit.container.types import TYPES, TensorType
 from ggufkit.errors import UsageError
 
@@ -19,6 +21,8 @@ _ENCODABLE = {
     "F32": (0, "F32"),
 }
 ENCODABLE = tuple(TYPES[name] for name in _ENCODABLE)
+EMBEDDINGS = ("token_embd.weight", "output.weight", TABLE)  # the last as Gemma uses it
+_EMBEDDING_TYPE = TYPES["Q6_K"]
 
 
 def encodable(name: str, width: int = 256) -> TensorType:
@@ -34,6 +38,17 @@ def fitting(kind: TensorType, width: int) -> TensorType:
     while not kind.fits(width):
         kind = TYPES[_ENCODABLE[kind.name][1]]
     return kind
+
+
+def type_for(tensor: TensorShape, name: str, pure: bool = False) -> tuple[TensorType, TensorType]:
+    """The type that a matrix gets when `name` is asked for, and the one that was wanted for it."""
+    asked = wanted = encodable(name, tensor.shape[0])
+    if not pure and tensor.name in EMBEDDINGS and wanted.bits < _EMBEDDING_TYPE.bits:
+        wanted = _EMBEDDING_TYPE
+    kind = fitting(wanted, tensor.shape[0])
+    if kind != asked and kind.bits >= tensor.type.bits:
+        kind = tensor.type  # a substitute must not make a tensor both larger and worse
+    return kind, wanted
 
 
 def file_type_of(kind: TensorType) -> int:

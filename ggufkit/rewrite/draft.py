@@ -2,14 +2,21 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ggufkit.container.model import Model
 from ggufkit.container.values import Value
 from ggufkit.job import Job
+from ggufkit.ngram.curve import ReadCurve
+from ggufkit.ngram.format import PREFIX, Paging
+from ggufkit.placement.machine import Layout
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.plan import Task
 from ggufkit.rewrite.streams import OutTensor
+
+if TYPE_CHECKING:
+    from ggufkit.experts.usage import Usage
+    from ggufkit.placement.placement import Placement
 
 
 @dataclass
@@ -25,6 +32,15 @@ class Draft:
     reversible: bool = True  # if nothing is lossy
     launch: tuple[str, ...] = ()  # if it is not the usual command
     reads: dict[str, Any] = field(default_factory=dict)
+    layout: Layout | None = None
+    usage: "Usage | None" = None
+    paged_table: tuple[Paging, ReadCurve] | None = None  # if new table files are written
+    placement: "Placement | None" = None
+    classes: dict[str, str] = field(default_factory=dict)  # by tensor: cold or table; else hot
+
+    @property
+    def paged(self) -> bool:
+        return f"{PREFIX}.id" in self.metadata
 
     def remove_keys(self, prefix: str) -> None:
         self.metadata = {k: v for k, v in self.metadata.items() if not k.startswith(f"{prefix}.")}

@@ -36,6 +36,12 @@ class Options:
 
     merge: bool = False
     max_size: int | None = None
+    ram_gib: float | None = None
+    vram_gib: float | None = None
+    reserve_gib: float | None = None
+    ctx: int | None = None
+    cold_dir: Path | None = None
+    layout: str | None = None
 
     @property
     def touch_table(self) -> bool:

@@ -26,6 +26,7 @@ class PlannedFile:
     linked: bool = False  # shares an input's blocks, and so takes no space
     scratch: int = 0  # bytes past its end that it needs while it is written
     folder: Path | None = None  # where it really lies, if `path` is only a symlink
+    holds: str = ""  # in words, for a shard that was cut for a machine
 
     @property
     def home(self) -> Path:
@@ -101,6 +102,7 @@ class Plan:
     inputs: tuple[Path, ...] = ()  # every other file that must not be overwritten
     record: Mapping[str, Any] | None = None  # for the manifest; None writes no manifest
     launch: tuple[str, ...] = ()  # the command that runs it, if it is not the usual one
+    placement: Mapping[str, Any] | None = None  # on the machine that it was cut for
     new_folder: bool = False  # the main file's folder is made if it is not there
     expected: Mapping[str, str] = field(default_factory=dict)  # digests that outputs must have
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import json
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ggufkit.container.types import type_by_name
 from ggufkit.errors import InputError, UsageError
+from ggufkit.ngram.format import MAX_PAGE_SIZE, PAGE_SIZE
+from ggufkit.placement.machine import Layout
 from ggufkit.placement.targets import Target
 from ggufkit.rewrite.locate import ModelPath
 from ggufkit.text.streams import encoding_of
@@ -18,8 +21,38 @@ _PACKAGE = Path(__file__).parent.parent
 # In a wheel they lie inside the package, and in a checkout beside it.
 PRESETS = _PACKAGE / "layouts" if (_PACKAGE / "layouts").is_dir() else _PACKAGE.parent / "layouts"
 _MAX_BYTES = 1 << 20
+_MEASURED = ("latency_ms", "queue_depth", "bandwidth_mb_s")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes",
           tuple: "a list of names in quotes"}  # fmt: skip
+
+
+def load_layout(name: ModelPath) -> Layout:
+    path, fields = _read(name, "storage")
+    if missing := [key for key in _MEASURED if key not in fields]:
+        raise InputError(
+            f"{path} does not give {', '.join(missing)}. Add that, or measure the drive with "
+            "`ggufkit bench --write-layout`"
+        )
+    return layout_from(path, {"name": path.stem} | fields)
+
+
+def layout_from(origin: object, fields: dict[str, Any]) -> Layout:
+    layout = _build(Layout(""), origin, fields)
+    for key in (*_MEASURED, "ram_gb_s", "vram_gb_s"):
+        if not 1e-6 <= getattr(layout, key) <= 1e9:
+            raise InputError(f"{origin}: {key} is {fields[key]}, and must be above 0 and finite")
+    if layout.page_size.bit_count() != 1 or not PAGE_SIZE <= layout.page_size <= MAX_PAGE_SIZE:
+        wanted = f"a power of two from {PAGE_SIZE} to {MAX_PAGE_SIZE}"
+        raise InputError(f"{origin}: page_size is {layout.page_size}, and must be {wanted}")
+    if layout.max_profiled_rows < 0:
+        raise InputError(f"{origin}: max_profiled_rows is negative. Leave it out to set no cap")
+    return layout
+
+
+def layout_text(layout: Layout) -> str:
+    fields = {"version": VERSION, "kind": "storage", **vars(layout)}
+    del fields["name"]
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items())
 
 
 def load_target(name: ModelPath) -> Target:
@@ -50,21 +83,24 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _read(name: ModelPath, kind: str) -> tuple[Path, dict[str, Any]]:
+    noun = "storage layout" if kind == "storage" else kind
     shipped = {p.stem: p for p in sorted(PRESETS.glob("*.toml")) if _parse(p)["kind"] == kind}
     path = shipped.get(str(name).lower(), Path(name))
     if not path.is_file():
-        raise InputError(f"{name} is no file, and no {kind} that ggufkit has: {', '.join(shipped)}")
+        raise InputError(f"{name} is no file, and no {noun} that ggufkit has: {', '.join(shipped)}")
     fields = _parse(path)
     if (version := fields.pop("version", VERSION)) != VERSION:
         raise InputError(
             f"{path} says version {version!r}, and this ggufkit reads {VERSION}. Upgrade it"
         )
     if (found := fields.pop("kind", kind)) != kind:
-        raise InputError(f"{path} is a {found}, not a {kind}. Try one of {', '.join(shipped)}")
+        raise InputError(
+            f"{path} is of kind {found!r}, not a {noun}. Try one of {', '.join(shipped)}"
+        )
     return path, fields
 
 
-def _build(defaults: T, path: Path, fields: dict[str, Any]) -> T:
+def _build(defaults: T, path: object, fields: dict[str, Any]) -> T:
     """Each field must have the type of its default. A misspelt one must not be passed over."""
     known, values = vars(defaults), {}
     for key, value in fields.items():

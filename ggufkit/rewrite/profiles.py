@@ -1,19 +1,31 @@
 """`profile`: counting how a model is used, and saving the counts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
+from ggufkit.experts.hit_rates import from_trace
+from ggufkit.experts.shape import experts_of, require_experts
+from ggufkit.experts.traces import read_trace
+from ggufkit.experts.usage import Usage, added, require_fit
 from ggufkit.job import Job
-from ggufkit.ngram.geometry import read_geometry
+from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import files_of
-from ggufkit.ngram.profile import Profile, encode_profile
+from ggufkit.ngram.profile import Profile, encode_profile, read_profile, without_ngrams
 from ggufkit.ngram.profiling import count_ngrams
+from ggufkit.ngram.recording import Recording, read_recording
 from ggufkit.ngram.table import open_table
+from ggufkit.rewrite.expert_use import imatrix_usage, warn_if_small
 from ggufkit.rewrite.locate import ModelPath, find_model
-from ggufkit.text.corpus import Corpus
+from ggufkit.runner.model import Runner
+from ggufkit.runner.routing import ChunkSample, route
+from ggufkit.text.corpus import Corpus, read_tokens
+from ggufkit.text.tokenizer import Tokenizer, Tokens
+
+EXPERT_TOKENS = 8192
 
 
 def make_profile(
@@ -21,6 +33,10 @@ def make_profile(
     output: ModelPath,
     *,
     corpus: Sequence[ModelPath] = (),
+    experts: bool = False,
+    expert_tokens: int = EXPERT_TOKENS,
+    imatrix: ModelPath | None = None,
+    trace: Sequence[ModelPath] = (),
     merge: Sequence[ModelPath] = (),
     min_count: int = 1,
     field: str | None = None,
@@ -28,19 +44,89 @@ def make_profile(
     dry_run: bool = False,
     job: Job = Job(),
 ) -> Profile:
-    """Count n-gram use in `corpus`, add the profiles in `merge`, and write the sum to `output`."""
+    """Add up all the sources, and write the sum to `output`.
+
+    `corpus` gives n-gram counts; with `experts`, the reference runner also routes a sample of it.
+    """
     model, path = find_model(model), Path(output)
-    if not corpus and not merge:
-        raise UsageError("there is nothing to count. Give --corpus, or profiles to --merge")
+    _check_request(model, bool(corpus), experts, bool(imatrix or trace or merge))
     text = Corpus(tuple(map(Path, corpus)), field, Path(tokenizer) if tokenizer else None)
-    others = list(map(Path, merge))
-    inputs = files_of(model) + text.files() + others
+    named = [Path(each) for each in (imatrix, tokenizer, *trace, *merge) if each]
+    inputs = files_of(model) + text.files() + named
     check_targets([path], inputs, job.force)
-    geometry = read_geometry(model)
-    open_table(model, geometry)
-    profile = count_ngrams(
-        model, geometry, text, merge=others, min_count=min_count, scratch=path.parent, job=job
-    )
+
+    others = [read_recording(Path(each)) or read_profile(Path(each)) for each in merge]
+    parts = _ready_counts(model, imatrix, trace, others)
+    runner = Runner(model) if experts else None
+    words = Tokenizer(model, text.tokenizer_file, job.threads) if corpus else None
+    tokens, sample = read_tokens(text, words) if words else None, ChunkSample(expert_tokens)
+    if runner and tokens:
+        tokens = sample.tap(tokens)
+    origin = ", ".join(map(str, (*corpus, *merge)))
+    profile = _ngrams(model, tokens, others, origin, min_count, path.parent, job)
+    if runner and words:
+        shape = require_experts(model)
+        parts.append(
+            from_trace(route(runner, shape, sample.chunks(words.prefix), job), shape, origin)
+        )
+    if parts:
+        profile = replace(profile, experts=warn_if_small(added(parts), require_experts(model)))
     if not dry_run:
         write_file(path, encode_profile(profile), inputs, job.force)
     return profile
+
+
+def _check_request(model: Model, corpus: bool, experts: bool, other_sources: bool) -> None:
+    if experts and not corpus:
+        raise UsageError("--experts runs the model over a text. Name one with --corpus")
+    if not corpus and not other_sources:
+        raise UsageError("there is nothing to count. Give --corpus, --imatrix, --trace or --merge")
+    if experts:
+        require_experts(model)
+    elif corpus and not has_table(model) and experts_of(model):
+        raise UsageError(
+            f"{model.path} has no n-gram table. Add --experts to count the experts that it uses"
+        )
+    elif corpus:
+        read_geometry(model)
+
+
+def _ready_counts(
+    model: Model,
+    imatrix: ModelPath | None,
+    traces: Sequence[ModelPath],
+    others: Sequence[Profile | Recording],
+) -> list[Usage]:
+    """The expert counts that need no running of the model."""
+    parts = [imatrix_usage(Path(imatrix), model)] if imatrix else []
+    for path in map(Path, traces):
+        experts = require_experts(model)
+        parts.append(from_trace(read_trace(path, experts), experts, path))
+    for other in others:
+        if isinstance(other, Profile) and other.experts:
+            parts.append(require_fit(other.experts, experts_of(model), other.origin, model.path))
+    return parts
+
+
+def _ngrams(
+    model: Model,
+    tokens: Iterable[Tokens] | None,
+    others: Sequence[Profile | Recording],
+    origin: str,
+    min_count: int,
+    scratch: Path,
+    job: Job,
+) -> Profile:
+    merge = [
+        each for each in others if isinstance(each, Recording) or not each.experts or each.bands
+    ]
+    if not merge and not (tokens and has_table(model)):
+        for _ in tokens or ():  # for the sample of them that the runner gets
+            pass
+        return without_ngrams(origin)
+    geometry = read_geometry(model)
+    open_table(model, geometry)
+    return count_ngrams(
+        model, geometry, tokens, origin=origin, merge=merge, min_count=min_count, scratch=scratch,
+        job=job,
+    )  # fmt: skip

@@ -1,26 +1,29 @@
 """From options to a plan: any mix of transformations, to be written in one pass."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from ggufkit.container.fused import parts_of
 from ggufkit.container.keys import Keys
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.roles import group_of
+from ggufkit.container.roles import EXPERTS_PREFIX, PLAN_KEY, group_of
 from ggufkit.container.values import Kind, Value, text
-from ggufkit.errors import UsageError
+from ggufkit.errors import OutputError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS, PREFIX
+from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.rewrite import recipe, sharding
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.edits import parse_edits
+from ggufkit.rewrite.hot_and_cold import shards_for
 from ggufkit.rewrite.locate import ModelPath, find_model, output_path
 from ggufkit.rewrite.losses import REQUANTIZED_KEY
 from ggufkit.rewrite.manifest import manifest_of, manifest_path
 from ggufkit.rewrite.options import Options
-from ggufkit.rewrite.plan import Plan, table_paths
-from ggufkit.rewrite.presets import load_target
+from ggufkit.rewrite.plan import Plan, PlannedFile, table_paths
+from ggufkit.rewrite.presets import load_layout, load_target
 from ggufkit.rewrite.streams import GgufFile, OutTensor, linked
 from ggufkit.rewrite.writer import check_output
 
@@ -34,22 +37,25 @@ def plan_repack(
 ) -> Plan:
     """Work out what to write. This reads any corpus, but neither writes nor reads tensors."""
     model = find_model(model)
-    if options == Options():
-        raise UsageError(
-            "nothing to change was named. Try --cluster-ngrams, --table-type, --type or --set; "
-            "`ggufkit plan` says which would help"
-        )
+    _check_request(options)
     main = output_path(output, model.path, command)
     earlier = manifest_of(model)
     source = files_of(model) + ([manifest_path(model.path)] if earlier else [])
     inputs = options.inputs()
+    if options.cold_dir and options.cold_dir.resolve() == main.parent.resolve():
+        options = dataclasses.replace(options, cold_dir=None)
     check_output(main, source + inputs, job)
 
     tensors = {name: OutTensor.copy_of(tensor) for name, tensor in model.tensors.items()}
     edits = parse_edits(options.set, model.metadata)
     draft = Draft(model, main, options, job, {**model.metadata, **edits}, tensors)
+    draft.layout = load_layout(options.layout) if options.layout else None
     _transform(draft)
     shards = _shard(draft)
+    if draft.placement:
+        from ggufkit.placement.placement import launch_line
+
+        draft.launch = tuple(launch_line(draft.placement, str(shards[0].path), draft.paged))
     record = {
         "options": options.for_manifest(),
         "changed_keys": _changed_keys(draft),
@@ -63,7 +69,7 @@ def plan_repack(
     }
     return Plan(
         command,
-        kind="paged" if f"{PREFIX}.id" in draft.metadata else "standard",
+        kind="paged" if draft.paged else "standard",
         exact=not draft.lossy,
         main=shards[0].path,
         tasks=(*draft.companions, *(shard.or_link(model.shards, job) for shard in shards)),
@@ -71,34 +77,67 @@ def plan_repack(
         inputs=tuple(inputs),
         record=record,
         launch=draft.launch,
+        placement=draft.placement.to_json() if draft.placement else None,
     )
 
 
-def _transform(draft: Draft) -> None:
-    options = draft.options
-    # These steps are imported when needed: they bring numba, which copying can do without.
-    if options.table_only and (options.type or options.tensor_type or options.max_size):
+def _check_request(options: Options) -> None:
+    if options == Options():
+        raise UsageError(
+            "nothing to change was named. Try --cluster-ngrams, --table-type, --type or --set; "
+            "`ggufkit plan` says which would help"
+        )
+    for_machine = (options.vram_gib, options.reserve_gib, options.ctx, options.cold_dir)
+    if options.ram_gib is None and any(each is not None for each in for_machine):
+        raise UsageError("--vram-gib, --reserve-gib, --ctx and --cold-dir need --ram-gib. Add it")
+    if options.cold_dir and not options.cold_dir.is_dir():
+        raise OutputError(f"the folder {options.cold_dir} does not exist. Create it first")
+    whole = (options.type, options.tensor_type, options.max_size, options.ram_gib)
+    if options.table_only and any(whole):
         raise UsageError("--table-only writes nothing but the table. Use --table-type for its type")
-    imatrix = None
+
+
+def _transform(draft: Draft) -> None:
+    # The steps are imported when needed: they bring NumPy and numba, which copying can do without.
+    options, model, imatrix, fitter = draft.options, draft.model, None, None
     if options.imatrix:
         from ggufkit.quant.imatrix import read_imatrix
 
-        imatrix = read_imatrix(options.imatrix, draft.model)
+        imatrix = read_imatrix(options.imatrix, model)
     if options.type or options.tensor_type:
         from ggufkit.rewrite.requantize import plan_types
 
         plan_types(draft, imatrix)
-    if options.touch_table or options.profile:
+    counted = options.profile or imatrix or f"{EXPERTS_PREFIX}.counts" in model.metadata
+    if counted:
+        from ggufkit.rewrite.expert_use import embed_usage, take_usage
+
+        take_usage(draft, imatrix)
+    if options.ram_gib is not None:
+        from ggufkit.rewrite.fitting import Fitter
+
+        fitter = Fitter(draft)
+    if (
+        options.touch_table
+        or (options.profile and has_table(model))
+        or (fitter and is_paged(model))
+    ):
         from ggufkit.rewrite.tables import TableStep
 
-        TableStep(draft).apply()
+        TableStep(draft).apply(fitter.hot_budget if fitter else None)
     if options.target:
         from ggufkit.rewrite.retarget import plan_target
 
         plan_target(draft, load_target(options.target), imatrix)
     if draft.lossy:
         _list_changes(draft)
-    if is_paged(draft.model) and f"{PREFIX}.id" in draft.metadata and not draft.companions:
+    if counted:
+        embed_usage(draft)
+    if draft.lossy or draft.companions or is_paged(model) != draft.paged:
+        draft.metadata.pop(PLAN_KEY, None)  # it was made for other sizes
+    if fitter:
+        draft.placement = fitter.finish()
+    if draft.paged and not draft.companions:
         _carry_table_files(draft)
 
 
@@ -117,7 +156,9 @@ def _carry_table_files(draft: Draft) -> None:
     files = open_table_files(draft.model)
     paths = table_paths(draft.main, files.id)
     for part, old in zip(PARTS, files.paths, strict=True):
-        draft.companions.append(linked(old, paths[part], part, draft.job))
+        folder = draft.options.cold_dir if part == "cold" else None
+        planned = PlannedFile(paths[part], 0, part, folder=folder)
+        draft.companions.append(linked(old, planned, draft.job))
         draft.metadata[f"{PREFIX}.{part}_file"] = text(paths[part].name)
 
 
@@ -127,6 +168,9 @@ def _shard(draft: Draft) -> list[GgufFile]:
         for file in (file for task in draft.companions for file in task.files):
             if file.size > options.max_size:
                 raise sharding.too_big(f"the {file.role} table file", file.size, options.max_size)
+    if draft.placement:
+        return shards_for(draft, draft.placement.is_cold("table"))
+    if options.max_size is not None:
         groups = sharding.by_size(draft.metadata, tensors, options.max_size)
     elif options.merge or options.table_only:
         groups = [tensors]

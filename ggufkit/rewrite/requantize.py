@@ -6,17 +6,15 @@ from collections import Counter
 
 from ggufkit.container.header import Tensor
 from ggufkit.container.roles import TABLE, needs_float
-from ggufkit.container.types import INTEGER_TYPES, TYPES, TensorType
+from ggufkit.container.types import INTEGER_TYPES, TensorType
 from ggufkit.container.values import u32
 from ggufkit.errors import UsageError
 from ggufkit.ngram.geometry import has_table
 from ggufkit.quant.imatrix import Imatrix
-from ggufkit.quant.names import encodable, file_type_of, fitting
+from ggufkit.quant.names import EMBEDDINGS, encodable, file_type_of, type_for
 from ggufkit.rewrite.conversion import converted
 from ggufkit.rewrite.draft import Draft
 
-_EMBEDDINGS = ("token_embd.weight", "output.weight", TABLE)  # the last as Gemma uses it
-_EMBEDDING_TYPE = TYPES["Q6_K"]
 _QUANTIZATION_VERSION = 2
 log = logging.getLogger(__name__)
 
@@ -47,7 +45,7 @@ def plan_types(draft: Draft, imatrix: Imatrix | None) -> None:
     for note, count in (+notes).items():
         log.info("%d tensors %s", count, note)
     if imatrix:
-        _warn_of_gaps(imatrix, [t for t in changed if t.name != _EMBEDDINGS[0]])
+        _warn_of_gaps(imatrix, [t for t in changed if t.name != EMBEDDINGS[0]])
     if options.type and changed:
         draft.metadata["general.quantization_version"] = u32(_QUANTIZATION_VERSION)
         draft.metadata["general.file_type"] = u32(file_type_of(encodable(options.type)))
@@ -72,12 +70,7 @@ def _parse_rule(rule: str) -> tuple[re.Pattern[str], str]:
 
 
 def _choose(tensor: Tensor, name: str, literally: bool, notes: Counter[str]) -> TensorType:
-    asked = wanted = encodable(name, tensor.width)
-    if not literally and tensor.name in _EMBEDDINGS and wanted.bits < _EMBEDDING_TYPE.bits:
-        wanted = _EMBEDDING_TYPE
-    kind = fitting(wanted, tensor.width)
-    if kind != asked and kind.bits >= tensor.type.bits:
-        kind = tensor.type  # a substitute must not make a tensor both larger and worse
+    kind, wanted = type_for(tensor, name, literally)
     if not wanted.fits(tensor.width):
         cause = f"{wanted.name} needs rows in multiples of {wanted.block}, not {tensor.width}"
         notes[f"fall back to {kind.name}: {cause}"] += 1

@@ -90,7 +90,7 @@ class _Restorer:
             path = self._folder / entry.name
             if entry.blake3 in unchanged:
                 kept = self._model.path.with_name(unchanged[entry.blake3])
-                tasks.append(linked(kept, path, entry.role, self._job))
+                tasks.append(linked(kept, PlannedFile(path, 0, entry.role), self._job))
             elif "bytes" in self._stored[entry.name]:
                 data = unpack(self._stored[entry.name]["bytes"])
                 tasks.append(PlainFile(PlannedFile(path, len(data), entry.role), literal(data)))

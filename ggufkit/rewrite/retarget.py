@@ -7,7 +7,6 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
-from ggufkit.ngram.format import PREFIX
 from ggufkit.placement.targets import Target
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.names import ENCODABLE
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def plan_target(draft: Draft, target: Target, imatrix: Imatrix | None) -> None:
-    model, paged = draft.model, f"{PREFIX}.id" in draft.metadata
+    model, paged = draft.model, draft.paged
     if model.architecture in target.rejected_architectures:
         raise UsageError(
             f"{target.name} lacks the architecture {model.architecture}. Use a newer engine"

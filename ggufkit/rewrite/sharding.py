@@ -32,6 +32,8 @@ def numbered(
     main: Path, metadata: Metadata, groups: Sequence[Sequence[OutTensor]], version: int
 ) -> list[GgufFile]:
     """One shard for each group; or for one group, a plain file."""
+    if len(groups) > 0xFFFF:
+        raise UsageError(f"that makes {len(groups):,} shards, of 65,535 at most. Raise --max-size")
     total = sum(map(len, groups))
     return [
         GgufFile(path, _shard_keys(metadata, i, len(groups), total), group, version)
@@ -41,6 +43,21 @@ def numbered(
 
 def by_size(metadata: Metadata, tensors: Sequence[OutTensor], cap: int) -> list[list[OutTensor]]:
     """Consecutive tensors, grouped so that no file exceeds `cap` bytes, header and all."""
+    if GgufFile(Path(), _shard_keys(metadata, 0, 1, 0), tensors).work <= cap:
+        return [list(tensors)]
+    return _cut(metadata, tensors, cap, shard=0)
+
+
+def within(
+    metadata: Metadata, groups: Sequence[Sequence[OutTensor]], cap: int
+) -> list[list[OutTensor]]:
+    """The groups that follow a shard of metadata, cut further where they exceed `cap`."""
+    return [piece for group in groups for piece in _cut(metadata, group, cap, shard=1)]
+
+
+def _cut(
+    metadata: Metadata, tensors: Sequence[OutTensor], cap: int, shard: int
+) -> list[list[OutTensor]]:
     alignment = alignment_of(metadata)
 
     def size(header: int, data: int) -> int:
@@ -48,26 +65,19 @@ def by_size(metadata: Metadata, tensors: Sequence[OutTensor], cap: int) -> list[
 
     empty = len(encode_header({}, []))
     costs = [(len(encode_header({}, [t])) - empty, round_up(t.nbytes, alignment)) for t in tensors]
-    single, first, later = (
-        len(encode_header(_shard_keys(metadata, number, count, 0), []))
-        for number, count in ((0, 1), (0, 2), (1, 2))
-    )
-    if size(single + sum(h for h, _ in costs), sum(d for _, d in costs)) <= cap:
-        return [list(tensors)]
+    first, later = (len(encode_header(_shard_keys(metadata, i, 2, 0), [])) for i in (0, 1))
     needs = [(size(later + h, d), t.name) for t, (h, d) in zip(tensors, costs, strict=True)]
     least, culprit = max([(size(first, 0), "the metadata"), *needs])
     if least > cap:
         raise too_big(culprit, least, cap)
     groups: list[list[OutTensor]] = [[]]
-    header, data = first, 0
+    header, data = later if shard else first, 0
     for tensor, (entry, nbytes) in zip(tensors, costs, strict=True):
         if size(header + entry, data + nbytes) > cap:
             groups.append([])
             header, data = later, 0
         groups[-1].append(tensor)
         header, data = header + entry, data + nbytes
-    if len(groups) > 0xFFFF:
-        raise UsageError(f"that makes {len(groups):,} shards, of 65,535 at most. Raise --max-size")
     return groups
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -120,6 +120,7 @@ class GgufFile:
     version: int = 3
     role: str = "shard"
     folder: Path | None = None
+    holds: str = ""
     gaps: Mapping[int, bytes] = field(default_factory=dict)
 
     @functools.cached_property
@@ -144,7 +145,7 @@ class GgufFile:
 
     @property
     def files(self) -> tuple[PlannedFile, ...]:
-        return (PlannedFile(self.path, self.work, self.role, folder=self.folder),)
+        return (PlannedFile(self.path, self.work, self.role, folder=self.folder, holds=self.holds),)
 
     @property
     def signature(self) -> str:
@@ -162,7 +163,7 @@ class GgufFile:
         for old in candidates:
             same_keys = list(old.metadata.items()) == list(self.metadata.items())
             if same_keys and list(map(OutTensor.copy_of, old.tensors)) == list(self.tensors):
-                return linked(old.path, self.path, self.role, job, self.folder)
+                return linked(old.path, self.files[0], job)
         return self
 
 
@@ -205,11 +206,11 @@ class _Link(PlainFile):
         run.digests[self.planned.path.name] = run.source(source).digest()
 
 
-def linked(source: Path, path: Path, role: str, job: Job, folder: Path | None = None) -> Task:
+def linked(source: Path, planned: PlannedFile, job: Job) -> Task:
     """`source` under another name: linked where `job.link` and the drives allow, else copied."""
-    status, home = source.stat(), folder or path.parent
+    status, home = source.stat(), planned.home.parent
     same_drive = home.exists() and home.stat().st_dev == status.st_dev
-    link = (job.link == "symlink" and not folder) or (job.link == "auto" and same_drive)
-    planned = PlannedFile(path, status.st_size, role, linked=link, folder=folder)
+    link = (job.link == "symlink" and not planned.folder) or (job.link == "auto" and same_drive)
+    planned = replace(planned, size=status.st_size, linked=link)
     content = Copied(source, 0, status.st_size)
     return _Link(planned, content, job.link) if link else PlainFile(planned, content)

@@ -2,14 +2,17 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
+from ggufkit.container.header import TensorShape
 from ggufkit.container.model import stem_of
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import F32, TensorType
 from ggufkit.container.values import text, u32
 from ggufkit.errors import UsageError
 from ggufkit.ngram import format
+from ggufkit.ngram.curve import ReadCurve, stored_curve, typical_curve
 from ggufkit.ngram.embedded import profile_keys
 from ggufkit.ngram.geometry import binding_of, read_geometry
 from ggufkit.ngram.index import Index, source_order
@@ -28,6 +31,7 @@ from ggufkit.rewrite.table_files import TableOutput
 from ggufkit.units import GIB, format_size
 
 DEFAULT_HOT_GIB = 1.0
+Budget = Callable[[format.Paging, ReadCurve, TensorShape], int]  # the bytes for the hot file
 log = logging.getLogger(__name__)
 
 
@@ -67,14 +71,15 @@ class TableStep:
         if options.hot_gib is not None and not self.paged:
             raise UsageError("--hot-gib applies to a paged table. Add --cluster-ngrams")
 
-    def apply(self, hot_budget: int | None = None) -> None:
-        """`hot_budget` is the planner's, in bytes; --hot-gib overrides it."""
+    def apply(self, budget: Budget | None = None) -> None:
+        """`budget` is the planner's; --hot-gib overrides it."""
         options = self._options
-        if options.hot_gib is not None:
-            hot_budget = int(options.hot_gib * GIB)
         wanted = (options.table_type, options.hot_type, options.table_from, options.table_only)
-        if self.paged and (any(wanted) or self._cluster or hot_budget is not None):
-            self._page(hot_budget)
+        if self._old and self._old.hot_type != self._old.cold_type and not any(wanted) and budget:
+            log.info("keeping the cut between hot and cold pages, as their types differ")
+            budget = None
+        if self.paged and (any(wanted) or self._cluster or budget or options.hot_gib is not None):
+            self._page(budget)
         elif any(wanted):
             self._stock()
         if self.ordering.given and not self._cluster:
@@ -133,7 +138,11 @@ class TableStep:
 
     @functools.cached_property
     def _page_size(self) -> int:
-        return self._old.page_size if self._old else format.PAGE_SIZE
+        """A layout's applies to a new order only, since other pages can be copied as they are."""
+        layout, old = self._draft.layout, self._old
+        if layout and (self.profile or not old):
+            return layout.page_size
+        return old.page_size if old else format.PAGE_SIZE
 
     @functools.cached_property
     def profile(self) -> Profile | None:
@@ -154,7 +163,8 @@ class TableStep:
             log.info("keeping the row order that %s has", self._draft.model.path)
             return self._own.index
         self._embed(self.profile)
-        limit = self._options.max_profiled_rows or MAX_PROFILED_ROWS
+        capped = self._draft.layout.max_profiled_rows if self._draft.layout else 0
+        limit = self._options.max_profiled_rows or capped or MAX_PROFILED_ROWS
         unclustered = self.lay_out(0, hot_budget)
         return build_index(
             self.geometry,
@@ -166,24 +176,39 @@ class TableStep:
             job=self._draft.job,
         )
 
-    def _page(self, hot_budget: int | None) -> None:
+    def _hot_budget(self, budget: Budget | None, profiled_rows: int, curve: ReadCurve) -> int:
+        if self._options.hot_gib is not None:
+            return int(self._options.hot_gib * GIB)
+        if budget:
+            stub = format.Slab(TABLE, self._stub().shape, F32)
+            return budget(self.lay_out(profiled_rows, 0), curve, stub)
+        return self._old.hot_size(self._old.hot_rows) if self._old else int(DEFAULT_HOT_GIB * GIB)
+
+    def _curve(self, index: Index, typical: ReadCurve) -> ReadCurve:
+        kept = not self.profile and not self._options.text and stored_curve(self._draft.model)
+        if not len(index.slots):
+            return typical
+        return kept or self.ordering.curve(self._own, index, self.lay_out(len(index.slots), 0))
+
+    def _page(self, budget: Budget | None) -> None:
         draft, source, own = self._draft, self._source, self._own
         stub = self._stub()
-        if hot_budget is None:
-            hot_budget = (
-                own.files.headers[0].file_size
-                if isinstance(own, PagedTable)
-                else int(DEFAULT_HOT_GIB * GIB)
-            )
-        index = self._index(hot_budget)
+        # The order depends a little on the budget, and the budget on the order's size and gain.
+        typical = typical_curve(source.rows, self.geometry.rows_per_token, bool(self.profile))
+        index = self._index(self._hot_budget(budget, 0, typical))
+        curve = self._curve(index, typical)
+        hot_budget = self._hot_budget(budget, len(index.slots), curve)
         paging = self.lay_out(len(index.slots), hot_budget)
+        output = TableOutput(source, index, paging, table_paths(draft.main), self._options.cold_dir)
+        if output.keeps_order and source is own and paging == self._old and not self._options.text:
+            return
+        draft.paged_table = paging, curve
         if 0 < hot_budget < paging.index_bytes:
             log.warning(
                 "the index alone takes %s, which is over --hot-gib, and it has to be resident. "
                 "--max-profiled-rows or --min-count makes it smaller",
                 format_size(paging.index_bytes),
             )
-        output = TableOutput(source, index, paging, table_paths(draft.main))
         self._note_loss(output)
         if paging.profiled_rows:
             draft.reads = self.ordering.gain(own, index, paging)
@@ -195,6 +220,7 @@ class TableStep:
         keys = {"version": u32(format.VERSION), "binding": text(binding.hash + binding.tokenizer)}
         draft.remove_keys(format.PREFIX)
         draft.metadata |= format.prefixed(keys) | output.trunk_keys() | stub.keys
+        draft.metadata |= curve.keys if curve.measured else {}
         content = Computed(lambda run: stub.data(run.table_id))
         draft.tensors[TABLE] = OutTensor(TABLE, stub.shape, F32, stub.nbytes, content)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ggufkit.container.model import Model
-from ggufkit.errors import ModelError, UsageError
+from ggufkit.errors import UsageError
 from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.runner.model import Runner
@@ -38,9 +38,7 @@ def generate(
             hidden = runner.hidden(np.array([step]), start=position, memory=memory)
             position += len(step)
         runner.require_all_used()
-        if not np.isfinite(logits := runner.logits(hidden[0, -1])).all():
-            message = f"{model.path} computes NaN or Inf. Find the cause with `ggufkit validate`"
-            raise ModelError("tensor.not-finite", message)
+        logits = runner.require_finite(runner.logits(hidden[0, -1]))
         if (token := int(logits.argmax())) in endings:
             break
         pending, unprinted = [token], [*unprinted, token]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ggufkit.container.model import Model
 from ggufkit.errors import ModelError, UnsupportedError
+from ggufkit.experts.shape import block_counts
 from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
@@ -46,9 +47,8 @@ class Runner:
             raise UnsupportedError("the reference runner lacks Hadamard-rotated weights")
         self.model, self._architecture = model, ARCHITECTURES[model.architecture]
         self.weights = Weights(model, cache_size, table_from)
-        keys = model.parameters
-        self._blocks = keys.integer("block_count")
-        self.layers = self._blocks - keys.integer("nextn_predict_layers", 0)  # MTP blocks aside
+        model.parameters.integer("block_count")
+        self._blocks, self.layers = block_counts(model)
         self._head = "output" if "output.weight" in model.tensors else "token_embd"
 
     def hidden(
@@ -90,6 +90,14 @@ class Runner:
     def require_all_used(self) -> None:
         if unused := self.unused():
             raise UnsupportedError(f"the reference runner does not know what {unused[0]} is for")
+
+    def require_finite(self, values: Floats) -> Floats:
+        if not np.isfinite(values).all():
+            cause = f"{self.model.path} computes NaN or Inf"
+            raise ModelError(
+                "tensor.not-finite", f"{cause}. Find the cause with `ggufkit validate`"
+            )
+        return values
 
     def tokens_at_once(self, job: Job, held: int = 0) -> int:
         """How many tokens a batch may have within the memory limit."""

@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ggufkit.cli import options
+from ggufkit.cli.output import say
+from ggufkit.job import Job
+
+
+@click.command("export")
+@options.model
+@click.option("-o", "--output", type=options.PATH, metavar="FILE", required=True)
+@click.option(
+    "--format", type=click.Choice(["strp", "ds4", "csv", "json"], case_sensitive=False),
+    required=True, help="Strata's profile, a ds4 hotlist, a CSV trace, or JSON.",
+)  # fmt: skip
+@click.option(
+    "--layers", type=click.IntRange(1), metavar="N",
+    help="STRP's layer count. llama.cpp wants MTP blocks in it.  [default: without them]",
+)  # fmt: skip
+@options.expert_counts
+@options.dry_run
+@options.force
+def command(model: Path | None, output: Path, force: bool, **arguments: Any) -> None:
+    """Write the expert fill order for another runtime.
+
+    \b
+    Example:
+      ggufkit export model.gguf --profile mine.profile --format strp -o experts.strp
+    """
+    from ggufkit.rewrite.expert_use import export
+
+    export(model, output, job=Job(force=force), **arguments)
+    say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")

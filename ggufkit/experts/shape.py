@@ -1,0 +1,71 @@
+"""A model's routed experts. A *pair* is one block's expert, numbered block * count + expert."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+from ggufkit.container.header import TensorShape
+from ggufkit.container.model import Model
+from ggufkit.container.roles import expert_layer
+from ggufkit.errors import ModelError, UsageError
+
+MAX_BLOCKS, MAX_PAIRS = 1 << 12, 1 << 21  # real models reach 100 and 25,000
+
+
+@dataclass(frozen=True)
+class Experts:
+    blocks: int
+    layers: int  # the blocks less those for multi-token prediction, which seldom run
+    count: int  # in each block that has any
+    used: tuple[int, ...]  # by one token, in each block
+    tensors: Mapping[int, tuple[TensorShape, ...]]  # by block; each holds one slab per expert
+    binding: str  # what counts belong to; every quant of a model has the same
+
+    @property
+    def routed(self) -> list[int]:
+        """The blocks whose experts every token chooses from."""
+        return [block for block in sorted(self.tensors) if block < self.layers]
+
+    def slabs(self, block: int) -> list[int]:
+        """The bytes of one expert in each of a block's tensors."""
+        return [tensor.nbytes // self.count for tensor in self.tensors.get(block, ())]
+
+
+def block_counts(model: Model) -> tuple[int, int]:
+    """All blocks, and those that are not for multi-token prediction."""
+    blocks = model.parameters.integer("block_count", 0)
+    layers = blocks - model.parameters.integer("nextn_predict_layers", 0)
+    if not 0 <= layers <= blocks <= MAX_BLOCKS:
+        message = f"{model.path} claims {blocks:,} blocks and {layers:,} layers. Download it again"
+        raise ModelError("file.limit", message)
+    return blocks, layers
+
+
+def experts_of(model: Model, tensors: Iterable[TensorShape] | None = None) -> Experts | None:
+    """None for a dense model. `tensors` stand in for the model's own, after a change of type."""
+    count, (blocks, layers) = model.parameters.integer("expert_count", 0), block_counts(model)
+    by_block: dict[int, tuple[TensorShape, ...]] = {}
+    for tensor in model.tensors.values() if tensors is None else tensors:
+        block = expert_layer(tensor.name)
+        if block is not None and block < blocks and tensor.nbytes and tensor.shape[2:] == (count,):
+            by_block[block] = (*by_block.get(block, ()), tensor)
+    if not any(block < layers for block in by_block):
+        return None
+    used = tuple(model.parameters.per_layer("expert_used_count", blocks))
+    if blocks * count > MAX_PAIRS or not all(0 < used[b] <= count for b in by_block if b < layers):
+        cause = f"{count:,} experts in each of {blocks} blocks, and {max(used):,} used by a token"
+        raise ModelError("file.limit", f"{model.path} claims {cause}. Download it again")
+    binding = blake3(f"{model.architecture} {layers} {count}".encode(errors="replace"))
+    if vocabulary := model.metadata.get("tokenizer.ggml.tokens"):
+        binding.update(vocabulary.raw)
+    return Experts(blocks, layers, count, used, by_block, binding.hexdigest(16))
+
+
+def require_experts(model: Model) -> Experts:
+    if experts := experts_of(model):
+        return experts
+    raise UsageError(
+        f"{model.path} is a {model.architecture} model with no routed experts, so there are none "
+        "to count or rank. `ggufkit plan` says what would help it"
+    )

@@ -1,0 +1,104 @@
+"""`plan`: the bottleneck of a model on a machine, and the remedies in order. It writes nothing."""
+
+import logging
+import shlex
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ggufkit import hardware
+from ggufkit.container.model import Model
+from ggufkit.errors import UsageError
+from ggufkit.ngram.geometry import has_table, read_geometry
+from ggufkit.ngram.paged import files_of
+from ggufkit.placement.demand import paged_table
+from ggufkit.placement.placement import Placement, launch_line
+from ggufkit.placement.planner import TooLittleRamError, place
+from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
+from ggufkit.rewrite.expert_use import find_usage
+from ggufkit.rewrite.fitting import (
+    machine_of,
+    model_demand,
+    note_assumptions,
+    rows_per_token,
+    table_of,
+)
+from ggufkit.rewrite.locate import ModelPath, find_model
+from ggufkit.rewrite.presets import load_layout
+from ggufkit.units import GIB, format_size
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Advice:
+    model: str
+    placement: Placement  # of the model as it is, with nothing pinned
+    launch: list[str]
+    remedies: list[Remedy]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "model": self.model,
+            **self.placement.to_json(),
+            "launch": self.launch,
+            "remedies": list(map(asdict, self.remedies)),
+        }
+
+
+def advise(
+    model: ModelPath | Model | None = None,
+    *,
+    ram_gib: float | None = None,
+    vram_gib: float | None = None,
+    reserve_gib: float | None = None,
+    ctx: int | None = None,
+    layout: ModelPath | None = None,
+    profile: ModelPath | None = None,
+    imatrix: ModelPath | None = None,
+) -> Advice:
+    """RAM, VRAM and the layout that are not given are read from this machine."""
+    model = find_model(model)
+    files = files_of(model)
+    layout = layout or hardware.storage_class(files[-1])
+    if not layout:
+        log.info(
+            "this drive is of no known kind, so nvme is assumed. Name one with --layout, or "
+            "measure it with `ggufkit bench --write-layout`"
+        )
+    if ram_gib is None and not (ram_gib := _in_gib(hardware.ram() or 0)):
+        raise UsageError("this system does not say how much RAM it has. Give --ram-gib")
+    vram_gib = _in_gib(hardware.vram()) if vram_gib is None else vram_gib
+    machine = machine_of(load_layout(layout or "nvme"), ram_gib, vram_gib, reserve_gib, ctx)
+    demand = model_demand(model, find_usage(model, profile, imatrix), machine.context)
+    given = (("--profile", profile), ("--imatrix", imatrix))
+    flags = tuple(word for flag, path in given if path for word in (flag, str(path)))
+    heads = read_geometry(model).heads if has_table(model) else 0
+    case = Case(model, demand, machine, str(layout or "nvme"), flags, heads, *table_of(model))
+    try:
+        now = place(demand, machine, pinned=False)
+    except TooLittleRamError as error:
+        raise TooLittleRamError(f"{model.path}: {error}{_way_out(case)}") from None
+    note_assumptions(demand, now)
+    launch = launch_line(now, case.path, bool(case.paging))
+    return Advice(case.path, now, launch, remedies(case, now, load_layout("nvme")))
+
+
+def _in_gib(size: int) -> float:
+    """Rounded down, so that the printed commands give this very plan."""
+    return size * 100 // GIB / 100
+
+
+def _way_out(case: Case) -> str:
+    if case.paging and case.curve:
+        movable = paged_table(case.paging, rows_per_token(case.model), case.curve)
+        try:
+            place(replace(case.demand, table=movable), case.machine, pinned=False)
+        except TooLittleRamError:
+            pass
+        else:
+            return f". A smaller hot file would fit: {shlex.join(case.split())}"
+    if found := quant_that_fits(case):
+        command = shlex.join(["ggufkit", "quantize", case.path, found[0]])
+        return f". A quant with {format_size(found[1])} of weights would run: {command}"
+    return ""

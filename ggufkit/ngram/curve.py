@@ -1,0 +1,54 @@
+"""Reads per token against resident rows. A paged trunk keeps the curve that was measured for it."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from ggufkit.container.model import Model
+from ggufkit.container.values import Kind, Value
+from ggufkit.errors import ModelError
+from ggufkit.ngram.format import PREFIX, prefixed
+
+# Where nothing was measured, the least favourable figures of benchmarks/page_reads.py stand in:
+# those for prose, under the starter profile.
+_DISTINCT_PAGES = 0.8  # for each row that a token uses, in a stock table
+_STARTER_GAINS = {0.0: 1.6, 1 / 27: 1.8, 4 / 27: 2.0}  # by the share of rows resident
+
+
+@dataclass(frozen=True)
+class ReadCurve:
+    stock: float  # reads per token in stock order, with nothing resident
+    rows: tuple[int, ...]  # resident, from none to all
+    reads: tuple[float, ...]
+    measured: bool = False
+
+    @property
+    def keys(self) -> dict[str, Value]:
+        return prefixed(
+            {
+                "curve_stock": Value.of(Kind.F32, self.stock),
+                "curve_rows": Value.array(Kind.U64, self.rows),
+                "curve_reads": Value.array(Kind.F32, self.reads),
+            }
+        )
+
+
+def typical_curve(rows: int, rows_per_token: int, clustered: bool) -> ReadCurve:
+    stock = _DISTINCT_PAGES * rows_per_token
+    gains = _STARTER_GAINS if clustered else {0.0: 1.0}
+    points = {round(share * rows): stock / gain for share, gain in gains.items()} | {rows: 0.0}
+    return ReadCurve(stock, tuple(points), tuple(points.values()))
+
+
+def stored_curve(model: Model) -> ReadCurve | None:
+    keys = model.keys.under(PREFIX)
+    if "curve_rows" not in keys:
+        return None
+    stock = keys.number("curve_stock")
+    rows, reads = keys.integers("curve_rows"), keys.numbers("curve_reads")
+    points = list(zip(rows, reads, strict=False))
+    falling = all(a[0] < b[0] and a[1] >= b[1] >= 0 for a, b in itertools.pairwise(points))
+    if not (falling and len(rows) == len(reads) > 1 and 0 < stock + reads[0] < math.inf):
+        message = f"{model.path} is damaged: its curve of reads does not fall. Download it again"
+        raise ModelError("paged.trunk", message)
+    return ReadCurve(stock, tuple(rows), tuple(reads), measured=True)

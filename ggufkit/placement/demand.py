@@ -1,0 +1,102 @@
+"""What a model asks of memory, as sizes and rates of use."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.container.header import TensorShape
+from ggufkit.container.model import Model
+from ggufkit.container.roles import TABLE
+from ggufkit.experts.shape import Experts, block_counts, experts_of
+from ggufkit.experts.usage import Usage
+from ggufkit.ngram.curve import ReadCurve
+from ggufkit.ngram.format import PAGE_SIZE, Paging
+from ggufkit.placement.context import context_bytes
+
+EMBEDDINGS = "token_embd.weight"
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class TableDemand:
+    size: int  # with everything resident
+    least: int  # a paged table's index, which has to be resident
+    most: int  # equal to `least` where the cut between hot and cold cannot move
+    page_size: int
+    rows_per_token: int
+    row_bytes: int
+    paged: bool
+    resident: tuple[int, ...]  # bytes, rising
+    reads: tuple[float, ...]  # per token, with that many resident
+    measured: bool
+
+    def reads_at(self, resident: np.ndarray) -> np.ndarray:
+        return np.asarray(np.interp(resident, self.resident, self.reads))
+
+
+def stock_table(tensor: TensorShape, rows_per_token: int, curve: ReadCurve) -> TableDemand:
+    size = tensor.nbytes
+    row_bytes = size // max(tensor.shape[-1] if tensor.shape else 1, 1)
+    points = (0, size), (curve.stock, 0.0)
+    return TableDemand(size, 0, size, PAGE_SIZE, rows_per_token, row_bytes, False, *points, False)
+
+
+def paged_table(
+    paging: Paging, rows_per_token: int, curve: ReadCurve, fixed: bool = False
+) -> TableDemand:
+    """With `fixed`, the hot file stays as `paging` has it."""
+    hot, cold = paging.sections
+    least, size = paging.hot_size(0), paging.hot_size(paging.stored_rows)
+    points = {
+        paging.hot_size(min(n, paging.stored_rows)): r
+        for n, r in zip(curve.rows, curve.reads, strict=True)
+    }
+    points[size] = 0.0
+    most = size
+    if fixed:
+        least = most = paging.hot_size(paging.hot_rows)
+        size = most + cold.pages * paging.page_size
+    return TableDemand(
+        size, least, most, paging.page_size, rows_per_token, paging.page_size // hot.rows_per_page,
+        True, tuple(points), tuple(points.values()), curve.measured,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Demand:
+    layers: int
+    dense: tuple[tuple[TensorShape, ...], ...]  # by block, and then the output's
+    embeddings: TensorShape | None  # of which a token reads one row
+    tied: bool  # whether they serve as the output matrix too
+    idle: tuple[TensorShape, ...]  # MTP blocks, which run only for speculative decoding
+    context: tuple[int, ...]  # bytes, by block
+    experts: Experts | None
+    usage: Usage | None
+    table: TableDemand | None
+
+
+def demand_of(
+    model: Model,
+    tensors: Iterable[TensorShape],
+    usage: Usage | None,
+    table: TableDemand | None,
+    context: int,
+) -> Demand:
+    """`tensors` are the model's own, or what they would be after a change of type."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+    (blocks, layers), experts = block_counts(model), experts_of(model, by_name.values())
+    routed = {t.name for b in experts.routed for t in experts.tensors[b]} if experts else set()
+    embeddings = by_name.pop(EMBEDDINGS, None)
+    dense: list[list[TensorShape]] = [[] for _ in range(blocks + 1)]
+    idle: list[TensorShape] = []
+    for name, tensor in by_name.items():
+        if name in routed or (name == TABLE and table and not table.paged):
+            continue
+        block = int(match[1]) if (match := _BLOCK.match(name)) else blocks
+        (idle if layers <= block < blocks else dense[min(block, blocks)]).append(tensor)
+    return Demand(
+        layers, tuple(map(tuple, dense)), embeddings, "output.weight" not in by_name, tuple(idle),
+        tuple(context_bytes(model, context)), experts, usage, table,
+    )  # fmt: skip

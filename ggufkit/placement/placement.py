@@ -1,0 +1,87 @@
+"""What the planner returns: where each byte goes, and the forecast that follows."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ggufkit.experts.order import Pairs
+from ggufkit.placement.gpu import Offload
+from ggufkit.placement.machine import Machine
+
+TIERS = ("gpu", "ram", "storage")
+_NEGLIGIBLE = 0.1  # of a token's time
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """For one generated token."""
+
+    bytes: float = 0.0
+    reads: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """An estimate that counts moving bytes, and no arithmetic. Real speeds are lower."""
+
+    gpu: Traffic
+    ram: Traffic  # includes what storage has delivered to it
+    experts: Traffic  # from storage
+    table: Traffic  # from storage
+
+    @property
+    def tokens_per_second(self) -> float:
+        return 1 / max(sum(each.seconds for each in vars(self).values()), 1e-12)
+
+    @property
+    def bottleneck(self) -> str:
+        seconds, name = max((self.experts.seconds, "experts"), (self.table.seconds, "table"))
+        return name if seconds * self.tokens_per_second > _NEGLIGIBLE else "neither"
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    machine: Machine
+    pinned: bool  # or else the page cache chooses which experts stay
+    offload: Offload
+    hot_experts: Pairs  # in RAM
+    bytes: dict[str, dict[str, int]]  # by group and tier; each byte of the model counts once
+    ram: dict[str, int]  # what the installed RAM is spent on, in whole pages
+    forecast: Forecast
+
+    def is_cold(self, group: str) -> bool:
+        return bool(self.bytes.get(group, {}).get("storage"))
+
+    def to_json(self) -> dict[str, Any]:
+        machine, forecast = self.machine, self.forecast
+        return {
+            "machine": {**asdict(machine), "reserved": machine.reserved},
+            "pinned": self.pinned,
+            "gpu_layers": self.offload.layers,
+            "cpu_expert_layers": self.offload.cpu_expert_layers,
+            "hot_experts": len(self.hot_experts),
+            "bytes": self.bytes,
+            "ram": self.ram,
+            "forecast": {
+                **asdict(forecast),
+                "tokens_per_second": forecast.tokens_per_second,
+                "bottleneck": forecast.bottleneck,
+            },
+        }
+
+
+def launch_line(placement: Placement, model: str, paged: bool, mapped: bool = False) -> list[str]:
+    """`mapped` keeps even a model that fits in its files' pages, which is what `pin` holds."""
+    offload = placement.offload
+    line = (
+        ["ggufkit", "exec", model, "--", "llama-server"] if paged else ["llama-server", "-m", model]
+    )
+    line += ["-c", str(placement.machine.context), "-ngl", str(offload.layers)]
+    if offload.layers and "experts" in placement.bytes and offload.cpu_expert_layers:
+        line += ["--n-cpu-moe", str(offload.cpu_expert_layers)]
+    line += ["--load-mode", "mmap"]
+    if mapped or placement.is_cold("experts"):  # repacking would copy them all into private memory
+        line += ["--no-repack"]
+    if "table" in placement.bytes and not paged:
+        line += ["--lazy-mode", "on" if placement.is_cold("table") else "off"]
+    return line

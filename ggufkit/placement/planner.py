@@ -1,0 +1,176 @@
+"""The planner: what goes on the GPU, in RAM and on storage, by time saved per byte.
+
+Dense weights, the context and a paged table's index have to be in memory. Experts and table pages
+share the rest. Every cut between the two is costed and the quickest is taken, so the plan is the
+best that the forecast knows of, and more RAM never makes it worse.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from ggufkit.container.header import TensorShape
+from ggufkit.container.roles import TABLE
+from ggufkit.errors import UsageError
+from ggufkit.ngram.format import PAGE_SIZE
+from ggufkit.placement.demand import Demand, TableDemand
+from ggufkit.placement.expert_misses import ExpertMisses, Floats, misses_of
+from ggufkit.placement.gpu import Offload, offload
+from ggufkit.placement.machine import Layout, Machine
+from ggufkit.placement.placement import TIERS, Forecast, Placement, Traffic
+from ggufkit.units import GIB, format_size, round_up
+
+WORTHWHILE = 1.05  # the least gain that is recommended
+_PREFILL = 512  # tokens in a step, whose cold table pages must all find room
+_NO_TABLE = TableDemand(0, 0, 0, PAGE_SIZE, 0, 0, False, (0,), (0.0,), False)
+
+
+class TooLittleRamError(UsageError):
+    """What has to be in memory does not fit."""
+
+
+def best_placement(demand: Demand, machine: Machine) -> Placement:
+    """Pinned where that wins, and otherwise left to the page cache."""
+    cached, pinned = place(demand, machine, pinned=False), place(demand, machine, pinned=True)
+    gain = pinned.forecast.tokens_per_second / cached.forecast.tokens_per_second
+    return pinned if gain >= WORTHWHILE else cached
+
+
+def place(demand: Demand, machine: Machine, pinned: bool) -> Placement:
+    gpu, table = offload(demand, machine.vram), demand.table or _NO_TABLE
+    misses = (
+        misses_of(demand.experts, demand.usage, gpu.cpu_expert_layers) if demand.experts else None
+    )
+    dense = [tensor for block in demand.dense for tensor in block]
+    dense += [demand.embeddings] if demand.embeddings else []
+    ram = {
+        "reserve": machine.reserved,
+        "context": sum(demand.context) - gpu.context,
+        "dense": sum(round_up(t.nbytes, PAGE_SIZE) + PAGE_SIZE for t in _on("ram", dense, gpu)),
+        "table": table.least,
+    }
+    if (spare := machine.ram - sum(ram.values())) < 0:
+        raise _too_little(machine, ram)
+
+    # Arrays over the candidates: the first k experts of the fill order are hot, for each k.
+    footprint = misses.footprint if misses else np.zeros(1, np.int64)
+    expert_room = np.full(len(footprint), misses.largest_layer if misses else 0)
+    expert_room = np.minimum(np.minimum(expert_room, footprint[-1] - footprint), spare)
+    candidates = np.flatnonzero(footprint + expert_room <= spare)
+    expert_room, left = expert_room[candidates], (spare - footprint - expert_room)[candidates]
+    resident, table_room = _table_share(table, left)
+    table_reads = table.reads_at(resident)
+    missed = np.zeros(len(candidates))
+    if misses:
+        held = misses.held[candidates]
+        cache = np.minimum(held + expert_room, np.maximum(misses.held[-1] - 1, held))
+        missed = misses.pinned(held) if pinned else misses.cached(cache)
+    expert_time = missed * _all_missed(misses, machine.layout).seconds
+    table_time = _table_seconds(table, table_reads, machine.table_layout or machine.layout)
+    best = len(candidates) - 1 - int(np.argmin((expert_time + table_time)[::-1]))
+
+    hot = int(candidates[best])
+    ram |= {"table": int(resident[best]), "experts": int(footprint[hot])}
+    ram["cold reads"] = int(expert_room[best] + table_room[best])
+    ram["unused"] = machine.ram - sum(ram.values())
+    everything = vars(_all_missed(misses, machine.layout)).values()
+    reads = float(table_reads[best])
+    forecast = Forecast(
+        *_in_memory(demand, gpu, machine.layout),
+        experts=Traffic(*(float(missed[best]) * each for each in everything)),
+        table=Traffic(reads * table.page_size, reads, float(table_time[best])),
+    )
+    sizes = _bytes_by_tier(demand, dense, gpu, misses, hot, ram["table"])
+    hot_experts = misses.order[:hot] if misses else np.empty(0, np.int64)
+    return Placement(machine, pinned, gpu, hot_experts, sizes, ram, forecast)
+
+
+def _on(tier: str, tensors: Iterable[TensorShape], gpu: Offload) -> list[TensorShape]:
+    return [tensor for tensor in tensors if (tensor.name in gpu.tensors) == (tier == "gpu")]
+
+
+def _too_little(machine: Machine, ram: dict[str, int]) -> TooLittleRamError:
+    least = machine.least_ram(sum(ram.values()) - ram["reserve"])
+    words = {
+        "dense": "dense weights",
+        "context": "the context",
+        "table": "the table's index or hot file",
+        "reserve": "the reserve",
+    }
+    needs = ", ".join(f"{format_size(ram[key])} for {words[key]}" for key in words if ram[key])
+    return TooLittleRamError(
+        f"{format_size(machine.ram)} of RAM is too little for what has to be in memory: {needs}. "
+        f"The least that works is --ram-gib {math.ceil(100 * least / GIB) / 100:g}"
+    )
+
+
+def _table_share(table: TableDemand, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of `left` more bytes: the table's resident bytes in all, and the room for its cold reads."""
+    room = np.minimum(
+        left, min(_PREFILL * table.rows_per_token * table.page_size, table.size - table.least)
+    )
+    pages = (left - room) // table.page_size * table.page_size
+    resident = np.where(left >= table.most - table.least, table.most, table.least + pages)
+    return resident, np.minimum(
+        np.minimum(room, table.size - resident), left - (resident - table.least)
+    )
+
+
+def _table_seconds(table: TableDemand, reads: Floats, layout: Layout) -> Floats:
+    """One token's reads are in flight together, but it waits for at least one of them."""
+    rounds = np.maximum(reads / layout.queue_depth, np.minimum(reads, 1))
+    transfer = reads * table.page_size / (1e6 * layout.bandwidth_mb_s)
+    return np.asarray(rounds * layout.latency_ms / 1e3 + transfer)
+
+
+def _all_missed(misses: ExpertMisses | None, layout: Layout) -> Traffic:
+    if not misses:
+        return Traffic()
+    waiting = misses.reads * layout.latency_ms / 1e3 / layout.queue_depth
+    seconds = waiting + misses.wanted / (1e6 * layout.bandwidth_mb_s)
+    return Traffic(misses.wanted, misses.reads, seconds)
+
+
+def _in_memory(demand: Demand, gpu: Offload, layout: Layout) -> tuple[Traffic, Traffic]:
+    """What a token reads from the GPU's memory, and from RAM, as (bytes, reads) for each tensor."""
+    reads: dict[bool, list[tuple[float, int]]] = {True: [], False: []}
+    for tensor in (t for block in demand.dense for t in block if t.name != TABLE):
+        reads[tensor.name in gpu.tensors].append((tensor.nbytes, 1))
+    if demand.embeddings and demand.tied:
+        reads[gpu.layers > 0].append((demand.embeddings.nbytes, 1))
+    if experts := demand.experts:
+        for block, tensor in ((b, t) for b in experts.routed for t in experts.tensors[b]):
+            used = experts.used[block]
+            reads[tensor.name in gpu.tensors].append((tensor.nbytes * used / experts.count, used))
+    if table := demand.table:
+        reads[False].append((table.rows_per_token * table.row_bytes, table.rows_per_token))
+
+    def traffic(on_gpu: bool, gb_s: float) -> Traffic:
+        size, count = (float(sum(each[i] for each in reads[on_gpu])) for i in (0, 1))
+        return Traffic(size, count, size / (1e9 * gb_s))
+
+    return traffic(True, layout.vram_gb_s), traffic(False, layout.ram_gb_s)
+
+
+def _bytes_by_tier(
+    demand: Demand,
+    dense: list[TensorShape],
+    gpu: Offload,
+    misses: ExpertMisses | None,
+    hot_experts: int,
+    hot_table: int,
+) -> dict[str, dict[str, int]]:
+    def total(tier: str, tensors: Iterable[TensorShape]) -> int:
+        return sum(tensor.nbytes for tensor in _on(tier, tensors, gpu))
+
+    sizes = {"dense": (total("gpu", dense), total("ram", dense), 0)}
+    if experts := demand.experts:
+        routed = [tensor for block in experts.routed for tensor in experts.tensors[block]]
+        cold = int(misses.held[-1] - misses.held[hot_experts]) if misses else 0
+        sizes["experts"] = total("gpu", routed), total("ram", routed) - cold, cold
+    if demand.table:
+        sizes["table"] = 0, hot_table, demand.table.size - hot_table
+    if demand.idle:
+        sizes["idle"] = 0, 0, sum(tensor.nbytes for tensor in demand.idle)
+    return {group: dict(zip(TIERS, each, strict=True)) for group, each in sizes.items()}
