@@ -27,8 +27,9 @@ class Changes:
 
 
 def changes_between(original: Model, output: Model) -> Changes:
-    # A table-only file starts its own list.
-    earlier = 0 if is_table_only(output) else len(original.keys.texts(REQUANTIZED_KEY, []))
+    earlier = len(original.keys.texts(REQUANTIZED_KEY, []))
+    if is_table_only(output):  # which lists only the table's changes
+        earlier = len(requantized(original).get(TABLE, []))
     listed = requantized(output, skip=earlier)
     keys = {*original.metadata, *output.metadata}
     signs = (key for key in keys if key == "general.file_type" or key.startswith("quantize."))

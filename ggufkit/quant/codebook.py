@@ -144,16 +144,6 @@ def _choose(words: Array, tile: Array, weights: Array, scale: Lanes, book: Codeb
 
 
 @step
-def _find_words(
-    words: Array, tile: Array, weights: Array, weighted: bool, scale: Lanes, book: Codebook
-) -> None:
-    if weighted:
-        _choose(words, tile, weights, scale, book)
-    else:
-        _look_up(words, tile, scale, book)
-
-
-@step
 def _sums(words: Array, tile: Array, weights: Array, top_bonus: float) -> tuple[Lanes, Lanes]:
     xq, qq = v.floats(0.0), v.floats(0.0)
     for group in range(GROUPS):
@@ -176,6 +166,14 @@ def _estimate_scale(tile: Array) -> Lanes:
 
 
 @step
+def _fit_d(multiple: Lanes, xq: Lanes, qq: Lanes) -> Lanes:
+    """By least squares over the block, and rounded as it will be stored."""
+    return tiles.as_half(
+        tiles.ratio(v.sum_of_8(multiple * xq), v.sum_of_8(multiple * multiple * qq))
+    )
+
+
+@step
 def search(
     words: Array, tile: Array, weights: Array, weighted: bool, book: Codebook
 ) -> tuple[Lanes, Lanes]:
@@ -191,15 +189,19 @@ def search(
     least, multiple, best_xq, best_qq = v.floats(np.inf), first, first, first
     for trial in range(_MULTIPLES_TRIED):
         odd = first + 2.0 * trial
-        _find_words(words, tile, weights, weighted, d * odd, book)
+        _look_up(words, tile, d * odd, book)
         xq, qq = _sums(words, tile, weights, book.top_bonus)
         error = d * odd * (d * odd * qq - 2.0 * xq)  # less sum(w x x), which all trials share
         better = error < least
         least, multiple = v.select(better, error, least), v.select(better, odd, multiple)
         best_xq, best_qq = v.select(better, xq, best_xq), v.select(better, qq, best_qq)
-    fitted = tiles.ratio(v.sum_of_8(multiple * best_xq), v.sum_of_8(multiple * multiple * best_qq))
-    stored = tiles.as_half(fitted)
-    _find_words(words, tile, weights, weighted, stored * multiple, book)
+    stored = _fit_d(multiple, best_xq, best_qq)
+    if weighted:  # several times the cost of a look-up, so only for the final words
+        _choose(words, tile, weights, stored * multiple, book)
+        xq, qq = _sums(words, tile, weights, book.top_bonus)
+        stored = _fit_d(multiple, xq, qq)
+    else:
+        _look_up(words, tile, stored * multiple, book)
     for i in range(np.uint64(GROUPS * LANES)):
         words[i] = book.numbers[np.uint32(words[i])]
     return v.to_half(stored), v.ints(multiple) >> 1

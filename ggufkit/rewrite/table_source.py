@@ -20,6 +20,7 @@ from ggufkit.ngram.paged import is_paged
 from ggufkit.ngram.table import SCALE_KEY, PagedTable, StockTable, Table, scale_of
 from ggufkit.quant import codec
 from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.losses import REQUANTIZED_KEY, requantized
 from ggufkit.rewrite.streams import OutTensor, literal
 
 _SAMPLED_RUNS, _RUN = 8, 64
@@ -87,9 +88,12 @@ def _unlike(
 def keep_table_only(draft: Draft, scale: float) -> None:
     """llama.cpp takes a file for a table only if that is its one tensor."""
     model = draft.model
-    draft.metadata = {"general.architecture": model.metadata["general.architecture"]} | hash_keys(
-        model
-    )
+    draft.metadata = {"general.architecture": model.metadata["general.architecture"]}
+    draft.metadata |= hash_keys(model)
+    if earlier := requantized(model).get(TABLE):
+        draft.metadata[REQUANTIZED_KEY] = Value.array(
+            Kind.STRING, (f"{TABLE}={t}" for t in earlier)
+        )
     if scale != 1:
         draft.metadata[SCALE_KEY] = Value.of(Kind.F32, scale)
         log.warning(
