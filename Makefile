@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GGUFKIT := $(CURDIR)/$(BIN)/ggufkit
+GGUFKIT := $(BIN)/ggufkit
 
-.PHONY: demo test test-interop lint docs
+.PHONY: demo test test-interop test-install lint docs
 
 $(BIN)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -19,13 +19,22 @@ demo: $(BIN)/.installed
 		--text fixtures/held-out.txt --tokens 32 --batch 32
 
 test: $(BIN)/.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
 
 # The first run builds llama.cpp and downloads two models, into ~/.cache/ggufkit-oracles.
 test-interop: $(BIN)/.installed
 	$(BIN)/python -m pytest -q --interop
 
+# A wheel, and an install from this repository's last commit, each in a new environment.
+test-install:
+	PYTHON=$(PYTHON) scripts/check_install.sh
+
 lint: $(BIN)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict ggufkit
+	$(BIN)/lint-imports
+
+# The command reference, from --help.
+docs: $(BIN)/.installed
+	$(BIN)/python -m scripts.write_reference

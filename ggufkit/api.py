@@ -1,10 +1,13 @@
 """The public Python API. Import these names from `ggufkit` itself."""
 
+from collections.abc import Iterator
+
 from ggufkit.bridge.build import build_bridge
 from ggufkit.bridge.launch import bridge_environment
 from ggufkit.check.findings import Check, Finding, Policy, Report, Verdict
 from ggufkit.check.validate import validate
 from ggufkit.check.verify import verify
+from ggufkit.container.model import Model
 from ggufkit.errors import (
     BridgeError,
     GgufkitError,
@@ -16,11 +19,12 @@ from ggufkit.errors import (
 from ggufkit.job import Job
 from ggufkit.measure.advice import Advice, advise
 from ggufkit.measure.bench import Bench, bench
+from ggufkit.measure.report.page import report
 from ggufkit.measure.residency import HotSet, hot_set, residency
 from ggufkit.measure.storage import measure_layout
 from ggufkit.measure.summary import inspect
 from ggufkit.rewrite.expert_use import export
-from ggufkit.rewrite.locate import find_model
+from ggufkit.rewrite.locate import ModelPath, find_model
 from ggufkit.rewrite.manifest import Manifest
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.plan import Plan
@@ -29,7 +33,7 @@ from ggufkit.rewrite.repack import plan_repack
 from ggufkit.rewrite.restore import plan_restore
 from ggufkit.rewrite.synth.model import plan_synth
 from ggufkit.rewrite.writer import rehearse, write
-from ggufkit.runner.generate import generate
+from ggufkit.runner import generate as _generate
 
 __all__ = [
     "Advice",
@@ -65,8 +69,23 @@ __all__ = [
     "plan_restore",
     "plan_synth",
     "rehearse",
+    "report",
     "residency",
     "validate",
     "verify",
     "write",
 ]
+
+
+def generate(
+    model: ModelPath | Model | None,
+    prompt: str,
+    *,
+    tokens: int = 32,
+    tokenizer: ModelPath | None = None,
+    job: Job = Job(),
+) -> Iterator[str]:
+    """Greedy text from the reference runner, in pieces as they come."""
+    return _generate.generate(
+        find_model(model), prompt, tokens=tokens, tokenizer=tokenizer, job=job
+    )

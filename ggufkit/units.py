@@ -1,4 +1,4 @@
-"""Sizes, in and out of text."""
+"""Sizes in and out of text, and text that is safe to show."""
 
 import re
 
@@ -22,6 +22,16 @@ def format_size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} B"
+
+
+def printable(text: object, keep: str = "") -> str:
+    """Control characters, and bytes that were not UTF-8, are spelt as escapes."""
+    words = str(text)
+    if words.isprintable():
+        return words
+    return "".join(
+        c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in words
+    )
 
 
 def ceil_div(count: int, divisor: int) -> int:

@@ -47,6 +47,14 @@ def tool(name: str) -> Path:
     return BIN / f"llama-{name}"
 
 
+def older_tool(name: str) -> Path:
+    """The same program from conda-forge's build 9222. It needs `micromamba`."""
+    prefix = CACHE / "llama.cpp-conda"
+    if not (prefix / "bin" / f"llama-{name}").exists():
+        run("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", "llama.cpp=9222=cpu*")
+    return prefix / "bin" / f"llama-{name}"
+
+
 def python_binding() -> dict[str, str]:
     """The environment in which `import llama_cpp` finds llama-cpp-python, using our libraries."""
     folder = CACHE / f"llama_cpp_python-{VERSION}"

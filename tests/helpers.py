@@ -108,6 +108,35 @@ def toy_model(path, rows_per_head=1500, kind="F32", width=8, heads=8, seed=0, **
     return write_gguf(path, metadata, {"blk.0.first.weight": dense, TABLE: table, "last": dense})
 
 
+def moe_model(path="moe.gguf", widths=(64, 64, 128), experts=8, mtp=0):
+    """Experts that can be counted and placed, but not run. Each block has its own expert size."""
+    own = {"block_count": len(widths), "expert_count": experts, "expert_used_count": 2}
+    own |= {"nextn_predict_layers": mtp}
+    metadata = {"general.architecture": text("toy")} | {f"toy.{k}": u32(n) for k, n in own.items()}
+    random = np.random.default_rng(0)
+    tensors = {"token_embd.weight": floats(random.standard_normal((50, 64)))}
+    for block, width in enumerate(widths):
+        tensors[f"blk.{block}.attn_q.weight"] = floats(random.standard_normal((64, 64)))
+        for part in ("up", "down"):
+            slabs = random.standard_normal((experts, width, 256))
+            tensors[f"blk.{block}.ffn_{part}_exps.weight"] = floats(slabs)
+    return write_gguf(path, metadata, tensors)
+
+
+def skewed_picks(tokens=3000, layers=3, experts=8, stickiness=0.0):
+    """[token, layer, 2]. Low numbers are hot; a sticky token repeats the one before it."""
+    random = np.random.default_rng(1)
+    scores = random.gumbel(size=(tokens, layers, experts)) - np.arange(experts) / 2
+    picks = np.argsort(-scores)[..., :2]
+    return picks[np.maximum.accumulate(np.arange(tokens) * (random.random(tokens) >= stickiness))]
+
+
+def csv_trace(picks, path="trace.csv"):
+    rows = ((pos, layer, *picks[pos, layer]) for pos, layer in np.ndindex(picks.shape[:2]))
+    Path(path).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    return Path(path)
+
+
 def cluster(model, output="out.gguf", *options):
     corpus = ("--corpus", HELD_OUT) if "--profile" not in options else ()
     hot = ("--hot-gib", 0.0002) if "--hot-gib" not in options else ()

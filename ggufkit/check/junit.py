@@ -1,24 +1,18 @@
 """A report as JUnit XML: a suite for each model, and a case for each check."""
 
-import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 from ggufkit.check.findings import Report
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.errors import OutputError
-
-_NOT_TEXT = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")  # XML has no escape for most
-
-
-def _text(words: str) -> str:
-    return _NOT_TEXT.sub(lambda match: match[0].encode("unicode_escape").decode(), words)
+from ggufkit.units import printable
 
 
 def junit_xml(report: Report) -> bytes:
     root = ElementTree.Element("testsuites", name=f"ggufkit {report.command}")
     for verdict in report.verdicts:
-        statuses, model = [check.status for check in verdict.checks], _text(verdict.model)
+        statuses, model = [check.status for check in verdict.checks], printable(verdict.model)
         counts = {
             "tests": len(statuses),
             "failures": statuses.count("failed"),
@@ -29,12 +23,12 @@ def junit_xml(report: Report) -> bytes:
         )
         for check in verdict.checks:
             case = ElementTree.SubElement(suite, "testcase", classname=model, name=check.name)
-            lines = [_text(f"{f.severity} [{f.id}] {f.message}") for f in check.findings]
+            lines = [printable(f"{f.severity} [{f.id}] {f.message}") for f in check.findings]
             if tag := {"failed": "failure", "skipped": "skipped"}.get(check.status):
-                message = lines[0] if lines else _text(check.summary)
+                message = lines[0] if lines else printable(check.summary)
                 ElementTree.SubElement(case, tag, message=message).text = "\n".join(lines)
             ElementTree.SubElement(case, "system-out").text = "\n".join(
-                [_text(check.summary), *lines]
+                [printable(check.summary), *lines]
             )
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)

@@ -3,8 +3,8 @@ from pathlib import Path
 import click
 
 from ggufkit.cli import options
-from ggufkit.cli.output import printable
 from ggufkit.job import Job
+from ggufkit.units import printable
 
 
 @click.command("generate")

@@ -31,6 +31,7 @@ COMMANDS = (
     "bench",
     "pin",
     "export",
+    "report",
     "synth",
 )
 _REMEDIES = {
@@ -107,10 +108,21 @@ def _explain(error: BaseException) -> tuple[str, int]:
     return f"a bug in ggufkit: {error!r}. Please report what --debug prints", 2
 
 
-@click.group(
-    "ggufkit", _Commands, params=[_debug_option()], context_settings={"max_content_width": 100}
-)
-@click.help_option("-h", "--help")
+def _print_completion(context: click.Context, _: click.Parameter, shell: str | None) -> None:
+    if shell and not context.resilient_parsing:
+        from click.shell_completion import shell_complete
+
+        context.exit(shell_complete(cli, {}, "ggufkit", "_GGUFKIT_COMPLETE", f"{shell}_source"))
+
+
+_SETTINGS = {"max_content_width": 100, "help_option_names": ["-h", "--help"]}
+
+
+@click.group("ggufkit", _Commands, params=[_debug_option()], context_settings=_SETTINGS)
+@click.option(
+    "--completion", type=click.Choice(["bash", "zsh", "fish"]), callback=_print_completion,
+    expose_value=False, is_eager=True, help="Print a script that turns on tab completion.",
+)  # fmt: skip
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def cli() -> None:
     """Rewrite GGUF models so that they run well on machines they do not fit.
@@ -120,7 +132,7 @@ def cli() -> None:
 
     \b
     Example:
-      ggufkit repack --cluster-ngrams model.gguf
+      ggufkit plan model.gguf
     """
 
 

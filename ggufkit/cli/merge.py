@@ -14,6 +14,6 @@ def command(**arguments: Any) -> None:
 
     \b
     Example:
-      ggufkit merge model-split-00001-of-00002.gguf -o whole.gguf
+      ggufkit merge model-split-00001-of-00003.gguf -o whole.gguf
     """
     writing.repack("merge", merge=True, **arguments)

@@ -7,14 +7,7 @@ from typing import Any
 
 import click
 
-
-def printable(text: object, keep: str = "") -> str:
-    words = str(text)
-    if words.isprintable():
-        return words
-    return "".join(
-        c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in words
-    )
+from ggufkit.units import printable
 
 
 def say(line: str = "", err: bool = False) -> None:

@@ -11,6 +11,7 @@ from ggufkit.errors import UsageError
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import files_of
 from ggufkit.placement.demand import paged_table
+from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
@@ -59,22 +60,12 @@ def advise(
 ) -> Advice:
     """RAM, VRAM and the layout that are not given are read from this machine."""
     model = find_model(model)
-    files = files_of(model)
-    layout = layout or hardware.storage_class(files[-1])
-    if not layout:
-        log.info(
-            "this drive is of no known kind, so nvme is assumed. Name one with --layout, or "
-            "measure it with `ggufkit bench --write-layout`"
-        )
-    if ram_gib is None and not (ram_gib := _in_gib(hardware.ram() or 0)):
-        raise UsageError("this system does not say how much RAM it has. Give --ram-gib")
-    vram_gib = _in_gib(hardware.vram()) if vram_gib is None else vram_gib
-    machine = machine_of(load_layout(layout or "nvme"), ram_gib, vram_gib, reserve_gib, ctx)
+    machine, layout_flag = this_machine(model, ram_gib, vram_gib, reserve_gib, ctx, layout)
     demand = model_demand(model, find_usage(model, profile, imatrix), machine.context)
     given = (("--profile", profile), ("--imatrix", imatrix))
     flags = tuple(word for flag, path in given if path for word in (flag, str(path)))
     heads = read_geometry(model).heads if has_table(model) else 0
-    case = Case(model, demand, machine, str(layout or "nvme"), flags, heads, *table_of(model))
+    case = Case(model, demand, machine, layout_flag, flags, heads, *table_of(model))
     try:
         now = place(demand, machine, pinned=False)
     except TooLittleRamError as error:
@@ -82,6 +73,28 @@ def advise(
     note_assumptions(demand, now)
     launch = launch_line(now, case.path, bool(case.paging))
     return Advice(case.path, now, launch, remedies(case, now, load_layout("nvme")))
+
+
+def this_machine(
+    model: Model,
+    ram_gib: float | None,
+    vram_gib: float | None,
+    reserve_gib: float | None,
+    ctx: int | None,
+    layout: ModelPath | None,
+) -> tuple[Machine, str]:
+    """With what is given in place of what it has; and its layout, as --layout would name it."""
+    last_file = files_of(model)[-1]
+    if not (layout := layout or hardware.storage_class(last_file)):
+        layout = "nvme"
+        log.info(
+            "this drive is of no known kind, so nvme is assumed. Name one with --layout, or "
+            "measure it with `ggufkit bench --write-layout`"
+        )
+    if ram_gib is None and not (ram_gib := _in_gib(hardware.ram() or 0)):
+        raise UsageError("this system does not say how much RAM it has. Give --ram-gib")
+    vram_gib = _in_gib(hardware.vram()) if vram_gib is None else vram_gib
+    return machine_of(load_layout(layout), ram_gib, vram_gib, reserve_gib, ctx), str(layout)
 
 
 def _in_gib(size: int) -> float:

@@ -66,9 +66,12 @@ class HotSet:
                 f"the hot set takes {format_size(self.size)}, and this machine has "
                 f"{format_size(ram)}. Plan for this one with --ram-gib {ram // GIB}"
             )
+        opener = plain_opener()
         if mappings is not None:
             self._check_limit()
-        opener = plain_opener()
+            # Read-ahead caches pieces of up to 2 MiB, and locking part of one holds it all.
+            for path in {r.path for r in self.ranges} if self.placement.is_cold("experts") else ():
+                system.advise(opener(path).fd, "DONTNEED")
         with progress("loading", self.size) as advance:
             for path, start, stop in self.ranges:
                 file = opener(path)

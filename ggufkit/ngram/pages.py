@@ -6,15 +6,15 @@ from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.ngram.format import Paging, Section
 from ggufkit.quant import codec
-from ggufkit.quant.convert import Loss, encode_measured, require_finite
+from ggufkit.quant.convert import Loss, encode_measured, require_finite, surely_finite
 from ggufkit.units import ceil_div, round_up
 
 
-def pack(rows: Array, section: Section, paging: Paging) -> Array:
+def pack(rows: Array, per_page: int, page_size: int) -> Array:
     """[row, byte] to [page, byte]. What rows do not fill is zero."""
-    whole, left = divmod(len(rows), section.rows_per_page)
-    used = section.rows_per_page * rows.shape[1]
-    pages = np.empty((ceil_div(len(rows), section.rows_per_page), paging.page_size), np.uint8)
+    whole, left = divmod(len(rows), per_page)
+    used = per_page * rows.shape[1]
+    pages = np.empty((ceil_div(len(rows), per_page), page_size), np.uint8)
     pages[:whole, :used] = rows[: len(rows) - left].reshape(whole, used)
     pages[:whole, used:] = 0
     if left:
@@ -24,25 +24,20 @@ def pack(rows: Array, section: Section, paging: Paging) -> Array:
 
 
 def encode(
-    rows: Array, row_type: TensorType, section: Section, paging: Paging
+    rows: Array, row_type: TensorType, section: Section, paging: Paging, measure: bool = True
 ) -> tuple[Array, Loss]:
     """As `pack`, from rows of another type. A page's rows are encoded end to end, so rows that
     are no whole number of blocks waste only the end of the page's last block."""
-    values = codec.decode(row_type, rows)
-    count, used = ceil_div(len(rows), section.rows_per_page), section.rows_per_page * paging.width
-    if len(values) != count * used or not section.type.fits(used):
-        padded = np.zeros((count, round_up(used, section.type.block)), np.float32)
-        whole, left = divmod(len(values), used)
-        padded[:whole, :used] = values[: whole * used].reshape(whole, used)
-        padded[whole:, :left] = values[whole * used :]
-    else:
-        padded = values
-    blocks = np.empty(section.type.nbytes(padded.shape), np.uint8)
-    if (loss := encode_measured(section.type, padded, blocks)) is None:
-        require_finite(values.reshape(len(rows), -1))
-    pages = np.zeros((count, paging.page_size), np.uint8)
-    pages[:, : len(blocks) // count] = blocks.reshape(count, -1)
-    return pages, loss or Loss()
+    per_page = round_up(section.rows_per_page * paging.width, section.type.block)
+    # Zero bytes are zero values in every type, and padding is cheaper before decoding.
+    values = codec.decode(row_type, pack(rows, section.rows_per_page, row_type.nbytes([per_page])))
+    blocks = np.empty((len(values) // per_page, section.type.nbytes([per_page])), np.uint8)
+    if not measure and surely_finite(values):
+        codec.encode(section.type, values, out=blocks.ravel())
+        loss: Loss | None = Loss()
+    elif (loss := encode_measured(section.type, values, blocks.ravel())) is None:
+        require_finite(codec.decode(row_type, rows).reshape(len(rows), -1))
+    return pack(blocks, 1, paging.page_size), loss or Loss()
 
 
 def unpack(pages: Array, section: Section, paging: Paging, row_type: TensorType) -> Array:

@@ -37,14 +37,14 @@ class ExpertMisses:
         """Bytes that a token uses."""
         return float(self.rates @ self.sizes)
 
-    def pinned(self, held: NDArray[np.int64]) -> Floats:
+    def pinned(self, held: NDArray[np.int64] | Floats) -> Floats:
         """The share of wanted bytes that is missed, with `held` bytes of the order pinned."""
         if rates := self.hit_rates:
             return np.asarray(1 - np.interp(held / self.held[-1], rates.shares, rates.fill_order))
         served = np.cumsum(np.append(0, self.rates * self.sizes))
         return np.asarray(1 - np.interp(held, self.held, served / served[-1]))
 
-    def cached(self, held: NDArray[np.int64]) -> Floats:
+    def cached(self, held: Floats) -> Floats:
         """The same, with `held` bytes of page cache in steady state."""
         share = held / self.held[-1]
         if rates := self.hit_rates:

@@ -53,19 +53,16 @@ def place(demand: Demand, machine: Machine, pinned: bool) -> Placement:
     if (spare := machine.ram - sum(ram.values())) < 0:
         raise _too_little(machine, ram)
 
-    # Arrays over the candidates: the first k experts of the fill order are hot, for each k.
     footprint = misses.footprint if misses else np.zeros(1, np.int64)
-    expert_room = np.full(len(footprint), misses.largest_layer if misses else 0)
-    expert_room = np.minimum(np.minimum(expert_room, footprint[-1] - footprint), spare)
-    candidates = np.flatnonzero(footprint + expert_room <= spare)
-    expert_room, left = expert_room[candidates], (spare - footprint - expert_room)[candidates]
-    resident, table_room = _table_share(table, left)
+    candidates, expert_room = _candidates(footprint, misses.largest_layer if misses else 0, spare)
+    taken = footprint[candidates] + expert_room
+    resident, table_room = _table_share(table, spare - taken)
     table_reads = table.reads_at(resident)
     missed = np.zeros(len(candidates))
-    if misses:
-        held = misses.held[candidates]
-        cache = np.minimum(held + expert_room, np.maximum(misses.held[-1] - 1, held))
-        missed = misses.pinned(held) if pinned else misses.cached(cache)
+    if misses and pinned:
+        missed = misses.pinned(misses.held[candidates])
+    elif misses:
+        missed = misses.cached(np.interp(taken, footprint, misses.held))
     expert_time = missed * _all_missed(misses, machine.layout).seconds
     table_time = _table_seconds(table, table_reads, machine.table_layout or machine.layout)
     best = len(candidates) - 1 - int(np.argmin((expert_time + table_time)[::-1]))
@@ -105,10 +102,20 @@ def _too_little(machine: Machine, ram: dict[str, int]) -> TooLittleRamError:
     )
 
 
+def _candidates(footprint: np.ndarray, room: int, spare: int) -> tuple[np.ndarray, np.ndarray]:
+    """How many experts of the fill order could be hot, and the room that each choice leaves for
+    cold reads: one layer's worth, which a prompt reads at once."""
+    possible = footprint + room <= min(spare, footprint[-1] - 1)
+    possible[0], possible[-1] = True, footprint[-1] <= spare
+    candidates = np.flatnonzero(possible)
+    return candidates, np.where(candidates < len(footprint) - 1, min(room, spare), 0)
+
+
 def _table_share(table: TableDemand, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of `left` more bytes: the table's resident bytes in all, and the room for its cold reads."""
     room = np.minimum(
-        left, min(_PREFILL * table.rows_per_token * table.page_size, table.size - table.least)
+        left,
+        min(_PREFILL * table.rows_per_token * table.page_size, (table.size - table.least) // 8),
     )
     pages = (left - room) // table.page_size * table.page_size
     resident = np.where(left >= table.most - table.least, table.most, table.least + pages)

@@ -21,8 +21,9 @@ from ggufkit.quant.tiles import SUB_BLOCK, TILE
 GROUPS = SUB_BLOCK // 4
 _FINE, _COARSE = 32, 16  # cells along each axis, over magnitudes from 0 to 16
 _CHOICES = 8  # the nearest words that a coarse cell lists, for importance to choose among
-_WORD_BITS = 12
+_BLOCK, _WORD_BITS = 256, 12
 _MULTIPLES_TRIED = 3
+_SKEWED = 8.0  # times the mean importance
 # A sub-block's best scale is about this much of its largest magnitude, plus this much of its RMS.
 _OF_MAX, _OF_RMS = 0.06, 0.01
 _LARGEST_MULTIPLE = 28.0  # for the largest sub-block; it leaves room to go up to 31
@@ -166,11 +167,42 @@ def _estimate_scale(tile: Array) -> Lanes:
 
 
 @step
-def _fit_d(multiple: Lanes, xq: Lanes, qq: Lanes) -> Lanes:
-    """By least squares over the block, and rounded as it will be stored."""
-    return tiles.as_half(
-        tiles.ratio(v.sum_of_8(multiple * xq), v.sum_of_8(multiple * multiple * qq))
-    )
+def favour_large(weights: Array, columns: Array, tile: Array) -> None:
+    """A value's weight is its column's importance, raised if the value is large for its block.
+
+    Large values also matter to inputs that the calibration seldom had. Without this, Granite at
+    IQ3_XXS fails to form its attention sink on one first token in seven.
+    """
+    squares = v.floats(0.0)
+    for i in range(0, TILE, LANES):
+        squares += v.load(tile, i) * v.load(tile, i)
+    inverse = tiles.ratio(v.floats(_BLOCK / 2), v.sum_of_8(squares))
+    for i in range(0, TILE, LANES):
+        x = v.load(tile, i)
+        v.store(weights, i, v.load(columns, i) * v.square_root(1.0 + x * x * inverse))
+
+
+@step
+def _is_skewed(weights: Array) -> bool:
+    """Choosing words costs several look-ups, so trials do it only where a few columns dominate."""
+    largest = v.floats(0.0)
+    for i in range(0, TILE, LANES):
+        largest = v.maximum(v.load(weights, i), largest)
+    return bool(v.total(v.select(largest > _SKEWED, v.floats(1.0), v.floats(0.0))) > 0)
+
+
+@step
+def _energy(tile: Array, weights: Array) -> Lanes:
+    xx = v.floats(0.0)
+    for i in range(0, TILE, LANES):
+        xx += v.load(weights, i) * v.load(tile, i) * v.load(tile, i)
+    return v.sum_of_8(xx)
+
+
+@step
+def _fit_d(multiple: Lanes, qq: Lanes, energy: Lanes) -> Lanes:
+    """It keeps the block's norm, which least squares would shrink by 1 or 2% in every matrix."""
+    return tiles.as_half(v.square_root(tiles.ratio(energy, v.sum_of_8(multiple * multiple * qq))))
 
 
 @step
@@ -186,20 +218,25 @@ def search(
     d = v.maximum(v.max_of_8(scale) / _LARGEST_MULTIPLE, tiles.MIN_HALF)
     nearest_below = v.rounded((scale / d - _MULTIPLES_TRIED) / 2.0)
     first = 2.0 * v.clamp(nearest_below, 0.0, 16.0 - _MULTIPLES_TRIED) + 1.0
-    least, multiple, best_xq, best_qq = v.floats(np.inf), first, first, first
+    least, multiple, best_qq = v.floats(np.inf), first, first
+    skewed = weighted and _is_skewed(weights)
     for trial in range(_MULTIPLES_TRIED):
         odd = first + 2.0 * trial
-        _look_up(words, tile, d * odd, book)
+        if skewed:
+            _choose(words, tile, weights, d * odd, book)
+        else:
+            _look_up(words, tile, d * odd, book)
         xq, qq = _sums(words, tile, weights, book.top_bonus)
         error = d * odd * (d * odd * qq - 2.0 * xq)  # less sum(w x x), which all trials share
         better = error < least
         least, multiple = v.select(better, error, least), v.select(better, odd, multiple)
-        best_xq, best_qq = v.select(better, xq, best_xq), v.select(better, qq, best_qq)
-    stored = _fit_d(multiple, best_xq, best_qq)
-    if weighted:  # several times the cost of a look-up, so only for the final words
+        best_qq = v.select(better, qq, best_qq)
+    energy = _energy(tile, weights)
+    stored = _fit_d(multiple, best_qq, energy)
+    if weighted:
         _choose(words, tile, weights, stored * multiple, book)
-        xq, qq = _sums(words, tile, weights, book.top_bonus)
-        stored = _fit_d(multiple, xq, qq)
+        _, qq = _sums(words, tile, weights, book.top_bonus)
+        stored = _fit_d(multiple, qq, energy)
     else:
         _look_up(words, tile, stored * multiple, book)
     for i in range(np.uint64(GROUPS * LANES)):

@@ -38,6 +38,11 @@ def require_finite(rows: Floats, first_row: int = 0) -> None:
         raise NotFiniteError(first_row + int(finite.argmin()))
 
 
+def surely_finite(values: Floats) -> bool:
+    """Quick, but also False for values too large to square."""
+    return bool(np.isfinite(_squares(values, values)[0]))
+
+
 def encode_measured(
     kind: TensorType, values: Floats, out: Array, importance: Importance = EVEN
 ) -> Loss | None:

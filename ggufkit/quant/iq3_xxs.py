@@ -53,11 +53,14 @@ def _even_signs(tile: Array, weights: Array, signs: Lanes) -> Lanes:
 @kernel
 def _encode(values: Array, importance: Array, weighted: bool, book: Codebook, out: Array) -> None:
     tile, weights, words = tiles.new_tile(), tiles.new_tile(), np.empty(GROUPS * LANES, np.int32)
+    columns = tiles.new_tile()
     places, sub = (v.lane_numbers() >> 3) * BYTES, v.lane_numbers() & 7
     for start in range(0, len(values), TILE):
         base = start // 256 * BYTES
         tiles.load_tile(tile, values, start, SUB_BLOCK)
-        tiles.load_weights(weights, importance, start, SUB_BLOCK)
+        tiles.load_weights(columns if weighted else weights, importance, start, SUB_BLOCK)
+        if weighted:
+            codebook.favour_large(weights, columns, tile)
         signs = _even_signs(tile, weights, codebook.split_signs(tile))
         d, s = codebook.search(words, tile, weights, weighted, book)
         v.put_u16(out, base, places, d)

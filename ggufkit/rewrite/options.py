@@ -43,6 +43,17 @@ class Options:
     cold_dir: Path | None = None
     layout: str | None = None
 
+    def __post_init__(self) -> None:
+        """A caller may give paths as text, and lists for tuples."""
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.type == Path | None and value is not None:
+                value = Path(value)
+            elif isinstance(each.default, tuple):
+                items = (value,) if isinstance(value, str | Path) else value
+                value = tuple(map(Path if each.name == "corpus" else str, items))
+            object.__setattr__(self, each.name, value)
+
     @property
     def touch_table(self) -> bool:
         wanted = (self.table_type, self.hot_type, self.table_from, self.table_only, self.corpus)

@@ -23,10 +23,11 @@ from ggufkit.ngram.table import PagedTable, Table
 from ggufkit.quant.convert import Loss, NotFiniteError
 from ggufkit.rewrite.losses import not_finite, note_loss
 from ggufkit.rewrite.plan import PlannedFile, Run
-from ggufkit.units import round_up
+from ggufkit.units import ceil_div, round_up
 from ggufkit.version import __version__
 
 _ENCODED_AT_ONCE = 1 << 19  # values
+_MEASURED_IN_FULL = 1 << 31  # values; a larger table's error is taken on an even sample of it
 _PLACEHOLDER_ID, _PLACEHOLDER_DIGEST = "x" * 2 * ID_BYTES, "x" * 64
 
 
@@ -102,24 +103,30 @@ class TableOutput:
 
     def write_rows(self, run: Run, section: Section, position: int, rows: Array) -> None:
         """`position` is a page's first, and only the section's last page may be left part full."""
+        paging, per_page = self.paging, section.rows_per_page
         if section.type == self.source.row_type:
-            return self.write_pages(run, section, position, pages.pack(rows, section, self.paging))
-        step = max(_ENCODED_AT_ONCE // (section.rows_per_page * self.paging.width), 1)
-        step *= section.rows_per_page
+            return self.write_pages(
+                run, section, position, pages.pack(rows, per_page, paging.page_size)
+            )
+        step = max(_ENCODED_AT_ONCE // (per_page * paging.width), 1) * per_page
+        measured_one_in = min(ceil_div(paging.stored_rows * paging.width, _MEASURED_IN_FULL), 16)
 
-        def encode(start: int) -> tuple[Array, Loss]:
+        def encode(start: int) -> Loss:
+            measure = (position + start) // step % measured_one_in == 0
             try:
-                return pages.encode(
-                    rows[start : start + step], self.source.row_type, section, self.paging
+                data, loss = pages.encode(
+                    rows[start : start + step], self.source.row_type, section, paging, measure
                 )
             except NotFiniteError as error:
-                row = self.index.row_at(position + start + error.row, self.paging.tail_start)
+                row = self.index.row_at(position + start + error.row, paging.tail_start)
                 raise not_finite(f"{TABLE}, row {row:,}", self.source.paths[-1]) from None
+            encoded[start // per_page :][: len(data)] = data
+            return loss
 
+        encoded = np.empty((ceil_div(len(rows), per_page), paging.page_size), np.uint8)
         threads = min(run.job.threads, max(run.job.spare_memory() // (64 * _ENCODED_AT_ONCE), 1))
-        encoded, losses = zip(*ordered_map(encode, range(0, len(rows), step), threads), strict=True)
-        self.write_pages(run, section, position, np.concatenate(encoded))
-        loss = sum(losses, Loss())
+        loss = sum(ordered_map(encode, range(0, len(rows), step), threads), Loss())
+        self.write_pages(run, section, position, encoded)
         note_loss(run, TABLE, loss.signal, loss.noise)
 
     def write_pages(self, run: Run, section: Section, position: int, data: Array) -> None:

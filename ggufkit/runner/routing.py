@@ -43,7 +43,8 @@ class ChunkSample:
         count = min(len(kept), self._most)
         chunks = kept[np.arange(count) * len(kept) // count]
         chunks[:, : len(prefix)] = prefix
-        return chunks
+        # Each half then spans the whole corpus, and the second can be held out.
+        return np.concatenate([chunks[::2], chunks[1::2]])
 
 
 def route(runner: Runner, experts: Experts, chunks: Array, job: Job) -> Iterator[Pairs]:

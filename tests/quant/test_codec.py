@@ -51,10 +51,10 @@ def test_zeros_and_extreme_scales_are_handled(kind, importance):
     decoded = round_trip(kind, rows, importance)
     assert np.isfinite(decoded).all() and not decoded[0].any()
     for row in (*range(1, 9), 11):
-        limit = 2.5 * ERRORS[kind.name] + 0.02
+        limit, weights = 2.5 * ERRORS[kind.name] + 0.02, importance.weights[:256]
         if row == 7 and kind.name.startswith("IQ3"):
-            limit = 0.75  # with no zero level, an outlier's neighbours cannot be small
-        assert error(rows[row], decoded[row], importance.weights[:256]) <= limit, row
+            limit, weights = 0.45, 1  # with no zero level, an outlier's neighbours cannot be small
+        assert error(rows[row], decoded[row], weights) <= limit, row
     for row in (9, 10):
         assert np.abs(decoded[row]).max() < 1e-6
     for row in (12, 13):  # they saturate, with the right sign

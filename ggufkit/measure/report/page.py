@@ -1,0 +1,81 @@
+"""Putting the sections on one page, which loads nothing and runs no script."""
+
+import base64
+import importlib.util
+from pathlib import Path
+
+from ggufkit.container.atomic import check_targets, write_file
+from ggufkit.container.model import Model
+from ggufkit.errors import UsageError
+from ggufkit.experts.usage import Usage
+from ggufkit.job import Job
+from ggufkit.measure.advice import this_machine
+from ggufkit.ngram.paged import files_of, is_paged
+from ggufkit.placement.machine import Machine
+from ggufkit.placement.placement import Placement
+from ggufkit.placement.planner import TooLittleRamError, best_placement
+from ggufkit.rewrite.expert_use import find_usage
+from ggufkit.rewrite.fitting import embedded_machine, model_demand
+from ggufkit.rewrite.locate import ModelPath, find_model
+from ggufkit.rewrite.manifest import manifest_of, manifest_path
+from ggufkit.units import printable
+from ggufkit.version import __version__
+
+_TEMPLATE = Path(__file__).with_name("page.html")
+
+
+def report(
+    model: ModelPath | Model | None,
+    output: ModelPath,
+    *,
+    ram_gib: float | None = None,
+    vram_gib: float | None = None,
+    reserve_gib: float | None = None,
+    ctx: int | None = None,
+    layout: ModelPath | None = None,
+    profile: ModelPath | None = None,
+    imatrix: ModelPath | None = None,
+    dry_run: bool = False,
+    job: Job = Job(),
+) -> None:
+    """The placement is for the machine described, or else the embedded one, or else this one."""
+    model, path = find_model(model), Path(output)
+    inputs = files_of(model) + [Path(each) for each in (profile, imatrix) if each]
+    inputs.append(manifest_path(model.path))
+    check_targets([path], inputs, job.force)
+    if not importlib.util.find_spec("matplotlib"):
+        raise UsageError("a report needs matplotlib. Run: pip install 'ggufkit[report]'")
+    import jinja2
+
+    from ggufkit.measure.report import sections
+
+    described = (ram_gib, vram_gib, reserve_gib, ctx, layout)
+    machine = embedded_machine(model) if described == (None,) * len(described) else None
+    machine = machine or this_machine(model, *described)[0]
+    usage = find_usage(model, profile, imatrix)
+    parts = [
+        sections.where_bytes_go(model),
+        sections.placed(_placement(model, usage, machine)),
+        sections.table_reads(model),
+        *sections.expert_use(model, usage),
+        sections.errors(manifest_of(model)),
+    ]
+    environment = jinja2.Environment(autoescape=True, finalize=printable)
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    page = environment.from_string(_TEMPLATE.read_text("utf-8")).render(
+        name=model.keys.text("general.name", "") or model.path.name,
+        file=model.path.name,
+        kind="paged" if is_paged(model) else "standard",
+        architecture=model.architecture,
+        sections=parts,
+        version=__version__,
+    )
+    if not dry_run:
+        write_file(path, [page.encode()], inputs, job.force)
+
+
+def _placement(model: Model, usage: Usage | None, machine: Machine) -> Placement | str:
+    try:
+        return best_placement(model_demand(model, usage, machine.context), machine)
+    except TooLittleRamError as error:
+        return f"{error}."

@@ -1,0 +1,135 @@
+"""What the report says: a chart, a caption and the figures behind it, for each topic."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ggufkit.container.model import Model
+from ggufkit.container.roles import TABLE, group_of
+from ggufkit.experts.order import share_served
+from ggufkit.experts.shape import experts_of
+from ggufkit.experts.usage import Usage
+from ggufkit.measure.report import charts
+from ggufkit.measure.summary import bytes_by_group
+from ggufkit.ngram.curve import typical_curve
+from ggufkit.ngram.geometry import has_table
+from ggufkit.placement.demand import paged_table
+from ggufkit.placement.placement import TIERS, Placement
+from ggufkit.rewrite.fitting import rows_per_token, table_of
+from ggufkit.rewrite.manifest import Manifest
+from ggufkit.units import format_size
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    caption: str
+    chart: bytes | None = None
+    rows: list[tuple[str, ...]] = field(default_factory=list)  # the first holds the headings
+
+
+def where_bytes_go(model: Model) -> Section:
+    groups = bytes_by_group(model)
+    sizes = {name: group["size"] for name, group in groups.items()}
+    rows = [
+        (
+            name,
+            format_size(g["size"]),
+            f"{8 * g['size'] / (g['weights'] or 1):.2f}",
+            ", ".join(g["types"]),
+        )
+        for name, g in groups.items()
+    ]
+    chart = charts.bytes_by_group(sizes) if any(sizes.values()) else None
+    caption = f"{format_size(sum(sizes.values()))} in all."
+    return Section("Where the bytes go", caption, chart, [("", "size", "bits", "types"), *rows])
+
+
+def table_reads(model: Model) -> Section:
+    title, (paging, curve) = "Table reads against RAM", table_of(model)
+    if not curve or not has_table(model):
+        return Section(title, "This model has no hashed n-gram table.")
+    per_token = rows_per_token(model)
+    origin = "Estimated from figures typical of prose."
+    if paging:
+        table = paged_table(paging, per_token, curve)
+        size = table.size - table.least
+        paged, hot = (table.resident, table.reads), paging.hot_size(paging.hot_rows)
+        label = "clustered" if paging.profiled_rows else "paged"
+    else:
+        tensor = model.tensors[TABLE]
+        size, typical = tensor.nbytes, typical_curve(tensor.rows, per_token, clustered=True)
+        paged, hot = (tuple(n * size // tensor.rows for n in typical.rows), typical.reads), None
+        label = "if clustered"
+    if curve.measured:
+        origin = "Counted on held-out text when the table was clustered."
+    caption = (
+        f"Pages read from a cold cache, for {per_token} rows a token. {origin} The stock line "
+        "takes the resident pages to be no hotter than the others."
+    )
+    return Section(
+        title, caption, charts.reads_against_ram(((0, size), (curve.stock, 0)), paged, label, hot)
+    )
+
+
+def expert_use(model: Model, usage: Usage | None) -> Iterator[Section]:
+    title, experts = "Expert use", experts_of(model)
+    if not experts:
+        yield Section(title, "This model has no routed experts.")
+    elif not usage:
+        yield Section(title, "There are no counts. Give --imatrix or --profile.")
+    else:
+        caption = (
+            f"In {usage.tokens(experts):,} tokens, the hottest quarter of the experts served "
+            f"{share_served(experts, usage, 0.25):.0%} of the bytes that were read."
+        )
+        yield Section(title, caption, charts.expert_heat_map(usage.counts))
+        if rates := usage.hit_rates:
+            caption = f"On {rates.tokens:,} held-out tokens. LRU is what the page cache gives."
+            yield Section("Expert hit rate", caption, charts.hit_rates(rates))
+
+
+def placed(placement: Placement | str) -> Section:
+    """A string says why there is none."""
+    if isinstance(placement, str):
+        return Section("Placement", placement)
+    machine, forecast = placement.machine, placement.forecast
+    gpu = f"{format_size(machine.vram)} of VRAM" if machine.vram else "no GPU"
+    caption = (
+        f"For {format_size(machine.ram)} of RAM, {gpu} and {machine.layout.name} storage. The "
+        f"estimated ceiling is {forecast.tokens_per_second:,.1f} tokens per second"
+        f"{' with the hot set pinned' * placement.pinned}. Bottleneck: {forecast.bottleneck}."
+    )
+    rows = [
+        (group, *(format_size(sizes[tier]) if sizes[tier] else "-" for tier in TIERS))
+        for group, sizes in placement.bytes.items()
+    ]
+    chart = charts.placement(placement.bytes)
+    return Section("Placement", caption, chart, [("", "GPU", "RAM", "storage"), *rows])
+
+
+def errors(manifest: Manifest | None) -> Section:
+    title, tensors = (
+        "Error by tensor",
+        _measured(manifest.errors.get("tensors") if manifest else None),
+    )
+    if not tensors:
+        cause = "The last step changed no values." if manifest else "There is no manifest."
+        return Section(title, f"{cause} `ggufkit verify` measures error against an original.")
+    worst = sorted(tensors, key=lambda tensor: -tensor["error"])
+    rows = [(t["name"], str(t.get("from")), str(t.get("to")), f"{t['error']:.2%}") for t in worst]
+    caption = "RMS change over RMS value, measured in the last step. The worst come first below."
+    return Section(
+        title, caption, charts.error_by_tensor(tensors), [("", "from", "to", "error"), *rows]
+    )
+
+
+def _measured(stored: Any) -> list[dict[str, Any]]:
+    """A manifest is only trusted to be JSON."""
+    return [
+        {**facts, "name": name, "group": group_of(name)}
+        for name, facts in (stored.items() if isinstance(stored, dict) else ())
+        if isinstance(facts, dict) and isinstance(facts.get("error"), float)
+        if 0 <= facts["error"] < math.inf
+    ]

@@ -1,0 +1,142 @@
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import oracles
+from ggufkit.container.model import open_model
+from ggufkit.container.roles import needs_float
+from ggufkit.container.types import INTEGER_TYPES, TYPES
+from ggufkit.container.values import u32
+from ggufkit.rewrite.presets import load_target
+from oracles import llama_cpp, models
+from tests.helpers import HELD_OUT, floats, parts_of, run, run_json, write_gguf
+
+REAL = pytest.mark.parametrize("name", ["smollm2", "granite"])
+USUAL = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M"]
+OTHERS = ["Q5_1", "Q5_0", "Q4_1", "IQ4_NL", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"]
+NEED_IMATRIX = ["IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS"]
+
+
+def their_quant(source, kind, imatrix=None):
+    path, given = (
+        Path(f"{kind}{'-imatrix' * bool(imatrix)}.gguf"),
+        ("--imatrix", imatrix) * bool(imatrix),
+    )
+    oracles.run(llama_cpp.tool("quantize"), *given, source, path, kind)
+    return path
+
+
+@REAL
+def test_perplexity_and_divergence_are_llama_perplexitys(name):
+    """llama.cpp rounds activations to 8 bits for quantized weights, which is its own error."""
+    source = models.gguf(name)
+    copy = their_quant(source, "Q4_0")
+    command = (
+        llama_cpp.tool("perplexity"),
+        "-f",
+        HELD_OUT,
+        "-c",
+        256,
+        "--chunks",
+        4,
+        "--kl-divergence-base",
+        "base",
+    )
+    perplexity = float(re.search(r"PPL = ([\d.]+)", oracles.run(*command, "-m", source))[1])
+    kld = float(
+        re.search(r"Mean +KLD: +([\d.]+)", oracles.run(*command, "-m", copy, "--kl-divergence"))[1]
+    )
+    report = run_json("verify", source, copy, "--text", HELD_OUT, "--ctx", 256, "--tokens", 1024)
+    ours = report["models"][0]["checks"][2]["measures"]
+    print(name, perplexity, ours["original_perplexity"], kld, ours["mean_kld"])
+    assert ours["original_perplexity"] == pytest.approx(perplexity, rel=0.005)
+    assert ours["mean_kld"] == pytest.approx(kld, rel=0.1)
+
+
+def thinned(name):
+    """The first rows of every matrix and expert, which llama-quantize gets through in seconds."""
+    model, tensors = open_model(models.gguf(name)), {}
+    for tensor in model.tensors.values():
+        data, shape = (
+            np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.nbytes),
+            tensor.shape,
+        )
+        if not needs_float(tensor):
+            rows = 2 if shape[2:] else 32
+            data = data.reshape(math.prod(shape[2:]), shape[1], -1)[:, :rows]
+            shape = (shape[0], rows, *shape[2:])
+        tensors[tensor.name] = tensor.type.name, shape, data.tobytes()
+    return write_gguf("thin.gguf", model.metadata, tensors)
+
+
+@REAL
+def test_llama_quantizes_outputs_down_to_iq2_pass_structure_and_data(name):
+    source, imatrix = thinned(name), models.imatrix(name)
+    outputs = [their_quant(source, kind) for kind in USUAL + OTHERS]
+    outputs += [their_quant(source, kind, imatrix) for kind in USUAL + OTHERS + NEED_IMATRIX]
+    run("verify", source, *outputs, "--skip", "behaviour")
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [("smollm2", ["Q8_0", "Q5_K_M", "Q4_K_M", "Q3_K_M"]), ("granite", ["Q3_K_M"])],
+)
+def test_llama_quantizes_usual_mixes_pass_with_default_flags(name, kinds):
+    """benchmarks/false_alarms.py runs every mix of both models."""
+    source = models.gguf(name)
+    outputs = [their_quant(source, kind) for kind in kinds]
+    run("verify", source, *outputs)
+    run("validate", *outputs, "--target", "llama.cpp", "--fail-on", "warning")
+
+
+BUILDS = {"llama.cpp": llama_cpp.tool, "llama.cpp-b9222": llama_cpp.older_tool}
+
+
+def runs(engine, model):
+    try:
+        oracles.run(
+            BUILDS[engine]("completion"), "-m", model, "-p", "It", "-n", 2, "-c", 256, "-no-cnv"
+        )
+    except RuntimeError:
+        return False
+    return True
+
+
+def tiny(name):
+    return models.tiny() / f"{name}.gguf"
+
+
+def holding(kind, architecture):
+    """A tiny model whose feed-forward blocks are wide enough to end in any type."""
+    metadata, tensors = parts_of(tiny(architecture))
+    for name in tensors:
+        if re.search("ffn_(gate|up).weight", name):
+            tensors[name] = floats(np.zeros((256, 64)))
+        elif "ffn_down.weight" in name:
+            tensors[name] = kind.name, (256, 64), bytes(kind.nbytes([256, 64]))
+    wider = {f"{architecture}.feed_forward_length": u32(256)}
+    return write_gguf("m.gguf", metadata | wider, tensors)
+
+
+@pytest.mark.parametrize("engine", BUILDS)
+def test_a_target_accepts_just_the_types_that_its_build_runs(engine):
+    target = load_target(engine)
+    working = {kind.name for kind in TYPES.values() if runs(engine, holding(kind, "llama"))}
+    weights = {kind.name for kind in TYPES.values() if kind not in INTEGER_TYPES}
+    assert working == {name for name in weights if target.accepts(TYPES[name])}
+
+
+@pytest.mark.parametrize("engine", BUILDS)
+def test_a_target_accepts_just_the_architectures_that_its_build_runs(engine, synthetic):
+    for model in (synthetic["qwen"], synthetic["deepseek"], tiny("qwen3next"), tiny("qwen35moe")):
+        run("validate", model, "--target", engine, code=0 if runs(engine, model) else 1)
+
+
+def test_repack_makes_a_model_that_the_older_build_runs():
+    engine, new = "llama.cpp-b9222", holding(TYPES["Q2_0"], "qwen35")
+    assert runs("llama.cpp", new) and not runs(engine, new)
+    run("repack", new, "--target", engine, "-o", "old.gguf")
+    assert runs(engine, "old.gguf")

@@ -1,0 +1,53 @@
+"""The docs against the code. tests/interop/test_docs.py runs the commands that they show."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ggufkit
+from scripts import qwen_shapes, write_reference
+from tests.helpers import HELD_OUT, run
+
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *DOCS.glob("*.md"), ROOT / "fixtures" / "README.md"]
+
+
+def test_the_command_reference_is_up_to_date():
+    assert write_reference.PAGE.read_text() == write_reference.reference(), "run: make docs"
+
+
+def test_the_api_example_runs_and_every_name_is_documented(model, capsys):
+    page = (DOCS / "api.md").read_text()
+    shutil.copy(HELD_OUT, "calibration.txt")
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    assert capsys.readouterr().out.splitlines()[-1] == "True"
+    assert not [name for name in ggufkit.__all__ if not re.search(rf"`{name}\b", page)]
+
+
+def test_the_worked_example_is_what_plan_prints():
+    qwen_shapes.write("qwen.gguf")
+    page = (DOCS / "recipes.md").read_text()
+    line, shown = re.search(r"```console\n\$ ggufkit (.*?)\n(.*?)```", page, re.S).groups()
+    assert run(*shlex.split(line)).stdout == shown
+
+
+def test_every_finding_id_is_documented():
+    source = "".join(path.read_text() for path in (ROOT / "ggufkit").rglob("*.py"))
+    ids = set(re.findall(r'(?:Finding|ModelError|broken)\(\s*"([a-z]+\.[a-z-]+)"', source))
+    assert len(ids) > 40
+    assert ids <= set(re.findall(r"`([a-z]+\.[a-z-]+)`", (DOCS / "gates.md").read_text()))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_modules_and_make_targets_exist(page):
+    text = page.read_text()
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / target).exists(), target
+    for module in re.findall(r"python -m ((?:benchmarks|scripts|fixtures)\.\w+)", text):
+        assert (ROOT / f"{module.replace('.', '/')}.py").exists(), module
+    for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()

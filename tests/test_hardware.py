@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from ggufkit import hardware
+from ggufkit.units import GIB, MIB
+
+MOUNTS = r"""1 0 8:2 / / rw - ext4 /dev/sda2 rw
+2 1 0:9 / /my\040share rw shared:1 - nfs4 server:/export rw
+3 1 259:1 / /fast rw - btrfs /dev/nvme0n1p1 rw
+4 1 253:0 / /fast/vault rw - xfs /dev/dm-0 rw
+5 1 254:0 / /virtual rw - ext4 /dev/vda rw
+"""
+
+
+def put(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+@pytest.fixture(autouse=True)
+def made_up_system(monkeypatch):
+    monkeypatch.setattr(hardware, "PROC", Path("proc"))
+    monkeypatch.setattr(hardware, "SYS", Path("sys"))
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+
+
+@pytest.mark.parametrize(
+    ("folder", "expected"),
+    [
+        ("", "hdd"),
+        ("/my share", "nfs"),
+        ("/fast", "nvme"),
+        ("/fast/vault", "sata"),
+        ("/virtual", None),
+    ],
+)
+def test_the_drive_under_a_file_is_found(folder, expected):
+    put("proc/self/mountinfo", MOUNTS)
+    for name, rotational in {"sda": "1", "sdb": "0", "vda": "1"}.items():
+        put(f"sys/class/block/{name}/queue/rotational", rotational)
+    put("sys/class/block/sda/sda2/partition", "2")
+    Path("sys/class/block/sda2").symlink_to("sda/sda2")
+    put("sys/class/block/dm-0/slaves/sdb", "")
+    assert hardware.storage_class(Path(f"{folder}/model.gguf")) == expected
+
+
+def test_a_containers_limit_caps_ram():
+    assert hardware.ram() > GIB
+    put("proc/self/cgroup", "0::/a/b\n")
+    put("sys/fs/cgroup/a/b/memory.max", "max\n")
+    put("sys/fs/cgroup/a/memory.max", f"{GIB}\n")
+    assert hardware.ram() == GIB
+
+
+def test_the_largest_gpu_counts():
+    assert hardware.vram() == 0
+    put("sys/class/drm/card0/device/mem_info_vram_total", f"{8 * GIB}\n")
+    assert hardware.vram() == 8 * GIB
+    put("bin/nvidia-smi", "#!/bin/sh\necho 6144; echo 24564\n")
+    Path("bin/nvidia-smi").chmod(0o755)
+    assert hardware.vram() == 24564 * MIB

@@ -1,0 +1,49 @@
+"""What users stored with any release must open, whole, in this one."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggufkit.container.model import open_model
+from ggufkit.ngram.embedded import embedded_profile
+from ggufkit.ngram.profile import read_profile
+from ggufkit.rewrite.presets import load_layout, load_target
+from tests.helpers import FIXTURE, FIXTURES, rows_by_the_document, run, run_json
+
+each_release = pytest.mark.parametrize("samples", sorted(FIXTURES.glob("v*")), ids=lambda p: p.name)
+
+
+def test_there_are_samples():
+    assert (FIXTURES / "v1").is_dir()
+
+
+@each_release
+def test_a_paged_model_is_sound_and_its_manifests_restore_each_step(samples):
+    run("validate", samples, "--fail-on", "warning")
+    facts = run_json("inspect", samples)
+    assert facts["expert_profile"]["tokens"] == 3000 and facts["expert_profile"]["hit_rates"]
+    assert facts["plan"]["machine"]["ram"] == 8 << 30
+    assert embedded_profile(open_model(Path(facts["model"]))).ngrams > 100
+    run("restore", samples, "-o", "first")  # each checks the digests of what it rebuilds
+    run("restore", "first", "-o", "toy")
+    run("verify", "toy/toy.gguf", samples)
+    table = open_model(Path("toy/toy.gguf")).tensors["per_layer_token_embd.weight"]
+    rows = np.fromfile(table.path, np.float32, table.nbytes // 4, offset=table.offset)
+    assert np.array_equal(rows_by_the_document(facts["model"]).ravel(), rows)
+
+
+@each_release
+def test_a_profile_and_a_recording_still_belong_to_the_fixture(samples):
+    stored = read_profile(samples / "fixture.profile")
+    merged = ("--merge", samples / "fixture.profile", "--merge", samples / "fixture.recording")
+    run("profile", FIXTURE, *merged, "-o", "p")
+    both = read_profile(Path("p"))
+    assert both.tokens == stored.tokens + 32 and both.ngrams > stored.ngrams > 100
+    assert np.array_equal(both.experts.counts, stored.experts.counts) and both.experts.hit_rates
+
+
+@each_release
+def test_a_layout_and_a_target_load(samples):
+    assert load_layout(samples / "layout.toml").page_size == 65536
+    assert "qwen4exp" in load_target(samples / "target.toml").rejected_architectures
