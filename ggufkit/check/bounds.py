@@ -1,8 +1,10 @@
 """How much error a type can explain, block by block.
 
 Blocks share a scale, so the error of a sound block is a small part of that block's own RMS, about
-2^-bits of it. A wrecked block's error is as large as the block. The limits lie between the two;
-importance matrices, which sacrifice unimportant columns, set how low they can go.
+2^-bits of it. A wrecked block's error is as large as the block. The limits lie between the two.
+
+An importance matrix may set a block's scale to suit one column, and then its error is as large as a
+wrecked one's. Such a block is sound if it still points the same way, and has a plausible length.
 """
 
 from collections.abc import Collection
@@ -17,6 +19,7 @@ from ggufkit.quant.simd import LANES
 
 _FLOAT_LIMITS = {"F16": 1e-3, "BF16": 8e-3, "F8_E4M3": 0.13}
 _PER_LEVEL, _WRECKED = 14.0, 0.95
+_SHORTEST, _LONGEST = 1 / 32, 2.0  # of a rescaled block; llama-quantize reaches 1/7 and 1.5
 _LEAST_HALF = 2.0**-24
 
 
@@ -25,10 +28,11 @@ class Bound:
     block: int  # values judged together
     relative: float  # RMS error over RMS value
     absolute: float  # allowed on top: what an f16 scale cannot resolve
+    sine: float = 0.0  # of the angle that a rescaled block may turn through; 0 allows no rescaling
 
 
-def bound_of(kind: TensorType, also: Collection[TensorType] = ()) -> Bound:
-    """`also` are types whose error may be in the difference too."""
+def bound_of(kind: TensorType, also: Collection[TensorType] = (), weighted: bool = False) -> Bound:
+    """`also` are types whose error may be in the difference too. `weighted` is by an imatrix."""
 
     def relative(each: TensorType) -> float:
         return _PER_LEVEL * 2**-each.bits if each.quantized else _FLOAT_LIMITS.get(each.name, 1e-7)
@@ -36,7 +40,9 @@ def bound_of(kind: TensorType, also: Collection[TensorType] = ()) -> Bound:
     block = max(each.block for each in (kind, *also))
     steps = 4096 if block >= 256 else 128 if block > 1 else 1  # the largest level, in scales
     total = sum(map(relative, (kind, *also)))
-    return Bound(max(block, 32), min(total, _WRECKED), steps * _LEAST_HALF)
+    rescaled = weighted and any(each.quantized and each.bits < 8 for each in (kind, *also))
+    sine = min(2 * total, 0.9 if block >= 256 else 0.8) * rescaled  # which noise exceeds
+    return Bound(max(block, 32), min(total, _WRECKED), steps * _LEAST_HALF, sine)
 
 
 @dataclass(frozen=True)
@@ -55,12 +61,21 @@ def difference(old: Array, new: Array, bound: Bound) -> Difference:
     """Both are flat floats. NaN that was not there before is never explained."""
     if short := -len(old) % bound.block:
         old, new = (np.pad(each, (0, short)) for each in (old, new))
-    return Difference(*_scan(old, new, bound.block, bound.relative, bound.absolute))
+    return Difference(*_scan(old, new, bound.block, bound.relative, bound.absolute, bound.sine))
+
+
+@kernel
+def _squared_sine(old: float, new: float, missed: float, block: int) -> float:
+    """From sums of squares. Infinite for a block that is reversed, or of an implausible length."""
+    product, shortest = (old + new - missed) / 2, _SHORTEST if block == 32 else 1 / _LONGEST
+    if product <= 0 or not old * shortest**2 <= new <= old * _LONGEST**2:
+        return np.inf
+    return 1 - product / old * product / new
 
 
 @kernel
 def _scan(
-    old: Array, new: Array, block: int, relative: float, absolute: float
+    old: Array, new: Array, block: int, relative: float, absolute: float, sine: float
 ) -> tuple[float, float, float, int]:
     signal = noise = worst = 0.0
     at, floor = 0, block * absolute**2
@@ -74,5 +89,10 @@ def _scan(
         signal, noise = signal + energy, noise + missed
         limit = relative**2 * energy + floor
         if not missed <= worst * limit and np.isfinite(energy):
-            worst, at = missed / limit if np.isfinite(missed) else np.inf, start
+            excess = missed / limit if np.isfinite(missed) else np.inf
+            if sine and np.isfinite(missed):
+                length = np.square(new[start : start + block]).sum()
+                excess = min(excess, _squared_sine(energy, length, missed, block) / sine**2)
+            if excess > worst:
+                worst, at = excess, start
     return signal, noise, np.sqrt(worst), at

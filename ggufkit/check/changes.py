@@ -13,13 +13,14 @@ from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, is_table_only
 from ggufkit.container.types import TYPES, TensorType
 from ggufkit.ngram.paged import is_paged, open_table_files
-from ggufkit.rewrite.losses import REQUANTIZED_KEY, requantized
+from ggufkit.rewrite.losses import IMATRIX_KEY, REQUANTIZED_KEY, requantized
 
 
 @dataclass(frozen=True)
 class Changes:
     bits: dict[str, float]  # per weight, of each tensor that may differ; by its unfused name
     via: dict[str, set[TensorType]]  # the types that it had in steps between the two models
+    weighted: bool  # whether an importance matrix had a part
 
     @property
     def exact(self) -> bool:
@@ -49,4 +50,4 @@ def changes_between(original: Model, output: Model) -> Changes:
     }
     for name in bits.keys() & via.keys():
         bits[name] = min([bits[name], *(kind.bits for kind in via[name])])
-    return Changes(bits, via)
+    return Changes(bits, via, IMATRIX_KEY in output.metadata)

@@ -37,7 +37,7 @@ class DataComparison:
         self, original: Model, output: Model, changes: Changes, manifest: Manifest | None, job: Job
     ) -> None:
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
-        self._lossy, self._via = changes.bits, changes.via
+        self._lossy, self._via, self._weighted = changes.bits, changes.via, changes.weighted
         self._old, self._new = plain_opener(), Inputs()
         self._advance: Callable[[int], object] = lambda size: None
         self._sums: dict[str, Array] = {}
@@ -121,10 +121,8 @@ class DataComparison:
             yield Finding("data.error", f"{place} has a block with {excess}")
 
     def _differences(self, old: Tensor, new: Tensor) -> Iterator[tuple[Difference, str]]:
-        step, bound = (
-            max(_VALUES_AT_ONCE // new.width, 1),
-            bound_of(new.type, self._via.get(new.name, ())),
-        )
+        step = max(_VALUES_AT_ONCE // new.width, 1)
+        bound = bound_of(new.type, self._via.get(new.name, ()), self._weighted)
 
         def read(first: int) -> tuple[int, list[Array]]:
             count = min(step, new.rows - first)

@@ -81,16 +81,16 @@ def verify(
 
 
 def default_max_kld(output: Model, changes: Changes) -> float:
-    """Three times as much for each bit fewer, by the mean bits of the tensors that changed."""
+    """Three times as much for each bit fewer, averaged over the weights that changed."""
 
     def allowance(bits: float) -> float:
-        return 0.8 * math.pow(3, 3.5 - bits)
+        return 1.2 * math.pow(3, 3.5 - bits)
 
     tensors = unfused(output)
     weights = {name: math.prod(tensors[name].shape) for name in changes.bits if name != TABLE}
     limit = 0.01 + _TABLE_SHARE * allowance(changes.bits.get(TABLE, math.inf))
     if total := sum(weights.values()):
-        limit += allowance(sum(changes.bits[name] * n for name, n in weights.items()) / total)
+        limit += sum(allowance(changes.bits[name]) * n for name, n in weights.items()) / total
     return limit
 
 

@@ -12,6 +12,7 @@ from ggufkit.errors import ModelError
 from ggufkit.rewrite.plan import Run
 
 REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
+IMATRIX_KEY = "quantize.imatrix.file"  # as llama-quantize sets it
 _WRECKED = 0.5  # of the values' RMS; no type is that coarse unless values lie outside its range
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,14 @@ from collections import Counter
 from ggufkit.container.header import Tensor
 from ggufkit.container.roles import TABLE, needs_float
 from ggufkit.container.types import INTEGER_TYPES, TensorType
-from ggufkit.container.values import u32
+from ggufkit.container.values import text, u32
 from ggufkit.errors import UsageError
 from ggufkit.ngram.geometry import has_table
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.names import EMBEDDINGS, encodable, file_type_of, type_for
 from ggufkit.rewrite.conversion import converted
 from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.losses import IMATRIX_KEY
 
 _QUANTIZATION_VERSION = 2
 log = logging.getLogger(__name__)
@@ -56,6 +57,8 @@ def change_type(draft: Draft, tensor: Tensor, kind: TensorType, imatrix: Imatrix
         tensor, kind, imatrix.for_tensor(tensor) if imatrix else None
     )
     draft.lossy[tensor.name] = {"from": tensor.type.name, "to": kind.name}
+    if imatrix:
+        draft.metadata[IMATRIX_KEY] = text(imatrix.path.name)
 
 
 def _parse_rule(rule: str) -> tuple[re.Pattern[str], str]:

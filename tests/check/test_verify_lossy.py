@@ -11,6 +11,7 @@ from tests.helpers import (
     HELD_OUT,
     cluster,
     flip,
+    imatrix_for,
     parts_of,
     patch,
     quantized,
@@ -35,8 +36,10 @@ def failure(*options):
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q6_K", "Q4_K", "IQ4_NL", "IQ3_S", "IQ3_XXS"])
 @pytest.mark.parametrize("wreck", ["zeros", "noise"])
-def test_one_wrecked_block_is_found_and_a_sound_model_passes(model, kind, wreck):
-    tensor = quantized(model, kind).tensors[UP]
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
+def test_one_wrecked_block_is_found_and_a_sound_model_passes(model, kind, wreck, weighted):
+    skewed = imatrix_for(model, sums=lambda shape: np.random.default_rng(0).lognormal(0, 4, shape))
+    tensor = quantized(model, kind, *("--imatrix", skewed) * weighted).tensors[UP]
     run("verify", model, "out.gguf", "--skip", "behaviour")
     size = tensor.type.size
     damage = bytes(size) if wreck == "zeros" else np.random.default_rng(0).bytes(size - 8)

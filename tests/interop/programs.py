@@ -31,7 +31,7 @@ def run_line(line):
             output += printed
             if not stopped and _READY.search(printed):
                 stopped = True
-                os.killpg(process.pid, signal.SIGTERM)
+                os.killpg(process.pid, signal.SIGKILL)  # llama-server may miss an early SIGTERM
         watchdog.cancel()
     assert stopped or process.returncode == 0, f"{line}\n{output[-3000:]}"
     return output

@@ -31,7 +31,6 @@ def their_quant(source, kind, imatrix=None):
 
 @REAL
 def test_perplexity_and_divergence_are_llama_perplexitys(name):
-    """llama.cpp rounds activations to 8 bits for quantized weights, which is its own error."""
     source = models.gguf(name)
     copy = their_quant(source, "Q4_0")
     command = (
@@ -51,7 +50,6 @@ def test_perplexity_and_divergence_are_llama_perplexitys(name):
     )
     report = run_json("verify", source, copy, "--text", HELD_OUT, "--ctx", 256, "--tokens", 1024)
     ours = report["models"][0]["checks"][2]["measures"]
-    print(name, perplexity, ours["original_perplexity"], kld, ours["mean_kld"])
     assert ours["original_perplexity"] == pytest.approx(perplexity, rel=0.005)
     assert ours["mean_kld"] == pytest.approx(kld, rel=0.1)
 
@@ -82,7 +80,7 @@ def test_llama_quantizes_outputs_down_to_iq2_pass_structure_and_data(name):
 
 @pytest.mark.parametrize(
     ("name", "kinds"),
-    [("smollm2", ["Q8_0", "Q5_K_M", "Q4_K_M", "Q3_K_M"]), ("granite", ["Q3_K_M"])],
+    [("smollm2", ["Q8_0", "Q4_K_M", "Q3_K_M"]), ("granite", ["Q3_K_M"])],
 )
 def test_llama_quantizes_usual_mixes_pass_with_default_flags(name, kinds):
     """benchmarks/false_alarms.py runs every mix of both models."""

@@ -27,7 +27,6 @@ def test_the_runners_counts_are_llama_imatrixs():
     run("profile", model, "--corpus", "text", "--experts", "-o", "ours")
     theirs, ours = (read_profile(Path(name)).experts.counts for name in ("theirs", "ours"))
     assert ours.sum() == theirs.sum() == 1024 * 24 * 8
-    print(np.abs(ours - theirs).sum() / theirs.sum())
     assert np.abs(ours - theirs).sum() <= 0.02 * theirs.sum()
 
 

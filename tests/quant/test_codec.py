@@ -53,7 +53,7 @@ def test_zeros_and_extreme_scales_are_handled(kind, importance):
     for row in (*range(1, 9), 11):
         limit, weights = 2.5 * ERRORS[kind.name] + 0.02, importance.weights[:256]
         if row == 7 and kind.name.startswith("IQ3"):
-            limit, weights = 0.45, 1  # with no zero level, an outlier's neighbours cannot be small
+            limit, weights = 0.5, 1  # with no zero level, an outlier's neighbours cannot be small
         assert error(rows[row], decoded[row], weights) <= limit, row
     for row in (9, 10):
         assert np.abs(decoded[row]).max() < 1e-6

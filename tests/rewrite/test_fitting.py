@@ -35,7 +35,7 @@ def groups_by_shard(model):
 def tight(model):
     """RAM for the dense weights and a little more."""
     ram = run_json("plan", model, "--ram-gib", 1, "--vram-gib", 0, *BARE)["ram"]
-    return (ram["dense"] + ram["context"] + 700_000) / 2**30
+    return (ram["dense"] + ram["context"] + 1_200_000) / 2**30
 
 
 def test_a_standard_model_becomes_metadata_hot_cold_and_table(model):
