@@ -1,7 +1,8 @@
 """`quantize` against llama-quantize on Granite: whole-process time, weighted error, and KLD.
 
 Both sides use --pure with Q8_0 embeddings, all cores and a warm source, and end with a sync.
-Arguments name the types to run; all of them take about half an hour on two cores.
+Arguments name the types to run, and --imatrix leaves out the runs without one. All of them take
+about 40 minutes on two cores.
 """
 
 import os
@@ -89,8 +90,8 @@ def main():
     WORK.mkdir(parents=True, exist_ok=True)
     source = open_model(models.gguf("granite"))
     timed(llama_cpp.tool("perplexity"), "-m", source.path, *TEXT, "--kl-divergence-base", BASE)
-    for name in sys.argv[1:] or TYPES:
-        for imatrix in (None, models.imatrix("granite")):
+    for name in [word for word in sys.argv[1:] if word in TYPES] or TYPES:
+        for imatrix in (None, models.imatrix("granite"))["--imatrix" in sys.argv :]:
             compare(source, name, imatrix)
     remove("granite")
 

@@ -76,8 +76,9 @@ class Comparison:
 
     def note_logits(self, old: Floats, new: Floats, targets: Array) -> None:
         """Both are log-probabilities, [token, vocabulary]."""
-        self.identical &= np.array_equal(old, new)
-        kld, tokens = np.einsum("tv,tv->t", np.exp(old), old - new), np.arange(len(targets))
+        tokens, kld = np.arange(len(targets)), np.zeros(len(targets))
+        if not np.array_equal(old, new):
+            self.identical, kld = False, np.einsum("tv,tv->t", np.exp(old), old - new)
         agreement = old.argmax(axis=1) == new.argmax(axis=1)
         self.scores.append(np.stack([kld, agreement, -old[tokens, targets], -new[tokens, targets]]))
 
@@ -103,7 +104,10 @@ def compare(original: Runner, outputs: Sequence[Comparison], chunks: Array, job:
                 old = _log_softmax(original.logits(expected[at : at + step]))
                 for i, output in _working(outputs):
                     with _noting_failure(output):
-                        new = _log_softmax(output.runner.logits(hidden[i][at : at + step]))
+                        part, new = hidden[i][at : at + step], old
+                        same_input = np.array_equal(part, expected[at : at + step])
+                        if not same_input or output.runner.head_digest != original.head_digest:
+                            new = _log_softmax(output.runner.logits(part))
                         output.note_logits(old, new, targets[at : at + step])
 
 

@@ -6,7 +6,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.ngram.format import Paging, Section
 from ggufkit.quant import codec
-from ggufkit.quant.convert import Loss, encode_measured, require_finite, surely_finite
+from ggufkit.quant.convert import SLICE, Loss, encode_measured, require_finite, surely_finite
 from ggufkit.units import ceil_div, round_up
 
 
@@ -30,14 +30,19 @@ def encode(
     are no whole number of blocks waste only the end of the page's last block."""
     per_page = round_up(section.rows_per_page * paging.width, section.type.block)
     # Zero bytes are zero values in every type, and padding is cheaper before decoding.
-    values = codec.decode(row_type, pack(rows, section.rows_per_page, row_type.nbytes([per_page])))
-    blocks = np.empty((len(values) // per_page, section.type.nbytes([per_page])), np.uint8)
-    if not measure and surely_finite(values):
-        codec.encode(section.type, values, out=blocks.ravel())
-        loss: Loss | None = Loss()
-    elif (loss := encode_measured(section.type, values, blocks.ravel())) is None:
-        require_finite(codec.decode(row_type, rows).reshape(len(rows), -1))
-    return pack(blocks, 1, paging.page_size), loss or Loss()
+    padded = pack(rows, section.rows_per_page, row_type.nbytes([per_page]))
+    blocks = np.empty((len(padded), section.type.nbytes([per_page])), np.uint8)
+    step, total = round_up(ceil_div(SLICE, per_page), 2), Loss()  # pairs of pages fill whole tiles
+    for start in range(0, len(padded), step):
+        values = codec.decode(row_type, padded[start : start + step])
+        out = blocks[start : start + step].ravel()
+        if not measure and surely_finite(values):
+            codec.encode(section.type, values, out=out)
+        elif (loss := encode_measured(section.type, values, out)) is None:
+            require_finite(codec.decode(row_type, rows).reshape(len(rows), -1))
+        else:
+            total += loss
+    return pack(blocks, 1, paging.page_size), total
 
 
 def unpack(pages: Array, section: Section, paging: Paging, row_type: TensorType) -> Array:

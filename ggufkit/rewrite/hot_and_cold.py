@@ -30,6 +30,18 @@ def shards_for(draft: Draft, table_is_cold: bool) -> list[GgufFile]:
     return shards
 
 
+def in_writing_order(model: Model, shards: Sequence[GgufFile]) -> list[GgufFile]:
+    """The source is digested from front to back, so what a shard skips is read a second time later.
+    Hot tensors are few and lie all over it, so they wait until the end."""
+    places = {name: i for i, name in enumerate(model.tensors)}
+
+    def key(shard: GgufFile) -> tuple[bool, int]:
+        last = max((places.get(tensor.name, 0) for tensor in shard.tensors), default=0)
+        return shard.holds == _words("hot"), last
+
+    return sorted(shards, key=key)
+
+
 def _words(kind: str) -> str:
     return "the table" if kind == "table" else f"{kind} tensors"
 

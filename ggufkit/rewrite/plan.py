@@ -110,4 +110,5 @@ class Plan:
     def files(self) -> list[PlannedFile]:
         """Shards first, as a reader would list them."""
         files = [file for task in self.tasks for file in task.files]
-        return sorted(files, key=lambda file: file.role != "shard")
+        shards = sorted((file for file in files if file.role == "shard"), key=lambda f: f.path)
+        return shards + [file for file in files if file.role != "shard"]

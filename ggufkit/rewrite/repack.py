@@ -17,7 +17,7 @@ from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.rewrite import recipe, sharding
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.edits import parse_edits
-from ggufkit.rewrite.hot_and_cold import shards_for
+from ggufkit.rewrite.hot_and_cold import in_writing_order, shards_for
 from ggufkit.rewrite.locate import ModelPath, find_model, output_path
 from ggufkit.rewrite.losses import REQUANTIZED_KEY
 from ggufkit.rewrite.manifest import manifest_of, manifest_path
@@ -56,6 +56,7 @@ def plan_repack(
         from ggufkit.placement.placement import launch_line
 
         draft.launch = tuple(launch_line(draft.placement, str(shards[0].path), draft.paged))
+    in_order = in_writing_order(model, shards) if draft.placement else shards
     record = {
         "options": options.for_manifest(),
         "changed_keys": _changed_keys(draft),
@@ -72,7 +73,7 @@ def plan_repack(
         kind="paged" if draft.paged else "standard",
         exact=not draft.lossy,
         main=shards[0].path,
-        tasks=(*draft.companions, *(shard.or_link(model.shards, job) for shard in shards)),
+        tasks=(*draft.companions, *(shard.or_link(model.shards, job) for shard in in_order)),
         source=tuple(source),
         inputs=tuple(inputs),
         record=record,

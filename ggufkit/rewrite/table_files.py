@@ -26,7 +26,7 @@ from ggufkit.rewrite.plan import PlannedFile, Run
 from ggufkit.units import ceil_div, round_up
 from ggufkit.version import __version__
 
-_ENCODED_AT_ONCE = 1 << 19  # values
+_ENCODED_AT_ONCE = 3 << 20  # values, whose pages are large enough to be sent to the disk at once
 _MEASURED_IN_FULL = 1 << 31  # values; a larger table's error is taken on an even sample of it
 _PLACEHOLDER_ID, _PLACEHOLDER_DIGEST = "x" * 2 * ID_BYTES, "x" * 64
 
@@ -80,7 +80,7 @@ class TableOutput:
         return offsets
 
     def open(self, run: Run) -> dict[str, File]:
-        files = {planned.role: file for planned in self.planned() if (file := run.output(planned))}
+        files = {planned.role: file for planned in self._files if (file := run.output(planned))}
         if not files:
             raise UsageError("table files cannot be rebuilt without being written. Restore with -o")
         return files
@@ -120,13 +120,12 @@ class TableOutput:
             except NotFiniteError as error:
                 row = self.index.row_at(position + start + error.row, paging.tail_start)
                 raise not_finite(f"{TABLE}, row {row:,}", self.source.paths[-1]) from None
-            encoded[start // per_page :][: len(data)] = data
+            self.write_pages(run, section, position + start, data)
             return loss
 
-        encoded = np.empty((ceil_div(len(rows), per_page), paging.page_size), np.uint8)
-        threads = min(run.job.threads, max(run.job.spare_memory() // (64 * _ENCODED_AT_ONCE), 1))
+        self.open(run)  # before the threads would race to
+        threads = min(run.job.threads, max(run.job.spare_memory() // (24 * _ENCODED_AT_ONCE), 1))
         loss = sum(ordered_map(encode, range(0, len(rows), step), threads), Loss())
-        self.write_pages(run, section, position, encoded)
         note_loss(run, TABLE, loss.signal, loss.noise)
 
     def write_pages(self, run: Run, section: Section, position: int, data: Array) -> None:
@@ -153,6 +152,10 @@ class TableOutput:
         names = {part: run.final_path(path).name for part, path in self.paths.items()}
         run.notes("late keys").update(_binding_keys(table_id, names, digests))
         run.digests.update({self.paths[part].name: digests[part] for part in PARTS})
+
+    @functools.cached_property
+    def _files(self) -> tuple[PlannedFile, ...]:
+        return self.planned()
 
     @functools.cached_property
     def _pages_at(self) -> dict[str, int]:

@@ -1,11 +1,13 @@
 """Running a model: layer by layer over the whole batch, so that each weight is decoded once."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
+from blake3 import blake3
 
 from ggufkit.container.model import Model
 from ggufkit.errors import ModelError, UnsupportedError
@@ -75,6 +77,17 @@ class Runner:
     def logits(self, hidden: Floats) -> Floats:
         with self.checked():
             return self.weights.linear(self._head, hidden)
+
+    @functools.cached_property
+    def head_digest(self) -> bytes:
+        """Of everything that `logits` reads."""
+        hasher = blake3()
+        for name, tensor in sorted(self.weights.tensors.items()):
+            if name.startswith(f"{self._head}."):
+                hasher.update(repr((name, tensor.type, tensor.shape)).encode())
+                for chunk in self.weights.opener(tensor.path).chunks(tensor.offset, tensor.nbytes):
+                    hasher.update(chunk)
+        return hasher.digest()
 
     def unused(self) -> list[str]:
         """After a run, the tensors that played no part, MTP blocks aside."""

@@ -117,6 +117,16 @@ def test_an_exact_output_must_agree_exactly(model):
     assert "an exact output computes other values, from layer 2" in failure("--skip", "data")
 
 
+def test_a_changed_output_matrix_shows_although_every_layer_agrees(model):
+    metadata, tensors = parts_of(model)
+    kind, shape, stored = tensors["token_embd.weight"]
+    write_gguf("untied.gguf", metadata, tensors | {"output.weight": (kind, shape, stored)})
+    changed = kind, shape, bytes(64) + stored[64:]
+    write_gguf("out.gguf", metadata, tensors | {"output.weight": changed})
+    report = run("verify", "untied.gguf", "out.gguf", "--skip", "data", code=1).stdout
+    assert "an exact output computes other values, at the output" in report
+
+
 def test_the_original_is_run_once_for_all_outputs(model, monkeypatch):
     outputs = [quantized(model, kind, output=f"{kind}.gguf").path for kind in ("Q8_0", "Q4_0")]
     run("repack", model, "--table-only", "--table-type", "int4", "-o", "table.gguf")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from ggufkit import system
 from ggufkit.container.model import open_model, shard_paths, split_keys
 from ggufkit.container.roles import TABLE, group_of
 from tests.helpers import (
@@ -132,6 +133,13 @@ def test_a_release_keeps_its_shard_count_so_that_its_table_is_linked(model):
     assert out.shards[-1].path.samefile(paths[-1])
     assert groups_by_shard(out) == [set(), {"dense"}, {"dense"}, {"experts"}, {"table"}]
     run("verify", model, out.path, "--skip", "behaviour")
+
+
+def test_the_table_is_read_once(model, monkeypatch):
+    ram, real, sizes = tight(model), system.read_at, []
+    monkeypatch.setattr(system, "read_at", lambda *a: sizes.append(real(*a)) or sizes[-1])
+    out, _ = split(model, ram)
+    assert sum(sizes) - model.stat().st_size < 1.1 * sum(s.file_size for s in out.shards[1:3])
 
 
 def test_max_size_still_caps_every_shard():
