@@ -83,6 +83,10 @@ class Verdict:
         return [finding for check in self.checks for finding in check.findings]
 
 
+def unreadable(path: object, finding: Finding) -> Verdict:
+    return Verdict(str(path), [Check("structure", "failed", "unreadable", [finding])])
+
+
 @dataclass(frozen=True)
 class Report:
     command: str

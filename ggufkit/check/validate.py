@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ggufkit.check import rules
-from ggufkit.check.findings import Check, Finding, Policy, Report, Verdict, finding_of, guarded
+from ggufkit.check.findings import (
+    Finding,
+    Policy,
+    Report,
+    Verdict,
+    finding_of,
+    guarded,
+    unreadable,
+)
 from ggufkit.check.seals import check_digests
 from ggufkit.check.values import check_values
 from ggufkit.container.atomic import check_targets, write_file
@@ -44,7 +52,7 @@ def _verdict(path: Path, target: Target | None, seal: bool, policy: Policy, job:
         model = find_model(path)
         files = files_of(model)
     except (ModelError, OSError) as error:
-        return Verdict(str(path), [Check("structure", "failed", "unreadable", [finding_of(error)])])
+        return unreadable(path, finding_of(error))
     keeper, inputs = manifest_path(model.path), Inputs()
     if seal:
         check_targets([keeper], files, job.force)

@@ -1,14 +1,23 @@
 """`verify`: proving outputs against their original, in three levels."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ggufkit.check import behaviour
 from ggufkit.check.changes import Changes, changes_between
 from ggufkit.check.data import DataComparison
-from ggufkit.check.findings import Check, Finding, Policy, Report, Verdict, finding_of, guarded
+from ggufkit.check.findings import (
+    Check,
+    Finding,
+    Policy,
+    Report,
+    Verdict,
+    finding_of,
+    guarded,
+    unreadable,
+)
 from ggufkit.check.structure import compare_structure
 from ggufkit.container.fused import unfused
 from ggufkit.container.model import Model
@@ -56,27 +65,24 @@ def verify(
     opened = [_open(model, path) for path in paths]
     sound = [each for each in opened if isinstance(each, _Output)]
     # First, because it refuses a bad text at once, and the data level may take minutes.
-    runs = iter(
-        ()
-        if "behaviour" in skip
-        else _behaviour(model, sound, corpus, (tokens, context), max_kld, policy, job)
-    )
+    runs: Iterator[Check] = iter(())
+    if "behaviour" not in skip:
+        runs = iter(_behaviour(model, sound, corpus, (tokens, context), max_kld, policy, job))
+
+    def check(level: str, output: _Output) -> Check:
+        if level in skip:
+            return Check(level, "skipped", "not checked, as asked")
+        if level == "behaviour":
+            return next(runs)
+        return (_structure if level == "structure" else _data)(model, output, policy, job)
+
     verdicts = []
     for path, output in zip(paths, opened, strict=True):
         if isinstance(output, Finding):
-            verdicts.append(
-                Verdict(str(path), [Check("structure", "failed", "unreadable", [output])])
-            )
-            continue
-        checks = [
-            Check(level, "skipped", "not checked, as asked")
-            if level in skip
-            else next(runs)
-            if level == "behaviour"
-            else (_structure if level == "structure" else _data)(model, output, policy, job)
-            for level in LEVELS
-        ]
-        verdicts.append(Verdict(str(output.model.path), checks, output.files))
+            verdicts.append(unreadable(path, output))
+        else:
+            checks = [check(level, output) for level in LEVELS]
+            verdicts.append(Verdict(str(output.model.path), checks, output.files))
     return Report("verify", verdicts, str(model.path))
 
 

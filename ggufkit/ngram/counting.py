@@ -90,7 +90,7 @@ class Counter:
         while self._sorters:
             sorter = self._sorters.pop()
             sorter.finish()
-            for entries in sorter.sorted():
+            for entries in sorter.sorted(f"adding up {bands - len(self._sorters)} of {bands}"):
                 if min_count > 1:
                     entries = entries.compress(entries["windows"] >= min_count)
                 ranked.add(entries)

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.job import ordered_map
+from ggufkit.job import ordered_map, progress
 from ggufkit.kernels import Array, kernel
 from ggufkit.ngram.profile import ENTRY, Entries
 
@@ -52,11 +52,12 @@ class Sorter:
         elif self._held:
             self._held = [self._sort(self._held)]
 
-    def sorted(self) -> Iterator[Entries]:
+    def sorted(self, label: str = "reading n-grams") -> Iterator[Entries]:
         yield from self._held
-        yield from ordered_map(self._sort, self._slices(), 1)
+        with progress(label, sum(map(len, self._runs)) * ENTRY.itemsize) as advance:
+            yield from ordered_map(self._sort, self._slices(advance), 1)
 
-    def _slices(self) -> Iterator[list[Entries]]:
+    def _slices(self, advance: Callable[[int], object]) -> Iterator[list[Entries]]:
         """The next entries of every run, up to one key."""
         runs = self._runs
         while runs:
@@ -66,6 +67,7 @@ class Sorter:
             bound = min(each[-1] for each in keys)  # nothing still on disk sorts before it
             counts = [int(each.searchsorted(bound, "right")) for each in keys]
             runs = [run[n:] for run, n in zip(runs, counts, strict=True) if n < len(run)]
+            advance(sum(counts) * ENTRY.itemsize)
             yield [block[:n] for block, n in zip(blocks, counts, strict=True)]
 
     def _sort(self, parts: list[Entries]) -> Entries:

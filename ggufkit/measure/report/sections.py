@@ -118,10 +118,10 @@ def errors(manifest: Manifest | None) -> Section:
         cause = "The last step changed no values." if manifest else "There is no manifest."
         return Section(title, f"{cause} `ggufkit verify` measures error against an original.")
     worst = sorted(tensors, key=lambda tensor: -tensor["error"])
-    rows = [(t["name"], str(t.get("from")), str(t.get("to")), f"{t['error']:.2%}") for t in worst]
+    rows = [(t["name"], f"{t['error']:.2%}", str(t.get("from")), str(t.get("to"))) for t in worst]
     caption = "RMS change over RMS value, measured in the last step. The worst come first below."
     return Section(
-        title, caption, charts.error_by_tensor(tensors), [("", "from", "to", "error"), *rows]
+        title, caption, charts.error_by_tensor(tensors), [("", "error", "from", "to"), *rows]
     )
 
 
