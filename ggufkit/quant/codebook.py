@@ -23,7 +23,8 @@ _FINE, _COARSE = 32, 16  # cells along each axis, over magnitudes from 0 to 16
 _CHOICES = 8  # the nearest words that a coarse cell lists, for importance to choose among
 _BLOCK, _WORD_BITS = 256, 12
 _MULTIPLES_TRIED = 3
-_SKEWED = 8.0  # times the mean importance
+# Times the mean importance. The smaller codebook loses more by a word that is merely the nearest.
+_SKEWED = {"IQ3_XXS": 8.0, "IQ3_S": 128.0}
 # A sub-block's best scale is about this much of its largest magnitude, plus this much of its RMS.
 _OF_MAX, _OF_RMS = 0.06, 0.01
 _LARGEST_MULTIPLE = 28.0  # for the largest sub-block; it leaves room to go up to 31
@@ -34,6 +35,7 @@ class Codebook(NamedTuple):
     choices: Array  # by coarse cell, several words, two to an item
     numbers: Array  # by word, its place in ggml's list
     top_bonus: float  # how far the top level lies above 15
+    skewed: float  # the importance from which trials choose their words
 
 
 @functools.cache
@@ -62,7 +64,13 @@ def codebook_of(type_name: str, weighted: bool) -> Codebook:
         return _nearest_words(keys, count)
 
     choices = table(_COARSE, _CHOICES) if weighted else np.zeros(2, np.uint16)
-    return Codebook(table(_FINE, 1), choices.view(np.uint32), numbers, float(levels.max() - 15))
+    return Codebook(
+        table(_FINE, 1),
+        choices.view(np.uint32),
+        numbers,
+        float(levels.max() - 15),
+        _SKEWED[type_name],
+    )
 
 
 @kernel
@@ -183,26 +191,19 @@ def favour_large(weights: Array, columns: Array, tile: Array) -> None:
 
 
 @step
-def _is_skewed(weights: Array) -> bool:
+def _is_skewed(weights: Array, limit: float) -> bool:
     """Choosing words costs several look-ups, so trials do it only where a few columns dominate."""
     largest = v.floats(0.0)
     for i in range(0, TILE, LANES):
         largest = v.maximum(v.load(weights, i), largest)
-    return bool(v.total(v.select(largest > _SKEWED, v.floats(1.0), v.floats(0.0))) > 0)
+    return bool(v.total(v.select(largest > limit, v.floats(1.0), v.floats(0.0))) > 0)
 
 
 @step
-def _energy(tile: Array, weights: Array) -> Lanes:
-    xx = v.floats(0.0)
-    for i in range(0, TILE, LANES):
-        xx += v.load(weights, i) * v.load(tile, i) * v.load(tile, i)
-    return v.sum_of_8(xx)
-
-
-@step
-def _fit_d(multiple: Lanes, qq: Lanes, energy: Lanes) -> Lanes:
-    """It keeps the block's norm, which least squares would shrink by 1 or 2% in every matrix."""
-    return tiles.as_half(v.square_root(tiles.ratio(energy, v.sum_of_8(multiple * multiple * qq))))
+def _fit_d(multiple: Lanes, xq: Lanes, qq: Lanes) -> Lanes:
+    """By least squares over the block, and rounded as it will be stored."""
+    top, bottom = v.sum_of_8(multiple * xq), v.sum_of_8(multiple * multiple * qq)
+    return tiles.as_half(tiles.ratio(top, bottom))
 
 
 @step
@@ -218,8 +219,8 @@ def search(
     d = v.maximum(v.max_of_8(scale) / _LARGEST_MULTIPLE, tiles.MIN_HALF)
     nearest_below = v.rounded((scale / d - _MULTIPLES_TRIED) / 2.0)
     first = 2.0 * v.clamp(nearest_below, 0.0, 16.0 - _MULTIPLES_TRIED) + 1.0
-    least, multiple, best_qq = v.floats(np.inf), first, first
-    skewed = weighted and _is_skewed(weights)
+    least, multiple, best_xq, best_qq = v.floats(np.inf), first, first, first
+    skewed = weighted and _is_skewed(weights, book.skewed)
     for trial in range(_MULTIPLES_TRIED):
         odd = first + 2.0 * trial
         if skewed:
@@ -230,13 +231,12 @@ def search(
         error = d * odd * (d * odd * qq - 2.0 * xq)  # less sum(w x x), which all trials share
         better = error < least
         least, multiple = v.select(better, error, least), v.select(better, odd, multiple)
-        best_qq = v.select(better, qq, best_qq)
-    energy = _energy(tile, weights)
-    stored = _fit_d(multiple, best_qq, energy)
+        best_xq, best_qq = v.select(better, xq, best_xq), v.select(better, qq, best_qq)
+    stored = _fit_d(multiple, best_xq, best_qq)
     if weighted:
         _choose(words, tile, weights, stored * multiple, book)
-        _, qq = _sums(words, tile, weights, book.top_bonus)
-        stored = _fit_d(multiple, qq, energy)
+        xq, qq = _sums(words, tile, weights, book.top_bonus)
+        stored = _fit_d(multiple, xq, qq)
     else:
         _look_up(words, tile, stored * multiple, book)
     for i in range(np.uint64(GROUPS * LANES)):
