@@ -92,6 +92,10 @@ def read_manifest(path: Path) -> Manifest:
         raise damaged(repr(error)) from None
     manifest = Manifest(**fields)
     entries = manifest.files + manifest.source
+    if any(
+        list(map(type, vars(entry).values())) != [str, int, str, str, bool] for entry in entries
+    ):
+        raise damaged("a file's entry has a field of the wrong type")
     if not manifest.files or not all(is_bare_name(entry.name) for entry in entries):
         raise damaged("it must list files, by bare names and not by paths")
     if not all(isinstance(step, dict) for step in manifest.history):

@@ -90,9 +90,8 @@ def _read(name: ModelPath, kind: str) -> tuple[Path, dict[str, Any]]:
         raise InputError(f"{name} is no file, and no {noun} that ggufkit has: {', '.join(shipped)}")
     fields = _parse(path)
     if (version := fields.pop("version", VERSION)) != VERSION:
-        raise InputError(
-            f"{path} says version {version!r}, and this ggufkit reads {VERSION}. Upgrade it"
-        )
+        remedy = "Upgrade ggufkit" if isinstance(version, int) else "Write it as a bare number"
+        raise InputError(f"{path} says version {version!r}, and not {VERSION}. {remedy}")
     if (found := fields.pop("kind", kind)) != kind:
         raise InputError(
             f"{path} is of kind {found!r}, not a {noun}. Try one of {', '.join(shipped)}"

@@ -107,7 +107,10 @@ class _Restorer:
     def _shard(self, entry: FileEntry, path: Path) -> Task:
         recipe = self._recipe(entry)
         tensors = [OutTensor(*facts, self._content(facts[0], facts[3])) for facts in recipe.tensors]
-        return GgufFile(path, recipe.metadata, tensors, recipe.version, gaps=recipe.gaps)
+        shard = GgufFile(path, recipe.metadata, tensors, recipe.version, gaps=recipe.gaps)
+        if shard.work != entry.size:
+            raise ValueError(f"{entry.name} has another size")
+        return shard
 
     def _content(self, name: str, nbytes: int) -> Content:
         model = self._model

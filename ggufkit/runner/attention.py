@@ -87,7 +87,7 @@ def _indexer_choice(layer: Layer, x: Floats, positions: Array, head_size: int) -
     np.put_along_axis(
         chosen, ranked[..., : layer.keys.integer("attention.indexer.top_k") // pool], True, -1
     )
-    return np.repeat(chosen, pool, axis=-1)[..., : raw.shape[1]]
+    return np.take(chosen, np.arange(raw.shape[1]) // pool, axis=-1)
 
 
 def rotate(
@@ -95,7 +95,7 @@ def rotate(
 ) -> Floats:
     """Turn pairs of the first dimensions of [sequence, token, head, dimension] by position.
     For text, multi-axis rotation gives every axis the same position, so it is this too."""
-    dims = layer.keys.integer("rope.dimension_count", head_size)
+    dims = layer.size("rope.dimension_count", x.shape[-1], head_size)
     rates, magnitude = _rates(layer, dims)
     angles = (positions[:, None] * rates)[:, None]
     cos, sin = ((magnitude * each(angles)).astype(np.float32) for each in (np.cos, np.sin))

@@ -10,7 +10,7 @@ from ggufkit.runner.layer import Layer, causal_convolution, rms_norm, sigmoid, s
 
 def delta_net(layer: Layer, x: Floats, output_gate: Callable[[Floats], Floats] = silu) -> Floats:
     size, key_heads = layer.keys.integer("ssm.state_size"), layer.keys.integer("ssm.group_count")
-    repeats = layer.keys.integer("ssm.time_step_rank") // key_heads
+    repeats = layer.size("ssm.time_step_rank", len(layer.values("ssm_a"))) // key_heads
     mixed, z = _inputs(layer, x, size, key_heads)
     heads = split_heads(silu(causal_convolution(layer, "ssm_conv1d", mixed)), size)
     q, k, v = np.split(heads, [key_heads, 2 * key_heads], axis=2)

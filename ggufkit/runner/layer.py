@@ -41,6 +41,12 @@ class Layer:
         """An integer key that may differ from layer to layer."""
         return self.keys.per_layer(key, (self.number or 0) + 1, default)[-1]
 
+    def size(self, key: str, most: int, default: int | None = None) -> int:
+        """An integer key that sizes an array, and so is checked before it can fill the memory."""
+        if not 0 <= (value := self.keys.integer(key, default)) <= most:
+            raise ValueError(f"{key} is {value:,}, and can be at most {most:,}")
+        return value
+
     def has(self, name: str) -> bool:
         return self._named(f"{name}.weight") in self.step.weights.tensors
 

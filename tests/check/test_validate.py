@@ -53,6 +53,7 @@ def edited(model, keys=None, tensors=None, without=None):
         ("tensor.unused", {"keys": {"qwen4exp.block_count": u32(2)}}),
         ("tensor.missing", {"without": "blk.1.ssm_a"}),
         ("model.shapes", {"tensors": {"blk.1.ssm_a": floats(np.ones(3))}}),
+        ("model.shapes", {"keys": {"qwen4exp.rope.dimension_count": u32(2**31 - 1)}}),
         ("tensor.needs-float", {"tensors": {"blk.0.ssm_norm.weight": ("Q8_0", (32,), bytes(34))}}),
         ("tensor.not-finite", {"tensors": {"blk.1.ssm_a": floats([1, 2, np.inf, 4])}}),
         ("profile.damaged", {"keys": {"ggufkit.ngram_profile.data": text("AAAA")}}),

@@ -15,7 +15,8 @@ from ggufkit.runner.ngrams import ngram_layer
 
 
 def begin(layer: Layer, embeddings: Floats) -> Floats:
-    return np.repeat(embeddings[:, :, None], layer.keys.integer("hyper_connection.count"), axis=2)
+    most = len(layer.values("output_hc_norm.weight")) // embeddings.shape[-1]
+    return np.repeat(embeddings[:, :, None], layer.size("hyper_connection.count", most), axis=2)
 
 
 def block(layer: Layer, streams: Floats) -> Floats:
