@@ -19,7 +19,7 @@ from ggufkit.quant.simd import LANES
 
 _FLOAT_LIMITS = {"F16": 1e-3, "BF16": 8e-3, "F8_E4M3": 0.13}
 _PER_LEVEL, _WRECKED = 14.0, 0.95
-_SHORTEST, _LONGEST = 1 / 32, 2.0  # of a rescaled block; llama-quantize reaches 1/7 and 1.5
+_SHORTEST, _LONGEST = 1 / 32, 4.0  # of a rescaled block; llama-quantize reaches 1/7 and 2.5
 _LEAST_HALF = 2.0**-24
 
 
@@ -41,7 +41,7 @@ def bound_of(kind: TensorType, also: Collection[TensorType] = (), weighted: bool
     steps = 4096 if block >= 256 else 128 if block > 1 else 1  # the largest level, in scales
     total = sum(map(relative, (kind, *also)))
     rescaled = weighted and any(each.quantized and each.bits < 8 for each in (kind, *also))
-    sine = min(2 * total, 0.9 if block >= 256 else 0.8) * rescaled  # which noise exceeds
+    sine = min(2 * total, 0.95 if block >= 256 else 0.8) * rescaled  # which noise exceeds
     return Bound(max(block, 32), min(total, _WRECKED), steps * _LEAST_HALF, sine)
 
 

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 
 import oracles
+from ggufkit.check.bounds import bound_of, difference
 from ggufkit.container.model import open_model
 from ggufkit.container.roles import needs_float
 from ggufkit.container.types import INTEGER_TYPES, TYPES
 from ggufkit.container.values import u32
+from ggufkit.quant import codec
+from ggufkit.quant.imatrix import read_imatrix
 from ggufkit.rewrite.presets import load_target
-from oracles import llama_cpp, models
+from oracles import ggml, llama_cpp, models
 from tests.helpers import HELD_OUT, floats, parts_of, run, run_json, write_gguf
 
 REAL = pytest.mark.parametrize("name", ["smollm2", "granite"])
@@ -76,6 +79,18 @@ def test_llama_quantizes_outputs_down_to_iq2_pass_structure_and_data(name):
     outputs = [their_quant(source, kind) for kind in USUAL + OTHERS]
     outputs += [their_quant(source, kind, imatrix) for kind in USUAL + OTHERS + NEED_IMATRIX]
     run("verify", source, *outputs, "--skip", "behaviour")
+
+
+def test_granites_most_lopsided_expert_is_explained_at_iq2():
+    model, kind = open_model(models.gguf("granite")), TYPES["IQ2_XXS"]
+    tensor = model.tensors["blk.23.ffn_down_exps.weight"]
+    slab = tensor.nbytes // 32
+    data = np.fromfile(tensor.path, np.uint8, slab, offset=tensor.offset + 21 * slab)
+    old = codec.decode(tensor.type, data)
+    importance = read_imatrix(models.imatrix("granite"), model).for_tensor(tensor)[21]
+    new = ggml.decode(kind, ggml.encode(kind, old.reshape(-1, tensor.width), importance))
+    assert difference(old, new, bound_of(kind, weighted=True)).explained
+    assert not difference(old, np.roll(new, 256), bound_of(kind, weighted=True)).explained
 
 
 @pytest.mark.parametrize(
