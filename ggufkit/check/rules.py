@@ -11,7 +11,7 @@ from ggufkit.check.seals import check_stub
 from ggufkit.container.fused import unfused
 from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.roles import TABLE, needs_float
+from ggufkit.container.roles import TABLE, block_of, needs_float
 from ggufkit.container.values import Kind
 from ggufkit.errors import UnsupportedError
 from ggufkit.experts.embedded import embedded_usage
@@ -109,7 +109,7 @@ def check_tensors(model: Model) -> Iterator[Finding]:
                 f"{listed[name][-1]}. Is the shard from another quant?"
             )
             yield Finding("shard.foreign", message)
-        if (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) >= blocks:
+        if (block := block_of(name)) is not None and block >= blocks:
             yield Finding("tensor.unused", f"{name} lies beyond the model's {blocks} blocks")
 
 

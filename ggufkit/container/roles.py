@@ -15,7 +15,14 @@ _FLOAT_ONLY = re.compile(
     r"|per_layer_model_proj|pos(ition)?_embd|token_types|rel_(b|pos)|patch_|codebook|\.loop_|mudd_"
     r"|time_mix_(first|[wvag]\d|decay|lerp)"
 )
+_BLOCK = re.compile(r"blk\.(\d+)\.")
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_\w+_exps\.weight")
+
+
+def block_of(name: str) -> int | None:
+    """The number of the block that a tensor belongs to, if any."""
+    match = _BLOCK.match(name)
+    return int(match[1]) if match else None
 
 
 def expert_layer(name: str) -> int | None:

@@ -1,6 +1,5 @@
 """What a model asks of memory, as sizes and rates of use."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.roles import TABLE, block_of
 from ggufkit.experts.shape import Experts, block_counts, experts_of
 from ggufkit.experts.usage import Usage
 from ggufkit.ngram.curve import ReadCurve
@@ -16,7 +15,6 @@ from ggufkit.ngram.format import PAGE_SIZE, Paging
 from ggufkit.placement.context import context_bytes
 
 EMBEDDINGS = "token_embd.weight"
-_BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ def demand_of(
     for name, tensor in by_name.items():
         if name in routed or (name == TABLE and table and not table.paged):
             continue
-        block = int(match[1]) if (match := _BLOCK.match(name)) else blocks
+        block = blocks if (own := block_of(name)) is None else own
         (idle if layers <= block < blocks else dense[min(block, blocks)]).append(tensor)
     return Demand(
         layers, tuple(map(tuple, dense)), embeddings, "output.weight" not in by_name, tuple(idle),

@@ -63,7 +63,8 @@ def place(demand: Demand, machine: Machine, pinned: bool) -> Placement:
         missed = misses.pinned(misses.held[candidates])
     elif misses:
         missed = misses.cached(np.interp(taken, footprint, misses.held))
-    expert_time = missed * _all_missed(misses, machine.layout).seconds
+    all_missed = _all_missed(misses, machine.layout)
+    expert_time = missed * all_missed.seconds
     table_time = _table_seconds(table, table_reads, machine.table_layout or machine.layout)
     best = len(candidates) - 1 - int(np.argmin((expert_time + table_time)[::-1]))
 
@@ -71,11 +72,10 @@ def place(demand: Demand, machine: Machine, pinned: bool) -> Placement:
     ram |= {"table": int(resident[best]), "experts": int(footprint[hot])}
     ram["cold reads"] = int(expert_room[best] + table_room[best])
     ram["unused"] = machine.ram - sum(ram.values())
-    everything = vars(_all_missed(misses, machine.layout)).values()
     reads = float(table_reads[best])
     forecast = Forecast(
         *_in_memory(demand, gpu, machine.layout),
-        experts=Traffic(*(float(missed[best]) * each for each in everything)),
+        experts=Traffic(*(float(missed[best]) * each for each in vars(all_missed).values())),
         table=Traffic(reads * table.page_size, reads, float(table_time[best])),
     )
     sizes = _bytes_by_tier(demand, dense, gpu, misses, hot, ram["table"])

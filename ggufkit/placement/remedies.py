@@ -137,7 +137,7 @@ def _paged(case: Case, kind: TensorType, profiled_rows: int, curve: ReadCurve) -
 
 
 def _table_type(case: Case) -> TensorType | None:
-    """None unless there is a hashed table that ggufkit can read, and storage serves it."""
+    """None unless there is a hashed table that ggufkit can read."""
     if not case.heads or not case.demand.table:
         return None
     kind = case.paging.cold_type if case.paging else case.model.tensors[TABLE].type

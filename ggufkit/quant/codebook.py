@@ -175,7 +175,17 @@ def _estimate_scale(tile: Array) -> Lanes:
 
 
 @step
-def favour_large(weights: Array, columns: Array, tile: Array) -> None:
+def load_weights(
+    weights: Array, columns: Array, tile: Array, importance: Array, start: int, weighted: bool
+) -> None:
+    """The weight of each value in `tile`. `columns` is scratch, kept from tile to tile."""
+    tiles.load_weights(columns if weighted else weights, importance, start, SUB_BLOCK)
+    if weighted:
+        _favour_large(weights, columns, tile)
+
+
+@step
+def _favour_large(weights: Array, columns: Array, tile: Array) -> None:
     """A value's weight is its column's importance, raised if the value is large for its block.
 
     Large values also matter to inputs that the calibration seldom had. Without this, Granite at

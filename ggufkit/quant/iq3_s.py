@@ -34,9 +34,7 @@ def _encode(values: Array, importance: Array, weighted: bool, book: Codebook, ou
     for start in range(0, len(values), TILE):
         base = start // 256 * BYTES
         tiles.load_tile(tile, values, start, SUB_BLOCK)
-        tiles.load_weights(columns if weighted else weights, importance, start, SUB_BLOCK)
-        if weighted:
-            codebook.favour_large(weights, columns, tile)
+        codebook.load_weights(weights, columns, tile, importance, start, weighted)
         signs = codebook.split_signs(tile)
         d, s = codebook.search(words, tile, weights, weighted, book)
         high_bits = v.ints(0)

@@ -24,11 +24,16 @@ log = logging.getLogger(__name__)
 
 def imatrix_usage(path: Path, model: Model) -> Usage:
     experts = require_experts(model)
-    if usage := from_imatrix(read_imatrix(path, model), experts):
+    return _required_usage(read_imatrix(path, model), experts)
+
+
+def _required_usage(imatrix: Imatrix, experts: Experts) -> Usage:
+    if usage := from_imatrix(imatrix, experts):
         return usage
     raise InputError(
-        f"{path} has no counts by expert: it is a legacy imatrix, or was converted from one. "
-        "Make one with a current llama-imatrix, or use `ggufkit profile --corpus TEXT --experts`"
+        f"{imatrix.path} has no counts by expert: it is a legacy imatrix, or was converted from "
+        "one. Make one with a current llama-imatrix, or use "
+        "`ggufkit profile --corpus TEXT --experts`"
     )
 
 
@@ -58,7 +63,7 @@ def take_usage(draft: Draft, imatrix: Imatrix | None) -> None:
         if options.type or options.tensor_type or options.target:
             usage = from_imatrix(imatrix, experts) if experts else None
         else:
-            usage = imatrix_usage(imatrix.path, model)
+            usage = _required_usage(imatrix, require_experts(model))
     draft.usage = warn_if_small(usage, experts) if usage and experts else embedded_usage(model)
 
 

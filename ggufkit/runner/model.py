@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -10,6 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from ggufkit.container.model import Model
+from ggufkit.container.roles import block_of
 from ggufkit.errors import ModelError, UnsupportedError
 from ggufkit.experts.shape import block_counts
 from ggufkit.job import Job
@@ -20,7 +20,6 @@ from ggufkit.runner.layer import Layer, Step
 from ggufkit.runner.weights import Weights
 
 _LIVE_ACTIVATIONS = 12  # arrays as wide as the widest, that a block holds at its peak
-_BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
 class Architecture(Protocol):
@@ -93,10 +92,10 @@ class Runner:
         """After a run, the tensors that played no part, MTP blocks aside."""
 
         def skipped(name: str) -> bool:
-            block = _BLOCK.match(name)
-            mtp = block and self.layers <= int(block[1]) < self._blocks
+            block = block_of(name)
+            mtp = block is not None and self.layers <= block < self._blocks
             # Scales of activations serve only hardware that quantizes them too.
-            return bool(mtp) or name.startswith(f"{self._head}.") or name.endswith(".input_scale")
+            return mtp or name.startswith(f"{self._head}.") or name.endswith(".input_scale")
 
         return [n for n in self.weights.tensors if n not in self.weights.used and not skipped(n)]
 
@@ -114,7 +113,7 @@ class Runner:
 
     def tokens_at_once(self, job: Job, held: int = 0) -> int:
         """How many tokens a batch may have within the memory limit."""
-        matrices = (t for name, t in self.weights.tensors.items() if _BLOCK.match(name))
+        matrices = (t for name, t in self.weights.tensors.items() if block_of(name) is not None)
         widest = max((max(tensor.shape[:2], default=1) for tensor in matrices), default=1)
         return max(job.spare_memory(held) // 2 // (4 * widest * _LIVE_ACTIVATIONS), 1)
 
