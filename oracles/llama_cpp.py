@@ -17,6 +17,8 @@ VERSION = "0.3.38"  # holds llama.cpp f5e6915c2
 SOURCE = CACHE / f"llama.cpp-{VERSION}"
 BIN = SOURCE / "build" / "bin"
 TOOLS = ("quantize", "gguf-split", "perplexity", "imatrix", "completion", "tokenize", "server")
+RPC_SERVER = "ggml-rpc-server"
+_TARGETS = (*(f"llama-{each}" for each in TOOLS), RPC_SERVER)
 _OFF = ("BUILD_APP", "BUILD_UI", "BUILD_EXAMPLES", "BUILD_TESTS", "OPENSSL")
 
 
@@ -38,12 +40,11 @@ def source() -> Path:
 
 def tool(name: str) -> Path:
     """The path of `llama-NAME`. The first call builds all the tools, in about 15 minutes."""
-    if not all((BIN / f"llama-{each}").exists() for each in TOOLS):
+    if not all((BIN / each).exists() for each in _TARGETS):
         run("cmake", "-B", "build", "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON",
-            "-DLLAMA_BUILD_SERVER=ON", *(f"-DLLAMA_{option}=OFF" for option in _OFF),
-            cwd=source())  # fmt: skip
-        run("cmake", "--build", "build", "-j", os.cpu_count(), "--target",
-            *(f"llama-{each}" for each in TOOLS), cwd=SOURCE)  # fmt: skip
+            "-DLLAMA_BUILD_SERVER=ON", "-DGGML_RPC=ON",
+            *(f"-DLLAMA_{option}=OFF" for option in _OFF), cwd=source())  # fmt: skip
+        run("cmake", "--build", "build", "-j", os.cpu_count(), "--target", *_TARGETS, cwd=SOURCE)
     return BIN / f"llama-{name}"
 
 
