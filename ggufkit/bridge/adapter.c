@@ -12,8 +12,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "traffic.h"
-#include "trunk.h"
+#include "table/traffic.h"
+#include "table/trunk.h"
 
 #define WRAPPER __attribute__((visibility("default")))
 

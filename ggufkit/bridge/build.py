@@ -50,7 +50,7 @@ def build_bridge(folder: str | os.PathLike[str]) -> Path:
     library.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         built = Path(scratch, LIBRARY)
-        command = [*compiler, *_FLAGS, *map(str, sorted(SOURCES.glob("*.c"))), "-o", str(built)]
+        command = [*compiler, *_FLAGS, *map(str, sorted(SOURCES.rglob("*.c"))), "-o", str(built)]
         done = subprocess.run([*command, "-ldl"], capture_output=True, text=True, errors="replace")
         if done.returncode or not built.exists():
             cause = next((line for line in done.stderr.splitlines() if "error" in line), "")
@@ -74,7 +74,7 @@ def _cached() -> Path:
         return Path(given).absolute()
     # A home folder may be shared by machines with different processors or C libraries.
     hasher = blake3(repr((_FLAGS, platform.machine(), platform.libc_ver())).encode())
-    for source in sorted(SOURCES.glob("*.[ch]")):
+    for source in sorted(SOURCES.rglob("*.[ch]")):
         hasher.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache.absolute() / "ggufkit" / f"bridge-{hasher.hexdigest(8)}" / LIBRARY

@@ -5,7 +5,7 @@
 
 #include <stdnoreturn.h>
 
-#include "paged_table.h"
+#include "table/paged_table.h"
 
 typedef struct gguf_context gguf;
 typedef struct ggml_context ggml;

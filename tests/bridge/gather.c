@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "paged_table.h"
+#include "table/paged_table.h"
 
 static void f32(const void *blocks, float *values, int64_t n) { memcpy(values, blocks, 4 * n); }
 

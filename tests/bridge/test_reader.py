@@ -18,8 +18,8 @@ def program(tmp_path_factory):
     path = tmp_path_factory.mktemp("reader") / "gather"
     sources = [
         Path(__file__).with_name("gather.c"),
-        SOURCES / "paged_table.c",
-        SOURCES / "table_header.c",
+        SOURCES / "table" / "paged_table.c",
+        SOURCES / "table" / "table_header.c",
     ]
     sanitizers = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g", "-O1")
     subprocess.run(["cc", *STRICT, *sanitizers, f"-I{SOURCES}", *sources, "-o", path], check=True)
@@ -40,7 +40,7 @@ def gather(program, files, *extra):
 
 def test_the_whole_bridge_compiles_without_warnings():
     subprocess.run(
-        ["cc", *STRICT, "-Wconversion", "-fsyntax-only", *SOURCES.glob("*.c")], check=True
+        ["cc", *STRICT, "-Wconversion", "-fsyntax-only", *SOURCES.rglob("*.c")], check=True
     )
 
 

@@ -2,7 +2,7 @@
 #ifndef GGUFKIT_TRUNK_H
 #define GGUFKIT_TRUNK_H
 
-#include "host.h"
+#include "../host.h"
 
 enum { MAX_HEADS = 64, LABEL_BYTES = 24, BINDING_CHARS = 64 };
 
