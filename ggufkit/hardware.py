@@ -4,12 +4,17 @@ import contextlib
 import os
 import re
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
-from ggufkit.units import MIB
+from ggufkit.units import KIB, MIB
 
 PROC, SYS = Path("/proc"), Path("/sys")
 _NETWORK = re.compile(r"nfs\d?|cifs|smb\d?|9p|ceph|lustre|afs|fuse\.(sshfs|rclone|glusterfs|s3fs)")
+_CGROUPS = (  # versions 2 and 1
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 _NVIDIA = ("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
 
 
@@ -26,11 +31,39 @@ def ram() -> int | None:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
         return None
-    root = SYS / "fs" / "cgroup"
-    own = root / _text(PROC / "self" / "cgroup").rpartition("::/")[2]
-    files = [folder / "memory.max" for folder in (own, *own.parents) if folder.is_relative_to(root)]
-    limits = map(_text, [*files, root / "memory" / "memory.limit_in_bytes"])
-    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+    return min([installed, *(limit for limit, _ in _containers())])
+
+
+def available_ram() -> int | None:
+    """What a new process could take now, the page cache counting as free."""
+    if not (found := re.search(r"^MemAvailable: *(\d+) kB", _text(PROC / "meminfo"), re.M)):
+        return None
+    return max(min([int(found[1]) * KIB, *(limit - used for limit, used in _containers())]), 0)
+
+
+def _containers() -> Iterator[tuple[int, int]]:
+    """The limit of each cgroup that this process is in, and its use apart from the page cache."""
+    own = _text(PROC / "self" / "cgroup")
+    for controller, limit_file, usage_file, prefix in _CGROUPS:
+        root = SYS / "fs" / "cgroup" / controller
+        group = re.search(rf"^\d+:{controller}:/(.*)", own, re.M)
+        innermost = root / (group[1] if group else "")
+        for folder in (innermost, *innermost.parents):
+            if folder.is_relative_to(root) and (limit := _text(folder / limit_file)).isdigit():
+                cached = re.findall(
+                    rf"^{prefix}(?:in)?active_file (\d+)", _text(folder / "memory.stat"), re.M
+                )
+                yield int(limit), int(_text(folder / usage_file) or 0) - sum(map(int, cached))
+
+
+def readahead(path: Path) -> int | None:
+    """The bytes that the kernel reads around a page fault in this file."""
+    device = path.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}" if hasattr(os, "major") else ""
+    block = (SYS / "dev" / "block" / number).resolve()  # a partition has its drive's
+    folders = (SYS / "class" / "bdi" / number, block.parent / "queue")
+    sizes = (_text(folder / "read_ahead_kb") for folder in folders)
+    return next((int(size) * KIB for size in sizes if size.isdigit()), None)
 
 
 def vram() -> int:

@@ -46,6 +46,11 @@ def run_json(*words, code=0):
     return json.loads(run(*words, "--json", code=code).stdout)
 
 
+def put(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
 def listing(folder="."):
     return {path.name: path.lstat().st_mtime_ns for path in Path(folder).iterdir()}
 

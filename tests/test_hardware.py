@@ -1,9 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from ggufkit import hardware
 from ggufkit.units import GIB, MIB
+from tests.helpers import put
 
 MOUNTS = r"""1 0 8:2 / / rw - ext4 /dev/sda2 rw
 2 1 0:9 / /my\040share rw shared:1 - nfs4 server:/export rw
@@ -11,11 +13,6 @@ MOUNTS = r"""1 0 8:2 / / rw - ext4 /dev/sda2 rw
 4 1 253:0 / /fast/vault rw - xfs /dev/dm-0 rw
 5 1 254:0 / /virtual rw - ext4 /dev/vda rw
 """
-
-
-def put(name, text):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(text)
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +48,24 @@ def test_a_containers_limit_caps_ram():
     put("sys/fs/cgroup/a/b/memory.max", "max\n")
     put("sys/fs/cgroup/a/memory.max", f"{GIB}\n")
     assert hardware.ram() == GIB
+
+
+def test_available_memory_is_the_kernels_figure():
+    assert hardware.available_ram() is None
+    put("proc/meminfo", "MemFree:  1024 kB\nMemAvailable:    4096 kB\n")
+    assert hardware.available_ram() == 4 * MIB
+
+
+def test_the_readahead_under_a_file_is_its_devices_or_for_a_partition_the_drives():
+    device = Path().stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    assert hardware.readahead(Path()) is None
+    put("sys/dev/block/sda/sda2/partition", "2")
+    put("sys/dev/block/sda/queue/read_ahead_kb", "4096\n")
+    Path("sys/dev/block", number).symlink_to("sda/sda2")
+    assert hardware.readahead(Path()) == 4 * MIB
+    put(f"sys/class/bdi/{number}/read_ahead_kb", "1024\n")
+    assert hardware.readahead(Path()) == MIB
 
 
 def test_the_largest_gpu_counts():

@@ -1,0 +1,439 @@
+/* Slabs of one size share a pool of slots, whatever their layer, and each pool has the same share
+ * of its slabs' bytes. A slab lies in its slot as it lies in the file's blocks:
+ *
+ *     slot:  | end of the slab before |  the slab  | start of the next |  unused |
+ *            ^ an aligned offset in the file                           ^ another
+ *
+ * The slab that goes is the one with the lowest decayed count of uses. Instead of all old uses
+ * shrinking, each new one weighs more, so a score changes only when its slab is used.
+ */
+#define _GNU_SOURCE
+#define _FILE_OFFSET_BITS 64
+
+#include "cache.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../meters.h"
+#include "pool.h"
+#include "reads.h"
+
+/* These three are in uses of the average expert, so that they suit any number of experts. */
+static const double MEMORY = 8;          /* after which a use has faded to 1/e */
+static const double BATCH_WEIGHT = 0.25; /* the most that a step counts for, however long a prompt */
+static const double ORDER_WEIGHT = 4;    /* what the fill order counts for at the start */
+static const double RESCALE_AT = 1e100;
+
+/* Enough to keep a drive busy. With more, it would finish the first slab no sooner than the last. */
+enum { BYTES_UNDER_WAY = 4 << 20, WARMING_UNDER_WAY = 2 << 20 };
+/* Slabs that are read but not yet used may take a sixteenth of a pool, which is all that a prompt
+ * displaces; but a token's reads must be under way together. */
+enum { AHEAD_ONE_IN = 16, LEAST_AHEAD = 32 };
+enum { LOCK_TRIES = 2000, POLLING_NS = 10 * 1000 * 1000 };
+
+typedef struct {
+    ec_matrix source;
+    pool *pool;
+    slab *slabs;
+} matrix;
+
+typedef struct {
+    rd_request request; /* first, so that the reader hands back a pointer to all of this */
+    slab *slab;
+} transfer;
+
+typedef struct {
+    slab **items;
+    size_t head, end;
+} queue;
+
+typedef struct {
+    double key;
+    ec_use use;
+} ranked;
+
+struct ec_cache {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    atomic_uint changes;
+
+    matrix *matrices;
+    pool *pools;
+    slab *slabs;
+    uint32_t n_matrices, n_pools;
+    size_t n_slabs;
+    uint64_t whole; /* the memory that would hold them all */
+    double weight;  /* of a use now */
+    ranked *ranking;
+
+    queue wanted, warming;
+    rd_reader *reader;
+    transfer transfers[RD_DEPTH], *spare[RD_DEPTH];
+    atomic_size_t under_way;
+    size_t bytes_under_way;
+    uint64_t reading_since;
+
+    bool closing, failed;
+    ec_error error;
+    ec_stats stats;
+};
+
+/* Reads are chosen under the lock, and started outside it. */
+typedef struct {
+    rd_request *requests[RD_DEPTH];
+    size_t count;
+} batch;
+
+static uint64_t aligned_up(uint64_t size) { return (size + RD_ALIGNMENT - 1) / RD_ALIGNMENT * RD_ALIGNMENT; }
+static pool *pool_of(const ec_cache *c, const slab *s) { return c->matrices[s->matrix].pool; }
+
+static uint64_t offset_of(const ec_cache *c, const slab *s) {
+    const ec_matrix *m = &c->matrices[s->matrix].source;
+    return m->offset + (uint64_t)s->expert * m->slab_bytes;
+}
+
+static uint8_t *slot_of(const ec_cache *c, const slab *s) {
+    return pool_of(c, s)->memory + s->slot * pool_of(c, s)->stride;
+}
+
+static void count_held(ec_cache *c) {
+    uint64_t held = 0;
+    for (const pool *p = c->pools; p < c->pools + c->n_pools; p++) held += p->used * p->stride;
+    c->stats.held = held;
+}
+
+/* ---- Waiting ----
+ *
+ * A runtime's threads spin while they wait for each other. One that sleeps may be woken on the
+ * core of one that spins, and lose a whole time slice; so they sleep here only after long waits.
+ */
+
+static void lock(ec_cache *c) {
+    for (int i = 0; i < LOCK_TRIES; i++)
+        if (!pthread_mutex_trylock(&c->lock)) return;
+    pthread_mutex_lock(&c->lock);
+}
+
+static void announce(ec_cache *c) {
+    c->changes++;
+    pthread_cond_broadcast(&c->changed);
+}
+
+static void await_change(ec_cache *c) {
+    const unsigned seen = c->changes;
+    pthread_mutex_unlock(&c->lock);
+    for (const uint64_t began = clock_ns(); c->changes == seen && clock_ns() - began < POLLING_NS;) {
+        rd_poll(c->reader);
+        if (c->changes == seen) sched_yield();
+    }
+    lock(c);
+    if (c->changes == seen) pthread_cond_wait(&c->changed, &c->lock);
+}
+
+/* ---- Reading ---- */
+
+static bool begin_read(ec_cache *c, slab *s, bool urgent, _Atomic uint64_t *total, batch *b) {
+    if (c->under_way == RD_DEPTH || !pool_admit(pool_of(c, s), s, urgent)) return false;
+    if (!c->under_way) c->reading_since = clock_ns();
+    transfer *t = c->spare[c->under_way++];
+    const ec_matrix *m = &c->matrices[s->matrix].source;
+    const size_t lead = offset_of(c, s) % RD_ALIGNMENT;
+    rd_request *r = &t->request;
+    r->fd = m->fd, r->into = slot_of(c, s), r->offset = offset_of(c, s) - lead;
+    r->least = lead + m->slab_bytes, r->size = aligned_up(r->least);
+    t->slab = s;
+    c->bytes_under_way += r->size;
+    *total += r->size;
+    b->requests[b->count++] = r;
+    count_held(c);
+    return true;
+}
+
+static bool has_room_under_way(const ec_cache *c, size_t bytes) {
+    return !c->closing && !c->failed && (c->under_way < 2 || c->bytes_under_way < bytes);
+}
+
+static void choose_wanted(ec_cache *c, batch *b) {
+    for (queue *q = &c->wanted; q->head < q->end && has_room_under_way(c, BYTES_UNDER_WAY); q->head++) {
+        slab *s = q->items[q->head];
+        pool *p = pool_of(c, s);
+        if (s->state != ABSENT || !s->awaited) continue;
+        if (p->early >= LEAST_AHEAD && p->early >= p->limit / AHEAD_ONE_IN) return;
+        if (!begin_read(c, s, false, &c->stats.read, b)) return;
+        pool_set_early(p, s, true);
+    }
+}
+
+/* Into slots that were never used, and never at the cost of a slab that a step wants. */
+static void choose_warming(ec_cache *c, batch *b) {
+    if (c->wanted.head < c->wanted.end) return;
+    for (queue *q = &c->warming; q->head < q->end && has_room_under_way(c, WARMING_UNDER_WAY); q->head++) {
+        slab *s = q->items[q->head];
+        const pool *p = pool_of(c, s);
+        if (s->state == ABSENT && p->used < p->limit && !begin_read(c, s, false, &c->stats.warmed, b)) return;
+    }
+}
+
+static void unlock_and_start(ec_cache *c, batch *b) {
+    choose_wanted(c, b);
+    choose_warming(c, b);
+    pthread_mutex_unlock(&c->lock);
+    if (b->count) rd_start(c->reader, b->requests, b->count);
+}
+
+static void unlock(ec_cache *c) {
+    batch b;
+    b.count = 0;
+    unlock_and_start(c, &b);
+}
+
+static void finish_read(void *cache, rd_request *request, int error) {
+    ec_cache *c = cache;
+    lock(c);
+    transfer *t = (transfer *)request;
+    if (error && !c->failed) {
+        c->failed = true;
+        snprintf(c->error.text, sizeof c->error.text, "%s %s%s", c->matrices[t->slab->matrix].source.path,
+                 error == RD_CUT_OFF ? "is cut off" : "cannot be read: ", error == RD_CUT_OFF ? "" : strerror(error));
+    }
+    t->slab->state = READY; /* after a failure nothing is served */
+    pool_update(pool_of(c, t->slab), t->slab);
+    c->bytes_under_way -= request->size;
+    c->spare[--c->under_way] = t;
+    const uint64_t now = clock_ns();
+    c->stats.reading_ns += now - c->reading_since;
+    c->reading_since = now;
+    announce(c);
+    unlock(c);
+}
+
+/* ---- Steps ---- */
+
+static int by_key(const void *a, const void *b) {
+    const ranked *x = a, *y = b;
+    return x->key != y->key ? (x->key > y->key) - (x->key < y->key)
+                            : (x->use.expert > y->use.expert) - (x->use.expert < y->use.expert);
+}
+
+static void set_awaited(pool *p, slab *s, bool awaited) {
+    s->awaited = awaited;
+    pool_set_early(p, s, false);
+    pool_update(p, s);
+}
+
+/* Drops what was foreseen for a layer, or left over from a step that was abandoned. So no slab is
+ * ever in the queue twice. */
+static void forget(ec_cache *c, ec_layer layer) {
+    queue *q = &c->wanted;
+    size_t kept = 0;
+    for (size_t i = q->head; i < q->end; i++)
+        if (q->items[i]->matrix - layer.first >= layer.count) q->items[kept++] = q->items[i];
+    q->head = 0, q->end = kept;
+    for (matrix *m = c->matrices + layer.first; m < c->matrices + layer.first + layer.count; m++)
+        for (slab *s = m->slabs; s < m->slabs + m->source.experts; s++)
+            if (s->awaited) set_awaited(m->pool, s, false);
+}
+
+/* The first `count` experts of the ranking, matrix by matrix. */
+static void await_ranked(ec_cache *c, ec_layer layer, uint32_t count, double weight) {
+    forget(c, layer);
+    for (matrix *m = c->matrices + layer.first; m < c->matrices + layer.first + layer.count; m++) {
+        for (const ranked *r = c->ranking; r < c->ranking + count; r++) {
+            slab *s = &m->slabs[r->use.expert];
+            set_awaited(m->pool, s, true);
+            s->score += weight * r->use.picks;
+            if (s->state == ABSENT) c->wanted.items[c->wanted.end++] = s;
+        }
+    }
+}
+
+/* Lets time pass for a step of so many picks, and returns what each of them weighs. */
+static double weigh(ec_cache *c, ec_layer layer, double picks) {
+    const double most = BATCH_WEIGHT * c->matrices[layer.first].source.experts;
+    const double counted = picks < most ? picks : most;
+    c->weight *= 1 + counted * layer.count / (MEMORY * (double)c->n_slabs);
+    if (c->weight > RESCALE_AT) {
+        for (slab *s = c->slabs; s < c->slabs + c->n_slabs; s++) s->score /= c->weight;
+        c->weight = 1;
+    }
+    return picks ? c->weight * counted / picks : 0;
+}
+
+void ec_expect(ec_cache *c, ec_layer layer, ec_use *uses, uint32_t count) {
+    lock(c);
+    uint64_t picks = 0, wanted = 0, missed = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        c->ranking[i] = (ranked){0, uses[i]};
+        picks += uses[i].picks;
+        for (matrix *m = c->matrices + layer.first; m < c->matrices + layer.first + layer.count; m++) {
+            const slab *s = &m->slabs[uses[i].expert];
+            c->ranking[i].key += READY - s->state;
+            wanted += m->source.slab_bytes;
+            if (s->state == ABSENT || s->early) missed += m->source.slab_bytes;
+        }
+    }
+    c->stats.wanted += wanted;
+    c->stats.missed += missed;
+    qsort(c->ranking, count, sizeof *c->ranking, by_key);
+    for (uint32_t i = 0; i < count; i++) uses[i] = c->ranking[i].use;
+    await_ranked(c, layer, count, weigh(c, layer, (double)picks));
+    unlock(c);
+}
+
+void ec_foresee(ec_cache *c, ec_layer layer, uint32_t count) {
+    lock(c);
+    const matrix *m = &c->matrices[layer.first];
+    const uint32_t experts = m->source.experts;
+    for (uint32_t i = 0; i < experts; i++) c->ranking[i] = (ranked){-m->slabs[i].score, {i, 0}};
+    qsort(c->ranking, experts, sizeof *c->ranking, by_key);
+    await_ranked(c, layer, count < experts ? count : experts, 0);
+    unlock(c);
+}
+
+const void *ec_acquire(ec_cache *c, uint32_t index, uint32_t expert, uint64_t *waiting_ns, ec_error *error) {
+    slab *s = &c->matrices[index].slabs[expert];
+    lock(c);
+    s->users++; /* from here on nothing can take its slot, so it is never read in vain */
+    pool_update(pool_of(c, s), s);
+    const uint64_t began = s->state == READY ? 0 : clock_ns();
+    while (s->state != READY && !c->failed) {
+        batch b;
+        b.count = 0;
+        if (s->state == ABSENT && begin_read(c, s, true, &c->stats.read, &b)) {
+            unlock_and_start(c, &b);
+            lock(c);
+        } else {
+            await_change(c);
+        }
+    }
+    const uint8_t *data = c->failed ? NULL : slot_of(c, s) + offset_of(c, s) % RD_ALIGNMENT;
+    if (c->failed) *error = c->error;
+    pthread_mutex_unlock(&c->lock);
+    if (began) *waiting_ns += clock_ns() - began;
+    return data;
+}
+
+void ec_release(ec_cache *c, uint32_t index, uint32_t expert, bool finished) {
+    const matrix *m = &c->matrices[index];
+    slab *s = &m->slabs[expert];
+    if (c->under_way) rd_poll(c->reader); /* the reader's own thread may not get a core soon */
+    lock(c);
+    s->users--;
+    if (finished) set_awaited(m->pool, s, false);
+    else pool_update(m->pool, s);
+    if (!s->users) announce(c);
+    unlock(c);
+}
+
+void ec_warm(ec_cache *c, const ec_expert *order, size_t count) {
+    lock(c);
+    for (size_t rank = 0; rank < count; rank++) {
+        const ec_layer layer = order[rank].layer;
+        for (uint32_t i = layer.first; i < layer.first + layer.count; i++) {
+            slab *s = &c->matrices[i].slabs[order[rank].expert];
+            if (s->score || s->state != ABSENT) continue; /* it is listed twice */
+            s->score = 2 * ORDER_WEIGHT * c->weight * (double)(count - rank) / (double)count;
+            c->warming.items[c->warming.end++] = s;
+        }
+    }
+    unlock(c);
+}
+
+/* ---- Opening, sizing and closing ---- */
+
+int ec_open_file(const char *path) {
+    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    if (fd < 0) return -1;
+    _Alignas(RD_ALIGNMENT) uint8_t block[RD_ALIGNMENT];
+    if (pread(fd, block, sizeof block, 0) >= 0) return fd; /* some refuse only when asked to read */
+    const int error = errno;
+    close(fd);
+    errno = error;
+    return -1;
+}
+
+static size_t stride_of(const ec_matrix *m) { return aligned_up(m->slab_bytes) + RD_ALIGNMENT; }
+
+uint64_t ec_whole_size(const ec_matrix *matrices, uint32_t count) {
+    uint64_t size = 0;
+    for (const ec_matrix *m = matrices; m < matrices + count; m++) size += (uint64_t)stride_of(m) * m->experts;
+    return size;
+}
+
+static uint32_t slots_within(const ec_cache *c, const pool *p, uint64_t budget) {
+    const uint32_t slots = budget >= c->whole ? p->slabs : (uint32_t)((double)budget / (double)c->whole * p->slabs);
+    return slots ? slots : 1;
+}
+
+static void lay_out(ec_cache *c, const ec_matrix *sources) {
+    slab *next = c->slabs;
+    for (uint32_t i = 0; i < c->n_matrices; i++) {
+        const size_t stride = stride_of(&sources[i]);
+        pool *p = c->pools;
+        while (p->stride && p->stride != stride) p++;
+        c->n_pools += !p->stride;
+        p->stride = stride, p->slabs += sources[i].experts;
+        c->matrices[i] = (matrix){sources[i], p, next};
+        for (uint32_t expert = 0; expert < sources[i].experts; expert++)
+            *next++ = (slab){.matrix = i, .expert = expert};
+    }
+}
+
+ec_cache *ec_open(const ec_matrix *sources, uint32_t count, uint64_t budget) {
+    ec_cache *c = calloc(1, sizeof *c);
+    if (!c) return NULL;
+    pthread_mutex_init(&c->lock, NULL);
+    pthread_cond_init(&c->changed, NULL);
+    c->n_matrices = count, c->whole = ec_whole_size(sources, count), c->weight = 1;
+    for (uint32_t i = 0; i < count; i++) c->n_slabs += sources[i].experts;
+    for (int i = 0; i < RD_DEPTH; i++) c->spare[i] = &c->transfers[i];
+    bool made = (c->matrices = calloc(count, sizeof *c->matrices)) &&
+                (c->pools = calloc(count, sizeof *c->pools)) &&
+                (c->slabs = calloc(c->n_slabs, sizeof *c->slabs)) &&
+                (c->ranking = calloc(c->n_slabs, sizeof *c->ranking)) &&
+                (c->wanted.items = calloc(c->n_slabs, sizeof(slab *))) &&
+                (c->warming.items = calloc(c->n_slabs, sizeof(slab *)));
+    if (made) lay_out(c, sources);
+    for (uint32_t i = 0; made && i < c->n_pools; i++)
+        made = pool_open(&c->pools[i], slots_within(c, &c->pools[i], budget));
+    if (made && (c->reader = rd_open(finish_read, c))) return c;
+    ec_close(c);
+    return NULL;
+}
+
+int ec_fallback(const ec_cache *c) { return rd_fallback(c->reader); }
+
+const ec_stats *ec_statistics(const ec_cache *c) { return &c->stats; }
+
+void ec_resize(ec_cache *c, uint64_t budget) {
+    lock(c);
+    for (pool *p = c->pools; p < c->pools + c->n_pools; p++) {
+        const uint32_t slots = slots_within(c, p, budget);
+        p->limit = slots < p->slots ? slots : p->slots;
+        while (!pool_trim(p) && !c->failed) pthread_cond_wait(&c->changed, &c->lock);
+    }
+    count_held(c);
+    unlock(c);
+}
+
+void ec_close(ec_cache *c) {
+    if (!c) return;
+    lock(c);
+    c->closing = true;
+    while (c->under_way) pthread_cond_wait(&c->changed, &c->lock);
+    pthread_mutex_unlock(&c->lock);
+    if (c->reader) rd_close(c->reader);
+    for (uint32_t i = 0; i < c->n_pools; i++) pool_close(&c->pools[i]);
+    free(c->matrices), free(c->pools), free(c->slabs), free(c->ranking);
+    free(c->wanted.items), free(c->warming.items);
+    pthread_cond_destroy(&c->changed);
+    pthread_mutex_destroy(&c->lock);
+    free(c);
+}

@@ -1,0 +1,79 @@
+#define _GNU_SOURCE
+
+#include "governor.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+#include "system.h"
+
+enum { PERIOD_NS = 100 * 1000 * 1000 };
+enum { MARGIN = 64 << 20 }; /* for the program's own code, and what it takes within one period */
+enum { SLACK = 32 << 20 };  /* so that the size does not follow every small change */
+
+struct governor {
+    ec_cache *cache;
+    governor_terms terms;
+    uint64_t size;
+    bool has_shrunk;
+
+    pthread_t thread;
+    pthread_mutex_t lock;
+    pthread_cond_t woken;
+    bool stopping;
+};
+
+static uint64_t less(uint64_t amount, uint64_t part) { return amount > part ? amount - part : 0; }
+
+static void adjust(governor *g) {
+    const uint64_t available = available_memory(g->terms.root);
+    if (available == UINT64_MAX) return;
+    const uint64_t allowed = less(ec_statistics(g->cache)->held + available, g->terms.spared + MARGIN);
+    if (allowed >= g->size && (g->size == g->terms.budget || allowed < g->size + 2 * SLACK)) return;
+    g->size = less(allowed, SLACK) < g->terms.budget ? less(allowed, SLACK) : g->terms.budget;
+    ec_resize(g->cache, g->size);
+    if (!g->has_shrunk) g->terms.shrunk(g->terms.budget, g->size);
+    g->has_shrunk = true;
+}
+
+static void *govern(void *argument) {
+    governor *g = argument;
+    pthread_mutex_lock(&g->lock);
+    while (!g->stopping) {
+        struct timespec until;
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        until.tv_nsec += PERIOD_NS;
+        until.tv_sec += until.tv_nsec / 1000000000, until.tv_nsec %= 1000000000;
+        if (pthread_cond_timedwait(&g->woken, &g->lock, &until)) adjust(g);
+    }
+    pthread_mutex_unlock(&g->lock);
+    return NULL;
+}
+
+governor *start_governor(ec_cache *cache, governor_terms terms) {
+    governor *g = calloc(1, sizeof *g);
+    if (!g) return NULL;
+    g->cache = cache, g->terms = terms, g->size = terms.budget;
+    pthread_condattr_t steady;
+    pthread_condattr_init(&steady);
+    pthread_condattr_setclock(&steady, CLOCK_MONOTONIC);
+    pthread_cond_init(&g->woken, &steady);
+    pthread_condattr_destroy(&steady);
+    pthread_mutex_init(&g->lock, NULL);
+    adjust(g);
+    if (!start_thread(&g->thread, govern, g)) return g;
+    free(g);
+    return NULL;
+}
+
+void stop_governor(governor *g) {
+    if (!g) return;
+    pthread_mutex_lock(&g->lock);
+    g->stopping = true;
+    pthread_cond_signal(&g->woken);
+    pthread_mutex_unlock(&g->lock);
+    pthread_join(g->thread, NULL);
+    pthread_cond_destroy(&g->woken);
+    pthread_mutex_destroy(&g->lock);
+    free(g);
+}
