@@ -7,6 +7,7 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -73,33 +74,48 @@ def vocabulary(name: str) -> Path:
 
 
 @functools.cache
-def probe() -> Path:
+def probe(*, older: bool = False, sanitizers: str = "") -> Path:
     """Our small program that dumps raw logits and row ids: see probe.c."""
     tool("quantize")
-    program, code = BIN / "probe", Path(__file__).with_name("probe.c")
+    flags = [f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include", "-lggml-rpc"]
+    libraries, code = BIN, Path(__file__).with_name("probe.c")
+    if older:
+        prefix = older_tool("completion").parent.parent
+        flags, libraries = [f"-I{prefix}/include", "-DOLDER"], prefix / "lib"
+    flags += [f"-fsanitize={sanitizers}"] * bool(sanitizers)
+    program = BIN / "-".join(filter(None, ("probe", "older" * older, sanitizers)))
     if not program.exists() or program.stat().st_mtime < code.stat().st_mtime:
-        run("cc", "-O2", "-Wno-deprecated-declarations", code, "-o", program,
-            f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include", f"-L{BIN}", f"-Wl,-rpath,{BIN}",
+        run("cc", "-O2", "-pthread", "-Wno-deprecated-declarations", code, "-o", program, *flags,
+            f"-L{libraries}", f"-Wl,-rpath,{libraries}",
             "-lllama", "-lggml", "-lggml-base")  # fmt: skip
     return program
 
 
-def _run_probe(
-    models: Sequence[Path], tokens: Sequence[int], options: Sequence[object],
-    launcher: Sequence[object], suffix: str,
-) -> list[bytes]:  # fmt: skip
+@dataclass(frozen=True)
+class Probed:
+    files: dict[str, bytes]  # by what follows the prefix, such as "0.logits"
+    output: str
+
+
+def run_probe(
+    models: Sequence[Path], tokens: Sequence[int], *options: object,
+    launcher: Sequence[object] = (), program: Path | None = None,
+) -> Probed:  # fmt: skip
     with tempfile.TemporaryDirectory() as scratch:
         np.asarray(tokens, np.int32).tofile(f"{scratch}/tokens")
-        command = [*launcher, probe(), "-i", f"{scratch}/tokens", "-o", f"{scratch}/out", *options]
-        run(*command, *(word for model in models for word in ("-m", model)))
-        return [Path(f"{scratch}/out.{i}.{suffix}").read_bytes() for i in range(len(models))]
+        files = ("-i", f"{scratch}/tokens", "-o", f"{scratch}/out")
+        named = (word for model in models for word in ("-m", model))
+        output = run(*launcher, program or probe(), *files, *options, *named)
+        dumps = Path(scratch).glob("out.*")
+        return Probed({each.name.removeprefix("out."): each.read_bytes() for each in dumps}, output)
 
 
 def logits_of_each(
     models: Sequence[Path], tokens: Sequence[int], *options: object, launcher: Sequence[object] = ()
 ) -> list[np.ndarray]:
     """Raw [token, vocabulary] logits of several models, all loaded in one process."""
-    dumps = _run_probe(models, tokens, options, launcher, "logits")
+    files = run_probe(models, tokens, *options, launcher=launcher).files
+    dumps = (files[f"{i}.logits"] for i in range(len(models)))
     return [np.frombuffer(dump, np.float32).reshape(len(tokens), -1) for dump in dumps]
 
 
@@ -111,7 +127,7 @@ def logits(
 
 def row_ids(model: Path, tokens: Sequence[int]) -> np.ndarray:
     """The table rows that llama.cpp gathers, flat, in the order [token, module, head]."""
-    return np.frombuffer(_run_probe([model], tokens, ("-r", "-b", 1), (), "rows")[0], np.int32)
+    return np.frombuffer(run_probe([model], tokens, "-r", "-b", 1).files["0.rows"], np.int32)
 
 
 def tokenize(model: Path, text: str) -> list[int]:

@@ -40,6 +40,15 @@ def gguf(name: str) -> Path:
     return path
 
 
+def quantized(name: str, kind: str) -> Path:
+    """From llama-quantize. `kind` may be BF16."""
+    path = CACHE / f"{name}-{kind.lower()}.gguf"
+    if not path.exists():
+        run(llama_cpp.tool("quantize"), gguf(name), path.with_suffix(".part"), kind)
+        path.with_suffix(".part").rename(path)
+    return path
+
+
 def tiny() -> Path:
     """A folder with NAME.gguf and NAME.npz (tokens and logits) for each of tiny_models.py."""
     folder = CACHE / "tiny"
