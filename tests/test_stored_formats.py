@@ -11,14 +11,19 @@ from ggufkit.ngram.profile import read_profile
 from ggufkit.rewrite.presets import load_layout, load_target
 from tests.helpers import FIXTURE, FIXTURES, rows_by_the_document, run, run_json
 
-each_release = pytest.mark.parametrize("samples", sorted(FIXTURES.glob("v*")), ids=lambda p: p.name)
+
+def each_release_with(name):
+    """A later folder has samples only of the formats that changed."""
+    folders = sorted(path.parent for path in FIXTURES.glob(f"v*/{name}"))
+    return pytest.mark.parametrize("samples", folders, ids=lambda path: path.name)
 
 
 def test_there_are_samples():
-    assert (FIXTURES / "v1").is_dir()
+    names = {path.name for path in (FIXTURES / "v1").iterdir()}
+    assert names > {"paged.manifest.json", "fixture.profile", "layout.toml"}
 
 
-@each_release
+@each_release_with("paged.manifest.json")
 def test_a_paged_model_is_sound_and_its_manifests_restore_each_step(samples):
     cannot_run = ("--ignore", "key.missing", "--ignore", "tensor.missing")  # it is only a table
     run("validate", samples, "--fail-on", "warning", *cannot_run)
@@ -34,7 +39,7 @@ def test_a_paged_model_is_sound_and_its_manifests_restore_each_step(samples):
     assert np.array_equal(rows_by_the_document(facts["model"]).ravel(), rows)
 
 
-@each_release
+@each_release_with("fixture.profile")
 def test_a_profile_and_a_recording_still_belong_to_the_fixture(samples):
     stored = read_profile(samples / "fixture.profile")
     merged = ("--merge", samples / "fixture.profile", "--merge", samples / "fixture.recording")
@@ -44,7 +49,15 @@ def test_a_profile_and_a_recording_still_belong_to_the_fixture(samples):
     assert np.array_equal(both.experts.counts, stored.experts.counts) and both.experts.hit_rates
 
 
-@each_release
+def test_a_version_2_recording_has_the_same_ngrams_as_version_1_and_the_experts():
+    for version in ("v1", "v2"):
+        run("profile", FIXTURE, "--merge", FIXTURES / version / "fixture.recording", "-o", version)
+    old, new = read_profile(Path("v1")), read_profile(Path("v2"))
+    assert np.array_equal(*(np.concatenate(list(each.entries())) for each in (old, new)))
+    assert old.experts is None and new.experts.counts.sum(axis=1).tolist() == [64, 64, 64]
+
+
+@each_release_with("layout.toml")
 def test_a_layout_and_a_target_load(samples):
     assert load_layout(samples / "layout.toml").page_size == 65536
     assert "qwen4exp" in load_target(samples / "target.toml").rejected_architectures

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model
-from ggufkit.errors import UsageError
+from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.hit_rates import from_trace
+from ggufkit.experts.recorded import recorded_usage
 from ggufkit.experts.shape import experts_of, require_experts
 from ggufkit.experts.traces import read_trace
 from ggufkit.experts.usage import Usage, added, require_fit
@@ -105,7 +106,16 @@ def _ready_counts(
     for other in others:
         if isinstance(other, Profile) and other.experts:
             parts.append(require_fit(other.experts, experts_of(model), other.origin, model.path))
+        elif isinstance(other, Recording) and other.model:
+            if usage := recorded_usage(other.model, other.choices(), model, other.origin):
+                parts.append(usage)
+            elif not other.bands:
+                raise InputError(f"{other.origin} holds no traffic. Record a longer run")
     return parts
+
+
+def _counts_experts(other: Profile | Recording) -> bool:
+    return bool(other.model if isinstance(other, Recording) else other.experts)
 
 
 def _ngrams(
@@ -117,9 +127,7 @@ def _ngrams(
     scratch: Path,
     job: Job,
 ) -> Profile:
-    merge = [
-        each for each in others if isinstance(each, Recording) or not each.experts or each.bands
-    ]
+    merge = [each for each in others if each.bands or not _counts_experts(each)]
     if not merge and not (tokens and has_table(model)):
         for _ in tokens or ():  # for the sample of them that the runner gets
             pass
