@@ -1,31 +1,44 @@
-/* The public ggml functions that the adapter calls, found at run time in whichever libggml the
- * process has loaded. Contexts and tensors stay opaque. */
+/* The public ggml functions that the bridge calls, found at run time in whichever libggml the
+ * process has loaded. Each job has its own list, and is all that a missing function holds up. */
 #ifndef GGUFKIT_HOST_H
 #define GGUFKIT_HOST_H
 
-#include <stdnoreturn.h>
-
-#include "table/paged_table.h"
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
 typedef struct gguf_context gguf;
 typedef struct ggml_context ggml;
 typedef struct ggml_tensor tensor;
+typedef struct ggml_cgraph graph;
+typedef struct ggml_backend backend;
+typedef struct ggml_backend_device device;
 
-/* Passed by value, so it has to be spelt out. */
+/* These two are passed by value, so they have to be spelt out. */
 typedef struct {
     bool no_alloc;
     ggml **context;
 } gguf_options;
 
-typedef void (*custom_op)(tensor *out, const tensor *a, const tensor *b, const tensor *c,
-                          int thread, int threads, void *data);
+typedef struct {
+    size_t size;
+    void *memory;
+    bool no_alloc;
+} ggml_options;
 
-enum { GGML_F32 = 0 };
+/* ggml enters these on every thread, whatever number of tasks was asked for. */
+typedef void (*custom_op)(tensor *out, int thread, int threads, void *data);
+typedef void (*custom_op2)(tensor *out, const tensor *a, const tensor *b, int thread, int threads, void *data);
+typedef void (*custom_op3)(tensor *out, const tensor *a, const tensor *b, const tensor *c,
+                           int thread, int threads, void *data);
+typedef bool (*node_observer)(tensor *node, bool ask, void *data);
+
+enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1, GGML_CPU_DEVICE = 0 };
 enum { GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
 
-#define HOST_FUNCTIONS(X)                                                                  \
+/* What is wrapped, and what it takes to tell one model from another. */
+#define MODEL_FUNCTIONS(X)                                                                 \
     X(gguf *, gguf_init_from_file, (const char *, gguf_options))                           \
-    X(gguf *, gguf_init_from_buffer, (const void *, size_t, gguf_options))                 \
     X(void, gguf_free, (gguf *))                                                           \
     X(void, gguf_set_kv, (gguf *, const gguf *))                                           \
     X(int64_t, gguf_find_key, (const gguf *, const char *))                                \
@@ -35,32 +48,77 @@ enum { GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
     X(int, gguf_get_arr_type, (const gguf *, int64_t))                                     \
     X(size_t, gguf_get_arr_n, (const gguf *, int64_t))                                     \
     X(const void *, gguf_get_arr_data, (const gguf *, int64_t))                            \
+    X(ggml *, ggml_init, (ggml_options))                                                   \
+    X(void, ggml_free, (ggml *))                                                           \
+    X(void *, ggml_get_mem_buffer, (const ggml *))                                         \
+    X(size_t, ggml_get_mem_size, (const ggml *))                                           \
+    X(tensor *, ggml_get_rows, (ggml *, tensor *, tensor *))                               \
+    X(tensor *, ggml_mul_mat_id, (ggml *, tensor *, tensor *, tensor *))                   \
+    X(void, ggml_backend_sched_set_eval_callback, (void *, node_observer, void *))         \
+    X(bool, ggml_backend_dev_supports_op, (device *, const tensor *))                      \
+    X(const char *, ggml_get_name, (const tensor *))                                       \
+    X(void *, ggml_get_data, (const tensor *))                                             \
+    X(int64_t, ggml_nelements, (const tensor *))                                           \
+    X(size_t, ggml_nbytes, (const tensor *))
+
+#define TABLE_FUNCTIONS(X)                                                                 \
+    X(gguf *, gguf_init_from_buffer, (const void *, size_t, gguf_options))                 \
     X(void, gguf_set_arr_data, (gguf *, const char *, int, const void *, size_t))          \
     X(int64_t, gguf_find_tensor, (const gguf *, const char *))                             \
     X(size_t, gguf_get_data_offset, (const gguf *))                                        \
     X(size_t, gguf_get_tensor_offset, (const gguf *, int64_t))                             \
     X(size_t, gguf_get_tensor_size, (const gguf *, int64_t))                               \
-    X(tensor *, ggml_get_rows, (ggml *, tensor *, tensor *))                               \
-    X(tensor *, ggml_map_custom3, (ggml *, tensor *, tensor *, tensor *, custom_op, int, void *)) \
-    X(const char *, ggml_get_name, (const tensor *))                                       \
-    X(void *, ggml_get_data, (const tensor *))                                             \
-    X(int64_t, ggml_nelements, (const tensor *))                                           \
-    X(size_t, ggml_nbytes, (const tensor *))                                               \
+    X(void, ggml_backend_tensor_get, (const tensor *, void *, size_t, size_t))             \
+    X(tensor *, ggml_map_custom3, (ggml *, tensor *, tensor *, tensor *, custom_op3, int, void *)) \
     X(const void *, ggml_get_type_traits, (int))
+
+/* Seeing which experts are chosen, for hints and recordings. */
+#define ROUTING_FUNCTIONS(X)                                                               \
+    X(tensor *, ggml_get_first_tensor, (const ggml *))                                     \
+    X(tensor *, ggml_get_next_tensor, (const ggml *, tensor *))                            \
+    X(int64_t, ggml_nrows, (const tensor *))                                               \
+    X(tensor *, ggml_cont, (ggml *, tensor *))                                             \
+    X(tensor *, ggml_map_custom2, (ggml *, tensor *, tensor *, custom_op2, int, void *))   \
+    X(size_t, ggml_backend_dev_count, (void))                                              \
+    X(device *, ggml_backend_dev_get, (size_t))                                            \
+    X(int, ggml_backend_dev_type, (device *))
+
+#define CACHE_FUNCTIONS(X)                                                                 \
+    X(void, ggml_reset, (ggml *))                                                          \
+    X(tensor *, ggml_new_tensor_3d, (ggml *, int, int64_t, int64_t, int64_t))              \
+    X(tensor *, ggml_custom_4d, (ggml *, int, int64_t, int64_t, int64_t, int64_t, tensor **, int, custom_op, int, void *)) \
+    X(graph *, ggml_new_graph_custom, (ggml *, size_t, bool))                              \
+    X(void, ggml_build_forward_expand, (graph *, tensor *))                                \
+    X(const char *, ggml_backend_buffer_name, (void *))                                    \
+    X(bool, ggml_backend_dev_offload_op, (device *, const tensor *))                       \
+    X(device *, ggml_backend_dev_by_type, (int))                                           \
+    X(backend *, ggml_backend_dev_init, (device *, const char *))                          \
+    X(void *, ggml_backend_dev_backend_reg, (device *))                                    \
+    X(void *, ggml_backend_reg_get_proc_address, (void *, const char *))                   \
+    X(int, ggml_backend_graph_compute, (backend *, graph *))                               \
+    X(void, ggml_backend_free, (backend *))
+
+typedef enum { JOB_MODELS, JOB_TABLE, JOB_ROUTING, JOB_CACHE, N_JOBS } host_job;
 
 typedef struct {
 #define FIELD(result, name, parameters) result(*name) parameters;
-    HOST_FUNCTIONS(FIELD)
+    MODEL_FUNCTIONS(FIELD) TABLE_FUNCTIONS(FIELD) ROUTING_FUNCTIONS(FIELD) CACHE_FUNCTIONS(FIELD)
 #undef FIELD
 } host_functions;
 
-/* Stops the process if a function is missing. */
+/* A function that the host lacks is NULL. One that is wrapped is there if its wrapper is called. */
 const host_functions *host(void);
 
-/* A pt_find_codec that uses the host's own decoders. */
-bool host_codec(uint32_t type, pt_codec *codec);
+/* The name of a function that the job needs and the host lacks; or NULL. */
+const char *host_lacks(host_job job);
 
-/* Prints "ggufkit bridge: error: ..." and ends the process with status 2. */
-noreturn void stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Keys of the expected kind. A missing or mistyped one gives NULL, or false. */
+const char *text_key(const gguf *header, const char *name);
+bool u32_key(const gguf *header, const char *name, uint32_t *value);
+const void *array_key(const gguf *header, const char *name, int kind, size_t *count);
+
+/* The name of a key under the architecture's name. */
+enum { KEY_SIZE = 128 };
+const char *own_key(const gguf *header, const char *suffix, char name[KEY_SIZE]);
 
 #endif

@@ -1,29 +1,22 @@
 """The C reader by itself, under AddressSanitizer and UBSan."""
 
+import graphlib
 import os
+import re
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ggufkit.bridge.build import SOURCES
+from tests.bridge.programs import STRICT, compiled, sanitized
 from tests.helpers import cluster, flip, patch, rows_by_the_document, table_files, toy_model
-
-STRICT = ("-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror")
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    path = tmp_path_factory.mktemp("reader") / "gather"
-    sources = [
-        Path(__file__).with_name("gather.c"),
-        SOURCES / "table" / "paged_table.c",
-        SOURCES / "table" / "table_header.c",
-    ]
-    sanitizers = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g", "-O1")
-    subprocess.run(["cc", *STRICT, *sanitizers, f"-I{SOURCES}", *sources, "-o", path], check=True)
-    return path
+    sources, flags = ("table/paged_table", "table/table_header"), sanitized("address,undefined")
+    return compiled("gather", tmp_path_factory.mktemp("reader"), *sources, flags=flags)
 
 
 def gather(program, files, *extra):
@@ -42,6 +35,16 @@ def test_the_whole_bridge_compiles_without_warnings():
     subprocess.run(
         ["cc", *STRICT, "-Wconversion", "-fsyntax-only", *SOURCES.rglob("*.c")], check=True
     )
+
+
+def test_the_bridges_modules_include_each_other_in_no_cycle():
+    needs = {}
+    for path in SOURCES.rglob("*.[ch]"):
+        names = re.findall(r'#include "(.*)\.h"', path.read_text())
+        own = path.with_suffix("")
+        needs.setdefault(own, set()).update({(path.parent / n).resolve() for n in names} - {own})
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order[-1] == SOURCES / "adapter" and len(order) == len(needs)
 
 
 @pytest.mark.parametrize("hot_gib", [0, 0.0003, 1])

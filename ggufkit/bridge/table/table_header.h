@@ -2,7 +2,9 @@
 #ifndef GGUFKIT_TABLE_HEADER_H
 #define GGUFKIT_TABLE_HEADER_H
 
-#include "paged_table.h"
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
 enum { PT_MAX_TENSORS = 4, PT_HEADER_BYTES = 4096 /* a header never fills its first page */ };
 

@@ -1,37 +1,32 @@
-/* A paged model's trunk, as the adapter sees it: the real hash keys, the stub's, and the table. */
+/* A paged model's trunk, as its header describes it: the real hash keys, and the stub's. */
 #ifndef GGUFKIT_TRUNK_H
 #define GGUFKIT_TRUNK_H
 
-#include "../host.h"
+#include "../recording.h"
 
-enum { MAX_HEADS = 64, LABEL_BYTES = 24, BINDING_CHARS = 64 };
+enum { MAX_HEADS = 64, MAGIC_BYTES = 8, LABEL_BYTES = 24, ID_CHARS = 32, NAME_SIZE = 256 };
+#define STUB_MAGIC "GKSTUB01"
 
-typedef struct trunk {
-    struct trunk *next;
-    uint8_t label[LABEL_BYTES]; /* how the stub's data begins: a magic and the table's id */
-    char binding[BINDING_CHARS];
-    pt_table *table;
+typedef struct {
+    uint8_t label[LABEL_BYTES]; /* how the stub's data begins: the magic and the table's id */
+    char id[ID_CHARS + 1], binding[BINDING_CHARS + 1];
+    char hot_file[NAME_SIZE], cold_file[NAME_SIZE];
     uint32_t width;
     size_t stub_bytes;
 
-    uint32_t heads;  /* in a band: those that share one hash */
-    uint32_t bands;  /* in a module, which is what one gather serves */
+    uint32_t heads;   /* in a band: those that share one hash */
+    uint32_t bands;   /* in a module, which is what one gather serves */
     uint32_t n_heads; /* in all */
     uint64_t sizes[MAX_HEADS], offsets[MAX_HEADS];
     uint64_t stub_sizes[MAX_HEADS], stub_offsets[MAX_HEADS];
     uint64_t inverses[MAX_HEADS]; /* of the product of a band's earlier moduli, mod each modulus */
-
-    struct traffic *traffic;
 } trunk;
 
 bool is_trunk(const gguf *header);
 
-/* Opens the trunk's table unless it is open already, and gives the header the stub's moduli in
- * place of the real ones. Trunks stay open until the process ends. Stops it on any failure. */
-const trunk *adopt_trunk(gguf *header, const char *path);
-
-/* Every adopted trunk, newest first. */
-const trunk *all_trunks(void);
+/* Fills `t`, and gives the header the stub's moduli in place of the real ones. It opens no file.
+ * If the header is unusable, it says why and returns false. */
+bool adopt_trunk(gguf *header, const char *path, trunk *t);
 
 /* Turns the row ids that llama.cpp computed for one band, which are residues of its hash, into
  * that hash and the true rows. False if they cannot be residues for this band. */

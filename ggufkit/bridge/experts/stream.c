@@ -1,0 +1,210 @@
+#define _DEFAULT_SOURCE
+
+#include "stream.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../messages.h"
+#include "tensors.h"
+
+static const double MIB = 1 << 20;
+
+/* Of the one budget that all the models of a process share. */
+static _Atomic uint64_t budget_taken;
+
+stream_mode wanted_mode(void) {
+    const char *mode = getenv("GGUFKIT_STREAM");
+    if (!mode || !*mode || !strcmp(mode, "off")) return STREAM_OFF;
+    if (!strcmp(mode, "hints")) return STREAM_HINTS;
+    if (strcmp(mode, "cache")) stop("GGUFKIT_STREAM is %s. Set it to cache, hints or off", mode);
+    return STREAM_CACHE;
+}
+
+/* ---- Layers ---- */
+
+static bool is_streamed(const layer *l) { return l->matrices[0]->file != NULL; }
+
+static void group_layers(stream *s, uint32_t count) {
+    s->layers = granted(calloc(count + 1, sizeof *s->layers));
+    for (const expert_matrix *first = s->matrices, *end = first; first < s->matrices + count; first = end) {
+        bool mapped = false;
+        for (; end < s->matrices + count && end->block == first->block && end->family == first->family; end++)
+            mapped |= end->file != NULL;
+        if (!(mapped && s->mode) && !(s->recording && first->family == ROUTED_FFN)) continue;
+        layer *l = &s->layers[s->n_layers++];
+        l->stream = s;
+        for (const expert_matrix *m = first; m < end && l->count < MAX_MATRICES; m++)
+            if ((m->file || !mapped) && (!l->count || m->experts == l->matrices[0]->experts))
+                l->matrices[l->count++] = m;
+    }
+}
+
+/* llama.cpp sends only the tokens whose logits are wanted through the last block. */
+static void link_layers(stream *s, const gguf *header) {
+    char key[KEY_SIZE];
+    uint32_t blocks = 0, for_drafts = 0, matrices = 0;
+    u32_key(header, own_key(header, "block_count", key), &blocks);
+    u32_key(header, own_key(header, "nextn_predict_layers", key), &for_drafts);
+    layer *previous = NULL;
+    for (layer *l = s->layers; l < s->layers + s->n_layers; l++) {
+        if (!is_streamed(l)) continue;
+        l->cached = (ec_layer){matrices, l->count};
+        l->counts_tokens = !previous;
+        matrices += l->count;
+        if (previous && l->matrices[0]->block + 1 + for_drafts < blocks) previous->next = l;
+        previous = l;
+    }
+}
+
+const layer *layer_of(const stream *s, const tensor *weight, uint32_t *index) {
+    for (const layer *l = s->layers; l < s->layers + s->n_layers; l++)
+        for (*index = 0; *index < l->count; ++*index)
+            if (l->matrices[*index]->weight == weight) return l;
+    return NULL;
+}
+
+/* ---- The cache ---- */
+
+static uint64_t take_budget(uint64_t most) {
+    const char *text = getenv("GGUFKIT_CACHE_BYTES");
+    if (!text || !*text || text[strspn(text, "0123456789")])
+        stop("GGUFKIT_STREAM=cache needs a whole number in GGUFKIT_CACHE_BYTES. "
+             "`ggufkit exec MODEL --print-env` gives both");
+    const uint64_t budget = strtoull(text, NULL, 10);
+    uint64_t taken = budget_taken, share;
+    do share = taken >= budget ? 0 : budget - taken < most ? budget - taken : most;
+    while (!atomic_compare_exchange_weak(&budget_taken, &taken, taken + share));
+    return share;
+}
+
+static void say_shrunk(uint64_t budget, uint64_t now) {
+    say("memory is short, so the cache of experts holds %.0f MiB and not %.0f. It follows the free memory",
+        (double)now / MIB, (double)budget / MIB);
+}
+
+static void warm(const stream *s, const gguf *header) {
+    char key[KEY_SIZE];
+    size_t count, kept = 0;
+    uint32_t version = 0, experts = 0;
+    const uint32_t *pairs = array_key(header, "ggufkit.experts.fill_order", GGUF_U32, &count);
+    u32_key(header, "ggufkit.experts.version", &version);
+    u32_key(header, own_key(header, "expert_count", key), &experts);
+    if (!pairs || version != 1 || !experts) return;
+    ec_expert *order = granted(calloc(count, sizeof *order));
+    for (size_t i = 0; i < count; i++) {
+        for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
+            const expert_matrix *m = l->matrices[0];
+            if (m->file && m->family == ROUTED_FFN && m->block == pairs[i] / experts && m->experts == experts)
+                order[kept++] = (ec_expert){l->cached, pairs[i] % experts};
+        }
+    }
+    ec_warm(s->cache, order, kept);
+    free(order);
+}
+
+/* Returns false, having said why, if it has to be hints. */
+static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
+    if (!tensors_are_known()) {
+        say("this ggml %s%s, so the experts of %s get hints and no cache",
+            host_lacks(JOB_CACHE) ? "has no " : "lays its tensors out in a new way",
+            host_lacks(JOB_CACHE) ? host_lacks(JOB_CACHE) : "", name);
+        return false;
+    }
+    ec_matrix *sources = granted(calloc(s->n_layers * MAX_MATRICES, sizeof *sources));
+    const mapping *indirect = NULL;
+    uint32_t count = 0;
+    for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
+        for (uint32_t i = 0; i < l->cached.count; i++) {
+            const expert_matrix *m = l->matrices[i];
+            sources[count++] = (ec_matrix){m->file->path, m->file->fd, (uint64_t)(m->data - m->file->start),
+                                           m->slab_bytes, m->experts};
+            if (m->file->fd < 0) indirect = m->file;
+        }
+    }
+    if (indirect)
+        say("%s cannot be read past the page cache (%s), so its experts get hints and no cache",
+            indirect->path, strerror(indirect->error));
+    else if (!(s->budget = take_budget(ec_whole_size(sources, count))))
+        say("the cache's memory is all taken, so the experts of %s get hints", name);
+    else if (!(s->cache = ec_open(sources, count, s->budget)))
+        say("the system refused the cache its memory, so the experts of %s get hints", name);
+    free(sources);
+    if (!s->cache) return false;
+
+    if (ec_fallback(s->cache))
+        say("the kernel offers no asynchronous reads (%s), so threads make them", strerror(ec_fallback(s->cache)));
+    s->governor = granted(start_governor(s->cache, (governor_terms){"", s->budget, unlocked_dense, say_shrunk}));
+    s->kernels = open_kernels();
+    return true;
+}
+
+/* ---- Opening and closing ---- */
+
+stream *open_stream(const gguf *header, const char *name, const loaded_weights *w, recording *r) {
+    char key[KEY_SIZE];
+    uint32_t experts = 0, count;
+    u32_key(header, own_key(header, "expert_count", key), &experts);
+    stream *s = granted(calloc(1, sizeof *s));
+    s->mode = wanted_mode(), s->measured = wants_statistics(), s->owner = getpid(), s->recording = r;
+    s->matrices = find_experts(w, experts, &count);
+    group_layers(s, count);
+    link_layers(s, header);
+
+    bool mapped = false;
+    for (uint32_t i = 0; i < s->n_layers; i++) mapped |= is_streamed(&s->layers[i]);
+    if (s->mode && count && !mapped)
+        say("nothing to stream: llama.cpp holds the experts of %s on a GPU, or loaded them without mmap", name);
+    const uint64_t unlocked_dense = s->mode && count ? load_dense(w) : 0;
+    if (!mapped) s->mode = STREAM_OFF;
+    if (s->mode == STREAM_CACHE && !open_cache(s, name, unlocked_dense)) s->mode = STREAM_HINTS;
+    if (s->cache) warm(s, header);
+    if (s->n_layers) return s;
+    close_stream(s);
+    return NULL;
+}
+
+void close_stream(stream *s) {
+    if (!s) return;
+    stop_governor(s->governor);
+    ec_close(s->cache);
+    close_kernels(s->kernels);
+    budget_taken -= s->budget;
+    free(s->layers);
+    free(s->matrices);
+    free(s);
+}
+
+/* ---- Traffic ---- */
+
+void note_choice(const layer *l, const int32_t *ids, size_t count, size_t tokens) {
+    stream *s = l->stream;
+    const expert_matrix *m = l->matrices[0];
+    if (l->counts_tokens && s->mode) s->tokens += tokens;
+    if (s->recording && m->family == ROUTED_FFN) record_picks(s->recording, m->block, ids, count, tokens);
+}
+
+void report_stream(const stream *s, const char *name) {
+    if (!s || !s->measured || !s->tokens) return;
+    static const ec_stats NONE;
+    const ec_stats *c = s->cache ? ec_statistics(s->cache) : &NONE;
+    const double tokens = (double)s->tokens, wanted = (double)(c->wanted + s->hinted);
+    const double missed = (double)(c->missed + s->hinted_read), read = (double)(c->read + s->hinted_read);
+    const double reading_ns = (double)(c->reading_ns + s->hinted_ns);
+    if (s->cache)
+        print_figures("\nggufkit bridge: the experts of %s, process %d, in a cache of %.1f MiB (%.1f in use)\n",
+                      name, (int)getpid(), (double)s->budget / MIB, (double)c->held / MIB);
+    else
+        print_figures("\nggufkit bridge: the experts of %s, process %d, with hints\n", name, (int)getpid());
+    print_figures(
+        "  tokens            %.0f\n"
+        "  hit rate          %.1f %%\n"
+        "  read              %.2f MiB per token\n"
+        "  warmed            %.1f MiB\n"
+        "  waiting           %.2f ms per token\n"
+        "  bandwidth         %.0f MB/s while reading\n",
+        tokens, missed < wanted ? 100 * (1 - missed / wanted) : 0, read / MIB / tokens, (double)c->warmed / MIB,
+        (double)(s->waiting_ns + s->hinted_ns) / 1e6 / tokens,
+        reading_ns ? 1e3 * (read + (double)c->warmed) / reading_ns : 0);
+}

@@ -1,0 +1,208 @@
+#define _GNU_SOURCE
+
+#include "model.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "messages.h"
+
+struct model {
+    model *next;
+    char *path;
+    const char *name;
+    pid_t owner; /* a forked child must neither report its parent's figures nor stop its threads */
+    bool has_experts, reported;
+
+    const gguf *header; /* until it is loaded */
+    pthread_t loader;
+    ggml **contexts;
+    size_t n_contexts;
+    mapping *files;
+
+    trunk trunk;
+    recording *recording;
+    served_table *table;
+    stream *stream;
+};
+
+static model *models; /* newest first */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool models_seen, trunks_seen;
+
+static void take_lock(void) { pthread_mutex_lock(&lock); }
+static void drop_lock(void) { pthread_mutex_unlock(&lock); }
+
+__attribute__((constructor)) static void survive_forks(void) { pthread_atfork(take_lock, drop_lock, drop_lock); }
+
+served_table *table_of(const model *m) { return m ? m->table : NULL; }
+const stream *stream_of(const model *m) { return m ? m->stream : NULL; }
+bool has_experts(const model *m) { return m && m->has_experts; }
+bool may_stream(const model *m) { return has_experts(m) && wanted_mode(); }
+bool trunks_were_seen(void) { return trunks_seen; }
+
+/* ---- Finding ---- */
+
+static model *find(bool (*matches)(const model *, const void *), const void *clue) {
+    if (!models_seen) return NULL;
+    take_lock();
+    model *m = models;
+    while (m && !matches(m, clue)) m = m->next;
+    drop_lock();
+    return m;
+}
+
+static bool is_loading_here(const model *m, const void *unused) {
+    (void)unused;
+    return m->header && pthread_equal(m->loader, pthread_self());
+}
+
+static bool has_header(const model *m, const void *header) { return m->header == header; }
+
+static bool has_weight(const model *m, const void *weight) {
+    for (size_t i = 0; i < m->n_contexts; i++)
+        if ((uintptr_t)weight - (uintptr_t)host()->ggml_get_mem_buffer(m->contexts[i]) <
+            host()->ggml_get_mem_size(m->contexts[i]))
+            return true;
+    return false;
+}
+
+model *loading_model(void) { return find(is_loading_here, NULL); }
+model *model_of(const tensor *weight) { return find(has_weight, weight); }
+
+/* ---- Loading ---- */
+
+/* The table is opened later, perhaps from another folder. Symlinks stay, since it lies beside them. */
+static char *absolute(const char *path) {
+    char *folder = *path == '/' ? NULL : getcwd(NULL, 0), *whole;
+    if (asprintf(&whole, "%s%s%s", folder ? folder : "", folder ? "/" : "", path) < 0) whole = NULL;
+    free(folder);
+    return granted(whole);
+}
+
+static bool wants_experts(const gguf *header) {
+    char key[KEY_SIZE];
+    uint32_t experts = 0;
+    if (!wanted_mode() && !wants_recording()) return false;
+    u32_key(header, own_key(header, "expert_count", key), &experts);
+    const char *lacking = host_lacks(JOB_MODELS) ? host_lacks(JOB_MODELS) : host_lacks(JOB_ROUTING);
+    if (experts && lacking) say("warning: this ggml has no %s, so experts are neither streamed nor recorded", lacking);
+    return experts && !lacking;
+}
+
+static bool read_trunk(gguf *header, const char *path, trunk *t) {
+    const char *lacking = host_lacks(JOB_MODELS) ? host_lacks(JOB_MODELS) : host_lacks(JOB_TABLE);
+    if (lacking) {
+        say("error: %s is a paged model, and this program's ggml has no %s. Use a current build of llama.cpp",
+            path, lacking);
+        return false;
+    }
+    trunks_seen = true;
+    if (!adopt_trunk(header, path, t)) return false;
+    if (holds_no_other_table(t, header, path)) return true;
+    say("error: %s is damaged: its table is not the stub of a paged model. Check it with: ggufkit validate", path);
+    return false;
+}
+
+bool note_header(gguf *header, const char *path) {
+    const model *outer = loading_model();
+    /* Indexing a real table with residues would give wrong answers, and no error. */
+    if (table_of(outer) && !holds_no_other_table(&outer->trunk, header, path))
+        stop("the table in %s is not the one that this paged model was made with. A paged model "
+             "cannot take --ple, or a shard of another model; to change its table, use "
+             "`ggufkit repack --table-from`", path);
+
+    trunk t = {0};
+    const bool paged = is_trunk(header), routed = wants_experts(header);
+    if (paged && !read_trunk(header, path, &t)) return false;
+    if (!paged && !routed) return true;
+
+    model *m = granted(calloc(1, sizeof *m));
+    m->path = absolute(path);
+    m->name = strrchr(m->path, '/') ? strrchr(m->path, '/') + 1 : m->path;
+    m->owner = getpid(), m->loader = pthread_self();
+    m->header = header, m->has_experts = routed, m->trunk = t;
+    m->recording = open_recording(header, m->name, paged ? t.n_heads / t.heads : 0, paged ? t.binding : NULL);
+    if (paged) m->table = new_table(&t, m->path, m->recording);
+    take_lock();
+    m->next = models, models = m;
+    drop_lock();
+    models_seen = true;
+    return true;
+}
+
+void note_context(ggml *context) {
+    model *m = loading_model();
+    if (!m) return;
+    take_lock();
+    m->contexts = granted(realloc(m->contexts, (m->n_contexts + 1) * sizeof *m->contexts));
+    m->contexts[m->n_contexts++] = context;
+    drop_lock();
+}
+
+void note_mapping(model *m, const void *start, size_t size, int fd) {
+    add_mapping(&m->files, start, size, fd, wanted_mode() == STREAM_CACHE);
+}
+
+/* ---- Releasing ---- */
+
+static void report(model *m) {
+    if (m->reported || m->owner != getpid()) return;
+    m->reported = true;
+    report_table(m->table, m->name);
+    report_stream(m->stream, m->name);
+}
+
+/* With the lock held, which it drops. */
+static void release_if_unused(model *m) {
+    const bool unused = m && !m->header && !m->n_contexts;
+    for (model **link = &models; unused && *link; link = &(*link)->next) {
+        if (*link != m) continue;
+        *link = m->next;
+        break;
+    }
+    drop_lock();
+    if (!unused || m->owner != getpid()) return;
+    report(m);
+    close_stream(m->stream);
+    release_table(m->table);
+    close_recording(m->recording);
+    drop_mappings(m->files);
+    free(m->contexts), free(m->path), free(m);
+}
+
+void note_header_freed(const gguf *header) {
+    model *m = header ? find(has_header, header) : NULL;
+    if (!m) return;
+    const loaded_weights weights = {m->contexts, m->n_contexts, m->files};
+    if (m->has_experts) m->stream = open_stream(header, m->name, &weights, m->recording);
+    take_lock();
+    m->header = NULL;
+    release_if_unused(m);
+}
+
+static bool forget_context(model *m, const ggml *context) {
+    for (size_t i = 0; i < m->n_contexts; i++) {
+        if (m->contexts[i] != context) continue;
+        m->contexts[i] = m->contexts[--m->n_contexts];
+        return true;
+    }
+    return false;
+}
+
+void note_context_freed(const ggml *context) {
+    if (!models_seen) return;
+    take_lock();
+    model *m = models;
+    while (m && !forget_context(m, context)) m = m->next;
+    release_if_unused(m);
+}
+
+void report_models(void) {
+    if (pthread_mutex_trylock(&lock)) return;
+    for (model *m = models; m; m = m->next) report(m);
+    drop_lock();
+}
