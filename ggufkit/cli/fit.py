@@ -1,6 +1,6 @@
 """How `plan`, `split`, `pin` and `profile` present placements and hit rates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggufkit.cli.output import say, say_table
@@ -19,9 +19,9 @@ _TRAFFIC = {"gpu": "GPU", "ram": "RAM", "experts": "storage, experts", "table": 
 _SHOWN_SHARES = (0.1, 0.25, 0.5)
 
 
-def say_placement(plan: Mapping[str, Any]) -> None:
-    """`plan` is what `Placement.to_json` gives."""
-    machine, forecast = plan["machine"], plan["forecast"]
+def say_placement(plan: Mapping[str, Any], streaming: Mapping[str, Any] | None = None) -> None:
+    """Both are what `Placement.to_json` gives. Of `streaming`, only the forecast is shown."""
+    machine = plan["machine"]
     layout, gpu = machine["layout"], machine["vram"]
     vram = f"{format_size(gpu)} of VRAM" if gpu else "no GPU"
     say(
@@ -41,21 +41,28 @@ def say_placement(plan: Mapping[str, Any]) -> None:
     speeds = f"RAM at {layout['ram_gb_s']:g} GB/s" + f", VRAM at {layout['vram_gb_s']:g}" * bool(
         gpu
     )
-    say(f"Estimate for one token{', with `ggufkit pin` running' * plan['pinned']} ({speeds})")
-    traffic = [
-        (
-            words,
-            format_size(each["bytes"]),
-            f"{each['reads']:,.1f}",
-            f"{1e3 * each['seconds']:,.2f} ms",
-        )
-        for key, words in _TRAFFIC.items()
-        if (each := forecast[key])["reads"]
-    ]
-    say_table([("from", "bytes", "reads", "time"), *traffic], "<>>>")
-    name = forecast["bottleneck"]
+    helper = ", with `ggufkit pin` running" * plan["pinned"]
+    say(f"Estimate for one token{helper}{', streamed' * plan['streamed']} ({speeds})")
+    _say_forecasts([each["forecast"] for each in (plan, streaming) if each])
+
+
+def _say_forecasts(forecasts: Sequence[Mapping[str, Any]]) -> None:
+    def cells(each: Mapping[str, float]) -> tuple[str, ...]:
+        time = f"{1e3 * each['seconds']:,.2f} ms"
+        return format_size(each["bytes"]), f"{each['reads']:,.1f}", time
+
+    rows: list[tuple[str, ...]] = [("from", *("bytes", "reads", "time") * len(forecasts))]
+    if len(forecasts) > 1:
+        rows.insert(0, ("", "stock", "", "", "streamed", "", ""))
+    for key, words in _TRAFFIC.items():
+        if any(each[key]["reads"] for each in forecasts):
+            rows.append((words, *(cell for each in forecasts for cell in cells(each[key]))))
+    say_table(rows, "<" + ">>>" * len(forecasts))
+    speed, *other = (f"{each['tokens_per_second']:,.1f}" for each in forecasts)
+    name = forecasts[0]["bottleneck"]
     cause = "neither experts nor table" if name == "neither" else f"the {name}"
-    say(f"At most {forecast['tokens_per_second']:,.1f} tokens per second. Bottleneck: {cause}.")
+    streamed = f", or {other[0]} streamed" if other else ""
+    say(f"At most {speed} tokens per second{streamed}. Bottleneck: {cause}.")
 
 
 def hit_rate_rows(rates: Mapping[str, Any]) -> list[tuple[str, ...]]:

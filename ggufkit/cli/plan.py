@@ -26,9 +26,10 @@ def command(model: Path | None, as_json: bool, **arguments: Any) -> None:
     from ggufkit.measure.advice import advise
 
     advice = advise(model, **arguments)
+    facts = advice.to_json()
     if as_json:
-        return say_json(advice.to_json())
-    fit.say_placement(advice.placement.to_json())
+        return say_json(facts)
+    fit.say_placement(facts, facts["streaming"])
     say(f"Run it as it is:  {shlex.join(advice.launch)}")
     say("Remedies, with their estimated gain")
     for remedy in advice.remedies:

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ggufkit.bridge.build import obstacle
 from ggufkit.cli.fit import say_placement
 from ggufkit.cli.output import say, say_table
 from ggufkit.container.roles import TABLE
@@ -32,7 +33,6 @@ def repack(
 
 
 def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
-    from ggufkit.bridge.build import obstacle
     from ggufkit.rewrite import writer
 
     writer.check(plan, job)
@@ -80,8 +80,8 @@ def _say_result(plan: "Plan", manifest: "Manifest") -> None:
     if plan.kind == "standard":
         usual = ["llama-server", "-m", str(plan.main)]
     say(f"Run it:    {shlex.join(plan.launch or usual)}")
-    if plan.placement and plan.placement["pinned"]:
-        say(f"Pin it:    ggufkit pin {main}")
+    if plan.placement and plan.placement["streamed"] and plan.kind == "standard" and obstacle():
+        say(f"This host cannot stream. Here, run the line that this prints:  ggufkit pin {main}")
 
 
 def _group_row(name: str, group: dict[str, Any]) -> tuple[str, ...]:

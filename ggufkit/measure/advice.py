@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ggufkit import hardware
+from ggufkit.bridge.build import obstacle
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
 from ggufkit.ngram.geometry import has_table, read_geometry
@@ -14,7 +15,7 @@ from ggufkit.placement.demand import paged_table
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
-from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
+from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies, streamed
 from ggufkit.rewrite.expert_use import find_usage
 from ggufkit.rewrite.fitting import (
     machine_of,
@@ -25,7 +26,7 @@ from ggufkit.rewrite.fitting import (
 )
 from ggufkit.rewrite.locate import ModelPath, find_model
 from ggufkit.rewrite.presets import load_layout
-from ggufkit.units import GIB, format_size
+from ggufkit.units import GIB, KIB, format_size
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +34,17 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Advice:
     model: str
-    placement: Placement  # of the model as it is, with nothing pinned
+    placement: Placement  # of the model as it is, in stock llama.cpp
     launch: list[str]
     remedies: list[Remedy]
+    streaming: Placement | None = None  # through `exec`, where the experts do not fit
 
     def to_json(self) -> dict[str, Any]:
         return {
             "version": 1,
             "model": self.model,
             **self.placement.to_json(),
+            "streaming": self.streaming and self.streaming.to_json(),
             "launch": self.launch,
             "remedies": list(map(asdict, self.remedies)),
         }
@@ -65,14 +68,15 @@ def advise(
     given = (("--profile", profile), ("--imatrix", imatrix))
     flags = tuple(word for flag, path in given if path for word in (flag, str(path)))
     heads = read_geometry(model).heads if has_table(model) else 0
-    case = Case(model, demand, machine, layout_flag, flags, heads, *table_of(model))
+    runs = not obstacle()
+    case = Case(model, demand, machine, layout_flag, flags, heads, *table_of(model), runs)
     try:
         now = place(demand, machine, pinned=False)
     except TooLittleRamError as error:
         raise TooLittleRamError(f"{model.path}: {error}{_way_out(case)}") from None
     note_assumptions(demand, now)
     launch = launch_line(now, case.path, bool(case.paging))
-    return Advice(case.path, now, launch, remedies(case, now, load_layout("nvme")))
+    return Advice(case.path, now, launch, remedies(case, now, load_layout("nvme")), streamed(case))
 
 
 def this_machine(
@@ -85,6 +89,7 @@ def this_machine(
 ) -> tuple[Machine, str]:
     """With what is given in place of what it has; and its layout, as --layout would name it."""
     last_file = files_of(model)[-1]
+    readahead = None if layout else hardware.readahead(last_file)
     if not (layout := layout or hardware.storage_class(last_file)):
         layout = "nvme"
         log.info(
@@ -94,7 +99,9 @@ def this_machine(
     if ram_gib is None and not (ram_gib := _in_gib(hardware.ram() or 0)):
         raise UsageError("this system does not say how much RAM it has. Give --ram-gib")
     vram_gib = _in_gib(hardware.vram()) if vram_gib is None else vram_gib
-    return machine_of(load_layout(layout), ram_gib, vram_gib, reserve_gib, ctx), str(layout)
+    drive = load_layout(layout)
+    drive = drive if readahead is None else replace(drive, readahead_kib=readahead // KIB)
+    return machine_of(drive, ram_gib, vram_gib, reserve_gib, ctx), str(layout)
 
 
 def _in_gib(size: int) -> float:

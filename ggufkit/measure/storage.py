@@ -4,7 +4,7 @@ import random
 import time
 from pathlib import Path
 
-from ggufkit import system
+from ggufkit import hardware, system
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import File
 from ggufkit.container.model import Model
@@ -32,7 +32,7 @@ def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job 
             cause = f"{file.path} is too small to time a drive by"
             raise UsageError(f"{cause}. Name a model of {format_size(_LEAST_FILE)} or more")
         latency, overlapped = _seconds_a_read(file, 1), _seconds_a_read(file, _IN_FLIGHT)
-        bandwidth = _bytes_a_second(file)
+        bandwidth, readahead = _bytes_a_second(file), hardware.readahead(file.path)
     page_size = PAGE_SIZE
     while page_size < _LARGEST_PAGE and 2 * page_size / bandwidth < overlapped / 4:
         page_size *= 2  # for as long as transferring it costs little beside finding it
@@ -43,6 +43,7 @@ def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job 
         queue_depth=min(max(round(latency / overlapped), 1), _IN_FLIGHT),
         bandwidth_mb_s=float(f"{bandwidth / 1e6:.3g}"),
         page_size=page_size,
+        readahead_kib=Layout.readahead_kib if readahead is None else readahead // KIB,
     )
     write_file(path, [layout_text(layout).encode()], files, job.force)
     return layout

@@ -11,8 +11,8 @@ _PADDING = 256  # tokens
 _F16, _F32 = 2, 4
 
 
-def context_bytes(model: Model, tokens: int) -> list[int]:
-    """For each block."""
+def context_bytes(model: Model, tokens: int, sequences: int = 1) -> list[int]:
+    """For each block. Sequences share the tokens, and each has its own states."""
     keys, (blocks, layers) = model.parameters, block_counts(model)
     heads = keys.per_layer("attention.head_count", blocks, 0)
     kv_heads = heads
@@ -26,9 +26,15 @@ def context_bytes(model: Model, tokens: int) -> list[int]:
 
     def of_block(block: int) -> int:
         if f"blk.{block}.ssm_conv1d.weight" in model.tensors:
-            return recurrent
+            return recurrent * sequences
         usual = keys.integer("embedding_length", 0) // max(heads[block], 1)
         width = sum(keys.integer(f"attention.{part}_length", usual) for part in ("key", "value"))
         return _F16 * round_up(tokens, _PADDING) * (kv_heads[block] * width + indexer)
 
     return [max(of_block(block), 0) if block < layers else 0 for block in range(blocks)]
+
+
+def checkpoint_bytes(model: Model) -> int:
+    """What llama-server saves of a sequence to go back to: its states and its sliding windows."""
+    window = model.parameters.per_layer("attention.sliding_window", 1, 0)[0]
+    return sum(context_bytes(model, window))

@@ -17,6 +17,9 @@ from ggufkit.units import round_up
 
 Floats = NDArray[np.float64]
 _LRU_WINS_FROM = 0.25  # the resident share from which it does as well, where no trace says more
+# Resident shares and their hit rates, as reported for large models on text that was not profiled.
+_TYPICAL_HITS = (0, 0.1, 0.25, 0.5, 1), (0, 0.27, 0.57, 0.82, 1)
+_WINDOWS_DRAGGED = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,7 @@ class ExpertMisses:
     reads: float  # slabs that a token uses
     largest_layer: int
     hit_rates: HitRates | None
+    counted: bool  # whether `rates` come from counts
 
     @property
     def wanted(self) -> float:
@@ -44,7 +48,21 @@ class ExpertMisses:
         served = np.cumsum(np.append(0, self.rates * self.sizes))
         return np.asarray(1 - np.interp(held, self.held, served / served[-1]))
 
-    def cached(self, held: Floats) -> Floats:
+    def streamed(self, held: NDArray[np.int64] | Floats) -> Floats:
+        """The same, with the bridge's cache of `held` bytes in steady state. Its decayed counts
+        follow both what is usual and what is recent."""
+        if self.hit_rates:
+            return np.asarray(np.minimum(self.pinned(held), self.cached(held)))
+        if self.counted:
+            return self.pinned(held)
+        return np.asarray(1 - np.interp(held / self.held[-1], *_TYPICAL_HITS))
+
+    def dragged(self, readahead: int) -> float:
+        """The bytes that page faults read for each one that is wanted."""
+        slab = self.wanted / self.reads
+        return min(1 + _WINDOWS_DRAGGED * readahead / slab, float(self.held[-1] / self.wanted))
+
+    def cached(self, held: NDArray[np.int64] | Floats, readahead: int = 0) -> Floats:
         """The same, with `held` bytes of page cache in steady state."""
         share = held / self.held[-1]
         if rates := self.hit_rates:
@@ -55,7 +73,7 @@ class ExpertMisses:
         capacities = np.minimum((1 - unused) @ self.sizes, self.held[-1] - 1)
         misses = unused @ (self.rates * self.sizes) / self.wanted
         missed = np.interp(held, [*capacities, self.held[-1]], [*misses, 0], left=1)
-        at_best = np.minimum(missed, self.pinned(held))
+        at_best = np.minimum(missed, self.streamed(held))
         return np.asarray(np.where(share < _LRU_WINS_FROM, missed, at_best))
 
 
@@ -79,4 +97,5 @@ def misses_of(experts: Experts, usage: Usage | None, cpu_layers: int) -> ExpertM
         reads=float(rates @ np.array(list(map(len, slabs)))[blocks]),
         largest_layer=int(sizes.max()) * experts.count,
         hit_rates=usage.hit_rates if usage else None,
+        counted=usage is not None,
     )

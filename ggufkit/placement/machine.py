@@ -22,6 +22,7 @@ class Layout:
     max_profiled_rows: int = 0  # 0 sets no cap of its own
     ram_gb_s: float = 50.0
     vram_gb_s: float = 400.0
+    readahead_kib: int = 128  # around a page fault
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 from ggufkit.experts.order import Pairs
 from ggufkit.placement.gpu import Offload
 from ggufkit.placement.machine import Machine
+from ggufkit.units import GIB
 
 TIERS = ("gpu", "ram", "storage")
 _NEGLIGIBLE = 0.1  # of a token's time
@@ -48,6 +49,7 @@ class Placement:
     bytes: dict[str, dict[str, int]]  # by group and tier; each byte of the model counts once
     ram: dict[str, int]  # what the installed RAM is spent on, in whole pages
     forecast: Forecast
+    streamed: bool = False  # the bridge's cache holds the experts, in ram["experts"]
 
     def is_cold(self, group: str) -> bool:
         return bool(self.bytes.get(group, {}).get("storage"))
@@ -57,6 +59,7 @@ class Placement:
         return {
             "machine": {**asdict(machine), "reserved": machine.reserved},
             "pinned": self.pinned,
+            "streamed": self.streamed,
             "gpu_layers": self.offload.layers,
             "cpu_expert_layers": self.offload.cpu_expert_layers,
             "hot_experts": len(self.hot_experts),
@@ -70,18 +73,30 @@ class Placement:
         }
 
 
-def launch_line(placement: Placement, model: str, paged: bool, mapped: bool = False) -> list[str]:
-    """`mapped` keeps even a model that fits in its files' pages, which is what `pin` holds."""
-    offload = placement.offload
-    line = (
-        ["ggufkit", "exec", model, "--", "llama-server"] if paged else ["llama-server", "-m", model]
-    )
+def launch_line(
+    placement: Placement, model: str, paged: bool, mapped: bool = False, embedded: bool = False
+) -> list[str]:
+    """`mapped` keeps even a model that fits in its files' pages, which is what `pin` holds.
+    `embedded` says that the model holds this plan, so that `exec` can size the cache by it."""
+    offload, line = placement.offload, ["llama-server", "-m", model]
+    if paged or placement.streamed:
+        line = ["ggufkit", "exec", model, *_streaming(placement, embedded), "--", "llama-server"]
     line += ["-c", str(placement.machine.context), "-ngl", str(offload.layers)]
     if offload.layers and "experts" in placement.bytes and offload.cpu_expert_layers:
         line += ["--n-cpu-moe", str(offload.cpu_expert_layers)]
+    if placement.streamed:  # `exec` adds the rest
+        return line
     line += ["--load-mode", "mmap"]
     if mapped or placement.is_cold("experts"):  # repacking would copy them all into private memory
         line += ["--no-repack"]
     if "table" in placement.bytes and not paged:
         line += ["--lazy-mode", "on" if placement.is_cold("table") else "off"]
     return line
+
+
+def _streaming(placement: Placement, embedded: bool) -> list[str]:
+    if not placement.streamed:
+        return ["--stream", "off"] * placement.is_cold("experts")
+    if not (size := placement.ram["experts"]):
+        return ["--stream", "hints"]
+    return ["--stream", "cache"] if embedded else ["--cache-gib", f"{size / GIB:.4g}"]

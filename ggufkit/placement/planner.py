@@ -19,7 +19,7 @@ from ggufkit.placement.expert_misses import ExpertMisses, Floats, misses_of
 from ggufkit.placement.gpu import Offload, offload
 from ggufkit.placement.machine import Layout, Machine
 from ggufkit.placement.placement import TIERS, Forecast, Placement, Traffic
-from ggufkit.units import GIB, format_size, round_up
+from ggufkit.units import GIB, KIB, format_size, round_up
 
 WORTHWHILE = 1.05  # the least gain that is recommended
 _PREFILL = 512  # tokens in a step, whose cold table pages must all find room
@@ -31,39 +31,47 @@ class TooLittleRamError(UsageError):
 
 
 def best_placement(demand: Demand, machine: Machine) -> Placement:
-    """Pinned where that wins, and otherwise left to the page cache."""
-    cached, pinned = place(demand, machine, pinned=False), place(demand, machine, pinned=True)
-    gain = pinned.forecast.tokens_per_second / cached.forecast.tokens_per_second
-    return pinned if gain >= WORTHWHILE else cached
+    """With the experts streamed, if they do not fit."""
+    streamed = place(demand, machine, pinned=False, streamed=True)
+    return streamed if streamed.is_cold("experts") else place(demand, machine, pinned=False)
 
 
-def place(demand: Demand, machine: Machine, pinned: bool) -> Placement:
+def needs_in_ram(demand: Demand, gpu: Offload) -> dict[str, int]:
+    """What has to be there before any expert."""
+    dense = _on("ram", _dense_tensors(demand), gpu)
+    return {
+        "context": sum(demand.context) - gpu.context,
+        "dense": sum(round_up(t.nbytes, PAGE_SIZE) + PAGE_SIZE for t in dense),
+        "table": (demand.table or _NO_TABLE).least,
+    }
+
+
+def place(demand: Demand, machine: Machine, pinned: bool, streamed: bool = False) -> Placement:
+    """With neither `pinned` nor `streamed`, llama.cpp finds the experts by page faults."""
     gpu, table = offload(demand, machine.vram), demand.table or _NO_TABLE
     misses = (
         misses_of(demand.experts, demand.usage, gpu.cpu_expert_layers) if demand.experts else None
     )
-    dense = [tensor for block in demand.dense for tensor in block]
-    dense += [demand.embeddings] if demand.embeddings else []
-    ram = {
-        "reserve": machine.reserved,
-        "context": sum(demand.context) - gpu.context,
-        "dense": sum(round_up(t.nbytes, PAGE_SIZE) + PAGE_SIZE for t in _on("ram", dense, gpu)),
-        "table": table.least,
-    }
+    ram = {"reserve": machine.reserved, **needs_in_ram(demand, gpu)}
     if (spare := machine.ram - sum(ram.values())) < 0:
         raise _too_little(machine, ram)
 
     footprint = misses.footprint if misses else np.zeros(1, np.int64)
-    candidates, expert_room = _candidates(footprint, misses.largest_layer if misses else 0, spare)
+    # The bridge's cache makes its own room for reads, but a GPU takes prompts past it.
+    layer = misses.largest_layer if misses and (gpu.layers or not streamed) else 0
+    candidates, expert_room = _candidates(footprint, layer, spare)
     taken = footprint[candidates] + expert_room
     resident, table_room = _table_share(table, spare - taken)
     table_reads = table.reads_at(resident)
     missed = np.zeros(len(candidates))
-    if misses and pinned:
+    if misses and streamed:
+        missed = misses.streamed(misses.held[candidates])
+    elif misses and pinned:
         missed = misses.pinned(misses.held[candidates])
     elif misses:
-        missed = misses.cached(np.interp(taken, footprint, misses.held))
-    all_missed = _all_missed(misses, machine.layout)
+        held = np.interp(taken, footprint, misses.held)
+        missed = misses.cached(held, machine.layout.readahead_kib * KIB)
+    all_missed = _all_missed(misses, machine.layout, streamed)
     expert_time = missed * all_missed.seconds
     table_time = _table_seconds(table, table_reads, machine.table_layout or machine.layout)
     best = len(candidates) - 1 - int(np.argmin((expert_time + table_time)[::-1]))
@@ -78,9 +86,14 @@ def place(demand: Demand, machine: Machine, pinned: bool) -> Placement:
         experts=Traffic(*(float(missed[best]) * each for each in vars(all_missed).values())),
         table=Traffic(reads * table.page_size, reads, float(table_time[best])),
     )
-    sizes = _bytes_by_tier(demand, dense, gpu, misses, hot, ram["table"])
+    sizes = _bytes_by_tier(demand, gpu, misses, hot, ram["table"])
     hot_experts = misses.order[:hot] if misses else np.empty(0, np.int64)
-    return Placement(machine, pinned, gpu, hot_experts, sizes, ram, forecast)
+    return Placement(machine, pinned, gpu, hot_experts, sizes, ram, forecast, streamed)
+
+
+def _dense_tensors(demand: Demand) -> list[TensorShape]:
+    dense = [tensor for block in demand.dense for tensor in block]
+    return dense + ([demand.embeddings] if demand.embeddings else [])
 
 
 def _on(tier: str, tensors: Iterable[TensorShape], gpu: Offload) -> list[TensorShape]:
@@ -131,12 +144,18 @@ def _table_seconds(table: TableDemand, reads: Floats, layout: Layout) -> Floats:
     return np.asarray(rounds * layout.latency_ms / 1e3 + transfer)
 
 
-def _all_missed(misses: ExpertMisses | None, layout: Layout) -> Traffic:
+def _all_missed(misses: ExpertMisses | None, layout: Layout, streamed: bool) -> Traffic:
+    """The bridge asks for exactly a layer's slabs, all at once. A page fault asks for one window of
+    read-ahead at a time, and the windows reach into the neighbours."""
     if not misses:
         return Traffic()
-    waiting = misses.reads * layout.latency_ms / 1e3 / layout.queue_depth
-    seconds = waiting + misses.wanted / (1e6 * layout.bandwidth_mb_s)
-    return Traffic(misses.wanted, misses.reads, seconds)
+    size, reads, at_once = misses.wanted, misses.reads, layout.queue_depth
+    if not streamed:
+        window = layout.readahead_kib * KIB
+        size *= misses.dragged(window)
+        reads, at_once = max(reads, size / max(window, PAGE_SIZE)), 1
+    seconds = reads * layout.latency_ms / 1e3 / at_once + size / (1e6 * layout.bandwidth_mb_s)
+    return Traffic(size, reads, seconds)
 
 
 def _in_memory(demand: Demand, gpu: Offload, layout: Layout) -> tuple[Traffic, Traffic]:
@@ -162,7 +181,6 @@ def _in_memory(demand: Demand, gpu: Offload, layout: Layout) -> tuple[Traffic, T
 
 def _bytes_by_tier(
     demand: Demand,
-    dense: list[TensorShape],
     gpu: Offload,
     misses: ExpertMisses | None,
     hot_experts: int,
@@ -171,6 +189,7 @@ def _bytes_by_tier(
     def total(tier: str, tensors: Iterable[TensorShape]) -> int:
         return sum(tensor.nbytes for tensor in _on(tier, tensors, gpu))
 
+    dense = _dense_tensors(demand)
     sizes = {"dense": (total("gpu", dense), total("ram", dense), 0)}
     if experts := demand.experts:
         routed = [tensor for block in experts.routed for tensor in experts.tensors[block]]

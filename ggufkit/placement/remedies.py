@@ -13,7 +13,7 @@ from ggufkit.ngram.format import MIN_HEADS, Paging, Slab, lay_out, rows_per_page
 from ggufkit.placement.demand import Demand, TableDemand, demand_of, paged_table, stock_table
 from ggufkit.placement.machine import Layout, Machine
 from ggufkit.placement.placement import Placement, launch_line
-from ggufkit.placement.planner import WORTHWHILE, TooLittleRamError, place
+from ggufkit.placement.planner import WORTHWHILE, TooLittleRamError, best_placement, place
 from ggufkit.quant.names import encodable, type_for
 from ggufkit.units import format_size
 
@@ -43,6 +43,7 @@ class Case:
     heads: int = 0  # per order; 0 if the table is not a hashed one
     paging: Paging | None = None
     curve: ReadCurve | None = None
+    bridge_runs: bool = True
 
     @property
     def path(self) -> str:
@@ -57,16 +58,18 @@ _Option = tuple[str, str, bool, Placement, list[list[str]]]
 
 
 def remedies(case: Case, now: Placement, local: Layout) -> list[Remedy]:
-    """The worthwhile ones, best first; or else the advice to do nothing."""
+    """The worthwhile ones, or else the advice to do nothing. Streaming comes first, since it is
+    exact and writes nothing, and the rest by their gain."""
     found = []
-    for options in (_smaller_quant, _pinning, _recut, _clustering, _smaller_table, _local_table):
+    holding = _streaming if case.bridge_runs else _pinning
+    for options in (holding, _smaller_quant, _recut, _clustering, _smaller_table, _local_table):
         with contextlib.suppress(TooLittleRamError):
             for name, summary, lossy, then, commands in options(case, now, local):
                 gain = then.forecast.tokens_per_second / now.forecast.tokens_per_second
                 if gain >= WORTHWHILE:
                     found.append(Remedy(name, summary, gain, lossy, commands))
     nothing = Remedy("nothing", "Nothing: no change would gain as much as 5%", 1.0, False, [])
-    return sorted(found, key=lambda remedy: -remedy.gain) or [nothing]
+    return sorted(found, key=lambda each: (each.id != "stream", -each.gain)) or [nothing]
 
 
 def quant_that_fits(case: Case) -> tuple[str, int, Placement] | None:
@@ -101,6 +104,18 @@ def _smaller_quant(case: Case, now: Placement, local: Layout) -> Iterator[_Optio
             then,
             [["ggufkit", "quantize", case.path, name]],
         )
+
+
+def streamed(case: Case) -> Placement | None:
+    """None if the experts fit, or the bridge cannot run here."""
+    best = best_placement(case.demand, case.machine)
+    return best if best.streamed and case.bridge_runs else None
+
+
+def _streaming(case: Case, now: Placement, local: Layout) -> Iterator[_Option]:
+    if then := streamed(case):
+        run = launch_line(then, case.path, bool(case.paging))
+        yield "stream", "Stream the experts. It is exact, and writes nothing", False, then, [run]
 
 
 def _pinning(case: Case, now: Placement, local: Layout) -> Iterator[_Option]:

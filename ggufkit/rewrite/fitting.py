@@ -103,7 +103,7 @@ def embedded_placement(model: Model) -> Placement | None:
 def note_assumptions(demand: Demand, placement: Placement) -> None:
     if placement.is_cold("experts") and not demand.usage:
         log.info(
-            "with no expert profile, all experts are taken to be used alike. "
+            "with no expert profile, their use is taken to be as uneven as is typical. "
             "--imatrix or --profile gives real counts"
         )
     elif placement.is_cold("experts") and demand.usage and not demand.usage.hit_rates:

@@ -21,6 +21,7 @@ _PACKAGE = Path(__file__).parent.parent
 # In a wheel they lie inside the package, and in a checkout beside it.
 PRESETS = _PACKAGE / "layouts" if (_PACKAGE / "layouts").is_dir() else _PACKAGE.parent / "layouts"
 _MAX_BYTES = 1 << 20
+_MAX_READAHEAD_KIB = 1 << 22
 _MEASURED = ("latency_ms", "queue_depth", "bandwidth_mb_s")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes",
           tuple: "a list of names in quotes"}  # fmt: skip
@@ -46,6 +47,9 @@ def layout_from(origin: object, fields: dict[str, Any]) -> Layout:
         raise InputError(f"{origin}: page_size is {layout.page_size}, and must be {wanted}")
     if layout.max_profiled_rows < 0:
         raise InputError(f"{origin}: max_profiled_rows is negative. Leave it out to set no cap")
+    if not 0 <= layout.readahead_kib <= _MAX_READAHEAD_KIB:
+        wanted = f"from 0 to {_MAX_READAHEAD_KIB}"
+        raise InputError(f"{origin}: readahead_kib is {layout.readahead_kib}, and must be {wanted}")
     return layout
 
 

@@ -55,7 +55,8 @@ def plan_repack(
     if draft.placement:
         from ggufkit.placement.placement import launch_line
 
-        draft.launch = tuple(launch_line(draft.placement, str(shards[0].path), draft.paged))
+        line = launch_line(draft.placement, str(shards[0].path), draft.paged, embedded=True)
+        draft.launch = tuple(line)
     in_order = in_writing_order(model, shards) if draft.placement else shards
     record = {
         "options": options.for_manifest(),

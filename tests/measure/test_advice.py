@@ -35,7 +35,7 @@ def test_the_real_shapes_are_short_of_experts_then_of_table_then_of_nothing(qwen
     before = listing()
     for ram in (32, 64):
         bottleneck, remedies = advice(qwen, ram)
-        assert bottleneck == "experts" and next(iter(remedies)) == "quantize"
+        assert bottleneck == "experts" and list(remedies) == ["stream", "quantize"]
     bottleneck, remedies = advice(qwen, 88, "hdd")
     assert bottleneck == "table" and remedies["local-table"]["gain"] > remedies["cluster"]["gain"]
     assert advice(qwen, 88)[0] == "neither"
@@ -52,7 +52,7 @@ def test_a_gpu_shows_in_the_launch_line(qwen):
 
 def test_assumptions_are_stated(qwen):
     result = run("plan", qwen, "--ram-gib", 32)
-    assert "taken to be used alike" in result.stderr and "reserve for the system" in result.stdout
+    assert "as uneven as is typical" in result.stderr and "reserve for the system" in result.stdout
 
 
 def test_too_little_ram_is_refused_with_the_least_and_a_quant_that_would_run(qwen):
@@ -68,11 +68,30 @@ def test_a_dense_model_gets_a_ceiling_from_its_size(toy):
 
 
 @pytest.mark.parametrize(("stickiness", "recommended"), [(0, True), (0.9, False)])
-def test_pinning_is_recommended_only_where_it_beats_the_page_cache(stickiness, recommended):
+def test_pinning_is_recommended_only_without_the_bridge_and_where_it_beats_the_page_cache(
+    stickiness, recommended, monkeypatch
+):
     trace = csv_trace(skewed_picks(layers=12, stickiness=stickiness))
     run("profile", moe_model(widths=(64,) * 12), "--trace", trace, "-o", "p")
     _, remedies = advice("moe.gguf", 0.005, "sata", "--profile", "p", *BARE)
-    assert ("pin" in remedies) == recommended
+    assert "stream" in remedies and "pin" not in remedies
+    monkeypatch.setattr("ggufkit.measure.advice.obstacle", lambda: "no compiler")
+    _, remedies = advice("moe.gguf", 0.005, "sata", "--profile", "p", *BARE)
+    assert "stream" not in remedies and ("pin" in remedies) == recommended
+    if recommended:
+        run(*remedies["pin"]["commands"][0][1:], "--warm")
+
+
+def test_streaming_is_forecast_beside_stock_and_its_line_has_the_forecasts_cache(qwen):
+    plan = run_json("plan", qwen, "--ram-gib", 32, "--vram-gib", 0)
+    stock, streamed = plan["forecast"], plan["streaming"]["forecast"]
+    remedy = plan["remedies"][0]
+    assert streamed["experts"]["bytes"] < stock["experts"]["bytes"] and not remedy["lossy"]
+    assert remedy["gain"] == streamed["tokens_per_second"] / stock["tokens_per_second"]
+    *start, size = remedy["commands"][0][:5]
+    assert start == ["ggufkit", "exec", "qwen.gguf", "--cache-gib"]
+    assert float(size) * GIB == pytest.approx(plan["streaming"]["ram"]["experts"], rel=1e-3)
+    assert run_json("plan", qwen, "--ram-gib", 128)["streaming"] is None
 
 
 def test_every_remedys_command_works_as_printed(synthetic):
@@ -83,7 +102,10 @@ def test_every_remedys_command_works_as_printed(synthetic):
         for remedy in advice(model, 0.055, "hdd", *BARE)[1].values():
             seen.add(remedy["id"])
             words = [word.replace("/path/on/nvme", "local") for word in remedy["commands"][0]]
-            run(*words[1:], "--warm" if remedy["id"] == "pin" else "--dry-run")
+            if remedy["id"] == "stream":
+                run(*words[1 : words.index("--")], "--print-env")
+            else:
+                run(*words[1:], "--dry-run")
     assert seen >= {"local-table", "cluster", "table-type", "split"}
 
 

@@ -77,18 +77,21 @@ machines = st.builds(
 )
 
 
-def plans(demand, total, machine, pinned):
+ways = st.sampled_from([(False, False), (True, False), (False, True)])  # pinned, streamed
+
+
+def plans(demand, total, machine, way):
     """For RAM from the least that works to more than enough."""
-    roomy = place(demand, replace(machine, ram=64 * GIB), pinned).ram
+    roomy = place(demand, replace(machine, ram=64 * GIB), *way).ram
     fixed = roomy["context"] + roomy["dense"] + (demand.table.least if demand.table else 0)
     least = machine.least_ram(fixed)
     extras = np.unique([*np.linspace(0, 1.3 * total + 2 * MIB, 20), *np.geomspace(1, total, 15)])
-    return [place(demand, replace(machine, ram=least + int(n)), pinned) for n in extras]
+    return [place(demand, replace(machine, ram=least + int(n)), *way) for n in extras]
 
 
-@given(demands(), machines, st.booleans())
-def test_the_hot_set_stays_in_budget_and_every_byte_is_placed_once(case, machine, pinned):
-    (demand, total), results = case, plans(*case, machine, pinned)
+@given(demands(), machines, ways)
+def test_the_hot_set_stays_in_budget_and_every_byte_is_placed_once(case, machine, way):
+    (demand, total), results = case, plans(*case, machine, way)
     for plan in results:
         sizes = [size for tiers in plan.bytes.values() for size in tiers.values()]
         assert sum(sizes) == total and min(sizes) >= 0
@@ -103,9 +106,9 @@ def test_the_hot_set_stays_in_budget_and_every_byte_is_placed_once(case, machine
     assert not results[-1].is_cold("experts")
 
 
-@given(demands(), machines, st.booleans())
-def test_more_ram_never_gives_a_worse_forecast(case, machine, pinned):
-    speeds = np.array([plan.forecast.tokens_per_second for plan in plans(*case, machine, pinned)])
+@given(demands(), machines, ways)
+def test_more_ram_never_gives_a_worse_forecast(case, machine, way):
+    speeds = np.array([plan.forecast.tokens_per_second for plan in plans(*case, machine, way)])
     assert (speeds[1:] >= speeds[:-1] * (1 - 1e-9)).all()
 
 
@@ -119,12 +122,28 @@ def simple(usage=None, table=None):
 
 def test_the_forecast_is_the_arithmetic_of_bytes_and_bandwidth():
     layout = Layout("x", "", latency_ms=4, queue_depth=2, bandwidth_mb_s=100, ram_gb_s=10)
-    plan = place(simple(), Machine(251_000_000, layout, reserve=0), pinned=True)
+    machine = Machine(251_000_000, replace(layout, readahead_kib=0), reserve=0)
+    plan = place(simple(), machine, pinned=True)
     assert len(plan.hot_experts) == 5 and plan.ram["cold reads"] == 100_000_000
+    faults = 15e6 / 4096  # one after another
+    assert vars(plan.forecast.experts) == pytest.approx(
+        {"bytes": 15e6, "reads": faults, "seconds": 0.15 + 0.004 * faults}
+    )
+    even = Usage("", np.ones((2, 10), int))
+    plan = place(simple(even), machine, pinned=False, streamed=True)
+    assert len(plan.hot_experts) == 15 and plan.ram["cold reads"] == 0
     forecast = plan.forecast
-    assert (forecast.experts.bytes, forecast.experts.reads) == pytest.approx((15e6, 1.5))
-    assert 1 / forecast.tokens_per_second == pytest.approx(0.012 + 0.15 + 0.003)
+    assert (forecast.experts.bytes, forecast.experts.reads) == pytest.approx((5e6, 0.5))
+    assert 1 / forecast.tokens_per_second == pytest.approx(0.012 + 0.05 + 0.001)
     assert forecast.bottleneck == "experts"
+
+
+def test_readahead_costs_stock_bytes_and_streaming_nothing():
+    def read(kib, streamed):
+        machine = Machine(251_000_000, Layout("x", readahead_kib=kib), reserve=0)
+        return place(simple(), machine, False, streamed).forecast.experts.bytes
+
+    assert read(4096, False) > 1.5 * read(128, False) and read(4096, True) == read(128, True)
 
 
 def test_ram_goes_where_it_saves_the_most_time():
@@ -133,7 +152,7 @@ def test_ram_goes_where_it_saves_the_most_time():
         Slab(TABLE, (160, rows), TYPES["IQ4_NL"]), 16, typical_curve(rows, 16, False)
     )
     seeking, streaming = (
-        place(simple(table=table), Machine(300_000_000, layout, reserve=0), pinned=True)
+        place(simple(table=table), Machine(300_000_000, layout, reserve=0), False, True)
         for layout in LAYOUTS[1::-1]
     )
     assert not seeking.is_cold("table") and streaming.bytes["table"]["ram"] == 0

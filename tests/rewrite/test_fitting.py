@@ -42,7 +42,7 @@ def tight(model):
 def test_a_standard_model_becomes_metadata_hot_cold_and_table(model):
     out, printed = split(model, tight(model))
     assert groups_by_shard(out) == [set(), {"dense"}, {"experts"}, {"table"}]
-    line = f"llama-server -m {out.path} -c 16 -ngl 0 --load-mode mmap --no-repack --lazy-mode on"
+    line = f"ggufkit exec {out.path} --stream cache -- llama-server -c 16 -ngl 0\n"
     assert "a standard model" in printed and line in printed
     plan = json.loads(out.keys.text("ggufkit.plan"))
     assert plan["version"] == 1 and plan["bytes"] == run_json("inspect", out.path)["plan"]["bytes"]
@@ -160,11 +160,14 @@ def test_cold_files_go_to_another_folder_and_the_model_opens_from_its_first_shar
     assert "missing" in run("validate", out.path, code=1).stdout
 
 
-def test_pinning_is_suggested_where_it_wins():
+def test_pinning_is_suggested_only_where_the_bridge_cannot_stream(monkeypatch):
     model = moe_model(widths=(64,) * 24)
     imatrix = imatrix_for(model, counts=[9000, 9000, 1, 1, 1, 1, 1, 1])
-    assert "Pin it:    ggufkit pin out-00001" in split(model, 0.005, "--imatrix", imatrix)[1]
-    assert "Pin it" not in split(model, 0.02, output="roomy")[1]
+    printed = split(model, 0.005, "--imatrix", imatrix, output="here")[1]
+    assert "--stream cache" in printed and "ggufkit pin" not in printed
+    monkeypatch.setattr("ggufkit.cli.writing.obstacle", lambda: "no compiler")
+    assert "ggufkit pin out-00001" in split(model, 0.005, "--imatrix", imatrix)[1]
+    assert "ggufkit pin" not in split(model, 0.04, output="roomy")[1]
 
 
 @pytest.mark.parametrize(

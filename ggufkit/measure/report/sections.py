@@ -99,7 +99,7 @@ def placed(placement: Placement | str) -> Section:
     caption = (
         f"For {format_size(machine.ram)} of RAM, {gpu} and {machine.layout.name} storage. The "
         f"estimated ceiling is {forecast.tokens_per_second:,.1f} tokens per second"
-        f"{' with the hot set pinned' * placement.pinned}. Bottleneck: {forecast.bottleneck}."
+        f"{' with the experts streamed' * placement.streamed}. Bottleneck: {forecast.bottleneck}."
     )
     rows = [
         (group, *(format_size(sizes[tier]) if sizes[tier] else "-" for tier in TIERS))
