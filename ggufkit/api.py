@@ -19,6 +19,7 @@ from ggufkit.errors import (
 from ggufkit.job import Job
 from ggufkit.measure.advice import Advice, advise
 from ggufkit.measure.bench import Bench, bench
+from ggufkit.measure.launching import Launch, plan_launch
 from ggufkit.measure.report.page import report
 from ggufkit.measure.residency import HotSet, hot_set, residency
 from ggufkit.measure.storage import measure_layout
@@ -45,6 +46,7 @@ __all__ = [
     "HotSet",
     "InputError",
     "Job",
+    "Launch",
     "Manifest",
     "ModelError",
     "Options",
@@ -65,6 +67,7 @@ __all__ = [
     "inspect",
     "make_profile",
     "measure_layout",
+    "plan_launch",
     "plan_repack",
     "plan_restore",
     "plan_synth",

@@ -56,6 +56,21 @@ def advise(fd: int, advice: str, offset: int = 0, size: int = 0) -> bool:
     return True
 
 
+def reads_directly(path: Path) -> bool:
+    """Whether the file can be read past the page cache."""
+    if sys.platform != "linux":
+        return False
+    try:
+        with (
+            open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file,
+            mmap.mmap(-1, mmap.PAGESIZE) as aligned,
+        ):
+            file.readinto(aligned)
+    except OSError:
+        return False
+    return True
+
+
 def sync_folder(folder: Path) -> None:
     """Make renames in `folder` durable, where the system can."""
     if sys.platform != "win32":

@@ -19,11 +19,11 @@ _FLAGS = ("-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthrea
 
 
 def obstacle() -> str | None:
-    """Why this host cannot run a paged model, with the way out; None if it can."""
+    """Why this host cannot run the bridge, with the way out; None if it can."""
     if sys.platform != "linux":
         return (
             f"the bridge needs Linux, and this is {platform.system()}. Run the model under Linux "
-            "or WSL, or get a standard model back with `ggufkit restore`"
+            "or WSL; or if it is paged, get a standard one back with `ggufkit restore`"
         )
     if not _cached().exists() and not _compiler():
         return (
@@ -47,8 +47,15 @@ def build_bridge(folder: str | os.PathLike[str]) -> Path:
     if sys.platform != "linux" or not (compiler := _compiler()):
         raise BridgeError(obstacle() or "no C compiler was found. Install gcc or clang, or set CC")
     library = Path(folder, LIBRARY).absolute()
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        workshop = tempfile.TemporaryDirectory(dir=library.parent)
+    except OSError as error:
+        raise BridgeError(
+            f"the bridge cannot be compiled into {library.parent}: {error.strerror}. Set "
+            "XDG_CACHE_HOME to a folder that can be written, or GGUFKIT_BRIDGE to a compiled one"
+        ) from None
+    with workshop as scratch:
         built = Path(scratch, LIBRARY)
         command = [*compiler, *_FLAGS, *map(str, sorted(SOURCES.rglob("*.c"))), "-o", str(built)]
         done = subprocess.run([*command, "-ldl"], capture_output=True, text=True, errors="replace")
@@ -56,7 +63,7 @@ def build_bridge(folder: str | os.PathLike[str]) -> Path:
             cause = next((line for line in done.stderr.splitlines() if "error" in line), "")
             raise BridgeError(
                 f"{compiler[0]} could not compile the bridge ({cause or done.returncode}). "
-                "Install the C library's headers (libc6-dev or glibc-devel), or set CC"
+                "Install the system's headers (libc6-dev, glibc-devel or linux-headers), or set CC"
             )
         built.replace(library)
     return library

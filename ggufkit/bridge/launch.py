@@ -18,8 +18,12 @@ _PT_INTERP = 3
 _STATIC_GGML = (b"gguf_init_from_file", b"invalid magic characters")  # only in gguf.cpp itself
 
 
-def bridge_environment(*, stats: bool = False, record: Path | None = None) -> dict[str, str]:
-    """The variables to add to a program's environment. The bridge is compiled if need be."""
+def bridge_environment(
+    *, stats: bool = False, record: Path | None = None, stream: str = "off", cache_bytes: int = 0
+) -> dict[str, str]:
+    """The variables to add to a program's environment. The bridge is compiled if need be.
+
+    `stream` is cache, hints or off."""
     library = str(cached_bridge())
     if " " in library or ":" in library:
         raise BridgeError(
@@ -28,6 +32,10 @@ def bridge_environment(*, stats: bool = False, record: Path | None = None) -> di
         )
     others = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
     variables = {"LD_PRELOAD": ":".join(dict.fromkeys([*others, library]))}
+    if stream != "off" or "GGUFKIT_STREAM" in os.environ:
+        variables["GGUFKIT_STREAM"] = stream
+    if stream == "cache":
+        variables["GGUFKIT_CACHE_BYTES"] = str(cache_bytes)
     if stats:
         variables["GGUFKIT_STATS"] = "1"
     if record:
@@ -44,6 +52,14 @@ def with_model(command: Sequence[str], model: Path) -> list[str]:
     return [*command, "-m", str(model)]
 
 
+def require_preloadable(command: Sequence[str]) -> None:
+    if command and (program := shutil.which(command[0])) and _is_static(Path(program)):
+        raise BridgeError(
+            f"{program} has ggml linked in statically, so the bridge cannot be preloaded. Use a "
+            "release build of llama.cpp, or build it with -DBUILD_SHARED_LIBS=ON"
+        )
+
+
 def replace_process(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     """Become `command`, so that signals, stdin and the exit code are its own."""
     program = shutil.which(command[0])
@@ -51,11 +67,6 @@ def replace_process(command: Sequence[str], variables: Mapping[str, str]) -> NoR
         raise BridgeError(
             f"{command[0]} was not found, or is not executable. Install llama.cpp, or give the "
             "program's full path"
-        )
-    if variables and _is_static(Path(program)):
-        raise BridgeError(
-            f"{program} has ggml linked in statically, so the bridge cannot be preloaded. Use a "
-            "release build of llama.cpp, or build it with -DBUILD_SHARED_LIBS=ON"
         )
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and a child would inherit that
         if hasattr(signal, name):

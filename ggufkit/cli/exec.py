@@ -1,13 +1,11 @@
-import logging
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ggufkit.cli import options
 from ggufkit.cli.output import say
-
-log = logging.getLogger(__name__)
 
 
 class _WithProgram(click.Command):
@@ -24,50 +22,50 @@ class _WithProgram(click.Command):
 
 @click.command("exec", cls=_WithProgram)
 @click.argument("model", nargs=-1, type=options.PATH, metavar="[MODEL]")
-@click.option("--stats", is_flag=True, help="At exit, print rows, reads and waiting per token.")
+@click.option(
+    "--stream", type=click.Choice(["auto", "cache", "hints", "off"]), default="auto",
+    show_default=True, help="How experts are read. auto streams them only if they do not fit.",
+)  # fmt: skip
+@click.option(
+    "--cache-gib", type=options.GIB_AMOUNT, metavar="N",
+    help="RAM for the cache of experts.  [default: the embedded plan's, or what is free]",
+)  # fmt: skip
+@click.option("--stats", is_flag=True, help="At exit, print hits, reads and waiting per token.")
 @click.option(
     "--record", type=options.PATH, metavar="FILE",
-    help="Save the n-grams used, for `profile --merge`. Guard it like a log of the prompts.",
+    help="Save the experts and n-grams used, for `profile --merge`. Guard it like the prompts.",
 )  # fmt: skip
 @click.option("--print-env", is_flag=True, help="Print the variables, and run nothing.")
 @click.option("--build-bridge", type=options.PATH, metavar="DIR", help="Compile the bridge there.")
 @click.pass_context
 def command(
     context: click.Context,
+    /,
     model: tuple[Path, ...],
-    stats: bool,
-    record: Path | None,
     print_env: bool,
     build_bridge: Path | None,
+    **arguments: Any,
 ) -> None:
-    """Run a llama.cpp program with the bridge.
+    """Run a llama.cpp program with the bridge, which streams experts and serves paged tables.
 
-    Adds -m MODEL unless COMMAND names a model. Without MODEL it only preloads the bridge, as
-    llama-server's router mode needs.
+    Adds -m MODEL unless COMMAND names a model, and the flags that streaming needs. Leave MODEL out
+    for llama-server's router mode.
 
     \b
     Example:
       ggufkit exec model-repack.gguf -- llama-completion -p "It was" -n 16 -no-cnv
     """
     from ggufkit.bridge import build, launch
-    from ggufkit.ngram.paged import files_of, is_paged
-    from ggufkit.rewrite.locate import find_model
 
     program = context.meta["program"]
     if build_bridge:
         return say(str(build.build_bridge(build_bridge)))
     if not program and not print_env:
         raise click.UsageError("Name the program after --, as in: exec model.gguf -- llama-server")
-    needed = True
-    if model:
-        opened = find_model(options.one_model(model))
-        files_of(opened)  # a missing or foreign table file is better reported from here
-        named, program = program, launch.with_model(program, opened.path)
-        needed = is_paged(opened) or print_env or named == program
-    if not needed and (stats or record):
-        log.warning("--stats and --record need a paged model, and this is a standard one")
-    variables = launch.bridge_environment(stats=stats, record=record) if needed else {}
+    from ggufkit.measure.launching import plan_launch
+
+    planned = plan_launch(options.one_model(model), () if print_env else program, **arguments)
     if not print_env:
-        launch.replace_process(program, variables)
-    for name, value in variables.items():
+        launch.replace_process(planned.command, planned.variables)
+    for name, value in planned.variables.items():
         say(f"{name}={shlex.quote(value)}")

@@ -1,0 +1,109 @@
+"""Reading and adding the options of a llama.cpp program."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Option:
+    flags: tuple[str, ...]  # the first is the one that is written
+    variable: str = ""  # that llama.cpp reads in its place
+    switched: str | None = None  # for a flag with no value, what the variable then says
+    recent: bool = False  # an older build rejects the flag, but passes over the variable
+
+
+MODEL = Option(("-m", "--model"), "LLAMA_ARG_MODEL")
+CONTEXT = Option(("-c", "--ctx-size"), "LLAMA_ARG_CTX_SIZE")
+SLOTS = Option(("-np", "--parallel"), "LLAMA_ARG_N_PARALLEL")
+PROMPT_CACHE = Option(("--cache-ram", "-cram"), "LLAMA_ARG_CACHE_RAM")
+CHECKPOINTS = Option(
+    ("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints"), "LLAMA_ARG_CTX_CHECKPOINTS"
+)
+LOAD_MODE = Option(("--load-mode", "-lm"), "LLAMA_ARG_LOAD_MODE", recent=True)
+LAZY_MODE = Option(("--lazy-mode", "-lzm"), "LLAMA_ARG_LAZY_MODE", recent=True)
+NO_REPACK = Option(("--no-repack", "-nr"), "LLAMA_ARG_REPACK", "0")
+NO_WARMUP = Option(("--no-warmup", "--warmup"), switched="")  # the second is the user's choice
+GPU_LAYERS = Option(("-ngl", "--gpu-layers", "--n-gpu-layers"), "LLAMA_ARG_N_GPU_LAYERS")
+DEVICES = Option(("--device", "-dev"), "LLAMA_ARG_DEVICE")
+CPU_EXPERT_LAYERS = Option(("--n-cpu-moe", "-ncmoe"), "LLAMA_ARG_N_CPU_MOE")
+CPU_EXPERTS = Option(("--cpu-moe", "-cmoe"), "LLAMA_ARG_CPU_MOE", "1")
+GPU_CACHE = Option(("--moe-cache-mib",), "LLAMA_ARG_MOE_CACHE_MIB")
+COMPANIONS = (  # files that are loaded beside the model
+    Option(("--model-draft", "-md", "--spec-draft-model")),
+    Option(("--mmproj", "-mm"), "LLAMA_ARG_MMPROJ"),
+    Option(("--lora",)),
+)
+_WHOLE_LOADS = ("--no-mmap", "--mlock", "--direct-io", "-dio", "--check-tensors")
+_SERVERS = ("llama-server", "llama-cli")
+_GENERATORS = (*_SERVERS, "llama-completion")
+
+
+@dataclass(frozen=True)
+class Command:
+    """With no words, it stands for a server that a service manager will start."""
+
+    words: Sequence[str]
+
+    @property
+    def _program(self) -> str:
+        return Path(self.words[0]).name if self.words else _SERVERS[0]
+
+    @property
+    def serves(self) -> bool:
+        """Whether it has slots, a prompt cache and checkpoints."""
+        return self._program in _SERVERS
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is known to take the options above, and to need a context for a chat."""
+        return self._program in _GENERATORS
+
+    def value(self, option: Option) -> str | None:
+        """The last that is given; else its variable's."""
+        found = os.environ.get(option.variable) if option.variable else None
+        for word, following in zip(self.words[1:], [*self.words[2:], ""], strict=False):
+            flag, equals, attached = word.partition("=")
+            if flag.replace("_", "-") in option.flags:
+                given = attached if equals else following
+                found = given if option.switched is None else option.switched
+        return found
+
+    def number(self, option: Option) -> int | None:
+        try:
+            return int(self.value(option) or "")
+        except ValueError:
+            return None
+
+    def loads_whole(self) -> str | None:
+        """The option by which llama.cpp reads every expert at the start, if one is given."""
+        if (mode := self.value(LOAD_MODE)) not in (None, "auto", "mmap"):
+            return f"--load-mode {mode}"
+        return next((flag for flag in _WHOLE_LOADS if flag in self.words[1:]), None)
+
+    def lacking(self, wanted: Mapping[Option, object]) -> dict[Option, str]:
+        """Those that the user has not set, and that there is a way to set."""
+        return {
+            option: str(value)
+            for option, value in wanted.items()
+            if self.value(option) is None and (option.variable or self._takes_flag(option))
+        }
+
+    def adding(self, settings: Mapping[Option, str]) -> tuple[list[str], dict[str, str]]:
+        """The new words, and variables for what cannot be a flag."""
+        flags = {option: value for option, value in settings.items() if self._takes_flag(option)}
+        variables = {
+            option.variable: option.switched or value
+            for option, value in settings.items()
+            if option not in flags
+        }
+        return [*self.words, *as_flags(flags)], variables
+
+    def _takes_flag(self, option: Option) -> bool:
+        return bool(self.words) and self.generates and not option.recent
+
+
+def as_flags(settings: Mapping[Option, str]) -> list[str]:
+    pairs = ((o.flags[0], v)[: 2 if o.switched is None else 1] for o, v in settings.items())
+    return [word for pair in pairs for word in pair]
