@@ -1,5 +1,7 @@
-"""Running printed command lines as a user would: in a shell, with llama.cpp on the path."""
+"""Running llama.cpp as a user would: printed lines in a shell, and a server on loopback."""
 
+import contextlib
+import json
 import os
 import re
 import signal
@@ -7,17 +9,27 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+import urllib.request
 from pathlib import Path
+from types import SimpleNamespace
 
 from oracles import llama_cpp
 
+EXEC = (sys.executable, "-m", "ggufkit", "exec")
+BRIDGE = (*EXEC, "--")
+PROMPTS = ["It was a very", "Captain Wentworth had"]
 _READY = re.compile(r"listening on|^Pinned ")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def run_line(line):
     """Returns its output. A server, or `pin`, is stopped once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     folders = (Path(sys.executable).parent, llama_cpp.tool("server").parent, os.environ["PATH"])
     environment = os.environ | {"PATH": ":".join(map(str, folders)), "LLAMA_ARG_PORT": str(port)}
     with subprocess.Popen(
@@ -35,3 +47,30 @@ def run_line(line):
         watchdog.cancel()
     assert stopped or process.returncode == 0, f"{line}\n{output[-3000:]}"
     return output
+
+
+@contextlib.contextmanager
+def server(*launcher):
+    """Gives `ask` and `process`. Its output is in server.log."""
+    port = free_port()
+    command = [*launcher, "--host", "127.0.0.1", "--port", port, "-np", 2, "-c", 1024]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(prompt, **more):
+        body = json.dumps({"prompt": prompt, "n_predict": 24, "temperature": 0, **more}).encode()
+        with opener.open(f"http://127.0.0.1:{port}/completion", body, timeout=60) as reply:
+            return json.load(reply)["content"]
+
+    with (
+        open("server.log", "w") as log,
+        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
+    ):
+        try:
+            for _ in range(300):
+                with contextlib.suppress(OSError):
+                    opener.open(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                    break
+                time.sleep(0.1)
+            yield SimpleNamespace(ask=ask, process=process)
+        finally:
+            process.send_signal(signal.SIGINT)

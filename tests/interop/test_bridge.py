@@ -1,15 +1,10 @@
 import concurrent.futures
-import contextlib
-import json
 import os
 import re
 import shutil
-import signal
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +12,8 @@ import pytest
 
 from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE
-from ggufkit.container.values import text
+from ggufkit.container.values import text, u32
+from ggufkit.ngram.profile import encode_profile, read_profile
 from oracles import llama_cpp
 from tests.helpers import (
     CALIBRATION,
@@ -29,11 +25,9 @@ from tests.helpers import (
     table_files,
     write_gguf,
 )  # fmt: skip
+from tests.interop.programs import BRIDGE, EXEC, PROMPTS, server
 
-EXEC = (sys.executable, "-m", "ggufkit", "exec")
-BRIDGE = (*EXEC, "--")
 MODELS = ["fixture", "qwen", "deepseek"]
-PROMPTS = ["It was a very", "Captain Wentworth had"]
 
 
 @pytest.fixture(scope="module")
@@ -189,46 +183,57 @@ def test_statistics_and_a_recording_describe_the_traffic(clustered, synthetic, t
         recording = "seen" if name == "qwen" else "seen.1"  # the first is never overwritten
         run("profile", synthetic[name], "--merge", recording, "-o", "recorded", "--force")
         run("profile", synthetic[name], "--corpus", "tokens.npy", "-o", "counted", "--force")
-        assert Path("recorded").read_bytes() == Path("counted").read_bytes()
-
-
-@contextlib.contextmanager
-def server(*launcher):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*launcher, "--host", "127.0.0.1", "--port", port, "-np", 2, "-c", 1024]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(prompt, **more):
-        body = json.dumps({"prompt": prompt, "n_predict": 24, "temperature": 0, **more}).encode()
-        with opener.open(f"http://127.0.0.1:{port}/completion", body, timeout=60) as reply:
-            return json.load(reply)["content"]
-
-    with (
-        open("server.log", "w") as log,
-        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
-    ):
-        try:
-            for _ in range(300):
-                with contextlib.suppress(OSError):
-                    opener.open(f"http://127.0.0.1:{port}/health", timeout=5).close()
-                    break
-                time.sleep(0.1)
-            yield ask
-        finally:
-            process.send_signal(signal.SIGINT)
+        recorded, counted = read_profile(Path("recorded")), read_profile(Path("counted"))
+        ngrams = (b"".join(encode_profile(replace(p, experts=None))) for p in (recorded, counted))
+        assert next(ngrams) == next(ngrams)
+        assert recorded.experts.counts[0].sum() == 2 * len(tokens)
 
 
 def test_llama_server_answers_concurrent_requests_with_the_originals_text(clustered):
     program = llama_cpp.tool("server")
-    with server(program, "-m", FIXTURE) as ask:
-        expected = list(map(ask, PROMPTS))
+    with server(program, "-m", FIXTURE) as running:
+        expected = list(map(running.ask, PROMPTS))
     assert all(len(answer.split()) > 8 for answer in expected)
-    with server(*EXEC, clustered["fixture"], "--stats", "--", program) as ask:
-        assert list(concurrent.futures.ThreadPoolExecutor(2).map(ask, PROMPTS)) == expected
+    with server(*EXEC, clustered["fixture"], "--stats", "--", program) as running:
+        assert list(concurrent.futures.ThreadPoolExecutor(2).map(running.ask, PROMPTS)) == expected
     assert "rows served" in Path("server.log").read_text()
-    with server(*BRIDGE, program, "--models-dir", clustered["fixture"].parent) as ask:
-        assert ask(PROMPTS[0], model=FIXTURE.stem) == expected[0]
+    with server(*BRIDGE, program, "--models-dir", clustered["fixture"].parent) as running:
+        assert running.ask(PROMPTS[0], model=FIXTURE.stem) == expected[0]
+
+
+def test_the_router_holds_no_table_and_survives_broken_models(clustered):
+    Path("models").mkdir()
+    for path in (clustered["fixture"], *table_files(clustered["fixture"]).paths):
+        shutil.copy(path, "models")
+    shutil.copy(clustered["qwen"], "models/no-table.gguf")
+    metadata, tensors = parts_of(clustered["fixture"])
+    write_gguf("models/newer.gguf", metadata | {"ggufkit.table.version": u32(99)}, tensors)
+    write_gguf("models/damaged.gguf", metadata | {"ggufkit.table.id": text("?")}, tensors)
+
+    command = (llama_cpp.tool("server"), "--models-dir", "models")
+    with server(*EXEC, "--cache-gib", 0.0001, "--stats", "--", *command) as router:
+        for name in ("no-table", "newer", "damaged"):
+            with pytest.raises(OSError):
+                router.ask(PROMPTS[0], model=name)
+        assert len(router.ask(PROMPTS[0], model=FIXTURE.stem).split()) > 8
+        own = Path("/proc", str(router.process.pid))
+        assert re.search(r"VmLck:\s+0 kB", (own / "status").read_text())
+        assert not [each for each in own.glob("fd/*") if ".ngram" in str(each.resolve())]
+    log = Path("server.log").read_text()
+    assert "is not beside it" in log and "in a cache of" in log
+    assert "newer.gguf is in a newer version" in log and "damaged.gguf is damaged" in log
+
+
+def test_a_table_is_shared_by_its_models_and_released_with_the_last(clustered, tokens):
+    def files_left_open(model, launcher):
+        output = llama_cpp.run_probe([model] * 2, tokens[:8], "-u", launcher=launcher).output
+        return re.findall(r'"files": (\d+)', output)
+
+    model = clustered["fixture"]
+    stock, paged = files_left_open(FIXTURE, ()), files_left_open(model, BRIDGE)
+    assert stock == paged and len(paged) == 2
+    first, second = llama_cpp.logits_of_each([model] * 2, tokens[:8], launcher=BRIDGE)
+    assert first.tobytes() == second.tobytes() == llama_cpp.logits(FIXTURE, tokens[:8]).tobytes()
 
 
 def test_llama_cpp_python_loads_a_paged_model(clustered):
@@ -243,4 +248,5 @@ def test_llama_cpp_python_loads_a_paged_model(clustered):
 
     expected = answer(sys.executable, "-c", script, FIXTURE)
     assert len(expected.split()) > 5
-    assert answer(*BRIDGE, sys.executable, "-c", script, clustered["fixture"]) == expected
+    for launcher in (BRIDGE, (*EXEC, "--cache-gib", "0.0001", "--")):
+        assert answer(*launcher, sys.executable, "-c", script, clustered["fixture"]) == expected

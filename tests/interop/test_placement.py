@@ -11,8 +11,7 @@ from ggufkit.ngram.profile import read_profile
 from ggufkit.placement.context import context_bytes
 from oracles import llama_cpp, models
 from tests.helpers import CALIBRATION, FIXTURE, run, run_json
-from tests.interop.programs import run_line
-from tests.interop.test_bridge import BRIDGE
+from tests.interop.programs import BRIDGE, run_line
 
 
 def launch_line(printed):
@@ -49,8 +48,12 @@ def test_a_split_of_granite_gives_the_same_logits_and_its_launch_lines_run(token
         llama_cpp.logits(first, tokens[:16]).tobytes()
         == llama_cpp.logits(model, tokens[:16]).tobytes()
     )
-    assert "--no-repack" in launch_line(printed)
-    run_line(launch_line(printed))
+    cache = run_json("inspect", first)["plan"]["ram"]["experts"]
+    line = launch_line(printed).replace(" -- ", " --stats -- ")
+    assert "--no-repack" in run_line(line)
+    output = run_line(line.replace("llama-server", "llama-completion -p It -n 4 -no-cnv"))
+    assert f"in a cache of {cache / 2**20:.1f} MiB" in output
+    assert float(re.search(r"warmed +([\d.]+)", output)[1]) > 0
     run_line(launch_line(run("pin", first, "--warm").stdout))
 
 
