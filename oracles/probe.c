@@ -12,7 +12,7 @@
  *   -n       llama.cpp's --no-repack       -a FILE  apply this LoRA
  *   -c       run two contexts at once; the second reads the tokens backwards, into PREFIX.N.twin
  *   -u       load each model in its turn, and free it before the next; print what is then held
- *   -d HOST:PORT  offload all but the experts of the first -e N layers to this RPC server
+ *   -e N     llama.cpp's --n-cpu-moe       -d HOST:PORT  offload to this RPC server
  *   -q       keep no logits; print wall and CPU seconds and bytes read after loading, as JSON
  *   -w       first run one token and forget it, so that start-up reads are over
  *   -k N     leave the first N tokens out of those figures
@@ -158,19 +158,21 @@ static void *run(void *argument) {
 }
 
 static void offload(struct llama_model_params *load, const char *server, int cpu_layers) {
-#ifndef OLDER
-    static ggml_backend_dev_t devices[2];
     static struct llama_model_tensor_buft_override overrides[256];
     static char patterns[255][64];
+    for (int i = 0; i < cpu_layers; i++) {
+        snprintf(patterns[i], sizeof patterns[i], "blk\\.%d\\.ffn_.*_exps", i);
+        overrides[i] = (struct llama_model_tensor_buft_override){patterns[i], ggml_backend_cpu_buffer_type()};
+    }
+    load->tensor_buft_overrides = overrides, load->n_gpu_layers = 999;
+#ifndef OLDER
+    if (!server) return;
+    static ggml_backend_dev_t devices[2];
     ggml_backend_reg_t remote = ggml_backend_rpc_add_server(server);
     if (!remote) fail("no RPC server");
     ggml_backend_register(remote);
     devices[0] = ggml_backend_reg_dev_get(remote, 0);
-    for (int i = 0; i < cpu_layers; i++) { /* what --n-cpu-moe does */
-        snprintf(patterns[i], sizeof patterns[i], "blk\\.%d\\.ffn_.*_exps", i);
-        overrides[i] = (struct llama_model_tensor_buft_override){patterns[i], ggml_backend_cpu_buffer_type()};
-    }
-    load->devices = devices, load->tensor_buft_overrides = overrides, load->n_gpu_layers = 999;
+    load->devices = devices;
 #endif
 }
 
@@ -214,7 +216,7 @@ int main(int argc, char **argv) {
 
     llama_log_set(log_errors, NULL);
     llama_backend_init();
-    if (server) offload(&load, server, cpu_layers);
+    if (server || cpu_layers) offload(&load, server, cpu_layers);
     struct llama_model *models[MAX_MODELS];
     for (int m = 0, loaded = 0; m < n_models; m++) {
         for (; loaded < (in_turn ? m + 1 : n_models); loaded++)

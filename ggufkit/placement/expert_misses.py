@@ -19,7 +19,7 @@ Floats = NDArray[np.float64]
 _LRU_WINS_FROM = 0.25  # the resident share from which it does as well, where no trace says more
 # Resident shares and their hit rates, as reported for large models on text that was not profiled.
 _TYPICAL_HITS = (0, 0.1, 0.25, 0.5, 1), (0, 0.27, 0.57, 0.82, 1)
-_WINDOWS_DRAGGED = 2.0
+_WINDOWS_DRAGGED = 2.0  # of read-ahead, with each slab: llama.cpp advises the kernel to double it
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class ExpertMisses:
         slab = self.wanted / self.reads
         return min(1 + _WINDOWS_DRAGGED * readahead / slab, float(self.held[-1] / self.wanted))
 
-    def cached(self, held: NDArray[np.int64] | Floats, readahead: int = 0) -> Floats:
+    def cached(self, held: NDArray[np.int64] | Floats) -> Floats:
         """The same, with `held` bytes of page cache in steady state."""
         share = held / self.held[-1]
         if rates := self.hit_rates:

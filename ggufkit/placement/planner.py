@@ -69,8 +69,7 @@ def place(demand: Demand, machine: Machine, pinned: bool, streamed: bool = False
     elif misses and pinned:
         missed = misses.pinned(misses.held[candidates])
     elif misses:
-        held = np.interp(taken, footprint, misses.held)
-        missed = misses.cached(held, machine.layout.readahead_kib * KIB)
+        missed = misses.cached(np.interp(taken, footprint, misses.held))
     all_missed = _all_missed(misses, machine.layout, streamed)
     expert_time = missed * all_missed.seconds
     table_time = _table_seconds(table, table_reads, machine.table_layout or machine.layout)

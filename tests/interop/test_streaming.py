@@ -216,6 +216,21 @@ def test_n_cpu_moe_streams_and_records_beside_a_second_device(second_device, mod
     assert "only the experts that are mapped from a file are recorded" in done.stderr
 
 
+@pytest.mark.parametrize(("batch", "cached"), [(1, True), (64, False)])
+def test_a_batch_that_a_gpu_takes_gets_hints(tiny, tokens, monkeypatch, batch, cached):
+    """The GPU is Mesa's software Vulkan device, under the older build's Vulkan backend."""
+    driver = min(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
+    model, options = tiny["uneven"], (tokens[:64], "-n", "-e", 2, "-b", batch)
+    stock, hinted, done = (
+        llama_cpp.run_probe([model], *options, launcher=each, program=llama_cpp.probe(older=True))
+        for each in ((), launcher(model, "hints"), launcher(model, "cache"))
+    )
+    assert bool(stock.files == hinted.files == done.files)
+    assert (float(re.search(r"\(([\d.]+) in use", done.output)[1]) > 0) == cached
+
+
 def test_an_older_llama_cpp_streams_too(tokens):
     granite = models.quantized("granite", "Q4_K_M")
     assert_identical(granite, tokens[:41], "-b", 40, program=llama_cpp.probe(older=True))
