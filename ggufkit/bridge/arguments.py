@@ -23,8 +23,9 @@ CHECKPOINTS = Option(
 )
 LOAD_MODE = Option(("--load-mode", "-lm"), "LLAMA_ARG_LOAD_MODE", recent=True)
 LAZY_MODE = Option(("--lazy-mode", "-lzm"), "LLAMA_ARG_LAZY_MODE", recent=True)
-NO_REPACK = Option(("--no-repack", "-nr"), "LLAMA_ARG_REPACK", "0")
-NO_WARMUP = Option(("--no-warmup", "--warmup"), switched="")  # the second is the user's choice
+# These two list their opposites too, so that a user's choice stands either way.
+NO_REPACK = Option(("--no-repack", "-nr", "--repack"), "LLAMA_ARG_REPACK", "0")
+NO_WARMUP = Option(("--no-warmup", "--warmup"), switched="")
 GPU_LAYERS = Option(("-ngl", "--gpu-layers", "--n-gpu-layers"), "LLAMA_ARG_N_GPU_LAYERS")
 DEVICES = Option(("--device", "-dev"), "LLAMA_ARG_DEVICE")
 CPU_EXPERT_LAYERS = Option(("--n-cpu-moe", "-ncmoe"), "LLAMA_ARG_N_CPU_MOE")

@@ -45,9 +45,10 @@ class Room:
 def room_for(model: Model, command: Command, available: int, usual_context: int) -> Room:
     """`usual_context` is for a command that names none."""
     trained = model.parameters.integer("context_length", usual_context)
-    given = command.number(arguments.CONTEXT)
-    context = min(usual_context, trained) if given is None else given or trained
-    slots = max(command.number(arguments.SLOTS) or 0, 0) or (_SLOTS if command.serves else 1)
+    given, parts = command.number(arguments.CONTEXT), max(command.number(arguments.SLOTS) or 0, 0)
+    # Slots that the user asks for divide the context, and the default ones share it.
+    context = min(usual_context, trained) * max(parts, 1) if given is None else given or trained
+    slots = parts or (_SLOTS if command.serves else 1)
     demand = model_demand(model, None, context)
     demand = replace(demand, context=tuple(context_bytes(model, context, slots)))
     gpu = offload(demand, 0 if command.value(arguments.DEVICES) == "none" else hardware.vram())

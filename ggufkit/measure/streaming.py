@@ -36,8 +36,11 @@ def choose_streaming(
     """Without a model, as for a router, it does what it is told and no more."""
     _check_request(model, command, mode, cache_gib)
     size = None if cache_gib is None else int(cache_gib * GIB)
-    if mode == "off" or (mode == "auto" and not size and not model):
+    if mode == "off":
         return Streaming("off")
+    if mode == "auto" and not size and not model:
+        reason = "without a model file there is nothing to go by. --cache-gib would stream them"
+        return Streaming("off", reason if command.words and command.generates else "")
     if not model:
         return Streaming("cache" if size else "hints", "as asked", size or 0, _settings(None, None))
     try:

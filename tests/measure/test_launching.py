@@ -70,6 +70,8 @@ def test_the_users_own_flags_stand_and_are_budgeted(qwen, monkeypatch):
     with open("mmproj", "wb") as file:
         file.truncate(GIB)
     assert launch(qwen, f"{line} 0 --mmproj mmproj").cache_bytes == small.cache_bytes - GIB
+    assert flags(launch(qwen, "llama-server --repack -np 2")).count("-repack") == 1
+    assert "-c 16384" in flags(launch(qwen, "llama-server -np 2"))
     usual = launch(qwen)
     monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "65536")
     assert "-c " not in flags(launch(qwen)) and launch(qwen).cache_bytes < usual.cache_bytes - GIB
@@ -88,8 +90,9 @@ def test_a_model_that_the_command_names_is_streamed_too(qwen):
     assert launch(None, "python -m module").stream == "off"
 
 
-def test_a_router_streams_when_told_how():
+def test_a_router_streams_when_told_how(caplog):
     assert launch(None, "llama-server --models-dir d").command[1:] == ["--models-dir", "d"]
+    assert "--cache-gib would stream them" in caplog.text
     planned = launch(None, "llama-server --models-dir d", cache_gib=2)
     assert planned.cache_bytes == 2 * GIB and "--no-repack" in planned.command
 
