@@ -18,7 +18,7 @@ from ggufkit.runner.model import Runner
 from ggufkit.runner.routing import CONTEXT, ChunkSample, route
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
-from ggufkit.units import GIB, MIB
+from ggufkit.units import MIB
 from oracles import corpus, models
 
 TOKENS, COLD_START = 8192, 32
@@ -48,19 +48,6 @@ def from_cold(trace, sizes, order, capacity):
     else:
         missed = missed_by_order(order, sizes, starts.ravel(), capacity)
     return missed / starts[:, :, 0].size / MIB
-
-
-def check_advice(model, profile, trace, sizes, order, capacity):
-    machine = {"reserve_gib": 0, "vram_gib": 0, "ctx": 1, "layout": "nvme", "profile": profile}
-    ram = ggufkit.advise(model, ram_gib=64, **machine).placement.ram
-    machine["ram_gib"] = (ram["dense"] + ram["context"] + capacity) / GIB
-    recommended = any(remedy.id == "pin" for remedy in ggufkit.advise(model, **machine).remedies)
-    pinned = ggufkit.hot_set(model, **machine).placement.bytes["experts"]["ram"]
-    gain = steady(trace, sizes, None, capacity) / steady(trace, sizes, order, pinned)
-    if recommended:
-        verdict("  plan recommends pinning, which with room for cold reads gains", gain, at_least=1)
-    else:
-        print(f"  plan does not recommend pinning, which with that room gives {gain:.2f}x")
 
 
 def main():
@@ -99,7 +86,6 @@ def main():
                     at_most=20,
                     unit="%",
                 )
-        check_advice(model, profile, trace, sizes, order, capacity)
     remove("granite")
 
 

@@ -1,6 +1,6 @@
 """Streamed experts against stock llama.cpp, `pin` and the resident model, with RAM made short.
 
-    python -m benchmarks.streaming [--tuning] [decode] [prompts] [start] [fits]
+    python -m benchmarks.streaming [--tuning] [decode] [prompts] [start] [fits] [forecast]
 
 Every contender has the same memory: the dense weights, the context, 192 MiB, and a share of the
 experts. Tokens are forced, from held-out prose; --tuning takes other prose. The profile, which
@@ -19,7 +19,7 @@ import re
 import statistics
 import subprocess
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +38,7 @@ from oracles import corpus, llama_cpp, models
 MARGIN, ROUNDS, PROMPT, IDLE = 192 * MIB, 3, 32, 5
 # Tokens in a step, tokens that reach the steady state, and tokens that are timed.
 DECODE, PROMPTS = (1, 128, 96), ((128, 256, 256), (512, 512, 512))
+PARTS = ("decode", "prompts", "start", "fits", "forecast")
 BARE = {"vram_gib": 0, "reserve_gib": 0, "ctx": 1}
 
 
@@ -138,7 +139,7 @@ def bandwidth(path):
 
 @contextlib.contextmanager
 def pinned(case):
-    """Today's way without the bridge. Gives the bytes that are locked."""
+    """The way without the bridge. Gives the bytes that are locked."""
     flags = [word for k, v in case.machine.items() for word in (f"--{k.replace('_', '-')}", str(v))]
     command = [*GGUFKIT, "pin", case.model, *flags, "--profile", case.profile]
     drop_cache(*case.files)
@@ -189,10 +190,19 @@ def contest(case, phase, resident, leave):
 def check_forecast(case, runs):
     for source, profile in (("a profile", case.profile), ("none", None)):
         advice = ggufkit.advise(case.model, profile=profile, **case.machine)
-        for name, placement in (("stock", advice.placement), ("cache", advice.streaming)):
-            expected = placement.forecast.experts.bytes
+        placements = {"stock": advice.placement, "cache": advice.streaming}
+        for name in (name for name in placements if name in runs):
+            expected = placements[name].forecast.experts.bytes
             label = f"  forecast for {name} with {source}, {expected / MIB:.0f} MiB, off by"
             verdict(label, 100 * abs(expected / runs[name]["read"] - 1), at_most=25, unit="%")
+
+
+def longer_forecast(case):
+    """Bytes depend on the passage, and need no timing. These are four passages of 128 tokens."""
+    tokens = np.concatenate([case.tokens[i * 30_000 :][:128] for i in range(5)])
+    run = replace(case, tokens=tokens).run((1, 128, 512), case.streamed)
+    print(f"{case.name}, {case.share:.0%}: {run['read'] / MIB:.1f} MiB a token over four passages")
+    check_forecast(case, {"cache": run})
 
 
 def start(case, leave):
@@ -224,7 +234,7 @@ def fits(case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["decode", "prompts", "start", "fits"])
+    parser.add_argument("parts", nargs="*", default=PARTS)
     parser.add_argument("--tuning", action="store_true")
     asked = parser.parse_args()
     os.environ["OMP_PROC_BIND"] = "true"  # stock gains most by it, since its threads often sleep
@@ -248,6 +258,8 @@ def main():
             start(cases[-1], leave)
     if "fits" in asked.parts:
         fits(cases[0])
+    for case in cases if "forecast" in asked.parts else ():
+        longer_forecast(case)
 
 
 if __name__ == "__main__":
