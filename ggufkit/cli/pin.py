@@ -23,7 +23,7 @@ from ggufkit.units import format_size
 def command(
     model: Path | None, warm: bool, status: bool, tensors: bool, as_json: bool, **arguments: Any
 ) -> None:
-    """Hold the hot set in RAM until stopped.
+    """Hold the hot set in RAM until stopped, where `exec` cannot stream.
 
     It follows the plan that `split` embedded, or with --ram-gib plans on the spot. Any runtime
     that keeps the files mapped then finds those pages in memory.

@@ -22,8 +22,8 @@ from ggufkit.cli import options, writing
 def command(**arguments: Any) -> None:
     """Cut a model into hot and cold shards for a machine, or by size.
 
-    With --ram-gib the plan is embedded, and the launch line printed. It assumes no GPU and NVMe
-    storage unless told otherwise.
+    With --ram-gib the plan is embedded, and a launch line printed that follows it. It assumes no
+    GPU and NVMe storage unless told otherwise.
 
     \b
     Example:
