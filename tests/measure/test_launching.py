@@ -70,7 +70,7 @@ def test_the_users_own_flags_stand_and_are_budgeted(qwen, monkeypatch):
     with open("mmproj", "wb") as file:
         file.truncate(GIB)
     assert launch(qwen, f"{line} 0 --mmproj mmproj").cache_bytes == small.cache_bytes - GIB
-    assert flags(launch(qwen, "llama-server --repack -np 2")).count("-repack") == 1
+    assert "--no-repack" not in launch(qwen, "llama-server --repack").command
     assert "-c 16384" in flags(launch(qwen, "llama-server -np 2"))
     usual = launch(qwen)
     monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "65536")
