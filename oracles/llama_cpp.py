@@ -21,6 +21,7 @@ TOOLS = ("quantize", "gguf-split", "perplexity", "imatrix", "completion", "token
 RPC_SERVER = "ggml-rpc-server"
 _TARGETS = (*(f"llama-{each}" for each in TOOLS), RPC_SERVER)
 _OFF = ("BUILD_APP", "BUILD_UI", "BUILD_EXAMPLES", "BUILD_TESTS", "OPENSSL")
+_HEADERS = (f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include")
 
 
 def sdist() -> Path:
@@ -80,17 +81,39 @@ def vocabulary(name: str) -> Path:
 def probe(*, older: bool = False, sanitizers: str = "") -> Path:
     """Our small program that dumps raw logits and row ids: see probe.c."""
     tool("quantize")
-    flags = [f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include", "-lggml-rpc"]
-    libraries, code = BIN, Path(__file__).with_name("probe.c")
+    flags = [*_HEADERS, *_linking(BIN), "-lggml-rpc"]
     if older:
         prefix = older_tool("completion").parent.parent
-        flags, libraries = [f"-I{prefix}/include", "-DOLDER"], prefix / "lib"
+        flags = [f"-I{prefix}/include", *_linking(prefix / "lib"), "-DOLDER"]
     flags += [f"-fsanitize={sanitizers}"] * bool(sanitizers)
-    program = BIN / "-".join(filter(None, ("probe", "older" * older, sanitizers)))
+    name = "-".join(filter(None, ("probe", "older" * older, sanitizers)))
+    return _compile_probe(BIN / name, flags)
+
+
+@functools.cache
+def modular_probe() -> Path:
+    """The probe over a ggml that loads its backends at run time, as llama.cpp's releases do, and
+    that has threads of its own in place of OpenMP's."""
+    tool("quantize")
+    build = SOURCE / "build-modular"
+    run("cmake", "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON",
+        "-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF", "-DGGML_OPENMP=OFF",
+        *(f"-DLLAMA_{option}=OFF" for option in _OFF), cwd=SOURCE)  # fmt: skip
+    run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "ggml", "ggml-cpu")
+    # ggml looks for backends beside the program. libllama is the same in both builds.
+    flags = [*_HEADERS, *_linking(build / "bin"), *_linking(BIN), "-DOLDER"]
+    return _compile_probe(build / "bin" / "probe", flags)
+
+
+def _linking(folder: Path) -> list[str]:
+    return [f"-L{folder}", f"-Wl,-rpath,{folder}"]
+
+
+def _compile_probe(program: Path, flags: list[str]) -> Path:
+    code = Path(__file__).with_name("probe.c")
     if not program.exists() or program.stat().st_mtime < code.stat().st_mtime:
         run("cc", "-O2", "-pthread", "-Wno-deprecated-declarations", code, "-o", program, *flags,
-            f"-L{libraries}", f"-Wl,-rpath,{libraries}",
-            "-lllama", "-lggml", "-lggml-base")  # fmt: skip
+            "-Wl,--no-as-needed", "-lllama", "-lggml", "-lggml-base")  # fmt: skip
     return program
 
 

@@ -18,7 +18,7 @@
  *   -k N     leave the first N tokens out of those figures
  *   -p N     wait N seconds before the first token, as a server does
  *
- * With OLDER defined it builds against build 9222, less -l, -z and -d.
+ * With OLDER defined it lacks -l, -z and -d, and so builds against build 9222, or without RPC.
  */
 #include <dirent.h>
 #include <pthread.h>

@@ -240,6 +240,16 @@ def test_an_older_llama_cpp_streams_too(tokens):
     assert figure(output, "tokens") == 5  # and no warm-up, which there reads every expert
 
 
+@pytest.mark.parametrize("options", [("-b", 1), ("-b", 40), ("-b", 7, "-c", "-t", 1)], ids=str)
+def test_a_build_with_loadable_backends_and_no_openmp_streams_too(tiny, tokens, options):
+    program = llama_cpp.modular_probe()
+    linked = oracles.run("ldd", program, program.with_name("libggml-cpu.so"))
+    assert "libggml-cpu.so.1" not in linked and "omp.so" not in linked
+    granite = models.quantized("granite", "Q4_K_M")
+    assert_identical(granite, tokens[:41], *options, program=program)
+    assert_identical(tiny["paged"], tokens[:41], *options, original=FIXTURE, program=program)
+
+
 @each_mode
 def test_start_up_reads_only_what_the_first_token_needs(tokens, mode):
     granite = models.quantized("granite", "Q4_K_M")
