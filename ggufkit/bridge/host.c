@@ -65,7 +65,7 @@ const host_functions *host(void) {
 
 const char *host_lacks(host_job job) {
     host();
-    return lacking[job];
+    return lacking[JOB_MODELS] ? lacking[JOB_MODELS] : lacking[job];
 }
 
 /* ---- Keys. ggml aborts if asked for the wrong kind. ---- */

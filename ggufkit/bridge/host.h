@@ -36,7 +36,7 @@ typedef bool (*node_observer)(tensor *node, bool ask, void *data);
 enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1, GGML_CPU_DEVICE = 0 };
 enum { GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
 
-/* What is wrapped, and what it takes to tell one model from another. */
+/* What is wrapped, and what it takes to tell one model from another. Every job needs these. */
 #define MODEL_FUNCTIONS(X)                                                                 \
     X(gguf *, gguf_init_from_file, (const char *, gguf_options))                           \
     X(void, gguf_free, (gguf *))                                                           \

@@ -88,13 +88,13 @@ static bool wants_experts(const gguf *header) {
     uint32_t experts = 0;
     if (!wanted_mode() && !wants_recording()) return false;
     u32_key(header, own_key(header, "expert_count", key), &experts);
-    const char *lacking = host_lacks(JOB_MODELS) ? host_lacks(JOB_MODELS) : host_lacks(JOB_ROUTING);
+    const char *lacking = host_lacks(JOB_ROUTING);
     if (experts && lacking) say("warning: this ggml has no %s, so experts are neither streamed nor recorded", lacking);
     return experts && !lacking;
 }
 
 static bool read_trunk(gguf *header, const char *path, trunk *t) {
-    const char *lacking = host_lacks(JOB_MODELS) ? host_lacks(JOB_MODELS) : host_lacks(JOB_TABLE);
+    const char *lacking = host_lacks(JOB_TABLE);
     if (lacking) {
         say("error: %s is a paged model, and this program's ggml has no %s. Use a current build of llama.cpp",
             path, lacking);
