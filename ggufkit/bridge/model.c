@@ -23,7 +23,6 @@ struct model {
     size_t n_contexts;
     mapping *files;
 
-    trunk trunk;
     recording *recording;
     served_table *table;
     stream *stream;
@@ -110,7 +109,7 @@ static bool read_trunk(gguf *header, const char *path, trunk *t) {
 bool note_header(gguf *header, const char *path) {
     const model *outer = loading_model();
     /* Indexing a real table with residues would give wrong answers, and no error. */
-    if (table_of(outer) && !holds_no_other_table(&outer->trunk, header, path))
+    if (table_of(outer) && !holds_no_other_table(trunk_of(outer->table), header, path))
         stop("the table in %s is not the one that this paged model was made with. A paged model "
              "cannot take --ple, or a shard of another model; to change its table, use "
              "`ggufkit repack --table-from`", path);
@@ -124,7 +123,7 @@ bool note_header(gguf *header, const char *path) {
     m->path = absolute(path);
     m->name = strrchr(m->path, '/') ? strrchr(m->path, '/') + 1 : m->path;
     m->owner = getpid(), m->loader = pthread_self();
-    m->header = header, m->has_experts = routed, m->trunk = t;
+    m->header = header, m->has_experts = routed;
     m->recording = open_recording(header, m->name, paged ? t.n_heads / t.heads : 0, paged ? t.binding : NULL);
     if (paged) m->table = new_table(&t, m->path, m->recording);
     take_lock();

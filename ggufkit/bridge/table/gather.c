@@ -32,6 +32,8 @@ served_table *new_table(const trunk *t, const char *path, recording *r) {
     return s;
 }
 
+const trunk *trunk_of(const served_table *s) { return &s->trunk; }
+
 void release_table(served_table *s) {
     if (!s) return;
     if (s->table) close_table_files(s->table);

@@ -16,6 +16,8 @@ typedef struct served_table served_table;
 /* No file is opened until a graph needs it. `path` and `r`, which may be NULL, must outlive it. */
 served_table *new_table(const trunk *t, const char *path, recording *r);
 
+const trunk *trunk_of(const served_table *s);
+
 /* False if the file holds a table, and that is not this trunk's stub. */
 bool holds_no_other_table(const trunk *t, const gguf *header, const char *path);
 
