@@ -33,6 +33,8 @@ typedef void (*custom_op3)(tensor *out, const tensor *a, const tensor *b, const 
                            int thread, int threads, void *data);
 typedef bool (*node_observer)(tensor *node, bool ask, void *data);
 
+#define TABLE_NAME "per_layer_token_embd.weight"
+
 enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1, GGML_CPU_DEVICE = 0 };
 enum { GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
 

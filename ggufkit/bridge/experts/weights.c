@@ -70,7 +70,7 @@ expert_matrix *find_experts(const loaded_weights *w, uint32_t experts, uint32_t 
 
 /* A token reads only a few rows of a table, or of embeddings that are not also the output. */
 static bool is_sparse(const tensor *t, bool tied) {
-    return is_named(t, "per_layer_token_embd.weight") || (!tied && is_named(t, "token_embd.weight"));
+    return is_named(t, TABLE_NAME) || (!tied && is_named(t, "token_embd.weight"));
 }
 
 static bool is_dense(const loaded_weights *w, const tensor *t, bool tied) {

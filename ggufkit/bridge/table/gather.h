@@ -9,8 +9,6 @@
 
 #include "trunk.h"
 
-#define TABLE_NAME "per_layer_token_embd.weight"
-
 typedef struct served_table served_table;
 
 /* No file is opened until a graph needs it. `path` and `r`, which may be NULL, must outlive it. */
