@@ -31,6 +31,7 @@ struct model {
 static model *models; /* newest first */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool models_seen, trunks_seen;
+static atomic_int n_loading; /* spares graphs the lock, which they would take for every node */
 
 static void take_lock(void) { pthread_mutex_lock(&lock); }
 static void drop_lock(void) { pthread_mutex_unlock(&lock); }
@@ -69,7 +70,7 @@ static bool has_weight(const model *m, const void *weight) {
     return false;
 }
 
-model *loading_model(void) { return find(is_loading_here, NULL); }
+model *loading_model(void) { return n_loading ? find(is_loading_here, NULL) : NULL; }
 model *model_of(const tensor *weight) { return find(has_weight, weight); }
 
 /* ---- Loading ---- */
@@ -127,7 +128,7 @@ bool note_header(gguf *header, const char *path) {
     m->recording = open_recording(header, m->name, paged ? t.n_heads / t.heads : 0, paged ? t.binding : NULL);
     if (paged) m->table = new_table(&t, m->path, m->recording);
     take_lock();
-    m->next = models, models = m;
+    m->next = models, models = m, n_loading++;
     drop_lock();
     models_seen = true;
     return true;
@@ -179,7 +180,7 @@ void note_header_freed(const gguf *header) {
     const loaded_weights weights = {m->contexts, m->n_contexts, m->files};
     if (m->has_experts) m->stream = open_stream(header, m->name, &weights, m->recording);
     take_lock();
-    m->header = NULL;
+    m->header = NULL, n_loading--;
     release_if_unused(m);
 }
 

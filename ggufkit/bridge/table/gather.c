@@ -106,7 +106,7 @@ static void gather(tensor *out, const tensor *gathered, const tensor *ids, const
     if (thread || !count) return;
     pt_stats stats = {0};
     const uint64_t bytes = s->measured ? storage_bytes() : 0; /* a system call, so it is not timed */
-    const uint64_t began = clock_ns();
+    const uint64_t began = s->measured ? clock_ns() : 0;
     serve(s, host()->ggml_get_data(ids), count, host()->ggml_get_data(out), &stats);
     if (!s->measured) return;
     const uint64_t ended = clock_ns();
