@@ -42,14 +42,13 @@ def source() -> Path:
 
 def tool(name: str) -> Path:
     """The path of `llama-NAME`. The first call builds all the tools, in about 15 minutes."""
-    flusher, built = source() / "flush_log.o", BIN / ".built"
-    if not built.exists():
+    flusher = source() / "flush_log.o"
+    if not all(path.exists() for path in (flusher, *(BIN / each for each in _TARGETS))):
         run("c++", "-fPIC", "-c", Path(__file__).with_name("flush_log.cpp"), "-o", flusher)
         run("cmake", "-B", "build", "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON",
             "-DLLAMA_BUILD_SERVER=ON", "-DGGML_RPC=ON", f"-DCMAKE_EXE_LINKER_FLAGS={flusher}",
             *(f"-DLLAMA_{option}=OFF" for option in _OFF), cwd=SOURCE)  # fmt: skip
         run("cmake", "--build", "build", "-j", os.cpu_count(), "--target", *_TARGETS, cwd=SOURCE)
-        built.touch()
     return BIN / f"llama-{name}"
 
 
