@@ -15,7 +15,7 @@ from ggufkit.placement.demand import paged_table
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
-from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies, streamed
+from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
 from ggufkit.rewrite.expert_use import find_usage
 from ggufkit.rewrite.fitting import (
     machine_of,
@@ -76,7 +76,7 @@ def advise(
         raise TooLittleRamError(f"{model.path}: {error}{_way_out(case)}") from None
     note_assumptions(demand, now)
     launch = launch_line(now, case.path, bool(case.paging))
-    return Advice(case.path, now, launch, remedies(case, now, load_layout("nvme")), streamed(case))
+    return Advice(case.path, now, launch, remedies(case, now, load_layout("nvme")), case.streamed)
 
 
 def this_machine(

@@ -21,7 +21,6 @@ from ggufkit.placement.machine import Layout, Machine
 from ggufkit.placement.placement import TIERS, Forecast, Placement, Traffic
 from ggufkit.units import GIB, KIB, format_size, round_up
 
-WORTHWHILE = 1.05  # the least gain that is recommended
 _PREFILL = 512  # tokens in a step, whose cold table pages must all find room
 _NO_TABLE = TableDemand(0, 0, 0, PAGE_SIZE, 0, 0, False, (0,), (0.0,), False)
 

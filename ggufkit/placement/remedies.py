@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Model, stem_of
@@ -13,10 +14,11 @@ from ggufkit.ngram.format import MIN_HEADS, Paging, Slab, lay_out, rows_per_page
 from ggufkit.placement.demand import Demand, TableDemand, demand_of, paged_table, stock_table
 from ggufkit.placement.machine import Layout, Machine
 from ggufkit.placement.placement import Placement, launch_line
-from ggufkit.placement.planner import WORTHWHILE, TooLittleRamError, best_placement, place
+from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.quant.names import encodable, type_for
 from ggufkit.units import format_size
 
+_WORTHWHILE = 1.05  # the least gain that is recommended
 _QUANTS = ("Q8_0", "Q6_K", "Q5_0", "int4", "iq3", "IQ3_XXS")  # largest first
 _STARTER_ROWS = 10_000_000
 _LOCAL = "/path/on/nvme"
@@ -49,6 +51,14 @@ class Case:
     def path(self) -> str:
         return str(self.model.path)
 
+    @cached_property
+    def streamed(self) -> Placement | None:
+        """None if the experts fit, or the bridge cannot run here."""
+        if not self.bridge_runs:
+            return None
+        then = place(self.demand, self.machine, pinned=False, streamed=True)
+        return then if then.is_cold("experts") else None
+
     def split(self, *options: str) -> list[str]:
         flags = [*self.machine.flags, "--layout", self.layout_flag, *self.usage_flags]
         return ["ggufkit", "split", self.path, *flags, *options]
@@ -66,7 +76,7 @@ def remedies(case: Case, now: Placement, local: Layout) -> list[Remedy]:
         with contextlib.suppress(TooLittleRamError):
             for name, summary, lossy, then, commands in options(case, now, local):
                 gain = then.forecast.tokens_per_second / now.forecast.tokens_per_second
-                if gain >= WORTHWHILE:
+                if gain >= _WORTHWHILE:
                     found.append(Remedy(name, summary, gain, lossy, commands))
     nothing = Remedy("nothing", "Nothing: no change would gain as much as 5%", 1.0, False, [])
     return sorted(found, key=lambda each: (each.id != "stream", -each.gain)) or [nothing]
@@ -81,7 +91,7 @@ def quant_that_fits(case: Case) -> tuple[str, int, Placement] | None:
             fixed = t.name == TABLE or not t.type.known or needs_float(t) or t.type in INTEGER_TYPES
             smaller.append(t if fixed else Slab(t.name, t.shape, type_for(t, name)[0]))
         size = sum(t.nbytes for t in smaller if t.name != TABLE)
-        if size * WORTHWHILE > sum(t.nbytes for t in tensors if t.name != TABLE):
+        if size * _WORTHWHILE > sum(t.nbytes for t in tensors if t.name != TABLE):
             continue
         old = case.demand
         demand = demand_of(case.model, smaller, old.usage, old.table, case.machine.context)
@@ -106,14 +116,8 @@ def _smaller_quant(case: Case, now: Placement, local: Layout) -> Iterator[_Optio
         )
 
 
-def streamed(case: Case) -> Placement | None:
-    """None if the experts fit, or the bridge cannot run here."""
-    best = best_placement(case.demand, case.machine)
-    return best if best.streamed and case.bridge_runs else None
-
-
 def _streaming(case: Case, now: Placement, local: Layout) -> Iterator[_Option]:
-    if then := streamed(case):
+    if then := case.streamed:
         run = launch_line(then, case.path, bool(case.paging))
         yield "stream", "Stream the experts. It is exact, and writes nothing", False, then, [run]
 
