@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ggufkit.bridge.build import obstacle
 from ggufkit.cli.fit import say_placement
 from ggufkit.cli.output import say, say_table
 from ggufkit.container.roles import TABLE
@@ -33,6 +32,7 @@ def repack(
 
 
 def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
+    from ggufkit.bridge.build import obstacle
     from ggufkit.rewrite import writer
 
     writer.check(plan, job)
@@ -67,6 +67,8 @@ def _say_reads(reads: dict[str, Any]) -> None:
 
 
 def _say_result(plan: "Plan", manifest: "Manifest") -> None:
+    from ggufkit.bridge.build import obstacle
+
     say(f"Wrote {', '.join(entry.name for entry in manifest.files)}")
     if manifest.errors:
         rows = [_group_row(*group) for group in manifest.errors["groups"].items()]

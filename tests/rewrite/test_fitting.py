@@ -165,7 +165,7 @@ def test_pinning_is_suggested_only_where_the_bridge_cannot_stream(monkeypatch):
     imatrix = imatrix_for(model, counts=[9000, 9000, 1, 1, 1, 1, 1, 1])
     printed = split(model, 0.005, "--imatrix", imatrix, output="here")[1]
     assert "--stream cache" in printed and "ggufkit pin" not in printed
-    monkeypatch.setattr("ggufkit.cli.writing.obstacle", lambda: "no compiler")
+    monkeypatch.setattr("ggufkit.bridge.build.obstacle", lambda: "no compiler")
     assert "ggufkit pin out-00001" in split(model, 0.005, "--imatrix", imatrix)[1]
     assert "ggufkit pin" not in split(model, 0.04, output="roomy")[1]
 
