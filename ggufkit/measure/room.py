@@ -1,13 +1,13 @@
 """How much memory a llama.cpp command leaves for experts, out of what is available now."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ggufkit import hardware
 from ggufkit.bridge import arguments
 from ggufkit.bridge.arguments import Command, Option
 from ggufkit.container.model import Model
-from ggufkit.placement.context import checkpoint_bytes, context_bytes
+from ggufkit.placement.context import checkpoint_bytes
 from ggufkit.placement.demand import Demand
 from ggufkit.placement.expert_misses import misses_of
 from ggufkit.placement.gpu import offload
@@ -49,8 +49,7 @@ def room_for(model: Model, command: Command, available: int, usual_context: int)
     # Slots that the user asks for divide the context, and the default ones share it.
     context = min(usual_context, trained) * max(parts, 1) if given is None else given or trained
     slots = parts or (_SLOTS if command.serves else 1)
-    demand = model_demand(model, None, context)
-    demand = replace(demand, context=tuple(context_bytes(model, context, slots)))
+    demand = model_demand(model, None, context, slots)
     gpu = offload(demand, 0 if command.value(arguments.DEVICES) == "none" else hardware.vram())
     if command.number(arguments.GPU_LAYERS) == 0:
         fixed, cpu_layers = needs_in_ram(demand, offload(demand, 0)), demand.layers

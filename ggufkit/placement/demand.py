@@ -81,6 +81,7 @@ def demand_of(
     usage: Usage | None,
     table: TableDemand | None,
     context: int,
+    sequences: int = 1,
 ) -> Demand:
     """`tensors` are the model's own, or what they would be after a change of type."""
     by_name = {tensor.name: tensor for tensor in tensors}
@@ -96,5 +97,5 @@ def demand_of(
         (idle if layers <= block < blocks else dense[min(block, blocks)]).append(tensor)
     return Demand(
         layers, tuple(map(tuple, dense)), embeddings, "output.weight" not in by_name, tuple(idle),
-        tuple(context_bytes(model, context)), experts, usage, table,
+        tuple(context_bytes(model, context, sequences)), experts, usage, table,
     )  # fmt: skip

@@ -85,9 +85,9 @@ def table_demand(
     return stock_table(tensor, rows_per_token(model), stock)
 
 
-def model_demand(model: Model, usage: Usage | None, context: int) -> Demand:
+def model_demand(model: Model, usage: Usage | None, context: int, sequences: int = 1) -> Demand:
     table = table_demand(model, model.tensors.get(TABLE), *table_of(model))
-    return demand_of(model, model.tensors.values(), usage, table, context)
+    return demand_of(model, model.tensors.values(), usage, table, context, sequences)
 
 
 def embedded_placement(model: Model) -> Placement | None:
