@@ -1,0 +1,127 @@
+"""Run a matrix of writing commands with another commit and with this tree, and compare the models.
+
+    python -m scripts.same_bytes COMMIT [--ignore-key KEY]...
+
+Use it to prove that a change to `rewrite/` moves code and nothing else. Each command gets the same
+inputs on both sides: those that the other commit wrote.
+"""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from ggufkit.container.header import read_header
+from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, imatrix_for, tensor_bytes
+
+ROOT = Path(__file__).resolve().parent.parent
+CLUSTER = "--cluster-ngrams --profile ../counts --hot-gib 0.002"
+TIGHT = "--ram-gib 0.012 --reserve-gib 0 --ctx 16 --layout hdd"
+# A name, and a command. A later command reads an earlier one's output as ../NAME.
+MATRIX = {
+    "synth": "synth --rows-per-head 3000",
+    "deepseek": "synth --arch deepseek41 --rows-per-head 2000",
+    "fp8": "synth --rows-per-head 3000 --table-type F8_E4M3",
+    "set": "repack ../model.gguf --set general.name=Mine --set a:i16[]=[1,-2]",
+    "shards": "split ../model.gguf --max-size 18M",
+    "merged": "merge ../shards",
+    "shard-set": "repack ../shards --set general.name=Mine",
+    "int4": "quantize ../model.gguf int4",
+    "iq3": "quantize ../model.gguf iq3 --imatrix ../imatrix",
+    "pure": "quantize ../shards Q4_K --pure --tensor-type _exps=Q5_0",
+    "again": "quantize ../int4 IQ3_XXS --table-type Q8_0",
+    "counted": "repack ../model.gguf --imatrix ../imatrix",
+    "embedded": "repack ../model.gguf --corpus ../calibration.txt",
+    "by-embedded": "repack ../embedded --cluster-ngrams --hot-gib 0.001",
+    "paged": f"repack ../model.gguf {CLUSTER}",
+    "by-corpus": "repack ../model.gguf --cluster-ngrams --corpus ../calibration.txt",
+    "with-text": f"repack ../shards {CLUSTER} --text ../held-out.txt",
+    "starter": "repack ../synth --cluster-ngrams --hot-gib 0.001 --max-profiled-rows 9000",
+    "paged-deepseek": "repack ../deepseek --cluster-ngrams --layout hdd",
+    "paged-fp8": "repack ../fp8 --cluster-ngrams --table-type int4",
+    "reordered": "repack ../by-corpus --cluster-ngrams --profile ../counts",
+    "recut": "repack ../paged --hot-gib 0.0005",
+    "carried": "quantize ../paged Q8_0",
+    "small-table": "repack ../synth --table-type iq3",
+    "unpaged": "repack ../small-table --table-type Q8_0",
+    "mixed": f"repack ../model.gguf {CLUSTER} --table-type iq3 --hot-type Q8_0",
+    "dropped": "repack ../model.gguf --table-type drop --profile ../counts",
+    "table": "repack ../model.gguf --table-only --table-type F16",
+    "paged-table": "repack ../paged --table-only",
+    "donated": f"repack ../model.gguf --table-from ../table/m.gguf {CLUSTER}",
+    "target": "repack ../int4 --target ../engine.toml",
+    "roomy": "split ../model.gguf --ram-gib 32",
+    "tight": f"split ../counted {TIGHT} --max-size 18M",
+    "tight-paged": f"split ../paged {TIGHT}",
+    "everything": f"split ../model.gguf {TIGHT} --cluster-ngrams --profile ../counts --type int4",
+    "restored": "restore ../reordered",
+}
+
+
+def run(tree, folder, line):
+    folder.mkdir(exist_ok=True)
+    command = [sys.executable, "-m", "ggufkit", *shlex.split(line)]
+    environment = os.environ | {"PYTHONPATH": str(tree)}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{tree}: {line}\n{done.stderr}")
+
+
+def differences(old, new, ignored):
+    names = [{p.name for p in side.iterdir() if p.suffix != ".json"} for side in (old, new)]
+    yield from (f"only one side has {name}" for name in sorted(names[0] ^ names[1]))
+    for name in sorted(names[0] & names[1]):
+        if (old / name).read_bytes() == (new / name).read_bytes():
+            continue
+        a, b = read_header(old / name), read_header(new / name)
+        keys = {k for k in {*a.metadata, *b.metadata} if a.metadata.get(k) != b.metadata.get(k)}
+        tensors = [[(t.name, t.shape, t.type, tensor_bytes(t)) for t in h.tensors] for h in (a, b)]
+        if tensors[0] != tensors[1]:
+            yield f"the tensors of {name}"
+        elif keys - ignored or not keys or list(a.metadata) != list(b.metadata):
+            yield f"the keys of {name}: {', '.join(sorted(keys - ignored)) or 'their order'}"
+
+
+def prepare(work, commit):
+    """The other commit's tree, and the inputs."""
+    tree = work / "tree"
+    tree.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    for path in (CALIBRATION, HELD_OUT):
+        shutil.copy(path, work)
+    shutil.copy(FIXTURE, work / "model.gguf")
+    random = np.random.default_rng(0)
+    imatrix_for(FIXTURE, work / "imatrix", random.random, np.arange(8) * 999)
+    (work / "engine.toml").write_text('rejected_types = ["IQ4_XS", "IQ4_NL"]\nfused = false\n')
+    run(tree, work, "profile model.gguf --corpus held-out.txt -o counts")
+    return tree
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("commit")
+    parser.add_argument("--ignore-key", action="append", default=[], metavar="KEY")
+    arguments, unlike = parser.parse_args(), 0
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        tree = prepare(work, arguments.commit)
+        for case, line in MATRIX.items():
+            line += " -o ." if line.startswith("restore") else " -o m.gguf"
+            run(tree, work / case, line)
+            run(ROOT, work / "new", line)
+            found = list(differences(work / case, work / "new", set(arguments.ignore_key)))
+            shutil.rmtree(work / "new")
+            print(f"{case}: {'; '.join(found) or 'the same'}", flush=True)
+            unlike += bool(found)
+    sys.exit(f"{unlike} of {len(MATRIX)} differ" if unlike else 0)
+
+
+if __name__ == "__main__":
+    main()
