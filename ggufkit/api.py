@@ -32,9 +32,9 @@ from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.profiles import make_profile
 from ggufkit.rewrite.repack import plan_repack
 from ggufkit.rewrite.restore import plan_restore
-from ggufkit.rewrite.synth.model import plan_synth
 from ggufkit.rewrite.writer import rehearse, write
 from ggufkit.runner import generate as _generate
+from ggufkit.synth.model import plan_synth
 
 __all__ = [
     "Advice",

@@ -15,7 +15,7 @@ from ggufkit.container.roles import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.container.values import Kind, Value, u32
 from ggufkit.ngram.format import Slab
-from ggufkit.rewrite.synth.model import plan_synth
+from ggufkit.synth.model import plan_synth
 
 LAYERS, HIDDEN, EXPERTS, WIDTH, VOCABULARY, STREAMS, RANK = 48, 2560, 512, 640, 248_320, 4, 320
 KEYS = {

@@ -16,7 +16,7 @@ from ggufkit.container.types import TYPES
 from ggufkit.container.values import Kind, Value, text, u32
 from ggufkit.ngram.format import Slab, primes_from
 from ggufkit.ngram.paged import open_table_files
-from ggufkit.rewrite.synth.model import BUILT_IN_VOCABULARY
+from ggufkit.synth.model import BUILT_IN_VOCABULARY
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 FIXTURE = FIXTURES / "tiny-qwen4exp.gguf"

@@ -36,6 +36,6 @@ def command(output: Path, dry_run: bool, job: Job, **arguments: Any) -> None:
     Example:
       ggufkit synth -o synth.gguf --rows-per-head 20000
     """
-    from ggufkit.rewrite.synth.model import plan_synth
+    from ggufkit.synth.model import plan_synth
 
     writing.carry_out(plan_synth(output, **arguments), dry_run, job)

@@ -5,7 +5,7 @@ import numpy as np
 
 from ggufkit.container.model import open_model
 from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.rewrite.synth.model import BUILT_IN_VOCABULARY
+from ggufkit.synth.model import BUILT_IN_VOCABULARY
 from tests.helpers import FIXTURE, floats, parts_of, write_gguf
 
 HIDDEN, WIDTH, HEAD, EXPERTS, LAYERS = 96, 160, 32, 12, 3

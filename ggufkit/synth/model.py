@@ -13,8 +13,8 @@ from ggufkit.ngram.geometry import MAX_ROWS
 from ggufkit.rewrite.locate import ModelPath
 from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.streams import GgufFile, OutTensor
-from ggufkit.rewrite.synth.blueprints import BLUEPRINTS, HEADS
-from ggufkit.rewrite.synth.weights import RANDOM_TYPES, random_tensor
+from ggufkit.synth.blueprints import BLUEPRINTS, HEADS
+from ggufkit.synth.weights import RANDOM_TYPES, random_tensor
 from ggufkit.units import round_up
 
 DEFAULT_ROWS_PER_HEAD = 200_000
