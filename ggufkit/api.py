@@ -25,8 +25,6 @@ from ggufkit.measure.residency import HotSet, hot_set, residency
 from ggufkit.measure.storage import measure_layout
 from ggufkit.measure.summary import inspect
 from ggufkit.rewrite.expert_use import export
-from ggufkit.rewrite.locate import ModelPath, find_model
-from ggufkit.rewrite.manifest import Manifest
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.profiles import make_profile
@@ -34,6 +32,8 @@ from ggufkit.rewrite.repack import plan_repack
 from ggufkit.rewrite.restore import plan_restore
 from ggufkit.rewrite.writer import rehearse, write
 from ggufkit.runner import generate as _generate
+from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.manifest import Manifest
 from ggufkit.synth.model import plan_synth
 
 __all__ = [

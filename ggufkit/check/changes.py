@@ -13,7 +13,7 @@ from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, is_table_only
 from ggufkit.container.types import TYPES, TensorType
 from ggufkit.ngram.paged import is_paged, open_table_files
-from ggufkit.rewrite.losses import IMATRIX_KEY, REQUANTIZED_KEY, requantized
+from ggufkit.store.provenance import IMATRIX_KEY, REQUANTIZED_KEY, requantized
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from ggufkit.kernels import Array
 from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.quant import codec
-from ggufkit.rewrite.manifest import Manifest
+from ggufkit.store.manifest import Manifest
 
 _VALUES_AT_ONCE = 1 << 20
 

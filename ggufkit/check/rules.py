@@ -21,8 +21,8 @@ from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import is_paged
 from ggufkit.ngram.table import open_table, scale_of
 from ggufkit.rewrite.fitting import embedded_machine
-from ggufkit.rewrite.losses import requantized
 from ggufkit.runner.model import Runner
+from ggufkit.store.provenance import requantized
 from ggufkit.units import format_size
 
 # llama.cpp wants these kinds exactly. ARCH stands for the architecture, and [] marks an array.

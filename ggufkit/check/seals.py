@@ -14,7 +14,7 @@ from ggufkit.container.types import F32
 from ggufkit.ngram.format import PARTS, PREFIX, STUB_MAGIC
 from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
-from ggufkit.rewrite.manifest import Manifest, manifest_path
+from ggufkit.store.manifest import Manifest, manifest_path
 
 
 def check_digests(model: Model, manifest: Manifest | None, inputs: Inputs) -> Iterator[Finding]:

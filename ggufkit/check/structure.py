@@ -10,7 +10,7 @@ from ggufkit.container.fused import unfused
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, TABLE_SCALE, is_table_only
 from ggufkit.ngram.paged import is_paged, open_table_files
-from ggufkit.rewrite.manifest import Manifest
+from ggufkit.store.manifest import Manifest
 
 # Keys about the files rather than the model, and those that quantizers rewrite.
 _FREE_KEYS = re.compile(

@@ -24,9 +24,9 @@ from ggufkit.errors import ModelError
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.placement.targets import Target, obstacles
-from ggufkit.rewrite.locate import ModelPath, existing, find_model
-from ggufkit.rewrite.manifest import FileEntry, Manifest, manifest_of, manifest_path, role_of
 from ggufkit.rewrite.presets import load_target
+from ggufkit.store.locate import ModelPath, existing, find_model
+from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, role_of
 
 log = logging.getLogger(__name__)
 

@@ -25,9 +25,9 @@ from ggufkit.container.roles import TABLE, is_table_only
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of
-from ggufkit.rewrite.locate import ModelPath, existing, find_model
-from ggufkit.rewrite.manifest import Manifest, manifest_of
 from ggufkit.runner.model import Runner
+from ggufkit.store.locate import ModelPath, existing, find_model
+from ggufkit.store.manifest import Manifest, manifest_of
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
 
 LEVELS = ("structure", "data", "behaviour")

@@ -20,8 +20,8 @@ def command(model: Path | None, prompt: str, tokens: int, tokenizer: Path | None
     Example:
       ggufkit generate model.gguf -p "It was a very" -n 16
     """
-    from ggufkit.rewrite.locate import find_model
     from ggufkit.runner.generate import generate
+    from ggufkit.store.locate import find_model
 
     lead = prompt
     for piece in generate(find_model(model), prompt, tokens=tokens, tokenizer=tokenizer, job=job):

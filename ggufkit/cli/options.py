@@ -43,7 +43,7 @@ def together(*decorators: Decorator) -> Decorator:
 
 def one_model(paths: tuple[Path, ...]) -> Path | None:
     """A shell glob over a shard set names one model."""
-    from ggufkit.rewrite.locate import distinct_models
+    from ggufkit.store.locate import distinct_models
 
     models = distinct_models(paths)
     if len(models) > 1:

@@ -21,6 +21,6 @@ def command(models: tuple[Path, ...], **arguments: Any) -> object:
       ggufkit validate model-repack.gguf --target llama.cpp
     """
     from ggufkit.check.validate import validate
-    from ggufkit.rewrite.locate import distinct_models
+    from ggufkit.store.locate import distinct_models
 
     return validate(distinct_models(models), **arguments)

@@ -33,7 +33,7 @@ def command(models: tuple[Path, ...], **arguments: Any) -> object:
       ggufkit verify model.gguf model-repack.gguf --text held-out.txt
     """
     from ggufkit.check.verify import verify
-    from ggufkit.rewrite.locate import distinct_models
+    from ggufkit.store.locate import distinct_models
 
     if len(models) < 2:
         raise click.UsageError("Name the original, and then at least one output.")

@@ -12,8 +12,8 @@ from ggufkit.job import Job
 from ggufkit.units import format_size
 
 if TYPE_CHECKING:
-    from ggufkit.rewrite.manifest import Manifest
     from ggufkit.rewrite.plan import Plan
+    from ggufkit.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
 _KINDS = {

@@ -24,8 +24,8 @@ from ggufkit.rewrite.fitting import (
     rows_per_token,
     table_of,
 )
-from ggufkit.rewrite.locate import ModelPath, find_model
 from ggufkit.rewrite.presets import load_layout
+from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.units import GIB, KIB, format_size
 
 log = logging.getLogger(__name__)

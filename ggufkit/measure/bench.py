@@ -17,7 +17,7 @@ from ggufkit.ngram import reads
 from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.hashing import Hasher, rows_of
 from ggufkit.ngram.table import PagedTable, StockTable, open_table
-from ggufkit.rewrite.locate import ModelPath, find_model
+from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.text.corpus import Corpus, first_tokens
 from ggufkit.text.tokenizer import Tokenizer
 

@@ -14,7 +14,7 @@ from ggufkit.errors import BridgeError, GgufkitError
 from ggufkit.experts.shape import experts_of
 from ggufkit.measure.streaming import Streaming, choose_streaming
 from ggufkit.ngram.paged import files_of, is_paged
-from ggufkit.rewrite.locate import ModelPath, find_model
+from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.units import format_size
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from ggufkit.job import Job
 from ggufkit.ngram.format import PAGE_SIZE
 from ggufkit.ngram.paged import files_of
 from ggufkit.placement.machine import Layout
-from ggufkit.rewrite.locate import ModelPath, find_model
 from ggufkit.rewrite.presets import layout_text
+from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.units import KIB, MIB, format_size
 
 _LEAST_FILE, _MOST_SEQUENTIAL = 8 * MIB, 512 * MIB

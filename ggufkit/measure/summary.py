@@ -11,8 +11,8 @@ from ggufkit.errors import InputError, ModelError
 from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
-from ggufkit.rewrite.locate import ModelPath, find_model
-from ggufkit.rewrite.manifest import manifest_of
+from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.manifest import manifest_of
 
 T = TypeVar("T")
 _SKEW_SHARES = (0.1, 0.25, 0.5)

@@ -17,7 +17,7 @@ from ggufkit.ngram.paged import files_of
 from ggufkit.ngram.profile import read_profile
 from ggufkit.quant.imatrix import Imatrix, read_imatrix
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.locate import ModelPath, find_model
+from ggufkit.store.locate import ModelPath, find_model
 
 log = logging.getLogger(__name__)
 

@@ -5,25 +5,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ggufkit.container.model import Model
 from ggufkit.container.roles import group_of
 from ggufkit.container.types import TYPES
 from ggufkit.errors import ModelError
 from ggufkit.rewrite.plan import Run
 
-REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
-IMATRIX_KEY = "quantize.imatrix.file"  # as llama-quantize sets it
 _WRECKED = 0.5  # of the values' RMS; no type is that coarse unless values lie outside its range
 log = logging.getLogger(__name__)
-
-
-def requantized(model: Model, skip: int = 0) -> dict[str, list[str]]:
-    """By unfused name, the types that ggufkit gave each tensor in turn, after `skip` entries."""
-    steps: dict[str, list[str]] = {}
-    for entry in model.keys.texts(REQUANTIZED_KEY, [])[skip:]:
-        name, _, type_name = entry.rpartition("=")
-        steps.setdefault(name, []).append(type_name)
-    return steps
 
 
 def note_loss(run: Run, tensor: str, signal: float, noise: float) -> None:

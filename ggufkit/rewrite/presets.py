@@ -12,7 +12,7 @@ from ggufkit.errors import InputError, UsageError
 from ggufkit.ngram.format import MAX_PAGE_SIZE, PAGE_SIZE
 from ggufkit.placement.machine import Layout
 from ggufkit.placement.targets import Target
-from ggufkit.rewrite.locate import ModelPath
+from ggufkit.store.locate import ModelPath
 from ggufkit.text.streams import encoding_of
 
 VERSION = 1

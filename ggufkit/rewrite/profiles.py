@@ -20,9 +20,9 @@ from ggufkit.ngram.profiling import count_ngrams
 from ggufkit.ngram.recording import Recording, read_recording
 from ggufkit.ngram.table import open_table
 from ggufkit.rewrite.expert_use import imatrix_usage, warn_if_small
-from ggufkit.rewrite.locate import ModelPath, find_model
 from ggufkit.runner.model import Runner
 from ggufkit.runner.routing import ChunkSample, route
+from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 

@@ -14,7 +14,7 @@ from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.names import EMBEDDINGS, encodable, file_type_of, type_for
 from ggufkit.rewrite.conversion import converted
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.losses import IMATRIX_KEY
+from ggufkit.store.provenance import IMATRIX_KEY
 
 _QUANTIZATION_VERSION = 2
 log = logging.getLogger(__name__)

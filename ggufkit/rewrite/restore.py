@@ -17,8 +17,6 @@ from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.ngram.table import PagedTable, read_index
 from ggufkit.rewrite.conversion import Rows
-from ggufkit.rewrite.locate import ModelPath, find_model
-from ggufkit.rewrite.manifest import FileEntry, Manifest, manifest_of, manifest_path
 from ggufkit.rewrite.pager import pager_for
 from ggufkit.rewrite.plan import Plan, PlannedFile, Task
 from ggufkit.rewrite.recipe import Recipe, read_recipe, unpack
@@ -33,6 +31,8 @@ from ggufkit.rewrite.streams import (
     literal,
 )
 from ggufkit.rewrite.table_files import TableOutput
+from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path
 
 _MALFORMED = (
     KeyError,

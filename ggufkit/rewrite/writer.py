@@ -12,8 +12,8 @@ from ggufkit.container import atomic
 from ggufkit.errors import ModelError, OutputError
 from ggufkit.job import Job, progress
 from ggufkit.rewrite.losses import measured_errors
-from ggufkit.rewrite.manifest import FileEntry, Manifest, manifest_path, read_manifest, role_of
 from ggufkit.rewrite.plan import Plan, Run
+from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, read_manifest, role_of
 from ggufkit.version import __version__
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from ggufkit.container.roles import TABLE, TABLE_SCALE
 from ggufkit.container.values import Kind, Value, text, u32
 from ggufkit.ngram.table import PagedTable
 from ggufkit.rewrite import pager
-from ggufkit.rewrite.manifest import read_manifest
+from ggufkit.store.manifest import read_manifest
 from tests.helpers import (
     CALIBRATION,
     HELD_OUT,

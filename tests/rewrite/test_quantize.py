@@ -8,7 +8,7 @@ from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE
 from ggufkit.container.values import text
 from ggufkit.quant import codec
-from ggufkit.rewrite.manifest import read_manifest
+from ggufkit.store.manifest import read_manifest
 from tests.helpers import (
     floats,
     imatrix_for,

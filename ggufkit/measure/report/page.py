@@ -16,8 +16,8 @@ from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
 from ggufkit.rewrite.expert_use import find_usage
 from ggufkit.rewrite.fitting import embedded_machine, model_demand
-from ggufkit.rewrite.locate import ModelPath, find_model
-from ggufkit.rewrite.manifest import manifest_of, manifest_path
+from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.manifest import manifest_of, manifest_path
 from ggufkit.units import printable
 from ggufkit.version import __version__
 

@@ -17,7 +17,7 @@ from ggufkit.ngram.geometry import has_table
 from ggufkit.placement.demand import paged_table
 from ggufkit.placement.placement import TIERS, Placement
 from ggufkit.rewrite.fitting import rows_per_token, table_of
-from ggufkit.rewrite.manifest import Manifest
+from ggufkit.store.manifest import Manifest
 from ggufkit.units import format_size
 
 

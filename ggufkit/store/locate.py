@@ -10,7 +10,7 @@ from ggufkit.container import diagnose
 from ggufkit.container.model import Model, first_shard, open_model, stem_of
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import ModelError, UsageError
-from ggufkit.rewrite.manifest import manifest_of
+from ggufkit.store.manifest import manifest_of
 
 ModelPath = str | os.PathLike[str]
 log = logging.getLogger(__name__)
