@@ -26,11 +26,11 @@ from ggufkit.measure.storage import measure_layout
 from ggufkit.measure.summary import inspect
 from ggufkit.rewrite.expert_use import export
 from ggufkit.rewrite.options import Options
-from ggufkit.rewrite.plan import Plan
+from ggufkit.rewrite.output.plan import Plan
+from ggufkit.rewrite.output.writer import rehearse, write
 from ggufkit.rewrite.profiles import make_profile
 from ggufkit.rewrite.repack import plan_repack
 from ggufkit.rewrite.restore import plan_restore
-from ggufkit.rewrite.writer import rehearse, write
 from ggufkit.runner import generate as _generate
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import Manifest

@@ -18,7 +18,7 @@ from ggufkit.ngram.counting import Counter
 from ggufkit.ngram.geometry import binding_of, read_geometry
 from ggufkit.ngram.hashing import Hasher
 from ggufkit.ngram.starter import STARTER
-from ggufkit.rewrite.writer import write
+from ggufkit.rewrite.output.writer import write
 from ggufkit.synth.model import plan_synth
 from ggufkit.text.corpus import BREAK
 from ggufkit.text.tokenizer import Tokenizer

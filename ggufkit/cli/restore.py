@@ -19,8 +19,8 @@ def command(model: Path | None, output: Path | None, check: bool, dry_run: bool,
     Example:
       ggufkit restore model-repack.gguf -o original
     """
+    from ggufkit.rewrite.output.writer import rehearse
     from ggufkit.rewrite.restore import plan_restore
-    from ggufkit.rewrite.writer import rehearse
 
     if check == bool(output):
         raise click.UsageError("Give either -o DIR or --check.")

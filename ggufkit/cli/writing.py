@@ -12,7 +12,7 @@ from ggufkit.job import Job
 from ggufkit.units import format_size
 
 if TYPE_CHECKING:
-    from ggufkit.rewrite.plan import Plan
+    from ggufkit.rewrite.output.plan import Plan
     from ggufkit.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def repack(
 
 def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
     from ggufkit.bridge.build import obstacle
-    from ggufkit.rewrite import writer
+    from ggufkit.rewrite.output import writer
 
     writer.check(plan, job)
     change = "" if not plan.source else f" The change is {'exact' if plan.exact else 'lossy'}."

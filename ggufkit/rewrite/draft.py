@@ -11,8 +11,8 @@ from ggufkit.ngram.curve import ReadCurve
 from ggufkit.ngram.format import PREFIX, Paging
 from ggufkit.placement.machine import Layout
 from ggufkit.rewrite.options import Options
-from ggufkit.rewrite.plan import Task
-from ggufkit.rewrite.streams import OutTensor
+from ggufkit.rewrite.output.plan import Task
+from ggufkit.rewrite.output.streams import OutTensor
 
 if TYPE_CHECKING:
     from ggufkit.experts.usage import Usage

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ggufkit.container.model import Model
 from ggufkit.rewrite import sharding
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.streams import GgufFile, OutTensor
+from ggufkit.rewrite.output.streams import GgufFile, OutTensor
 
 _CLASSES = ("hot", "cold", "table")
 Group = list[OutTensor]

@@ -14,7 +14,7 @@ from ggufkit.job import Job, ordered_map, prefetched
 from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.table import PagedTable
-from ggufkit.rewrite.plan import PlannedFile, Run
+from ggufkit.rewrite.output.plan import PlannedFile, Run
 from ggufkit.rewrite.repager import Repager
 from ggufkit.rewrite.staging import Region, StagingArea, clustered_bytes, overflow_of, regions_of
 from ggufkit.rewrite.table_files import TableOutput

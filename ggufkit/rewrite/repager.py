@@ -9,7 +9,7 @@ from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.ngram.format import Section
 from ggufkit.ngram.table import PagedTable
-from ggufkit.rewrite.plan import PlannedFile, Run
+from ggufkit.rewrite.output.plan import PlannedFile, Run
 from ggufkit.rewrite.table_files import TableOutput
 from ggufkit.units import MIB, ceil_div
 

@@ -12,8 +12,8 @@ from ggufkit.errors import UsageError
 from ggufkit.ngram.geometry import has_table
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.names import EMBEDDINGS, encodable, file_type_of, type_for
-from ggufkit.rewrite.conversion import converted
 from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.output.conversion import converted
 from ggufkit.store.provenance import IMATRIX_KEY
 
 _QUANTIZATION_VERSION = 2

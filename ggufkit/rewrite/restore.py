@@ -16,11 +16,9 @@ from ggufkit.ngram.format import PARTS, PREFIX, read_paging, stub_for
 from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.ngram.table import PagedTable, read_index
-from ggufkit.rewrite.conversion import Rows
-from ggufkit.rewrite.pager import pager_for
-from ggufkit.rewrite.plan import Plan, PlannedFile, Task
-from ggufkit.rewrite.recipe import Recipe, read_recipe, unpack
-from ggufkit.rewrite.streams import (
+from ggufkit.rewrite.output.conversion import Rows
+from ggufkit.rewrite.output.plan import Plan, PlannedFile, Task
+from ggufkit.rewrite.output.streams import (
     Content,
     Copied,
     GgufFile,
@@ -30,6 +28,8 @@ from ggufkit.rewrite.streams import (
     linked,
     literal,
 )
+from ggufkit.rewrite.pager import pager_for
+from ggufkit.rewrite.recipe import Recipe, read_recipe, unpack
 from ggufkit.rewrite.table_files import TableOutput
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path

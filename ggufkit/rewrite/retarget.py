@@ -11,8 +11,8 @@ from ggufkit.placement.targets import Target
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.names import ENCODABLE
 from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.output.streams import OutTensor
 from ggufkit.rewrite.requantize import change_type
-from ggufkit.rewrite.streams import OutTensor
 
 log = logging.getLogger(__name__)
 

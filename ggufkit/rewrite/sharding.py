@@ -8,7 +8,7 @@ from ggufkit.container.header import ALIGNMENT_KEY, alignment_of, encode_header
 from ggufkit.container.model import SPLIT_KINDS, Model, shard_paths, split_keys
 from ggufkit.container.values import Metadata, Value
 from ggufkit.errors import UsageError
-from ggufkit.rewrite.streams import GgufFile, OutTensor
+from ggufkit.rewrite.output.streams import GgufFile, OutTensor
 from ggufkit.units import format_size, round_up
 
 

@@ -21,8 +21,8 @@ from ggufkit.ngram.format import ID_BYTES, PARTS, PREFIX, Paging, Section
 from ggufkit.ngram.index import Index
 from ggufkit.ngram.table import PagedTable, Table
 from ggufkit.quant.convert import Loss, NotFiniteError
-from ggufkit.rewrite.losses import not_finite, note_loss
-from ggufkit.rewrite.plan import PlannedFile, Run
+from ggufkit.rewrite.output.losses import not_finite, note_loss
+from ggufkit.rewrite.output.plan import PlannedFile, Run
 from ggufkit.units import ceil_div, round_up
 from ggufkit.version import __version__
 

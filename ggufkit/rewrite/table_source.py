@@ -20,7 +20,7 @@ from ggufkit.ngram.paged import is_paged
 from ggufkit.ngram.table import SCALE_KEY, PagedTable, StockTable, Table, scale_of
 from ggufkit.quant import codec
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.streams import OutTensor, literal
+from ggufkit.rewrite.output.streams import OutTensor, literal
 from ggufkit.store.provenance import REQUANTIZED_KEY, requantized
 
 _SAMPLED_RUNS, _RUN = 8, 64

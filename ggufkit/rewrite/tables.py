@@ -21,12 +21,12 @@ from ggufkit.ngram.profile import Profile
 from ggufkit.ngram.table import PagedTable, open_table, scale_of
 from ggufkit.quant.names import ENCODABLE, encodable
 from ggufkit.rewrite import table_source
-from ggufkit.rewrite.conversion import Rows
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.ordering import Ordering
+from ggufkit.rewrite.output.conversion import Rows
+from ggufkit.rewrite.output.plan import table_paths
+from ggufkit.rewrite.output.streams import Computed, GgufFile, OutTensor
 from ggufkit.rewrite.pager import pager_for
-from ggufkit.rewrite.plan import table_paths
-from ggufkit.rewrite.streams import Computed, GgufFile, OutTensor
 from ggufkit.rewrite.table_files import TableOutput
 from ggufkit.units import GIB, format_size
 

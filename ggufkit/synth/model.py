@@ -10,8 +10,8 @@ from ggufkit.container.values import Kind, Value, text
 from ggufkit.errors import UsageError
 from ggufkit.ngram.format import primes_from
 from ggufkit.ngram.geometry import MAX_ROWS
-from ggufkit.rewrite.plan import Plan
-from ggufkit.rewrite.streams import GgufFile, OutTensor
+from ggufkit.rewrite.output.plan import Plan
+from ggufkit.rewrite.output.streams import GgufFile, OutTensor
 from ggufkit.store.locate import ModelPath
 from ggufkit.synth.blueprints import BLUEPRINTS, HEADS
 from ggufkit.synth.weights import RANDOM_TYPES, random_tensor

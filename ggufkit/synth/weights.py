@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ggufkit.container.files import Buffer
 from ggufkit.container.types import TensorType
 from ggufkit.job import ordered_map
-from ggufkit.rewrite.plan import Run
-from ggufkit.rewrite.streams import OutTensor
+from ggufkit.rewrite.output.plan import Run
+from ggufkit.rewrite.output.streams import OutTensor
 
 _CHUNK_VALUES = 1 << 22
 # These blocks open with an f16 scale, and any bytes after it are valid. The RMS at scale 1:

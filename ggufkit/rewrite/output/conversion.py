@@ -14,9 +14,9 @@ from ggufkit.kernels import Array
 from ggufkit.ngram.table import PagedTable, StockTable, Table
 from ggufkit.quant.codec import EVEN, Importance
 from ggufkit.quant.convert import Loss, NotFiniteError, convert_rows
-from ggufkit.rewrite.losses import not_finite, note_loss
-from ggufkit.rewrite.plan import Run
-from ggufkit.rewrite.streams import OutTensor
+from ggufkit.rewrite.output.losses import not_finite, note_loss
+from ggufkit.rewrite.output.plan import Run
+from ggufkit.rewrite.output.streams import OutTensor
 from ggufkit.units import MIB
 
 _CHUNK_VALUES = 1 << 21

@@ -8,7 +8,7 @@ from typing import Any
 from ggufkit.container.roles import group_of
 from ggufkit.container.types import TYPES
 from ggufkit.errors import ModelError
-from ggufkit.rewrite.plan import Run
+from ggufkit.rewrite.output.plan import Run
 
 _WRECKED = 0.5  # of the values' RMS; no type is that coarse unless values lie outside its range
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from blake3 import blake3
 from ggufkit.container import atomic
 from ggufkit.errors import ModelError, OutputError
 from ggufkit.job import Job, progress
-from ggufkit.rewrite.losses import measured_errors
-from ggufkit.rewrite.plan import Plan, Run
+from ggufkit.rewrite.output.losses import measured_errors
+from ggufkit.rewrite.output.plan import Plan, Run
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, read_manifest, role_of
 from ggufkit.version import __version__
 

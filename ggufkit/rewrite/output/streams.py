@@ -16,7 +16,7 @@ from ggufkit.container.header import Header, Tensor, alignment_of, encode_header
 from ggufkit.container.types import TensorType
 from ggufkit.container.values import Metadata, text
 from ggufkit.job import Job
-from ggufkit.rewrite.plan import PlannedFile, Run, Task
+from ggufkit.rewrite.output.plan import PlannedFile, Run, Task
 from ggufkit.units import round_up
 
 

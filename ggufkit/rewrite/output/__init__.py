@@ -1,0 +1,1 @@
+"""Plans of files, and the one streaming writer that carries them out."""

@@ -1,0 +1,1 @@
+"""What `restore` needs of an exact step, and `restore` itself."""
