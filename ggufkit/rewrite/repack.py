@@ -124,7 +124,7 @@ def _transform(draft: Draft) -> None:
         or (options.profile and has_table(model))
         or (fitter and is_paged(model))
     ):
-        from ggufkit.rewrite.tables import TableStep
+        from ggufkit.rewrite.table.step import TableStep
 
         TableStep(draft).apply(fitter.hot_budget if fitter else None)
     if options.target:

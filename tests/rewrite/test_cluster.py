@@ -14,7 +14,7 @@ from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE, TABLE_SCALE
 from ggufkit.container.values import Kind, Value, text, u32
 from ggufkit.ngram.table import PagedTable
-from ggufkit.rewrite import pager
+from ggufkit.rewrite.table import pager
 from ggufkit.store.manifest import read_manifest
 from tests.helpers import (
     CALIBRATION,

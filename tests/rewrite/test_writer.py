@@ -14,7 +14,7 @@ from ggufkit.container import atomic
 from ggufkit.container.model import open_model
 from ggufkit.errors import GgufkitError
 from ggufkit.ngram.paged import files_of
-from ggufkit.rewrite import pager
+from ggufkit.rewrite.table import pager
 from tests.helpers import HELD_OUT, contents, refusal, run, toy_model
 
 CALLS = [(system, "write_at"), (os, "fsync"), (os, "replace"), (os, "ftruncate"), (os, "link")]

@@ -20,14 +20,14 @@ from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index
 from ggufkit.ngram.profile import Profile
 from ggufkit.ngram.table import PagedTable, open_table, scale_of
 from ggufkit.quant.names import ENCODABLE, encodable
-from ggufkit.rewrite import table_source
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.ordering import Ordering
 from ggufkit.rewrite.output.conversion import Rows
 from ggufkit.rewrite.output.plan import table_paths
 from ggufkit.rewrite.output.streams import Computed, GgufFile, OutTensor
-from ggufkit.rewrite.pager import pager_for
-from ggufkit.rewrite.table_files import TableOutput
+from ggufkit.rewrite.table import donor
+from ggufkit.rewrite.table.files import TableOutput
+from ggufkit.rewrite.table.order import Ordering
+from ggufkit.rewrite.table.pager import pager_for
 from ggufkit.units import GIB, format_size
 
 DEFAULT_HOT_GIB = 1.0
@@ -45,7 +45,7 @@ class TableStep:
         self._own = self._source = open_table(model, self.geometry)
         self._scale = scale_of(model)
         if options.table_from:
-            self._source, self._scale = table_source.take_rows_from(
+            self._source, self._scale = donor.take_rows_from(
                 draft, options.table_from, self.geometry, self._own
             )
         self.ordering = Ordering(draft, self.geometry)
@@ -85,7 +85,7 @@ class TableStep:
         if self.ordering.given and not self._cluster:
             self._embed(self.ordering.given)
         if options.table_only:
-            table_source.keep_table_only(self._draft, self._scale)
+            donor.keep_table_only(self._draft, self._scale)
 
     def _types(self, name: str | None) -> tuple[TensorType, TensorType]:
         source, hot_name = self._source, self._options.hot_type

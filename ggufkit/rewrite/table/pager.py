@@ -15,9 +15,15 @@ from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.table import PagedTable
 from ggufkit.rewrite.output.plan import PlannedFile, Run
-from ggufkit.rewrite.repager import Repager
-from ggufkit.rewrite.staging import Region, StagingArea, clustered_bytes, overflow_of, regions_of
-from ggufkit.rewrite.table_files import TableOutput
+from ggufkit.rewrite.table.files import TableOutput
+from ggufkit.rewrite.table.repager import Repager
+from ggufkit.rewrite.table.staging import (
+    Region,
+    StagingArea,
+    clustered_bytes,
+    overflow_of,
+    regions_of,
+)
 from ggufkit.units import MIB
 
 _MAX_CHUNK, _MAX_REGION = 30 * MIB, 256 * MIB

@@ -10,7 +10,7 @@ from ggufkit.kernels import Array
 from ggufkit.ngram.format import Section
 from ggufkit.ngram.table import PagedTable
 from ggufkit.rewrite.output.plan import PlannedFile, Run
-from ggufkit.rewrite.table_files import TableOutput
+from ggufkit.rewrite.table.files import TableOutput
 from ggufkit.units import MIB, ceil_div
 
 _MAX_CHUNK = 30 * MIB
