@@ -30,7 +30,7 @@ from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.writer import rehearse, write
 from ggufkit.rewrite.profiles import make_profile
 from ggufkit.rewrite.repack import plan_repack
-from ggufkit.rewrite.restore import plan_restore
+from ggufkit.rewrite.undo.restore import plan_restore
 from ggufkit.runner import generate as _generate
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import Manifest

@@ -20,7 +20,7 @@ def command(model: Path | None, output: Path | None, check: bool, dry_run: bool,
       ggufkit restore model-repack.gguf -o original
     """
     from ggufkit.rewrite.output.writer import rehearse
-    from ggufkit.rewrite.restore import plan_restore
+    from ggufkit.rewrite.undo.restore import plan_restore
 
     if check == bool(output):
         raise click.UsageError("Give either -o DIR or --check.")

@@ -17,14 +17,14 @@ from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
 from ggufkit.rewrite.expert_use import find_usage
-from ggufkit.rewrite.fitting import (
+from ggufkit.rewrite.presets import load_layout
+from ggufkit.rewrite.steps.fit import (
     machine_of,
     model_demand,
     note_assumptions,
     rows_per_token,
     table_of,
 )
-from ggufkit.rewrite.presets import load_layout
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.units import GIB, KIB, format_size
 

@@ -22,8 +22,8 @@ from ggufkit.placement.demand import Demand
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import place
 from ggufkit.rewrite.expert_use import find_usage
-from ggufkit.rewrite.fitting import embedded_machine, machine_of, model_demand, note_assumptions
 from ggufkit.rewrite.presets import load_layout
+from ggufkit.rewrite.steps.fit import embedded_machine, machine_of, model_demand, note_assumptions
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.units import GIB, format_size, round_up
 

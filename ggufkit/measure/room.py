@@ -12,7 +12,7 @@ from ggufkit.placement.demand import Demand
 from ggufkit.placement.expert_misses import misses_of
 from ggufkit.placement.gpu import offload
 from ggufkit.placement.planner import needs_in_ram
-from ggufkit.rewrite.fitting import model_demand
+from ggufkit.rewrite.steps.fit import model_demand
 from ggufkit.units import MIB
 
 _BUFFERS = 128 * MIB  # llama.cpp's code and compute buffers

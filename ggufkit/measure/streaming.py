@@ -14,7 +14,7 @@ from ggufkit.measure.room import Room, room_for
 from ggufkit.ngram.paged import is_paged
 from ggufkit.placement.machine import DEFAULT_CONTEXT
 from ggufkit.placement.placement import Placement
-from ggufkit.rewrite.fitting import embedded_placement
+from ggufkit.rewrite.steps.fit import embedded_placement
 from ggufkit.units import GIB, MIB, format_size
 
 MODES = ("auto", "cache", "hints", "off")

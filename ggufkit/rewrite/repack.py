@@ -14,15 +14,16 @@ from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS, PREFIX
 from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
-from ggufkit.rewrite import recipe, sharding
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.edits import parse_edits
-from ggufkit.rewrite.hot_and_cold import in_writing_order, shards_for
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan, PlannedFile, table_paths
 from ggufkit.rewrite.output.streams import GgufFile, OutTensor, linked
 from ggufkit.rewrite.output.writer import check_output
 from ggufkit.rewrite.presets import load_layout, load_target
+from ggufkit.rewrite.steps import sharding
+from ggufkit.rewrite.steps.edits import parse_edits
+from ggufkit.rewrite.steps.hot_and_cold import in_writing_order, shards_for
+from ggufkit.rewrite.undo import originals as recipe
 from ggufkit.store.locate import ModelPath, find_model, output_path
 from ggufkit.store.manifest import manifest_of, manifest_path
 from ggufkit.store.provenance import REQUANTIZED_KEY
@@ -107,7 +108,7 @@ def _transform(draft: Draft) -> None:
 
         imatrix = read_imatrix(options.imatrix, model)
     if options.type or options.tensor_type:
-        from ggufkit.rewrite.requantize import plan_types
+        from ggufkit.rewrite.steps.types import plan_types
 
         plan_types(draft, imatrix)
     counted = options.profile or imatrix or f"{EXPERTS_PREFIX}.counts" in model.metadata
@@ -116,7 +117,7 @@ def _transform(draft: Draft) -> None:
 
         take_usage(draft, imatrix)
     if options.ram_gib is not None:
-        from ggufkit.rewrite.fitting import Fitter
+        from ggufkit.rewrite.steps.fit import Fitter
 
         fitter = Fitter(draft)
     if (
@@ -128,7 +129,7 @@ def _transform(draft: Draft) -> None:
 
         TableStep(draft).apply(fitter.hot_budget if fitter else None)
     if options.target:
-        from ggufkit.rewrite.retarget import plan_target
+        from ggufkit.rewrite.steps.target import plan_target
 
         plan_target(draft, load_target(options.target), imatrix)
     if draft.lossy:

@@ -15,7 +15,7 @@ from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
 from ggufkit.rewrite.expert_use import find_usage
-from ggufkit.rewrite.fitting import embedded_machine, model_demand
+from ggufkit.rewrite.steps.fit import embedded_machine, model_demand
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import manifest_of, manifest_path
 from ggufkit.units import printable

@@ -16,7 +16,7 @@ from ggufkit.ngram.curve import typical_curve
 from ggufkit.ngram.geometry import has_table
 from ggufkit.placement.demand import paged_table
 from ggufkit.placement.placement import TIERS, Placement
-from ggufkit.rewrite.fitting import rows_per_token, table_of
+from ggufkit.rewrite.steps.fit import rows_per_token, table_of
 from ggufkit.store.manifest import Manifest
 from ggufkit.units import format_size
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from ggufkit.container.model import Model
-from ggufkit.rewrite import sharding
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import GgufFile, OutTensor
+from ggufkit.rewrite.steps import sharding
 
 _CLASSES = ("hot", "cold", "table")
 Group = list[OutTensor]

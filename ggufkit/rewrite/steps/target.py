@@ -12,7 +12,7 @@ from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.names import ENCODABLE
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor
-from ggufkit.rewrite.requantize import change_type
+from ggufkit.rewrite.steps.types import change_type
 
 log = logging.getLogger(__name__)
 

@@ -28,9 +28,9 @@ from ggufkit.rewrite.output.streams import (
     linked,
     literal,
 )
-from ggufkit.rewrite.recipe import Recipe, read_recipe, unpack
 from ggufkit.rewrite.table.files import TableOutput
 from ggufkit.rewrite.table.pager import pager_for
+from ggufkit.rewrite.undo.originals import Recipe, read_recipe, unpack
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path
 
