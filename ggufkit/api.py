@@ -24,11 +24,11 @@ from ggufkit.measure.report.page import report
 from ggufkit.measure.residency import HotSet, hot_set, residency
 from ggufkit.measure.storage import measure_layout
 from ggufkit.measure.summary import inspect
-from ggufkit.rewrite.expert_use import export
+from ggufkit.profiling.export import export
+from ggufkit.profiling.profiles import make_profile
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.writer import rehearse, write
-from ggufkit.rewrite.profiles import make_profile
 from ggufkit.rewrite.repack import plan_repack
 from ggufkit.rewrite.undo.restore import plan_restore
 from ggufkit.runner import generate as _generate

@@ -29,7 +29,7 @@ def command(model: Path | None, output: Path, force: bool, **arguments: Any) -> 
     Example:
       ggufkit export model.gguf --profile mine.profile --format strp -o experts.strp
     """
-    from ggufkit.rewrite.expert_use import export
+    from ggufkit.profiling.export import export
 
     export(model, output, job=Job(force=force), **arguments)
     say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")

@@ -36,7 +36,7 @@ def command(model: Path | None, output: Path, **arguments: Any) -> None:
     Example:
       ggufkit profile model.gguf --corpus calibration.txt --experts -o mine.profile
     """
-    from ggufkit.rewrite.profiles import make_profile
+    from ggufkit.profiling.profiles import make_profile
 
     profile = make_profile(model, output, **arguments)
     if profile.ngrams:

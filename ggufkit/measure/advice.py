@@ -16,7 +16,7 @@ from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
-from ggufkit.rewrite.expert_use import find_usage
+from ggufkit.profiling.expert_counts import find_usage
 from ggufkit.rewrite.presets import load_layout
 from ggufkit.rewrite.steps.fit import (
     machine_of,

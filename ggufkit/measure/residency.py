@@ -21,7 +21,7 @@ from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.placement.demand import Demand
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import place
-from ggufkit.rewrite.expert_use import find_usage
+from ggufkit.profiling.expert_counts import find_usage
 from ggufkit.rewrite.presets import load_layout
 from ggufkit.rewrite.steps.fit import embedded_machine, machine_of, model_demand, note_assumptions
 from ggufkit.store.locate import ModelPath, find_model

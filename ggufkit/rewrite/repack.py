@@ -113,7 +113,7 @@ def _transform(draft: Draft) -> None:
         plan_types(draft, imatrix)
     counted = options.profile or imatrix or f"{EXPERTS_PREFIX}.counts" in model.metadata
     if counted:
-        from ggufkit.rewrite.expert_use import embed_usage, take_usage
+        from ggufkit.rewrite.steps.experts import embed_usage, take_usage
 
         take_usage(draft, imatrix)
     if options.ram_gib is not None:

@@ -14,7 +14,7 @@ from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
-from ggufkit.rewrite.expert_use import find_usage
+from ggufkit.profiling.expert_counts import find_usage
 from ggufkit.rewrite.steps.fit import embedded_machine, model_demand
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import manifest_of, manifest_path

@@ -19,7 +19,7 @@ from ggufkit.ngram.profile import Profile, encode_profile, read_profile, without
 from ggufkit.ngram.profiling import count_ngrams
 from ggufkit.ngram.recording import Recording, read_recording
 from ggufkit.ngram.table import open_table
-from ggufkit.rewrite.expert_use import imatrix_usage, warn_if_small
+from ggufkit.profiling.expert_counts import imatrix_usage, warn_if_small
 from ggufkit.runner.model import Runner
 from ggufkit.runner.routing import ChunkSample, route
 from ggufkit.store.locate import ModelPath, find_model
