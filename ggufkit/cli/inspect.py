@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ggufkit.cli import fit, options
+from ggufkit.cli import options, placements
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.units import format_size
 
@@ -35,9 +35,9 @@ def command(model: Path | None, keys: bool, tensors: bool, as_json: bool) -> Non
     _section("Table", _table_rows(facts["table"]) if facts["table"] else [], "<<")
     _section("Embedded profiles", _profile_rows(facts), "<<")
     if facts["expert_profile"] and facts["expert_profile"]["hit_rates"]:
-        fit.say_hit_rates(facts["expert_profile"]["hit_rates"])
+        placements.say_hit_rates(facts["expert_profile"]["hit_rates"])
     if facts["plan"]:
-        fit.say_placement(facts["plan"])
+        placements.say_placement(facts["plan"])
     _section("History", list(map(_step_row, facts["history"])), "<<<")
     rows = [(key["name"], key["type"], key["value"]) for key in facts.get("keys", ())]
     _section("Keys", rows, "<<<")

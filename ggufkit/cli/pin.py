@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ggufkit.cli import fit, options
+from ggufkit.cli import options, placements
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.units import format_size
 
@@ -40,7 +40,7 @@ def command(
     if tensors or as_json:
         raise click.UsageError("--tensors and --json go with --status.")
     hot = hot_set(model, **arguments)
-    fit.say_placement(hot.placement.to_json())
+    placements.say_placement(hot.placement.to_json())
     say(f"Run it:  {shlex.join(hot.launch)}")
     if warm:
         hot.warm()

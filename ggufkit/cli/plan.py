@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ggufkit.cli import fit, options
+from ggufkit.cli import options, placements
 from ggufkit.cli.output import say, say_json
 
 
@@ -29,7 +29,7 @@ def command(model: Path | None, as_json: bool, **arguments: Any) -> None:
     facts = advice.to_json()
     if as_json:
         return say_json(facts)
-    fit.say_placement(facts, facts["streaming"])
+    placements.say_placement(facts, facts["streaming"])
     say(f"Run it as it is:  {shlex.join(advice.launch)}")
     say("Remedies, with their estimated gain")
     for remedy in advice.remedies:

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ggufkit.cli import fit, options
+from ggufkit.cli import options, placements
 from ggufkit.cli.output import say
 from ggufkit.units import format_size
 
@@ -44,7 +44,7 @@ def command(model: Path | None, output: Path, **arguments: Any) -> None:
     if usage := profile.experts:
         say(f"Counted {usage.counts.sum():,} picks of experts.")
         if usage.hit_rates:
-            fit.say_hit_rates(vars(usage.hit_rates))
+            placements.say_hit_rates(vars(usage.hit_rates))
     if arguments["dry_run"]:
         say(f"Would write {output}")
     else:

@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ggufkit.cli.fit import say_placement
 from ggufkit.cli.output import say, say_table
+from ggufkit.cli.placements import say_placement
 from ggufkit.container.roles import TABLE
 from ggufkit.job import Job
 from ggufkit.units import format_size

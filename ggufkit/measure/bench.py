@@ -16,7 +16,7 @@ from ggufkit.kernels import Array
 from ggufkit.ngram import reads
 from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.hashing import Hasher, rows_of
-from ggufkit.ngram.table import PagedTable, StockTable, open_table
+from ggufkit.ngram.table import PagedTable, TensorRows, open_table
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.text.corpus import Corpus, first_tokens
 from ggufkit.text.tokenizer import Tokenizer
@@ -98,7 +98,7 @@ class _MappedReader:
 
     kind, page_size, held_pages = "standard", mmap.PAGESIZE, 0
 
-    def __init__(self, table: StockTable) -> None:
+    def __init__(self, table: TensorRows) -> None:
         self.path, self.offset, self.size = (
             table.tensor.path,
             table.tensor.offset,

@@ -25,8 +25,8 @@ _SWEEP = 16 * MIB  # the unit in which wanted pages are read in file order
 _SPARSE = 16  # pages are read singly if fewer than one in this many is wanted
 
 
-class StockTable:
-    """One tensor, row after row."""
+class TensorRows:
+    """Any tensor as it lies in a GGUF file, row after row. A stock table is one."""
 
     def __init__(self, tensor: Tensor) -> None:
         if not tensor.type.known:
@@ -72,7 +72,7 @@ class PagedTable:
         return read_index(self.files.headers[0])
 
     def scan(self, opener: Opener, start: int, step: int, memory: int) -> Iterator[Array]:
-        """As `StockTable.scan`. Each `memory` bytes of profiled rows cost one sweep of the
+        """As `TensorRows.scan`. Each `memory` bytes of profiled rows cost one sweep of the
         clustered pages; nothing is read at random."""
         index, batch = self.index, max(memory // (self.row_bytes + 32), step)
         held, held_from = np.empty((0, self.row_bytes), np.uint8), 0
@@ -135,7 +135,7 @@ class PagedTable:
         return found
 
 
-Table = StockTable | PagedTable
+Table = TensorRows | PagedTable
 
 
 def _read(file: File, target: Array, offset: int) -> None:
@@ -173,7 +173,7 @@ def open_table(model: Model, geometry: Geometry) -> Table:
     if TABLE not in model.tensors:
         raise misfit(model, f"there is no tensor {TABLE}")
     paged = is_paged(model)
-    table = PagedTable(open_table_files(model)) if paged else StockTable(model.tensors[TABLE])
+    table = PagedTable(open_table_files(model)) if paged else TensorRows(model.tensors[TABLE])
     if table.width != geometry.width:
         raise misfit(model, f"rows are {table.width} wide, and the keys say {geometry.width}")
     if not geometry.rows_in_use <= table.rows <= MAX_ROWS:

@@ -11,7 +11,7 @@ from ggufkit.container.roles import TABLE, place_in
 from ggufkit.container.types import TensorType
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
-from ggufkit.ngram.table import PagedTable, StockTable, Table
+from ggufkit.ngram.table import PagedTable, Table, TensorRows
 from ggufkit.quant.codec import EVEN, Importance
 from ggufkit.quant.convert import Loss, NotFiniteError, convert_rows
 from ggufkit.rewrite.output.losses import not_finite, note_loss
@@ -45,7 +45,7 @@ class Rows:
             return
         numbered = zip(range(start, source.rows, step), chunks, strict=True)
         threads = max(min(run.job.threads, memory // 2 // _MEMORY_PER_THREAD), 1)
-        name = source.tensor.name if isinstance(source, StockTable) else TABLE
+        name = source.tensor.name if isinstance(source, TensorRows) else TABLE
         for converted, loss in ordered_map(self._convert, numbered, threads):
             note_loss(run, name, loss.signal, loss.noise)
             yield converted
@@ -67,7 +67,7 @@ class Rows:
                 row = first + error.row
                 place = (
                     place_in(source.tensor, row)
-                    if isinstance(source, StockTable)
+                    if isinstance(source, TensorRows)
                     else f"table row {row:,}"
                 )
                 raise not_finite(place, source.paths[-1]) from None
@@ -77,5 +77,5 @@ class Rows:
 
 
 def converted(tensor: Tensor, kind: TensorType, importance: Array | None = None) -> OutTensor:
-    content = Rows(StockTable(tensor), kind, importance)
+    content = Rows(TensorRows(tensor), kind, importance)
     return OutTensor(tensor.name, tensor.shape, kind, kind.nbytes(tensor.shape), content)

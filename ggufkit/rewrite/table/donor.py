@@ -17,7 +17,7 @@ from ggufkit.container.values import Kind, Value
 from ggufkit.errors import InputError
 from ggufkit.ngram.geometry import Geometry
 from ggufkit.ngram.paged import is_paged
-from ggufkit.ngram.table import SCALE_KEY, PagedTable, StockTable, Table, scale_of
+from ggufkit.ngram.table import SCALE_KEY, PagedTable, Table, TensorRows, scale_of
 from ggufkit.quant import codec
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor, literal
@@ -34,12 +34,12 @@ def hash_keys(model: Model) -> dict[str, Value]:
 
 def take_rows_from(
     draft: Draft, path: Path, geometry: Geometry, own: Table
-) -> tuple[StockTable, float]:
+) -> tuple[TensorRows, float]:
     """The table in `path`, once it is seen to be this model's, and the scale that it needs."""
     donor = open_model(path)
     if TABLE not in donor.tensors or is_paged(donor):
         raise InputError(f"{path} holds no stock {TABLE}. Give --table-from a table-only file")
-    table, model = StockTable(donor.tensors[TABLE]), draft.model
+    table, model = TensorRows(donor.tensors[TABLE]), draft.model
     foreign = f"the table in {path} belongs to another model"
     remedy = f"Use the one published with {model.path}"
     if (table.width, table.rows) != (own.width, own.rows):
