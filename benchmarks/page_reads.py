@@ -12,7 +12,7 @@ from benchmarks.common import full_profile, held_out_texts, hollow_model, verdic
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
 from ggufkit.ngram import reads
-from ggufkit.ngram.format import PAGE_SIZE, lay_out, rows_per_page
+from ggufkit.ngram.format import lay_out, rows_per_page
 from ggufkit.ngram.geometry import binding_of, read_geometry
 from ggufkit.ngram.hashing import rows_of
 from ggufkit.ngram.order import build_index
@@ -22,7 +22,7 @@ from ggufkit.ngram.starter import starter_profile
 from ggufkit.ngram.table import open_table
 from ggufkit.text.corpus import Corpus
 from ggufkit.text.tokenizer import Tokenizer
-from ggufkit.units import GIB
+from ggufkit.units import GIB, PAGE_SIZE
 from oracles import corpus
 
 TARGETS = {("corpus", 0): 2.4, ("corpus", 4): 3.5, ("starter", 0): 1.5}

@@ -5,6 +5,8 @@ import re
 from ggufkit.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+PAGE_SIZE = 4096  # of storage; for a paged table, the default and the least
+MAX_PAGE_SIZE = MIB
 
 
 def parse_size(text: str) -> int:

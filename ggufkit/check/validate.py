@@ -23,10 +23,10 @@ from ggufkit.container.roles import is_table_only
 from ggufkit.errors import ModelError
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of, is_paged
-from ggufkit.placement.targets import Target, obstacles
-from ggufkit.rewrite.presets import load_target
 from ggufkit.store.locate import ModelPath, existing, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, role_of
+from ggufkit.store.presets import load_target
+from ggufkit.store.targets import Target, obstacles
 
 log = logging.getLogger(__name__)
 

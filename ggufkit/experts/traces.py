@@ -19,6 +19,7 @@ from typing import IO
 import numpy as np
 import zstandard
 
+from ggufkit.decoding import encoding_of
 from ggufkit.errors import InputError
 from ggufkit.experts.order import Pairs
 from ggufkit.experts.shape import MAX_BLOCKS, Experts
@@ -64,7 +65,7 @@ def read_trace(path: Path, experts: Experts) -> Iterator[Pairs]:
 def _records(stream: streams.Peekable, experts: Experts) -> Iterator[_Record]:
     if stream.head.startswith(b"MCT1"):
         return _llama_cpp(io.BufferedReader(stream), experts)
-    if encoding := streams.encoding_of(stream.head):
+    if encoding := encoding_of(stream.head):
         return _csv(streams.as_text(stream, encoding, "the trace"))
     return _strata(io.BufferedReader(stream))
 

@@ -17,7 +17,6 @@ from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
 from ggufkit.profiling.expert_counts import find_usage
-from ggufkit.rewrite.presets import load_layout
 from ggufkit.rewrite.steps.fit import (
     machine_of,
     model_demand,
@@ -26,6 +25,7 @@ from ggufkit.rewrite.steps.fit import (
     table_of,
 )
 from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.presets import load_layout
 from ggufkit.units import GIB, KIB, format_size
 
 log = logging.getLogger(__name__)

@@ -22,9 +22,9 @@ from ggufkit.placement.demand import Demand
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import place
 from ggufkit.profiling.expert_counts import find_usage
-from ggufkit.rewrite.presets import load_layout
 from ggufkit.rewrite.steps.fit import embedded_machine, machine_of, model_demand, note_assumptions
 from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.presets import load_layout
 from ggufkit.units import GIB, format_size, round_up
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,11 @@ from ggufkit.container.files import File
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
 from ggufkit.job import Job
-from ggufkit.ngram.format import PAGE_SIZE
 from ggufkit.ngram.paged import files_of
-from ggufkit.placement.machine import Layout
-from ggufkit.rewrite.presets import layout_text
+from ggufkit.store.layouts import Layout
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.units import KIB, MIB, format_size
+from ggufkit.store.presets import layout_text
+from ggufkit.units import KIB, MIB, PAGE_SIZE, format_size
 
 _LEAST_FILE, _MOST_SEQUENTIAL = 8 * MIB, 512 * MIB
 _SECONDS = 2.0  # for each of the three measurements, at most

@@ -10,7 +10,7 @@ from ggufkit.container.types import TYPES, TensorType, type_by_id
 from ggufkit.container.values import Kind, Value, text, u32, u64
 from ggufkit.errors import ModelError
 from ggufkit.ngram.geometry import MAX_ROWS, Geometry
-from ggufkit.units import MIB, ceil_div, round_up
+from ggufkit.units import MAX_PAGE_SIZE, PAGE_SIZE, ceil_div, round_up
 
 VERSION = 1
 PREFIX = "ggufkit.table"
@@ -18,8 +18,6 @@ PROFILE_PREFIX = "ggufkit.ngram_profile"
 PARTS = ("hot", "cold")
 INDEX_TENSORS = ("index.marks", "index.ranks", "index.slots")
 PAGES_TENSOR = "pages"
-PAGE_SIZE = 4096  # the default, and the least
-MAX_PAGE_SIZE = MIB
 RANK_STRIDE = 256
 MIN_HEADS = 4
 STUB_MAGIC = b"GKSTUB01"

@@ -10,11 +10,11 @@ import numpy as np
 
 from ggufkit.kernels import Array
 from ggufkit.ngram.curve import ReadCurve
-from ggufkit.ngram.format import PAGE_SIZE, Paging
+from ggufkit.ngram.format import Paging
 from ggufkit.ngram.geometry import Geometry
 from ggufkit.ngram.hashing import Hashes, in_batches, rows_of
 from ggufkit.ngram.index import Index
-from ggufkit.units import ceil_div
+from ggufkit.units import PAGE_SIZE, ceil_div
 
 WINDOW = 4096
 MAX_WINDOWS = 32

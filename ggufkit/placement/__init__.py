@@ -1,1 +1,1 @@
-"""Layouts, engine targets and the budget planner: pure functions, with no I/O."""
+"""The planner: what goes where on a machine, as pure functions of sizes and rates."""

@@ -11,8 +11,9 @@ from ggufkit.container.roles import TABLE, block_of
 from ggufkit.experts.shape import Experts, block_counts, experts_of
 from ggufkit.experts.usage import Usage
 from ggufkit.ngram.curve import ReadCurve
-from ggufkit.ngram.format import PAGE_SIZE, Paging
+from ggufkit.ngram.format import Paging
 from ggufkit.placement.context import context_bytes
+from ggufkit.units import PAGE_SIZE
 
 EMBEDDINGS = "token_embd.weight"
 

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from ggufkit.experts.order import Pairs, fill_order, rates_of, sizes_of
 from ggufkit.experts.shape import Experts
 from ggufkit.experts.usage import HitRates, Usage
-from ggufkit.ngram.format import PAGE_SIZE
-from ggufkit.units import round_up
+from ggufkit.units import PAGE_SIZE, round_up
 
 Floats = NDArray[np.float64]
 _LRU_WINS_FROM = 0.25  # the resident share from which it does as well, where no trace says more

@@ -2,27 +2,12 @@
 
 from dataclasses import dataclass
 
+from ggufkit.store.layouts import Layout
 from ggufkit.units import GIB
 
 DEFAULT_CONTEXT = 8192
 GPU_RESERVE = GIB  # for the driver, the display and llama.cpp's compute buffers
 _RESERVE, _RESERVED_ONE_IN = 2 * GIB, 16
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A class of storage, and the speed of the memory above it. The defaults are NVMe's."""
-
-    name: str
-    description: str = ""
-    latency_ms: float = 0.08  # of one small read
-    queue_depth: int = 32  # reads that it serves in that time
-    bandwidth_mb_s: float = 3000.0
-    page_size: int = 4096  # for a table that is paged for it
-    max_profiled_rows: int = 0  # 0 sets no cap of its own
-    ram_gb_s: float = 50.0
-    vram_gb_s: float = 400.0
-    readahead_kib: int = 128  # around a page fault
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ import numpy as np
 from ggufkit.container.header import TensorShape
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import UsageError
-from ggufkit.ngram.format import PAGE_SIZE
 from ggufkit.placement.demand import Demand, TableDemand
 from ggufkit.placement.expert_misses import ExpertMisses, Floats, misses_of
 from ggufkit.placement.gpu import Offload, offload
-from ggufkit.placement.machine import Layout, Machine
+from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import TIERS, Forecast, Placement, Traffic
-from ggufkit.units import GIB, KIB, format_size, round_up
+from ggufkit.store.layouts import Layout
+from ggufkit.units import GIB, KIB, PAGE_SIZE, format_size, round_up
 
 _PREFILL = 512  # tokens in a step, whose cold table pages must all find room
 _NO_TABLE = TableDemand(0, 0, 0, PAGE_SIZE, 0, 0, False, (0,), (0.0,), False)

@@ -12,10 +12,11 @@ from ggufkit.container.types import INTEGER_TYPES, TensorType
 from ggufkit.ngram.curve import ReadCurve, typical_curve
 from ggufkit.ngram.format import MIN_HEADS, Paging, Slab, lay_out, rows_per_page
 from ggufkit.placement.demand import Demand, TableDemand, demand_of, paged_table, stock_table
-from ggufkit.placement.machine import Layout, Machine
+from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.quant.names import encodable, type_for
+from ggufkit.store.layouts import Layout
 from ggufkit.units import format_size
 
 _WORTHWHILE = 1.05  # the least gain that is recommended

@@ -9,10 +9,10 @@ from ggufkit.container.values import Value
 from ggufkit.job import Job
 from ggufkit.ngram.curve import ReadCurve
 from ggufkit.ngram.format import PREFIX, Paging
-from ggufkit.placement.machine import Layout
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Task
 from ggufkit.rewrite.output.streams import OutTensor
+from ggufkit.store.layouts import Layout
 
 if TYPE_CHECKING:
     from ggufkit.experts.usage import Usage

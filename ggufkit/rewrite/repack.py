@@ -19,13 +19,13 @@ from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan, PlannedFile, table_paths
 from ggufkit.rewrite.output.streams import GgufFile, OutTensor, linked
 from ggufkit.rewrite.output.writer import check_output
-from ggufkit.rewrite.presets import load_layout, load_target
 from ggufkit.rewrite.steps import sharding
 from ggufkit.rewrite.steps.edits import parse_edits
 from ggufkit.rewrite.steps.hot_and_cold import in_writing_order, shards_for
 from ggufkit.rewrite.undo import originals as recipe
 from ggufkit.store.locate import ModelPath, find_model, output_path
 from ggufkit.store.manifest import manifest_of, manifest_path
+from ggufkit.store.presets import load_layout, load_target
 from ggufkit.store.provenance import REQUANTIZED_KEY
 
 

@@ -18,6 +18,7 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 import zstandard
 
+from ggufkit.decoding import encoding_of
 from ggufkit.errors import InputError
 from ggufkit.job import progress
 from ggufkit.text import records, streams
@@ -136,7 +137,7 @@ class _Reader:
             return self._token_ids(io.BufferedReader(stream), name)
         if stream.head.startswith(b"PAR1") and b"\0" in stream.head and path != STDIN:
             return self._records(records.parquet_records(path, self._fields))
-        if encoding := streams.encoding_of(stream.head):
+        if encoding := encoding_of(stream.head):
             head = stream.head.decode(encoding, "ignore")
             text = streams.as_text(stream, encoding, name)
             suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix

@@ -17,8 +17,9 @@ from ggufkit.experts.usage import HitRates, Usage
 from ggufkit.ngram.curve import typical_curve
 from ggufkit.ngram.format import Slab, lay_out
 from ggufkit.placement.demand import demand_of, paged_table, stock_table
-from ggufkit.placement.machine import GPU_RESERVE, Layout, Machine
+from ggufkit.placement.machine import GPU_RESERVE, Machine
 from ggufkit.placement.planner import TooLittleRamError, place
+from ggufkit.store.layouts import Layout
 from ggufkit.units import GIB, MIB
 
 LAYOUTS = [Layout("nvme"), Layout("hdd", "", 10, 1, 160), Layout("odd", "", 0.001, 64, 900_000)]

@@ -17,11 +17,12 @@ from ggufkit.ngram.format import Paging
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.placement.demand import Demand, TableDemand, demand_of, paged_table, stock_table
-from ggufkit.placement.machine import DEFAULT_CONTEXT, Layout, Machine
+from ggufkit.placement.machine import DEFAULT_CONTEXT, Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.presets import layout_from, load_layout
+from ggufkit.store.layouts import Layout
+from ggufkit.store.presets import layout_from, load_layout
 from ggufkit.units import GIB
 
 VERSION = 1

@@ -7,12 +7,12 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
-from ggufkit.placement.targets import Target
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.names import ENCODABLE
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor
 from ggufkit.rewrite.steps.types import change_type
+from ggufkit.store.targets import Target
 
 log = logging.getLogger(__name__)
 

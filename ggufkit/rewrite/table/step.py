@@ -28,7 +28,7 @@ from ggufkit.rewrite.table import donor
 from ggufkit.rewrite.table.files import TableOutput
 from ggufkit.rewrite.table.order import Ordering
 from ggufkit.rewrite.table.pager import pager_for
-from ggufkit.units import GIB, format_size
+from ggufkit.units import GIB, PAGE_SIZE, format_size
 
 DEFAULT_HOT_GIB = 1.0
 Budget = Callable[[format.Paging, ReadCurve, TensorShape], int]  # the bytes for the hot file
@@ -142,7 +142,7 @@ class TableStep:
         layout, old = self._draft.layout, self._old
         if layout and (self.profile or not old):
             return layout.page_size
-        return old.page_size if old else format.PAGE_SIZE
+        return old.page_size if old else PAGE_SIZE
 
     @functools.cached_property
     def profile(self) -> Profile | None:

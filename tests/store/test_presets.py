@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ggufkit.rewrite.presets import PRESETS, load_layout, load_target
+from ggufkit.store.presets import PRESETS, load_layout, load_target
 from tests.helpers import refusal, run, run_json
 
 LAYOUT = '# café\ndescription = "mine"\nlatency_ms = 0.5\nqueue_depth = 4\nbandwidth_mb_s = 200\n'

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ggufkit.container.types import type_by_name
+from ggufkit.decoding import encoding_of
 from ggufkit.errors import InputError, UsageError
-from ggufkit.ngram.format import MAX_PAGE_SIZE, PAGE_SIZE
-from ggufkit.placement.machine import Layout
-from ggufkit.placement.targets import Target
+from ggufkit.store.layouts import Layout
 from ggufkit.store.locate import ModelPath
-from ggufkit.text.streams import encoding_of
+from ggufkit.store.targets import Target
+from ggufkit.units import MAX_PAGE_SIZE, PAGE_SIZE
 
 VERSION = 1
 T = TypeVar("T")
