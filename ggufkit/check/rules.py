@@ -20,7 +20,7 @@ from ggufkit.ngram.embedded import embedded_profile
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import is_paged
 from ggufkit.ngram.table import open_table, scale_of
-from ggufkit.rewrite.steps.fit import embedded_machine
+from ggufkit.placement.embedded import embedded_machine
 from ggufkit.runner.model import Runner
 from ggufkit.store.provenance import requantized
 from ggufkit.units import format_size

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from ggufkit.container.header import Tensor
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, Outline
 
 # The fused name: its two parts, and the key that counts the second part's rows.
 _FUSED = {
@@ -21,7 +21,7 @@ def part_names(name: str) -> list[str]:
     return [f"{match[1]}{part}.weight" for part in _FUSED[match[2]][:2]] if match else []
 
 
-def parts_of(model: Model, tensor: Tensor) -> list[Tensor]:
+def parts_of(model: Outline, tensor: Tensor) -> list[Tensor]:
     """The two tensors inside a fused one; any other tensor by itself."""
     if not (match := _NAME.fullmatch(tensor.name)) or not tensor.type.known:
         return [tensor]

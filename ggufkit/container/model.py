@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ggufkit.container import diagnose
-from ggufkit.container.header import Header, Tensor, read_header
+from ggufkit.container.header import Header, Tensor, TensorShape, read_header
 from ggufkit.container.keys import Keys
 from ggufkit.container.values import Kind, Metadata, Value
 from ggufkit.errors import ModelError
@@ -16,8 +17,43 @@ SPLIT_KINDS = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.cou
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
+class Outline:
+    """What headers say of a model. It may be on disk, or only planned."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def path(self) -> Path: ...
+        @property
+        def metadata(self) -> Metadata: ...
+        @property
+        def tensors(self) -> Mapping[str, TensorShape]: ...
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(self.path, self.metadata)
+
+    @property
+    def architecture(self) -> str:
+        return self.keys.text("general.architecture", "unknown")
+
+    @property
+    def parameters(self) -> Keys:
+        """The keys under the architecture's name."""
+        return self.keys.under(self.architecture)
+
+
 @dataclass(frozen=True)
-class Model:
+class Sketch(Outline):
+    """A model as it would be."""
+
+    path: Path
+    metadata: Metadata
+    tensors: Mapping[str, TensorShape]
+
+
+@dataclass(frozen=True)
+class Model(Outline):
     shards: tuple[Header, ...]
 
     @property
@@ -28,19 +64,6 @@ class Model:
     @property
     def metadata(self) -> Metadata:
         return self.shards[0].metadata
-
-    @property
-    def keys(self) -> Keys:
-        return self.shards[0].keys
-
-    @property
-    def architecture(self) -> str:
-        return self.keys.text("general.architecture", "unknown")
-
-    @property
-    def parameters(self) -> Keys:
-        """The keys under the architecture's name."""
-        return self.keys.under(self.architecture)
 
     @functools.cached_property
     def tensors(self) -> Mapping[str, Tensor]:

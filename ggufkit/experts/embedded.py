@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 from ggufkit.container.roles import EXPERTS_PREFIX
 from ggufkit.container.values import Kind, Value, u32, u64
 from ggufkit.errors import InputError
@@ -26,7 +26,7 @@ def usage_keys(experts: Experts, usage: Usage) -> dict[str, Value]:
     return {f"{EXPERTS_PREFIX}.{name}": value for name, value in keys.items()}
 
 
-def embedded_usage(model: Model) -> Usage | None:
+def embedded_usage(model: Outline) -> Usage | None:
     keys = model.keys.under(EXPERTS_PREFIX)
     if "counts" not in keys:
         return None

@@ -1,12 +1,12 @@
 """A model's routed experts. A *pair* is one block's expert, numbered block * count + expert."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from blake3 import blake3
 
 from ggufkit.container.header import TensorShape
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 from ggufkit.container.roles import expert_layer
 from ggufkit.errors import ModelError, UsageError
 
@@ -32,7 +32,7 @@ class Experts:
         return [tensor.nbytes // self.count for tensor in self.tensors.get(block, ())]
 
 
-def block_counts(model: Model) -> tuple[int, int]:
+def block_counts(model: Outline) -> tuple[int, int]:
     """All blocks, and those that are not for multi-token prediction."""
     blocks = model.parameters.integer("block_count", 0)
     layers = blocks - model.parameters.integer("nextn_predict_layers", 0)
@@ -42,11 +42,11 @@ def block_counts(model: Model) -> tuple[int, int]:
     return blocks, layers
 
 
-def experts_of(model: Model, tensors: Iterable[TensorShape] | None = None) -> Experts | None:
-    """None for a dense model. `tensors` stand in for the model's own, after a change of type."""
+def experts_of(model: Outline) -> Experts | None:
+    """None for a dense model."""
     count, (blocks, layers) = model.parameters.integer("expert_count", 0), block_counts(model)
     by_block: dict[int, tuple[TensorShape, ...]] = {}
-    for tensor in model.tensors.values() if tensors is None else tensors:
+    for tensor in model.tensors.values():
         block = expert_layer(tensor.name)
         if block is not None and block < blocks and tensor.nbytes and tensor.shape[2:] == (count,):
             by_block[block] = (*by_block.get(block, ()), tensor)
@@ -62,7 +62,7 @@ def experts_of(model: Model, tensors: Iterable[TensorShape] | None = None) -> Ex
     return Experts(blocks, layers, count, used, by_block, binding.hexdigest(16))
 
 
-def require_experts(model: Model) -> Experts:
+def require_experts(model: Outline) -> Experts:
     if experts := experts_of(model):
         return experts
     raise UsageError(

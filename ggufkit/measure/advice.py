@@ -9,21 +9,16 @@ from ggufkit import hardware
 from ggufkit.bridge.build import obstacle
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
-from ggufkit.ngram.geometry import has_table, read_geometry
+from ggufkit.ngram.curve import table_of
+from ggufkit.ngram.geometry import has_table, read_geometry, rows_per_token
 from ggufkit.ngram.paged import files_of
-from ggufkit.placement.demand import paged_table
-from ggufkit.placement.machine import Machine
+from ggufkit.placement.assumptions import note_assumptions
+from ggufkit.placement.demand import model_demand, paged_table
+from ggufkit.placement.machine import Machine, machine_of
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
 from ggufkit.profiling.expert_counts import find_usage
-from ggufkit.rewrite.steps.fit import (
-    machine_of,
-    model_demand,
-    note_assumptions,
-    rows_per_token,
-    table_of,
-)
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.presets import load_layout
 from ggufkit.units import GIB, KIB, format_size

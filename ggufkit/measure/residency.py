@@ -18,11 +18,13 @@ from ggufkit.container.roles import TABLE, group_of
 from ggufkit.errors import UsageError
 from ggufkit.job import progress
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
-from ggufkit.placement.demand import Demand
+from ggufkit.placement.assumptions import note_assumptions
+from ggufkit.placement.demand import Demand, model_demand
+from ggufkit.placement.embedded import embedded_machine
+from ggufkit.placement.machine import machine_of
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import place
 from ggufkit.profiling.expert_counts import find_usage
-from ggufkit.rewrite.steps.fit import embedded_machine, machine_of, model_demand, note_assumptions
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.presets import load_layout
 from ggufkit.units import GIB, format_size, round_up

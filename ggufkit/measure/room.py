@@ -8,11 +8,10 @@ from ggufkit.bridge import arguments
 from ggufkit.bridge.arguments import Command, Option
 from ggufkit.container.model import Model
 from ggufkit.placement.context import checkpoint_bytes
-from ggufkit.placement.demand import Demand
+from ggufkit.placement.demand import Demand, model_demand
 from ggufkit.placement.expert_misses import misses_of
 from ggufkit.placement.gpu import offload
 from ggufkit.placement.planner import needs_in_ram
-from ggufkit.rewrite.steps.fit import model_demand
 from ggufkit.units import MIB
 
 _BUFFERS = 128 * MIB  # llama.cpp's code and compute buffers

@@ -12,9 +12,9 @@ from ggufkit.errors import GgufkitError, ModelError, UsageError
 from ggufkit.experts.shape import experts_of, require_experts
 from ggufkit.measure.room import Room, room_for
 from ggufkit.ngram.paged import is_paged
+from ggufkit.placement.embedded import embedded_placement
 from ggufkit.placement.machine import DEFAULT_CONTEXT
 from ggufkit.placement.placement import Placement
-from ggufkit.rewrite.steps.fit import embedded_placement
 from ggufkit.units import GIB, MIB, format_size
 
 MODES = ("auto", "cache", "hints", "off")

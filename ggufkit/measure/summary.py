@@ -135,7 +135,7 @@ def _expert_profile(model: Model) -> dict[str, Any] | None:
 def _plan(model: Model) -> dict[str, Any] | None:
     if PLAN_KEY not in model.metadata:
         return None
-    from ggufkit.rewrite.steps.fit import embedded_placement
+    from ggufkit.placement.embedded import embedded_placement
 
     placement = embedded_placement(model)
     return placement.to_json() if placement else None

@@ -4,10 +4,13 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, Outline
+from ggufkit.container.roles import TABLE
 from ggufkit.container.values import Kind, Value
 from ggufkit.errors import ModelError
-from ggufkit.ngram.format import PREFIX, prefixed
+from ggufkit.ngram.format import PREFIX, Paging, prefixed
+from ggufkit.ngram.geometry import rows_per_token
+from ggufkit.ngram.paged import is_paged, open_table_files
 
 # Where nothing was measured, the least favourable figures of benchmarks/page_reads.py stand in:
 # those for prose, under the starter profile.
@@ -40,7 +43,7 @@ def typical_curve(rows: int, rows_per_token: int, clustered: bool) -> ReadCurve:
     return ReadCurve(stock, tuple(points), tuple(points.values()))
 
 
-def stored_curve(model: Model) -> ReadCurve | None:
+def stored_curve(model: Outline) -> ReadCurve | None:
     keys = model.keys.under(PREFIX)
     if "curve_rows" not in keys:
         return None
@@ -52,3 +55,14 @@ def stored_curve(model: Model) -> ReadCurve | None:
         message = f"{model.path} is damaged: its curve of reads does not fall. Download it again"
         raise ModelError("paged.trunk", message)
     return ReadCurve(stock, tuple(rows), tuple(reads), measured=True)
+
+
+def table_of(model: Model) -> tuple[Paging | None, ReadCurve | None]:
+    """How the model's table lies now, and what it costs to read."""
+    if TABLE not in model.tensors:
+        return None, None
+    if not is_paged(model):
+        return None, typical_curve(model.tensors[TABLE].rows, rows_per_token(model), False)
+    paging = open_table_files(model).paging
+    typical = typical_curve(paging.stored_rows, rows_per_token(model), bool(paging.profiled_rows))
+    return paging, stored_curve(model) or typical

@@ -3,7 +3,7 @@
 import base64
 import binascii
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 from ggufkit.container.values import Value, text, u64
 from ggufkit.errors import InputError
 from ggufkit.ngram.format import PROFILE_PREFIX
@@ -22,7 +22,7 @@ def profile_keys(profile: Profile, rows_in_use: int, heads: int) -> dict[str, Va
     }
 
 
-def embedded_profile(model: Model) -> Profile | None:
+def embedded_profile(model: Outline) -> Profile | None:
     keys = model.keys.under(PROFILE_PREFIX)
     if "data" not in keys:
         return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from blake3 import blake3
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import INTEGER_TYPES
 from ggufkit.container.values import Value
@@ -55,7 +55,7 @@ class Binding:
     tokenizer: str
 
 
-def has_table(model: Model) -> bool:
+def has_table(model: Outline) -> bool:
     """Going by architecture and keys, since Gemma uses the tensor's name for something else."""
     return (
         model.architecture in ARCHITECTURES
@@ -64,7 +64,7 @@ def has_table(model: Model) -> bool:
     )
 
 
-def read_geometry(model: Model) -> Geometry:
+def read_geometry(model: Outline) -> Geometry:
     if not has_table(model):
         raise UsageError(_why_no_table(model))
     keys = model.parameters
@@ -88,7 +88,7 @@ def read_geometry(model: Model) -> Geometry:
     return geometry
 
 
-def misfit(model: Model, cause: str) -> ModelError:
+def misfit(model: Outline, cause: str) -> ModelError:
     return ModelError(
         "table.keys",
         f"the hash keys of {model.path} do not fit its table: {cause}. "
@@ -96,7 +96,7 @@ def misfit(model: Model, cause: str) -> ModelError:
     )
 
 
-def binding_of(model: Model, geometry: Geometry) -> Binding:
+def binding_of(model: Outline, geometry: Geometry) -> Binding:
     numbers = (geometry.ngram_size, geometry.heads, geometry.filler_token)
     arrays = (geometry.multipliers, geometry.head_sizes, geometry.head_offsets)
     constants = blake3(json.dumps([geometry.architecture, *numbers, *arrays]).encode())
@@ -126,13 +126,13 @@ def _inconsistency(g: Geometry) -> str | None:
     return None
 
 
-def _fork_layout(model: Model) -> str | None:
+def _fork_layout(model: Outline) -> str | None:
     if TABLE in model.tensors:
         return "rows wrapped as integers" if model.tensors[TABLE].type in INTEGER_TYPES else None
     return next(filter(_FORK_TABLE.fullmatch, model.tensors), None)
 
 
-def _why_no_table(model: Model) -> str:
+def _why_no_table(model: Outline) -> str:
     if layout := _fork_layout(model):
         return (
             f"{model.path} holds its n-gram table in a fork's layout ({layout}). "
@@ -144,3 +144,8 @@ def _why_no_table(model: Model) -> str:
         "For such a model, repack can requantize (--type), embed an expert fill order "
         "(--imatrix) and edit keys (--set)"
     )
+
+
+def rows_per_token(model: Outline) -> int:
+    """Gemma's table is indexed by token, and so is read one row at a time."""
+    return read_geometry(model).rows_per_token if has_table(model) else 1

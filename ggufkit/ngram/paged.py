@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ggufkit.container.files import is_bare_name
 from ggufkit.container.header import Header, read_header
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, Outline
 from ggufkit.errors import ModelError
 from ggufkit.ngram.format import ID_BYTES, PARTS, PREFIX, Paging, read_paging, require_version
 
@@ -26,7 +26,7 @@ class TableFiles:
         return sum(header.file_size for header in self.headers)
 
 
-def is_paged(model: Model) -> bool:
+def is_paged(model: Outline) -> bool:
     return f"{PREFIX}.id" in model.metadata
 
 

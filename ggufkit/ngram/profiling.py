@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 from ggufkit.job import Job
 from ggufkit.ngram.counting import Counter
 from ggufkit.ngram.geometry import Geometry, binding_of
@@ -20,7 +20,7 @@ def hash_corpus(corpus: Corpus, tokenizer: Tokenizer, geometry: Geometry) -> Ite
 
 
 def count_ngrams(
-    model: Model,
+    model: Outline,
     geometry: Geometry,
     tokens: Iterable[Tokens] | None,
     *,

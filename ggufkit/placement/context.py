@@ -3,7 +3,7 @@
 Sliding windows and compressed attention take less, so for them this is an upper bound.
 """
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 from ggufkit.experts.shape import block_counts
 from ggufkit.units import round_up
 
@@ -11,7 +11,7 @@ _PADDING = 256  # tokens
 _F16, _F32 = 2, 4
 
 
-def context_bytes(model: Model, tokens: int, sequences: int = 1) -> list[int]:
+def context_bytes(model: Outline, tokens: int, sequences: int = 1) -> list[int]:
     """For each block. Sequences share the tokens, and each has its own states."""
     keys, (blocks, layers) = model.parameters, block_counts(model)
     heads = keys.per_layer("attention.head_count", blocks, 0)
@@ -34,7 +34,7 @@ def context_bytes(model: Model, tokens: int, sequences: int = 1) -> list[int]:
     return [max(of_block(block), 0) if block < layers else 0 for block in range(blocks)]
 
 
-def checkpoint_bytes(model: Model) -> int:
+def checkpoint_bytes(model: Outline) -> int:
     """What llama-server saves of a sequence to go back to: its states and its sliding windows."""
     window = model.parameters.per_layer("attention.sliding_window", 1, 0)[0]
     return sum(context_bytes(model, window))

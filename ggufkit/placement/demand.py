@@ -1,17 +1,17 @@
 """What a model asks of memory, as sizes and rates of use."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ggufkit.container.header import TensorShape
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, Outline
 from ggufkit.container.roles import TABLE, block_of
 from ggufkit.experts.shape import Experts, block_counts, experts_of
 from ggufkit.experts.usage import Usage
-from ggufkit.ngram.curve import ReadCurve
+from ggufkit.ngram.curve import ReadCurve, table_of, typical_curve
 from ggufkit.ngram.format import Paging
+from ggufkit.ngram.geometry import rows_per_token
 from ggufkit.placement.context import context_bytes
 from ggufkit.units import PAGE_SIZE
 
@@ -77,16 +77,14 @@ class Demand:
 
 
 def demand_of(
-    model: Model,
-    tensors: Iterable[TensorShape],
+    model: Outline,
     usage: Usage | None,
     table: TableDemand | None,
     context: int,
     sequences: int = 1,
 ) -> Demand:
-    """`tensors` are the model's own, or what they would be after a change of type."""
-    by_name = {tensor.name: tensor for tensor in tensors}
-    (blocks, layers), experts = block_counts(model), experts_of(model, by_name.values())
+    by_name = dict(model.tensors)
+    (blocks, layers), experts = block_counts(model), experts_of(model)
     routed = {t.name for b in experts.routed for t in experts.tensors[b]} if experts else set()
     embeddings = by_name.pop(EMBEDDINGS, None)
     dense: list[list[TensorShape]] = [[] for _ in range(blocks + 1)]
@@ -100,3 +98,19 @@ def demand_of(
         layers, tuple(map(tuple, dense)), embeddings, "output.weight" not in by_name, tuple(idle),
         tuple(context_bytes(model, context, sequences)), experts, usage, table,
     )  # fmt: skip
+
+
+def table_demand(
+    model: Outline, paging: Paging | None, curve: ReadCurve | None
+) -> TableDemand | None:
+    """Of a table that stays as it is."""
+    if TABLE not in model.tensors or not curve:
+        return None
+    if paging:
+        return paged_table(paging, rows_per_token(model), curve, fixed=True)
+    stock = typical_curve(1, rows_per_token(model), False)
+    return stock_table(model.tensors[TABLE], rows_per_token(model), stock)
+
+
+def model_demand(model: Model, usage: Usage | None, context: int, sequences: int = 1) -> Demand:
+    return demand_of(model, usage, table_demand(model, *table_of(model)), context, sequences)

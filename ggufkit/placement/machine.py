@@ -42,3 +42,13 @@ class Machine:
             for word in (f"--{name}-gib", f"{size / GIB:.6g}")
         ]
         return flags + ["--ctx", str(self.context)] * (self.context != DEFAULT_CONTEXT)
+
+
+def machine_of(
+    layout: Layout, ram: float, vram: float | None, reserve: float | None, context: int | None
+) -> Machine:
+    """Sizes are in GiB."""
+    reserved = None if reserve is None else int(reserve * GIB)
+    return Machine(
+        int(ram * GIB), layout, int((vram or 0) * GIB), reserved, context or DEFAULT_CONTEXT
+    )

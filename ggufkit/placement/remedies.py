@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ggufkit.container.header import TensorShape
-from ggufkit.container.model import Model, stem_of
+from ggufkit.container.model import Model, Sketch, stem_of
 from ggufkit.container.roles import TABLE, needs_float
 from ggufkit.container.types import INTEGER_TYPES, TensorType
 from ggufkit.ngram.curve import ReadCurve, typical_curve
@@ -95,7 +95,12 @@ def quant_that_fits(case: Case) -> tuple[str, int, Placement] | None:
         if size * _WORTHWHILE > sum(t.nbytes for t in tensors if t.name != TABLE):
             continue
         old = case.demand
-        demand = demand_of(case.model, smaller, old.usage, old.table, case.machine.context)
+        demand = demand_of(
+            Sketch(case.model.path, case.model.metadata, {t.name: t for t in smaller}),
+            old.usage,
+            old.table,
+            case.machine.context,
+        )
         with contextlib.suppress(TooLittleRamError):
             smallest = name, size, place(demand, case.machine, pinned=False)
             if not smallest[2].is_cold("experts"):

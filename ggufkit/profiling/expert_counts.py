@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, Outline
 from ggufkit.errors import InputError
 from ggufkit.experts.embedded import embedded_usage
 from ggufkit.experts.shape import Experts, experts_of, require_experts
@@ -30,7 +30,7 @@ def required_usage(imatrix: Imatrix, experts: Experts) -> Usage:
     )
 
 
-def profile_usage(path: Path, model: Model) -> Usage | None:
+def profile_usage(path: Path, model: Outline) -> Usage | None:
     usage = read_profile(path).experts
     return usage and require_fit(usage, experts_of(model), path, model.path)
 

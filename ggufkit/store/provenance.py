@@ -1,12 +1,12 @@
 """What a model's own keys say was done to it."""
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 
 REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
 IMATRIX_KEY = "quantize.imatrix.file"  # as llama-quantize sets it
 
 
-def requantized(model: Model, skip: int = 0) -> dict[str, list[str]]:
+def requantized(model: Outline, skip: int = 0) -> dict[str, list[str]]:
     """By unfused name, the types that ggufkit gave each tensor in turn, after `skip` entries."""
     steps: dict[str, list[str]] = {}
     for entry in model.keys.texts(REQUANTIZED_KEY, [])[skip:]:

@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 from ggufkit.errors import InputError, UsageError
 from ggufkit.text.splitting import SPLITTINGS, Splitting
 
@@ -27,7 +27,9 @@ class Tokenizer:
     `file` is a tokenizer.json to use instead of the model's own description.
     """
 
-    def __init__(self, model: Model, file: Path | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self, model: Outline, file: Path | None = None, threads: int | None = None
+    ) -> None:
         self.model, self._file, self._threads = model, file, threads
         self._keys = model.keys.under("tokenizer.ggml")
         self.vocabulary = self._keys.texts("tokens")

@@ -66,7 +66,7 @@ def demands(draw):
         usage = Usage("", random.zipf(1.5, (layers, count)) % 9999 + 1, rates)
     table = draw(st.none() | tables())
     total = sum(tensor.nbytes for tensor in tensors) + (table.size if table else 0)
-    return demand_of(model, tensors, usage, table, draw(st.integers(1, 4096))), total
+    return demand_of(model, usage, table, draw(st.integers(1, 4096))), total
 
 
 machines = st.builds(
@@ -118,7 +118,7 @@ def simple(usage=None, table=None):
     tensors = [Slab("output.weight", (250, 100_000), F32)]
     tensors += [Slab(f"blk.{i}.ffn_up_exps.weight", (250, 10_000, 10), F32) for i in range(2)]
     model = header_only(tensors, block_count=2, expert_count=10, expert_used_count=1)
-    return demand_of(model, tensors, usage, table, 1)
+    return demand_of(model, usage, table, 1)
 
 
 def test_the_forecast_is_the_arithmetic_of_bytes_and_bandwidth():

@@ -11,11 +11,12 @@ from ggufkit.experts.usage import Usage
 from ggufkit.job import Job
 from ggufkit.measure.advice import this_machine
 from ggufkit.ngram.paged import files_of, is_paged
+from ggufkit.placement.demand import model_demand
+from ggufkit.placement.embedded import embedded_machine
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
 from ggufkit.profiling.expert_counts import find_usage
-from ggufkit.rewrite.steps.fit import embedded_machine, model_demand
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import manifest_of, manifest_path
 from ggufkit.units import printable

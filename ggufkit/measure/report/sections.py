@@ -12,11 +12,10 @@ from ggufkit.experts.shape import experts_of
 from ggufkit.experts.usage import Usage
 from ggufkit.measure.report import charts
 from ggufkit.measure.summary import bytes_by_group
-from ggufkit.ngram.curve import typical_curve
-from ggufkit.ngram.geometry import has_table
+from ggufkit.ngram.curve import table_of, typical_curve
+from ggufkit.ngram.geometry import has_table, rows_per_token
 from ggufkit.placement.demand import paged_table
 from ggufkit.placement.placement import TIERS, Placement
-from ggufkit.rewrite.steps.fit import rows_per_token, table_of
 from ggufkit.store.manifest import Manifest
 from ggufkit.units import format_size
 

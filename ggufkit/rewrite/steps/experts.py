@@ -1,5 +1,6 @@
 """Expert counts."""
 
+from ggufkit.container.model import Sketch
 from ggufkit.container.roles import EXPERTS_PREFIX
 from ggufkit.errors import InputError
 from ggufkit.experts.embedded import embedded_usage, usage_keys
@@ -30,7 +31,9 @@ def take_usage(draft: Draft, imatrix: Imatrix | None) -> None:
 
 def embed_usage(draft: Draft) -> None:
     """The fill order goes by bytes, so it is made after all types have been chosen."""
-    if draft.usage and (experts := experts_of(draft.model, draft.tensors.values())):
+    if draft.usage and (
+        experts := experts_of(Sketch(draft.model.path, draft.model.metadata, draft.tensors))
+    ):
         keys = usage_keys(experts, draft.usage)
         if not draft.usage.hit_rates:
             draft.remove_keys(f"{EXPERTS_PREFIX}.held_out")
