@@ -1,8 +1,9 @@
 """What a tensor is for, going by its name."""
 
+import math
 import re
 
-from ggufkit.container.header import Tensor
+from ggufkit.container.header import Tensor, TensorShape
 from ggufkit.container.model import Model
 
 TABLE = "per_layer_token_embd.weight"
@@ -43,9 +44,11 @@ def group_of(name: str) -> str:
     return "dense" if expert_layer(name) is None else "experts"
 
 
-def needs_float(tensor: Tensor) -> bool:
+def needs_float(tensor: TensorShape) -> bool:
     """Whether llama.cpp needs the tensor as it is, or a block type could gain nothing."""
-    matrix = tensor.rows > 1 and tensor.width >= 32 and tensor.name.endswith("weight")
+    matrix = (
+        math.prod(tensor.shape[1:]) > 1 and tensor.shape[0] >= 32 and tensor.name.endswith("weight")
+    )
     return not matrix or bool(_FLOAT_ONLY.search(tensor.name))
 
 

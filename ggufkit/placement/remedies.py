@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Model, Sketch, stem_of
-from ggufkit.container.roles import TABLE, needs_float
-from ggufkit.container.types import INTEGER_TYPES, TensorType
+from ggufkit.container.roles import TABLE
+from ggufkit.container.types import TensorType
 from ggufkit.ngram.curve import ReadCurve, typical_curve
 from ggufkit.ngram.format import MIN_HEADS, Paging, Slab, lay_out, rows_per_page
 from ggufkit.placement.demand import Demand, TableDemand, demand_of, paged_table, stock_table
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
-from ggufkit.quant.names import encodable, type_for
+from ggufkit.quant.formats import encodable
+from ggufkit.quant.policy import TypeRequest, choose_types
 from ggufkit.store.layouts import Layout
 from ggufkit.units import format_size
 
@@ -85,22 +85,18 @@ def remedies(case: Case, now: Placement, local: Layout) -> list[Remedy]:
 
 def quant_that_fits(case: Case) -> tuple[str, int, Placement] | None:
     """The largest type whose experts all fit, or else the smallest that runs at all."""
-    tensors, smallest = list(case.model.tensors.values()), None
+    model, old, smallest = case.model, case.demand, None
+    weights = [tensor for tensor in model.tensors.values() if tensor.name != TABLE]
     for name in _QUANTS:
-        smaller: list[TensorShape] = []
-        for t in tensors:
-            fixed = t.name == TABLE or not t.type.known or needs_float(t) or t.type in INTEGER_TYPES
-            smaller.append(t if fixed else Slab(t.name, t.shape, type_for(t, name)[0]))
-        size = sum(t.nbytes for t in smaller if t.name != TABLE)
-        if size * _WORTHWHILE > sum(t.nbytes for t in tensors if t.name != TABLE):
+        smaller = {
+            tensor.name: tensor if kind == tensor.type else Slab(tensor.name, tensor.shape, kind)
+            for tensor, kind, _ in choose_types(weights, TypeRequest(name))
+        }
+        size = sum(tensor.nbytes for tensor in smaller.values())
+        if size * _WORTHWHILE > sum(tensor.nbytes for tensor in weights):
             continue
-        old = case.demand
-        demand = demand_of(
-            Sketch(case.model.path, case.model.metadata, {t.name: t for t in smaller}),
-            old.usage,
-            old.table,
-            case.machine.context,
-        )
+        sketch = Sketch(model.path, model.metadata, {**model.tensors, **smaller})
+        demand = demand_of(sketch, old.usage, old.table, case.machine.context)
         with contextlib.suppress(TooLittleRamError):
             smallest = name, size, place(demand, case.machine, pinned=False)
             if not smallest[2].is_cold("experts"):

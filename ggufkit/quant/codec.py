@@ -1,5 +1,6 @@
 """Floats to blocks and back, for any type and any number of whole blocks."""
 
+import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,39 +10,24 @@ from numpy.typing import NDArray
 
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
-from ggufkit.quant import (
-    floats,
-    iq3_s,
-    iq3_xxs,
-    iq4_nl,
-    iq4_xs,
-    others,
-    q4_0,
-    q4_k,
-    q5_0,
-    q6_k,
-    q8_0,
-)
+from ggufkit.quant import others
+from ggufkit.quant.formats import ENCODABLE, FORMATS
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import TILE
 
 Floats = NDArray[np.float32]
-_MODULES = (q8_0, q6_k, q5_0, q4_k, q4_0, iq4_nl, iq4_xs, iq3_s, iq3_xxs)
-_BY_NAME = {module.__name__.rpartition(".")[2].upper(): module for module in _MODULES}
-_ENCODERS: dict[str, Callable[[Array, Array, bool, Array], None]] = {
-    "F32": floats.encode_f32,
-    "F16": floats.encode_f16,
-    "BF16": floats.encode_bf16,
-    **{name: module.encode for name, module in _BY_NAME.items()},
-}
-_DECODERS: dict[str, Callable[[Array, Array], None]] = {
-    "F32": floats.decode_f32,
-    "F16": floats.decode_f16,
-    "BF16": floats.decode_bf16,
-    "F8_E4M3": floats.decode_fp8,
-    **{name: module.decode for name, module in _BY_NAME.items()},
-}
 _LEAST_IMPORTANCE = 1e-4  # of the mean; a value that no text reached still counts a little
+
+
+def _kernel(verb: str, type_name: str) -> Callable[..., None]:
+    row = FORMATS[type_name]
+    module = importlib.import_module(f"{__package__}.{row.module}")
+    found: Callable[..., None] = getattr(module, verb + row.suffix)
+    return found
+
+
+_ENCODERS = {kind.name: _kernel("encode", kind.name) for kind in ENCODABLE}
+_DECODERS = {name: _kernel("decode", name) for name in FORMATS}
 
 
 @dataclass(frozen=True)

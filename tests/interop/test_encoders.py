@@ -10,8 +10,8 @@ from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import INTEGER_TYPES, TYPES
 from ggufkit.quant import codec
+from ggufkit.quant.formats import ENCODABLE
 from ggufkit.quant.imatrix import read_imatrix
-from ggufkit.quant.names import ENCODABLE
 from oracles import ggml, llama_cpp, models
 from tests.helpers import (
     CALIBRATION,

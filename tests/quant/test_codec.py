@@ -6,7 +6,7 @@ from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
 from ggufkit.quant.codec import Importance
 from ggufkit.quant.convert import NotFiniteError, convert_rows
-from ggufkit.quant.names import ENCODABLE
+from ggufkit.quant.formats import ENCODABLE
 
 RANDOM = np.random.default_rng(0)
 GAUSSIAN = RANDOM.standard_normal(256 * 64, np.float32)

@@ -3,12 +3,10 @@
 import logging
 
 from ggufkit.container.fused import parts_of
-from ggufkit.container.header import Tensor
 from ggufkit.container.roles import TABLE
-from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.quant.imatrix import Imatrix
-from ggufkit.quant.names import ENCODABLE
+from ggufkit.quant.policy import type_for_target
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor
 from ggufkit.rewrite.steps.types import change_type
@@ -36,7 +34,7 @@ def plan_target(draft: Draft, target: Target, imatrix: Imatrix | None) -> None:
             raise UsageError(
                 f"{target.name} cannot load {out.type.name}. Choose another --table-type"
             )
-        kind = out.type if target.accepts(out.type) else _substitute(source, out.type, target)
+        kind = type_for_target(out, target)
         draft.lossy.pop(name, None)
         fixed += 1
         for part in filter(None, parts):
@@ -44,14 +42,3 @@ def plan_target(draft: Draft, target: Target, imatrix: Imatrix | None) -> None:
             if kind != part.type:
                 change_type(draft, part, kind, imatrix)
     log.info("%d tensors need converting for %s", fixed, target.name)
-
-
-def _substitute(source: Tensor, rejected: TensorType, target: Target) -> TensorType:
-    """The smallest type with more bits, so that converting adds less error than there was."""
-    usable = [kind for kind in ENCODABLE if target.accepts(kind) and kind.fits(source.width)]
-    if not source.type.known or not usable:
-        raise UsageError(
-            f"{source.name} is {rejected.name}, and ggufkit cannot turn it into anything that "
-            f"{target.name} loads. Start from an F16 release"
-        )
-    return next((kind for kind in usable if kind.bits > rejected.bits), usable[-1])

@@ -1,17 +1,17 @@
 """The step of `repack` that chooses a type for each tensor but the table."""
 
 import logging
-import re
 from collections import Counter
 
 from ggufkit.container.header import Tensor
-from ggufkit.container.roles import TABLE, needs_float
-from ggufkit.container.types import INTEGER_TYPES, TensorType
+from ggufkit.container.roles import TABLE
+from ggufkit.container.types import TensorType
 from ggufkit.container.values import text, u32
 from ggufkit.errors import UsageError
 from ggufkit.ngram.geometry import has_table
+from ggufkit.quant.formats import encodable, file_type_of
 from ggufkit.quant.imatrix import Imatrix
-from ggufkit.quant.names import EMBEDDINGS, encodable, file_type_of, type_for
+from ggufkit.quant.policy import EMBEDDINGS, Rule, TypeRequest, choose_types
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.conversion import converted
 from ggufkit.store.provenance import IMATRIX_KEY
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def plan_types(draft: Draft, imatrix: Imatrix | None) -> None:
     options, model = draft.options, draft.model
-    rules = list(map(_parse_rule, options.tensor_type))
+    rules = tuple(map(Rule.parse, options.tensor_type))
     tensors = [t for t in model.tensors.values() if not (t.name == TABLE and has_table(model))]
     for pattern, _ in rules:
         if not any(pattern.search(tensor.name) for tensor in tensors):
@@ -32,17 +32,11 @@ def plan_types(draft: Draft, imatrix: Imatrix | None) -> None:
             )
     notes: Counter[str] = Counter()
     changed = []
-    for tensor in tensors:
-        named = next((name for pattern, name in rules if pattern.search(tensor.name)), None)
-        if not (name := named or options.type):
-            continue
-        if not tensor.type.known:
-            notes[f"copied, as they have a fork's {tensor.type.name}"] += 1
-        elif needs_float(tensor) or tensor.type in INTEGER_TYPES:
-            notes["left alone, as llama.cpp needs them in float"] += bool(named)
-        elif (kind := _choose(tensor, name, bool(named) or options.pure, notes)) != tensor.type:
-            change_type(draft, tensor, kind, imatrix)
-            changed.append(tensor)
+    for tensor, kind, note in choose_types(tensors, TypeRequest(options.type, rules, options.pure)):
+        notes[note] += bool(note)
+        if kind != tensor.type:
+            changed.append(model.tensors[tensor.name])
+            change_type(draft, changed[-1], kind, imatrix)
     for note, count in (+notes).items():
         log.info("%d tensors %s", count, note)
     if imatrix:
@@ -59,25 +53,6 @@ def change_type(draft: Draft, tensor: Tensor, kind: TensorType, imatrix: Imatrix
     draft.lossy[tensor.name] = {"from": tensor.type.name, "to": kind.name}
     if imatrix:
         draft.metadata[IMATRIX_KEY] = text(imatrix.path.name)
-
-
-def _parse_rule(rule: str) -> tuple[re.Pattern[str], str]:
-    pattern, _, name = rule.rpartition("=")
-    if not pattern:
-        raise UsageError(f"--tensor-type {rule!r} is not REGEX=TYPE. For example: _exps=iq3")
-    encodable(name)
-    try:
-        return re.compile(pattern), name
-    except re.error as error:
-        raise UsageError(f"--tensor-type {pattern!r} is no regular expression: {error}") from None
-
-
-def _choose(tensor: Tensor, name: str, literally: bool, notes: Counter[str]) -> TensorType:
-    kind, wanted = type_for(tensor, name, literally)
-    if not wanted.fits(tensor.width):
-        cause = f"{wanted.name} needs rows in multiples of {wanted.block}, not {tensor.width}"
-        notes[f"fall back to {kind.name}: {cause}"] += 1
-    return kind
 
 
 def _warn_of_gaps(imatrix: Imatrix, tensors: list[Tensor]) -> None:

@@ -19,7 +19,7 @@ from ggufkit.ngram.index import Index, source_order
 from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index
 from ggufkit.ngram.profile import Profile
 from ggufkit.ngram.table import PagedTable, open_table, scale_of
-from ggufkit.quant.names import ENCODABLE, encodable
+from ggufkit.quant.formats import ENCODABLE, encodable
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.conversion import Rows
 from ggufkit.rewrite.output.plan import table_paths
