@@ -149,8 +149,9 @@ class Transaction:
     def due(self) -> bool:
         return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, state: dict[str, Any]) -> None:
         """Make everything written so far durable, and then `state`."""
+        self.state = state
         for file in self._files.values():
             file.sync()
         begun = [str(identity(path)) for path in self._temporaries if os.path.lexists(path)]
@@ -163,14 +164,16 @@ class Transaction:
         system.sync_folder(self._anchor.parent)
         self._saved_at, self._resumable = time.monotonic(), True
 
-    def commit(self, names: Mapping[Path, Path], retired: Iterable[Path] = ()) -> None:
+    def commit(
+        self, state: dict[str, Any], names: Mapping[Path, Path], retired: Iterable[Path]
+    ) -> None:
         """Give each target its final name, the first one last, and delete `retired` files."""
         renames = [(hidden(identity(target)), identity(name)) for target, name in names.items()]
         self._pending = {
             "renames": [[str(old), str(new), stamp_of(old)] for old, new in renames],
             "retired": [str(identity(path)) for path in retired],
         }
-        self.checkpoint()
+        self.checkpoint(state)
         self.finish()
 
     def finish(self) -> None:

@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 
 def note_loss(run: Run, tensor: str, signal: float, noise: float) -> None:
-    sums = run.notes("losses").setdefault(tensor, [0.0, 0.0])
-    sums[:] = sums[0] + signal, sums[1] + noise
+    before = run.state.losses.get(tensor, (0.0, 0.0))
+    run.state.losses[tensor] = float(before[0] + signal), float(before[1] + noise)
 
 
 def not_finite(place: str, path: object) -> ModelError:
@@ -30,7 +30,7 @@ def measured_errors(planned: Mapping[str, Any], run: Run) -> dict[str, Any]:
     """The plan's `groups` and `tensors`, each with its `error`: RMS change over RMS value."""
     if not planned:
         return {}
-    losses = run.notes("losses")
+    losses = run.state.losses
 
     def error_of(names: list[str]) -> float | None:
         if not (sums := [losses[name] for name in names if name in losses]):

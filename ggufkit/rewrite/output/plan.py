@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import msgspec
+
 from ggufkit.container.atomic import Transaction
 from ggufkit.container.files import File, Inputs
 from ggufkit.container.model import stem_of
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
+from ggufkit.rewrite.output.checkpoint import Checkpoint
 
 UNKNOWN_ID = "x" * 8  # in a table file's name, until the table has been read
 
@@ -41,26 +44,12 @@ class Run:
     ) -> None:
         self.job, self.transaction, self.advance = job, transaction, advance
         self.source = Inputs()
-        self._state = transaction.state if transaction else {}
-
-    def notes(self, topic: str) -> dict[str, Any]:
-        """A JSON object that a checkpoint saves, and that a resumed run finds again."""
-        notes: dict[str, Any] = self._state.setdefault(topic, {})
-        return notes
-
-    @property
-    def digests(self) -> dict[str, str]:
-        """Of the finished outputs, by planned name."""
-        return self.notes("digests")
-
-    @property
-    def table_id(self) -> str:
-        return str(self.notes("table").get("id", ""))
+        self.state = msgspec.convert(transaction.state if transaction else {}, Checkpoint)
 
     def final_path(self, planned: Path) -> Path:
         stem, *ending = planned.name.rsplit(".", 3)
-        if ending[:1] == [UNKNOWN_ID] and self.table_id:
-            return planned.with_name(".".join([stem, self.table_id[:8], *ending[1:]]))
+        if ending[:1] == [UNKNOWN_ID] and self.state.table_id:
+            return planned.with_name(".".join([stem, self.state.table_id[:8], *ending[1:]]))
         return planned
 
     def output(self, file: PlannedFile) -> File | None:
@@ -71,11 +60,11 @@ class Run:
 
     def checkpoint(self) -> None:
         if self.transaction:
-            self.transaction.checkpoint()
+            self.transaction.checkpoint(msgspec.to_builtins(self.state))
 
 
 class Task(Protocol):
-    """Writes some of a plan's files, and leaves their digests in `run.digests`."""
+    """Writes some of a plan's files, and leaves their digests in `run.state.digests`."""
 
     @property
     def files(self) -> tuple[PlannedFile, ...]: ...

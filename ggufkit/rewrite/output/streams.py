@@ -79,7 +79,7 @@ Piece = tuple[int, Content]  # a size, and the bytes that fill it
 def stream(run: Run, planned: PlannedFile, pieces: Sequence[Piece]) -> None:
     """Write and digest the pieces on a second thread, while this one reads or encodes."""
     file, hasher = run.output(planned), blake3()
-    offsets = run.notes("written")
+    offsets = run.state.written
     offset = offsets.get(planned.path.name, 0)
     for chunk in file.chunks(0, offset) if file else ():
         hasher.update(chunk)
@@ -107,7 +107,7 @@ def stream(run: Run, planned: PlannedFile, pieces: Sequence[Piece]) -> None:
             assert offset >= end, "a piece is shorter than planned"
         pending.result()
     assert offset == planned.size, "a file differs in size from its plan"
-    run.digests[planned.path.name] = hasher.hexdigest()
+    run.state.digests[planned.path.name] = hasher.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class GgufFile:
 
     def _header(self, run: Run) -> bytes:
         """Keys that name the table files get their values only once those are written."""
-        late = {key: text(item) for key, item in run.notes("late keys").items()}
+        late = {key: text(item) for key, item in run.state.late_keys.items()}
         metadata = {key: late.get(key, value) for key, value in self.metadata.items()}
         return encode_header(metadata, self.tensors, self.version)
 
@@ -199,11 +199,11 @@ class _Link(PlainFile):
                 temporary.symlink_to(source.resolve())
             elif not system.share_file(source.resolve(), temporary):
                 check_space({self.planned.home: self.planned.size})
-                run.notes("written").pop(self.planned.path.name, None)
+                run.state.written.pop(self.planned.path.name, None)
                 return super().write(run)
         for chunk in self.content.chunks(run, 0):
             run.advance(len(chunk))
-        run.digests[self.planned.path.name] = run.source(source).digest()
+        run.state.digests[self.planned.path.name] = run.source(source).digest()
 
 
 def linked(source: Path, planned: PlannedFile, job: Job) -> Task:

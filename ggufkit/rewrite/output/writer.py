@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 from blake3 import blake3
 
 from ggufkit.container import atomic
 from ggufkit.errors import ModelError, OutputError
 from ggufkit.job import Job, progress
+from ggufkit.rewrite.output.checkpoint import Checkpoint
 from ggufkit.rewrite.output.losses import measured_errors
 from ggufkit.rewrite.output.plan import Plan, Run
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, read_manifest, role_of
@@ -53,7 +55,7 @@ def write(plan: Plan, job: Job = Job()) -> Manifest:
         if changed := [path for path, stamp in _stamps(plan).items() if stamp != stamps[path]]:
             raise OutputError(f"{changed[0]} changed while it was being read. Run this again")
         names = _finish_files(plan, run, manifest, t)
-        t.commit(names, _retired(plan, set(names.values())))
+        t.commit(msgspec.to_builtins(run.state), names, _retired(plan, set(names.values())))
     return manifest
 
 
@@ -81,7 +83,7 @@ def _fingerprint(plan: Plan, job: Job) -> str:
     inputs = [(str(path.resolve()), stamp) for path, stamp in _stamps(plan).items()]
     outputs = [(str(atomic.identity(file.home)), file.size) for file in plan.files]
     options = plan.record and plan.record.get("options")
-    facts = [__version__, job.max_memory, options, inputs, outputs]
+    facts = [__version__, list(vars(Checkpoint())), job.max_memory, options, inputs, outputs]
     return blake3(json.dumps(facts + [task.signature for task in plan.tasks]).encode()).hexdigest()
 
 
@@ -89,12 +91,12 @@ def _carry_out(plan: Plan, job: Job, transaction: atomic.Transaction | None) -> 
     with progress("writing", sum(task.work for task in plan.tasks)) as advance:
         run = Run(job, transaction, advance)
         for task in plan.tasks:
-            if all(file.path.name in run.digests for file in task.files):
+            if all(file.path.name in run.state.digests for file in task.files):
                 advance(task.work)
             else:
                 task.write(run)
     for name, expected in plan.expected.items():
-        if run.digests[name] != expected:
+        if run.state.digests[name] != expected:
             raise ModelError(
                 "manifest.digest",
                 f"the rebuilt {name} does not have the digest of the original, so the model or its "
@@ -104,7 +106,7 @@ def _carry_out(plan: Plan, job: Job, transaction: atomic.Transaction | None) -> 
 
 
 def _describe(plan: Plan, run: Run) -> Manifest:
-    digests = run.notes("source digests")
+    digests = run.state.source_digests
     with progress("digesting the source", sum(map(os.path.getsize, plan.source))) as advance:
         for path in plan.source:
             if path.name not in digests:
@@ -113,7 +115,11 @@ def _describe(plan: Plan, run: Run) -> Manifest:
     source = [FileEntry(p.name, p.stat().st_size, digests[p.name], role_of(p)) for p in plan.source]
     files = [
         FileEntry(
-            run.final_path(f.path).name, f.size, run.digests[f.path.name], f.role, bool(f.folder)
+            run.final_path(f.path).name,
+            f.size,
+            run.state.digests[f.path.name],
+            f.role,
+            bool(f.folder),
         )
         for f in plan.files
     ]

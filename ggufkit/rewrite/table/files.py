@@ -137,7 +137,7 @@ class TableOutput:
         """With the pages written: add index and headers, and read both files back for digests."""
         sources = [run.source(path).digest() for path in self.source.paths]
         fresh_id = blake3(json.dumps([self.signature, sources]).encode()).hexdigest(ID_BYTES)
-        table_id = run.notes("table")["id"] = self.known_id or fresh_id
+        table_id = run.state.table_id = self.known_id or fresh_id
         files, checksum = self.open(run), self.index.checksum()
         for array, offset in zip(self.index.arrays, self.offsets("hot"), strict=False):
             files["hot"].write(array.view(np.uint8), offset)
@@ -150,8 +150,8 @@ class TableOutput:
         read_back = ordered_map(lambda file: digest_of(file.path, run.advance), files.values(), 2)
         digests = dict(zip(PARTS, read_back, strict=True))
         names = {part: run.final_path(path).name for part, path in self.paths.items()}
-        run.notes("late keys").update(_binding_keys(table_id, names, digests))
-        run.digests.update({self.paths[part].name: digests[part] for part in PARTS})
+        run.state.late_keys.update(_binding_keys(table_id, names, digests))
+        run.state.digests.update({self.paths[part].name: digests[part] for part in PARTS})
 
     @functools.cached_property
     def _files(self) -> tuple[PlannedFile, ...]:

@@ -4,7 +4,6 @@ A new order takes two passes. The first reads the source in row order, appends u
 the tail, and deals profiled rows out to their regions. The second sorts each region by slot.
 """
 
-import base64
 import functools
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from ggufkit.job import Job, ordered_map, prefetched
 from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.table import PagedTable
+from ggufkit.rewrite.output.checkpoint import PagerState
 from ggufkit.rewrite.output.plan import PlannedFile, Run
 from ggufkit.rewrite.table.files import TableOutput
 from ggufkit.rewrite.table.repager import Repager
@@ -85,16 +85,15 @@ class Pager:
         staging = StagingArea(
             [*extents, (files["cold"], self.files[1].size, self.files[1].scratch)]
         )
-        self._deal(run, staging)
-        self._sort(run, staging)
+        cursors = [region.staged_at for region in self._regions]
+        state = run.state.pager = run.state.pager or PagerState(cursors, out.paging.tail_start)
+        self._deal(run, state, staging)
+        self._sort(run, state, staging)
         out.seal(run)
 
-    def _deal(self, run: Run, staging: StagingArea) -> None:
+    def _deal(self, run: Run, state: PagerState, staging: StagingArea) -> None:
         source, index, regions = self.output.source, self.output.index, self._regions
-        notes = run.notes("pager")
-        start = notes.setdefault("rows read", 0)
-        cursors = notes.setdefault("cursors", [region.staged_at for region in regions])
-        tail = _Appender(self.output, run, self.output.paging.tail_start)
+        start = state.rows_read
         stops = np.array([region.stop for region in regions], np.int64)
         step = max(min(self._memory // 16, _MAX_CHUNK) // (self._row_cost + 8), 1)
 
@@ -111,17 +110,35 @@ class Pager:
         for rows, ends in prefetched(map(split, numbered)):
             *staged, unprofiled = np.split(rows, ends)
             for i, part in enumerate(staged):
-                staging.write(part, cursors[i])
-                cursors[i] += part.nbytes
-            tail.append(unprofiled)
-            notes["rows read"] += len(rows)
+                staging.write(part, state.cursors[i])
+                state.cursors[i] += part.nbytes
+            self._append_to_tail(run, state, unprofiled)
+            state.rows_read += len(rows)
             run.advance(rows.nbytes)
             if run.checkpoint_due():
                 run.checkpoint()
 
-    def _sort(self, run: Run, staging: StagingArea) -> None:
-        notes, row_bytes = run.notes("pager"), self.output.source.row_bytes
-        done = notes.setdefault("regions sorted", 0)
+    def _append_to_tail(self, run: Run, state: PagerState, rows: Array) -> None:
+        """Takes rows for consecutive positions, and writes each page once it is full."""
+        paging = self.output.paging
+        held = np.frombuffer(state.tail_rows, np.uint8).reshape(-1, rows.shape[1])
+        while (position := state.tail_position) < paging.stored_rows:
+            section = paging.sections[PARTS.index("hot" if position < paging.hot_rows else "cold")]
+            count = min(len(held) + len(rows), section.stop - position)
+            if len(held):  # one page by itself, so that the others need no copying
+                count = min(count, section.rows_per_page)
+            if position + count < section.stop:
+                count -= count % section.rows_per_page
+            if not count:
+                state.tail_rows = held.tobytes() + rows.tobytes()
+                return
+            ready, rows = np.split(rows, [count - len(held)])
+            ready, held = np.concatenate([held, ready]) if len(held) else ready, held[:0]
+            self.output.write_rows(run, section, position, ready)
+            state.tail_position, state.tail_rows = position + count, b""
+
+    def _sort(self, run: Run, state: PagerState, staging: StagingArea) -> None:
+        done, row_bytes = state.regions_sorted, self.output.source.row_bytes
 
         def in_slot_order(region: Region) -> tuple[Region, Array]:
             staged = np.empty((region.staged_size // row_bytes, row_bytes), np.uint8)
@@ -136,7 +153,7 @@ class Pager:
             if run.checkpoint_due() or (run.transaction and run.transaction.resumable):
                 run.checkpoint()
             self.output.write_rows(run, region.section, region.start, rows)
-            notes["regions sorted"] += 1
+            state.regions_sorted += 1
             run.advance(region.staged_size)
 
 
@@ -145,34 +162,6 @@ def pager_for(output: TableOutput, job: Job) -> Pager | Repager:
     if output.keeps_order and isinstance(source, PagedTable):
         return Repager(output, source, job)
     return Pager(output, job)
-
-
-class _Appender:
-    """Takes rows for consecutive positions, and writes each page once it is full."""
-
-    def __init__(self, output: TableOutput, run: Run, start: int) -> None:
-        self._output, self._run = output, run
-        self._notes = run.notes("tail")
-        self._notes.setdefault("position", start)
-
-    def append(self, rows: Array) -> None:
-        paging, notes = self._output.paging, self._notes
-        held = np.frombuffer(base64.b64decode(notes.get("rows", "")), np.uint8)
-        held = held.reshape(-1, rows.shape[1])
-        while (position := notes["position"]) < paging.stored_rows:
-            section = paging.sections[PARTS.index("hot" if position < paging.hot_rows else "cold")]
-            count = min(len(held) + len(rows), section.stop - position)
-            if len(held):  # one page by itself, so that the others need no copying
-                count = min(count, section.rows_per_page)
-            if position + count < section.stop:
-                count -= count % section.rows_per_page
-            if not count:
-                notes["rows"] = base64.b64encode(held.tobytes() + rows.tobytes()).decode()
-                return
-            ready, rows = np.split(rows, [count - len(held)])
-            ready, held = np.concatenate([held, ready]) if len(held) else ready, held[:0]
-            self._output.write_rows(self._run, section, position, ready)
-            notes["position"], notes["rows"] = position + count, ""
 
 
 @kernel

@@ -35,9 +35,9 @@ class Repager:
         return 2 * self.output.size
 
     def write(self, run: Run) -> None:
-        notes, page_size = run.notes("repager"), self.output.paging.page_size
+        reached, page_size = run.state.repaged, self.output.paging.page_size
         for section in self.output.paging.sections:
-            for start, stop in self._chunks(section, notes.get(section.part, section.start)):
+            for start, stop in self._chunks(section, reached.get(section.part, section.start)):
                 count = ceil_div(stop - start, section.rows_per_page)
                 if twin := self._twin(section, start, stop):
                     first = (start - twin.start) // twin.rows_per_page
@@ -45,7 +45,7 @@ class Repager:
                     self.output.write_pages(run, section, start, pages)
                 else:
                     self.output.write_rows(run, section, start, self._rows(run, start, stop))
-                notes[section.part] = stop
+                reached[section.part] = stop
                 run.advance(count * page_size)
                 if run.checkpoint_due():
                     run.checkpoint()

@@ -221,7 +221,7 @@ class TableStep:
         draft.remove_keys(format.PREFIX)
         draft.metadata |= format.prefixed(keys) | output.trunk_keys() | stub.keys
         draft.metadata |= curve.keys if curve.measured else {}
-        content = Computed(lambda run: stub.data(run.table_id))
+        content = Computed(lambda run: stub.data(run.state.table_id))
         draft.tensors[TABLE] = OutTensor(TABLE, stub.shape, F32, stub.nbytes, content)
 
     def _note_loss(self, output: TableOutput) -> None:
