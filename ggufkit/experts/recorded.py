@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError
-from ggufkit.experts.hit_rates import from_trace
 from ggufkit.experts.order import Pairs
 from ggufkit.experts.shape import Experts, require_experts
 from ggufkit.experts.usage import Usage
@@ -41,6 +40,8 @@ def recorded_usage(
             f"{origin} was recorded with another model: its experts or tokenizer differ from "
             f"those of {model.path}. Record this one with `ggufkit exec --record`"
         )
+    from ggufkit.experts.hit_rates import from_trace  # brings in numba
+
     return from_trace(_trace(itertools.chain([first], choices), experts, origin), experts, origin)
 
 
