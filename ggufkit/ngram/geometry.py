@@ -149,3 +149,8 @@ def _why_no_table(model: Outline) -> str:
 def rows_per_token(model: Outline) -> int:
     """Gemma's table is indexed by token, and so is read one row at a time."""
     return read_geometry(model).rows_per_token if has_table(model) else 1
+
+
+def hash_keys(model: Outline) -> dict[str, Value]:
+    prefix = f"{model.architecture}.ple."
+    return {key: value for key, value in model.metadata.items() if key.startswith(prefix)}

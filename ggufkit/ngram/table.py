@@ -37,6 +37,7 @@ class TensorRows:
         self.tensor, self.paths = tensor, [tensor.path]
         self.width, self.rows, self.row_type = tensor.width, tensor.rows, tensor.type
         self.row_bytes = tensor.row_bytes
+        self.stored_types = tensor.type, tensor.type  # as if hot and cold
 
     def scan(self, opener: Opener, start: int, step: int, memory: int) -> Iterator[Array]:
         """The rows from `start` on, in row order, as [row, byte] chunks of at most `step`."""
@@ -59,6 +60,7 @@ class PagedTable:
     def __init__(self, files: TableFiles) -> None:
         self.files, self.paging, self.paths = files, files.paging, files.paths
         self.width, self.rows = self.paging.width, self.paging.rows
+        self.stored_types = self.paging.hot_type, self.paging.cold_type
         # Rows that share blocks, or differ in type, are handed out as floats.
         types = {section.type for section in self.paging.sections if section.pages}
         self.row_type = min(types, key=lambda kind: kind.id, default=F32)

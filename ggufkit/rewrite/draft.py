@@ -1,46 +1,75 @@
-"""The output while its plan is being drawn up. Each step of `repack` amends it."""
+"""The output so far. It is frozen and reads like a model, so a step sees what earlier ones did."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Self
 
-from ggufkit.container.model import Model
-from ggufkit.container.values import Value
-from ggufkit.job import Job
+from ggufkit.container.model import Model, Outline
+from ggufkit.container.values import Metadata
+from ggufkit.experts.usage import Usage
 from ggufkit.ngram.curve import ReadCurve
-from ggufkit.ngram.format import PREFIX, Paging
-from ggufkit.rewrite.options import Options
+from ggufkit.ngram.format import Paging
+from ggufkit.placement.placement import Placement
 from ggufkit.rewrite.output.plan import Task
 from ggufkit.rewrite.output.streams import OutTensor
-from ggufkit.store.layouts import Layout
-
-if TYPE_CHECKING:
-    from ggufkit.experts.usage import Usage
-    from ggufkit.placement.placement import Placement
 
 
-@dataclass
-class Draft:
-    model: Model
-    main: Path
-    options: Options
-    job: Job
-    metadata: dict[str, Value]
-    tensors: dict[str, OutTensor]
-    companions: list[Task] = field(default_factory=list)  # written before the shards
-    lossy: dict[str, dict[str, str]] = field(default_factory=dict)  # by tensor: from and to
-    reversible: bool = True  # if nothing is lossy
+class Change(NamedTuple):
+    """A tensor that gets other values. Its types are in words, as a table may have two."""
+
+    tensor: str
+    was: str
+    now: str
+
+
+class NewPages(NamedTuple):
+    """A paged table that is to be written."""
+
+    paging: Paging
+    curve: ReadCurve
+    reordered: bool
+
+
+@dataclass(frozen=True)
+class Draft(Outline):
+    source: Model
+    metadata: Metadata
+    tensors: Mapping[str, OutTensor]
+    changes: tuple[Change, ...] = ()
+
+    usage: Usage | None = None  # of the experts
+    pages: NewPages | None = None
+    reads: Mapping[str, Any] = field(default_factory=dict)  # of the table, before and after
+    placement: Placement | None = None
+    cold: frozenset[str] = frozenset()  # the tensors that the placement leaves on storage
     launch: tuple[str, ...] = ()  # if it is not the usual command
-    reads: dict[str, Any] = field(default_factory=dict)
-    layout: Layout | None = None
-    usage: "Usage | None" = None
-    paged_table: tuple[Paging, ReadCurve] | None = None  # if new table files are written
-    placement: "Placement | None" = None
-    classes: dict[str, str] = field(default_factory=dict)  # by tensor: cold or table; else hot
+
+    tasks: tuple[Task, ...] = ()  # that write the files, in order
+    originals: tuple[dict[str, Any], ...] = ()  # what `restore` needs of each source file
+
+    @classmethod
+    def copy_of(cls, source: Model) -> Self:
+        tensors = {name: OutTensor.copy_of(tensor) for name, tensor in source.tensors.items()}
+        return cls(source, source.metadata, tensors)
 
     @property
-    def paged(self) -> bool:
-        return f"{PREFIX}.id" in self.metadata
+    def path(self) -> Path:
+        """What messages call it."""
+        return self.source.path
 
-    def remove_keys(self, prefix: str) -> None:
-        self.metadata = {k: v for k, v in self.metadata.items() if not k.startswith(f"{prefix}.")}
+    def with_keys(self, keys: Metadata) -> Self:
+        """A key that it has keeps its place, and a new one goes last."""
+        return replace(self, metadata={**self.metadata, **keys})
+
+    def without_keys(self, prefix: str) -> Self:
+        """Less the key `prefix`, and all those under it."""
+        kept = {k: v for k, v in self.metadata.items() if not f"{k}.".startswith(f"{prefix}.")}
+        return replace(self, metadata=kept)
+
+    def with_tensors(self, tensors: Iterable[OutTensor], changes: Iterable[Change] = ()) -> Self:
+        by_name = {**self.tensors, **{tensor.name: tensor for tensor in tensors}}
+        return replace(self, tensors=by_name, changes=(*self.changes, *changes))
+
+    def with_tasks(self, *tasks: Task) -> Self:
+        return replace(self, tasks=(*self.tasks, *tasks))

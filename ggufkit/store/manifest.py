@@ -38,7 +38,7 @@ class Manifest:
     errors: dict[str, Any] = field(default_factory=dict)
     reads: dict[str, Any] = field(default_factory=dict)
     history: list[Any] = field(default_factory=list)  # earlier steps, oldest first
-    recipe: list[Any] = field(default_factory=list)
+    recipe: list[Any] = field(default_factory=list)  # see rewrite/undo/originals.py
 
     def encode(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **asdict(self)}

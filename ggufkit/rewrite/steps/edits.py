@@ -1,68 +1,8 @@
-"""`--set KEY=VALUE`: changing metadata without changing a key's type by accident."""
+"""`--set`. It comes first, so that every other step goes by the edited keys."""
 
-import contextlib
-import json
-import struct
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
-
-from ggufkit.container.header import ALIGNMENT_KEY
-from ggufkit.container.values import INTEGER_KINDS, Kind, Metadata, Value, to_text
-from ggufkit.errors import UsageError
-
-_OURS = ("split.", "ggufkit.", ALIGNMENT_KEY)
-_KINDS = {kind.name.lower(): kind for kind in Kind if kind is not Kind.ARRAY} | {"str": Kind.STRING}
+from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.request import Request
 
 
-def parse_edits(edits: Iterable[str], metadata: Metadata) -> dict[str, Value]:
-    """Each edit is `KEY=VALUE`, `KEY:TYPE=VALUE` or `KEY=@FILE`. Arrays are written in JSON.
-
-    Without a TYPE an existing key keeps its own, and a new one is a bool, u32, f32 or string.
-    """
-    values = {}
-    for edit in edits:
-        name, equals, given = edit.partition("=")
-        key, _, type_name = name.partition(":")
-        if not key or not equals:
-            raise UsageError(f"--set {edit!r} is not KEY=VALUE. For example: general.name=Mine")
-        if key.startswith(_OURS):
-            raise UsageError(f"{key} describes the files themselves, and cannot be set")
-        if given.startswith("@"):
-            given = given[1:] if given[1:2] == "@" else to_text(Path(given[1:]).read_bytes())
-        kind, array = _type_of(type_name, metadata.get(key), given)
-        try:
-            values[key] = _value(kind, array, given)
-        except (ValueError, TypeError, OverflowError, struct.error):
-            wanted = kind.name.lower() + ("[]" if array else "")
-            raise UsageError(
-                f"--set {key}: {given[:40]!r} is not a {wanted}. "
-                f"Correct the value, or name another type with {key}:TYPE=VALUE"
-            ) from None
-    return values
-
-
-def _type_of(name: str, old: Value | None, given: str) -> tuple[Kind, bool]:
-    if name:
-        if kind := [k for n, k in _KINDS.items() if n == name.lower().removesuffix("[]")]:
-            return kind[0], name.endswith("[]")
-        raise UsageError(f"{name!r} is no value type. Use {', '.join(_KINDS)}, or one with []")
-    if old:
-        return old.item_kind, old.kind is Kind.ARRAY
-    with contextlib.suppress(ValueError):
-        item = json.loads(given)
-        if type(item) is int:
-            return (Kind.U32 if 0 <= item < 1 << 32 else Kind.I64), False
-        return {bool: Kind.BOOL, float: Kind.F32}.get(type(item), Kind.STRING), False
-    return Kind.STRING, False
-
-
-def _value(kind: Kind, array: bool, given: str) -> Value:
-    if kind is Kind.STRING and not array:
-        return Value.of(kind, given)
-    items: Any = json.loads(given) if array else [json.loads(given.lower())]
-    allowed = {Kind.STRING: (str,), Kind.BOOL: (bool,)}.get(kind, (int, float))
-    allowed = (int,) if kind in INTEGER_KINDS else allowed
-    if not isinstance(items, list) or any(type(item) not in allowed for item in items):
-        raise TypeError
-    return Value.array(kind, items) if array else Value.of(kind, items[0])
+def set_keys(draft: Draft, request: Request) -> Draft:
+    return draft.with_keys(request.edits)

@@ -1,44 +1,51 @@
-"""The step of `repack --target`: converting just what one engine cannot load."""
+"""`--target`: converting just what one engine cannot load."""
 
 import logging
+from dataclasses import replace
 
 from ggufkit.container.fused import parts_of
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import UsageError
-from ggufkit.quant.imatrix import Imatrix
+from ggufkit.ngram.paged import is_paged
 from ggufkit.quant.policy import type_for_target
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor
-from ggufkit.rewrite.steps.types import change_type
+from ggufkit.rewrite.request import Request
+from ggufkit.rewrite.steps.types import with_types
 from ggufkit.store.targets import Target
 
 log = logging.getLogger(__name__)
 
 
-def plan_target(draft: Draft, target: Target, imatrix: Imatrix | None) -> None:
-    model, paged = draft.model, draft.paged
-    if model.architecture in target.rejected_architectures:
-        raise UsageError(
-            f"{target.name} lacks the architecture {model.architecture}. Use a newer engine"
-        )
-    if paged and not target.paged:
-        raise UsageError(f"{target.name} cannot load a paged table. Start from the standard model")
-    planned, draft.tensors, fixed = draft.tensors, {}, 0
-    for name, out in planned.items():
-        source = model.tensors.get(name)
-        parts = parts_of(model, source) if source and not target.fused else [source]
-        if not source or (len(parts) == 1 and target.accepts(out.type)):
-            draft.tensors[name] = out
+def convert(draft: Draft, request: Request) -> Draft:
+    """Such a tensor starts again from the source's, so that it is never encoded twice."""
+    if not (target := request.target):
+        return draft
+    _require_loadable(draft, target)
+    tensors, wanted, redone = [], [], set()
+    for name, planned in draft.tensors.items():
+        whole = draft.source.tensors.get(name)
+        parts = [] if not whole else [whole] if target.fused else parts_of(draft, whole)
+        if not parts or (len(parts) == 1 and target.accepts(planned.type)):
+            tensors.append(planned)
             continue
-        if name == TABLE and name in draft.lossy:
-            raise UsageError(
-                f"{target.name} cannot load {out.type.name}. Choose another --table-type"
-            )
-        kind = type_for_target(out, target)
-        draft.lossy.pop(name, None)
-        fixed += 1
-        for part in filter(None, parts):
-            draft.tensors[part.name] = OutTensor.copy_of(part)
-            if kind != part.type:
-                change_type(draft, part, kind, imatrix)
-    log.info("%d tensors need converting for %s", fixed, target.name)
+        kind = type_for_target(planned, target)
+        tensors += map(OutTensor.copy_of, parts)
+        wanted += [(part, kind) for part in parts if kind != part.type]
+        redone.add(name)
+    log.info("%d tensors need converting for %s", len(redone), target.name)
+    changes = tuple(change for change in draft.changes if change.tensor not in redone)
+    draft = replace(draft, tensors={tensor.name: tensor for tensor in tensors}, changes=changes)
+    return with_types(draft, wanted, request.imatrix)
+
+
+def _require_loadable(draft: Draft, target: Target) -> None:
+    if draft.architecture in target.rejected_architectures:
+        raise UsageError(
+            f"{target.name} lacks the architecture {draft.architecture}. Use a newer engine"
+        )
+    if is_paged(draft) and not target.paged:
+        raise UsageError(f"{target.name} cannot load a paged table. Start from the standard model")
+    if any(change.tensor == TABLE for change in draft.changes):
+        if not target.accepts(kind := draft.tensors[TABLE].type):
+            raise UsageError(f"{target.name} cannot load {kind.name}. Choose another --table-type")

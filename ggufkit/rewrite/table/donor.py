@@ -1,67 +1,64 @@
-"""Table-only files, as llama.cpp's `--ple` takes them: reading from one, and writing one.
+"""`--table-from`: taking the rows from another file, once they are seen to be this model's.
 
 llama.cpp multiplies gathered rows by the model's scale tensor, if it has one, whatever their type.
 Published BF16 and Q8_0 tables have that scale folded in, and FP8 tables do not.
 """
 
-import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ggufkit.container.files import plain_opener
-from ggufkit.container.model import Model, open_model
+from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE, TABLE_SCALE
 from ggufkit.container.types import F32
 from ggufkit.container.values import Kind, Value
 from ggufkit.errors import InputError
-from ggufkit.ngram.geometry import Geometry
+from ggufkit.ngram.geometry import Geometry, hash_keys
 from ggufkit.ngram.paged import is_paged
-from ggufkit.ngram.table import SCALE_KEY, PagedTable, Table, TensorRows, scale_of
+from ggufkit.ngram.table import PagedTable, Table, TensorRows, scale_of
 from ggufkit.quant import codec
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor, literal
-from ggufkit.store.provenance import REQUANTIZED_KEY, requantized
 
 _SAMPLED_RUNS, _RUN = 8, 64
-log = logging.getLogger(__name__)
 
 
-def hash_keys(model: Model) -> dict[str, Value]:
-    prefix = f"{model.architecture}.ple."
-    return {key: value for key, value in model.metadata.items() if key.startswith(prefix)}
-
-
-def take_rows_from(
+def donated_rows(
     draft: Draft, path: Path, geometry: Geometry, own: Table
 ) -> tuple[TensorRows, float]:
-    """The table in `path`, once it is seen to be this model's, and the scale that it needs."""
+    """The table in `path`, and the scale that it needs."""
     donor = open_model(path)
     if TABLE not in donor.tensors or is_paged(donor):
         raise InputError(f"{path} holds no stock {TABLE}. Give --table-from a table-only file")
-    table, model = TensorRows(donor.tensors[TABLE]), draft.model
+    table = TensorRows(donor.tensors[TABLE])
     foreign = f"the table in {path} belongs to another model"
-    remedy = f"Use the one published with {model.path}"
+    remedy = f"Use the one published with {draft.path}"
     if (table.width, table.rows) != (own.width, own.rows):
         shapes = f"{table.rows:,} rows of {table.width}, not {own.rows:,} of {own.width}"
         raise InputError(f"{foreign}: it has {shapes}. {remedy}")
     if any(
         donor.metadata.get(key, value).decode() != value.decode()
-        for key, value in hash_keys(model).items()
+        for key, value in hash_keys(draft).items()
     ):
         raise InputError(f"{foreign}: its hash keys differ. {remedy}")
 
-    old_scale, scale = scale_of(model), scale_of(donor)
+    old_scale, scale = scale_of(draft.source), scale_of(donor)
     if scale == 1 and table.row_type.name == "F8_E4M3":
         scale = old_scale
     if cause := _unlike(own, old_scale, table, scale, geometry):
         raise InputError(f"{foreign}: {cause}. {remedy}")
-    if scale != old_scale:
-        draft.tensors.pop(TABLE_SCALE, None)
-    if scale not in (old_scale, 1):
-        data = Value.of(Kind.F32, scale).raw
-        draft.tensors[TABLE_SCALE] = OutTensor(TABLE_SCALE, (1,), F32, len(data), literal(data))
     return table, scale
+
+
+def with_scale(draft: Draft, scale: float) -> Draft:
+    if scale == scale_of(draft.source):
+        return draft
+    draft = replace(draft, tensors={n: t for n, t in draft.tensors.items() if n != TABLE_SCALE})
+    data = Value.of(Kind.F32, scale).raw
+    tensor = OutTensor(TABLE_SCALE, (1,), F32, len(data), literal(data))
+    return draft if scale == 1 else draft.with_tensors([tensor])
 
 
 def _unlike(
@@ -83,28 +80,3 @@ def _unlike(
     if not 0.7 < size_b / size_a < 1.4:
         return f"its rows are {size_b / size_a:.3g} times the model's own, so an FP8 scale is amiss"
     return None
-
-
-def keep_table_only(draft: Draft, scale: float) -> None:
-    """llama.cpp takes a file for a table only if that is its one tensor."""
-    model = draft.model
-    draft.metadata = {"general.architecture": model.metadata["general.architecture"]}
-    draft.metadata |= hash_keys(model)
-    if earlier := requantized(model).get(TABLE):
-        draft.metadata[REQUANTIZED_KEY] = Value.array(
-            Kind.STRING, (f"{TABLE}={t}" for t in earlier)
-        )
-    if scale != 1:
-        draft.metadata[SCALE_KEY] = Value.of(Kind.F32, scale)
-        log.warning(
-            "these rows are right only for a model whose FP8 scale tensor is %g. "
-            "With --ple on one that lacks it, they would give wrong answers",
-            scale,
-        )
-    draft.launch = ("llama-server", "-m", "MODEL", "--ple", str(draft.main))
-    if scale != scale_of(model) or is_paged(model):
-        log.warning("this table is for other quants of %s, not for --ple on itself", model.path)
-    else:
-        draft.launch = ("llama-server", "-m", str(model.path), "--ple", str(draft.main))
-    draft.reversible = False
-    draft.tensors = {TABLE: draft.tensors[TABLE]}

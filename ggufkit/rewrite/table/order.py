@@ -2,20 +2,25 @@
 
 import functools
 import logging
+from dataclasses import replace
 from typing import Any
 
+from ggufkit.container.values import Metadata
 from ggufkit.ngram import reads
 from ggufkit.ngram.curve import ReadCurve
-from ggufkit.ngram.embedded import embedded_profile
+from ggufkit.ngram.embedded import embedded_profile, profile_keys
 from ggufkit.ngram.format import Paging
 from ggufkit.ngram.geometry import Geometry, binding_of
 from ggufkit.ngram.hashing import Hashes
 from ggufkit.ngram.index import Index
-from ggufkit.ngram.profile import Profile, read_profile, require_binding
+from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index
+from ggufkit.ngram.profile import Profile, require_binding
 from ggufkit.ngram.profiling import count_ngrams, hash_corpus
 from ggufkit.ngram.starter import starter_profile
 from ggufkit.ngram.table import PagedTable, Table
 from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.request import Request
+from ggufkit.rewrite.table.decision import Decision
 from ggufkit.text.corpus import SAMPLE_TEXT, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 
@@ -23,49 +28,68 @@ log = logging.getLogger(__name__)
 
 
 class Ordering:
-    def __init__(self, draft: Draft, geometry: Geometry) -> None:
-        self._draft, self._geometry = draft, geometry
-        self._binding = binding_of(draft.model, geometry)
+    """It reads each text at most once, and only when asked."""
+
+    def __init__(self, draft: Draft, request: Request, geometry: Geometry) -> None:
+        self._draft, self._request, self.geometry = draft, request, geometry
+        self._binding = binding_of(draft, geometry)
         self._held_out = reads.WindowPicker(reads.HOLD_OUT_ONE_IN)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._draft.model, self._draft.options.tokenizer, self._draft.job.threads)
+        request = self._request
+        return Tokenizer(self._draft, request.table.corpus.tokenizer_file, request.job.threads)
 
     @functools.cached_property
     def given(self) -> Profile | None:
         """From --profile, or else --corpus."""
-        draft, options = self._draft, self._draft.options
-        if options.profile and ((read := read_profile(options.profile)).bands or not read.experts):
-            if options.corpus:
+        request, table = self._request, self._request.table
+        if request.ngram_profile:
+            if table.corpus.paths:
                 log.warning("--corpus is ignored beside --profile; `profile --merge` joins them")
-            return self._checked(read)
-        if not options.corpus:
+            return self._checked(request.ngram_profile)
+        if not table.corpus.paths:
             return None
-        measured = options.cluster_ngrams and not options.text
         return count_ngrams(
-            draft.model,
-            self._geometry,
-            read_tokens(options.corpus_of(*options.corpus), self._tokenizer),
-            origin=", ".join(map(str, options.corpus)),
-            min_count=options.min_count,
-            scratch=draft.main.parent,
-            job=draft.job,
-            hold_out=self._held_out if measured else None,
+            self._draft,
+            self.geometry,
+            read_tokens(table.corpus, self._tokenizer),
+            origin=", ".join(map(str, table.corpus.paths)),
+            min_count=table.min_count,
+            scratch=request.main.parent,
+            job=request.job,
+            hold_out=self._held_out if table.cluster and not table.text else None,
+        )
+
+    def keys(self, profile: Profile) -> Metadata:
+        """That embed its hottest part."""
+        return profile_keys(profile, self.geometry.rows_in_use, self.geometry.heads)
+
+    def index(self, profile: Profile, decision: Decision, hot_bytes: int) -> Index:
+        limit = decision.max_profiled_rows or MAX_PROFILED_ROWS
+        unclustered = decision.paging(0, hot_bytes)
+        return build_index(
+            self.geometry,
+            decision.rows,
+            profile,
+            rows_per_page=unclustered.sections[1].rows_per_page,
+            resident_rows=limit if decision.drop else unclustered.hot_rows,
+            limit=limit,
+            job=self._request.job,
         )
 
     def fallback(self) -> Profile:
-        if embedded := embedded_profile(self._draft.model):
+        if embedded := embedded_profile(self._draft):
             log.info("ordering by %s", embedded.origin)
             return self._checked(embedded)
         log.info(
             "ordering by the starter profile, which knows common English and code. "
             "For fewer reads, add --corpus with 10 MB or more of text like your own"
         )
-        return starter_profile(self._geometry, self._binding, self._tokenizer)
+        return starter_profile(self.geometry, self._binding, self._tokenizer)
 
     def _checked(self, profile: Profile) -> Profile:
-        require_binding(profile, self._binding, self._geometry, self._draft.model.path)
+        require_binding(profile, self._binding, self.geometry, self._draft.path)
         return profile
 
     def gain(self, source: Table, index: Index, paging: Paging) -> dict[str, Any]:
@@ -90,15 +114,17 @@ class Ordering:
 
     def _sample(self, source: Table) -> reads.Sample:
         origin, hashes = self._text
-        return reads.sample_of(origin, hashes, self._geometry, source.rows * source.row_bytes)
+        return reads.sample_of(origin, hashes, self.geometry, source.rows * source.row_bytes)
 
     @functools.cached_property
     def _text(self) -> tuple[str, list[Hashes]]:
-        options, picker = self._draft.options, self._held_out
+        table, picker = self._request.table, self._held_out
         origin = "windows held out of the corpus"
         if not picker.picked:
-            path = options.text or SAMPLE_TEXT
-            origin = path.name if options.text else "a short built-in text"
+            path = table.text or SAMPLE_TEXT
+            origin = path.name if table.text else "a short built-in text"
             picker = reads.WindowPicker(1)
-            picker.pick(hash_corpus(options.corpus_of(path), self._tokenizer, self._geometry))
+            picker.pick(
+                hash_corpus(replace(table.corpus, paths=(path,)), self._tokenizer, self.geometry)
+            )
         return origin, picker.picked

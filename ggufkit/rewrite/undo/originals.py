@@ -1,7 +1,7 @@
-"""Recipes: what the manifest keeps of each source file, so that it can be rebuilt to the byte.
+"""What the manifest keeps of each source file, so that it can be rebuilt to the byte.
 
-A recipe holds only what the output lacks. For a GGUF file that is the order of its keys, the
-values that changed, its list of tensors, and any padding that is not zeros.
+It is only what the output lacks. For a GGUF file that is the order of its keys, the values that
+changed, its list of tensors, and any padding that is not zeros.
 """
 
 import base64
@@ -32,7 +32,7 @@ def unpack(text: str) -> bytes:
     return ZstdReader(io.BytesIO(base64.b64decode(text))).read(MAX_HEADER_BYTES)
 
 
-def recipe_for(header: Header, kept: Metadata) -> dict[str, Any]:
+def describe_gguf(header: Header, kept: Metadata) -> dict[str, Any]:
     """`kept` is the output's metadata, which need not be stored twice."""
     return {
         "name": header.path.name,
@@ -46,7 +46,7 @@ def recipe_for(header: Header, kept: Metadata) -> dict[str, Any]:
     }
 
 
-def literal_recipe(path: Path) -> dict[str, Any]:
+def describe_bytes(path: Path) -> dict[str, Any]:
     return {"name": path.name, "bytes": pack(path.read_bytes())}
 
 
@@ -68,15 +68,15 @@ def _unusual_gaps(header: Header) -> dict[int, bytearray]:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Original:
     version: int
     metadata: Metadata
     tensors: list[tuple[str, tuple[int, ...], TensorType, int]]
     gaps: Mapping[int, bytes]
 
 
-def read_recipe(entry: Mapping[str, Any], kept: Metadata) -> Recipe:
-    return Recipe(
+def read_original(entry: Mapping[str, Any], kept: Metadata) -> Original:
+    return Original(
         int(entry["version"]),
         {
             key: Value(Kind(stored[0]), unpack(stored[1])) if stored else kept[key]

@@ -1,4 +1,4 @@
-"""Undoing one exact step: a plan that rebuilds the source files from the manifest's recipes."""
+"""Undoing one exact step: a plan that rebuilds the source files from what the manifest kept."""
 
 import struct
 from pathlib import Path
@@ -30,7 +30,7 @@ from ggufkit.rewrite.output.streams import (
 )
 from ggufkit.rewrite.table.files import TableOutput
 from ggufkit.rewrite.table.pager import pager_for
-from ggufkit.rewrite.undo.originals import Recipe, read_recipe, unpack
+from ggufkit.rewrite.undo.originals import Original, read_original, unpack
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path
 
@@ -50,7 +50,7 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
     manifest, path = manifest_of(model), manifest_path(model.path)
     if manifest is None:
         raise UsageError(
-            f"there is no manifest for {model.path}, and restoring needs the recipe in it. "
+            f"there is no manifest for {model.path}, and restoring needs it. "
             f"Put {path.name} beside the model, and keep the model's own name"
         )
     if not manifest.recipe:
@@ -62,7 +62,7 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
     except _MALFORMED as error:
         raise ModelError(
             "manifest.recipe",
-            f"the recipe in {path} does not fit {model.path} ({error!r}). "
+            f"what {path} keeps of the source does not fit {model.path} ({error!r}). "
             "Use the manifest that was written with the model",
         ) from None
     return Plan(
@@ -98,16 +98,18 @@ class _Restorer:
                 tasks.append(self._table_files() if part else self._shard(entry, path))
         return tasks
 
-    def _recipe(self, entry: FileEntry) -> Recipe:
-        return read_recipe(self._stored[entry.name], self._model.metadata)
+    def _original(self, entry: FileEntry) -> Original:
+        return read_original(self._stored[entry.name], self._model.metadata)
 
     def _keys(self, entry: FileEntry) -> Keys:
-        return Keys(manifest_path(self._model.path), self._recipe(entry).metadata)
+        return Keys(manifest_path(self._model.path), self._original(entry).metadata)
 
     def _shard(self, entry: FileEntry, path: Path) -> Task:
-        recipe = self._recipe(entry)
-        tensors = [OutTensor(*facts, self._content(facts[0], facts[3])) for facts in recipe.tensors]
-        shard = GgufFile(path, recipe.metadata, tensors, recipe.version, gaps=recipe.gaps)
+        original = self._original(entry)
+        tensors = [
+            OutTensor(*facts, self._content(facts[0], facts[3])) for facts in original.tensors
+        ]
+        shard = GgufFile(path, original.metadata, tensors, original.version, gaps=original.gaps)
         if shard.work != entry.size:
             raise ValueError(f"{entry.name} has another size")
         return shard

@@ -1,0 +1,136 @@
+"""What was asked, in groups that check themselves. The steps read this, and never the options."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufkit.container.model import Model
+from ggufkit.container.values import Metadata
+from ggufkit.errors import OutputError, UsageError
+from ggufkit.job import Job
+from ggufkit.ngram.profile import Profile, read_profile
+from ggufkit.placement.machine import Machine, machine_of
+from ggufkit.quant.imatrix import Imatrix, read_imatrix
+from ggufkit.quant.policy import Rule, TypeRequest
+from ggufkit.rewrite.assignments import parse_assignments
+from ggufkit.rewrite.options import Options
+from ggufkit.store.layouts import Layout
+from ggufkit.store.presets import load_layout, load_target
+from ggufkit.store.targets import Target
+from ggufkit.text.corpus import Corpus
+from ggufkit.units import GIB
+
+
+@dataclass(frozen=True)
+class TableRequest:
+    cluster: bool = False
+    drop: bool = False  # keep only the profiled rows
+    type: str | None = None
+    hot_type: str | None = None
+    hot_bytes: int | None = None
+    max_profiled_rows: int | None = None
+    donor: Path | None = None  # of the rows
+    alone: bool = False  # write nothing else
+    corpus: Corpus = Corpus()  # its field and tokenizer serve `text` too
+    min_count: int = 1
+    text: Path | None = None  # to report the gain on
+
+    @property
+    def clusters(self) -> bool:
+        return self.cluster or self.drop
+
+    @property
+    def changes_rows(self) -> bool:
+        return any((self.type, self.drop, self.hot_type, self.donor, self.alone))
+
+    def __bool__(self) -> bool:
+        asked = self.cluster or self.changes_rows or self.hot_bytes is not None
+        return asked or bool(self.corpus.paths)
+
+
+@dataclass(frozen=True)
+class ShardRequest:
+    merge: bool = False
+    max_size: int | None = None
+    cold_dir: Path | None = None  # None if that is the output's own folder
+
+
+@dataclass(frozen=True)
+class Request:
+    main: Path
+    job: Job
+    edits: Metadata
+    types: TypeRequest
+    table: TableRequest
+    machine: Machine | None
+    shards: ShardRequest
+    layout: Layout | None
+    target: Target | None
+    profile: Profile | None
+    imatrix: Imatrix | None
+
+    @property
+    def ngram_profile(self) -> Profile | None:
+        """`profile`, unless it counts only experts."""
+        profile = self.profile
+        return profile if profile and (profile.bands or not profile.experts) else None
+
+
+def request_of(options: Options, source: Model, main: Path, job: Job) -> Request:
+    """Reads the small files that the options name, and refuses options that do not go together."""
+    if options == Options():
+        raise UsageError(
+            "nothing to change was named. Try --cluster-ngrams, --table-type, --type or --set; "
+            "`ggufkit plan` says which would help"
+        )
+    whole = (options.type, options.tensor_type, options.max_size, options.ram_gib)
+    if options.table_only and any(whole):
+        raise UsageError("--table-only writes nothing but the table. Use --table-type for its type")
+    layout = load_layout(options.layout) if options.layout else None
+    return Request(
+        main,
+        job,
+        edits=parse_assignments(options.set, source.metadata),
+        types=TypeRequest(options.type, tuple(map(Rule.parse, options.tensor_type)), options.pure),
+        table=_table(options),
+        machine=_machine(options, layout),
+        shards=_shards(options, main),
+        layout=layout,
+        target=load_target(options.target) if options.target else None,
+        profile=read_profile(options.profile) if options.profile else None,
+        imatrix=read_imatrix(options.imatrix, source) if options.imatrix else None,
+    )
+
+
+def _table(options: Options) -> TableRequest:
+    drop = (options.table_type or "").lower() == "drop"
+    return TableRequest(
+        cluster=options.cluster_ngrams,
+        drop=drop,
+        type=None if drop else options.table_type,
+        hot_type=options.hot_type,
+        hot_bytes=None if options.hot_gib is None else int(options.hot_gib * GIB),
+        max_profiled_rows=options.max_profiled_rows,
+        donor=options.table_from,
+        alone=options.table_only,
+        corpus=options.corpus_of(*options.corpus),
+        min_count=options.min_count,
+        text=options.text,
+    )
+
+
+def _machine(options: Options, layout: Layout | None) -> Machine | None:
+    """The drive is not taken from this machine, so that the same options give the same bytes."""
+    details = (options.vram_gib, options.reserve_gib, options.ctx)
+    if options.ram_gib is not None:
+        return machine_of(layout or load_layout("nvme"), options.ram_gib, *details)
+    if any(each is not None for each in (*details, options.cold_dir)):
+        raise UsageError("--vram-gib, --reserve-gib, --ctx and --cold-dir need --ram-gib. Add it")
+    return None
+
+
+def _shards(options: Options, main: Path) -> ShardRequest:
+    folder = options.cold_dir
+    if folder and not folder.is_dir():
+        raise OutputError(f"the folder {folder} does not exist. Create it first")
+    beside = folder and folder.resolve() == main.parent.resolve()
+    return ShardRequest(options.merge, options.max_size, None if beside else folder)

@@ -1,0 +1,32 @@
+"""The n-gram table: rewriting it, or bringing its files along. `rewrite/table` does the work."""
+
+from ggufkit.container.values import text
+from ggufkit.ngram.format import PARTS, PREFIX
+from ggufkit.ngram.geometry import has_table
+from ggufkit.ngram.paged import is_paged, open_table_files
+from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.output.plan import PlannedFile, table_paths
+from ggufkit.rewrite.output.streams import linked
+from ggufkit.rewrite.request import Request
+
+
+def rewrite(draft: Draft, request: Request) -> Draft:
+    profiled, recut = request.profile and has_table(draft), request.machine and is_paged(draft)
+    if not (request.table or profiled or recut):
+        return draft
+    from ggufkit.rewrite.table.apply import rewrite_table  # brings in numba
+
+    return rewrite_table(draft, request)
+
+
+def carry(draft: Draft, request: Request) -> Draft:
+    """An untouched paged table comes along under the output's name."""
+    if draft.pages or not is_paged(draft):
+        return draft
+    files = open_table_files(draft.source)
+    paths = table_paths(request.main, files.id)
+    for part, old in zip(PARTS, files.paths, strict=True):
+        folder = request.shards.cold_dir if part == "cold" else None
+        task = linked(old, PlannedFile(paths[part], 0, part, folder=folder), request.job)
+        draft = draft.with_tasks(task).with_keys({f"{PREFIX}.{part}_file": text(paths[part].name)})
+    return draft

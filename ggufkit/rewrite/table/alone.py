@@ -1,0 +1,35 @@
+"""`--table-only`: a file for llama.cpp's `--ple`, which takes it only if that is its one tensor."""
+
+import logging
+from dataclasses import replace
+
+from ggufkit.container.roles import TABLE
+from ggufkit.container.values import Kind, Value
+from ggufkit.ngram.geometry import hash_keys
+from ggufkit.ngram.paged import is_paged
+from ggufkit.ngram.table import SCALE_KEY, scale_of
+from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.request import Request
+from ggufkit.store.provenance import REQUANTIZED_KEY, requantized
+
+log = logging.getLogger(__name__)
+
+
+def table_alone(draft: Draft, request: Request, scale: float) -> Draft:
+    """`scale` is what its rows still have to be multiplied by."""
+    keys = {"general.architecture": draft.metadata["general.architecture"], **hash_keys(draft)}
+    if earlier := requantized(draft).get(TABLE):
+        keys[REQUANTIZED_KEY] = Value.array(Kind.STRING, (f"{TABLE}={t}" for t in earlier))
+    if scale != 1:
+        keys[SCALE_KEY] = Value.of(Kind.F32, scale)
+        log.warning(
+            "these rows are right only for a model whose FP8 scale tensor is %g. "
+            "With --ple on one that lacks it, they would give wrong answers",
+            scale,
+        )
+    model = str(draft.path)
+    if scale != scale_of(draft.source) or is_paged(draft.source):
+        log.warning("this table is for other quants of %s, not for --ple on itself", model)
+        model = "MODEL"
+    launch = ("llama-server", "-m", model, "--ple", str(request.main))
+    return replace(draft, metadata=keys, tensors={TABLE: draft.tensors[TABLE]}, launch=launch)

@@ -1,0 +1,63 @@
+"""Carrying a decision about the table into the draft."""
+
+import logging
+
+from ggufkit.container.roles import TABLE
+from ggufkit.ngram.format import PREFIX
+from ggufkit.ngram.geometry import read_geometry
+from ggufkit.ngram.table import PagedTable, Table, open_table, scale_of
+from ggufkit.rewrite.draft import Change, Draft
+from ggufkit.rewrite.output.conversion import Rows
+from ggufkit.rewrite.output.streams import OutTensor
+from ggufkit.rewrite.request import Request
+from ggufkit.rewrite.table.alone import table_alone
+from ggufkit.rewrite.table.decision import Decision, Form, Situation, decide
+from ggufkit.rewrite.table.donor import donated_rows, with_scale
+from ggufkit.rewrite.table.order import Ordering
+from ggufkit.rewrite.table.paged import with_pages
+
+log = logging.getLogger(__name__)
+
+
+def rewrite_table(draft: Draft, request: Request) -> Draft:
+    geometry = read_geometry(draft)
+    own = rows = open_table(draft.source, geometry)
+    scale = scale_of(draft.source)
+    if request.table.donor:
+        rows, scale = donated_rows(draft, request.table.donor, geometry, own)
+        draft = with_scale(draft, scale)
+    decision = decide(request.table, _situation(request, own, rows))
+    if request.machine and decision.hot_bytes != request.table.hot_bytes:
+        log.info("keeping the cut between hot and cold pages, as their types differ")
+
+    ordering = Ordering(draft, request, geometry)
+    if decision.form is Form.PAGED:
+        draft = with_pages(draft, request, decision, ordering, own, rows)
+    elif decision.form is Form.STOCK:
+        draft = _as_one_tensor(draft, decision, own, rows)
+    if not decision.reorder and ordering.given:
+        draft = draft.with_keys(ordering.keys(ordering.given))  # for a later --cluster-ngrams
+    return table_alone(draft, request, scale) if request.table.alone else draft
+
+
+def _situation(request: Request, own: Table, rows: Table) -> Situation:
+    return Situation(
+        rows.width,
+        rows.rows,
+        rows.stored_types,
+        rows_missing=isinstance(rows, PagedTable) and rows.paging.dropped,
+        old=own.paging if isinstance(own, PagedTable) else None,
+        counted=bool(request.table.corpus.paths or request.ngram_profile),
+        layout=request.layout,
+        for_machine=bool(request.machine),
+    )
+
+
+def _as_one_tensor(draft: Draft, decision: Decision, own: Table, rows: Table) -> Draft:
+    kind, shape = decision.cold_type, (rows.width, rows.rows)
+    same = rows is own and kind == rows.row_type
+    if same and not isinstance(own, PagedTable):
+        return draft
+    tensor = OutTensor(TABLE, shape, kind, kind.nbytes(shape), Rows(rows, kind))
+    changes = [] if same else [Change(TABLE, rows.stored_types[1].name, kind.name)]
+    return draft.without_keys(PREFIX).with_tensors([tensor], changes)

@@ -1,0 +1,118 @@
+"""What a request means for a table. It is a pure function, and reads no file."""
+
+import enum
+from dataclasses import dataclass
+
+from ggufkit.container.types import TensorType
+from ggufkit.errors import UsageError
+from ggufkit.ngram.format import Paging, lay_out
+from ggufkit.quant.formats import encodable
+from ggufkit.rewrite.request import TableRequest
+from ggufkit.store.layouts import Layout
+from ggufkit.units import GIB, PAGE_SIZE
+
+DEFAULT_HOT_BYTES = GIB
+
+
+class Form(enum.Enum):
+    KEPT = enum.auto()  # as it is
+    STOCK = enum.auto()  # one tensor
+    PAGED = enum.auto()  # a hot and a cold file
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that the decision goes by, beside the request."""
+
+    width: int
+    rows: int
+    types: tuple[TensorType, TensorType]  # hot and cold, of the rows that will be read
+    rows_missing: bool = False  # from those, since they were dropped
+    old: Paging | None = None  # of the model's own table
+    counted: bool = False  # whether a corpus or a profile gives new counts
+    layout: Layout | None = None
+    for_machine: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    form: Form
+    width: int
+    rows: int
+    hot_type: TensorType
+    cold_type: TensorType
+    drop: bool
+    reorder: bool  # or else the table keeps the order that it has
+    page_size: int
+    max_profiled_rows: int | None
+    hot_bytes: int | None  # None leaves it to the machine's plan
+
+    def paging(self, profiled_rows: int, hot_bytes: int) -> Paging:
+        return lay_out(
+            width=self.width,
+            page_size=self.page_size,
+            hot_type=self.hot_type,
+            cold_type=self.cold_type,
+            rows=self.rows,
+            profiled_rows=profiled_rows,
+            hot_budget=hot_bytes,
+            drop=self.drop,
+        )
+
+
+def decide(request: TableRequest, now: Situation) -> Decision:
+    old, layout = now.old, now.layout
+    hot_type, cold_type = _types(request, now)
+    has_order = bool(old and old.profiled_rows)
+    reorder = request.clusters and (now.counted or not has_order)
+    drop = request.drop or now.rows_missing
+    if request.hot_type and not (reorder or has_order):
+        raise UsageError("--hot-type needs to know which rows are hot. Add --cluster-ngrams")
+    if reorder and now.rows_missing:
+        raise UsageError(
+            "this table has dropped rows, so it cannot take a new order. "
+            "Start from the original, or add --table-from"
+        )
+
+    needs_pages = request.clusters or drop or request.hot_type or not cold_type.fits(now.width)
+    if request.alone and needs_pages:
+        raise UsageError(
+            "llama.cpp's --ple takes only a stock table: one that is not clustered, in a type "
+            f"that fits rows of {now.width}. Try --table-only --table-type int4"
+        )
+    paged = needs_pages or (has_order and not request.alone)
+    if request.hot_bytes is not None and not paged:
+        raise UsageError("--hot-gib applies to a paged table. Add --cluster-ngrams")
+
+    # Moving the cut between pages of two types would encode rows again, which nobody asked for.
+    movable = request.changes_rows or not old or old.hot_type == old.cold_type
+    hot_bytes = request.hot_bytes
+    if hot_bytes is None and not (now.for_machine and movable):
+        hot_bytes = old.hot_size(old.hot_rows) if old else DEFAULT_HOT_BYTES
+
+    recut = request.hot_bytes is not None or hot_bytes is None
+    if paged and (request.changes_rows or request.clusters or recut):
+        form = Form.PAGED
+    else:
+        form = Form.STOCK if request.changes_rows else Form.KEPT
+
+    # Pages in an order that stays can be copied as they are, so a layout does not resize them.
+    page_size = old.page_size if old else PAGE_SIZE
+    if layout and (reorder or not old):
+        page_size = layout.page_size
+    cap = request.max_profiled_rows or (layout and layout.max_profiled_rows) or None
+    return Decision(
+        form, now.width, now.rows, hot_type, cold_type, drop, reorder, page_size, cap, hot_bytes
+    )
+
+
+def _types(request: TableRequest, now: Situation) -> tuple[TensorType, TensorType]:
+    """A type that the rows already have may be named, even one that ggufkit cannot encode."""
+
+    def named(name: str, present: TensorType) -> TensorType:
+        return present if name.upper() == present.name else encodable(name, now.width)
+
+    hot, cold = now.types
+    if request.type:
+        hot = cold = named(request.type, cold)
+    return (named(request.hot_type, hot) if request.hot_type else hot), cold

@@ -1,0 +1,136 @@
+"""A paged table in the draft: its order, its cut, its two files, and the stub in the trunk."""
+
+import logging
+from dataclasses import replace
+
+from ggufkit.container.roles import TABLE
+from ggufkit.container.types import F32
+from ggufkit.container.values import text, u32
+from ggufkit.errors import UsageError
+from ggufkit.ngram import format
+from ggufkit.ngram.curve import ReadCurve, stored_curve, typical_curve
+from ggufkit.ngram.geometry import Geometry, binding_of
+from ggufkit.ngram.index import Index, source_order
+from ggufkit.ngram.table import PagedTable, Table
+from ggufkit.placement.budget import Budget, SharedRam, hot_bytes
+from ggufkit.placement.demand import demand_of
+from ggufkit.quant.formats import ENCODABLE
+from ggufkit.rewrite.draft import Change, Draft, NewPages
+from ggufkit.rewrite.output.plan import table_paths
+from ggufkit.rewrite.output.streams import Computed, OutTensor
+from ggufkit.rewrite.request import Request
+from ggufkit.rewrite.table.decision import Decision
+from ggufkit.rewrite.table.files import TableOutput
+from ggufkit.rewrite.table.order import Ordering
+from ggufkit.rewrite.table.pager import pager_for
+from ggufkit.units import format_size
+
+log = logging.getLogger(__name__)
+
+
+def with_pages(
+    draft: Draft, request: Request, decision: Decision, ordering: Ordering, own: Table, rows: Table
+) -> Draft:
+    """`own` is the model's table, and `rows` the one that is read: the same, or a donor's."""
+    geometry, old = ordering.geometry, own.paging if isinstance(own, PagedTable) else None
+    stub = _stub(draft, geometry, decision, rows)
+    content = Computed(lambda run: stub.data(run.state.table_id))
+    trunk = draft.with_tensors([OutTensor(TABLE, stub.shape, F32, stub.nbytes, content)])
+    budget = _budget(trunk, request, decision, geometry)
+
+    # The order depends a little on the hot file's size, and that on what the order gains. So the
+    # order is made for the size that a typical gain would get.
+    curve = typical_curve(rows.rows, geometry.rows_per_token, decision.reorder)
+    if decision.reorder:
+        profile = ordering.given or ordering.fallback()
+        index = ordering.index(profile, decision, hot_bytes(budget, decision.paging(0, 0), curve))
+        trunk = trunk.with_keys(ordering.keys(profile))
+    else:
+        index = _present_order(draft, own)
+    uncut = decision.paging(len(index.slots), 0)
+    if uncut.profiled_rows:
+        kept = not decision.reorder and not request.table.text and stored_curve(draft)
+        curve = kept or ordering.curve(own, index, uncut)
+    size = hot_bytes(budget, uncut, curve)
+    paging = decision.paging(uncut.profiled_rows, size)
+
+    if rows is own and not decision.reorder and paging == old and not request.table.text:
+        return draft
+    if 0 < size < paging.index_bytes:
+        log.warning(
+            "the index alone takes %s, which is over --hot-gib, and it has to be resident. "
+            "--max-profiled-rows or --min-count makes it smaller",
+            format_size(paging.index_bytes),
+        )
+    output = TableOutput(rows, index, paging, table_paths(request.main), request.shards.cold_dir)
+    return replace(
+        _with_table_keys(trunk, geometry, output, stub, curve),
+        changes=(*draft.changes, *_changes(output, own)),
+        pages=NewPages(paging, curve, decision.reorder),
+        reads=ordering.gain(own, index, paging) if paging.profiled_rows else {},
+    ).with_tasks(pager_for(output, request.job))
+
+
+def _budget(trunk: Draft, request: Request, decision: Decision, geometry: Geometry) -> Budget:
+    if decision.hot_bytes is not None:
+        return decision.hot_bytes
+    assert request.machine
+    others = demand_of(trunk, trunk.usage, None, request.machine.context)
+    return SharedRam(request.machine, others, geometry.rows_per_token)
+
+
+def _present_order(draft: Draft, own: Table) -> Index:
+    if not isinstance(own, PagedTable):
+        return source_order(own.rows)
+    log.info("keeping the row order that %s has", draft.path)
+    return own.index
+
+
+def _with_table_keys(
+    trunk: Draft, geometry: Geometry, output: TableOutput, stub: format.Stub, curve: ReadCurve
+) -> Draft:
+    binding = binding_of(trunk, geometry)
+    own = {"version": u32(format.VERSION), "binding": text(binding.hash + binding.tokenizer)}
+    keys = format.prefixed(own) | output.trunk_keys() | stub.keys
+    return trunk.without_keys(format.PREFIX).with_keys(
+        keys | (curve.keys if curve.measured else {})
+    )
+
+
+def _changes(output: TableOutput, own: Table) -> list[Change]:
+    paging, rows = output.paging, output.source
+    if paging.dropped and not (isinstance(own, PagedTable) and own.paging.dropped):
+        log.warning(
+            "dropping %.0f%% of the table's rows is lossy: every n-gram that the profile lacks "
+            "will read zeros. Measure the damage on your own text with `ggufkit verify --text`",
+            100 - 100 * paging.profiled_rows / paging.rows,
+        )
+    elif output.exact and rows is own:
+        return []
+    types = [section.type for section in paging.sections if section.pages]
+    if not output.exact and (odd := [t for t in types if t not in (*ENCODABLE, rows.row_type)]):
+        raise UsageError(f"ggufkit cannot encode {odd[0].name}. Name a type with --table-type")
+    now = "/".join(dict.fromkeys(t.name for t in types)) + " dropped" * paging.dropped
+    return [Change(TABLE, rows.stored_types[1].name, now)]
+
+
+def _stub(draft: Draft, geometry: Geometry, decision: Decision, rows: Table) -> format.Stub:
+    """Refuses a table that cannot be paged."""
+    refusal = f"{draft.path} cannot be paged"
+    if geometry.heads < format.MIN_HEADS:
+        raise UsageError(
+            f"{refusal}: it has {geometry.heads} heads per order, and the bridge needs "
+            f"{format.MIN_HEADS} to recover a hash. Run it as it is"
+        )
+    stub = format.stub_for(geometry)
+    # Stock llama.cpp refuses the trunk only because the stub has too few rows.
+    if stub.shape[1] >= geometry.rows_in_use or stub.nbytes >= rows.rows * rows.row_bytes:
+        raise UsageError(
+            f"{refusal}: its table is no larger than the stub that would replace it "
+            f"({stub.shape[1]:,} rows, {format_size(stub.nbytes)}). Run it as it is"
+        )
+    types = (decision.hot_type, decision.cold_type)
+    fits = all(format.rows_per_page(kind, rows.width, decision.page_size) for kind in types)
+    if not fits or 4 * rows.width < len(format.STUB_MAGIC) + format.ID_BYTES:
+        raise UsageError(f"{refusal}: rows of {rows.width} values do not suit a page")
+    return stub
