@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -26,9 +27,9 @@ class File:
 
     def __init__(self, path: Path, writable: bool = False) -> None:
         self.path = path
-        self.fd = -1
         flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
         self.fd = os.open(path, flags | system.O_BINARY, 0o666)
+        self._close = weakref.finalize(self, os.close, self.fd)  # unlike __del__, safe at exit
 
     def __enter__(self) -> Self:
         return self
@@ -36,13 +37,9 @@ class File:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self.close()
-
     def close(self) -> None:
-        if self.fd >= 0:
-            fd, self.fd = self.fd, -1
-            os.close(fd)
+        self.fd = -1
+        self._close()
 
     @property
     def size(self) -> int:
