@@ -40,6 +40,7 @@ _REMEDIES = {
     errno.EACCES: "Check its permissions",
     errno.EROFS: "Put -o on a drive that can be written",
     errno.ENOENT: "Check the name",
+    errno.EMFILE: "Raise the limit with `ulimit -n`, or join the shards with `ggufkit merge`",
     errno.EFBIG: "Put -o on a file system that takes large files",
 }
 

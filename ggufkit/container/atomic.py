@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ggufkit import system
-from ggufkit.container.files import File
+from ggufkit.container.files import OPEN_FILES, File
 from ggufkit.errors import OutputError
 from ggufkit.units import format_size
 
@@ -138,6 +138,9 @@ class Transaction:
 
     def open(self, target: Path) -> File:
         if target not in self._files:
+            if len(self._files) == OPEN_FILES:
+                with self._files.pop(next(iter(self._files))) as oldest:
+                    oldest.sync()
             self._files[target] = File(hidden(target), writable=True)
         return self._files[target]
 

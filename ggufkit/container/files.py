@@ -2,7 +2,9 @@
 
 import functools
 import os
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +16,7 @@ from ggufkit.errors import ModelError
 from ggufkit.units import MIB
 
 CHUNK = 4 * MIB  # large enough for a hard disk, small enough for the allocator to reuse
+OPEN_FILES = 32  # of a kind at once; a model may have more shards than a process may open
 Buffer = Any  # bytes, a bytearray, or a contiguous array
 
 
@@ -87,40 +90,59 @@ class File:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
 
 
+class _Digest:
+    """Of a file's first `size` bytes."""
+
+    def __init__(self) -> None:
+        self._hasher, self.size, self._lock = blake3(), 0, threading.Lock()
+
+    def add(self, data: memoryview) -> None:
+        with self._lock:
+            self._hasher.update(data)
+            self.size += len(data)
+
+    def so_far(self) -> tuple[int, str]:
+        with self._lock:  # a checkpoint asks while another thread reads ahead
+            return self.size, self._hasher.hexdigest()
+
+
 class DigestedFile(File):
     """An input whose BLAKE3 digest is taken along the way. Read it from one thread at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, digest: _Digest | None = None) -> None:
         super().__init__(path)
-        self._hasher, self._hashed = blake3(), 0
+        self._digest = digest or _Digest()
         system.advise(self.fd, "SEQUENTIAL")
 
     def read_into(self, buffer: Buffer, offset: int) -> None:
         self._catch_up(offset)
         super().read_into(buffer, offset)
-        unseen = as_bytes(buffer)[self._hashed - offset :]
-        self._hasher.update(unseen)
-        self._hashed += len(unseen)
+        self._digest.add(as_bytes(buffer)[self._digest.size - offset :])
 
-    def digest(self) -> str:
-        self._catch_up(self.size)
-        return self._hasher.hexdigest()
+    def digest(self, size: int | None = None) -> str:
+        """Of the whole file; or, before any later byte is read, of its first `size`."""
+        self._catch_up(self.size if size is None else size)
+        return self._digest.so_far()[1]
 
     def _catch_up(self, offset: int) -> None:
-        for _ in self.chunks(self._hashed, offset - self._hashed):
+        for _ in self.chunks(self._digest.size, offset - self._digest.size):
             pass
 
 
 class Inputs:
-    """Opens each input once, so that all reads of it count towards one digest."""
+    """Opens inputs so that all reads of one count towards one digest."""
 
     def __init__(self) -> None:
-        self._files: dict[Path, DigestedFile] = {}
+        digests: dict[Path, _Digest] = defaultdict(_Digest)
+        self._digests = digests
+        self._open = functools.lru_cache(OPEN_FILES)(lambda path: DigestedFile(path, digests[path]))
 
     def __call__(self, path: Path) -> DigestedFile:
-        if path not in self._files:
-            self._files[path] = DigestedFile(path)
-        return self._files[path]
+        return self._open(path)
+
+    def so_far(self) -> dict[Path, tuple[int, str]]:
+        """For each input, the size and digest of a start that holds all that was read of it."""
+        return {path: digest.so_far() for path, digest in list(self._digests.items())}
 
 
 def digest_of(path: Path, advance: Callable[[int], object] = lambda size: None) -> str:
@@ -134,8 +156,8 @@ Opener = Callable[[Path], File]
 
 
 def plain_opener() -> Opener:
-    """Opens each file once, and takes no digests."""
-    return functools.cache(File)
+    """Keeps the latest files open, and takes no digests."""
+    return functools.lru_cache(OPEN_FILES)(File)
 
 
 def is_bare_name(name: object) -> bool:

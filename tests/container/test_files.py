@@ -1,7 +1,11 @@
 import subprocess
 import sys
+from pathlib import Path
 
-from tests.helpers import FIXTURE
+import numpy as np
+
+from ggufkit.container.values import text
+from tests.helpers import FIXTURE, contents, floats, write_gguf
 
 
 def test_a_script_may_end_with_a_model_open():
@@ -12,3 +16,17 @@ def test_a_script_may_end_with_a_model_open():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_model_may_have_more_shards_than_a_process_may_open_files():
+    tensors = {f"blk.0.part{i}.weight": floats(np.full((8, 32), i)) for i in range(300)}
+    model = write_gguf("m.gguf", {"general.architecture": text("toy")}, tensors)
+    script = """ulimit -n 128 &&
+        "$@" split m.gguf --max-size 1300 -o set.gguf && "$@" validate set-00001-* &&
+        "$@" merge set-00001-* -o whole.gguf && "$@" verify set-00001-* whole.gguf &&
+        "$@" restore whole.gguf -o back"""
+    command = ["bash", "-c", script, "-", sys.executable, "-m", "ggufkit"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert Path("whole.gguf").read_bytes() == model.read_bytes()
+    assert len(contents("back")) == 301 and contents("back") == contents(".", "set*")
