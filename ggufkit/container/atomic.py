@@ -136,6 +136,11 @@ class Transaction:
         """Whether an earlier run wrote everything, and only `finish` is left to do."""
         return bool(self._pending)
 
+    def start_again(self) -> None:
+        """Forget what an earlier run left."""
+        self._discard([])
+        self.state, self._pending, self._resumable = {}, {}, False
+
     def open(self, target: Path) -> File:
         if target not in self._files:
             if len(self._files) == OPEN_FILES:

@@ -14,11 +14,11 @@ class PagerState:
 
 @dataclass
 class Checkpoint:
-    """Outputs go by their planned names."""
+    """Outputs go by their planned names, and inputs by their real paths."""
 
     written: dict[str, int] = field(default_factory=dict)  # bytes, from the front
     digests: dict[str, str] = field(default_factory=dict)  # of finished outputs
-    source_digests: dict[str, str] = field(default_factory=dict)
+    read: dict[str, tuple[int, str]] = field(default_factory=dict)  # see Inputs.so_far
     losses: dict[str, tuple[float, float]] = field(default_factory=dict)  # squares: signal, noise
     pager: PagerState | None = None
     repaged: dict[str, int] = field(default_factory=dict)  # by part, the next position

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from blake3 import blake3
 
 from ggufkit.container.files import Buffer
 from ggufkit.container.header import Tensor
@@ -78,4 +79,5 @@ class Rows:
 
 def converted(tensor: Tensor, kind: TensorType, importance: Array | None = None) -> OutTensor:
     content = Rows(TensorRows(tensor), kind, importance)
-    return OutTensor(tensor.name, tensor.shape, kind, kind.nbytes(tensor.shape), content)
+    signature = "" if importance is None else blake3(importance.tobytes()).hexdigest()
+    return OutTensor(tensor.name, tensor.shape, kind, kind.nbytes(tensor.shape), content, signature)

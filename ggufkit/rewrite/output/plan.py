@@ -1,6 +1,6 @@
 """A plan says which files to write and how. Every writing command makes one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -60,7 +60,22 @@ class Run:
 
     def checkpoint(self) -> None:
         if self.transaction:
-            self.transaction.checkpoint(msgspec.to_builtins(self.state))
+            self.transaction.checkpoint(self.snapshot())
+
+    def snapshot(self) -> dict[str, Any]:
+        """The state as JSON, with digests of the input that it was made from."""
+        self.state.read = {str(path.resolve()): read for path, read in self.source.so_far().items()}
+        saved: dict[str, Any] = msgspec.to_builtins(self.state)
+        return saved
+
+    def reads_the_same(self, inputs: Iterable[Path]) -> bool:
+        """Whether all that an interrupted run read is still there. Sizes and times cannot tell,
+        and the whole source has to be digested anyway."""
+        named = {str(path.resolve()): path for path in reversed(list(inputs))}
+        return all(
+            name in named and self.source(named[name]).digest(size) == digest
+            for name, (size, digest) in self.state.read.items()
+        )
 
 
 class Task(Protocol):

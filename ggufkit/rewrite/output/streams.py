@@ -66,6 +66,7 @@ class OutTensor:
     type: TensorType
     nbytes: int
     content: Content
+    signature: str = ""  # of what its bytes depend on, beside the source
 
     @classmethod
     def copy_of(cls, tensor: Tensor) -> "OutTensor":
@@ -149,7 +150,8 @@ class GgufFile:
 
     @property
     def signature(self) -> str:
-        return blake3(encode_header(self.metadata, self.tensors, self.version)).hexdigest()
+        header = encode_header(self.metadata, self.tensors, self.version)
+        return blake3(header + "".join(t.signature for t in self.tensors).encode()).hexdigest()
 
     @property
     def work(self) -> int:

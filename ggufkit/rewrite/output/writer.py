@@ -3,10 +3,10 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-import msgspec
 from blake3 import blake3
 
 from ggufkit.container import atomic
@@ -42,26 +42,45 @@ def write(plan: Plan, job: Job = Job()) -> Manifest:
     check(plan, job)
     plan.main.parent.mkdir(exist_ok=True)
     stamps = _stamps(plan)
-    with atomic.Transaction(manifest_path(plan.main), _targets(plan), _fingerprint(plan, job)) as t:
-        if t.state:
-            log.info("resuming an interrupted run")
+    with (
+        atomic.Transaction(manifest_path(plan.main), _targets(plan), _fingerprint(plan, job)) as t,
+        _progress(plan) as advance,
+    ):
+        run = _resumed(plan, job, t, advance)
         if not t.committing:
             _check(plan, job)  # again, now that no other run can interfere
-        run = _carry_out(plan, job, t)
-        manifest = _describe(plan, run)
+        manifest = _carry_out(plan, run)
         if t.committing:
             t.finish()
             return manifest
         if changed := [path for path, stamp in _stamps(plan).items() if stamp != stamps[path]]:
             raise OutputError(f"{changed[0]} changed while it was being read. Run this again")
         names = _finish_files(plan, run, manifest, t)
-        t.commit(msgspec.to_builtins(run.state), names, _retired(plan, set(names.values())))
+        t.commit(run.snapshot(), names, _retired(plan, set(names.values())))
     return manifest
 
 
 def rehearse(plan: Plan, job: Job = Job()) -> Manifest:
     """Produce every byte and check the expected digests, but write nothing."""
-    return _describe(plan, _carry_out(plan, job, None))
+    with _progress(plan) as advance:
+        return _carry_out(plan, Run(job, None, advance))
+
+
+def _progress(plan: Plan) -> AbstractContextManager[Callable[[int], object]]:
+    return progress("writing", sum(task.work for task in plan.tasks))
+
+
+def _resumed(
+    plan: Plan, job: Job, transaction: atomic.Transaction, advance: Callable[[int], object]
+) -> Run:
+    run = Run(job, transaction, advance)
+    if transaction.resumable:
+        log.info("resuming an interrupted run")
+        if not run.reads_the_same(plan.source + plan.inputs):
+            log.info("its input has changed since, so it starts again")
+            transaction.start_again()
+            return Run(job, transaction, advance)
+    return run
 
 
 def _targets(plan: Plan) -> list[Path]:
@@ -87,14 +106,12 @@ def _fingerprint(plan: Plan, job: Job) -> str:
     return blake3(json.dumps(facts + [task.signature for task in plan.tasks]).encode()).hexdigest()
 
 
-def _carry_out(plan: Plan, job: Job, transaction: atomic.Transaction | None) -> Run:
-    with progress("writing", sum(task.work for task in plan.tasks)) as advance:
-        run = Run(job, transaction, advance)
-        for task in plan.tasks:
-            if all(file.path.name in run.state.digests for file in task.files):
-                advance(task.work)
-            else:
-                task.write(run)
+def _carry_out(plan: Plan, run: Run) -> Manifest:
+    for task in plan.tasks:
+        if all(file.path.name in run.state.digests for file in task.files):
+            run.advance(task.work)
+        else:
+            task.write(run)
     for name, expected in plan.expected.items():
         if run.state.digests[name] != expected:
             raise ModelError(
@@ -102,17 +119,16 @@ def _carry_out(plan: Plan, job: Job, transaction: atomic.Transaction | None) -> 
                 f"the rebuilt {name} does not have the digest of the original, so the model or its "
                 "manifest is damaged. `ggufkit validate` will say which file",
             )
-    return run
+    return _describe(plan, run)
 
 
 def _describe(plan: Plan, run: Run) -> Manifest:
-    digests = run.state.source_digests
+    source = []
     with progress("digesting the source", sum(map(os.path.getsize, plan.source))) as advance:
         for path in plan.source:
-            if path.name not in digests:
-                digests[path.name] = run.source(path).digest()
-            advance(path.stat().st_size)
-    source = [FileEntry(p.name, p.stat().st_size, digests[p.name], role_of(p)) for p in plan.source]
+            file = run.source(path)
+            source.append(FileEntry(path.name, file.size, file.digest(), role_of(path)))
+            advance(file.size)
     files = [
         FileEntry(
             run.final_path(f.path).name,

@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ggufkit
@@ -15,7 +16,16 @@ from ggufkit.container.model import open_model
 from ggufkit.errors import GgufkitError
 from ggufkit.ngram.paged import files_of
 from ggufkit.rewrite.table import pager
-from tests.helpers import HELD_OUT, contents, refusal, run, toy_model
+from tests.helpers import (
+    HELD_OUT,
+    contents,
+    floats,
+    imatrix_for,
+    moe_model,
+    refusal,
+    run,
+    toy_model,
+)
 
 CALLS = [(system, "write_at"), (os, "fsync"), (os, "replace"), (os, "ftruncate"), (os, "link")]
 JOB = ggufkit.Job(force=True, threads=1)
@@ -131,6 +141,40 @@ def test_work_left_by_another_job_is_not_resumed(plans, monkeypatch):
     assert with_fault(monkeypatch, 60, Killed, lambda: ggufkit.write(plans[0], JOB)) is None
     ggufkit.write(plans[1], JOB)
     assert contents("out") == whole
+
+
+def overwrite(path, data):
+    """In place, and with the size and time that it had."""
+    status = os.stat(path)
+    Path(path).write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert os.stat(path).st_size == status.st_size
+
+
+@pytest.mark.parametrize("swapped", ["moe.gguf", "imatrix.gguf"])
+def test_an_input_swapped_for_one_of_its_size_and_time_starts_the_job_again(monkeypatch, swapped):
+    monkeypatch.setattr(atomic, "CHECKPOINT_SECONDS", 0)
+    Path("out").mkdir()
+    model, random = moe_model(), np.random.default_rng(0)
+    imatrix_for(model, sums=random.random)
+    other = bytearray(Path(swapped).read_bytes())
+    for tensor in open_model(Path(swapped)).tensors.values():
+        if not tensor.name.endswith("counts"):
+            other[tensor.offset : tensor.end] = floats(random.random(tensor.nbytes // 4))[2]
+
+    def write():
+        options = ggufkit.Options(type="Q4_K", imatrix="imatrix.gguf")
+        ggufkit.write(ggufkit.plan_repack(model, "out/m.gguf", options, JOB), JOB)
+
+    total = with_fault(monkeypatch, 10**6, Killed, write)
+    fresh()
+    assert with_fault(monkeypatch, total * 3 // 4, Killed, write) is None
+    overwrite(swapped, other)
+    write()
+    resumed = contents("out")
+    fresh()
+    write()
+    assert resumed == contents("out")
 
 
 def test_a_short_job_that_fails_leaves_nothing(plans, monkeypatch):
