@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -11,32 +10,28 @@ from ggufkit.container.files import File, Inputs
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import F32
-from ggufkit.ngram.format import PARTS, PREFIX, STUB_MAGIC
+from ggufkit.ngram.format import PREFIX, STUB_MAGIC
 from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.ngram.paged import files_of
+from ggufkit.ngram.seals import seals_of
 from ggufkit.store.manifest import Manifest, manifest_path
 
 
 def check_digests(model: Model, manifest: Manifest | None, inputs: Inputs) -> Iterator[Finding]:
     """`inputs` may have read the files already, and then they are not read again."""
-    expected: dict[tuple[Path, str], str] = {}
-    if is_paged(model):
-        for part, path in zip(PARTS, open_table_files(model).paths, strict=True):
-            expected[path, model.keys.text(f"{PREFIX}.{part}_blake3")] = model.path.name
+    seals = seals_of(model, manifest)
     if manifest:
-        own = {path.name: path for path in files_of(model)}
-        keeper = manifest_path(model.path).name
+        keeper, found = manifest_path(model.path).name, {seal.path.name for seal in seals}
         for entry in manifest.files:
-            path = own.pop(entry.name, model.path.with_name(entry.name))
-            if path.exists():
-                expected[path, entry.blake3] = keeper
-            elif entry.role != "undo":
+            if entry.name not in found and entry.role != "undo":
                 yield Finding("manifest.files", f"{keeper} lists {entry.name}, which is missing")
-        for name in own:
-            yield Finding("manifest.files", f"{keeper} does not list {name}")
-    for (path, digest), keeper in expected.items():
-        if inputs(path).digest() != digest:
-            yield Finding("manifest.digest", f"{path} does not have the digest that {keeper} gives")
+        listed = {entry.name for entry in manifest.files}
+        for path in files_of(model):
+            if path.name not in listed:
+                yield Finding("manifest.files", f"{keeper} does not list {path.name}")
+    for seal in seals:
+        if inputs(seal.path).digest() != seal.blake3:
+            yield Finding("manifest.digest", seal.complaint)
 
 
 def check_stub(model: Model) -> Iterator[Finding]:

@@ -1,11 +1,14 @@
 """`validate`: whether a release is sound, with no original at hand."""
 
+import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ggufkit.check import rules
 from ggufkit.check.findings import (
+    Check,
     Finding,
     Policy,
     Report,
@@ -20,11 +23,18 @@ from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import Inputs
 from ggufkit.container.model import Model
 from ggufkit.container.roles import is_table_only
-from ggufkit.errors import ModelError
+from ggufkit.errors import ModelError, OutputError
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.store.locate import ModelPath, existing, find_model
-from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, role_of
+from ggufkit.store.manifest import (
+    FileEntry,
+    Manifest,
+    manifest_of,
+    manifest_path,
+    read_manifest,
+    role_of,
+)
 from ggufkit.store.presets import load_target
 from ggufkit.store.targets import Target, obstacles
 
@@ -56,6 +66,7 @@ def _verdict(path: Path, target: Target | None, seal: bool, policy: Policy, job:
     keeper, inputs = manifest_path(model.path), Inputs()
     if seal:
         check_targets([keeper], files, job.force)
+        _require_own_manifest(model)
     found = [rules.check_files, rules.check_keys, rules.check_vocabulary, rules.check_tensors]
     if model.tensors and not is_table_only(model):
         found += [rules.check_table, rules.check_architecture]
@@ -65,7 +76,7 @@ def _verdict(path: Path, target: Target | None, seal: bool, policy: Policy, job:
         policy.check(
             "values", "no NaN or Inf is allowed", guarded(check_values(model, inputs, job))
         ),
-        policy.check("digests", "BLAKE3 of each file", guarded(_digests(model, inputs, seal))),
+        _digests(model, inputs, seal, policy),
     ]
     if target:
         findings = (
@@ -78,17 +89,40 @@ def _verdict(path: Path, target: Target | None, seal: bool, policy: Policy, job:
     return Verdict(str(model.path), checks, list(map(str, files + [keeper] * keeper.exists())))
 
 
-def _digests(model: Model, inputs: Inputs, sealing: bool) -> Iterator[Finding]:
-    manifest = None if sealing else manifest_of(model)
-    if not manifest and not sealing:
+def _digests(model: Model, inputs: Inputs, sealing: bool, policy: Policy) -> Check:
+    try:
+        manifest = None if sealing else manifest_of(model)
+    except (ModelError, OSError) as error:
+        return policy.check("digests", "the manifest is unreadable", [finding_of(error)])
+    found = list(guarded(check_digests(model, manifest, inputs)))
+    if manifest:
+        return policy.check("digests", "BLAKE3 of each file", found)
+    if not sealing:
         message = f"{model.path} has no manifest to check. --write-manifest makes one"
-        yield Finding("manifest.absent", message, "note")
-    yield from check_digests(model, manifest, inputs)
+        found.append(Finding("manifest.absent", message, "note"))
+    summary = "only the table files were checked" if is_paged(model) else "none are on record"
+    check = policy.check("digests", summary, found)
+    return check if check.status == "failed" else replace(check, status="skipped")
+
+
+def _require_own_manifest(model: Model) -> None:
+    """m.gguf and m-00001-of-00002.gguf would have the same one."""
+    path = manifest_path(model.path)
+    with contextlib.suppress(ModelError, FileNotFoundError):
+        other = path.with_name(read_manifest(path).files[0].name)
+        if other != model.path and manifest_path(other) == path and other.exists():
+            raise OutputError(f"{path} belongs to {other}. Rename or move one of the two models")
 
 
 def _seal(model: Model, inputs: Inputs, job: Job) -> None:
     files, path = files_of(model), manifest_path(model.path)
     entries = [FileEntry(f.name, f.stat().st_size, inputs(f).digest(), role_of(f)) for f in files]
     manifest = Manifest("validate", "paged" if is_paged(model) else "standard", True, entries, [])
+    with contextlib.suppress(ModelError):
+        if old := manifest_of(model):
+            if broken := next(check_digests(model, old, inputs), None):
+                log.warning("%s. Sealing it as it now is, as --force asks", broken.message)
+            else:
+                manifest = old  # with its history, and what `restore` needs
     write_file(path, [manifest.encode()], files, job.force)
     log.info("wrote %s", path)

@@ -1,7 +1,7 @@
 """The manifest beside each output: what it is, what it came from, and how to undo it."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,10 +62,27 @@ def manifest_path(main: Path) -> Path:
 
 
 def manifest_of(model: Model) -> Manifest | None:
-    """The manifest beside the model, unless it describes other files of the same stem."""
+    """The manifest beside the model, unless it describes another model of the same stem.
+
+    If the model and its manifest were renamed, it lists the files under their present names.
+    """
     path = manifest_path(model.path)
-    manifest = read_manifest(path) if path.exists() else None
-    return manifest if manifest and manifest.files[0].name == model.path.name else None
+    if not path.exists():
+        return None
+    manifest = read_manifest(path)
+    listed = path.with_name(manifest.files[0].name)
+    if listed.name == model.path.name:
+        return manifest
+    shards = [entry.name for entry in manifest.files if entry.role == "shard"]
+    if len(shards) != len(model.shards) or (manifest_path(listed) == path and listed.exists()):
+        return None
+    names = {old: shard.path.name for old, shard in zip(shards, model.shards, strict=True)}
+    for entry in manifest.files:
+        renamed = stem_of(model.path) + entry.name.removeprefix(stem_of(listed))
+        if entry.role == "undo" and path.with_name(renamed).exists():
+            names[entry.name] = renamed
+    files = [replace(entry, name=names.get(entry.name, entry.name)) for entry in manifest.files]
+    return replace(manifest, files=files)
 
 
 def read_manifest(path: Path) -> Manifest:

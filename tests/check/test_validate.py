@@ -161,3 +161,36 @@ def test_json_and_junit_keep_their_shape_and_hostile_names_stay_text(model):
     assert r"a\x1b<b>&\udcff" in suite.find("testcase/failure").text
     run("validate", model, "--junit", "report.xml")
     assert "no JUnit report" in refusal("validate", model, "--junit", model)
+
+
+def digests_of(model, code=0):
+    return run_json("validate", model, code=code)["models"][0]["checks"][2]["status"]
+
+
+@pytest.mark.parametrize(
+    "options", [("--set", "a=b"), ("--max-size", "18M"), ("--cluster-ngrams",)]
+)
+def test_a_renamed_model_is_still_held_to_its_manifest(model, options):
+    run("split" if "--max-size" in options else "repack", model, *options, "-o", "old.gguf")
+    for path in (*Path().glob("old*.gguf"), Path("old.manifest.json")):
+        path.rename(path.name.replace("old", "new"))
+    renamed = min(Path().glob("new*.gguf"))
+    assert digests_of(renamed) == "passed"
+    run("restore", renamed, "--check")
+    tensor = open_model(renamed).tensors["token_embd.weight"]
+    patch(tensor.path, tensor.offset, bytes(5000))
+    assert digests_of(renamed, code=1) == "failed"
+    Path("new.manifest.json").unlink()
+    assert digests_of(renamed) == "skipped"
+
+
+def test_sealing_again_loses_no_history_and_no_other_models_manifest(model):
+    run("split", model, "--max-size", "18M", "-o", "set.gguf")
+    before, first = contents(), min(Path().glob("set-*"))
+    run("validate", first, "--write-manifest", "--force")
+    assert contents() == before
+    model.rename("set.gguf")
+    assert f"belongs to {first}" in refusal("validate", "set.gguf", "--write-manifest", "--force")
+    flip(first, open_model(first).tensors["token_embd.weight"].offset, 1)
+    assert "as it now is" in run("validate", first, "--write-manifest", "--force").stderr
+    assert digests_of(first) == "passed"
