@@ -8,6 +8,7 @@ from ggufkit.cli import options, writing
 @click.command("merge")
 @options.model
 @options.output
+@options.trust_source
 @options.writing
 def command(**arguments: Any) -> None:
     """Join a set of shards into one file.

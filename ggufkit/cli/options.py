@@ -104,6 +104,11 @@ link = click.option(
     help="For files that do not change. auto reflinks or hard-links where it can.",
 )  # fmt: skip
 writing = together(dry_run, force, link, job)
+trust_source = click.option(
+    "--trust-source",
+    is_flag=True,
+    help="Take a source that was changed since its manifest was made.",
+)
 
 imatrix = click.option("--imatrix", type=PATH, metavar="FILE", help="From llama-imatrix.")
 types = together(

@@ -21,6 +21,7 @@ Example:
 @options.output
 @options.types
 @options.table_type
+@options.trust_source
 @options.writing
 def command(words: tuple[str, ...], **arguments: Any) -> None:
     if Path(words[-1]).suffix == ".gguf":

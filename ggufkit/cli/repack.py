@@ -10,6 +10,7 @@ from ggufkit.cli import options, writing
 @options.output
 @options.transformations
 @click.option("--table-only", is_flag=True, help="Write just the table, for llama.cpp's --ple.")
+@options.trust_source
 @options.writing
 def command(**arguments: Any) -> None:
     """Apply any mix of transformations, in one pass.

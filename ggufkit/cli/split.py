@@ -18,6 +18,7 @@ from ggufkit.cli import options, writing
     help="No file is larger, header included. 48G is decimal, 48GiB binary.",
 )  # fmt: skip
 @options.transformations
+@options.trust_source
 @options.writing
 def command(**arguments: Any) -> None:
     """Cut a model into hot and cold shards for a machine, or by size.

@@ -43,6 +43,8 @@ class Options:
     cold_dir: Path | None = None
     layout: str | None = None
 
+    trust_source: bool = False
+
     def __post_init__(self) -> None:
         """A caller may give paths as text, and lists for tuples."""
         for each in fields(self):

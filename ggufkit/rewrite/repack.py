@@ -1,13 +1,15 @@
 """From options to a plan: the steps in order, to be written in one pass."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.roles import group_of
+from ggufkit.container.roles import TABLE, group_of
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.ngram.seals import Seal, seals_of
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan
@@ -15,7 +17,7 @@ from ggufkit.rewrite.output.writer import check_output
 from ggufkit.rewrite.request import Request, request_of
 from ggufkit.rewrite.steps import edits, experts, fit, shards, table, target, types, undo
 from ggufkit.store.locate import ModelPath, find_model, output_path
-from ggufkit.store.manifest import manifest_of, manifest_path
+from ggufkit.store.manifest import Manifest, manifest_of, manifest_path
 
 # A step that was not asked for returns the draft as it got it.
 STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
@@ -46,6 +48,8 @@ def plan_repack(
     earlier = manifest_of(model)
     source = files_of(model) + ([manifest_path(model.path)] if earlier else [])
     request, inputs = request_of(options, model, main, job), options.inputs()
+    donor = request.table.donor
+    inputs += [shard.path for shard in donor.shards] if donor else []
     check_output(main, source + inputs, job)
 
     draft = Draft.copy_of(model)
@@ -72,7 +76,19 @@ def plan_repack(
         record=record,
         launch=draft.launch,
         placement=draft.placement.to_json() if draft.placement else None,
+        seals=() if options.trust_source else _seals(model, earlier, donor, source),
     )
+
+
+def _seals(
+    model: Model, manifest: Manifest | None, donor: Model | None, source: list[Path]
+) -> tuple[Seal, ...]:
+    """Those of the files that the writer reads whole anyway."""
+    seals, read = seals_of(model, manifest), set(source)
+    if donor:
+        seals += seals_of(donor, manifest_of(donor))
+        read.add(donor.tensors[TABLE].path)
+    return tuple(seal for seal in seals if seal.path in read)
 
 
 def _changed_keys(draft: Draft) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, open_model
 from ggufkit.container.values import Metadata
 from ggufkit.errors import OutputError, UsageError
 from ggufkit.job import Job
@@ -28,11 +28,12 @@ class TableRequest:
     hot_type: str | None = None
     hot_bytes: int | None = None
     max_profiled_rows: int | None = None
-    donor: Path | None = None  # of the rows
+    donor: Model | None = None  # of the rows
     alone: bool = False  # write nothing else
     corpus: Corpus = Corpus()  # its field and tokenizer serve `text` too
     min_count: int = 1
     text: Path | None = None  # to report the gain on
+    reseal: bool = False  # a paged table may have been edited, and so needs a new id
 
     @property
     def clusters(self) -> bool:
@@ -77,7 +78,7 @@ class Request:
 
 def request_of(options: Options, source: Model, main: Path, job: Job) -> Request:
     """Reads the small files that the options name, and refuses options that do not go together."""
-    if options == Options():
+    if options == Options(trust_source=options.trust_source):
         raise UsageError(
             "nothing to change was named. Try --cluster-ngrams, --table-type, --type or --set; "
             "`ggufkit plan` says which would help"
@@ -110,11 +111,12 @@ def _table(options: Options) -> TableRequest:
         hot_type=options.hot_type,
         hot_bytes=None if options.hot_gib is None else int(options.hot_gib * GIB),
         max_profiled_rows=options.max_profiled_rows,
-        donor=options.table_from,
+        donor=open_model(options.table_from) if options.table_from else None,
         alone=options.table_only,
         corpus=options.corpus_of(*options.corpus),
         min_count=options.min_count,
         text=options.text,
+        reseal=options.trust_source,
     )
 
 

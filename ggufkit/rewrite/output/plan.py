@@ -12,6 +12,7 @@ from ggufkit.container.files import File, Inputs
 from ggufkit.container.model import stem_of
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
+from ggufkit.ngram.seals import Seal
 from ggufkit.rewrite.output.checkpoint import Checkpoint
 
 UNKNOWN_ID = "x" * 8  # in a table file's name, until the table has been read
@@ -109,6 +110,7 @@ class Plan:
     placement: Mapping[str, Any] | None = None  # on the machine that it was cut for
     new_folder: bool = False  # the main file's folder is made if it is not there
     expected: Mapping[str, str] = field(default_factory=dict)  # digests that outputs must have
+    seals: tuple[Seal, ...] = ()  # and those that inputs must have
 
     @property
     def files(self) -> list[PlannedFile]:

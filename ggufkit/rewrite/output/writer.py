@@ -12,6 +12,7 @@ from blake3 import blake3
 from ggufkit.container import atomic
 from ggufkit.errors import ModelError, OutputError
 from ggufkit.job import Job, progress
+from ggufkit.ngram.seals import Seal
 from ggufkit.rewrite.output.checkpoint import Checkpoint
 from ggufkit.rewrite.output.losses import measured_errors
 from ggufkit.rewrite.output.plan import Plan, Run
@@ -29,6 +30,9 @@ def check_output(main: Path, inputs: list[Path], job: Job) -> None:
 
 def check(plan: Plan, job: Job) -> None:
     """Everything that can be refused before a byte is written."""
+    for seal in plan.seals:
+        if seal.size not in (None, seal.path.stat().st_size):
+            raise _broken(seal)
     folder = plan.main.parent
     if plan.new_folder and not folder.exists():
         atomic.check_targets([folder], (), force=False)
@@ -119,7 +123,19 @@ def _carry_out(plan: Plan, run: Run) -> Manifest:
                 f"the rebuilt {name} does not have the digest of the original, so the model or its "
                 "manifest is damaged. `ggufkit validate` will say which file",
             )
-    return _describe(plan, run)
+    manifest = _describe(plan, run)
+    for seal in plan.seals:
+        if run.source(seal.path).digest() != seal.blake3:
+            raise _broken(seal)
+    return manifest
+
+
+def _broken(seal: Seal) -> ModelError:
+    return ModelError(
+        "manifest.digest",
+        f"{seal.complaint}, so it is damaged or was changed. Get it again, or if you changed it on "
+        "purpose, add --trust-source",
+    )
 
 
 def _describe(plan: Plan, run: Run) -> Manifest:

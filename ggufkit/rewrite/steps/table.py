@@ -11,7 +11,8 @@ from ggufkit.rewrite.request import Request
 
 
 def rewrite(draft: Draft, request: Request) -> Draft:
-    profiled, recut = request.profile and has_table(draft), request.machine and is_paged(draft)
+    profiled = request.profile and has_table(draft)
+    recut = (request.machine or request.table.reseal) and is_paged(draft)
     if not (request.table or profiled or recut):
         return draft
     from ggufkit.rewrite.table.apply import rewrite_table  # brings in numba

@@ -91,7 +91,7 @@ def decide(request: TableRequest, now: Situation) -> Decision:
         hot_bytes = old.hot_size(old.hot_rows) if old else DEFAULT_HOT_BYTES
 
     recut = request.hot_bytes is not None or hot_bytes is None
-    if paged and (request.changes_rows or request.clusters or recut):
+    if paged and (request.changes_rows or request.clusters or request.reseal or recut):
         form = Form.PAGED
     else:
         form = Form.STOCK if request.changes_rows else Form.KEPT

@@ -5,12 +5,11 @@ Published BF16 and Q8_0 tables have that scale folded in, and FP8 tables do not.
 """
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from ggufkit.container.files import plain_opener
-from ggufkit.container.model import open_model
+from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, TABLE_SCALE
 from ggufkit.container.types import F32
 from ggufkit.container.values import Kind, Value
@@ -26,10 +25,10 @@ _SAMPLED_RUNS, _RUN = 8, 64
 
 
 def donated_rows(
-    draft: Draft, path: Path, geometry: Geometry, own: Table
+    draft: Draft, donor: Model, geometry: Geometry, own: Table
 ) -> tuple[TensorRows, float]:
-    """The table in `path`, and the scale that it needs."""
-    donor = open_model(path)
+    """The donor's table, and the scale that it needs."""
+    path = donor.path
     if TABLE not in donor.tensors or is_paged(donor):
         raise InputError(f"{path} holds no stock {TABLE}. Give --table-from a table-only file")
     table = TensorRows(donor.tensors[TABLE])

@@ -54,7 +54,8 @@ def with_pages(
     size = hot_bytes(budget, uncut, curve)
     paging = decision.paging(uncut.profiled_rows, size)
 
-    if rows is own and not decision.reorder and paging == old and not request.table.text:
+    same = rows is own and not decision.reorder and paging == old
+    if same and not request.table.reseal and not request.table.text:
         return draft
     if 0 < size < paging.index_bytes:
         log.warning(
