@@ -1,13 +1,15 @@
 """A plan says which files to write and how. Every writing command makes one."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
+from blake3 import blake3
 
-from ggufkit.container.atomic import Transaction
+from ggufkit.container.atomic import Transaction, identity
 from ggufkit.container.files import File, Inputs
 from ggufkit.container.model import stem_of
 from ggufkit.job import Job
@@ -15,7 +17,7 @@ from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.seals import Seal
 from ggufkit.rewrite.output.checkpoint import Checkpoint
 
-UNKNOWN_ID = "x" * 8  # in a table file's name, until the table has been read
+UNKNOWN_ID = "x" * 8  # in a file's name, for a table's id or a digest that is not yet known
 
 
 def table_paths(main: Path, table_id: str = UNKNOWN_ID) -> dict[str, Path]:
@@ -34,7 +36,17 @@ class PlannedFile:
 
     @property
     def home(self) -> Path:
-        return self.folder / self.path.name if self.folder else self.path
+        """Other models may share `folder`, and nothing there tells which. So its name will start
+        with its digest, and a name there always means the same bytes."""
+        return self.folder / f"{UNKNOWN_ID}.{self.path.name}" if self.folder else self.path
+
+    @property
+    def unfinished(self) -> Path:
+        """What its hidden file is named after, which no run for another output shares."""
+        if not self.folder:
+            return self.path
+        owner = blake3(os.fsencode(identity(self.path))).hexdigest(4)
+        return self.folder / f"{owner}.{self.path.name}"
 
 
 class Run:
@@ -53,8 +65,14 @@ class Run:
             return planned.with_name(".".join([stem, self.state.table_id[:8], *ending[1:]]))
         return planned
 
+    def final_home(self, file: PlannedFile) -> Path:
+        path = self.final_path(file.path)
+        if not file.folder:
+            return path
+        return file.folder / f"{self.state.digests[file.path.name][:8]}.{path.name}"
+
     def output(self, file: PlannedFile) -> File | None:
-        return self.transaction.open(file.home) if self.transaction else None
+        return self.transaction.open(file.unfinished) if self.transaction else None
 
     def checkpoint_due(self) -> bool:
         return bool(self.transaction and self.transaction.due())

@@ -194,13 +194,13 @@ class _Link(PlainFile):
     content: Copied
 
     def write(self, run: Run) -> None:
-        source, temporary = self.content.path, hidden(self.planned.home)
+        source, temporary = self.content.path, hidden(self.planned.unfinished)
         if run.transaction:
             temporary.unlink(missing_ok=True)
             if run.job.link == "symlink":
                 temporary.symlink_to(source.resolve())
             elif not system.share_file(source.resolve(), temporary):
-                check_space({self.planned.home: self.planned.size})
+                check_space({self.planned.unfinished: self.planned.size})
                 run.state.written.pop(self.planned.path.name, None)
                 return super().write(run)
         for chunk in self.content.chunks(run, 0):

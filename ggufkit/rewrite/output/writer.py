@@ -88,14 +88,14 @@ def _resumed(
 
 
 def _targets(plan: Plan) -> list[Path]:
-    paths = [path for file in plan.files for path in (file.path, file.home)]
+    paths = [path for file in plan.files for path in (file.path, file.unfinished)]
     manifest = [] if plan.record is None else [manifest_path(plan.main)]
     return list(dict.fromkeys(paths + manifest))
 
 
 def _check(plan: Plan, job: Job) -> None:
     atomic.check_targets(_targets(plan), plan.source + plan.inputs, job.force)
-    atomic.check_space({f.home: f.size + f.scratch for f in plan.files if not f.linked})
+    atomic.check_space({f.unfinished: f.size + f.scratch for f in plan.files if not f.linked})
 
 
 def _stamps(plan: Plan) -> dict[Path, str]:
@@ -104,7 +104,7 @@ def _stamps(plan: Plan) -> dict[Path, str]:
 
 def _fingerprint(plan: Plan, job: Job) -> str:
     inputs = [(str(path.resolve()), stamp) for path, stamp in _stamps(plan).items()]
-    outputs = [(str(atomic.identity(file.home)), file.size) for file in plan.files]
+    outputs = [(str(atomic.identity(file.unfinished)), file.size) for file in plan.files]
     options = plan.record and plan.record.get("options")
     facts = [__version__, list(vars(Checkpoint())), job.max_memory, options, inputs, outputs]
     return blake3(json.dumps(facts + [task.signature for task in plan.tasks]).encode()).hexdigest()
@@ -166,10 +166,10 @@ def _finish_files(
     """Add symlinks and the manifest. Returns each target's final name, the main file first."""
     names = {}
     for file in plan.files:
-        names[file.path], names[file.home] = run.final_path(file.path), run.final_path(file.home)
+        names[file.path], names[file.unfinished] = run.final_path(file.path), run.final_home(file)
         if file.folder:
             atomic.hidden(file.path).unlink(missing_ok=True)
-            atomic.hidden(file.path).symlink_to(atomic.identity(names[file.home]))
+            atomic.hidden(file.path).symlink_to(atomic.identity(names[file.unfinished]))
     if plan.record is not None:
         path = manifest_path(plan.main)
         transaction.open(path).resize(0)
@@ -190,7 +190,5 @@ def _retired(plan: Plan, kept: set[Path]) -> Iterator[Path]:
     for entry in old:
         path = plan.main.with_name(entry.name)
         if path.is_file() and path.stat().st_size == entry.size:
-            ours = entry.elsewhere and path.resolve().name == path.name
-            for each in (path, path.resolve()) if ours else (path,):
-                if atomic.identity(each) not in spared:
-                    yield each
+            if atomic.identity(path) not in spared:
+                yield path

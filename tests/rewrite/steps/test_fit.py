@@ -153,7 +153,7 @@ def test_cold_files_go_to_another_folder_and_the_model_opens_from_its_first_shar
     Path("slow").mkdir()
     for more in ((), ("--force", "--set", "general.name=again")):
         out, _ = split(model, tight(model), "--cold-dir", "slow", *options, *more)
-        links = {path.name for path in Path().iterdir() if path.is_symlink()}
+        links = {path.resolve().name for path in Path().iterdir() if path.is_symlink()}
         assert links == set(contents("slow")) and len(links) == 2
         run("verify", model, out.path, "--skip", "behaviour")
     shutil.rmtree("slow")
