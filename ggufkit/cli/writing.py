@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ggufkit.cli.output import say, say_table
 from ggufkit.cli.placements import say_placement
 from ggufkit.container.roles import TABLE
+from ggufkit.errors import OutputError
 from ggufkit.job import Job
 from ggufkit.units import format_size
 
@@ -35,13 +36,24 @@ def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
     from ggufkit.bridge.build import obstacle
     from ggufkit.rewrite.output import writer
 
-    writer.check(plan, job)
+    leftovers = writer.check(plan, job)
+    try:
+        writer.check_space(plan)
+    except OutputError as error:
+        if not dry_run:
+            raise
+        log.warning("%s", error)
     change = "" if not plan.source else f" The change is {'exact' if plan.exact else 'lossy'}."
     say(f"{'Would write' if dry_run else 'Writing'} {_KINDS[plan.kind]}.{change}")
     if plan.kind == "paged" and (reason := obstacle()):
         log.warning("this host could not run it: %s", reason)
     notes = {f: ", ".join(filter(None, (f.holds, "linked" * f.linked))) for f in plan.files}
     say_table([(file.home, format_size(file.size), note) for file, note in notes.items()], "<><")
+    if leftovers.deleted:
+        say(f"{'Would delete' if dry_run else 'Then deleting'} what is left of the old output:")
+        say_table([(path,) for path in leftovers.deleted], "<")
+    for path, reason in leftovers.kept.items():
+        say(f"Keeping the old output's {path}: {reason}.")
     if plan.record and plan.record.get("reads"):
         _say_reads(plan.record["reads"])
     if plan.placement:

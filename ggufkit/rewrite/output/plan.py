@@ -16,6 +16,7 @@ from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.seals import Seal
 from ggufkit.rewrite.output.checkpoint import Checkpoint
+from ggufkit.store.manifest import manifest_path
 
 UNKNOWN_ID = "x" * 8  # in a file's name, for a table's id or a digest that is not yet known
 
@@ -33,6 +34,7 @@ class PlannedFile:
     scratch: int = 0  # bytes past its end that it needs while it is written
     folder: Path | None = None  # where it really lies, if `path` is only a symlink
     holds: str = ""  # in words, for a shard that was cut for a machine
+    borrowed: Path | None = None  # the input that it is a symlink to
 
     @property
     def home(self) -> Path:
@@ -129,6 +131,13 @@ class Plan:
     new_folder: bool = False  # the main file's folder is made if it is not there
     expected: Mapping[str, str] = field(default_factory=dict)  # digests that outputs must have
     seals: tuple[Seal, ...] = ()  # and those that inputs must have
+
+    @property
+    def targets(self) -> list[Path]:
+        """Every name that it writes under, the manifest's too."""
+        paths = [path for file in self.files for path in (file.path, file.unfinished)]
+        manifest = [] if self.record is None else [manifest_path(self.main)]
+        return list(dict.fromkeys(paths + manifest))
 
     @property
     def files(self) -> list[PlannedFile]:

@@ -195,11 +195,9 @@ class _Link(PlainFile):
 
     def write(self, run: Run) -> None:
         source, temporary = self.content.path, hidden(self.planned.unfinished)
-        if run.transaction:
+        if run.transaction and not self.planned.borrowed:  # the writer makes symlinks last
             temporary.unlink(missing_ok=True)
-            if run.job.link == "symlink":
-                temporary.symlink_to(source.resolve())
-            elif not system.share_file(source.resolve(), temporary):
+            if not system.share_file(source.resolve(), temporary):
                 check_space({self.planned.unfinished: self.planned.size})
                 run.state.written.pop(self.planned.path.name, None)
                 return super().write(run)
@@ -212,7 +210,8 @@ def linked(source: Path, planned: PlannedFile, job: Job) -> Task:
     """`source` under another name: linked where `job.link` and the drives allow, else copied."""
     status, home = source.stat(), planned.home.parent
     same_drive = home.exists() and home.stat().st_dev == status.st_dev
-    link = (job.link == "symlink" and not planned.folder) or (job.link == "auto" and same_drive)
-    planned = replace(planned, size=status.st_size, linked=link)
+    borrowed = source if job.link == "symlink" and not planned.folder else None
+    link = bool(borrowed) or (job.link == "auto" and same_drive)
+    planned = replace(planned, size=status.st_size, linked=link, borrowed=borrowed)
     content = Copied(source, 0, status.st_size)
     return _Link(planned, content, job.link) if link else PlainFile(planned, content)

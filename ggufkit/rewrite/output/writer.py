@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -14,9 +14,11 @@ from ggufkit.errors import ModelError, OutputError
 from ggufkit.job import Job, progress
 from ggufkit.ngram.seals import Seal
 from ggufkit.rewrite.output.checkpoint import Checkpoint
+from ggufkit.rewrite.output.leftovers import Leftovers, leftovers_of
 from ggufkit.rewrite.output.losses import measured_errors
+from ggufkit.rewrite.output.neighbours import lend
 from ggufkit.rewrite.output.plan import Plan, Run
-from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, read_manifest, role_of
+from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, role_of
 from ggufkit.version import __version__
 
 log = logging.getLogger(__name__)
@@ -28,39 +30,51 @@ def check_output(main: Path, inputs: list[Path], job: Job) -> None:
     atomic.check_targets([main, anchor], inputs, job.force or atomic.interrupted(anchor))
 
 
-def check(plan: Plan, job: Job) -> None:
-    """Everything that can be refused before a byte is written."""
+def check(plan: Plan, job: Job) -> Leftovers:
+    """Everything but a full drive that can be refused before a byte is written."""
     for seal in plan.seals:
         if seal.size not in (None, seal.path.stat().st_size):
             raise _broken(seal)
-    folder = plan.main.parent
-    if plan.new_folder and not folder.exists():
-        atomic.check_targets([folder], (), force=False)
-        atomic.check_space({folder: sum(file.size + file.scratch for file in plan.files)})
+    if plan.new_folder and not plan.main.parent.exists():
+        atomic.check_targets([plan.main.parent], (), force=False)
+        return Leftovers()
+    force = job.force or atomic.interrupted(manifest_path(plan.main))
+    atomic.check_targets(plan.targets, plan.source + plan.inputs, force)
+    return leftovers_of(plan)
+
+
+def check_space(plan: Plan) -> None:
+    sizes = {file.unfinished: file.size + file.scratch for file in plan.files if not file.linked}
+    if not plan.main.parent.exists():
+        atomic.check_space({plan.main.parent: sum(sizes.values())})
     elif not atomic.interrupted(manifest_path(plan.main)):
-        _check(plan, job)
+        atomic.check_space(sizes)
 
 
 def write(plan: Plan, job: Job = Job()) -> Manifest:
     """Write the plan's files. An interrupted run of the same plan is resumed."""
-    check(plan, job)
+    announced = check(plan, job).deleted
+    check_space(plan)
     plan.main.parent.mkdir(exist_ok=True)
     stamps = _stamps(plan)
     with (
-        atomic.Transaction(manifest_path(plan.main), _targets(plan), _fingerprint(plan, job)) as t,
+        atomic.Transaction(manifest_path(plan.main), plan.targets, _fingerprint(plan, job)) as t,
         _progress(plan) as advance,
     ):
         run = _resumed(plan, job, t, advance)
         if not t.committing:
-            _check(plan, job)  # again, now that no other run can interfere
+            check(plan, job)  # again, now that no other run can interfere
+            check_space(plan)
         manifest = _carry_out(plan, run)
         if t.committing:
             t.finish()
             return manifest
         if changed := [path for path, stamp in _stamps(plan).items() if stamp != stamps[path]]:
             raise OutputError(f"{changed[0]} changed while it was being read. Run this again")
+        unused = leftovers_of(plan).deleted  # again, as hours may have passed
         names = _finish_files(plan, run, manifest, t)
-        t.commit(run.snapshot(), names, _retired(plan, set(names.values())))
+        retired = set(announced).intersection(unused).difference(names.values())
+        t.commit(run.snapshot(), names, sorted(retired))
     return manifest
 
 
@@ -85,17 +99,6 @@ def _resumed(
             transaction.start_again()
             return Run(job, transaction, advance)
     return run
-
-
-def _targets(plan: Plan) -> list[Path]:
-    paths = [path for file in plan.files for path in (file.path, file.unfinished)]
-    manifest = [] if plan.record is None else [manifest_path(plan.main)]
-    return list(dict.fromkeys(paths + manifest))
-
-
-def _check(plan: Plan, job: Job) -> None:
-    atomic.check_targets(_targets(plan), plan.source + plan.inputs, job.force)
-    atomic.check_space({f.unfinished: f.size + f.scratch for f in plan.files if not f.linked})
 
 
 def _stamps(plan: Plan) -> dict[Path, str]:
@@ -168,8 +171,9 @@ def _finish_files(
     for file in plan.files:
         names[file.path], names[file.unfinished] = run.final_path(file.path), run.final_home(file)
         if file.folder:
-            atomic.hidden(file.path).unlink(missing_ok=True)
-            atomic.hidden(file.path).symlink_to(atomic.identity(names[file.unfinished]))
+            _symlink(file.path, atomic.identity(names[file.unfinished]))
+        elif file.borrowed:
+            _symlink(file.path, lend(file.borrowed, run.state.digests[file.path.name]))
     if plan.record is not None:
         path = manifest_path(plan.main)
         transaction.open(path).resize(0)
@@ -178,17 +182,6 @@ def _finish_files(
     return names
 
 
-def _retired(plan: Plan, kept: set[Path]) -> Iterator[Path]:
-    """What is left over of the output that this one replaces."""
-    try:
-        old = read_manifest(manifest_path(plan.main)).files if plan.record is not None else []
-    except (FileNotFoundError, ModelError):
-        return
-    spared = set(map(atomic.identity, kept)).union(
-        *map(atomic.link_chain, plan.source + plan.inputs)
-    )
-    for entry in old:
-        path = plan.main.with_name(entry.name)
-        if path.is_file() and path.stat().st_size == entry.size:
-            if atomic.identity(path) not in spared:
-                yield path
+def _symlink(target: Path, to: Path) -> None:
+    atomic.hidden(target).unlink(missing_ok=True)
+    atomic.hidden(target).symlink_to(to)

@@ -1,0 +1,74 @@
+"""What becomes of the old output that a new one replaces."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ggufkit.container.atomic import identity, link_chain
+from ggufkit.errors import ModelError, OutputError
+from ggufkit.ngram.format import PARTS
+from ggufkit.rewrite.output import neighbours
+from ggufkit.rewrite.output.plan import Plan
+from ggufkit.store.manifest import FileEntry, manifest_path, read_manifest
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """The old output's files that no new file takes the place of."""
+
+    deleted: list[Path] = field(default_factory=list)
+    kept: dict[Path, str] = field(default_factory=dict)  # and why
+
+
+def leftovers_of(plan: Plan) -> Leftovers:
+    """Refuses a plan that would replace a file which another model needs."""
+    targets = {identity(path) for path in plan.targets}
+    old = _old_files(plan, targets)
+    users = neighbours.users(plan.main.parent, targets | set(map(identity, old)))
+    for file in plan.files:
+        # A table file's name holds its id, so it gives way only to the same rows.
+        if (user := users.get(identity(file.path))) and file.role not in PARTS:
+            raise OutputError(f"{file.path} is needed by {_describe(user)}. {_remedy(user)}")
+
+    inputs = set().union(*map(link_chain, plan.source + plan.inputs))
+    result = Leftovers()
+    for path, entry in old.items():
+        if user := users.get(identity(path)):
+            if identity(path) not in targets:
+                result.kept[path] = f"{_describe(user)} needs it"
+        elif identity(path) not in inputs:
+            if identity(path) not in targets:
+                result.deleted.append(path)
+            if entry.elsewhere and path.is_symlink():
+                result.kept[path.resolve()] = "a copy of the old model may need it"
+    return result
+
+
+def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
+    """Empty if the old main file has gone: then it may live on under another name."""
+    keeper = manifest_path(plan.main)
+    try:
+        entries = read_manifest(keeper).files
+    except (FileNotFoundError, ModelError):
+        return {}
+    files = {keeper.with_name(entry.name): entry for entry in entries}
+    main = next(iter(files))
+    replaced = not targets.isdisjoint(map(identity, (keeper, main)))
+    if not replaced or manifest_path(main) != keeper or not os.path.lexists(main):
+        return {}
+    files[keeper] = FileEntry(keeper.name, keeper.stat().st_size, "", "manifest")
+    return {
+        path: entry
+        for path, entry in files.items()
+        if (path.stat().st_size == entry.size if path.is_file() else path.is_symlink())
+    }
+
+
+def _describe(user: Path) -> str:
+    return "an output of --link symlink" if neighbours.is_marker(user) else user.name
+
+
+def _remedy(user: Path) -> str:
+    if neighbours.is_marker(user):
+        return f"Choose another -o; or if you no longer need that output, delete {user}"
+    return "Choose another -o"
