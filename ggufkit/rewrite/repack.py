@@ -17,7 +17,7 @@ from ggufkit.rewrite.output.writer import check_output
 from ggufkit.rewrite.request import Request, request_of
 from ggufkit.rewrite.steps import edits, experts, fit, shards, table, target, types, undo
 from ggufkit.store.locate import ModelPath, find_model, output_path
-from ggufkit.store.manifest import Manifest, manifest_of, manifest_path
+from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_files
 
 # A step that was not asked for returns the draft as it got it.
 STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
@@ -45,16 +45,20 @@ def plan_repack(
     """Work out what to write. This reads any corpus, but neither writes nor reads tensors."""
     model = find_model(model)
     main = output_path(output, model.path, command)
-    earlier = manifest_of(model)
+    request = request_of(options, model, main, job)
+    earlier, donor = request.earlier, request.table.donor
     source = files_of(model) + ([manifest_path(model.path)] if earlier else [])
-    request, inputs = request_of(options, model, main, job), options.inputs()
-    donor = request.table.donor
-    inputs += [shard.path for shard in donor.shards] if donor else []
+    undo_paths = list(undo_files(model, earlier))
+    inputs = (
+        options.inputs() + undo_paths + ([shard.path for shard in donor.shards] if donor else [])
+    )
     check_output(main, source + inputs, job)
 
     draft = Draft.copy_of(model)
     for step in STEPS:
         draft = step(draft, request)
+    if draft.originals:
+        source += undo_paths
 
     record = {
         "options": options.for_manifest(),

@@ -14,6 +14,7 @@ from ggufkit.quant.policy import Rule, TypeRequest
 from ggufkit.rewrite.assignments import parse_assignments
 from ggufkit.rewrite.options import Options
 from ggufkit.store.layouts import Layout
+from ggufkit.store.manifest import Manifest, manifest_of
 from ggufkit.store.presets import load_layout, load_target
 from ggufkit.store.targets import Target
 from ggufkit.text.corpus import Corpus
@@ -59,6 +60,7 @@ class ShardRequest:
 class Request:
     main: Path
     job: Job
+    earlier: Manifest | None  # the source's
     edits: Metadata
     types: TypeRequest
     table: TableRequest
@@ -90,6 +92,7 @@ def request_of(options: Options, source: Model, main: Path, job: Job) -> Request
     return Request(
         main,
         job,
+        earlier=manifest_of(source),
         edits=parse_assignments(options.set, source.metadata),
         types=TypeRequest(options.type, tuple(map(Rule.parse, options.tensor_type)), options.pure),
         table=_table(options),

@@ -53,12 +53,19 @@ class Manifest:
 
 
 def role_of(path: Path) -> str:
-    endings = {".hot.ngram": "hot", ".cold.ngram": "cold", ".manifest.json": "manifest"}
+    endings = {f".{role}.ngram": role for role in ("hot", "cold", "undo")}
+    endings[".manifest.json"] = "manifest"
     return next((role for end, role in endings.items() if path.name.endswith(end)), "shard")
 
 
 def manifest_path(main: Path) -> Path:
     return main.with_name(f"{stem_of(main)}.manifest.json")
+
+
+def undo_files(model: Model, manifest: Manifest | None) -> dict[Path, FileEntry]:
+    """Those that the manifest lists, and that are there: running the model needs none."""
+    entries = (entry for entry in manifest.files if entry.role == "undo") if manifest else ()
+    return {path: e for e in entries if (path := model.path.with_name(e.name)).exists()}
 
 
 def manifest_of(model: Model) -> Manifest | None:

@@ -1,17 +1,22 @@
 """Keeping what `restore` needs, if no tensor lost anything."""
 
+import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from ggufkit.container.header import Header
-from ggufkit.container.model import SPLIT_KINDS, stem_of
+from ggufkit.container.model import SPLIT_KINDS, Model, stem_of
 from ggufkit.ngram.format import PREFIX
 from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.output.streams import GgufFile, OutTensor
+from ggufkit.rewrite.output.plan import PlannedFile, Task
+from ggufkit.rewrite.output.streams import GgufFile, OutTensor, linked
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.undo import originals
-from ggufkit.store.manifest import manifest_of, manifest_path
+from ggufkit.store.manifest import Manifest, manifest_path, undo_files
+
+log = logging.getLogger(__name__)
 
 
 def keep_originals(draft: Draft, request: Request) -> Draft:
@@ -21,8 +26,9 @@ def keep_originals(draft: Draft, request: Request) -> Draft:
     table = open_table_files(source).headers if is_paged(source) else ()
     kept = {key: value for key, value in draft.metadata.items() if key not in SPLIT_KINDS}
     entries = [originals.describe_gguf(header, kept) for header in (*source.shards, *table)]
-    if manifest_of(source):
+    if manifest := request.earlier:
         entries.append(originals.describe_bytes(manifest_path(source.path)))
+        draft = draft.with_tasks(*_earlier_undo_files(source, manifest, request))
     if table and draft.pages and draft.pages.reordered:
         draft = draft.with_tasks(_undo_file(request.main, table[0]))
     return replace(draft, originals=tuple(entries))
@@ -34,3 +40,14 @@ def _undo_file(main: Path, hot: Header) -> GgufFile:
     index = [OutTensor.copy_of(tensor) for tensor in hot.tensors[:-1]]
     path = main.with_name(f"{stem_of(main)}.undo.ngram")
     return GgufFile(path, {checksum: hot.metadata[checksum]}, index, role="undo")
+
+
+def _earlier_undo_files(source: Model, manifest: Manifest, request: Request) -> Iterable[Task]:
+    """They come along, so that every step of a chain can be undone from its last output."""
+    found, tasks = undo_files(source, manifest), {}
+    if len(found) < sum(entry.role == "undo" for entry in manifest.files):
+        log.warning("%s lacks an undo file, so an earlier order cannot be restored", source.path)
+    for old, entry in found.items():
+        name = f"{stem_of(request.main)}.{entry.blake3[:8]}.undo.ngram"
+        tasks[name] = linked(old, PlannedFile(request.main.with_name(name), 0, "undo"), request.job)
+    return tasks.values()

@@ -14,6 +14,7 @@ from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS, PREFIX, read_paging, stub_for
 from ggufkit.ngram.geometry import read_geometry
+from ggufkit.ngram.index import Index
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.ngram.table import PagedTable, read_index
 from ggufkit.rewrite.output.conversion import Rows
@@ -32,8 +33,9 @@ from ggufkit.rewrite.table.files import TableOutput
 from ggufkit.rewrite.table.pager import pager_for
 from ggufkit.rewrite.undo.originals import Original, read_original, unpack
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path
+from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
 
+_CHECKSUM = f"{PREFIX}.index_checksum"
 _MALFORMED = (
     KeyError,
     IndexError,
@@ -56,6 +58,9 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
     if not manifest.recipe:
         reason = "does not hold all of a source" if manifest.exact else "came from a lossy step"
         raise UsageError(f"{model.path} {reason}, so it cannot be undone. Keep or get the original")
+    for entry in manifest.files:
+        if entry.role == "undo" and not path.with_name(entry.name).exists():
+            raise UsageError(f"restoring {model.path} needs {entry.name}. Put it beside the model")
     try:
         restorer = _Restorer(model, manifest, Path(folder), job)
         tasks = restorer.tasks()
@@ -137,10 +142,7 @@ class _Restorer:
     def _table_files(self) -> Task:
         table = PagedTable(open_table_files(self._model))
         old = {e.role: e for e in self._manifest.source if e.role in PARTS}
-        undo = [e.name for e in self._manifest.files if e.role == "undo"]
-        index = (
-            read_index(read_header(self._model.path.with_name(undo[0]))) if undo else table.index
-        )
+        index = self._index(self._keys(old["hot"]).integer(_CHECKSUM), table)
         paging = read_paging(self._keys(old["hot"]))
         if (paging.rows, paging.profiled_rows) != (table.rows, len(index.slots)):
             raise ValueError("the table has another size")
@@ -148,3 +150,12 @@ class _Restorer:
         return pager_for(
             TableOutput(table, index, paging, paths, known_id=self.table_id), self._job
         )
+
+    def _index(self, checksum: int, table: PagedTable) -> Index:
+        """The order that the source had: the model's own, or that of one of its undo files."""
+        if table.files.headers[0].keys.integer(_CHECKSUM) == checksum:
+            return table.index
+        for header in map(read_header, undo_files(self._model, self._manifest)):
+            if header.keys.integer(_CHECKSUM) == checksum:
+                return read_index(header)
+        raise ValueError("no undo file has the source's order")

@@ -1,8 +1,21 @@
 import json
+import shutil
 from pathlib import Path
 
+import pytest
+
 from ggufkit.container.model import open_model
-from tests.helpers import contents, flip, listing, patch, refusal, run, table_files
+from tests.helpers import (
+    CALIBRATION,
+    HELD_OUT,
+    contents,
+    flip,
+    listing,
+    patch,
+    refusal,
+    run,
+    table_files,
+)
 
 
 def test_odd_padding_and_trailing_bytes_come_back(toy):
@@ -37,3 +50,33 @@ def test_a_manifest_cannot_name_files_outside_its_folder(paged):
     manifest["source"][0]["name"] = manifest["recipe"][0]["name"] = "../escaped.gguf"
     Path("out.manifest.json").write_text(json.dumps(manifest))
     assert "bare names" in refusal("restore", paged, "-o", "back")
+
+
+@pytest.mark.parametrize(
+    "last", [("repack", "--set", "a=b"), ("merge",), ("split", "--ram-gib", 8)]
+)
+def test_a_chain_is_undone_from_its_last_output_alone(toy, last):
+    orders = [("--corpus", text) for text in (HELD_OUT, CALIBRATION, HELD_OUT, CALIBRATION)]
+    steps, folder, before = (
+        [("repack", "--cluster-ngrams", *o) for o in orders] + [last],
+        Path(),
+        [],
+    )
+    for number, (command, *options) in enumerate(steps):
+        before.append(contents(folder))
+        Path(f"step{number}").mkdir()
+        run(command, folder, *options, "-o", f"step{number}/m{number}.gguf")
+        folder = Path(f"step{number}")
+    for earlier in range(len(steps) - 1):
+        shutil.rmtree(f"step{earlier}")
+    for number, expected in enumerate(reversed(before)):
+        run("restore", folder, "-o", folder := Path(f"back{number}"))
+        assert contents(folder) == expected
+
+
+def test_a_missing_undo_file_is_named(paged):
+    run("repack", paged, "--cluster-ngrams", "--corpus", CALIBRATION, "-o", "again.gguf")
+    Path("again.undo.ngram").unlink()
+    assert "needs again.undo.ngram" in refusal("restore", "again.gguf", "-o", "back")
+    assert "lacks an undo file" in run("merge", "again.gguf", "-o", "last.gguf").stderr
+    run("restore", "last.gguf", "-o", "back")
