@@ -22,7 +22,7 @@ from tests.helpers import (
     toy_model,
 )  # fmt: skip
 
-TIGHT = ("--ram-gib", 0.0004, "--reserve-gib", 0, "--ctx", 16, "--layout", "hdd")
+TIGHT = ("--ram-gib", 0.0006, "--reserve-gib", 0, "--ctx", 16, "--layout", "hdd")
 ANOTHER_ORDER = ("--corpus", CALIBRATION, "--force")
 
 
