@@ -28,8 +28,7 @@ def parse_assignments(edits: Iterable[str], metadata: Metadata) -> dict[str, Val
             raise UsageError(f"--set {edit!r} is not KEY=VALUE. For example: general.name=Mine")
         if key.startswith(_OURS):
             raise UsageError(f"{key} describes the files themselves, and cannot be set")
-        if given.startswith("@"):
-            given = given[1:] if given[1:2] == "@" else to_text(Path(given[1:]).read_bytes())
+        given = to_text(path.read_bytes()) if (path := file_in(edit)) else given.removeprefix("@")
         kind, array = _type_of(type_name, metadata.get(key), given)
         try:
             values[key] = _value(kind, array, given)
@@ -40,6 +39,12 @@ def parse_assignments(edits: Iterable[str], metadata: Metadata) -> dict[str, Val
                 f"Correct the value, or name another type with {key}:TYPE=VALUE"
             ) from None
     return values
+
+
+def file_in(edit: str) -> Path | None:
+    """The file of `KEY=@FILE`. `@@` stands for a value that starts with `@`."""
+    given = edit.partition("=")[2]
+    return Path(given[1:]) if given.startswith("@") and not given.startswith("@@") else None
 
 
 def _type_of(name: str, old: Value | None, given: str) -> tuple[Kind, bool]:

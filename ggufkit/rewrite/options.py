@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ggufkit.rewrite.assignments import file_in
+from ggufkit.store.presets import preset_files
 from ggufkit.text.corpus import Corpus
 
 
@@ -68,6 +70,8 @@ class Options:
         """The files that these options name."""
         values = (getattr(self, each.name) for each in fields(self) if each.name != "cold_dir")
         named = [value for value in values if isinstance(value, Path)]
+        named += filter(None, map(file_in, self.set))
+        named += preset_files(self.layout, self.target)
         return named + self.corpus_of(*self.corpus).files()
 
     def for_manifest(self) -> dict[str, Any]:

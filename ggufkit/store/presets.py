@@ -72,6 +72,11 @@ def load_target(name: ModelPath) -> Target:
     return dataclasses.replace(target, types=lists["types"], rejected_types=lists["rejected_types"])
 
 
+def preset_files(*names: ModelPath | None) -> list[Path]:
+    """The user's own files among these."""
+    return [Path(name) for name in names if name and Path(name).is_file()]
+
+
 def _parse(path: Path) -> dict[str, Any]:
     with open(path, "rb") as file:
         data = file.read(_MAX_BYTES + 1)

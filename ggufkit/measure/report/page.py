@@ -19,6 +19,7 @@ from ggufkit.placement.planner import TooLittleRamError, best_placement
 from ggufkit.profiling.expert_counts import find_usage
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import manifest_of, manifest_path
+from ggufkit.store.presets import preset_files
 from ggufkit.units import printable
 from ggufkit.version import __version__
 
@@ -42,7 +43,7 @@ def report(
     """The placement is for the machine described, or else the embedded one, or else this one."""
     model, path = find_model(model), Path(output)
     inputs = files_of(model) + [Path(each) for each in (profile, imatrix) if each]
-    inputs.append(manifest_path(model.path))
+    inputs += [manifest_path(model.path), *preset_files(layout)]
     check_targets([path], inputs, job.force)
     if not importlib.util.find_spec("matplotlib"):
         raise UsageError("a report needs matplotlib. Run: pip install 'ggufkit[report]'")
