@@ -13,7 +13,8 @@ from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, is_table_only
 from ggufkit.container.types import TYPES, TensorType
 from ggufkit.ngram.paged import is_paged, open_table_files
-from ggufkit.store.provenance import IMATRIX_KEY, REQUANTIZED_KEY, requantized
+from ggufkit.store.manifest import Manifest
+from ggufkit.store.provenance import IMATRIX_KEY, REQUANTIZED_KEY, requantized, steering_keys
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,15 @@ class Changes:
     bits: dict[str, float]  # per weight, of each tensor that may differ; by its unfused name
     via: dict[str, set[TensorType]]  # the types that it had in steps between the two models
     weighted: bool  # whether an importance matrix had a part
+    declared: set[str]  # the keys that the manifest says were set
+    steered: list[str]  # those of them by which the logits may differ
 
     @property
     def exact(self) -> bool:
-        return not self.bits
+        return not self.bits and not self.steered
 
 
-def changes_between(original: Model, output: Model) -> Changes:
+def changes_between(original: Model, output: Model, manifest: Manifest | None) -> Changes:
     earlier = len(original.keys.texts(REQUANTIZED_KEY, []))
     if is_table_only(output):  # which lists only the table's changes
         earlier = len(requantized(original).get(TABLE, []))
@@ -50,4 +53,14 @@ def changes_between(original: Model, output: Model) -> Changes:
     }
     for name in bits.keys() & via.keys():
         bits[name] = min([bits[name], *(kind.bits for kind in via[name])])
-    return Changes(bits, via, IMATRIX_KEY in output.metadata)
+    declared = _declared_keys(manifest)
+    steered = steering_keys(original, output, sorted(declared & output.metadata.keys()))
+    return Changes(bits, via, IMATRIX_KEY in output.metadata, declared, steered)
+
+
+def _declared_keys(manifest: Manifest | None) -> set[str]:
+    if not manifest:
+        return set()
+    options = (step.get("options") for step in manifest.history)
+    earlier = (key for each in options if isinstance(each, dict) for key in each.get("set", ()))
+    return set(map(str, (*manifest.changed_keys, *earlier)))

@@ -10,7 +10,6 @@ from ggufkit.container.fused import unfused
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, TABLE_SCALE, is_table_only
 from ggufkit.ngram.paged import is_paged, open_table_files
-from ggufkit.store.manifest import Manifest
 
 # Keys about the files rather than the model, and those that quantizers rewrite.
 _FREE_KEYS = re.compile(
@@ -18,10 +17,8 @@ _FREE_KEYS = re.compile(
 )
 
 
-def compare_structure(
-    original: Model, output: Model, changes: Changes, manifest: Manifest | None
-) -> Iterator[Finding]:
-    yield from _compare_keys(original, output, _declared_keys(manifest))
+def compare_structure(original: Model, output: Model, changes: Changes) -> Iterator[Finding]:
+    yield from _compare_keys(original, output, changes.declared)
     before, after = shapes_of(original), shapes_of(output)
     for name in after if is_table_only(output) else {**before, **after}:
         if name == TABLE_SCALE and TABLE in changes.bits:
@@ -51,14 +48,6 @@ def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
         paging = open_table_files(model).paging
         shapes[TABLE] = paging.width, paging.rows
     return shapes
-
-
-def _declared_keys(manifest: Manifest | None) -> set[str]:
-    if not manifest:
-        return set()
-    options = (step.get("options") for step in manifest.history)
-    earlier = (key for each in options if isinstance(each, dict) for key in each.get("set", ()))
-    return set(map(str, (*manifest.changed_keys, *earlier)))
 
 
 def _compare_keys(original: Model, output: Model, declared: set[str]) -> Iterator[Finding]:

@@ -104,7 +104,8 @@ def _open(original: Model, path: Path) -> _Output | Finding:
     try:
         model = find_model(path)
         files = list(map(str, files_of(model)))
-        return _Output(model, manifest_of(model), changes_between(original, model), files)
+        manifest = manifest_of(model)
+        return _Output(model, manifest, changes_between(original, model, manifest), files)
     except (ModelError, OSError) as error:
         return finding_of(error)
 
@@ -112,7 +113,7 @@ def _open(original: Model, path: Path) -> _Output | Finding:
 def _structure(original: Model, output: _Output, policy: Policy, job: Job) -> Check:
     model, kind = output.model, "exact" if output.changes.exact else "lossy"
     summary = f"{len(model.metadata)} keys and {len(model.tensors)} tensors; the change is {kind}"
-    found = guarded(compare_structure(original, model, output.changes, output.manifest))
+    found = guarded(compare_structure(original, model, output.changes))
     return policy.check("structure", summary, found, exact=output.changes.exact)
 
 

@@ -9,7 +9,7 @@ from ggufkit.container.keys import Keys
 from ggufkit.container.types import TYPES, TensorType, type_by_id
 from ggufkit.container.values import Kind, Value, text, u32, u64
 from ggufkit.errors import ModelError
-from ggufkit.ngram.geometry import MAX_ROWS, Geometry
+from ggufkit.ngram.geometry import MAX_ROWS, Binding, Geometry
 from ggufkit.units import MAX_PAGE_SIZE, PAGE_SIZE, ceil_div, round_up
 
 VERSION = 1
@@ -124,6 +124,10 @@ class Paging:
 
 def prefixed(keys: dict[str, Value]) -> dict[str, Value]:
     return {f"{PREFIX}.{name}": value for name, value in keys.items()}
+
+
+def binding_keys(binding: Binding) -> dict[str, Value]:
+    return prefixed({"binding": text(binding.hash + binding.tokenizer)})
 
 
 def lay_out(

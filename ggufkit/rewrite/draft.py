@@ -37,6 +37,7 @@ class Draft(Outline):
     metadata: Metadata
     tensors: Mapping[str, OutTensor]
     changes: tuple[Change, ...] = ()
+    steered: tuple[str, ...] = ()  # edited keys by which the logits may change
 
     usage: Usage | None = None  # of the experts
     pages: NewPages | None = None
@@ -57,6 +58,10 @@ class Draft(Outline):
     def path(self) -> Path:
         """What messages call it."""
         return self.source.path
+
+    @property
+    def exact(self) -> bool:
+        return not self.changes and not self.steered
 
     def with_keys(self, keys: Metadata) -> Self:
         """A key that it has keeps its place, and a new one goes last."""

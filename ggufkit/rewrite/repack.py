@@ -21,7 +21,7 @@ from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_fi
 
 # A step that was not asked for returns the draft as it got it.
 STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
-    edits.set_keys,
+    edits.set_keys,  # so that every other step goes by the edited keys
     types.convert,
     experts.find_counts,
     table.rewrite,  # its hot file gets the RAM that those types and counts leave
@@ -30,6 +30,7 @@ STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
     experts.embed_counts,  # the fill order goes by the final sizes
     fit.place,
     table.carry,
+    edits.insist,
     undo.keep_originals,  # by now the keys are final
     shards.cut,
 )
@@ -72,7 +73,7 @@ def plan_repack(
     return Plan(
         command,
         kind="paged" if is_paged(draft) else "standard",
-        exact=not draft.changes,
+        exact=draft.exact,
         main=min(f.path for task in draft.tasks for f in task.files if f.role == "shard"),
         tasks=draft.tasks,
         source=tuple(source),

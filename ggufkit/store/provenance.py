@@ -1,5 +1,7 @@
 """What a model's own keys say was done to it."""
 
+from collections.abc import Iterable
+
 from ggufkit.container.model import Outline
 
 REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
@@ -13,3 +15,12 @@ def requantized(model: Outline, skip: int = 0) -> dict[str, list[str]]:
         name, _, type_name = entry.rpartition("=")
         steps.setdefault(name, []).append(type_name)
     return steps
+
+
+def steering_keys(before: Outline, after: Outline, keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that differ, and that an engine builds its graph from. With other values
+    there, the same tensors may give other logits."""
+    own = ("general.architecture", f"{before.architecture}.", f"{after.architecture}.")
+    return [
+        k for k in keys if k.startswith(own) and before.metadata.get(k) != after.metadata.get(k)
+    ]

@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 
 def place(draft: Draft, request: Request) -> Draft:
-    if draft.changes or draft.pages or is_paged(draft.source) != is_paged(draft):
-        draft = draft.without_keys(PLAN_KEY)  # it was made for other sizes
+    if not draft.exact or draft.pages or is_paged(draft.source) != is_paged(draft):
+        draft = draft.without_keys(PLAN_KEY)  # it was made for another model
     if not (machine := request.machine):
         return draft
     found = hardware.storage_class(request.shards.cold_dir or request.main.parent)

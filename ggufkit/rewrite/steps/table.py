@@ -1,8 +1,8 @@
 """The n-gram table: rewriting it, or bringing its files along. `rewrite/table` does the work."""
 
 from ggufkit.container.values import text
-from ggufkit.ngram.format import PARTS, PREFIX
-from ggufkit.ngram.geometry import has_table
+from ggufkit.ngram.format import PARTS, PREFIX, binding_keys
+from ggufkit.ngram.geometry import binding_of, has_table, read_geometry
 from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.plan import PlannedFile, table_paths
@@ -24,6 +24,8 @@ def carry(draft: Draft, request: Request) -> Draft:
     """An untouched paged table comes along under the output's name."""
     if draft.pages or not is_paged(draft):
         return draft
+    if request.edits:
+        draft = draft.with_keys(binding_keys(binding_of(draft, read_geometry(draft))))
     files = open_table_files(draft.source)
     paths = table_paths(request.main, files.id)
     for part, old in zip(PARTS, files.paths, strict=True):

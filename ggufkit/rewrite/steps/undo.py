@@ -1,4 +1,4 @@
-"""Keeping what `restore` needs, if no tensor lost anything."""
+"""Keeping what `restore` needs, if no tensor lost anything. Edited keys can always be undone."""
 
 import logging
 from collections.abc import Iterable

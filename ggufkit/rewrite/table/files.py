@@ -31,7 +31,7 @@ _MEASURED_IN_FULL = 1 << 31  # values; a larger table's error is taken on an eve
 _PLACEHOLDER_ID, _PLACEHOLDER_DIGEST = "x" * 2 * ID_BYTES, "x" * 64
 
 
-def _binding_keys(
+def _naming_keys(
     table_id: str, names: Mapping[str, str], digests: Mapping[str, str]
 ) -> dict[str, str]:
     keys = {"id": table_id}
@@ -69,7 +69,7 @@ class TableOutput:
     def trunk_keys(self) -> dict[str, Value]:
         """With stand-ins of the right length for what is known only after writing."""
         names = {part: path.name for part, path in self.paths.items()}
-        keys = _binding_keys(_PLACEHOLDER_ID, names, dict.fromkeys(PARTS, _PLACEHOLDER_DIGEST))
+        keys = _naming_keys(_PLACEHOLDER_ID, names, dict.fromkeys(PARTS, _PLACEHOLDER_DIGEST))
         return {key: text(item) for key, item in keys.items()}
 
     def offsets(self, part: str) -> list[int]:
@@ -150,7 +150,7 @@ class TableOutput:
         read_back = ordered_map(lambda file: digest_of(file.path, run.advance), files.values(), 2)
         digests = dict(zip(PARTS, read_back, strict=True))
         names = {part: run.final_path(path).name for part, path in self.paths.items()}
-        run.state.late_keys.update(_binding_keys(table_id, names, digests))
+        run.state.late_keys.update(_naming_keys(table_id, names, digests))
         run.state.digests.update({self.paths[part].name: digests[part] for part in PARTS})
 
     @functools.cached_property

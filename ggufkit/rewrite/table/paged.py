@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import F32
-from ggufkit.container.values import text, u32
+from ggufkit.container.values import u32
 from ggufkit.errors import UsageError
 from ggufkit.ngram import format
 from ggufkit.ngram.curve import ReadCurve, stored_curve, typical_curve
@@ -90,9 +90,8 @@ def _present_order(draft: Draft, own: Table) -> Index:
 def _with_table_keys(
     trunk: Draft, geometry: Geometry, output: TableOutput, stub: format.Stub, curve: ReadCurve
 ) -> Draft:
-    binding = binding_of(trunk, geometry)
-    own = {"version": u32(format.VERSION), "binding": text(binding.hash + binding.tokenizer)}
-    keys = format.prefixed(own) | output.trunk_keys() | stub.keys
+    keys = format.prefixed({"version": u32(format.VERSION)})
+    keys |= format.binding_keys(binding_of(trunk, geometry)) | output.trunk_keys() | stub.keys
     return trunk.without_keys(format.PREFIX).with_keys(
         keys | (curve.keys if curve.measured else {})
     )

@@ -8,7 +8,7 @@ import zstandard
 from ggufkit.container.fused import part_names
 from ggufkit.container.header import read_header
 from ggufkit.container.keys import Keys
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, Sketch
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
@@ -128,7 +128,9 @@ class _Restorer:
                 raise ValueError("the table has another size")
             return content
         if name == TABLE and self.table_id:
-            return literal(stub_for(read_geometry(model)).data(self.table_id))
+            unedited = self._original(self._manifest.source[0]).metadata
+            geometry = read_geometry(Sketch(model.path, unedited, model.tensors))
+            return literal(stub_for(geometry).data(self.table_id))
         if name not in model.tensors:  # two matrices that were one
             parts = [model.tensors[part] for part in part_names(name)]
             if sum(part.nbytes for part in parts) != nbytes:

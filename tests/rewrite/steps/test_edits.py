@@ -3,6 +3,7 @@ from pathlib import Path
 import gguf
 import pytest
 
+import ggufkit
 from tests.helpers import parts_of, refusal, run
 
 
@@ -36,3 +37,43 @@ def test_keys_keep_their_type_and_place_and_new_ones_go_last(toy):
 )
 def test_a_wrong_edit_is_refused(toy, edit, words):
     assert words in refusal("repack", toy, "--set", edit)
+
+
+def test_the_plan_goes_by_the_edited_keys(model):
+    def traffic(*edits):
+        options = ggufkit.Options(ram_gib=8, set=edits)
+        return ggufkit.plan_repack(model, "out.gguf", options).placement["forecast"]["ram"]["bytes"]
+
+    edit = "qwen4exp.expert_used_count=8"
+    run("repack", model, "--set", edit, "-o", "edited.gguf")
+    two_steps = ggufkit.plan_repack("edited.gguf", "out.gguf", ggufkit.Options(ram_gib=8))
+    assert traffic() < traffic(edit) == two_steps.placement["forecast"]["ram"]["bytes"]
+
+
+def test_a_key_that_steers_the_model_is_no_exact_change_and_can_be_undone(model):
+    printed = run("repack", model, "--set", "qwen4exp.expert_used_count=1", "-o", "out.gguf")
+    assert "The change is lossy" in printed.stdout and "expert_used_count" in printed.stderr
+    report = ggufkit.verify(model, ["out.gguf"], tokens=64, max_kld=9)
+    structure, _, behaviour = report.verdicts[0].checks
+    assert report.passed and not structure.measures["exact"] and behaviour.measures["mean_kld"] > 0
+    assert "behaviour.kld" in run("verify", model, "out.gguf", "--max-kld", 1e-9, code=1).stdout
+    run("restore", "out.gguf", "--check")
+
+
+@pytest.mark.parametrize("edit", ["general.name=x", "qwen4exp.expert_used_count=2"])
+def test_a_name_and_a_value_that_stays_are_exact(model, edit):
+    assert "The change is exact" in run("repack", model, "--set", edit, "-o", "out.gguf").stdout
+    assert "the change is exact" in run("verify", model, "out.gguf", "--tokens", 16).stdout
+
+
+@pytest.mark.parametrize("step", [("--table-only",), ("--type", "Q8_0")])
+def test_no_later_step_undoes_an_edit(model, step):
+    run("repack", model, *step, "--set", "general.file_type=99", "-o", "out.gguf")
+    assert gguf.GGUFReader("out.gguf").fields["general.file_type"].contents() == 99
+
+
+def test_an_edit_of_the_hash_rebinds_a_paged_table_and_can_be_undone(paged):
+    run("repack", paged, "--set", "qwen4exp.ple.eos_token_id=5", "-o", "next.gguf")
+    old, new = (parts_of(path)[0]["ggufkit.table.binding"] for path in (paged, "next.gguf"))
+    assert old != new
+    run("restore", "next.gguf", "-o", "back")
