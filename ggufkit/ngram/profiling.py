@@ -8,8 +8,8 @@ from ggufkit.job import Job
 from ggufkit.ngram.counting import Counter
 from ggufkit.ngram.geometry import Geometry, binding_of
 from ggufkit.ngram.hashing import Hasher, Hashes
+from ggufkit.ngram.held_out import WindowPicker
 from ggufkit.ngram.profile import Profile, require_binding
-from ggufkit.ngram.reads import WindowPicker
 from ggufkit.ngram.recording import Recording
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
@@ -29,7 +29,7 @@ def count_ngrams(
     min_count: int = 1,
     scratch: Path,
     job: Job,
-    hold_out: WindowPicker | None = None,
+    picker: WindowPicker | None = None,
 ) -> Profile:
     """Ties go to the text, then to `merge` in order. `scratch` is a folder for the sort."""
     binding = binding_of(model, geometry)
@@ -38,7 +38,7 @@ def count_ngrams(
     counter = Counter(binding, geometry, scratch, job)
     if tokens is not None:
         hashes = map(Hasher(geometry), tokens)
-        counter.add_hashes(hold_out.others(hashes) if hold_out else hashes)
+        counter.add_hashes(picker.tap(hashes) if picker else hashes)
     for other in merge:
         if isinstance(other, Recording):
             counter.add_hashes(other.hashes())

@@ -3,7 +3,7 @@
 The count is of distinct pages in a window of tokens: what a cold page cache would fetch.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +17,6 @@ from ggufkit.ngram.index import Index
 from ggufkit.units import PAGE_SIZE, ceil_div
 
 WINDOW = 4096
-MAX_WINDOWS = 32
-HOLD_OUT_ONE_IN = 20
 _CURVE_POINTS = 11
 PagesOf = Callable[[Array], Array]  # row numbers to the distinct pages that must be read
 
@@ -74,26 +72,3 @@ def sample_of(origin: str, parts: Iterable[Hashes], geometry: Geometry, table_by
     """Windows are shortened for a toy table, all of whose pages a full window would touch."""
     size = min(max(table_bytes // PAGE_SIZE // (8 * geometry.rows_per_token), 16), WINDOW)
     return Sample(origin, [rows_of(geometry, hashes) for hashes in in_batches(parts, size)])
-
-
-class WindowPicker:
-    """Takes up to 32 evenly spaced windows out of a stream whose length is not known."""
-
-    def __init__(self, one_in: int) -> None:
-        self._stride, self._first = one_in, one_in // 2
-        self.picked: list[Hashes] = []
-
-    def pick(self, parts: Iterable[Hashes]) -> None:
-        for _ in self.others(parts):
-            pass
-
-    def others(self, parts: Iterable[Hashes]) -> Iterator[Hashes]:
-        """Yield every window that is not picked."""
-        for number, window in enumerate(in_batches(parts, WINDOW)):
-            if number % self._stride != self._first:
-                yield window
-                continue
-            self.picked.append(window.copy())
-            if len(self.picked) > MAX_WINDOWS:
-                yield from self.picked[1::2]
-                self.picked, self._stride = self.picked[::2], 2 * self._stride

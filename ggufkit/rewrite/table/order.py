@@ -1,26 +1,24 @@
-"""Choosing the profile that orders a table, and measuring what the order gains."""
+"""The profile that orders a table, and the texts to measure that order on."""
 
 import functools
 import logging
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 from ggufkit.container.values import Metadata
-from ggufkit.ngram import reads
-from ggufkit.ngram.curve import ReadCurve
 from ggufkit.ngram.embedded import embedded_profile, profile_keys
-from ggufkit.ngram.format import Paging
 from ggufkit.ngram.geometry import Geometry, binding_of
 from ggufkit.ngram.hashing import Hashes
+from ggufkit.ngram.held_out import WindowPicker, held_out, windows_of
 from ggufkit.ngram.index import Index
 from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index
 from ggufkit.ngram.profile import Profile, require_binding
 from ggufkit.ngram.profiling import count_ngrams, hash_corpus
 from ggufkit.ngram.starter import starter_profile
-from ggufkit.ngram.table import PagedTable, Table
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.table.decision import Decision
+from ggufkit.rewrite.table.gain import Text
 from ggufkit.text.corpus import SAMPLE_TEXT, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 
@@ -33,7 +31,7 @@ class Ordering:
     def __init__(self, draft: Draft, request: Request, geometry: Geometry) -> None:
         self._draft, self._request, self.geometry = draft, request, geometry
         self._binding = binding_of(draft, geometry)
-        self._held_out = reads.WindowPicker(reads.HOLD_OUT_ONE_IN)
+        self._picker = WindowPicker()
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -42,23 +40,20 @@ class Ordering:
 
     @functools.cached_property
     def given(self) -> Profile | None:
-        """From --profile, or else --corpus."""
-        request, table = self._request, self._request.table
-        if request.ngram_profile:
-            if table.corpus.paths:
-                log.warning("--corpus is ignored beside --profile; `profile --merge` joins them")
-            return self._checked(request.ngram_profile)
+        """From --corpus and --profile, added up."""
+        request, table, saved = self._request, self._request.table, self._request.ngram_profile
         if not table.corpus.paths:
-            return None
+            return saved and self._checked(saved)
         return count_ngrams(
             self._draft,
             self.geometry,
             read_tokens(table.corpus, self._tokenizer),
             origin=", ".join(map(str, table.corpus.paths)),
+            merge=[saved] if saved else [],
             min_count=table.min_count,
             scratch=request.main.parent,
             job=request.job,
-            hold_out=self._held_out if table.cluster and not table.text else None,
+            picker=self._picker if table.cluster else None,
         )
 
     def keys(self, profile: Profile) -> Metadata:
@@ -92,39 +87,19 @@ class Ordering:
         require_binding(profile, self._binding, self.geometry, self._draft.path)
         return profile
 
-    def gain(self, source: Table, index: Index, paging: Paging) -> dict[str, Any]:
-        """Reads per token before and after, on text that the order was not made from."""
-        sample = self._sample(source)
-        if isinstance(source, PagedTable):
-            before = reads.paged_pages(source.index, source.paging)
-        else:
-            before = reads.stock_pages(source.row_bytes, source.tensor.offset)
-        return {
-            "text": sample.origin,
-            "tokens": sample.tokens,
-            "window": len(sample.windows[0]),
-            "before": sample.reads_per_token(before),
-            "after": sample.reads_per_token(reads.paged_pages(index, paging)),
-            "after_none_resident": sample.reads_per_token(reads.paged_pages(index, paging, 0)),
-        }
-
-    def curve(self, source: Table, index: Index, paging: Paging) -> ReadCurve:
-        row_bytes = paging.page_size // paging.sections[1].rows_per_page
-        return self._sample(source).curve(index, paging, reads.stock_pages(row_bytes))
-
-    def _sample(self, source: Table) -> reads.Sample:
-        origin, hashes = self._text
-        return reads.sample_of(origin, hashes, self.geometry, source.rows * source.row_bytes)
-
     @functools.cached_property
-    def _text(self) -> tuple[str, list[Hashes]]:
-        table, picker = self._request.table, self._held_out
-        origin = "windows held out of the corpus"
-        if not picker.picked:
-            path = table.text or SAMPLE_TEXT
-            origin = path.name if table.text else "a short built-in text"
-            picker = reads.WindowPicker(1)
-            picker.pick(
-                hash_corpus(replace(table.corpus, paths=(path,)), self._tokenizer, self.geometry)
-            )
-        return origin, picker.picked
+    def usual_text(self) -> Text:
+        """What the embedded curve is measured on, whatever --text says."""
+        if self.given and self._picker.picked:
+            windows = held_out(self._picker.picked, self.given, self._request.table.min_count)
+            return Text("windows held out of the corpus", windows)
+        return Text("a short built-in text", self._windows(SAMPLE_TEXT))
+
+    @property
+    def reported_text(self) -> Text:
+        path = self._request.table.text
+        return Text(path.name, self._windows(path)) if path else self.usual_text
+
+    def _windows(self, path: Path) -> list[Hashes]:
+        text = replace(self._request.table.corpus, paths=(path,))
+        return windows_of(hash_corpus(text, self._tokenizer, self.geometry))

@@ -21,6 +21,7 @@ from ggufkit.rewrite.output.streams import Computed, OutTensor
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.table.decision import Decision
 from ggufkit.rewrite.table.files import TableOutput
+from ggufkit.rewrite.table.gain import curve_of, gain_of
 from ggufkit.rewrite.table.order import Ordering
 from ggufkit.rewrite.table.pager import pager_for
 from ggufkit.units import format_size
@@ -49,14 +50,17 @@ def with_pages(
         index = _present_order(draft, own)
     uncut = decision.paging(len(index.slots), 0)
     if uncut.profiled_rows:
-        kept = not decision.reorder and not request.table.text and stored_curve(draft)
-        curve = kept or ordering.curve(own, index, uncut)
+        kept = None if decision.reorder else stored_curve(draft)
+        curve = kept or curve_of(ordering.usual_text.sample(geometry, own), index, uncut)
     size = hot_bytes(budget, uncut, curve)
     paging = decision.paging(uncut.profiled_rows, size)
 
-    same = rows is own and not decision.reorder and paging == old
-    if same and not request.table.reseal and not request.table.text:
-        return draft
+    same = rows is own and not decision.reorder and paging == old and not request.table.reseal
+    reads = {}
+    if paging.profiled_rows and (request.table.text or not same):
+        reads = gain_of(ordering.reported_text.sample(geometry, own), own, index, paging)
+    if same:
+        return replace(draft, reads=reads)
     if 0 < size < paging.index_bytes:
         log.warning(
             "the index alone takes %s, which is over --hot-gib, and it has to be resident. "
@@ -68,7 +72,7 @@ def with_pages(
         _with_table_keys(trunk, geometry, output, stub, curve),
         changes=(*draft.changes, *_changes(output, own)),
         pages=NewPages(paging, curve, decision.reorder),
-        reads=ordering.gain(own, index, paging) if paging.profiled_rows else {},
+        reads=reads,
     ).with_tasks(pager_for(output, request.job))
 
 

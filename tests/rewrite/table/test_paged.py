@@ -16,6 +16,7 @@ from ggufkit.container.values import Kind, Value, text, u32
 from ggufkit.ngram.table import PagedTable
 from ggufkit.rewrite.table import pager
 from ggufkit.store.manifest import read_manifest
+from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import (
     CALIBRATION,
     HELD_OUT,
@@ -160,6 +161,61 @@ def test_the_gain_is_measured_on_the_text_or_else_on_held_out_windows(model):
     assert "on held-out.txt" in run(*command, "--text", HELD_OUT).stdout
     assert reads(run(*command, "--text", CALIBRATION).stdout)[1] < reads(held_out)[1]
     assert listing() == before
+
+
+@pytest.mark.parametrize(
+    "size", [("--hot-gib", 0.002), ("--ram-gib", 0.012, "--reserve-gib", 0, "--ctx", 16)]
+)
+def test_the_order_is_made_from_all_the_text_and_the_reported_text_changes_no_byte(model, size):
+    command = (
+        "split",
+        model,
+        "--max-size",
+        "1G",
+        *size,
+        "--cluster-ngrams",
+        "--corpus",
+        CALIBRATION,
+    )
+    for folder, text_option in (("a", ()), ("b", ("--text", HELD_OUT))):
+        Path(folder).mkdir()
+        run(*command, *text_option, "-o", f"{folder}/m.gguf")
+        Path(folder, "m.manifest.json").unlink()
+    assert contents("a") == contents("b")
+    whole = ggufkit.make_profile(model, "p", corpus=[CALIBRATION], dry_run=True)
+    assert ggufkit.inspect("a")["ngram_profile"]["tokens"] == whole.tokens
+
+
+def test_text_reports_on_an_order_that_stays_and_changes_no_byte(paged):
+    printed = run("repack", paged, "--text", CALIBRATION, "-o", "next.gguf").stdout
+    assert "on calibration.txt" in printed
+    assert table_files("next.gguf").paths[1].samefile(table_files(paged).paths[1])
+
+
+def test_held_out_windows_read_what_they_would_if_the_order_had_never_seen_them(synthetic):
+    model = open_model(synthetic["qwen"])
+    tokens = Tokenizer(model).encode(CALIBRATION.read_text())[: 20 * 4096]
+    window = slice(10 * 4096, 11 * 4096)
+    for name, ids in (
+        ("all", tokens),
+        ("one", tokens[window]),
+        ("rest", np.delete(tokens, window)),
+    ):
+        np.save(name, ids)
+
+    def after(**options):
+        options = ggufkit.Options(cluster_ngrams=True, hot_gib=0, **options)
+        return ggufkit.plan_repack(model, "out.gguf", options).record["reads"]["after"]
+
+    truth = after(corpus=["rest.npy"], text="one.npy")
+    assert after(corpus=["all.npy"]) == pytest.approx(truth, rel=0.05)
+    assert after(corpus=["all.npy"], text="one.npy") < 0.8 * truth
+
+
+def test_a_corpus_adds_to_a_profile(toy):
+    run("profile", toy, "--corpus", HELD_OUT, "-o", "p")
+    cluster(toy, "out.gguf", "--profile", "p", "--corpus", HELD_OUT)
+    assert run_json("inspect", "out.gguf")["ngram_profile"]["tokens"] == 2 * 16383
 
 
 def test_a_profile_embedded_in_a_standard_model_orders_it_later(toy):
