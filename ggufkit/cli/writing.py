@@ -63,19 +63,25 @@ def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
 
 
 def _say_reads(reads: dict[str, Any]) -> None:
-    def gain(after: float) -> str:
-        return f"{reads['before'] / after:.1f}x fewer" if after else "all in RAM"
+    def gain(before: float, after: float) -> str:
+        if not after or not before:
+            return "all were in RAM" if after else "all in RAM"
+        ratio = f"{max(before, after) / min(before, after):.1f}x"
+        return "as many" if ratio == "1.0x" else f"{ratio} {'fewer' if after < before else 'more'}"
 
     say(
         f"Table reads per token from a cold cache, estimated on {reads['text']} "
         f"({reads['tokens']:,} tokens in windows of {reads['window']:,}):"
     )
-    after = (
-        ("after, no rows resident", "after_none_resident"),
-        ("after, with the hot file", "after"),
-    )
-    rows = [(label, f"{reads[key]:.2f}", gain(reads[key])) for label, key in after]
-    say_table([("before", f"{reads['before']:.2f}", ""), *rows], "<><")
+    ways = {"no rows resident": "_none_resident", "with the hot file": ""}
+    before = {way: reads[f"before{ending}"] for way, ending in ways.items()}
+    rows = [(f"before, {way}", f"{figure:.2f}", "") for way, figure in before.items()]
+    if len(set(before.values())) == 1:
+        rows = [("before", *rows[0][1:])]
+    for way, ending in ways.items():
+        after = reads[f"after{ending}"]
+        rows.append((f"after, {way}", f"{after:.2f}", gain(before[way], after)))
+    say_table(rows, "<><")
 
 
 def _say_result(plan: "Plan", manifest: "Manifest") -> None:

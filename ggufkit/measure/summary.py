@@ -71,7 +71,7 @@ def bytes_by_group(model: Model) -> dict[str, dict[str, Any]]:
         files = open_table_files(model)
         parts = [part for part in parts if part[0] != TABLE]
         for section, header in zip(files.paging.sections, files.headers, strict=True):
-            weights = (section.stop - section.start) * files.paging.width
+            weights = files.paging.rows_in(section) * files.paging.width
             parts.append((TABLE, section.type.name, header.file_size, weights))
     groups: dict[str, dict[str, Any]] = {}
     for name, type_name, size, weights in parts:
@@ -100,7 +100,7 @@ def _table(model: Model) -> dict[str, Any]:
             "page_size": paging.page_size,
             "index_size": paging.index_bytes,
             "profiled_rows": paging.profiled_rows,
-            "hot_rows": paging.hot_rows,
+            "hot_rows": paging.rows_in(paging.sections[0]),
             "dropped": paging.dropped,
         }
     return table

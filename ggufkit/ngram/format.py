@@ -95,6 +95,11 @@ class Paging:
     def index_bytes(self) -> int:
         return index_bytes(self.rows, self.profiled_rows)
 
+    def rows_in(self, section: Section) -> int:
+        """Its positions, less those before the tail that belong to no row."""
+        gap = min(section.stop, self.tail_start) - max(section.start, self.profiled_rows)
+        return section.stop - section.start - max(gap, 0)
+
     def hot_size(self, rows: int) -> int:
         """The bytes of a hot file that holds `rows`: a page of header, the index, and pages."""
         index = sum(round_up(slab.nbytes, self.page_size) for slab in self.slabs("hot")[:-1])

@@ -218,6 +218,17 @@ def test_a_corpus_adds_to_a_profile(toy):
     assert run_json("inspect", "out.gguf")["ngram_profile"]["tokens"] == 2 * 16383
 
 
+def test_a_new_order_is_compared_with_the_old_one_like_for_like(model):
+    cluster(model, "old.gguf", "--hot-gib", 1)
+    facts = run_json("inspect", "old.gguf")["table"]
+    assert facts["paging"]["hot_rows"] == facts["rows"] < table_files("old.gguf").paging.hot_rows
+    command = ("repack", "old.gguf", "--cluster-ngrams", "--corpus", CALIBRATION, "--dry-run")
+    printed = run(*command, "--hot-gib", 0.002, "--text", HELD_OUT).stdout
+    before, before_hot, after, after_hot = reads(printed)
+    assert 0 == before_hot < before < after and 0 < after_hot < after
+    assert "x more" in printed and "all were in RAM" in printed and "fewer" not in printed
+
+
 def test_a_profile_embedded_in_a_standard_model_orders_it_later(toy):
     assert "standard" in run("repack", toy, "--corpus", HELD_OUT, "-o", "with.gguf").stdout
     assert run_json("inspect", "with.gguf")["ngram_profile"]["tokens"] == 16383
