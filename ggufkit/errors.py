@@ -31,3 +31,8 @@ class BridgeError(GgufkitError):
 
 class UnsupportedError(UsageError):
     """The model may be sound, but the reference runner cannot run it."""
+
+
+def unused(option: str, lacking: str) -> UsageError:
+    """Every option takes effect, or is refused with this."""
+    return UsageError(f"{option} has no effect without {lacking}. Add that, or leave {option} out")

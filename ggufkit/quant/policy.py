@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ggufkit.container.header import TensorShape
 from ggufkit.container.roles import TABLE, needs_float
 from ggufkit.container.types import INTEGER_TYPES, TYPES, TensorType
-from ggufkit.errors import UsageError
+from ggufkit.errors import UsageError, unused
 from ggufkit.quant.formats import ENCODABLE, encodable, fitting
 from ggufkit.store.targets import Target
 
@@ -42,6 +42,8 @@ class TypeRequest:
     def __post_init__(self) -> None:
         if self.type:
             encodable(self.type)
+        elif self.pure:
+            raise unused("--pure", "--type")
 
     def __bool__(self) -> bool:
         return bool(self.type or self.rules)

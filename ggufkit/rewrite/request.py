@@ -1,11 +1,11 @@
 """What was asked, in groups that check themselves. The steps read this, and never the options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggufkit.container.model import Model, open_model
 from ggufkit.container.values import Metadata
-from ggufkit.errors import OutputError, UsageError
+from ggufkit.errors import OutputError, UsageError, unused
 from ggufkit.job import Job
 from ggufkit.ngram.profile import Profile, read_profile
 from ggufkit.placement.machine import Machine, machine_of
@@ -19,6 +19,16 @@ from ggufkit.store.presets import load_layout, load_target
 from ggufkit.store.targets import Target
 from ggufkit.text.corpus import Corpus
 from ggufkit.units import GIB
+
+_NOT_FOR_A_TABLE_ALONE = (
+    "type",
+    "tensor_type",
+    "imatrix",
+    "profile",
+    "corpus",
+    "max_size",
+    "ram_gib",
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,12 @@ class TableRequest:
     text: Path | None = None  # to report the gain on
     reseal: bool = False  # a paged table may have been edited, and so needs a new id
 
+    def __post_init__(self) -> None:
+        if self.min_count != 1 and not self.corpus.paths:
+            raise unused("--min-count", "--corpus")
+        if self.corpus.field and not (self.corpus.paths or self.text):
+            raise unused("--field", "--corpus or --text")
+
     @property
     def clusters(self) -> bool:
         return self.cluster or self.drop
@@ -45,8 +61,7 @@ class TableRequest:
         return any((self.type, self.drop, self.hot_type, self.donor, self.alone))
 
     def __bool__(self) -> bool:
-        asked = self.cluster or self.changes_rows or self.hot_bytes is not None
-        return asked or bool(self.corpus.paths)
+        return replace(self, reseal=False) != TableRequest()
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,13 @@ class Request:
     profile: Profile | None
     imatrix: Imatrix | None
 
+    def __post_init__(self) -> None:
+        if self.shards.merge and (self.machine or self.shards.max_size is not None):
+            raise UsageError("a merge gives one file, and a split several. Ask for one of them")
+        counted = self.profile and self.profile.experts
+        if self.imatrix and counted and not (self.types or self.target):
+            raise unused("--imatrix", "--type, where --profile counts the experts")
+
     @property
     def ngram_profile(self) -> Profile | None:
         """`profile`, unless it counts only experts."""
@@ -85,9 +107,13 @@ def request_of(options: Options, source: Model, main: Path, job: Job) -> Request
             "nothing to change was named. Try --cluster-ngrams, --table-type, --type or --set; "
             "`ggufkit plan` says which would help"
         )
-    whole = (options.type, options.tensor_type, options.max_size, options.ram_gib)
-    if options.table_only and any(whole):
-        raise UsageError("--table-only writes nothing but the table. Use --table-type for its type")
+    if options.table_only:
+        for name in _NOT_FOR_A_TABLE_ALONE:
+            if getattr(options, name) != getattr(Options(), name):
+                raise UsageError(
+                    f"--table-only writes nothing but the table, so --{name.replace('_', '-')} has "
+                    "no effect. Leave it out; the table's type goes by --table-type"
+                )
     layout = load_layout(options.layout) if options.layout else None
     return Request(
         main,

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import refusal
+from tests.helpers import HELD_OUT, refusal
 
 LAYOUT = "latency_ms = 1\nqueue_depth = 1\nbandwidth_mb_s = 9"
 
@@ -20,3 +20,28 @@ LAYOUT = "latency_ms = 1\nqueue_depth = 1\nbandwidth_mb_s = 9"
 def test_every_file_that_an_option_names_is_an_input(toy, content, words):
     Path("v.gguf").write_text(content)
     assert "v.gguf is an input" in refusal(*words, toy, "-o", "v.gguf", "--force")
+
+
+@pytest.mark.parametrize(
+    ("options", "unused"),
+    [
+        (("--text", HELD_OUT), "--text"),
+        (("--pure",), "--pure"),
+        (("--pure", "--tensor-type", "first=F16"), "--pure"),
+        (("--max-profiled-rows", 5), "--max-profiled-rows"),
+        (("--min-count", 2, "--cluster-ngrams"), "--min-count"),
+        (("--field", "body", "--cluster-ngrams"), "--field"),
+        (("--tokenizer", HELD_OUT), "--tokenizer"),
+        (("--layout", "hdd"), "--layout"),
+        (("--table-only", "--corpus", HELD_OUT), "--corpus"),
+        (("--table-only", "--imatrix", HELD_OUT), "--imatrix"),
+    ],
+)
+def test_an_option_that_would_have_no_effect_is_refused(toy, options, unused):
+    for more in ((), ("--set", "a=b")):
+        assert f"{unused} has no effect" in refusal("repack", toy, *options, *more)
+
+
+def test_a_cap_on_an_order_that_stays_is_refused(paged):
+    words = ("repack", paged, "--cluster-ngrams", "--max-profiled-rows", 5)
+    assert "--max-profiled-rows has no effect" in refusal(*words)

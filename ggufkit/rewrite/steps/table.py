@@ -13,7 +13,8 @@ from ggufkit.rewrite.request import Request
 def rewrite(draft: Draft, request: Request) -> Draft:
     profiled = request.profile and has_table(draft)
     recut = (request.machine or request.table.reseal) and is_paged(draft)
-    if not (request.table or profiled or recut):
+    paged_for = request.layout and not request.machine
+    if not (request.table or profiled or recut or paged_for):
         return draft
     from ggufkit.rewrite.table.apply import rewrite_table  # brings in numba
 

@@ -55,7 +55,7 @@ def _situation(request: Request, own: Table, rows: Table) -> Situation:
 
 def _as_one_tensor(draft: Draft, decision: Decision, own: Table, rows: Table) -> Draft:
     kind, shape = decision.cold_type, (rows.width, rows.rows)
-    same = rows is own and kind == rows.row_type
+    same = rows is own and rows.stored_types == (kind, kind)
     if same and not isinstance(own, PagedTable):
         return draft
     tensor = OutTensor(TABLE, shape, kind, kind.nbytes(shape), Rows(rows, kind))

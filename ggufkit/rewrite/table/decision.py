@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from ggufkit.container.types import TensorType
-from ggufkit.errors import UsageError
+from ggufkit.errors import UsageError, unused
 from ggufkit.ngram.format import Paging, lay_out
 from ggufkit.quant.formats import encodable
 from ggufkit.rewrite.request import TableRequest
@@ -63,47 +63,70 @@ class Decision:
 def decide(request: TableRequest, now: Situation) -> Decision:
     old, layout = now.old, now.layout
     hot_type, cold_type = _types(request, now)
-    has_order = bool(old and old.profiled_rows)
-    reorder = request.clusters and (now.counted or not has_order)
+    had_order = bool(old and old.profiled_rows)
+    reorder = request.clusters and (now.counted or not had_order)
+    clustered = reorder or (had_order and not request.alone)
     drop = request.drop or now.rows_missing
-    if request.hot_type and not (reorder or has_order):
-        raise UsageError("--hot-type needs to know which rows are hot. Add --cluster-ngrams")
+    paged = clustered or request.clusters or drop or not cold_type.fits(now.width)
+    # Pages in an order that stays can be copied as they are, so a layout does not resize them.
+    new_pages = paged and (reorder or not old)
+    _refuse(request, now, paged=paged, clustered=clustered, reorder=reorder, new_pages=new_pages)
+
+    hot_bytes = _hot_bytes(request, now)
+    recut = request.hot_bytes is not None or hot_bytes is None
+    if paged and any((request.changes_rows, request.clusters, request.reseal, request.text, recut)):
+        form = Form.PAGED
+    else:
+        form = Form.STOCK if request.changes_rows else Form.KEPT
+    page_size = layout.page_size if layout and new_pages else old.page_size if old else PAGE_SIZE
+    cap = request.max_profiled_rows or (layout and layout.max_profiled_rows) or None
+    return Decision(
+        form, now.width, now.rows, hot_type, cold_type, drop, reorder, page_size, cap, hot_bytes
+    )
+
+
+def _refuse(
+    request: TableRequest,
+    now: Situation,
+    *,
+    paged: bool,
+    clustered: bool,
+    reorder: bool,
+    new_pages: bool,
+) -> None:
+    """What such a table cannot be, and the options that would have no effect on it."""
+    if request.alone and (paged or request.hot_type):
+        raise UsageError(
+            "llama.cpp's --ple takes only a stock table: one that is not clustered, in a type "
+            f"that fits rows of {now.width}. Try --table-only --table-type int4"
+        )
     if reorder and now.rows_missing:
         raise UsageError(
             "this table has dropped rows, so it cannot take a new order. "
             "Start from the original, or add --table-from"
         )
-
-    needs_pages = request.clusters or drop or request.hot_type or not cold_type.fits(now.width)
-    if request.alone and needs_pages:
-        raise UsageError(
-            "llama.cpp's --ple takes only a stock table: one that is not clustered, in a type "
-            f"that fits rows of {now.width}. Try --table-only --table-type int4"
-        )
-    paged = needs_pages or (has_order and not request.alone)
+    if request.hot_type and not clustered:
+        raise UsageError("--hot-type needs to know which rows are hot. Add --cluster-ngrams")
     if request.hot_bytes is not None and not paged:
         raise UsageError("--hot-gib applies to a paged table. Add --cluster-ngrams")
+    if request.text and not clustered:
+        raise unused("--text", "--cluster-ngrams")
+    if request.corpus.tokenizer_file and not (clustered or request.corpus.paths):
+        raise unused("--tokenizer", "--corpus or --cluster-ngrams")
+    if request.max_profiled_rows and not reorder:
+        raise unused("--max-profiled-rows", "a new order from --cluster-ngrams")
+    if now.layout and not (new_pages or now.for_machine):
+        raise unused("--layout", "--ram-gib, or a new order from --cluster-ngrams")
 
+
+def _hot_bytes(request: TableRequest, now: Situation) -> int | None:
+    if request.hot_bytes is not None:
+        return request.hot_bytes
+    old = now.old
     # Moving the cut between pages of two types would encode rows again, which nobody asked for.
-    movable = request.changes_rows or not old or old.hot_type == old.cold_type
-    hot_bytes = request.hot_bytes
-    if hot_bytes is None and not (now.for_machine and movable):
-        hot_bytes = old.hot_size(old.hot_rows) if old else DEFAULT_HOT_BYTES
-
-    recut = request.hot_bytes is not None or hot_bytes is None
-    if paged and (request.changes_rows or request.clusters or request.reseal or recut):
-        form = Form.PAGED
-    else:
-        form = Form.STOCK if request.changes_rows else Form.KEPT
-
-    # Pages in an order that stays can be copied as they are, so a layout does not resize them.
-    page_size = old.page_size if old else PAGE_SIZE
-    if layout and (reorder or not old):
-        page_size = layout.page_size
-    cap = request.max_profiled_rows or (layout and layout.max_profiled_rows) or None
-    return Decision(
-        form, now.width, now.rows, hot_type, cold_type, drop, reorder, page_size, cap, hot_bytes
-    )
+    if now.for_machine and (request.changes_rows or not old or old.hot_type == old.cold_type):
+        return None
+    return old.hot_size(old.hot_rows) if old else DEFAULT_HOT_BYTES
 
 
 def _types(request: TableRequest, now: Situation) -> tuple[TensorType, TensorType]:

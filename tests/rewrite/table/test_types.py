@@ -189,3 +189,9 @@ def test_nan_in_the_table_names_its_row(wide, options):
 )
 def test_options_that_do_not_suit_are_refused(wide, options, words):
     assert words in refusal("repack", wide, *options)
+
+
+def test_decoding_rows_that_share_blocks_is_a_declared_change(synthetic):
+    run("repack", synthetic["qwen-fp8"], "--table-type", "iq3", "-o", "small.gguf")
+    assert "lossy" in run("repack", "small.gguf", "--table-type", "F32", "-o", "out.gguf").stdout
+    run("verify", "small.gguf", "out.gguf", "--skip", "behaviour")
