@@ -1,75 +1,97 @@
-"""Windows of a corpus to measure an order on, though the order is made from the whole corpus.
+"""Text to measure an order on, when the order itself is made from a whole corpus.
 
-A second order without them would take as long again. Instead, an n-gram that only such a window put
-in the profile gets another hash there, and so reads what any unseen n-gram reads. The other n-grams
-keep the slightly better rank that the window gave them: docs/benchmarks.md has what that is worth.
+The corpus is counted a second time, less some windows, for a trial order that never saw them.
 """
 
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from ggufkit.kernels import Array
-from ggufkit.ngram import counting, reads
 from ggufkit.ngram.hashing import Hashes, in_batches
-from ggufkit.ngram.profile import Profile
+from ggufkit.ngram.reads import WINDOW, Order
+from ggufkit.text.tokenizer import Tokens
+from ggufkit.units import ceil_div
 
 MAX_WINDOWS = 32
 ONE_IN = 20  # of a small corpus's windows
-_SCRAMBLE = np.uint64(0xD6E8FEB86659FD93)  # any odd number with well-mixed bits
+MAX_TRIAL_TOKENS = 1 << 23  # so that the trial of a large corpus costs little beside its order
+_STRETCH = 1 << 16  # tokens
+
+
+class Spool:
+    """A corpus's tokens, in a file with no name: standard input cannot be read twice."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._file, self.tokens = tempfile.TemporaryFile(dir=scratch), 0
+        weakref.finalize(self, self._file.close)
+
+    @property
+    def replayed(self) -> str:
+        share = MAX_TRIAL_TOKENS / self.tokens
+        return f"{share:.0%} of the corpus" if share < 1 else "the corpus"
+
+    def tap(self, batches: Iterable[Tokens]) -> Iterator[Tokens]:
+        for batch in batches:
+            self._file.write(batch.astype(np.int32, copy=False).data)
+            self.tokens += len(batch)
+            yield batch
+
+    def replay(self) -> Iterator[Tokens]:
+        """All of them, or evenly spaced stretches of a corpus that is too large."""
+        stretches = ceil_div(self.tokens, _STRETCH)
+        wanted = min(stretches, MAX_TRIAL_TOKENS // _STRETCH)
+        for number in range(wanted):
+            self._file.seek(4 * _STRETCH * (number * stretches // wanted))
+            yield np.frombuffer(self._file.read(4 * _STRETCH), np.int32)
 
 
 class WindowPicker:
-    """Copies up to 32 evenly spaced windows from a stream whose length is not known."""
+    """Takes up to 32 evenly spaced windows out of a stream whose length is not known."""
 
     def __init__(self, one_in: int = ONE_IN) -> None:
         self._stride, self._first = one_in, one_in // 2
         self.picked: list[Hashes] = []
 
-    def tap(self, parts: Iterable[Hashes]) -> Iterator[Hashes]:
-        """The same hashes, in the same order."""
-        for number, window in enumerate(in_batches(parts, reads.WINDOW)):
-            if number % self._stride == self._first:
-                self.picked.append(window.copy())
+    def others(self, parts: Iterable[Hashes]) -> Iterator[Hashes]:
+        """Yield every window that is not picked."""
+        for number, window in enumerate(in_batches(parts, WINDOW)):
+            if number % self._stride != self._first:
+                yield window
+                continue
+            self.picked.append(window.copy())
             if len(self.picked) > MAX_WINDOWS:
+                yield from self.picked[1::2]
                 self.picked, self._stride = self.picked[::2], 2 * self._stride
-            yield window
 
 
 def windows_of(parts: Iterable[Hashes]) -> list[Hashes]:
     """Of a text that no profile has counted."""
     picker = WindowPicker(1)
-    for _ in picker.tap(parts):
+    for _ in picker.others(parts):
         pass
     return picker.picked
 
 
-def held_out(windows: list[Hashes], profile: Profile, min_count: int) -> list[Hashes]:
-    """`profile` has counted these windows. Each comes back as if it had been left out."""
-    keys = [_keys(window, np.arange(window.shape[1])) for window in windows]
-    wanted = np.unique(np.concatenate(keys))
-    totals = _repeated_counts(wanted, profile)
-    result = []
-    for window, own in zip(windows, keys, strict=True):
-        counted = np.split(own, range(counting.WINDOW, len(own), counting.WINDOW))
-        elsewhere = totals[np.searchsorted(wanted, own)] - sum(np.isin(own, c) for c in counted)
-        result.append(np.where(elsewhere < min_count, window * _SCRAMBLE, window))
-    return result
+@dataclass(frozen=True, eq=False)
+class Excerpt:
+    """Where an order puts some rows. It stands in for an index that takes too much memory."""
 
+    rows: Array  # rising
+    places: Array  # their positions, were the tail to start at `profiled_rows`
+    profiled_rows: int
 
-def _keys(hashes: Array, bands: Array) -> Array:
-    keys: Array = hashes + bands.astype(np.uint64) * _SCRAMBLE
-    return keys
+    @classmethod
+    def of(cls, order: Order, rows: Array) -> Self:
+        rows = np.unique(rows)
+        return cls(rows, order.positions(rows, order.profiled_rows), order.profiled_rows)
 
-
-def _repeated_counts(wanted: Array, profile: Profile) -> Array:
-    """Counts of 1 may come out as 0. They are last in a profile, and most of it."""
-    totals = np.zeros(len(wanted), np.int64)
-    for entries in profile.entries():
-        keys = _keys(entries["hash"], entries["band"])
-        places = np.minimum(np.searchsorted(wanted, keys), len(wanted) - 1)
-        found = wanted[places] == keys
-        totals[places[found]] = entries["windows"][found]
-        if (entries["windows"][-1:] == 1).any():
-            break
-    return totals
+    def positions(self, rows: Array, tail_start: int) -> Array:
+        places = self.places[np.searchsorted(self.rows, rows)]
+        found: Array = places + (places >= self.profiled_rows) * (tail_start - self.profiled_rows)
+        return found

@@ -35,6 +35,10 @@ class Index:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays)
 
+    @property
+    def profiled_rows(self) -> int:
+        return len(self.slots)
+
     def positions(self, rows: NDArray[np.int64], tail_start: int) -> NDArray[np.int64]:
         """Where each row is stored. Unprofiled rows follow `tail_start`, in row order."""
         found = _positions(self.marks, self.ranks, self.slots, rows.ravel(), tail_start)

@@ -48,10 +48,7 @@ def build_index(
     job: Job,
 ) -> Index:
     """At most `limit` rows are profiled. The first `resident_rows` positions will be hot."""
-    most = min(limit, geometry.rows_in_use, profile.ngrams * geometry.heads * _GAP // (_GAP - 1))
-    # Later n-grams find many of their rows taken, so it takes more of them to fill the slots.
-    profile = profile.hottest(most * 3 // (2 * geometry.heads) + 1)
-    held = index_bytes(rows, 0) + 4 * most + max(4 * most, _BYTES_PER_NGRAM * profile.ngrams)
+    most, profile, held = _extent(geometry, rows, profile, limit)
     job.spare_memory(held, f"an index of {most:,} profiled rows")
     sizes, offsets = (
         np.array(numbers, np.uint64).reshape(geometry.bands, geometry.heads)
@@ -65,6 +62,21 @@ def build_index(
     del ngrams, claims
     _fill_gaps(marks, order, rows)
     return index_of_order(marks, order)
+
+
+def memory_to_order(geometry: Geometry, rows: int, profile: Profile, limit: int) -> int:
+    return _extent(geometry, rows, profile, limit)[2]
+
+
+def _extent(
+    geometry: Geometry, rows: int, profile: Profile, limit: int
+) -> tuple[int, Profile, int]:
+    """The most rows that get a slot, the n-grams that it takes, and the memory at the peak."""
+    most = min(limit, geometry.rows_in_use, profile.ngrams * geometry.heads * _GAP // (_GAP - 1))
+    # Later n-grams find many of their rows taken, so it takes more of them to fill the slots.
+    profile = profile.hottest(most * 3 // (2 * geometry.heads) + 1)
+    held = index_bytes(rows, 0) + 4 * most + max(4 * most, _BYTES_PER_NGRAM * profile.ngrams)
+    return most, profile, held
 
 
 def _load(profile: Profile) -> _Ngrams:

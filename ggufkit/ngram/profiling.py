@@ -29,7 +29,7 @@ def count_ngrams(
     min_count: int = 1,
     scratch: Path,
     job: Job,
-    picker: WindowPicker | None = None,
+    hold_out: WindowPicker | None = None,
 ) -> Profile:
     """Ties go to the text, then to `merge` in order. `scratch` is a folder for the sort."""
     binding = binding_of(model, geometry)
@@ -38,7 +38,7 @@ def count_ngrams(
     counter = Counter(binding, geometry, scratch, job)
     if tokens is not None:
         hashes = map(Hasher(geometry), tokens)
-        counter.add_hashes(picker.tap(hashes) if picker else hashes)
+        counter.add_hashes(hold_out.others(hashes) if hold_out else hashes)
     for other in merge:
         if isinstance(other, Recording):
             counter.add_hashes(other.hashes())

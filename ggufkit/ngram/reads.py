@@ -5,6 +5,7 @@ The count is of distinct pages in a window of tokens: what a cold page cache wou
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -13,12 +14,19 @@ from ggufkit.ngram.curve import ReadCurve
 from ggufkit.ngram.format import Paging
 from ggufkit.ngram.geometry import Geometry
 from ggufkit.ngram.hashing import Hashes, in_batches, rows_of
-from ggufkit.ngram.index import Index
 from ggufkit.units import PAGE_SIZE, ceil_div
 
 WINDOW = 4096
 _CURVE_POINTS = 11
 PagesOf = Callable[[Array], Array]  # row numbers to the distinct pages that must be read
+
+
+class Order(Protocol):
+    """An index, or as much of one as a sample needs."""
+
+    @property
+    def profiled_rows(self) -> int: ...
+    def positions(self, rows: Array, tail_start: int) -> Array: ...
 
 
 def stock_pages(row_bytes: int, offset: int = 0, page_size: int = PAGE_SIZE) -> PagesOf:
@@ -29,7 +37,7 @@ def stock_pages(row_bytes: int, offset: int = 0, page_size: int = PAGE_SIZE) -> 
     return pages_of
 
 
-def paged_pages(index: Index, paging: Paging, resident_rows: int | None = None) -> PagesOf:
+def paged_pages(index: Order, paging: Paging, resident_rows: int | None = None) -> PagesOf:
     """Pages of the cold file; or, to ask what-if, of one that began at `resident_rows`."""
     start = paging.hot_rows if resident_rows is None else resident_rows
 
@@ -55,7 +63,7 @@ class Sample:
     def reads_per_token(self, pages_of: PagesOf) -> float:
         return sum(len(pages_of(window.ravel())) for window in self.windows) / self.tokens
 
-    def curve(self, index: Index, paging: Paging, stock: PagesOf) -> ReadCurve:
+    def curve(self, index: Order, paging: Paging, stock: PagesOf) -> ReadCurve:
         """For hot files from nothing to everything, each twice as large as the one before."""
         positions = [np.unique(index.positions(w.ravel(), paging.tail_start)) for w in self.windows]
         per_page = paging.sections[1].rows_per_page

@@ -4,28 +4,39 @@ from typing import Any, NamedTuple
 
 from ggufkit.ngram import reads
 from ggufkit.ngram.curve import ReadCurve
-from ggufkit.ngram.format import Paging
 from ggufkit.ngram.geometry import Geometry
 from ggufkit.ngram.hashing import Hashes
-from ggufkit.ngram.index import Index
 from ggufkit.ngram.table import PagedTable, Table
+from ggufkit.rewrite.table.decision import Decision
 
 
 class Text(NamedTuple):
     origin: str
     windows: list[Hashes]
 
+
+class Trial(NamedTuple):
+    """An order, and a text that it was not made from."""
+
+    order: reads.Order
+    text: Text
+
     def sample(self, geometry: Geometry, table: Table) -> reads.Sample:
-        return reads.sample_of(self.origin, self.windows, geometry, table.rows * table.row_bytes)
+        return reads.sample_of(*self.text, geometry, table.rows * table.row_bytes)
 
 
-def curve_of(sample: reads.Sample, index: Index, paging: Paging) -> ReadCurve:
+def curve_of(trial: Trial, geometry: Geometry, old: Table, decision: Decision) -> ReadCurve:
+    paging = decision.paging(trial.order.profiled_rows, 0)
     row_bytes = paging.page_size // paging.sections[1].rows_per_page
-    return sample.curve(index, paging, reads.stock_pages(row_bytes))
+    return trial.sample(geometry, old).curve(trial.order, paging, reads.stock_pages(row_bytes))
 
 
-def gain_of(sample: reads.Sample, old: Table, index: Index, paging: Paging) -> dict[str, Any]:
+def gain_of(
+    trial: Trial, geometry: Geometry, old: Table, decision: Decision, hot_bytes: int
+) -> dict[str, Any]:
     """The manifest's `reads`."""
+    sample, index = trial.sample(geometry, old), trial.order
+    paging = decision.paging(index.profiled_rows, hot_bytes)
     if isinstance(old, PagedTable):
         before, before_cold = (reads.paged_pages(old.index, old.paging, n) for n in (None, 0))
     else:

@@ -2,27 +2,47 @@
 
 import functools
 import logging
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from ggufkit.container.values import Metadata
+from ggufkit.errors import InputError
 from ggufkit.ngram.embedded import embedded_profile, profile_keys
 from ggufkit.ngram.geometry import Geometry, binding_of
-from ggufkit.ngram.hashing import Hashes
-from ggufkit.ngram.held_out import WindowPicker, held_out, windows_of
+from ggufkit.ngram.hashing import rows_of
+from ggufkit.ngram.held_out import (
+    MAX_TRIAL_TOKENS,
+    ONE_IN,
+    Excerpt,
+    Spool,
+    WindowPicker,
+    windows_of,
+)
 from ggufkit.ngram.index import Index
-from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index
+from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index, memory_to_order
 from ggufkit.ngram.profile import Profile, require_binding
 from ggufkit.ngram.profiling import count_ngrams, hash_corpus
+from ggufkit.ngram.reads import WINDOW
 from ggufkit.ngram.starter import starter_profile
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.table.decision import Decision
-from ggufkit.rewrite.table.gain import Text
+from ggufkit.rewrite.table.gain import Text, Trial
 from ggufkit.text.corpus import SAMPLE_TEXT, read_tokens
-from ggufkit.text.tokenizer import Tokenizer
+from ggufkit.text.tokenizer import Tokenizer, Tokens
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NewOrder:
+    profile: Profile
+    index: Index
+    trial: Trial | None  # if it comes from a corpus that can spare some windows
 
 
 class Ordering:
@@ -31,7 +51,7 @@ class Ordering:
     def __init__(self, draft: Draft, request: Request, geometry: Geometry) -> None:
         self._draft, self._request, self.geometry = draft, request, geometry
         self._binding = binding_of(draft, geometry)
-        self._picker = WindowPicker()
+        self._spool: Spool | None = None
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -41,39 +61,78 @@ class Ordering:
     @functools.cached_property
     def given(self) -> Profile | None:
         """From --corpus and --profile, added up."""
-        request, table, saved = self._request, self._request.table, self._request.ngram_profile
+        table, saved = self._request.table, self._request.ngram_profile
         if not table.corpus.paths:
             return saved and self._checked(saved)
-        return count_ngrams(
-            self._draft,
-            self.geometry,
-            read_tokens(table.corpus, self._tokenizer),
-            origin=", ".join(map(str, table.corpus.paths)),
-            merge=[saved] if saved else [],
-            min_count=table.min_count,
-            scratch=request.main.parent,
-            job=request.job,
-            picker=self._picker if table.cluster else None,
-        )
+        tokens = read_tokens(table.corpus, self._tokenizer)
+        if table.cluster:
+            self._spool = Spool(self._request.main.parent)
+            tokens = self._spool.tap(tokens)
+        return self._count(tokens)
 
     def keys(self, profile: Profile) -> Metadata:
         """That embed its hottest part."""
         return profile_keys(profile, self.geometry.rows_in_use, self.geometry.heads)
 
-    def index(self, profile: Profile, decision: Decision, hot_bytes: int) -> Index:
-        limit = decision.max_profiled_rows or MAX_PROFILED_ROWS
-        unclustered = decision.paging(0, hot_bytes)
-        return build_index(
+    def new_order(self, decision: Decision, hot_bytes: int) -> NewOrder:
+        profile, job = self.given or self._fallback(), self._request.job
+        limit, unclustered = (
+            decision.max_profiled_rows or MAX_PROFILED_ROWS,
+            decision.paging(0, hot_bytes),
+        )
+        build = functools.partial(
+            build_index,
             self.geometry,
             decision.rows,
-            profile,
             rows_per_page=unclustered.sections[1].rows_per_page,
             resident_rows=limit if decision.drop else unclustered.hot_rows,
             limit=limit,
-            job=self._request.job,
+            job=job,
+        )
+        if not self._spool or self._spool.tokens <= ONE_IN // 2 * WINDOW:  # it has none to spare
+            return NewOrder(profile, build(profile), None)
+        saved = self._request.ngram_profile
+        most = MAX_TRIAL_TOKENS * self.geometry.bands + (saved.ngrams if saved else 0)
+        needs = (
+            memory_to_order(self.geometry, decision.rows, each, limit)
+            for each in (profile, profile.hottest(most))
+        )
+        side_by_side = job.threads > 1 and sum(needs) <= job.spare_memory() * 7 // 8
+        with ThreadPoolExecutor(2 if side_by_side else 1) as pool:
+            trial, index = pool.submit(self._trial, self._spool, build), pool.submit(build, profile)
+        return NewOrder(profile, index.result(), trial.result())
+
+    def text(self, path: Path | None = None) -> Text:
+        corpus = replace(self._request.table.corpus, paths=(path or SAMPLE_TEXT,))
+        windows = windows_of(hash_corpus(corpus, self._tokenizer, self.geometry))
+        return Text(path.name if path else "a short built-in text", windows)
+
+    def _count(self, tokens: Iterable[Tokens], hold_out: WindowPicker | None = None) -> Profile:
+        request, saved = self._request, self._request.ngram_profile
+        return count_ngrams(
+            self._draft,
+            self.geometry,
+            tokens,
+            origin=", ".join(map(str, request.table.corpus.paths)),
+            merge=[saved] if saved else [],
+            min_count=request.table.min_count,
+            scratch=request.main.parent,
+            job=request.job,
+            hold_out=hold_out,
         )
 
-    def fallback(self) -> Profile:
+    def _trial(self, spool: Spool, build: Callable[[Profile], Index]) -> Trial | None:
+        picker = WindowPicker()
+        try:
+            rest = self._count(spool.replay(), picker)
+        except InputError:  # without the windows, no n-gram reaches --min-count
+            return None
+        if not picker.picked:
+            return None
+        order = Excerpt.of(build(rest), rows_of(self.geometry, np.concatenate(picker.picked)))
+        return Trial(order, Text(f"windows held out of {spool.replayed}", picker.picked))
+
+    def _fallback(self) -> Profile:
         if embedded := embedded_profile(self._draft):
             log.info("ordering by %s", embedded.origin)
             return self._checked(embedded)
@@ -86,20 +145,3 @@ class Ordering:
     def _checked(self, profile: Profile) -> Profile:
         require_binding(profile, self._binding, self.geometry, self._draft.path)
         return profile
-
-    @functools.cached_property
-    def usual_text(self) -> Text:
-        """What the embedded curve is measured on, whatever --text says."""
-        if self.given and self._picker.picked:
-            windows = held_out(self._picker.picked, self.given, self._request.table.min_count)
-            return Text("windows held out of the corpus", windows)
-        return Text("a short built-in text", self._windows(SAMPLE_TEXT))
-
-    @property
-    def reported_text(self) -> Text:
-        path = self._request.table.text
-        return Text(path.name, self._windows(path)) if path else self.usual_text
-
-    def _windows(self, path: Path) -> list[Hashes]:
-        text = replace(self._request.table.corpus, paths=(path,))
-        return windows_of(hash_corpus(text, self._tokenizer, self.geometry))

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import F32
@@ -21,7 +22,7 @@ from ggufkit.rewrite.output.streams import Computed, OutTensor
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.table.decision import Decision
 from ggufkit.rewrite.table.files import TableOutput
-from ggufkit.rewrite.table.gain import curve_of, gain_of
+from ggufkit.rewrite.table.gain import Trial, curve_of, gain_of
 from ggufkit.rewrite.table.order import Ordering
 from ggufkit.rewrite.table.pager import pager_for
 from ggufkit.units import format_size
@@ -42,23 +43,27 @@ def with_pages(
     # The order depends a little on the hot file's size, and that on what the order gains. So the
     # order is made for the size that a typical gain would get.
     curve = typical_curve(rows.rows, geometry.rows_per_token, decision.reorder)
+    trial = None
     if decision.reorder:
-        profile = ordering.given or ordering.fallback()
-        index = ordering.index(profile, decision, hot_bytes(budget, decision.paging(0, 0), curve))
-        trunk = trunk.with_keys(ordering.keys(profile))
+        typical_size = hot_bytes(budget, decision.paging(0, 0), curve)
+        new = ordering.new_order(decision, typical_size)
+        index, trial, trunk = new.index, new.trial, trunk.with_keys(ordering.keys(new.profile))
     else:
         index = _present_order(draft, own)
-    uncut = decision.paging(len(index.slots), 0)
-    if uncut.profiled_rows:
+
+    def tried(text: Path | None) -> Trial:
+        return trial if trial and not text else Trial(index, ordering.text(text))
+
+    if index.profiled_rows:  # never on --text, which only reports, for the curve is embedded
         kept = None if decision.reorder else stored_curve(draft)
-        curve = kept or curve_of(ordering.usual_text.sample(geometry, own), index, uncut)
-    size = hot_bytes(budget, uncut, curve)
-    paging = decision.paging(uncut.profiled_rows, size)
+        curve = kept or curve_of(tried(None), geometry, own, decision)
+    size = hot_bytes(budget, decision.paging(index.profiled_rows, 0), curve)
+    paging = decision.paging(index.profiled_rows, size)
 
     same = rows is own and not decision.reorder and paging == old and not request.table.reseal
     reads = {}
-    if paging.profiled_rows and (request.table.text or not same):
-        reads = gain_of(ordering.reported_text.sample(geometry, own), own, index, paging)
+    if index.profiled_rows and (request.table.text or not same):
+        reads = gain_of(tried(request.table.text), geometry, own, decision, size)
     if same:
         return replace(draft, reads=reads)
     if 0 < size < paging.index_bytes:

@@ -13,6 +13,7 @@ import ggufkit
 from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE, TABLE_SCALE
 from ggufkit.container.values import Kind, Value, text, u32
+from ggufkit.ngram import held_out
 from ggufkit.ngram.table import PagedTable
 from ggufkit.rewrite.table import pager
 from ggufkit.store.manifest import read_manifest
@@ -192,7 +193,7 @@ def test_text_reports_on_an_order_that_stays_and_changes_no_byte(paged):
     assert table_files("next.gguf").paths[1].samefile(table_files(paged).paths[1])
 
 
-def test_held_out_windows_read_what_they_would_if_the_order_had_never_seen_them(synthetic):
+def test_a_held_out_window_reads_what_it_would_if_the_corpus_had_never_held_it(synthetic):
     model = open_model(synthetic["qwen"])
     tokens = Tokenizer(model).encode(CALIBRATION.read_text())[: 20 * 4096]
     window = slice(10 * 4096, 11 * 4096)
@@ -207,9 +208,15 @@ def test_held_out_windows_read_what_they_would_if_the_order_had_never_seen_them(
         options = ggufkit.Options(cluster_ngrams=True, hot_gib=0, **options)
         return ggufkit.plan_repack(model, "out.gguf", options).record["reads"]["after"]
 
-    truth = after(corpus=["rest.npy"], text="one.npy")
-    assert after(corpus=["all.npy"]) == pytest.approx(truth, rel=0.05)
-    assert after(corpus=["all.npy"], text="one.npy") < 0.8 * truth
+    unseen, counted = (after(corpus=[name], text="one.npy") for name in ("rest.npy", "all.npy"))
+    estimate = after(corpus=["all.npy"])
+    assert estimate == pytest.approx(unseen, rel=0.001) and counted < 0.8 * unseen
+
+
+def test_the_trial_of_a_large_corpus_takes_a_part_of_it_and_says_so(model, monkeypatch):
+    command = ("repack", model, "--cluster-ngrams", *("--corpus", CALIBRATION) * 2, "--dry-run")
+    monkeypatch.setattr(held_out, "MAX_TRIAL_TOKENS", 1 << 16)
+    assert re.search(r"held out of \d\d% of the corpus \(4,096 tokens", run(*command).stdout)
 
 
 def test_a_corpus_adds_to_a_profile(toy):
