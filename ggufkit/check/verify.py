@@ -22,7 +22,7 @@ from ggufkit.check.structure import compare_structure
 from ggufkit.container.fused import unfused
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, is_table_only
-from ggufkit.errors import ModelError, UsageError
+from ggufkit.errors import ModelError, UsageError, unused
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of
 from ggufkit.runner.model import Runner
@@ -59,6 +59,8 @@ def verify(
     """A defect in an output is a finding; an unusable original or text is an error."""
     if not set(skip) < set(LEVELS):
         raise UsageError(f"--skip takes some of {', '.join(LEVELS)}, but not all")
+    if field and not text:
+        raise unused("--field", "--text")
     model, paths = find_model(original), list(map(existing, outputs))
     files_of(model)
     corpus = Corpus((Path(text or SAMPLE_TEXT),), field, Path(tokenizer) if tokenizer else None)

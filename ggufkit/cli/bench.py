@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ggufkit.cli import options
+from ggufkit.cli import options, unused
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.job import Job
 from ggufkit.units import format_size
@@ -58,6 +58,7 @@ def command(
     if bool(write_layout) == bool(arguments["text"]):
         raise click.UsageError("Give either --text to replay, or --write-layout.")
     if write_layout:
+        unused.refuse_beside("--write-layout", "MODEL", "--force", "--json")
         return _write_layout(model, write_layout, force, as_json)
     from ggufkit.measure.bench import bench
 

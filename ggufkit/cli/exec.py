@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ggufkit.cli import options
+from ggufkit.cli import options, unused
 from ggufkit.cli.output import say
 
 
@@ -59,6 +59,7 @@ def command(
 
     program = context.meta["program"]
     if build_bridge:
+        unused.refuse_beside("--build-bridge")
         return say(str(build.build_bridge(build_bridge)))
     if not program and not print_env:
         raise click.UsageError("Name the program after --, as in: exec model.gguf -- llama-server")

@@ -12,6 +12,7 @@ import click
 
 from ggufkit import job
 from ggufkit.cli.output import say
+from ggufkit.cli.unused import refuse_repeats
 from ggufkit.errors import GgufkitError
 from ggufkit.version import __version__
 
@@ -77,6 +78,14 @@ class _Commands(click.Group):
         if not any(parameter.name == "debug" for parameter in command.params):
             command.params.append(_debug_option())
         return command
+
+    def resolve_command(
+        self, context: click.Context, words: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(context, words)
+        if command and not context.resilient_parsing:
+            refuse_repeats(command, rest)
+        return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:
         logger = logging.getLogger("ggufkit")

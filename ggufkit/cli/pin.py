@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ggufkit.cli import options, placements
+from ggufkit.cli import options, placements, unused
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.units import format_size
 
@@ -35,6 +35,7 @@ def command(
     from ggufkit.measure.residency import hot_set, residency
 
     if status:
+        unused.refuse_beside("--status", "MODEL", "--tensors", "--json")
         facts = residency(model)
         return say_json(facts) if as_json else _say_status(facts, tensors)
     if tensors or as_json:

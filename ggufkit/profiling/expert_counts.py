@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from ggufkit.container.model import Model, Outline
-from ggufkit.errors import InputError
+from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.embedded import embedded_usage
 from ggufkit.experts.shape import Experts, experts_of, require_experts
 from ggufkit.experts.usage import Usage, from_imatrix, require_fit, tokens_to_trust
@@ -38,6 +38,11 @@ def profile_usage(path: Path, model: Outline) -> Usage | None:
 def find_usage(model: Model, profile: ModelPath | None, imatrix: ModelPath | None) -> Usage | None:
     """From the first of these that has counts: the profile, the imatrix, the model itself."""
     usage = profile_usage(Path(profile), model) if profile else None
+    if usage and imatrix:
+        raise UsageError(
+            "--imatrix has no effect where --profile counts the experts. Leave one out, or add "
+            "them up with `ggufkit profile --merge`"
+        )
     if profile and not usage:
         log.warning("%s counts no experts", profile)
     return usage or (imatrix_usage(Path(imatrix), model) if imatrix else embedded_usage(model))

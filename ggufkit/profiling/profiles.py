@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model
-from ggufkit.errors import InputError, UsageError
+from ggufkit.errors import InputError, UsageError, unused
 from ggufkit.experts.hit_rates import from_trace
 from ggufkit.experts.recorded import recorded_usage
 from ggufkit.experts.shape import experts_of, require_experts
@@ -51,6 +51,12 @@ def make_profile(
     """
     model, path = find_model(model), Path(output)
     _check_request(model, bool(corpus), experts, bool(imatrix or trace or merge))
+    if expert_tokens != EXPERT_TOKENS and not experts:
+        raise unused("--expert-tokens", "--experts")
+    if min_count != 1 and not (has_table(model) and (corpus or merge)):
+        raise unused("--min-count", "n-grams from --corpus or --merge")
+    if (field or tokenizer) and not corpus:
+        raise unused("--field" if field else "--tokenizer", "--corpus")
     text = Corpus(tuple(map(Path, corpus)), field, Path(tokenizer) if tokenizer else None)
     named = [Path(each) for each in (imatrix, tokenizer, *trace, *merge) if each]
     inputs = files_of(model) + text.files() + named
