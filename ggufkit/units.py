@@ -1,5 +1,6 @@
-"""Sizes in and out of text, and text that is safe to show."""
+"""Sizes in and out of text, and text that is safe to show and to paste."""
 
+import os
 import re
 
 from ggufkit.errors import UsageError
@@ -42,3 +43,9 @@ def ceil_div(count: int, divisor: int) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
+
+
+def as_argument(path: str | os.PathLike[str]) -> str:
+    """A path that no program takes for an option. `Path` drops the ./ that a user typed."""
+    name = os.fspath(path)
+    return os.path.join(os.curdir, name) if name.startswith("-") else name

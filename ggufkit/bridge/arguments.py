@@ -15,6 +15,10 @@ class Option:
 
 
 MODEL = Option(("-m", "--model"), "LLAMA_ARG_MODEL")
+OTHER_MODELS = Option(  # from the network, or for a router
+    ("-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "-dr", "--docker-repo", "--models-dir",
+     "--models-preset")
+)  # fmt: skip
 CONTEXT = Option(("-c", "--ctx-size"), "LLAMA_ARG_CTX_SIZE")
 SLOTS = Option(("-np", "--parallel"), "LLAMA_ARG_N_PARALLEL")
 PROMPT_CACHE = Option(("--cache-ram", "-cram"), "LLAMA_ARG_CACHE_RAM")
@@ -61,15 +65,32 @@ class Command:
         """Whether it is known to take the options above, and to need a context for a chat."""
         return self._program in _GENERATORS
 
-    def value(self, option: Option) -> str | None:
-        """The last that is given; else its variable's."""
-        found = os.environ.get(option.variable) if option.variable else None
+    def typed(self, option: Option) -> list[tuple[str, str]]:
+        """Each flag of the option among the words, with what follows it."""
+        found = []
         for word, following in zip(self.words[1:], [*self.words[2:], ""], strict=False):
             flag, equals, attached = word.partition("=")
             if flag.replace("_", "-") in option.flags:
-                given = attached if equals else following
-                found = given if option.switched is None else option.switched
+                found.append((flag, attached if equals else following))
         return found
+
+    def value(self, option: Option) -> str | None:
+        """The last that is given; else its variable's."""
+        if typed := self.typed(option):
+            return typed[-1][1] if option.switched is None else option.switched
+        return os.environ.get(option.variable) if option.variable else None
+
+    def models(self) -> list[str]:
+        """Those that it names. Outside llama.cpp, -m may mean anything, as it does to Python."""
+        named = [
+            name
+            for flag, name in self.typed(MODEL)
+            if flag != "-m" or self._program.startswith("llama") or _may_be_a_model(name)
+        ]
+        return named + [name for _, name in self.typed(OTHER_MODELS)]
+
+    def with_model(self, model: str) -> list[str]:
+        return [*self.words, "--model" if self.typed(MODEL) else "-m", model]
 
     def number(self, option: Option) -> int | None:
         try:
@@ -103,6 +124,10 @@ class Command:
 
     def _takes_flag(self, option: Option) -> bool:
         return bool(self.words) and self.generates and not option.recent
+
+
+def _may_be_a_model(name: str) -> bool:
+    return name.endswith(".gguf") or os.path.isfile(name)
 
 
 def as_flags(settings: Mapping[Option, str]) -> list[str]:

@@ -12,8 +12,6 @@ from typing import NoReturn
 from ggufkit.bridge.build import cached_bridge
 from ggufkit.errors import BridgeError
 
-_MODEL_FLAGS = ("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo", "-dr",
-                "--docker-repo", "--models-dir", "--models-preset")  # fmt: skip
 _PT_INTERP = 3
 _STATIC_GGML = (b"gguf_init_from_file", b"invalid magic characters")  # only in gguf.cpp itself
 
@@ -43,13 +41,6 @@ def bridge_environment(
             raise BridgeError(f"the folder {record.parent} does not exist. Create it first")
         variables["GGUFKIT_RECORD"] = str(record.absolute())
     return variables
-
-
-def with_model(command: Sequence[str], model: Path) -> list[str]:
-    """`command` with `-m MODEL`, unless it names a model already."""
-    if any(word.partition("=")[0] in _MODEL_FLAGS for word in command[1:]):
-        return list(command)
-    return [*command, "-m", str(model)]
 
 
 def require_preloadable(command: Sequence[str]) -> None:

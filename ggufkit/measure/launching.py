@@ -15,7 +15,7 @@ from ggufkit.experts.shape import experts_of
 from ggufkit.measure.streaming import Streaming, choose_streaming
 from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.units import format_size
+from ggufkit.units import as_argument, format_size
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def plan_launch(
         opened = _named_in(Command(words))
     else:
         files_of(opened := find_model(model))  # a missing table file is better reported from here
-        words = launch.with_model(command, opened.path) if command else []
+        words = _with_model(Command(words), opened) if words else []
         needed = is_paged(opened) or words == list(command)  # which may name a paged model
     needed = needed or bool(record and opened and experts_of(opened))
     program = Command(words)
@@ -72,6 +72,14 @@ def plan_launch(
     _explain(choice, arguments.as_flags(settings))
     words, more = program.adding(settings)
     return Launch(words, variables | more, choice.mode, choice.cache_bytes)
+
+
+def _with_model(command: Command, model: Model) -> list[str]:
+    if not (named := command.models()):
+        return command.with_model(as_argument(model.path))
+    if not any(Path(name).resolve() == model.path.resolve() for name in named):
+        log.warning("the command names %s, so it is not given %s", named[-1], model.path)
+    return list(command.words)
 
 
 def _named_in(command: Command) -> Model | None:

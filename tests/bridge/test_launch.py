@@ -22,6 +22,15 @@ def test_the_model_is_added_unless_the_command_names_one(paged):
     assert execute("--", "echo", "a", "--", "b").stdout == "a -- b\n"
 
 
+def test_pythons_m_is_not_taken_for_the_model_and_another_model_is_pointed_out(paged):
+    Path("server.py").write_text("import sys; print(*sys.argv[1:])")
+    python = (paged, "--", sys.executable, "-m", "server")
+    assert execute(*python).stdout == "--model out.gguf\n"
+    same, other = (execute(*python, "-m", name) for name in ("./out.gguf", "other.gguf"))
+    assert (same.stdout, same.stderr) == ("-m ./out.gguf\n", "")
+    assert other.stdout == "-m other.gguf\n" and "not given out.gguf" in other.stderr
+
+
 def test_stdin_and_the_exit_code_pass_through(paged):
     done = execute(paged, "--", "sh", "-c", 'cat; echo "$LD_PRELOAD"; exit 7', input="hello\n")
     assert (done.returncode, done.stdout) == (7, f"hello\n{build.cached_bridge()}\n")
