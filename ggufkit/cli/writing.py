@@ -10,7 +10,7 @@ from ggufkit.cli.placements import say_placement
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import OutputError
 from ggufkit.job import Job
-from ggufkit.units import format_size
+from ggufkit.units import as_argument, format_size
 
 if TYPE_CHECKING:
     from ggufkit.rewrite.output.plan import Plan
@@ -93,12 +93,12 @@ def _say_result(plan: "Plan", manifest: "Manifest") -> None:
         say_table([("", "before", "after", "measured RMS error"), *rows], "<>>>")
         if "dropped" in manifest.errors["tensors"].get(TABLE, {}).get("to", ""):
             say("  The table's dropped rows are lost altogether, and are not in that figure.")
-    main = shlex.quote(str(plan.main))
+    main = shlex.quote(as_argument(plan.main))
     if plan.source:
-        say(f"Check it:  ggufkit verify {shlex.quote(str(plan.source[0]))} {main}")
-    usual = ["ggufkit", "exec", str(plan.main), "--", "llama-server"]
+        say(f"Check it:  ggufkit verify {shlex.quote(as_argument(plan.source[0]))} {main}")
+    usual = ["ggufkit", "exec", as_argument(plan.main), "--", "llama-server"]
     if plan.kind == "standard":
-        usual = ["llama-server", "-m", str(plan.main)]
+        usual = ["llama-server", "-m", as_argument(plan.main)]
     say(f"Run it:    {shlex.join(plan.launch or usual)}")
     if plan.placement and plan.placement["streamed"] and plan.kind == "standard" and obstacle():
         say(f"This host cannot stream. Here, run the line that this prints:  ggufkit pin {main}")

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from ggufkit.errors import GgufkitError, ModelError, UsageError
-from ggufkit.units import format_size
+from ggufkit.units import as_argument, format_size
 
 _PIECE = re.compile(r"(.+)\.part\d+of\d+")
 _LEGACY_MAGICS = (b"tjgg", b"fmgg", b"lmgg", b"algg")
@@ -48,7 +48,7 @@ def _what_it_is(start: bytes) -> str:
 
 
 def _unjoined(piece: Path) -> ModelError:
-    whole = shlex.quote(str(piece.with_suffix("")))
+    whole = shlex.quote(as_argument(piece.with_suffix("")))
     return ModelError(
         "file.unjoined",
         f"{piece} is one piece of a file that was cut up for upload. "

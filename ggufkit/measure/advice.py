@@ -21,7 +21,7 @@ from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
 from ggufkit.profiling.expert_counts import find_usage
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.presets import load_layout
-from ggufkit.units import GIB, KIB, format_size
+from ggufkit.units import GIB, KIB, as_argument, format_size
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def advise(
     machine, layout_flag = this_machine(model, ram_gib, vram_gib, reserve_gib, ctx, layout)
     demand = model_demand(model, find_usage(model, profile, imatrix), machine.context)
     given = (("--profile", profile), ("--imatrix", imatrix))
-    flags = tuple(word for flag, path in given if path for word in (flag, str(path)))
+    flags = tuple(word for flag, path in given if path for word in (flag, as_argument(path)))
     heads = read_geometry(model).heads if has_table(model) else 0
     runs = not obstacle()
     case = Case(model, demand, machine, layout_flag, flags, heads, *table_of(model), runs)
@@ -71,7 +71,9 @@ def advise(
         raise TooLittleRamError(f"{model.path}: {error}{_way_out(case)}") from None
     note_assumptions(demand, now)
     launch = launch_line(now, case.path, bool(case.paging))
-    return Advice(case.path, now, launch, remedies(case, now, load_layout("nvme")), case.streamed)
+    return Advice(
+        str(model.path), now, launch, remedies(case, now, load_layout("nvme")), case.streamed
+    )
 
 
 def this_machine(
@@ -96,7 +98,7 @@ def this_machine(
     vram_gib = _in_gib(hardware.vram()) if vram_gib is None else vram_gib
     drive = load_layout(layout)
     drive = drive if readahead is None else replace(drive, readahead_kib=readahead // KIB)
-    return machine_of(drive, ram_gib, vram_gib, reserve_gib, ctx), str(layout)
+    return machine_of(drive, ram_gib, vram_gib, reserve_gib, ctx), as_argument(layout)
 
 
 def _in_gib(size: int) -> float:

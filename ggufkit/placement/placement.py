@@ -6,7 +6,7 @@ from typing import Any
 from ggufkit.experts.order import Pairs
 from ggufkit.placement.gpu import Offload
 from ggufkit.placement.machine import Machine
-from ggufkit.units import GIB
+from ggufkit.units import GIB, as_argument
 
 TIERS = ("gpu", "ram", "storage")
 _NEGLIGIBLE = 0.1  # of a token's time
@@ -78,6 +78,7 @@ def launch_line(
 ) -> list[str]:
     """`mapped` keeps even a model that fits in its files' pages, which is what `pin` holds.
     `embedded` says that the model holds this plan, so that `exec` can size the cache by it."""
+    model = as_argument(model)
     offload, line = placement.offload, ["llama-server", "-m", model]
     if paged or placement.streamed:
         line = ["ggufkit", "exec", model, *_streaming(placement, embedded), "--", "llama-server"]

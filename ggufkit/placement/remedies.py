@@ -17,7 +17,7 @@ from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.quant.formats import encodable
 from ggufkit.quant.policy import TypeRequest, choose_types
 from ggufkit.store.layouts import Layout
-from ggufkit.units import format_size
+from ggufkit.units import as_argument, format_size
 
 _WORTHWHILE = 1.05  # the least gain that is recommended
 _QUANTS = ("Q8_0", "Q6_K", "Q5_0", "int4", "iq3", "IQ3_XXS")  # largest first
@@ -50,7 +50,7 @@ class Case:
 
     @property
     def path(self) -> str:
-        return str(self.model.path)
+        return as_argument(self.model.path)
 
     @cached_property
     def streamed(self) -> Placement | None:

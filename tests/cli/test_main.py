@@ -91,6 +91,18 @@ def test_text_from_a_model_cannot_drive_the_terminal_or_the_shell():
     assert shlex.split(line) == ["llama-server", "-m", "it's; $(touch x)-merge.gguf"]
 
 
+@pytest.mark.parametrize(
+    "step", [("merge",), ("split", "--ram-gib", 8), ("repack", "--table-only")]
+)
+def test_a_printed_line_can_be_pasted_when_a_name_starts_with_a_dash(toy, step):
+    toy.rename("-toy.gguf")
+    *_, check, launch = run(*step, "./-toy.gguf", "-o", "./-e.gguf").stdout.splitlines()
+    run(*shlex.split(check.removeprefix("Check it:"))[1:])
+    models = [word for word in shlex.split(launch) if word.endswith(".gguf")]
+    assert models and all(word.startswith("./-") for word in models)
+    assert " -toy.gguf" not in run("plan", "./-toy.gguf", "--layout", "hdd").stdout
+
+
 def bomb(start):
     """A gigabyte of zeros after `start`, in a few kilobytes."""
     frame = zstandard.ZstdCompressor(level=1).compressobj()

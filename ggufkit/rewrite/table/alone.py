@@ -11,6 +11,7 @@ from ggufkit.ngram.table import SCALE_KEY, scale_of
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
 from ggufkit.store.provenance import REQUANTIZED_KEY, requantized
+from ggufkit.units import as_argument
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,9 @@ def table_alone(draft: Draft, request: Request, scale: float) -> Draft:
             "With --ple on one that lacks it, they would give wrong answers",
             scale,
         )
-    model = str(draft.path)
+    model = as_argument(draft.path)
     if scale != scale_of(draft.source) or is_paged(draft.source):
         log.warning("this table is for other quants of %s, not for --ple on itself", model)
         model = "MODEL"
-    launch = ("llama-server", "-m", model, "--ple", str(request.main))
+    launch = ("llama-server", "-m", model, "--ple", as_argument(request.main))
     return replace(draft, metadata=keys, tensors={TABLE: draft.tensors[TABLE]}, launch=launch)
