@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ggufkit.errors import UsageError
+from ggufkit.given import number_of, require_choice, size_of
 from ggufkit.units import GIB, MIB, ceil_div, format_size
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 INTERPRETER_MEMORY = 256 * MIB  # Python with NumPy, numba and a tokenizer loaded
+LINKS = ("auto", "copy", "symlink")
 show_progress = False  # the command line turns it on when stderr is a terminal
 
 
@@ -31,7 +33,12 @@ class Job:
     threads: int = available_threads()
     max_memory: int = 4 * GIB
     force: bool = False
-    link: str = "auto"  # what to do with unchanged files: auto, copy or symlink
+    link: str = "auto"  # what to do with unchanged files
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "threads", number_of("threads", self.threads, least=1))
+        object.__setattr__(self, "max_memory", size_of(self.max_memory))
+        require_choice("link", self.link, LINKS)
 
     def spare_memory(self, held: int = 0, purpose: str = "this job") -> int:
         """The bytes left for buffers beside `held`. Refuses a limit that leaves too few."""

@@ -17,7 +17,11 @@ _STATIC_GGML = (b"gguf_init_from_file", b"invalid magic characters")  # only in 
 
 
 def bridge_environment(
-    *, stats: bool = False, record: Path | None = None, stream: str = "off", cache_bytes: int = 0
+    *,
+    stats: bool = False,
+    record: str | os.PathLike[str] | None = None,
+    stream: str = "off",
+    cache_bytes: int = 0,
 ) -> dict[str, str]:
     """The variables to add to a program's environment. The bridge is compiled if need be.
 
@@ -37,6 +41,7 @@ def bridge_environment(
     if stats:
         variables["GGUFKIT_STATS"] = "1"
     if record:
+        record = Path(record)
         if not record.parent.is_dir():
             raise BridgeError(f"the folder {record.parent} does not exist. Create it first")
         variables["GGUFKIT_RECORD"] = str(record.absolute())

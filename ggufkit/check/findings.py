@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ggufkit.errors import InputError, ModelError
+from ggufkit.given import require_choice, several
 from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-check", 1
@@ -50,6 +51,10 @@ class Policy:
 
     fail_on: str = "error"
     ignore: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_choice("fail_on", self.fail_on, SEVERITIES)
+        object.__setattr__(self, "ignore", several(self.ignore))
 
     def check(self, name: str, summary: str, found: Iterable[Finding], **measures: Any) -> Check:
         by_id: dict[str, list[Finding]] = {}

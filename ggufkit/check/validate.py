@@ -24,6 +24,7 @@ from ggufkit.container.files import Inputs
 from ggufkit.container.model import Model
 from ggufkit.container.roles import is_table_only
 from ggufkit.errors import ModelError, OutputError
+from ggufkit.given import several
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.store.locate import ModelPath, existing, find_model
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 def validate(
-    models: Sequence[ModelPath],
+    models: ModelPath | Sequence[ModelPath],
     *,
     target: ModelPath | None = None,
     write_manifest: bool = False,
@@ -51,7 +52,7 @@ def validate(
 ) -> Report:
     """`write_manifest` seals each model that passes; `job.force` replaces a manifest."""
     engine = load_target(target) if target else None
-    paths = list(map(existing, models or ["."]))
+    paths = list(map(existing, several(models) or ["."]))
     return Report(
         "validate", [_verdict(path, engine, write_manifest, policy, job) for path in paths]
     )

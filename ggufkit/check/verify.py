@@ -23,6 +23,7 @@ from ggufkit.container.fused import unfused
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, is_table_only
 from ggufkit.errors import ModelError, UsageError, unused
+from ggufkit.given import several
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of
 from ggufkit.runner.model import Runner
@@ -44,11 +45,11 @@ class _Output:
 
 def verify(
     original: ModelPath,
-    outputs: Sequence[ModelPath],
+    outputs: ModelPath | Sequence[ModelPath],
     *,
     text: ModelPath | None = None,
     max_kld: float | None = None,
-    skip: Collection[str] = (),
+    skip: str | Collection[str] = (),
     tokens: int = 2048,
     context: int = 512,
     field: str | None = None,
@@ -57,11 +58,12 @@ def verify(
     job: Job = Job(),
 ) -> Report:
     """A defect in an output is a finding; an unusable original or text is an error."""
+    skip = several(skip)
     if not set(skip) < set(LEVELS):
         raise UsageError(f"--skip takes some of {', '.join(LEVELS)}, but not all")
     if field and not text:
         raise unused("--field", "--text")
-    model, paths = find_model(original), list(map(existing, outputs))
+    model, paths = find_model(original), list(map(existing, several(outputs)))
     files_of(model)
     corpus = Corpus((Path(text or SAMPLE_TEXT),), field, Path(tokenizer) if tokenizer else None)
     opened = [_open(model, path) for path in paths]

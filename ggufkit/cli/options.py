@@ -10,7 +10,7 @@ import click
 
 from ggufkit import system
 from ggufkit.errors import UsageError
-from ggufkit.job import Job
+from ggufkit.job import LINKS, Job
 from ggufkit.units import parse_size
 
 Command = Callable[..., Any]
@@ -100,7 +100,7 @@ def job(command: Command) -> Command:
 
 
 link = click.option(
-    "--link", type=click.Choice(["auto", "copy", "symlink"]),
+    "--link", type=click.Choice(LINKS),
     help="For files that do not change. auto reflinks or hard-links where it can.",
 )  # fmt: skip
 writing = together(dry_run, force, link, job)

@@ -30,7 +30,7 @@ class Launch:
 
 def plan_launch(
     model: ModelPath | Model | None,
-    command: Sequence[str] = (),
+    command: str | Sequence[str] = (),
     *,
     stream: str = "auto",
     cache_gib: float | None = None,
@@ -39,13 +39,14 @@ def plan_launch(
 ) -> Launch:
     """`model=None` leaves the choice of models to the command. With no command, all that llama.cpp
     needs is in the variables."""
-    words, needed = list(command), True
+    command = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    words, needed = command, True
     if model is None:
         opened = _named_in(Command(words))
     else:
         files_of(opened := find_model(model))  # a missing table file is better reported from here
         words = _with_model(Command(words), opened) if words else []
-        needed = is_paged(opened) or words == list(command)  # which may name a paged model
+        needed = is_paged(opened) or words == command  # which may name a paged model
     needed = needed or bool(record and opened and experts_of(opened))
     program = Command(words)
     choice = choose_streaming(opened, program, stream, cache_gib)
@@ -54,7 +55,7 @@ def plan_launch(
     try:
         if needed or choice.mode != "off":
             variables = launch.bridge_environment(
-                stats=stats, record=Path(record) if record else None, stream=choice.mode,
+                stats=stats, record=record, stream=choice.mode,
                 cache_bytes=choice.cache_bytes,
             )  # fmt: skip
             launch.require_preloadable(words)

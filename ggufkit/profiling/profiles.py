@@ -12,6 +12,7 @@ from ggufkit.experts.recorded import recorded_usage
 from ggufkit.experts.shape import experts_of, require_experts
 from ggufkit.experts.traces import read_trace
 from ggufkit.experts.usage import Usage, added, require_fit
+from ggufkit.given import several
 from ggufkit.job import Job
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import files_of
@@ -33,12 +34,12 @@ def make_profile(
     model: ModelPath | Model | None,
     output: ModelPath,
     *,
-    corpus: Sequence[ModelPath] = (),
+    corpus: ModelPath | Sequence[ModelPath] = (),
     experts: bool = False,
     expert_tokens: int = EXPERT_TOKENS,
     imatrix: ModelPath | None = None,
-    trace: Sequence[ModelPath] = (),
-    merge: Sequence[ModelPath] = (),
+    trace: ModelPath | Sequence[ModelPath] = (),
+    merge: ModelPath | Sequence[ModelPath] = (),
     min_count: int = 1,
     field: str | None = None,
     tokenizer: ModelPath | None = None,
@@ -50,6 +51,7 @@ def make_profile(
     `corpus` gives n-gram counts; with `experts`, the reference runner also routes a sample of it.
     """
     model, path = find_model(model), Path(output)
+    corpus, trace, merge = several(corpus), several(trace), several(merge)
     _check_request(model, bool(corpus), experts, bool(imatrix or trace or merge))
     if expert_tokens != EXPERT_TOKENS and not experts:
         raise unused("--expert-tokens", "--experts")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ggufkit.given import number_of, several, size_of
 from ggufkit.rewrite.assignments import file_in
 from ggufkit.store.presets import preset_files
 from ggufkit.text.corpus import Corpus
@@ -48,14 +49,20 @@ class Options:
     trust_source: bool = False
 
     def __post_init__(self) -> None:
-        """A caller may give paths as text, and lists for tuples."""
+        """A caller may give paths and sizes as text, and one item or a list for a tuple."""
         for each in fields(self):
-            value = getattr(self, each.name)
-            if each.type == Path | None and value is not None:
+            if (value := getattr(self, each.name)) is None:
+                continue
+            if isinstance(each.default, tuple):
+                value = tuple(map(Path if each.name == "corpus" else str, several(value)))
+            elif each.name == "max_size":
+                value = size_of(value)
+            elif each.type == Path | None:
                 value = Path(value)
-            elif isinstance(each.default, tuple):
-                items = (value,) if isinstance(value, str | Path) else value
-                value = tuple(map(Path if each.name == "corpus" else str, items))
+            elif each.type == str | None:
+                value = str(value)
+            elif each.type in (int, int | None, float | None):
+                value = number_of(each.name, value, least=0)
             object.__setattr__(self, each.name, value)
 
     @property

@@ -8,6 +8,7 @@ from ggufkit.container.roles import TABLE, TABLE_SCALE
 from ggufkit.container.types import F32, TYPES, type_by_name
 from ggufkit.container.values import Kind, Value, text
 from ggufkit.errors import UsageError
+from ggufkit.given import number_of
 from ggufkit.ngram.format import primes_from
 from ggufkit.ngram.geometry import MAX_ROWS
 from ggufkit.rewrite.output.plan import Plan
@@ -28,12 +29,13 @@ def plan_synth(
     output: ModelPath,
     *,
     architecture: str = "qwen4exp",
-    rows_per_head: int | None = DEFAULT_ROWS_PER_HEAD,
+    rows_per_head: int | str | None = DEFAULT_ROWS_PER_HEAD,
     table_type: str = "IQ4_NL",
     vocabulary: ModelPath | None = None,
     seed: int = 0,
 ) -> Plan:
-    """`rows_per_head=None` gives the real model's. `vocabulary` is any GGUF with a tokenizer."""
+    """`rows_per_head="real"`, or None, gives the real model's. `vocabulary` is any GGUF with a
+    tokenizer."""
     if architecture not in BLUEPRINTS:
         raise UsageError(f"synth makes {' and '.join(BLUEPRINTS)} models, not {architecture}")
     donor = open_model(Path(vocabulary or BUILT_IN_VOCABULARY))
@@ -46,7 +48,9 @@ def plan_synth(
     if kind.name not in usable:
         raise UsageError(f"synth cannot make this table in {kind.name}. Use {', '.join(usable)}")
     heads = blueprint.bands * HEADS
-    least = blueprint.real_rows_per_head if rows_per_head is None else rows_per_head
+    least = blueprint.real_rows_per_head
+    if rows_per_head is not None and rows_per_head != "real":
+        least = int(number_of("--rows-per-head", rows_per_head, least=2))
     if not 2 <= least <= 0.99 * MAX_ROWS / heads:
         raise UsageError(f"--rows-per-head must lie between 2 and {0.99 * MAX_ROWS // heads:,.0f}")
     sizes = list(itertools.islice(primes_from(least), heads))
