@@ -15,6 +15,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
+from ggufkit.quant.halves import to_half
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
@@ -251,7 +252,7 @@ def search(
         _look_up(words, tile, stored * multiple, book)
     for i in range(np.uint64(GROUPS * LANES)):
         words[i] = book.numbers[np.uint32(words[i])]
-    return v.to_half(stored), v.ints(multiple) >> 1
+    return to_half(stored), v.ints(multiple) >> 1
 
 
 @step

@@ -9,6 +9,7 @@ import numpy as np
 
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
+from ggufkit.quant.halves import from_half, to_half
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import MAX_HALF
 
@@ -19,7 +20,7 @@ _MAX_BF16 = 3.3895e38
 def encode_f16(values: Array, importance: Array, weighted: bool, out: Array) -> None:
     halves = out.view(np.uint16)
     for i in range(0, len(values), LANES):
-        v.store(halves, i, v.to_half(v.clamp(v.load(values, i), -MAX_HALF, MAX_HALF)))
+        v.store(halves, i, to_half(v.clamp(v.load(values, i), -MAX_HALF, MAX_HALF)))
 
 
 @kernel
@@ -38,7 +39,7 @@ def encode_f32(values: Array, importance: Array, weighted: bool, out: Array) -> 
 def decode_f16(blocks: Array, out: Array) -> None:
     halves = blocks.view(np.uint16)
     for i in range(0, len(halves), LANES):
-        v.store(out, i, v.from_half(v.load(halves, i)))
+        v.store(out, i, from_half(v.load(halves, i)))
 
 
 @kernel
@@ -53,7 +54,7 @@ def decode_fp8(blocks: Array, out: Array) -> None:
     """Shifted into an F16, whose exponent bias is greater by 8, subnormals come out right too."""
     for i in range(0, len(blocks), LANES):
         byte = v.load(blocks, i)
-        value = v.from_half((byte & 0x80) << 8 | (byte & 0x7F) << 7) * 256.0
+        value = from_half((byte & 0x80) << 8 | (byte & 0x7F) << 7) * 256.0
         v.store(out, i, v.select((byte & 0x7F) == 0x7F, np.nan, value))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
+from ggufkit.quant.halves import to_half
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
@@ -73,7 +74,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         tiles.load_weights(weights, importance, start, SUB_BLOCK)
         d = tiles.as_half(fit_scale(tile, weights, weighted))
         nearest_codes(codes, tile, d)
-        v.put_u16(out, base, places, v.to_half(d))
+        v.put_u16(out, base, places, to_half(d))
         tiles.put_nibbles(out, base + 2, places, codes)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import iq4_nl, tiles
 from ggufkit.quant import simd as v
+from ggufkit.quant.halves import to_half
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
 BYTES = 136
@@ -28,7 +29,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         multiple = v.rounded(v.clamp(tiles.ratio(scale, d), -32.0, 31.0))
         iq4_nl.nearest_codes(codes, tile, d * multiple)
         s = v.ints(multiple) + 32
-        v.put_u32(out, base, places, v.to_half(d) | v.sum_of_8(s >> 4 << 2 * sub) << 16)
+        v.put_u32(out, base, places, to_half(d) | v.sum_of_8(s >> 4 << 2 * sub) << 16)
         v.put_u32(out, base + 4, places, v.sum_of_8((s & 15) << 4 * sub))
         tiles.put_nibbles(out, base + 8, places + 16 * sub, codes)
 

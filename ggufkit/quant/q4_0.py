@@ -8,6 +8,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
+from ggufkit.quant.halves import to_half
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
@@ -26,7 +27,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         tiles.load_weights(weights, importance, start, SUB_BLOCK)
         d = tiles.as_half(tiles.fit_even_levels(tile, weights, SUB_BLOCK, REACH, trials))
         tiles.even_codes(codes, tile, d, REACH)
-        v.put_u16(out, base, places, v.to_half(d))
+        v.put_u16(out, base, places, to_half(d))
         tiles.put_nibbles(out, base + 2, places, codes)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
+from ggufkit.quant.halves import to_half
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
@@ -120,7 +121,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         inverse = tiles.ratio(v.floats(1.0), d * s)
         for i in range(0, TILE, LANES):
             v.store(codes, i, v.ints(_code(v.load(tile, i), dmin * m, inverse)))
-        v.put_u32(out, base, places, v.to_half(d) | v.to_half(dmin) << 16)
+        v.put_u32(out, base, places, to_half(d) | to_half(dmin) << 16)
         _put_multiples(out, base + 4, places, v.ints(s), v.ints(m))
         for i in range(0, SUB_BLOCK, 4):
             word = tiles.word_of(codes, i, 15) << 4 * (sub & 1)

@@ -8,6 +8,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
+from ggufkit.quant.halves import to_half
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
@@ -29,7 +30,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         high_bits = v.ints(0)
         for i in range(SUB_BLOCK):
             high_bits |= v.load(codes, i * LANES) >> 4 << i
-        v.put_u16(out, base, places, v.to_half(d))
+        v.put_u16(out, base, places, to_half(d))
         v.put_u32(out, base + 2, places, high_bits)
         tiles.put_nibbles(out, base + 6, places, codes)
 

@@ -11,6 +11,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
+from ggufkit.quant.halves import to_half
 from ggufkit.quant.simd import LANES
 
 BYTES, REACH, SUB_BLOCK = 210, 32.0, 16
@@ -33,7 +34,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         s = v.rounded(v.clamp(tiles.ratio(scale, d), -128.0, 127.0))
         v.store(inverses, 0, tiles.ratio(v.floats(1.0), d * s))
         v.store(out, base + _SCALES, v.ints(s))
-        v.put_u16(out, base + _D, v.ints(0), v.to_half(d))
+        v.put_u16(out, base + _D, v.ints(0), to_half(d))
         for half in range(2):
             for j in (0, LANES):
                 high, low = v.ints(0), v.ints(0)

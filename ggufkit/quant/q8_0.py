@@ -8,6 +8,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
+from ggufkit.quant.halves import to_half
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
@@ -25,7 +26,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         inverse = tiles.ratio(v.floats(1.0), d)
         for i in range(0, TILE, LANES):
             v.store(codes, i, v.ints(v.rounded(v.clamp(v.load(tile, i) * inverse, -127.0, 127.0))))
-        v.put_u16(out, base, places, v.to_half(d))
+        v.put_u16(out, base, places, to_half(d))
         for i in range(0, SUB_BLOCK, 4):
             v.put_u32(out, base + 2 + i, places, tiles.word_of(codes, i, 0xFF))
 

@@ -199,12 +199,12 @@ def reinterpret(b: Any, a: _Arguments) -> Any:
 
 
 @_operation(FLOATS)
-def from_half(b: Any, a: _Arguments) -> Any:
+def native_from_half(b: Any, a: _Arguments) -> Any:
     return b.fpext(b.bitcast(b.trunc(a.vector(0, INTS), _of(_I16)), _of(ir.HalfType())), _of(_F32))
 
 
 @_operation(INTS)
-def to_half(b: Any, a: _Arguments) -> Any:
+def native_to_half(b: Any, a: _Arguments) -> Any:
     return b.zext(b.bitcast(b.fptrunc(a.values[0], _of(ir.HalfType())), _of(_I16)), _of(_I32))
 
 

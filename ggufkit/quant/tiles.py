@@ -9,6 +9,7 @@ import numpy as np
 
 from ggufkit.kernels import Array
 from ggufkit.quant import simd as v
+from ggufkit.quant.halves import from_half, to_half
 from ggufkit.quant.simd import LANES, Lanes, step
 
 SUB_BLOCK = 32
@@ -49,7 +50,7 @@ def ratio(top: Lanes, bottom: Lanes) -> Lanes:
 @step
 def as_half(scale: Lanes) -> Lanes:
     """The nearest value that an f16 holds."""
-    return v.from_half(v.to_half(v.clamp(scale, -MAX_HALF, MAX_HALF)))
+    return from_half(to_half(v.clamp(scale, -MAX_HALF, MAX_HALF)))
 
 
 @step
@@ -143,4 +144,4 @@ def put_nibbles(out: Array, base: int, places: Lanes, codes: Array) -> None:
 
 @step
 def half_at(blocks: Array, at: int) -> Lanes:
-    return v.from_half(v.u16_at(blocks, at))
+    return from_half(v.u16_at(blocks, at))
