@@ -1,30 +1,21 @@
-"""Bytes to text."""
+"""Bytes to text, in the encodings that editors and shells save."""
 
-import codecs
-import re
+import io
+from typing import IO
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_SAVED_AS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
-_BINARY_MAGICS = (b"%PDF", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\xfd7zXZ", b"BZh9")
+def encoding_of(head: bytes) -> str:
+    """Of a file that starts with `head`. What follows a plain start is taken for UTF-8."""
+    import chardet
+
+    found = chardet.detect(
+        head, include_encodings=_SAVED_AS, compat_names=False, prefer_superset=False
+    )["encoding"]
+    return found if found and found != "ascii" else "utf-8"
 
 
-_CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
-
-
-def encoding_of(head: bytes) -> str | None:
-    """The encoding of a text that starts with `head`; None if it is not text."""
-    for bom, encoding in _BOMS:
-        if head.startswith(bom):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 0.3 * len(head) and min(even, odd) <= 0.01 * len(head):
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        # An array of 16-bit numbers has as many zeros, but it also has control characters.
-        return None if _CONTROL.search(head.decode(encoding, "ignore")) else encoding
-    return None if even or odd or head.startswith(_BINARY_MAGICS) else "utf-8-sig"
+def as_text(stream: IO[bytes], encoding: str) -> IO[str]:
+    """Every line ends in a line feed, and bytes that are not valid become U+FFFD."""
+    return io.TextIOWrapper(stream, encoding, "replace")

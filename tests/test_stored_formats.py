@@ -8,7 +8,8 @@ import pytest
 from ggufkit.container.model import open_model
 from ggufkit.ngram.embedded import embedded_profile
 from ggufkit.ngram.profile import read_profile
-from ggufkit.store.presets import load_layout, load_target
+from ggufkit.store.layouts import load_layout
+from ggufkit.store.targets import load_target
 from tests.helpers import FIXTURE, FIXTURES, rows_by_the_document, run, run_json
 
 

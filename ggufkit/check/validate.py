@@ -36,8 +36,7 @@ from ggufkit.store.manifest import (
     read_manifest,
     role_of,
 )
-from ggufkit.store.presets import load_target
-from ggufkit.store.targets import Target, obstacles
+from ggufkit.store.targets import Target, load_target, obstacles
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from typing import IO
 import numpy as np
 import zstandard
 
-from ggufkit.decoding import encoding_of
+from ggufkit.decoding import as_text, encoding_of
 from ggufkit.errors import InputError
 from ggufkit.experts.order import Pairs
 from ggufkit.experts.shape import MAX_BLOCKS, Experts
@@ -29,7 +29,7 @@ from ggufkit.text import streams
 _MAX_IDS = 1 << 20  # in one record
 _MAX_LINE = 1 << 16
 _BATCH = 1 << 18
-_DAMAGE = (EOFError, zlib.error, BadGzipFile, zstandard.ZstdError, UnicodeError, struct.error)
+_DAMAGE = (EOFError, zlib.error, BadGzipFile, zstandard.ZstdError, struct.error)
 _Record = tuple[int, tuple[int, ...]]  # a layer, and experts of it
 
 
@@ -65,8 +65,8 @@ def read_trace(path: Path, experts: Experts) -> Iterator[Pairs]:
 def _records(stream: streams.Peekable, experts: Experts) -> Iterator[_Record]:
     if stream.head.startswith(b"MCT1"):
         return _llama_cpp(io.BufferedReader(stream), experts)
-    if encoding := encoding_of(stream.head):
-        return _csv(streams.as_text(stream, encoding, "the trace"))
+    if streams.is_text(stream.head, encoding := encoding_of(stream.head)):
+        return _csv(as_text(io.BufferedReader(stream), encoding))
     return _strata(io.BufferedReader(stream))
 
 

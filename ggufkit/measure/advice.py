@@ -19,8 +19,8 @@ from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
 from ggufkit.profiling.expert_counts import find_usage
+from ggufkit.store.layouts import load_layout
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.store.presets import load_layout
 from ggufkit.units import GIB, KIB, as_argument, format_size
 
 log = logging.getLogger(__name__)

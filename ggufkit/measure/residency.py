@@ -25,8 +25,8 @@ from ggufkit.placement.machine import machine_of
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import place
 from ggufkit.profiling.expert_counts import find_usage
+from ggufkit.store.layouts import load_layout
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.store.presets import load_layout
 from ggufkit.units import GIB, format_size, round_up
 
 log = logging.getLogger(__name__)

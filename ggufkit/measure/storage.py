@@ -11,9 +11,8 @@ from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of
-from ggufkit.store.layouts import Layout
+from ggufkit.store.layouts import Layout, layout_text
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.store.presets import layout_text
 from ggufkit.units import KIB, MIB, PAGE_SIZE, format_size
 
 _LEAST_FILE, _MOST_SEQUENTIAL = 8 * MIB, 512 * MIB

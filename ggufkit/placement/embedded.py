@@ -13,7 +13,7 @@ from ggufkit.placement.demand import (
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
-from ggufkit.store.presets import layout_from
+from ggufkit.store.layouts import layout_from
 
 VERSION = 1
 

@@ -13,10 +13,9 @@ from ggufkit.quant.imatrix import Imatrix, read_imatrix
 from ggufkit.quant.policy import Rule, TypeRequest
 from ggufkit.rewrite.assignments import parse_assignments
 from ggufkit.rewrite.options import Options
-from ggufkit.store.layouts import Layout
+from ggufkit.store.layouts import Layout, load_layout
 from ggufkit.store.manifest import Manifest, manifest_of
-from ggufkit.store.presets import load_layout, load_target
-from ggufkit.store.targets import Target
+from ggufkit.store.targets import Target, load_target
 from ggufkit.text.corpus import Corpus
 from ggufkit.units import GIB
 

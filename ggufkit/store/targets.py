@@ -1,11 +1,14 @@
 """An engine target: what one runtime or importer can load."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggufkit.container.fused import parts_of
 from ggufkit.container.model import Model
-from ggufkit.container.types import TensorType
+from ggufkit.container.types import TensorType, type_by_name
+from ggufkit.errors import InputError, UsageError
+from ggufkit.store.locate import ModelPath
+from ggufkit.store.presets import checked, read_preset
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,19 @@ class Target:
     def accepts(self, kind: TensorType) -> bool:
         listed = kind.name in self.types if self.types else kind.known
         return listed and kind.name not in self.rejected_types
+
+
+def load_target(name: ModelPath) -> Target:
+    path, fields = read_preset(name, "target")
+    target = checked(Target, path, {"name": path.stem} | fields)
+    try:
+        types, rejected = (
+            tuple(type_by_name(each).name for each in names)
+            for names in (target.types, target.rejected_types)
+        )
+    except UsageError as error:
+        raise InputError(f"{path}: {error}") from None
+    return replace(target, types=types, rejected_types=rejected)
 
 
 def obstacles(target: Target, model: Model, paged: bool) -> Iterator[tuple[str, str]]:

@@ -18,7 +18,7 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 import zstandard
 
-from ggufkit.decoding import encoding_of
+from ggufkit.decoding import as_text, encoding_of
 from ggufkit.errors import InputError
 from ggufkit.job import progress
 from ggufkit.text import records, streams
@@ -35,7 +35,7 @@ _PIECE = 1 << 16  # characters handed to the tokenizer as one text
 _BATCH = 1 << 21
 # A letter or digit before white space ends a word in every tokenizer, so a cut there is free.
 _LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)
-_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError, UnicodeError)
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError)
 log = logging.getLogger(__name__)
 
 Piece = str | Tokens
@@ -128,7 +128,12 @@ class _Reader:
         with contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as raw:
             try:
                 stream = streams.decompressed(streams.Peekable(raw, self._advance))
-                yield from self._by_format(path, name, stream)
+                lost = 0
+                for piece in self._by_format(path, name, stream):
+                    lost += piece.count("\ufffd") if isinstance(piece, str) else 0
+                    yield piece
+                if lost:
+                    log.warning("%s has %d unreadable characters. iconv can recode it", name, lost)
             except _DAMAGE as error:
                 raise InputError(f"{name} is damaged or cut off ({error}). Get it again") from None
 
@@ -137,9 +142,15 @@ class _Reader:
             return self._token_ids(io.BufferedReader(stream), name)
         if stream.head.startswith(b"PAR1") and b"\0" in stream.head and path != STDIN:
             return self._records(records.parquet_records(path, self._fields))
-        if encoding := encoding_of(stream.head):
+        if streams.is_text(stream.head, encoding := encoding_of(stream.head)):
+            if not encoding.startswith("utf"):
+                log.warning(
+                    "%s is not valid UTF-8, so it is read as Latin-1 (Windows-1252). "
+                    "If it is in another encoding, convert it with iconv",
+                    name,
+                )
             head = stream.head.decode(encoding, "ignore")
-            text = streams.as_text(stream, encoding, name)
+            text = as_text(io.BufferedReader(stream), encoding)
             suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
             lines = suffix in (".jsonl", ".ndjson")
             # Inside a folder, a .json file without our fields is source code like any other.

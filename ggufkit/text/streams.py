@@ -1,17 +1,16 @@
-"""Bytes to text, as people really save it: compressed or not, in any common encoding."""
+"""Byte streams that are told apart by their first bytes: compressed or not, text or not."""
 
-import codecs
 import gzip
 import io
-import logging
-import threading
+import re
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import zstandard
 
 _SNIFF = 1 << 16
-log = logging.getLogger(__name__)
+_BINARY_MAGICS = (b"%PDF", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\xfd7zXZ", b"BZh9")
+_CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 
 
 class Peekable(io.RawIOBase):
@@ -68,25 +67,9 @@ def decompressed(stream: Peekable) -> Peekable:
     return stream
 
 
-_reading = threading.local()  # the name of the file being decoded, until it has been warned of
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    if name := vars(_reading).pop("name", None):
-        log.warning(
-            "%s is not valid UTF-8, so its other bytes are read as Latin-1 (Windows-1252). "
-            "If it is in another encoding, convert it with iconv",
-            name,
-        )
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("ggufkit-windows-1252", _as_windows_1252)
-
-
-def as_text(stream: Peekable, encoding: str, name: str) -> IO[str]:
-    """The stream's text, with every line ending as a line feed."""
-    _reading.name = name
-    errors = "ggufkit-windows-1252" if encoding == "utf-8-sig" else "strict"
-    return io.TextIOWrapper(io.BufferedReader(stream), encoding, errors)
+def is_text(head: bytes, encoding: str) -> bool:
+    """An array of 16-bit numbers passes for UTF-16, but it is full of control characters."""
+    text = head.decode(encoding, "replace")
+    if encoding in ("utf-16-le", "utf-16-be"):
+        return not _CONTROL.search(text)
+    return "\0" not in text and not head.startswith(_BINARY_MAGICS)

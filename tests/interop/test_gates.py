@@ -13,7 +13,7 @@ from ggufkit.container.types import INTEGER_TYPES, TYPES
 from ggufkit.container.values import u32
 from ggufkit.quant import codec
 from ggufkit.quant.imatrix import read_imatrix
-from ggufkit.store.presets import load_target
+from ggufkit.store.targets import load_target
 from oracles import ggml, llama_cpp, models
 from tests.helpers import HELD_OUT, floats, parts_of, run, run_json, write_gguf
 

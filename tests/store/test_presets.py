@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from ggufkit.store.presets import PRESETS, load_layout, load_target
+from ggufkit.store.layouts import load_layout
+from ggufkit.store.presets import PRESETS
+from ggufkit.store.targets import load_target
 from tests.helpers import refusal, run, run_json
 
 LAYOUT = '# café\ndescription = "mine"\nlatency_ms = 0.5\nqueue_depth = 4\nbandwidth_mb_s = 200\n'
@@ -36,16 +38,17 @@ def test_a_layout_reads_alike_however_it_was_saved(form):
     ("old", "new", "words"),
     [
         ("0.5", "0,5", "line 3"),
-        ("0.5", '"0.5"', "must be a number"),
-        ("0.5", "nan", "above 0"),
-        ("= 4", "= 0", "above 0"),
-        ("= 4", "= true", "whole number"),
+        ("0.5", '"0.5"', "got `str` - at `$.latency_ms`"),
+        ("0.5", "nan", ">= 1e-06 - at `$.latency_ms`"),
+        ("= 4", "= 0", ">= 1 - at `$.queue_depth`"),
+        ("= 4", "= true", "Expected `int`, got `bool` - at `$.queue_depth`"),
         ("= 4", "= 4\npage_size = 5000", "power of two"),
         ("= 4", "= 4\nversion = 2", "Upgrade"),
         ("= 4", '= 4\nkind = "target"', "not a storage layout"),
         ("= 4", "= 4\npage = 1", "unknown field 'page'"),
         ("latency_ms = 0.5", "", "does not give latency_ms"),
-        ("mine", "\0\1\2", "not a small text file"),
+        pytest.param("mine", "e" * (1 << 20), "not a small text file", id="huge"),
+        ("mine", "\0\1\2", "not valid TOML"),
     ],
 )
 def test_a_faulty_layout_is_refused_with_its_cause(toy, old, new, words):

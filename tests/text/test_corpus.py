@@ -131,6 +131,37 @@ def test_latin_1_is_named_in_a_warning(caplog):
     assert caplog.text.count("old.txt is not valid UTF-8") == 1
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "plain " * 12_000 + PROSE,
+        "今天天气很好。" * 4000,
+        "BMW makes cars.",
+        "a log \x1b[31min\x1b[0m colour\n" * 9,
+        "# coding: latin-1\n" + PROSE,
+    ],
+    ids=[
+        "after a plain start",
+        "cut inside a character",
+        "like a bitmap",
+        "escapes",
+        "misdeclared",
+    ],
+)
+def test_utf_8_is_read_as_that_whatever_its_start_suggests(text, caplog):
+    assert TOKENIZER.decode(tokens_of(saved("a.txt", text))[1:]) == text and not caplog.text
+
+
+def test_stray_bytes_late_in_a_text_are_counted(caplog):
+    tokens_of(saved("a.txt", b"plain " * 12_000 + PROSE.encode("latin-1")))
+    assert "a.txt has 3 unreadable characters" in caplog.text
+
+
+def test_an_array_of_16_bit_numbers_is_no_text(toy):
+    saved("ids.bin", (np.arange(3000) % 90 + 1).astype("<u2").tobytes())
+    assert "binary file" in refusal("profile", toy, "--corpus", "ids.bin", "-o", "p")
+
+
 def test_standard_input_gives_the_profile_of_the_file(toy):
     run("profile", toy, "--corpus", "-", "-o", "a", stdin=gzip.compress(LINES.encode()))
     run("profile", toy, "--corpus", saved("a.jsonl", LINES), "-o", "b")
