@@ -1,6 +1,9 @@
 """The plan that `split --ram-gib` keeps in a model's keys."""
 
 import json
+from typing import Annotated, Any
+
+import msgspec
 
 from ggufkit.container.model import Model
 from ggufkit.container.roles import PLAN_KEY
@@ -16,6 +19,15 @@ from ggufkit.placement.planner import TooLittleRamError, best_placement
 from ggufkit.store.layouts import layout_from
 
 VERSION = 1
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 52)]
+
+
+class _Machine(msgspec.Struct):
+    ram: _Size
+    vram: _Size
+    reserve: _Size | None
+    context: _Size
+    layout: dict[str, Any]
 
 
 def plan_keys(placement: Placement) -> dict[str, Value]:
@@ -31,13 +43,9 @@ def embedded_machine(model: Model) -> Machine | None:
         plan = json.loads(model.keys.text(PLAN_KEY))
         if plan["version"] != VERSION:
             raise InputError(f"{origin} is in version {plan['version']}. Upgrade ggufkit")
-        facts = plan["machine"]
-        ram, vram, context = (int(facts[name]) for name in ("ram", "vram", "context"))
-        reserve = None if facts["reserve"] is None else int(facts["reserve"])
-        if not all(0 <= size < 1 << 52 for size in (ram, vram, context, reserve or 0)):
-            raise ValueError
-        return Machine(ram, layout_from(origin, facts["layout"]), vram, reserve, context)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        m = msgspec.convert(plan["machine"], _Machine)
+        return Machine(m.ram, layout_from(origin, m.layout), m.vram, m.reserve, m.context)
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
         raise InputError(f"{origin} is damaged. Run `ggufkit split --ram-gib` again") from None
 
 

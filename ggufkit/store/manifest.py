@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ggufkit.container.files import is_bare_name
 from ggufkit.container.model import Model, stem_of
 from ggufkit.errors import ModelError
@@ -37,8 +39,8 @@ class Manifest:
     changed_tensors: list[str] = field(default_factory=list)
     errors: dict[str, Any] = field(default_factory=dict)
     reads: dict[str, Any] = field(default_factory=dict)
-    history: list[Any] = field(default_factory=list)  # earlier steps, oldest first
-    recipe: list[Any] = field(default_factory=list)  # see rewrite/undo/originals.py
+    history: list[dict[str, Any]] = field(default_factory=list)  # earlier steps, oldest first
+    recipe: list[dict[str, Any]] = field(default_factory=list)  # see rewrite/undo/originals.py
 
     def encode(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **asdict(self)}
@@ -106,22 +108,10 @@ def read_manifest(path: Path) -> Manifest:
         if (version := document["version"]) != VERSION:
             message = f"{path} is a version {version} manifest. Upgrade ggufkit"
             raise ModelError("manifest.format", message)
-        model = Manifest("", "", True, [], [])
-        fields = {name: document[name] for name in vars(model)}
-        if any(type(fields[name]) is not type(usual) for name, usual in vars(model).items()):
-            raise damaged("a field has the wrong type")
-        for name in ("files", "source"):
-            fields[name] = [FileEntry(**entry) for entry in fields[name]]
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        manifest = msgspec.convert(document, Manifest)
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
         raise damaged(repr(error)) from None
-    manifest = Manifest(**fields)
     entries = manifest.files + manifest.source
-    if any(
-        list(map(type, vars(entry).values())) != [str, int, str, str, bool] for entry in entries
-    ):
-        raise damaged("a file's entry has a field of the wrong type")
     if not manifest.files or not all(is_bare_name(entry.name) for entry in entries):
         raise damaged("it must list files, by bare names and not by paths")
-    if not all(isinstance(step, dict) for step in manifest.history):
-        raise damaged("its history is malformed")
     return manifest

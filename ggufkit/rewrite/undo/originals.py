@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import zstandard
 
 from ggufkit.container.files import File
@@ -75,16 +76,21 @@ class Original:
     gaps: Mapping[int, bytes]
 
 
+class _Stored(msgspec.Struct):
+    version: int
+    keys: list[list[Any]]  # a name; and if the output lacks its value, a kind and packed bytes
+    tensors: list[tuple[str, tuple[int, ...], int, int]]
+    gaps: list[tuple[int, str]]
+
+
 def read_original(entry: Mapping[str, Any], kept: Metadata) -> Original:
+    stored = msgspec.convert(entry, _Stored)
     return Original(
-        int(entry["version"]),
+        stored.version,
         {
-            key: Value(Kind(stored[0]), unpack(stored[1])) if stored else kept[key]
-            for key, *stored in entry["keys"]
+            key: Value(Kind(value[0]), unpack(value[1])) if value else kept[key]
+            for key, *value in stored.keys
         },
-        [
-            (str(name), tuple(map(int, shape)), type_by_id(type_id), int(nbytes))
-            for name, shape, type_id, nbytes in entry["tensors"]
-        ],
-        {int(offset): unpack(gap) for offset, gap in entry["gaps"]},
+        [(name, shape, type_by_id(kind), size) for name, shape, kind, size in stored.tensors],
+        {offset: unpack(gap) for offset, gap in stored.gaps},
     )

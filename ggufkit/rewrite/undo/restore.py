@@ -3,6 +3,7 @@
 import struct
 from pathlib import Path
 
+import msgspec
 import zstandard
 
 from ggufkit.container.fused import part_names
@@ -42,6 +43,7 @@ _MALFORMED = (
     TypeError,
     ValueError,
     EOFError,
+    msgspec.ValidationError,
     struct.error,
     zstandard.ZstdError,
 )
