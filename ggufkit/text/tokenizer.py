@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,9 +41,8 @@ class Tokenizer:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[Tokens]:
-        engine = self._engine
-        encode = getattr(engine, "encode_batch_fast", engine.encode_batch)
-        return [np.array(each.ids, np.int32) for each in encode(texts, add_special_tokens=False)]
+        encoded = self._engine.encode_batch(texts, add_special_tokens=False)
+        return [np.array(each.ids, np.int32) for each in encoded]
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._engine.decode([int(each) for each in ids], skip_special_tokens=False))
@@ -59,13 +57,10 @@ class Tokenizer:
         # Built on first use, so that a corpus of token ids works with any tokenizer.
         description = self._from_file(self._file) if self._file else self._from_model()
         library: Any = tokenizers
-        if self._threads and hasattr(library, "set_max_threads"):
+        if self._threads:
             library.set_max_threads(self._threads)
-        elif self._threads:
-            os.environ.setdefault("RAYON_NUM_THREADS", str(self._threads))
         try:
-            engine = library.Tokenizer.from_str(json.dumps(description))
-            engine = engine.compile() if hasattr(engine, "compile") else engine  # since 1.0
+            engine = library.Tokenizer.from_str(json.dumps(description)).compile()
         except Exception as error:  # the library raises nothing narrower
             raise InputError(
                 f"the tokenizer in {self._file or self.model.path} cannot be built: {error}. "
