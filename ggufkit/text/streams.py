@@ -10,6 +10,7 @@ import zstandard
 
 _SNIFF = 1 << 16
 _BINARY_MAGICS = (b"%PDF", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\xfd7zXZ", b"BZh9")
+_WITH_NO_MARK = ("utf-16-le", "utf-16-be")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 
 
@@ -68,8 +69,7 @@ def decompressed(stream: Peekable) -> Peekable:
 
 
 def is_text(head: bytes, encoding: str) -> bool:
-    """An array of 16-bit numbers passes for UTF-16, but it is full of control characters."""
-    text = head.decode(encoding, "replace")
-    if encoding in ("utf-16-le", "utf-16-be"):
-        return not _CONTROL.search(text)
-    return "\0" not in text and not head.startswith(_BINARY_MAGICS)
+    """An array of 16-bit numbers passes for UTF-16, but in one byte order it has controls."""
+    if encoding in _WITH_NO_MARK:
+        return not any(_CONTROL.search(head.decode(each, "replace")) for each in _WITH_NO_MARK)
+    return "\0" not in head.decode(encoding, "replace") and not head.startswith(_BINARY_MAGICS)
