@@ -22,6 +22,7 @@ from ggufkit.decoding import as_text, encoding_of
 from ggufkit.errors import InputError
 from ggufkit.job import progress
 from ggufkit.text import records, streams
+from ggufkit.text.arrays import array_records
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
 if TYPE_CHECKING:
@@ -156,8 +157,8 @@ class _Reader:
             # Inside a folder, a .json file without our fields is source code like any other.
             declared = lines or (suffix == ".json" and path in self._named)
             if declared or records.looks_like_records(head, self._fields):
-                array = head.lstrip().startswith("[")
-                return self._records(records.json_records(text, name, array))
+                read = array_records if head.lstrip().startswith("[") else records.json_records
+                return self._records(read(text, name))
             return self._document(_cut(text))
         if path in self._named:
             raise InputError(f"{name} is a binary file. Extract its text, and name that")

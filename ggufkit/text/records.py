@@ -1,4 +1,4 @@
-"""Records out of JSON Lines, JSON arrays and Parquet files, one at a time."""
+"""Records out of JSON Lines and Parquet files, one at a time."""
 
 import json
 import re
@@ -14,8 +14,7 @@ CHAT_FIELDS = ("messages", "conversations", "conversation")
 MAX_RECORD = 32 * MIB  # characters
 Record = tuple[str, Any]  # where it stands, and its value
 
-_OPENING = re.compile(r"\s*\[?")
-_SEPARATORS = re.compile(r"[\s,\]]*")
+_SEPARATORS = re.compile(r"[\s,]*")
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -29,12 +28,10 @@ def looks_like_records(head: str, fields: tuple[str, ...]) -> bool:
         return any(re.search(rf'"{re.escape(field)}"\s*:', head) for field in fields)
 
 
-def json_records(stream: IO[str], name: str, array: bool) -> Iterator[Record]:
-    """JSON values one after another, or with `array` those inside one pair of brackets."""
+def json_records(stream: IO[str], name: str) -> Iterator[Record]:
+    """JSON values one after another, each on one line or more."""
     text, line = stream.read(MIB), 1
     at = counted = 0
-    if array and (opening := _OPENING.match(text)):
-        at = opening.end()
     while True:
         at = match.end() if (match := _SEPARATORS.match(text, at)) else at
         line, counted = line + text.count("\n", counted, at), at

@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from ggufkit.container.model import open_model
-from ggufkit.text import records
+from ggufkit.text import arrays, records
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import CALIBRATION, FIXTURE, refusal, run
@@ -56,6 +56,12 @@ RECORD_FORMS = {
     "a.jsonl.zst": zstandard.compress(LINES.encode()),
     "array.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2),
     "array.jsonl": json.dumps([{"content": text} for text in DOCUMENTS]),
+    "as Python saves it.json": json.dumps(
+        [{"text": text, "score": float("nan"), "id": 1 << 80} for text in DOCUMENTS]
+    ),
+    "raw line ends.json": json.dumps(DOCUMENTS).replace("\\n", "\n"),
+    "utf16.json.gz": gzip.compress(json.dumps(DOCUMENTS, ensure_ascii=False).encode("utf-16")),
+    "indented.json": "".join(json.dumps({"text": text}, indent=1) for text in DOCUMENTS),
     "strings.json": json.dumps(DOCUMENTS),
     "empty records.jsonl": '{"text": ""}\n{"text": null}\n' + LINES,
 }
@@ -80,6 +86,19 @@ def test_parquet_without_its_extra_says_what_to_install(toy, monkeypatch):
     pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS}), "a.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install pyarrow" in refusal("profile", toy, "--corpus", "a.parquet", "-o", "p")
+
+
+def test_an_array_reads_as_its_lines_do_with_halves_of_surrogate_pairs_and_long_escapes():
+    texts = ["a\udc00 b\ud83d", "\\ud83d 😀", "今😀" * 3000, "x" * 7990 + "😀\ud83d"]
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
+    assert tokens_of(saved("a.json", json.dumps(texts))) == tokens_of(saved("a.jsonl", lines))
+
+
+def test_a_record_of_an_array_has_the_same_limit(toy, monkeypatch):
+    monkeypatch.setattr(arrays, "MAX_RECORD", 50_000)
+    tokens_of(saved("a.json", json.dumps(["word " * 5000] * 5)))
+    saved("a.json", json.dumps(["a", "word " * 20_000]))
+    assert "record 2: over" in refusal("profile", toy, "--corpus", "a.json", "-o", "p")
 
 
 def test_a_long_text_is_cut_only_where_tokens_end():
@@ -186,6 +205,9 @@ def npy(array):
             lambda: '{"messages": [{"content": "x"}]}',
             "line 1: the model's chat template",
         ),
+        ("a.json", lambda: '["a", "b"', "record 3: not valid JSON"),
+        ("a.json", lambda: "[" * 100_000, "record 1: not valid JSON"),
+        ("a.json.gz", lambda: gzip.compress(json.dumps(["a"] * 50_000).encode())[:-9], "cut off"),
         ("a.gz", lambda: gzip.compress(PROSE.encode())[:-9], "cut off"),
         ("a.zst", lambda: zstandard.compress(PROSE.encode())[:-9], "cut off"),
         ("a.npy", lambda: npy(np.array([1, 99999])), "token id 99999"),
