@@ -58,11 +58,11 @@ def paged(toy):
 def synthetic(tmp_path_factory):
     """Runnable models with the real row widths, by name. Do not change them."""
     folder = tmp_path_factory.mktemp("synthetic")
-    recipes = {
+    kinds = {
         "qwen": ("--rows-per-head", 20_000),
         "qwen-fp8": ("--rows-per-head", 4000, "--table-type", "F8_E4M3"),
         "deepseek": ("--arch", "deepseek41", "--rows-per-head", 3000),
     }
-    for name, options in recipes.items():
+    for name, options in kinds.items():
         run("synth", "-o", folder / f"{name}.gguf", *options)
-    return {"fixture": FIXTURE} | {name: folder / f"{name}.gguf" for name in recipes}
+    return {"fixture": FIXTURE} | {name: folder / f"{name}.gguf" for name in kinds}

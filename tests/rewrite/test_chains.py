@@ -16,7 +16,7 @@ from ggufkit.ngram.paged import files_of
 from ggufkit.store.manifest import manifest_of, manifest_path, undo_files
 from tests.helpers import HELD_OUT, contents, run, toy_model
 
-SEEDS, MOVES = range(8), 45
+SEEDS, MOVES = range(12), 45
 CANNOT_RUN = ggufkit.Policy(ignore=("key.missing", "tensor.missing"))  # a toy is only a table
 MACHINE = ("--ram-gib", 0.0005, "--reserve-gib", 0, "--ctx", 16, "--layout", "hdd")
 STEPS = [
@@ -39,7 +39,7 @@ STEPS = [
     ("merge",),
     ("split", "--max-size", "800K"),
     ("split", *MACHINE),
-    ("split", *MACHINE, "--cold-dir", "nas"),
+    *[("split", *MACHINE, "--cold-dir", "nas")] * 3,
     ("split", *MACHINE, "--cold-dir", "a"),
 ]
 

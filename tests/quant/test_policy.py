@@ -1,0 +1,46 @@
+import gguf
+import pytest
+
+import ggufkit
+from ggufkit.container.types import TYPES
+from ggufkit.ngram.format import Slab
+from ggufkit.quant.formats import ENCODABLE, file_type_of
+from ggufkit.quant.policy import Rule, TypeRequest, choose_types
+from ggufkit.units import format_size
+from tests.helpers import moe_model, run
+
+F16 = TYPES["F16"]
+TENSORS = [
+    Slab("token_embd.weight", (256, 9), F16),
+    Slab("blk.0.attn_norm.weight", (256,), F16),
+    Slab("blk.0.attn_q.weight", (96, 9), F16),
+    Slab("blk.0.ffn_up.weight", (256, 9), F16),
+]
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        (TypeRequest(), "F16 F16 F16 F16"),
+        (TypeRequest("Q4_K"), "Q6_K F16 Q5_0 Q4_K"),
+        (TypeRequest("Q4_K", pure=True), "Q4_K F16 Q5_0 Q4_K"),
+        (TypeRequest("int4", (Rule.parse("embd|norm=iq3"),)), "IQ3_S F16 IQ4_NL IQ4_XS"),
+    ],
+)
+def test_types_go_by_rule_role_and_row_width(asked, expected):
+    assert [choice.type.name for choice in choose_types(TENSORS, asked)] == expected.split()
+
+
+def test_each_format_names_the_file_type_of_its_own_type():
+    for kind in ENCODABLE:
+        assert kind.name in gguf.LlamaFileType(file_type_of(kind)).name
+    assert [kind.bits for kind in ENCODABLE] == sorted(kind.bits for kind in ENCODABLE)
+
+
+def test_plan_forecasts_the_size_that_quantize_writes():
+    model = moe_model()
+    advice = ggufkit.advise(model, ram_gib=0.002, vram_gib=0, reserve_gib=0, ctx=16, layout="hdd")
+    (remedy,) = (each for each in advice.remedies if each.id == "quantize")
+    run(*remedy.commands[0][1:], "-o", "out.gguf")
+    written = sum(tensor.nbytes for tensor in ggufkit.find_model("out.gguf").tensors.values())
+    assert f"with {format_size(written)} of weights" in remedy.summary
