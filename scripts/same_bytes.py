@@ -88,12 +88,16 @@ def differences(old, new, ignored):
             yield f"the keys of {name}: {', '.join(sorted(keys - ignored)) or 'their order'}"
 
 
-def prepare(work, commit):
-    """The other commit's tree, and the inputs."""
-    tree = work / "tree"
+def unpack(commit, tree):
     tree.mkdir()
     archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    return tree
+
+
+def prepare(work, commit):
+    """The other commit's tree, and the inputs."""
+    tree = unpack(commit, work / "tree")
     for path in (CALIBRATION, HELD_OUT):
         shutil.copy(path, work)
     shutil.copy(FIXTURE, work / "model.gguf")
