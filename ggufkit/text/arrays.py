@@ -9,7 +9,9 @@ from ggufkit.errors import InputError
 from ggufkit.text.records import MAX_RECORD, Record
 from ggufkit.units import MIB
 
-_PAIR = 12  # the characters in which JSON spells a surrogate pair
+_TAIL = 64  # characters, of which the last may be the start of an escape or of a last comma
+_UNFINISHED = re.compile(r"(\\.{0,11}|,[\s\]]*)\Z")
+_LAST_COMMA = re.compile(r",\s*\]\s*\Z")
 # An escaped backslash or a whole pair; or else half of a pair.
 _ESCAPES = re.compile(r"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F]..)")
 
@@ -33,8 +35,9 @@ def array_records(stream: IO[str], name: str) -> Iterator[Record]:
 
 
 class _Vetted(io.TextIOBase):
-    """json_stream takes a record of any length, refuses half of a surrogate pair, which scraped
-    text is full of, and turns any failure of a read into a bare OSError."""
+    """json_stream takes a record of any length, and turns any failure of a read into a bare
+    OSError. It refuses half of a surrogate pair, as scraping leaves, and a comma after the last
+    record, as scripts do."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream, self.unclaimed = stream, 0
@@ -45,10 +48,13 @@ class _Vetted(io.TextIOBase):
         return self.unclaimed > MAX_RECORD
 
     def read(self, size: int | None = -1) -> str:
-        parts = [self._take(size or 0)]
-        while "\\" in parts[-1][-_PAIR:]:  # an escape may go on
-            parts.append(self._take(_PAIR))
-        return _ESCAPES.sub(lambda match: match[0] if match[1] else "?", "".join(parts))
+        parts = [more := self._take(size or 0)]
+        tail = more[-_TAIL:]
+        while more and _UNFINISHED.search(tail):
+            parts.append(more := self._take(_TAIL))
+            tail = (tail + more)[-_TAIL:]
+        text = _ESCAPES.sub(lambda match: match[0] if match[1] else "?", "".join(parts))
+        return text if more else _LAST_COMMA.sub("]", text)
 
     def _take(self, size: int) -> str:
         try:

@@ -59,6 +59,7 @@ RECORD_FORMS = {
     "as Python saves it.json": json.dumps(
         [{"text": text, "score": float("nan"), "id": 1 << 80} for text in DOCUMENTS]
     ),
+    "last comma.json": "[\n" + LINES.replace("}\n", "},\n") + "]\n",
     "raw line ends.json": json.dumps(DOCUMENTS).replace("\\n", "\n"),
     "utf16.json.gz": gzip.compress(json.dumps(DOCUMENTS, ensure_ascii=False).encode("utf-16")),
     "indented.json": "".join(json.dumps({"text": text}, indent=1) for text in DOCUMENTS),
