@@ -13,7 +13,7 @@ def encoding_of(head: bytes) -> str:
     found = chardet.detect(
         head, include_encodings=_SAVED_AS, compat_names=False, prefer_superset=False
     )["encoding"]
-    return found if found and found != "ascii" else "utf-8"
+    return found if found and (found.startswith("utf") or not head.isascii()) else "utf-8"
 
 
 def as_text(stream: IO[bytes], encoding: str) -> IO[str]:

@@ -156,6 +156,7 @@ def test_latin_1_is_named_in_a_warning(caplog):
     [
         "plain " * 12_000 + PROSE,
         "今天天气很好。" * 4000,
+        "it was a plain start, with a stray control\x12\n" * 2000 + PROSE,
         "BMW makes cars.",
         "a log \x1b[31min\x1b[0m colour\n" * 9,
         "# coding: latin-1\n" + PROSE,
@@ -163,6 +164,7 @@ def test_latin_1_is_named_in_a_warning(caplog):
     ids=[
         "after a plain start",
         "cut inside a character",
+        "controls",
         "like a bitmap",
         "escapes",
         "misdeclared",
