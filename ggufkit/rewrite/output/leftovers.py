@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ggufkit.container.atomic import identity, link_chain
+from ggufkit.container.files import digest_of
 from ggufkit.errors import ModelError, OutputError
-from ggufkit.ngram.format import PARTS
 from ggufkit.rewrite.output import neighbours
 from ggufkit.rewrite.output.plan import Plan
 from ggufkit.store.manifest import FileEntry, manifest_path, read_manifest
@@ -26,8 +26,7 @@ def leftovers_of(plan: Plan) -> Leftovers:
     old = _old_files(plan, targets)
     users = neighbours.users(plan.main.parent, targets | set(map(identity, old)))
     for file in plan.files:
-        # A table file's name holds its id, so it gives way only to the same rows.
-        if (user := users.get(identity(file.path))) and file.role not in PARTS:
+        if (user := users.get(identity(file.path))) and not file.named_by_content:
             raise OutputError(f"{file.path} is needed by {_describe(user)}. {_remedy(user)}")
 
     inputs = set().union(*map(link_chain, plan.source + plan.inputs))
@@ -42,6 +41,14 @@ def leftovers_of(plan: Plan) -> Leftovers:
             if entry.elsewhere and path.is_symlink():
                 result.kept[path.resolve()] = "a copy of the old model may need it"
     return result
+
+
+def is_shared(plan: Plan, path: Path, digest: str) -> bool:
+    """Whether another model already uses these very bytes under this name."""
+    own = {identity(each) for each in (path, *plan.targets)}
+    own |= set(map(identity, _old_files(plan, own)))
+    used = path.exists() and identity(path) in neighbours.users(path.parent, own)
+    return used and digest_of(path) == digest
 
 
 def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:

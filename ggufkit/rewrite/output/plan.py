@@ -1,6 +1,7 @@
 """A plan says which files to write and how. Every writing command makes one."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +36,11 @@ class PlannedFile:
     folder: Path | None = None  # where it really lies, if `path` is only a symlink
     holds: str = ""  # in words, for a shard that was cut for a machine
     borrowed: Path | None = None  # the input that it is a symlink to
+
+    @property
+    def named_by_content(self) -> bool:
+        """With a table's id or a digest in it, the name means the same bytes to every model."""
+        return bool(re.search(r"\.[0-9a-fx]{8}\.\w+\.ngram\Z", self.path.name))
 
     @property
     def home(self) -> Path:

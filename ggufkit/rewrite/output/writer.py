@@ -14,7 +14,7 @@ from ggufkit.errors import ModelError, OutputError
 from ggufkit.job import Job, progress
 from ggufkit.ngram.seals import Seal
 from ggufkit.rewrite.output.checkpoint import Checkpoint
-from ggufkit.rewrite.output.leftovers import Leftovers, leftovers_of
+from ggufkit.rewrite.output.leftovers import Leftovers, is_shared, leftovers_of
 from ggufkit.rewrite.output.losses import measured_errors
 from ggufkit.rewrite.output.neighbours import lend
 from ggufkit.rewrite.output.plan import Plan, Run
@@ -169,11 +169,16 @@ def _finish_files(
     """Add symlinks and the manifest. Returns each target's final name, the main file first."""
     names = {}
     for file in plan.files:
-        names[file.path], names[file.unfinished] = run.final_path(file.path), run.final_home(file)
-        if file.folder:
+        final, digest = run.final_path(file.path), run.state.digests[file.path.name]
+        names[file.path], names[file.unfinished] = final, run.final_home(file)
+        if (file.folder or file.borrowed) and is_shared(plan, final, digest):
+            # A symlink in its place would make that model depend on this one's drive or source.
+            log.info("%s stays as it is, since another model uses it", final)
+            del names[file.path]
+        elif file.folder:
             _symlink(file.path, atomic.identity(names[file.unfinished]))
         elif file.borrowed:
-            _symlink(file.path, lend(file.borrowed, run.state.digests[file.path.name]))
+            _symlink(file.path, lend(file.borrowed, digest))
     if plan.record is not None:
         path = manifest_path(plan.main)
         transaction.open(path).resize(0)

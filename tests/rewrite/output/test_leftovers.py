@@ -64,6 +64,33 @@ def test_a_model_under_a_new_name_keeps_its_table_files(toy, paged, keep):
     run("verify", toy, "keep.gguf", paged)
 
 
+@pytest.mark.parametrize("way", ["nas", "a"])
+def test_a_table_file_that_another_model_uses_does_not_become_a_symlink(toy, way):
+    for folder in (".", "a"):
+        cluster(toy, f"{folder}/p.gguf")
+    os.rename("p.gguf", "keep.gguf")
+    if way == "nas":
+        cluster_again = ("--cluster-ngrams", "--corpus", HELD_OUT, "--hot-gib", 0.0002)
+        run(
+            "split",
+            toy,
+            *cluster_again,
+            "--ram-gib",
+            8,
+            "--cold-dir",
+            "nas",
+            "-o",
+            "p.gguf",
+            "--force",
+        )
+    else:
+        run("merge", "a", "--link", "symlink", "-o", "p.gguf", "--force")
+    new = min(Path().glob("p*.gguf"))
+    assert table_files(new).id == table_files("keep.gguf").id and sealed(new)
+    shutil.rmtree(way)
+    run("verify", toy, "keep.gguf")
+
+
 def test_a_renamed_models_undo_file_is_not_replaced(paged):
     command = ("repack", paged, "--cluster-ngrams", "-o", "p.gguf", *ANOTHER_ORDER)
     run(*command)
