@@ -33,6 +33,7 @@ from ggufkit.store.manifest import (
     Manifest,
     manifest_of,
     manifest_path,
+    present_owner,
     read_manifest,
     role_of,
 )
@@ -109,8 +110,7 @@ def _require_own_manifest(model: Model) -> None:
     """m.gguf and m-00001-of-00002.gguf would have the same one."""
     path = manifest_path(model.path)
     with contextlib.suppress(ModelError, FileNotFoundError):
-        other = path.with_name(read_manifest(path).files[0].name)
-        if other != model.path and manifest_path(other) == path and other.exists():
+        if (other := present_owner(path, read_manifest(path))) not in (None, model.path):
             raise OutputError(f"{path} belongs to {other}. Rename or move one of the two models")
 
 

@@ -50,7 +50,8 @@ def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
     notes = {f: ", ".join(filter(None, (f.holds, "linked" * f.linked))) for f in plan.files}
     say_table([(file.home, format_size(file.size), note) for file, note in notes.items()], "<><")
     if leftovers.deleted:
-        say(f"{'Would delete' if dry_run else 'Then deleting'} what is left of the old output:")
+        deed = "Would delete" if dry_run else "Then deleting"
+        say(f"{deed} these old files, unless it writes them again:")
         say_table([(path,) for path in leftovers.deleted], "<")
     for path, reason in leftovers.kept.items():
         say(f"Keeping the old output's {path}: {reason}.")

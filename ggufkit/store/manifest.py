@@ -1,6 +1,7 @@
 """The manifest beside each output: what it is, what it came from, and how to undo it."""
 
 import json
+import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,12 @@ def manifest_path(main: Path) -> Path:
     return main.with_name(f"{stem_of(main)}.manifest.json")
 
 
+def present_owner(path: Path, manifest: Manifest) -> Path | None:
+    """The main file that the manifest at `path` lists, if it is there and still has that stem."""
+    main = path.with_name(manifest.files[0].name)
+    return main if manifest_path(main) == path and os.path.lexists(main) else None
+
+
 def undo_files(model: Model, manifest: Manifest | None) -> dict[Path, FileEntry]:
     """Those that the manifest lists, and that are there: running the model needs none."""
     entries = (entry for entry in manifest.files if entry.role == "undo") if manifest else ()
@@ -83,7 +90,7 @@ def manifest_of(model: Model) -> Manifest | None:
     if listed.name == model.path.name:
         return manifest
     shards = [entry.name for entry in manifest.files if entry.role == "shard"]
-    if len(shards) != len(model.shards) or (manifest_path(listed) == path and listed.exists()):
+    if len(shards) != len(model.shards) or present_owner(path, manifest):
         return None
     names = {old: shard.path.name for old, shard in zip(shards, model.shards, strict=True)}
     for entry in manifest.files:

@@ -1,6 +1,5 @@
 """What becomes of the old output that a new one replaces."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from ggufkit.container.files import digest_of
 from ggufkit.errors import ModelError, OutputError
 from ggufkit.rewrite.output import neighbours
 from ggufkit.rewrite.output.plan import Plan
-from ggufkit.store.manifest import FileEntry, manifest_path, read_manifest
+from ggufkit.store.manifest import FileEntry, manifest_path, present_owner, read_manifest
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def leftovers_of(plan: Plan) -> Leftovers:
     for path, entry in old.items():
         if user := users.get(identity(path)):
             if identity(path) not in targets:
-                result.kept[path] = f"{_describe(user)} needs it"
+                result.kept[path] = f"it is needed by {_describe(user)}"
         elif identity(path) not in inputs:
             if identity(path) not in targets:
                 result.deleted.append(path)
@@ -55,14 +54,13 @@ def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
     """Empty if the old main file has gone: then it may live on under another name."""
     keeper = manifest_path(plan.main)
     try:
-        entries = read_manifest(keeper).files
+        manifest = read_manifest(keeper)
     except (FileNotFoundError, ModelError):
         return {}
-    files = {keeper.with_name(entry.name): entry for entry in entries}
-    main = next(iter(files))
-    replaced = not targets.isdisjoint(map(identity, (keeper, main)))
-    if not replaced or manifest_path(main) != keeper or not os.path.lexists(main):
+    main = present_owner(keeper, manifest)
+    if not main or targets.isdisjoint(map(identity, (keeper, main))):
         return {}
+    files = {keeper.with_name(entry.name): entry for entry in manifest.files}
     files[keeper] = FileEntry(keeper.name, keeper.stat().st_size, "", "manifest")
     return {
         path: entry
@@ -72,10 +70,14 @@ def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
 
 
 def _describe(user: Path) -> str:
-    return "an output of --link symlink" if neighbours.is_marker(user) else user.name
+    return (
+        f"an output of --link symlink, going by {user.name}"
+        if neighbours.is_marker(user)
+        else user.name
+    )
 
 
 def _remedy(user: Path) -> str:
     if neighbours.is_marker(user):
-        return f"Choose another -o; or if you no longer need that output, delete {user}"
+        return "Choose another -o; or if you no longer need that output, delete that marker"
     return "Choose another -o"
