@@ -101,7 +101,7 @@ def _digests(model: Model, inputs: Inputs, sealing: bool, policy: Policy) -> Che
     if not sealing:
         message = f"{model.path} has no manifest to check. --write-manifest makes one"
         found.append(Finding("manifest.absent", message, "note"))
-    summary = "only the table files were checked" if is_paged(model) else "none are on record"
+    summary = "no manifest, so only the table files" if is_paged(model) else "no manifest"
     check = policy.check("digests", summary, found)
     return check if check.status == "failed" else replace(check, status="skipped")
 

@@ -47,6 +47,15 @@ def test_a_source_of_another_size_is_refused_before_any_work(toy):
     assert "--trust-source" in refusal("repack", "out.gguf", "--set", "a=c", "--dry-run")
 
 
+def test_a_second_name_does_not_hide_the_manifest(toy):
+    run("repack", toy, "--set", "a=b", "-o", "out.gguf")
+    Path("latest.gguf").symlink_to("out.gguf")
+    run("merge", "latest.gguf")
+    flip("out.gguf", open_model(Path("out.gguf")).tensors[TABLE].offset, 1)
+    assert "out.manifest.json gives" in refusal("merge", "latest.gguf", "-o", "next.gguf")
+    assert "manifest.digest" in run("validate", "latest.gguf", code=1).stdout
+
+
 def test_a_damaged_donor_is_refused(toy):
     run("repack", toy, "--table-only", "-o", "table.gguf")
     flip("table.gguf", open_model(Path("table.gguf")).tensors[TABLE].end - 4, 1)
