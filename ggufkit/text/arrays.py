@@ -18,14 +18,15 @@ _ESCAPES = re.compile(r"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-
 
 def array_records(stream: IO[str], name: str) -> Iterator[Record]:
     import json_stream
+    from json_stream.base import StreamingJSONList
 
     source, number = _Vetted(stream), 1
     try:
-        for array in json_stream.load_many(source):
-            for item in array:
+        for value in json_stream.load_many(source):
+            for item in value if isinstance(value, StreamingJSONList) else [value]:
                 yield f"{name}, record {number}", json_stream.to_standard_types(item)
                 source.unclaimed, number = 0, number + 1
-    except (ValueError, TypeError, RecursionError, OSError) as error:
+    except (ValueError, RecursionError, OSError) as error:
         if source.failure:
             raise source.failure from None
         cause = (

@@ -60,6 +60,7 @@ RECORD_FORMS = {
         [{"text": text, "score": float("nan"), "id": 1 << 80} for text in DOCUMENTS]
     ),
     "last comma.json": "[\n" + LINES.replace("}\n", "},\n") + "]\n",
+    "lines after an array.json": "[" + LINES.replace("}\n", "}]\n", 1),
     "raw line ends.json": json.dumps(DOCUMENTS).replace("\\n", "\n"),
     "utf16.json.gz": gzip.compress(json.dumps(DOCUMENTS, ensure_ascii=False).encode("utf-16")),
     "indented.json": "".join(json.dumps({"text": text}, indent=1) for text in DOCUMENTS),
