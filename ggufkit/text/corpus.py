@@ -134,7 +134,12 @@ class _Reader:
                     lost += piece.count("\ufffd") if isinstance(piece, str) else 0
                     yield piece
                 if lost:
-                    log.warning("%s has %d unreadable characters. iconv can recode it", name, lost)
+                    log.warning(
+                        "%s has %d unreadable or U+FFFD characters. "
+                        "If it is in another encoding, convert it with iconv",
+                        name,
+                        lost,
+                    )
             except _DAMAGE as error:
                 raise InputError(f"{name} is damaged or cut off ({error}). Get it again") from None
 

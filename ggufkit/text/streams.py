@@ -69,7 +69,8 @@ def decompressed(stream: Peekable) -> Peekable:
 
 
 def is_text(head: bytes, encoding: str) -> bool:
-    """An array of 16-bit numbers passes for UTF-16, but in one byte order it has controls."""
+    """An array of 16-bit numbers passes for UTF-16, but one byte order is full of controls."""
     if encoding in _WITH_NO_MARK:
-        return not any(_CONTROL.search(head.decode(each, "replace")) for each in _WITH_NO_MARK)
+        controls = (_CONTROL.findall(head.decode(each, "replace")) for each in _WITH_NO_MARK)
+        return max(map(len, controls)) <= len(head) // 100 + 1
     return "\0" not in head.decode(encoding, "replace") and not head.startswith(_BINARY_MAGICS)

@@ -177,7 +177,13 @@ def test_utf_8_is_read_as_that_whatever_its_start_suggests(text, caplog):
 
 def test_stray_bytes_late_in_a_text_are_counted(caplog):
     tokens_of(saved("a.txt", b"plain " * 12_000 + PROSE.encode("latin-1")))
-    assert "a.txt has 3 unreadable characters" in caplog.text
+    assert "a.txt has 3 unreadable" in caplog.text
+
+
+def test_a_letter_that_is_a_control_in_the_other_byte_order_is_text():
+    assert tokens_of(saved("a.txt", f"Ābele. {PROSE}".encode("utf-16-be"))) == expected(
+        f"Ābele. {PROSE}"
+    )
 
 
 def test_an_array_of_16_bit_numbers_is_no_text(toy):
