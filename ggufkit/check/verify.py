@@ -1,5 +1,6 @@
 """`verify`: proving outputs against their original, in three levels."""
 
+import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
 
 LEVELS = ("structure", "data", "behaviour")
 _TABLE_SHARE = 1 / 8  # a table matters far less than other weights of the same precision
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ def verify(
         raise UsageError(f"--skip takes some of {', '.join(LEVELS)}, but not all")
     if field and not text:
         raise unused("--field", "--text")
+    if "behaviour" in skip and (text or tokenizer or max_kld is not None):
+        log.warning("--text, --tokenizer and --max-kld serve only the level that is skipped")
     model, paths = find_model(original), list(map(existing, several(outputs)))
     files_of(model)
     corpus = Corpus((Path(text or SAMPLE_TEXT),), field, Path(tokenizer) if tokenizer else None)

@@ -20,7 +20,7 @@ def parse_assignments(edits: Iterable[str], metadata: Metadata) -> dict[str, Val
 
     Without a TYPE an existing key keeps its own, and a new one is a bool, u32, f32 or string.
     """
-    values = {}
+    values: dict[str, Value] = {}
     for edit in edits:
         name, equals, given = edit.partition("=")
         key, _, type_name = name.partition(":")
@@ -31,13 +31,15 @@ def parse_assignments(edits: Iterable[str], metadata: Metadata) -> dict[str, Val
         given = to_text(path.read_bytes()) if (path := file_in(edit)) else given.removeprefix("@")
         kind, array = _type_of(type_name, metadata.get(key), given)
         try:
-            values[key] = _value(kind, array, given)
+            value = _value(kind, array, given)
         except (ValueError, TypeError, OverflowError, struct.error):
             wanted = kind.name.lower() + ("[]" if array else "")
             raise UsageError(
                 f"--set {key}: {given[:40]!r} is not a {wanted}. "
                 f"Correct the value, or name another type with {key}:TYPE=VALUE"
             ) from None
+        if values.setdefault(key, value) != value:
+            raise UsageError(f"--set gives {key} two values. Give it one")
     return values
 
 

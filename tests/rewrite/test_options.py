@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import HELD_OUT, refusal
+from tests.helpers import HELD_OUT, refusal, run
 
 LAYOUT = "latency_ms = 1\nqueue_depth = 1\nbandwidth_mb_s = 9"
 
@@ -42,6 +42,20 @@ def test_an_option_that_would_have_no_effect_is_refused(toy, options, unused):
         assert f"{unused} has no effect" in refusal("repack", toy, *options, *more)
 
 
-def test_a_cap_on_an_order_that_stays_is_refused(paged):
-    words = ("repack", paged, "--cluster-ngrams", "--max-profiled-rows", 5)
-    assert "--max-profiled-rows has no effect" in refusal(*words)
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("--cluster-ngrams", "--max-profiled-rows", 5), "with --corpus or --profile. Add that"),
+        (("--set", "a=b", "--tokenizer", HELD_OUT), "--tokenizer has no effect"),
+        (("--set", "a=b", "--set", "a=c"), "two values"),
+    ],
+)
+def test_what_would_be_passed_over_on_a_clustered_model_is_refused(paged, options, words):
+    assert words in refusal("repack", paged, *options)
+
+
+def test_an_option_that_turns_out_idle_is_pointed_out(toy):
+    Path("nas").mkdir()
+    assert "nothing goes to" in run("split", toy, "--ram-gib", 8, "--cold-dir", "nas").stderr
+    skipped = ("--skip", "behaviour", "--max-kld", 0)
+    assert "is skipped" in run("verify", toy, *Path().glob("toy-split-*"), *skipped).stderr

@@ -1,5 +1,6 @@
 """Dealing the tensors out to files: by a machine's plan, by size, into one, or as in the source."""
 
+import logging
 from dataclasses import replace
 
 from ggufkit.container.roles import TABLE
@@ -11,6 +12,7 @@ from ggufkit.rewrite.output.streams import GgufFile
 from ggufkit.rewrite.request import Request
 
 _HOLDS = {"hot": "hot tensors", "cold": "cold tensors", "table": "the table"}
+log = logging.getLogger(__name__)
 
 
 def cut(draft: Draft, request: Request) -> Draft:
@@ -25,7 +27,10 @@ def cut(draft: Draft, request: Request) -> Draft:
         draft = replace(draft, launch=tuple(line))
     else:
         shards = _plain(draft, request)
-    return draft.with_tasks(*(shard.or_link(draft.source.shards, request.job) for shard in shards))
+    draft = draft.with_tasks(*(shard.or_link(draft.source.shards, request.job) for shard in shards))
+    if request.shards.cold_dir and not any(f.folder for task in draft.tasks for f in task.files):
+        log.warning("everything fits this machine's memory, so nothing goes to --cold-dir")
+    return draft
 
 
 def _plain(draft: Draft, request: Request) -> list[GgufFile]:

@@ -70,7 +70,6 @@ def decide(request: TableRequest, now: Situation) -> Decision:
     paged = clustered or request.clusters or drop or not cold_type.fits(now.width)
     # Pages in an order that stays can be copied as they are, so a layout does not resize them.
     new_pages = paged and (reorder or not old)
-    _refuse(request, now, paged=paged, clustered=clustered, reorder=reorder, new_pages=new_pages)
 
     hot_bytes = _hot_bytes(request, now)
     recut = request.hot_bytes is not None or hot_bytes is None
@@ -78,6 +77,9 @@ def decide(request: TableRequest, now: Situation) -> Decision:
         form = Form.PAGED
     else:
         form = Form.STOCK if request.changes_rows else Form.KEPT
+    _refuse(
+        request, now, form, paged=paged, clustered=clustered, reorder=reorder, new_pages=new_pages
+    )
     page_size = layout.page_size if layout and new_pages else old.page_size if old else PAGE_SIZE
     cap = request.max_profiled_rows or (layout and layout.max_profiled_rows) or None
     return Decision(
@@ -88,6 +90,7 @@ def decide(request: TableRequest, now: Situation) -> Decision:
 def _refuse(
     request: TableRequest,
     now: Situation,
+    form: Form,
     *,
     paged: bool,
     clustered: bool,
@@ -111,12 +114,15 @@ def _refuse(
         raise UsageError("--hot-gib applies to a paged table. Add --cluster-ngrams")
     if request.text and not clustered:
         raise unused("--text", "--cluster-ngrams")
-    if request.corpus.tokenizer_file and not (clustered or request.corpus.paths):
+    if request.corpus.tokenizer_file and not (
+        request.corpus.paths or (clustered and form is Form.PAGED)
+    ):
         raise unused("--tokenizer", "--corpus or --cluster-ngrams")
+    new_order = "a new order, from --cluster-ngrams" + " with --corpus or --profile" * clustered
     if request.max_profiled_rows and not reorder:
-        raise unused("--max-profiled-rows", "a new order from --cluster-ngrams")
+        raise unused("--max-profiled-rows", new_order)
     if now.layout and not (new_pages or now.for_machine):
-        raise unused("--layout", "--ram-gib, or a new order from --cluster-ngrams")
+        raise unused("--layout", f"--ram-gib, or {new_order}")
 
 
 def _hot_bytes(request: TableRequest, now: Situation) -> int | None:
