@@ -6,6 +6,7 @@ from typing import Any
 
 from ggufkit.container.model import SPLIT_KINDS, Model
 from ggufkit.container.roles import TABLE, group_of
+from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
@@ -55,9 +56,7 @@ def plan_repack(
     )
     check_output(main, source + inputs, job)
 
-    draft = Draft.copy_of(model)
-    for step in STEPS:
-        draft = step(draft, request)
+    draft = _through_steps(Draft.copy_of(model), request)
     if draft.originals:
         source += undo_paths
 
@@ -83,6 +82,18 @@ def plan_repack(
         placement=draft.placement.to_json() if draft.placement else None,
         seals=() if options.trust_source else _seals(model, earlier, donor, source),
     )
+
+
+def _through_steps(draft: Draft, request: Request) -> Draft:
+    try:
+        for step in STEPS:
+            draft = step(draft, request)
+    except ModelError as error:
+        if not draft.steered:
+            raise
+        cause = str(error).rpartition(". ")[0]  # its remedy is for a file that came that way
+        raise UsageError(f"with --set, {cause}. Check {' and '.join(draft.steered)}") from None
+    return draft
 
 
 def _seals(

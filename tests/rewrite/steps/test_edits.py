@@ -77,3 +77,8 @@ def test_an_edit_of_the_hash_rebinds_a_paged_table_and_can_be_undone(paged):
     old, new = (parts_of(path)[0]["ggufkit.table.binding"] for path in (paged, "next.gguf"))
     assert old != new
     run("restore", "next.gguf", "-o", "back")
+
+
+def test_an_edit_that_breaks_a_later_step_is_not_blamed_on_the_file(model):
+    message = refusal("split", model, "--ram-gib", 8, "--set", "qwen4exp.expert_used_count=0")
+    assert "0 used by a token. Check qwen4exp.expert_used_count" in message
