@@ -171,7 +171,8 @@ def _finish_files(
     for file in plan.files:
         final, digest = run.final_path(file.path), run.state.digests[file.path.name]
         names[file.path], names[file.unfinished] = final, run.final_home(file)
-        if (file.folder or file.borrowed) and is_shared(plan, final, digest):
+        symlink = file.folder or file.borrowed
+        if symlink and file.named_by_content and is_shared(plan, final, digest):
             # A symlink in its place would make that model depend on this one's drive or source.
             log.info("%s stays as it is, since another model uses it", final)
             del names[file.path]
