@@ -15,7 +15,7 @@ from benchmarks.common import WORK, corpus_options, drop_cache, remove, timed, v
 from oracles import llama_cpp, models
 from scripts.same_bytes import ROOT, unpack
 
-RUNS = 5
+RUNS = 3
 ROWS_PER_HEAD = 20_000_000 // 4  # of the real table's
 
 
