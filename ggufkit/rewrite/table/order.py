@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -46,7 +46,7 @@ class NewOrder:
 
 
 class Ordering:
-    """It reads each text at most once, and only when asked."""
+    """It reads the corpus at most once, and builds the tokenizer only if some text is read."""
 
     def __init__(self, draft: Draft, request: Request, geometry: Geometry) -> None:
         self._draft, self._request, self.geometry = draft, request, geometry
@@ -76,10 +76,8 @@ class Ordering:
 
     def new_order(self, decision: Decision, hot_bytes: int) -> NewOrder:
         profile, job = self.given or self._fallback(), self._request.job
-        limit, unclustered = (
-            decision.max_profiled_rows or MAX_PROFILED_ROWS,
-            decision.paging(0, hot_bytes),
-        )
+        limit = decision.max_profiled_rows or MAX_PROFILED_ROWS
+        unclustered = decision.paging(0, hot_bytes)
         build = functools.partial(
             build_index,
             self.geometry,
@@ -97,10 +95,11 @@ class Ordering:
             memory_to_order(self.geometry, decision.rows, each, limit)
             for each in (profile, profile.hottest(most))
         )
-        side_by_side = job.threads > 1 and sum(needs) <= job.spare_memory() * 7 // 8
-        with ThreadPoolExecutor(2 if side_by_side else 1) as pool:
-            trial, index = pool.submit(self._trial, self._spool, build), pool.submit(build, profile)
-        return NewOrder(profile, index.result(), trial.result())
+        with ThreadPoolExecutor(1) as pool:
+            trial = pool.submit(self._trial, self._spool, build)
+            if job.threads == 1 or sum(needs) > job.spare_memory() * 7 // 8:
+                wait([trial])  # one after the other
+            return NewOrder(profile, build(profile), trial.result())
 
     def text(self, path: Path | None = None) -> Text:
         corpus = replace(self._request.table.corpus, paths=(path or SAMPLE_TEXT,))
