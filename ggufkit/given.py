@@ -20,11 +20,9 @@ def size_of(size: int | str) -> int:
 
 def number_of(name: str, value: float | str, least: int) -> float:
     with contextlib.suppress(ValueError):
-        number = (
-            value if not isinstance(value, str) else int(value) if value.isdigit() else float(value)
-        )
+        number = float(value) if isinstance(value, str) else value
         if least <= number < math.inf:
-            return number
+            return int(value) if isinstance(value, str) and value.isdigit() else number
     raise UsageError(f"{name} is {value!r}, and must be a number of at least {least}")
 
 
