@@ -133,7 +133,8 @@ def test_a_legacy_imatrix_weighs_as_its_gguf_form_does():
     ids=lambda options: "".join(options),
 )
 def test_the_bridge_serves_packed_pages_as_the_document_decodes_them(synthetic, tokens, options):
-    order = ("--corpus", CALIBRATION, "--max-profiled-rows", 40_000)
+    ordered = {"--cluster-ngrams", "drop"} & set(options)
+    order = ("--corpus", CALIBRATION, "--max-profiled-rows", 40_000) if ordered else ()
     run("repack", synthetic["qwen"], *options, *order, "--hot-gib", 0.002, "-o", "out.gguf")
     metadata, tensors = parts_of(synthetic["qwen"])
     plain = write_gguf(
