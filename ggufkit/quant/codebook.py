@@ -15,6 +15,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
+from ggufkit.quant.grids import grid_of
 from ggufkit.quant.halves import to_half
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
@@ -22,7 +23,7 @@ from ggufkit.quant.tiles import SUB_BLOCK, TILE
 GROUPS = SUB_BLOCK // 4
 _FINE, _COARSE = 32, 16  # cells along each axis, over magnitudes from 0 to 16
 _CHOICES = 8  # the nearest words that a coarse cell lists, for importance to choose among
-_BLOCK, _WORD_BITS = 256, 12
+_WORD_BITS = 12
 _MULTIPLES_TRIED = 3
 # Times the mean importance. The smaller codebook loses more by a word that is merely the nearest.
 _SKEWED = {"IQ3_XXS": 8.0, "IQ3_S": 128.0}
@@ -37,16 +38,6 @@ class Codebook(NamedTuple):
     numbers: Array  # by word, its place in ggml's list
     top_bonus: float  # how far the top level lies above 15
     skewed: float  # the importance from which trials choose their words
-
-
-@functools.cache
-def grid_of(type_name: str) -> Array:
-    """ggml's list of words, flat, as the floats that a decoder multiplies."""
-    from gguf import quants
-
-    described = getattr(quants, type_name)
-    described.init_grid()
-    return np.ascontiguousarray(described.grid, np.float32).ravel()
 
 
 @functools.cache
@@ -97,17 +88,6 @@ def _nearest_words(keys: Array, count: int) -> Array:
             for rank in range(count):
                 found[(cell + lane) * count + rank] = best[rank * LANES + lane] & 0xFFF
     return found
-
-
-@step
-def split_signs(tile: Array) -> Lanes:
-    """Leave magnitudes in the tile, and return a bit for each negative value."""
-    signs = v.ints(0)
-    for i in range(SUB_BLOCK):
-        x = v.load(tile, i * LANES)
-        signs |= v.reinterpret(x) >> 31 << i
-        v.store(tile, i * LANES, v.absolute(x))
-    return signs
 
 
 @step
@@ -182,23 +162,7 @@ def load_weights(
     """The weight of each value in `tile`. `columns` is scratch, kept from tile to tile."""
     tiles.load_weights(columns if weighted else weights, importance, start, SUB_BLOCK)
     if weighted:
-        _favour_large(weights, columns, tile)
-
-
-@step
-def _favour_large(weights: Array, columns: Array, tile: Array) -> None:
-    """A value's weight is its column's importance, raised if the value is large for its block.
-
-    Large values also matter to inputs that the calibration seldom had. Without this, Granite at
-    IQ3_XXS fails to form its attention sink on one first token in seven.
-    """
-    squares = v.floats(0.0)
-    for i in range(0, TILE, LANES):
-        squares += v.load(tile, i) * v.load(tile, i)
-    inverse = tiles.ratio(v.floats(_BLOCK / 2), v.sum_of_8(squares))
-    for i in range(0, TILE, LANES):
-        x = v.load(tile, i)
-        v.store(weights, i, v.load(columns, i) * v.square_root(1.0 + x * x * inverse))
+        tiles.favour_large(weights, columns, tile, SUB_BLOCK)
 
 
 @step
@@ -208,13 +172,6 @@ def _is_skewed(weights: Array, limit: float) -> bool:
     for i in range(0, TILE, LANES):
         largest = v.maximum(v.load(weights, i), largest)
     return bool(v.total(v.select(largest > limit, v.floats(1.0), v.floats(0.0))) > 0)
-
-
-@step
-def _fit_d(multiple: Lanes, xq: Lanes, qq: Lanes) -> Lanes:
-    """By least squares over the block, and rounded as it will be stored."""
-    top, bottom = v.sum_of_8(multiple * xq), v.sum_of_8(multiple * multiple * qq)
-    return tiles.as_half(tiles.ratio(top, bottom))
 
 
 @step
@@ -243,19 +200,13 @@ def search(
         better = error < least
         least, multiple = v.select(better, error, least), v.select(better, odd, multiple)
         best_xq, best_qq = v.select(better, xq, best_xq), v.select(better, qq, best_qq)
-    stored = _fit_d(multiple, best_xq, best_qq)
+    stored = tiles.fit_d(multiple, best_xq, best_qq, SUB_BLOCK)
     if weighted:
         _choose(words, tile, weights, stored * multiple, book)
         xq, qq = _sums(words, tile, weights, book.top_bonus)
-        stored = _fit_d(multiple, xq, qq)
+        stored = tiles.fit_d(multiple, xq, qq, SUB_BLOCK)
     else:
         _look_up(words, tile, stored * multiple, book)
     for i in range(np.uint64(GROUPS * LANES)):
         words[i] = book.numbers[np.uint32(words[i])]
     return to_half(stored), v.ints(multiple) >> 1
-
-
-@step
-def signed(magnitudes: Lanes, signs: int) -> Lanes:
-    """Lane i is negated if bit i of `signs` is set."""
-    return v.reinterpret(v.reinterpret(magnitudes) ^ signs >> v.lane_numbers() << 31)

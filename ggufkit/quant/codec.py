@@ -1,5 +1,6 @@
 """Floats to blocks and back, for any type and any number of whole blocks."""
 
+import functools
 import importlib
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import others
-from ggufkit.quant.formats import ENCODABLE, FORMATS
+from ggufkit.quant.formats import FORMATS
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import TILE
 
@@ -19,15 +20,12 @@ Floats = NDArray[np.float32]
 _LEAST_IMPORTANCE = 1e-4  # of the mean; a value that no text reached still counts a little
 
 
+@functools.cache
 def _kernel(verb: str, type_name: str) -> Callable[..., None]:
     row = FORMATS[type_name]
     module = importlib.import_module(f"{__package__}.{row.module}")
     found: Callable[..., None] = getattr(module, verb + row.suffix)
     return found
-
-
-_ENCODERS = {kind.name: _kernel("encode", kind.name) for kind in ENCODABLE}
-_DECODERS = {name: _kernel("decode", name) for name in FORMATS}
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def encode(
     if out is None:
         out = np.empty(kind.nbytes(values.shape), np.uint8)
     assert kind.fits(len(values)) and len(out) == kind.nbytes(values.shape)
-    encoder, whole = _ENCODERS[kind.name], len(values) // TILE * TILE
+    encoder, whole = _kernel("encode", kind.name), len(values) // TILE * TILE
     weights, cut = importance.weights, kind.nbytes([whole])
     encoder(values[:whole], weights, not importance.even, out[:cut])
     if whole < len(values):
@@ -76,11 +74,11 @@ def decode(kind: TensorType, data: Array, out: Floats | None = None) -> Floats:
     if out is None:
         out = np.empty(count, np.float32)
     assert len(data) % kind.size == 0 and len(out) == count
-    if kind.name not in _DECODERS:
+    if kind.name not in FORMATS:
         with np.errstate(all="ignore"):
             out[:] = others.decode(kind, data).reshape(-1) if count else 0
         return out
-    decoder, whole = _DECODERS[kind.name], count // LANES * LANES
+    decoder, whole = _kernel("decode", kind.name), count // LANES * LANES
     decoder(data[: kind.nbytes([whole])], out[:whole])
     if whole < count:
         padded, last = np.zeros(kind.nbytes([LANES]), np.uint8), np.empty(LANES, np.float32)

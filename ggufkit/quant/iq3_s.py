@@ -8,9 +8,10 @@ value = d * (2s + 1) * sign * grid[word][i]
 import numpy as np
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.quant import codebook, tiles
+from ggufkit.quant import codebook, signs, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.codebook import GROUPS, Codebook
+from ggufkit.quant.grids import grid_of
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
@@ -23,7 +24,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
 
 
 def decode(blocks: Array, out: Array) -> None:
-    _decode(blocks, codebook.grid_of("IQ3_S"), out)
+    _decode(blocks, grid_of("IQ3_S"), out)
 
 
 @kernel
@@ -35,7 +36,7 @@ def _encode(values: Array, importance: Array, weighted: bool, book: Codebook, ou
         base = start // 256 * BYTES
         tiles.load_tile(tile, values, start, SUB_BLOCK)
         codebook.load_weights(weights, columns, tile, importance, start, weighted)
-        signs = codebook.split_signs(tile)
+        negative = signs.split(tile, SUB_BLOCK)
         d, s = codebook.search(words, tile, weights, weighted, book)
         high_bits = v.ints(0)
         for group in range(GROUPS):
@@ -46,7 +47,7 @@ def _encode(values: Array, importance: Array, weighted: bool, book: Codebook, ou
                 out, base + _WORDS + group, places + 8 * sub, tiles.word_of(words, group, 0xFF)
             )
         v.put_u8(out, base + _HIGH_BITS, places + sub, high_bits)
-        v.put_u32(out, base + _SIGNS, places + 4 * sub, signs)
+        v.put_u32(out, base + _SIGNS, places + 4 * sub, negative)
         v.put_u32(out, base + _SCALES, places, v.sum_of_8(s << 4 * sub))
 
 
@@ -66,5 +67,5 @@ def _decode(blocks: Array, grid: Array, out: Array) -> None:
                 low >> 24 | (high & 8) << 5,
             )
             scale = d * (2 * (scales >> 4 * (run // 2) & 15) + 1)
-            signs = v.u16_at(blocks, base + _SIGNS + 2 * run)
-            v.store(out, block * 256 + run * LANES, codebook.signed(scale * magnitudes, signs))
+            negative = v.u16_at(blocks, base + _SIGNS + 2 * run)
+            v.store(out, block * 256 + run * LANES, signs.applied(scale * magnitudes, negative))

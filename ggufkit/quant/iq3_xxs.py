@@ -10,15 +10,15 @@ The eighth sign of each eight is whatever makes the number of negative ones even
 import numpy as np
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.quant import codebook, tiles
+from ggufkit.quant import codebook, signs, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.codebook import GROUPS, Codebook
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.grids import grid_of
+from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
 BYTES = 98
 _WORDS, _SIGNS = 2, 66  # where they start
-_EIGHT_SIGNS = np.array([bits | bits.bit_count() % 2 << 7 for bits in range(128)], np.uint8)
 
 
 def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None:
@@ -26,28 +26,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
 
 
 def decode(blocks: Array, out: Array) -> None:
-    _decode(blocks, codebook.grid_of("IQ3_XXS"), out)
-
-
-@step
-def _even_signs(tile: Array, weights: Array, signs: Lanes) -> Lanes:
-    """Where eight signs are odd, flip the one that costs least; its magnitude becomes negative.
-    Returns the 28 stored bits."""
-    stored = v.ints(0)
-    for first in range(0, SUB_BLOCK, 8):
-        eight = signs >> first & 0xFF
-        parity = eight ^ eight >> 4
-        parity ^= parity >> 2
-        least, cheapest = v.floats(np.inf), v.ints(0)
-        for i in range(8):
-            cost = v.load(weights, (first + i) * LANES) * v.load(tile, (first + i) * LANES)
-            cheapest, least = v.select(cost < least, 1 << i, cheapest), v.minimum(cost, least)
-        flip = cheapest * ((parity ^ parity >> 1) & 1)
-        for i in range(8):
-            x = v.load(tile, (first + i) * LANES)
-            v.store(tile, (first + i) * LANES, v.select(flip == 1 << i, 0.0 - x, x))
-        stored |= ((eight ^ flip) & 0x7F) << first // 8 * 7
-    return stored
+    _decode(blocks, grid_of("IQ3_XXS"), out)
 
 
 @kernel
@@ -59,14 +38,14 @@ def _encode(values: Array, importance: Array, weighted: bool, book: Codebook, ou
         base = start // 256 * BYTES
         tiles.load_tile(tile, values, start, SUB_BLOCK)
         codebook.load_weights(weights, columns, tile, importance, start, weighted)
-        signs = _even_signs(tile, weights, codebook.split_signs(tile))
+        negative = signs.split_even(tile, weights, SUB_BLOCK)
         d, s = codebook.search(words, tile, weights, weighted, book)
         v.put_u16(out, base, places, d)
         for group in (0, 4):
             v.put_u32(
                 out, base + _WORDS + group, places + 8 * sub, tiles.word_of(words, group, 0xFF)
             )
-        v.put_u32(out, base + _SIGNS, places + 4 * sub, signs | s << 28)
+        v.put_u32(out, base + _SIGNS, places + 4 * sub, negative | s << 28)
 
 
 @kernel
@@ -81,8 +60,6 @@ def _decode(blocks: Array, grid: Array, out: Array) -> None:
             )
             tail = v.u32_at(blocks, base + _SIGNS + 4 * (run // 2))
             bits = tail >> 14 * (run % 2)
-            signs = (
-                v.u8_at(_EIGHT_SIGNS, bits & 0x7F) | v.u8_at(_EIGHT_SIGNS, bits >> 7 & 0x7F) << 8
-            )
+            negative = signs.completed(bits, bits >> 7)
             scale = d * (2 * (tail >> 28) + 1) * 0.25
-            v.store(out, block * 256 + run * LANES, codebook.signed(scale * magnitudes, signs))
+            v.store(out, block * 256 + run * LANES, signs.applied(scale * magnitudes, negative))

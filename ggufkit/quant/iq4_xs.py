@@ -25,7 +25,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         tiles.load_tile(tile, values, start, SUB_BLOCK)
         tiles.load_weights(weights, importance, start, SUB_BLOCK)
         scale = iq4_nl.fit_scale(tile, weights, weighted)
-        d = tiles.half_at_least(tiles.extreme_of_8(scale) / -32.0)
+        d = tiles.half_at_least(tiles.block_extreme(scale, SUB_BLOCK) / -32.0)
         multiple = v.rounded(v.clamp(tiles.ratio(scale, d), -32.0, 31.0))
         iq4_nl.nearest_codes(codes, tile, d * multiple)
         s = v.ints(multiple) + 32

@@ -20,9 +20,6 @@ def decode(kind: TensorType, data: Array) -> Array:
             levels = blocks[:, 4 : 4 + kind.block].view(np.int8)
         case "Q1_0":  # the scale, then a bit for each value: -1 or 1
             levels = 2 * np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.int8) - 1
-        case "Q2_0":  # the scale, then two bits for each value: -1, 0, 1 or 2
-            pairs = blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
-            levels = pairs.reshape(len(blocks), kind.block).view(np.int8) - 1
         case _:
             import gguf
 

@@ -27,11 +27,8 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
         tiles.load_weights(weights, importance, start, SUB_BLOCK)
         d = tiles.as_half(tiles.fit_even_levels(tile, weights, SUB_BLOCK, REACH, trials))
         tiles.even_codes(codes, tile, d, REACH)
-        high_bits = v.ints(0)
-        for i in range(SUB_BLOCK):
-            high_bits |= v.load(codes, i * LANES) >> 4 << i
         v.put_u16(out, base, places, to_half(d))
-        v.put_u32(out, base + 2, places, high_bits)
+        v.put_u32(out, base + 2, places, tiles.fifth_bits(codes))
         tiles.put_nibbles(out, base + 6, places, codes)
 
 
@@ -39,8 +36,7 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
 def decode(blocks: Array, out: Array) -> None:
     for block in range(len(blocks) // BYTES):
         base = block * BYTES
-        d, pairs = tiles.half_at(blocks, base), v.load(blocks, base + 6)
+        d = tiles.half_at(blocks, base)
         for half in range(2):
-            high = v.u16_at(blocks, base + 2 + 2 * half) >> v.lane_numbers() & 1
-            q = pairs >> 4 * half & 15 | high << 4
+            q = tiles.five_bit_codes(blocks, base + 2, half)
             v.store(out, block * 32 + half * LANES, d * (q - 16))

@@ -322,6 +322,21 @@ def load_quads(b: Any, a: _Arguments) -> Any:
     return a.shuffle(halves[0], halves[1], list(range(LANES)))
 
 
+@_operation(types.UniTuple(INTS, 4))
+def gather_quads(b: Any, a: _Arguments) -> Any:
+    """gather_quads(array, rows), of 32-bit integers in rows of four. Returns the four columns."""
+    quad = ir.VectorType(_I32, 4)
+    places = (b.shl(b.zext(row, _I64), _I64(2)) for row in a.lanes(a.values[1]))
+    rows = [b.load(a.address(0, place, quad), align=1) for place in places]
+    # Each quarter of the four vectors is transposed by itself, which every processor does quickly.
+    halves = [a.shuffle(rows[i], rows[i + 4], list(range(8))) for i in (0, 1, 2, 3, 8, 9, 10, 11)]
+    four = [a.shuffle(halves[i], halves[i + 4], list(range(LANES))) for i in range(4)]
+    zips = [[i // 4 * 4 + i % 4 // 2 + at + i % 2 * LANES for i in range(LANES)] for at in (0, 2)]
+    for _ in range(2):
+        four = [a.shuffle(four[i], four[i + 2], lanes) for i in range(2) for lanes in zips]
+    return cgutils.pack_array(b, four)
+
+
 def _reader(kind: Any) -> Callable[..., Any]:
     def emit(b: Any, a: _Arguments) -> Any:
         return b.zext(b.load(a.address(0, a.index(1), kind), align=1), _I64)

@@ -69,8 +69,43 @@ def larger_magnitude(x: Lanes, y: Lanes) -> Lanes:
 
 
 @step
-def extreme_of_8(x: Lanes) -> Lanes:
-    return larger_magnitude(v.max_of_8(x), 0.0 - v.max_of_8(0.0 - x))
+def block_sum(x: Lanes, size: int) -> Lanes:
+    """Each lane gets the sum over its block of 256, whose sub-blocks have `size` values."""
+    return v.sum_of_8(x if size == SUB_BLOCK else x + v.swap_8(x))
+
+
+@step
+def block_max(x: Lanes, size: int) -> Lanes:
+    return v.max_of_8(x if size == SUB_BLOCK else v.maximum(x, v.swap_8(x)))
+
+
+@step
+def fit_d(multiple: Lanes, xq: Lanes, qq: Lanes, size: int) -> Lanes:
+    """By least squares over a block whose sub-blocks have the scale `d * multiple`, and rounded as
+    it will be stored. The sums are as in `keep_better`."""
+    top, bottom = block_sum(multiple * xq, size), block_sum(multiple * multiple * qq, size)
+    return as_half(ratio(top, bottom))
+
+
+@step
+def favour_large(weights: Array, columns: Array, tile: Array, size: int) -> None:
+    """A value's weight is its column's importance, raised if the value is large for its block.
+
+    Large values also matter to inputs that the calibration seldom had. Without this, Granite at
+    IQ3_XXS fails to form its attention sink on one first token in seven.
+    """
+    squares = v.floats(0.0)
+    for i in range(0, size * LANES, LANES):
+        squares += v.load(tile, i) * v.load(tile, i)
+    inverse = ratio(v.floats(256 / 2), block_sum(squares, size))
+    for i in range(0, size * LANES, LANES):
+        x = v.load(tile, i)
+        v.store(weights, i, v.load(columns, i) * v.square_root(1.0 + x * x * inverse))
+
+
+@step
+def block_extreme(x: Lanes, size: int) -> Lanes:
+    return larger_magnitude(block_max(x, size), 0.0 - block_max(0.0 - x, size))
 
 
 @step
@@ -140,6 +175,22 @@ def put_nibbles(out: Array, base: int, places: Lanes, codes: Array) -> None:
     """16 bytes: byte j holds the low 4 bits of code j, and above them those of code j + 16."""
     for j in range(0, 16, 4):
         v.put_u32(out, base + j, places, word_of(codes, j, 15) | word_of(codes, j + 16, 15) << 4)
+
+
+@step
+def fifth_bits(codes: Array) -> Lanes:
+    """Bit i is bit 4 of code i."""
+    bits = v.ints(0)
+    for i in range(SUB_BLOCK):
+        bits |= v.load(codes, i * LANES) >> 4 << i
+    return bits
+
+
+@step
+def five_bit_codes(blocks: Array, at: int, half: int) -> Lanes:
+    """16 of the 32 codes, from their `fifth_bits` at `at` and the nibbles that follow those."""
+    high = v.u16_at(blocks, at + 2 * half) >> v.lane_numbers() & 1
+    return v.load(blocks, at + 4) >> 4 * half & 15 | high << 4
 
 
 @step
