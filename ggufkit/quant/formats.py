@@ -10,30 +10,49 @@ from ggufkit.errors import UsageError
 class Format:
     name: str
     module: str  # in this package. It has the kernels `encode` and `decode`, with `suffix` added
-    file_type: str = ""  # in gguf.LlamaFileType; empty for a type that is only decoded
+    file_type: int | None = None  # `general.file_type`; None for a type that is only decoded
     fallback: str = ""  # what llama-quantize takes where a row is no whole number of blocks
     suffix: str = ""
 
 
 # From the fewest bits to the most.
 _ROWS = (
-    Format("IQ3_XXS", "iq3_xxs", "MOSTLY_IQ3_XXS", "IQ4_NL"),
-    Format("IQ3_S", "iq3_s", "MOSTLY_IQ3_S", "IQ4_NL"),
-    Format("IQ4_XS", "iq4_xs", "MOSTLY_IQ4_XS", "IQ4_NL"),
-    Format("IQ4_NL", "iq4_nl", "MOSTLY_IQ4_NL", "F16"),
-    Format("Q4_0", "q4_0", "MOSTLY_Q4_0", "F16"),
-    Format("Q4_K", "q4_k", "MOSTLY_Q4_K_S", "Q5_0"),
-    Format("Q5_0", "q5_0", "MOSTLY_Q5_0", "F16"),
-    Format("Q6_K", "q6_k", "MOSTLY_Q6_K", "Q8_0"),
+    Format("IQ1_S", "iq1_s", 24, "IQ4_NL"),
+    Format("IQ1_M", "iq1_m", 31, "IQ4_NL"),
+    Format("IQ2_XXS", "iq2_xxs", 19, "IQ4_NL"),
+    Format("Q2_0", "q2_0", 41, "Q4_0"),
+    Format("IQ2_XS", "iq2_xs", 20, "IQ4_NL"),
+    Format("IQ2_S", "iq2_s", 28, "IQ4_NL"),
+    Format("Q2_K", "q2_k", 10, "Q4_0"),
+    Format("IQ3_XXS", "iq3_xxs", 23, "IQ4_NL"),
+    Format("IQ3_S", "iq3_s", 26, "IQ4_NL"),
+    Format("Q3_K", "q3_k", 11, "Q4_0"),
+    Format("IQ4_XS", "iq4_xs", 30, "IQ4_NL"),
+    Format("MXFP4", "mxfp4", 38, "F16"),
+    Format("IQ4_NL", "iq4_nl", 25, "F16"),
+    Format("Q4_0", "q4_0", 2, "F16"),
+    Format("Q4_K", "q4_k", 14, "Q5_0"),
+    Format("Q4_1", "q4_1", 3, "F16"),
+    Format("Q5_0", "q5_0", 8, "F16"),
+    Format("Q5_K", "q5_k", 16, "Q5_1"),
+    Format("Q5_1", "q5_1", 9, "F16"),
+    Format("Q6_K", "q6_k", 18, "Q8_0"),
     Format("F8_E4M3", "floats", suffix="_fp8"),
-    Format("Q8_0", "q8_0", "MOSTLY_Q8_0", "F16"),
-    Format("F16", "floats", "MOSTLY_F16", suffix="_f16"),
-    Format("BF16", "floats", "MOSTLY_BF16", suffix="_bf16"),
-    Format("F32", "floats", "ALL_F32", suffix="_f32"),
+    Format("Q8_0", "q8_0", 7, "F16"),
+    Format("F16", "floats", 1, suffix="_f16"),
+    Format("BF16", "floats", 32, suffix="_bf16"),
+    Format("F32", "floats", 0, suffix="_f32"),
 )
 FORMATS = {row.name: row for row in _ROWS}
-ENCODABLE = tuple(TYPES[row.name] for row in _ROWS if row.file_type)
+ENCODABLE = tuple(TYPES[row.name] for row in _ROWS if row.file_type is not None)
 NAMES = ("iq3", "int4", *(kind.name for kind in ENCODABLE))  # all that a user may ask for
+# Without an importance matrix these lose too much, and llama-quantize refuses them.
+NEED_IMATRIX = frozenset(("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"))
+# As the type of a whole model, each of these means that very type, and not llama-quantize's mix.
+PLAIN = frozenset((
+    "IQ3", "INT4", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0",
+    "F16", "BF16", "F32",
+))  # fmt: skip
 
 
 def encodable(name: str, width: int = 256) -> TensorType:
@@ -54,6 +73,6 @@ def fitting(kind: TensorType, width: int) -> TensorType:
 
 def file_type_of(kind: TensorType) -> int:
     """The value of `general.file_type` for a model that is mostly `kind`."""
-    from gguf import LlamaFileType
-
-    return int(LlamaFileType[FORMATS[kind.name].file_type])
+    number = FORMATS[kind.name].file_type
+    assert number is not None
+    return number

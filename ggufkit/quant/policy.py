@@ -9,7 +9,7 @@ from ggufkit.container.header import TensorShape
 from ggufkit.container.roles import TABLE, needs_float
 from ggufkit.container.types import INTEGER_TYPES, TYPES, TensorType
 from ggufkit.errors import UsageError, unused
-from ggufkit.quant.formats import ENCODABLE, encodable, fitting
+from ggufkit.quant.formats import ENCODABLE, PLAIN, encodable, fitting
 from ggufkit.store.targets import Target
 
 EMBEDDINGS = ("token_embd.weight", "output.weight", TABLE)  # the last as Gemma uses it
@@ -96,4 +96,5 @@ def type_for_target(tensor: TensorShape, target: Target) -> TensorType:
             f"{tensor.name} is {tensor.type.name}, and ggufkit cannot turn it into anything that "
             f"{target.name} loads. Start from an F16 release"
         )
+    usable = [kind for kind in usable if kind.name in PLAIN] or usable
     return next((kind for kind in usable if kind.bits > tensor.type.bits), usable[-1])

@@ -1,7 +1,6 @@
 import re
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 
@@ -24,7 +23,7 @@ from tests.helpers import (
     write_gguf,
 )  # fmt: skip
 from tests.interop.test_bridge import BRIDGE
-from tests.quant.test_codec import UNEVEN, awkward_values, error
+from tests.quant.test_codec import UNEVEN, awkward_values, by_the_gguf_package, error
 
 QUANTIZED = [kind for kind in ENCODABLE if kind.quantized]
 # ggml has no decoder for the plain types, or for Q8_1, which holds intermediate results.
@@ -62,7 +61,7 @@ def test_our_blocks_decode_to_the_same_floats_in_ggml_and_gguf(kind, importance)
     blocks = codec.encode(kind, awkward_values(), importance)
     ours = codec.decode(kind, blocks)
     assert np.array_equal(ours, ggml.decode(kind, blocks))
-    assert np.array_equal(ours, gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id)))
+    assert np.array_equal(ours, by_the_gguf_package(kind, blocks))
 
 
 @pytest.mark.parametrize("kind", QUANTIZED, ids=names)
@@ -80,7 +79,7 @@ def test_error_on_real_weights_is_within_one_percent_of_ggmls(kind, weighted):
         data = np.fromfile(tensor.path, np.uint8, 128 * tensor.row_bytes, offset=tensor.offset)
         rows = codec.decode(tensor.type, data).reshape(128, -1)
         weights = imatrix.for_tensor(tensor)[0] if weighted else np.ones(tensor.width)
-        given = weights if weighted or kind.name.startswith("IQ3") else None
+        given = weights if weighted or kind.name.startswith(("IQ1", "IQ2", "IQ3")) else None
         both = (
             codec.encode(kind, rows, codec.Importance.of(weights)),
             ggml.encode(kind, rows, given),
@@ -128,6 +127,8 @@ def test_a_legacy_imatrix_weighs_as_its_gguf_form_does():
         ("--table-type", "IQ3_XXS", "--cluster-ngrams"),
         ("--table-type", "iq3", "--hot-type", "Q8_0", "--cluster-ngrams"),
         ("--table-type", "Q4_K", "--cluster-ngrams", "--layout", "hdd"),
+        ("--table-type", "IQ2_S", "--hot-type", "Q5_K", "--cluster-ngrams"),
+        ("--table-type", "Q2_0"),
         ("--table-type", "drop"),
     ],
     ids=lambda options: "".join(options),
@@ -144,7 +145,10 @@ def test_the_bridge_serves_packed_pages_as_the_document_decodes_them(synthetic, 
     assert served.tobytes() == llama_cpp.logits(plain, tokens[:96]).tobytes()
 
 
-@pytest.mark.parametrize(("name", "kind"), [("qwen-fp8", "int4"), ("deepseek", "iq3")])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("qwen-fp8", "int4"), ("qwen", "MXFP4"), ("deepseek", "iq3"), ("deepseek", "Q3_K")],
+)
 def test_a_table_type_that_fits_runs_in_stock_llama_cpp(synthetic, tokens, name, kind):
     assert (
         "standard" in run("repack", synthetic[name], "--table-type", kind, "-o", "out.gguf").stdout

@@ -14,7 +14,9 @@ UNEVEN = Importance.of(RANDOM.lognormal(0, 1.5, 256))
 # Relative RMS error on Gaussian values. ggml's own encoders do no better; see tests/interop.
 ERRORS = {"IQ3_XXS": 0.215, "IQ3_S": 0.137, "IQ4_XS": 0.077, "IQ4_NL": 0.076, "Q4_0": 0.086,
           "Q4_K": 0.072, "Q5_0": 0.043, "Q6_K": 0.018, "Q8_0": 0.0055, "F16": 3e-4, "BF16": 2e-3,
-          "F32": 0}  # fmt: skip
+          "F32": 0, "IQ1_S": 0.46, "IQ1_M": 0.425, "IQ2_XXS": 0.335, "IQ2_XS": 0.295,
+          "IQ2_S": 0.251, "Q2_0": 0.36, "Q2_K": 0.265, "Q3_K": 0.15, "MXFP4": 0.112, "Q4_1": 0.075,
+          "Q5_K": 0.035, "Q5_1": 0.037}  # fmt: skip
 each_type = pytest.mark.parametrize("kind", ENCODABLE, ids=lambda kind: kind.name)
 
 
@@ -27,10 +29,18 @@ def awkward_values():
     return rows
 
 
+def by_the_gguf_package(kind, blocks):
+    if kind.name != "Q2_0":
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id))
+    blocks = blocks.reshape(-1, kind.size)  # the package lacks it
+    levels = (blocks[:, 2:, None] >> np.arange(0, 8, 2, np.uint8) & 3).reshape(-1, 64)
+    return ((levels - np.float32(1)) * blocks[:, :2].copy().view("<f2")).ravel()
+
+
 def round_trip(kind, values, importance=codec.EVEN):
     blocks = codec.encode(kind, values, importance)
     decoded = codec.decode(kind, blocks)
-    assert np.array_equal(decoded, gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id)))
+    assert np.array_equal(decoded, by_the_gguf_package(kind, blocks))
     return decoded.reshape(values.shape)
 
 
@@ -54,6 +64,8 @@ def test_zeros_and_extreme_scales_are_handled(kind, importance):
         limit, weights = 2.5 * ERRORS[kind.name] + 0.02, importance.weights[:256]
         if row == 7 and kind.name.startswith("IQ3"):
             limit, weights = 0.5, 1  # with no zero level, an outlier's neighbours cannot be small
+        if row == 7 and kind.name.startswith(("IQ1", "IQ2")):
+            limit, weights = 0.99, 1  # with three levels, all that can be asked is to beat zeros
         assert error(rows[row], decoded[row], weights) <= limit, row
     for row in (9, 10):
         assert np.abs(decoded[row]).max() < 1e-6
@@ -73,7 +85,9 @@ def test_any_length_gives_the_same_blocks(kind, blocks):
     )
 
 
-@pytest.mark.parametrize("kind", ENCODABLE[:8], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(  # MXFP4 has only powers of two to choose its scale from
+    "kind", [k for k in ENCODABLE if k.bits < 8 and k.name != "MXFP4"], ids=lambda kind: kind.name
+)
 def test_importance_lowers_the_weighted_error(kind):
     rows, weights = GAUSSIAN.reshape(-1, 256), UNEVEN.weights[:256]
     assert error(rows, round_trip(kind, rows, UNEVEN), weights) < 0.95 * error(

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ from ggufkit.container.types import TYPES
 from ggufkit.errors import ModelError
 from ggufkit.rewrite.output.plan import Run
 
-_WRECKED = 0.5  # of the values' RMS; no type is that coarse unless values lie outside its range
+# Of the values' RMS. No type is that coarse unless values lie outside its range.
+_WRECKED, _WRECKED_BELOW_3_BITS = 0.5, 0.9
 log = logging.getLogger(__name__)
 
 
@@ -53,7 +55,8 @@ def measured_errors(planned: Mapping[str, Any], run: Run) -> dict[str, Any]:
             100 * extra,
         )
     for name, facts in tensors.items():
-        if (facts["error"] or 0) > _WRECKED:
+        coarse = any(TYPES[n].bits < 3 for n in re.findall(r"\w+", facts["to"]) if n in TYPES)
+        if (facts["error"] or 0) > (_WRECKED_BELOW_3_BITS if coarse else _WRECKED):
             log.warning(
                 "%s lost %.0f%% of its values' RMS, as they lie outside the range of %s. "
                 "Keep it with --tensor-type",
