@@ -8,10 +8,11 @@ import numpy as np
 
 from ggufkit.check.findings import Finding
 from ggufkit.check.seals import check_stub
+from ggufkit.container.floats import needs_float
 from ggufkit.container.fused import unfused
 from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.roles import TABLE, block_of, needs_float
+from ggufkit.container.roles import TABLE, block_of
 from ggufkit.container.values import Kind
 from ggufkit.errors import UnsupportedError
 from ggufkit.experts.embedded import embedded_usage

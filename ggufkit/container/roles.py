@@ -1,21 +1,14 @@
 """What a tensor is for, going by its name."""
 
-import math
 import re
 
-from ggufkit.container.header import Tensor, TensorShape
+from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 
 TABLE = "per_layer_token_embd.weight"
 TABLE_SCALE = "per_layer_token_embd.scale"
 PLAN_KEY = "ggufkit.plan"
 EXPERTS_PREFIX = "ggufkit.experts"  # of the keys that hold counts and the fill order
-# Norms, routers, convolution kernels, indexers, and others that are not multiplied as matrices.
-_FLOAT_ONLY = re.compile(
-    r"norm|conv|indexer|gate_inp|router|tid2eid|engram_gate|hc_\w+_fn|altup|laurel|_clip|_res_query"
-    r"|per_layer_model_proj|pos(ition)?_embd|token_types|rel_(b|pos)|patch_|codebook|\.loop_|mudd_"
-    r"|time_mix_(first|[wvag]\d|decay|lerp)"
-)
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_\w+_exps\.weight")
 
@@ -42,14 +35,6 @@ def group_of(name: str) -> str:
     if name == TABLE:
         return "table"
     return "dense" if expert_layer(name) is None else "experts"
-
-
-def needs_float(tensor: TensorShape) -> bool:
-    """Whether llama.cpp needs the tensor as it is, or a block type could gain nothing."""
-    matrix = (
-        math.prod(tensor.shape[1:]) > 1 and tensor.shape[0] >= 32 and tensor.name.endswith("weight")
-    )
-    return not matrix or bool(_FLOAT_ONLY.search(tensor.name))
 
 
 def place_in(tensor: Tensor, row: int) -> str:

@@ -7,8 +7,8 @@ import pytest
 
 import oracles
 from ggufkit.check.bounds import bound_of, difference
+from ggufkit.container.floats import needs_float
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import needs_float
 from ggufkit.container.types import INTEGER_TYPES, TYPES
 from ggufkit.container.values import u32
 from ggufkit.quant import codec
