@@ -14,6 +14,20 @@ _FUSED = {
     "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject", "hyper_connection.count"),
 }
 _NAME = re.compile(rf"(blk\.\d+\.)({'|'.join(_FUSED)})\.weight")
+# These are joined too, though no engine needs them apart.
+_JOINED = {name: parts[:2] for name, parts in _FUSED.items()} | {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+
+
+def same_input(name: str) -> list[str]:
+    """`name`, and then its parts or what it is a part of. All multiply the same values."""
+    if not (match := re.fullmatch(r"(blk\.\d+\.)(\w+)\.weight", name)):
+        return [name]
+    wholes = [whole for whole, parts in _JOINED.items() if match[2] in parts]
+    others = [*_JOINED.get(match[2], ()), *wholes]
+    return [name, *(f"{match[1]}{other}.weight" for other in others)]
 
 
 def part_names(name: str) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufkit.container.fused import same_input
 from ggufkit.errors import InputError
 from ggufkit.experts.shape import MAX_PAIRS, Experts
 from ggufkit.quant.imatrix import Imatrix
@@ -84,7 +85,8 @@ def from_imatrix(imatrix: Imatrix, experts: Experts) -> Usage | None:
     """None for a legacy file, or one converted from it, whose counts are single or all alike."""
     counts = np.zeros((experts.layers, experts.count), np.int64)
     for block in experts.routed:
-        own = (imatrix.counts.get(tensor.name) for tensor in experts.tensors[block])
+        names = (name for tensor in experts.tensors[block] for name in same_input(tensor.name))
+        own = map(imatrix.counts.get, names)
         row = next((row for row in own if row is not None and len(row) == experts.count), None)
         if row is not None:
             if not ((row >= 0) & (row <= MAX_COUNT // experts.count)).all():

@@ -3,6 +3,7 @@
 The legacy form:  i32 entries | for each: i32 n | n bytes of name | i32 calls | i32 n | f32[n]
 """
 
+import math
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,13 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.container.header import MAGIC, Tensor, read_header
+from ggufkit.container.fused import same_input
+from ggufkit.container.header import MAGIC, TensorShape, read_header
 from ggufkit.container.model import Model
 from ggufkit.container.types import F32
 from ggufkit.errors import InputError, ModelError
 
 Array = NDArray[Any]
 _SUMS, _COUNTS = ".in_sum2", ".counts"
+_REMEDY = "Use the one published with this model, or make one with llama-imatrix"
 
 
 @dataclass(frozen=True)
@@ -29,36 +32,44 @@ class Imatrix:
     sums: Mapping[str, Array]  # of squared inputs, flat: a row's worth for each expert
     counts: Mapping[str, Array]  # of tokens, for each expert; a legacy file has none
 
-    def for_tensor(self, tensor: Tensor) -> Array | None:
+    def for_tensor(self, tensor: TensorShape) -> Array | None:
         """[expert, column], or one row for a plain matrix."""
-        sums = self.sums.get(tensor.name)
-        return None if sums is None else sums.reshape(-1, tensor.width)
+        name = next((name for name in same_input(tensor.name) if name in self.sums), None)
+        if name is None:
+            return None
+        sums, wanted = self.sums[name], _values_for(tensor)
+        if len(sums) != wanted:
+            if name == "token_embd.weight":  # llama-imatrix may have counted it as an output
+                return None
+            cause = f"it has {len(sums):,} values for {name}, which needs {wanted:,}"
+            raise InputError(f"{self.path} was made for another model: {cause}. {_REMEDY}")
+        if not (np.isfinite(sums) & (sums >= 0)).all():
+            raise InputError(f"{self.path} holds NaN, Inf or negative sums for {name}. {_REMEDY}")
+        return sums.reshape(-1, tensor.shape[0])
 
 
 def read_imatrix(path: Path, model: Model) -> Imatrix:
-    """Refuses one that is damaged, empty or made for another model."""
-    remedy = "Use the one published with this model, or make one with llama-imatrix"
+    """Refuses one that is damaged, empty or made for another model. An entry is checked only when
+    its tensor asks for it."""
     if not path.is_file() or not path.stat().st_size:
-        raise InputError(f"{path} is missing or empty. {remedy}")
+        raise InputError(f"{path} is missing or empty. {_REMEDY}")
     data = np.asarray(np.memmap(path, np.uint8, "r"))
     try:
         imatrix = _from_gguf(path, data) if bytes(data[:4]) == MAGIC else _from_legacy(path, data)
     except (ValueError, struct.error, ModelError) as error:
-        raise InputError(f"{path} is not a whole importance matrix ({error}). {remedy}") from None
-    known = [name for name in imatrix.sums if name in model.tensors]
-    if 2 * len(known) <= len(imatrix.sums):
-        cause = f"only {len(known)} of its {len(imatrix.sums)} entries are tensors of {model.path}"
-        raise InputError(f"{path} was made for another model: {cause}. {remedy}")
-    for name in known:
-        tensor, sums = model.tensors[name], imatrix.sums[name]
-        if len(sums) != (wanted := tensor.width * int(np.prod(tensor.shape[2:]))):
-            cause = f"it has {len(sums):,} values for {name}, which needs {wanted:,}"
-            raise InputError(f"{path} was made for another model: {cause}. {remedy}")
-        if not (np.isfinite(sums) & (sums >= 0)).all():
-            raise InputError(f"{path} holds NaN, Inf or negative sums for {name}. {remedy}")
-    if not any(imatrix.sums[name].any() for name in known):
-        raise InputError(f"{path} holds only zeros. {remedy}")
+        raise InputError(f"{path} is not a whole importance matrix ({error}). {_REMEDY}") from None
+    sizes = {(n, _values_for(t)) for t in model.tensors.values() for n in same_input(t.name)}
+    fitting = [sums for name, sums in imatrix.sums.items() if (name, len(sums)) in sizes]
+    if 2 * len(fitting) <= len(imatrix.sums):
+        cause = f"only {len(fitting)} of its {len(imatrix.sums)} entries fit {model.path}"
+        raise InputError(f"{path} was made for another model: {cause}. {_REMEDY}")
+    if not any(sums.any() for sums in fitting):
+        raise InputError(f"{path} holds only zeros. {_REMEDY}")
     return imatrix
+
+
+def _values_for(tensor: TensorShape) -> int:
+    return math.prod(tensor.shape[:1]) * math.prod(tensor.shape[2:])
 
 
 def _from_gguf(path: Path, data: Array) -> Imatrix:
