@@ -113,15 +113,25 @@ trust_source = click.option(
 imatrix = click.option("--imatrix", type=PATH, metavar="FILE", help="From llama-imatrix.")
 types = together(
     click.option(
-        "--tensor-type", multiple=True, metavar="REGEX=TYPE",
-        help="A type for tensors whose names match. Repeatable; the first match counts.",
+        "--mix", metavar="llama.cpp",
+        help="Take llama-quantize's meaning of a name that has two, as Q4_K has.",
     ),
-    click.option("--pure", is_flag=True, help="Give embeddings and the output no extra bits."),
+    click.option("--pure", is_flag=True, help="Give no tensor extra bits."),
+    click.option(
+        "--tensor-type", multiple=True, metavar="REGEX=TYPE",
+        help="A type or `keep`, for tensors whose names match. Repeatable; the first match counts.",
+    ),
+    click.option(
+        "--tensor-type-file", type=PATH, metavar="FILE", help="More of those, one on each line."
+    ),
+    click.option("--token-embedding-type", metavar="TYPE", help="A type for the embeddings."),
+    click.option("--output-tensor-type", metavar="TYPE", help="A type for the output matrix."),
+    click.option("--leave-output-tensor", is_flag=True, help="Keep the output matrix as it is."),
     imatrix,
 )  # fmt: skip
 table_type = click.option(
     "--table-type", metavar="TYPE",
-    help="The table's type. `drop` keeps only profiled rows, and loses quality.",
+    help="The table's type, or `keep`. `drop` keeps only profiled rows, and loses quality.",
 )  # fmt: skip
 target = click.option(
     "--target", metavar="ENGINE", help="llama.cpp, llama.cpp-b9222, or a TOML file of your own."

@@ -116,6 +116,6 @@ def _way_out(case: Case) -> str:
         else:
             return f". A smaller hot file would fit: {shlex.join(case.split())}"
     if found := quant_that_fits(case):
-        command = shlex.join(["ggufkit", "quantize", case.path, found[0]])
+        command = shlex.join(case.quantize(found[0]))
         return f". A quant with {format_size(found[1])} of weights would run: {command}"
     return ""

@@ -14,8 +14,9 @@ from ggufkit.placement.demand import Demand, TableDemand, demand_of, paged_table
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
-from ggufkit.quant.formats import encodable
-from ggufkit.quant.policy import TypeRequest, choose_types
+from ggufkit.quant.formats import NEED_IMATRIX, encodable
+from ggufkit.quant.policy import choose_types
+from ggufkit.quant.request import TypeRequest
 from ggufkit.store.layouts import Layout
 from ggufkit.units import as_argument, format_size
 
@@ -60,6 +61,13 @@ class Case:
         then = place(self.demand, self.machine, pinned=False, streamed=True)
         return then if then.is_cold("experts") else None
 
+    @property
+    def imatrix_flags(self) -> tuple[str, ...]:
+        return self.usage_flags[-2:] if "--imatrix" in self.usage_flags else ()
+
+    def quantize(self, name: str) -> list[str]:
+        return ["ggufkit", "quantize", self.path, name, *self.imatrix_flags]
+
     def split(self, *options: str) -> list[str]:
         flags = [*self.machine.flags, "--layout", self.layout_flag, *self.usage_flags]
         return ["ggufkit", "split", self.path, *flags, *options]
@@ -88,9 +96,11 @@ def quant_that_fits(case: Case) -> tuple[str, int, Placement] | None:
     model, old, smallest = case.model, case.demand, None
     weights = [tensor for tensor in model.tensors.values() if tensor.name != TABLE]
     for name in _QUANTS:
+        if name in NEED_IMATRIX and not case.imatrix_flags:
+            continue
         smaller = {
             tensor.name: tensor if kind == tensor.type else Slab(tensor.name, tensor.shape, kind)
-            for tensor, kind, _ in choose_types(weights, TypeRequest(name))
+            for tensor, kind, _ in choose_types(model, weights, TypeRequest(name))
         }
         size = sum(tensor.nbytes for tensor in smaller.values())
         if size * _WORTHWHILE > sum(tensor.nbytes for tensor in weights):
@@ -109,13 +119,7 @@ def _smaller_quant(case: Case, now: Placement, local: Layout) -> Iterator[_Optio
         name, size, then = found
         effect = "would still not all fit" if then.is_cold("experts") else "would fit"
         summary = f"A quant with {format_size(size)} of weights, which {effect}. Download one, or"
-        yield (
-            "quantize",
-            f"{summary} make it",
-            True,
-            then,
-            [["ggufkit", "quantize", case.path, name]],
-        )
+        yield ("quantize", f"{summary} make it", True, then, [case.quantize(name)])
 
 
 def _streaming(case: Case, now: Placement, local: Layout) -> Iterator[_Option]:

@@ -1,52 +1,23 @@
 """Which type each tensor gets. It is pure, so `plan` forecasts the very file that is written."""
 
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ggufkit.container.floats import is_adapter, needs_float
 from ggufkit.container.header import TensorShape
-from ggufkit.container.roles import TABLE, needs_float
+from ggufkit.container.model import Outline
+from ggufkit.container.roles import TABLE
 from ggufkit.container.types import INTEGER_TYPES, TYPES, TensorType
-from ggufkit.errors import UsageError, unused
-from ggufkit.quant.formats import ENCODABLE, PLAIN, encodable, fitting
+from ggufkit.errors import UsageError
+from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX, PLAIN, encodable, fitting
+from ggufkit.quant.mixes import mixed_types
+from ggufkit.quant.request import KEEP, TypeRequest
 from ggufkit.store.targets import Target
 
-EMBEDDINGS = ("token_embd.weight", "output.weight", TABLE)  # the last as Gemma uses it
+TOKENS, OUTPUT = "token_embd.weight", "output.weight"
+EMBEDDINGS = (TOKENS, OUTPUT, TABLE)  # the last as Gemma uses it
 _EMBEDDING_TYPE = TYPES["Q6_K"]
-
-
-class Rule(NamedTuple):
-    pattern: re.Pattern[str]
-    type: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Rule":
-        pattern, _, name = text.rpartition("=")
-        if not pattern:
-            raise UsageError(f"--tensor-type {text!r} is not REGEX=TYPE. For example: _exps=iq3")
-        encodable(name)
-        try:
-            return cls(re.compile(pattern), name)
-        except re.error as error:
-            message = f"--tensor-type {pattern!r} is no regular expression: {error}"
-            raise UsageError(message) from None
-
-
-@dataclass(frozen=True)
-class TypeRequest:
-    type: str | None = None  # for the tensors that no rule matches
-    rules: tuple[Rule, ...] = ()  # the first match counts
-    pure: bool = False  # embeddings get no extra bits
-
-    def __post_init__(self) -> None:
-        if self.type:
-            encodable(self.type)
-        elif self.pure:
-            raise unused("--pure", "--type")
-
-    def __bool__(self) -> bool:
-        return bool(self.type or self.rules)
+_MOST_QUANTIZED_BITS = 10  # a type with more is a float one
 
 
 class Choice(NamedTuple):
@@ -54,34 +25,90 @@ class Choice(NamedTuple):
     type: TensorType
     note: str = ""  # why it is not the type that was asked for, to follow "3 tensors"
 
+    @property
+    def changes(self) -> bool:
+        return self.type != self.tensor.type
 
-def choose_types(tensors: Iterable[TensorShape], request: TypeRequest) -> Iterator[Choice]:
-    """A choice for every tensor, in order. A hashed table has options of its own: leave it out."""
+    @property
+    def in_vain(self) -> bool:
+        """Whether it loses a second time, and gets no smaller for it."""
+        old, new = self.tensor.type, self.type
+        return self.changes and new.quantized and old.bits <= new.bits
+
+
+def choose_types(
+    model: Outline, tensors: Iterable[TensorShape], request: TypeRequest, imatrix: bool = False
+) -> Iterator[Choice]:
+    """A choice for each of `tensors`, in order."""
+    mix, tensors = request.mix, list(tensors)
+    named = {t.name: name for t in tensors if (name := _named_type(t.name, model, request))}
+    free = {
+        t.name
+        for t in tensors
+        if t.type not in INTEGER_TYPES and not needs_float(t, model, mixed=bool(mix))
+    }
+    mixed = {}
+    if mix and not request.pure and not is_adapter(model):
+        left = [t for t in tensors if t.name in free and t.name not in named]
+        mixed = mixed_types(mix, model, left, imatrix)
     for tensor in tensors:
-        ruled = next((r.type for r in request.rules if r.pattern.search(tensor.name)), None)
-        if not (name := ruled or request.type):
+        name = named.get(tensor.name)
+        if not (name or request.type) or (name or "").lower() == KEEP:
             yield Choice(tensor, tensor.type)
         elif not tensor.type.known:
             yield Choice(tensor, tensor.type, f"copied, as they have a fork's {tensor.type.name}")
-        elif needs_float(tensor) or tensor.type in INTEGER_TYPES:
-            note = "left alone, as llama.cpp needs them in float" if ruled else ""
+        elif tensor.name not in free:
+            note = "left alone, as llama.cpp needs them in float" if name else ""
             yield Choice(tensor, tensor.type, note)
+        elif name:
+            yield _fitted(tensor, encodable(name, tensor.shape[0]), thrifty=not mix)
         else:
-            yield _for_matrix(tensor, name, literally=bool(ruled) or request.pure)
+            yield _by_default(tensor, request, mixed.get(tensor.name))
 
 
-def _for_matrix(tensor: TensorShape, name: str, literally: bool) -> Choice:
-    width = tensor.shape[0]
-    asked = wanted = encodable(name, width)
-    if not literally and tensor.name in EMBEDDINGS and wanted.bits < _EMBEDDING_TYPE.bits:
-        wanted = _EMBEDDING_TYPE
+def _named_type(name: str, model: Outline, request: TypeRequest) -> str | None:
+    """The options rank as in llama-quantize."""
+    ruled = next((rule.type for rule in request.rules if rule.pattern.search(name)), None)
+    if name == OUTPUT:
+        return request.output or ruled
+    if name not in EMBEDDINGS:
+        return ruled
+    own = (request.embedding or ruled) if name == TOKENS else (ruled or request.embedding)
+    serves_as_output = OUTPUT not in model.tensors and not request.pure
+    return own or (request.output if serves_as_output and request.output != KEEP else None)
+
+
+def _by_default(tensor: TensorShape, request: TypeRequest, mixed: TensorType | None) -> Choice:
+    kind = mixed or request.base(tensor.shape[0])
+    raised = tensor.name in EMBEDDINGS and kind.bits < _EMBEDDING_TYPE.bits
+    if raised and not request.mix and not request.pure:
+        choice = _fitted(tensor, _EMBEDDING_TYPE, thrifty=True)
+        return choice._replace(type=tensor.type) if choice.type.bits >= tensor.type.bits else choice
+    choice = _fitted(tensor, kind, thrifty=not request.mix)
+    plain = not request.mix and request.label.upper() in PLAIN
+    no_gain = choice.changes and tensor.type.bits <= min(choice.type.bits, _MOST_QUANTIZED_BITS)
+    if no_gain and kind.quantized and not plain:
+        note = f"keep their {tensor.type.name}, as {choice.type.name} would be no smaller"
+        return Choice(tensor, tensor.type, note)
+    return choice
+
+
+def _fitted(tensor: TensorShape, wanted: TensorType, thrifty: bool) -> Choice:
+    """If `thrifty`, a fallback must be smaller than what is there."""
+    if wanted.fits(width := tensor.shape[0]):
+        return Choice(tensor, wanted)
     kind = fitting(wanted, width)
-    if kind != asked and kind.bits >= tensor.type.bits:
-        kind = tensor.type  # a substitute must not make a tensor both larger and worse
-    if wanted.fits(width):
-        return Choice(tensor, kind)
+    if thrifty and kind.bits >= tensor.type.bits:
+        kind = tensor.type
     cause = f"{wanted.name} needs rows in multiples of {wanted.block}, not {width}"
     return Choice(tensor, kind, f"fall back to {kind.name}: {cause}")
+
+
+def needs_imatrix(choice: Choice, request: TypeRequest) -> bool:
+    """Where llama-quantize would refuse to go on without one."""
+    lean = choice.type.name == "Q2_K" and request.label == "Q2_K_S"
+    needy = lean or choice.type.name in NEED_IMATRIX
+    return needy and choice.changes and choice.tensor.name not in EMBEDDINGS
 
 
 def type_for_target(tensor: TensorShape, target: Target) -> TensorType:

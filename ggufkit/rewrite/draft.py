@@ -38,6 +38,8 @@ class Draft(Outline):
     tensors: Mapping[str, OutTensor]
     changes: tuple[Change, ...] = ()
     steered: tuple[str, ...] = ()  # edited keys by which the logits may change
+    table_type: str | None = None  # that a mix chose
+    refusal: str = ""  # why it may be planned, but not written
 
     usage: Usage | None = None  # of the experts
     pages: NewPages | None = None

@@ -33,7 +33,12 @@ class Options:
 
     type: str | None = None
     tensor_type: tuple[str, ...] = ()
+    tensor_type_file: Path | None = None
     pure: bool = False
+    mix: str | None = None
+    output_tensor_type: str | None = None
+    token_embedding_type: str | None = None
+    leave_output_tensor: bool = False
     imatrix: Path | None = None
     target: str | None = None
 

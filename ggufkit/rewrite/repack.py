@@ -81,6 +81,7 @@ def plan_repack(
         launch=draft.launch,
         placement=draft.placement.to_json() if draft.placement else None,
         seals=() if options.trust_source else _seals(model, earlier, donor, source),
+        refusal=draft.refusal,
     )
 
 

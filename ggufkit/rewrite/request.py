@@ -10,7 +10,7 @@ from ggufkit.job import Job
 from ggufkit.ngram.profile import Profile, read_profile
 from ggufkit.placement.machine import Machine, machine_of
 from ggufkit.quant.imatrix import Imatrix, read_imatrix
-from ggufkit.quant.policy import Rule, TypeRequest
+from ggufkit.quant.request import KEEP, Rule, TypeRequest, read_rules
 from ggufkit.rewrite.assignments import parse_assignments
 from ggufkit.rewrite.options import Options
 from ggufkit.store.layouts import Layout, load_layout
@@ -22,6 +22,10 @@ from ggufkit.units import GIB
 _NOT_FOR_A_TABLE_ALONE = (
     "type",
     "tensor_type",
+    "tensor_type_file",
+    "output_tensor_type",
+    "token_embedding_type",
+    "leave_output_tensor",
     "imatrix",
     "profile",
     "corpus",
@@ -35,6 +39,7 @@ class TableRequest:
     cluster: bool = False
     drop: bool = False  # keep only the profiled rows
     type: str | None = None
+    keep: bool = False  # its type, whatever a mix would give it
     hot_type: str | None = None
     hot_bytes: int | None = None
     max_profiled_rows: int | None = None
@@ -60,7 +65,7 @@ class TableRequest:
         return any((self.type, self.drop, self.hot_type, self.donor, self.alone))
 
     def __bool__(self) -> bool:
-        return replace(self, reseal=False) != TableRequest()
+        return replace(self, reseal=False, keep=False) != TableRequest()
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,7 @@ def request_of(options: Options, source: Model, main: Path, job: Job) -> Request
         job,
         earlier=manifest_of(source),
         edits=parse_assignments(options.set, source.metadata),
-        types=TypeRequest(options.type, tuple(map(Rule.parse, options.tensor_type)), options.pure),
+        types=_types(options),
         table=_table(options),
         machine=_machine(options, layout),
         shards=_shards(options, main),
@@ -130,12 +135,27 @@ def request_of(options: Options, source: Model, main: Path, job: Job) -> Request
     )
 
 
+def _types(options: Options) -> TypeRequest:
+    if options.leave_output_tensor and options.output_tensor_type:
+        raise UsageError("--leave-output-tensor and --output-tensor-type disagree. Leave one out")
+    rules = tuple(map(Rule.parse, options.tensor_type))
+    return TypeRequest(
+        options.type,
+        rules + (read_rules(options.tensor_type_file) if options.tensor_type_file else ()),
+        options.pure,
+        options.mix,
+        output=KEEP if options.leave_output_tensor else options.output_tensor_type,
+        embedding=options.token_embedding_type,
+    )
+
+
 def _table(options: Options) -> TableRequest:
-    drop = (options.table_type or "").lower() == "drop"
+    drop, keep = ((options.table_type or "").lower() == word for word in ("drop", KEEP))
     return TableRequest(
         cluster=options.cluster_ngrams,
         drop=drop,
-        type=None if drop else options.table_type,
+        type=None if drop or keep else options.table_type,
+        keep=keep,
         hot_type=options.hot_type,
         hot_bytes=None if options.hot_gib is None else int(options.hot_gib * GIB),
         max_profiled_rows=options.max_profiled_rows,

@@ -1,11 +1,16 @@
+from pathlib import Path
+
 import gguf
 import pytest
 
 import ggufkit
+from ggufkit.container.model import Sketch
 from ggufkit.container.types import TYPES
+from ggufkit.container.values import u32
 from ggufkit.ngram.format import Slab
 from ggufkit.quant.formats import ENCODABLE, file_type_of
-from ggufkit.quant.policy import Rule, TypeRequest, choose_types
+from ggufkit.quant.policy import choose_types
+from ggufkit.quant.request import Rule, TypeRequest
 from ggufkit.units import format_size
 from tests.helpers import moe_model, run
 
@@ -28,7 +33,8 @@ TENSORS = [
     ],
 )
 def test_types_go_by_rule_role_and_row_width(asked, expected):
-    assert [choice.type.name for choice in choose_types(TENSORS, asked)] == expected.split()
+    model = Sketch(Path("m"), {"unknown.block_count": u32(1)}, {t.name: t for t in TENSORS})
+    assert [choice.type.name for choice in choose_types(model, TENSORS, asked)] == expected.split()
 
 
 def test_each_format_names_the_file_type_of_its_own_type():

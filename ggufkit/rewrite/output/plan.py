@@ -137,6 +137,7 @@ class Plan:
     new_folder: bool = False  # the main file's folder is made if it is not there
     expected: Mapping[str, str] = field(default_factory=dict)  # digests that outputs must have
     seals: tuple[Seal, ...] = ()  # and those that inputs must have
+    refusal: str = ""  # why it is good only for its sizes, and cannot be written
 
     @property
     def targets(self) -> list[Path]:

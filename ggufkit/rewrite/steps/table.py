@@ -1,5 +1,7 @@
 """The n-gram table: rewriting it, or bringing its files along. `rewrite/table` does the work."""
 
+from dataclasses import replace
+
 from ggufkit.container.values import text
 from ggufkit.ngram.format import PARTS, PREFIX, binding_keys
 from ggufkit.ngram.geometry import binding_of, has_table, read_geometry
@@ -11,6 +13,8 @@ from ggufkit.rewrite.request import Request
 
 
 def rewrite(draft: Draft, request: Request) -> Draft:
+    if draft.table_type:
+        request = replace(request, table=replace(request.table, type=draft.table_type))
     profiled = request.profile and has_table(draft)
     recut = (request.machine or request.table.reseal) and is_paged(draft)
     paged_for = request.layout and not request.machine

@@ -1,50 +1,51 @@
 """`--type` and `--tensor-type`: new types for all tensors but the table."""
 
-import logging
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ggufkit.container.fused import parts_of
 from ggufkit.container.header import Tensor
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.errors import UsageError
 from ggufkit.ngram.geometry import has_table
-from ggufkit.quant.formats import encodable, file_type_of
+from ggufkit.ngram.paged import is_paged
+from ggufkit.quant.cautions import Review
+from ggufkit.quant.formats import file_type_of
 from ggufkit.quant.imatrix import Imatrix
-from ggufkit.quant.policy import EMBEDDINGS, choose_types
+from ggufkit.quant.policy import choose_types
 from ggufkit.rewrite.draft import Change, Draft
 from ggufkit.rewrite.request import Request
 from ggufkit.store.provenance import IMATRIX_KEY, REQUANTIZED_KEY
 
 _QUANTIZATION_VERSION = 2
-log = logging.getLogger(__name__)
 
 
 def convert(draft: Draft, request: Request) -> Draft:
+    """A mix chooses a type for a stock table too, and leaves that to the table's own step."""
     if not (types := request.types):
         return draft
-    tensors = [t for t in draft.tensors.values() if not (t.name == TABLE and has_table(draft))]
-    for pattern, _ in types.rules:
-        if not any(pattern.search(tensor.name) for tensor in tensors):
-            raise UsageError(
-                f"--tensor-type {pattern.pattern!r} matches no tensor; the table goes by "
-                "--table-type. `ggufkit inspect --tensors` lists the names"
-            )
-    choices = list(choose_types(tensors, types))
-    for note, count in Counter(choice.note for choice in choices if choice.note).items():
-        log.info("%d tensors %s", count, note)
-    changed = [(draft.source.tensors[t.name], kind) for t, kind, _ in choices if kind != t.type]
-    if request.imatrix:
-        _warn_of_gaps(request.imatrix, [t for t, _ in changed if t.name != EMBEDDINGS[0]])
-    draft = with_types(draft, changed, request.imatrix)
+    hashed = TABLE if has_table(draft) else None
+    table = request.table
+    with_table = types.mix and not (is_paged(draft) or table.type or table.keep or table.donor)
+    tensors = [t for t in draft.tensors.values() if t.name != hashed or with_table]
+    choices = list(choose_types(draft, tensors, types, bool(request.imatrix)))
+    review = Review(draft, types, choices, request.imatrix)
+    review.tell()
+    changed = {choice.tensor.name: choice.type for choice in choices if choice.changes}
+    draft = replace(draft, refusal=review.refusal())
+    if hashed in changed:
+        draft = replace(draft, table_type=changed[TABLE].name)
+    wanted = [(draft.source.tensors[n], kind) for n, kind in changed.items() if n != hashed]
+    draft = with_types(draft, wanted, request.imatrix)
     if not (types.type and changed):
         return draft
     return draft.with_keys(
         {
             "general.quantization_version": u32(_QUANTIZATION_VERSION),
-            "general.file_type": u32(file_type_of(encodable(types.type))),
+            "general.file_type": u32(
+                types.mix.file_type if types.mix else file_type_of(types.base())
+            ),
         }
     )
 
@@ -75,18 +76,3 @@ def declare(draft: Draft, request: Request) -> Draft:
         names = [part.name for part in parts_of(draft, whole)] if whole else [name]
         entries += [f"{each}={now}" for each in names]
     return draft.with_keys({REQUANTIZED_KEY: Value.array(Kind.STRING, entries)})
-
-
-def _warn_of_gaps(imatrix: Imatrix, tensors: list[Tensor]) -> None:
-    gaps = []
-    for tensor in tensors:
-        if (sums := imatrix.for_tensor(tensor)) is None or not sums.any():
-            gaps.append(tensor.name)
-        elif unused := int((~sums.any(axis=1)).sum()):
-            gaps.append(f"{unused} experts of {tensor.name}")
-    if gaps:
-        more = f" and {len(gaps) - 3} more" if gaps[3:] else ""
-        log.warning(
-            "%s has zeros or nothing for %s%s, where all columns will count alike",
-            *(imatrix.path, ", ".join(gaps[:3]), more),
-        )

@@ -34,7 +34,9 @@ def test_matrices_change_and_float_tensors_and_the_table_do_not(model):
     old, new = types_of(model), types_of("out.gguf")
     assert (new[UP], new[DOWN], new["token_embd.weight"]) == ("IQ3_S", "IQ4_NL", "Q6_K")
     kept = [
-        n for n in old if n == TABLE or any(w in n for w in ("norm", "conv", "gate_inp", "indexer"))
+        n
+        for n in old
+        if n == TABLE or any(w in n for w in ("norm", "conv", "gate_inp", "indexer.k_"))
     ]
     assert len(kept) > 20 and all(old[name] == new[name] for name in kept)
     assert "fall back to IQ4_NL: IQ3_S needs rows in multiples of 256, not 32" in result.stderr
@@ -153,7 +155,7 @@ def test_values_beyond_a_types_range_are_reported():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (("--type", "Q4_K_M"), "Use iq3, int4"),
+        (("--type", "Q7_K"), "Q4_K_M"),
         (("--tensor-type", "nothing=iq3"), "matches no tensor"),
         (("--tensor-type", "per_layer=iq3"), "--table-type"),
         (("--tensor-type", "(=iq3"), "no regular expression"),

@@ -1,0 +1,149 @@
+"""What a user should know of the chosen types before hours of work begin."""
+
+import contextlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ggufkit.container.floats import is_foreign
+from ggufkit.container.model import Outline
+from ggufkit.container.roles import TABLE
+from ggufkit.errors import ModelError, UsageError
+from ggufkit.quant.formats import PLAIN
+from ggufkit.quant.imatrix import Imatrix
+from ggufkit.quant.mixes import MIXES
+from ggufkit.quant.policy import TOKENS, Choice, choose_types, needs_imatrix
+from ggufkit.quant.request import MIX_CHOICES, TypeRequest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Review:
+    model: Outline
+    request: TypeRequest
+    choices: Sequence[Choice]
+    imatrix: Imatrix | None
+
+    def tell(self) -> None:
+        self._check_rules()
+        for note, count in Counter(choice.note for choice in self.choices if choice.note).items():
+            level = logging.WARNING if note.endswith("no smaller") else logging.INFO
+            self._say(level, f"{count} tensors {note}")
+        changed = [choice for choice in self.choices if choice.changes]
+        if self.request.type and not changed:
+            self._say(logging.WARNING, "no tensor changes its type")
+        elif changed and is_foreign(self.model):
+            log.warning(
+                "%s is no llama.cpp model, so only their names say which tensors must stay in "
+                "float. If its program refuses one, keep that with --tensor-type NAME=keep",
+                self.model.path,
+            )
+        self._tell_of_the_other_meaning()
+        self._warn_of_losses_in_vain()
+        self._warn_of_gaps(changed)
+
+    def refusal(self) -> str:
+        """Why this must not be written, if so. IQ3_XXS alone may go ahead, after a warning."""
+        needy = [c for c in self.choices if needs_imatrix(c, self.request)]
+        if not (lacking := [c for c in needy if not self._has_importance(c)]):
+            return ""
+        kinds = sorted({choice.type.name for choice in lacking})
+        need = f"{' and '.join(kinds)} {'need' if kinds[1:] else 'needs'} an importance matrix"
+        if self.imatrix:
+            names = [choice.tensor.name for choice in lacking]
+            problem = (
+                f"{need}, and {self.imatrix.path} has nothing for {_some(names)}. Use one that "
+                f"covers the model, or add --tensor-type '{_pattern_for(names)}=Q4_K'"
+            )
+        else:
+            problem = f"{need}. Add --imatrix with the model's own, or make one with llama-imatrix"
+        if self.request.mix or not PLAIN.issuperset(kinds):
+            return self._labelled(problem)
+        self._say(logging.WARNING, f"the model will lose much, as {problem}")
+        return ""
+
+    def _has_importance(self, choice: Choice) -> bool:
+        sums = self.imatrix.for_tensor(choice.tensor) if self.imatrix else None
+        return sums is not None and bool(sums.any())
+
+    def _check_rules(self) -> None:
+        for pattern, _, file in self.request.rules:
+            if any(pattern.search(choice.tensor.name) for choice in self.choices):
+                continue
+            if not file:
+                raise UsageError(
+                    f"--tensor-type {pattern.pattern!r} matches no tensor; the table goes by "
+                    "--table-type. `ggufkit inspect --tensors` lists the names"
+                )
+            log.warning("%r in %s matches no tensor", pattern.pattern, file)
+
+    def _tell_of_the_other_meaning(self) -> None:
+        request = self.request
+        if request.mix or request.label not in MIXES:
+            return
+        theirs = replace(request, mixes=MIX_CHOICES[0])
+        own = {choice.tensor.name: choice.type for choice in self.choices}
+        with contextlib.suppress(ModelError):  # over a key that only a mix needs
+            tensors = self.model.tensors.values()
+            choices = choose_types(self.model, tensors, theirs, bool(self.imatrix))
+            names = [t.name for t, kind, _ in choices if kind != own.get(t.name, t.type)]
+            if names:
+                table = ", the table too" * (TABLE in names)
+                self._say(
+                    logging.INFO,
+                    f"llama-quantize's {theirs.label} gives {len(names)} tensors other "
+                    f"types{table}. For those, add --mix llama.cpp",
+                )
+
+    def _warn_of_losses_in_vain(self) -> None:
+        vain = [choice for choice in self.choices if choice.in_vain]
+        for old, new in dict.fromkeys((c.tensor.type, c.type) for c in vain):
+            names = [c.tensor.name for c in vain if (c.tensor.type, c.type) == (old, new)]
+            self._say(
+                logging.WARNING,
+                f"{len(names)} tensors are {old.name} already, so {new.name} adds error and saves "
+                f"nothing. To keep them, add --tensor-type '{_pattern_for(names)}=keep'",
+            )
+
+    def _warn_of_gaps(self, changed: Sequence[Choice]) -> None:
+        if not self.imatrix:
+            return
+        gaps = []
+        for tensor, kind, _ in changed:
+            if tensor.name in (TOKENS, TABLE) or not kind.quantized:
+                continue
+            if (sums := self.imatrix.for_tensor(tensor)) is None or not sums.any():
+                gaps.append(tensor.name)
+            elif unused := int((~sums.any(axis=1)).sum()):
+                gaps.append(f"{unused} experts of {tensor.name}")
+        if gaps:
+            log.warning(
+                "%s has zeros or nothing for %s, where all columns will count alike",
+                *(self.imatrix.path, _some(gaps)),
+            )
+
+    def _say(self, level: int, message: str) -> None:
+        log.log(level, "%s", self._labelled(message))
+
+    def _labelled(self, message: str) -> str:
+        """A ladder's rungs must be told apart."""
+        return f"for {self.request.label}, {message}" if self.request.type else message
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def _pattern_for(names: Sequence[str]) -> str:
+    """A short one that matches them all: their blocks, times what they are in a block."""
+    parts = [re.fullmatch(r"(?:blk\.(\d+)\.)?(.*?)(?:\.weight)?", name) for name in names]
+    split = [(part[1], re.escape(part[2])) for part in parts if part]
+    inside = [(block, rest) for block, rest in split if block]
+    options = [rest for block, rest in split if not block]
+    if inside:
+        blocks, rests = ("|".join(dict.fromkeys(column)) for column in zip(*inside, strict=True))
+        options.append(rf"blk\.({blocks})\.({rests})")
+    return rf"^({'|'.join(options)})\."
