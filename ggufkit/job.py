@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -51,7 +51,9 @@ class Job:
         return self.max_memory - INTERPRETER_MEMORY - held
 
 
-def ordered_map(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+def ordered_map(
+    function: Callable[[T], U], items: Iterable[T], threads: int
+) -> Generator[U, None, None]:
     """`map` on worker threads, with at most `threads + 1` items in flight."""
     from concurrent.futures import Future, ThreadPoolExecutor
 

@@ -21,7 +21,7 @@ from ggufkit.rewrite.output.streams import OutTensor
 from ggufkit.units import MIB
 
 _CHUNK_VALUES = 1 << 21
-_MEMORY_PER_THREAD = 24 * MIB
+MEMORY_PER_THREAD = 24 * MIB
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,26 +32,31 @@ class Rows:
     type: TensorType
     importance: Array | None = None  # [expert, column]
 
+    @property
+    def step(self) -> int:
+        """The rows in a chunk."""
+        return max(_CHUNK_VALUES // self.source.width, 1)
+
+    @property
+    def name(self) -> str:
+        return self.source.tensor.name if isinstance(self.source, TensorRows) else TABLE
+
     def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
         source = self.source
         held = source.paging.index_bytes if isinstance(source, PagedTable) else 0
         memory = run.job.spare_memory(held, "the table's index")
-        start, step = (
-            skip // self.type.nbytes([source.width]),
-            max(_CHUNK_VALUES // source.width, 1),
-        )
+        start, step = skip // self.type.nbytes([source.width]), self.step
         chunks = source.scan(run.source, start, step, memory // 2)
         if self.type == source.row_type:
             yield from chunks
             return
         numbered = zip(range(start, source.rows, step), chunks, strict=True)
-        threads = max(min(run.job.threads, memory // 2 // _MEMORY_PER_THREAD), 1)
-        name = source.tensor.name if isinstance(source, TensorRows) else TABLE
-        for converted, loss in ordered_map(self._convert, numbered, threads):
-            note_loss(run, name, loss.signal, loss.noise)
+        threads = max(min(run.job.threads, memory // 2 // MEMORY_PER_THREAD), 1)
+        for converted, loss in ordered_map(self.convert, numbered, threads):
+            note_loss(run, self.name, loss.signal, loss.noise)
             yield converted
 
-    def _convert(self, work: tuple[int, Array]) -> tuple[Array, Loss]:
+    def convert(self, work: tuple[int, Array]) -> tuple[Array, Loss]:
         """Each expert has an importance of its own, so a chunk is cut where experts end."""
         (first, rows), source = work, self.source
         per_expert = source.rows // (1 if self.importance is None else len(self.importance))

@@ -61,11 +61,18 @@ class Run:
     """What tasks share while a plan is carried out. With no transaction, nothing is kept."""
 
     def __init__(
-        self, job: Job, transaction: Transaction | None, advance: Callable[[int], object]
+        self,
+        job: Job,
+        transaction: Transaction | None,
+        advance: Callable[[int], object],
+        source: Inputs | None = None,
     ) -> None:
         self.job, self.transaction, self.advance = job, transaction, advance
-        self.source = Inputs()
+        self.source = source or Inputs()
         self.state = msgspec.convert(transaction.state if transaction else {}, Checkpoint)
+
+    def has_done(self, task: "Task") -> bool:
+        return all(file.path.name in self.state.digests for file in task.files)
 
     def final_path(self, planned: Path) -> Path:
         stem, *ending = planned.name.rsplit(".", 3)
@@ -138,6 +145,10 @@ class Plan:
     expected: Mapping[str, str] = field(default_factory=dict)  # digests that outputs must have
     seals: tuple[Seal, ...] = ()  # and those that inputs must have
     refusal: str = ""  # why it is good only for its sizes, and cannot be written
+
+    @property
+    def encodes(self) -> bool:
+        return bool(self.record and self.record.get("changed_tensors"))
 
     @property
     def targets(self) -> list[Path]:

@@ -1,6 +1,7 @@
 """Files that are written from front to back: GGUF files, plain copies and links."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -78,7 +79,13 @@ Piece = tuple[int, Content]  # a size, and the bytes that fill it
 
 
 def stream(run: Run, planned: PlannedFile, pieces: Sequence[Piece]) -> None:
-    """Write and digest the pieces on a second thread, while this one reads or encodes."""
+    for _ in _streaming(run, planned, pieces):
+        pass
+
+
+def _streaming(run: Run, planned: PlannedFile, pieces: Sequence[Piece]) -> Iterator[None]:
+    """Write and digest the pieces on a second thread, while this one reads or encodes. It pauses
+    after each chunk, before it asks for the next."""
     file, hasher = run.output(planned), blake3()
     offsets = run.state.written
     offset = offsets.get(planned.path.name, 0)
@@ -105,6 +112,7 @@ def stream(run: Run, planned: PlannedFile, pieces: Sequence[Piece]) -> None:
                 if run.checkpoint_due():
                     pending.result()
                     run.checkpoint()
+                yield
             assert offset >= end, "a piece is shorter than planned"
         pending.result()
     assert offset == planned.size, "a file differs in size from its plan"
@@ -159,6 +167,18 @@ class GgufFile:
 
     def write(self, run: Run) -> None:
         stream(run, self.files[0], self._pieces)
+
+    def steps(self, run: Run) -> Iterator[None]:
+        """`write`, a chunk at a time."""
+        return _streaming(run, self.files[0], self._pieces)
+
+    def unwritten(self, run: Run) -> Iterator[tuple[OutTensor, int]]:
+        """The tensors that `run` has yet to finish, each with the bytes that it has of it."""
+        written = run.state.written.get(self.path.name, 0)
+        ends = list(itertools.accumulate(size for size, _ in self._pieces))
+        for tensor, start in zip(self.tensors, ends[1::2], strict=False):
+            if (done := max(written - start, 0)) < tensor.nbytes:
+                yield tensor, done
 
     def or_link(self, candidates: Sequence[Header], job: Job) -> Task:
         """A link instead, if one of `candidates` already is this file."""

@@ -1,16 +1,19 @@
 """The one writer: it carries out a plan so that the output is whole or absent."""
 
+import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from blake3 import blake3
 
 from ggufkit.container import atomic
-from ggufkit.errors import ModelError, OutputError
+from ggufkit.container.files import Inputs
+from ggufkit.errors import ModelError, OutputError, UsageError
 from ggufkit.job import Job, progress
 from ggufkit.ngram.seals import Seal
 from ggufkit.rewrite.output.checkpoint import Checkpoint
@@ -24,10 +27,13 @@ from ggufkit.version import __version__
 log = logging.getLogger(__name__)
 
 
-def check_output(main: Path, inputs: list[Path], job: Job) -> None:
+def check_output(main: Path, inputs: list[Path], job: Job, new_folder: bool = False) -> None:
     """Refuse a bad output name early, before planning takes its time."""
     anchor = manifest_path(main)
-    atomic.check_targets([main, anchor], inputs, job.force or atomic.interrupted(anchor))
+    if new_folder and not main.parent.exists():
+        atomic.check_targets([main.parent], (), force=False)
+    else:
+        atomic.check_targets([main, anchor], inputs, job.force or atomic.interrupted(anchor))
 
 
 def check(plan: Plan, job: Job) -> Leftovers:
@@ -43,62 +49,104 @@ def check(plan: Plan, job: Job) -> Leftovers:
     return leftovers_of(plan)
 
 
-def check_space(plan: Plan) -> None:
-    sizes = {file.unfinished: file.size + file.scratch for file in plan.files if not file.linked}
-    if not plan.main.parent.exists():
-        atomic.check_space({plan.main.parent: sum(sizes.values())})
-    elif not atomic.interrupted(manifest_path(plan.main)):
-        atomic.check_space(sizes)
+def check_space(*plans: Plan) -> None:
+    sizes: Counter[Path] = Counter()
+    for plan in plans:
+        own = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
+        if not plan.main.parent.exists():
+            sizes[plan.main.parent] += sum(own.values())
+        elif not atomic.interrupted(manifest_path(plan.main)):
+            sizes.update(own)
+    atomic.check_space(sizes)
+
+
+def check_worth(*plans: Plan) -> None:
+    for plan in plans:
+        if plan.refusal:
+            raise UsageError(plan.refusal)
 
 
 def write(plan: Plan, job: Job = Job()) -> Manifest:
     """Write the plan's files. An interrupted run of the same plan is resumed."""
-    announced = check(plan, job).deleted
-    check_space(plan)
-    plan.main.parent.mkdir(exist_ok=True)
-    stamps = _stamps(plan)
-    with (
-        atomic.Transaction(manifest_path(plan.main), plan.targets, _fingerprint(plan, job)) as t,
-        _progress(plan) as advance,
-    ):
-        run = _resumed(plan, job, t, advance)
-        if not t.committing:
-            check(plan, job)  # again, now that no other run can interfere
-            check_space(plan)
-        manifest = _carry_out(plan, run)
-        if t.committing:
-            t.finish()
-            return manifest
-        if changed := [path for path, stamp in _stamps(plan).items() if stamp != stamps[path]]:
-            raise OutputError(f"{changed[0]} changed while it was being read. Run this again")
-        unused = leftovers_of(plan).deleted  # again, as hours may have passed
-        names = _finish_files(plan, run, manifest, t)
-        retired = set(announced).intersection(unused).difference(names.values())
-        t.commit(run.snapshot(), names, sorted(retired))
-    return manifest
+    return write_ladder([plan], job)[0]
+
+
+def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
+    """Write plans for one source side by side, so that it is read once and a tensor that several
+    share is encoded once. Each is resumed as `write` would."""
+    if len({plan.source[:1] for plan in plans}) != 1:
+        raise UsageError("a ladder takes plans for one and the same model. Use `plan_ladder`")
+    check_worth(*plans)
+    announced = [check(plan, job).deleted for plan in plans]
+    check_space(*plans)
+    stamps = {path: stamp for plan in plans for path, stamp in _stamps(plan).items()}
+    with contextlib.ExitStack() as stack:
+        claims = []
+        for plan in plans:
+            plan.main.parent.mkdir(exist_ok=True)
+            anchor, fingerprint = manifest_path(plan.main), _fingerprint(plan, job)
+            claims.append(
+                stack.enter_context(atomic.Transaction(anchor, plan.targets, fingerprint))
+            )
+        runs = _resumed(plans, job, claims, stack.enter_context(_progress(*plans)))
+        for plan, claim in zip(plans, claims, strict=True):
+            if not claim.committing:
+                check(plan, job)  # again, now that no other run can interfere
+                check_space(plan)
+        manifests = _carry_out(plans, runs)
+        for each in zip(plans, runs, manifests, claims, announced, strict=True):
+            _commit(*each, stamps)
+    return manifests
+
+
+def _commit(
+    plan: Plan,
+    run: Run,
+    manifest: Manifest,
+    transaction: atomic.Transaction,
+    announced: list[Path],
+    stamps: dict[Path, str],
+) -> None:
+    if transaction.committing:
+        return transaction.finish()
+    if changed := [path for path, stamp in _stamps(plan).items() if stamp != stamps[path]]:
+        raise OutputError(f"{changed[0]} changed while it was being read. Run this again")
+    unused = leftovers_of(plan).deleted  # again, as hours may have passed
+    names = _finish_files(plan, run, manifest, transaction)
+    retired = set(announced).intersection(unused).difference(names.values())
+    transaction.commit(run.snapshot(), names, sorted(retired))
 
 
 def rehearse(plan: Plan, job: Job = Job()) -> Manifest:
     """Produce every byte and check the expected digests, but write nothing."""
+    check_worth(plan)
     with _progress(plan) as advance:
-        return _carry_out(plan, Run(job, None, advance))
+        return _carry_out([plan], [Run(job, None, advance)])[0]
 
 
-def _progress(plan: Plan) -> AbstractContextManager[Callable[[int], object]]:
-    return progress("writing", sum(task.work for task in plan.tasks))
+def _progress(*plans: Plan) -> AbstractContextManager[Callable[[int], object]]:
+    return progress("writing", sum(task.work for plan in plans for task in plan.tasks))
 
 
 def _resumed(
-    plan: Plan, job: Job, transaction: atomic.Transaction, advance: Callable[[int], object]
-) -> Run:
-    run = Run(job, transaction, advance)
-    if transaction.resumable:
+    plans: Sequence[Plan],
+    job: Job,
+    transactions: Sequence[atomic.Transaction],
+    advance: Callable[[int], object],
+) -> list[Run]:
+    """They share their inputs' digests, which only grow. So who read least is checked first."""
+    source = Inputs()
+    runs = [Run(job, transaction, advance, source) for transaction in transactions]
+    resumed = [i for i, transaction in enumerate(transactions) if transaction.resumable]
+    if resumed:
         log.info("resuming an interrupted run")
-        if not run.reads_the_same(plan.source + plan.inputs):
+    for i in sorted(resumed, key=lambda i: sum(size for size, _ in runs[i].state.read.values())):
+        if not runs[i].reads_the_same(plans[i].source + plans[i].inputs):
             log.info("its input has changed since, so it starts again")
-            transaction.start_again()
-            return Run(job, transaction, advance)
-    return run
+            for transaction in transactions:
+                transaction.start_again()
+            return _resumed(plans, job, transactions, advance)
+    return runs
 
 
 def _stamps(plan: Plan) -> dict[Path, str]:
@@ -113,12 +161,22 @@ def _fingerprint(plan: Plan, job: Job) -> str:
     return blake3(json.dumps(facts + [task.signature for task in plan.tasks]).encode()).hexdigest()
 
 
-def _carry_out(plan: Plan, run: Run) -> Manifest:
-    for task in plan.tasks:
-        if all(file.path.name in run.state.digests for file in task.files):
-            run.advance(task.work)
-        else:
-            task.write(run)
+def _carry_out(plans: Sequence[Plan], runs: Sequence[Run]) -> list[Manifest]:
+    if any(plan.encodes for plan in plans):
+        from ggufkit.rewrite.output.feed import write_tasks  # brings in numba
+
+        write_tasks(plans, runs)
+    else:
+        for plan, run in zip(plans, runs, strict=True):
+            for task in plan.tasks:
+                if run.has_done(task):
+                    run.advance(task.work)
+                else:
+                    task.write(run)
+    return list(map(_checked, plans, runs))
+
+
+def _checked(plan: Plan, run: Run) -> Manifest:
     for name, expected in plan.expected.items():
         if run.state.digests[name] != expected:
             raise ModelError(

@@ -184,7 +184,7 @@ def test_nan_in_the_table_names_its_row(wide, options):
         (("--table-only", "--table-type", "iq3"), "only a stock table"),
         (("--hot-type", "Q8_0"), "Add --cluster-ngrams"),
         (("--hot-gib", 1), "Add --cluster-ngrams"),
-        (("--table-type", "Q2_K"), "cannot encode"),
+        (("--table-type", "TQ1_0"), "cannot encode"),
     ],
 )
 def test_options_that_do_not_suit_are_refused(wide, options, words):
