@@ -26,9 +26,10 @@ from ggufkit.measure.storage import measure_layout
 from ggufkit.measure.summary import inspect
 from ggufkit.profiling.export import export
 from ggufkit.profiling.profiles import make_profile
+from ggufkit.rewrite.ladder import plan_ladder
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan
-from ggufkit.rewrite.output.writer import rehearse, write
+from ggufkit.rewrite.output.writer import rehearse, write, write_ladder
 from ggufkit.rewrite.repack import plan_repack
 from ggufkit.rewrite.undo.restore import plan_restore
 from ggufkit.runner import generate as _generate
@@ -67,6 +68,7 @@ __all__ = [
     "inspect",
     "make_profile",
     "measure_layout",
+    "plan_ladder",
     "plan_launch",
     "plan_repack",
     "plan_restore",
@@ -77,6 +79,7 @@ __all__ = [
     "validate",
     "verify",
     "write",
+    "write_ladder",
 ]
 
 

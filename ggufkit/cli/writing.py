@@ -1,5 +1,6 @@
 """What every command that writes a model prints, before and after."""
 
+import functools
 import logging
 import shlex
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from ggufkit.cli.output import say, say_table
 from ggufkit.cli.placements import say_placement
 from ggufkit.container.roles import TABLE
-from ggufkit.errors import OutputError
+from ggufkit.errors import OutputError, UsageError
 from ggufkit.job import Job
 from ggufkit.units import as_argument, format_size
 
 if TYPE_CHECKING:
+    from ggufkit.rewrite.output.leftovers import Leftovers
     from ggufkit.rewrite.output.plan import Plan
     from ggufkit.store.manifest import Manifest
 
@@ -33,34 +35,78 @@ def repack(
 
 
 def carry_out(plan: "Plan", dry_run: bool, job: Job) -> None:
-    from ggufkit.bridge.build import obstacle
     from ggufkit.rewrite.output import writer
 
-    leftovers = writer.check(plan, job)
-    try:
-        writer.check_space(plan)
-    except OutputError as error:
-        if not dry_run:
-            raise
-        log.warning("%s", error)
+    _say_plan(plan, _checked([plan], dry_run, job)[0], dry_run)
+    if not dry_run:
+        _say_result(plan, writer.write(plan, job))
+
+
+def carry_out_ladder(plans: list["Plan"], dry_run: bool, job: Job) -> None:
+    from ggufkit.rewrite.output import writer
+
+    leftovers = _checked(plans, dry_run, job)
+    files = [file for plan in plans for file in plan.files]
+    total = format_size(sum(file.size for file in files))
+    say(f"{'Would write' if dry_run else 'Writing'} {len(plans)} models, {total} in all.")
+    say_table([(file.home, format_size(file.size)) for file in files], "<>")
+    if paged := [plan.main.name for plan in plans if plan.kind == "paged"]:
+        say(f"Paged, and so to be run through `ggufkit exec`: {', '.join(paged)}")
+    for each in leftovers:
+        _say_leftovers(each, dry_run)
+    if dry_run:
+        return
+    manifests = writer.write_ladder(plans, job)
+    groups = list(dict.fromkeys(g for m in manifests for g in m.errors.get("groups", {})))
+    say("Wrote them, with these measured RMS errors:")
+    rows = [
+        (plan.main.name, *(_error(m.errors.get("groups", {}).get(g)) for g in groups))
+        for plan, m in zip(plans, manifests, strict=True)
+    ]
+    say_table([("", *groups), *rows], "<" + ">" * len(groups))
+    paths = (plans[0].source[0], *(plan.main for plan in plans))
+    say(f"Check them:  ggufkit verify {shlex.join(map(as_argument, paths))}")
+
+
+def _checked(plans: list["Plan"], dry_run: bool, job: Job) -> list["Leftovers"]:
+    """A dry run gives its sizes even where the real one would be refused."""
+    from ggufkit.rewrite.output import writer
+
+    leftovers = [writer.check(plan, job) for plan in plans]
+    checks = [functools.partial(writer.check_worth, plan) for plan in plans]
+    for check in (*checks, functools.partial(writer.check_space, *plans)):
+        try:
+            check()
+        except (OutputError, UsageError) as error:
+            if not dry_run:
+                raise
+            log.warning("%s", error)
+    return leftovers
+
+
+def _say_plan(plan: "Plan", leftovers: "Leftovers", dry_run: bool) -> None:
+    from ggufkit.bridge.build import obstacle
+
     change = "" if not plan.source else f" The change is {'exact' if plan.exact else 'lossy'}."
     say(f"{'Would write' if dry_run else 'Writing'} {_KINDS[plan.kind]}.{change}")
     if plan.kind == "paged" and (reason := obstacle()):
         log.warning("this host could not run it: %s", reason)
     notes = {f: ", ".join(filter(None, (f.holds, "linked" * f.linked))) for f in plan.files}
     say_table([(file.home, format_size(file.size), note) for file, note in notes.items()], "<><")
+    _say_leftovers(leftovers, dry_run)
+    if plan.record and plan.record.get("reads"):
+        _say_reads(plan.record["reads"])
+    if plan.placement:
+        say_placement(plan.placement)
+
+
+def _say_leftovers(leftovers: "Leftovers", dry_run: bool) -> None:
     if leftovers.deleted:
         deed = "Would delete" if dry_run else "Then deleting"
         say(f"{deed} these old files, unless it writes them again:")
         say_table([(path,) for path in leftovers.deleted], "<")
     for path, reason in leftovers.kept.items():
         say(f"Keeping the old output's {path}: {reason}.")
-    if plan.record and plan.record.get("reads"):
-        _say_reads(plan.record["reads"])
-    if plan.placement:
-        say_placement(plan.placement)
-    if not dry_run:
-        _say_result(plan, writer.write(plan, job))
 
 
 def _say_reads(reads: dict[str, Any]) -> None:
@@ -106,5 +152,8 @@ def _say_result(plan: "Plan", manifest: "Manifest") -> None:
 
 
 def _group_row(name: str, group: dict[str, Any]) -> tuple[str, ...]:
-    error = "" if group["error"] is None else f"{group['error']:.2%}"
-    return name, format_size(group["before"]), format_size(group["after"]), error
+    return name, format_size(group["before"]), format_size(group["after"]), _error(group)
+
+
+def _error(group: dict[str, Any] | None) -> str:
+    return "" if not group or group["error"] is None else f"{group['error']:.2%}"

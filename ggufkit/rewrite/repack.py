@@ -46,7 +46,12 @@ def plan_repack(
 ) -> Plan:
     """Work out what to write. This reads any corpus, but neither writes nor reads tensors."""
     model = find_model(model)
-    main = output_path(output, model.path, command)
+    return plan_output(model, output_path(output, model.path, command), options, job, command)
+
+
+def plan_output(
+    model: Model, main: Path, options: Options, job: Job, command: str, new_folder: bool = False
+) -> Plan:
     request = request_of(options, model, main, job)
     earlier, donor = request.earlier, request.table.donor
     source = files_of(model) + ([manifest_path(model.path)] if earlier else [])
@@ -54,7 +59,7 @@ def plan_repack(
     inputs = (
         options.inputs() + undo_paths + ([shard.path for shard in donor.shards] if donor else [])
     )
-    check_output(main, source + inputs, job)
+    check_output(main, source + inputs, job, new_folder)
 
     draft = _through_steps(Draft.copy_of(model), request)
     if draft.originals:
@@ -80,6 +85,7 @@ def plan_repack(
         record=record,
         launch=draft.launch,
         placement=draft.placement.to_json() if draft.placement else None,
+        new_folder=new_folder,
         seals=() if options.trust_source else _seals(model, earlier, donor, source),
         refusal=draft.refusal,
     )
