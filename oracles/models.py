@@ -29,11 +29,20 @@ def torch_python() -> Path:
 
 def gguf(name: str) -> Path:
     """The model as an F16 GGUF file."""
+    return _converted(name, HUB_NAMES[name])
+
+
+def projector() -> Path:
+    """The vision half of a real model, as an F16 mmproj file."""
+    return _converted("mmproj", "HuggingFaceTB/SmolVLM-256M-Instruct", "--mmproj")
+
+
+def _converted(name: str, hub_name: str, *options: str) -> Path:
     path = CACHE / f"{name}-f16.gguf"
     if not path.exists():
         checkpoint, unfinished = CACHE / name, path.with_suffix(".part")
-        run(torch_python(), "-c", _DOWNLOAD, HUB_NAMES[name], checkpoint)
-        run(torch_python(), llama_cpp.source() / "convert_hf_to_gguf.py", checkpoint,
+        run(torch_python(), "-c", _DOWNLOAD, hub_name, checkpoint)
+        run(torch_python(), llama_cpp.source() / "convert_hf_to_gguf.py", checkpoint, *options,
             "--outtype", "f16", "--outfile", unfinished)  # fmt: skip
         unfinished.rename(path)
         shutil.rmtree(checkpoint)

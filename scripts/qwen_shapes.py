@@ -49,6 +49,8 @@ ATTENTION = {
 def write(path):
     donor = plan_synth(path, rows_per_head=None).tasks[0]
     metadata = donor.metadata | {f"qwen4exp.{key}": u32(n) for key, n in KEYS.items()}
+    ratios = (4 * (layer % 4 == 3) for layer in range(LAYERS))
+    metadata["qwen4exp.attention.compress_ratios"] = Value.array(Kind.U32, ratios)
     metadata["tokenizer.ggml.tokens"] = Value.array(Kind.STRING, map(str, range(VOCABULARY)))
     shapes = dict.fromkeys(("token_embd", "output"), ("Q8_0", HIDDEN, VOCABULARY))
     for layer in range(LAYERS):
