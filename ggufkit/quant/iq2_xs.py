@@ -18,7 +18,7 @@ _SHAPE = octets.Shape(size=16)
 
 
 def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None:
-    _encode(values, importance, octets.book_of("IQ2_XS"), out)
+    _encode(values, importance**octets.TEMPER, octets.book_of("IQ2_XS"), out)
 
 
 def decode(blocks: Array, out: Array) -> None:

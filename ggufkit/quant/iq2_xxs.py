@@ -17,7 +17,7 @@ _SHAPE = octets.Shape(size=32)
 
 
 def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None:
-    _encode(values, importance, octets.book_of("IQ2_XXS"), out)
+    _encode(values, importance**octets.TEMPER, octets.book_of("IQ2_XXS"), out)
 
 
 def decode(blocks: Array, out: Array) -> None:

@@ -23,6 +23,9 @@ from ggufkit.quant.simd import LANES, Lanes, step
 _CELLS = 3**8
 _LISTED = 16  # words for each cell
 WORD_BITS = 16  # the next bit says that the word's levels are shifted down
+# The smallest codebooks take importance to this power. It costs 0.5% of weighted error, and on
+# SmolLM2 it lowers the KL divergence by 3 to 5%.
+TEMPER = np.float32(0.85)
 _MULTIPLES_TRIED = 3
 _HEADROOM = 0.95  # the largest sub-block starts this near to the largest multiple
 _THREES = (3.0 ** np.arange(8)).astype(np.float32)
@@ -42,7 +45,6 @@ class Shape(NamedTuple):
     shift: float = 0.0  # of all levels, either up or down
     shared_shift: bool = False  # a sub-block has one direction, and not each word
     candidates: int = _LISTED  # a multiple of 8
-    stretch: float = 1.0  # of d. The least-squares one leaves a matrix too short by its error
 
 
 class Book(NamedTuple):
@@ -250,7 +252,7 @@ def search(work: Work, shape: Shape, book: Book) -> tuple[Lanes, Lanes]:
     for i in range(np.uint64(shape.size // 8 * LANES)):
         word = work.chosen[i]
         work.chosen[i] = book.numbers[np.uint16(word)] | word & 1 << WORD_BITS
-    d = tiles.fit_d(multiple, shape.stretch * xq, qq, shape.size)
+    d = tiles.fit_d(multiple, xq, qq, shape.size)
     return to_half(d), v.ints(multiple) >> 1
 
 
