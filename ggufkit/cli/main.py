@@ -55,9 +55,17 @@ def _debug_option() -> click.Option:
 
 
 class _Notices(logging.Handler):
+    """Each is shown once, though every rung of a ladder may give it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         kind = "warning" if record.levelno >= logging.WARNING else "note"
-        say(f"{kind}: {record.getMessage()}", err=True)
+        if (line := f"{kind}: {record.getMessage()}") not in self._shown:
+            self._shown.add(line)
+            say(line, err=True)
 
 
 def _stop(message: str, code: int = 2) -> NoReturn:

@@ -3,13 +3,12 @@
 import contextlib
 import logging
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ggufkit.container.floats import is_foreign
 from ggufkit.container.model import Outline
-from ggufkit.container.roles import TABLE
+from ggufkit.container.roles import TABLE, block_of
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.quant.formats import PLAIN
 from ggufkit.quant.imatrix import Imatrix
@@ -29,9 +28,7 @@ class Review:
 
     def tell(self) -> None:
         self._check_rules()
-        for note, count in Counter(choice.note for choice in self.choices if choice.note).items():
-            level = logging.WARNING if note.endswith("no smaller") else logging.INFO
-            self._say(level, f"{count} tensors {note}")
+        self._tell_notes()
         changed = [choice for choice in self.choices if choice.changes]
         if self.request.type and not changed:
             self._say(logging.WARNING, "no tensor changes its type")
@@ -48,7 +45,7 @@ class Review:
     def refusal(self) -> str:
         """Why this must not be written, if so. IQ3_XXS alone may go ahead, after a warning."""
         needy = [c for c in self.choices if needs_imatrix(c, self.request)]
-        if not (lacking := [c for c in needy if not self._has_importance(c)]):
+        if not (lacking := [c for c in needy if not self._is_covered(c)]):
             return ""
         kinds = sorted({choice.type.name for choice in lacking})
         need = f"{' and '.join(kinds)} {'need' if kinds[1:] else 'needs'} an importance matrix"
@@ -65,9 +62,21 @@ class Review:
         self._say(logging.WARNING, f"the model will lose much, as {problem}")
         return ""
 
-    def _has_importance(self, choice: Choice) -> bool:
-        sums = self.imatrix.for_tensor(choice.tensor) if self.imatrix else None
-        return sums is not None and bool(sums.any())
+    def _is_covered(self, choice: Choice) -> bool:
+        """llama-imatrix measures nothing outside the blocks, so a gap there gets only a warning."""
+        if not self.imatrix:
+            return False
+        sums = self.imatrix.for_tensor(choice.tensor)
+        return block_of(choice.tensor.name) is None or (sums is not None and bool(sums.any()))
+
+    def _tell_notes(self) -> None:
+        for note in dict.fromkeys(choice.note for choice in self.choices if choice.note):
+            noted = [choice.tensor for choice in self.choices if choice.note == note]
+            widths = " or ".join(
+                map(str, sorted({tensor.shape[0] for tensor in noted if tensor.shape}))
+            )
+            level = logging.WARNING if note.endswith("no smaller") else logging.INFO
+            self._say(level, f"{len(noted)} tensors {note.format(width=widths)}")
 
     def _check_rules(self) -> None:
         for pattern, _, file in self.request.rules:

@@ -23,7 +23,7 @@ _MOST_QUANTIZED_BITS = 10  # a type with more is a float one
 class Choice(NamedTuple):
     tensor: TensorShape
     type: TensorType
-    note: str = ""  # why it is not the type that was asked for, to follow "3 tensors"
+    note: str = ""  # why it is not the type asked for, to follow "3 tensors". It may hold {width}
 
     @property
     def changes(self) -> bool:
@@ -100,7 +100,7 @@ def _fitted(tensor: TensorShape, wanted: TensorType, thrifty: bool) -> Choice:
     kind = fitting(wanted, width)
     if thrifty and kind.bits >= tensor.type.bits:
         kind = tensor.type
-    cause = f"{wanted.name} needs rows in multiples of {wanted.block}, not {width}"
+    cause = f"{wanted.name} needs rows in multiples of {wanted.block}, not {{width}}"
     return Choice(tensor, kind, f"fall back to {kind.name}: {cause}")
 
 

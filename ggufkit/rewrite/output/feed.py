@@ -67,6 +67,7 @@ class _Writer:
             if self._run.has_done(task):
                 self._run.advance(task.work)
             elif isinstance(task, GgufFile):
+                yield  # for its first chunk, which a resumed run needs at once
                 served = replace(task, tensors=list(map(self._served, task.tensors)))
                 yield from served.steps(self._run)
             else:
