@@ -51,6 +51,22 @@ def test_one_wrecked_block_is_found_and_a_sound_model_passes(model, kind, wreck,
     assert f"[data.error] {UP}, expert 3, row 9, in out.gguf," in failure("--skip", "behaviour")
 
 
+@pytest.mark.parametrize(
+    "name",
+    "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_M Q2_0 Q2_K Q3_K MXFP4 Q4_1 Q5_K Q5_1".split(),
+)
+@pytest.mark.parametrize("wreck", ["zeros", "noise"])
+def test_so_it_is_in_the_types_that_mixes_use(model, name, wreck):
+    skewed = imatrix_for(model, sums=lambda shape: np.random.default_rng(0).lognormal(0, 3, shape))
+    tensor = quantized(model, name, "--pure", "--imatrix", skewed).tensors[UP]
+    run("verify", model, "out.gguf", "--skip", "behaviour")
+    size = tensor.type.size
+    damage = bytes(size) if wreck == "zeros" else np.random.default_rng(0).bytes(size - 8)
+    row = tensor.offset + (3 * 32 + 9) * tensor.row_bytes
+    patch("out.gguf", row + (size - len(damage)) // 2, damage)
+    assert f"[data.error] {UP}, expert 3, row 9, in out.gguf," in failure("--skip", "behaviour")
+
+
 def test_the_manifest_catches_damage_that_is_within_a_types_error(model):
     flip("out.gguf", quantized(model, "Q8_0").tensors[UP].offset + 5, 1)
     assert "[manifest.digest] out.gguf" in run("verify", model, "out.gguf", code=1).stdout

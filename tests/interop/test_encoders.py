@@ -128,7 +128,7 @@ def test_a_legacy_imatrix_weighs_as_its_gguf_form_does():
         ("--table-type", "iq3", "--hot-type", "Q8_0", "--cluster-ngrams"),
         ("--table-type", "Q4_K", "--cluster-ngrams", "--layout", "hdd"),
         ("--table-type", "IQ2_S", "--hot-type", "Q5_K", "--cluster-ngrams"),
-        ("--table-type", "Q2_0"),
+        ("--table-type", "IQ1_M"),
         ("--table-type", "drop"),
     ],
     ids=lambda options: "".join(options),

@@ -1,6 +1,8 @@
+import dataclasses
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 
 import ggufkit
@@ -9,10 +11,11 @@ from ggufkit.container.types import TYPES
 from ggufkit.container.values import u32
 from ggufkit.ngram.format import Slab
 from ggufkit.quant.formats import ENCODABLE, file_type_of
-from ggufkit.quant.policy import choose_types
+from ggufkit.quant.policy import choose_types, type_for_target
 from ggufkit.quant.request import Rule, TypeRequest
+from ggufkit.store.targets import load_target
 from ggufkit.units import format_size
-from tests.helpers import moe_model, run
+from tests.helpers import imatrix_for, moe_model, run
 
 F16 = TYPES["F16"]
 TENSORS = [
@@ -51,3 +54,20 @@ def test_plan_forecasts_the_size_that_quantize_writes():
     run(*remedy.commands[0][1:], "-o", "out.gguf")
     written = sum(tensor.nbytes for tensor in ggufkit.find_model("out.gguf").tensors.values())
     assert f"with {format_size(written)} of weights" in remedy.summary
+
+
+def test_plan_recommends_a_type_that_needs_an_imatrix_only_with_one():
+    def command(**more):
+        machine = {"ram_gib": 0.0003, "vram_gib": 0, "reserve_gib": 0, "ctx": 16, "layout": "hdd"}
+        remedies = ggufkit.advise("moe.gguf", **machine, **more).remedies
+        return next(each.commands[0][3:] for each in remedies if each.id == "quantize")
+
+    imatrix = imatrix_for(moe_model(), counts=np.arange(1, 9))
+    assert command() == ["iq3"]
+    assert command(imatrix=imatrix) == ["IQ3_XXS", "--imatrix", "imatrix.gguf"]
+
+
+def test_a_target_gets_none_of_the_types_below_3_bits():
+    tensor = Slab("blk.0.ffn_up.weight", (256, 9), TYPES["Q1_0"])
+    target = dataclasses.replace(load_target("llama.cpp"), rejected_types=("Q1_0",))
+    assert type_for_target(tensor, target).name == "IQ3_XXS"

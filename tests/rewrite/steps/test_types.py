@@ -12,6 +12,7 @@ from ggufkit.store.manifest import read_manifest
 from tests.helpers import (
     floats,
     imatrix_for,
+    moe_model,
     parts_of,
     patch,
     quantized,
@@ -114,6 +115,28 @@ def test_each_expert_follows_its_own_importance_in_either_form(model):
     assert errors.argmin(axis=1).tolist() == list(range(8))
     legacy = quantized(model, "IQ4_NL", "--imatrix", as_legacy(imatrix), output="legacy.gguf")
     assert tensor_bytes(legacy.tensors[UP]) == tensor_bytes(new)
+
+
+@pytest.mark.parametrize(("tensor", "entry"), [("gate_up", "up"), ("up", "gate_up")])
+def test_an_entry_serves_what_its_tensor_is_fused_with(tensor, entry):
+    def renamed(source, path, part):
+        metadata, tensors = parts_of(source)
+        tensors = {name.replace("_up_", f"_{part}_"): each for name, each in tensors.items()}
+        return write_gguf(path, metadata, tensors)
+
+    imatrix = imatrix_for(moe_model(), sums=np.random.default_rng(0).random)
+    expected = quantized("moe.gguf", "iq3", "--imatrix", imatrix, output="a.gguf").tensors[UP]
+    source, imatrix = renamed("moe.gguf", "m.gguf", tensor), renamed(imatrix, "i.gguf", entry)
+    found = quantized(source, "iq3", "--imatrix", imatrix).tensors
+    assert tensor_bytes(found[UP.replace("_up_", f"_{tensor}_")]) == tensor_bytes(expected)
+
+
+def test_an_entry_must_fit_only_if_its_tensor_is_quantized():
+    metadata, entries = parts_of(imatrix_for(moe_model()))
+    write_gguf("odd.gguf", metadata, entries | {f"{UP}.in_sum2": floats(np.ones((1, 7)))})
+    command = ("quantize", "moe.gguf", "iq3", "--imatrix", "odd.gguf")
+    assert f"7 values for {UP}" in refusal(*command)
+    run(*command, "--tensor-type", f"{UP}=keep")
 
 
 def test_an_imatrix_with_zeros_is_reported_before_the_work(model):
