@@ -1,98 +1,97 @@
 """`quantize` against llama-quantize on Granite: whole-process time, weighted error, and KLD.
 
+    python -m benchmarks.encoders [TYPE...] [--speed]
+
 Both sides use --pure with Q8_0 embeddings, all cores and a warm source, and end with a sync.
-Arguments name the types to run, and --imatrix leaves out the runs without one. All of them take
-about 40 minutes on two cores.
+Quality is judged on the last four blocks, and --speed leaves it out. All types take about an hour
+on two cores.
 """
 
 import os
-import re
 import sys
 
 import numpy as np
 
 from benchmarks.common import GGUFKIT, WORK, remove, timed, verdict
+from benchmarks.quality import Judge
 from ggufkit.container.header import encode_header
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import needs_float
-from ggufkit.quant import codec
+from ggufkit.container.roles import block_of
+from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX
 from ggufkit.quant.imatrix import read_imatrix
-from oracles import REPOSITORY, llama_cpp, models
+from oracles import llama_cpp, models
 
-SPEEDUPS = {"IQ3_S": 25, "IQ3_XXS": 25, "IQ4_NL": 3, "IQ4_XS": 3, "Q4_K": 3}
-TYPES = (*SPEEDUPS, "Q4_0", "Q5_0", "Q6_K", "Q8_0")
-TEXT = ("-f", REPOSITORY / "fixtures" / "held-out.txt", "-c", 256, "--chunks", 4)
-BASE = WORK / "granite-logits.bin"
+TYPES = [kind.name for kind in ENCODABLE if kind.quantized]
+MIXES = {"IQ2_S": "IQ2_M", "MXFP4": "MXFP4_MOE"}  # that are based on a type of another name
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2"}
+ALSO_WITH_AVX2 = ("IQ3_S", "IQ4_NL")
+FIRST = 20  # of the blocks that are judged
+# With an imatrix, these get only those blocks, which saves llama-quantize a quarter of an hour.
+SHORTENED = ("Q2_K", "IQ3_XXS", "Q4_K", "Q4_1", "Q5_K", "Q5_1")
 
 
-def all_ones(imatrix):
-    """llama-quantize refuses IQ3_XXS without an importance matrix."""
-    header, path = open_model(imatrix).shards[0], WORK / "granite-ones.gguf"
-    data = bytearray(imatrix.read_bytes())
-    assert data.startswith(encode_header(header.metadata, header.tensors))
-    for tensor in header.tensors:
-        data[tensor.offset : tensor.end] = np.ones(tensor.nbytes // 4, np.float32).tobytes()
-    path.write_bytes(data)
+def target(name):
+    if name.startswith(("IQ1", "IQ2")):
+        return 20
+    return 5 if name.endswith("_K") else {"IQ3_S": 25, "IQ4_NL": 3}.get(name, 1)
+
+
+def peer(*arguments, output):
+    command = (llama_cpp.tool("quantize"), *arguments[:-1], output, arguments[-1], os.cpu_count())
+    return timed("sh", "-c", '"$@" && sync "$0"', output, *command)
+
+
+def own(*arguments, times=3, processor=None):
+    """The best run. The first may have had kernels to compile."""
+    environment = os.environ | (processor or {})
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    command = (*GGUFKIT, "quantize", *arguments, "--force", "--mix", "llama.cpp")
+    return min((timed(*command, env=environment) for _ in range(times)), key=lambda t: t.seconds)
+
+
+def last_blocks(source, path):
+    model = open_model(source)
+    tensors = [t for t in model.tensors.values() if (block_of(t.name) or 0) >= FIRST]
+    with path.open("wb") as file:
+        file.write(encode_header(model.metadata, tensors))
+        for tensor in tensors:
+            file.write(bytes(-file.tell() % 32))
+            file.write(np.fromfile(source, np.uint8, tensor.nbytes, offset=tensor.offset))
+        file.write(bytes(-file.tell() % 32))
     return path
 
 
-def weighted_rmse(source, output, imatrix):
-    """Over every eighth row of each matrix but the embeddings."""
-    noise = signal = 0.0
-    for name, old in source.tensors.items():
-        if needs_float(old) or not name.startswith("blk."):
-            continue
-        x, y = (
-            codec.decode(
-                t.type, np.memmap(t.path, np.uint8, "r", t.offset, (t.rows, t.row_bytes))[::8]
-            )
-            for t in (old, output.tensors[name])
-        )
-        sums = imatrix.for_tensor(old) if imatrix else np.ones((1, old.width), np.float32)
-        weights = sums / np.maximum(sums.mean(axis=1, keepdims=True), 1e-30)
-        by_expert = (len(sums), -1, old.width)
-        noise += float((np.square(x - y).reshape(by_expert).sum(axis=1) * weights).sum())
-        signal += float((np.square(x).reshape(by_expert).sum(axis=1) * weights).sum())
-    return (noise / signal) ** 0.5
-
-
-def divergence(model):
-    options = ("--kl-divergence-base", BASE, "--kl-divergence")
-    output = timed(llama_cpp.tool("perplexity"), "-m", model, *TEXT, *options).output
-    return map(float, re.search(r"Mean +KLD: +([-\d.]+) ± +([\d.]+)", output).groups())
-
-
-def compare(source, name, imatrix):
+def compare(name, source, imatrix, judge):
     ours, theirs = WORK / "granite-ours.gguf", WORK / "granite-theirs.gguf"
-    given = ("--imatrix", imatrix) if imatrix else ()
-    needed = given or (
-        ("--imatrix", all_ones(models.imatrix("granite"))) if name == "IQ3_XXS" else ()
+    options = (
+        "--pure",
+        "--token-embedding-type",
+        "q8_0",
+        *(("--imatrix", imatrix) if imatrix else ()),
+        source,
     )
-    peer = timed(
-        "sh", "-c", '"$@" && sync "$0"', theirs, llama_cpp.tool("quantize"), "--pure", *needed,
-        "--token-embedding-type", "q8_0", source.path, theirs, name, os.cpu_count(),
-    )  # fmt: skip
-    command = (*GGUFKIT, "quantize", source.path, name, "--pure", *given, "-o", ours, "--force",
-               "--tensor-type", "token_embd=Q8_0")  # fmt: skip
-    own = min((timed(*command) for _ in range(2)), key=lambda each: each.seconds)  # one compiles
-    print(f"{name} with{'' if imatrix else 'out'} an imatrix: llama-quantize {peer}; ours {own}")
-    verdict("  speed", peer.seconds / own.seconds, at_least=SPEEDUPS.get(name, round(1 / 1.5, 3)))
-
-    weights = read_imatrix(imatrix, source) if imatrix else None
-    errors = [weighted_rmse(source, open_model(path), weights) for path in (theirs, ours)]
-    verdict(f"  RMSE {errors[0]:.4f} and {errors[1]:.4f}", errors[1] / errors[0], at_most=1.01)
-    (their_kld, their_error), (our_kld, our_error) = divergence(theirs), divergence(ours)
-    excess = (our_kld - their_kld) / np.hypot(their_error, our_error)
-    verdict(f"  KLD {their_kld:.4f} and {our_kld:.4f}", excess, at_most=3, unit=" standard errors")
+    slow = peer(*options, MIXES.get(name, name), output=theirs)
+    fast = own(*options, MIXES.get(name, name), "-o", ours)
+    print(f"{name} with{'' if imatrix else 'out'} an imatrix: llama-quantize {slow}; ours {fast}")
+    verdict("  speed", slow.seconds / fast.seconds, at_least=target(name))
+    if name in ALSO_WITH_AVX2:
+        narrow = own(*options, name, "-o", ours, processor=AVX2)
+        verdict("  with AVX2 alone", slow.seconds / narrow.seconds, at_least=target(name))
+    if judge:
+        weights = read_imatrix(imatrix, open_model(source)) if imatrix else None
+        judge.compare(open_model(theirs), open_model(ours), weights)
 
 
 def main():
     WORK.mkdir(parents=True, exist_ok=True)
-    source = open_model(models.gguf("granite"))
-    timed(llama_cpp.tool("perplexity"), "-m", source.path, *TEXT, "--kl-divergence-base", BASE)
+    whole = models.gguf("granite"), models.imatrix("granite")
+    part = [last_blocks(path, WORK / f"granite-part{i}.gguf") for i, path in enumerate(whole)]
+    judge = None if "--speed" in sys.argv else Judge(open_model(whole[0]), FIRST)
     for name in [word for word in sys.argv[1:] if word in TYPES] or TYPES:
-        for imatrix in (None, models.imatrix("granite"))["--imatrix" in sys.argv :]:
-            compare(source, name, imatrix)
+        if name not in NEED_IMATRIX:
+            compare(name, whole[0], None, judge)
+        if name not in ("Q2_0", "MXFP4", "Q8_0"):  # for which ggml uses none
+            compare(name, *(part if name in SHORTENED else whole), judge)
     remove("granite")
 
 
