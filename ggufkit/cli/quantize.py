@@ -18,16 +18,17 @@ type that it would. These names mean one plain type unless you add --mix llama.c
 IQ4_XS, IQ4_NL, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0, F16, BF16 and F32. So do MXFP4, iq3 and int4. A plain
 type leaves the n-gram table alone.
 
+Several TYPEs make a ladder, with the usual file names. llama-quantize's order of arguments,
+IN.gguf OUT.gguf TYPE [THREADS], works too.
+
 \b
-Examples:
-  ggufkit quantize model.gguf int4
-  ggufkit quantize --imatrix imatrix.gguf model-f16.gguf model-IQ2_M.gguf IQ2_M
-  ggufkit quantize model-f16.gguf Q8_0 Q6_K Q5_K_M Q4_K_M -o release
+Example:
+  ggufkit quantize model.gguf Q8_0 Q5_K_M Q4_K_M -o release
 """
 
 
 @click.command("quantize", help=_HELP)
-@click.argument("words", nargs=-1, required=True, metavar="[MODEL] [OUT.gguf] TYPE...")
+@click.argument("words", nargs=-1, required=True, metavar="[MODEL] TYPE")
 @click.option(
     "-o", "--output", type=options.PATH, metavar="OUT",
     help="A file, or a folder for the usual names.  [default: <stem>-quantize.gguf, or for several "
