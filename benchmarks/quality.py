@@ -62,8 +62,9 @@ class Judge:
         step = Step(runner.weights, self.tokens, 0, None, lambda number, experts: None)
         if x is None:
             x = llama.begin(Layer(step), runner.weights.embed("token_embd.weight", self.tokens))
-        for number in numbers:
-            x = llama.block(Layer(step, number), x)
+        with np.errstate(over="ignore"):  # an exp that overflows gives a sigmoid its limit
+            for number in numbers:
+                x = llama.block(Layer(step, number), x)
         return llama.end(Layer(step), x) if numbers.stop == runner.layers else x
 
     def _log_probabilities(self, runner):
