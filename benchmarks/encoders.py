@@ -72,7 +72,8 @@ def compare(name, source, imatrix, judge):
     )
     slow = peer(*options, MIXES.get(name, name), output=theirs)
     fast = own(*options, MIXES.get(name, name), "-o", ours)
-    print(f"{name} with{'' if imatrix else 'out'} an imatrix: llama-quantize {slow}; ours {fast}")
+    times = f"llama-quantize {slow.seconds:.1f} s; ours {fast.seconds:.2f} s"
+    print(f"{name} with{'' if imatrix else 'out'} an imatrix: {times}")
     verdict("  speed", slow.seconds / fast.seconds, at_least=target(name))
     if name in ALSO_WITH_AVX2:
         narrow = own(*options, name, "-o", ours, processor=AVX2)

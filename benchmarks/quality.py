@@ -58,18 +58,23 @@ class Judge:
         self.entering = self._blocks(self.source, range(first)) if first else None
         self.expected = list(self._log_probabilities(self.source))
 
+    def _step(self, runner):
+        return Step(runner.weights, self.tokens, 0, None, lambda number, experts: None)
+
     def _blocks(self, runner, numbers, x=None):
-        step = Step(runner.weights, self.tokens, 0, None, lambda number, experts: None)
+        step = self._step(runner)
         if x is None:
             x = llama.begin(Layer(step), runner.weights.embed("token_embd.weight", self.tokens))
         with np.errstate(over="ignore"):  # an exp that overflows gives a sigmoid its limit
             for number in numbers:
                 x = llama.block(Layer(step, number), x)
-        return llama.end(Layer(step), x) if numbers.stop == runner.layers else x
+        return x
 
     def _log_probabilities(self, runner):
-        for hidden in self._blocks(runner, range(self.first, runner.layers), self.entering):
-            logits = (self.source if self.first else runner).logits(hidden[UNSCORED:])
+        x = self._blocks(runner, range(self.first, runner.layers), self.entering)
+        last = self.source if self.first else runner
+        for hidden in llama.end(Layer(self._step(last)), x):
+            logits = last.logits(hidden[UNSCORED:])
             logits -= logits.max(axis=1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
