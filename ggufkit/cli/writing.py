@@ -48,7 +48,7 @@ def carry_out_ladder(plans: list["Plan"], dry_run: bool, job: Job) -> None:
     leftovers = _checked(plans, dry_run, job)
     files = [file for plan in plans for file in plan.files]
     total = format_size(sum(file.size for file in files))
-    say(f"{'Would write' if dry_run else 'Writing'} {len(plans)} models, {total} in all.")
+    say(f"{'Would write' if dry_run else 'Writing'} {total} in all.")
     say_table([(file.home, format_size(file.size)) for file in files], "<>")
     if paged := [plan.main.name for plan in plans if plan.kind == "paged"]:
         say(f"Paged, and so to be run through `ggufkit exec`: {', '.join(paged)}")

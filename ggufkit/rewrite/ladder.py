@@ -30,11 +30,13 @@ def plan_ladder(
     model, options = find_model(model), options or Options()
     if options.type or not several(types):
         raise UsageError("a ladder takes its types as a list, and none among its options")
+    rungs = {TypeRequest(name, mixes=options.mix).label: name for name in several(types)}
+    if "" in rungs:
+        raise UsageError("one of the types is empty. Name it, or leave it out")
     home = output_path(None, model.path, "quantize").parent if folder is None else Path(folder)
     if home.is_file() or (home.suffix == ".gguf" and not home.is_dir()):
         raise UsageError(f"{home} names a file, and several types need a folder. Give -o one")
     stem = _TYPE_IN_NAME.sub("", stem_of(model.path))
-    rungs = {TypeRequest(name, mixes=options.mix).label: name for name in several(types)}
     return [
         plan_output(
             model, home / f"{stem}-{label}.gguf", replace(options, type=name), job, "quantize", True
