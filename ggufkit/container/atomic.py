@@ -143,11 +143,14 @@ class Transaction:
 
     def open(self, target: Path) -> File:
         if target not in self._files:
-            if len(self._files) == OPEN_FILES:
-                with self._files.pop(next(iter(self._files))) as oldest:
-                    oldest.sync()
+            self.close_oldest(leaving=OPEN_FILES - 1)
             self._files[target] = File(hidden(target), writable=True)
         return self._files[target]
+
+    def close_oldest(self, leaving: int) -> None:
+        while len(self._files) > leaving:
+            with self._files.pop(next(iter(self._files))) as oldest:
+                oldest.sync()
 
     @property
     def resumable(self) -> bool:

@@ -80,6 +80,19 @@ def test_a_sharded_source_and_a_rung_that_changes_nothing(source):
     run("verify", first, *mains)
 
 
+def test_finished_shards_are_closed(monkeypatch):
+    counts, write_at = [], system.write_at
+
+    def counting(*arguments):
+        counts.append(len(os.listdir("/proc/self/fd")))
+        return write_at(*arguments)
+
+    monkeypatch.setattr(system, "write_at", counting)
+    source = moe_model(widths=(8,) * 12)
+    run("quantize", source, "Q8_0", "Q6_K", "Q5_1", "--max-size", "20K", "-o", "out")
+    assert len(contents("out")) > 50 and max(counts) - min(counts) < 10
+
+
 def test_plans_that_are_cut_for_a_machine_are_written_too():
     options = ggufkit.Options(ram_gib=0.0006, vram_gib=0, reserve_gib=0, ctx=16)
     plans = ggufkit.plan_ladder(moe_model(), ["Q8_0", "Q5_K_M"], "out", options)

@@ -68,6 +68,8 @@ class _Writer:
                 self._run.advance(task.work)
             elif isinstance(task, GgufFile):
                 yield  # for its first chunk, which a resumed run needs at once
+                if self._run.transaction:  # many plans share the limit on open files
+                    self._run.transaction.close_oldest(leaving=0)
                 served = replace(task, tensors=list(map(self._served, task.tensors)))
                 yield from served.steps(self._run)
             else:
