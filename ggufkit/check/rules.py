@@ -8,7 +8,6 @@ import numpy as np
 
 from ggufkit.check.findings import Finding
 from ggufkit.check.seals import check_stub
-from ggufkit.container.floats import needs_float
 from ggufkit.container.fused import unfused
 from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
 from ggufkit.container.model import SPLIT_KINDS, Model
@@ -102,7 +101,7 @@ def check_tensors(model: Model) -> Iterator[Finding]:
     for name, tensor in unfused(model).items():
         if not tensor.type.known:
             yield Finding("tensor.type", f"{name} has a fork's {tensor.type.name}", "warning")
-        elif tensor.type.quantized and needs_float(tensor) and re.search("norm|conv1d", name):
+        elif tensor.type.quantized and re.search("norm|conv1d", name):
             yield Finding("tensor.needs-float", f"{name} is {tensor.type.name}, and must be float")
         if name != TABLE and name in listed and listed[name][-1] != tensor.type.name:
             message = (

@@ -32,7 +32,7 @@ _BY_ARCHITECTURE = {
     "zaya1": "ffn_router_|cca_conv_grp",
 }
 # What llama.cpp's converter writes in float besides, even when it is asked for Q8_0.
-_BY_THE_CONVERTER = r"norm|gate_inp|router|indexer\.proj|hc_\w+_fn|pos(ition)?_embd"
+_BY_THE_CONVERTER = r"norm|conv1d|gate_inp|router|indexer\.proj|hc_\w+_fn|pos(ition)?_embd"
 _BY_THE_CONVERTER_IN = {
     "clip": r"conv|codebook|seanet|vae|patch_",
     "minimax-m3": r"\.indexer\.",
@@ -65,6 +65,6 @@ def needs_float(tensor: TensorShape, model: Outline | None = None, *, mixed: boo
         if is_foreign(model):
             patterns += [_BY_THE_CONVERTER, _IN_A_FOREIGN_FILE]
     matrix = math.prod(tensor.shape[1:]) > 1 and name.endswith("weight")
-    if not matrix or (tensor.shape[0] < _SMALLEST_BLOCK and not mixed):
+    if not matrix or tensor.shape[0] < (1 if mixed else _SMALLEST_BLOCK):
         return True
     return any(pattern and re.search(pattern, name) for pattern in patterns)

@@ -17,6 +17,7 @@ def blocks(architecture):
     [
         ("lfm2", blocks("lfm2"), "blk.0.shortconv.conv.weight", KERNEL, "F32"),
         ("lfm2", blocks("lfm2"), "blk.0.shortconv.in_proj.weight", MATRIX, "Q8_0"),
+        ("qwen4exp", blocks("qwen4exp"), "blk.0.ple_conv1d.weight", MATRIX, "F32"),
         ("llama", blocks("llama"), "blk.0.attn_gate.weight", MATRIX, "Q8_0"),
         ("limite", blocks("limite"), "blk.0.attn_gate.weight", MATRIX, "F32"),
         ("zaya1", blocks("zaya1"), "blk.0.cca_conv_grp.weight", MATRIX, "F32"),
