@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ggufkit.container.floats import is_foreign
+from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Outline
 from ggufkit.container.roles import TABLE, block_of
 from ggufkit.errors import ModelError, UsageError
@@ -25,6 +27,7 @@ class Review:
     request: TypeRequest
     choices: Sequence[Choice]
     imatrix: Imatrix | None
+    open_to_a_mix: Sequence[TensorShape]
 
     def tell(self) -> None:
         self._check_rules()
@@ -71,11 +74,9 @@ class Review:
 
     def _tell_notes(self) -> None:
         for note in dict.fromkeys(choice.note for choice in self.choices if choice.note):
-            noted = [choice.tensor for choice in self.choices if choice.note == note]
-            widths = " or ".join(
-                map(str, sorted({tensor.shape[0] for tensor in noted if tensor.shape}))
-            )
-            level = logging.WARNING if note.endswith("no smaller") else logging.INFO
+            noted = [choice for choice in self.choices if choice.note == note]
+            widths = " or ".join(map(str, sorted({w for c in noted for w in c.tensor.shape[:1]})))
+            level = logging.WARNING if noted[0].spared else logging.INFO
             self._say(level, f"{len(noted)} tensors {note.format(width=widths)}")
 
     def _check_rules(self) -> None:
@@ -96,8 +97,7 @@ class Review:
         theirs = replace(request, mixes=MIX_CHOICES[0])
         own = {choice.tensor.name: choice.type for choice in self.choices}
         with contextlib.suppress(ModelError):  # over a key that only a mix needs
-            tensors = self.model.tensors.values()
-            choices = choose_types(self.model, tensors, theirs, bool(self.imatrix))
+            choices = choose_types(self.model, self.open_to_a_mix, theirs, bool(self.imatrix))
             names = [t.name for t, kind, _ in choices if kind != own.get(t.name, t.type)]
             if names:
                 table = ", the table too" * (TABLE in names)
@@ -114,7 +114,7 @@ class Review:
             self._say(
                 logging.WARNING,
                 f"{len(names)} tensors are {old.name} already, so {new.name} adds error and saves "
-                f"nothing. To keep them, add --tensor-type '{_pattern_for(names)}=keep'",
+                f"nothing. To keep them, add --tensor-type '{_pattern_for(names)}=keep' first",
             )
 
     def _warn_of_gaps(self, changed: Sequence[Choice]) -> None:
@@ -147,12 +147,15 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _pattern_for(names: Sequence[str]) -> str:
-    """A short one that matches them all: their blocks, times what they are in a block."""
-    parts = [re.fullmatch(r"(?:blk\.(\d+)\.)?(.*?)(?:\.weight)?", name) for name in names]
-    split = [(part[1], re.escape(part[2])) for part in parts if part]
-    inside = [(block, rest) for block, rest in split if block]
-    options = [rest for block, rest in split if not block]
-    if inside:
-        blocks, rests = ("|".join(dict.fromkeys(column)) for column in zip(*inside, strict=True))
-        options.append(rf"blk\.({blocks})\.({rests})")
-    return rf"^({'|'.join(options)})\."
+    """One that matches these and no others. Tensors that lie in the same blocks share a part."""
+    blocks: dict[str, list[str]] = defaultdict(list)
+    options = []
+    for name in names:
+        if match := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
+            blocks[re.escape(match[2])].append(match[1])
+        else:
+            options.append(re.escape(name))
+    for numbers in dict.fromkeys(map(tuple, blocks.values())):
+        rests = (rest for rest, own in blocks.items() if tuple(own) == numbers)
+        options.append(rf"blk\.({'|'.join(numbers)})\.({'|'.join(rests)})")
+    return f"^({'|'.join(options)})$"

@@ -17,6 +17,7 @@ from ggufkit.store.targets import Target
 TOKENS, OUTPUT = "token_embd.weight", "output.weight"
 EMBEDDINGS = (TOKENS, OUTPUT, TABLE)  # the last as Gemma uses it
 _EMBEDDING_TYPE = TYPES["Q6_K"]
+_NO_SMALLER = "would be no smaller"
 _MOST_QUANTIZED_BITS = 10  # a type with more is a float one
 
 
@@ -28,6 +29,11 @@ class Choice(NamedTuple):
     @property
     def changes(self) -> bool:
         return self.type != self.tensor.type
+
+    @property
+    def spared(self) -> bool:
+        """Whether it keeps its type only because the new one would be no smaller."""
+        return self.note.endswith(_NO_SMALLER)
 
     @property
     def in_vain(self) -> bool:
@@ -88,7 +94,7 @@ def _by_default(tensor: TensorShape, request: TypeRequest, mixed: TensorType | N
     plain = not request.mix and request.label.upper() in PLAIN
     no_gain = choice.changes and tensor.type.bits <= min(choice.type.bits, _MOST_QUANTIZED_BITS)
     if no_gain and kind.quantized and not plain:
-        note = f"keep their {tensor.type.name}, as {choice.type.name} would be no smaller"
+        note = f"keep their {tensor.type.name}, as {choice.type.name} {_NO_SMALLER}"
         return Choice(tensor, tensor.type, note)
     return choice
 

@@ -1,5 +1,6 @@
 """`--type` and `--tensor-type`: new types for all tensors but the table."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -27,10 +28,12 @@ def convert(draft: Draft, request: Request) -> Draft:
         return draft
     hashed = TABLE if has_table(draft) else None
     table = request.table
-    with_table = types.mix and not (is_paged(draft) or table.type or table.keep or table.donor)
-    tensors = [t for t in draft.tensors.values() if t.name != hashed or with_table]
+    settled = is_paged(draft) or table.type or table.keep or table.donor
+    others = [tensor for tensor in draft.tensors.values() if tensor.name != hashed]
+    open_to_a_mix = others if settled else list(draft.tensors.values())
+    tensors = open_to_a_mix if types.mix else others
     choices = list(choose_types(draft, tensors, types, bool(request.imatrix)))
-    review = Review(draft, types, choices, request.imatrix)
+    review = Review(draft, types, choices, request.imatrix, open_to_a_mix)
     review.tell()
     changed = {choice.tensor.name: choice.type for choice in choices if choice.changes}
     draft = replace(draft, refusal=review.refusal())
@@ -38,7 +41,8 @@ def convert(draft: Draft, request: Request) -> Draft:
         draft = replace(draft, table_type=changed[TABLE].name)
     wanted = [(draft.source.tensors[n], kind) for n, kind in changed.items() if n != hashed]
     draft = with_types(draft, wanted, request.imatrix)
-    if not (types.type and changed):
+    lead = sum(math.prod(c.tensor.shape) * (c.changes - c.spared) for c in choices)
+    if not types.type or lead <= 0:  # the model is mostly what it was, and keeps its label
         return draft
     return draft.with_keys(
         {

@@ -134,14 +134,48 @@ def test_a_tensor_that_the_imatrix_lacks_is_named_with_a_way_out():
 def test_the_arguments_may_be_in_llama_quantizes_order():
     run("quantize", "--pure", moe_model(), "out.gguf", "Q5_K_M", "3")
     assert types_of("out.gguf")[DOWN] == "Q5_K"
-    assert "--force" in refusal("quantize", "moe.gguf", "out.gguf", "Q8_0")
-    run("quantize", "moe.gguf", "out.gguf", "Q8_0", "--force")
-    assert types_of("out.gguf")[DOWN] == "Q8_0"
+    assert "--force" in refusal("quantize", "moe.gguf", "out.gguf", "Q5_K_M")
+    run("quantize", "moe.gguf", "out.gguf", "Q5_K_M", "--force")
+    assert types_of("out.gguf")[DOWN] == "Q6_K"
 
 
 def test_a_glob_over_two_models_never_replaces_one():
     words = (moe_model("a.gguf"), moe_model("b.gguf"), "Q8_0", "--force")
     assert "different models" in refusal("quantize", *words)
+    quantized("a.gguf", "Q4_K_M", output="b.gguf")
+    assert "different models" in refusal("quantize", *words)
+
+
+def test_a_folder_that_is_named_after_a_type():
+    run("quantize", moe_model(), "F16", "-o", "F16/")
+    run("quantize", "F16", "Q8_0")
+    assert types_of("moe-F16-quantize.gguf")[UP] == "Q8_0"
+    assert "Write ./F16" in refusal("quantize", "F16", "Q8_0", "Q6_K")
+
+
+def test_a_suggested_rule_matches_only_what_it_was_suggested_for():
+    quantized(moe_model(), "Q4_K_M", output="km.gguf")
+    rule = run("quantize", "km.gguf", "Q4_0", "--dry-run").stderr.split("--tensor-type '")[1]
+    found = types_of(quantized("km.gguf", "Q4_0", "--tensor-type", rule.partition("'")[0]).path)
+    assert (found[UP], found[DOWN]) == ("Q4_K", "Q4_0")
+
+
+def test_a_model_that_is_mostly_kept_keeps_its_file_type():
+    quantized(moe_model(), "Q4_K_M", "--tensor-type", "attn_q=keep", output="km.gguf")
+    out = quantized("km.gguf", "Q5_K_M")
+    assert out.tensors["blk.0.attn_q.weight"].type.quantized
+    assert out.keys.integer("general.file_type") == 15
+
+
+def test_no_note_offers_a_mix_for_a_table_that_it_would_leave(model):
+    assert "the table too" in run("quantize", model, "Q8_0", "--dry-run").stderr
+    assert "--mix" not in run("quantize", model, "Q8_0", "--table-type", "keep", "--dry-run").stderr
+
+
+def test_an_empty_tensor_is_left_alone():
+    metadata, tensors = parts_of(moe_model())
+    write_gguf("m.gguf", metadata, tensors | {"blk.0.ffn_up.weight": ("F32", (0, 5), b"")})
+    run("verify", "m.gguf", quantized("m.gguf", "Q4_K_M").path, "--skip", "behaviour")
 
 
 @pytest.mark.parametrize(
@@ -155,6 +189,10 @@ def test_a_glob_over_two_models_never_replaces_one():
         (("Q4_K", "--tensor-type-file", "absent.txt"), "cannot be read"),
         (("Q4_K", "--tensor-type-file", "moe.gguf"), "cannot be read"),
         (("TQ1_0",), "cannot encode"),
+        (("FP16", "Q8_0"), "cannot encode 'FP16'"),
+        (("Q4_K_M,", "Q8_0"), "cannot encode 'Q4_K_M,'"),
+        (("out.gguf", "15", "8"), "cannot encode '15'"),
+        (("Q8_0", ""), "is empty"),
     ],
 )
 def test_a_wrong_request_is_refused(words, said):
