@@ -59,12 +59,17 @@ def encode_measured(
 
 
 def convert_rows(
-    source: TensorType, rows: Array, target: TensorType, importance: Importance = EVEN
+    source: TensorType,
+    rows: Array,
+    target: TensorType,
+    importance: Importance = EVEN,
+    out: Array | None = None,
 ) -> tuple[Array, Loss]:
     """[row, byte] of one type to [row, byte] of another."""
     width = rows.shape[1] // source.size * source.block
-    out, loss = np.empty((len(rows), target.nbytes([width])), np.uint8), Loss()
-    step = max(SLICE // width // LANES, 1) * LANES
+    if out is None:
+        out = np.empty((len(rows), target.nbytes([width])), np.uint8)
+    step, loss = max(SLICE // width // LANES, 1) * LANES, Loss()
     for start in range(0, len(rows), step):
         values = codec.decode(source, rows[start : start + step])
         measured = encode_measured(target, values, out[start : start + step].ravel(), importance)

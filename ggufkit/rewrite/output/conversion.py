@@ -60,26 +60,26 @@ class Rows:
         """Each expert has an importance of its own, so a chunk is cut where experts end."""
         (first, rows), source = work, self.source
         per_expert = source.rows // (1 if self.importance is None else len(self.importance))
-        parts, total = [], Loss()
-        for part in np.split(rows, range(-first % per_expert or per_expert, len(rows), per_expert)):
+        out, total = np.empty((len(rows), self.type.nbytes([source.width])), np.uint8), Loss()
+        ends = range(-first % per_expert or per_expert, len(rows), per_expert)
+        for part, place in zip(np.split(rows, ends), np.split(out, ends), strict=True):
             weights = (
                 EVEN
                 if self.importance is None
                 else Importance.of(self.importance[first // per_expert])
             )
             try:
-                converted, loss = convert_rows(source.row_type, part, self.type, weights)
+                _, loss = convert_rows(source.row_type, part, self.type, weights, place)
             except NotFiniteError as error:
                 row = first + error.row
-                place = (
+                where = (
                     place_in(source.tensor, row)
                     if isinstance(source, TensorRows)
                     else f"table row {row:,}"
                 )
-                raise not_finite(place, source.paths[-1]) from None
-            parts.append(converted)
+                raise not_finite(where, source.paths[-1]) from None
             first, total = first + len(part), total + loss
-        return (np.concatenate(parts) if len(parts) > 1 else parts[0]), total
+        return out, total
 
 
 def converted(tensor: Tensor, kind: TensorType, importance: Array | None = None) -> OutTensor:
