@@ -41,12 +41,12 @@ def peer(*arguments, output):
     return timed("sh", "-c", '"$@" && sync "$0"', output, *command)
 
 
-def own(*arguments, times=3, processor=None):
-    """The best run. The first may have had kernels to compile."""
+def own(*arguments, processor=None):
+    """The better of two runs. The first may have had kernels to compile."""
     environment = os.environ | (processor or {})
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     command = (*GGUFKIT, "quantize", *arguments, "--force", "--mix", "llama.cpp")
-    return min((timed(*command, env=environment) for _ in range(times)), key=lambda t: t.seconds)
+    return min((timed(*command, env=environment) for _ in range(2)), key=lambda t: t.seconds)
 
 
 def last_blocks(source, path):

@@ -26,7 +26,7 @@ def main():
         slow = peer("--imatrix", imatrix, source, rung, output=WORK / f"granite-their-{rung}.gguf")
         print(f"{rung}: llama-quantize {slow}", flush=True)
         seconds += slow.seconds
-    fast = own("--imatrix", imatrix, source, *RUNGS, "-o", WORK, times=2)
+    fast = own("--imatrix", imatrix, source, *RUNGS, "-o", WORK)
     print(f"the ladder: llama-quantize {seconds:.0f} s; ours {fast}")
     verdict("  speed", seconds / fast.seconds, at_least=15)
     if "--speed" not in sys.argv:
