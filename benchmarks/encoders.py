@@ -7,6 +7,7 @@ Quality is judged on the last four blocks, and --speed leaves it out. All types 
 on two cores.
 """
 
+import functools
 import os
 import sys
 
@@ -26,8 +27,11 @@ MIXES = {"IQ2_S": "IQ2_M", "MXFP4": "MXFP4_MOE"}  # that are based on a type of 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2"}
 ALSO_WITH_AVX2 = ("IQ3_S", "IQ4_NL")
 FIRST = 20  # of the blocks that are judged
-# With an imatrix, these get only those blocks, which saves llama-quantize a quarter of an hour.
-SHORTENED = ("Q2_K", "IQ3_XXS", "Q4_K", "Q4_1", "Q5_K", "Q5_1")
+# Where llama-quantize is slowest, both sides start at this block. By type, and with an imatrix.
+SHORTENED = {
+    **{(name, True): FIRST for name in ("Q2_K", "IQ3_XXS", "Q4_K", "Q4_1", "Q5_K", "Q5_1")},
+    **dict.fromkeys((("IQ2_XS", True), ("IQ3_S", True), ("IQ3_S", False)), 12),
+}
 
 
 def target(name):
@@ -49,9 +53,12 @@ def own(*arguments, processor=None):
     return min((timed(*command, env=environment) for _ in range(2)), key=lambda t: t.seconds)
 
 
-def last_blocks(source, path):
-    model = open_model(source)
-    tensors = [t for t in model.tensors.values() if (block_of(t.name) or 0) >= FIRST]
+@functools.cache
+def from_block(first, source):
+    if not first:
+        return source
+    model, path = open_model(source), WORK / f"granite-{first}-{source.name}"
+    tensors = [t for t in model.tensors.values() if (block_of(t.name) or 0) >= first]
     with path.open("wb") as file:
         file.write(encode_header(model.metadata, tensors))
         for tensor in tensors:
@@ -85,14 +92,14 @@ def compare(name, source, imatrix, judge):
 
 def main():
     WORK.mkdir(parents=True, exist_ok=True)
-    whole = models.gguf("granite"), models.imatrix("granite")
-    part = [last_blocks(path, WORK / f"granite-part{i}.gguf") for i, path in enumerate(whole)]
-    judge = None if "--speed" in sys.argv else Judge(open_model(whole[0]), FIRST)
+    whole, imatrix = models.gguf("granite"), models.imatrix("granite")
+    judge = None if "--speed" in sys.argv else Judge(open_model(whole), FIRST)
     for name in [word for word in sys.argv[1:] if word in TYPES] or TYPES:
         if name not in NEED_IMATRIX:
-            compare(name, whole[0], None, judge)
+            compare(name, from_block(SHORTENED.get((name, False), 0), whole), None, judge)
         if name not in ("Q2_0", "MXFP4", "Q8_0"):  # for which ggml uses none
-            compare(name, *(part if name in SHORTENED else whole), judge)
+            first = SHORTENED.get((name, True), 0)
+            compare(name, from_block(first, whole), from_block(first, imatrix), judge)
     remove("granite")
 
 
