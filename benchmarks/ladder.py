@@ -2,7 +2,7 @@
 
     python -m benchmarks.ladder [--speed]
 
-Both sides have an imatrix, all cores and a warm source, and end with a sync. It takes about 40
+Both sides have an imatrix, all cores and a warm source, and end with a sync. It takes about 30
 minutes on two cores and 12 GiB of disk. --speed leaves out the quality.
 """
 
