@@ -5,16 +5,21 @@ Blocks share a scale, so the error of a sound block is a small part of that bloc
 
 An importance matrix may set a block's scale to suit one column, and then its error is as large as a
 wrecked one's. Such a block is sound if it still points the same way, and has a plausible length.
+
+Feedback moves error along a row on purpose, into the blocks where it costs least, and ggufkit stops
+it at about twice the limit. So there a block is held to that, and the type's own limit is for many
+rows together.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
+from ggufkit.quant.formats import furthest
 from ggufkit.quant.simd import LANES
 
 _FLOAT_LIMITS = {"F16": 1e-3, "BF16": 8e-3, "F8_E4M3": 0.13}
@@ -29,6 +34,7 @@ class Bound:
     relative: float  # RMS error over RMS value
     absolute: float  # allowed on top: what an f16 scale cannot resolve
     sine: float = 0.0  # of the angle that a rescaled block may turn through; 0 allows no rescaling
+    overall: float = 0.0  # as `relative`, for all the values at once; 0 if that is implied
 
 
 def bound_of(kind: TensorType, also: Collection[TensorType] = (), weighted: bool = False) -> Bound:
@@ -43,6 +49,14 @@ def bound_of(kind: TensorType, also: Collection[TensorType] = (), weighted: bool
     rescaled = weighted and any(each.quantized and each.bits < 8 for each in (kind, *also))
     sine = min(2 * total, 0.95 if block >= 256 else 0.8) * rescaled  # which noise exceeds
     return Bound(max(block, 32), min(total, _WRECKED), steps * _LEAST_HALF, sine)
+
+
+def bound_with_feedback(kind: TensorType, also: Collection[TensorType] = ()) -> Bound:
+    plain = bound_of(kind, also, weighted=True)
+    allowed = 1.05 * sum(map(furthest, (kind, *also)))
+    return replace(
+        plain, relative=min(max(allowed, plain.relative), _WRECKED), overall=plain.relative
+    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,11 @@ def difference(old: Array, new: Array, bound: Bound) -> Difference:
     """Both are flat floats. NaN that was not there before is never explained."""
     if short := -len(old) % bound.block:
         old, new = (np.pad(each, (0, short)) for each in (old, new))
-    return Difference(*_scan(old, new, bound.block, bound.relative, bound.absolute, bound.sine))
+    found = Difference(*_scan(old, new, bound.block, bound.relative, bound.absolute, bound.sine))
+    if not bound.overall:
+        return found
+    allowed = bound.overall**2 * found.signal + len(old) * bound.absolute**2
+    return replace(found, worst=max(found.worst, (found.noise / allowed) ** 0.5))
 
 
 @kernel

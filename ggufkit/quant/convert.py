@@ -48,14 +48,17 @@ def encode_measured(
 ) -> Loss | None:
     """Encode into `out`. None if any value is NaN or Inf."""
     values = values.reshape(-1)
-    decoded = codec.decode(kind, codec.encode(kind, values, importance, out))
+    loss = loss_between(values, codec.decode(kind, codec.encode(kind, values, importance, out)))
+    return loss if np.isfinite(loss.signal) else None
+
+
+def loss_between(values: Floats, decoded: Floats) -> Loss:
     signal, noise = _squares(values, decoded)
     if np.isfinite(signal + noise):
         return Loss(signal, noise)
-    if not np.isfinite(values).all():
-        return None
-    wide = values.astype(np.float64)  # finite, but too large to square in 32 bits
-    return Loss(float(wide @ wide), float(np.square(wide - decoded).sum()))
+    with np.errstate(invalid="ignore"):
+        wide = values.astype(np.float64)  # they may be finite, but too large to square in 32 bits
+        return Loss(float(wide @ wide), float(np.square(wide - decoded).sum()))
 
 
 def convert_rows(

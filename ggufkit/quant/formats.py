@@ -48,6 +48,7 @@ ENCODABLE = tuple(TYPES[row.name] for row in _ROWS if row.file_type is not None)
 NAMES = ("iq3", "int4", *(kind.name for kind in ENCODABLE))  # all that a user may ask for
 # Without an importance matrix these lose too much, and llama-quantize refuses them.
 NEED_IMATRIX = frozenset(("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"))
+WITH_FEEDBACK = frozenset(kind.name for kind in ENCODABLE if 2 <= kind.bits < 7)  # see `fields`
 # As the type of a whole model, each of these means that very type, and not llama-quantize's mix.
 PLAIN = frozenset((
     "IQ3", "INT4", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0",
@@ -76,3 +77,9 @@ def file_type_of(kind: TensorType) -> int:
     number = FORMATS[kind.name].file_type
     assert number is not None
     return number
+
+
+def furthest(kind: TensorType) -> float:
+    """The RMS error that feedback may leave in one block, over that block's RMS. It is about twice
+    what `verify` allows plain rounding, and less than it takes for a wreck."""
+    return min(26 * 2**-kind.bits, 0.9)

@@ -13,7 +13,7 @@ from ggufkit.quant.tiles import SUB_BLOCK, TILE
 
 BYTES = 17
 LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
-_SCALES = np.ldexp(np.float32(1), np.arange(256) - 128)
+SCALES = np.ldexp(np.float32(1), np.arange(256) - 128)
 _FRACTION_BITS, _BIAS = 23, 127  # of an F32
 
 
@@ -63,6 +63,6 @@ def encode(values: Array, importance: Array, weighted: bool, out: Array) -> None
 @kernel
 def decode(blocks: Array, out: Array) -> None:
     for block in range(len(blocks) // BYTES):
-        scale, pairs = _SCALES[v.u8_at(blocks, block * BYTES)], v.load(blocks, block * BYTES + 1)
+        scale, pairs = SCALES[v.u8_at(blocks, block * BYTES)], v.load(blocks, block * BYTES + 1)
         v.store(out, block * 32, scale * v.look_up(LEVELS, pairs & 15))
         v.store(out, block * 32 + LANES, scale * v.look_up(LEVELS, pairs >> 4))

@@ -1,0 +1,56 @@
+"""What a matrix's error usually costs, going by its name, and how much error each type leaves.
+
+The figures are SmolLM2-135M's, as `profile --calibrate` measures them. Errors are relative: the
+mean squared error, over the mean square of the weights.
+"""
+
+import re
+
+import numpy as np
+
+from ggufkit.container.model import Outline
+from ggufkit.container.roles import TABLE, block_of
+from ggufkit.quant.policy import OUTPUT, TOKENS
+
+TYPICAL_ERRORS = {
+    "IQ1_S": 0.22, "IQ1_M": 0.19, "IQ2_XXS": 0.114, "Q2_0": 0.138, "IQ2_XS": 0.087, "IQ2_S": 0.064,
+    "Q2_K": 0.072, "IQ3_XXS": 0.033, "IQ3_S": 0.018, "Q3_K": 0.024, "IQ4_XS": 0.0059,
+    "MXFP4": 0.013, "IQ4_NL": 0.0058, "Q4_0": 0.0074, "Q4_K": 0.0052, "Q4_1": 0.0059,
+    "Q5_0": 0.0019, "Q5_K": 0.0013, "Q5_1": 0.0014, "Q6_K": 3.1e-4, "Q8_0": 3.2e-5, "BF16": 2.7e-6,
+    "F16": 4e-8, "F32": 0.0,
+}  # fmt: skip
+# A prediction counts no column for more than this many times the median. One that is larger still
+# usually serves an attention sink, and would hide what the error does to all other tokens.
+OUTLYING = 100.0
+# KL divergence for each unit of error, if all layers have that error. The first match counts.
+_IN_BLOCKS = {
+    r"ffn_gate_up": 7.0,
+    r"ffn_gate": 3.0,
+    r"ffn_up": 4.0,
+    r"ffn_down": 4.5,
+    r"qkv|ssm_in|kv_[ab]": 12.0,
+    r"attn_[qk]": 1.3,
+    r"attn_v": 9.4,
+    r"": 2.0,
+}
+_AS_OUTPUT, _LOOKED_UP = 12.0, 1.0
+# Factors by depth. Feed-forward blocks matter most at both ends, and attention the earlier it is.
+_FEED_FORWARD = {0.0: 4.0, 0.04: 1.0, 0.8: 1.0, 0.96: 2.0, 1.0: 6.0}
+_ATTENTION = {0.0: 1.6, 1.0: 0.4}
+
+
+def sensitivities(model: Outline) -> dict[str, float]:
+    """A layer's experts count as one feed-forward block. A token meets only a few of them, but its
+    output is as far off as they are."""
+    layers, found = max(len(set(map(block_of, model.tensors)) - {None}), 1), {}
+    for name in model.tensors:
+        if name in (TOKENS, TABLE):
+            found[name] = _LOOKED_UP + _AS_OUTPUT * (name == TOKENS and OUTPUT not in model.tensors)
+        elif (block := block_of(name)) is None:
+            found[name] = _AS_OUTPUT
+        else:
+            whole = next(each for role, each in _IN_BLOCKS.items() if re.search(role, name))
+            curve = _FEED_FORWARD if "ffn" in name else _ATTENTION
+            factor = np.interp(block / max(layers - 1, 1), [*curve], [*curve.values()])
+            found[name] = whole / layers * float(factor)
+    return found
