@@ -3,7 +3,7 @@
 import numpy as np
 
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.layer import Layer, sigmoid, silu, softmax
+from ggufkit.runner.layer import Layer, Routed, sigmoid, silu, softmax
 
 
 def feed_forward(layer: Layer, x: Floats) -> Floats:
@@ -18,12 +18,12 @@ def feed_forward(layer: Layer, x: Floats) -> Floats:
     return y
 
 
-def _gated(layer: Layer, kind: str, x: Floats, expert: int | None = None) -> Floats:
+def _gated(layer: Layer, kind: str, x: Floats, routed: Routed | None = None) -> Floats:
     if layer.has(f"ffn_gate_up{kind}"):
-        gate, up = np.split(layer.linear(f"ffn_gate_up{kind}", x, expert), 2, axis=-1)
+        gate, up = np.split(layer.linear(f"ffn_gate_up{kind}", x, routed), 2, axis=-1)
     else:
-        gate, up = (layer.linear(f"ffn_{name}{kind}", x, expert) for name in ("gate", "up"))
-    return layer.linear(f"ffn_down{kind}", silu(gate) * up, expert)
+        gate, up = (layer.linear(f"ffn_{name}{kind}", x, routed) for name in ("gate", "up"))
+    return layer.linear(f"ffn_down{kind}", silu(gate) * up, routed)
 
 
 def _routed(layer: Layer, x: Floats) -> Floats:
@@ -36,5 +36,6 @@ def _routed(layer: Layer, x: Floats) -> Floats:
     y = np.zeros_like(x)
     for expert in np.unique(picks).tolist():
         tokens, rank = np.nonzero(picks == expert)
-        y[tokens] += _gated(layer, "_exps", x[tokens], expert) * shares[tokens, rank, None]
+        routed = Routed(expert, shares[tokens, rank])
+        y[tokens] += _gated(layer, "_exps", x[tokens], routed) * routed.shares[:, None]
     return y

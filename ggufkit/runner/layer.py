@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,14 @@ class Step:
     start: int = 0  # the position of the first token
     memory: dict[str, Array] | None = None  # kept between steps; None if there is no next step
     on_routing: Callable[[int, Array], None] = field(default=lambda layer, experts: None)
+    on_input: Callable[[str, Floats, "Routed | None"], None] = field(default=lambda *seen: None)
+
+
+class Routed(NamedTuple):
+    """Some tokens at one expert."""
+
+    expert: int
+    shares: Floats  # by which its output for each is multiplied
 
 
 @dataclass(frozen=True)
@@ -50,8 +59,9 @@ class Layer:
     def has(self, name: str) -> bool:
         return self._named(f"{name}.weight") in self.step.weights.tensors
 
-    def linear(self, name: str, x: Floats, expert: int | None = None) -> Floats:
-        return self.step.weights.linear(self._named(name), x, expert)
+    def linear(self, name: str, x: Floats, routed: Routed | None = None) -> Floats:
+        self.step.on_input(f"{self._named(name)}.weight", x, routed)
+        return self.step.weights.linear(self._named(name), x, routed.expert if routed else None)
 
     def values(self, name: str) -> Floats:
         return self.step.weights.vector(self._named(name))

@@ -50,7 +50,7 @@ class Runner:
         self.weights = Weights(model, cache_size, table_from)
         model.parameters.integer("block_count")
         self._blocks, self.layers = block_counts(model)
-        self._head = "output" if "output.weight" in model.tensors else "token_embd"
+        self.head = "output" if "output.weight" in model.tensors else "token_embd"
 
     def hidden(
         self,
@@ -64,25 +64,35 @@ class Runner:
         """[sequence, token] ids to what the output matrix multiplies. To continue sequences, pass
         the same `memory` again, and the position to `start` at."""
         step = Step(self.weights, np.asarray(tokens, np.int32), start, memory, on_routing)
+        x = self.begin(step)
+        for number in range(self.layers):
+            x = self.block(step, number, x)
+            on_layer(number, x)
+        return self.end(step, x)
+
+    def begin(self, step: Step) -> Floats:
         with self.checked():
-            x = self._architecture.begin(
-                Layer(step), self.weights.embed("token_embd.weight", step.tokens)
-            )
-            for number in range(self.layers):
-                x = self._architecture.block(Layer(step, number), x)
-                on_layer(number, x)
+            embeddings = step.weights.embed("token_embd.weight", step.tokens)
+            return self._architecture.begin(Layer(step), embeddings)
+
+    def block(self, step: Step, number: int, x: Floats) -> Floats:
+        with self.checked():
+            return self._architecture.block(Layer(step, number), x)
+
+    def end(self, step: Step, x: Floats) -> Floats:
+        with self.checked():
             return self._architecture.end(Layer(step), x)
 
     def logits(self, hidden: Floats) -> Floats:
         with self.checked():
-            return self.weights.linear(self._head, hidden)
+            return self.weights.linear(self.head, hidden)
 
     @functools.cached_property
     def head_digest(self) -> bytes:
         """Of everything that `logits` reads."""
         hasher = blake3()
         for name, tensor in sorted(self.weights.tensors.items()):
-            if name.startswith(f"{self._head}."):
+            if name.startswith(f"{self.head}."):
                 hasher.update(repr((name, tensor.type, tensor.shape)).encode())
                 for chunk in self.weights.opener(tensor.path).chunks(tensor.offset, tensor.nbytes):
                     hasher.update(chunk)
@@ -95,12 +105,13 @@ class Runner:
             block = block_of(name)
             mtp = block is not None and self.layers <= block < self._blocks
             # Scales of activations serve only hardware that quantizes them too.
-            return mtp or name.startswith(f"{self._head}.") or name.endswith(".input_scale")
+            return mtp or name.startswith(f"{self.head}.") or name.endswith(".input_scale")
 
         return [n for n in self.weights.tensors if n not in self.weights.used and not skipped(n)]
 
-    def require_all_used(self) -> None:
-        if unused := self.unused():
+    def require_all_used(self, block: int | None = None) -> None:
+        """Of the whole model, or of one block that has been run."""
+        if unused := [name for name in self.unused() if block in (None, block_of(name))]:
             raise UnsupportedError(f"the reference runner does not know what {unused[0]} is for")
 
     def require_finite(self, values: Floats) -> Floats:
@@ -113,9 +124,13 @@ class Runner:
 
     def tokens_at_once(self, job: Job, held: int = 0) -> int:
         """How many tokens a batch may have within the memory limit."""
+        return max(job.spare_memory(held) // 2 // self.memory_per_token, 1)
+
+    @property
+    def memory_per_token(self) -> int:
         matrices = (t for name, t in self.weights.tensors.items() if block_of(name) is not None)
         widest = max((max(tensor.shape[:2], default=1) for tensor in matrices), default=1)
-        return max(job.spare_memory(held) // 2 // (4 * widest * _LIVE_ACTIVATIONS), 1)
+        return 4 * widest * _LIVE_ACTIVATIONS
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:

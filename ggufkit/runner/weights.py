@@ -1,6 +1,7 @@
 """A model's weights, decoded when they are used and then let go, so that any size fits."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,6 +30,8 @@ class Weights:
     table_from: Model | None = None
     opener: Opener = field(default_factory=plain_opener)
     used: set[str] = field(default_factory=set)
+    # Given a tensor's name, a row's number and the rows from there on, what to use in their place.
+    alter: Callable[[str, int, Floats], Floats] | None = None
 
     def __post_init__(self) -> None:
         self.tensors = unfused(self.model)
@@ -63,7 +66,7 @@ class Weights:
             if values.nbytes <= self.cache_size:
                 self._cache[name, start, stop] = values
                 self.cache_size -= values.nbytes
-        return values
+        return self.alter(name, start, values) if self.alter else values
 
     def vector(self, name: str) -> Floats:
         return self.rows(name).reshape(-1)
