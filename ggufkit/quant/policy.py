@@ -72,6 +72,16 @@ def choose_types(
             yield _by_default(tensor, request, mixed.get(tensor.name))
 
 
+def left_open(model: Outline, tensors: Iterable[TensorShape], request: TypeRequest) -> list[str]:
+    """The tensors whose type a budget may choose: those that can have one, and were given none."""
+    return [
+        t.name
+        for t in tensors
+        if t.type.known and t.type not in INTEGER_TYPES and not needs_float(t, model)
+        if not _named_type(t.name, model, request)
+    ]
+
+
 def _named_type(name: str, model: Outline, request: TypeRequest) -> str | None:
     """The options rank as in llama-quantize."""
     ruled = next((rule.type for rule in request.rules if rule.pattern.search(name)), None)
