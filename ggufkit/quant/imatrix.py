@@ -3,9 +3,10 @@
 The legacy form:  i32 entries | for each: i32 n | n bytes of name | i32 calls | i32 n | f32[n]
 """
 
+import itertools
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit.container.fused import same_input
-from ggufkit.container.header import MAGIC, TensorShape, read_header
+from ggufkit.container.header import (
+    MAGIC,
+    Tensor,
+    TensorShape,
+    alignment_of,
+    encode_header,
+    read_header,
+)
 from ggufkit.container.model import Model
 from ggufkit.container.types import F32
+from ggufkit.container.values import Kind, Value, text, u32
 from ggufkit.errors import InputError, ModelError
 
 Array = NDArray[Any]
@@ -29,7 +38,7 @@ class Imatrix:
     """By tensor name. The arrays are mapped, not read."""
 
     path: Path
-    sums: Mapping[str, Array]  # of squared inputs, flat: a row's worth for each expert
+    sums: Mapping[str, Array]  # of squared inputs: a row's worth for each expert
     counts: Mapping[str, Array]  # of tokens, for each expert; a legacy file has none
 
     def for_tensor(self, tensor: TensorShape) -> Array | None:
@@ -38,10 +47,10 @@ class Imatrix:
         if name is None:
             return None
         sums, wanted = self.sums[name], _values_for(tensor)
-        if len(sums) != wanted:
+        if sums.size != wanted:
             if name == "token_embd.weight":  # llama-imatrix may have counted it as an output
                 return None
-            cause = f"it has {len(sums):,} values for {name}, which needs {wanted:,}"
+            cause = f"it has {sums.size:,} values for {name}, which needs {wanted:,}"
             raise InputError(f"{self.path} was made for another model: {cause}. {_REMEDY}")
         if not (np.isfinite(sums) & (sums >= 0)).all():
             raise InputError(f"{self.path} holds NaN, Inf or negative sums for {name}. {_REMEDY}")
@@ -98,3 +107,23 @@ def _from_legacy(path: Path, data: Array) -> Imatrix:
         sums[name.decode()] = data[at : at + 4 * count].view("<f4")
         at += 4 * count
     return Imatrix(path, sums, {})
+
+
+def encode_imatrix(imatrix: Imatrix, chunks: int, chunk_size: int) -> Iterator[bytes]:
+    """In GGUF form. Its sums are [expert, column]."""
+    metadata = {
+        "general.type": text("imatrix"),
+        "imatrix.datasets": Value.array(Kind.STRING, [imatrix.path.name]),
+        "imatrix.chunk_count": u32(chunks),
+        "imatrix.chunk_size": u32(chunk_size),
+    }
+    arrays: dict[str, Array] = {}
+    for name in sorted(imatrix.sums):
+        arrays |= {name + _SUMS: imatrix.sums[name], name + _COUNTS: imatrix.counts[name][:, None]}
+    tensors = [
+        Tensor(name, each.shape[::-1], F32, 4 * each.size, imatrix.path, 0)
+        for name, each in arrays.items()
+    ]
+    parts = (each.astype("<f4").tobytes() for each in arrays.values())
+    for part in itertools.chain([encode_header(metadata, tensors)], parts):
+        yield part + bytes(-len(part) % alignment_of(metadata))

@@ -1,0 +1,80 @@
+"""The tokens that a calibration runs."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+from blake3 import blake3
+
+from ggufkit.container.model import Model
+from ggufkit.errors import InputError
+from ggufkit.given import number_of
+from ggufkit.job import Job
+from ggufkit.kernels import Array
+from ggufkit.runner.routing import ChunkSample
+from ggufkit.text.corpus import Corpus, read_tokens
+from ggufkit.text.tokenizer import Tokenizer
+
+TOKENS = 16384
+LEAST_TOKENS, _FEW_TOKENS = 64, 2048
+_PROBES, _PROBE_LENGTH = 8, 128
+_TOKENS_PER_OPENING = 32
+_CONTROL = 3  # a kind of token
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All are [sequence, token]."""
+
+    windows: Array
+    # A model builds its attention sink on the first token, by paths that no later token takes, and
+    # the windows have few first tokens. These sequences are one token long.
+    openings: Array
+    probes: Array  # short windows, which are run again for each kind of noise
+
+    @property
+    def digest(self) -> str:
+        return blake3(repr(self.windows.shape).encode() + self.windows.tobytes()).hexdigest()
+
+
+def sample_of(model: Model, corpus: Corpus, limit: int, job: Job) -> Sample:
+    """At most `limit` tokens, from evenly spaced places."""
+    limit = int(number_of("--calibrate-tokens", limit, LEAST_TOKENS))
+    tokenizer, taken = Tokenizer(model, corpus.tokenizer_file, job.threads), ChunkSample(limit)
+    deque(taken.tap(read_tokens(corpus, tokenizer)), maxlen=0)
+    windows, prefix = taken.chunks(tokenizer.prefix), tokenizer.prefix
+    names = ", ".join(map(str, corpus.paths))
+    if windows.size < LEAST_TOKENS:
+        raise InputError(
+            f"{names} has {windows.size} tokens, too few to calibrate on. Give {TOKENS:,} or more"
+        )
+    if windows.size < _FEW_TOKENS:
+        log.warning("%d tokens say little of a model. Give %s or more", windows.size, f"{TOKENS:,}")
+    seen = np.unique(windows[:, len(prefix) :])
+    if _lacks_chat(tokenizer, seen):
+        log.warning(
+            "%s is a chat model, and no chat was among the tokens taken from %s. It may then fail "
+            'to end its turns. Add conversations, as JSON records with "messages"',
+            *(model.path, names),
+        )
+    count = 0 if prefix else windows.size // _TOKENS_PER_OPENING
+    length = min(_PROBE_LENGTH, windows.shape[1])
+    pieces = windows[:, : windows.shape[1] // length * length].reshape(-1, length)
+    probes = _spread(pieces, _PROBES)
+    probes[:, : len(prefix)] = prefix
+    return Sample(windows, _spread(seen, count)[:, None], probes)
+
+
+def _spread(items: Array, most: int) -> Array:
+    count = min(most, len(items))
+    return items[np.arange(count) * len(items) // max(count, 1)]
+
+
+def _lacks_chat(tokenizer: Tokenizer, seen: Array) -> bool:
+    """A turn is marked by control tokens, which plain text never has."""
+    keys = tokenizer.model.keys
+    kinds = keys.integers("tokenizer.ggml.token_type", [])
+    marked = any(token < len(kinds) and kinds[token] == _CONTROL for token in seen.tolist())
+    return "tokenizer.chat_template" in keys and not marked

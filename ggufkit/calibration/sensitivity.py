@@ -1,0 +1,206 @@
+"""How much KL divergence an error in each matrix causes, found by adding noise to its weights.
+
+Following each matrix's noise to the logits would take time as the square of the depth. So two
+things are measured instead: what a matrix's noise does to the output of its own block, and what the
+noise of a whole group does to the logits. A group's divergence is shared out by the first.
+"""
+
+import copy
+import functools
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggufkit.calibration.covariance import Moments, feedback_of, moments_of
+from ggufkit.calibration.desk import Arrays
+from ggufkit.calibration.inputs import Inputs
+from ggufkit.calibration.matrices import experts_in, head_of, multiplied, names_in_runner
+from ggufkit.calibration.rounding import damping_of
+from ggufkit.calibration.sample import Sample
+from ggufkit.calibration.walk import Walk, shares_pool
+from ggufkit.container.header import Tensor
+from ggufkit.container.model import Model
+from ggufkit.kernels import Array
+from ggufkit.ngram.geometry import has_table
+from ggufkit.quant.codec import Floats
+from ggufkit.quant.measured import Matrix, Measured
+from ggufkit.quant.policy import TOKENS
+from ggufkit.runner.layer import Step
+from ggufkit.runner.weights import Weights
+
+NOISE = 0.15  # of a row's RMS: about the error of a 3-bit type
+BANDS = 6  # of layers. Each makes two groups: its feed-forward matrices, and the others
+_LOGITS_AT_ONCE = 128
+_CLEAN, _LOOKED_UP = "clean", "looked-up"
+
+
+class Group(NamedTuple):
+    first: int  # the stage at which its noise begins
+    tensors: list[Tensor]
+
+
+def groups_of(model: Model, layers: int) -> dict[str, Group]:
+    """The last block is like no other, and is a band by itself. What follows it is measured matrix
+    by matrix, and so are the embeddings."""
+    members = defaultdict(list)
+    stages = multiplied(model, model.tensors.values())
+    for name, stage in stages.items():
+        band = BANDS if stage == layers - 1 else stage * BANDS // layers
+        members[f"{band}-{'ffn' in name}" if stage < layers else name].append(model.tensors[name])
+    groups = {key: Group(min(stages[t.name] for t in each), each) for key, each in members.items()}
+    return groups | {_LOOKED_UP: Group(0, [model.tensors[TOKENS]])}
+
+
+@functools.cache
+def _noise() -> Floats:
+    return np.random.default_rng(0).standard_normal(1 << 22, np.float32)
+
+
+def _with_noise(names: Collection[str], name: str, start: int, rows: Floats) -> Floats:
+    if name not in names:
+        return rows
+    pool, sizes = _noise(), np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
+    first = zlib.crc32(f"{name} {start}".encode()) % len(pool)
+    noise = pool[first : first + rows.size]
+    while len(noise) < rows.size:
+        noise = np.concatenate([noise, pool[: rows.size - len(noise)]])
+    noisy: Floats = noise.reshape(rows.shape) * (NOISE * sizes[:, None])
+    noisy += rows
+    return noisy
+
+
+class Measuring:
+    def __init__(self, walk: Walk, sample: Sample) -> None:
+        self._walk, self._sample, self._model = walk, sample, walk.runner.model
+        self._stages = multiplied(self._model, self._model.tensors.values())
+        self._groups, self._head = groups_of(self._model, walk.last), head_of(self._model)
+        if has_table(self._model):
+            walk.runner.weights.table  # noqa: B018 (opened once, for all the copies to share)
+
+    def run(self, advance: Callable[[int], object]) -> Measured:
+        """`advance` is told how many stages are done."""
+        walk = self._walk
+        for stage in walk.stages():
+            advance(stage)
+            tensors = [self._model.tensors[n] for n, own in self._stages.items() if own == stage]
+            with walk.inputs(stage) as inputs:
+                names, sums, remainders = self._summarise(tensors, inputs, stage)
+            effects = self._probe(tensors, stage)
+            facts = [
+                [t.name, *rest]
+                for t, *rest in zip(tensors, names, remainders, effects, strict=True)
+            ]
+            divergences = self._divergences() if stage == walk.last else {}
+            walk.finish(stage, {"facts": np.array(json.dumps([facts, divergences])), **sums})
+        return self._result()
+
+    def _summarise(
+        self, tensors: list[Tensor], inputs: Inputs, stage: int
+    ) -> tuple[list[str | None], Arrays, list[float]]:
+        """Each tensor's input, those inputs' sums, and what feedback would leave of its error."""
+        names = [inputs.names.get(names_in_runner(self._model, t)[0]) for t in tensors]
+        first = {name: t for name, t in zip(names, tensors, strict=True) if name}
+        pooled = self._walk.pooled(inputs, stage)
+
+        def summary(name: str) -> tuple[Array, float]:
+            return _summary(first[name], name, inputs, pooled, damping_of(self._model, first[name]))
+
+        found = dict(zip(first, self._walk.workers.map(summary, first), strict=True))
+        remainders = [found[name][1] if name else 1.0 for name in names]
+        return names, {name: sums for name, (sums, _) in found.items()}, remainders
+
+    def _weights(self, noisy: Sequence[Tensor]) -> Weights:
+        weights = copy.copy(self._walk.runner.weights)
+        names = {name for tensor in noisy for name in names_in_runner(self._model, tensor)}
+        weights.alter = functools.partial(_with_noise, names)
+        return weights
+
+    def _probe(self, tensors: list[Tensor], stage: int) -> list[float]:
+        """Take every group's track through the stage. Returns each tensor's own effect there."""
+        walk = self._walk
+
+        def run(noisy: Sequence[Tensor], origin: str, track: str | None) -> Floats:
+            return walk.run(stage, Step(self._weights(noisy), self._sample.probes), origin, track)
+
+        def follow(key: str) -> None:
+            first, members = self._groups[key] if key != _CLEAN else Group(0, [])
+            run([] if key == self._head else members, key if first < stage else _CLEAN, key)
+
+        def effect(tensor: Tensor) -> float:
+            change = run([tensor], _CLEAN, None) - clean
+            by_token = (*self._sample.probes.shape, -1)
+            noise, signal = (np.square(x.reshape(by_token)).sum(axis=2) for x in (change, clean))
+            return float(np.mean(noise / np.maximum(signal, 1e-30)))
+
+        begun = [_CLEAN, *(key for key, group in self._groups.items() if group.first <= stage)]
+        list(walk.workers.map(follow, begun))
+        if stage == walk.last:
+            return [1.0] * len(tensors)
+        clean = walk.state(stage, _CLEAN)
+        return list(walk.workers.map(effect, tensors))
+
+    def _divergences(self) -> dict[str, float]:
+        walk, count = self._walk, self._sample.probes.size
+        hidden = {k: walk.state(walk.last, k).reshape(count, -1) for k in (_CLEAN, *self._groups)}
+
+        def log_probabilities(key: str, start: int) -> Floats:
+            weights = self._weights(self._groups[key].tensors if key == self._head else [])
+            logits = weights.linear(walk.runner.head, hidden[key][start : start + _LOGITS_AT_ONCE])
+            logits -= walk.runner.require_finite(logits).max(axis=1, keepdims=True)
+            logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            return logits
+
+        def sums(start: int) -> list[float]:
+            clean = log_probabilities(_CLEAN, start)
+            odds = np.exp(clean)
+            changes = (clean - log_probabilities(key, start) for key in self._groups)
+            return [float(np.einsum("tv,tv->t", odds, change).sum()) for change in changes]
+
+        totals = np.sum(list(walk.workers.map(sums, range(0, count, _LOGITS_AT_ONCE))), axis=0)
+        return dict(zip(self._groups, np.maximum(totals / count, 0).tolist(), strict=True))
+
+    def _result(self) -> Measured:
+        facts: dict[str, list[Any]] = {}
+        inputs: Arrays = {}
+        matrices: dict[str, Matrix] = {}
+        for stage in range(self._walk.last + 1):
+            results = self._walk.results(stage)
+            rows, divergences = json.loads(str(results["facts"]))
+            facts |= {name: rest for name, *rest in rows}
+            inputs |= {name: results[name] for _, name, *_ in rows if name}
+        for key, (_, tensors) in self._groups.items():
+            sensitivity = divergences[key] / NOISE**2
+            if key == _LOOKED_UP:  # it comes last, and adds to a head that is the same tensor
+                head = matrices.get(TOKENS, Matrix(tensors[0].shape, 0.0, 1.0))
+                total = head.sensitivity + sensitivity
+                left = (head.sensitivity * head.remainder + sensitivity) / total if total else 1.0
+                matrices[TOKENS] = Matrix(head.shape, total, left, head.input)
+                continue
+            whole = sum(facts[tensor.name][2] for tensor in tensors) or 1.0
+            for tensor in tensors:
+                name, left, effect = facts[tensor.name]
+                matrices[tensor.name] = Matrix(
+                    tensor.shape, sensitivity * effect / whole, left, name
+                )
+        return Measured(self._sample.windows.size, matrices, inputs)
+
+
+def _summary(
+    tensor: Tensor, name: str, inputs: Inputs, pooled: Moments | None, damping: float
+) -> tuple[Array, float]:
+    """The remainder is that of one expert: the one that the middle token went to, if they are
+    lined up by how busy they are."""
+    sums = np.zeros((experts_in(tensor), 1 + tensor.width), np.float32)
+    for expert, row in enumerate(sums):
+        for x, _ in inputs.of(name, expert):
+            row[0] += len(x)
+            row[1:] += np.einsum("ti,ti->i", x, x)
+    order = np.argsort(sums[:, 0], kind="stable")
+    middle = order[np.searchsorted(np.cumsum(sums[order, 0]), sums[:, 0].sum() / 2)]
+    moments = moments_of(inputs.of(name, int(middle)), tensor.width)
+    spans = feedback_of(moments, pooled if shares_pool(tensor) else None, damping)
+    return sums, float(np.mean([span.remainder for span in spans]))

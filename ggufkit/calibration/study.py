@@ -1,0 +1,122 @@
+"""One model and one text: the two passes of a calibration, and where they keep their work."""
+
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from blake3 import blake3
+
+from ggufkit.calibration import desk, duration
+from ggufkit.calibration.desk import Desk
+from ggufkit.calibration.matrices import experts_in, multiplied
+from ggufkit.calibration.rounding import Order, Rounded, Rounding
+from ggufkit.calibration.sample import TOKENS, sample_of
+from ggufkit.calibration.sensitivity import Measuring
+from ggufkit.calibration.walk import Walk, Workers
+from ggufkit.container import atomic
+from ggufkit.container.files import digest_of
+from ggufkit.container.model import Model
+from ggufkit.job import Job, progress
+from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.quant.measured import Measured
+from ggufkit.runner.model import Runner
+from ggufkit.text.corpus import Corpus
+from ggufkit.version import __version__
+
+log = logging.getLogger(__name__)
+
+
+class Study:
+    """Its work lies in hidden folders beside `output`. The rungs of a ladder share one."""
+
+    def __init__(
+        self, model: Model, corpus: Corpus, tokens: int | None, output: Path, job: Job
+    ) -> None:
+        self._model, self._output, self._runner = model, output, Runner(model)
+        self.sample = sample_of(model, corpus, TOKENS if tokens is None else tokens, job)
+        self.matrices = {n: model.tensors[n] for n in multiplied(model, model.tensors.values())}
+        held = sum(4 * experts_in(t) * t.width for t in self.matrices.values())  # for their sums
+        held += open_table_files(model).paging.index_bytes if is_paged(model) else 0
+        self._workers = Workers(self._runner, self.sample.windows.shape[1], job, held)
+        self._measured: Measured | None = None
+        self.rounded: dict[str, Rounded] = {}  # by order, within `rounding`
+
+    def _folder(self, purpose: str) -> Path:
+        """A ladder's folder is not made before the writing begins."""
+        output = self._output
+        return atomic.hidden(output if output.parent.is_dir() else output.parent, purpose)
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        files = files_of(self._model)
+        with progress(
+            "digesting the source", sum(path.stat().st_size for path in files)
+        ) as advance:
+            facts = [__version__, self.sample.digest, *(digest_of(path, advance) for path in files)]
+        return blake3(json.dumps(facts).encode()).hexdigest()
+
+    def measure(self, then_round: bool = False) -> Measured:
+        """A run that was killed while it rounded has left the result."""
+        if self._measured:
+            return self._measured
+        if saved := desk.load(self._folder("rounding"), f"measured-{self._fingerprint}"):
+            found = Measured.from_json(json.loads(str(saved["facts"])), saved["data"].tobytes())
+        else:
+            measuring, rounding = map(duration.in_words, self.seconds())
+            words = f", and rounding {rounding}" * then_round
+            tokens = f"{self.sample.windows.size:,}"
+            log.info("measuring on %s tokens will take %s%s", tokens, measuring, words)
+            with (
+                Desk(self._folder("measuring"), self._fingerprint) as at,
+                self._bar("measuring") as bar,
+            ):
+                walk = Walk(self._runner, self._workers, at, [self.sample.windows])
+                found = Measuring(walk, self.sample).run(bar)
+        self._measured = found
+        return found
+
+    @contextlib.contextmanager
+    def rounding(self, orders: Sequence[Order], outputs: Mapping[Path, int]) -> Iterator[None]:
+        """Fills `rounded`. There must be room for that beside `outputs`, whose sizes are given."""
+        names = json.dumps([self._fingerprint, sorted({order.name for order in orders})])
+        with Desk(self._folder("rounding"), blake3(names.encode()).hexdigest()) as at:
+            if found := self._measured:
+                data = np.frombuffer(b"".join(found.data()), np.uint8)
+                at.save(
+                    f"measured-{self._fingerprint}", facts=json.dumps(found.to_json()), data=data
+                )
+            sizes = {at.folder / o.name: o.type.nbytes(o.tensor.shape) for o in orders}
+            missing = sum(size for path, size in sizes.items() if not path.exists())
+            atomic.check_space({at.folder: missing, **outputs})
+            log.info(
+                "rounding with feedback will take %s", duration.in_words(self.seconds(orders)[1])
+            )
+            walk = Walk(
+                self._runner, self._workers, at, [self.sample.windows, self.sample.openings]
+            )
+            with self._bar("rounding") as bar:
+                self.rounded = Rounding(walk, orders).run(bar)
+            yield
+
+    def seconds(self, orders: Sequence[Order] = ()) -> tuple[float, float]:
+        """Estimates for measuring, and for rounding `orders`, or else each matrix once."""
+        tensors = [order.tensor for order in set(orders)] or self.matrices.values()
+        facts = self._model, self.sample, self._workers.batch_tokens
+        speed = duration.speed() * self._workers.threads
+        return duration.measuring(*facts) / speed, duration.rounding(*facts, tensors) / speed
+
+    @contextlib.contextmanager
+    def _bar(self, label: str) -> Iterator[Callable[[int], object]]:
+        shown = 0
+
+        def move_to(stage: int) -> None:
+            nonlocal shown
+            advance(stage - shown)
+            shown = stage
+
+        with progress(label, self._runner.layers + 1, " layers") as advance:
+            yield move_to

@@ -1,0 +1,145 @@
+"""Taking a sample through a model one layer at a time, on several threads and resumably.
+
+The work is cut up by the model and the sample alone, and each piece runs on one thread. So neither
+the number of threads nor the memory limit changes a bit of the result.
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from ggufkit.calibration.covariance import Moments, moments_of, spans_of
+from ggufkit.calibration.desk import Arrays, Desk
+from ggufkit.calibration.inputs import Inputs, Spool
+from ggufkit.calibration.matrices import head_of, multiplied
+from ggufkit.container.header import Tensor
+from ggufkit.errors import OutputError
+from ggufkit.job import Job, ordered_map
+from ggufkit.kernels import Array
+from ggufkit.quant.codec import Floats
+from ggufkit.runner.layer import Step
+from ggufkit.runner.model import Runner
+from ggufkit.units import MIB
+
+T = TypeVar("T")
+U = TypeVar("U")
+_BATCH_MEMORY, _MOST_IN_A_BATCH = 160 * MIB, 2048  # of a batch's activations; and tokens
+_DECODING = 64 * MIB  # for a block of weights, with noise or in all the forms that rounding needs
+log = logging.getLogger(__name__)
+
+
+class Workers:
+    """As many threads as the memory allows. Half of what is left over may hold inputs."""
+
+    def __init__(self, runner: Runner, longest: int, job: Job, held: int = 0) -> None:
+        model, per_token = runner.model, runner.memory_per_token
+        self.batch_tokens = max(min(_BATCH_MEMORY // per_token, _MOST_IN_A_BATCH), longest)
+        widths = {model.tensors[name].width for name in multiplied(model, model.tensors.values())}
+        squares = [[4 * (s.stop - s.start) ** 2 for s in spans_of(width)] for width in widths]
+        # A thread's covariances, their factors, one waiting for its turn, and work on one span.
+        factoring = max((4 * sum(each) + 3 * max(each) for each in squares), default=0)
+        vocabulary = model.tensors[head_of(model)].rows
+        each = _DECODING + max(self.batch_tokens * per_token, factoring, 2048 * vocabulary)
+        spare = job.spare_memory(held + each + factoring // 2, "calibrating this model")
+        self.threads = min(job.threads, 1 + spare // 2 // each)
+        self.room = (spare - (self.threads - 1) * each) // 2
+        self._turns = threading.Semaphore(self.threads)
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """One map may feed another, and they then share the threads."""
+
+        def in_turn(item: T) -> U:
+            with self._turns, np.errstate(all="ignore"):
+                return function(item)
+
+        return ordered_map(in_turn, items, self.threads)
+
+
+class Walk:
+    """Stage n is block n, and the last is all that follows the blocks. A track is some tokens on
+    their way through; what leaves a stage on each track lies on the desk."""
+
+    def __init__(
+        self, runner: Runner, workers: Workers, desk: Desk, sequences: Sequence[Array]
+    ) -> None:
+        self.runner, self.workers, self.desk, self.last = runner, workers, desk, runner.layers
+        batches = []
+        for each in sequences:
+            step = workers.batch_tokens // each.shape[1]
+            batches += [each[start : start + step] for start in range(0, len(each), step)]
+        self._batches = {f"batch-{number}": batch for number, batch in enumerate(batches)}
+
+    def stages(self, intact: Callable[[Arrays], bool] = lambda results: True) -> Iterator[int]:
+        """Those that an earlier run has not finished."""
+        done = 0
+        while done <= self.last and (results := self.desk.load(f"done-{done}")) and intact(results):
+            done += 1
+        if 0 < done <= self.last:
+            tracks = self.results(done - 1)["tracks"]
+            done *= all(self.desk.load(f"state-{done - 1}-{track}") for track in tracks)
+        if done:
+            log.info("resuming an interrupted calibration, after %d layers", min(done, self.last))
+        with threadpool_limits(1, "blas"):
+            yield from range(done, self.last + 1)
+
+    def finish(self, stage: int, results: Arrays) -> None:
+        start = f"state-{stage}-"
+        tracks = [path.stem.removeprefix(start) for path in self.desk.folder.glob(f"{start}*.npz")]
+        self.desk.save(f"done-{stage}", tracks=tracks, **results)
+        self.desk.remove(f"state-{stage - 1}-*")
+
+    def results(self, stage: int) -> Arrays:
+        return self._saved(f"done-{stage}")
+
+    def state(self, stage: int, track: str) -> Floats:
+        return self._saved(f"state-{stage}-{track}")["x"]
+
+    def _saved(self, name: str) -> Arrays:
+        if (arrays := self.desk.load(name)) is None:
+            raise OutputError(f"{self.desk.folder} was changed while in use. Run this again")
+        return arrays
+
+    def run(self, stage: int, step: Step, origin: str, track: str | None) -> Floats:
+        """Take what the stage before left on `origin` through this one, and keep it on `track`."""
+        runner = self.runner
+        x = self.state(stage - 1, origin) if stage else runner.begin(step)
+        x = runner.block(step, stage, x) if stage < self.last else runner.end(step, x)
+        runner.require_finite(x)
+        if track:
+            self.desk.save(f"state-{stage}-{track}", x=x)
+        return x
+
+    @contextlib.contextmanager
+    def inputs(self, stage: int) -> Iterator[Inputs]:
+        """Of the stage's matrices, over the whole sample."""
+
+        def run(track: str) -> Inputs:
+            seen = Inputs(spool)
+            step = Step(self.runner.weights, self._batches[track], on_input=seen.note)
+            x = self.run(stage, step, track, track if stage < self.last else None)
+            if stage == self.last:
+                seen.note(head_of(self.runner.model), x, None)
+            return seen
+
+        spool = Spool(self.desk.folder / "inputs.spool", self.workers.room)
+        with contextlib.closing(spool):
+            found = Inputs(spool)
+            for seen in self.workers.map(run, self._batches):
+                found.add(seen)
+            self.runner.require_all_used(stage)
+            yield found
+
+    def pooled(self, inputs: Inputs, stage: int) -> Moments | None:
+        """Of every token that came to the stage's experts."""
+        router = self.runner.weights.tensors.get(f"blk.{stage}.ffn_gate_inp.weight")
+        return moments_of(inputs.of(inputs.names[router.name]), router.width) if router else None
+
+
+def shares_pool(tensor: Tensor) -> bool:
+    """Whether these experts multiply what their router does."""
+    return "_exps" in tensor.name and "ffn_down" not in tensor.name
