@@ -3,6 +3,7 @@
 Its file is one zstd frame. The expert counts are in the JSON.
 
     "GKPROFIL" | u32 version | u32 n | n bytes of JSON
+    in version 2:  f32[], the inputs of a calibration, whose shapes are in the JSON
     blocks:  u32 n | u8 band[n] | u64 hash[n] | u32 windows[n] | u64 step[n]
              | u32 suffix[n] | u32 prefix[n]
 
@@ -14,6 +15,7 @@ import functools
 import io
 import json
 import struct
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -28,10 +30,11 @@ from ggufkit.experts.usage import Usage
 from ggufkit.ngram.geometry import Binding, Geometry
 from ggufkit.ngram.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.ngram.recording import Recording
+from ggufkit.quant.measured import Measured
 from ggufkit.text.streams import ZstdReader
 from ggufkit.units import MIB
 
-VERSION = 1
+VERSIONS = (1, 2)  # the second only if it holds a calibration
 MAGIC = b"GKPROFIL"
 MAX_JSON = 16 * MIB
 MAX_NGRAMS = 1 << 33
@@ -42,6 +45,7 @@ _TAGS = (("suffix", "<u4"), ("prefix", "<u4"))
 _COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"), *_TAGS)
 ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4"), *_TAGS])
 Entries = NDArray[np.void]
+_NONSENSE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 _OPENING = struct.Struct("<8sII")
 
 
@@ -56,6 +60,12 @@ class Profile:
     ngrams: int
     entries: Callable[[], Iterator[Entries]]
     experts: Usage | None = None
+    measured: Measured | None = None
+
+    @property
+    def counts_ngrams(self) -> bool:
+        """False for one that was made for its other parts."""
+        return bool(self.bands or not (self.experts or self.measured))
 
     def hottest(self, count: int) -> "Profile":
         def entries() -> Iterator[Entries]:
@@ -65,7 +75,9 @@ class Profile:
                 if (left := left - len(block)) <= 0:
                     return
 
-        return replace(self, ngrams=min(count, self.ngrams), entries=entries, experts=None)
+        return replace(
+            self, ngrams=min(count, self.ngrams), entries=entries, experts=None, measured=None
+        )
 
 
 def without_ngrams(origin: str) -> Profile:
@@ -93,9 +105,11 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
         "ngrams": profile.ngrams,
         "experts": profile.experts and profile.experts.to_json(),
     }
-    text = json.dumps(facts).encode()
+    measured = profile.measured
+    text = json.dumps(facts | ({"measured": measured.to_json()} if measured else {})).encode()
     frame = zstandard.ZstdCompressor(level=1, write_checksum=True, threads=1).compressobj()
-    yield frame.compress(_OPENING.pack(MAGIC, VERSION, len(text)) + text)
+    yield frame.compress(_OPENING.pack(MAGIC, VERSIONS[bool(measured)], len(text)) + text)
+    yield from map(frame.compress, measured.data() if measured else ())
     for block in _in_blocks(profile.entries()):
         yield frame.compress(len(block).to_bytes(4, "little"))
         for name, dtype in _COLUMNS:
@@ -158,7 +172,7 @@ class _Decoder:
         magic, version, size = _OPENING.unpack(self.read(stream, _OPENING.size))
         if magic != MAGIC:
             raise foreign
-        if version != VERSION:
+        if version not in VERSIONS:
             raise InputError(f"{self.origin} is a version {version} profile. Upgrade ggufkit")
         if size > MAX_JSON:
             raise self.damaged("its header is over the limit")
@@ -166,24 +180,30 @@ class _Decoder:
 
     def profile(self) -> Profile:
         with self.opener() as file:
-            _, text = self.facts(file)
-        try:
-            facts = json.loads(text)
-            binding = Binding(**facts["binding"]) if facts["binding"] else None
-            bands, tokens, ngrams = (int(facts[name]) for name in ("bands", "tokens", "ngrams"))
-            experts = Usage.from_json(facts["experts"]) if facts.get("experts") else None
-        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
-            raise self.damaged("its header cannot be read") from None
+            stream, text = self.facts(file)
+            try:
+                facts = json.loads(text)
+                binding = Binding(**facts["binding"]) if facts["binding"] else None
+                bands, tokens, ngrams = (int(facts[name]) for name in ("bands", "tokens", "ngrams"))
+                experts = Usage.from_json(facts["experts"]) if facts.get("experts") else None
+                measured, skipped = None, 0
+                if own := facts.get("measured"):
+                    skipped = Measured.size_of_data(own)
+                    measured = Measured.from_json(own, self.read(stream, skipped))
+            except _NONSENSE:
+                raise self.damaged("its header cannot be read") from None
         if not (0 <= tokens <= MAX_TOKENS and 0 <= ngrams <= min(MAX_NGRAMS, bands * tokens)):
             raise self.damaged(f"{ngrams:,} n-grams in {tokens:,} tokens is over the limit")
-        entries = functools.partial(self.blocks, bands, tokens, ngrams)
-        if not ngrams:
-            list(entries())  # or else nothing would test the checksum
-        return Profile(self.origin, binding, bands, tokens, ngrams, entries, experts)
+        entries = functools.partial(self.blocks, skipped, bands, tokens, ngrams)
+        if measured or not ngrams:
+            deque(entries(), maxlen=0)  # or else nothing might test the checksum
+        return Profile(self.origin, binding, bands, tokens, ngrams, entries, experts, measured)
 
-    def blocks(self, bands: int, tokens: int, left: int) -> Iterator[Entries]:
+    def blocks(self, skipped: int, bands: int, tokens: int, left: int) -> Iterator[Entries]:
         with self.opener() as file:
             stream, _ = self.facts(file)
+            for start in range(0, skipped, MIB):
+                self.read(stream, min(MIB, skipped - start))
             if not left:
                 self.require_end(stream)
             while left:

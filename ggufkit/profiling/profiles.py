@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ggufkit.calibration.study import Study
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError, UsageError, unused
@@ -11,7 +12,7 @@ from ggufkit.experts.hit_rates import from_trace
 from ggufkit.experts.recorded import recorded_usage
 from ggufkit.experts.shape import experts_of, require_experts
 from ggufkit.experts.traces import read_trace
-from ggufkit.experts.usage import Usage, added, require_fit
+from ggufkit.experts.usage import Usage, added, from_imatrix, require_fit
 from ggufkit.given import several
 from ggufkit.job import Job
 from ggufkit.ngram.geometry import has_table, read_geometry
@@ -43,29 +44,43 @@ def make_profile(
     min_count: int = 1,
     field: str | None = None,
     tokenizer: ModelPath | None = None,
+    calibrate: ModelPath | Sequence[ModelPath] = (),
+    calibrate_tokens: int | None = None,
     dry_run: bool = False,
     job: Job = Job(),
 ) -> Profile:
     """Add up all the sources, and write the sum to `output`.
 
     `corpus` gives n-gram counts; with `experts`, the reference runner also routes a sample of it.
+    On `calibrate`, the runner measures what `quantize` needs to choose types.
     """
     model, path = find_model(model), Path(output)
     corpus, trace, merge = several(corpus), several(trace), several(merge)
-    _check_request(model, bool(corpus), experts, bool(imatrix or trace or merge))
+    calibration = Corpus(
+        tuple(map(Path, several(calibrate))), field, Path(tokenizer) if tokenizer else None
+    )
+    _check_request(model, bool(corpus), experts, bool(imatrix or trace or merge or calibrate))
+    if calibrate_tokens is not None and not calibrate:
+        raise unused("--calibrate-tokens", "--calibrate")
     if expert_tokens != EXPERT_TOKENS and not experts:
         raise unused("--expert-tokens", "--experts")
     if min_count != 1 and not (has_table(model) and (corpus or merge)):
         raise unused("--min-count", "n-grams from --corpus or --merge")
-    if (field or tokenizer) and not corpus:
+    if (field or tokenizer) and not (corpus or calibrate):
         raise unused("--field" if field else "--tokenizer", "--corpus")
-    text = Corpus(tuple(map(Path, corpus)), field, Path(tokenizer) if tokenizer else None)
+    text = replace(calibration, paths=tuple(map(Path, corpus)))
     named = [Path(each) for each in (imatrix, tokenizer, *trace, *merge) if each]
-    inputs = files_of(model) + text.files() + named
+    inputs = files_of(model) + text.files() + calibration.files() + named
     check_targets([path], inputs, job.force)
 
     others = [read_recording(Path(each)) or read_profile(Path(each)) for each in merge]
     parts = _ready_counts(model, imatrix, trace, others)
+    stored = [each for each in others if isinstance(each, Profile) and each.measured]
+    if len(stored) + bool(calibrate) > 1:
+        raise UsageError(
+            "two calibrations cannot be added up. Give all their text to one --calibrate"
+        )
+    study = Study(model, calibration, calibrate_tokens, path, job) if calibrate else None
     runner = Runner(model) if experts else None
     words = Tokenizer(model, text.tokenizer_file, job.threads) if corpus else None
     tokens, sample = read_tokens(text, words) if words else None, ChunkSample(expert_tokens)
@@ -78,6 +93,12 @@ def make_profile(
         parts.append(
             from_trace(route(runner, shape, sample.chunks(words.prefix), job), shape, origin)
         )
+    if study:
+        profile = replace(profile, measured=(measured := study.measure()))
+        if (counted := experts_of(model)) and not parts:
+            parts += filter(None, [from_imatrix(measured.imatrix(path), counted)])
+    elif stored and (earlier := stored[0].measured):
+        profile = replace(profile, measured=earlier.require_fit(model, stored[0].origin))
     if parts:
         profile = replace(profile, experts=warn_if_small(added(parts), require_experts(model)))
     if not dry_run:
@@ -89,7 +110,9 @@ def _check_request(model: Model, corpus: bool, experts: bool, other_sources: boo
     if experts and not corpus:
         raise UsageError("--experts runs the model over a text. Name one with --corpus")
     if not corpus and not other_sources:
-        raise UsageError("there is nothing to count. Give --corpus, --imatrix, --trace or --merge")
+        raise UsageError(
+            "there is nothing to count. Give --corpus, --calibrate, --imatrix, --trace or --merge"
+        )
     if experts:
         require_experts(model)
     elif corpus and not has_table(model) and experts_of(model):
@@ -122,8 +145,10 @@ def _ready_counts(
     return parts
 
 
-def _counts_experts(other: Profile | Recording) -> bool:
-    return bool(other.model if isinstance(other, Recording) else other.experts)
+def _counts_ngrams(other: Profile | Recording) -> bool:
+    return (
+        other.counts_ngrams if isinstance(other, Profile) else bool(other.bands or not other.model)
+    )
 
 
 def _ngrams(
@@ -135,7 +160,7 @@ def _ngrams(
     scratch: Path,
     job: Job,
 ) -> Profile:
-    merge = [each for each in others if each.bands or not _counts_experts(each)]
+    merge = list(filter(_counts_ngrams, others))
     if not merge and not (tokens and has_table(model)):
         for _ in tokens or ():  # for the sample of them that the runner gets
             pass
