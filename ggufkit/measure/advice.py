@@ -3,6 +3,7 @@
 import logging
 import shlex
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ggufkit import hardware
@@ -12,6 +13,7 @@ from ggufkit.errors import UsageError
 from ggufkit.ngram.curve import table_of
 from ggufkit.ngram.geometry import has_table, read_geometry, rows_per_token
 from ggufkit.ngram.paged import files_of
+from ggufkit.ngram.profile import read_profile
 from ggufkit.placement.assumptions import note_assumptions
 from ggufkit.placement.demand import model_demand, paged_table
 from ggufkit.placement.machine import Machine, machine_of
@@ -65,6 +67,8 @@ def advise(
     heads = read_geometry(model).heads if has_table(model) else 0
     runs = not obstacle()
     case = Case(model, demand, machine, layout_flag, flags, heads, *table_of(model), runs)
+    if profile and (measured := read_profile(Path(profile)).measured):
+        case = replace(case, sensitivities=measured.require_fit(model, profile).sensitivities)
     try:
         now = place(demand, machine, pinned=False)
     except TooLittleRamError as error:
@@ -115,7 +119,9 @@ def _way_out(case: Case) -> str:
             pass
         else:
             return f". A smaller hot file would fit: {shlex.join(case.split())}"
-    if found := quant_that_fits(case):
-        command = shlex.join(case.quantize(found[0]))
-        return f". A quant with {format_size(found[1])} of weights would run: {command}"
+    if quant := quant_that_fits(case):
+        return (
+            f". With {quant.loss_in_words}, a quant with {format_size(quant.size)} of weights "
+            f"would run: {shlex.join(quant.command)}"
+        )
     return ""

@@ -4,24 +4,26 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
-from ggufkit.container.model import Model, Sketch, stem_of
+from ggufkit.container.model import Model, stem_of
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.ngram.curve import ReadCurve, typical_curve
 from ggufkit.ngram.format import MIN_HEADS, Paging, Slab, lay_out, rows_per_page
-from ggufkit.placement.demand import Demand, TableDemand, demand_of, paged_table, stock_table
+from ggufkit.placement.demand import Demand, TableDemand, paged_table, stock_table
+from ggufkit.placement.fitting import largest_fit
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
-from ggufkit.quant.formats import NEED_IMATRIX, encodable
-from ggufkit.quant.policy import choose_types
+from ggufkit.quant import budget, prior
+from ggufkit.quant.formats import encodable
+from ggufkit.quant.policy import left_open
 from ggufkit.quant.request import TypeRequest
 from ggufkit.store.layouts import Layout
 from ggufkit.units import as_argument, format_size
 
 _WORTHWHILE = 1.05  # the least gain that is recommended
-_QUANTS = ("Q8_0", "Q6_K", "Q5_0", "int4", "iq3", "IQ3_XXS")  # largest first
 _STARTER_ROWS = 10_000_000
 _LOCAL = "/path/on/nvme"
 
@@ -48,6 +50,7 @@ class Case:
     paging: Paging | None = None
     curve: ReadCurve | None = None
     bridge_runs: bool = True
+    sensitivities: dict[str, float] | None = None  # if a profile has measured ones
 
     @property
     def path(self) -> str:
@@ -62,11 +65,9 @@ class Case:
         return then if then.is_cold("experts") else None
 
     @property
-    def imatrix_flags(self) -> tuple[str, ...]:
-        return self.usage_flags[-2:] if "--imatrix" in self.usage_flags else ()
-
-    def quantize(self, name: str) -> list[str]:
-        return ["ggufkit", "quantize", self.path, name, *self.imatrix_flags]
+    def weighted(self) -> bool:
+        """Whether `usage_flags` also give the importance of columns."""
+        return "--imatrix" in self.usage_flags or bool(self.sensitivities)
 
     def split(self, *options: str) -> list[str]:
         flags = [*self.machine.flags, "--layout", self.layout_flag, *self.usage_flags]
@@ -91,35 +92,48 @@ def remedies(case: Case, now: Placement, local: Layout) -> list[Remedy]:
     return sorted(found, key=lambda each: (each.id != "stream", -each.gain)) or [nothing]
 
 
-def quant_that_fits(case: Case) -> tuple[str, int, Placement] | None:
-    """The largest type whose experts all fit, or else the smallest that runs at all."""
-    model, old, smallest = case.model, case.demand, None
-    weights = [tensor for tensor in model.tensors.values() if tensor.name != TABLE]
-    for name in _QUANTS:
-        if name in NEED_IMATRIX and not case.imatrix_flags:
-            continue
-        smaller = {
-            tensor.name: tensor if kind == tensor.type else Slab(tensor.name, tensor.shape, kind)
-            for tensor, kind, _ in choose_types(model, weights, TypeRequest(name))
-        }
-        size = sum(tensor.nbytes for tensor in smaller.values())
-        if size * _WORTHWHILE > sum(tensor.nbytes for tensor in weights):
-            continue
-        sketch = Sketch(model.path, model.metadata, {**model.tensors, **smaller})
-        demand = demand_of(sketch, old.usage, old.table, case.machine.context)
-        with contextlib.suppress(TooLittleRamError):
-            smallest = name, size, place(demand, case.machine, pinned=False)
-            if not smallest[2].is_cold("experts"):
-                break
-    return smallest
+class Quant(NamedTuple):
+    """The weights of a smaller model, and what `quantize` must be told to make it."""
+
+    size: int
+    loss: float  # a rough guess at its KL divergence
+    placement: Placement
+    command: list[str]
+
+    @property
+    def loss_in_words(self) -> str:
+        return f"a KL divergence of roughly {self.loss:.2g}, which is {budget.in_words(self.loss)}"
+
+
+def quant_that_fits(case: Case) -> Quant | None:
+    """The largest whose experts all fit, or else the smallest, if that runs at all."""
+    model = case.model
+    weights = [t for t in model.tensors.values() if t.name != TABLE or not case.heads]
+    errors = {
+        name: budget.typical_errors(tensor, budget.candidates(tensor, case.weighted))
+        for name in left_open(model, weights, TypeRequest())
+        if (tensor := model.tensors[name])
+    }
+    sensitivities = prior.sensitivities(model) | (case.sensitivities or {})
+    fit = largest_fit(
+        model, case.demand, budget.knapsack_of(model, errors, sensitivities, {}), case.machine
+    )
+    size = sum(fit.offers[t.name].size if t.name in fit.offers else t.nbytes for t in weights)
+    if not fit.placement or size >= sum(tensor.nbytes for tensor in weights):
+        return None
+    goal = case.machine.flags if fit.resident else ["--size", "least"]
+    command = ["ggufkit", "quantize", case.path, *goal, *case.usage_flags * case.weighted]
+    return Quant(size, fit.loss, fit.placement, command)
 
 
 def _smaller_quant(case: Case, now: Placement, local: Layout) -> Iterator[_Option]:
-    if now.is_cold("experts") and (found := quant_that_fits(case)):
-        name, size, then = found
-        effect = "would still not all fit" if then.is_cold("experts") else "would fit"
-        summary = f"A quant with {format_size(size)} of weights, which {effect}. Download one, or"
-        yield ("quantize", f"{summary} make it", True, then, [case.quantize(name)])
+    if now.is_cold("experts") and (quant := quant_that_fits(case)):
+        effect = "would still not all fit" if quant.placement.is_cold("experts") else "would fit"
+        summary = (
+            f"A quant with {format_size(quant.size)} of weights, which {effect}. Expect "
+            f"{quant.loss_in_words}. Download one, or make it"
+        )
+        yield "quantize", summary, True, quant.placement, [quant.command]
 
 
 def _streaming(case: Case, now: Placement, local: Layout) -> Iterator[_Option]:

@@ -1,0 +1,65 @@
+"""The largest choice of types that a machine runs with all its experts in memory."""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ggufkit.container.model import Outline, Sketch
+from ggufkit.ngram.format import Slab
+from ggufkit.placement.demand import Demand, demand_of
+from ggufkit.placement.machine import Machine
+from ggufkit.placement.placement import Placement
+from ggufkit.placement.planner import TooLittleRamError, place
+from ggufkit.quant.knapsack import Knapsack, Offer
+from ggufkit.units import GIB
+
+_SIZES = 4096  # that are searched
+
+
+class Fit(NamedTuple):
+    offers: dict[str, Offer]
+    demand: Demand
+    placement: Placement | None  # None if it does not run at all
+
+    @property
+    def resident(self) -> bool:
+        return bool(self.placement and not self.placement.is_cold("experts"))
+
+    @property
+    def loss(self) -> float:
+        return sum(offer.loss for offer in self.offers.values())
+
+
+def largest_fit(model: Outline, old: Demand, knapsack: Knapsack, machine: Machine) -> Fit:
+    """Or the smallest choice, if none is resident. `old` has the table and the expert counts."""
+
+    def at(number: int) -> Fit:
+        offers = knapsack.best(knapsack.least + (knapsack.most - knapsack.least) * number // _SIZES)
+        demand = demand_of(_with_types(model, offers), old.usage, old.table, machine.context)
+        try:
+            return Fit(offers, demand, place(demand, machine, pinned=False))
+        except TooLittleRamError:
+            return Fit(offers, demand, None)
+
+    if (largest := at(_SIZES)).resident:
+        return largest
+    return at(bisect.bisect(range(1, _SIZES), False, key=lambda number: not at(number).resident))
+
+
+def least_ram(demand: Demand, machine: Machine) -> int:
+    """In hundredths of a GiB, with which the planner keeps all the experts in memory."""
+
+    def resident(hundredths: int) -> bool:
+        try:
+            then = place(demand, replace(machine, ram=int(hundredths / 100 * GIB)), pinned=False)
+        except TooLittleRamError:
+            return False
+        return not then.is_cold("experts")
+
+    return bisect.bisect_left(range(1 << 27), True, key=resident)
+
+
+def _with_types(model: Outline, offers: Mapping[str, Offer]) -> Sketch:
+    slabs = {n: Slab(n, model.tensors[n].shape, offer.type) for n, offer in offers.items()}
+    return Sketch(model.path, model.metadata, {**model.tensors, **slabs})
