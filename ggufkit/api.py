@@ -31,6 +31,7 @@ from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.writer import rehearse, write, write_ladder
 from ggufkit.rewrite.repack import plan_repack
+from ggufkit.rewrite.type_file import write_types
 from ggufkit.rewrite.undo.restore import plan_restore
 from ggufkit.runner import generate as _generate
 from ggufkit.store.locate import ModelPath, find_model
@@ -80,6 +81,7 @@ __all__ = [
     "verify",
     "write",
     "write_ladder",
+    "write_types",
 ]
 
 

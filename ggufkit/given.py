@@ -11,7 +11,7 @@ from ggufkit.units import parse_size
 
 def several(items: Any) -> tuple[Any, ...]:
     """A repeatable option, given once or more. Text is one item, and not a row of letters."""
-    return (items,) if isinstance(items, str | os.PathLike) else tuple(items or ())
+    return (items,) if isinstance(items, str | os.PathLike | int | float) else tuple(items or ())
 
 
 def size_of(size: int | str) -> int:

@@ -58,6 +58,11 @@ def write(path):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
     tensors = [Slab(f"{n}.weight", tuple(shape), TYPES[t]) for n, (t, *shape) in shapes.items()]
     tensors += [tensor for tensor in donor.tensors if tensor.name == TABLE]
+    return write_hollow(path, metadata, tensors)
+
+
+def write_hollow(path, metadata, tensors):
+    """A header, and a hole where the tensors would be."""
     with open(path, "xb") as file:
         size = file.write(encode_header(metadata, tensors))
     os.truncate(path, size + -size % 32 + sum(t.nbytes + -t.nbytes % 32 for t in tensors))

@@ -12,8 +12,9 @@ from ggufkit.job import Job
 @options.model
 @click.option("-o", "--output", type=options.PATH, metavar="FILE", required=True)
 @click.option(
-    "--format", type=click.Choice(["strp", "ds4", "csv", "json"], case_sensitive=False),
-    required=True, help="Strata's profile, a ds4 hotlist, a CSV trace, or JSON.",
+    "--format", required=True,
+    type=click.Choice(["strp", "ds4", "csv", "json", "imatrix"], case_sensitive=False),
+    help="Strata's profile, a ds4 hotlist, a CSV trace, JSON, or llama-quantize's imatrix.",
 )  # fmt: skip
 @click.option(
     "--layers", type=click.IntRange(1), metavar="N",
@@ -23,7 +24,7 @@ from ggufkit.job import Job
 @options.dry_run
 @options.force
 def command(model: Path | None, output: Path, force: bool, **arguments: Any) -> None:
-    """Write the expert fill order for another runtime.
+    """Write the expert fill order for another runtime, or a calibration as an imatrix.
 
     \b
     Example:

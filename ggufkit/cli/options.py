@@ -129,6 +129,16 @@ types = together(
     click.option("--leave-output-tensor", is_flag=True, help="Keep the output matrix as it is."),
     imatrix,
 )  # fmt: skip
+calibrate = together(
+    click.option(
+        "--calibrate", type=PATH, multiple=True,
+        help="Text and chats to run the model on: a file, a folder or - for stdin. Repeatable.",
+    ),
+    click.option(
+        "--calibrate-tokens", type=click.IntRange(1), metavar="N",
+        help="The most of it that is run.  [default: 16384]",
+    ),
+)  # fmt: skip
 table_type = click.option(
     "--table-type", metavar="TYPE",
     help="The table's type, or `keep`. `drop` keeps only profiled rows, and loses quality.",
@@ -136,8 +146,7 @@ table_type = click.option(
 target = click.option(
     "--target", metavar="ENGINE", help="llama.cpp, llama.cpp-b9222, or a TOML file of your own."
 )
-machine = together(
-    click.option("--ram-gib", type=GIB_AMOUNT, metavar="N", help="Installed RAM."),
+beside_ram = together(
     click.option("--vram-gib", type=GIB_AMOUNT, metavar="N", help="The GPU's memory."),
     click.option(
         "--reserve-gib", type=GIB_AMOUNT, metavar="N",
@@ -148,12 +157,13 @@ machine = together(
         help="Tokens of context.  [default: 8192]",
     ),
 )  # fmt: skip
+machine = together(
+    click.option("--ram-gib", type=GIB_AMOUNT, metavar="N", help="Installed RAM."), beside_ram
+)
 layout = click.option(
     "--layout", metavar="NAME", help="Storage: nvme, sata, hdd, nfs, or a TOML file of your own."
 )
-profile = click.option(
-    "--profile", type=PATH, metavar="FILE", help="Counts from `ggufkit profile`."
-)
+profile = click.option("--profile", type=PATH, metavar="FILE", help="From `ggufkit profile`.")
 expert_counts = together(profile, imatrix)
 transformations = together(
     click.option(
@@ -178,6 +188,7 @@ transformations = together(
     ),
     click.option("--type", metavar="TYPE", help="A type for all but the table; see `quantize`."),
     types,
+    calibrate,
     target,
     click.option(
         "--set", multiple=True, metavar="KEY=VALUE",

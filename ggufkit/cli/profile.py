@@ -17,6 +17,7 @@ from ggufkit.units import format_size
     "--expert-tokens", type=click.IntRange(8), default=8192, metavar="N", show_default=True,
     help="The most that --experts runs.",
 )  # fmt: skip
+@options.calibrate
 @options.imatrix
 @click.option(
     "--trace", type=options.PATH, multiple=True, metavar="FILE",
@@ -30,7 +31,7 @@ from ggufkit.units import format_size
 @options.force
 @options.job
 def command(model: Path | None, output: Path, **arguments: Any) -> None:
-    """Count which n-grams and experts get used.
+    """Count which n-grams and experts get used, and measure what each tensor's error costs.
 
     \b
     Example:
@@ -45,7 +46,10 @@ def command(model: Path | None, output: Path, **arguments: Any) -> None:
         say(f"Counted {usage.counts.sum():,} picks of experts.")
         if usage.hit_rates:
             placements.say_hit_rates(vars(usage.hit_rates))
+    if measured := profile.measured:
+        say(f"Measured {len(measured.matrices)} matrices on {measured.tokens:,} tokens.")
     if arguments["dry_run"]:
         say(f"Would write {output}")
     else:
-        say(f"Wrote {output} ({format_size(output.stat().st_size)}), for `repack --profile`.")
+        user = "quantize" if measured else "repack"
+        say(f"Wrote {output} ({format_size(output.stat().st_size)}), for `{user} --profile`.")

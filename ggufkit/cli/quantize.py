@@ -6,49 +6,93 @@ from typing import Any
 import click
 
 from ggufkit.cli import options, writing
+from ggufkit.cli.output import say
+from ggufkit.errors import UsageError
 from ggufkit.job import Job
 
-_HELP = """Requantize a model, to one type or to a ladder of several in one pass.
+_HELP = """Requantize a model: to a size or a type, or to a ladder of several in one pass.
+
+With --size, --bpw or --ram-gib in place of TYPE, each tensor gets the type that loses least within
+that budget. --calibrate runs the model on your text, to choose better and to round with feedback.
 
 TYPE is any mix of llama-quantize, such as Q4_K_M, IQ2_M or MXFP4_MOE, and gives each tensor the
 type that it would. These names mean one plain type unless you add --mix llama.cpp: IQ3_XXS, IQ3_S,
 IQ4_XS, IQ4_NL, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0, F16, BF16 and F32. So do MXFP4, iq3 and int4. A plain
 type leaves the n-gram table alone.
 
-Several TYPEs make a ladder, with the usual file names. llama-quantize's order of arguments,
-IN.gguf OUT.gguf TYPE [THREADS], works too.
+Several TYPEs or budgets make a ladder, with the usual file names. llama-quantize's order of
+arguments, IN.gguf OUT.gguf TYPE [THREADS], works too.
 
 \b
 Example:
+  ggufkit quantize model.gguf --size 20GiB --calibrate chats.jsonl
   ggufkit quantize model.gguf Q8_0 Q5_K_M Q4_K_M -o release
 """
 
 
 @click.command("quantize", help=_HELP)
-@click.argument("words", nargs=-1, required=True, metavar="[MODEL] TYPE")
+@click.argument("words", nargs=-1, metavar="[MODEL] TYPE")
 @click.option(
     "-o", "--output", type=click.Path(readable=False), metavar="OUT",
     help="A file, or a folder for the usual names.  [default: <stem>-quantize.gguf, or for several "
     "types this folder]",
 )  # fmt: skip
+@click.option(
+    "--size", multiple=True, metavar="SIZE",
+    help="The most that the model may take, as 20GiB, or `least`. Repeatable.",
+)  # fmt: skip
+@click.option(
+    "--bpw", type=options.Amount(0, 64), multiple=True, metavar="X",
+    help="The same, in bits per weight. Repeatable.",
+)  # fmt: skip
+@click.option(
+    "--ram-gib", type=options.GIB_AMOUNT, multiple=True, metavar="N",
+    help="The largest that runs in this much RAM, with its experts resident. Repeatable.",
+)  # fmt: skip
+@options.beside_ram
+@options.calibrate
+@options.field
+@options.tokenizer
+@options.profile
 @options.types
 @options.table_type
+@options.target
+@click.option(
+    "--write-types", type=options.PATH, metavar="FILE",
+    help="Save the types for llama-quantize's --tensor-type-file, in a dry run too.",
+)  # fmt: skip
 @click.option("--max-size", type=options.size, metavar="SIZE", help="Cut into shards, as 48G.")
 @options.trust_source
 @options.writing
 def command(
-    words: tuple[str, ...], output: str | None, dry_run: bool, job: Job, **arguments: Any
-) -> None:
+    words: tuple[str, ...], output: str | None, write_types: Path | None, dry_run: bool, job: Job,
+    **arguments: Any,
+) -> None:  # fmt: skip
     from ggufkit.cli.words import read_words
+    from ggufkit.container.atomic import check_targets
+    from ggufkit.rewrite import type_file
     from ggufkit.rewrite.ladder import plan_ladder
     from ggufkit.rewrite.options import Options
+    from ggufkit.rewrite.repack import plan_repack
 
-    paths, output, types, threads = read_words(words, output)
+    budgets = {name: given for name in ("size", "bpw", "ram_gib") if (given := arguments.pop(name))}
+    paths, output, types, threads = read_words(words, output, needs_type=not budgets)
     model, job = options.one_model(paths), replace(job, threads=threads or job.threads)
-    to_folder = output and (output.endswith(("/", os.sep)) or Path(output).is_dir())
-    if types[1:] or to_folder:
-        plans = plan_ladder(model, types, output, Options(**arguments), job)
+    several = len(types) + sum(map(len, budgets.values())) > 1
+    if write_types:
+        if several:
+            raise UsageError("--write-types saves one model's types. Give one TYPE or one budget")
+        check_targets([write_types], (), job.force)
+    if ladder := several or (output and (output.endswith(("/", os.sep)) or Path(output).is_dir())):
+        plans = plan_ladder(model, types, output, Options(**arguments), job, **budgets)
+    else:
+        goal = {name: given[0] for name, given in (budgets or {"type": types}).items()}
+        wanted = Options(**arguments, **goal, fit="ram_gib" in goal)
+        plans = [plan_repack(model, output, wanted, job, "quantize")]
+    if write_types:
+        type_file.write_types(plans[0], write_types, job)
+        say(f"Wrote the types to {write_types}")
+    if ladder:
         writing.carry_out_ladder(plans, dry_run, job)
     else:
-        file = None if output is None else Path(output)
-        writing.repack("quantize", model, file, dry_run, job, type=types[0], **arguments)
+        writing.carry_out(plans[0], dry_run, job)

@@ -20,13 +20,20 @@ class Words(NamedTuple):
     threads: int  # 0 if not given
 
 
-def read_words(words: tuple[str, ...], output: str | None) -> Words:
+def read_words(words: tuple[str, ...], output: str | None, needs_type: bool = True) -> Words:
     """Whatever cannot be a file is taken for a type, so that a misspelt one is refused as that."""
+    if not needs_type and all(_is_file(word) or Path(word).is_dir() for word in words):
+        return Words(tuple(map(Path, words)), output, (), 0)
+    if not words:
+        raise click.UsageError("Missing argument TYPE. Give one, or --size, --bpw or --ram-gib.")
     threads = 0
     if words[1:] and words[-1].isdecimal() and not _is_file(words[-2]):
         words, threads = words[:-1], int(words[-1])
     if Path(words[-1]).suffix == ".gguf":
-        raise click.UsageError("The last argument is the TYPE. The output goes after -o.")
+        raise click.UsageError(
+            "The last argument is the TYPE, unless you give --size, --bpw or --ram-gib. The output "
+            "goes after -o."
+        )
     count = 0
     if words[1:] and (Path(words[0]).exists() or not _looks_like_a_type(words[0])):
         count = 1 + len([*itertools.takewhile(_is_file, words[1:-1])])

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ggufkit.cli.choices import say_choice, say_types
 from ggufkit.cli.output import say, say_table
 from ggufkit.cli.placements import say_placement
 from ggufkit.container.roles import TABLE
@@ -52,6 +53,7 @@ def carry_out_ladder(plans: list["Plan"], dry_run: bool, job: Job) -> None:
     say_table([(file.home, format_size(file.size)) for file in files], "<>")
     if paged := [plan.main.name for plan in plans if plan.kind == "paged"]:
         say(f"Paged, and so to be run through `ggufkit exec`: {', '.join(paged)}")
+    _say_choices(plans, dry_run)
     for each in leftovers:
         _say_leftovers(each, dry_run)
     if dry_run:
@@ -93,11 +95,21 @@ def _say_plan(plan: "Plan", leftovers: "Leftovers", dry_run: bool) -> None:
         log.warning("this host could not run it: %s", reason)
     notes = {f: ", ".join(filter(None, (f.holds, "linked" * f.linked))) for f in plan.files}
     say_table([(file.home, format_size(file.size), note) for file, note in notes.items()], "<><")
+    _say_choices([plan], dry_run)
     _say_leftovers(leftovers, dry_run)
     if plan.record and plan.record.get("reads"):
         _say_reads(plan.record["reads"])
     if plan.placement:
         say_placement(plan.placement)
+
+
+def _say_choices(plans: list["Plan"], dry_run: bool) -> None:
+    if choices := {plan.main.name: plan.choice for plan in plans if plan.choice}:
+        say_choice(choices)
+    for plan in plans:
+        if dry_run and plan.choice and plan.types:
+            say(f"The types of {plan.main.name}:")
+            say_types(plan.types)
 
 
 def _say_leftovers(leftovers: "Leftovers", dry_run: bool) -> None:

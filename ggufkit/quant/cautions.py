@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ggufkit.container.floats import is_foreign
@@ -28,6 +28,7 @@ class Review:
     choices: Sequence[Choice]
     imatrix: Imatrix | None
     open_to_a_mix: Sequence[TensorShape]
+    calibrated: Collection[str] = ()  # these need no imatrix
 
     def tell(self) -> None:
         self._check_rules()
@@ -52,14 +53,15 @@ class Review:
             return ""
         kinds = sorted({choice.type.name for choice in lacking})
         need = f"{' and '.join(kinds)} {'need' if kinds[1:] else 'needs'} an importance matrix"
-        if self.imatrix:
+        if self.imatrix or self.calibrated:
             names = [choice.tensor.name for choice in lacking]
+            origin = self.imatrix.path if self.imatrix else "--calibrate"
             problem = (
-                f"{need}, and {self.imatrix.path} has nothing for {_some(names)}. Use one that "
+                f"{need}, and {origin} has nothing for {_some(names)}. Use one that "
                 f"covers the model, or add --tensor-type '{_pattern_for(names)}=Q4_K'"
             )
         else:
-            problem = f"{need}. Add --imatrix with the model's own, or make one with llama-imatrix"
+            problem = f"{need}. Add --imatrix with the model's own, or --calibrate with some text"
         if self.request.mix or not PLAIN.issuperset(kinds):
             return self._labelled(problem)
         self._say(logging.WARNING, f"the model will lose much, as {problem}")
@@ -67,6 +69,8 @@ class Review:
 
     def _is_covered(self, choice: Choice) -> bool:
         """llama-imatrix measures nothing outside the blocks, so a gap there gets only a warning."""
+        if choice.tensor.name in self.calibrated:
+            return True
         if not self.imatrix:
             return False
         sums = self.imatrix.for_tensor(choice.tensor)
@@ -97,7 +101,9 @@ class Review:
         theirs = replace(request, mixes=MIX_CHOICES[0])
         own = {choice.tensor.name: choice.type for choice in self.choices}
         with contextlib.suppress(ModelError):  # over a key that only a mix needs
-            choices = choose_types(self.model, self.open_to_a_mix, theirs, bool(self.imatrix))
+            choices = choose_types(
+                self.model, self.open_to_a_mix, theirs, bool(self.imatrix or self.calibrated)
+            )
             names = [t.name for t, kind, _ in choices if kind != own.get(t.name, t.type)]
             if names:
                 table = ", the table too" * (TABLE in names)
@@ -122,7 +128,7 @@ class Review:
             return
         gaps = []
         for tensor, kind, _ in changed:
-            if tensor.name in (TOKENS, TABLE) or not kind.quantized:
+            if tensor.name in (TOKENS, TABLE, *self.calibrated) or not kind.quantized:
                 continue
             if (sums := self.imatrix.for_tensor(tensor)) is None or not sums.any():
                 gaps.append(tensor.name)

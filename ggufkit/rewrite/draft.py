@@ -40,11 +40,13 @@ class Draft(Outline):
     steered: tuple[str, ...] = ()  # edited keys by which the logits may change
     table_type: str | None = None  # that a mix chose
     refusal: str = ""  # why it may be planned, but not written
+    choice: Mapping[str, Any] | None = None  # what a budget came to; see `Plan`
 
     usage: Usage | None = None  # of the experts
     pages: NewPages | None = None
     reads: Mapping[str, Any] = field(default_factory=dict)  # of the table, before and after
     placement: Placement | None = None
+    fitted: Placement | None = None  # on the machine that was its budget
     cold: frozenset[str] = frozenset()  # the tensors that the placement leaves on storage
     launch: tuple[str, ...] = ()  # if it is not the usual command
 

@@ -9,6 +9,8 @@ from ggufkit.rewrite.assignments import file_in
 from ggufkit.store.presets import preset_files
 from ggufkit.text.corpus import Corpus
 
+LEAST = "least"  # in place of a size
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -42,6 +44,12 @@ class Options:
     imatrix: Path | None = None
     target: str | None = None
 
+    size: int | str | None = None  # or "least"
+    bpw: float | None = None
+    fit: bool = False  # `quantize --ram-gib`: the machine is a budget, and nothing is split for it
+    calibrate: tuple[Path, ...] = ()
+    calibrate_tokens: int | None = None
+
     merge: bool = False
     max_size: int | None = None
     ram_gib: float | None = None
@@ -59,8 +67,10 @@ class Options:
             if (value := getattr(self, each.name)) is None:
                 continue
             if isinstance(each.default, tuple):
-                value = tuple(map(Path if each.name == "corpus" else str, several(value)))
-            elif each.name == "max_size":
+                value = tuple(map(Path if each.type == tuple[Path, ...] else str, several(value)))
+            elif each.name == "size" and value == LEAST:
+                continue
+            elif each.name in ("size", "max_size"):
                 value = size_of(value)
             elif each.type == Path | None:
                 value = Path(value)
@@ -84,7 +94,7 @@ class Options:
         named = [value for value in values if isinstance(value, Path)]
         named += filter(None, map(file_in, self.set))
         named += preset_files(self.layout, self.target)
-        return named + self.corpus_of(*self.corpus).files()
+        return named + self.corpus_of(*self.corpus, *self.calibrate).files()
 
     def for_manifest(self) -> dict[str, Any]:
         """The options that were given. Files go by name only: a manifest gets published."""

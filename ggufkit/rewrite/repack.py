@@ -12,11 +12,23 @@ from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.ngram.seals import Seal, seals_of
 from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.materials import Materials
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.writer import check_output
 from ggufkit.rewrite.request import Request, request_of
-from ggufkit.rewrite.steps import edits, experts, fit, shards, table, target, types, undo
+from ggufkit.rewrite.steps import (
+    budget,
+    edits,
+    experts,
+    feedback,
+    fit,
+    shards,
+    table,
+    target,
+    types,
+    undo,
+)
 from ggufkit.store.locate import ModelPath, find_model, output_path
 from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_files
 
@@ -26,7 +38,9 @@ STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
     types.convert,
     experts.find_counts,
     table.rewrite,  # its hot file gets the RAM that those types and counts leave
+    budget.choose,  # with the bytes that the named types and the table leave
     target.convert,  # whatever the engine cannot load, new types too
+    feedback.round_with,
     types.declare,
     experts.embed_counts,  # the fill order goes by the final sizes
     fit.place,
@@ -34,6 +48,7 @@ STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
     edits.insist,
     undo.keep_originals,  # by now the keys are final
     shards.cut,
+    budget.enforce,
 )
 
 
@@ -44,15 +59,17 @@ def plan_repack(
     job: Job = Job(),
     command: str = "repack",
 ) -> Plan:
-    """Work out what to write. This reads any corpus, but neither writes nor reads tensors."""
+    """Work out what to write. This reads any corpus. Only for a budget does it read tensors: a few
+    rows of each, or with `calibrate` all of them, as it measures the model."""
     model = find_model(model)
-    return plan_output(model, output_path(output, model.path, command), options, job, command)
+    main = output_path(output, model.path, command)
+    return plan_output(Materials(model, options, main, job), main, options, command)
 
 
 def plan_output(
-    model: Model, main: Path, options: Options, job: Job, command: str, new_folder: bool = False
+    materials: Materials, main: Path, options: Options, command: str, new_folder: bool = False
 ) -> Plan:
-    request = request_of(options, model, main, job)
+    model, job, request = materials.source, materials.job, request_of(options, main, materials)
     earlier, donor = request.earlier, request.table.donor
     source = files_of(model) + ([manifest_path(model.path)] if earlier else [])
     undo_paths = list(undo_files(model, earlier))
@@ -88,6 +105,8 @@ def plan_output(
         new_folder=new_folder,
         seals=() if options.trust_source else _seals(model, earlier, donor, source),
         refusal=draft.refusal,
+        choice=draft.choice,
+        types=types.of_matrices(draft),
     )
 
 

@@ -7,11 +7,12 @@ from ggufkit.container.model import Model, open_model
 from ggufkit.container.values import Metadata
 from ggufkit.errors import OutputError, UsageError, unused
 from ggufkit.job import Job
-from ggufkit.ngram.profile import Profile, read_profile
+from ggufkit.ngram.profile import Profile
 from ggufkit.placement.machine import Machine, machine_of
-from ggufkit.quant.imatrix import Imatrix, read_imatrix
-from ggufkit.quant.request import KEEP, Rule, TypeRequest, read_rules
+from ggufkit.quant.imatrix import Imatrix
+from ggufkit.quant.request import KEEP, Rule, TypeRequest
 from ggufkit.rewrite.assignments import parse_assignments
+from ggufkit.rewrite.materials import Materials
 from ggufkit.rewrite.options import Options
 from ggufkit.store.layouts import Layout, load_layout
 from ggufkit.store.manifest import Manifest, manifest_of
@@ -31,6 +32,9 @@ _NOT_FOR_A_TABLE_ALONE = (
     "corpus",
     "max_size",
     "ram_gib",
+    "size",
+    "bpw",
+    "calibrate",
 )
 
 
@@ -69,6 +73,15 @@ class TableRequest:
 
 
 @dataclass(frozen=True)
+class Budget:
+    """Exactly one of these is set."""
+
+    size: int | str | None = None  # or LEAST
+    bpw: float | None = None
+    machine: Machine | None = None
+
+
+@dataclass(frozen=True)
 class ShardRequest:
     merge: bool = False
     max_size: int | None = None
@@ -87,24 +100,37 @@ class Request:
     shards: ShardRequest
     layout: Layout | None
     target: Target | None
-    profile: Profile | None
-    imatrix: Imatrix | None
+    budget: Budget | None
+    materials: Materials
 
     def __post_init__(self) -> None:
         if self.shards.merge and (self.machine or self.shards.max_size is not None):
             raise UsageError("a merge gives one file, and a split several. Ask for one of them")
-        counted = self.profile and self.profile.experts
-        if self.imatrix and counted and not (self.types or self.target):
+        if self.imatrix and self.profile and self.profile.experts and not self.encodes:
             raise unused("--imatrix", "--type, where --profile counts the experts")
+        if self.materials.options.calibrate and not self.encodes:
+            raise unused("--calibrate", "a type or a size")
+
+    @property
+    def profile(self) -> Profile | None:
+        return self.materials.profile
+
+    @property
+    def imatrix(self) -> Imatrix | None:
+        return self.materials.imatrix
+
+    @property
+    def encodes(self) -> bool:
+        return bool(self.types or self.target or self.budget)
 
     @property
     def ngram_profile(self) -> Profile | None:
-        """`profile`, unless it counts only experts."""
+        """`profile`, unless it has only other things."""
         profile = self.profile
-        return profile if profile and (profile.bands or not profile.experts) else None
+        return profile if profile and profile.counts_ngrams else None
 
 
-def request_of(options: Options, source: Model, main: Path, job: Job) -> Request:
+def request_of(options: Options, main: Path, materials: Materials) -> Request:
     """Reads the small files that the options name, and refuses options that do not go together."""
     if options == Options(trust_source=options.trust_source):
         raise UsageError(
@@ -119,29 +145,49 @@ def request_of(options: Options, source: Model, main: Path, job: Job) -> Request
                     "no effect. Leave it out; the table's type goes by --table-type"
                 )
     layout = load_layout(options.layout) if options.layout else None
+    if options.calibrate_tokens is not None and not options.calibrate:
+        raise unused("--calibrate-tokens", "--calibrate")
+    source, machine = materials.source, _machine(options, layout)
     return Request(
         main,
-        job,
+        materials.job,
         earlier=manifest_of(source),
         edits=parse_assignments(options.set, source.metadata),
-        types=_types(options),
+        budget=_budget(options, machine),
+        types=_types(options, materials.rules),
         table=_table(options),
-        machine=_machine(options, layout),
+        machine=None if options.fit else machine,
         shards=_shards(options, main),
         layout=layout,
         target=load_target(options.target) if options.target else None,
-        profile=read_profile(options.profile) if options.profile else None,
-        imatrix=read_imatrix(options.imatrix, source) if options.imatrix else None,
+        materials=materials,
     )
 
 
-def _types(options: Options) -> TypeRequest:
+def _budget(options: Options, machine: Machine | None) -> Budget | None:
+    if options.fit and not machine:
+        raise unused("fit", "--ram-gib")
+    if options.size is None and options.bpw is None and not options.fit:
+        return None
+    goals = {
+        "a TYPE": options.type,
+        "--size": options.size,
+        "--bpw": options.bpw,
+        "--ram-gib": machine,
+    }
+    if (given := [name for name, goal in goals.items() if goal is not None])[1:]:
+        raise UsageError(
+            f"{given[0]} and {given[1]} cannot both choose one model's types. Give one"
+        )
+    return Budget(options.size, options.bpw, machine)
+
+
+def _types(options: Options, rules: tuple[Rule, ...]) -> TypeRequest:
     if options.leave_output_tensor and options.output_tensor_type:
         raise UsageError("--leave-output-tensor and --output-tensor-type disagree. Leave one out")
-    rules = tuple(map(Rule.parse, options.tensor_type))
     return TypeRequest(
         options.type,
-        rules + (read_rules(options.tensor_type_file) if options.tensor_type_file else ()),
+        rules,
         options.pure,
         options.mix,
         output=KEEP if options.leave_output_tensor else options.output_tensor_type,
@@ -151,6 +197,7 @@ def _types(options: Options) -> TypeRequest:
 
 def _table(options: Options) -> TableRequest:
     drop, keep = ((options.table_type or "").lower() == word for word in ("drop", KEEP))
+    reads_text = options.corpus or options.text or not options.calibrate
     return TableRequest(
         cluster=options.cluster_ngrams,
         drop=drop,
@@ -161,7 +208,7 @@ def _table(options: Options) -> TableRequest:
         max_profiled_rows=options.max_profiled_rows,
         donor=open_model(options.table_from) if options.table_from else None,
         alone=options.table_only,
-        corpus=options.corpus_of(*options.corpus),
+        corpus=options.corpus_of(*options.corpus) if reads_text else Corpus(),
         min_count=options.min_count,
         text=options.text,
         reseal=options.trust_source,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ggufkit.container.model import Outline
 
 REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
+FEEDBACK_KEY = "ggufkit.feedback"  # the name of each tensor every time that it got feedback
 IMATRIX_KEY = "quantize.imatrix.file"  # as llama-quantize sets it
 
 

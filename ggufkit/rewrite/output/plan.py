@@ -145,10 +145,16 @@ class Plan:
     expected: Mapping[str, str] = field(default_factory=dict)  # digests that outputs must have
     seals: tuple[Seal, ...] = ()  # and those that inputs must have
     refusal: str = ""  # why it is good only for its sizes, and cannot be written
+    choice: Mapping[str, Any] | None = None  # what a budget came to; docs/api.md lists its keys
+    types: Mapping[str, str] = field(default_factory=dict)  # of the matrices, if it encodes any
 
     @property
     def encodes(self) -> bool:
         return bool(self.record and self.record.get("changed_tensors"))
+
+    @property
+    def calibrated(self) -> bool:
+        return bool(self.record and self.record.get("options", {}).get("calibrate"))
 
     @property
     def targets(self) -> list[Path]:

@@ -88,6 +88,7 @@ def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
             claims.append(
                 stack.enter_context(atomic.Transaction(anchor, plan.targets, fingerprint))
             )
+        stack.enter_context(_rounding(plans))
         runs = _resumed(plans, job, claims, stack.enter_context(_progress(*plans)))
         for plan, claim in zip(plans, claims, strict=True):
             if not claim.committing:
@@ -120,8 +121,16 @@ def _commit(
 def rehearse(plan: Plan, job: Job = Job()) -> Manifest:
     """Produce every byte and check the expected digests, but write nothing."""
     check_worth(plan)
-    with _progress(plan) as advance:
+    with _rounding([plan]), _progress(plan) as advance:
         return _carry_out([plan], [Run(job, None, advance)])[0]
+
+
+def _rounding(plans: Sequence[Plan]) -> AbstractContextManager[None]:
+    if not any(plan.calibrated for plan in plans):
+        return contextlib.nullcontext()
+    from ggufkit.rewrite.output.rounded import rounding  # brings in numba
+
+    return rounding(plans)
 
 
 def _progress(*plans: Plan) -> AbstractContextManager[Callable[[int], object]]:

@@ -20,12 +20,12 @@ def find_counts(draft: Draft, request: Request) -> Draft:
     experts = experts_of(draft) if profile or imatrix else None
     if profile and profile.experts:
         usage = require_fit(profile.experts, experts, profile.origin, draft.path)
-    elif profile and not has_table(draft):
+    elif profile and profile.counts_ngrams and not has_table(draft):
         raise InputError(
             f"{profile.origin} was made for another model: it counts only n-grams, and "
             f"{draft.path} has no table. Make a profile for this model with `ggufkit profile`"
         )
-    elif imatrix and (request.types or request.target):
+    elif imatrix and request.encodes:
         usage = from_imatrix(imatrix, experts) if experts else None
     elif imatrix:
         usage = required_usage(imatrix, require_experts(draft))

@@ -36,7 +36,7 @@ def convert(draft: Draft, request: Request) -> Draft:
     log.info("%d tensors need converting for %s", len(redone), target.name)
     changes = tuple(change for change in draft.changes if change.tensor not in redone)
     draft = replace(draft, tensors={tensor.name: tensor for tensor in tensors}, changes=changes)
-    return with_types(draft, wanted, request.imatrix)
+    return with_types(draft, wanted, request.materials.importance)
 
 
 def _require_loadable(draft: Draft, target: Target) -> None:

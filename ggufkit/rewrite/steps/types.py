@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ggufkit.container.floats import needs_float
 from ggufkit.container.fused import parts_of
 from ggufkit.container.header import Tensor
 from ggufkit.container.roles import TABLE
@@ -32,25 +33,26 @@ def convert(draft: Draft, request: Request) -> Draft:
     others = [tensor for tensor in draft.tensors.values() if tensor.name != hashed]
     open_to_a_mix = others if settled else list(draft.tensors.values())
     tensors = open_to_a_mix if types.mix else others
-    choices = list(choose_types(draft, tensors, types, bool(request.imatrix)))
-    review = Review(draft, types, choices, request.imatrix, open_to_a_mix)
+    imatrix, calibrated = request.materials.importance, request.materials.calibrated
+    choices = list(choose_types(draft, tensors, types, bool(imatrix or calibrated)))
+    review = Review(draft, types, choices, imatrix, open_to_a_mix, calibrated)
     review.tell()
     changed = {choice.tensor.name: choice.type for choice in choices if choice.changes}
     draft = replace(draft, refusal=review.refusal())
     if hashed in changed:
         draft = replace(draft, table_type=changed[TABLE].name)
     wanted = [(draft.source.tensors[n], kind) for n, kind in changed.items() if n != hashed]
-    draft = with_types(draft, wanted, request.imatrix)
+    draft = with_types(draft, wanted, imatrix)
     lead = sum(math.prod(c.tensor.shape) * (c.changes - c.spared) for c in choices)
     if not types.type or lead <= 0:  # the model is mostly what it was, and keeps its label
         return draft
+    return labelled(draft, types.mix.file_type if types.mix else file_type_of(types.base()))
+
+
+def labelled(draft: Draft, file_type: int) -> Draft:
+    version = u32(_QUANTIZATION_VERSION)
     return draft.with_keys(
-        {
-            "general.quantization_version": u32(_QUANTIZATION_VERSION),
-            "general.file_type": u32(
-                types.mix.file_type if types.mix else file_type_of(types.base())
-            ),
-        }
+        {"general.quantization_version": version, "general.file_type": u32(file_type)}
     )
 
 
@@ -80,3 +82,11 @@ def declare(draft: Draft, request: Request) -> Draft:
         names = [part.name for part in parts_of(draft, whole)] if whole else [name]
         entries += [f"{each}={now}" for each in names]
     return draft.with_keys({REQUANTIZED_KEY: Value.array(Kind.STRING, entries)})
+
+
+def of_matrices(draft: Draft) -> dict[str, str]:
+    """The type of every tensor that llama-quantize would choose one for."""
+    if not draft.changes:
+        return {}
+    tensors = (t for t in draft.tensors.values() if t.name != TABLE or not is_paged(draft))
+    return {t.name: t.type.name for t in tensors if not needs_float(t, draft, mixed=True)}

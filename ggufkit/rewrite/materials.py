@@ -1,0 +1,68 @@
+"""What is read or worked out once for a command, however many outputs it has."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ggufkit.container.model import Model
+from ggufkit.container.types import TensorType
+from ggufkit.job import Job
+from ggufkit.ngram.profile import Profile, read_profile
+from ggufkit.quant.budget import Error
+from ggufkit.quant.imatrix import Imatrix, read_imatrix
+from ggufkit.quant.measured import Measured
+from ggufkit.quant.request import Rule, read_rules
+from ggufkit.rewrite.options import Options
+
+if TYPE_CHECKING:
+    from ggufkit.calibration.study import Study
+
+
+@dataclass
+class Materials:
+    source: Model
+    options: Options
+    main: Path  # the first output
+    job: Job
+    errors: dict[str, dict[TensorType, Error]] = field(default_factory=dict)  # sampled, by tensor
+
+    @functools.cached_property
+    def rules(self) -> tuple[Rule, ...]:
+        file = self.options.tensor_type_file
+        return (*map(Rule.parse, self.options.tensor_type), *(read_rules(file) if file else ()))
+
+    @functools.cached_property
+    def profile(self) -> Profile | None:
+        return read_profile(self.options.profile) if self.options.profile else None
+
+    @functools.cached_property
+    def imatrix(self) -> Imatrix | None:
+        return read_imatrix(self.options.imatrix, self.source) if self.options.imatrix else None
+
+    @functools.cached_property
+    def stored(self) -> Measured | None:
+        """An earlier calibration."""
+        measured = self.profile.measured if self.profile else None
+        return measured.require_fit(self.source, self.options.profile) if measured else None
+
+    @functools.cached_property
+    def importance(self) -> Imatrix | None:
+        """Of the columns, for what is not rounded with feedback."""
+        if self.stored and self.options.profile and not self.imatrix:
+            return self.stored.imatrix(self.options.profile)
+        return self.imatrix
+
+    @functools.cached_property
+    def study(self) -> "Study | None":
+        if not (paths := self.options.calibrate):
+            return None
+        from ggufkit.calibration.study import Study  # brings in numba
+
+        corpus, tokens = self.options.corpus_of(*paths), self.options.calibrate_tokens
+        return Study(self.source, corpus, tokens, self.main, self.job)
+
+    @property
+    def calibrated(self) -> frozenset[str]:
+        """The tensors whose inputs `study` sees."""
+        return frozenset(self.study.matrices if self.study else ())

@@ -1,0 +1,122 @@
+"""`--size`, `--bpw` and `quantize --ram-gib`: the types that lose least within a budget."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ggufkit.container.types import TensorType
+from ggufkit.errors import UsageError
+from ggufkit.ngram.curve import table_of
+from ggufkit.ngram.paged import is_paged
+from ggufkit.placement.demand import demand_of, table_demand
+from ggufkit.placement.fitting import Fit, largest_fit, least_ram
+from ggufkit.placement.machine import Machine
+from ggufkit.placement.placement import launch_line
+from ggufkit.quant import budget
+from ggufkit.quant.formats import file_type_of
+from ggufkit.quant.knapsack import Knapsack, Offer
+from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.options import LEAST
+from ggufkit.rewrite.request import Budget, Request
+from ggufkit.rewrite.sizing.menu import Menu
+from ggufkit.rewrite.sizing.scope import Scope
+from ggufkit.rewrite.steps.types import labelled, with_types
+from ggufkit.units import MIB, ceil_div, format_size
+
+log = logging.getLogger(__name__)
+
+
+def choose(draft: Draft, request: Request) -> Draft:
+    """What cannot be met is refused by sizes alone, before the hours of a calibration."""
+    if not (wish := request.budget):
+        return draft
+    menu, scope = Menu(draft, request), Scope(draft, request)
+    cap = in_ram = None
+    if wish.machine:
+        _fit(draft, menu.by_headers(), wish.machine, menu)
+        offers, _, placement = _fit(draft, menu.priced(), wish.machine, menu)
+        assert placement
+        in_ram = placement.ram["table"]
+        draft = replace(draft, fitted=placement)
+    else:
+        others = scope.beside(menu.kinds)
+        cap = _cap(wish, scope.weights, others + menu.by_headers().least, menu)
+        offers = menu.priced().best(cap - others)
+    loss = sum(offer.loss for offer in offers.values())
+    if loss >= budget.TOO_LOSSY:
+        log.warning(
+            "%s is predicted to lose too much to be worth having, with a KL divergence of %.2g. A "
+            "smaller model in more bits, or a larger file with `ggufkit exec`, will serve better",
+            *(request.main.name, loss),
+        )
+    choice = {
+        "cap": cap,
+        "table": scope.table,
+        "table_in_ram": in_ram,
+        "kl_divergence": loss,
+        "evidence": menu.evidence,
+    }
+    return replace(_with_offers(draft, request, {n: offers[n] for n in menu.open}), choice=choice)
+
+
+def _cap(wish: Budget, weights: int, least: int, menu: Menu) -> int:
+    if wish.size == LEAST:
+        return least
+    cap = int(wish.size or 0) if wish.bpw is None else int(wish.bpw * weights / 8)
+    if cap >= least:
+        return cap
+    if wish.bpw is None:
+        unit = "MiB" if least > 100 * MIB else "KiB"
+        enough = f"--size {ceil_div(least, MIB if unit == 'MiB' else 1024)}{unit}"
+    else:
+        enough = f"--bpw {math.floor(800 * least / weights + 1) / 100:g}"
+    raise UsageError(
+        f"no choice of types makes {menu.path} as small as {format_size(cap)}. The least that "
+        f"works is {enough}{menu.ways_lower}"
+    )
+
+
+def _fit(draft: Draft, knapsack: Knapsack, machine: Machine, menu: Menu) -> Fit:
+    paging, curve = draft.pages[:2] if draft.pages else table_of(draft.source)
+    table = table_demand(draft, paging if is_paged(draft) else None, curve)
+    fit = largest_fit(
+        draft, demand_of(draft, draft.usage, table, machine.context), knapsack, machine
+    )
+    if not fit.resident:
+        raise UsageError(
+            f"no choice of types keeps {menu.path} in {format_size(machine.ram)} of RAM. The least "
+            f"that works is --ram-gib {least_ram(fit.demand, machine) / 100:g}{menu.ways_lower}"
+        )
+    return fit
+
+
+def _with_offers(draft: Draft, request: Request, offers: Mapping[str, Offer]) -> Draft:
+    """The model is labelled by the type that most of its weights have, if that is a new one."""
+    weights: Counter[TensorType] = Counter()
+    wanted = []
+    for name, (_, _, kind) in offers.items():
+        weights[kind] += math.prod((tensor := draft.source.tensors[name]).shape)
+        wanted += [(tensor, kind)] * (kind != tensor.type)
+    if not wanted:
+        log.warning(
+            "for %s, the budget changes no type: the source is within it", request.main.name
+        )
+        return draft
+    draft = with_types(draft, wanted, request.materials.importance)
+    most = weights.most_common(1)[0][0]
+    return labelled(draft, file_type_of(most)) if any(most == k for _, k in wanted) else draft
+
+
+def enforce(draft: Draft, request: Request) -> Draft:
+    """Now that the files are known to the byte."""
+    if not (choice := draft.choice):
+        return draft
+    scope, cap = Scope(draft, request), choice["cap"]
+    size = scope.of_files()
+    assert cap is None or size <= cap, "the headers are larger than was allowed for"
+    if draft.fitted:
+        main = min(f.path for task in draft.tasks for f in task.files if f.role == "shard")
+        draft = replace(draft, launch=tuple(launch_line(draft.fitted, str(main), is_paged(draft))))
+    return replace(draft, choice={**choice, "size": size, "bpw": 8 * size / scope.weights})
