@@ -14,7 +14,13 @@ from ggufkit.container.roles import TABLE, is_table_only
 from ggufkit.container.types import TYPES, TensorType
 from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.store.manifest import Manifest
-from ggufkit.store.provenance import IMATRIX_KEY, REQUANTIZED_KEY, requantized, steering_keys
+from ggufkit.store.provenance import (
+    FEEDBACK_KEY,
+    IMATRIX_KEY,
+    REQUANTIZED_KEY,
+    requantized,
+    steering_keys,
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Changes:
     bits: dict[str, float]  # per weight, of each tensor that may differ; by its unfused name
     via: dict[str, set[TensorType]]  # the types that it had in steps between the two models
     weighted: bool  # whether an importance matrix had a part
+    fed_back: set[str]  # the tensors that were rounded with feedback in those steps
     declared: set[str]  # the keys that the manifest says were set
     steered: list[str]  # those of them by which the logits may differ
 
@@ -55,7 +62,8 @@ def changes_between(original: Model, output: Model, manifest: Manifest | None) -
         bits[name] = min([bits[name], *(kind.bits for kind in via[name])])
     declared = _declared_keys(manifest)
     steered = steering_keys(original, output, sorted(declared & output.metadata.keys()))
-    return Changes(bits, via, IMATRIX_KEY in output.metadata, declared, steered)
+    fed_back = output.keys.texts(FEEDBACK_KEY, [])[len(original.keys.texts(FEEDBACK_KEY, [])) :]
+    return Changes(bits, via, IMATRIX_KEY in output.metadata, set(fed_back), declared, steered)
 
 
 def _declared_keys(manifest: Manifest | None) -> set[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ggufkit.check.bounds import Difference, bound_of, difference
+from ggufkit.check.bounds import Difference, bound_of, bound_with_feedback, difference
 from ggufkit.check.changes import Changes
 from ggufkit.check.exact_table import compare_exactly
 from ggufkit.check.findings import Finding
@@ -38,6 +38,7 @@ class DataComparison:
     ) -> None:
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
         self._lossy, self._via, self._weighted = changes.bits, changes.via, changes.weighted
+        self._fed_back = changes.fed_back
         self._old, self._new = plain_opener(), Inputs()
         self._advance: Callable[[int], object] = lambda size: None
         self._sums: dict[str, Array] = {}
@@ -122,7 +123,10 @@ class DataComparison:
 
     def _differences(self, old: Tensor, new: Tensor) -> Iterator[tuple[Difference, str]]:
         step = max(_VALUES_AT_ONCE // new.width, 1)
-        bound = bound_of(new.type, self._via.get(new.name, ()), self._weighted)
+        via = self._via.get(new.name, ())
+        bound = bound_of(new.type, via, self._weighted)
+        if new.name in self._fed_back:
+            bound = bound_with_feedback(new.type, via)
 
         def read(first: int) -> tuple[int, list[Array]]:
             count = min(step, new.rows - first)

@@ -173,3 +173,33 @@ def test_bad_usage_is_not_a_defect(model):
     assert "but not all" in refusal(
         "verify", model, "out.gguf", *("--skip=structure", "--skip=data", "--skip=behaviour")
     )
+
+
+def calibrated(model, kind):
+    return quantized(model, kind, "--calibrate", HELD_OUT, "--calibrate-tokens", 512)
+
+
+@pytest.mark.parametrize("kind", ["Q5_0", "IQ2_M"])
+def test_with_feedback_a_wrecked_block_is_still_found(model, kind):
+    tensor = calibrated(model, kind).tensors[UP]
+    run("verify", model, "out.gguf", "--skip", "behaviour")
+    size = tensor.type.size
+    for damage in (np.random.default_rng(0).bytes(size - 8), bytes(size)):
+        at = tensor.offset + (3 * 32 + 9) * tensor.row_bytes + (size - len(damage)) // 2
+        patch("out.gguf", at, damage)
+        assert f"[data.error] {UP}, expert 3, row 9," in failure("--skip", "behaviour")
+
+
+def test_only_what_declares_feedback_may_stray_and_only_in_single_blocks(model):
+    def with_scales(blocks, declared):
+        data = np.frombuffer(tensors[UP][2], np.float16).reshape(-1, 11).copy()
+        data[:blocks, 0] *= 0.5
+        keys = {k: v for k, v in metadata.items() if declared or k != "ggufkit.feedback"}
+        write_gguf("out.gguf", keys, plain | {UP: (*tensors[UP][:2], data.tobytes())})
+        Path("out.manifest.json").unlink(missing_ok=True)
+        return ggufkit.verify(model, ["out.gguf"], skip=["behaviour"]).passed
+
+    plain = parts_of(quantized(model, "Q5_0").path)[1]
+    metadata, tensors = parts_of(calibrated(model, "Q5_0").path)
+    assert with_scales(0, False) and with_scales(1, True)
+    assert not with_scales(1, False) and not with_scales(None, True)
