@@ -62,3 +62,16 @@ def test_a_version_2_recording_has_the_same_ngrams_as_version_1_and_the_experts(
 def test_a_layout_and_a_target_load(samples):
     assert load_layout(samples / "layout.toml").page_size == 65536
     assert "qwen4exp" in load_target(samples / "target.toml").rejected_architectures
+
+
+@each_release_with("calibration.profile")
+def test_a_calibration_still_chooses_types_and_gives_an_imatrix(samples):
+    path = samples / "calibration.profile"
+    measured = read_profile(path).measured
+    assert len(measured.matrices) > 40 and min(measured.sensitivities.values()) > 0
+    assert (
+        "runner measured"
+        in run("quantize", FIXTURE, "--bpw", 3, "--profile", path, "--dry-run").stdout
+    )
+    run("export", FIXTURE, "--profile", path, "--format", "imatrix", "-o", "imatrix.gguf")
+    run("quantize", FIXTURE, "IQ2_M", "--imatrix", "imatrix.gguf", "-o", "out.gguf")

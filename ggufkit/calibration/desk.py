@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggufkit import system
+from ggufkit.container.atomic import hidden
 from ggufkit.container.files import File
-from ggufkit.errors import OutputError
-from ggufkit.kernels import Array
+from ggufkit.errors import ModelError, OutputError, UsageError
 
-Arrays = dict[str, Array]
+Arrays = dict[str, NDArray[Any]]
+MEASURING, ROUNDING = "measuring", "rounding"
 _OWNER = "fingerprint"
 
 
 class Desk:
-    """What another job left in `folder` is thrown away. The folder goes when the work ends, unless
-    that is by an interruption or by a failure of the drive."""
+    """What another job left in `folder` is thrown away. The folder stays until `clear`, unless the
+    model turns out to be damaged, or beyond the runner."""
 
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.folder, self._fingerprint = folder, fingerprint.encode()
@@ -40,7 +42,7 @@ class Desk:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._lock.close()
-        if not (kind and issubclass(kind, OSError | KeyboardInterrupt)):
+        if kind and issubclass(kind, ModelError | UsageError):
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def save(self, name: str, **arrays: Any) -> None:
@@ -50,17 +52,33 @@ class Desk:
         os.replace(unfinished, self.folder / f"{name}.npz")
 
     def load(self, name: str) -> Arrays | None:
-        return load(self.folder, name)
+        """None if it is missing, or fails its checksum."""
+        try:
+            with open(self.folder / f"{name}.npz", "rb") as file:
+                return dict(np.load(file))
+        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+            return None
 
     def remove(self, pattern: str) -> None:
         for path in self.folder.glob(pattern):
             path.unlink()
 
 
-def load(folder: Path, name: str) -> Arrays | None:
-    """None if it is missing, or fails its checksum."""
-    try:
-        with open(folder / f"{name}.npz", "rb") as file:
-            return dict(np.load(file))
-    except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
-        return None
+def folder_for(output: Path, purpose: str) -> Path:
+    """Beside `output`; or beside its folder, where a ladder began before that was made."""
+    earlier = hidden(output.absolute().parent, purpose) if output.absolute().parent.name else None
+    return (
+        earlier
+        if earlier and (earlier.is_dir() or not output.parent.is_dir())
+        else hidden(output, purpose)
+    )
+
+
+def clear(output: Path, purposes: tuple[str, ...] = (MEASURING, ROUNDING)) -> None:
+    """Remove the work for `output`, unless some run is busy with it."""
+    for folder in (folder_for(output, purpose) for purpose in purposes):
+        if (folder / _OWNER).is_file():
+            with File(folder / _OWNER, writable=True) as lock:
+                free = system.try_lock(lock.fd)
+            if free:
+                shutil.rmtree(folder, ignore_errors=True)

@@ -34,6 +34,7 @@ class Spool:
 
     def close(self) -> None:
         self._file.close()
+        self._file.path.unlink()
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ggufkit.text.tokenizer import Tokenizer
 
 TOKENS = 16384
 LEAST_TOKENS, _FEW_TOKENS = 64, 2048
-_PROBES, _PROBE_LENGTH = 8, 128
+_PROBES, _PROBE_LENGTH = 12, 128
 _TOKENS_PER_OPENING = 32
 _CONTROL = 3  # a kind of token
 log = logging.getLogger(__name__)

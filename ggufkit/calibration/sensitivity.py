@@ -3,6 +3,9 @@
 Following each matrix's noise to the logits would take time as the square of the depth. So two
 things are measured instead: what a matrix's noise does to the output of its own block, and what the
 noise of a whole group does to the logits. A group's divergence is shared out by the first.
+
+Rounding guards the columns with outlying inputs, and the paths by which a first token becomes an
+attention sink. So the noise spares both, or a few layers would seem several times as sensitive.
 """
 
 import copy
@@ -10,7 +13,7 @@ import functools
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +32,7 @@ from ggufkit.ngram.geometry import has_table
 from ggufkit.quant.codec import Floats
 from ggufkit.quant.measured import Matrix, Measured
 from ggufkit.quant.policy import TOKENS
+from ggufkit.quant.prior import OUTLYING
 from ggufkit.runner.layer import Step
 from ggufkit.runner.weights import Weights
 
@@ -60,17 +64,29 @@ def _noise() -> Floats:
     return np.random.default_rng(0).standard_normal(1 << 22, np.float32)
 
 
-def _with_noise(names: Collection[str], name: str, start: int, rows: Floats) -> Floats:
-    if name not in names:
+def _sizes_by_column(sums: Array) -> Floats:
+    """[expert, column], from the inputs' sums of squares."""
+    most = OUTLYING * np.median(sums, axis=1, keepdims=True)
+    outlying = (sums > most) & (most > 0)
+    return np.sqrt(np.divide(most, sums, out=np.ones_like(sums), where=outlying))
+
+
+def _with_noise(
+    noisy: Mapping[str, tuple[int, Floats]], name: str, start: int, rows: Floats
+) -> Floats:
+    """`noisy` has, by name, the rows of one expert and `_sizes_by_column`."""
+    if name not in noisy:
         return rows
+    per_expert, columns = noisy[name]
     pool, sizes = _noise(), np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
     first = zlib.crc32(f"{name} {start}".encode()) % len(pool)
     noise = pool[first : first + rows.size]
     while len(noise) < rows.size:
         noise = np.concatenate([noise, pool[: rows.size - len(noise)]])
-    noisy: Floats = noise.reshape(rows.shape) * (NOISE * sizes[:, None])
-    noisy += rows
-    return noisy
+    altered: Floats = noise.reshape(rows.shape) * (NOISE * sizes[:, None])
+    altered *= columns[start // per_expert]
+    altered += rows
+    return altered
 
 
 class Measuring:
@@ -78,6 +94,7 @@ class Measuring:
         self._walk, self._sample, self._model = walk, sample, walk.runner.model
         self._stages = multiplied(self._model, self._model.tensors.values())
         self._groups, self._head = groups_of(self._model, walk.last), head_of(self._model)
+        self._columns: dict[str, Floats] = {}  # for the tensors of the present stage
         if has_table(self._model):
             walk.runner.weights.table  # noqa: B018 (opened once, for all the copies to share)
 
@@ -89,6 +106,11 @@ class Measuring:
             tensors = [self._model.tensors[n] for n, own in self._stages.items() if own == stage]
             with walk.inputs(stage) as inputs:
                 names, sums, remainders = self._summarise(tensors, inputs, stage)
+            self._columns = {
+                t.name: _sizes_by_column(sums[name][:, 1:])
+                for t, name in zip(tensors, names, strict=True)
+                if name
+            }
             effects = self._probe(tensors, stage)
             facts = [
                 [t.name, *rest]
@@ -115,33 +137,38 @@ class Measuring:
 
     def _weights(self, noisy: Sequence[Tensor]) -> Weights:
         weights = copy.copy(self._walk.runner.weights)
-        names = {name for tensor in noisy for name in names_in_runner(self._model, tensor)}
-        weights.alter = functools.partial(_with_noise, names)
+        known: dict[str, tuple[int, Floats]] = {}
+        for tensor in noisy:
+            columns = self._columns.get(tensor.name, np.ones((experts_in(tensor), 1), np.float32))
+            known |= dict.fromkeys(names_in_runner(self._model, tensor), (tensor.shape[1], columns))
+        weights.alter = functools.partial(_with_noise, known)
         return weights
 
     def _probe(self, tensors: list[Tensor], stage: int) -> list[float]:
         """Take every group's track through the stage. Returns each tensor's own effect there."""
         walk = self._walk
 
-        def run(noisy: Sequence[Tensor], origin: str, track: str | None) -> Floats:
-            return walk.run(stage, Step(self._weights(noisy), self._sample.probes), origin, track)
+        def run(noisy: Sequence[Tensor], origin: str) -> Floats:
+            return walk.run(stage, Step(self._weights(noisy), self._sample.probes), origin)
 
         def follow(key: str) -> None:
-            first, members = self._groups[key] if key != _CLEAN else Group(0, [])
-            run([] if key == self._head else members, key if first < stage else _CLEAN, key)
+            first, members = self._groups[key]
+            x = run([] if key == self._head else members, key if first < stage else _CLEAN)
+            x[:, 0] = clean[:, 0]
+            walk.keep(stage, key, x)
 
         def effect(tensor: Tensor) -> float:
-            change = run([tensor], _CLEAN, None) - clean
+            change = run([tensor], _CLEAN) - clean
             by_token = (*self._sample.probes.shape, -1)
             noise, signal = (np.square(x.reshape(by_token)).sum(axis=2) for x in (change, clean))
-            return float(np.mean(noise / np.maximum(signal, 1e-30)))
+            return float(np.mean((noise / np.maximum(signal, 1e-30))[:, 1:]))
 
-        begun = [_CLEAN, *(key for key, group in self._groups.items() if group.first <= stage)]
+        walk.keep(stage, _CLEAN, clean := run([], _CLEAN))
+        begun = [key for key, group in self._groups.items() if group.first <= stage]
         list(walk.workers.map(follow, begun))
-        if stage == walk.last:
-            return [1.0] * len(tensors)
-        clean = walk.state(stage, _CLEAN)
-        return list(walk.workers.map(effect, tensors))
+        return (
+            list(walk.workers.map(effect, tensors)) if stage < walk.last else [1.0] * len(tensors)
+        )
 
     def _divergences(self) -> dict[str, float]:
         walk, count = self._walk, self._sample.probes.size

@@ -7,11 +7,10 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 from blake3 import blake3
 
 from ggufkit.calibration import desk, duration
-from ggufkit.calibration.desk import Desk
+from ggufkit.calibration.desk import MEASURING, ROUNDING, Desk, folder_for
 from ggufkit.calibration.matrices import experts_in, multiplied
 from ggufkit.calibration.rounding import Order, Rounded, Rounding
 from ggufkit.calibration.sample import TOKENS, sample_of
@@ -45,11 +44,6 @@ class Study:
         self._measured: Measured | None = None
         self.rounded: dict[str, Rounded] = {}  # by order, within `rounding`
 
-    def _folder(self, purpose: str) -> Path:
-        """A ladder's folder is not made before the writing begins."""
-        output = self._output
-        return atomic.hidden(output if output.parent.is_dir() else output.parent, purpose)
-
     @functools.cached_property
     def _fingerprint(self) -> str:
         files = files_of(self._model)
@@ -60,35 +54,24 @@ class Study:
         return blake3(json.dumps(facts).encode()).hexdigest()
 
     def measure(self, then_round: bool = False) -> Measured:
-        """A run that was killed while it rounded has left the result."""
-        if self._measured:
-            return self._measured
-        if saved := desk.load(self._folder("rounding"), f"measured-{self._fingerprint}"):
-            found = Measured.from_json(json.loads(str(saved["facts"])), saved["data"].tobytes())
-        else:
-            measuring, rounding = map(duration.in_words, self.seconds())
-            words = f", and rounding {rounding}" * then_round
-            tokens = f"{self.sample.windows.size:,}"
-            log.info("measuring on %s tokens will take %s%s", tokens, measuring, words)
-            with (
-                Desk(self._folder("measuring"), self._fingerprint) as at,
-                self._bar("measuring") as bar,
-            ):
+        """The result stays on its desk, so that no later failure costs another measuring."""
+        if not self._measured:
+            with Desk(folder_for(self._output, MEASURING), self._fingerprint) as at:
                 walk = Walk(self._runner, self._workers, at, [self.sample.windows])
-                found = Measuring(walk, self.sample).run(bar)
-        self._measured = found
-        return found
+                if not walk.finished:
+                    measuring, rounding = map(duration.in_words, self.seconds())
+                    words = f", and rounding {rounding}" * then_round
+                    tokens = f"{self.sample.windows.size:,}"
+                    log.info("measuring on %s tokens will take %s%s", tokens, measuring, words)
+                with self._bar("measuring") as bar:
+                    self._measured = Measuring(walk, self.sample).run(bar)
+        return self._measured
 
     @contextlib.contextmanager
     def rounding(self, orders: Sequence[Order], outputs: Mapping[Path, int]) -> Iterator[None]:
         """Fills `rounded`. There must be room for that beside `outputs`, whose sizes are given."""
         names = json.dumps([self._fingerprint, sorted({order.name for order in orders})])
-        with Desk(self._folder("rounding"), blake3(names.encode()).hexdigest()) as at:
-            if found := self._measured:
-                data = np.frombuffer(b"".join(found.data()), np.uint8)
-                at.save(
-                    f"measured-{self._fingerprint}", facts=json.dumps(found.to_json()), data=data
-                )
+        with Desk(folder_for(self._output, ROUNDING), blake3(names.encode()).hexdigest()) as at:
             sizes = {at.folder / o.name: o.type.nbytes(o.tensor.shape) for o in orders}
             missing = sum(size for path, size in sizes.items() if not path.exists())
             atomic.check_space({at.folder: missing, **outputs})
@@ -101,6 +84,7 @@ class Study:
             with self._bar("rounding") as bar:
                 self.rounded = Rounding(walk, orders).run(bar)
             yield
+        desk.clear(self._output, (ROUNDING,))
 
     def seconds(self, orders: Sequence[Order] = ()) -> tuple[float, float]:
         """Estimates for measuring, and for rounding `orders`, or else each matrix once."""

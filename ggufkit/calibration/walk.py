@@ -74,6 +74,10 @@ class Walk:
             batches += [each[start : start + step] for start in range(0, len(each), step)]
         self._batches = {f"batch-{number}": batch for number, batch in enumerate(batches)}
 
+    @property
+    def finished(self) -> bool:
+        return bool(self.desk.load(f"done-{self.last}"))
+
     def stages(self, intact: Callable[[Arrays], bool] = lambda results: True) -> Iterator[int]:
         """Those that an earlier run has not finished."""
         done = 0
@@ -91,7 +95,7 @@ class Walk:
         start = f"state-{stage}-"
         tracks = [path.stem.removeprefix(start) for path in self.desk.folder.glob(f"{start}*.npz")]
         self.desk.save(f"done-{stage}", tracks=tracks, **results)
-        self.desk.remove(f"state-{stage - 1}-*")
+        self.desk.remove(f"state-{stage - 1}-*" if stage < self.last else "state-*")
 
     def results(self, stage: int) -> Arrays:
         return self._saved(f"done-{stage}")
@@ -104,15 +108,15 @@ class Walk:
             raise OutputError(f"{self.desk.folder} was changed while in use. Run this again")
         return arrays
 
-    def run(self, stage: int, step: Step, origin: str, track: str | None) -> Floats:
-        """Take what the stage before left on `origin` through this one, and keep it on `track`."""
+    def run(self, stage: int, step: Step, track: str) -> Floats:
+        """Take what the stage before left on `track` through this one."""
         runner = self.runner
-        x = self.state(stage - 1, origin) if stage else runner.begin(step)
+        x = self.state(stage - 1, track) if stage else runner.begin(step)
         x = runner.block(step, stage, x) if stage < self.last else runner.end(step, x)
-        runner.require_finite(x)
-        if track:
-            self.desk.save(f"state-{stage}-{track}", x=x)
-        return x
+        return runner.require_finite(x)
+
+    def keep(self, stage: int, track: str, x: Floats) -> None:
+        self.desk.save(f"state-{stage}-{track}", x=x)
 
     @contextlib.contextmanager
     def inputs(self, stage: int) -> Iterator[Inputs]:
@@ -121,8 +125,10 @@ class Walk:
         def run(track: str) -> Inputs:
             seen = Inputs(spool)
             step = Step(self.runner.weights, self._batches[track], on_input=seen.note)
-            x = self.run(stage, step, track, track if stage < self.last else None)
-            if stage == self.last:
+            x = self.run(stage, step, track)
+            if stage < self.last:
+                self.keep(stage, track, x)
+            else:
                 seen.note(head_of(self.runner.model), x, None)
             return seen
 
@@ -137,7 +143,9 @@ class Walk:
     def pooled(self, inputs: Inputs, stage: int) -> Moments | None:
         """Of every token that came to the stage's experts."""
         router = self.runner.weights.tensors.get(f"blk.{stage}.ffn_gate_inp.weight")
-        return moments_of(inputs.of(inputs.names[router.name]), router.width) if router else None
+        if not router or router.name not in inputs.names:  # an MTP block follows the last
+            return None
+        return moments_of(inputs.of(inputs.names[router.name]), router.width)
 
 
 def shares_pool(tensor: Tensor) -> bool:

@@ -20,14 +20,15 @@ def say_choice(choices: Mapping[str, Mapping[str, Any]]) -> None:
     """Each is a `Plan.choice`, by the name of its file."""
     from ggufkit.quant.budget import in_words
 
-    first = next(iter(choices.values()))
-    say(f"Types were chosen by {_EVIDENCE[first['evidence']]}.")
+    evidence = {each["evidence"] for each in choices.values()}
+    best = next(words for key, words in _EVIDENCE.items() if key in evidence)
+    say(f"Types were chosen by {best}.")
     rows = [
         (
             name,
             format_size(each["size"]),
             f"{each['bpw']:.2f}",
-            f"{each['kl_divergence']:.2g}, {in_words(each['kl_divergence'])}",
+            "-" if (loss := each["kl_divergence"]) is None else f"{loss:.2g}, {in_words(loss)}",
         )
         for name, each in choices.items()
     ]
@@ -42,7 +43,9 @@ def _of_the_table(choice: Mapping[str, Any]) -> str:
     if in_ram is not None:
         return "The n-gram table does not count, as it stays on storage."
     if choice["table"] == "counted":
-        return "The n-gram table counts, as --table-type was given."
+        return (
+            "The n-gram table counts, as --table-type was given. Its loss is not in the estimate."
+        )
     return "The n-gram table does not count, as it can stay on storage. With --table-type it does."
 
 

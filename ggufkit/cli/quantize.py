@@ -25,7 +25,7 @@ arguments, IN.gguf OUT.gguf TYPE [THREADS], works too.
 
 \b
 Example:
-  ggufkit quantize model.gguf --size 20GiB --calibrate chats.jsonl
+  ggufkit quantize model.gguf --size 20GiB --calibrate calibration.txt
   ggufkit quantize model.gguf Q8_0 Q5_K_M Q4_K_M -o release
 """
 
@@ -82,7 +82,7 @@ def command(
     if write_types:
         if several:
             raise UsageError("--write-types saves one model's types. Give one TYPE or one budget")
-        check_targets([write_types], (), job.force)
+        check_targets([write_types], (), force=True)
     if ladder := several or (output and (output.endswith(("/", os.sep)) or Path(output).is_dir())):
         plans = plan_ladder(model, types, output, Options(**arguments), job, **budgets)
     else:

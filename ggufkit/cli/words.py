@@ -23,7 +23,10 @@ class Words(NamedTuple):
 def read_words(words: tuple[str, ...], output: str | None, needs_type: bool = True) -> Words:
     """Whatever cannot be a file is taken for a type, so that a misspelt one is refused as that."""
     if not needs_type and all(_is_file(word) or Path(word).is_dir() for word in words):
-        return Words(tuple(map(Path, words)), output, (), 0)
+        paths = tuple(map(Path, words))
+        if output is None and paths[1:] and not paths[-1].exists():  # in llama-quantize's order
+            return Words(paths[:-1], words[-1], (), 0)
+        return Words(paths, output, (), 0)
     if not words:
         raise click.UsageError("Missing argument TYPE. Give one, or --size, --bpw or --ram-gib.")
     threads = 0

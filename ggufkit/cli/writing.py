@@ -106,6 +106,11 @@ def _say_plan(plan: "Plan", leftovers: "Leftovers", dry_run: bool) -> None:
 def _say_choices(plans: list["Plan"], dry_run: bool) -> None:
     if choices := {plan.main.name: plan.choice for plan in plans if plan.choice}:
         say_choice(choices)
+    if choices and dry_run and plans[0].calibrated:
+        from ggufkit.calibration import desk
+
+        desk.clear(plans[0].named, (desk.MEASURING,))
+        log.info("a dry run keeps no measurement. `ggufkit profile --calibrate` does")
     for plan in plans:
         if dry_run and plan.choice and plan.types:
             say(f"The types of {plan.main.name}:")

@@ -31,20 +31,32 @@ class Fit(NamedTuple):
         return sum(offer.loss for offer in self.offers.values())
 
 
-def largest_fit(model: Outline, old: Demand, knapsack: Knapsack, machine: Machine) -> Fit:
-    """Or the smallest choice, if none is resident. `old` has the table and the expert counts."""
+class Sizes:
+    """A model's choices of types, from the smallest to the largest, on one machine. `old` has the
+    table and the expert counts."""
 
-    def at(number: int) -> Fit:
+    def __init__(self, model: Outline, old: Demand, knapsack: Knapsack, machine: Machine) -> None:
+        self._model, self._old, self._knapsack, self._machine = model, old, knapsack, machine
+
+    def largest_resident(self) -> Fit:
+        """Or the smallest choice, if none is."""
+        if (largest := self._at(_SIZES)).resident:
+            return largest
+        return self._at(
+            bisect.bisect(range(1, _SIZES), False, key=lambda n: not self._at(n).resident)
+        )
+
+    def smallest_below(self, loss: float) -> Fit:
+        return self._at(bisect.bisect(range(_SIZES), False, key=lambda n: self._at(n).loss < loss))
+
+    def _at(self, number: int) -> Fit:
+        knapsack, old, machine = self._knapsack, self._old, self._machine
         offers = knapsack.best(knapsack.least + (knapsack.most - knapsack.least) * number // _SIZES)
-        demand = demand_of(_with_types(model, offers), old.usage, old.table, machine.context)
+        demand = demand_of(_with_types(self._model, offers), old.usage, old.table, machine.context)
         try:
             return Fit(offers, demand, place(demand, machine, pinned=False))
         except TooLittleRamError:
             return Fit(offers, demand, None)
-
-    if (largest := at(_SIZES)).resident:
-        return largest
-    return at(bisect.bisect(range(1, _SIZES), False, key=lambda number: not at(number).resident))
 
 
 def least_ram(demand: Demand, machine: Machine) -> int:

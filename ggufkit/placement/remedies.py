@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from ggufkit.container.header import encode_header
 from ggufkit.container.model import Model, stem_of
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.ngram.curve import ReadCurve, typical_curve
 from ggufkit.ngram.format import MIN_HEADS, Paging, Slab, lay_out, rows_per_page
 from ggufkit.placement.demand import Demand, TableDemand, paged_table, stock_table
-from ggufkit.placement.fitting import largest_fit
+from ggufkit.placement.fitting import Sizes
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
@@ -24,6 +25,7 @@ from ggufkit.store.layouts import Layout
 from ggufkit.units import as_argument, format_size
 
 _WORTHWHILE = 1.05  # the least gain that is recommended
+_DECENT = 0.8 * budget.TOO_LOSSY  # with room for the tensors to be less usual than was assumed
 _STARTER_ROWS = 10_000_000
 _LOCAL = "/path/on/nvme"
 
@@ -106,7 +108,8 @@ class Quant(NamedTuple):
 
 
 def quant_that_fits(case: Case) -> Quant | None:
-    """The largest whose experts all fit, or else the smallest, if that runs at all."""
+    """The largest whose experts all fit. Or else the smallest that is worth having, or the very
+    smallest, if only that runs."""
     model = case.model
     weights = [t for t in model.tensors.values() if t.name != TABLE or not case.heads]
     errors = {
@@ -115,13 +118,17 @@ def quant_that_fits(case: Case) -> Quant | None:
         if (tensor := model.tensors[name])
     }
     sensitivities = prior.sensitivities(model) | (case.sensitivities or {})
-    fit = largest_fit(
-        model, case.demand, budget.knapsack_of(model, errors, sensitivities, {}), case.machine
-    )
+    knapsack = budget.knapsack_of(model, errors, sensitivities, {})
+    sizes = Sizes(model, case.demand, knapsack, case.machine)
+    fit = least = sizes.largest_resident()
+    if not fit.resident and fit.loss >= budget.TOO_LOSSY:
+        fit = decent if (decent := sizes.smallest_below(_DECENT)).placement else least
     size = sum(fit.offers[t.name].size if t.name in fit.offers else t.nbytes for t in weights)
     if not fit.placement or size >= sum(tensor.nbytes for tensor in weights):
         return None
-    goal = case.machine.flags if fit.resident else ["--size", "least"]
+    with_header = size + len(encode_header(model.metadata, weights))
+    goal = ["--size", "least" if fit is least else format_size(with_header).replace(" ", "")]
+    goal = case.machine.flags if fit.resident else goal
     command = ["ggufkit", "quantize", case.path, *goal, *case.usage_flags * case.weighted]
     return Quant(size, fit.loss, fit.placement, command)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ggufkit.calibration import desk
 from ggufkit.calibration.study import Study
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model
@@ -103,6 +104,7 @@ def make_profile(
         profile = replace(profile, experts=warn_if_small(added(parts), require_experts(model)))
     if not dry_run:
         write_file(path, encode_profile(profile), inputs, job.force)
+    desk.clear(path)
     return profile
 
 

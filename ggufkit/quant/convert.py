@@ -10,6 +10,7 @@ from ggufkit.quant import codec
 from ggufkit.quant import simd as v
 from ggufkit.quant.codec import EVEN, Floats, Importance
 from ggufkit.quant.simd import LANES
+from ggufkit.quant.stretch import WITH_AN_IMATRIX, stretch_of
 
 SLICE = 1 << 17  # values to convert at a time, so that they stay in the processor's cache
 _SUMMED_AS_F32 = 1024
@@ -44,11 +45,16 @@ def surely_finite(values: Floats) -> bool:
 
 
 def encode_measured(
-    kind: TensorType, values: Floats, out: Array, importance: Importance = EVEN
+    kind: TensorType,
+    values: Floats,
+    out: Array,
+    importance: Importance = EVEN,
+    stretch: Array | None = None,
 ) -> Loss | None:
     """Encode into `out`. None if any value is NaN or Inf."""
     values = values.reshape(-1)
-    loss = loss_between(values, codec.decode(kind, codec.encode(kind, values, importance, out)))
+    aimed_at = values if stretch is None else values.reshape(-1, len(stretch)) * stretch
+    loss = loss_between(values, codec.decode(kind, codec.encode(kind, aimed_at, importance, out)))
     return loss if np.isfinite(loss.signal) else None
 
 
@@ -73,9 +79,11 @@ def convert_rows(
     if out is None:
         out = np.empty((len(rows), target.nbytes([width])), np.uint8)
     step, loss = max(SLICE // width // LANES, 1) * LANES, Loss()
+    stretched = target.name in WITH_AN_IMATRIX and not importance.even
+    stretch = stretch_of(target, importance.weights[:width]) if stretched else None
     for start in range(0, len(rows), step):
-        values = codec.decode(source, rows[start : start + step])
-        measured = encode_measured(target, values, out[start : start + step].ravel(), importance)
+        values, place = codec.decode(source, rows[start : start + step]), out[start : start + step]
+        measured = encode_measured(target, values, place.ravel(), importance, stretch)
         if measured is None:
             require_finite(values.reshape(-1, width), start)
         loss += measured or Loss()

@@ -38,6 +38,7 @@ from ggufkit.quant.nearest import (
 )
 from ggufkit.quant.prior import OUTLYING
 from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.stretch import stretch_of
 from ggufkit.quant.tiles import SUB_BLOCK
 from ggufkit.units import round_up
 
@@ -103,7 +104,9 @@ def round_rows(kind: TensorType, values: Floats, feedback: Feedback) -> Array:
     importance = Importance.of(feedback.diagonal)
     if kind.name not in FIELDS:
         return codec.encode(kind, values, importance).reshape(len(values), -1)
-    data = _with_feedback(kind, FIELDS[kind.name], values, feedback)
+    data = _with_feedback(
+        kind, FIELDS[kind.name], values * stretch_of(kind, feedback.diagonal), feedback
+    )
     old = values.reshape(len(values), -1, kind.block)
     change = old - codec.decode(kind, data).reshape(old.shape)
     missed, energy = (np.einsum("rbi,rbi->rb", each, each) for each in (change, old))

@@ -88,7 +88,7 @@ def _six_bits(which: int) -> Factor:
 
 def _words(words: Array, signs: Array, scales: Array, unit: float) -> Fields:
     codes = _joined(words.reshape(len(signs), -1), signs)
-    return Fields(codes, None, Factor(scales, _ODD * unit, 0), ((0, 0), (1, 0), (-1, 0), (2, 0)))
+    return Fields(codes, None, Factor(scales, _ODD * unit, 0), _around(2))
 
 
 def _seven_signs(byte: int, stride: int) -> Array:

@@ -1,6 +1,6 @@
 """What a matrix's error usually costs, going by its name, and how much error each type leaves.
 
-The figures are SmolLM2-135M's, as `profile --calibrate` measures them. Errors are relative: the
+The figures are SmolLM2-135M's, from `profile --calibrate` and smoothed. Errors are relative: the
 mean squared error, over the mean square of the weights.
 """
 
@@ -24,19 +24,19 @@ TYPICAL_ERRORS = {
 OUTLYING = 100.0
 # KL divergence for each unit of error, if all layers have that error. The first match counts.
 _IN_BLOCKS = {
-    r"ffn_gate_up": 7.0,
-    r"ffn_gate": 3.0,
-    r"ffn_up": 4.0,
-    r"ffn_down": 4.5,
-    r"qkv|ssm_in|kv_[ab]": 12.0,
-    r"attn_[qk]": 1.3,
-    r"attn_v": 9.4,
-    r"": 2.0,
+    r"ffn_gate_up": 6.7,
+    r"ffn_gate": 2.8,
+    r"ffn_up": 3.9,
+    r"ffn_down": 4.0,
+    r"qkv|ssm_in|kv_[ab]": 7.1,
+    r"attn_[qk]": 0.85,
+    r"attn_v": 5.4,
+    r"": 2.1,
 }
-_AS_OUTPUT, _LOOKED_UP = 12.0, 1.0
+_AS_OUTPUT, _LOOKED_UP = 6.5, 1.0
 # Factors by depth. Feed-forward blocks matter most at both ends, and attention the earlier it is.
-_FEED_FORWARD = {0.0: 4.0, 0.04: 1.0, 0.8: 1.0, 0.96: 2.0, 1.0: 6.0}
-_ATTENTION = {0.0: 1.6, 1.0: 0.4}
+_FEED_FORWARD = {0.0: 3.0, 0.04: 1.0, 0.96: 1.0, 1.0: 4.0}
+_ATTENTION = {0.0: 1.4, 1.0: 0.6}
 
 
 def sensitivities(model: Outline) -> dict[str, float]:

@@ -75,7 +75,7 @@ class TypeRequest:
             require_choice("mix", self.mixes, MIX_CHOICES)
         if not self.type:
             if self.pure or self.mixes:
-                raise unused("--pure" if self.pure else "--mix", "--type")
+                raise unused("--pure" if self.pure else "--mix", "a TYPE or --type")
         elif not is_model_type(self.type):
             raise UsageError(f"ggufkit cannot encode {self.type!r}. Use {', '.join(MODEL_TYPES)}")
         elif self.mixes and not self.mix:

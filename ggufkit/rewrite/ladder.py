@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ggufkit.container.model import Model, stem_of
 from ggufkit.errors import UsageError
@@ -34,7 +35,15 @@ def plan_ladder(
     """A plan for each of `types` and each budget, for `write_ladder`. From `Name-F16.gguf`, Q4_K_M
     goes to `Name-Q4_K_M.gguf` in `folder`, which is made if it is not there."""
     model, options = find_model(model), options or Options()
-    rungs = _typed(options, types) | _budgeted(options, size, bpw, ram_gib)
+    rams = sorted(map(float, several(ram_gib)))
+    # An option that suits only some rungs goes to those.
+    no_machine: dict[str, Any] = (
+        {"vram_gib": None, "reserve_gib": None, "ctx": None} if rams else {}
+    )
+    untyped = replace(options, pure=False, mix=None) if several(types) else options
+    rungs = _typed(replace(options, **no_machine), types)
+    rungs |= _sized(replace(untyped, **no_machine), size, bpw)
+    rungs |= {f"{n:g}GiB-RAM": replace(untyped, ram_gib=n, fit=True) for n in rams}
     if (
         options.type
         or options.size is not None
@@ -61,8 +70,8 @@ def _typed(options: Options, types: Sequence[str]) -> dict[str, Options]:
     return {label: replace(options, type=name) for label, name in labels.items()}
 
 
-def _budgeted(
-    options: Options, sizes: Sequence[int | str], bpws: Sequence[float], rams: Sequence[float]
+def _sized(
+    options: Options, sizes: Sequence[int | str], bpws: Sequence[float]
 ) -> dict[str, Options]:
     """The smallest of each kind goes first, as it is the one that may be refused."""
     by_size = {"".join(str(size).split()): replace(options, size=size) for size in several(sizes)}
@@ -70,6 +79,4 @@ def _budgeted(
         sorted(by_size.items(), key=lambda pair: 0 if pair[0] == LEAST else int(pair[1].size or 0))
     )
     rungs |= {f"{n:g}bpw": replace(options, bpw=n) for n in sorted(map(float, several(bpws)))}
-    for n in sorted(map(float, several(rams))):
-        rungs[f"{n:g}GiB-RAM"] = replace(options, ram_gib=n, fit=True)
     return rungs

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, stem_of
 from ggufkit.container.types import TensorType
 from ggufkit.job import Job
 from ggufkit.ngram.profile import Profile, read_profile
@@ -60,7 +60,9 @@ class Materials:
         from ggufkit.calibration.study import Study  # brings in numba
 
         corpus, tokens = self.options.corpus_of(*paths), self.options.calibrate_tokens
-        return Study(self.source, corpus, tokens, self.main, self.job)
+        return Study(
+            self.source, corpus, tokens, self.main.with_name(f"{stem_of(self.main)}.gguf"), self.job
+        )
 
     @property
     def calibrated(self) -> frozenset[str]:

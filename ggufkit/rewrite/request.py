@@ -58,7 +58,7 @@ class TableRequest:
         if self.min_count != 1 and not self.corpus.paths:
             raise unused("--min-count", "--corpus")
         if self.corpus.field and not (self.corpus.paths or self.text):
-            raise unused("--field", "--corpus or --text")
+            raise unused("--field", "--corpus, --text or --calibrate")
 
     @property
     def clusters(self) -> bool:
@@ -108,6 +108,9 @@ class Request:
             raise UsageError("a merge gives one file, and a split several. Ask for one of them")
         if self.imatrix and self.profile and self.profile.experts and not self.encodes:
             raise unused("--imatrix", "--type, where --profile counts the experts")
+        profile = self.profile
+        if profile and not (profile.counts_ngrams or profile.experts or self.encodes):
+            raise unused("--profile", "a type or a size, as it holds only a calibration")
         if self.materials.options.calibrate and not self.encodes:
             raise unused("--calibrate", "a type or a size")
 
@@ -221,7 +224,10 @@ def _machine(options: Options, layout: Layout | None) -> Machine | None:
     if options.ram_gib is not None:
         return machine_of(layout or load_layout("nvme"), options.ram_gib, *details)
     if any(each is not None for each in (*details, options.cold_dir)):
-        raise UsageError("--vram-gib, --reserve-gib, --ctx and --cold-dir need --ram-gib. Add it")
+        flags = (
+            "--cold-dir needs" if options.cold_dir else "--vram-gib, --reserve-gib and --ctx need"
+        )
+        raise UsageError(f"{flags} --ram-gib. Add it")
     return None
 
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ggufkit.container.atomic import identity, write_file
-from ggufkit.errors import UsageError
+from ggufkit.container.atomic import identity, link_chain, write_file
+from ggufkit.errors import OutputError, UsageError
 from ggufkit.job import Job
 from ggufkit.rewrite.output.plan import Plan
 from ggufkit.store.locate import ModelPath
@@ -16,7 +16,11 @@ def write_types(plan: Plan, path: ModelPath, job: Job = Job()) -> None:
         raise UsageError(
             "no tensor changes its type, so there are no types to save. Leave out --write-types"
         )
-    lines = (f"^{re.escape(name)}$={kind.lower()}\n".encode() for name, kind in plan.types.items())
-    if identity(Path(path)) in map(identity, plan.targets):
-        raise UsageError(f"{path} is a file of the model. Give --write-types another name")
-    write_file(Path(path), lines, plan.source + plan.inputs, job.force)
+    path, inputs = Path(path), plan.source + plan.inputs
+    text = "".join(f"^{re.escape(name)}$={kind.lower()}\n" for name, kind in plan.types.items())
+    if identity(path) in {*map(identity, plan.targets)}.union(*map(link_chain, inputs)):
+        raise UsageError(f"{path} is an input or an output. Give --write-types another name")
+    # After a dry run or a kill, the same command finds its own file.
+    if path.exists() and not job.force and (path.is_dir() or path.read_bytes() != text.encode()):
+        raise OutputError(f"{path} exists. Add --force, or give --write-types another name")
+    write_file(path, [text.encode()], inputs, force=True)

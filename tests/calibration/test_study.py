@@ -12,7 +12,8 @@ import pytest
 import ggufkit
 from ggufkit.calibration import covariance, walk
 from ggufkit.container.model import open_model
-from ggufkit.container.values import text
+from ggufkit.container.roles import block_of
+from ggufkit.container.values import Kind, Value, text, u32
 from ggufkit.ngram.profile import read_profile
 from ggufkit.quant.imatrix import read_imatrix
 from ggufkit.runner.model import Runner
@@ -119,6 +120,23 @@ def test_an_interrupted_run_resumes_and_gives_the_same_bytes(monkeypatch, stops_
     assert write() == 8 - stops_at + 2 * bool(damaged) and contents() == whole
 
 
+def test_a_refusal_after_the_measuring_does_not_lose_it():
+    words = ("quantize", FIXTURE, "--size", "3M", *BRIEFLY, "-o", "new/")
+    assert "measuring on" in run(*words, "--bpw", 1, code=2).stderr
+    assert "measuring on" not in run(*words).stderr and list(listing()) == ["new"]
+
+
+def test_an_mtp_block_is_not_run_and_is_rounded_plainly():
+    metadata, tensors = parts_of(FIXTURE)
+    tensors |= {n.replace("blk.2.", "blk.3."): t for n, t in tensors.items() if "blk.2." in n}
+    metadata |= {"qwen4exp.block_count": u32(4), "qwen4exp.nextn_predict_layers": u32(1)}
+    metadata |= {"qwen4exp.attention.compress_ratios": Value.array(Kind.U32, [0, 0, 4, 4])}
+    run("quantize", write_gguf("m.gguf", metadata, tensors), "--bpw", 4, *BRIEFLY, "-o", "o.gguf")
+    model = open_model(Path("o.gguf"))
+    assert model.tensors["blk.3.ffn_up_exps.weight"].type.quantized
+    assert {block_of(name) for name in model.keys.texts("ggufkit.feedback")} == {None, 0, 1, 2}
+
+
 def test_a_killed_process_resumes_unless_the_source_has_changed(model):
     words = ["quantize", model, "Q4_K", *WELL, "-o", "o.gguf", "--force"]
     with subprocess.Popen([sys.executable, "-m", "ggufkit", *map(str, words)]) as process:
@@ -132,6 +150,9 @@ def test_a_killed_process_resumes_unless_the_source_has_changed(model):
     shutil.copytree("saved", desk)
     flip(model, open_model(model).tensors["blk.0.ple_key.weight"].offset, 1)
     assert "resuming" not in run(*words).stderr and not desk.exists()
+    shutil.copytree("saved", desk)
+    run("quantize", model, "Q8_0", "-o", "o.gguf", "--force")
+    assert not desk.exists()
 
 
 def test_experts_that_no_token_reached_are_rounded_and_checked():
@@ -213,5 +234,6 @@ def test_what_cannot_work_is_refused_before_the_model_is_run(monkeypatch):
     assert "too few" in refusal("quantize", FIXTURE, "Q4_K", "--calibrate", "short.txt")
     assert "least that works" in refusal("quantize", FIXTURE, "--bpw", 5, "--bpw", 1, *BRIEFLY)
     assert "without --calibrate" in refusal("quantize", FIXTURE, "Q4_K", "--calibrate-tokens", 99)
+    assert "below 8 bits" in refusal("quantize", FIXTURE, "Q8_0", *BRIEFLY)
     assert "without a type" in refusal("repack", FIXTURE, *BRIEFLY)
     assert "lacks the architecture" in refusal("quantize", moe_model(), "--bpw", 4, *BRIEFLY)

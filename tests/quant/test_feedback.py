@@ -5,9 +5,11 @@ import pytest
 from ggufkit.check.bounds import bound_with_feedback, difference
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
+from ggufkit.quant.convert import convert_rows
 from ggufkit.quant.feedback import Feedback, _with_feedback, round_rows
 from ggufkit.quant.fields import FIELDS
 from ggufkit.quant.formats import WITH_FEEDBACK
+from ggufkit.quant.stretch import stretch_of
 
 WIDTH = 512
 RANDOM = np.random.default_rng(0)
@@ -63,7 +65,8 @@ def test_it_leaves_about_the_share_of_the_cost_that_the_factors_promise(kind):
 def test_where_inputs_are_independent_it_is_no_worse_than_an_imatrix(kind):
     covariance = np.diag(COVARIANCE.diagonal())
     own = cost(kind, round_rows(kind, WEIGHTS, Feedback.of(covariance)), covariance)
-    assert own <= 1.005 * cost(kind, plain(kind, covariance), covariance)
+    stretched = WEIGHTS * stretch_of(kind, covariance.diagonal())
+    assert own <= 1.005 * cost(kind, plain(kind, covariance, stretched), covariance)
 
 
 @each_type
@@ -102,3 +105,15 @@ def test_no_block_is_taken_further_than_the_gate_allows():
     ).explained
     unguarded = _with_feedback(kind, FIELDS[kind.name], weights, Feedback.of(covariance))
     assert not np.array_equal(blocks, unguarded)
+
+
+@pytest.mark.parametrize("name", ["IQ2_XXS", "IQ2_XS", "IQ2_S"])
+def test_the_coarsest_types_hardly_shrink_with_feedback_or_with_an_imatrix(name):
+    def slope(blocks):
+        return codec.decode(kind, blocks) @ WEIGHTS.ravel() / np.square(WEIGHTS).sum()
+
+    kind, importance = TYPES[name], codec.Importance.of(COVARIANCE.diagonal())
+    shrunk = 1 - slope(plain(kind, COVARIANCE))
+    converted, _ = convert_rows(TYPES["F32"], WEIGHTS.view(np.uint8), kind, importance)
+    for blocks in (converted, round_rows(kind, WEIGHTS, Feedback.of(COVARIANCE))):
+        assert 0 < 1 - slope(blocks) < 0.7 * shrunk

@@ -153,6 +153,11 @@ class Plan:
         return bool(self.record and self.record.get("changed_tensors"))
 
     @property
+    def named(self) -> Path:
+        """`main` without a shard's number."""
+        return self.main.with_name(f"{stem_of(self.main)}.gguf")
+
+    @property
     def calibrated(self) -> bool:
         return bool(self.record and self.record.get("options", {}).get("calibrate"))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from ggufkit.calibration import desk
 from ggufkit.container import atomic
 from ggufkit.container.files import Inputs
 from ggufkit.errors import ModelError, OutputError, UsageError
@@ -97,6 +98,8 @@ def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
         manifests = _carry_out(plans, runs)
         for each in zip(plans, runs, manifests, claims, announced, strict=True):
             _commit(*each, stamps)
+    for plan in plans:  # also what a calibration left that was killed, and never resumed
+        desk.clear(plan.named)
     return manifests
 
 

@@ -4,17 +4,20 @@ A hashed table can stay on storage, so it counts only if it was given a type.
 """
 
 import math
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from ggufkit.container.fused import part_names
 from ggufkit.container.header import alignment_of, encode_header
 from ggufkit.container.roles import TABLE
+from ggufkit.errors import UsageError
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
+from ggufkit.rewrite.steps import edits, feedback, shards, table, types
 from ggufkit.rewrite.steps.experts import embed_counts
 from ggufkit.units import KIB, ceil_div, round_up
 
@@ -32,8 +35,8 @@ class Scope:
         """`counted` or `apart`; None if there is none."""
         if not has_table(self.draft):
             return None
-        table = self.request.table
-        return "counted" if table.type or table.keep or table.drop else "apart"
+        asked = self.request.table
+        return "counted" if asked.type or asked.keep or asked.drop else "apart"
 
     @property
     def weights(self) -> int:
@@ -60,14 +63,34 @@ class Scope:
             size += sum(len(name.encode()) + _FOR_AN_ENTRY + alignment for name in parts)
             if tensor.name in chosen:  # two lists of changes may name it
                 size += sum(2 * len(name.encode()) + 24 for name in parts or [tensor.name])
-        shards = len(draft.source.shards)
+        files = len(draft.source.shards)
         if most := self.request.shards.max_size:  # any two neighbours hold more than that
-            shards = 2 * ceil_div(sum(t.nbytes for t in draft.source.tensors.values()), most) + 2
-        size += min(shards, len(tensors) + 1) * (_FOR_A_SHARD + alignment)
+            files = 2 * ceil_div(sum(t.nbytes for t in draft.source.tensors.values()), most) + 2
+        size += min(files, len(tensors) + 1) * (_FOR_A_SHARD + alignment)
         if self.table == "counted" and is_paged(draft):
             planned = sum(f.size for task in draft.tasks for f in task.files if f.role in PARTS)
             size += planned if draft.pages else open_table_files(draft.source).nbytes
         return size
+
+    def unchanged(self) -> int:
+        """The bytes that count if the budget changes no type: exactly, so that a source of just
+        that size is not encoded again. With a target, types may have to change."""
+        if self.request.target:
+            return sys.maxsize
+        draft, request = self.draft, self.request
+        try:
+            for step in (
+                feedback.with_feedback,
+                types.declare,
+                embed_counts,
+                table.carry,
+                edits.insist,
+                shards.cut,
+            ):
+                draft = step(draft, request)
+        except UsageError:  # some tensor is too large for a shard
+            return sys.maxsize
+        return Scope(draft, request).of_files()
 
     def of_files(self) -> int:
         roles = ("shard", *PARTS) if self.table == "counted" else ("shard",)
@@ -76,4 +99,4 @@ class Scope:
         return sum(file.size for file in files) - apart
 
     def _is_apart(self, name: str) -> bool:
-        return name == TABLE and self.table == "apart"
+        return name == TABLE and self.table == "apart" and not is_paged(self.draft)

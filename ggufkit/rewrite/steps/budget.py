@@ -5,13 +5,16 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from ggufkit.container.floats import is_adapter, is_foreign
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.ngram.curve import table_of
 from ggufkit.ngram.paged import is_paged
 from ggufkit.placement.demand import demand_of, table_demand
-from ggufkit.placement.fitting import Fit, largest_fit, least_ram
+from ggufkit.placement.fitting import Fit, Sizes, least_ram
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import launch_line
 from ggufkit.quant import budget
@@ -34,31 +37,36 @@ def choose(draft: Draft, request: Request) -> Draft:
         return draft
     menu, scope = Menu(draft, request), Scope(draft, request)
     cap = in_ram = None
+    knapsack, evidence = menu.by_headers(), "prior"
+    offers = knapsack.best(knapsack.most)
     if wish.machine:
-        _fit(draft, menu.by_headers(), wish.machine, menu)
-        offers, _, placement = _fit(draft, menu.priced(), wish.machine, menu)
-        assert placement
-        in_ram = placement.ram["table"]
-        draft = replace(draft, fitted=placement)
+        if (fit := _fit(draft, knapsack, wish.machine, menu)).offers != offers:
+            fit, evidence = _fit(draft, menu.priced(), wish.machine, menu), menu.evidence
+        assert fit.placement
+        offers, in_ram = fit.offers, fit.placement.ram["table"]
+        draft = replace(draft, fitted=fit.placement)
     else:
-        others = scope.beside(menu.kinds)
-        cap = _cap(wish, scope.weights, others + menu.by_headers().least, menu)
-        offers = menu.priced().best(cap - others)
-    loss = sum(offer.loss for offer in offers.values())
+        others, unchanged = scope.beside(menu.kinds), scope.unchanged()
+        cap = _cap(wish, scope.weights, min(others + knapsack.least, unchanged), menu)
+        if cap < unchanged:
+            offers, evidence = menu.priced().best(cap - others), menu.evidence
+    loss = None
+    if not (is_adapter(draft) or is_foreign(draft) or draft.architecture == "clip"):
+        loss = sum(offer.loss for offer in offers.values())
+        _warn_if_too_lossy(request.main, loss, evidence)
+    choice: dict[str, Any] = {"cap": cap, "table": scope.table, "table_in_ram": in_ram}
+    choice |= {"kl_divergence": loss, "evidence": evidence}
+    return replace(_with_offers(draft, request, {n: offers[n] for n in menu.open}), choice=choice)
+
+
+def _warn_if_too_lossy(path: Path, loss: float, evidence: str) -> None:
     if loss >= budget.TOO_LOSSY:
+        guess = ". That is a guess from a small model; --calibrate measures this one"
         log.warning(
             "%s is predicted to lose too much to be worth having, with a KL divergence of %.2g. A "
-            "smaller model in more bits, or a larger file with `ggufkit exec`, will serve better",
-            *(request.main.name, loss),
+            "smaller model in more bits, or a larger file with `ggufkit exec`, would do better%s",
+            *(path.name, loss, guess * (evidence != "measured")),
         )
-    choice = {
-        "cap": cap,
-        "table": scope.table,
-        "table_in_ram": in_ram,
-        "kl_divergence": loss,
-        "evidence": menu.evidence,
-    }
-    return replace(_with_offers(draft, request, {n: offers[n] for n in menu.open}), choice=choice)
 
 
 def _cap(wish: Budget, weights: int, least: int, menu: Menu) -> int:
@@ -81,9 +89,8 @@ def _cap(wish: Budget, weights: int, least: int, menu: Menu) -> int:
 def _fit(draft: Draft, knapsack: Knapsack, machine: Machine, menu: Menu) -> Fit:
     paging, curve = draft.pages[:2] if draft.pages else table_of(draft.source)
     table = table_demand(draft, paging if is_paged(draft) else None, curve)
-    fit = largest_fit(
-        draft, demand_of(draft, draft.usage, table, machine.context), knapsack, machine
-    )
+    demand = demand_of(draft, draft.usage, table, machine.context)
+    fit = Sizes(draft, demand, knapsack, machine).largest_resident()
     if not fit.resident:
         raise UsageError(
             f"no choice of types keeps {menu.path} in {format_size(machine.ram)} of RAM. The least "
@@ -101,7 +108,7 @@ def _with_offers(draft: Draft, request: Request, offers: Mapping[str, Offer]) ->
         wanted += [(tensor, kind)] * (kind != tensor.type)
     if not wanted:
         log.warning(
-            "for %s, the budget changes no type: the source is within it", request.main.name
+            "for %s, the budget changes no type, as it is met without that", request.main.name
         )
         return draft
     draft = with_types(draft, wanted, request.materials.importance)

@@ -4,6 +4,7 @@ import logging
 
 from ggufkit.container.fused import parts_of
 from ggufkit.container.values import Kind, Value
+from ggufkit.errors import UsageError
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
 from ggufkit.store.provenance import FEEDBACK_KEY
@@ -12,6 +13,16 @@ log = logging.getLogger(__name__)
 
 
 def round_with(draft: Draft, request: Request) -> Draft:
+    """In a ladder, a rung that has no use for it may stand beside others that do."""
+    if (then := with_feedback(draft, request)) is draft and request.materials.study:
+        reason = f"{request.main.name} gets no new type below 8 bits"
+        if request.materials.options.type:
+            raise UsageError(f"--calibrate has no effect, as {reason}. Leave it out")
+        log.info("%s, so nothing in it is rounded with feedback", reason)
+    return then
+
+
+def with_feedback(draft: Draft, request: Request) -> Draft:
     """Finer types gain nothing from it."""
     if not (study := request.materials.study):
         return draft
@@ -26,9 +37,5 @@ def round_with(draft: Draft, request: Request) -> Draft:
                 tensors.append(rounded(source, kind, study))
                 names += [part.name for part in parts_of(draft.source, source)]
     if not tensors:
-        log.info(
-            "%s has no new type below 8 bits, so nothing is rounded with feedback",
-            request.main.name,
-        )
         return draft
     return draft.with_tensors(tensors).with_keys({FEEDBACK_KEY: Value.array(Kind.STRING, names)})

@@ -33,7 +33,8 @@ def convert(draft: Draft, request: Request) -> Draft:
         tensors += map(OutTensor.copy_of, parts)
         wanted += [(part, kind) for part in parts if kind != part.type]
         redone.add(name)
-    log.info("%d tensors need converting for %s", len(redone), target.name)
+    if redone or not request.budget:  # which has chosen among the target's types
+        log.info("%d tensors need converting for %s", len(redone), target.name)
     changes = tuple(change for change in draft.changes if change.tensor not in redone)
     draft = replace(draft, tensors={tensor.name: tensor for tensor in tensors}, changes=changes)
     return with_types(draft, wanted, request.materials.importance)

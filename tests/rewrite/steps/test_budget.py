@@ -79,7 +79,7 @@ def test_with_a_type_the_table_counts_in_whatever_files_it_takes(table_type):
 
 def test_the_files_of_a_paged_table_count_only_if_asked(model):
     paged = cluster(model, "paged.gguf")
-    assert planned(paged, size="3M").choice["size"] > 0.98 * 3e6
+    assert 0.98 * 3.5e6 < planned(paged, size="3.5M").files[0].size <= 3.5e6
     plan = planned(paged, size="14M", table_type="keep")
     assert 0.98 * 14e6 < sum(file.size for file in plan.files) == plan.choice["size"] <= 14e6
 
@@ -126,7 +126,7 @@ def test_a_quantized_source_is_copied_where_it_gets_no_smaller():
     pairs = [(old, open_model(Path("o.gguf")).tensors[n]) for n, old in source.tensors.items()]
     changed = [(old, new) for old, new in pairs if tensor_bytes(old) != tensor_bytes(new)]
     assert 0 < len(changed) < 20 and all(new.type.bits < old.type.bits for old, new in changed)
-    result = run("quantize", "q.gguf", "--size", "1G", "-o", "same.gguf")
+    result = run("quantize", "q.gguf", "--size", size_of("q.gguf") - TABLE_BYTES, "-o", "same.gguf")
     assert "changes no type" in result.stderr and "exact" in result.stdout
 
 
@@ -188,7 +188,8 @@ def test_a_dry_run_prints_the_choice_and_writes_only_the_types():
         "quantize", FIXTURE, "--size", "3M", "--dry-run", "--write-types", "types.txt"
     ).stdout
     assert list(listing()) == ["types.txt"] and re.search(r"ffn_up_exps +\w+ +\d", said)
-    run("quantize", FIXTURE, "--size", "3M", "-o", "a.gguf")
+    run("quantize", FIXTURE, "a.gguf", "--size", "3M", "--write-types", "types.txt")
+    assert "exists" in refusal("quantize", FIXTURE, "--size", "4M", "--write-types", "types.txt")
     run(*shlex.split("repack --tensor-type-file types.txt -o b.gguf"), FIXTURE)
     assert types_of("a.gguf") == types_of("b.gguf")
 
@@ -199,9 +200,14 @@ def test_what_makes_no_sense_is_refused(model):
     assert "need --ram-gib" in refusal("quantize", "--size", "3M", "--vram-gib", 8)
     assert "--pure has no effect" in refusal("quantize", "--size", "3M", "--pure")
     assert "one TYPE or one budget" in refusal("quantize", "Q8_0", "--bpw", 4, "--write-types", "t")
-    assert "is an input" in refusal("quantize", "--bpw", 6, "--write-types", model, "--force")
+    assert "is an input or" in refusal("quantize", "--bpw", 6, "--write-types", model, "--force")
     assert "another name" in refusal(
         "quantize", "--bpw", 6, "--write-types", "o.gguf", "-o", "o.gguf"
     )
     with pytest.raises(ggufkit.UsageError, match="cannot both"):
         planned(size="3M", type="Q4_K")
+
+
+def test_each_rung_takes_the_options_that_suit_it():
+    words = ("Q4_K_M", "--pure", "--bpw", 4, "--ram-gib", 8, "--ctx", 512, "--dry-run")
+    assert "moe-8GiB-RAM.gguf" in run("quantize", moe_model(), *words).stdout

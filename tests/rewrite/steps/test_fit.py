@@ -176,7 +176,7 @@ def test_pinning_is_suggested_only_where_the_bridge_cannot_stream(monkeypatch):
         (("--ram-gib", 1), "The least that works is --ram-gib 2.1"),
         (("--ram-gib", "nan"), "not a number"),
         ((), "Give --ram-gib"),
-        (("--max-size", "1G", "--cold-dir", "."), "need --ram-gib"),
+        (("--max-size", "1G", "--cold-dir", "."), "--ram-gib. Add it"),
         (("--ram-gib", 8, "--cold-dir", "nowhere"), "nowhere does not exist"),
         (("--ram-gib", 8, "--layout", "tape"), "hdd, nfs, nvme, sata"),
     ],
