@@ -117,7 +117,7 @@ def quant_that_fits(case: Case) -> Quant | None:
         for name in left_open(model, weights, TypeRequest())
         if (tensor := model.tensors[name])
     }
-    sensitivities = prior.sensitivities(model) | (case.sensitivities or {})
+    sensitivities = prior.updated(prior.sensitivities(model), case.sensitivities or {})
     knapsack = budget.knapsack_of(model, errors, sensitivities, {})
     sizes = Sizes(model, case.demand, knapsack, case.machine)
     fit = least = sizes.largest_resident()

@@ -16,8 +16,8 @@ from ggufkit.quant.prior import TYPICAL_ERRORS
 from ggufkit.store.targets import Target
 from ggufkit.units import round_up
 
-# From here on a model is plainly worse than its original. On the models that were measured, its
-# first guess at the next token then differs about one time in three.
+# A KL divergence from which a model is plainly worse than its original. llama-quantize's IQ2_M of
+# Granite, which is small, has this much.
 TOO_LOSSY = 0.5
 # Where blocks of 256 fit, these lose to one that is no larger. They stay for an engine without it.
 _SECOND_BEST = {"Q2_0", "Q3_K", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1"}

@@ -5,6 +5,7 @@ mean squared error, over the mean square of the weights.
 """
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -33,6 +34,7 @@ _IN_BLOCKS = {
     r"attn_v": 5.4,
     r"": 2.1,
 }
+_LEAST_SHARE = 0.01
 _AS_OUTPUT, _LOOKED_UP = 6.5, 1.0
 # Factors by depth. Feed-forward blocks matter most at both ends, and attention the earlier it is.
 _FEED_FORWARD = {0.0: 3.0, 0.04: 1.0, 0.96: 1.0, 1.0: 4.0}
@@ -54,3 +56,14 @@ def sensitivities(model: Outline) -> dict[str, float]:
             factor = np.interp(block / max(layers - 1, 1), [*curve], [*curve.values()])
             found[name] = whole / layers * float(factor)
     return found
+
+
+def updated(usual: Mapping[str, float], measured: Mapping[str, float]) -> dict[str, float]:
+    """What was not measured keeps its usual share of the whole. What did nothing on a short text
+    may matter on another, so it keeps a little of that."""
+    whole = sum(measured.values())
+    scale = whole / sum(usual[name] for name in measured) if whole else 1.0
+    return {
+        name: max(measured.get(name, scale * each), _LEAST_SHARE * scale * each)
+        for name, each in usual.items()
+    }

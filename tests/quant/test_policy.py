@@ -56,15 +56,19 @@ def test_plan_forecasts_the_size_that_quantize_writes():
     assert f"with {format_size(written)} of weights" in remedy.summary
 
 
-def test_plan_recommends_a_type_that_needs_an_imatrix_only_with_one():
-    def command(**more):
-        machine = {"ram_gib": 0.0003, "vram_gib": 0, "reserve_gib": 0, "ctx": 16, "layout": "hdd"}
+def test_plan_counts_on_the_types_that_need_an_imatrix_only_with_one():
+    def remedy(**more):
+        machine = {"ram_gib": 0.00072, "vram_gib": 0, "reserve_gib": 0, "ctx": 16, "layout": "hdd"}
         remedies = ggufkit.advise("moe.gguf", **machine, **more).remedies
-        return next(each.commands[0][3:] for each in remedies if each.id == "quantize")
+        return next(each for each in remedies if each.id == "quantize")
 
-    imatrix = imatrix_for(moe_model(), counts=np.arange(1, 9))
-    assert command() == ["iq3"]
-    assert command(imatrix=imatrix) == ["IQ3_XXS", "--imatrix", "imatrix.gguf"]
+    imatrix = imatrix_for(moe_model(widths=(128, 128, 256)), counts=np.arange(1, 9))
+    without, weighted = remedy(), remedy(imatrix=imatrix)
+    assert "would still not all fit" in without.summary and without.commands[0][3] == "--size"
+    assert "would fit" in weighted.summary and "too large to be worth it" in weighted.summary
+    assert weighted.commands[0][-2:] == ["--imatrix", "imatrix.gguf"]
+    for each in (without, weighted):
+        run(*each.commands[0][1:], "--force")
 
 
 def test_a_target_gets_none_of_the_types_below_3_bits():

@@ -89,7 +89,7 @@ class Menu:
         materials.errors |= zip(new, ordered_map(sample, new, materials.job.threads), strict=True)
         sensitivities, remainders = prior.sensitivities(self._draft), {}
         if measured:
-            sensitivities |= measured.sensitivities
+            sensitivities = prior.updated(sensitivities, measured.sensitivities)
             remainders = {n: m.remainder for n, m in measured.matrices.items() if study}
         errors = {name: materials.errors[name] for name in self.kinds}
         return budget.knapsack_of(self._draft, errors, sensitivities, remainders)

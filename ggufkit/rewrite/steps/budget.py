@@ -122,7 +122,8 @@ def enforce(draft: Draft, request: Request) -> Draft:
         return draft
     scope, cap = Scope(draft, request), choice["cap"]
     size = scope.of_files()
-    assert cap is None or size <= cap, "the headers are larger than was allowed for"
+    if cap is not None and size > cap:
+        raise RuntimeError(f"the headers take {size - cap:,} bytes more than was allowed for")
     if draft.fitted:
         main = min(f.path for task in draft.tasks for f in task.files if f.role == "shard")
         draft = replace(draft, launch=tuple(launch_line(draft.fitted, str(main), is_paged(draft))))
