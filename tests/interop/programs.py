@@ -51,15 +51,18 @@ def run_line(line):
 
 @contextlib.contextmanager
 def server(*launcher):
-    """Gives `ask` and `process`. Its output is in server.log."""
+    """Gives `ask`, `post` and `process`. Its output is in server.log."""
     port = free_port()
     command = [*launcher, "--host", "127.0.0.1", "--port", port, "-np", 2, "-c", 1024]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
+    def post(path, **request):
+        body = json.dumps({"temperature": 0, **request}).encode()
+        with opener.open(f"http://127.0.0.1:{port}/{path}", body, timeout=120) as reply:
+            return json.load(reply)
+
     def ask(prompt, **more):
-        body = json.dumps({"prompt": prompt, "n_predict": 24, "temperature": 0, **more}).encode()
-        with opener.open(f"http://127.0.0.1:{port}/completion", body, timeout=60) as reply:
-            return json.load(reply)["content"]
+        return post("completion", **{"prompt": prompt, "n_predict": 24, **more})["content"]
 
     with (
         open("server.log", "w") as log,
@@ -71,6 +74,6 @@ def server(*launcher):
                     opener.open(f"http://127.0.0.1:{port}/health", timeout=5).close()
                     break
                 time.sleep(0.1)
-            yield SimpleNamespace(ask=ask, process=process)
+            yield SimpleNamespace(ask=ask, post=post, process=process)
         finally:
             process.send_signal(signal.SIGINT)

@@ -1,0 +1,79 @@
+"""Budgets and calibrations against llama.cpp: its decoders, imatrix, quantizer and chats."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import oracles
+from ggufkit.container.model import open_model
+from ggufkit.container.types import TYPES
+from ggufkit.quant import codec
+from ggufkit.quant.feedback import Feedback, round_rows
+from ggufkit.quant.fields import FIELDS
+from ggufkit.quant.imatrix import read_imatrix
+from ggufkit.runner.model import Runner
+from oracles import ggml, llama_cpp, models, samples
+from tests.helpers import CALIBRATION, FIXTURE, put, run, types_of
+from tests.interop import answers
+from tests.quant.test_feedback import COVARIANCE, WEIGHTS
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_ggml_decodes_blocks_with_feedback_as_we_do(name):
+    blocks = round_rows(kind := TYPES[name], WEIGHTS, Feedback.of(COVARIANCE)).ravel()
+    assert np.allclose(ggml.decode(kind, blocks), codec.decode(kind, blocks), rtol=1e-5, atol=1e-8)
+
+
+@pytest.mark.parametrize("bpw", [3, 4, 6])
+def test_llama_cpp_computes_what_the_runner_does_for_a_calibrated_model(bpw, tokens):
+    text = ("--calibrate", CALIBRATION, "--calibrate-tokens", 512)
+    run("quantize", FIXTURE, "--bpw", bpw, *text, "-o", "o.gguf")
+    runner = Runner(open_model(Path("o.gguf")))
+    own, theirs = (
+        runner.logits(runner.hidden(tokens[None, :64])[0]),
+        llama_cpp.logits(Path("o.gguf"), tokens[:64]),
+    )
+    assert np.std(own - theirs) < 0.05 * np.std(own)
+    run("verify", FIXTURE, "o.gguf")
+
+
+def test_the_exported_imatrix_is_llama_imatrixs_and_llama_quantize_takes_it_with_our_types():
+    put("text", CALIBRATION.read_text()[:5000])
+    oracles.run(
+        llama_cpp.tool("imatrix"), "-m", FIXTURE, "-f", "text", "-c", 512, "-o", "theirs.gguf"
+    )
+    run("profile", FIXTURE, "--calibrate", "text", "-o", "p")
+    run("export", FIXTURE, "--profile", "p", "--format", "imatrix", "-o", "ours.gguf")
+    model = open_model(FIXTURE)
+    ours, theirs = (read_imatrix(Path(f"{who}.gguf"), model) for who in ("ours", "theirs"))
+    both = ours.sums.keys() & theirs.sums.keys()
+    assert len(both) > 35
+    for (
+        name
+    ) in both:  # only their proportions count, and the two scale one input at different places
+        own, expected = (each.sums[name].ravel() / each.sums[name].sum() for each in (ours, theirs))
+        assert np.abs(own - expected).sum() < 0.02, name
+        assert ours.counts[name].sum() == theirs.counts[name].sum(), name
+
+    run("quantize", FIXTURE, "--bpw", 3, "--profile", "p", "--write-types", "types", "-o", "o.gguf")
+    options = ("--imatrix", "ours.gguf", "--tensor-type-file", "types")
+    oracles.run(llama_cpp.tool("quantize"), *options, FIXTURE, "again.gguf", "Q8_0")
+    assert types_of("again.gguf") == types_of("o.gguf")
+    assert any(kind.startswith("IQ2") for kind in types_of("o.gguf").values())
+
+
+def test_a_calibrated_smollm2_ends_its_turns_and_answers_more_like_the_original_than_the_peer():
+    source = models.gguf("smollm2")
+    options = ("--imatrix", models.imatrix("smollm2"))
+    oracles.run(llama_cpp.tool("quantize"), *options, source, "peer.gguf", "IQ4_XS")
+    text = ("--calibrate", samples.calibration(), "--calibrate-tokens", 4096)
+    result = run(
+        "quantize", source, "--size", Path("peer.gguf").stat().st_size, *text, "-o", "o.gguf"
+    )
+    assert "no chat" not in result.stderr
+    run("verify", source, "o.gguf")
+    original = answers.answers_of(source)
+    peer, own = (answers.compare(original, answers.answers_of(n)) for n in ("peer.gguf", "o.gguf"))
+    assert own[0] >= 0.9 * answers.compare(original, original)[0] > 0.7 * len(original)
+    assert own[1] >= peer[1] and own[2] >= peer[2]
