@@ -1,0 +1,86 @@
+"""What choosing types and calibrating cost, and how that grows with the model.
+
+    python -m benchmarks.calibrating [choosing] [whole] [growth] [estimate]
+
+It takes about 15 minutes on two cores, once `benchmarks.peers` has been run.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from benchmarks import peers
+from benchmarks.common import GGUFKIT, WORK, best_of, remove, timed, verdict
+from benchmarks.encoders import peer
+from ggufkit.calibration.study import Study
+from ggufkit.container.header import encode_header
+from ggufkit.container.model import open_model
+from ggufkit.container.roles import block_of
+from ggufkit.container.types import TYPES
+from ggufkit.container.values import u32
+from ggufkit.job import Job
+from ggufkit.ngram.format import Slab
+from ggufkit.text.corpus import Corpus
+from oracles import models, samples
+from scripts.qwen_shapes import write_hollow
+
+MIX = "Q3_K_M"  # the one that llama-quantize makes soonest
+OUTPUT = WORK / "timed.gguf"
+QUANTIZE = (*GGUFKIT, "quantize", "-o", OUTPUT, "--force")
+
+
+def choosing():
+    source, imatrix = models.gguf("granite"), ("--imatrix", peers.imatrix("granite")[0])
+    for mix in peers.MIXES["granite"]:
+        size = peers.figures("granite", mix)["size"]
+        plain, own = (
+            best_of(2, *QUANTIZE, source, *goal, *imatrix) for goal in ([mix], ["--size", size])
+        )
+        verdict(f"{mix}: {plain}; its size: {own}", own.seconds / plain.seconds, at_most=1.5)
+
+
+def whole():
+    source, size = models.gguf("granite"), peers.figures("granite", MIX)["size"]
+    (WORK / "granite-peer.seconds").unlink()
+    imatrix, seconds = peers.imatrix("granite")
+    seconds += peer("--imatrix", imatrix, source, MIX, output=WORK / "timed-peer.gguf").seconds
+    own = timed(*QUANTIZE, source, "--size", size, "--calibrate", samples.calibration())
+    print(own.output)
+    verdict(f"llama.cpp {seconds:.0f} s; ours {own}", own.seconds / seconds, at_most=3)
+
+
+def growth():
+    """Granite's first blocks, on 2,048 tokens."""
+    model, path = open_model(models.gguf("granite")), WORK / "timed-part.gguf"
+    for blocks in (6, 12, 24):
+        tensors = [t for t in model.tensors.values() if (block_of(t.name) or 0) < blocks]
+        header = encode_header(model.metadata | {"granitemoe.block_count": u32(blocks)}, tensors)
+        with path.open("wb") as out, model.path.open("rb") as source:
+            out.write(header + bytes(-len(header) % 32))
+            for tensor in tensors:
+                out.write(os.pread(source.fileno(), tensor.nbytes, tensor.offset))
+        text = ("--calibrate", samples.calibration(), "--calibrate-tokens", 2048)
+        print(blocks, "blocks:", timed(*QUANTIZE, path, "--bpw", 4, *text), flush=True)
+
+
+def estimate():
+    """ggufkit's own, for 40 layers of 256 experts that are 2,048 by 512, of which 8 are used."""
+    keys = {"block_count": 40, "expert_count": 256, "expert_used_count": 8}
+    metadata = open_model(models.gguf("granite")).metadata
+    metadata = metadata | {f"granitemoe.{key}": u32(n) for key, n in keys.items()}
+    layer = {"attn_q": (2048, 8192), "attn_k": (2048, 512), "attn_v": (2048, 512)}
+    layer |= {"attn_output": (4096, 2048), "ffn_down_exps": (512, 2048, 256)}
+    layer |= dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (2048, 512, 256))
+    shapes = {f"blk.{n}.{name}": shape for n in range(40) for name, shape in layer.items()}
+    shapes |= dict.fromkeys(("token_embd", "output"), (2048, 248320))
+    tensors = [Slab(f"{name}.weight", shape, TYPES["BF16"]) for name, shape in shapes.items()]
+    model = open_model(write_hollow(WORK / "timed-35B.gguf", metadata, tensors))
+    study = Study(model, Corpus((samples.calibration(),)), None, Path(OUTPUT), Job())
+    hours = [seconds / 3600 for seconds in study.seconds()]
+    print("a 35B mixture of experts: {:.1f} hours to measure, {:.1f} to round".format(*hours))
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("choosing", "whole", "growth", "estimate"):
+        globals()[part]()
+    remove("timed")
