@@ -1,10 +1,11 @@
 """Real models from Hugging Face, converted by llama.cpp's own converter."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
 
-from oracles import CACHE, REPOSITORY, llama_cpp, run
+from oracles import CACHE, REPOSITORY, llama_cpp, random_models, run
 
 HUB_NAMES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -59,11 +60,18 @@ def quantized(name: str, kind: str) -> Path:
 
 
 def tiny() -> Path:
-    """A folder with NAME.gguf and NAME.npz (tokens and logits) for each of tiny_models.py."""
+    """A folder with NAME.gguf for each architecture of the runner. Those of tiny_models.py also
+    have NAME.npz, with tokens and transformers' logits."""
     folder = CACHE / "tiny"
     if not (folder / "qwen4exp.npz").exists():
         folder.mkdir(parents=True, exist_ok=True)
         run(torch_python(), "-m", "oracles.tiny_models", folder, cwd=REPOSITORY)
+    edited = Path(random_models.__file__).stat().st_mtime
+    for name in random_models.ARCHITECTURES:
+        path = folder / f"{name}.gguf"
+        if not path.exists() or path.stat().st_mtime < edited:
+            unfinished = path.with_suffix(f".{os.getpid()}.part")
+            random_models.write(random_models.RECIPES[name](), unfinished).rename(path)
     return folder
 
 
