@@ -7,7 +7,6 @@ import io
 import itertools
 import logging
 import os
-import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +22,7 @@ from ggufkit.errors import InputError
 from ggufkit.job import progress
 from ggufkit.text import records, streams
 from ggufkit.text.arrays import array_records
+from ggufkit.text.seams import Continued, Seams
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
 if TYPE_CHECKING:
@@ -34,8 +34,6 @@ SAMPLE_TEXT = Path(__file__).with_name("data") / "sample.txt"
 
 _PIECE = 1 << 16  # characters handed to the tokenizer as one text
 _BATCH = 1 << 21
-# A letter or digit before white space ends a word in every tokenizer, so a cut there is free.
-_LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError)
 log = logging.getLogger(__name__)
 
@@ -105,14 +103,14 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _cut(stream: IO[str]) -> Iterator[str]:
-    rest = ""
+def _cut(stream: IO[str], seams: Seams) -> Iterator[str]:
+    rest, piece = "", str
     while len(text := rest + stream.read(_PIECE)) >= len(rest) + _PIECE:
-        end = match.end() if (match := _LAST_WORD_END.match(text)) else len(text)
-        yield text[:end]
-        rest = text[end:]
+        end = seams.last_in(text)
+        yield piece(text[:end])
+        rest, piece = text[end:], Continued
     if text:
-        yield text
+        yield piece(text)
 
 
 class _Reader:
@@ -164,13 +162,14 @@ class _Reader:
             if declared or records.looks_like_records(head, self._fields):
                 read = array_records if head.lstrip().startswith("[") else records.json_records
                 return self._records(read(text, name))
-            return self._document(_cut(text))
+            return self._document(text)
         if path in self._named:
             raise InputError(f"{name} is a binary file. Extract its text, and name that")
         log.warning("skipped %s, which is not text", name)
         return iter(())
 
-    def _document(self, pieces: Iterator[str]) -> Iterator[Piece]:
+    def _document(self, stream: IO[str]) -> Iterator[Piece]:
+        pieces = _cut(stream, self._tokenizer.seams)
         start = list(itertools.islice(pieces, 2))
         if len(start) > 1 or "".join(start).strip():
             yield self._opening
@@ -180,7 +179,7 @@ class _Reader:
         for place, record in source:
             # JSON can spell half a surrogate pair, which no tokenizer takes.
             text = self._text_of(record, place).encode(errors="replace").decode()
-            yield from self._document(_cut(io.StringIO(text, newline="")))
+            yield from self._document(io.StringIO(text, newline=""))
 
     def _text_of(self, record: object, place: str) -> str:
         if isinstance(record, str):

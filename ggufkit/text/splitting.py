@@ -1,6 +1,7 @@
 """How each family of tokenizers cuts text into words, by llama.cpp's name for the family.
 
-A family's patterns apply one after another. The patterns are those that each model publishes.
+A family's patterns apply one after another. Where llama.cpp departs from the pattern that a model
+publishes, these follow llama.cpp.
 """
 
 from dataclasses import dataclass
@@ -13,11 +14,21 @@ class Splitting:
     adds_bos: bool = False  # unless the file says otherwise
 
 
+_CONTRACTION = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # one space or sign goes with the word after it
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
 def _words(letters: str, digits: str) -> str:
-    contraction = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    """A capital starts a new word. To llama.cpp, only ASCII's letters have a case."""
+    upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     return (
-        rf"{contraction}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}|{digits}"
+        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
     )
 
 
@@ -44,15 +55,35 @@ _DEEPSEEK_V3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
+_HAN = (
+    "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef"
+    "\U0002f800-\U0002fa1f"
+)
+_KIMI = (
+    rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTION}?|\p{{N}}{{1,3}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+)
+_LLAMA3 = (_words(r"\p{L}", r"\p{N}{1,3}"),)
+_THREE_DIGITS = "[0-9][0-9][0-9]"
 
 _FAMILIES = {
-    ("qwen2", "deepseek-r1-qwen"): Splitting((_words(r"\p{L}", r"\p{N}"),)),
+    ("qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan", "solar-open", "grok-2"):
+        Splitting((_words(r"\p{L}", r"\p{N}"),)),
     ("qwen35",): Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),)),
-    ("llama-bpe", "llama3", "llama-v3"): Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),), True, True),
-    ("dbrx",): Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),)),  # Granite 4
-    ("smollm", "refact", "starcoder"): Splitting((r"\p{N}", _GPT2)),  # and Granite 3
-    ("gpt-2", "phi-2", "granite-docling"): Splitting((_GPT2,)),
-    ("deepseek-v3", "joyai-llm"): Splitting(_DEEPSEEK_V3),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2"):
+        Splitting(_LLAMA3, whole_words=True, adds_bos=True),
+    ("glm4", "glm5"): Splitting(_LLAMA3, whole_words=True),
+    ("dbrx", "chatglm-bpe", "smaug-bpe"): Splitting(_LLAMA3),  # dbrx: Granite 4 and Phi-4
+    ("gpt-4o", "llama4", "kanana2", "minimax-m2"):  # gpt-4o: gpt-oss and Phi-4-mini
+        Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
+    ("tekken", "pixtral"):
+        Splitting((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
+    ("kimi-k2",): Splitting((_KIMI,)),
+    ("smollm", "refact", "starcoder", "command-r"): Splitting((r"\p{N}", _GPT2)),  # and Granite 3
+    ("gpt-2", "phi-2", "granite-docling", "mpt", "olmo", "gigachat"): Splitting((_GPT2,)),
+    ("falcon",): Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
+    ("default",): Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
+    ("deepseek-v3", "joyai-llm", "hunyuan-dense"): Splitting(_DEEPSEEK_V3),
     ("deepseek-coder",): Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}")),
     ("deepseek-llm",): Splitting((
         r"[\r\n]", rf"\s?[{_CASED_LETTERS}]+", rf"\s?[{_DEEPSEEK_PUNCTUATION}]+", r"\s+$",

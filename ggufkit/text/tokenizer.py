@@ -1,8 +1,8 @@
-"""The byte-level BPE tokenizer that a GGUF describes, run by the `tokenizers` library."""
+"""The tokenizer that a GGUF describes, run by the `tokenizers` library."""
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,16 @@ import tokenizers
 from numpy.typing import NDArray
 
 from ggufkit.container.model import Outline
-from ggufkit.errors import InputError, UsageError
-from ggufkit.text.splitting import SPLITTINGS, Splitting
+from ggufkit.errors import InputError
+from ggufkit.text.descriptions import describe
+from ggufkit.text.seams import Continued, Seams
+from ggufkit.text.vocabulary import Vocabulary
 
 Tokens = NDArray[np.int32]
 
-_SPECIAL_KINDS = (2, 3, 4)  # unknown, control and user-defined tokens are matched whole, first
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+# A private character that joins with no other. Put before a piece that continues a text, it takes
+# the space that SentencePiece adds, and its ids are then dropped.
+_DECOY = "\U0010fffd"
 
 
 class Tokenizer:
@@ -30,27 +33,37 @@ class Tokenizer:
         self, model: Outline, file: Path | None = None, threads: int | None = None
     ) -> None:
         self.model, self._file, self._threads = model, file, threads
-        self._keys = model.keys.under("tokenizer.ggml")
-        self.vocabulary = self._keys.texts("tokens")
-        splitting = SPLITTINGS.get(self._keys.text("pre", ""))
-        adds_bos = self._keys.flag("add_bos_token", bool(splitting and splitting.adds_bos))
-        # What llama.cpp puts before every prompt.
-        self.prefix = [self._keys.integer("bos_token_id")] if adds_bos else []
+        self._words = Vocabulary(model)
+        self.vocabulary = self._words.tokens
+        self.seams = Seams(self._words)
+        self.prefix: list[int] = []  # what llama.cpp puts before every prompt
+        if self._words.adds_bos:
+            bos = self._words.id_of("bos")
+            self.prefix = [self._words.keys.integer("bos_token_id", bos)]
 
     def encode(self, text: str) -> Tokens:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[Tokens]:
-        encoded = self._engine.encode_batch(texts, add_special_tokens=False)
-        return [np.array(each.ids, np.int32) for each in encoded]
+        """Each text opens a document, unless it is `Continued` from a cut at one of `seams`."""
+        decoyed = [isinstance(text, Continued) and self._words.adds_space for text in texts]
+        pairs = zip(texts, decoyed, strict=True)
+        prepared = [_DECOY * decoy + self._words.stripped(text) for text, decoy in pairs]
+        encoded = self._engine.encode_batch(prepared, add_special_tokens=False)
+        arrays = [np.array(each.ids, np.int32) for each in encoded]
+        if self._last_step:
+            arrays = list(map(self._last_step, arrays))
+        skipped = len(self.encode(_DECOY)) if any(decoyed) else 0
+        return [ids[skipped * decoy :] for ids, decoy in zip(arrays, decoyed, strict=True)]
 
     def decode(self, ids: Iterable[int]) -> str:
+        """The tokens' text, as it continues an earlier one: a space at its start is kept."""
         return str(self._engine.decode([int(each) for each in ids], skip_special_tokens=False))
 
     def special(self, role: str) -> str:
         """The text of the `bos`, `eos` or `padding` token; empty if there is none."""
-        token = self._keys.integer(f"{role}_token_id", -1)
-        return self.vocabulary[token] if 0 <= token < len(self.vocabulary) else ""
+        token = self._words.id_of(role)
+        return "" if token is None else self.vocabulary[token]
 
     @functools.cached_property
     def _engine(self) -> Any:
@@ -70,6 +83,14 @@ class Tokenizer:
             self._require_same_vocabulary(engine.get_vocab())
         return engine
 
+    @functools.cached_property
+    def _last_step(self) -> Callable[[Tokens], Tokens] | None:
+        if self._file or not self._words.unranked:
+            return None
+        from ggufkit.text.unranked import LeftmostMerges  # brings in numba
+
+        return LeftmostMerges(self._words)
+
     def _from_file(self, file: Path) -> dict[str, Any]:
         try:
             return {**json.loads(file.read_bytes()), "truncation": None, "padding": None}
@@ -87,42 +108,5 @@ class Tokenizer:
                 f"have the same id in {self.model.path}. Use this model's tokenizer.json"
             )
 
-    def _splitting(self) -> Splitting:
-        family, name = self._keys.text("model", "none"), self._keys.text("pre", "default")
-        if family != "gpt2" or name not in SPLITTINGS:
-            unknown = f"pre-tokenizer {name!r}" if family == "gpt2" else f"tokenizer {family!r}"
-            raise UsageError(
-                f"{self.model.path} uses the {unknown}, which ggufkit does not know. "
-                "Pass the model's tokenizer.json with --tokenizer"
-            )
-        return SPLITTINGS[name]
-
     def _from_model(self) -> dict[str, Any]:
-        splitting = self._splitting()
-        ids = {token: i for i, token in enumerate(self.vocabulary)}
-        pairs = (merge.partition(" ")[::2] for merge in self._keys.texts("merges"))
-        kinds = zip(self.vocabulary, self._keys.integers("token_type", []), strict=False)
-        exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        splits = [
-            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
-            for each in splitting.patterns
-        ]
-        return {
-            "version": "1.0",
-            "added_tokens": [
-                {"id": ids[token], "content": token, "special": True, **exact}
-                for token, kind in kinds
-                if kind in _SPECIAL_KINDS and token
-            ],
-            "pre_tokenizer": {
-                "type": "Sequence",
-                "pretokenizers": [*splits, {**_BYTE_LEVEL, "use_regex": False}],
-            },
-            "decoder": _BYTE_LEVEL,
-            "model": {
-                "type": "BPE",
-                "vocab": ids,
-                "merges": [[a, b] for a, b in pairs if a in ids and b in ids and a + b in ids],
-                "ignore_merges": splitting.whole_words,
-            },
-        }
+        return describe(self._words)

@@ -2,9 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 from ggufkit.container.model import open_model
 from ggufkit.container.values import text
+from ggufkit.text.descriptions import _split
+from ggufkit.text.splitting import SPLITTINGS
 from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import FIXTURE, HELD_OUT, parts_of, refusal, run, write_gguf
 
@@ -45,3 +48,27 @@ def test_another_models_tokenizer_file_is_refused(toy, tokenizer):
     Path("tokenizer.json").write_text(json.dumps(description))
     options = ("--corpus", HELD_OUT, "-o", "a", "--tokenizer", "tokenizer.json")
     assert "another model" in refusal("profile", toy, *options)
+
+
+def test_a_cut_falls_after_a_word_even_in_chinese(tokenizer):
+    assert tokenizer.seams.last_in("one two thr") == len("one two")
+    assert tokenizer.seams.last_in("你好。\n世界") == len("你好")
+
+
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [
+        ("gpt-4o", ["Camel", "Case's", " ", "123", "4", " a中文", "!\n/"]),
+        ("kimi-k2", ["CamelCase's", " ", "123", "4", " a", "中文", "!\n", "/"]),
+        ("glm4", ["CamelCase", "'s", " ", "123", "4", " a中文", "!\n", "/"]),
+    ],
+)
+def test_each_family_cuts_words_in_its_own_way(family, words):
+    ids = {word: i for i, word in enumerate(["?", *words])}
+    description = {
+        "version": "1.0",
+        "pre_tokenizer": _split(*SPLITTINGS[family].patterns),
+        "model": {"type": "WordLevel", "vocab": ids, "unk_token": "?"},
+    }
+    engine = tokenizers.Tokenizer.from_str(json.dumps(description)).compile()
+    assert engine.tokenize("".join(words)) == words
