@@ -1,41 +1,59 @@
-"""Feed-forward blocks: one gated network, or routed experts beside an optional shared one."""
+"""Feed-forward blocks: one gated network, routed experts, and the expert that all tokens share."""
 
 import numpy as np
 
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.layer import Layer, Routed, sigmoid, silu, softmax
+from ggufkit.runner.activations import Activation, swiglu
+from ggufkit.runner.layer import Layer, Routed, sigmoid
+from ggufkit.runner.routers import Router, softmax_of_best
 
 
 def feed_forward(layer: Layer, x: Floats) -> Floats:
+    """Whichever of them the layer has tensors for."""
     if not layer.has("ffn_gate_inp"):
-        return _gated(layer, "", x)
-    y = _routed(layer, x.reshape(-1, x.shape[-1])).reshape(x.shape)
+        return dense(layer, x)
+    y = experts(layer, x, softmax_of_best)
     if layer.has("ffn_up_shexp"):
-        shared = _gated(layer, "_shexp", x)
+        shared = shared_expert(layer, x)
         if layer.has("ffn_gate_inp_shexp"):
             shared *= sigmoid(layer.linear("ffn_gate_inp_shexp", x))
         y += shared
     return y
 
 
-def _gated(layer: Layer, kind: str, x: Floats, routed: Routed | None = None) -> Floats:
-    if layer.has(f"ffn_gate_up{kind}"):
-        gate, up = np.split(layer.linear(f"ffn_gate_up{kind}", x, routed), 2, axis=-1)
-    else:
-        gate, up = (layer.linear(f"ffn_{name}{kind}", x, routed) for name in ("gate", "up"))
-    return layer.linear(f"ffn_down{kind}", silu(gate) * up, routed)
+def dense(layer: Layer, x: Floats, activation: Activation = swiglu, fused: bool = False) -> Floats:
+    """With `fused`, ffn_up holds the gate's rows and then its own."""
+    return _gated(layer, "", x, activation, "up" if fused else "gate_up")
 
 
-def _routed(layer: Layer, x: Floats) -> Floats:
+def shared_expert(layer: Layer, x: Floats, activation: Activation = swiglu) -> Floats:
+    return _gated(layer, "_shexp", x, activation)
+
+
+def experts(layer: Layer, x: Floats, router: Router, activation: Activation = swiglu) -> Floats:
     """Each expert that some token picks is decoded once, and serves all of its tokens."""
-    scores = layer.linear("ffn_gate_inp", x)
-    picks = np.argsort(-scores, axis=-1, kind="stable")[:, : layer.own("expert_used_count")]
-    shares = softmax(np.take_along_axis(scores, picks, axis=-1))
-    shares *= layer.keys.number("expert_weights_scale", 0.0) or 1.0
+    flat = x.reshape(-1, x.shape[-1])
+    picks, shares = router(layer, layer.linear("ffn_gate_inp", flat))
     layer.step.on_routing(layer.number or 0, picks)
-    y = np.zeros_like(x)
+    y = np.zeros_like(flat)
     for expert in np.unique(picks).tolist():
         tokens, rank = np.nonzero(picks == expert)
-        routed = Routed(expert, shares[tokens, rank])
-        y[tokens] += _gated(layer, "_exps", x[tokens], routed) * routed.shares[:, None]
-    return y
+        own = shares[tokens, rank]
+        output = _gated(layer, "_exps", flat[tokens], activation, routed=Routed(expert, own))
+        y[tokens] += output * own[:, None]
+    return y.reshape(x.shape)
+
+
+def _gated(
+    layer: Layer,
+    kind: str,
+    x: Floats,
+    activation: Activation,
+    both: str = "gate_up",
+    routed: Routed | None = None,
+) -> Floats:
+    if layer.has(f"ffn_{both}{kind}"):
+        gate, up = np.split(layer.linear(f"ffn_{both}{kind}", x, routed), 2, axis=-1)
+    else:
+        gate, up = (layer.linear(f"ffn_{name}{kind}", x, routed) for name in ("gate", "up"))
+    return layer.linear(f"ffn_down{kind}", activation(gate, up), routed)

@@ -31,6 +31,7 @@ def generate(
     endings = {model.keys.integer(f"tokenizer.ggml.{name}_token_id", -1) for name in ("eos", "eot")}
     memory: dict[str, Array] = {}
     unprinted: list[int] = []
+    runner.context = len(pending) + tokens
     position, batch = 0, runner.tokens_at_once(job)
     for _ in range(tokens):
         while pending:

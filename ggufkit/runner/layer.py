@@ -22,13 +22,22 @@ class Step:
     memory: dict[str, Array] | None = None  # kept between steps; None if there is no next step
     on_routing: Callable[[int, Array], None] = field(default=lambda layer, experts: None)
     on_input: Callable[[str, Floats, "Routed | None"], None] = field(default=lambda *seen: None)
+    context: int = 0  # the length that the sequences may reach in later steps
+
+    @property
+    def stop(self) -> int:
+        return int(self.start + self.tokens.shape[1])
+
+    @property
+    def positions(self) -> Array:
+        return np.arange(self.start, self.stop)
 
 
 class Routed(NamedTuple):
-    """Some tokens at one expert."""
+    """Some tokens at one slab of a tensor: an expert's, or a head's."""
 
     expert: int
-    shares: Floats  # by which its output for each is multiplied
+    shares: Floats | None  # by which an expert's output for each is multiplied
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,12 @@ class Layer:
     def epsilon(self) -> float:
         return self.keys.number("attention.layer_norm_rms_epsilon")
 
+    @property
+    def head_size(self) -> int:
+        if size := self.keys.integer("attention.key_length", 0):
+            return size
+        return self.keys.integer("embedding_length") // self.own("attention.head_count")
+
     def own(self, key: str, default: int | None = None) -> int:
         """An integer key that may differ from layer to layer."""
         return self.keys.per_layer(key, (self.number or 0) + 1, default)[-1]
@@ -56,12 +71,26 @@ class Layer:
             raise ValueError(f"{key} is {value:,}, and can be at most {most:,}")
         return value
 
-    def has(self, name: str) -> bool:
-        return self._named(f"{name}.weight") in self.step.weights.tensors
+    def has(self, name: str, part: str = "weight") -> bool:
+        return self._named(f"{name}.{part}") in self.step.weights.tensors
 
     def linear(self, name: str, x: Floats, routed: Routed | None = None) -> Floats:
         self.step.on_input(f"{self._named(name)}.weight", x, routed)
         return self.step.weights.linear(self._named(name), x, routed.expert if routed else None)
+
+    def linear_by_head(self, name: str, x: Floats) -> Floats:
+        """Each head of [sequence, token, head, dimension] has its own rows of the tensor."""
+        weights, name, heads = self.step.weights, self._named(name), x.shape[2]
+        tensor = weights.tensor(f"{name}.weight")
+        slabs = tensor.rows // tensor.shape[1]
+        if slabs not in (1, heads) or tensor.rows % heads:
+            raise ValueError(f"{tensor.name} is not made for {heads} heads")
+        parts = []
+        for head in range(heads):
+            own = np.ascontiguousarray(x[:, :, head])
+            self.step.on_input(tensor.name, own, Routed(head, None) if slabs > 1 else None)
+            parts.append(weights.linear(name, own, head, tensor.rows // heads))
+        return np.stack(parts, axis=2)
 
     def values(self, name: str) -> Floats:
         return self.step.weights.vector(self._named(name))
@@ -109,6 +138,18 @@ def softmax(x: Floats) -> Floats:
     np.exp(x, out=x)
     x /= x.sum(axis=-1, keepdims=True)
     return x
+
+
+def best(scores: Array, count: int) -> Array:
+    """Along the last axis, the places of the highest, in order."""
+    return np.argsort(-scores, axis=-1, kind="stable")[..., :count]
+
+
+def among_best(scores: Array, count: int) -> Array:
+    """The same, as a mask."""
+    chosen = np.zeros(scores.shape, bool)
+    np.put_along_axis(chosen, best(scores, count), True, axis=-1)
+    return chosen
 
 
 def split_heads(x: Floats, size: int) -> Floats:

@@ -9,13 +9,22 @@ import numpy as np
 from blake3 import blake3
 
 from ggufkit.container.model import Model
-from ggufkit.container.roles import block_of
+from ggufkit.container.roles import block_of, expert_layer
 from ggufkit.errors import ModelError, UnsupportedError
 from ggufkit.experts.shape import block_counts
 from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.architectures import llama, qwen3next, qwen4exp
+from ggufkit.runner.architectures import (
+    deepseek2,
+    gemma3,
+    glm4moe,
+    gpt_oss,
+    llama,
+    phi3,
+    qwen3next,
+    qwen4exp,
+)
 from ggufkit.runner.layer import Layer, Step
 from ggufkit.runner.weights import Weights
 
@@ -32,6 +41,11 @@ ARCHITECTURES: dict[str, Architecture] = {
     **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3moe", "granitemoe"), llama),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), qwen3next),
     "qwen4exp": qwen4exp,
+    "deepseek2": deepseek2,
+    "glm4moe": glm4moe,
+    "gpt-oss": gpt_oss,
+    "gemma3": gemma3,
+    "phi3": phi3,
 }
 
 
@@ -46,11 +60,15 @@ class Runner:
             )
         if any(key.startswith("prism.hadamard.") for key in model.metadata):
             raise UnsupportedError("the reference runner lacks Hadamard-rotated weights")
+        if not model.parameters.flag("attention.causal", True):
+            raise UnsupportedError("the reference runner lacks attention to later tokens")
         self.model, self._architecture = model, ARCHITECTURES[model.architecture]
         self.weights = Weights(model, cache_size, table_from)
         model.parameters.integer("block_count")
         self._blocks, self.layers = block_counts(model)
         self.head = "output" if "output.weight" in model.tensors else "token_embd"
+        self._cap = gemma3.logit_cap(model.parameters) if self._architecture is gemma3 else 0.0
+        self.context = 0  # the length that sequences may reach in steps, as llama.cpp's -c
 
     def hidden(
         self,
@@ -63,7 +81,8 @@ class Runner:
     ) -> Floats:
         """[sequence, token] ids to what the output matrix multiplies. To continue sequences, pass
         the same `memory` again, and the position to `start` at."""
-        step = Step(self.weights, np.asarray(tokens, np.int32), start, memory, on_routing)
+        tokens = np.asarray(tokens, np.int32)
+        step = Step(self.weights, tokens, start, memory, on_routing, context=self.context)
         x = self.begin(step)
         for number in range(self.layers):
             x = self.block(step, number, x)
@@ -84,13 +103,22 @@ class Runner:
             return self._architecture.end(Layer(step), x)
 
     def logits(self, hidden: Floats) -> Floats:
+        return self.logits_by(self.weights, hidden)
+
+    def logits_by(self, weights: Weights, hidden: Floats) -> Floats:
+        """With an altered copy of the model's weights."""
         with self.checked():
-            return self.weights.linear(self.head, hidden)
+            logits = weights.linear(self.head, hidden)
+            if self._cap:  # in place, as they are large. An overflow must not pass for the cap
+                logits /= self._cap
+                np.tanh(logits, out=logits, where=np.isfinite(logits))
+                logits *= self._cap
+            return logits
 
     @functools.cached_property
     def head_digest(self) -> bytes:
         """Of everything that `logits` reads."""
-        hasher = blake3()
+        hasher = blake3(repr(self._cap).encode())
         for name, tensor in sorted(self.weights.tensors.items()):
             if name.startswith(f"{self.head}."):
                 hasher.update(repr((name, tensor.type, tensor.shape)).encode())
@@ -128,9 +156,12 @@ class Runner:
 
     @property
     def memory_per_token(self) -> int:
-        matrices = (t for name, t in self.weights.tensors.items() if block_of(name) is not None)
-        widest = max((max(tensor.shape[:2], default=1) for tensor in matrices), default=1)
-        return 4 * widest * _LIVE_ACTIVATIONS
+        widths = (
+            max(tensor.shape[:2] if expert_layer(name) is not None else (tensor.width, tensor.rows))
+            for name, tensor in self.weights.tensors.items()
+            if block_of(name) is not None and tensor.shape
+        )  # a token meets one expert's slab at a time, but all the heads' at once
+        return 4 * max(widths, default=1) * _LIVE_ACTIVATIONS
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:

@@ -76,10 +76,11 @@ class Weights:
         found = np.concatenate([self.rows(name, row, row + 1) for row in wanted.tolist()])
         return found[places.reshape(ids.shape)]
 
-    def linear(self, name: str, x: Floats, expert: int | None = None) -> Floats:
-        """x times the matrix `name.weight`, or one expert's slab of it, with any scale and bias."""
+    def linear(self, name: str, x: Floats, expert: int | None = None, outputs: int = 0) -> Floats:
+        """x times the matrix `name.weight`, or one expert's slab of it, with any scale and bias.
+        `outputs` counts a slab's rows, where the tensor's shape does not."""
         tensor, flat = self.tensor(f"{name}.weight"), x.reshape(-1, x.shape[-1])
-        outputs = tensor.rows if expert is None else tensor.shape[1]
+        outputs = outputs or (tensor.rows if expert is None else tensor.shape[1])
         first, step = (expert or 0) * outputs, max(_BLOCK_VALUES // tensor.width, 1)
         y = np.empty((len(flat), outputs), np.float32)
         for start in range(0, outputs, step):

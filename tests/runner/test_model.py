@@ -6,7 +6,17 @@ import pytest
 from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE
 from ggufkit.runner.model import Runner
-from tests.helpers import FIXTURE, FIXTURES, cluster, floats, parts_of, refusal, run, write_gguf
+from tests.helpers import (
+    FIXTURE,
+    FIXTURES,
+    cluster,
+    floats,
+    moe_model,
+    parts_of,
+    refusal,
+    run,
+    write_gguf,
+)
 
 GOLDEN = np.load(FIXTURES / "golden-logits.npz")
 
@@ -50,10 +60,8 @@ def test_generate_prints_recognisable_text():
     assert words == "Captain Wentworth, who had been in the same way\n"
 
 
-def test_what_the_runner_lacks_is_refused_by_name(synthetic):
-    assert "lacks the architecture deepseek41" in refusal(
-        "generate", synthetic["deepseek"], "-p", "a"
-    )
+def test_what_the_runner_lacks_is_refused_by_name():
+    assert "lacks the architecture toy" in refusal("generate", moe_model(), "-p", "a")
     metadata, tensors = parts_of(FIXTURE)
     write_gguf("extra.gguf", metadata, tensors | {"blk.0.novelty.weight": floats(np.ones(4))})
     assert "blk.0.novelty.weight" in refusal("generate", "extra.gguf", "-p", "a")

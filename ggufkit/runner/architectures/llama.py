@@ -7,11 +7,12 @@ from ggufkit.quant.codec import Floats
 from ggufkit.runner.attention import attend
 from ggufkit.runner.feed_forward import feed_forward
 from ggufkit.runner.layer import Layer
+from ggufkit.runner.rope import rope_of
 
 
-def _granite_scale(layer: Layer, key: str) -> float:
+def _granite_scale(layer: Layer, key: str, default: float = 1.0) -> float:
     granite = layer.step.weights.model.architecture == "granitemoe"
-    return (layer.keys.number(key, 0.0) if granite else 0.0) or 1.0
+    return (layer.keys.number(key, 0.0) if granite else 0.0) or default
 
 
 def begin(layer: Layer, embeddings: Floats) -> Floats:
@@ -20,8 +21,12 @@ def begin(layer: Layer, embeddings: Floats) -> Floats:
 
 def block(layer: Layer, x: Floats) -> Floats:
     neighbours = layer.step.weights.model.architecture in ("llama", "granitemoe")
+    rope, sharpness = (
+        rope_of(layer, neighbours=neighbours),
+        _granite_scale(layer, "attention.scale", 0.0),
+    )
     scale = _granite_scale(layer, "residual_scale")
-    x = x + scale * attend(layer, layer.norm("attn_norm", x), neighbours=neighbours)
+    x = x + scale * attend(layer, layer.norm("attn_norm", x), rope=rope, scale=sharpness)
     return x + scale * feed_forward(layer, layer.norm("ffn_norm", x))
 
 

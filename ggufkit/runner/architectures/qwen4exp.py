@@ -11,6 +11,7 @@ from ggufkit.runner.attention import attend
 from ggufkit.runner.delta_net import delta_net
 from ggufkit.runner.feed_forward import feed_forward
 from ggufkit.runner.layer import Layer, sigmoid, silu
+from ggufkit.runner.masks import causal, indexed
 from ggufkit.runner.ngrams import ngram_layer
 
 
@@ -31,7 +32,10 @@ def end(layer: Layer, streams: Floats) -> Floats:
 
 
 def _mix_tokens(layer: Layer, x: Floats) -> Floats:
-    return delta_net(layer, x, sigmoid) if is_recurrent(layer) else attend(layer, x, gated=True)
+    if is_recurrent(layer):
+        return delta_net(layer, x, sigmoid)
+    sparse = layer.has("indexer.q_proj") and layer.own("attention.compress_ratios", 0)
+    return attend(layer, x, mask=indexed if sparse else causal, gated=True)
 
 
 def _mixed(layer: Layer, name: str, streams: Floats) -> tuple[Floats, Floats]:
