@@ -8,12 +8,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ggufkit.calibration.covariance import spans_of
-from ggufkit.calibration.matrices import experts_in, multiplied
+from ggufkit.calibration.matrices import multiplied, slabs_in
 from ggufkit.calibration.sample import Sample
 from ggufkit.calibration.sensitivity import groups_of
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.roles import block_of
+from ggufkit.container.roles import block_of, expert_layer
 from ggufkit.experts.shape import block_counts, experts_of
 
 # In multiply-adds of a large matrix product: what the runner spends on each of its own, and on
@@ -34,7 +34,7 @@ def speed() -> float:
 
 def _share(model: Model, tensor: Tensor) -> float:
     """Of the tensor's weights, that one token meets."""
-    if experts_in(tensor) == 1 or not (experts := experts_of(model)):
+    if expert_layer(tensor.name) is None or not (experts := experts_of(model)):
         return 1.0
     return experts.used[block_of(tensor.name) or 0] / experts.count
 
@@ -64,7 +64,7 @@ def rounding(model: Model, sample: Sample, batch_tokens: int, tensors: Iterable[
     for tensor in set(tensors):
         span = spans_of(tensor.width)[0].stop
         products = tokens * _share(model, tensor) / 2 + span
-        total += experts_in(tensor) * tensor.width * span * products
+        total += slabs_in(tensor) * tensor.width * span * products
     return total + sum(
         math.prod(t.shape) * (_ROUNDING + spans_of(t.width)[0].stop) for t in tensors
     )

@@ -37,6 +37,7 @@ def names_in_runner(model: Model, tensor: Tensor) -> list[str]:
     return [part.name for part in parts_of(model, tensor)]
 
 
-def experts_in(tensor: Tensor) -> int:
-    """1 for a plain matrix."""
+def slabs_in(tensor: Tensor) -> int:
+    """One for each expert, or in latent attention for each head; 1 for a plain matrix. Each slab
+    has inputs of its own."""
     return tensor.rows // tensor.shape[1]

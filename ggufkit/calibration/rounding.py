@@ -15,7 +15,7 @@ import numpy as np
 from ggufkit.calibration.covariance import feedback_of, moments_of, spans_of
 from ggufkit.calibration.desk import Arrays
 from ggufkit.calibration.inputs import Inputs
-from ggufkit.calibration.matrices import experts_in, head_of, multiplied, names_in_runner
+from ggufkit.calibration.matrices import head_of, multiplied, names_in_runner, slabs_in
 from ggufkit.calibration.walk import Walk, shares_pool
 from ggufkit.container.files import File, digest_of
 from ggufkit.container.header import Tensor
@@ -110,7 +110,7 @@ class Rounding:
             )
             return [_Chunk(t, rows, spans) for t in users[name] for rows in _cut(t, expert)]
 
-        work = ((name, e) for name, each in users.items() for e in range(experts_in(each[0])))
+        work = ((name, e) for name, each in users.items() for e in range(slabs_in(each[0])))
         losses: dict[str, Loss] = defaultdict(Loss)
         ready = (chunk for each in workers.map(chunks, work) for chunk in each)
         for results in workers.map(self._round_chunk, ready):

@@ -21,7 +21,7 @@ import numpy as np
 from ggufkit.calibration.covariance import Moments, feedback_of, moments_of
 from ggufkit.calibration.desk import Arrays
 from ggufkit.calibration.inputs import Inputs
-from ggufkit.calibration.matrices import experts_in, head_of, multiplied, names_in_runner
+from ggufkit.calibration.matrices import head_of, multiplied, names_in_runner, slabs_in
 from ggufkit.calibration.rounding import damping_of
 from ggufkit.calibration.sample import Sample
 from ggufkit.calibration.walk import Walk, shares_pool
@@ -139,7 +139,7 @@ class Measuring:
         weights = copy.copy(self._walk.runner.weights)
         known: dict[str, tuple[int, Floats]] = {}
         for tensor in noisy:
-            columns = self._columns.get(tensor.name, np.ones((experts_in(tensor), 1), np.float32))
+            columns = self._columns.get(tensor.name, np.ones((slabs_in(tensor), 1), np.float32))
             known |= dict.fromkeys(names_in_runner(self._model, tensor), (tensor.shape[1], columns))
         weights.alter = functools.partial(_with_noise, known)
         return weights
@@ -176,7 +176,7 @@ class Measuring:
 
         def log_probabilities(key: str, start: int) -> Floats:
             weights = self._weights(self._groups[key].tensors if key == self._head else [])
-            logits = weights.linear(walk.runner.head, hidden[key][start : start + _LOGITS_AT_ONCE])
+            logits = walk.runner.logits_by(weights, hidden[key][start : start + _LOGITS_AT_ONCE])
             logits -= walk.runner.require_finite(logits).max(axis=1, keepdims=True)
             logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
             return logits
@@ -221,7 +221,7 @@ def _summary(
 ) -> tuple[Array, float]:
     """The remainder is that of one expert: the one that the middle token went to, if they are
     lined up by how busy they are."""
-    sums = np.zeros((experts_in(tensor), 1 + tensor.width), np.float32)
+    sums = np.zeros((slabs_in(tensor), 1 + tensor.width), np.float32)
     for expert, row in enumerate(sums):
         for x, _ in inputs.of(name, expert):
             row[0] += len(x)

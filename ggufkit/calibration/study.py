@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from ggufkit.calibration import desk, duration
 from ggufkit.calibration.desk import MEASURING, ROUNDING, Desk, folder_for
-from ggufkit.calibration.matrices import experts_in, multiplied
+from ggufkit.calibration.matrices import multiplied, slabs_in
 from ggufkit.calibration.rounding import Order, Rounded, Rounding
 from ggufkit.calibration.sample import TOKENS, sample_of
 from ggufkit.calibration.sensitivity import Measuring
@@ -38,7 +38,7 @@ class Study:
         self._model, self._output, self._runner = model, output, Runner(model)
         self.sample = sample_of(model, corpus, TOKENS if tokens is None else tokens, job)
         self.matrices = {n: model.tensors[n] for n in multiplied(model, model.tensors.values())}
-        held = sum(4 * experts_in(t) * t.width for t in self.matrices.values())  # for their sums
+        held = sum(4 * slabs_in(t) * t.width for t in self.matrices.values())  # for their sums
         held += open_table_files(model).paging.index_bytes if is_paged(model) else 0
         self._workers = Workers(self._runner, self.sample.windows.shape[1], job, held)
         self._measured: Measured | None = None

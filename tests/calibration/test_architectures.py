@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggufkit.calibration import duration
+from ggufkit.container.model import open_model
+from ggufkit.experts.shape import experts_of
+from ggufkit.ngram.profile import read_profile
+from ggufkit.runner.model import ARCHITECTURES, Runner
+from oracles import random_models
+from oracles.random_models import RECIPES, deepseek2, gemma3
+from tests.helpers import CALIBRATION, quantized, run
+
+NAMES = [name for name in RECIPES if name in ARCHITECTURES]
+BRIEFLY = ("--calibrate", CALIBRATION, "--calibrate-tokens", 128)
+
+
+def model_of(recipe):
+    return open_model(random_models.write(recipe, Path("m.gguf")))
+
+
+def measured(model):
+    run("profile", model.path, *BRIEFLY, "-o", "p", "--force")
+    return read_profile(Path("p")).measured
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_matrix_is_measured_and_rounded_by_its_own_inputs(name):
+    model = model_of(RECIPES[name]())
+    found = measured(model)
+    run("quantize", model.path, "--bpw", 6, "--profile", "p", "--dry-run")
+    output = quantized(model.path, "Q4_0", *BRIEFLY)
+    rounded = output.keys.texts("ggufkit.feedback")
+    coarse = {each for each in found.matrices if output.tensors[each].type.name == "Q4_0"}
+    assert len(coarse) > len(found.matrices) / 2 and coarse <= {*rounded}
+    for tensor, matrix in found.matrices.items():
+        if tensor != "token_embd.weight":
+            sums, shape = found.inputs[matrix.input], matrix.shape
+            assert sums.shape == (np.prod(shape[2:]), 1 + shape[0]) and sums[:, 0].sum() >= 64
+            assert matrix.sensitivity > 0, tensor
+    old, new = Runner(model).weights, Runner(output).weights
+    for tensor in rounded:
+        values = old.rows(tensor)
+        assert np.linalg.norm(new.rows(tensor) - values) < 0.2 * np.linalg.norm(values)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "expert_count" in RECIPES[name]().keys])
+def test_experts_are_counted_in_the_layers_that_route(name):
+    model = model_of(RECIPES[name]())
+    words = ("--corpus", CALIBRATION, "--experts", "--expert-tokens", 256)
+    run("profile", model.path, *words, "-o", "p")
+    experts, counts = experts_of(model), read_profile(Path("p")).experts.counts
+    expected = [256 * experts.used[b] * (b in experts.routed) for b in range(experts.layers)]
+    assert counts.sum(axis=1).tolist() == expected and any(expected)
+
+
+def test_every_token_meets_each_head_of_latent_attention_but_not_each_expert():
+    model = model_of(deepseek2())
+    found = measured(model)
+    for name, share, tokens in (("attn_k_b", 1, 4 * 128), ("ffn_up_exps", 3 / 12, 3 * 128)):
+        tensor = model.tensors[f"blk.1.{name}.weight"]
+        sums = found.inputs[found.matrices[tensor.name].input]
+        assert duration._share(model, tensor) == share and sums[:, 0].sum() == tokens
+        assert not np.allclose(sums[0, 1:], sums[1, 1:])
+
+
+def test_sensitivities_are_of_the_capped_logits():
+    free, capped = (
+        measured(model_of(gemma3({"final_logit_softcapping": cap}, layers=1))).sensitivities
+        for cap in (0.0, 0.1)
+    )
+    assert all(capped[name] < 0.2 * free[name] for name in free)
