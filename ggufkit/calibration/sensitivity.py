@@ -148,22 +148,26 @@ class Measuring:
         """Take every group's track through the stage. Returns each tensor's own effect there."""
         walk = self._walk
 
-        def run(noisy: Sequence[Tensor], origin: str) -> Floats:
-            return walk.run(stage, Step(self._weights(noisy), self._sample.probes), origin)
+        def run(noisy: Sequence[Tensor], origin: str) -> tuple[Floats, Arrays]:
+            step = Step(self._weights(noisy), self._sample.probes)
+            return walk.run(stage, step, origin), step.passed
 
         def follow(key: str) -> None:
             first, members = self._groups[key]
-            x = run([] if key == self._head else members, key if first < stage else _CLEAN)
+            x, passed = run([] if key == self._head else members, key if first < stage else _CLEAN)
             x[:, 0] = clean[:, 0]
-            walk.keep(stage, key, x)
+            for name, values in passed.items():
+                values[:, :1] = clean_passed[name][:, :1]
+            walk.keep(stage, key, x, passed)
 
         def effect(tensor: Tensor) -> float:
-            change = run([tensor], _CLEAN) - clean
+            change = run([tensor], _CLEAN)[0] - clean
             by_token = (*self._sample.probes.shape, -1)
             noise, signal = (np.square(x.reshape(by_token)).sum(axis=2) for x in (change, clean))
             return float(np.mean((noise / np.maximum(signal, 1e-30))[:, 1:]))
 
-        walk.keep(stage, _CLEAN, clean := run([], _CLEAN))
+        clean, clean_passed = run([], _CLEAN)
+        walk.keep(stage, _CLEAN, clean, clean_passed)
         begun = [key for key, group in self._groups.items() if group.first <= stage]
         list(walk.workers.map(follow, begun))
         return (

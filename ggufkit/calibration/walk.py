@@ -109,14 +109,17 @@ class Walk:
         return arrays
 
     def run(self, stage: int, step: Step, track: str) -> Floats:
-        """Take what the stage before left on `track` through this one."""
+        """Take what the stage before left on `track` through this one. What it leaves beside its
+        output is then in `step.passed`."""
         runner = self.runner
-        x = self.state(stage - 1, track) if stage else runner.begin(step)
+        if stage:
+            step.passed.update(self._saved(f"state-{stage - 1}-{track}"))
+        x = step.passed.pop("x") if stage else runner.begin(step)
         x = runner.block(step, stage, x) if stage < self.last else runner.end(step, x)
         return runner.require_finite(x)
 
-    def keep(self, stage: int, track: str, x: Floats) -> None:
-        self.desk.save(f"state-{stage}-{track}", x=x)
+    def keep(self, stage: int, track: str, x: Floats, passed: Arrays) -> None:
+        self.desk.save(f"state-{stage}-{track}", x=x, **passed)
 
     @contextlib.contextmanager
     def inputs(self, stage: int) -> Iterator[Inputs]:
@@ -127,7 +130,7 @@ class Walk:
             step = Step(self.runner.weights, self._batches[track], on_input=seen.note)
             x = self.run(stage, step, track)
             if stage < self.last:
-                self.keep(stage, track, x)
+                self.keep(stage, track, x, step.passed)
             else:
                 seen.note(head_of(self.runner.model), x, None)
             return seen

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufkit.container.keys import Keys
+from ggufkit.container.values import Kind
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.weights import Weights
@@ -23,6 +24,8 @@ class Step:
     on_routing: Callable[[int, Array], None] = field(default=lambda layer, experts: None)
     on_input: Callable[[str, Floats, "Routed | None"], None] = field(default=lambda *seen: None)
     context: int = 0  # the length that the sequences may reach in later steps
+    # What a block leaves for later ones beside its output. Each is [sequence, token or pool, ...].
+    passed: dict[str, Array] = field(default_factory=dict)
 
     @property
     def stop(self) -> int:
@@ -64,6 +67,15 @@ class Layer:
     def own(self, key: str, default: int | None = None) -> int:
         """An integer key that may differ from layer to layer."""
         return self.keys.per_layer(key, (self.number or 0) + 1, default)[-1]
+
+    def own_number(self, key: str, default: float | None = None) -> float:
+        if self.is_array(key):
+            return self.keys.numbers(key)[self.number or 0]
+        return self.keys.number(key, default)
+
+    def is_array(self, key: str) -> bool:
+        value = self.keys.metadata.get(self.keys.prefix + key)
+        return value is not None and value.kind is Kind.ARRAY
 
     def size(self, key: str, most: int, default: int | None = None) -> int:
         """An integer key that sizes an array, and so is checked before it can fill the memory."""

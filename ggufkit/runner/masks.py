@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggufkit.container.values import Kind
 from ggufkit.errors import UnsupportedError
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
@@ -39,7 +38,7 @@ def window_of(layer: Layer, period: int) -> Window | None:
         usual = keys.integer(key, layer.head_size)
         if keys.integer(f"{key}_swa", usual) != usual:
             raise UnsupportedError(f"the reference runner lacks a {key} that varies by layer")
-    if pattern in keys and keys.metadata[keys.prefix + pattern].kind is Kind.ARRAY:
+    if layer.is_array(pattern):
         slides = bool(layer.own(pattern))
     else:
         period = keys.integer(pattern, period)

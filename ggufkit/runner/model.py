@@ -17,6 +17,7 @@ from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.architectures import (
     deepseek2,
+    deepseek41,
     gemma3,
     glm4moe,
     gpt_oss,
@@ -29,6 +30,8 @@ from ggufkit.runner.layer import Layer, Step
 from ggufkit.runner.weights import Weights
 
 _LIVE_ACTIVATIONS = 12  # arrays as wide as the widest, that a block holds at its peak
+# Scales for hardware that quantizes activations too, and a router's bias for the tokens of images.
+_FOR_OTHER_USES = (".input_scale", ".exp_probs_b_vl.bias")
 
 
 class Architecture(Protocol):
@@ -42,6 +45,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), qwen3next),
     "qwen4exp": qwen4exp,
     "deepseek2": deepseek2,
+    "deepseek41": deepseek41,
     "glm4moe": glm4moe,
     "gpt-oss": gpt_oss,
     "gemma3": gemma3,
@@ -132,8 +136,7 @@ class Runner:
         def skipped(name: str) -> bool:
             block = block_of(name)
             mtp = block is not None and self.layers <= block < self._blocks
-            # Scales of activations serve only hardware that quantizes them too.
-            return mtp or name.startswith(f"{self.head}.") or name.endswith(".input_scale")
+            return mtp or name.startswith(f"{self.head}.") or name.endswith(_FOR_OTHER_USES)
 
         return [n for n in self.weights.tensors if n not in self.weights.used and not skipped(n)]
 

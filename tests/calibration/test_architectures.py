@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 from ggufkit.calibration import duration
+from ggufkit.calibration.desk import Desk
+from ggufkit.calibration.walk import Walk, Workers
 from ggufkit.container.model import open_model
 from ggufkit.experts.shape import experts_of
+from ggufkit.job import Job
 from ggufkit.ngram.profile import read_profile
 from ggufkit.runner.model import ARCHITECTURES, Runner
 from oracles import random_models
-from oracles.random_models import RECIPES, deepseek2, gemma3
+from oracles.random_models import RECIPES, deepseek2, deepseek41, gemma3
 from tests.helpers import CALIBRATION, quantized, run
 
 NAMES = [name for name in RECIPES if name in ARCHITECTURES]
@@ -29,7 +32,7 @@ def measured(model):
 def test_every_matrix_is_measured_and_rounded_by_its_own_inputs(name):
     model = model_of(RECIPES[name]())
     found = measured(model)
-    run("quantize", model.path, "--bpw", 6, "--profile", "p", "--dry-run")
+    run("quantize", model.path, "--bpw", 7, "--profile", "p", "--dry-run")
     output = quantized(model.path, "Q4_0", *BRIEFLY)
     rounded = output.keys.texts("ggufkit.feedback")
     coarse = {each for each in found.matrices if output.tensors[each].type.name == "Q4_0"}
@@ -63,6 +66,18 @@ def test_every_token_meets_each_head_of_latent_attention_but_not_each_expert():
         sums = found.inputs[found.matrices[tensor.name].input]
         assert duration._share(model, tensor) == share and sums[:, 0].sum() == tokens
         assert not np.allclose(sums[0, 1:], sums[1, 1:])
+
+
+def test_a_walk_carries_what_blocks_pass_on_beside_their_output():
+    model, tokens = model_of(deepseek41()), np.arange(200).reshape(2, -1)
+    runner = Runner(model)
+    with Desk(Path("desk"), "") as desk:
+        walk = Walk(runner, Workers(runner, 100, Job()), desk, [tokens])
+        for stage in walk.stages():
+            with walk.inputs(stage) as inputs:
+                seen = [x for x, _ in inputs.of("output.weight")]
+            walk.finish(stage, {})
+    assert np.allclose(np.concatenate(seen), runner.hidden(tokens).reshape(200, -1), atol=1e-5)
 
 
 def test_sensitivities_are_of_the_capped_logits():

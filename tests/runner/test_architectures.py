@@ -12,8 +12,17 @@ from ggufkit.runner.generate import generate
 from ggufkit.runner.model import ARCHITECTURES, Runner
 from ggufkit.text.tokenizer import Tokenizer
 from oracles import random_models
-from oracles.random_models import RECIPES, WINDOW, deepseek2, gemma3, glm4moe, gpt_oss, phi3
-from tests.helpers import floats, parts_of, run, write_gguf
+from oracles.random_models import (
+    RECIPES,
+    WINDOW,
+    deepseek2,
+    deepseek41,
+    gemma3,
+    glm4moe,
+    gpt_oss,
+    phi3,
+)
+from tests.helpers import cluster, floats, parts_of, run, write_gguf
 
 TOKENS = np.random.default_rng(0).integers(random_models.VOCABULARY, size=(2, 140))
 each_architecture = pytest.mark.parametrize("name", [n for n in RECIPES if n in ARCHITECTURES])
@@ -80,6 +89,25 @@ def test_a_tokens_experts_come_from_its_best_groups():
     assert most_groups(deepseek2({"expert_group_count": None})) == 3
 
 
+@pytest.mark.parametrize(
+    ("keys", "same_up_to"),
+    [
+        ({"attention.indexer.top_k": 17}, 16),
+        ({"attention.indexer.candidate_source_layer": None}, 32),  # 8 blocks of 4
+    ],
+)
+def test_an_indexer_drops_pools_once_there_are_too_many(keys, same_up_to):
+    other = runner_of(deepseek41(keys), "other.gguf")
+    gaps = np.abs(logits(runner_of(deepseek41())) - logits(other)).max(axis=(0, 2))
+    assert gaps[:same_up_to].max() < 1e-5 and gaps[100:].min() > 1e-3
+
+
+def test_a_paged_deepseek41_gives_the_very_same_logits(synthetic):
+    source = synthetic["deepseek"]
+    plain, paged = (Runner(open_model(Path(each))) for each in (source, cluster(source)))
+    assert np.array_equal(logits(paged), logits(plain))
+
+
 def test_the_cap_is_in_the_logits_and_their_digest_and_hides_no_overflow():
     plain, capped = runner_of(gemma3()), runner_of(gemma3({"final_logit_softcapping": 2.0}), "c")
     assert np.allclose(logits(capped), 2 * np.tanh(logits(plain) / 2), atol=1e-6)
@@ -101,6 +129,9 @@ def test_longrope_does_not_change_its_factors_midway():
     [
         (deepseek2({"expert_gating_func": 9}), "gating function 9"),
         (deepseek2({"rope.scaling.type": "linear"}), "linear scaling"),
+        (deepseek41({"attention.compress_ratios": [0, 4, 4, 1, 1, 1]}), "pools of 4"),
+        (deepseek41({"attention.indexer.candidate_top_k_blocks": 2}), "too few candidates"),
+        (deepseek41({"nextn_predict_layers": 1}), "MTP"),
         (glm4moe({"rope.dimension_sections": [2, 2, 2, 2]}), "fourth axis"),
         (gpt_oss({"expert_group_count": 2}), "groups of experts"),
         (gemma3({"rope.dimension_count_swa": 16}), "varies by layer"),
@@ -119,6 +150,8 @@ def test_a_variant_that_the_runner_lacks_is_refused(recipe, cause):
         deepseek2({"attention.kv_lora_rank": 32}),
         deepseek2({"attention.key_length_mla": 96}),
         deepseek2({"expert_group_count": 5}),
+        deepseek41({"attention.kv_source_layers": [3]}),
+        deepseek41({"hyper_connection.count": 1 << 30}),
         gpt_oss({"attention.sliding_window": 0}),
         gemma3({"rope.dimension_count": 1 << 31}),
     ],
