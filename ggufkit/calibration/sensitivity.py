@@ -214,6 +214,8 @@ class Measuring:
             whole = sum(facts[tensor.name][2] for tensor in tensors) or 1.0
             for tensor in tensors:
                 name, left, effect = facts[tensor.name]
+                if not effect and "indexer." in tensor.name:
+                    effect = whole / len(tensors)  # it chooses only in texts longer than a probe
                 matrices[tensor.name] = Matrix(
                     tensor.shape, sensitivity * effect / whole, left, name
                 )

@@ -80,6 +80,13 @@ def test_a_walk_carries_what_blocks_pass_on_beside_their_output():
     assert np.allclose(np.concatenate(seen), runner.hidden(tokens).reshape(200, -1), atol=1e-5)
 
 
+def test_an_indexer_that_had_no_choice_to_make_is_not_taken_for_useless():
+    roomy = {"attention.indexer.top_k": 512, "attention.indexer.candidate_source_layer": None}
+    found = measured(model_of(deepseek41(roomy))).sensitivities
+    others = [each for name, each in found.items() if name.startswith("blk.1.attn")]
+    assert min(others) < found["blk.1.indexer.attn_q_b.weight"] < max(others)
+
+
 def test_sensitivities_are_of_the_capped_logits():
     free, capped = (
         measured(model_of(gemma3({"final_logit_softcapping": cap}, layers=1))).sensitivities
