@@ -30,8 +30,8 @@ MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 17
 MAX_STRINGS = 1 << 23  # in all arrays together
 MAX_ALIGNMENT = 16 * MIB
-MAX_NAME_BYTES = 63
-MAX_DIMS = 4
+MAX_NAME_BYTES, MAX_DIMS = 63, 4  # in llama.cpp. Diffusion models exceed both
+_MAX_FOREIGN_NAME_BYTES, _MAX_FOREIGN_DIMS = 1024, 8
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 
 
@@ -115,7 +115,7 @@ def encode_header(metadata: Metadata, tensors: Sequence[TensorShape], version: i
 
 
 def read_header(path: Path) -> Header:
-    """Parse a header and check it against the rules that llama.cpp enforces."""
+    """Parse a header and check it against the rules that every reader enforces."""
     with open(path, "rb") as file:
         file_size = os.fstat(file.fileno()).st_size
         diagnose.require_gguf(path, file.read(512))
@@ -128,6 +128,24 @@ def read_header(path: Path) -> Header:
         if after_padding == MAGIC or (not header.tensors and file.read(4) == MAGIC):
             raise diagnose.joined_shards(path)
     return header
+
+
+def require_llama_cpps_limits(tensor: Tensor) -> None:
+    if _length(tensor.name) > MAX_NAME_BYTES:
+        rule, cause = "tensor.name", f"has a name of over {MAX_NAME_BYTES} bytes"
+    elif len(tensor.shape) > MAX_DIMS:
+        rule, cause = "tensor.shape", f"has {len(tensor.shape)} dimensions, over {MAX_DIMS}"
+    else:
+        return
+    raise ModelError(
+        rule,
+        f"{tensor.path}: {tensor.name[:80]!r} {cause}, and llama.cpp cannot read that. "
+        "Convert it again, or use the tools of the program that it was made for",
+    )
+
+
+def _length(name: str) -> int:
+    return len(name.encode(errors="surrogateescape"))
 
 
 _Entry = tuple[str, tuple[int, ...], TensorType, int]  # name, shape, type, offset in the data
@@ -216,11 +234,11 @@ class _Parser:
 
     def entry(self) -> _Entry:
         name = self.string()
-        if len(encode_string(name)) - 8 > MAX_NAME_BYTES:
-            raise self.broken("tensor.name", f"the name {name[:80]!r} is over 63 bytes long")
+        if _length(name) > _MAX_FOREIGN_NAME_BYTES:
+            raise self.broken("tensor.name", f"the name {name[:80]!r} has {_length(name):,} bytes")
         dims = self.number(_U32)
-        if dims > MAX_DIMS:
-            raise self.broken("tensor.shape", f"{name} has {dims} dimensions; 4 is the most")
+        if dims > _MAX_FOREIGN_DIMS:
+            raise self.broken("tensor.shape", f"{name} has {dims:,} dimensions")
         shape = tuple(self.number(_U64) for _ in range(dims))
         if math.prod(max(extent, 1) for extent in shape) >= 1 << 63:
             raise self.broken("tensor.shape", f"{name} has an impossible shape")

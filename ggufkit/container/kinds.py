@@ -1,10 +1,10 @@
 """What kind of file a GGUF is, going by its header. Rules, plans and launch lines depend on it."""
 
 import re
-from typing import Any
 
+from ggufkit.container.foreign import foreign_kind, lenient
 from ggufkit.container.model import Outline
-from ggufkit.container.roles import TABLE, block_of
+from ggufkit.container.roles import block_of
 
 # Each kind, and what a sentence calls it.
 KINDS = {
@@ -25,12 +25,6 @@ _DRAFTS = ("eagle3", "dflash", "gemma4-assistant")
 _ENCODERS = re.compile(r".*bert.*|gemma-embedding\d*|llama-embed|t5encoder")
 _POOLED, _RANKED = (1, 2, 3), 4  # values of `pooling_type`: mean, first and last token; a score
 _CLASSIFIERS = ("cls.weight", "cls.output.weight")
-# Image and video models. Some converters name the architecture, and some write no keys at all.
-_DIFFUSERS = re.compile(r"aura|cosmos|flux|hidream|hyvid|ltxv|lumina|qwen_image|sd[\dx]|wan")
-_DIFFUSER_TENSORS = re.compile(
-    r"(^|\.)(diffusion_model|first_stage_model|(double|single|joint|input)_blocks"
-    r"|time_embed(ding)?|time_text_embed|t_embedder)\."
-)
 
 
 def kind_of(model: Outline) -> str:
@@ -38,45 +32,27 @@ def kind_of(model: Outline) -> str:
 
     So are a paged model's trunk and a file that holds only a table.
     """
-    architecture = str(_value(model, "general.architecture", ""))
-    declared = str(_value(model, "general.type", "model"))
+    architecture = lenient(model.metadata, "general.architecture", "")
+    declared = lenient(model.metadata, "general.type", "model")
     if declared in _BY_GENERAL_TYPE:
         return _BY_GENERAL_TYPE[declared]
     if architecture == "clip":
         return "projector"
-    if not _is_for_llama_cpp(model, architecture):
-        named = _DIFFUSERS.match(architecture) or declared == "diffusion"
-        return (
-            "diffusion" if named or any(map(_DIFFUSER_TENSORS.search, model.tensors)) else "other"
-        )
+    if foreign := foreign_kind(model.metadata, model.tensors):
+        return foreign
     if not model.tensors:  # a vocabulary
         return "other"
     if architecture in _DRAFTS or _has_only_mtp_blocks(model, architecture):
         return "draft"
-    pooling = _value(model, f"{architecture}.pooling_type", 0)
+    pooling = lenient(model.metadata, f"{architecture}.pooling_type", 0)
     if pooling == _RANKED or any(name in model.tensors for name in _CLASSIFIERS):
         return "reranker"
     return "embedder" if pooling in _POOLED or _ENCODERS.fullmatch(architecture) else "model"
 
 
-def _value(model: Outline, key: str, default: object) -> Any:
-    """A key of the wrong type is for the gates to report. Here it counts as absent."""
-    value = model.metadata[key].decode() if key in model.metadata else default
-    return value if type(value) is type(default) else default
-
-
-def _is_for_llama_cpp(model: Outline, architecture: str) -> bool:
-    """Any one sign will do, so that a model that lost a key is not excused as a foreign file."""
-    return (
-        f"{architecture}.block_count" in model.metadata
-        or "tokenizer.ggml.model" in model.metadata
-        or any(n in (TABLE, "token_embd.weight") or n.startswith("blk.") for n in model.tensors)
-    )
-
-
 def _has_only_mtp_blocks(model: Outline, architecture: str) -> bool:
     """The blocks that predict further tokens come last, and keep their numbers when cut out."""
     blocks = {block for name in model.tensors if (block := block_of(name)) is not None}
-    extra = _value(model, f"{architecture}.nextn_predict_layers", 0)
-    first_extra = _value(model, f"{architecture}.block_count", 0) - extra
+    extra = lenient(model.metadata, f"{architecture}.nextn_predict_layers", 0)
+    first_extra = lenient(model.metadata, f"{architecture}.block_count", 0) - extra
     return bool(extra and blocks and min(blocks) >= first_extra)

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufkit.container import diagnose
-from ggufkit.container.header import Header, Tensor, TensorShape, read_header
+from ggufkit.container.foreign import foreign_kind
+from ggufkit.container.header import (
+    Header,
+    Tensor,
+    TensorShape,
+    read_header,
+    require_llama_cpps_limits,
+)
 from ggufkit.container.keys import Keys
 from ggufkit.container.values import Kind, Metadata, Value
 from ggufkit.errors import ModelError
@@ -96,6 +103,14 @@ def split_keys(number: int, count: int, tensors: int) -> dict[str, Value]:
 
 def open_model(path: Path) -> Model:
     """Open the model that `path` is a file of. Siblings go by name, with symlinks unresolved."""
+    model = _open_set(path)
+    if not foreign_kind(model.metadata, model.tensors):
+        for tensor in model.tensors.values():
+            require_llama_cpps_limits(tensor)
+    return model
+
+
+def _open_set(path: Path) -> Model:
     if not path.exists():
         raise diagnose.missing(path)
     given = read_header(path)
