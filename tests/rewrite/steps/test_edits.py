@@ -82,3 +82,26 @@ def test_an_edit_of_the_hash_rebinds_a_paged_table_and_can_be_undone(paged):
 def test_an_edit_that_breaks_a_later_step_is_not_blamed_on_the_file(model):
     message = refusal("split", model, "--ram-gib", 8, "--set", "qwen4exp.expert_used_count=0")
     assert "0 used by a token. Check qwen4exp.expert_used_count" in message
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("tokenizer.chat_templat", "tokenizer.chat_template"),
+        ("general.nmae", "general.name"),
+        ("qwen4exp.context_lenght", "qwen4exp.context_length"),
+        ("qwen4exp.ple.ngram_sise", "qwen4exp.ple.ngram_size"),
+        ("llama.block_count", "qwen4exp.block_count"),
+        ("block_count", "qwen4exp.block_count"),
+        ("tokenizer.chat_template", None),
+        ("tokenizer.chat_template.rag", None),
+        ("general.base_model.0.name", None),
+        ("general.mine", None),
+        ("qwen4exp.ple.ngram_size", None),
+    ],
+)
+def test_a_new_key_that_is_near_a_known_one_gets_a_warning(toy, key, meant):
+    said = run("repack", toy, "--set", f"{key}=3", "--dry-run").stderr
+    warnings = [line for line in said.splitlines() if "Did you mean" in line]
+    expected = f"warning: --set adds the unknown key {key}. Did you mean {meant}?"
+    assert warnings == [expected] * bool(meant)
