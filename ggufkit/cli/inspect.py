@@ -1,11 +1,14 @@
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ggufkit.cli import options, placements
+from ggufkit.cli import options, placements, uses
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.units import format_size
+
+if TYPE_CHECKING:
+    from ggufkit.container.uses import Use
 
 
 @click.command("inspect")
@@ -20,16 +23,20 @@ def command(model: Path | None, keys: bool, tensors: bool, as_json: bool) -> Non
     Example:
       ggufkit inspect model.gguf
     """
+    from ggufkit.container.uses import use_of
     from ggufkit.measure.summary import inspect
+    from ggufkit.store.locate import find_model
 
-    facts = inspect(model, keys=keys, tensors=tensors)
+    found = find_model(model)
+    facts = inspect(found, keys=keys, tensors=tensors)
     if as_json:
         return say_json(facts)
-    experts = f", {facts['experts']} experts" if facts["experts"] else ""
-    say(
-        f"{facts['name'] or facts['model']}: a {facts['kind']} {facts['architecture']} model with "
-        f"{facts['layers']} layers{experts} and {facts['vocabulary']:,} tokens"
-    )
+    use = use_of(found)
+    say(f"{facts['name'] or facts['model']}: {_headline(facts, use)}")
+    if use.fork_types:
+        say(f"It is {uses.described(use, facts['kind'] == 'paged')}.")
+    elif use.kind != "model" and (use.takes_shards or len(found.shards) == 1):
+        uses.say_command(use, use.command(found.path))
     _section("Files", [(f["path"], format_size(f["size"])) for f in facts["files"]], "<>")
     _section("Bytes", [_group_row(*group) for group in facts["groups"].items()], "<>><")
     _section("Table", _table_rows(facts["table"]) if facts["table"] else [], "<<")
@@ -42,6 +49,23 @@ def command(model: Path | None, keys: bool, tensors: bool, as_json: bool) -> Non
     rows = [(key["name"], key["type"], key["value"]) for key in facts.get("keys", ())]
     _section("Keys", rows, "<<<")
     _section("Tensors", list(map(_tensor_row, facts.get("tensors", ()))), "<<<><")
+
+
+def _headline(facts: dict[str, Any], use: "Use") -> str:
+    architecture = facts["architecture"]
+    counts = {name: facts[name] for name in ("layers", "experts")} | {"tokens": facts["vocabulary"]}
+    if use.kind == "model":
+        experts = f", {counts['experts']} experts" if counts["experts"] else ""
+        layout = "" if use.fork_types and facts["kind"] == "standard" else f"{facts['kind']} "
+        return (
+            f"a {layout}{architecture} model with {counts['layers']} layers{experts} and "
+            f"{counts['tokens']:,} tokens"
+        )
+    if use.kind == "draft":  # its keys may count the layers of the model that it serves
+        del counts["layers"]
+    details = [architecture] * (architecture != "unknown")
+    details += [f"{count:,} {name}" for name, count in counts.items() if count]
+    return use.noun + f" ({', '.join(details)})" * bool(details)
 
 
 def _section(title: str, rows: list[Any], align: str) -> None:

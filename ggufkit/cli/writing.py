@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ggufkit.cli import uses
 from ggufkit.cli.choices import say_choice, say_types
 from ggufkit.cli.output import say, say_table
 from ggufkit.cli.placements import say_placement
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
     from ggufkit.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
-_KINDS = {
-    "standard": "a standard model, which any llama.cpp runs",
-    "paged": "a paged model, which llama.cpp runs through `ggufkit exec`",
-}
 
 
 def repack(
@@ -53,6 +50,9 @@ def carry_out_ladder(plans: list["Plan"], dry_run: bool, job: Job) -> None:
     say_table([(file.home, format_size(file.size)) for file in files], "<>")
     if paged := [plan.main.name for plan in plans if plan.kind == "paged"]:
         say(f"Paged, and so to be run through `ggufkit exec`: {', '.join(paged)}")
+    for plan in plans:
+        if plan.use.fork_types or plan.use.kind != "model":
+            say(f"{plan.main.name} is {uses.described(plan.use, plan.kind == 'paged')}.")
     _say_choices(plans, dry_run)
     for each in leftovers:
         _say_leftovers(each, dry_run)
@@ -90,7 +90,8 @@ def _say_plan(plan: "Plan", leftovers: "Leftovers", dry_run: bool) -> None:
     from ggufkit.bridge.build import obstacle
 
     change = "" if not plan.source else f" The change is {'exact' if plan.exact else 'lossy'}."
-    say(f"{'Would write' if dry_run else 'Writing'} {_KINDS[plan.kind]}.{change}")
+    what = uses.described(plan.use, plan.kind == "paged")
+    say(f"{'Would write' if dry_run else 'Writing'} {what}.{change}")
     if plan.kind == "paged" and (reason := obstacle()):
         log.warning("this host could not run it: %s", reason)
     notes = {f: ", ".join(filter(None, (f.holds, "linked" * f.linked))) for f in plan.files}
@@ -160,10 +161,13 @@ def _say_result(plan: "Plan", manifest: "Manifest") -> None:
     main = shlex.quote(as_argument(plan.main))
     if plan.source:
         say(f"Check it:  ggufkit verify {shlex.quote(as_argument(plan.source[0]))} {main}")
-    usual = ["ggufkit", "exec", as_argument(plan.main), "--", "llama-server"]
-    if plan.kind == "standard":
-        usual = ["llama-server", "-m", as_argument(plan.main)]
-    say(f"Run it:    {shlex.join(plan.launch or usual)}")
+    usual = plan.use.command(plan.main)
+    if plan.kind == "paged":
+        usual = ["ggufkit", "exec", as_argument(plan.main), "--", "llama-server", *plan.use.mode]
+    if plan.needs_merging:
+        say(f"Join it before use:  ggufkit merge {main}")
+    else:
+        uses.say_command(plan.use, plan.launch or usual)
     if plan.placement and plan.placement["streamed"] and plan.kind == "standard" and obstacle():
         say(f"This host cannot stream. Here, run the line that this prints:  ggufkit pin {main}")
 

@@ -20,6 +20,7 @@ from ggufkit.placement.machine import Machine, machine_of
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import TooLittleRamError, place
 from ggufkit.placement.remedies import Case, Remedy, quant_that_fits, remedies
+from ggufkit.placement.suitability import require_plannable
 from ggufkit.profiling.expert_counts import find_usage
 from ggufkit.store.layouts import load_layout
 from ggufkit.store.locate import ModelPath, find_model
@@ -60,6 +61,7 @@ def advise(
 ) -> Advice:
     """RAM, VRAM and the layout that are not given are read from this machine."""
     model = find_model(model)
+    require_plannable(model)
     machine, layout_flag = this_machine(model, ram_gib, vram_gib, reserve_gib, ctx, layout)
     demand = model_demand(model, find_usage(model, profile, imatrix), machine.context)
     given = (("--profile", profile), ("--imatrix", imatrix))

@@ -24,6 +24,7 @@ from ggufkit.placement.embedded import embedded_machine
 from ggufkit.placement.machine import machine_of
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import place
+from ggufkit.placement.suitability import require_plannable
 from ggufkit.profiling.expert_counts import find_usage
 from ggufkit.store.layouts import load_layout
 from ggufkit.store.locate import ModelPath, find_model
@@ -119,6 +120,7 @@ def hot_set(
     """For the machine that the model was split for; or with `ram_gib`, for the one described."""
     model = find_model(model)
     files_of(model)
+    require_plannable(model)
     if ram_gib is not None:
         machine = machine_of(load_layout(layout or "nvme"), ram_gib, vram_gib, reserve_gib, ctx)
     elif any(each is not None for each in (vram_gib, reserve_gib, ctx, layout)):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ggufkit.container.model import Model
 from ggufkit.container.roles import EXPERTS_PREFIX, PLAN_KEY, TABLE, group_of
+from ggufkit.container.uses import use_of
 from ggufkit.errors import InputError, ModelError
 from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.ngram.geometry import has_table, read_geometry
@@ -26,12 +27,15 @@ def inspect(
     model = find_model(model)
     vocabulary = model.metadata.get("tokenizer.ggml.tokens")
     profile = model.keys.under(PROFILE_PREFIX)
+    use = use_of(model)
     summary = {
         "version": 1,
         "model": str(model.path),
         "name": model.keys.text("general.name", ""),
         "architecture": model.architecture,
         "kind": "paged" if is_paged(model) else "standard",
+        "file_kind": use.kind,
+        "fork_types": list(use.fork_types),
         "layers": model.parameters.integer("block_count", 0),
         "experts": model.parameters.integer("expert_count", 0),
         "vocabulary": vocabulary.count if vocabulary else 0,

@@ -7,6 +7,7 @@ import numpy as np
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Model, Outline
 from ggufkit.container.roles import TABLE, block_of
+from ggufkit.container.uses import use_of
 from ggufkit.experts.shape import Experts, block_counts, experts_of
 from ggufkit.experts.usage import Usage
 from ggufkit.ngram.curve import ReadCurve, table_of, typical_curve
@@ -74,6 +75,7 @@ class Demand:
     experts: Experts | None
     usage: Usage | None
     table: TableDemand | None
+    mode: tuple[str, ...] = ()  # llama-server's flags for this kind of model
 
 
 def demand_of(
@@ -96,7 +98,7 @@ def demand_of(
         (idle if layers <= block < blocks else dense[min(block, blocks)]).append(tensor)
     return Demand(
         layers, tuple(map(tuple, dense)), embeddings, "output.weight" not in by_name, tuple(idle),
-        tuple(context_bytes(model, context, sequences)), experts, usage, table,
+        tuple(context_bytes(model, context, sequences)), experts, usage, table, use_of(model).mode,
     )  # fmt: skip
 
 

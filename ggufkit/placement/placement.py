@@ -50,6 +50,7 @@ class Placement:
     ram: dict[str, int]  # what the installed RAM is spent on, in whole pages
     forecast: Forecast
     streamed: bool = False  # the bridge's cache holds the experts, in ram["experts"]
+    mode: tuple[str, ...] = ()  # llama-server's flags for this kind of model
 
     def is_cold(self, group: str) -> bool:
         return bool(self.bytes.get(group, {}).get("storage"))
@@ -82,7 +83,7 @@ def launch_line(
     offload, line = placement.offload, ["llama-server", "-m", model]
     if paged or placement.streamed:
         line = ["ggufkit", "exec", model, *_streaming(placement, embedded), "--", "llama-server"]
-    line += ["-c", str(placement.machine.context), "-ngl", str(offload.layers)]
+    line += [*placement.mode, "-c", str(placement.machine.context), "-ngl", str(offload.layers)]
     if offload.layers and "experts" in placement.bytes and offload.cpu_expert_layers:
         line += ["--n-cpu-moe", str(offload.cpu_expert_layers)]
     if placement.streamed:  # `exec` adds the rest

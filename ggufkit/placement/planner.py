@@ -86,7 +86,7 @@ def place(demand: Demand, machine: Machine, pinned: bool, streamed: bool = False
     )
     sizes = _bytes_by_tier(demand, gpu, misses, hot, ram["table"])
     hot_experts = misses.order[:hot] if misses else np.empty(0, np.int64)
-    return Placement(machine, pinned, gpu, hot_experts, sizes, ram, forecast, streamed)
+    return Placement(machine, pinned, gpu, hot_experts, sizes, ram, forecast, streamed, demand.mode)
 
 
 def _dense_tensors(demand: Demand) -> list[TensorShape]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ggufkit.container.model import SPLIT_KINDS, Model
 from ggufkit.container.roles import TABLE, group_of
+from ggufkit.container.uses import use_of
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
@@ -35,6 +36,7 @@ from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_fi
 # A step that was not asked for returns the draft as it got it.
 STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
     edits.set_keys,  # so that every other step goes by the edited keys
+    fit.require_suitable,
     types.convert,
     experts.find_counts,
     table.rewrite,  # its hot file gets the RAM that those types and counts leave
@@ -107,6 +109,7 @@ def plan_output(
         refusal=draft.refusal,
         choice=draft.choice,
         types=types.of_matrices(draft),
+        use=use_of(draft),
     )
 
 

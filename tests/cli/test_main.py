@@ -15,7 +15,7 @@ import zstandard
 from click.testing import CliRunner
 
 from ggufkit.cli.main import COMMANDS, cli
-from ggufkit.container.values import text
+from ggufkit.container.values import text, u32
 from ggufkit.measure import summary
 from tests.helpers import HELD_OUT, floats, parts_of, refusal, run, write_gguf
 
@@ -77,6 +77,7 @@ def test_text_from_a_model_cannot_drive_the_terminal_or_the_shell():
         "general.name": text(hostile),
         "general.architecture": text(hostile),
         hostile: text(hostile),
+        f"{hostile}.block_count": u32(1),
     }
     model = write_gguf("it's; $(touch x).gguf", keys, {hostile: floats([1])})
     for words in (

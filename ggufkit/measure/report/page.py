@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model
+from ggufkit.container.uses import use_of
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import Job
@@ -16,6 +17,7 @@ from ggufkit.placement.embedded import embedded_machine
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
+from ggufkit.placement.suitability import obstacle_to_planning
 from ggufkit.profiling.expert_counts import find_usage
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import manifest_of, manifest_path
@@ -67,8 +69,7 @@ def report(
     page = environment.from_string(_TEMPLATE.read_text("utf-8")).render(
         name=model.keys.text("general.name", "") or model.path.name,
         file=model.path.name,
-        kind="paged" if is_paged(model) else "standard",
-        architecture=model.architecture,
+        what=_what(model),
         sections=parts,
         version=__version__,
     )
@@ -76,7 +77,16 @@ def report(
         write_file(path, [page.encode()], inputs, job.force)
 
 
+def _what(model: Model) -> str:
+    if (use := use_of(model)).kind != "model":
+        return f"A{use.noun[1:]} ({model.architecture})"
+    layout = "paged" if is_paged(model) else "fork's" if use.fork_types else "standard"
+    return f"A {layout} {model.architecture} model"
+
+
 def _placement(model: Model, usage: Usage | None, machine: Machine) -> Placement | str:
+    if cause := obstacle_to_planning(model):
+        return f"{cause}."
     try:
         return best_placement(model_demand(model, usage, machine.context), machine)
     except TooLittleRamError as error:

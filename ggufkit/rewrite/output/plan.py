@@ -13,6 +13,7 @@ from blake3 import blake3
 from ggufkit.container.atomic import Transaction, identity
 from ggufkit.container.files import File, Inputs
 from ggufkit.container.model import stem_of
+from ggufkit.container.uses import Use
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.seals import Seal
@@ -147,10 +148,16 @@ class Plan:
     refusal: str = ""  # why it is good only for its sizes, and cannot be written
     choice: Mapping[str, Any] | None = None  # what a budget came to; docs/api.md lists its keys
     types: Mapping[str, str] = field(default_factory=dict)  # of the matrices, if it encodes any
+    use: Use = field(default_factory=Use)  # what kind of file it is, and what reads it
 
     @property
     def encodes(self) -> bool:
         return bool(self.record and self.record.get("changed_tensors"))
+
+    @property
+    def needs_merging(self) -> bool:
+        """It is cut into shards, and whatever reads this kind of file takes only one."""
+        return not self.use.takes_shards and sum(f.role == "shard" for f in self.files) > 1
 
     @property
     def named(self) -> Path:

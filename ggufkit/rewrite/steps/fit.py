@@ -12,10 +12,19 @@ from ggufkit.placement.demand import Demand, demand_of, table_demand
 from ggufkit.placement.embedded import plan_keys
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import best_placement
+from ggufkit.placement.suitability import require_plannable
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
 
 log = logging.getLogger(__name__)
+
+
+def require_suitable(draft: Draft, request: Request) -> Draft:
+    if request.machine:
+        require_plannable(draft, "Give --max-size in place of --ram-gib")
+    elif request.budget and request.budget.machine:
+        require_plannable(draft, "Give --size or --bpw in place of --ram-gib")
+    return draft
 
 
 def place(draft: Draft, request: Request) -> Draft:

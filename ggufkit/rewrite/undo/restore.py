@@ -11,6 +11,7 @@ from ggufkit.container.header import read_header
 from ggufkit.container.keys import Keys
 from ggufkit.container.model import Model, Sketch
 from ggufkit.container.roles import TABLE
+from ggufkit.container.uses import use_of
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS, PREFIX, read_paging, stub_for
@@ -81,6 +82,7 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
         inputs=(*files_of(model), *(path.with_name(entry.name) for entry in manifest.files), path),
         new_folder=True,
         expected={entry.name: entry.blake3 for entry in manifest.source},
+        use=use_of(model),
     )
 
 

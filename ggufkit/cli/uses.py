@@ -1,0 +1,37 @@
+"""How commands say what a file is, and how to use it."""
+
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ggufkit.cli.output import say
+
+if TYPE_CHECKING:
+    from ggufkit.container.uses import Use
+
+_READERS = {
+    "adapter": ", which llama.cpp applies to its base model",
+    "projector": ", which llama.cpp loads beside its model",
+    "draft": ", which llama.cpp runs only beside its model",
+    "diffusion": ", which is not for llama.cpp",
+}
+
+
+def described(use: "Use", paged: bool) -> str:
+    if use.fork_types:
+        noun = "a paged model" if paged else use.noun
+        types = " and ".join(use.fork_types)
+        return f"{noun} with tensors of {types}, which stock llama.cpp cannot load"
+    if paged:
+        return "a paged model, which llama.cpp runs through `ggufkit exec`"
+    if use.kind == "model" and use.served:
+        return "a standard model, which any llama.cpp runs"
+    return use.noun + _READERS.get(use.kind, "")
+
+
+def say_command(use: "Use", words: Sequence[str]) -> None:
+    if words:
+        verb = "Run" if use.served else "Use"
+        where = " with the fork that has its types" * bool(use.fork_types)
+        label = f"{verb} it{where}:"
+        say(f"{label:<9}  {shlex.join(words)}")
