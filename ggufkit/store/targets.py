@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ggufkit.container.fused import parts_of
-from ggufkit.container.model import Model
+from ggufkit.container.kinds import kind_of
+from ggufkit.container.model import Model, Outline
 from ggufkit.container.types import TensorType, type_by_name
 from ggufkit.errors import InputError, UsageError
+from ggufkit.store.loader.vocabulary import PREFIX, pre_tokenizer_of, text_of
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.presets import checked, read_preset
 
@@ -20,6 +22,10 @@ class Target:
     rejected_architectures: tuple[str, ...] = ()
     fused: bool = True  # whether it loads two matrices stored as one
     paged: bool = False
+    # As with `types`: if any are listed, only these.
+    architectures: tuple[str, ...] = ()
+    tokenizers: tuple[str, ...] = ()
+    pre_tokenizers: tuple[str, ...] = ()
 
     def accepts(self, kind: TensorType) -> bool:
         listed = kind.name in self.types if self.types else kind.known
@@ -39,10 +45,36 @@ def load_target(name: ModelPath) -> Target:
     return replace(target, types=types, rejected_types=rejected)
 
 
+def unknown_names(target: Target, model: Outline) -> Iterator[tuple[str, str]]:
+    """What no conversion of tensors can help, as a kind and words."""
+    if kind_of(model) == "imatrix":  # it belongs to no architecture
+        return
+    architecture = text_of(model, "general.architecture") or "unknown"
+    if architecture in target.rejected_architectures or _lacks(target.architectures, architecture):
+        remedy = _remedy(model, "general.architecture")
+        yield "architecture", f"{target.name} lacks the architecture {architecture}. {remedy}"
+    for noun, key, known, name in (
+        ("tokenizer", "model", target.tokenizers, text_of(model, f"{PREFIX}model")),
+        ("pre-tokenizer", "pre", target.pre_tokenizers, pre_tokenizer_of(model)),
+    ):
+        if name and _lacks(known, name):
+            yield (
+                "tokenizer",
+                f"{target.name} lacks the {noun} {name}. {_remedy(model, PREFIX + key)}",
+            )
+
+
+def _lacks(known: tuple[str, ...], name: str) -> bool:
+    return bool(known) and name not in known
+
+
+def _remedy(model: Outline, key: str) -> str:
+    return f"Use a newer engine or another program, or correct {key} in {model.path}"
+
+
 def obstacles(target: Target, model: Model, paged: bool) -> Iterator[tuple[str, str]]:
     """Each thing that the engine cannot load, as a kind and words."""
-    if model.architecture in target.rejected_architectures:
-        yield "architecture", f"{target.name} lacks the architecture {model.architecture}"
+    yield from unknown_names(target, model)
     if paged and not target.paged:
         yield "layout", f"{target.name} cannot load a paged table"
     for tensor in model.tensors.values():

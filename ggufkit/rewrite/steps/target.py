@@ -12,7 +12,8 @@ from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.steps.types import with_types
-from ggufkit.store.targets import Target
+from ggufkit.store.loader.review import review
+from ggufkit.store.targets import Target, unknown_names
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +38,23 @@ def convert(draft: Draft, request: Request) -> Draft:
         log.info("%d tensors need converting for %s", len(redone), target.name)
     changes = tuple(change for change in draft.changes if change.tensor not in redone)
     draft = replace(draft, tensors={tensor.name: tensor for tensor in tensors}, changes=changes)
-    return with_types(draft, wanted, request.materials.importance)
+    draft = with_types(draft, wanted, request.materials.importance)
+    _require_sound(draft, target)
+    return draft
+
+
+def _require_sound(draft: Draft, target: Target) -> None:
+    """No type can mend what `validate` would find in the header."""
+    if errors := review(draft).errors:
+        more = f" (and for {len(errors) - 1} more, which `validate` lists)" * (len(errors) > 1)
+        raise UsageError(
+            f"{target.name} would refuse the output for this{more}: {errors[0].message}"
+        )
 
 
 def _require_loadable(draft: Draft, target: Target) -> None:
-    if draft.architecture in target.rejected_architectures:
-        raise UsageError(
-            f"{target.name} lacks the architecture {draft.architecture}. Use a newer engine"
-        )
+    for _, words in unknown_names(target, draft):
+        raise UsageError(words)
     if is_paged(draft) and not target.paged:
         raise UsageError(f"{target.name} cannot load a paged table. Start from the standard model")
     if any(change.tensor == TABLE for change in draft.changes):
