@@ -128,6 +128,33 @@ def moe_model(path="moe.gguf", widths=(64, 64, 128), experts=8, mtp=0):
     return write_gguf(path, metadata, tensors)
 
 
+def dense_parts(architecture="llama", blocks=1, norms=("attn_norm", "ffn_norm"), **own):
+    """`write_gguf`'s arguments for a sound model in Llama's shape, with the built-in vocabulary."""
+    metadata = {"general.architecture": text(architecture)}
+    metadata |= {k: v for k, v in open_model(BUILT_IN_VOCABULARY).metadata.items() if "token" in k}
+    sizes = {"block_count": blocks, "context_length": 256, "embedding_length": 32}
+    sizes |= {"feed_forward_length": 64, "attention.head_count": 2, **own}
+    metadata |= {f"{architecture}.{key}": u32(size) for key, size in sizes.items()}
+    metadata[f"{architecture}.attention.layer_norm_rms_epsilon"] = Value.of(Kind.F32, 1e-6)
+    block = {name: (16 if name in ("attn_q_norm", "attn_k_norm") else 32,) for name in norms}
+    block |= dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (32, 32))
+    block |= {"ffn_gate": (64, 32), "ffn_up": (64, 32), "ffn_down": (32, 64)}
+    shapes = {"token_embd": (metadata["tokenizer.ggml.tokens"].count, 32), "output_norm": (32,)}
+    shapes |= {f"blk.{i}.{name}": shape for i in range(blocks) for name, shape in block.items()}
+    random = np.random.default_rng(0)
+    return metadata, {f"{n}.weight": floats(random.normal(0, 0.1, s)) for n, s in shapes.items()}
+
+
+def with_changes(parts, keys=None, tensors=None, path="out.gguf"):
+    """Writes `parts` with these keys and tensors. None drops one; a shape stands for ones."""
+    made = {
+        name: floats(np.ones(each[::-1])) if each and isinstance(each[0], int) else each
+        for name, each in (tensors or {}).items()
+    }
+    merged = (parts[0] | (keys or {}), parts[1] | made)
+    return write_gguf(path, *({k: v for k, v in each.items() if v} for each in merged))
+
+
 def skewed_picks(tokens=3000, layers=3, experts=8, stickiness=0.0):
     """[token, layer, 2]. Low numbers are hot; a sticky token repeats the one before it."""
     random = np.random.default_rng(1)

@@ -6,18 +6,12 @@ from typing import Any
 
 from ggufkit.errors import InputError, ModelError
 from ggufkit.given import require_choice, several
+from ggufkit.store.finding import Finding as Finding
 from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-check", 1
 SEVERITIES = ("note", "warning", "error")
 MAX_ALIKE = 20  # findings with one id, after which the rest are only counted
-
-
-@dataclass(frozen=True)
-class Finding:
-    id: str
-    message: str
-    severity: str = "error"
 
 
 def finding_of(error: ModelError | InputError | OSError) -> Finding:
@@ -78,6 +72,7 @@ class Verdict:
     model: str
     checks: list[Check]
     files: list[str] = field(default_factory=list)  # everything that a release must include
+    kind: str | None = None  # of file: one of `container.kinds.KINDS`, if it was looked at
 
     @property
     def passed(self) -> bool:

@@ -1,19 +1,15 @@
-"""What `validate` asks of headers, beyond the rules that opening a model already enforces."""
+"""What `validate` asks of headers, beyond what opening a model and `store.loader` enforce."""
 
 import itertools
-import re
 from collections.abc import Iterator
 
-import numpy as np
-
-from ggufkit.check.findings import Finding
+from ggufkit.check.findings import Finding, finding_of
 from ggufkit.check.seals import check_stub
 from ggufkit.container.fused import unfused
 from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.roles import TABLE, block_of
-from ggufkit.container.values import Kind
-from ggufkit.errors import UnsupportedError
+from ggufkit.container.roles import TABLE, is_table_only
+from ggufkit.errors import InputError, ModelError
 from ggufkit.experts.embedded import embedded_usage
 from ggufkit.ngram.curve import stored_curve
 from ggufkit.ngram.embedded import embedded_profile
@@ -21,23 +17,8 @@ from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import is_paged
 from ggufkit.ngram.table import open_table, scale_of
 from ggufkit.placement.embedded import embedded_machine
-from ggufkit.runner.model import Runner
 from ggufkit.store.provenance import requantized
 from ggufkit.units import format_size
-
-# llama.cpp wants these kinds exactly. ARCH stands for the architecture, and [] marks an array.
-_KEY_TYPES = {
-    r"general\.(architecture|name)|tokenizer\.ggml\.(model|pre)": "string",
-    r"tokenizer\.ggml\.(tokens|merges)": "string[]",
-    r"tokenizer\.ggml\.\w+_token_id|general\.file_type": "u32",
-    r"tokenizer\.ggml\.add_(bos|eos)_token": "bool",
-    r"ARCH\.(block_count|context_length|embedding_length\w*|expert_count)": "u32",
-    r"ARCH\.(ssm\.\w+(_size|_rank|_count|_kernel)|hyper_connection\.(count|low_rank))": "u32",
-    r"ARCH\.(attention\.(key|value)_length|rope\.dimension_count)": "u32",
-    r"ARCH\.(attention\.layer_norm\w*_epsilon|rope\.freq_base|rope\.scaling\.factor)": "f32",
-    r"ARCH\.ple\.(ngram_size|heads_per_ngram|conv_kernel|eos_token_id)": "u32",
-    r"ARCH\.ple\.(layer_multipliers|head_offsets|head_vocab_sizes)": "u64[]",
-}
 
 
 def check_files(model: Model) -> Iterator[Finding]:
@@ -53,80 +34,36 @@ def check_files(model: Model) -> Iterator[Finding]:
                 yield Finding("key.type", f"{shard.path}: {key} must be {kind.name.lower()}")
 
 
-def check_keys(model: Model) -> Iterator[Finding]:
-    model.keys.text("general.architecture")
-    for pattern, wanted in _KEY_TYPES.items():
-        matches = re.compile(pattern.replace("ARCH", re.escape(model.architecture))).fullmatch
-        for key in filter(matches, model.metadata):
-            value = model.metadata[key]
-            found = value.item_kind.name.lower() + ("[]" if value.kind is Kind.ARRAY else "")
-            if found != wanted:
-                yield Finding("key.type", f"{model.path}: {key} is {found}, and must be {wanted}")
-    embedded_usage(model)
-    embedded_machine(model)
-    stored_curve(model)
+def check_own_keys(model: Model) -> Iterator[Finding]:
+    """Reading what ggufkit embeds shows whether it is whole."""
+    for read in (embedded_usage, embedded_machine, stored_curve, _read_profile):
+        try:
+            read(model)
+        except (ModelError, InputError) as error:
+            yield finding_of(error)
+
+
+def _read_profile(model: Model) -> None:
     if profile := embedded_profile(model):
         for _ in profile.entries():
             pass
 
 
-def check_vocabulary(model: Model) -> Iterator[Finding]:
-    if not (tokens := model.metadata.get("tokenizer.ggml.tokens")):
-        return
-    sizes = {
-        name: t.rows
-        for name in ("token_embd.weight", "output.weight")
-        if (t := model.tensors.get(name))
-    }
-    for key in (
-        "tokenizer.ggml.token_type",
-        "tokenizer.ggml.scores",
-        f"{model.architecture}.engram.token_map",
-    ):
-        if key in model.metadata:
-            sizes[key] = model.metadata[key].count
-    for name, size in sizes.items():
-        if size != tokens.count:
-            yield Finding("vocabulary.size", f"{name} is for {size:,} tokens, of {tokens.count:,}")
-    for key in model.metadata:
-        if re.fullmatch(r"(tokenizer\.ggml|\w+\.ple)\.\w+_token_id", key):
-            if (token := model.keys.integer(key)) >= tokens.count:
-                yield Finding(
-                    "vocabulary.id", f"{key} is {token:,}, beyond the vocabulary", "warning"
-                )
-
-
-def check_tensors(model: Model) -> Iterator[Finding]:
-    listed, blocks = requantized(model), model.parameters.integer("block_count", 1 << 32)
+def check_types(model: Model) -> Iterator[Finding]:
+    listed = requantized(model)
     for name, tensor in unfused(model).items():
         if not tensor.type.known:
             yield Finding("tensor.type", f"{name} has a fork's {tensor.type.name}", "warning")
-        elif tensor.type.quantized and re.search("norm|conv1d", name):
-            yield Finding("tensor.needs-float", f"{name} is {tensor.type.name}, and must be float")
         if name != TABLE and name in listed and listed[name][-1] != tensor.type.name:
             message = (
                 f"{name} in {tensor.path} is {tensor.type.name}, but was written as "
                 f"{listed[name][-1]}. Is the shard from another quant?"
             )
             yield Finding("shard.foreign", message)
-        if (block := block_of(name)) is not None and block >= blocks:
-            yield Finding("tensor.unused", f"{name} lies beyond the model's {blocks} blocks")
-
-
-def check_architecture(model: Model) -> Iterator[Finding]:
-    """Running one token shows which tensors are missing, misshapen or left over."""
-    try:
-        runner = Runner(model)
-        runner.logits(runner.hidden(np.zeros((1, 1), np.int32)))
-    except UnsupportedError as error:
-        yield Finding("model.unchecked", f"its list of tensors was not checked: {error}", "note")
-        return
-    for name in runner.unused():
-        yield Finding("tensor.unused", f"{model.architecture} has no use for {name}")
 
 
 def check_table(model: Model) -> Iterator[Finding]:
-    if not has_table(model) and not is_paged(model):
+    if not model.tensors or is_table_only(model) or not (has_table(model) or is_paged(model)):
         return
     geometry = read_geometry(model)
     if TABLE not in model.tensors:

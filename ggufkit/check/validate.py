@@ -21,13 +21,14 @@ from ggufkit.check.seals import check_digests
 from ggufkit.check.values import check_values
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import Inputs
+from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
-from ggufkit.container.roles import is_table_only
 from ggufkit.errors import ModelError, OutputError
 from ggufkit.given import several
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of, is_paged
-from ggufkit.store.locate import ModelPath, existing, find_model
+from ggufkit.store.loader.review import Review, review
+from ggufkit.store.locate import ModelPath, existing, find_model, models_in
 from ggufkit.store.manifest import (
     FileEntry,
     Manifest,
@@ -50,9 +51,11 @@ def validate(
     policy: Policy = Policy(),
     job: Job = Job(),
 ) -> Report:
-    """`write_manifest` seals each model that passes; `job.force` replaces a manifest."""
+    """A folder stands for every GGUF in it. `write_manifest` seals each model that passes;
+    `job.force` replaces a manifest."""
     engine = load_target(target) if target else None
-    paths = list(map(existing, several(models) or ["."]))
+    given = map(existing, several(models) or ["."])
+    paths = [each for path in given for each in (models_in(path) if path.is_dir() else [path])]
     return Report(
         "validate", [_verdict(path, engine, write_manifest, policy, job) for path in paths]
     )
@@ -68,15 +71,10 @@ def _verdict(path: Path, target: Target | None, seal: bool, policy: Policy, job:
     if seal:
         check_targets([keeper], files, job.force)
         _require_own_manifest(model)
-    found = [rules.check_files, rules.check_keys, rules.check_vocabulary, rules.check_tensors]
-    if model.tensors and not is_table_only(model):
-        found += [rules.check_table, rules.check_architecture]
-    summary = f"{len(files)} files, {len(model.metadata)} keys and {len(model.tensors)} tensors"
+    header = review(model)
     checks = [
-        policy.check("structure", summary, (f for rule in found for f in guarded(rule(model)))),
-        policy.check(
-            "values", "no NaN or Inf is allowed", guarded(check_values(model, inputs, job))
-        ),
+        structure := _structure(model, header, len(files), policy),
+        _values(model, inputs, policy, job),
         _digests(model, inputs, seal, policy),
     ]
     if target:
@@ -84,10 +82,37 @@ def _verdict(path: Path, target: Target | None, seal: bool, policy: Policy, job:
             Finding(f"target.{kind}", words)
             for kind, words in obstacles(target, model, is_paged(model))
         )
-        checks.append(policy.check("target", target.name, findings))
+        checks.append(policy.check("target", target.name, guarded(findings)))
+    if header.unchecked and structure.status == "passed":
+        note = f"the shapes of {model.path}'s tensors were not checked: {header.unchecked}"
+        unchecked = Finding("model.unchecked", note, "note")
+        checks.append(_skipped(policy.check("shapes", "not held to the keys", [unchecked])))
     if seal and Verdict("", checks).passed:
         _seal(model, inputs, job)
-    return Verdict(str(model.path), checks, list(map(str, files + [keeper] * keeper.exists())))
+    files += [keeper] * keeper.exists()
+    return Verdict(str(model.path), checks, list(map(str, files)), kind_of(model))
+
+
+def _skipped(check: Check) -> Check:
+    """What a check found in the part that it did run still counts."""
+    return check if check.status == "failed" else replace(check, status="skipped")
+
+
+def _structure(model: Model, header: Review, files: int, policy: Policy) -> Check:
+    own = (rules.check_files, rules.check_own_keys, rules.check_types, rules.check_table)
+    found = [*header.findings, *(finding for rule in own for finding in guarded(rule(model)))]
+    counts = f"{files} files, {len(model.metadata)} keys and {len(model.tensors)} tensors"
+    return policy.check("structure", f"{KINDS[kind_of(model)]}: {counts}", found)
+
+
+def _values(model: Model, inputs: Inputs, policy: Policy, job: Job) -> Check:
+    found = guarded(check_values(model, inputs, job))
+    if not model.tensors:
+        return _skipped(policy.check("values", "there are no tensors", found))
+    if forks := sum(not tensor.type.known for tensor in model.tensors.values()):
+        summary = f"{forks} tensors have a fork's type, so only the others"
+        return _skipped(policy.check("values", summary, found))
+    return policy.check("values", "no NaN or Inf is allowed", found)
 
 
 def _digests(model: Model, inputs: Inputs, sealing: bool, policy: Policy) -> Check:
@@ -102,8 +127,7 @@ def _digests(model: Model, inputs: Inputs, sealing: bool, policy: Policy) -> Che
         message = f"{model.path} has no manifest to check. --write-manifest makes one"
         found.append(Finding("manifest.absent", message, "note"))
     summary = "no manifest, so only the table files" if is_paged(model) else "no manifest"
-    check = policy.check("digests", summary, found)
-    return check if check.status == "failed" else replace(check, status="skipped")
+    return _skipped(policy.check("digests", summary, found))
 
 
 def _require_own_manifest(model: Model) -> None:

@@ -1,5 +1,7 @@
-"""Looking for NaN and Inf. Every block is decoded, so a bad scale shows as a bad value does."""
+"""Looking for NaN, Inf and matrices of zeros. Every block is decoded, so a bad scale shows as a
+bad value does."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -9,13 +11,15 @@ from ggufkit.check.stored_table import Batch, StoredTable
 from ggufkit.container.files import Opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, place_in
+from ggufkit.container.roles import TABLE, expert_layer, place_in
 from ggufkit.container.types import INTEGER_TYPES
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.quant import codec
 
 _VALUES_AT_ONCE = 1 << 20
+_MATRICES = (".weight", ".lora_a", ".lora_b")
+_REMEDY = "Download it again, or make it again from a sound source"
 
 
 def check_values(model: Model, opener: Opener, job: Job) -> Iterator[Finding]:
@@ -23,12 +27,13 @@ def check_values(model: Model, opener: Opener, job: Job) -> Iterator[Finding]:
         for tensor in model.tensors.values():
             if tensor.name == TABLE and is_paged(model):
                 places = _in_pages(StoredTable(model), opener, job, advance)
+                yield from map(_not_finite, itertools.islice(filter(None, places), 1))
             elif tensor.type.known and tensor.type not in INTEGER_TYPES and tensor.nbytes:
-                places = _in_tensor(tensor, opener, job, advance)
-            else:
-                continue
-            if place := next(filter(None, places), None):
-                yield Finding("tensor.not-finite", f"{place} holds NaN or Inf")
+                yield from _in_tensor(tensor, opener, job, advance)
+
+
+def _not_finite(place: str) -> Finding:
+    return Finding("tensor.not-finite", f"{place} holds NaN or Inf. {_REMEDY}")
 
 
 def _first_bad_row(values: codec.Floats) -> int | None:
@@ -38,19 +43,38 @@ def _first_bad_row(values: codec.Floats) -> int | None:
 
 def _in_tensor(
     tensor: Tensor, opener: Opener, job: Job, advance: Callable[[int], object]
-) -> Iterator[str | None]:
+) -> Iterator[Finding]:
     step = max(_VALUES_AT_ONCE // tensor.width, 1)
+    routed = expert_layer(tensor.name) is not None and len(tensor.shape) == 3
+    slab = tensor.shape[1] if routed else tensor.rows
 
     def read(first: int) -> tuple[int, bytearray]:
         advance(size := min(step, tensor.rows - first) * tensor.row_bytes)
         return first, opener(tensor.path).read(tensor.offset + first * tensor.row_bytes, size)
 
-    def search(work: tuple[int, bytearray]) -> str | None:
-        values = codec.decode(tensor.type, np.frombuffer(work[1], np.uint8))
-        row = _first_bad_row(values.reshape(-1, tensor.width))
-        return None if row is None else f"{place_in(tensor, work[0] + row)}, in {tensor.path},"
+    def search(work: tuple[int, bytearray]) -> tuple[int | None, list[int]]:
+        """The first bad row, and the slabs in which there is more than zeros."""
+        first, data = work
+        rows = codec.decode(tensor.type, np.frombuffer(data, np.uint8)).reshape(-1, tensor.width)
+        pieces = enumerate(
+            np.split(rows, range(slab - first % slab, len(rows), slab)), first // slab
+        )
+        bad = _first_bad_row(rows)
+        live = [number for number, piece in pieces if piece[0].any() or piece.any()]
+        return None if bad is None else first + bad, live
 
-    return ordered_map(search, map(read, range(0, tensor.rows, step)), job.threads)
+    alive: set[int] = set()
+    for bad, live in ordered_map(search, map(read, range(0, tensor.rows, step)), job.threads):
+        if bad is not None:
+            yield _not_finite(f"{place_in(tensor, bad)}, in {tensor.path},")
+            return
+        alive.update(live)
+    dead = [number for number in range(tensor.rows // slab) if number not in alive]
+    if dead and tensor.rows > 1 and tensor.name.endswith(_MATRICES):
+        more = f" and {len(dead) - 1} more" * (len(dead) > 1)
+        place = f"{tensor.name}, expert {dead[0]}{more}" if alive else tensor.name
+        message = f"{place}, in {tensor.path}, holds only zeros. {_REMEDY}"
+        yield Finding("tensor.zero", message, "warning")
 
 
 def _in_pages(

@@ -16,6 +16,8 @@ from ggufkit.cli import gates, options
 def command(models: tuple[Path, ...], **arguments: Any) -> object:
     """Check that a release is sound, with no original at hand.
 
+    A folder stands for every GGUF in it.
+
     \b
     Example:
       ggufkit validate model-repack.gguf --target llama.cpp

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ggufkit.container import diagnose
+from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model, first_shard, open_model, stem_of
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import ModelError, UsageError
@@ -36,24 +37,42 @@ def distinct_models(paths: Sequence[Path]) -> list[Path]:
     return list({first_shard(path): path for path in reversed(paths)}.values())[::-1]
 
 
+def models_in(folder: Path) -> list[Path]:
+    """Everything that a release in this folder holds, one path for each set of shards, and its
+    models before what serves them. With no GGUF file of its own, that of the folders inside it."""
+
+    def comes_later(path: Path) -> bool:
+        with contextlib.suppress(ModelError, OSError):
+            return _is_accessory(open_model(path))
+        return False
+
+    if not (paths := _sets_in(folder) or _sets_in(folder, "[!.]*/")):
+        raise _no_model(folder)
+    return sorted(paths, key=comes_later)
+
+
+def _sets_in(folder: Path, inside: str = "") -> list[Path]:
+    return distinct_models(sorted(folder.glob(f"{inside}[!.]*.gguf")))
+
+
+def _no_model(folder: Path) -> UsageError:
+    return UsageError(f"there is no model in {folder.resolve()}. Name a GGUF file or its folder")
+
+
 def _is_accessory(model: Model) -> bool:
-    """A projector, importance matrix, adapter, bare table or vocabulary, or an MTP head."""
+    """A projector, importance matrix, adapter, bare table or vocabulary, or a draft."""
     blocks = any(name.startswith("blk.") for name in model.tensors)
     return (
-        model.keys.text("general.type", "model") != "model"
-        or model.architecture == "clip"
+        kind_of(model) in ("adapter", "projector", "imatrix", "draft")
         or set(model.tensors) <= {TABLE}
         or (blocks and not any(name.startswith("blk.0.") for name in model.tensors))
     )
 
 
 def _in_folder(folder: Path) -> Model:
-    paths = sorted(path for path in folder.glob("*.gguf") if not path.name.startswith("."))
-    models = [
-        model for model in map(open_model, distinct_models(paths)) if not _is_accessory(model)
-    ]
-    if not models:
-        raise UsageError(f"there is no model in {folder.resolve()}. Name a GGUF file or its folder")
+    found = map(open_model, _sets_in(folder))
+    if not (models := [model for model in found if not _is_accessory(model)]):
+        raise _no_model(folder)
     ancestors = set()
     for model in models:
         with contextlib.suppress(ModelError):

@@ -148,7 +148,7 @@ def test_json_and_junit_keep_their_shape_and_hostile_names_stay_text(model):
     path = edited(model, tensors={"a\x1b<b>&\udcff": floats(np.ones(1))})
     report = run_json("validate", path, "--junit", "report.xml", code=1)
     assert list(report) == ["format", "version", "tool", "command", "passed", "original", "models"]
-    assert list(report["models"][0]) == ["passed", "model", "checks", "files"]
+    assert list(report["models"][0]) == ["passed", "model", "checks", "files", "kind"]
     assert list(report["models"][0]["checks"][0]) == [
         "name",
         "status",
