@@ -86,7 +86,7 @@ def test_text_from_a_model_cannot_drive_the_terminal_or_the_shell():
         ("plan",),
         ("pin", "--status", "--tensors"),
     ):
-        output = run(words[0], model, *words[1:]).output
+        output = run(words[0], model, *words[1:], code=int(words[0] == "validate")).output
         assert output.replace("\n", "").isprintable()
     line = run("merge", model).stdout.splitlines()[-1].removeprefix("Run it:")
     assert shlex.split(line) == ["llama-server", "-m", "it's; $(touch x)-merge.gguf"]

@@ -19,7 +19,7 @@ def test_a_script_may_end_with_a_model_open():
 
 
 def test_a_model_may_have_more_shards_than_a_process_may_open_files():
-    tensors = {f"blk.0.part{i}.weight": floats(np.full((8, 32), i + 1)) for i in range(300)}
+    tensors = {f"part{i}.weight": floats(np.full((8, 32), i + 1)) for i in range(300)}
     model = write_gguf("m.gguf", {"general.architecture": text("toy")}, tensors)
     script = """ulimit -n 128 &&
         "$@" split m.gguf --max-size 1300 -o set.gguf && "$@" validate set-00001-* &&
