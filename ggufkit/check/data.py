@@ -1,7 +1,7 @@
 """The second level of `verify`: every tensor and every table row.
 
-Where the output is exact, bytes must be identical. Where it is lossy, each block's error must be
-one that its type can explain.
+Where the output is exact, bytes must be identical. Where it is lossy, each piece must be an honest
+rounding of the original's: see `soundness`.
 """
 
 import math
@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ggufkit.check.bounds import Difference, bound_of, bound_with_feedback, difference
 from ggufkit.check.changes import Changes
 from ggufkit.check.exact_table import compare_exactly
 from ggufkit.check.findings import Finding
 from ggufkit.check.lossy_table import compare_lossily
-from ggufkit.check.seals import check_digests
+from ggufkit.check.lossy_tensor import compare_tensors
+from ggufkit.check.seals import check_digests, check_source
+from ggufkit.check.soundness import Judged, Rounding
 from ggufkit.check.stored_table import StoredTable
 from ggufkit.check.structure import shapes_of
 from ggufkit.container.files import CHUNK, Inputs, plain_opener
@@ -22,43 +23,55 @@ from ggufkit.container.fused import unfused
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, TABLE_SCALE, group_of, place_in
-from ggufkit.job import Job, ordered_map, progress
+from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import files_of, is_paged
-from ggufkit.quant import codec
 from ggufkit.store.manifest import Manifest
-
-_VALUES_AT_ONCE = 1 << 20
 
 
 class DataComparison:
     def __init__(
-        self, original: Model, output: Model, changes: Changes, manifest: Manifest | None, job: Job
+        self,
+        original: Model,
+        output: Model,
+        changes: Changes,
+        manifest: Manifest | None,
+        job: Job,
+        originals: Inputs,
     ) -> None:
+        """`originals` may serve several comparisons, so that the original is digested once."""
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
         self._lossy, self._via, self._weighted = changes.bits, changes.via, changes.weighted
         self._fed_back = changes.fed_back
-        self._old, self._new = plain_opener(), Inputs()
+        self._originals, self._new = originals, Inputs()
+        self._old = originals if manifest and manifest.source else plain_opener()
         self._advance: Callable[[int], object] = lambda size: None
         self._sums: dict[str, Array] = {}
         self.identical = self.bounded = self.table_rows = 0
         self.worst = 0.0
+        self.shares: dict[str, float] = {}  # the nearest that any piece came to each limit
+
+    @property
+    def squared_errors(self) -> dict[str, float]:
+        """Relative, by tensor."""
+        return {name: noise / signal for name, (signal, noise) in self._sums.items() if signal}
 
     @property
     def errors(self) -> dict[str, float]:
         """RMS error over RMS value, by group."""
+        sums: dict[str, Array] = {}
+        for name, each in self._sums.items():
+            sums[group_of(name)] = sums.get(group_of(name), 0) + each
         return {
-            group: math.sqrt(noise / signal)
-            for group, (signal, noise) in self._sums.items()
-            if signal
+            group: math.sqrt(noise / signal) for group, (signal, noise) in sums.items() if signal
         }
 
     @property
     def summary(self) -> str:
         parts = [f"{self.identical} tensors byte for byte"]
         if self.bounded:
-            parts.append(f"{self.bounded} block by block")
+            parts.append(f"{self.bounded} piece by piece")
         if self.table_rows:
             parts.append(f"{self.table_rows:,} table rows")
         errors = ", ".join(f"{group} {error:.2%}" for group, error in sorted(self.errors.items()))
@@ -78,10 +91,12 @@ class DataComparison:
                 if name == TABLE and (paged or (name in self._lossy and has_table(original))):
                     yield from self._compare_tables()
                 elif name in self._lossy:
-                    yield from self._judge(name, self._differences(olds[name], new))
+                    yield from self._judge(name, self._pieces(olds[name], new))
                 else:
                     yield from self._compare_bytes(olds[name], new)
         yield from check_digests(output, self._manifest, self._new)
+        if self._manifest:
+            yield from check_source(original, output, self._manifest, self._originals)
 
     def _compare_tables(self) -> Iterator[Finding]:
         old, new = StoredTable(self._original), StoredTable(self._output)
@@ -103,48 +118,33 @@ class DataComparison:
         else:
             yield from compare_exactly(*sides, threads, self._advance)
 
-    def _judge(self, name: str, differences: Iterable[tuple[Difference, str]]) -> Iterator[Finding]:
+    def _judge(self, name: str, pieces: Iterable[Judged]) -> Iterator[Finding]:
+        """For each test that fails, the worst place, and how many others fail it."""
         self.bounded += name != TABLE
-        worst, place = Difference(), ""
-        for found, where in differences:
-            self._sums[group_of(name)] = self._sums.get(group_of(name), 0) + np.array(
-                [found.signal, found.noise]
-            )
-            if found.worst > worst.worst:
-                worst, place = found, where
-        self.worst = max(self.worst, worst.worst)
-        if not worst.explained:
-            excess = (
-                "NaN or Inf"
-                if math.isinf(worst.worst)
-                else f"{worst.worst:.1f} times the error that its type can explain"
-            )
-            yield Finding("data.error", f"{place} has a block with {excess}")
+        faults: dict[str, list[tuple[float, str]]] = {}
+        for piece in pieces:
+            found = piece.difference
+            self._sums[name] = self._sums.get(name, 0) + np.array([found.signal, found.noise])
+            self.worst = max(self.worst, found.worst)
+            if not found.explained:
+                excess = f"{found.worst:.1f} times the error that its type can explain"
+                what = "NaN or Inf" if math.isinf(found.worst) else excess
+                message = f"{piece.block_place} has a block with {what}"
+                faults.setdefault("data.error", []).append((found.worst, message))
+            for each in piece.readings:
+                self.shares[each.id] = max(self.shares.get(each.id, 0.0), each.share)
+                if each.share > 1:
+                    message = f"{piece.place} {each.words}"
+                    faults.setdefault(each.id, []).append((each.share, message))
+        for rule, alike in faults.items():
+            others = f" (and {len(alike) - 1:,} more of its pieces)" * (len(alike) > 1)
+            yield Finding(rule, max(alike, key=lambda fault: fault[0])[1] + others)
 
-    def _differences(self, old: Tensor, new: Tensor) -> Iterator[tuple[Difference, str]]:
-        step = max(_VALUES_AT_ONCE // new.width, 1)
-        via = self._via.get(new.name, ())
-        bound = bound_of(new.type, via, self._weighted)
-        if new.name in self._fed_back:
-            bound = bound_with_feedback(new.type, via)
-
-        def read(first: int) -> tuple[int, list[Array]]:
-            count = min(step, new.rows - first)
-            self._advance(count * (old.row_bytes + new.row_bytes))
-            return first, [
-                np.frombuffer(
-                    opener(t.path).read(t.offset + first * t.row_bytes, count * t.row_bytes),
-                    np.uint8,
-                )
-                for opener, t in ((self._old, old), (self._new, new))
-            ]
-
-        def compare(work: tuple[int, list[Array]]) -> tuple[Difference, str]:
-            first, (before, after) = work
-            found = difference(codec.decode(old.type, before), codec.decode(new.type, after), bound)
-            return found, f"{place_in(new, first + found.at // new.width)}, in {new.path},"
-
-        return ordered_map(compare, map(read, range(0, new.rows, step)), self._job.threads)
+    def _pieces(self, old: Tensor, new: Tensor) -> Iterator[Judged]:
+        via = frozenset(self._via.get(new.name, ()))
+        rounding = Rounding(new.type, via, self._weighted, new.name in self._fed_back)
+        sides = (old, self._old), (new, self._new)
+        return compare_tensors(*sides, rounding, self._job.threads, self._advance)
 
     def _compare_bytes(self, old: Tensor, new: Tensor) -> Iterator[Finding]:
         if old.type != new.type:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ggufkit.check.bounds import Difference, bound_of, difference
 from ggufkit.check.exact_table import Side
+from ggufkit.check.soundness import Judged, Rounding
 from ggufkit.check.stored_table import Batch, StoredTable
 from ggufkit.container.types import F32, TensorType
 from ggufkit.job import ordered_map
@@ -26,8 +26,8 @@ def compare_lossily(
     via: set[TensorType],
     threads: int,
     advance: Callable[[int], object],
-) -> Iterator[tuple[Difference, str]]:
-    """For each batch of pages, its difference and the place of its worst block."""
+) -> Iterator[Judged]:
+    """One judgement for each batch of pages."""
     (old, _), (new, opener) = original, output
     held_as = old.row_type or F32
     held: list[Batch] = []
@@ -75,7 +75,7 @@ def _fetch(original: Side, wanted: Array) -> Array:
 
 def _compare(
     old: StoredTable, new: StoredTable, via: set[TensorType], rows: Array, batch: Batch
-) -> tuple[Difference, str]:
+) -> Judged:
     actual, used = new.values_of(batch), batch.stretch.per_page * new.width
     expected = np.zeros((len(actual) * batch.stretch.per_page, new.width), np.float32)
     codec.decode(old.row_type or F32, rows, expected[: len(rows)].reshape(-1))
@@ -83,12 +83,13 @@ def _compare(
     if old.scale != new.scale:
         expected *= old.scale / new.scale
     # The rows may have come from a better source than the original, whose own error then counts.
-    bound = bound_of(batch.stretch.type, also=old.types | via)
-    if short := -used % bound.block:
+    rounding = Rounding(batch.stretch.type, frozenset(old.types | via))
+    if short := -used % rounding.bound.block:
         expected, actual = (
             np.pad(each[:, :used], ((0, 0), (0, short))) for each in (expected, actual)
         )
-    found = difference(expected.ravel(), actual.ravel(), bound)
+    found, readings = rounding.examine(expected, actual)
     page, column = divmod(found.at, used + short)
     i = min(page * batch.stretch.per_page + column // new.width, len(batch.rows) - 1)
-    return found, f"table row {batch.rows[i]:,}, in {batch.place(i)},"
+    block_place = f"table row {batch.rows[i]:,}, in {batch.place(i)},"
+    return Judged(f"the table, in {batch.extent},", block_place, found, readings)

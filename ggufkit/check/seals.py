@@ -1,4 +1,4 @@
-"""Checks that need only the output: its recorded digests, and a paged trunk's stub."""
+"""What an output has on record: its own digests, its source's, and a paged trunk's stub."""
 
 import math
 from collections.abc import Iterator
@@ -32,6 +32,24 @@ def check_digests(model: Model, manifest: Manifest | None, inputs: Inputs) -> It
     for seal in seals:
         if inputs(seal.path).digest() != seal.blake3:
             yield Finding("manifest.digest", seal.complaint)
+
+
+def check_source(
+    original: Model, output: Model, manifest: Manifest, inputs: Inputs
+) -> Iterator[Finding]:
+    """A manifest has digests of the last step's source, and only the names of earlier ones."""
+    if not manifest.source or original.path.name in (s.get("source") for s in manifest.history):
+        return
+    for path in files_of(original):
+        file = inputs(path)
+        alike = [entry for entry in manifest.source if entry.size == file.size]
+        if not any(entry.blake3 == file.digest() for entry in alike):
+            message = (
+                f"{manifest_path(output.path).name} says that it was made from another file than "
+                f"{path}, named {manifest.source[0].name}. Is this the right original?"
+            )
+            yield Finding("manifest.source", message, "warning")
+            return
 
 
 def check_stub(model: Model) -> Iterator[Finding]:

@@ -50,6 +50,12 @@ class Batch:
             return f"{path}"
         return f"page {(self.position + i - self.stretch.start) // per_page:,} of {path}"
 
+    @property
+    def extent(self) -> str:
+        first = (self.position - self.stretch.start) // self.stretch.per_page
+        span = f"{first:,} to {first + len(self.pages) - 1:,} of {self.stretch.tensor.path}"
+        return f"{'rows' if self.stretch.tensor.name == TABLE else 'pages'} {span}"
+
 
 class StoredTable:
     def __init__(self, model: Model) -> None:

@@ -1,0 +1,81 @@
+"""What a piece of a quantized tensor has in common with its source. `soundness` judges it.
+
+Each block is taken relative to its own size, so that a few huge values cannot speak for the rest.
+"""
+
+import enum
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufkit.kernels import Array, kernel
+from ggufkit.quant import simd as v
+from ggufkit.quant.simd import LANES
+
+# Of its rounding: a value so small may have lost its sign already, in a Q8_0 copy on the way.
+_NEAR_ZERO = 0.1
+
+
+class Keeps(enum.IntEnum):
+    """What rounding to a type keeps of two neighbouring values, whatever scale it picks."""
+
+    NOTHING = 0
+    ORDER = 1  # each goes to its nearest level, so the smaller cannot end up the larger
+    SIGNS = 2  # a codebook holds the sizes, and every value has a bit for its sign
+    ONE_SIGN = 3  # eight values have seven such bits, so that one of the eight may be wrong
+
+
+@dataclass(frozen=True)
+class Survey:
+    blocks: int  # those that an f16 scale can resolve; the others count for nothing
+    error: float  # squared error over squared value, as a mean of the blocks
+    slope: float  # of the output on the source, likewise
+    slope_error: float  # the standard error of that mean
+    crossed: int  # pairs of neighbours that did not keep what they should
+    columns: Array  # [3, column]: sums of source^2, source x output and output^2
+
+
+def survey(old: Array, new: Array, block: int, floor: float, keeps: Keeps) -> Survey:
+    """Both are [row, column]. A block whose RMS is under `floor` is left out."""
+    columns = np.zeros((3, old.shape[1]), np.float32)
+    blocks, errors, slopes, squares, crossed = _scan(
+        old.reshape(-1), new.reshape(-1), block, block * floor**2, int(keeps), *columns
+    )
+    count = max(blocks, 1)
+    spread = max(squares / count - (slopes / count) ** 2, 0.0)
+    return Survey(blocks, errors / count, slopes / count, (spread / count) ** 0.5, crossed, columns)
+
+
+@v.step
+def _crossings(x: v.Lanes, y: v.Lanes, keeps: int) -> v.Lanes:
+    """1 in both lanes of a pair that breaks the rule."""
+    if keeps == 1:
+        kept = (x - v.swap_1(x)) * (y - v.swap_1(y))
+    else:
+        sign = (x + _NEAR_ZERO * y) * y
+        kept = v.minimum(sign, v.swap_1(sign)) if keeps == 2 else v.maximum(sign, v.swap_1(sign))
+    return v.select(kept < 0.0, v.floats(1.0), v.floats(0.0))
+
+
+@kernel
+def _scan(
+    old: Array, new: Array, block: int, least: float, keeps: int, xx: Array, xy: Array, yy: Array
+) -> tuple[int, float, float, float, int]:
+    blocks, errors, slopes, squares, crossed = 0, 0.0, 0.0, 0.0, v.floats(0.0)
+    for row in range(0, len(old), len(xx)):
+        for start in range(0, len(xx), block):
+            energy, missed, along = v.floats(0.0), v.floats(0.0), v.floats(0.0)
+            wrong = v.floats(0.0)
+            for i in range(start, start + block, LANES):
+                x, y = v.load(old, row + i), v.load(new, row + i)
+                energy, missed, along = energy + x * x, missed + (x - y) * (x - y), along + x * y
+                wrong = wrong + _crossings(x, y, keeps)
+                v.store(xx, i, v.load(xx, i) + x * x)
+                v.store(xy, i, v.load(xy, i) + x * y)
+                v.store(yy, i, v.load(yy, i) + y * y)
+            size = v.total(energy)
+            if least < size < np.inf:
+                slope = v.total(along) / size
+                blocks, errors = blocks + 1, errors + v.total(missed) / size
+                slopes, squares, crossed = slopes + slope, squares + slope * slope, crossed + wrong
+    return blocks, errors, slopes, squares, int(v.total(crossed)) // 2 if keeps else 0
