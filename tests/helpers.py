@@ -21,6 +21,7 @@ from ggufkit.synth.model import BUILT_IN_VOCABULARY
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 FIXTURE = FIXTURES / "tiny-qwen4exp.gguf"
 CALIBRATION, HELD_OUT = FIXTURES / "calibration.txt", FIXTURES / "held-out.txt"
+BEYOND_THE_RUNNER = {"qwen4exp.attention.causal": Value.of(Kind.BOOL, False)}  # for the fixture
 
 
 def run(*words, code=0, stdin=None):

@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ggufkit.check import rules
+from ggufkit.check.engine import Engine
 from ggufkit.check.findings import (
     Check,
     Finding,
@@ -50,18 +51,27 @@ def validate(
     write_manifest: bool = False,
     policy: Policy = Policy(),
     job: Job = Job(),
+    engine: ModelPath | None = None,
+    on_verdict: Callable[[Verdict], object] | None = None,
 ) -> Report:
     """A folder stands for every GGUF in it. `write_manifest` seals each model that passes;
-    `job.force` replaces a manifest."""
-    engine = load_target(target) if target else None
+    `job.force` replaces a manifest. `engine` and `on_verdict` are as in `verify`."""
+    aim, judge = load_target(target) if target else None, Engine(engine, job) if engine else None
+    if judge:
+        judge.program("completion")
     given = map(existing, several(models) or ["."])
     paths = [each for path in given for each in (models_in(path) if path.is_dir() else [path])]
-    return Report(
-        "validate", [_verdict(path, engine, write_manifest, policy, job) for path in paths]
-    )
+    verdicts = []
+    for path in paths:
+        verdicts.append(_verdict(path, aim, judge, write_manifest, policy, job))
+        if on_verdict:
+            on_verdict(verdicts[-1])
+    return Report("validate", verdicts)
 
 
-def _verdict(path: Path, target: Target | None, seal: bool, policy: Policy, job: Job) -> Verdict:
+def _verdict(
+    path: Path, target: Target | None, engine: Engine | None, seal: bool, policy: Policy, job: Job
+) -> Verdict:
     try:
         model = find_model(path)
         files = files_of(model)
@@ -83,7 +93,10 @@ def _verdict(path: Path, target: Target | None, seal: bool, policy: Policy, job:
             for kind, words in obstacles(target, model, is_paged(model))
         )
         checks.append(policy.check("target", target.name, guarded(findings)))
-    if header.unchecked and structure.status == "passed":
+    if engine:
+        checks.append(engine.check_loading(model, policy))
+    loaded = engine and checks[-1].status == "passed"
+    if header.unchecked and structure.status == "passed" and not loaded:
         note = f"the shapes of {model.path}'s tensors were not checked: {header.unchecked}"
         unchecked = Finding("model.unchecked", note, "note")
         checks.append(_skipped(policy.check("shapes", "not held to the keys", [unchecked])))

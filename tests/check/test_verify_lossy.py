@@ -8,6 +8,7 @@ from ggufkit.check import data
 from ggufkit.container.model import open_model
 from ggufkit.runner.model import Runner
 from tests.helpers import (
+    BEYOND_THE_RUNNER,
     HELD_OUT,
     cluster,
     flip,
@@ -19,6 +20,7 @@ from tests.helpers import (
     run,
     run_json,
     table_files,
+    with_changes,
     write_gguf,
 )  # fmt: skip
 
@@ -155,14 +157,13 @@ def test_the_original_is_run_once_for_all_outputs(model, monkeypatch):
     assert all(verdict.checks[2].measures["mean_kld"] > 0 for verdict in report.verdicts)
 
 
-def test_without_a_runner_only_a_lossy_output_fails(synthetic):
-    source = synthetic["deepseek"]
+def test_without_a_runner_only_a_lossy_output_fails_and_the_way_out_is_named(model):
+    source = with_changes(parts_of(model), BEYOND_THE_RUNNER, path="source.gguf")
     assert behaviour(source, cluster(source, "exact.gguf"))["status"] == "skipped"
-    run("repack", source, "--table-type", "iq3", "-o", "out.gguf")
-    assert (
-        "not checked: the reference runner lacks"
-        in behaviour(source, "out.gguf", code=1)["summary"]
-    )
+    run("repack", source, "--table-type", "int4", "-o", "out.gguf")
+    check = behaviour(source, "out.gguf", code=1)
+    assert check["summary"].startswith("not checked: the reference runner lacks")
+    assert "Add --engine DIR" in check["findings"][0]["message"]
     run("verify", source, "out.gguf", "--skip", "behaviour")
 
 

@@ -1,0 +1,28 @@
+"""The KL divergence that an output's errors predict, and so the most that it may have."""
+
+from collections.abc import Mapping
+
+from ggufkit.check.changes import Changes
+from ggufkit.container.fused import parts_of
+from ggufkit.container.model import Model
+from ggufkit.quant.prior import sensitivities
+
+_ANY_OUTPUT = 0.01  # the least error can tip a router's choice, and an engine rounds its inputs too
+_MARGIN = 3.0  # for models and texts that are more sensitive than usual
+_ERROR_AT_NO_BITS = 3.0  # squared and relative. Each bit takes off three quarters
+
+
+def predicted_kld(output: Model, changes: Changes, errors: Mapping[str, float]) -> float:
+    """A tensor that is not among the measured `errors` counts with the usual one for its bits."""
+    predicted = 0.0
+    for name, sensitivity in sensitivities(output).items():
+        tensor = output.tensors[name]
+        for part in parts_of(output, tensor):
+            if part.name in changes.bits:
+                usual = min(_ERROR_AT_NO_BITS * 4 ** -changes.bits[part.name], 1.0)
+                predicted += sensitivity * part.rows / tensor.rows * errors.get(part.name, usual)
+    return predicted
+
+
+def default_max_kld(output: Model, changes: Changes, errors: Mapping[str, float]) -> float:
+    return _ANY_OUTPUT + _MARGIN * predicted_kld(output, changes, errors)

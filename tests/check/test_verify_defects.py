@@ -1,0 +1,112 @@
+"""Outputs that are sound roundings, but of something else than the original."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ggufkit
+from ggufkit.container.roles import TABLE
+from tests.defects import DEFECTS, EXPERT, TABLE_DEFECTS, low_rank, planted, scaled, zeroed
+from tests.helpers import (
+    HELD_OUT,
+    cluster,
+    imatrix_for,
+    parts_of,
+    quantized,
+    run,
+    run_json,
+    with_changes,
+)
+
+UP = "blk.1.ffn_up_exps.weight"
+GROSS = {
+    "x0.5": scaled(0.5),
+    "x1.4": scaled(1.4),
+    "x2": scaled(2),
+    "a low-rank change of 30%": low_rank(0.3),
+    "half of the columns zeroed": zeroed(0.5, 2),
+}
+
+
+def damaged(model, name, defect):
+    parts = parts_of(model)
+    return with_changes(parts, {}, {name: planted(parts[1][name], defect)}, "damaged.gguf")
+
+
+def errors(original, output="out.gguf"):
+    (verdict,) = ggufkit.verify(original, output, skip="behaviour").verdicts
+    return [finding for finding in verdict.findings if finding.severity == "error"]
+
+
+def skewed(model):
+    return imatrix_for(model, sums=lambda shape: np.random.default_rng(0).lognormal(0, 1, shape))
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "int4", "iq3"])
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
+def test_each_defect_is_caught_and_only_its_place_is_named(model, kind, weighted):
+    options = ("--imatrix", skewed(model)) * weighted
+    for name, defect in (DEFECTS | GROSS).items():
+        quantized(damaged(model, UP, defect), kind, *options)
+        place = f"{UP}, expert " + f"{EXPERT}," * ("expert" in name)
+        found = errors(model)
+        assert found and all(each.message.startswith(place) for each in found), name
+
+
+@pytest.mark.parametrize(
+    ("defect", "rule", "words"),
+    [
+        (scaled(1.25), "data.slope", "is 1.2"),
+        (low_rank(0.1), "data.order", "made from other weights"),
+        (low_rank(0.3), "data.noise", "where a sound IQ3_S encoding of the original has 1"),
+        (zeroed(0.1, 2), "data.columns", "has lost 51 of its 512 columns"),
+    ],
+)
+def test_each_test_says_what_it_saw(model, defect, rule, words):
+    quantized(damaged(model, UP, defect), "IQ3_S")
+    assert words in {each.id: each.message for each in errors(model)}[rule]
+
+
+@pytest.mark.parametrize("defect", TABLE_DEFECTS)
+@pytest.mark.parametrize("kind", ["int4", "iq3"])
+def test_a_quarter_of_the_table_zeroed_is_caught(model, defect, kind):
+    cluster(damaged(model, TABLE, TABLE_DEFECTS[defect]), "out.gguf", "--table-type", kind)
+    assert any(each.message.startswith("the table, in pages") for each in errors(model))
+
+
+def test_with_feedback_a_scaled_expert_is_caught(model):
+    source = damaged(model, UP, DEFECTS["one expert x0.8"])
+    quantized(source, "IQ3_S", "--calibrate", HELD_OUT, "--calibrate-tokens", 512)
+    assert {each.message.partition(", in ")[0] for each in errors(model)} == {f"{UP}, expert 3"}
+
+
+def test_a_manifest_that_names_another_source_is_reported(model):
+    quantized(damaged(model, UP, scaled(1.001)), "Q8_0")
+    words = "verify", model, "out.gguf", "--skip", "behaviour"
+    said = run(*words).stdout
+    assert "warning [manifest.source] out.manifest.json" in said and "named damaged.gguf" in said
+    run(*words, "--fail-on", "warning", code=1)
+
+
+def test_the_true_source_is_not_reported_under_another_name_or_behind_other_steps(model):
+    quantized(model, "Q8_0")
+    run("repack", model, "--table-only", "--table-type", "int4", "-o", "table.gguf")
+    run("split", "out.gguf", "--max-size", "11M", "-o", "shards.gguf")
+    paged = cluster(model, "paged.gguf")
+    quantized(paged, "Q8_0", output="later.gguf")
+    strictly = "--skip", "behaviour", "--fail-on", "warning"
+    run("verify", model, "table.gguf", "shards-00001-of-00003.gguf", "later.gguf", *strictly)
+    run("verify", paged, "later.gguf", *strictly)
+    run("verify", model.rename("renamed.gguf"), "out.gguf", paged, *strictly)
+
+
+def test_the_limit_on_divergence_follows_the_errors(model):
+    def limit(output, *options):
+        checks = run_json("verify", model, output, *options)["models"][0]["checks"]
+        return checks[2]["measures"]["max_kld"]
+
+    fine, coarse = (quantized(model, kind, output=f"{kind}.gguf").path for kind in ("Q8_0", "iq3"))
+    run("repack", model, "--tensor-type", f"{UP}=iq3", "-o", one := Path("one.gguf"))
+    assert limit(fine) < limit(one) < limit(coarse) / 5
+    assert limit(coarse, "--skip", "data") == pytest.approx(limit(coarse), rel=0.5)
