@@ -11,11 +11,16 @@ from ggufkit.cli import options
 from ggufkit.cli.output import say, say_json
 
 if TYPE_CHECKING:
-    from ggufkit.check.findings import Report
+    from ggufkit.check.findings import Verdict
+
+engine = click.option(
+    "--engine", type=options.PATH, metavar="DIR",
+    help="The folder of your own llama.cpp's programs, to judge any architecture.",
+)  # fmt: skip
 
 
 def gate(command: options.Command) -> options.Command:
-    """`command` gets a `policy`, and returns a report."""
+    """`command` gets a `policy` and an `on_verdict` that prints, and returns a report."""
 
     @click.option(
         "--fail-on", type=click.Choice(["error", "warning", "note"]), default="error",
@@ -33,23 +38,26 @@ def gate(command: options.Command) -> options.Command:
 
         if junit:
             check_destination(junit)
-        report = command(policy=Policy(fail_on, ignore), **rest)
+        if as_json and rest.get("markdown"):
+            raise click.UsageError("--json and --markdown both fill the output. Give one.")
+        printing = None if as_json else functools.partial(_say, aside=rest.get("markdown", False))
+        report = command(policy=Policy(fail_on, ignore), on_verdict=printing, **rest)
         if junit:
             write_junit(report, junit)
-        say_json(report.to_json()) if as_json else _say_report(report)
+        if as_json:
+            say_json(report.to_json())
         sys.exit(0 if report.passed else 1)
 
     return gated
 
 
-def _say_report(report: "Report") -> None:
-    for verdict in report.verdicts:
-        say(f"{verdict.model}: {'passed' if verdict.passed else 'FAILED'}")
-        for check in verdict.checks:
-            say(f"  {check.name:<9}  {check.status:<7}  {check.summary}")
-            for finding in check.findings:
-                say(f"    {finding.severity} [{finding.id}] {finding.message}")
-        if report.command == "validate" and verdict.files:
-            say("  Upload all of these:")
-            for name in verdict.files:
-                say(f"    {name}")
+def _say(verdict: "Verdict", aside: bool) -> None:
+    say(f"{verdict.model}: {'passed' if verdict.passed else 'FAILED'}", aside)
+    for check in verdict.checks:
+        say(f"  {check.name:<9}  {check.status:<7}  {check.summary}", aside)
+        for finding in check.findings:
+            say(f"    {finding.severity} [{finding.id}] {finding.message}", aside)
+    if verdict.passed and verdict.kind:  # only `validate` has judged it as a release
+        say("  Upload all of these:")
+        for name in verdict.files:
+            say(f"    {name}")

@@ -9,6 +9,7 @@ from ggufkit.cli import gates, options
 @click.command("validate")
 @click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]...")
 @options.target
+@gates.engine
 @click.option("--write-manifest", is_flag=True, help="Seal a release that another tool made.")
 @options.force
 @gates.gate

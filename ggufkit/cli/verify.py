@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from ggufkit.cli import gates, options
+from ggufkit.cli.output import say
 
 
 @click.command("verify")
@@ -11,7 +12,7 @@ from ggufkit.cli import gates, options
 @click.option("--text", type=options.PATH, help="Text to run.  [default: a short built-in one]")
 @click.option(
     "--max-kld", type=options.Amount(0), metavar="X",
-    help="The mean KL divergence that a lossy output may have.  [default: by its bits per weight]",
+    help="The mean KL divergence that a lossy output may have.  [default: by its errors]",
 )  # fmt: skip
 @click.option(
     "--skip", multiple=True, type=click.Choice(["structure", "data", "behaviour"]),
@@ -23,15 +24,18 @@ from ggufkit.cli import gates, options
 )
 @options.field
 @options.tokenizer
+@gates.engine
+@click.option("--markdown", is_flag=True, help="Print the table for a model card.")
 @gates.gate
 @options.job
-def command(models: tuple[Path, ...], **arguments: Any) -> object:
+def command(models: tuple[Path, ...], markdown: bool, **arguments: Any) -> object:
     """Prove outputs against the original: structure, data and behaviour.
 
     \b
     Example:
       ggufkit verify model.gguf model-repack.gguf --text held-out.txt
     """
+    from ggufkit.check.card import model_card
     from ggufkit.check.verify import verify
     from ggufkit.store.locate import distinct_models
 
@@ -40,4 +44,7 @@ def command(models: tuple[Path, ...], **arguments: Any) -> object:
     original, *outputs = distinct_models(models)
     if not outputs:
         raise click.UsageError("These are all files of one model. Name an output too.")
-    return verify(original, outputs, **arguments)
+    report = verify(original, outputs, **arguments)
+    for line in model_card(report).splitlines() if markdown else ():
+        say(line)
+    return report
