@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ggufkit.bridge.build import build_bridge
 from ggufkit.bridge.launch import bridge_environment
+from ggufkit.check.card import model_card
 from ggufkit.check.findings import Check, Finding, Policy, Report, Verdict
 from ggufkit.check.validate import validate
 from ggufkit.check.verify import verify
@@ -69,6 +70,7 @@ __all__ = [
     "inspect",
     "make_profile",
     "measure_layout",
+    "model_card",
     "plan_ladder",
     "plan_launch",
     "plan_repack",
