@@ -10,6 +10,7 @@ from ggufkit.check.findings import Finding
 from ggufkit.check.stored_table import Batch, StoredTable
 from ggufkit.container.files import Opener
 from ggufkit.container.header import Tensor
+from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, expert_layer, place_in
 from ggufkit.container.types import INTEGER_TYPES
@@ -19,12 +20,15 @@ from ggufkit.quant import codec
 
 _VALUES_AT_ONCE = 1 << 20
 _MATRICES = (".weight", ".lora_a", ".lora_b")
+_SUMMARY = ".stats"  # llama-imatrix writes NaN there for a figure that does not apply
 _REMEDY = "Download it again, or make it again from a sound source"
 
 
 def check_values(model: Model, opener: Opener, job: Job) -> Iterator[Finding]:
     with progress("reading", sum(path.stat().st_size for path in files_of(model))) as advance:
         for tensor in model.tensors.values():
+            if tensor.name.endswith(_SUMMARY) and kind_of(model) == "imatrix":
+                continue
             if tensor.name == TABLE and is_paged(model):
                 places = _in_pages(StoredTable(model), opener, job, advance)
                 yield from map(_not_finite, itertools.islice(filter(None, places), 1))

@@ -126,6 +126,13 @@ def test_each_kind_has_rules_that_can_fail(kind, keys, tensors, rule, words):
     assert first["id"] == rule and words in first["message"] and "out.gguf" in first["message"]
 
 
+def test_an_imatrix_may_hold_nan_only_in_the_summary_that_llama_imatrix_adds():
+    parts = imatrix()
+    run("validate", with_changes(parts, tensors={f"{QUERY}.stats": floats([1, np.nan])}))
+    broken = with_changes(parts, tensors={f"{QUERY}.in_sum2": floats([[np.nan] * 32])})
+    assert statuses(broken, code=1)["values"] == "failed"
+
+
 def test_a_check_that_did_not_run_says_skipped():
     sound = statuses(path := with_changes(dense_parts()))
     assert sound == {"structure": "passed", "values": "passed", "digests": "skipped"}
