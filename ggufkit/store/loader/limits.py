@@ -80,7 +80,9 @@ SECTIONS: Limits = {
 DELTA_NET: Limits = {
     **EQUAL_HEADS,
     **positive("ssm.conv_kernel ssm.state_size ssm.time_step_rank ssm.group_count"),
-    **positive("full_attention_interval"),
+    "full_attention_interval must be above 0": lambda s: (
+        s.items("attention.recurrent_layers") or s.get("full_attention_interval", 1)
+    ),
     "ssm.inner_size must be ssm.state_size times ssm.time_step_rank": lambda s: (
         s["ssm.inner_size"] == s["ssm.state_size"] * s["ssm.time_step_rank"]
     ),
@@ -147,7 +149,7 @@ def _candidates_fit(s: Sizes) -> bool:
 
 
 COMPRESSED: Limits = {
-    **EQUAL_HEADS,
+    **ATTENTION,
     **_INDEXER,
     **positive("attention.output_group_count hyper_connection.count"),
     f"expert_gating_func must be {_SQRT_SOFTPLUS}": lambda s: (
