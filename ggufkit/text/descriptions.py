@@ -1,6 +1,7 @@
 """Each family of tokenizers, described to the `tokenizers` library as a tokenizer.json would."""
 
 import base64
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from ggufkit.text.vocabulary import NORMAL, SPACE, UNUSED, Vocabulary
 Json = dict[str, Any]
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+_NO_BYTE = re.compile("[^!-~\xa1-\xac\xae-\u0143]")  # none of GPT-2's 256 letters for bytes
 
 
 def describe(vocabulary: Vocabulary) -> Json:
@@ -31,9 +33,13 @@ def _byte_pairs(vocabulary: Vocabulary) -> Json:
     if not (splitting := SPLITTINGS.get(vocabulary.pre)):
         raise _unknown(vocabulary, f"pre-tokenizer {vocabulary.pre!r}")
     steps = [*map(_split, splitting.patterns), {**_BYTE_LEVEL, "use_regex": False}]
+    # Command-R has tokens in plain text, which no word can equal. The library would read them as
+    # their bytes, and mix them up with the tokens that spell those bytes.
+    ids = {token: i for token, i in vocabulary.ids.items() if not _NO_BYTE.search(token)}
+    ids |= {token: vocabulary.ids[token] for token in vocabulary.specials}
     return {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": _merging(vocabulary, _listed(vocabulary), ignore_merges=splitting.whole_words),
+        "model": _merging(ids, _listed(vocabulary, ids), ignore_merges=splitting.whole_words),
         "decoder": _BYTE_LEVEL,
     }
 
@@ -47,7 +53,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Json:
     return {
         **_with_spaces_spelt(vocabulary),
         "pre_tokenizer": None if spanning else _split(f"{SPACE}*[^{SPACE}]+"),
-        "model": _merging(vocabulary, merges, byte_fallback=True),
+        "model": _merging(vocabulary.ids, merges, byte_fallback=True),
     }
 
 
@@ -56,7 +62,7 @@ def _character_pairs(vocabulary: Vocabulary) -> Json:
     return {
         **_with_spaces_spelt(vocabulary),
         "pre_tokenizer": _split(r"\n+"),
-        "model": _merging(vocabulary, _listed(vocabulary), byte_fallback=True),
+        "model": _merging(vocabulary.ids, _listed(vocabulary, vocabulary.ids), byte_fallback=True),
     }
 
 
@@ -90,8 +96,7 @@ _FAMILIES: dict[str, Callable[[Vocabulary], Json]] = {
 }
 
 
-def _listed(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    ids = vocabulary.ids
+def _listed(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     pairs = (merge.partition(" ")[::2] for merge in vocabulary.keys.texts("merges"))
     return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
 
@@ -106,8 +111,8 @@ def _by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     return sorted(vocabulary.halves, key=lambda p: (-scores[ids[p[0] + p[1]]], -len(p[0])))
 
 
-def _merging(vocabulary: Vocabulary, merges: list[tuple[str, str]], **options: bool) -> Json:
-    return {"type": "BPE", "vocab": vocabulary.ids, "merges": merges, **options}
+def _merging(ids: dict[str, int], merges: list[tuple[str, str]], **options: bool) -> Json:
+    return {"type": "BPE", "vocab": ids, "merges": merges, **options}
 
 
 def _with_spaces_spelt(

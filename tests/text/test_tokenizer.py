@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 from ggufkit.container.model import open_model
-from ggufkit.container.values import text
+from ggufkit.container.values import Kind, Value, text
 from ggufkit.text.descriptions import _split
 from ggufkit.text.splitting import SPLITTINGS
 from ggufkit.text.tokenizer import Tokenizer
@@ -24,6 +24,15 @@ def test_decoding_undoes_encoding(tokenizer):
 
 def test_special_tokens_are_matched_whole(tokenizer):
     assert tokenizer.encode("<|im_start|>a<|endoftext|>").tolist()[::2] == [1, 0]
+
+
+def test_a_token_in_plain_text_is_not_taken_for_the_one_that_spells_its_bytes(toy, tokenizer):
+    metadata, _ = parts_of(toy)
+    words = [" the", " and", " of", " to", " in", " was", " he", " it", " that", " his"]
+    tokens = Value.array(Kind.STRING, tokenizer.vocabulary + words)
+    odd = write_gguf("odd.gguf", metadata | {"tokenizer.ggml.tokens": tokens}, {})
+    sentence = "".join(words)
+    assert Tokenizer(open_model(odd)).encode(sentence).tolist() == list(tokenizer.encode(sentence))
 
 
 def with_unknown_tokenizer(toy):
