@@ -1,40 +1,51 @@
-"""How near llama-quantize's outputs come to the limits of `verify`, on whole real models.
+"""How near sound outputs come to the limits of `verify`, on whole models, with default flags.
 
-    python -m benchmarks.false_alarms smollm2|granite [TYPE]...
+    python -m benchmarks.false_alarms smollm2|granite|fixture [MAKER:TYPE,TYPE...]...
 
-With no types named it runs them all, which for Granite takes over an hour on two cores.
+The makers are those of benchmarks/defects.py. With none named it runs them all, which for Granite
+takes hours on two cores.
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
 import ggufkit
-from benchmarks.common import WORK, remove, timed, verdict
-from oracles import llama_cpp, models
+from benchmarks.defects import quantize
+from oracles import models
+from tests.helpers import FIXTURE
 
-USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M")
-NEED_IMATRIX = ("IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS")
+PLAIN = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "IQ3_S", "Q2_K")
+ALL = (*PLAIN[1:], "IQ3_XXS", "IQ2_M", "IQ2_XXS")
+MAKERS = {
+    "llama-quantize": PLAIN,
+    "llama-quantize+imatrix": ALL,
+    "ggufkit": PLAIN,
+    "ggufkit+imatrix": ALL,
+    "ggufkit+feedback": ("Q5_K_M", "Q4_K_M", "Q3_K_M", "IQ2_M"),
+}
 
 
-def judge(name, kind):
-    source, outputs = models.gguf(name), {}
-    for given in ((), ("--imatrix", models.imatrix(name)))[kind in NEED_IMATRIX :]:
-        label = f"{kind} with{'' if given else 'out'} an imatrix"
-        outputs[label] = WORK / f"alarm-{len(outputs)}.gguf"
-        timed(llama_cpp.tool("quantize"), *given, source, outputs[label], kind)
-    report = ggufkit.verify(
-        source, list(outputs.values()), skip=() if kind in USUAL else ["behaviour"]
-    )
-    for label, result in zip(outputs, report.verdicts, strict=True):
-        _, data, behaviour = (check.measures for check in result.checks)
-        print(f"{label}: {'passed' if result.passed else result.findings}")
-        verdict("  worst block", data["worst_block"], at_most=1, unit=" of its limit")
-        if behaviour:
-            share = behaviour["mean_kld"] / behaviour["max_kld"]
-            verdict(f"  KLD {behaviour['mean_kld']:.4f}", share, at_most=1, unit=" of its limit")
-    remove("alarm")
+def show(maker, verdict):
+    _, data, behaviour = (check.measures for check in verdict.checks)
+    shares = {"block": data["worst_block"], **data["shares"]}
+    shares[f"KLD {behaviour['mean_kld']:.4f}:"] = behaviour["mean_kld"] / behaviour["max_kld"]
+    figures = ", ".join(f"{name.removeprefix('data.')} {each:.2f}" for name, each in shares.items())
+    print(f"{maker} {Path(verdict.model).stem}: {figures}", flush=True)
+    for finding in verdict.findings:
+        print(f"  FALSE ALARM [{finding.id}] {finding.message}", flush=True)
+
+
+def main(name, *chosen):
+    source = FIXTURE if name == "fixture" else models.gguf(name)
+    pairs = (each.split(":") for each in chosen)
+    print("Each figure is a share of its limit.")
+    for maker, kinds in ({maker: kinds.split(",") for maker, kinds in pairs} or MAKERS).items():
+        with tempfile.TemporaryDirectory() as folder:
+            outputs = quantize(maker, kinds, source, models.imatrix(name), Path(folder))
+            for verdict in ggufkit.verify(source, outputs).verdicts:
+                show(maker, verdict)
 
 
 if __name__ == "__main__":
-    WORK.mkdir(parents=True, exist_ok=True)
-    for each in sys.argv[2:] or (*USUAL, "IQ3_S", "Q2_K", *NEED_IMATRIX):
-        judge(sys.argv[1], each)
+    main(*sys.argv[1:])

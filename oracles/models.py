@@ -11,6 +11,7 @@ HUB_NAMES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+BASES = {"smollm2": "HuggingFaceTB/SmolLM2-135M"}
 _TORCH_PACKAGES = ("torch==2.13.0", "transformers==5.27.*", "sentencepiece", "protobuf")
 _DOWNLOAD = (
     "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2],"
@@ -31,6 +32,11 @@ def torch_python() -> Path:
 def gguf(name: str) -> Path:
     """The model as an F16 GGUF file."""
     return _converted(name, HUB_NAMES[name])
+
+
+def base_of(name: str) -> Path:
+    """The model that this one was tuned from: the same shapes, and slightly other weights."""
+    return _converted(f"{name}-base", BASES[name])
 
 
 def projector() -> Path:
@@ -80,7 +86,8 @@ def imatrix(name: str) -> Path:
     path = CACHE / f"{name}.imatrix.gguf"
     if not path.exists():
         text = REPOSITORY / "fixtures" / "calibration.txt"
-        run(llama_cpp.tool("imatrix"), "-m", gguf(name), "-f", text, "-c", 512, "--chunks", 8,
+        model = REPOSITORY / "fixtures" / "tiny-qwen4exp.gguf" if name == "fixture" else gguf(name)
+        run(llama_cpp.tool("imatrix"), "-m", model, "-f", text, "-c", 512, "--chunks", 8,
             "-o", path)  # fmt: skip
     return path
 
