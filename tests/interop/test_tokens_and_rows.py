@@ -1,64 +1,139 @@
 import ctypes
+import io
+import itertools
 import re
 import subprocess
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 
 from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import text
+from ggufkit.container.values import Kind, Value, text
 from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.hashing import Hasher, rows_of
+from ggufkit.text import corpus
 from ggufkit.text.splitting import SPLITTINGS
 from ggufkit.text.tokenizer import Tokenizer
 from oracles import llama_cpp, models
 from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, parts_of, write_gguf
 
-VOCABULARIES = ["qwen2", "qwen35", "llama-bpe", "gpt-2", "refact", "starcoder", "deepseek-llm",
-                "deepseek-coder"]  # fmt: skip
+# All of llama.cpp's vocabularies but BERT's WordPiece.
+WITH_CASES = ["command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2",
+              "llama-bpe", "llama-spm", "mpt", "phi-3", "qwen2", "qwen35", "refact",
+              "starcoder"]  # fmt: skip
+VOCABULARIES = [*WITH_CASES, "aquila", "baichuan", "gpt-neox", "nomic-bert-moe"]
+# What the patterns and the handling of special tokens tell apart.
+AWKWARD = [
+    *"aAbZ019 \n\t\r/'.,!?$+<=>^~|`_-#\\\"()", "  ", "    ", " " * 19, "\n\n", "\r\n", "'s", "'LL",
+    "'re", "the", " The", "HTTPServer", "camelCase", "12345", "====", "....", "é", "É", "e\u0301",
+    "ß", "Привет", "中文", "\U00020000", "。", "\uff0c", "かな", "한국어", "हिन्दी", "ไทย",
+    "مرحبا", "\u0663", "²", "€", "🦙", "\u200d", "\xa0", "\u3000", "\u2581", "<s>", "</s>", "<unk>",
+    "<|end|>", "<|user|>", "<|endoftext|>", "<|im_end|>", "<mask>", "<0x0A>",
+]  # fmt: skip
 
 
 def cases_of(name):
     path = llama_cpp.vocabulary(name)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    between = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(between).split(between)
     return list(zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True))
 
 
 @pytest.fixture(scope="module")
-def megabyte():
-    """Novels, Python's own source, and llama.cpp's awkward cases."""
+def varied():
+    """llama.cpp's cases, a jumble of awkward parts, prose and code."""
+    jumble = "".join(np.random.default_rng(0).choice(AWKWARD, 12_000))
+    prose, code = HELD_OUT.read_text()[:10_000], Path(re.__file__).read_text()
+    return "\n".join([*(case for case, _ in cases_of("qwen35")), jumble, prose, code])
+
+
+@pytest.fixture(scope="module")
+def megabyte(varied):
+    """With more novels, and Python's own source."""
     code = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:40]
-    parts = [*(case for case, _ in cases_of("qwen35")), "<|endoftext|><|im_start|>"]
-    whole = "\n".join(parts + [path.read_text() for path in (CALIBRATION, HELD_OUT, *code)])
+    whole = "\n".join([varied, *(path.read_text() for path in (CALIBRATION, HELD_OUT, *code))])
     assert len(whole) > 1 << 20
     return whole[: 1 << 20]
 
 
+def assert_same_ids(path, words, tokenizer=None, piece=500):
+    """Whole, and read in pieces as a corpus is. `piece` characters must always hold a seam."""
+    tokenizer, theirs = tokenizer or Tokenizer(open_model(path)), llama_cpp.tokenize(path, words)
+    np.testing.assert_array_equal(tokenizer.encode(words), theirs)
+    with mock.patch.object(corpus, "_PIECE", piece):
+        pieces = list(corpus._cut(io.StringIO(words, newline=""), tokenizer.seams))
+    np.testing.assert_array_equal(np.concatenate(tokenizer.encode_all(pieces)), theirs)
+
+
+def test_no_vocabulary_of_llama_cpps_is_left_out():
+    folder = llama_cpp.vocabulary("qwen2").parent
+    for ending, names in ((".gguf", VOCABULARIES), (".gguf.inp", WITH_CASES)):
+        expected = {f"ggml-vocab-{name}{ending}" for name in (*names, "bert-bge")}
+        assert {path.name for path in folder.glob(f"*{ending}")} == expected
+
+
 @pytest.mark.parametrize("name", VOCABULARIES)
-def test_token_ids_equal_llama_cpps_own_cases(name):
-    tokenizer = Tokenizer(open_model(llama_cpp.vocabulary(name)))
-    for case, ids in cases_of(name):
+def test_token_ids_equal_llama_cpps_on_its_own_cases_and_on_varied_text(name, varied):
+    path = llama_cpp.vocabulary(name)
+    tokenizer = Tokenizer(open_model(path))
+    for case, ids in cases_of(name) if name in WITH_CASES else ():
         assert tokenizer.encode(case).tolist() == list(map(int, ids.split())), case
+    if name == "nomic-bert-moe":  # the limit that docs/recipes.md states for Unigram
+        varied = varied.replace("\u200d", "")
+    assert_same_ids(path, varied, tokenizer)
 
 
-@pytest.mark.parametrize("name", [*VOCABULARIES, "smollm2", "granite", "fixture"])
+@pytest.mark.parametrize("name", ["qwen35", "llama-spm", "smollm2", "granite", "fixture"])
 def test_token_ids_equal_llama_cpps_on_a_megabyte(name, megabyte):
     finder = models.gguf if name in models.HUB_NAMES else llama_cpp.vocabulary
-    path = FIXTURE if name == "fixture" else finder(name)
-    assert Tokenizer(open_model(path)).encode(megabyte).tolist() == llama_cpp.tokenize(
-        path, megabyte
-    )
+    assert_same_ids(FIXTURE if name == "fixture" else finder(name), megabyte, piece=corpus._PIECE)
 
 
-@pytest.mark.parametrize("family", sorted(set(SPLITTINGS) - {*VOCABULARIES, "smollm"}))
-def test_families_with_no_vocabulary_at_hand_split_as_in_llama_cpp(family, megabyte):
-    metadata, _ = parts_of(llama_cpp.vocabulary("llama-bpe"))
-    path = write_gguf("vocabulary.gguf", metadata | {"tokenizer.ggml.pre": text(family)}, {})
-    sample = megabyte[:40_000] + megabyte[-40_000:]
-    assert Tokenizer(open_model(path)).encode(sample).tolist() == llama_cpp.tokenize(path, sample)
+@pytest.mark.parametrize("like", ["gemma3", "a model with no tokenizer.model"])
+def test_other_forms_of_sentencepiece_give_llama_cpps_ids(like, varied):
+    metadata, _ = parts_of(llama_cpp.vocabulary("llama-spm"))
+    tokens = metadata["tokenizer.ggml.tokens"].decode()
+    keys = {"scores": Value.array(Kind.F32, [-1000] * len(tokens))}
+    if like == "gemma3":  # its runs of white space are user-defined, and a token spans two words
+        runs = [*(" " * n for n in range(2, 9)), *("\n" * n for n in range(1, 5))]
+        tokens[1000 : 1001 + len(runs)] = [*runs, ",\u2581"]
+        types = metadata["tokenizer.ggml.token_type"].decode()
+        types[1000 : 1000 + len(runs)] = [4] * len(runs)
+        keys = {
+            "tokens": Value.array(Kind.STRING, tokens),
+            "token_type": Value.array(Kind.I32, types),
+            "add_space_prefix": Value.of(Kind.BOOL, False),
+        }
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    assert_same_ids(write_gguf("vocabulary.gguf", metadata, {}), varied)
+
+
+@pytest.fixture(scope="module")
+def telltale(varied):
+    """A vocabulary that merges any two bytes of the text, so that a cut in another place shows.
+    It also has whole words that no merge leads to."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in shown]
+    letters = {b: chr(b) for b in shown} | {b: chr(256 + i) for i, b in enumerate(hidden)}
+    pairs = sorted(set(itertools.pairwise(letters[byte] for byte in varied.encode())))
+    np.random.default_rng(0).shuffle(pairs)
+    tokens = [*letters.values(), *map("".join, pairs), "\u0120the", "\u0120and"]
+    return parts_of(llama_cpp.vocabulary("gpt-2"))[0] | {
+        "tokenizer.ggml.tokens": Value.array(Kind.STRING, tokens),
+        "tokenizer.ggml.token_type": Value.array(Kind.I32, [1] * len(tokens)),
+        "tokenizer.ggml.merges": Value.array(Kind.STRING, map(" ".join, pairs)),
+    }
+
+
+@pytest.mark.parametrize("family", sorted(SPLITTINGS))
+def test_each_pre_tokenizer_cuts_where_llama_cpps_does(family, telltale, varied):
+    path = write_gguf("vocabulary.gguf", telltale | {"tokenizer.ggml.pre": text(family)}, {})
+    assert_same_ids(path, varied)
 
 
 @pytest.mark.parametrize("name", ["fixture", "qwen", "deepseek"])
