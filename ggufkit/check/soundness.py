@@ -98,6 +98,8 @@ class Rounding:
         step = old.size // _SAMPLED_VALUES | 1  # odd, to meet every column
         noise = self._noise(seen, self._sound(np.ascontiguousarray(blocks[::step])))
         lost = _lost_columns(seen) & (len(old) >= _LEAST_ROWS)
+        if self.weighted or self.fed_back:
+            lost &= _unrelated_columns(seen, len(old))
         if noise.share > 1 or _columns(seen, lost).share > 1:  # a sample only raises suspicion
             sound = self._sound(old)
             noise, lost = self._noise(seen, sound), lost & _kept_columns(sound)
@@ -141,6 +143,13 @@ def _lost_columns(seen: Survey) -> Array:
     """Those that neither follow the source nor have its size. Not every type can store a zero."""
     source, along, output = seen.columns
     return np.asarray((along < 0.2 * source) & (output < 0.3 * source))
+
+
+def _unrelated_columns(seen: Survey, rows: int) -> Array:
+    """Those that agree with the source no more than by chance. A block's scale may serve one
+    important column and shrink all the others, but these then still point the source's way."""
+    source, along, output = seen.columns
+    return np.asarray(along <= 3 * np.sqrt(source / rows) * np.sqrt(output))
 
 
 def _kept_columns(seen: Survey) -> Array:

@@ -75,6 +75,20 @@ def test_a_quarter_of_the_table_zeroed_is_caught(model, defect, kind):
     assert any(each.message.startswith("the table, in pages") for each in errors(model))
 
 
+def test_columns_that_shrink_with_a_neighbour_of_great_importance_are_not_lost(model):
+    """As in SmolLM2, where a column of small weights meets inputs a thousand times the usual."""
+
+    def shrink(values):
+        values[..., ::256] *= 0.03
+
+    def sums(shape):
+        return np.where(np.arange(np.prod(shape)).reshape(shape) % 256, 1, 1e6)
+
+    source = damaged(model, UP, shrink)
+    quantized(source, "IQ2_XXS", "--imatrix", imatrix_for(model, sums=sums))
+    assert errors(source) == []
+
+
 def test_with_feedback_a_scaled_expert_is_caught(model):
     source = damaged(model, UP, DEFECTS["one expert x0.8"])
     quantized(source, "IQ3_S", "--calibrate", HELD_OUT, "--calibrate-tokens", 512)
