@@ -198,9 +198,10 @@ def test_only_what_declares_feedback_may_stray_and_only_in_single_blocks(model):
         keys = {k: v for k, v in metadata.items() if declared or k != "ggufkit.feedback"}
         write_gguf("out.gguf", keys, plain | {UP: (*tensors[UP][:2], data.tobytes())})
         Path("out.manifest.json").unlink(missing_ok=True)
-        return ggufkit.verify(model, ["out.gguf"], skip=["behaviour"]).passed
+        (verdict,) = ggufkit.verify(model, ["out.gguf"], skip=["behaviour"]).verdicts
+        return {finding.id for finding in verdict.findings}
 
     plain = parts_of(quantized(model, "Q5_0").path)[1]
     metadata, tensors = parts_of(calibrated(model, "Q5_0").path)
-    assert with_scales(0, False) and with_scales(1, True)
-    assert not with_scales(1, False) and not with_scales(None, True)
+    assert with_scales(0, False) == {"data.order"} and not with_scales(1, True)
+    assert "data.error" in with_scales(1, False) and "data.slope" in with_scales(None, True)
