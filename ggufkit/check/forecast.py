@@ -9,19 +9,24 @@ from ggufkit.quant.prior import sensitivities
 
 _ANY_OUTPUT = 0.01  # the least error can tip a router's choice, and an engine rounds its inputs too
 _MARGIN = 3.0  # for models and texts that are more sensitive than usual
+_WHOLE = (
+    30.0  # a dense model's sensitivities. More kinds of matrix share that, and do not add to it
+)
 _ERROR_AT_NO_BITS = 3.0  # squared and relative. Each bit takes off three quarters
 
 
 def predicted_kld(output: Model, changes: Changes, errors: Mapping[str, float]) -> float:
     """A tensor that is not among the measured `errors` counts with the usual one for its bits."""
-    predicted = 0.0
-    for name, sensitivity in sensitivities(output).items():
+    predicted, usually = 0.0, sensitivities(output)
+    matrices = (t for t in output.tensors.values() if len(t.shape) > 1 and t.type.name != "F32")
+    scale = _WHOLE / max(sum(usually[each.name] for each in matrices), _WHOLE)
+    for name, sensitivity in usually.items():
         tensor = output.tensors[name]
         for part in parts_of(output, tensor):
             if part.name in changes.bits:
                 usual = min(_ERROR_AT_NO_BITS * 4 ** -changes.bits[part.name], 1.0)
                 predicted += sensitivity * part.rows / tensor.rows * errors.get(part.name, usual)
-    return predicted
+    return scale * predicted
 
 
 def default_max_kld(output: Model, changes: Changes, errors: Mapping[str, float]) -> float:
