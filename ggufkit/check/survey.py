@@ -31,7 +31,7 @@ class Survey:
     error: float  # squared error over squared value, as a mean of the blocks
     slope: float  # of the output on the source, likewise
     slope_error: float  # the standard error of that mean
-    crossed: int  # pairs of neighbours that did not keep what they should
+    crossed: int  # pairs of neighbours, or groups of eight, that did not keep what they should
     columns: Array  # [3, column]: sums of source^2, source x output and output^2
 
 
@@ -48,13 +48,14 @@ def survey(old: Array, new: Array, block: int, floor: float, keeps: Keeps) -> Su
 
 @v.step
 def _crossings(x: v.Lanes, y: v.Lanes, keeps: int) -> v.Lanes:
-    """1 in both lanes of a pair that breaks the rule."""
+    """2 for each pair, or each group of eight, that breaks the rule, spread over its lanes."""
+    one, none = v.floats(1.0), v.floats(0.0)
     if keeps == 1:
-        kept = (x - v.swap_1(x)) * (y - v.swap_1(y))
-    else:
-        sign = (x + _NEAR_ZERO * y) * y
-        kept = v.minimum(sign, v.swap_1(sign)) if keeps == 2 else v.maximum(sign, v.swap_1(sign))
-    return v.select(kept < 0.0, v.floats(1.0), v.floats(0.0))
+        return v.select((x - v.swap_1(x)) * (y - v.swap_1(y)) < 0.0, one, none)
+    flipped = v.select((x + _NEAR_ZERO * y) * y < 0.0, one, none)
+    if keeps == 2:
+        return v.maximum(flipped, v.swap_1(flipped))
+    return v.select(v.sum_of_8(flipped) > 1.5, v.floats(0.25), none)
 
 
 @kernel

@@ -9,6 +9,7 @@ import ggufkit
 from ggufkit.container.roles import TABLE
 from tests.defects import DEFECTS, EXPERT, TABLE_DEFECTS, low_rank, planted, scaled, zeroed
 from tests.helpers import (
+    FIXTURE,
     HELD_OUT,
     cluster,
     imatrix_for,
@@ -124,3 +125,16 @@ def test_the_limit_on_divergence_follows_the_errors(model):
     run("repack", model, "--tensor-type", f"{UP}=iq3", "-o", one := Path("one.gguf"))
     assert limit(fine) < limit(one) < limit(coarse) / 5
     assert limit(coarse, "--skip", "data") == pytest.approx(limit(coarse), rel=0.5)
+
+
+def test_many_kinds_of_matrix_do_not_raise_that_limit():
+    """The fixture's blocks have up to three times the matrices of a Llama's."""
+    quantized(FIXTURE, "Q4_0", "--pure")
+    (verdict,) = ggufkit.verify(FIXTURE, "out.gguf", tokens=64).verdicts
+    _, data, behaviour = (check.measures for check in verdict.checks)
+    assert behaviour["max_kld"] <= 0.01 + 3 * 30 * max(data["errors"].values()) ** 2
+
+
+def test_two_wrong_signs_among_eight_values_show_other_weights(model):
+    quantized(damaged(model, UP, low_rank(0.07)), "IQ2_XS", "--imatrix", imatrix_for(model))
+    assert {each.id for each in errors(model)} == {"data.order"}
