@@ -18,7 +18,7 @@ from ggufkit.quant import codec
 from ggufkit.quant.formats import ENCODABLE
 from ggufkit.quant.prior import TYPICAL_ERRORS
 
-_CODEBOOKS = {
+CODEBOOKS = {
     **dict.fromkeys(("IQ3_S", "IQ2_S"), Keeps.SIGNS),
     **dict.fromkeys(("IQ3_XXS", "IQ2_XS", "IQ2_XXS"), Keeps.ONE_SIGN),
     **dict.fromkeys(("IQ1_S", "IQ1_M"), Keeps.NOTHING),
@@ -66,9 +66,9 @@ class Rounding:
 
     @cached_property
     def keeps(self) -> Keeps:
-        own = _CODEBOOKS.get(self.type.name, Keeps.ORDER)
+        own = CODEBOOKS.get(self.type.name, Keeps.ORDER)
         others = [each for each in self.also if each.quantized and each.name != "Q8_0"]
-        in_order = own == Keeps.ORDER and not any(each.name in _CODEBOOKS for each in others)
+        in_order = own == Keeps.ORDER and not any(each.name in CODEBOOKS for each in others)
         return own if not self.fed_back and (in_order or not others) else Keeps.NOTHING
 
     def examine(self, old: Array, new: Array) -> tuple[Difference, list[Reading]]:

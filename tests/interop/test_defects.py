@@ -2,7 +2,9 @@
 
 import pytest
 
+import ggufkit
 from benchmarks import defects
+from oracles import models
 
 MAKERS = {
     "llama-quantize": ("Q8_0", "Q3_K"),
@@ -24,3 +26,14 @@ def test_from_three_bits_up_every_defect_is_named_and_nothing_else(name, tmp_pat
 
 def test_so_it_is_for_the_table(tmp_path):
     assert_just_the_defects_are_named(list(defects.table_trials(tmp_path)))
+
+
+def test_a_codebook_with_no_imatrix_loses_more_than_its_errors_suggest_and_is_sound(tmp_path):
+    source, behaviours = models.gguf("smollm2"), []
+    for maker in ("llama-quantize", "llama-quantize+imatrix"):
+        output = defects.quantize(maker, ["IQ3_S"], source, models.imatrix("smollm2"), tmp_path)
+        report = ggufkit.verify(source, output)
+        assert report.passed
+        behaviours.append(report.verdicts[0].checks[2].measures)
+    plain, weighted = behaviours
+    assert plain["mean_kld"] > weighted["max_kld"]
