@@ -24,6 +24,7 @@ MAKERS = {
     "ggufkit+imatrix": ALL,
     "ggufkit+feedback": ("Q5_K_M", "Q4_K_M", "Q3_K_M", "IQ2_M"),
 }
+FOR_THE_FIXTURE = {"llama-quantize+imatrix": PLAIN[1:-1]}  # it refuses the lower types there
 
 
 def show(maker, verdict):
@@ -39,8 +40,9 @@ def show(maker, verdict):
 def main(name, *chosen):
     source = FIXTURE if name == "fixture" else models.gguf(name)
     pairs = (each.split(":") for each in chosen)
+    every = MAKERS | FOR_THE_FIXTURE if name == "fixture" else MAKERS
     print("Each figure is a share of its limit.")
-    for maker, kinds in ({maker: kinds.split(",") for maker, kinds in pairs} or MAKERS).items():
+    for maker, kinds in ({maker: kinds.split(",") for maker, kinds in pairs} or every).items():
         with tempfile.TemporaryDirectory() as folder:
             outputs = quantize(maker, kinds, source, models.imatrix(name), Path(folder))
             for verdict in ggufkit.verify(source, outputs).verdicts:
