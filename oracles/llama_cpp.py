@@ -21,6 +21,9 @@ TOOLS = ("quantize", "gguf-split", "perplexity", "imatrix", "completion", "token
 RPC_SERVER = "ggml-rpc-server"
 _TARGETS = (*(f"llama-{each}" for each in TOOLS), RPC_SERVER)
 _OFF = ("BUILD_APP", "BUILD_UI", "BUILD_EXAMPLES", "BUILD_TESTS", "OPENSSL")
+# GCC 12 drops most of the stores to ggml's AMX tile configuration, so on a CPU with AMX a native
+# build dies of an illegal instruction in its first batch. Without this macro ggml leaves AMX out.
+_NO_AMX = ("-DCMAKE_C_FLAGS=-U__AMX_INT8__", "-DCMAKE_CXX_FLAGS=-U__AMX_INT8__")
 _HEADERS = (f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include")
 
 
@@ -47,7 +50,7 @@ def tool(name: str) -> Path:
         run("c++", "-fPIC", "-c", Path(__file__).with_name("flush_log.cpp"), "-o", flusher)
         run("cmake", "-B", "build", "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON",
             "-DLLAMA_BUILD_SERVER=ON", "-DGGML_RPC=ON", f"-DCMAKE_EXE_LINKER_FLAGS={flusher}",
-            *(f"-DLLAMA_{option}=OFF" for option in _OFF), cwd=SOURCE)  # fmt: skip
+            *_NO_AMX, *(f"-DLLAMA_{option}=OFF" for option in _OFF), cwd=SOURCE)  # fmt: skip
         run("cmake", "--build", "build", "-j", os.cpu_count(), "--target", *_TARGETS, cwd=SOURCE)
     return BIN / f"llama-{name}"
 
