@@ -21,7 +21,7 @@ demo: $(BIN)/.installed
 test: $(BIN)/.installed
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
 
-# The first run builds llama.cpp and downloads two models, into ~/.cache/ggufkit-oracles.
+# The first run builds llama.cpp and downloads a few small models, into ~/.cache/ggufkit-oracles.
 test-interop: $(BIN)/.installed
 	$(BIN)/python -m pytest -q --interop
 

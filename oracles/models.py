@@ -13,10 +13,15 @@ HUB_NAMES = {
 }
 BASES = {"smollm2": "HuggingFaceTB/SmolLM2-135M"}
 _TORCH_PACKAGES = ("torch==2.13.0", "transformers==5.27.*", "sentencepiece", "protobuf")
-_DOWNLOAD = (
-    "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2],"
-    " allow_patterns=['*.json', '*.safetensors', '*.txt'])"
-)
+# Only what the converter reads, file by file: a mirror may lack the other files, and the listing
+# that snapshot_download needs.
+_DOWNLOAD = r"""
+import re, sys, huggingface_hub as hub
+needed = re.compile(r"\w*(config|token|vocab)\w*\.json|merges\.txt|model.*\.safetensors.*")
+for file in hub.model_info(sys.argv[1]).siblings:
+    if needed.fullmatch(file.rfilename):
+        hub.hf_hub_download(sys.argv[1], file.rfilename, local_dir=sys.argv[2])
+"""
 
 
 def torch_python() -> Path:
