@@ -114,7 +114,8 @@ def _skipped(check: Check) -> Check:
 def _structure(model: Model, header: Review, files: int, policy: Policy) -> Check:
     own = (rules.check_files, rules.check_own_keys, rules.check_types, rules.check_table)
     found = [*header.findings, *(finding for rule in own for finding in guarded(rule(model)))]
-    counts = f"{files} files, {len(model.metadata)} keys and {len(model.tensors)} tensors"
+    counts = f"{files} file{'s' * (files != 1)}, {len(model.metadata)} keys"
+    counts += f" and {len(model.tensors)} tensors"
     return policy.check("structure", f"{KINDS[kind_of(model)]}: {counts}", found)
 
 
