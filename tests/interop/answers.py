@@ -3,6 +3,8 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from oracles import llama_cpp
 from tests.interop.programs import server
 
@@ -36,3 +38,15 @@ def compare(original, answers):
     shares = [len(os.path.commonprefix(pair)) / max(len(pair[0]), 1) for pair in pairs]  # noqa: RUF071
     same = sum(old == new for old, new in pairs)
     return sum(ended for _, ended in answers), same, sum(shares) / len(shares)
+
+
+def divergences(source, original, copies):
+    """Each copy's mean KL divergence along the source's own chat, in ChatML.
+
+    Counts of equal answers are too coarse to test: they move by one or two from run to run.
+    """
+    turn = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"
+    chat = "".join(map(turn.format, QUESTIONS, (text for text, _ in original)))
+    logits = llama_cpp.logits_of_each([source, *copies], llama_cpp.tokenize(source, chat))
+    old, *rest = (each - np.logaddexp.reduce(each, axis=1, keepdims=True) for each in logits)
+    return [(np.exp(old) * (old - new)).sum(axis=1).mean() for new in rest]

@@ -74,6 +74,7 @@ def test_a_calibrated_smollm2_ends_its_turns_and_answers_more_like_the_original_
     assert "no chat" not in result.stderr
     run("verify", source, "o.gguf")
     original = answers.answers_of(source)
-    peer, own = (answers.compare(original, answers.answers_of(n)) for n in ("peer.gguf", "o.gguf"))
-    assert own[0] >= 0.9 * answers.compare(original, original)[0] > 0.7 * len(original)
-    assert own[1] >= peer[1] and own[2] >= peer[2]
+    ended, _, _ = answers.compare(original, answers.answers_of("o.gguf"))
+    assert ended >= 0.9 * answers.compare(original, original)[0] > 0.7 * len(original)
+    peer, own = answers.divergences(source, original, ["peer.gguf", "o.gguf"])
+    assert own < 0.6 * peer  # the same size without calibration gives 0.8
