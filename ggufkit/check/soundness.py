@@ -5,13 +5,13 @@ a share of their limit, and over 1 is a fault. docs/gates.md explains them.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from ggufkit.check.bounds import Bound, Difference, bound_of, bound_with_feedback, difference
-from ggufkit.check.survey import Keeps, Survey, survey
+from ggufkit.check.survey import Keeps, Survey, errors_by_run, survey
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
@@ -30,6 +30,7 @@ _PLAIN, _WEIGHTED, _FED_BACK = 2.0, 5.0, 40.0
 _SHRINKS_BY, _SHRINKS_BY_NOISE, _GROWS_BY, _STANDARD_ERRORS = 0.03, 2.0, 0.06, 5.0
 _CROSSED_SHARE, _CROSSED_ANYWAY = 5e-4, 4
 _LOST_SHARE = 0.02
+_SACRIFICED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,20 @@ class Rounding:
         seen = self._survey(old, new)
         return found, list(self._readings(old, new, seen)) if seen.blocks >= _LEAST_BLOCKS else []
 
+    @property
+    def _floor(self) -> float:
+        """Values near what a scale resolves are rounded worse than their type suggests."""
+        return 4 * self.bound.absolute
+
     def _survey(self, old: Array, new: Array) -> Survey:
-        # Values near what a scale resolves are rounded worse than their type suggests.
-        return survey(old, new, self.type.block, 4 * self.bound.absolute, self.keeps)
+        return survey(old, new, self.type.block, self._floor, self.keeps)
+
+    def _without_sacrifices(self, old: Array, new: Array, seen: Survey) -> Survey:
+        """A scale that serves one very important column shrinks or clips its neighbours, by as much
+        at 6 bits as at 3. That keeps to the same columns in every row, so the others are judged."""
+        runs = np.sort(errors_by_run(old, new, self.type.block, self._floor))
+        rest = runs[: len(runs) - int(_SACRIFICED_SHARE * len(runs))]
+        return replace(seen, error=seen.error * float(rest.mean() / runs.mean()))
 
     def _sound(self, old: Array) -> Survey:
         """Of our own plain encoding."""
@@ -102,6 +114,8 @@ class Rounding:
             lost &= _unrelated_columns(seen, len(old))
         if noise.share > 1 or _columns(seen, lost).share > 1:  # a sample only raises suspicion
             sound = self._sound(old)
+            if noise.share > 1 and self.weighted and not self.fed_back:
+                seen = self._without_sacrifices(old, new, seen)
             noise, lost = self._noise(seen, sound), lost & _kept_columns(sound)
         yield from (noise, _columns(seen, lost))
 

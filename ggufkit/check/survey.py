@@ -14,6 +14,7 @@ from ggufkit.quant.simd import LANES
 
 # Of its rounding: a value so small may have lost its sign already, in a Q8_0 copy on the way.
 _NEAR_ZERO = 0.1
+_RUN = 16  # the fewest values that share a scale, in any type
 
 
 class Keeps(enum.IntEnum):
@@ -44,6 +45,14 @@ def survey(old: Array, new: Array, block: int, floor: float, keeps: Keeps) -> Su
     count = max(blocks, 1)
     spread = max(squares / count - (slopes / count) ** 2, 0.0)
     return Survey(blocks, errors / count, slopes / count, (spread / count) ** 0.5, crossed, columns)
+
+
+def errors_by_run(old: Array, new: Array, block: int, floor: float) -> Array:
+    """What each run of 16 columns adds to the errors of the blocks that `survey` counts."""
+    sizes = np.square(old, dtype=float).reshape(len(old), -1, block).sum(axis=2, keepdims=True)
+    missed = np.square(new - old, dtype=float).reshape(*sizes.shape[:2], -1, _RUN).sum(axis=3)
+    shares = np.divide(missed, sizes, out=np.zeros_like(missed), where=sizes > block * floor**2)
+    return np.asarray(shares.sum(axis=0).ravel())
 
 
 @v.step

@@ -90,6 +90,23 @@ def test_columns_that_shrink_with_a_neighbour_of_great_importance_are_not_lost(m
     assert errors(source) == []
 
 
+@pytest.mark.parametrize(
+    ("where", "weighted", "sound"),
+    [
+        (np.s_[..., 32:64], True, True),
+        (np.s_[..., 32:64], False, False),
+        (np.s_[:, 3], True, False),
+    ],
+    ids=["columns, with an imatrix", "columns, with none", "a row, with an imatrix"],
+)
+def test_only_an_imatrix_may_sacrifice_values_and_only_by_column(model, where, weighted, sound):
+    def shrink(values):
+        values[where] *= 0.6
+
+    quantized(damaged(model, UP, shrink), "Q6_K", *("--imatrix", skewed(model)) * weighted)
+    assert ("data.noise" not in {each.id for each in errors(model)}) == sound
+
+
 def test_with_feedback_a_scaled_expert_is_caught(model):
     source = damaged(model, UP, DEFECTS["one expert x0.8"])
     quantized(source, "IQ3_S", "--calibrate", HELD_OUT, "--calibrate-tokens", 512)

@@ -7,6 +7,7 @@ import pytest
 
 import oracles
 from ggufkit.check.bounds import bound_of, difference
+from ggufkit.check.soundness import Rounding
 from ggufkit.container.floats import needs_float
 from ggufkit.container.model import open_model
 from ggufkit.container.types import INTEGER_TYPES, TYPES
@@ -81,14 +82,26 @@ def test_llama_quantizes_outputs_down_to_iq2_pass_structure_and_data(name):
     run("verify", source, *outputs, "--skip", "behaviour")
 
 
-def test_granites_most_lopsided_expert_is_explained_at_iq2():
-    model, kind = open_model(models.gguf("granite")), TYPES["IQ2_XXS"]
-    tensor = model.tensors["blk.23.ffn_down_exps.weight"]
+def expert_of_granite(block, expert, kind):
+    """Its down matrix, and that as ggml rounds it with the imatrix."""
+    model = open_model(models.gguf("granite"))
+    tensor = model.tensors[f"blk.{block}.ffn_down_exps.weight"]
     slab = tensor.nbytes // 32
-    data = np.fromfile(tensor.path, np.uint8, slab, offset=tensor.offset + 21 * slab)
-    old = codec.decode(tensor.type, data)
-    importance = read_imatrix(models.imatrix("granite"), model).for_tensor(tensor)[21]
-    new = ggml.decode(kind, ggml.encode(kind, old.reshape(-1, tensor.width), importance))
+    data = np.fromfile(tensor.path, np.uint8, slab, offset=tensor.offset + expert * slab)
+    old = codec.decode(tensor.type, data).reshape(-1, tensor.width)
+    importance = read_imatrix(models.imatrix("granite"), model).for_tensor(tensor)[expert]
+    return old, ggml.decode(kind, ggml.encode(kind, old, importance)).reshape(old.shape)
+
+
+@pytest.mark.parametrize("name", ["Q5_0", "Q6_K"])
+def test_an_expert_whose_imatrix_serves_four_columns_is_sound(name):
+    old, new = expert_of_granite(5, 4, TYPES[name])
+    _, readings = Rounding(TYPES[name], weighted=True).examine(old, new)
+    assert max(each.share for each in readings) < 1
+
+
+def test_granites_most_lopsided_expert_is_explained_at_iq2():
+    old, new = map(np.ravel, expert_of_granite(23, 21, kind := TYPES["IQ2_XXS"]))
     assert difference(old, new, bound_of(kind, weighted=True)).explained
     assert not difference(old, np.roll(new, 256), bound_of(kind, weighted=True)).explained
 
