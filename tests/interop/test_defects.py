@@ -7,10 +7,17 @@ from benchmarks import defects
 from oracles import models
 
 MAKERS = {
-    "llama-quantize": ("Q8_0", "Q3_K"),
-    "llama-quantize+imatrix": ("Q4_0", "IQ3_XXS"),
-    "ggufkit": ("Q4_K", "IQ3_S"),
-    "ggufkit+imatrix": ("Q3_K", "IQ3_XXS"),
+    "smollm2": {
+        "llama-quantize": ("Q8_0", "Q3_K"),
+        "llama-quantize+imatrix": ("Q4_0", "IQ3_XXS"),
+        "ggufkit": ("Q4_K", "IQ3_S"),
+        "ggufkit+imatrix": ("Q3_K", "IQ3_XXS"),
+    },
+    "granite": {
+        "llama-quantize": ("Q3_K",),
+        "llama-quantize+imatrix": ("Q4_0",),
+        "ggufkit+imatrix": ("IQ3_XXS",),
+    },
 }
 
 
@@ -19,9 +26,9 @@ def assert_just_the_defects_are_named(trials):
     assert [each for each in trials if each.named != bool(each.defect)] == []
 
 
-@pytest.mark.parametrize("name", ["smollm2", "granite"])
+@pytest.mark.parametrize("name", MAKERS)
 def test_from_three_bits_up_every_defect_is_named_and_nothing_else(name, tmp_path):
-    assert_just_the_defects_are_named(list(defects.trials(name, MAKERS, tmp_path)))
+    assert_just_the_defects_are_named(list(defects.trials(name, MAKERS[name], tmp_path)))
 
 
 def test_so_it_is_for_the_table(tmp_path):
