@@ -15,6 +15,7 @@ from ggufkit.container.roles import TABLE, is_table_only
 from ggufkit.container.types import TensorType
 from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.quant.table_types import table_type_by_name
+from ggufkit.rewrite.assignments import key_of
 from ggufkit.store.manifest import Manifest
 from ggufkit.store.provenance import (
     FEEDBACK_KEY,
@@ -31,7 +32,7 @@ class Changes:
     via: dict[str, set[TensorType]]  # the types that it had in steps between the two models
     weighted: bool  # whether an importance matrix had a part
     fed_back: set[str]  # the tensors that were rounded with feedback in those steps
-    declared: set[str]  # the keys that the manifest says were set
+    declared: set[str]  # the keys that the manifest says were set or unset
     steered: list[str]  # those of them by which the logits may differ
 
     @property
@@ -60,9 +61,11 @@ def changes_between(original: Model, output: Model, manifest: Manifest | None) -
     for name in bits.keys() & via.keys():
         bits[name] = min([bits[name], *(kind.bits for kind in via[name])])
     declared = _declared_keys(manifest)
-    steered = steering_keys(original, output, sorted(declared & output.metadata.keys()))
+    edited = declared & output.metadata.keys() if is_table_only(output) else declared
+    steered = steering_keys(original, output, sorted(edited))
     fed_back = output.keys.texts(FEEDBACK_KEY, [])[len(original.keys.texts(FEEDBACK_KEY, [])) :]
-    return Changes(bits, via, IMATRIX_KEY in output.metadata, set(fed_back), declared, steered)
+    weighted = IMATRIX_KEY in output.metadata or IMATRIX_KEY in declared  # it may have been unset
+    return Changes(bits, via, weighted, set(fed_back), declared, steered)
 
 
 def _types_in(steps: list[str], tensor: Tensor | None) -> set[TensorType]:
@@ -73,6 +76,9 @@ def _types_in(steps: list[str], tensor: Tensor | None) -> set[TensorType]:
 def _declared_keys(manifest: Manifest | None) -> set[str]:
     if not manifest:
         return set()
-    options = (step.get("options") for step in manifest.history)
-    earlier = (key for each in options if isinstance(each, dict) for key in each.get("set", ()))
-    return set(map(str, (*manifest.changed_keys, *earlier)))
+    keys = set(manifest.changed_keys)
+    for step in manifest.steps:
+        if isinstance(options := step.get("options"), dict):
+            keys |= {key_of(str(edit)) for edit in options.get("set", ())}
+            keys |= set(map(str, options.get("unset", ())))
+    return keys

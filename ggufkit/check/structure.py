@@ -59,6 +59,7 @@ def _compare_keys(original: Model, output: Model, declared: set[str]) -> Iterato
             continue
         was, now = (f"{v.type_name} {v.brief()!r}" if v else "absent" for v in (old, new))
         if key in declared:
-            yield Finding("structure.declared", f"{key} was set to {now}", "note")
+            deed = f"set to {now}" if new else "unset"
+            yield Finding("structure.declared", f"{key} was {deed}", "note")
         else:
             yield Finding("structure.key", f"{output.path}: {key} is {now}, and was {was}")

@@ -198,4 +198,5 @@ transformations = together(
         "--set", multiple=True, metavar="KEY=VALUE",
         help="Set a key. Also KEY:TYPE=VALUE and KEY=@FILE. Repeatable.",
     ),
+    click.option("--unset", multiple=True, metavar="KEY", help="Remove a key. Repeatable."),
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`: changing metadata without changing a key's type by accident."""
+"""`--set KEY=VALUE` and `--unset KEY`: what they ask. No key changes its type by accident."""
 
 import contextlib
 import json
@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ggufkit.container.header import ALIGNMENT_KEY
+from ggufkit.container.model import Outline
 from ggufkit.container.values import INTEGER_KINDS, Kind, Metadata, Value, to_text
 from ggufkit.errors import UsageError
+from ggufkit.rewrite.spelling import nearest_key
 
 _OURS = ("split.", "ggufkit.", ALIGNMENT_KEY)
 _KINDS = {kind.name.lower(): kind for kind in Kind if kind is not Kind.ARRAY} | {"str": Kind.STRING}
@@ -41,6 +43,28 @@ def parse_assignments(edits: Iterable[str], metadata: Metadata) -> dict[str, Val
         if values.setdefault(key, value) != value:
             raise UsageError(f"--set gives {key} two values. Give it one")
     return values
+
+
+def parse_removals(keys: Iterable[str], model: Outline, assigned: Metadata) -> tuple[str, ...]:
+    removals = tuple(dict.fromkeys(keys))
+    for key in removals:
+        if key in assigned:
+            raise UsageError(f"--set and --unset both name {key}. Leave one of them out")
+        if key.startswith(_OURS):
+            raise UsageError(f"{key} describes the files themselves, and cannot be unset")
+        if key not in model.metadata:
+            raise absent_key(key, f"{model.path} has no key", model.metadata)
+    return removals
+
+
+def absent_key(key: str, lack: str, keys: Iterable[str]) -> UsageError:
+    near = nearest_key(key, [each for each in keys if not each.startswith(_OURS)])
+    hint = f"The nearest is {near}. Correct it, or leave it out" if near else "Leave it out"
+    return UsageError(f"--unset: {lack} {key!r}. {hint}")
+
+
+def key_of(edit: str) -> str:
+    return edit.partition("=")[0].partition(":")[0]
 
 
 def file_in(edit: str) -> Path | None:

@@ -17,6 +17,7 @@ class Options:
     """Each field is the command-line option of the same name."""
 
     set: tuple[str, ...] = ()
+    unset: tuple[str, ...] = ()
 
     cluster_ngrams: bool = False
     profile: Path | None = None

@@ -17,7 +17,7 @@ from ggufkit.rewrite.materials import Materials
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.writer import check_output
-from ggufkit.rewrite.request import Request, request_of
+from ggufkit.rewrite.request import Request, request_of, require_a_change
 from ggufkit.rewrite.steps import (
     budget,
     edits,
@@ -35,7 +35,7 @@ from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_fi
 
 # A step that was not asked for returns the draft as it got it.
 STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
-    edits.set_keys,  # so that every other step goes by the edited keys
+    edits.apply,  # so that every other step goes by the edited keys
     fit.require_suitable,
     types.convert,
     experts.find_counts,
@@ -65,6 +65,7 @@ def plan_repack(
     rows of each, or with `calibrate` all of them, as it measures the model."""
     model = find_model(model)
     main = output_path(output, model.path, command)
+    require_a_change(options)
     return plan_output(Materials(model, options, main, job), main, options, command)
 
 
@@ -121,7 +122,10 @@ def _through_steps(draft: Draft, request: Request) -> Draft:
         if not draft.steered:
             raise
         cause = str(error).rpartition(". ")[0]  # its remedy is for a file that came that way
-        raise UsageError(f"with --set, {cause}. Check {' and '.join(draft.steered)}") from None
+        flags = sorted({"--unset" if k in request.removals else "--set" for k in draft.steered})
+        raise UsageError(
+            f"with {' and '.join(flags)}, {cause}. Check {' and '.join(draft.steered)}"
+        ) from None
     return draft
 
 

@@ -11,7 +11,7 @@ from ggufkit.ngram.profile import Profile
 from ggufkit.placement.machine import Machine, machine_of
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.request import KEEP, Rule, TypeRequest
-from ggufkit.rewrite.assignments import parse_assignments
+from ggufkit.rewrite.assignments import parse_assignments, parse_removals
 from ggufkit.rewrite.materials import Materials
 from ggufkit.rewrite.options import Options
 from ggufkit.store.layouts import Layout, load_layout
@@ -35,6 +35,7 @@ _NOT_FOR_A_TABLE_ALONE = (
     "size",
     "bpw",
     "calibrate",
+    "unset",
 )
 
 
@@ -95,6 +96,7 @@ class Request:
     job: Job
     earlier: Manifest | None  # the source's
     edits: Metadata
+    removals: tuple[str, ...]  # of keys
     types: TypeRequest
     table: TableRequest
     machine: Machine | None
@@ -134,13 +136,16 @@ class Request:
         return profile if profile and profile.counts_ngrams else None
 
 
-def request_of(options: Options, main: Path, materials: Materials) -> Request:
-    """Reads the small files that the options name, and refuses options that do not go together."""
+def require_a_change(options: Options) -> None:
     if options == Options(trust_source=options.trust_source):
         raise UsageError(
             "nothing to change was named. Try --cluster-ngrams, --table-type, --type or --set; "
             "`ggufkit plan` says which would help"
         )
+
+
+def request_of(options: Options, main: Path, materials: Materials) -> Request:
+    """Reads the small files that the options name, and refuses options that do not go together."""
     if options.table_only:
         for name in _NOT_FOR_A_TABLE_ALONE:
             if getattr(options, name) != getattr(Options(), name):
@@ -152,11 +157,13 @@ def request_of(options: Options, main: Path, materials: Materials) -> Request:
     if options.calibrate_tokens is not None and not options.calibrate:
         raise unused("--calibrate-tokens", "--calibrate")
     source, machine = materials.source, _machine(options, layout)
+    edits = parse_assignments(options.set, source.metadata)
     return Request(
         main,
         materials.job,
         earlier=manifest_of(source),
-        edits=parse_assignments(options.set, source.metadata),
+        edits=edits,
+        removals=parse_removals(options.unset, source, edits),
         budget=_budget(options, machine),
         types=_types(options, materials.rules),
         table=_table(options),

@@ -1,8 +1,8 @@
-"""Telling a misspelt key in `--set` from a new one."""
+"""Misspelt keys: telling one in `--set` from a new key, and finding what `--unset` meant."""
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ggufkit.container.model import Outline
 
@@ -25,6 +25,12 @@ def meant_key(key: str, model: Outline) -> str | None:
     # The architecture's name was left out, or is that of another.
     own = (f"{model.architecture}.{rest}" for rest in (key, key.partition(".")[2]))
     return next((each for each in own if each in model.metadata), None)
+
+
+def nearest_key(key: str, keys: Collection[str]) -> str | None:
+    """One that ends as `key` does, in case its start was left out. Else the most alike."""
+    endings = [each for each in keys if each.endswith(f".{key}")]
+    return next(iter(difflib.get_close_matches(key, endings or keys, 1, cutoff=0)), None)
 
 
 def _standard_keys() -> Iterator[str]:

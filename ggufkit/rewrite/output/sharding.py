@@ -15,12 +15,14 @@ from ggufkit.units import format_size, round_up
 def as_in_source(
     model: Model, main: Path, metadata: Metadata, tensors: Sequence[OutTensor]
 ) -> list[GgufFile]:
-    """Each tensor stays in its shard, and each shard keeps its own keys."""
+    """Each tensor stays in its shard, and each shard keeps its own keys, less any removed ones."""
+    removed = model.metadata.keys() - metadata.keys()
     home = {t.name: i for i, shard in enumerate(model.shards) for t in shard.tensors}
     home |= {p.name: home[t.name] for t in model.tensors.values() for p in parts_of(model, t)}
     files = []
     for i, path in enumerate(shard_paths(main, len(model.shards))):
-        keys = dict(model.shards[i].metadata if i else metadata)
+        held = model.shards[i].metadata if i else metadata
+        keys = {key: value for key, value in held.items() if key not in removed}
         if len(model.shards) > 1 and len(tensors) != len(model.tensors):
             keys |= split_keys(i, len(model.shards), len(tensors))
         own = [tensor for tensor in tensors if home.get(tensor.name, 0) == i]

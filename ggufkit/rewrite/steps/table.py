@@ -29,7 +29,7 @@ def carry(draft: Draft, request: Request) -> Draft:
     """An untouched paged table comes along under the output's name."""
     if draft.pages or not is_paged(draft):
         return draft
-    if request.edits:
+    if request.edits or request.removals:
         draft = draft.with_keys(binding_keys(binding_of(draft, read_geometry(draft))))
     files = open_table_files(draft.source)
     paths = table_paths(request.main, files.id)

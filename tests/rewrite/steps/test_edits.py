@@ -4,7 +4,18 @@ import gguf
 import pytest
 
 import ggufkit
-from tests.helpers import parts_of, refusal, run
+from ggufkit.container.model import split_keys
+from ggufkit.container.values import Kind, Value, text
+from tests.helpers import (
+    contents,
+    dense_parts,
+    floats,
+    parts_of,
+    refusal,
+    run,
+    with_changes,
+    write_gguf,
+)
 
 
 def test_keys_keep_their_type_and_place_and_new_ones_go_last(toy):
@@ -105,3 +116,72 @@ def test_a_new_key_that_is_near_a_known_one_gets_a_warning(toy, key, meant):
     warnings = [line for line in said.splitlines() if "Did you mean" in line]
     expected = f"warning: --set adds the unknown key {key}. Did you mean {meant}?"
     assert warnings == [expected] * bool(meant)
+
+
+def test_unset_removes_just_its_keys_and_is_exact_and_undone_to_the_byte(model):
+    source = with_changes(parts_of(model), {"a": text("1"), "a.b": text("2")}, path="m.gguf")
+    removals = ("--unset", "general.name", "--unset", "a")
+    assert "The change is exact" in run("repack", source, *removals, "-o", "out.gguf").stdout
+    (old_keys, old_tensors), (new_keys, new_tensors) = parts_of(source), parts_of("out.gguf")
+    assert list(new_keys) == [key for key in old_keys if key not in ("general.name", "a")]
+    assert new_tensors == old_tensors
+    report = run("verify", source, "out.gguf", "--tokens", 16).stdout
+    assert "the change is exact" in report and "general.name was unset" in report
+    run("restore", "out.gguf", "-o", "back")
+    assert Path("back/m.gguf").read_bytes() == source.read_bytes()
+
+
+def test_unsetting_a_key_that_steers_the_model_is_lossy_to_verify_too():
+    base = {"llama.rope.freq_base": Value.of(Kind.F32, 2.0)}
+    source = with_changes(dense_parts(), base, path="m.gguf")
+    printed = run("repack", source, "--unset", *base, "-o", "out.gguf")
+    assert "The change is lossy" in printed.stdout and "without llama.rope" in printed.stderr
+    report = ggufkit.verify(source, ["out.gguf"], tokens=64, max_kld=9)
+    structure, _, behaviour = report.verdicts[0].checks
+    assert report.passed and not structure.measures["exact"] and behaviour.measures["mean_kld"] > 0
+    run("restore", "out.gguf", "--check")
+
+
+def test_verify_knows_the_edits_of_earlier_steps(model):
+    run("repack", model, "--unset", "general.name", "--set", "a:u8=1", "-o", "one.gguf")
+    run("split", "one.gguf", "--max-size", "1GiB", "--set", "b=2", "-o", "two.gguf")
+    run("verify", model, "two.gguf", "--skip", "behaviour")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("general.nmae",), "no key 'general.nmae'. The nearest is general.name"),
+        (("block_count",), "The nearest is qwen4exp.block_count"),
+        (("split.count",), "cannot be unset"),
+        (("general.alignment",), "cannot be unset"),
+        (("ggufkit.table.id",), "cannot be unset"),
+        (("general.architecture",), "would not load without general.architecture"),
+        (("qwen4exp.block_count",), "would not load without qwen4exp.block_count"),
+        (("qwen4exp.attention.head_count_kv",), "would not load without"),
+        (("tokenizer.ggml.tokens",), "would not load without tokenizer.ggml.tokens"),
+        (("general.name", "--set", "general.name:str=x"), "both name general.name"),
+        (("general.name", "--table-only"), "--unset has no effect"),
+    ],
+)
+def test_a_wrong_unset_is_refused(model, options, words):
+    assert words in refusal("repack", model, "--unset", *options)
+
+
+def test_a_malformed_key_can_be_unset_though_another_fault_lies_behind_it():
+    faults = {"llama.rope.freq_base": text("high")}, {"blk.0.ffn_up.weight": None}
+    run("repack", with_changes(dense_parts(), *faults), "--unset", "llama.rope.freq_base")
+
+
+def test_no_later_step_brings_an_unset_key_back(model):
+    run("repack", model, "--type", "Q8_0", "--unset", "general.file_type", "-o", "out.gguf")
+    assert "general.file_type" not in parts_of("out.gguf")[0]
+
+
+def test_unset_also_takes_a_later_shards_copy_of_the_key():
+    for i in range(2):
+        keys = {"general.architecture": text("toy"), "a": text("private"), **split_keys(i, 2, 2)}
+        write_gguf(f"m-0000{i + 1}-of-00002.gguf", keys, {f"t{i}": floats([1, 2])})
+    run("repack", "m-00001-of-00002.gguf", "--unset", "a", "-o", "out.gguf")
+    assert [b"private" in data for data in contents(".", "out*.gguf").values()] == [False] * 2
+    run("restore", "out-00001-of-00002.gguf", "--check")
