@@ -228,8 +228,9 @@ class _Link(PlainFile):
 
 def linked(source: Path, planned: PlannedFile, job: Job) -> Task:
     """`source` under another name: linked where `job.link` and the drives allow, else copied."""
-    status, home = source.stat(), planned.home.parent
-    same_drive = home.exists() and home.stat().st_dev == status.st_dev
+    status = source.stat()
+    home = next(folder for folder in planned.home.absolute().parents if folder.exists())
+    same_drive = home.stat().st_dev == status.st_dev  # a folder that is yet to be made is there too
     borrowed = source if job.link == "symlink" and not planned.folder else None
     link = bool(borrowed) or (job.link == "auto" and same_drive)
     planned = replace(planned, size=status.st_size, linked=link, borrowed=borrowed)
