@@ -30,7 +30,8 @@ from ggufkit.profiling.profiles import make_profile
 from ggufkit.rewrite.ladder import plan_ladder
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan
-from ggufkit.rewrite.output.writer import rehearse, write, write_ladder
+from ggufkit.rewrite.output.writer import rehearse, write, write_ladder, write_release
+from ggufkit.rewrite.release import plan_release
 from ggufkit.rewrite.repack import plan_repack
 from ggufkit.rewrite.type_file import write_types
 from ggufkit.rewrite.undo.restore import plan_restore
@@ -73,6 +74,7 @@ __all__ = [
     "model_card",
     "plan_ladder",
     "plan_launch",
+    "plan_release",
     "plan_repack",
     "plan_restore",
     "plan_synth",
@@ -83,6 +85,7 @@ __all__ = [
     "verify",
     "write",
     "write_ladder",
+    "write_release",
     "write_types",
 ]
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from ggufkit.units import as_argument, format_size
 
 if TYPE_CHECKING:
     from ggufkit.rewrite.output.leftovers import Leftovers
-    from ggufkit.rewrite.output.plan import Plan
+    from ggufkit.rewrite.output.plan import Plan, PlannedFile
     from ggufkit.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,45 @@ def carry_out_ladder(plans: list["Plan"], dry_run: bool, job: Job) -> None:
     say_table([("", *groups), *rows], "<" + ">" * len(groups))
     paths = (plans[0].source[0], *(plan.main for plan in plans))
     say(f"Check them:  ggufkit verify {shlex.join(map(as_argument, paths))}")
+
+
+def carry_out_release(plans: list["Plan"], dry_run: bool, job: Job) -> None:
+    from ggufkit.rewrite.output import writer
+
+    leftovers = _checked(plans, dry_run, job)
+    files = [file for plan in plans for file in plan.files]
+    new, linked = (sum(f.size for f in files if f.linked == each) for each in (False, True))
+    say(
+        f"{'Would write' if dry_run else 'Writing'} {format_size(new)}, and "
+        f"{'link' if dry_run else 'linking'} {format_size(linked)} that does not change."
+    )
+    rows = [
+        (file.home, format_size(file.size), ", ".join(_notes(plan, file)))
+        for plan in plans
+        for file in plan.files
+    ]
+    say_table(rows, "<><")
+    for each in leftovers:
+        _say_leftovers(each, dry_run)
+    if dry_run:
+        return
+    writer.write_release(plans, job)
+    say(f"Wrote them to {plans[0].root}")
+    for plan in filter(_edits_keys, plans):
+        pair = map(as_argument, (plan.source[0], plan.main))
+        say(f"Check it:  ggufkit verify {shlex.join(pair)}")
+
+
+def _edits_keys(plan: "Plan") -> bool:
+    return bool(plan.record and plan.record["changed_keys"])
+
+
+def _notes(plan: "Plan", file: "PlannedFile") -> Iterator[str]:
+    if file.path == plan.main:
+        yield plan.kind if plan.use.kind == "model" else plan.use.noun
+        yield ("exact" if plan.exact else "lossy") if _edits_keys(plan) else "unedited"
+    if file.linked:
+        yield "linked"
 
 
 def _checked(plans: list["Plan"], dry_run: bool, job: Job) -> list["Leftovers"]:

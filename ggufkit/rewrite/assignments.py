@@ -45,7 +45,10 @@ def parse_assignments(edits: Iterable[str], metadata: Metadata) -> dict[str, Val
     return values
 
 
-def parse_removals(keys: Iterable[str], model: Outline, assigned: Metadata) -> tuple[str, ...]:
+def parse_removals(
+    keys: Iterable[str], model: Outline, assigned: Metadata, lack: str = ""
+) -> tuple[str, ...]:
+    """`lack` is how to say that a key is not there, if `model` stands for several."""
     removals = tuple(dict.fromkeys(keys))
     for key in removals:
         if key in assigned:
@@ -53,11 +56,11 @@ def parse_removals(keys: Iterable[str], model: Outline, assigned: Metadata) -> t
         if key.startswith(_OURS):
             raise UsageError(f"{key} describes the files themselves, and cannot be unset")
         if key not in model.metadata:
-            raise absent_key(key, f"{model.path} has no key", model.metadata)
+            raise _absent(key, lack or f"{model.path} has no key", model.metadata)
     return removals
 
 
-def absent_key(key: str, lack: str, keys: Iterable[str]) -> UsageError:
+def _absent(key: str, lack: str, keys: Iterable[str]) -> UsageError:
     near = nearest_key(key, [each for each in keys if not each.startswith(_OURS)])
     hint = f"The nearest is {near}. Correct it, or leave it out" if near else "Leave it out"
     return UsageError(f"--unset: {lack} {key!r}. {hint}")

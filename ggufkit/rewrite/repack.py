@@ -70,7 +70,12 @@ def plan_repack(
 
 
 def plan_output(
-    materials: Materials, main: Path, options: Options, command: str, new_folder: bool = False
+    materials: Materials,
+    main: Path,
+    options: Options,
+    command: str,
+    new_folder: bool = False,
+    root: Path | None = None,
 ) -> Plan:
     model, job, request = materials.source, materials.job, request_of(options, main, materials)
     earlier, donor = request.earlier, request.table.donor
@@ -79,7 +84,7 @@ def plan_output(
     inputs = (
         options.inputs() + undo_paths + ([shard.path for shard in donor.shards] if donor else [])
     )
-    check_output(main, source + inputs, job, new_folder)
+    check_output(main, source + inputs, job, new_folder, root)
 
     draft = _through_steps(Draft.copy_of(model), request)
     if draft.originals:
@@ -111,6 +116,7 @@ def plan_output(
         choice=draft.choice,
         types=types.of_matrices(draft),
         use=use_of(draft),
+        root=root,
     )
 
 

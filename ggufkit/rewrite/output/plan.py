@@ -149,6 +149,7 @@ class Plan:
     choice: Mapping[str, Any] | None = None  # what a budget came to; docs/api.md lists its keys
     types: Mapping[str, str] = field(default_factory=dict)  # of the matrices, if it encodes any
     use: Use = field(default_factory=Use)  # what kind of file it is, and what reads it
+    root: Path | None = None  # of a release: `new_folder` makes it and the folders below it too
 
     @property
     def encodes(self) -> bool:

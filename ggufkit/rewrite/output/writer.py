@@ -28,13 +28,21 @@ from ggufkit.version import __version__
 log = logging.getLogger(__name__)
 
 
-def check_output(main: Path, inputs: list[Path], job: Job, new_folder: bool = False) -> None:
+def check_output(
+    main: Path, inputs: list[Path], job: Job, new_folder: bool = False, root: Path | None = None
+) -> None:
     """Refuse a bad output name early, before planning takes its time."""
     anchor = manifest_path(main)
     if new_folder and not main.parent.exists():
-        atomic.check_targets([main.parent], (), force=False)
+        atomic.check_targets([_first_to_make(main, root)], (), force=False)
     else:
         atomic.check_targets([main, anchor], inputs, job.force or atomic.interrupted(anchor))
+
+
+def _first_to_make(main: Path, root: Path | None) -> Path:
+    """The outermost missing folder, of those that a plan may make."""
+    own = (each for each in main.parents if each.is_relative_to(root or main.parent))
+    return [folder for folder in own if not folder.is_dir()][-1]
 
 
 def check(plan: Plan, job: Job) -> Leftovers:
@@ -43,7 +51,7 @@ def check(plan: Plan, job: Job) -> Leftovers:
         if seal.size not in (None, seal.path.stat().st_size):
             raise _broken(seal)
     if plan.new_folder and not plan.main.parent.exists():
-        atomic.check_targets([plan.main.parent], (), force=False)
+        atomic.check_targets([_first_to_make(plan.main, plan.root)], (), force=False)
         return Leftovers()
     force = job.force or atomic.interrupted(manifest_path(plan.main))
     atomic.check_targets(plan.targets, plan.source + plan.inputs, force)
@@ -55,7 +63,7 @@ def check_space(*plans: Plan) -> None:
     for plan in plans:
         own = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
         if not plan.main.parent.exists():
-            sizes[plan.main.parent] += sum(own.values())
+            sizes[_first_to_make(plan.main, plan.root)] += sum(own.values())
         elif not atomic.interrupted(manifest_path(plan.main)):
             sizes.update(own)
     atomic.check_space(sizes)
@@ -77,6 +85,18 @@ def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
     share is encoded once. Each is resumed as `write` would."""
     if len({plan.source[:1] for plan in plans}) != 1:
         raise UsageError("a ladder takes plans for one and the same model. Use `plan_ladder`")
+    return _write_together(plans, job)
+
+
+def write_release(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
+    """Write the plans of `plan_release`. No output gets its name until all are complete, and
+    every source has proved sound. An interrupted run is resumed."""
+    if not plans or any(plan.root is None for plan in plans):
+        raise UsageError("a release takes the plans that `plan_release` gives. Use `write`")
+    return _write_together(plans, job)
+
+
+def _write_together(plans: Sequence[Plan], job: Job) -> list[Manifest]:
     check_worth(*plans)
     announced = [check(plan, job).deleted for plan in plans]
     check_space(*plans)
@@ -84,7 +104,7 @@ def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
     with contextlib.ExitStack() as stack:
         claims = []
         for plan in plans:
-            plan.main.parent.mkdir(exist_ok=True)
+            plan.main.parent.mkdir(parents=True, exist_ok=True)
             anchor, fingerprint = manifest_path(plan.main), _fingerprint(plan, job)
             claims.append(
                 stack.enter_context(atomic.Transaction(anchor, plan.targets, fingerprint))
@@ -178,14 +198,19 @@ def _carry_out(plans: Sequence[Plan], runs: Sequence[Run]) -> list[Manifest]:
         from ggufkit.rewrite.output.feed import write_tasks  # brings in numba
 
         write_tasks(plans, runs)
-    else:
-        for plan, run in zip(plans, runs, strict=True):
-            for task in plan.tasks:
-                if run.has_done(task):
-                    run.advance(task.work)
-                else:
-                    task.write(run)
-    return list(map(_checked, plans, runs))
+        return list(map(_checked, plans, runs))
+    manifests = []
+    for plan, run in zip(plans, runs, strict=True):
+        for task in plan.tasks:
+            if run.has_done(task):
+                run.advance(task.work)
+            else:
+                task.write(run)
+        manifests.append(_checked(plan, run))
+        if run is not runs[-1] and run.transaction:  # it now waits for the others
+            run.checkpoint()
+            run.transaction.close_oldest(leaving=0)
+    return manifests
 
 
 def _checked(plan: Plan, run: Run) -> Manifest:
