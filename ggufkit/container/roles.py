@@ -10,7 +10,7 @@ TABLE_SCALE = "per_layer_token_embd.scale"
 PLAN_KEY = "ggufkit.plan"
 EXPERTS_PREFIX = "ggufkit.experts"  # of the keys that hold counts and the fill order
 _BLOCK = re.compile(r"blk\.(\d+)\.")
-_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_\w+_exps\.weight")
+_EXPERTS = re.compile(r"blk\.(\d+)\.(?:ffn_(?!norm_)\w+_(?:ch)?exps|attn_v_exps)\.weight")
 
 
 def block_of(name: str) -> int | None:
@@ -20,7 +20,7 @@ def block_of(name: str) -> int | None:
 
 
 def expert_layer(name: str) -> int | None:
-    """The block number, if the tensor holds one slab per routed expert."""
+    """The block number, if the tensor holds slabs among which a router picks."""
     match = _EXPERTS.fullmatch(name)
     return int(match[1]) if match else None
 

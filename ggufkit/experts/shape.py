@@ -19,7 +19,7 @@ class Experts:
     layers: int  # the blocks less those for multi-token prediction, which seldom run
     count: int  # in each block that has any
     used: tuple[int, ...]  # by one token, in each block
-    tensors: Mapping[int, tuple[TensorShape, ...]]  # by block; each holds one slab per expert
+    tensors: Mapping[int, tuple[TensorShape, ...]]  # by block; experts have equal parts of each
     binding: str  # what counts belong to; every quant of a model has the same
 
     @property
@@ -42,13 +42,26 @@ def block_counts(model: Outline) -> tuple[int, int]:
     return blocks, layers
 
 
+def _follows(tensor: TensorShape, count: int) -> bool:
+    """Whether the feed-forward router, with `count` experts, picks the tensor's slabs.
+
+    Neighbouring experts share each slab of `ffn_*_chexps`, and so each has a part of it.
+    `attn_v_exps` has a router of its own, which no profile counts, and llama.cpp's --n-cpu-moe
+    leaves it with the rest of its block.
+    """
+    if len(tensor.shape) != 3 or ".ffn_" not in tensor.name:
+        return False
+    slabs = tensor.shape[2]
+    return slabs == count or ("_chexps." in tensor.name and slabs < count and count % slabs == 0)
+
+
 def experts_of(model: Outline) -> Experts | None:
     """None for a dense model."""
     count, (blocks, layers) = model.parameters.integer("expert_count", 0), block_counts(model)
     by_block: dict[int, tuple[TensorShape, ...]] = {}
     for tensor in model.tensors.values():
         block = expert_layer(tensor.name)
-        if block is not None and block < blocks and tensor.nbytes and tensor.shape[2:] == (count,):
+        if block is not None and block < blocks and tensor.nbytes and _follows(tensor, count):
             by_block[block] = (*by_block.get(block, ()), tensor)
     if not any(block < layers for block in by_block):
         return None
