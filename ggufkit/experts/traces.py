@@ -21,13 +21,13 @@ import zstandard
 
 from ggufkit.decoding import as_text, encoding_of
 from ggufkit.errors import InputError
+from ggufkit.experts.csv_traces import csv_records
 from ggufkit.experts.order import Pairs
 from ggufkit.experts.shape import MAX_BLOCKS, Experts
 from ggufkit.job import progress
 from ggufkit.text import streams
 
 _MAX_IDS = 1 << 20  # in one record
-_MAX_LINE = 1 << 16
 _BATCH = 1 << 18
 _DAMAGE = (EOFError, zlib.error, BadGzipFile, zstandard.ZstdError, struct.error)
 _Record = tuple[int, tuple[int, ...]]  # a layer, and experts of it
@@ -42,7 +42,7 @@ def read_trace(path: Path, experts: Experts) -> Iterator[Pairs]:
     with open(path, "rb") as file, progress("reading a trace", path.stat().st_size) as advance:
         try:
             stream = streams.decompressed(streams.Peekable(file, advance))
-            for layer, ids in _records(stream, experts):
+            for layer, ids in _records(stream, experts, path):
                 if not 0 <= layer < experts.blocks or (layer < experts.layers) != (layer in routed):
                     raise ValueError(f"it routes in block {layer}, which has no experts")
                 if stray := [each for each in ids if not 0 <= each < experts.count]:
@@ -62,11 +62,11 @@ def read_trace(path: Path, experts: Experts) -> Iterator[Pairs]:
     yield np.array(pairs, np.int64)
 
 
-def _records(stream: streams.Peekable, experts: Experts) -> Iterator[_Record]:
+def _records(stream: streams.Peekable, experts: Experts, path: Path) -> Iterator[_Record]:
     if stream.head.startswith(b"MCT1"):
         return _llama_cpp(io.BufferedReader(stream), experts)
     if streams.is_text(stream.head, encoding := encoding_of(stream.head)):
-        return _csv(as_text(io.BufferedReader(stream), encoding))
+        return csv_records(as_text(io.BufferedReader(stream), encoding), path)
     return _strata(io.BufferedReader(stream))
 
 
@@ -96,22 +96,3 @@ def _llama_cpp(file: IO[bytes], experts: Experts) -> Iterator[_Record]:
 def _strata(file: IO[bytes]) -> Iterator[_Record]:
     while (head := _integers(file, 2)) and (both := _integers(file, 2 * head[1])) is not None:
         yield head[0], both[: head[1]]
-
-
-def _csv(text: IO[str]) -> Iterator[_Record]:
-    unfinished = None
-    for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE), ""), 1):
-        if unfinished:
-            raise unfinished
-        fields = line.strip().rstrip(",").replace('"', "").split(",")
-        try:
-            _, layer, *ids = map(int, fields)
-        except ValueError:
-            if any(fields) and not (number == 1 and fields[0].lower() == "pos"):
-                unfinished = ValueError(f"line {number:,} is not pos,layer,id,id,...")
-                if line.endswith("\n") or number == 1:
-                    raise unfinished from None
-            continue
-        if len(line) == _MAX_LINE:
-            raise ValueError(f"line {number:,} is over {_MAX_LINE:,} characters long")
-        yield layer, tuple(ids)
