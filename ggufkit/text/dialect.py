@@ -1,0 +1,84 @@
+"""Jinja as llama.cpp runs it. Templates are written for that, and many fail in plain jinja2."""
+
+import datetime
+import json
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import SandboxedEnvironment
+
+DAY = datetime.date(2025, 1, 1)  # a profile must not depend on the day that it is made
+
+
+def compiled(source: str, **constants: str) -> jinja2.Template:
+    environment = _Environment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.loopcontrols", _Generation],
+        undefined=jinja2.ChainableUndefined,
+        finalize=_printed,
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        raise_exception=_reject,
+        strftime_now=DAY.strftime,
+        datetime=DAY.strftime("%b %d %Y"),
+        date_string=DAY.strftime("%d %b %Y"),
+        **constants,
+    )
+    return environment.from_string(source)
+
+
+class _Environment(SandboxedEnvironment):
+    """Anything can be added to a string, and what is missing adds nothing."""
+
+    intercepted_binops = frozenset("+")
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, str) or isinstance(right, str):
+            # A format, since `+` would escape the text beside a string that is marked as safe.
+            return f"{'' if left is None else left}{'' if right is None else right}"
+        return left + right
+
+
+class _Generation(Extension):
+    """These blocks tell a trainer which tokens are the model's own, and change no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _printed(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return "".join(str(_printed(item)) for item in value)
+    return "" if value is None or isinstance(value, dict) else value
+
+
+def _reject(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators,
+        sort_keys=sort_keys, default=_plain,
+    )  # fmt: skip
+
+
+def _plain(value: object) -> object:
+    """Filters such as `map` give iterators here, and lists in llama.cpp."""
+    return list(value) if isinstance(value, Iterator) else None
