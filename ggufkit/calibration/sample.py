@@ -43,7 +43,7 @@ def sample_of(model: Model, corpus: Corpus, limit: int, job: Job) -> Sample:
     """At most `limit` tokens, from evenly spaced places."""
     limit = int(number_of("--calibrate-tokens", limit, LEAST_TOKENS))
     tokenizer, taken = Tokenizer(model, corpus.tokenizer_file, job.threads), ChunkSample(limit)
-    deque(taken.tap(read_tokens(corpus, tokenizer)), maxlen=0)
+    deque(taken.tap(read_tokens(corpus, tokenizer, job)), maxlen=0)
     windows, prefix = taken.chunks(tokenizer.prefix), tokenizer.prefix
     names = ", ".join(map(str, corpus.paths))
     if windows.size < LEAST_TOKENS:

@@ -84,7 +84,7 @@ def make_profile(
     study = Study(model, calibration, calibrate_tokens, path, job) if calibrate else None
     runner = Runner(model) if experts else None
     words = Tokenizer(model, text.tokenizer_file, job.threads) if corpus else None
-    tokens, sample = read_tokens(text, words) if words else None, ChunkSample(expert_tokens)
+    tokens, sample = read_tokens(text, words, job) if words else None, ChunkSample(expert_tokens)
     if runner and tokens:
         tokens = sample.tap(tokens)
     origin = ", ".join(map(str, (*corpus, *merge)))

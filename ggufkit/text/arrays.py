@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from ggufkit.errors import InputError
-from ggufkit.text.records import MAX_RECORD, Record
-from ggufkit.units import MIB
+from ggufkit.text.allowance import Allowance
+from ggufkit.text.records import Record
 
 _TAIL = 64  # characters, of which the last may be the start of an escape or of a last comma
 _UNFINISHED = re.compile(r"(\\.{0,11}|,[\s\]]*)\Z")
@@ -16,23 +16,21 @@ _LAST_COMMA = re.compile(r",\s*\]\s*\Z")
 _ESCAPES = re.compile(r"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F]..)")
 
 
-def array_records(stream: IO[str], name: str) -> Iterator[Record]:
+def array_records(stream: IO[str], name: str, allowance: Allowance) -> Iterator[Record]:
     import json_stream
     from json_stream.base import StreamingJSONList
 
-    source, number = _Vetted(stream), 1
+    source = _Vetted(stream, name, allowance)
     try:
         for value in json_stream.load_many(source):
             for item in value if isinstance(value, StreamingJSONList) else [value]:
-                yield f"{name}, record {number}", json_stream.to_standard_types(item)
-                source.unclaimed, number = 0, number + 1
+                yield source.place, json_stream.to_standard_types(item)
+                source.start_record()
     except (ValueError, RecursionError, OSError) as error:
         if source.failure:
             raise source.failure from None
-        cause = (
-            f"over {MAX_RECORD // MIB} MiB long" if source.too_long else f"not valid JSON ({error})"
-        )
-        raise InputError(f"{name}, record {number}: {cause}. Correct or remove it") from None
+        message = f"{source.place}: not valid JSON ({error}). Correct or remove it"
+        raise InputError(message) from None
 
 
 class _Vetted(io.TextIOBase):
@@ -40,13 +38,14 @@ class _Vetted(io.TextIOBase):
     OSError. It refuses half of a surrogate pair, as scraping leaves, and a comma after the last
     record, as scripts do."""
 
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream, self.unclaimed = stream, 0
+    def __init__(self, stream: IO[str], name: str, allowance: Allowance) -> None:
+        self._stream, self._name, self._allowance, self._number = stream, name, allowance, 0
         self.failure: BaseException | None = None
+        self.start_record()
 
-    @property
-    def too_long(self) -> bool:
-        return self.unclaimed > MAX_RECORD
+    def start_record(self) -> None:
+        self._number += 1
+        self.place, self._gauge = f"{self._name}, record {self._number}", self._allowance.gauge()
 
     def read(self, size: int | None = -1) -> str:
         parts = [more := self._take(size or 0)]
@@ -59,9 +58,8 @@ class _Vetted(io.TextIOBase):
 
     def _take(self, size: int) -> str:
         try:
-            text = "" if self.too_long else self._stream.read(size)
+            self._gauge.add(text := self._stream.read(size), self.place)
         except BaseException as error:
             self.failure = error
             raise
-        self.unclaimed += len(text)
         return text

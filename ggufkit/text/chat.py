@@ -1,72 +1,92 @@
 """Conversations, laid out as the model would see them: through its own chat template."""
 
-import datetime
-import json
-from typing import Any, NoReturn
+import functools
+import io
+from collections.abc import Iterable
+from typing import IO, Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ggufkit.errors import InputError
+from ggufkit.text.losses import Losses
+from ggufkit.text.messages import Conversation, Malformed, messages_of, tools_of
+from ggufkit.text.simplifying import STEPS
+from ggufkit.text.standins import StandIns
+from ggufkit.text.streams import spooled
+from ggufkit.text.template import Template
 from ggufkit.text.tokenizer import Tokenizer
 
+_KEY = "tokenizer.chat_template"
 # llama.cpp falls back to ChatML too.
 _CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_FIXED_DAY = datetime.date(2025, 1, 1)  # a profile must not depend on the day that it is made
-
-
-def _reject(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
-
-
-def _to_json(value: object, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _normalised(message: dict[str, Any]) -> dict[str, Any]:
-    if "from" in message:
-        role = message["from"]
-        return {"role": _SHAREGPT_ROLES.get(role, role), "content": message["value"]}
-    content = message.get("content") or ""
-    if isinstance(content, list):  # typed parts, of which only text has tokens
-        content = "".join(part.get("text", "") for part in content)
-    return {**message, "role": message["role"], "content": content}
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            raise_exception=_reject,
-            strftime_now=_FIXED_DAY.strftime,
-            bos_token=tokenizer.special("bos"),
-            eos_token=tokenizer.special("eos"),
-        )
+        self._tokenizer = tokenizer
         # Every document gets the tokenizer's prefix anyway.
         self._prefix = tokenizer.special("bos") if tokenizer.prefix else ""
+        self._tool_use = tokenizer.model.keys.text(f"{_KEY}.tool_use", "")
+        source = tokenizer.model.keys.text(_KEY, "")
         try:
-            source = tokenizer.model.keys.text("tokenizer.chat_template", _CHATML)
-            self._template = environment.from_string(source)
-        except jinja2.TemplateError as error:
+            self._usual = self._compiled(
+                (self._tool_use or _CHATML) if source in ("", "chatml") else source
+            )
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise InputError(
                 f"the chat template in {tokenizer.model.path} cannot be read: {error}. "
                 'Give conversations as plain "text" records instead'
             ) from None
 
     def render(self, messages: list[Any], tools: object, place: str) -> str:
+        """One conversation's text. What is left out of it is warned of at once."""
+        losses = Losses()
         try:
-            text = self._template.render(
-                messages=[_normalised(message) for message in messages],
-                tools=tools,
-                add_generation_prompt=False,
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(
-                f"{place}: the model's chat template rejects this conversation ({error!r}). "
-                'Each message needs a "role" and a "content"; correct or remove the record'
-            ) from None
-        return text.removeprefix(self._prefix)
+            conversation = Conversation(messages_of(messages, losses), tools_of(tools, losses))
+        except Malformed as error:
+            raise InputError(f"{place}: {error}") from None
+        text = self.laid_out(conversation, place, losses).read()
+        if losses.rejected.count:
+            raise losses.rejected.refusal()
+        losses.report(place)
+        return text
+
+    def laid_out(self, conversation: Conversation, place: str, losses: Losses) -> IO[str]:
+        """Empty if the template rejects every form of it. All that is left out joins `losses`."""
+        template = self._for_tools if conversation.tools else self._usual
+        stand_ins = StandIns(conversation, template.tags)
+        twin, failure = stand_ins.conversation, None
+        for step in (None, *STEPS):
+            if step:
+                conversation, twin = step(conversation), step(twin)
+            try:
+                missing = stand_ins.missing_from(template.text(twin))
+                text = spooled(self._without_prefix(template.text(conversation)))
+            except MemoryError:
+                raise
+            except Exception as error:  # a template is a program, and can fail in any way
+                failure = failure or str(error) or repr(error)
+                continue
+            losses.by_template.update(missing)
+            if failure:
+                losses.simplified.add(place, failure)
+            return text
+        losses.by_template.update(stand_ins.missing_from(()))
+        losses.rejected.add(place, str(failure))
+        return io.StringIO()
+
+    def _without_prefix(self, pieces: Iterable[str]) -> Iterable[str]:
+        rest = filter(None, pieces)
+        yield next(rest, "").removeprefix(self._prefix)
+        yield from rest
+
+    @functools.cached_property
+    def _for_tools(self) -> Template:
+        """llama.cpp too goes on without a broken one."""
+        try:
+            return self._compiled(self._tool_use) if self._tool_use else self._usual
+        except (jinja2.TemplateError, SyntaxError, RecursionError):
+            return self._usual
+
+    def _compiled(self, source: str) -> Template:
+        return Template(source, self._tokenizer.special("bos"), self._tokenizer.special("eos"))

@@ -19,9 +19,12 @@ import zstandard
 
 from ggufkit.decoding import as_text, encoding_of
 from ggufkit.errors import InputError
-from ggufkit.job import progress
-from ggufkit.text import records, streams
+from ggufkit.job import Job, progress
+from ggufkit.text import records, server_log, streams
+from ggufkit.text.allowance import Allowance
 from ggufkit.text.arrays import array_records
+from ggufkit.text.documents import documents_of
+from ggufkit.text.losses import Losses
 from ggufkit.text.seams import Continued, Seams
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
@@ -45,25 +48,32 @@ class Corpus:
     """Where text comes from, and how it becomes tokens."""
 
     paths: tuple[Path, ...] = ()
-    field: str | None = None  # the text field of JSON and Parquet records
+    field: str | None = (
+        None  # the text field of JSON and Parquet records; dots lead to a nested one
+    )
     tokenizer_file: Path | None = None
 
     def files(self) -> list[Path]:
         return [file for path in self.paths for file in _files_in(path)]
 
 
-def read_tokens(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[Tokens]:
-    """The corpus in batches, with BREAK before each document. Refuses one with no tokens."""
+def read_tokens(corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()) -> Iterator[Tokens]:
+    """The corpus in batches, with BREAK before each document. Refuses one with no tokens.
+
+    What a file holds and the model does not get is warned of, with a count.
+    """
     files = corpus.files()
     sized = all(file.is_file() for file in files)
     empty = True
     with progress("reading text", sum(map(os.path.getsize, files)) if sized else None) as advance:
-        reader = _Reader(corpus, tokenizer, advance)
+        reader = _Reader(corpus, tokenizer, advance, Allowance(job))
         pieces = (piece for file in files for piece in reader.pieces(file))
         for batch in _batches(pieces):
             encoded = iter(tokenizer.encode_all([p for p in batch if isinstance(p, str)]))
             yield np.concatenate([next(encoded) if isinstance(p, str) else p for p in batch])
             empty = False
+    if empty and reader.rejection:
+        raise reader.rejection
     if empty:
         names = ", ".join("standard input" if p == STDIN else str(p) for p in corpus.paths)
         raise InputError(f"{names} holds no text. Give text, JSON Lines or .npy files of token ids")
@@ -115,20 +125,25 @@ def _cut(stream: IO[str], seams: Seams) -> Iterator[str]:
 
 class _Reader:
     def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, advance: Callable[[int], object]
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        advance: Callable[[int], object],
+        allowance: Allowance,
     ) -> None:
         self._tokenizer, self._advance, self._named = tokenizer, advance, set(corpus.paths)
-        usual = records.TEXT_FIELDS + records.CHAT_FIELDS
-        self._fields = (corpus.field,) if corpus.field else usual
+        self._field, self._allowance = corpus.field, allowance
+        self.rejection: InputError | None = None
         self._opening = np.array([BREAK, *tokenizer.prefix], np.int32)
 
     def pieces(self, path: Path) -> Iterator[Piece]:
         name = "standard input" if path == STDIN else str(path)
+        losses = Losses()
         with contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as raw:
             try:
                 stream = streams.decompressed(streams.Peekable(raw, self._advance))
                 lost = 0
-                for piece in self._by_format(path, name, stream):
+                for piece in self._by_format(path, name, stream, losses):
                     lost += piece.count("\ufffd") if isinstance(piece, str) else 0
                     yield piece
                 if lost:
@@ -140,12 +155,20 @@ class _Reader:
                     )
             except _DAMAGE as error:
                 raise InputError(f"{name} is damaged or cut off ({error}). Get it again") from None
+            except GeneratorExit:  # enough has been read
+                losses.report(name)
+                raise
+        losses.report(name)
+        if losses.rejected.count:
+            self.rejection = self.rejection or losses.rejected.refusal()
 
-    def _by_format(self, path: Path, name: str, stream: streams.Peekable) -> Iterator[Piece]:
+    def _by_format(
+        self, path: Path, name: str, stream: streams.Peekable, losses: Losses
+    ) -> Iterator[Piece]:
         if stream.head.startswith(b"\x93NUMPY"):
             return self._token_ids(io.BufferedReader(stream), name)
         if stream.head.startswith(b"PAR1") and b"\0" in stream.head and path != STDIN:
-            return self._records(records.parquet_records(path, self._fields))
+            return self._records(records.parquet_records(path, self._field), losses)
         if streams.is_text(stream.head, encoding := encoding_of(stream.head)):
             if not encoding.startswith("utf"):
                 log.warning(
@@ -155,13 +178,16 @@ class _Reader:
                 )
             head = stream.head.decode(encoding, "ignore")
             text = as_text(io.BufferedReader(stream), encoding)
+            if not self._field and server_log.is_server_log(head):
+                logged = server_log.server_records(text, name, head, losses, self._allowance)
+                return self._records(logged, losses)
             suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
             lines = suffix in (".jsonl", ".ndjson")
             # Inside a folder, a .json file without our fields is source code like any other.
             declared = lines or (suffix == ".json" and path in self._named)
-            if declared or records.looks_like_records(head, self._fields):
+            if declared or records.looks_like_records(head, self._field):
                 read = array_records if head.lstrip().startswith("[") else records.json_records
-                return self._records(read(text, name))
+                return self._records(read(text, name, self._allowance), losses)
             return self._document(text)
         if path in self._named:
             raise InputError(f"{name} is a binary file. Extract its text, and name that")
@@ -175,28 +201,15 @@ class _Reader:
             yield self._opening
             yield from itertools.chain(start, pieces)
 
-    def _records(self, source: Iterable[records.Record]) -> Iterator[Piece]:
-        for place, record in source:
-            # JSON can spell half a surrogate pair, which no tokenizer takes.
-            text = self._text_of(record, place).encode(errors="replace").decode()
-            yield from self._document(io.StringIO(text, newline=""))
-
-    def _text_of(self, record: object, place: str) -> str:
-        if isinstance(record, str):
-            return record
-        if isinstance(record, dict):
-            for field in self._fields:
-                if isinstance(value := record.get(field), str):
-                    return value
-                if isinstance(value, list):
-                    return self._chat.render(value, record.get("tools"), place)
-            if any(field in record and record[field] is None for field in self._fields):
-                return ""
-        found = f"; it has {', '.join(list(record)[:8])}" if isinstance(record, dict) else ""
-        raise InputError(
-            f"{place}: the record has no text under {' or '.join(self._fields)}{found}. "
-            "Name the text's field with --field"
-        )
+    def _records(self, source: Iterable[records.Record], losses: Losses) -> Iterator[Piece]:
+        for place, document in documents_of(source, self._field, losses, self._allowance):
+            if isinstance(document, str):
+                yield from self._document(streams.spooled([document]))
+            elif document.messages:
+                with self._chat.laid_out(document, place, losses) as text:
+                    document.messages.clear()  # the tokenizer needs the room
+                    yield from self._document(text)
+            del document  # before the next is read
 
     @functools.cached_property
     def _chat(self) -> "ChatTemplate":

@@ -3,8 +3,8 @@
 import gzip
 import io
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import IO, Any
 
 import zstandard
 
@@ -66,6 +66,17 @@ def decompressed(stream: Peekable) -> Peekable:
     if stream.head.startswith(zstandard.FRAME_HEADER):
         return Peekable(ZstdReader(io.BufferedReader(stream)))
     return stream
+
+
+def spooled(pieces: Iterable[str]) -> IO[str]:
+    """Their text, held as UTF-8. Half a surrogate pair, which JSON can spell and no tokenizer
+    takes, becomes a question mark."""
+    held = io.BytesIO()
+    for piece in pieces:
+        for start in range(0, len(piece), _SNIFF):
+            held.write(piece[start : start + _SNIFF].encode(errors="replace"))
+    held.seek(0)
+    return io.TextIOWrapper(held, "utf-8", newline="")
 
 
 def is_text(head: bytes, encoding: str) -> bool:

@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from ggufkit.container.model import open_model
-from ggufkit.text import arrays, records
+from ggufkit.text import allowance, records
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import CALIBRATION, FIXTURE, refusal, run
@@ -97,7 +97,7 @@ def test_an_array_reads_as_its_lines_do_with_halves_of_surrogate_pairs_and_long_
 
 
 def test_a_record_of_an_array_has_the_same_limit(toy, monkeypatch):
-    monkeypatch.setattr(arrays, "MAX_RECORD", 50_000)
+    monkeypatch.setattr(allowance, "MAX_RECORD", 50_000)
     tokens_of(saved("a.json", json.dumps(["word " * 5000] * 5)))
     saved("a.json", json.dumps(["a", "word " * 20_000]))
     assert "record 2: over" in refusal("profile", toy, "--corpus", "a.json", "-o", "p")
