@@ -45,7 +45,9 @@ def changes_between(original: Model, output: Model, manifest: Manifest | None) -
     if is_table_only(output):  # which lists only the table's changes
         earlier = len(requantized(original).get(TABLE, []))
     listed = requantized(output, skip=earlier)
-    keys = {*original.metadata, *output.metadata}
+    keys, declared = {*original.metadata, *output.metadata}, _declared_keys(manifest)
+    if manifest and manifest.steps[0].get("source") == original.path.name:
+        keys -= declared  # ggufkit made every step, so its own edits are no other program's sign
     signs = (key for key in keys if key == "general.file_type" or key.startswith("quantize."))
     foreign = not (listed or is_table_only(output)) and any(
         original.metadata.get(k) != output.metadata.get(k) for k in signs
@@ -60,7 +62,6 @@ def changes_between(original: Model, output: Model, manifest: Manifest | None) -
     via = {name: _types_in(steps[:-1], output.tensors.get(name)) for name, steps in listed.items()}
     for name in bits.keys() & via.keys():
         bits[name] = min([bits[name], *(kind.bits for kind in via[name])])
-    declared = _declared_keys(manifest)
     edited = declared & output.metadata.keys() if is_table_only(output) else declared
     steered = steering_keys(original, output, sorted(edited))
     fed_back = output.keys.texts(FEEDBACK_KEY, [])[len(original.keys.texts(FEEDBACK_KEY, [])) :]

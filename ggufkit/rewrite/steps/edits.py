@@ -42,8 +42,9 @@ def _require_unneeded(removals: tuple[str, ...], before: Draft, after: Draft) ->
     for error in review(after).errors:
         named = [key for key in removals if key in error.message]
         if named or sound:
+            cause = error.message.rpartition(". ")[0] or error.message
+            why = "" if named and error.id == "key.missing" else f" ({cause})"
             raise UsageError(
-                f"{before.path} would not load without {' and '.join(named or removals)} "
-                f"({error.message.rpartition('. ')[0] or error.message}). "
+                f"{before.path} would not load without {' and '.join(named or removals)}{why}. "
                 "Keep the key, or give it another value with --set"
             )

@@ -1,15 +1,18 @@
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 
 import ggufkit
 from ggufkit.container.model import split_keys
 from ggufkit.container.values import Kind, Value, text
+from ggufkit.store.provenance import IMATRIX_KEY
 from tests.helpers import (
     contents,
     dense_parts,
     floats,
+    imatrix_for,
     parts_of,
     refusal,
     run,
@@ -185,3 +188,21 @@ def test_unset_also_takes_a_later_shards_copy_of_the_key():
     run("repack", "m-00001-of-00002.gguf", "--unset", "a", "-o", "out.gguf")
     assert [b"private" in data for data in contents(".", "out*.gguf").values()] == [False] * 2
     run("restore", "out-00001-of-00002.gguf", "--check")
+
+
+def test_unsetting_a_quantizers_key_is_no_sign_that_types_may_have_changed():
+    source = with_changes(dense_parts(), {IMATRIX_KEY: text("imatrix.dat")}, path="m.gguf")
+    run("repack", source, "--unset", IMATRIX_KEY, "-o", "out.gguf")
+    keys, tensors = parts_of("out.gguf")
+    _, shape, data = tensors[name := "blk.0.ffn_up.weight"]
+    halves = np.frombuffer(data, np.float32).astype(np.float16).tobytes()
+    write_gguf("out.gguf", keys, tensors | {name: ("F16", shape, halves)})
+    said = run("verify", source, "out.gguf", "--skip", "behaviour", code=1).stdout
+    assert "the change is exact" in said and name in said
+
+
+def test_rounding_by_an_imatrix_passes_verify_after_its_key_is_unset(model):
+    skewed = imatrix_for(model, sums=lambda shape: np.random.default_rng(0).random(shape) ** 30)
+    run("quantize", model, "Q4_K", "--imatrix", skewed, "-o", "q.gguf")
+    run("repack", "q.gguf", "--unset", IMATRIX_KEY, "-o", "out.gguf")
+    run("verify", model, "out.gguf", "--skip", "behaviour")
