@@ -43,6 +43,12 @@ COMPANIONS = (  # files that are loaded beside the model
 _WHOLE_LOADS = ("--no-mmap", "--mlock", "--direct-io", "-dio", "--check-tensors")
 _SERVERS = ("llama-server", "llama-cli")
 _GENERATORS = (*_SERVERS, "llama-completion")
+# The one program `llama` does the job of each of these, by its first word.
+SUBCOMMANDS = {
+    "llama-server": ("serve", "server"),
+    "llama-cli": ("cli", "client"),
+    "llama-completion": ("completion", "complete"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,10 @@ class Command:
 
     @property
     def _program(self) -> str:
-        return Path(self.words[0]).name if self.words else _SERVERS[0]
+        name = Path(self.words[0]).name if self.words else _SERVERS[0]
+        if name == "llama" and self.words[1:]:
+            return next((own for own, words in SUBCOMMANDS.items() if self.words[1] in words), name)
+        return name
 
     @property
     def serves(self) -> bool:

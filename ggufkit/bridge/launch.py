@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from ggufkit.bridge.arguments import SUBCOMMANDS
 from ggufkit.bridge.build import cached_bridge
 from ggufkit.errors import BridgeError
 
@@ -50,9 +51,11 @@ def bridge_environment(
 
 def require_preloadable(command: Sequence[str]) -> None:
     if command and (program := shutil.which(command[0])) and _is_static(Path(program)):
+        origin = ", as llama.cpp's installer gives it" * (Path(program).name == "llama")
         raise BridgeError(
-            f"{program} has ggml linked in statically, so the bridge cannot be preloaded. Use a "
-            "release build of llama.cpp, or build it with -DBUILD_SHARED_LIBS=ON"
+            f"{program} has ggml linked in statically{origin}, so the bridge cannot be preloaded. "
+            "Use a llama.cpp that has libggml as a shared library: an archive from its GitHub "
+            "releases, conda-forge's, or one built with -DBUILD_SHARED_LIBS=ON"
         )
 
 
@@ -60,9 +63,11 @@ def replace_process(command: Sequence[str], variables: Mapping[str, str]) -> NoR
     """Become `command`, so that signals, stdin and the exit code are its own."""
     program = shutil.which(command[0])
     if not program:
+        words = SUBCOMMANDS.get(command[0])
+        other = f". If you have the one program `llama`, run `llama {words[0]}`" if words else ""
         raise BridgeError(
             f"{command[0]} was not found, or is not executable. Install llama.cpp, or give the "
-            "program's full path"
+            f"program's full path{other}"
         )
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and a child would inherit that
         if hasattr(signal, name):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from ggufkit.bridge import arguments, launch
 from ggufkit.bridge.arguments import Command
 from ggufkit.container.model import Model, open_model
+from ggufkit.container.roles import TABLE
 from ggufkit.errors import BridgeError, GgufkitError
 from ggufkit.experts.shape import experts_of
 from ggufkit.measure.streaming import Streaming, choose_streaming
@@ -54,16 +56,22 @@ def plan_launch(
     variables: dict[str, str] = {}
     try:
         if needed or choice.mode != "off":
+            launch.require_preloadable(words)  # first, as no compiler would help with that
             variables = launch.bridge_environment(
                 stats=stats, record=record, stream=choice.mode,
                 cache_bytes=choice.cache_bytes,
             )  # fmt: skip
-            launch.require_preloadable(words)
     except BridgeError as error:
         if needed or stream != "auto" or cache_gib:
             raise
         log.warning("the experts do not fit, and cannot be streamed: %s", error)
         choice, variables = Streaming("off"), {}
+        if opened and (unlazy := _read_whole_for_being_apart(opened)):
+            log.warning(
+                "llama.cpp will read %s at every start, as the table's shard alone is read "
+                "lazily. `ggufkit merge` avoids that",
+                format_size(unlazy),
+            )
     if record and not variables:
         log.warning("--record needs a model with experts or a paged table, and this has neither")
     if stats and choice.mode == "off" and model and opened and not is_paged(opened):
@@ -89,6 +97,13 @@ def _named_in(command: Command) -> Model | None:
         if (name := command.value(arguments.MODEL)) and Path(name).is_file():
             return open_model(Path(name))
     return None
+
+
+def _read_whole_for_being_apart(model: Model) -> int:
+    """On Linux, llama.cpp pre-faults each file that holds no lazy table. The bridge prevents it."""
+    if sys.platform != "linux" or is_paged(model) or not (table := model.tensors.get(TABLE)):
+        return 0
+    return sum(tensor.nbytes for tensor in model.tensors.values() if tensor.path != table.path)
 
 
 def _explain(choice: Streaming, flags: list[str]) -> None:

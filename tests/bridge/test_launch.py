@@ -67,6 +67,19 @@ def test_a_static_program_is_refused(paged, flags):
     assert "-DBUILD_SHARED_LIBS=ON" in execute(paged, "--", "./p").stderr
 
 
+def test_the_installers_program_is_named_as_the_cause_before_any_compiler(paged, monkeypatch):
+    Path("p.c").write_text("int main(void) { return 0; }")
+    subprocess.run(["cc", "-static", "p.c", "-o", "llama"], check=True)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "as llama.cpp's installer gives it" in refusal("exec", paged, "--", "./llama", "serve")
+
+
+def test_a_missing_llama_server_points_to_llama_serve(toy, monkeypatch):
+    monkeypatch.setenv("PATH", os.getcwd())
+    assert "run `llama serve`" in refusal("exec", toy, "--", "llama-server")
+
+
 def test_a_missing_compiler_is_a_warning_when_writing_and_an_error_when_running(toy, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
     monkeypatch.setenv("CC", "no-such-compiler")

@@ -25,11 +25,13 @@ from tests.helpers import (
     CALIBRATION,
     FIXTURE,
     cluster,
+    dense_parts,
     flip,
     floats,
     parts_of,
     run,
     table_files,
+    with_changes,
     write_gguf,
 )  # fmt: skip
 from tests.interop.programs import BRIDGE, EXEC, PROMPTS, server
@@ -270,6 +272,16 @@ def test_a_table_is_shared_by_its_models_and_released_with_the_last(clustered, t
     assert stock == paged and len(paged) == 2
     first, second = llama_cpp.logits_of_each([model] * 2, tokens[:8], launcher=BRIDGE)
     assert first.tobytes() == second.tobytes() == llama_cpp.logits(FIXTURE, tokens[:8]).tobytes()
+
+
+def test_an_older_llama_cpp_runs_a_standard_model_and_says_what_a_paged_one_lacks(clustered):
+    standard, older = with_changes(dense_parts()), llama_cpp.probe(older=True)
+    expected = llama_cpp.run_probe([standard], range(8), program=older).files
+    assert (
+        llama_cpp.run_probe([standard], range(8), launcher=BRIDGE, program=older).files == expected
+    )
+    with pytest.raises(RuntimeError, match="ggml has no gguf_init_from_buffer"):
+        llama_cpp.run_probe([clustered["fixture"]], range(8), launcher=BRIDGE, program=older)
 
 
 def test_llama_cpp_python_loads_a_paged_model(clustered):
