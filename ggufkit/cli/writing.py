@@ -3,6 +3,7 @@
 import functools
 import logging
 import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -134,6 +135,11 @@ def _say_plan(plan: "Plan", leftovers: "Leftovers", dry_run: bool) -> None:
     say(f"{'Would write' if dry_run else 'Writing'} {what}.{change}")
     if plan.kind == "paged" and (reason := obstacle()):
         log.warning("this host could not run it: %s", reason)
+    if plan.needs_bridge_to_start_quickly and sys.platform == "linux" and obstacle():
+        log.warning(
+            "this host cannot stream, and llama.cpp alone reads the cold shards whole at every "
+            "start. Here, a model in one file starts sooner, with `ggufkit pin --ram-gib`"
+        )
     notes = {f: ", ".join(filter(None, (f.holds, "linked" * f.linked))) for f in plan.files}
     say_table([(file.home, format_size(file.size), note) for file, note in notes.items()], "<><")
     _say_choices([plan], dry_run)

@@ -19,13 +19,15 @@ import oracles
 from benchmarks.common import drop_cache
 from ggufkit.bridge.build import build_bridge
 from ggufkit.container.model import open_model
+from ggufkit.container.values import u32
 from ggufkit.experts.shape import experts_of
 from ggufkit.ngram.profile import read_profile
 from ggufkit.units import GIB, MIB
 from oracles import llama_cpp, models
 from tests.bridge.programs import compiled, sanitized
-from tests.helpers import CALIBRATION, FIXTURE, cluster, run
+from tests.helpers import CALIBRATION, FIXTURE, cluster, parts_of, refusal, run, write_gguf
 from tests.interop import expert_models
+from tests.interop.one_program import one_program
 from tests.interop.programs import EXEC, PROMPTS, free_port, server
 
 MODES = ["cache", "hints"]
@@ -259,6 +261,43 @@ def test_start_up_reads_only_what_the_first_token_needs(tokens, mode):
     before = read_by_children()
     llama_cpp.run_probe([granite], tokens[:1], launcher=launcher(granite, mode))  # even without -n
     assert 0.9 * needed < read_by_children() - before < 1.25 * needed
+
+
+def test_a_split_that_stock_llama_cpp_reads_whole_starts_lazily_by_its_printed_line():
+    metadata, tensors = parts_of(FIXTURE)
+    for name, (kind, shape, data) in tensors.items():
+        if name.endswith(("_exps.weight", "ffn_gate_inp.weight")):
+            tensors[name] = kind, (*shape[:-1], 64 * shape[-1]), 64 * data
+    count = u32(64 * metadata["qwen4exp.expert_count"].decode())
+    model = write_gguf("m.gguf", metadata | {"qwen4exp.expert_count": count}, tensors)
+    said = run("split", model, "--ram-gib", 0.03, "--reserve-gib", 0, "--ctx", 16, "-o", "s.gguf")
+    shards, experts = sorted(Path().glob("s-*.gguf")), expert_bytes(model)
+
+    def read_at_start(*command):
+        drop_cache(*shards)
+        before = read_by_children()
+        oracles.run(*command, "-p", "It", "-n", 1, "-c", 16, "-no-cnv")
+        return read_by_children() - before
+
+    program = llama_cpp.tool("completion")
+    assert read_at_start(program, "-m", shards[0], "--lazy-mode", "on", "-nr") > experts
+    printed = re.search(r"ggufkit exec (.* --) ", said.stdout)[1].split()
+    assert read_at_start(*EXEC, *printed, program) < experts / 4
+
+
+def test_the_one_llama_program_streams_if_it_is_shared_and_is_refused_if_not(tiny):
+    shared, static = (
+        one_program(Path("shared"), static=False),
+        one_program(Path("own"), static=True),
+    )
+    with server(llama_cpp.tool("server"), "-m", FIXTURE, "--no-repack") as stock:
+        expected = stock.ask(PROMPTS[0])
+    options = (tiny["paged"], "--cache-gib", 0.0001, "--stats", "--")
+    with server(*EXEC, *options, shared, "serve") as streamed:
+        assert streamed.ask(PROMPTS[0]) == expected
+    assert_streamed(log := Path("server.log").read_text(), "cache")
+    assert "--no-warmup" in log and "rows served" in log
+    assert "linked in statically" in refusal("exec", *options, static, "serve")
 
 
 def test_memory_stays_within_the_budget_over_a_long_run(tokens):

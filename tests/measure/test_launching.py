@@ -77,6 +77,16 @@ def test_the_users_own_flags_stand_and_are_budgeted(qwen, monkeypatch):
     assert "-c " not in flags(launch(qwen)) and launch(qwen).cache_bytes < usual.cache_bytes - GIB
 
 
+@pytest.mark.parametrize(
+    ("word", "program"),
+    [("serve", "server"), ("server", "server"), ("cli", "cli"), ("completion", "completion"),
+     ("perplexity", "perplexity")],
+)  # fmt: skip
+def test_the_one_llama_program_is_treated_as_the_program_that_it_stands_for(qwen, word, program):
+    one, own = launch(qwen, f"bin/llama {word}"), launch(qwen, f"llama-{program}")
+    assert one.command == ["bin/llama", word, *own.command[1:]] and one.variables == own.variables
+
+
 def test_another_program_gets_variables_and_no_flags(qwen):
     planned = launch(qwen, "llama-perplexity")
     assert flags(planned) == "" and planned.variables["LLAMA_ARG_REPACK"] == "0"
@@ -164,6 +174,20 @@ def test_without_the_bridge_a_standard_model_still_runs(qwen, monkeypatch, caplo
     assert "cannot be streamed" in caplog.text
     with pytest.raises(ggufkit.BridgeError):
         launch(qwen, program, stream="cache")
+
+
+def test_without_the_bridge_a_split_is_said_to_start_slowly(model, machine, monkeypatch, caplog):
+    tight = ("--ram-gib", 0.008, "--reserve-gib", 0, "--ctx", 16)
+    assert "at every start" not in run("split", model, *tight, "--dry-run").stderr
+    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "at every start" not in run("split", model, "--ram-gib", 8, "--dry-run").stderr
+    assert "at every start" in run("split", model, *tight, "-o", "s.gguf").stderr
+    machine(0.01)
+    launch(model)
+    assert "cannot be streamed" in caplog.text and "ggufkit merge" not in caplog.text
+    launch(min(Path().glob("s-*.gguf")))
+    assert "ggufkit merge" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,14 @@ class Plan:
         return not self.use.takes_shards and sum(f.role == "shard" for f in self.files) > 1
 
     @property
+    def needs_bridge_to_start_quickly(self) -> bool:
+        """Its cold experts lie apart from its stock table. Of a model's files, llama.cpp pre-faults
+        all but the one that holds a lazy table."""
+        placement = self.placement or {}
+        cold = placement.get("streamed") and "table" in placement["bytes"]
+        return bool(cold) and self.kind == "standard"
+
+    @property
     def named(self) -> Path:
         """`main` without a shard's number."""
         return self.main.with_name(f"{stem_of(self.main)}.gguf")
