@@ -26,7 +26,8 @@ test-interop: $(BIN)/.installed
 	$(BIN)/python -m pytest -q --interop
 
 # A wheel, and an install from this repository's last commit, each in a new environment.
-test-install:
+# It shares llama.cpp and its models with test-interop.
+test-install: $(BIN)/.installed
 	PYTHON=$(PYTHON) scripts/check_install.sh
 
 lint: $(BIN)/.installed

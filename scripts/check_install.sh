@@ -1,10 +1,46 @@
 #!/usr/bin/env bash
-# Installs ggufkit as users do, and runs the main job from an empty folder.
+# Installs ggufkit as users do, and runs the main jobs from an empty folder.
+# llama.cpp and the models are the interop tests' own, and are built or fetched only if missing.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
+oracle() {
+    (cd "$repository" && .venv/bin/python -c "from oracles import llama_cpp, models; print($1)")
+}
+completion=$(oracle 'llama_cpp.tool("completion")')
+granite=$(oracle 'models.quantized("granite", "Q4_K_M")')
+small=$(oracle 'models.gguf("smollm2")')
+prompt=(-p 'The capital of France is' -n 8 -c 256 --temp 0 -no-cnv)
+
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export XDG_CACHE_HOME=$scratch/cache
+
+fail() {
+    echo "error: $1" >&2
+    tail -n 20 log >&2
+    exit 1
+}
+
+# The experts take 0.7 GiB, so a cache of 0.2 both hits and misses.
+stream() {
+    "$completion" -m "$granite" --no-repack "${prompt[@]}" < /dev/null > stock 2> log ||
+        fail "llama.cpp does not run Granite"
+    ggufkit exec "$granite" --cache-gib 0.2 --stats -- "$completion" "${prompt[@]}" \
+        < /dev/null > streamed 2> log || fail "ggufkit exec does not run Granite"
+    awk '/, in a cache of/ { cached = 1 } /^  hit rate/ { hits = $3 } /^  read / { read = $2 }
+        END { exit !(cached && hits > 0 && hits < 100 && read > 0) }' log ||
+        fail "Granite's experts were not streamed"
+    grep -q Paris stock && cmp stock streamed || fail "Granite's answer is not the stock one"
+}
+
+quantize() {
+    local budget=$((110 << 20)) size
+    ggufkit quantize "$small" --size "$budget" -o sized.gguf
+    size=$(stat -c %s sized.gguf)
+    "$completion" -m sized.gguf "${prompt[@]}" < /dev/null > answer 2> log && grep -q Paris answer ||
+        fail "the quantized model does not answer"
+    ((size <= budget && size > budget * 98 / 100)) || fail "$size bytes miss the size $budget"
+}
 
 check() {
     "${PYTHON:-python3}" -m venv --clear "$scratch/env"
@@ -19,6 +55,8 @@ check() {
     ggufkit validate . --target llama.cpp
     ggufkit exec . -- sh -c 'grep -q libggufkit-bridge /proc/$$/maps'
     python -c 'import importlib.resources as r; assert r.files("ggufkit").joinpath("py.typed").is_file()'
+    stream
+    quantize
     echo "$1 works"
 }
 
