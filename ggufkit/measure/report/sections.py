@@ -1,8 +1,7 @@
-"""What the report says: a chart, a caption and the figures behind it, for each topic."""
+"""What the report says of one model: for each topic a chart, a caption and the figures."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from ggufkit.container.model import Model
@@ -10,24 +9,44 @@ from ggufkit.container.roles import TABLE, group_of
 from ggufkit.experts.order import share_served
 from ggufkit.experts.shape import experts_of
 from ggufkit.experts.usage import Usage
-from ggufkit.measure.report import charts
+from ggufkit.measure.advice import Advice
+from ggufkit.measure.report import charts, running
+from ggufkit.measure.report.cards import Section, Step
 from ggufkit.measure.summary import bytes_by_group
 from ggufkit.ngram.curve import table_of, typical_curve
 from ggufkit.ngram.geometry import has_table, rows_per_token
 from ggufkit.placement import resident
 from ggufkit.placement.demand import model_demand, paged_table
 from ggufkit.placement.placement import TIERS, Placement
+from ggufkit.placement.suitability import obstacle_to_planning
 from ggufkit.placement.tables import hashed_table
-from ggufkit.store.manifest import Manifest
+from ggufkit.profiling.expert_counts import find_usage
+from ggufkit.store.locate import ModelPath
+from ggufkit.store.manifest import Manifest, manifest_of
 from ggufkit.units import format_size
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    caption: str
-    chart: bytes | None = None
-    rows: list[tuple[str, ...]] = field(default_factory=list)  # the first holds the headings
+def of_model(
+    model: Model,
+    advice: Advice | Step | None,
+    profile: ModelPath | None = None,
+    imatrix: ModelPath | None = None,
+) -> Iterator[Section]:
+    """There is no advice for a file that llama-server does not run."""
+    usage = find_usage(model, profile, imatrix)
+    placement = (advice.streaming or advice.placement) if isinstance(advice, Advice) else None
+    if advice:
+        yield from running.how_to_run(advice)
+    else:
+        yield Section("Placement", f"{obstacle_to_planning(model)}.")
+    yield where_bytes_go(model)
+    if placement:
+        yield placed(placement)
+    yield from table_reads(model)
+    if placement:
+        yield from resident_table(model, usage, placement)
+    yield from expert_use(model, usage)
+    yield errors(manifest_of(model))
 
 
 def where_bytes_go(model: Model) -> Section:
@@ -42,15 +61,15 @@ def where_bytes_go(model: Model) -> Section:
         )
         for name, g in groups.items()
     ]
-    chart = charts.bytes_by_group(sizes) if any(sizes.values()) else None
+    chart = charts.bytes_by_group(sizes) if len(sizes) > 1 and any(sizes.values()) else None
     caption = f"{format_size(sum(sizes.values()))} in all."
     return Section("Where the bytes go", caption, chart, [("", "size", "bits", "types"), *rows])
 
 
-def table_reads(model: Model) -> Section:
+def table_reads(model: Model) -> Iterator[Section]:
     title, (paging, curve) = "Table reads against RAM", table_of(model)
     if not curve or not has_table(model):
-        return Section(title, "This model has no hashed n-gram table.")
+        return
     per_token = rows_per_token(model)
     origin = "Estimated from figures typical of prose."
     if paging:
@@ -69,16 +88,14 @@ def table_reads(model: Model) -> Section:
         f"Pages read from a cold cache, for {per_token} rows a token. {origin} The stock line "
         "takes the resident pages to be no hotter than the others."
     )
-    return Section(
+    yield Section(
         title, caption, charts.reads_against_ram(((0, size), (curve.stock, 0)), paged, label, hot)
     )
 
 
-def resident_table(
-    model: Model, usage: Usage | None, placement: Placement | str
-) -> Iterator[Section]:
+def resident_table(model: Model, usage: Usage | None, placement: Placement) -> Iterator[Section]:
     """Only for a table that is read from storage, and that a trellis type would shrink."""
-    if isinstance(placement, str) or not placement.is_cold("table"):
+    if not placement.is_cold("table"):
         return
     table = hashed_table(model, *table_of(model))
     demand = model_demand(model, usage, placement.machine.context)
@@ -100,9 +117,9 @@ def resident_table(
 def expert_use(model: Model, usage: Usage | None) -> Iterator[Section]:
     title, experts = "Expert use", experts_of(model)
     if not experts:
-        yield Section(title, "This model has no routed experts.")
-    elif not usage:
-        yield Section(title, "There are no counts. Give --imatrix or --profile.")
+        return
+    if not usage:
+        yield Section(title, "There are no counts. Give `--imatrix` or `--profile`.")
     else:
         caption = (
             f"In {usage.tokens(experts):,} tokens, the hottest quarter of the experts served "
@@ -114,30 +131,20 @@ def expert_use(model: Model, usage: Usage | None) -> Iterator[Section]:
             yield Section("Expert hit rate", caption, charts.hit_rates(rates))
 
 
-def placed(placement: Placement | str) -> Section:
-    """A string says why there is none."""
-    if isinstance(placement, str):
-        return Section("Placement", placement)
-    machine, forecast = placement.machine, placement.forecast
-    gpu = f"{format_size(machine.vram)} of VRAM" if machine.vram else "no GPU"
-    caption = (
-        f"For {format_size(machine.ram)} of RAM, {gpu} and {machine.layout.name} storage. The "
-        f"estimated ceiling is {forecast.tokens_per_second:,.1f} tokens per second"
-        f"{' with the experts streamed' * placement.streamed}. Bottleneck: {forecast.bottleneck}."
-    )
+def placed(placement: Placement) -> Section:
+    caption = "Where each byte lies while it runs"
+    caption += ", with the experts streamed." if placement.streamed else "."
     rows = [
         (group, *(format_size(sizes[tier]) if sizes[tier] else "-" for tier in TIERS))
         for group, sizes in placement.bytes.items()
     ]
-    chart = charts.placement(placement.bytes)
+    parts = sum(bool(size) for sizes in placement.bytes.values() for size in sizes.values())
+    chart = charts.placement(placement.bytes) if parts > 1 else None
     return Section("Placement", caption, chart, [("", "GPU", "RAM", "storage"), *rows])
 
 
 def errors(manifest: Manifest | None) -> Section:
-    title, tensors = (
-        "Error by tensor",
-        _measured(manifest.errors.get("tensors") if manifest else None),
-    )
+    title, tensors = "Error by tensor", _recorded_errors(manifest)
     if not tensors:
         cause = "The last step changed no values." if manifest else "There is no manifest."
         return Section(title, f"{cause} `ggufkit verify` measures error against an original.")
@@ -149,8 +156,9 @@ def errors(manifest: Manifest | None) -> Section:
     )
 
 
-def _measured(stored: Any) -> list[dict[str, Any]]:
-    """A manifest is only trusted to be JSON."""
+def _recorded_errors(manifest: Manifest | None) -> list[dict[str, Any]]:
+    """By tensor, from the last step. A manifest is only trusted to be JSON."""
+    stored = manifest.errors.get("tensors") if manifest else None
     return [
         {**facts, "name": name, "group": group_of(name)}
         for name, facts in (stored.items() if isinstance(stored, dict) else ())
