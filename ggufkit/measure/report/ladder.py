@@ -34,7 +34,7 @@ def names_of(models: Sequence[Model]) -> list[str]:
 
 
 def measured_quality(models: Sequence[Model], results: quality.Results) -> Section:
-    rows = [("", "size", "bits", "KL divergence", "same top-1", "perplexity ratio")]
+    rows = [("", "size", "bits", "KL divergence", "top-1 agreement", "perplexity ratio")]
     points, runs = [], []
     for name, model in zip(names_of(models), models, strict=True):
         verdict = quality.verdict_on(model, results)

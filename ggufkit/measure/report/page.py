@@ -16,7 +16,7 @@ from ggufkit.measure.report import quality, running
 from ggufkit.measure.report.cards import Section
 from ggufkit.measure.report.subjects import Named, subjects
 from ggufkit.ngram.paged import files_of, is_paged
-from ggufkit.placement.machine import Cards
+from ggufkit.placement.machine import Cards, Details
 from ggufkit.placement.suitability import obstacle_to_planning
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import manifest_path
@@ -33,6 +33,9 @@ def report(
     *,
     ram_gib: float | None = None,
     vram_gib: Cards | None = None,
+    unified: bool = False,
+    ram_gb_s: float | None = None,
+    vram_gb_s: float | None = None,
     reserve_gib: float | None = None,
     ctx: int | None = None,
     layout: ModelPath | None = None,
@@ -41,13 +44,12 @@ def report(
     verified: quality.Evidence = None,
     dry_run: bool = False,
     job: Job = Job(),
-    **machine: Any,
 ) -> None:
     """Several models, or a folder of them, are compared as a ladder. `verified` is what `verify`
     returned for them, or a file of its JSON.
 
     The advice is for the machine described, or else the one that a single model was split for, or
-    else this one. `machine` takes the other options of `advise`."""
+    else this one."""
     models, path = subjects(model), Path(output)
     inputs = [file for each in models for file in (*files_of(each), manifest_path(each.path))]
     inputs += [Path(each) for each in (profile, imatrix) if each]
@@ -55,8 +57,8 @@ def report(
     check_targets([path], inputs, job.force)
     if not importlib.util.find_spec("matplotlib"):
         raise UsageError("a report needs matplotlib. Run: pip install 'ggufkit[report]'")
-    machine |= {"ram_gib": ram_gib, "vram_gib": vram_gib, "reserve_gib": reserve_gib}
-    machine = _given(machine | {"ctx": ctx, "layout": layout})
+    details = Details(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
+    machine = _given({"ram_gib": ram_gib, **details._asdict(), "layout": layout})
     counts = _given({"profile": profile, "imatrix": imatrix})
     if not machine and len(models) == 1:
         machine = running.split_for(models[0])
