@@ -9,7 +9,7 @@ from ggufkit.job import Job
 
 
 @click.command("report")
-@click.argument("model", nargs=-1, type=options.PATH, metavar="[MODEL]...")
+@click.argument("model", nargs=-1, type=options.PATH, metavar="[MODEL]")
 @click.option("-o", "--output", type=options.PATH, metavar="FILE.html", required=True)
 @options.machine
 @options.layout
