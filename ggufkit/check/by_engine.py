@@ -117,6 +117,6 @@ def _plain_text(corpus: Corpus, characters: int) -> str:
             head = raw.peek()
             if streams.is_text(head, encoding := encoding_of(head)):
                 text = as_text(raw, encoding).read(characters)
-                if not records.looks_like_records(text, records.TEXT_FIELDS + records.CHAT_FIELDS):
+                if not records.looks_like_records(text, None):
                     return text
     raise InputError(f"llama-perplexity reads one file of plain text, and {path} is none. Give one")
