@@ -9,14 +9,19 @@ from ggufkit.errors import GgufkitError, ModelError, UsageError
 from ggufkit.units import as_argument, format_size
 
 _PIECE = re.compile(r"(.+)\.part\d+of\d+")
+_SCHEME = "(hf|https?):"
 _LEGACY_MAGICS = (b"tjgg", b"fmgg", b"lmgg", b"algg")
 _CONVERT = "Convert the original with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
 
 
-def require_gguf(path: Path, start: bytes) -> None:
+def is_address(name: object) -> bool:
+    return isinstance(name, str) and bool(re.match(rf"{_SCHEME}//", name))
+
+
+def require_gguf(path: Path | str, start: bytes) -> None:
     """Raise unless `start`, the file's first bytes, opens a GGUF file that we can read."""
-    if _PIECE.fullmatch(path.name):
-        raise _unjoined(path)
+    if _PIECE.fullmatch(Path(path).name):
+        raise _unjoined(path if isinstance(path, Path) else Path(Path(path).name))
     if not start.startswith(b"GGUF"):
         raise ModelError("file.not-gguf", f"{path} {_what_it_is(start)}")
     version = int.from_bytes(start[4:8], "little")
@@ -57,6 +62,12 @@ def _unjoined(piece: Path) -> ModelError:
 
 
 def missing(path: Path) -> GgufkitError:
+    if re.match(rf"{_SCHEME}/", path.as_posix()):
+        address = shlex.quote(path.as_posix().replace("/", "//", 1))
+        return UsageError(
+            f"only `inspect` and `plan` take an address. Download the model first, with the "
+            f"command that this prints: ggufkit plan {address}"
+        )
     if pieces := sorted(path.parent.glob(f"{glob.escape(path.name)}.part*of*")):
         return _unjoined(pieces[0])
     if path.is_symlink():

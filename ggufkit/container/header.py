@@ -114,15 +114,27 @@ def encode_header(metadata: Metadata, tensors: Sequence[TensorShape], version: i
     return b"".join(parts)
 
 
-def read_header(path: Path) -> Header:
-    """Parse a header and check it against the rules that every reader enforces."""
+class MoreNeededError(Exception):
+    """The header goes on beyond the bytes that were given."""
+
+
+def parse_header(path: Path, start: bytes, file_size: int) -> Header:
+    """From the first bytes of a GGUF file of that size."""
+    return _Parser(path, start, file_size).parse()
+
+
+def read_header(path: Path, as_finished: Path | None = None) -> Header:
+    """Parse a header and check it against the rules that every reader enforces.
+
+    With `as_finished` the data may be cut off, and the header is that of the whole file there.
+    """
     with open(path, "rb") as file:
         file_size = os.fstat(file.fileno()).st_size
         diagnose.require_gguf(path, file.read(512))
         length = min(file_size, MAX_HEADER_BYTES)
         with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as data:
-            header = _Parser(path, data, file_size).parse()
-        file.seek(header.end)
+            header = _Parser(as_finished or path, data, file_size, whole=not as_finished).parse()
+        file.seek(min(header.end, file_size))
         after_padding = file.read(4)
         file.seek(header.size)
         if after_padding == MAGIC or (not header.tensors and file.read(4) == MAGIC):
@@ -152,8 +164,10 @@ _Entry = tuple[str, tuple[int, ...], TensorType, int]  # name, shape, type, offs
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap, file_size: int) -> None:
-        self.path, self.data, self.file_size = path, data, file_size
+    def __init__(
+        self, path: Path, data: mmap.mmap | bytes, file_size: int, whole: bool = True
+    ) -> None:
+        self.path, self.data, self.file_size, self.whole = path, data, file_size, whole
         self.at = len(MAGIC)
         self.strings = 0
 
@@ -167,8 +181,13 @@ class _Parser:
                 raise self.broken("key.name", f"the key {key!r} is empty or occurs twice")
             metadata[key] = self.value(key)
         entries = [self.entry() for _ in range(n_tensors)]
-        tensors = self.place(entries, self.alignment(metadata))
-        return Header(self.path, version, metadata, tensors, self.at, self.file_size)
+        tensors = self.place(entries, alignment := self.alignment(metadata))
+        size = self.file_size
+        if tensors and tensors[-1].end > size:
+            if self.whole:
+                raise diagnose.cut_off(self.path, size, tensors[-1].end)
+            size = round_up(tensors[-1].end, alignment)
+        return Header(self.path, version, metadata, tensors, self.at, size)
 
     def broken(self, rule: str, cause: str) -> ModelError:
         return ModelError(rule, f"{self.path} is damaged: {cause}. Download or convert it again")
@@ -186,6 +205,8 @@ class _Parser:
             raise self.broken("file.limit", f"its header runs past the limit of {limit}")
         if self.at > self.file_size:
             raise diagnose.cut_off(self.path, self.file_size, None)
+        if self.at > len(self.data):
+            raise MoreNeededError
         return start
 
     def number(self, layout: struct.Struct) -> int:
@@ -262,8 +283,5 @@ class _Parser:
             nbytes = tensor_type.nbytes(shape) if tensor_type.known else max(room, 0)
             if not last and room != round_up(nbytes, alignment):
                 raise diagnose.wrong_size(self.path, name, tensor_type.name, nbytes, room)
-            tensor = Tensor(name, shape, tensor_type, nbytes, self.path, data_start + offset)
-            if last and tensor.end > self.file_size:
-                raise diagnose.cut_off(self.path, self.file_size, tensor.end)
-            tensors[name] = tensor
+            tensors[name] = Tensor(name, shape, tensor_type, nbytes, self.path, data_start + offset)
         return tuple(tensors.values())

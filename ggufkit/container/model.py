@@ -3,20 +3,14 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ggufkit.container import diagnose
 from ggufkit.container.foreign import foreign_kind
-from ggufkit.container.header import (
-    Header,
-    Tensor,
-    TensorShape,
-    read_header,
-    require_llama_cpps_limits,
-)
+from ggufkit.container.header import Header, Tensor, TensorShape, require_llama_cpps_limits
 from ggufkit.container.keys import Keys
+from ggufkit.container.shelf import DISK, Shelf
 from ggufkit.container.values import Kind, Metadata, Value
 from ggufkit.errors import ModelError
 
@@ -62,6 +56,7 @@ class Sketch(Outline):
 @dataclass(frozen=True)
 class Model(Outline):
     shards: tuple[Header, ...]
+    shelf: Shelf = field(default=DISK, compare=False, repr=False)
 
     @property
     def path(self) -> Path:
@@ -101,26 +96,27 @@ def split_keys(number: int, count: int, tensors: int) -> dict[str, Value]:
     return {key: Value.of(kind, item) for (key, kind), item in items}
 
 
-def open_model(path: Path) -> Model:
+def open_model(path: Path, shelf: Shelf = DISK) -> Model:
     """Open the model that `path` is a file of. Siblings go by name, with symlinks unresolved."""
-    model = _open_set(path)
+    model = _open_set(path, shelf)
     if not foreign_kind(model.metadata, model.tensors):
         for tensor in model.tensors.values():
             require_llama_cpps_limits(tensor)
     return model
 
 
-def _open_set(path: Path) -> Model:
-    if not path.exists():
-        raise diagnose.missing(path)
-    given = read_header(path)
+def _open_set(path: Path, shelf: Shelf) -> Model:
+    if not shelf.has(path):
+        raise shelf.missing(path)
+    given = shelf.header(path)
     count = given.keys.integer("split.count", 0)
     if count <= 1:
-        return Model((given,))
+        return Model((given,), shelf)
     if count > 0xFFFF:
         raise ModelError("shard.keys", f"{path} claims {count} shards. Download it again")
     paths = shard_paths(path, count)
-    if absent := [each.name for each in paths if not each.exists()]:
+    shelf.fetch(paths)
+    if absent := [each.name for each in paths if not shelf.has(each)]:
         renamed = "" if path in paths else " It seems to have been renamed."
         raise ModelError(
             "shard.missing",
@@ -128,7 +124,8 @@ def _open_set(path: Path) -> Model:
             f"Expected: {', '.join(each.name for each in paths)}. Missing: {', '.join(absent)}. "
             "Download them, or give them these names",
         )
-    model = Model(tuple(given if each == path else read_header(each) for each in paths))
+    shards = (given if each == path else shelf.header(each) for each in paths)
+    model = Model(tuple(shards), shelf)
     _check_set(model)
     return model
 

@@ -11,8 +11,9 @@ from ggufkit.container.uses import use_of
 from ggufkit.errors import InputError, ModelError
 from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.ngram.geometry import has_table, read_geometry
-from ggufkit.ngram.paged import files_of, is_paged, open_table_files
-from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.ngram.paged import files_of, headers_of, is_paged, open_table_files
+from ggufkit.store.browse import browse_one
+from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import manifest_of
 
 T = TypeVar("T")
@@ -23,8 +24,11 @@ log = logging.getLogger(__name__)
 def inspect(
     model: ModelPath | Model | None = None, *, keys: bool = False, tensors: bool = False
 ) -> dict[str, Any]:
-    """A description made of JSON types. `keys` and `tensors` add a list of each."""
-    model = find_model(model)
+    """A description made of JSON types. `keys` and `tensors` add a list of each.
+
+    `model` may be an address or an unfinished download, too.
+    """
+    model = browse_one(model)
     vocabulary = model.metadata.get("tokenizer.ggml.tokens")
     profile = model.keys.under(PROFILE_PREFIX)
     use = use_of(model)
@@ -39,7 +43,8 @@ def inspect(
         "layers": model.parameters.integer("block_count", 0),
         "experts": model.parameters.integer("expert_count", 0),
         "vocabulary": vocabulary.count if vocabulary else 0,
-        "files": [{"path": str(path), "size": path.stat().st_size} for path in files_of(model)],
+        "files": [{"path": str(h.path), "size": h.file_size} for h in headers_of(model)],
+        "download": model.shelf.download(files_of(model)),
         "groups": bytes_by_group(model),
         "table": _table(model) if has_table(model) else None,
         "ngram_profile": {name: profile.integer(name) for name in ("tokens", "ngrams")}

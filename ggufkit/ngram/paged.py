@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufkit.container.files import is_bare_name
-from ggufkit.container.header import Header, read_header
+from ggufkit.container.header import Header
 from ggufkit.container.model import Model, Outline
 from ggufkit.errors import ModelError
 from ggufkit.ngram.format import ID_BYTES, PARTS, PREFIX, Paging, read_paging, require_version
@@ -32,10 +32,13 @@ def is_paged(model: Outline) -> bool:
     return f"{PREFIX}.id" in model.metadata
 
 
+def headers_of(model: Model) -> list[Header]:
+    """Of every file that running the model needs."""
+    return [*model.shards, *(open_table_files(model).headers if is_paged(model) else ())]
+
+
 def files_of(model: Model) -> list[Path]:
-    """Every file that running the model needs."""
-    tables = open_table_files(model).paths if is_paged(model) else []
-    return [shard.path for shard in model.shards] + tables
+    return [header.path for header in headers_of(model)]
 
 
 def open_table_files(model: Model) -> TableFiles:
@@ -49,8 +52,8 @@ def open_table_files(model: Model) -> TableFiles:
     if not all(map(is_bare_name, names)) or not re.fullmatch("[0-9a-f]" * 2 * ID_BYTES, table_id):
         cause = "its table's id is malformed, or a table file's name is a path"
         raise ModelError("paged.trunk", f"{model.path} is damaged: {cause}. Download it again")
-    paths = [_beside(model.path, name) for name in names]
-    headers = tuple(map(read_header, paths))
+    paths = [_beside(model, name) for name in names]
+    headers = tuple(map(model.shelf.header, paths))
     paging = read_paging(headers[0].keys)
     for part, header in zip(PARTS, headers, strict=True):
         own = header.keys.under(PREFIX)
@@ -69,13 +72,11 @@ def open_table_files(model: Model) -> TableFiles:
     return TableFiles(table_id, paging, headers)
 
 
-def _beside(trunk: Path, name: str) -> Path:
-    """Next to the trunk as it was named, or else next to the file that it links to."""
-    for path in (trunk.with_name(name), trunk.resolve().with_name(name)):
-        if path.exists():
-            return path
+def _beside(trunk: Model, name: str) -> Path:
+    if path := trunk.shelf.beside(trunk.path, name):
+        return path
     raise ModelError(
         "paged.missing",
-        f"{trunk} is a paged model, and its table file {name} is not beside it. "
+        f"{trunk.path} is a paged model, and its table file {name} is not beside it. "
         "Put the file there, or a symlink to it",
     )

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ggufkit.container import diagnose
@@ -22,7 +22,7 @@ def find_model(path: ModelPath | Model | None = None) -> Model:
     if isinstance(path, Model):
         return path
     path = Path(path or ".")
-    return _in_folder(path) if path.is_dir() else open_model(path)
+    return model_in(path) if path.is_dir() else open_model(path)
 
 
 def existing(path: ModelPath) -> Path:
@@ -43,7 +43,7 @@ def models_in(folder: Path) -> list[Path]:
 
     def comes_later(path: Path) -> bool:
         with contextlib.suppress(ModelError, OSError):
-            return _is_accessory(open_model(path))
+            return is_accessory(open_model(path))
         return False
 
     if not (paths := _sets_in(folder) or _sets_in(folder, "[!.]*/")):
@@ -59,7 +59,7 @@ def _no_model(folder: Path) -> UsageError:
     return UsageError(f"there is no model in {folder.resolve()}. Name a GGUF file or its folder")
 
 
-def _is_accessory(model: Model) -> bool:
+def is_accessory(model: Model) -> bool:
     """A projector, importance matrix, adapter, bare table or vocabulary, or a draft."""
     blocks = any(name.startswith("blk.") for name in model.tensors)
     return (
@@ -69,9 +69,10 @@ def _is_accessory(model: Model) -> bool:
     )
 
 
-def _in_folder(folder: Path) -> Model:
-    found = map(open_model, _sets_in(folder))
-    if not (models := [model for model in found if not _is_accessory(model)]):
+def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Model:
+    """The only one, or the latest of several that were made from each other."""
+    found = map(opener, _sets_in(folder))
+    if not (models := [model for model in found if not is_accessory(model)]):
         raise _no_model(folder)
     ancestors = set()
     for model in models:

@@ -83,7 +83,7 @@ def manifest_of(model: Model) -> Manifest | None:
     If the model and its manifest were renamed, it lists the files under their present names.
     """
     path = manifest_path(model.path)
-    if not path.exists():
+    if model.shelf.remote or not path.exists():
         return None
     manifest = read_manifest(path)
     listed = path.with_name(manifest.files[0].name)

@@ -1,0 +1,116 @@
+"""What `inspect` and `plan` are pointed at: models of which only the headers need be at hand."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ggufkit.container.diagnose import is_address
+from ggufkit.container.model import Model, open_model
+from ggufkit.container.shelf import Unfinished, final_name
+from ggufkit.errors import ModelError, UsageError
+from ggufkit.given import several
+from ggufkit.store.locate import ModelPath, distinct_models, is_accessory, model_in
+
+if TYPE_CHECKING:
+    from ggufkit.store.remote.shelves import Remote
+
+Target = ModelPath | Model | Sequence[ModelPath | Model] | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # that would pick it alone
+    found: Model | ModelError
+
+    @property
+    def model(self) -> Model:
+        if isinstance(self.found, ModelError):
+            raise self.found
+        return self.found
+
+
+def browse(target: Target) -> list[Entry]:
+    """The models at paths and addresses. Among several, projectors and the like are left out."""
+    given = [target] if target is None or isinstance(target, Model) else several(target) or [None]
+    addresses = [each for each in given if is_address(each)]
+    paths = [
+        Path(each or ".") for each in given if not (isinstance(each, Model) or each in addresses)
+    ]
+    entries = [Entry(str(each.path), each) for each in given if isinstance(each, Model)]
+    entries += [entry for path in distinct_models(paths) for entry in _at_path(path)]
+    entries += [entry for address in addresses for entry in _at_address(str(address))]
+    return [
+        each
+        for each in entries
+        if isinstance(each.found, ModelError) or not is_accessory(each.found)
+    ] or entries
+
+
+def browse_one(target: Target) -> Model:
+    first, *others = entries = browse(target)
+    if others:
+        names = ", ".join(entry.name for entry in entries)
+        raise UsageError(
+            f"here are several models: {names}. Name one of them, or rank them with `ggufkit plan`"
+        )
+    return first.model
+
+
+def _entry(name: str, opener: Callable[[Path], Model], path: Path) -> Entry:
+    try:
+        return Entry(name, opener(path))
+    except ModelError as error:
+        return Entry(name, error)
+
+
+def _open_unfinished(path: Path) -> Model:
+    return open_model(final_name(path), Unfinished())
+
+
+def _at_path(path: Path) -> list[Entry]:
+    if not path.is_dir():
+        return [_entry(str(path), _open_unfinished, path)]
+    opener = functools.cache(_open_unfinished)
+    with contextlib.suppress(UsageError, ModelError):
+        return [Entry(str((model := model_in(path, opener)).path), model)]
+    # Large quants usually have a folder each.
+    paths = distinct_models(sorted([*path.glob("[!.]*.gguf"), *path.glob("[!.]*/[!.]*.gguf")]))
+    entries = [_entry(str(each), opener, each) for each in paths]
+    if all(isinstance(each.found, Model) and is_accessory(each.found) for each in entries):
+        model_in(path, opener)  # which says that there is none
+    return entries
+
+
+def _at_address(address: str) -> list[Entry]:
+    from ggufkit.store.remote.shelves import shelf_at
+
+    if isinstance(shelf := shelf_at(address), os.PathLike):
+        return _at_path(shelf)
+    if not (files := shelf.listed()):
+        raise shelf.missing(shelf.named)
+    if files != [shelf.named] and not (files := [f for f in files if f.suffix == ".gguf"]):
+        raise UsageError(f"{address} holds no GGUF file. Name a repository of quants")
+    shelf.fetch([file for file in files if not shelf.cached(file)])
+    return [
+        _entry(shelf.address(path), lambda path: _open_remote(path, shelf), path)
+        for path in distinct_models(files)
+    ]
+
+
+def _open_remote(path: Path, shelf: "Remote") -> Model:
+    """A model that the cache has whole is taken from there, and needs no download."""
+    if copy := shelf.cached(path):
+        with contextlib.suppress(ModelError):
+            model = open_model(copy)
+            if all((copy.parent / name).exists() for name in _table_files(model)):
+                return model
+    return open_model(path, shelf)
+
+
+def _table_files(model: Model) -> list[str]:
+    names = (key for key in model.metadata if key.endswith((".hot_file", ".cold_file")))
+    return list(map(model.keys.text, names))

@@ -1,0 +1,1 @@
+"""Headers of models that are still on a server."""

@@ -1,0 +1,111 @@
+"""A server on loopback that answers as the hub does, for the repository org/repo in a folder."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+COMMIT = "c0ffee" + "0" * 34
+_API = re.compile(r"/api/models/org/repo(/revision/[^/]+)?(?P<tree>/tree/[^/]+)?")
+_FILE = re.compile(r"/(org/repo/resolve/[^/]+|files)/(?P<name>.+)")
+
+
+class Hub(ThreadingHTTPServer):
+    """Files are also under /files/. Set the attributes below to change how it behaves."""
+
+    request_queue_size = 64
+    latency = 0.0
+    ranges = True
+    token = None  # without which the files are gated
+    storage = None  # another server, to which the repository's files redirect
+    redirect = None  # where every file redirects to
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.url = Path(folder).absolute(), f"http://127.0.0.1:{self.server_port}"
+        self.sent, self.authorizations = [], set()  # the size of each body; all that were seen
+
+    def handle_error(self, request, address):
+        """A client may hang up on a body that it does not want."""
+
+
+@contextlib.contextmanager
+def serving(folder):
+    with Hub(folder) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        time.sleep(hub.latency)
+        hub.authorizations.add(self.headers["Authorization"])
+        if api := _API.fullmatch(path):
+            self._list(api["tree"])
+        elif file := _FILE.fullmatch(path):
+            self._file(file["name"])
+        elif path == "/login":
+            self._reply(200, b"<html>Sign in</html>", {"Content-Type": "text/html"})
+        else:
+            self._reply(404, headers={"X-Error-Code": "RepoNotFound"} if "api" in path else {})
+
+    do_HEAD = do_GET
+
+    def _list(self, as_tree):
+        folder = self.server.folder
+        files = {str(p.relative_to(folder)): p for p in sorted(folder.rglob("*")) if p.is_file()}
+        info = {"id": "org/repo", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+        tree = [
+            {"type": "file", "path": name, "size": path.stat().st_size, "oid": _tag(path)}
+            for name, path in files.items()
+        ]
+        self._reply(200, json.dumps(tree if as_tree else info).encode())
+
+    def _file(self, name):
+        hub, path = self.server, self.server.folder / name
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if not path.is_file():
+            return self._reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        size, headers = path.stat().st_size, {"X-Repo-Commit": COMMIT, "ETag": f'"{_tag(path)}"'}
+        if place := hub.redirect or (hub.storage and f"{hub.storage.url}/files/{quote(name)}"):
+            return self._reply(302, headers=headers | {"Location": place, "X-Linked-Size": size})
+        asked = hub.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        if not asked:
+            return self._reply(200, path.read_bytes(), headers)
+        start, end = int(asked[1]), min(int(asked[2] or size) + 1, size)
+        if start >= size:
+            return self._reply(416, headers={"Content-Range": f"bytes */{size}"})
+        with open(path, "rb") as file:
+            file.seek(start)
+            body = file.read(end - start)
+        self._reply(206, body, headers | {"Content-Range": f"bytes {start}-{end - 1}/{size}"})
+
+    def _reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.server.sent.append(len(body))
+            self.wfile.write(body)
+
+
+def _tag(path):
+    status = path.stat()
+    return hashlib.sha1(f"{path} {status.st_size} {status.st_mtime_ns}".encode()).hexdigest()
