@@ -26,6 +26,12 @@ def number_of(name: str, value: float | str, least: int) -> float:
     raise UsageError(f"{name} is {value!r}, and must be a number of at least {least}")
 
 
+def amounts(name: str, value: Any) -> tuple[float, ...]:
+    """One number or several, which text separates by commas."""
+    items = value.split(",") if isinstance(value, str) else several(value)
+    return tuple(number_of(name, item, least=0) for item in items)
+
+
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise UsageError(f"{name} is {value!r}, and must be one of {', '.join(choices)}")

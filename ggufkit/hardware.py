@@ -1,24 +1,24 @@
-"""What this machine has: RAM, a GPU, and the kind of drive under a file."""
+"""What this machine has: RAM, and the kind of drive under a file."""
 
-import contextlib
 import os
 import re
-import subprocess
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ggufkit.units import KIB, MIB
+from ggufkit.units import KIB
 
-PROC, SYS = Path("/proc"), Path("/sys")
+PROC, SYS, UDEV = Path("/proc"), Path("/sys"), Path("/run/udev")
 _NETWORK = re.compile(r"nfs\d?|cifs|smb\d?|9p|ceph|lustre|afs|fuse\.(sshfs|rclone|glusterfs|s3fs)")
 _CGROUPS = (  # versions 2 and 1
     ("", "memory.max", "memory.current", ""),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
-_NVIDIA = ("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+_CHANNEL = re.compile(r"(?:(?:P|CPU|Node|Controller) ?\d+\W*)?Channel ?\w", re.I)
+_USUAL_BUS = 128  # bits, of a desktop or a laptop
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:
@@ -36,24 +36,24 @@ def ram() -> int | None:
 
 def available_ram() -> int | None:
     """What a new process could take now, the page cache counting as free."""
-    if not (found := re.search(r"^MemAvailable: *(\d+) kB", _text(PROC / "meminfo"), re.M)):
+    if not (found := re.search(r"^MemAvailable: *(\d+) kB", text_of(PROC / "meminfo"), re.M)):
         return None
     return max(min([int(found[1]) * KIB, *(limit - used for limit, used in _containers())]), 0)
 
 
 def _containers() -> Iterator[tuple[int, int]]:
     """The limit of each cgroup that this process is in, and its use apart from the page cache."""
-    own = _text(PROC / "self" / "cgroup")
+    own = text_of(PROC / "self" / "cgroup")
     for controller, limit_file, usage_file, prefix in _CGROUPS:
         root = SYS / "fs" / "cgroup" / controller
         group = re.search(rf"^\d+:{controller}:/(.*)", own, re.M)
         innermost = root / (group[1] if group else "")
         for folder in (innermost, *innermost.parents):
-            if folder.is_relative_to(root) and (limit := _text(folder / limit_file)).isdigit():
+            if folder.is_relative_to(root) and (limit := text_of(folder / limit_file)).isdigit():
                 cached = re.findall(
-                    rf"^{prefix}(?:in)?active_file (\d+)", _text(folder / "memory.stat"), re.M
+                    rf"^{prefix}(?:in)?active_file (\d+)", text_of(folder / "memory.stat"), re.M
                 )
-                yield int(limit), int(_text(folder / usage_file) or 0) - sum(map(int, cached))
+                yield int(limit), int(text_of(folder / usage_file) or 0) - sum(map(int, cached))
 
 
 def readahead(path: Path) -> int | None:
@@ -62,24 +62,33 @@ def readahead(path: Path) -> int | None:
     number = f"{os.major(device)}:{os.minor(device)}" if hasattr(os, "major") else ""
     block = (SYS / "dev" / "block" / number).resolve()  # a partition has its drive's
     folders = (SYS / "class" / "bdi" / number, block.parent / "queue")
-    sizes = (_text(folder / "read_ahead_kb") for folder in folders)
+    sizes = (text_of(folder / "read_ahead_kb") for folder in folders)
     return next((int(size) * KIB for size in sizes if size.isdigit()), None)
 
 
-def vram() -> int:
-    """Of the largest NVIDIA or AMD card; 0 if there is none."""
-    files = SYS.glob("class/drm/card*/device/mem_info_vram_total")
-    sizes = [int(size) for size in map(_text, files) if size.isdigit()]
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        answer = subprocess.run(_NVIDIA, capture_output=True, text=True, timeout=10, check=True)
-        sizes += [int(word) * MIB for word in answer.stdout.split() if word.isdigit()]
-    return max(sizes, default=0)
+def ram_bandwidth() -> float | None:
+    """In GB/s, by the firmware's list of memory modules. A virtual machine has none."""
+    modules: dict[str, dict[str, str]] = defaultdict(dict)
+    listed = text_of(UDEV / "data" / "+dmi:id")
+    for number, key, value in re.findall(r"^E:MEMORY_DEVICE_(\d+)_(\w+)=(.*)", listed, re.M):
+        modules[number][key] = value
+    speeds, channels, unnamed = [], {}, 0
+    for module in modules.values():
+        speed, bits = module.get("CONFIGURED_SPEED_MTS", ""), module.get("DATA_WIDTH", "64")
+        if speed.isdigit() and bits.isdigit() and "SIZE" in module:
+            speeds.append(int(speed))
+            if name := _CHANNEL.search(f"{module.get('LOCATOR')} {module.get('BANK_LOCATOR')}"):
+                channels[name[0]] = int(bits)  # modules on one channel take turns
+            else:
+                unnamed += int(bits)
+    width = sum(channels.values()) or min(unnamed, _USUAL_BUS)
+    return round(min(speeds, default=0) * width / 8e3, 1) or None
 
 
 def storage_class(path: Path) -> str | None:
     """nvme, sata, hdd or nfs; None where the system does not say, as for a virtual disk."""
     real, found = path.resolve(), ("", "", "")
-    for line in _text(PROC / "self" / "mountinfo").splitlines():
+    for line in text_of(PROC / "self" / "mountinfo").splitlines():
         own, _, shared = (part.split() for part in line.partition(" - "))
         point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), own[4])
         if real.is_relative_to(point) and len(point) >= len(found[0]) and len(shared) > 1:
@@ -96,5 +105,5 @@ def _drive_class(name: str) -> str | None:
         return _drive_class(under[0].name)
     if name.startswith("nvme"):
         return "nvme"
-    rotational = _text(device / "queue/rotational") or _text(device.parent / "queue/rotational")
+    rotational = text_of(device / "queue/rotational") or text_of(device.parent / "queue/rotational")
     return {"0": "sata", "1": "hdd"}.get(rotational) if name.startswith(("sd", "mmc")) else None

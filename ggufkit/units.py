@@ -27,6 +27,12 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def size_at_least(size: int) -> str:
+    """As an option takes it, rounded up."""
+    unit, scale = next((p for p in (("GiB", GIB), ("MiB", MIB)) if size >= p[1]), ("KiB", KIB))
+    return f"{ceil_div(10 * size, scale) / 10:g}{unit}"
+
+
 def printable(text: object, keep: str = "") -> str:
     """Control characters, and bytes that were not UTF-8, are spelt as escapes."""
     words = str(text)

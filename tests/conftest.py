@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import FIXTURE, cluster, run, toy_model
+from tests.helpers import FIXTURE, cluster, put, run, toy_model
 
 settings.register_profile(
     "seeded",
@@ -36,6 +36,18 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True, scope="session")
 def private_bridge_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Empties the PATH, and gives a function that puts a shell script on it."""
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+
+    def install(name, script):
+        put(f"bin/{name}", f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+
+    return install
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ MOUNTS = r"""1 0 8:2 / / rw - ext4 /dev/sda2 rw
 def made_up_system(monkeypatch):
     monkeypatch.setattr(hardware, "PROC", Path("proc"))
     monkeypatch.setattr(hardware, "SYS", Path("sys"))
-    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    monkeypatch.setattr(hardware, "UDEV", Path("udev"))
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,27 @@ def test_the_readahead_under_a_file_is_its_devices_or_for_a_partition_the_drives
     assert hardware.readahead(Path()) == MIB
 
 
-def test_the_largest_gpu_counts():
-    assert hardware.vram() == 0
-    put("sys/class/drm/card0/device/mem_info_vram_total", f"{8 * GIB}\n")
-    assert hardware.vram() == 8 * GIB
-    put("bin/nvidia-smi", "#!/bin/sh\necho 6144; echo 24564\n")
-    Path("bin/nvidia-smi").chmod(0o755)
-    assert hardware.vram() == 24564 * MIB
+@pytest.mark.parametrize(
+    ("places", "bits", "expected"),
+    [
+        ([], 64, None),
+        (["P0 CHANNEL A", "P0 CHANNEL A"], 64, 38.4),
+        (["P0 CHANNEL A", "P0 CHANNEL A", "P0 CHANNEL B", "P0 CHANNEL B"], 64, 76.8),
+        ([f"P0 CHANNEL {name}" for name in "ABCDEFGH"], 64, 307.2),
+        ([f"Controller{i}-Channel{name}" for i in (0, 1) for name in "ABCD"], 16, 76.8),
+        (["BANK 0"], 64, 38.4),
+        (["BANK 0", "BANK 1", "BANK 2", "BANK 3"], 64, 76.8),
+    ],
+)
+def test_the_bandwidth_of_ram_is_that_of_its_channels(places, bits, expected):
+    lines = ["E:MEMORY_DEVICE_99_PRESENT=0", "E:MEMORY_DEVICE_99_BANK_LOCATOR=P0 CHANNEL Z"]
+    for i, place in enumerate(places):
+        facts = {
+            "SIZE": GIB,
+            "BANK_LOCATOR": place,
+            "DATA_WIDTH": bits,
+            "CONFIGURED_SPEED_MTS": 4800,
+        }
+        lines += [f"E:MEMORY_DEVICE_{i}_{key}={value}" for key, value in facts.items()]
+    put("udev/data/+dmi:id", "\n".join(lines))
+    assert hardware.ram_bandwidth() == expected
