@@ -27,7 +27,7 @@ VOCABULARY, STREAMS = 248_320, 4
 KEYS = {
     "attention.head_count": 16, "attention.head_count_kv": 2, "attention.key_length": 256,
     "attention.value_length": 256, "attention.indexer.key_length": 128, "ssm.state_size": 128,
-    "ssm.group_count": 16, "ssm.inner_size": 4096,
+    "ssm.group_count": 16, "ssm.inner_size": 4096, "full_attention_interval": 4,
 }  # fmt: skip
 
 
@@ -77,7 +77,8 @@ TRUNKS = {
 }
 
 
-def write(path, geometry=DEFAULT_GEOMETRY):
+def write(path, geometry=DEFAULT_GEOMETRY, experts_type=None, keys=None):
+    """`keys` replace or add to its own."""
     trunk = TRUNKS[geometry]
     donor = plan_synth(path, rows_per_head=None, geometry=geometry).tasks[0]
     counts = {
@@ -91,9 +92,11 @@ def write(path, geometry=DEFAULT_GEOMETRY):
     for layer in range(trunk.layers):
         own = trunk.every_layer | (trunk.attention if layer % 4 == 3 else trunk.delta_net)
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    if experts_type:
+        shapes |= {n: (experts_type, *each[1:]) for n, each in shapes.items() if "_exps" in n}
     tensors = [Slab(f"{n}.weight", tuple(shape), TYPES[t]) for n, (t, *shape) in shapes.items()]
     tensors += [tensor for tensor in donor.tensors if tensor.name == TABLE]
-    return write_hollow(path, metadata, tensors)
+    return write_hollow(path, metadata | (keys or {}), tensors)
 
 
 def write_hollow(path, metadata, tensors):

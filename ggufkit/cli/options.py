@@ -27,7 +27,11 @@ class Amount(click.FloatRange):
         return number
 
 
-GIB_AMOUNT = Amount(0, 1 << 20)
+GIB_AMOUNT, RATE = Amount(0, 1 << 20), Amount(0.001, 1e6)
+
+
+def cards(text: str) -> tuple[float, ...]:
+    return tuple(GIB_AMOUNT.convert(each, None, None) for each in text.split(","))
 
 
 def size(text: str) -> int:
@@ -53,6 +57,10 @@ def one_model(paths: tuple[Path, ...]) -> Path | None:
 
 model = click.argument(
     "model", nargs=-1, type=PATH, metavar="[MODEL]", callback=lambda _, __, paths: one_model(paths)
+)
+# As text, since a path would lose a slash of an address.
+models_anywhere = click.argument(
+    "model", nargs=-1, type=click.Path(readable=False), metavar="[MODEL]"
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force = click.option("--force", is_flag=True, help="Replace an existing output.")
@@ -148,7 +156,15 @@ target = click.option(
     "--target", metavar="ENGINE", help="llama.cpp, llama.cpp-b9222, or a TOML file of your own."
 )
 beside_ram = together(
-    click.option("--vram-gib", type=GIB_AMOUNT, metavar="N", help="The GPU's memory."),
+    click.option(
+        "--vram-gib", type=cards, metavar="N[,N...]", help="The memory of each GPU, as 24,12."
+    ),
+    click.option(
+        "--unified", is_flag=True,
+        help="The GPU shares the RAM, as on a Mac. --vram-gib is then the most that it may have.",
+    ),
+    click.option("--ram-gb-s", type=RATE, metavar="N", help="RAM's bandwidth.  [default: 50]"),
+    click.option("--vram-gb-s", type=RATE, metavar="N", help="The GPU's.  [default: 400]"),
     click.option(
         "--reserve-gib", type=GIB_AMOUNT, metavar="N",
         help="RAM left to the system.  [default: 2, and a sixteenth of RAM]",

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggufkit.cli.output import say, say_table
+from ggufkit.placement.wording import assumptions_in_words, gpus_in_words, range_in_words
 from ggufkit.units import format_size
 
 _SPENT_ON = {
     "reserve": "reserve for the system",
+    "gpu": "what the GPU holds",
     "context": "context",
     "dense": "dense weights",
     "experts": "experts",
@@ -22,11 +24,9 @@ _SHOWN_SHARES = (0.1, 0.25, 0.5)
 def say_placement(plan: Mapping[str, Any], streaming: Mapping[str, Any] | None = None) -> None:
     """Both are what `Placement.to_json` gives. Of `streaming`, only the forecast is shown."""
     machine = plan["machine"]
-    layout, gpu = machine["layout"], machine["vram"]
-    vram = f"{format_size(gpu)} of VRAM" if gpu else "no GPU"
     say(
-        f"For {format_size(machine['ram'])} of RAM, {vram}, "
-        f"{layout['name']} storage and a context of {machine['context']:,} tokens:"
+        f"For {format_size(machine['ram'])} of RAM, {gpus_in_words(machine)}, "
+        f"{machine['layout']['name']} storage and a context of {machine['context']:,} tokens:"
     )
     rows = [
         (group, *(format_size(n) if n else "-" for n in sizes.values()))
@@ -35,15 +35,37 @@ def say_placement(plan: Mapping[str, Any], streaming: Mapping[str, Any] | None =
     say_table([("", "GPU", "RAM", "storage"), *rows], "<>>>")
     say("RAM goes to")
     ram = plan["ram"]
-    say_table(
-        [(w, format_size(ram[k])) for k, w in _SPENT_ON.items() if ram[k] or k == "reserve"], "<>"
-    )
-    speeds = f"RAM at {layout['ram_gb_s']:g} GB/s" + f", VRAM at {layout['vram_gb_s']:g}" * bool(
-        gpu
-    )
+    spent = [(w, format_size(ram[k])) for k, w in _SPENT_ON.items() if ram.get(k) or k == "reserve"]
+    say_table(spent, "<>")
+    if (caches := plan["server"]["size"]) and not plan["streamed"]:
+        say(f"  llama-server's slots and caches may take {format_size(caches)} of what is spare")
     helper = ", with `ggufkit pin` running" * plan["pinned"]
-    say(f"Estimate for one token{helper}{', streamed' * plan['streamed']} ({speeds})")
+    say(f"Estimate for one token{helper}{', streamed' * plan['streamed']}")
     _say_forecasts([each["forecast"] for each in (plan, streaming) if each])
+    say(assumptions_in_words(plan, streaming))
+
+
+def say_ranking(ranking: Sequence[Mapping[str, Any]]) -> None:
+    """It is what `Advice.to_json` gives."""
+    names = [each["model"] for each in ranking]
+    start = names[0].rpartition("/")[0]
+    while start and not all(each.startswith(f"{start}/") for each in names):
+        start = start.rpartition("/")[0]
+
+    def name(each: Mapping[str, Any]) -> str:
+        return str(each["model"].removeprefix(f"{start}/" * bool(start)))
+
+    rows: list[Sequence[str]] = [("", "size", "GPU", "RAM", "storage", "tokens/s", "loss", "")]
+    for each in (each for each in ranking if each["forecast"]):
+        sizes = (format_size(n) if n else "-" for n in (each["size"], *each["bytes"].values()))
+        speed, how = range_in_words(each["forecast"]), "streamed" * each["streamed"]
+        rows.append((name(each), *sizes, speed, f"{each['loss']:.3f}", how))
+    origin = f" of {start}" * bool(start)
+    say(f"Quants{origin}, the best first. The loss is a guess at the KL divergence:")
+    say_table(rows, "<>>>>>><")
+    for each in (each for each in ranking if each["problem"]):
+        say(f"  {name(each)} does not run: {each['problem']}")
+    say(f"Best: {ranking[0]['model']}, which loses least of those that are quick enough.")
 
 
 def _say_forecasts(forecasts: Sequence[Mapping[str, Any]]) -> None:
@@ -58,11 +80,11 @@ def _say_forecasts(forecasts: Sequence[Mapping[str, Any]]) -> None:
         if any(each[key]["reads"] for each in forecasts):
             rows.append((words, *(cell for each in forecasts for cell in cells(each[key]))))
     say_table(rows, "<" + ">>>" * len(forecasts))
-    speed, *other = (f"{each['tokens_per_second']:,.1f}" for each in forecasts)
+    speed, *other = map(range_in_words, forecasts)
     name = forecasts[0]["bottleneck"]
     cause = "neither experts nor table" if name == "neither" else f"the {name}"
     streamed = f", or {other[0]} streamed" if other else ""
-    say(f"At most {speed} tokens per second{streamed}. Bottleneck: {cause}.")
+    say(f"Expect {speed} tokens per second{streamed}. Bottleneck: {cause}.")
 
 
 def hit_rate_rows(rates: Mapping[str, Any]) -> list[tuple[str, ...]]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ggufkit import hardware, system
+from ggufkit.bridge.installed import installed_engine
 from ggufkit.container.files import plain_opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
@@ -21,7 +22,7 @@ from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.placement.assumptions import note_assumptions
 from ggufkit.placement.demand import Demand, model_demand
 from ggufkit.placement.embedded import embedded_machine
-from ggufkit.placement.machine import machine_of
+from ggufkit.placement.machine import Cards, Details, Machine, machine_of
 from ggufkit.placement.placement import Placement, launch_line
 from ggufkit.placement.planner import place
 from ggufkit.placement.suitability import require_plannable
@@ -110,7 +111,10 @@ def hot_set(
     model: ModelPath | Model | None = None,
     *,
     ram_gib: float | None = None,
-    vram_gib: float | None = None,
+    vram_gib: Cards | None = None,
+    unified: bool = False,
+    ram_gb_s: float | None = None,
+    vram_gb_s: float | None = None,
     reserve_gib: float | None = None,
     ctx: int | None = None,
     layout: ModelPath | None = None,
@@ -121,13 +125,14 @@ def hot_set(
     model = find_model(model)
     files_of(model)
     require_plannable(model)
+    details = Details(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
+    machine: Machine | None
     if ram_gib is not None:
-        machine = machine_of(load_layout(layout or "nvme"), ram_gib, vram_gib, reserve_gib, ctx)
-    elif any(each is not None for each in (vram_gib, reserve_gib, ctx, layout)):
-        raise UsageError("--vram-gib, --reserve-gib, --ctx and --layout need --ram-gib. Add it")
-    elif embedded := embedded_machine(model):
-        machine = embedded
+        machine = machine_of(load_layout(layout or "nvme"), ram_gib, details)
     else:
+        details.refuse_alone(layout=layout)
+        machine = embedded_machine(model)
+    if not machine:
         raise UsageError(f"{model.path} holds no plan. Give --ram-gib, or `ggufkit split` it first")
     demand = model_demand(model, find_usage(model, profile, imatrix), machine.context)
     placement = place(demand, machine, pinned=True)
@@ -139,7 +144,7 @@ def hot_set(
             "against %.1f",
             *(cached, placement.forecast.tokens_per_second),
         )
-    launch = launch_line(placement, str(model.path), is_paged(model), mapped=True)
+    launch = launch_line(placement, str(model.path), is_paged(model), engine=installed_engine())
     return HotSet(_whole_pages(_hot_ranges(model, demand, placement)), placement, launch)
 
 

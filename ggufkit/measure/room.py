@@ -3,22 +3,20 @@
 import os
 from dataclasses import dataclass
 
-from ggufkit import hardware
+from ggufkit import graphics
 from ggufkit.bridge import arguments
 from ggufkit.bridge.arguments import Command, Option
 from ggufkit.container.model import Model
-from ggufkit.placement.context import checkpoint_bytes
 from ggufkit.placement.demand import Demand, model_demand
 from ggufkit.placement.expert_misses import misses_of
 from ggufkit.placement.gpu import offload
 from ggufkit.placement.planner import needs_in_ram
+from ggufkit.placement.server import CHECKPOINTS, LEAST_CHECKPOINTS, PROMPT_CACHE_MIB, SLOTS
 from ggufkit.units import MIB
 
 _BUFFERS = 128 * MIB  # llama.cpp's code and compute buffers
 # The system, the prompt cache and the checkpoints each get this part of the available memory.
 _ONE_IN = 32
-_SLOTS, _PROMPT_CACHE_MIB, _CHECKPOINTS = 4, 8192, 32  # llama-server's defaults
-_LEAST_CHECKPOINTS = 2  # for each slot; with fewer, every turn of a chat reads its prompt again
 
 
 @dataclass(frozen=True)
@@ -47,11 +45,11 @@ def room_for(model: Model, command: Command, available: int, usual_context: int)
     given, parts = command.number(arguments.CONTEXT), max(command.number(arguments.SLOTS) or 0, 0)
     # Slots that the user asks for divide the context, and the default ones share it.
     context = min(usual_context, trained) * max(parts, 1) if given is None else given or trained
-    slots = parts or (_SLOTS if command.serves else 1)
+    slots = parts or (SLOTS if command.serves else 1)
     demand = model_demand(model, None, context, slots)
-    gpu = offload(demand, 0 if command.value(arguments.DEVICES) == "none" else hardware.vram())
+    gpu = offload(demand, [] if command.value(arguments.DEVICES) == "none" else graphics.cards())
     if command.number(arguments.GPU_LAYERS) == 0:
-        fixed, cpu_layers = needs_in_ram(demand, offload(demand, 0)), demand.layers
+        fixed, cpu_layers = needs_in_ram(demand, offload(demand, [])), demand.layers
     else:
         fixed, cpu_layers = needs_in_ram(demand, gpu), _cpu_layers(demand, command)
     misses = demand.experts and misses_of(
@@ -68,7 +66,7 @@ def room_for(model: Model, command: Command, available: int, usual_context: int)
     limits = {arguments.CONTEXT: context} if command.generates else {}
     more = {"prompts on the GPU": misses.largest_layer} if misses and gpu.layers else {}
     if command.serves:
-        more["the server's caches"], own = _server_caches(model, command, available, slots)
+        more["the server's caches"], own = _server_caches(demand, command, available, slots)
         limits |= own
     return Room(available, int(misses.footprint[-1]) if misses else 0, needs, more, limits)
 
@@ -81,17 +79,17 @@ def _cpu_layers(demand: Demand, command: Command) -> int:
 
 
 def _server_caches(
-    model: Model, command: Command, available: int, slots: int
+    demand: Demand, command: Command, available: int, slots: int
 ) -> tuple[int, dict[Option, int]]:
     """The most that they take. Left to itself, llama-server would give them 8 GiB and more."""
     share = available // _ONE_IN
     if (prompts := command.number(arguments.PROMPT_CACHE)) is None:
-        prompts = min(share // MIB, _PROMPT_CACHE_MIB)
+        prompts = min(share // MIB, PROMPT_CACHE_MIB)
     limits = {arguments.PROMPT_CACHE: prompts}
-    size = (prompts if prompts >= 0 else _PROMPT_CACHE_MIB) * MIB
-    if each := slots * checkpoint_bytes(model):
+    size = (prompts if prompts >= 0 else PROMPT_CACHE_MIB) * MIB
+    if each := slots * demand.checkpoint:
         if (count := command.number(arguments.CHECKPOINTS)) is None:
-            count = min(max(share // each, _LEAST_CHECKPOINTS), _CHECKPOINTS)
+            count = min(max(share // each, LEAST_CHECKPOINTS), CHECKPOINTS)
         limits[arguments.CHECKPOINTS] = count
         size += count * each
     return size, limits

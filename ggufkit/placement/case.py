@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ggufkit.bridge.installed import Engine
 from ggufkit.container.model import Model
 from ggufkit.ngram.curve import ReadCurve
 from ggufkit.ngram.format import Paging
 from ggufkit.placement.demand import Demand
+from ggufkit.placement.launch_line import launch_line
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import place
@@ -28,6 +30,7 @@ class Case:
     curve: ReadCurve | None = None
     bridge_runs: bool = True
     sensitivities: dict[str, float] | None = None  # if a profile has measured ones
+    engine: Engine = Engine()
 
     @property
     def path(self) -> str:
@@ -49,6 +52,9 @@ class Case:
     def weighted(self) -> bool:
         """Whether `usage_flags` also give the importance of columns."""
         return "--imatrix" in self.usage_flags or bool(self.sensitivities)
+
+    def launch(self, placement: Placement) -> list[str]:
+        return launch_line(placement, self.path, bool(self.paging), self.engine)
 
     def split(self, *options: str) -> list[str]:
         flags = [*self.machine.flags, "--layout", self.layout_flag, *self.usage_flags]

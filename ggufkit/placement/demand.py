@@ -13,7 +13,8 @@ from ggufkit.experts.usage import Usage
 from ggufkit.ngram.curve import ReadCurve, table_of, typical_curve
 from ggufkit.ngram.format import Paging
 from ggufkit.ngram.geometry import rows_per_token
-from ggufkit.placement.context import context_bytes
+from ggufkit.placement.context import checkpoint_bytes, context_bytes
+from ggufkit.placement.server import SLOTS
 from ggufkit.units import PAGE_SIZE
 
 EMBEDDINGS = "token_embd.weight"
@@ -76,6 +77,8 @@ class Demand:
     usage: Usage | None
     table: TableDemand | None
     mode: tuple[str, ...] = ()  # llama-server's flags for this kind of model
+    more_slots: int = 0  # bytes that llama-server's slots add to the context
+    checkpoint: int = 0  # bytes of one
 
 
 def demand_of(
@@ -96,9 +99,11 @@ def demand_of(
             continue
         block = blocks if (own := block_of(name)) is None else own
         (idle if layers <= block < blocks else dense[min(block, blocks)]).append(tensor)
+    cache = tuple(context_bytes(model, context, sequences))
+    more_slots = max(sum(context_bytes(model, context, SLOTS)) - sum(cache), 0)
     return Demand(
         layers, tuple(map(tuple, dense)), embeddings, "output.weight" not in by_name, tuple(idle),
-        tuple(context_bytes(model, context, sequences)), experts, usage, table, use_of(model).mode,
+        cache, experts, usage, table, use_of(model).mode, more_slots, checkpoint_bytes(model),
     )  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """The plan that `split --ram-gib` keeps in a model's keys."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -10,9 +10,7 @@ from ggufkit.container.roles import PLAN_KEY
 from ggufkit.container.values import Value, text
 from ggufkit.errors import InputError
 from ggufkit.experts.embedded import embedded_usage
-from ggufkit.placement.demand import (
-    model_demand,
-)
+from ggufkit.placement.demand import model_demand
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
@@ -28,6 +26,9 @@ class _Machine(msgspec.Struct):
     reserve: _Size | None
     context: _Size
     layout: dict[str, Any]
+    cards: tuple[_Size, ...] = ()
+    unified: bool = False
+    stated: tuple[Literal["ram_gb_s", "vram_gb_s"], ...] = ()
 
 
 def plan_keys(placement: Placement) -> dict[str, Value]:
@@ -44,7 +45,10 @@ def embedded_machine(model: Model) -> Machine | None:
         if plan["version"] != VERSION:
             raise InputError(f"{origin} is in version {plan['version']}. Upgrade ggufkit")
         m = msgspec.convert(plan["machine"], _Machine)
-        return Machine(m.ram, layout_from(origin, m.layout), m.vram, m.reserve, m.context)
+        return Machine(
+            m.ram, layout_from(origin, m.layout), m.vram, m.reserve, m.context,
+            cards=m.cards, unified=m.unified, stated=m.stated,
+        )  # fmt: skip
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
         raise InputError(f"{origin} is damaged. Run `ggufkit split --ram-gib` again") from None
 

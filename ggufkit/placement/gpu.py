@@ -1,10 +1,10 @@
-"""What goes on the GPU, in the terms that llama.cpp offers: -ngl and --n-cpu-moe.
+"""What goes on the GPUs, much as llama.cpp's own fitting has it, in terms of -ngl and --n-cpu-moe.
 
 A dense byte is read by every token and an expert's by few, so dense weights go first, from the
 output downwards. Whole layers of experts then take what is left, again from the last.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ggufkit.container.header import TensorShape
@@ -24,8 +24,9 @@ class Offload:
     size: int = 0  # of everything above, and of a second copy of tied embeddings
 
 
-def offload(demand: Demand, vram: int) -> Offload:
-    room, blocks = vram - GPU_RESERVE, len(demand.context)
+def offload(demand: Demand, cards: Sequence[int], with_experts: bool = True) -> Offload:
+    """A layer's dense weights lie on one card, and so do its experts."""
+    rooms, blocks = [card - GPU_RESERVE for card in cards], len(demand.context)
     names: set[str] = set()
     size = context = layers = 0
 
@@ -33,10 +34,12 @@ def offload(demand: Demand, vram: int) -> Offload:
         nonlocal size
         movable = [tensor for tensor in tensors if tensor.name != TABLE]  # a stub stays
         needed = extra + sum(tensor.nbytes + _ALIGNMENT for tensor in movable)
-        if fits := size + needed <= room:
+        card = next((i for i, room in enumerate(rooms) if needed <= room), None)
+        if card is not None:
             names.update(tensor.name for tensor in movable)
+            rooms[card] -= needed
             size += needed
-        return fits
+        return card is not None
 
     copy = demand.embeddings.nbytes if demand.embeddings and demand.tied else 0
     for block in range(blocks, -1, -1):
@@ -45,7 +48,7 @@ def offload(demand: Demand, vram: int) -> Offload:
             break
         layers, context = layers + 1, context + own
     cpu_expert_layers = blocks
-    if demand.experts and layers > blocks:
+    if demand.experts and with_experts and layers > blocks:
         for block in reversed(demand.experts.routed):
             if not take(demand.experts.tensors[block]):
                 break

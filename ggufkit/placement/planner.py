@@ -5,6 +5,7 @@ share the rest. Every cut between the two is costed and the quickest is taken, s
 best that the forecast knows of, and more RAM never makes it worse.
 """
 
+import contextlib
 import math
 from collections.abc import Iterable
 
@@ -15,9 +16,11 @@ from ggufkit.container.roles import TABLE
 from ggufkit.errors import UsageError
 from ggufkit.placement.demand import Demand, TableDemand
 from ggufkit.placement.expert_misses import ExpertMisses, Floats, misses_of
+from ggufkit.placement.forecast import Forecast, Traffic, doubt_of
 from ggufkit.placement.gpu import Offload, offload
 from ggufkit.placement.machine import Machine
-from ggufkit.placement.placement import TIERS, Forecast, Placement, Traffic
+from ggufkit.placement.placement import TIERS, Placement
+from ggufkit.placement.server import server_within
 from ggufkit.store.layouts import Layout
 from ggufkit.units import GIB, KIB, PAGE_SIZE, format_size, round_up
 
@@ -47,11 +50,26 @@ def needs_in_ram(demand: Demand, gpu: Offload) -> dict[str, int]:
 
 def place(demand: Demand, machine: Machine, pinned: bool, streamed: bool = False) -> Placement:
     """With neither `pinned` nor `streamed`, llama.cpp finds the experts by page faults."""
-    gpu, table = offload(demand, machine.vram), demand.table or _NO_TABLE
+    gpu = offload(demand, machine.gpus)
+    if not machine.unified:
+        return _place(demand, machine, gpu, pinned, streamed)
+    # What a GPU holds of the RAM is never given up, so it takes experts only if they all fit.
+    sparing = _place(demand, machine, offload(demand, machine.gpus, False), pinned, streamed)
+    with contextlib.suppress(TooLittleRamError):
+        if not sparing.is_cold("experts"):
+            return _place(demand, machine, gpu, pinned, streamed)
+    return sparing
+
+
+def _place(
+    demand: Demand, machine: Machine, gpu: Offload, pinned: bool, streamed: bool
+) -> Placement:
+    table = demand.table or _NO_TABLE
     misses = (
         misses_of(demand.experts, demand.usage, gpu.cpu_expert_layers) if demand.experts else None
     )
     ram = {"reserve": machine.reserved, **needs_in_ram(demand, gpu)}
+    ram |= {"gpu": gpu.size} if machine.unified else {}
     if (spare := machine.ram - sum(ram.values())) < 0:
         raise _too_little(machine, ram)
 
@@ -79,14 +97,19 @@ def place(demand: Demand, machine: Machine, pinned: bool, streamed: bool = False
     ram["cold reads"] = int(expert_room[best] + table_room[best])
     ram["unused"] = machine.ram - sum(ram.values())
     reads = float(table_reads[best])
+    traced = (streamed or pinned) and bool(demand.usage and demand.usage.hit_rates)
     forecast = Forecast(
         *_in_memory(demand, gpu, machine.layout),
         experts=Traffic(*(float(missed[best]) * each for each in vars(all_missed).values())),
         table=Traffic(reads * table.page_size, reads, float(table_time[best])),
+        doubt=doubt_of(traced, bool(demand.usage), table.measured),
     )
     sizes = _bytes_by_tier(demand, gpu, misses, hot, ram["table"])
     hot_experts = misses.order[:hot] if misses else np.empty(0, np.int64)
-    return Placement(machine, pinned, gpu, hot_experts, sizes, ram, forecast, streamed, demand.mode)
+    server = server_within(machine.for_server + ram["unused"], demand.more_slots, demand.checkpoint)
+    return Placement(
+        machine, pinned, gpu, hot_experts, sizes, ram, forecast, streamed, demand.mode, server
+    )
 
 
 def _dense_tensors(demand: Demand) -> list[TensorShape]:
@@ -102,11 +125,12 @@ def _too_little(machine: Machine, ram: dict[str, int]) -> TooLittleRamError:
     least = machine.least_ram(sum(ram.values()) - ram["reserve"])
     words = {
         "dense": "dense weights",
+        "gpu": "what the GPU holds",
         "context": "the context",
         "table": "the table's index or hot file",
         "reserve": "the reserve",
     }
-    needs = ", ".join(f"{format_size(ram[key])} for {words[key]}" for key in words if ram[key])
+    needs = ", ".join(f"{format_size(ram[key])} for {words[key]}" for key in words if ram.get(key))
     return TooLittleRamError(
         f"{format_size(machine.ram)} of RAM is too little for what has to be in memory: {needs}. "
         f"The least that works is --ram-gib {math.ceil(100 * least / GIB) / 100:g}"

@@ -7,7 +7,7 @@ from ggufkit.container.model import stem_of
 from ggufkit.container.types import TYPES
 from ggufkit.placement import resident
 from ggufkit.placement.case import Case, Option
-from ggufkit.placement.placement import Placement, launch_line
+from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import place
 from ggufkit.quant import prior
 from ggufkit.quant.formats import encodable
@@ -79,7 +79,7 @@ def _table_size(placement: Placement) -> str:
 
 
 def _local_table(case: Case, now: Placement, local: Layout) -> Iterator[Option]:
-    if not case.table:
+    if not case.table or not (case.paging or case.engine.takes("--ple")):
         return
     then = place(case.demand, replace(case.machine, table_layout=local), pinned=False)
     output = f"{_LOCAL}/{stem_of(case.model.path)}"
@@ -90,7 +90,7 @@ def _local_table(case: Case, now: Placement, local: Layout) -> Iterator[Option]:
         summary = "Keep a copy of the table on a local NVMe drive"
         commands = [
             ["ggufkit", "repack", case.path, "--table-only", "-o", f"{output}-table.gguf"],
-            [*launch_line(then, case.path, paged=False), "--ple", f"{output}-table.gguf"],
+            [*case.launch(then), "--ple", f"{output}-table.gguf"],
         ]
     yield Option("local-table", summary, False, then, commands)
 

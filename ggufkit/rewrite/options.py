@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ggufkit.given import number_of, several, size_of
+from ggufkit.given import amounts, number_of, several, size_of
+from ggufkit.placement.machine import Cards
 from ggufkit.rewrite.assignments import file_in
 from ggufkit.store.presets import preset_files
 from ggufkit.text.corpus import Corpus
@@ -55,7 +56,10 @@ class Options:
     merge: bool = False
     max_size: int | None = None
     ram_gib: float | None = None
-    vram_gib: float | None = None
+    vram_gib: Cards | None = None
+    unified: bool = False
+    ram_gb_s: float | None = None
+    vram_gb_s: float | None = None
     reserve_gib: float | None = None
     ctx: int | None = None
     cold_dir: Path | None = None
@@ -74,6 +78,8 @@ class Options:
                 continue
             elif each.name in ("size", "max_size"):
                 value = size_of(value)
+            elif each.name == "vram_gib":
+                value = cards[0] if len(cards := amounts(each.name, value)) == 1 else cards
             elif each.type == Path | None:
                 value = Path(value)
             elif each.type == str | None:

@@ -8,7 +8,7 @@ from ggufkit.container.values import Metadata
 from ggufkit.errors import OutputError, UsageError, unused
 from ggufkit.job import Job
 from ggufkit.ngram.profile import Profile
-from ggufkit.placement.machine import Machine, machine_of
+from ggufkit.placement.machine import Details, Machine, machine_of
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.request import KEEP, Rule, TypeRequest
 from ggufkit.rewrite.assignments import parse_assignments, parse_removals
@@ -229,14 +229,10 @@ def _table(options: Options) -> TableRequest:
 
 def _machine(options: Options, layout: Layout | None) -> Machine | None:
     """The drive is not taken from this machine, so that the same options give the same bytes."""
-    details = (options.vram_gib, options.reserve_gib, options.ctx)
+    details = Details(*(getattr(options, name) for name in Details._fields))
     if options.ram_gib is not None:
-        return machine_of(layout or load_layout("nvme"), options.ram_gib, *details)
-    if any(each is not None for each in (*details, options.cold_dir)):
-        flags = (
-            "--cold-dir needs" if options.cold_dir else "--vram-gib, --reserve-gib and --ctx need"
-        )
-        raise UsageError(f"{flags} --ram-gib. Add it")
+        return machine_of(layout or load_layout("nvme"), options.ram_gib, details)
+    details.refuse_alone(cold_dir=options.cold_dir)
     return None
 
 

@@ -1,9 +1,12 @@
+import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ggufkit import hardware
+import ggufkit
+from ggufkit.placement.placement import WORTHWHILE
 from ggufkit.units import GIB
 from scripts import qwen_shapes
 from tests.helpers import (
@@ -35,19 +38,87 @@ def test_the_real_shapes_are_short_of_experts_then_of_table_then_of_nothing(qwen
     before = listing()
     for ram in (32, 64):
         bottleneck, remedies = advice(qwen, ram)
-        assert bottleneck == "experts" and list(remedies) == ["stream", "quantize"]
+        assert bottleneck == "experts" and list(remedies)[:2] == ["stream", "quantize"]
     bottleneck, remedies = advice(qwen, 88, "hdd")
     assert bottleneck == "table" and remedies["local-table"]["gain"] > remedies["cluster"]["gain"]
     assert advice(qwen, 88)[0] == "neither"
     bottleneck, remedies = advice(qwen, 128, "hdd")
-    assert (bottleneck, list(remedies)) == ("neither", ["nothing"])
+    assert (bottleneck, list(remedies)) == ("neither", ["nothing", "quantize-for-speed"])
     assert listing() == before
 
 
-def test_a_gpu_shows_in_the_launch_line(qwen):
-    plan = run_json("plan", qwen, "--ram-gib", 64, "--vram-gib", 24)
-    assert "-ngl 49 --n-cpu-moe 35 --load-mode mmap" in shlex.join(plan["launch"])
-    assert plan["bytes"]["table"]["gpu"] == 0 < plan["forecast"]["gpu"]["bytes"]
+@pytest.mark.parametrize(("layout", "vram"), [("nvme", 0), ("hdd", 0), ("sata", 24)])
+def test_more_ram_never_ends_in_slower_advice(qwen, layout, vram):
+    def ends(ram):
+        advice = ggufkit.advise(qwen, ram_gib=ram, vram_gib=vram, layout=layout)
+        now, exact = advice.placement.forecast.tokens_per_second, [1.0]
+        exact += [each.gain for each in advice.remedies if not each.lossy]
+        return now * max(exact), now * max(each.gain for each in advice.remedies)
+
+    speeds = np.array([ends(ram) for ram in (16, 32, 48, 56, 64, 72, 88, 128)])
+    # A gain below the worthwhile one is not offered.
+    assert (speeds * WORTHWHILE >= np.maximum.accumulate(speeds)).all()
+
+
+def test_counts_narrow_the_forecast_and_stay_within_its_range():
+    model = moe_model(widths=(64,) * 12)
+    run("profile", model, "--trace", csv_trace(skewed_picks(layers=12)), "-o", "p")
+    machine = ("--ram-gib", 0.005, *BARE, "--layout", "sata")
+    guessed, known = (
+        run_json("plan", model, *machine, *more)["streaming"]["forecast"]
+        for more in ((), ("--profile", "p"))
+    )
+    (low, high), (least, most) = guessed["range"], known["range"]
+    assert low < known["tokens_per_second"] < high and most / least < high / low
+    printed = run("plan", model, *machine).stdout
+    assert re.search(r"Expect [\d.,]+ to [\d.,]+ tokens per second, or .* streamed", printed)
+    assert "RAM's 50 GB/s" in printed and "off by up to 3 times for the experts" in printed
+
+
+def test_several_cards_hold_more_than_the_largest_and_less_than_one_of_their_sum(qwen):
+    plans = [run_json("plan", qwen, "--ram-gib", 32, "--vram-gib", n) for n in (24, "24,12", 36)]
+    one, two, pooled = (plan["bytes"]["experts"]["gpu"] for plan in plans)
+    assert one + 8 * GIB < two < pooled and plans[1]["machine"]["cards"] == [24 * GIB, 12 * GIB]
+    assert "--vram-gib 24,12" in shlex.join(plans[1]["remedies"][1]["commands"][0])
+    assert (
+        ggufkit.advise(qwen, ram_gib=32, vram_gib="24,12").to_json()["bytes"] == plans[1]["bytes"]
+    )
+
+
+def test_a_gpu_in_the_ram_counts_it_once_and_takes_experts_only_if_they_all_fit(qwen):
+    def plan(ram):
+        found = run_json("plan", qwen, "--ram-gib", ram, "--unified", "--ram-gb-s", 400)
+        assert sum(found["ram"].values()) == ram * GIB
+        assert found["machine"]["layout"]["vram_gb_s"] == 400
+        return found, shlex.join(found["launch"])
+
+    (small, line), (large, plain) = plan(64), plan(128)
+    assert small["bytes"]["experts"]["gpu"] == 0 < small["bytes"]["experts"]["storage"]
+    assert small["ram"]["gpu"] > small["bytes"]["dense"]["gpu"] > 0 and "--n-cpu-moe 48" in line
+    assert large["bytes"]["experts"]["ram"] == 0 and "-ngl" not in plain
+    assert large["machine"]["vram"] == 96 * GIB
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("--vram-gib", "24,x"), "not a valid"),
+        (("--vram-gib", "4,4", "--unified"), "the one part of the RAM"),
+        (("--vram-gib", 9, "--unified"), "up to 8"),
+        (("--vram-gib", 0, "--vram-gb-s", 900), "no effect without --vram-gib"),
+    ],
+)
+def test_a_machine_that_cannot_be_is_refused(toy, options, words):
+    assert words in refusal("plan", toy, "--ram-gib", 8, *options)
+
+
+def test_a_split_keeps_every_detail_of_its_machine(model):
+    machine = ("--ram-gib", 8, "--vram-gib", "6,4", "--ram-gb-s", 80, "--vram-gb-s", 900)
+    run("split", model, *machine, "-o", "s.gguf")
+    first = min(Path().glob("s-*.gguf"))
+    planned = run_json("plan", first, *machine, "--layout", "nvme")["machine"]
+    assert run_json("inspect", first)["plan"]["machine"] == planned
+    assert "--unified needs --ram-gib" in refusal("split", model, "--max-size", "1G", "--unified")
 
 
 def test_assumptions_are_stated(qwen):
@@ -113,16 +184,4 @@ def test_a_hot_file_that_is_too_large_can_be_cut_again():
     paged = cluster(toy_model("big.gguf", rows_per_head=20_000), "out.gguf", "--hot-gib", 1)
     assert "A smaller hot file would fit: ggufkit split" in refusal(
         "plan", paged, "--ram-gib", 0.005, *BARE
-    )
-
-
-def test_with_no_flags_it_reads_this_machine(toy, monkeypatch):
-    monkeypatch.setattr(hardware, "ram", lambda: 48 * GIB)
-    monkeypatch.setattr(hardware, "vram", lambda: 12 * GIB)
-    monkeypatch.setattr(hardware, "storage_class", lambda path: "nfs")
-    machine = run_json("plan")["machine"]
-    assert (machine["ram"], machine["vram"], machine["layout"]["name"]) == (
-        48 * GIB,
-        12 * GIB,
-        "nfs",
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ggufkit
-from ggufkit import hardware, system
+from ggufkit import graphics, hardware, system
 from ggufkit.container.values import text, u32
 from ggufkit.units import GIB, MIB
 from scripts import qwen_shapes
@@ -21,7 +21,7 @@ def machine(monkeypatch, caplog):
 
     def have(gib, vram_gib=0):
         monkeypatch.setattr(hardware, "available_ram", lambda: gib and int(gib * GIB))
-        monkeypatch.setattr(hardware, "vram", lambda: vram_gib * GIB)
+        monkeypatch.setattr(graphics, "cards", lambda: (vram_gib * GIB,))
 
     caplog.set_level(logging.INFO)
     have(30)

@@ -10,7 +10,7 @@ from ggufkit.container.model import open_model
 from ggufkit.ngram.curve import table_of
 from ggufkit.placement import resident
 from ggufkit.placement.demand import model_demand
-from ggufkit.placement.machine import machine_of
+from ggufkit.placement.machine import Details, machine_of
 from ggufkit.placement.planner import best_placement
 from ggufkit.placement.tables import hashed_table
 from ggufkit.store.layouts import load_layout
@@ -36,7 +36,7 @@ def small(tmp_path_factory):
 
 def weighed(model, ram, layout, **drive):
     demand = model_demand(model, None, 8192)
-    machine = machine_of(replace(load_layout(layout), **drive), ram, 0, None, None)
+    machine = machine_of(replace(load_layout(layout), **drive), ram, Details())
     table = hashed_table(model, *table_of(model))
     return resident.weighings(table, demand, best_placement(demand, machine))
 
@@ -89,7 +89,7 @@ def test_the_printed_command_gives_a_resident_table_that_needs_no_more(small):
     plan = run_json("plan", output, *TIGHT)
     assert table_files(output).paging.sections[1].pages == plan["bytes"]["table"]["storage"] == 0
     assert f"{plan['bytes']['table']['ram'] / MIB:.1f} MiB as TRELLIS3" in remedy["summary"]
-    assert [each["id"] for each in plan["remedies"]] == ["nothing"]
+    assert [each["id"] for each in plan["remedies"]] == ["nothing", "quantize-for-speed"]
 
 
 def test_a_trellis_table_gets_only_exact_remedies_and_a_smaller_trellis(small):

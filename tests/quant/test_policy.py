@@ -14,7 +14,7 @@ from ggufkit.quant.formats import ENCODABLE, file_type_of
 from ggufkit.quant.policy import choose_types, type_for_target
 from ggufkit.quant.request import Rule, TypeRequest
 from ggufkit.store.targets import load_target
-from ggufkit.units import format_size
+from ggufkit.units import format_size, parse_size
 from tests.helpers import imatrix_for, moe_model, run
 
 F16 = TYPES["F16"]
@@ -65,7 +65,7 @@ def test_plan_counts_on_the_types_that_need_an_imatrix_only_with_one():
     imatrix = imatrix_for(moe_model(widths=(128, 128, 256)), counts=np.arange(1, 9))
     without, weighted = remedy(), remedy(imatrix=imatrix)
     assert "would still not all fit" in without.summary and without.commands[0][3] == "--size"
-    assert "would fit" in weighted.summary and "too large to be worth it" in weighted.summary
+    assert parse_size(weighted.commands[0][4]) < parse_size(without.commands[0][4])
     assert weighted.commands[0][-2:] == ["--imatrix", "imatrix.gguf"]
     for each in (without, weighted):
         run(*each.commands[0][1:], "--force")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ggufkit.bridge.installed import installed_engine
 from ggufkit.container.floats import is_adapter, is_foreign
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
@@ -15,8 +16,8 @@ from ggufkit.ngram.curve import table_of
 from ggufkit.ngram.paged import is_paged
 from ggufkit.placement.demand import demand_of, table_demand
 from ggufkit.placement.fitting import Fit, Sizes, least_ram
+from ggufkit.placement.launch_line import launch_line
 from ggufkit.placement.machine import Machine
-from ggufkit.placement.placement import launch_line
 from ggufkit.quant import budget
 from ggufkit.quant.formats import file_type_of
 from ggufkit.quant.knapsack import Knapsack, Offer
@@ -126,5 +127,6 @@ def enforce(draft: Draft, request: Request) -> Draft:
         raise RuntimeError(f"the headers take {size - cap:,} bytes more than was allowed for")
     if draft.fitted:
         main = min(f.path for task in draft.tasks for f in task.files if f.role == "shard")
-        draft = replace(draft, launch=tuple(launch_line(draft.fitted, str(main), is_paged(draft))))
+        line = launch_line(draft.fitted, str(main), is_paged(draft), installed_engine())
+        draft = replace(draft, launch=tuple(line))
     return replace(draft, choice={**choice, "size": size, "bpw": 8 * size / scope.weights})

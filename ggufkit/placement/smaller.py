@@ -1,0 +1,110 @@
+"""The smaller quants of a model that are worth making for a machine, going by headers alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ggufkit.container.header import encode_header
+from ggufkit.container.roles import TABLE
+from ggufkit.ngram.geometry import has_table
+from ggufkit.placement.case import Case, Option
+from ggufkit.placement.fitting import Fit, Sizes
+from ggufkit.placement.placement import WORTHWHILE, Placement
+from ggufkit.quant import budget, prior
+from ggufkit.quant.policy import left_open
+from ggufkit.quant.request import TypeRequest
+from ggufkit.store.layouts import Layout
+from ggufkit.units import format_size, size_at_least
+
+FOR_SPEED = "quantize-for-speed"
+_DECENT = 0.8 * budget.TOO_LOSSY  # with room for the tensors to be less usual than was assumed
+
+
+class Quant(NamedTuple):
+    """The weights of a smaller model, and what `quantize` must be told to make it."""
+
+    size: int
+    loss: float  # a rough guess at its KL divergence
+    placement: Placement
+    command: list[str]
+
+    @property
+    def loss_in_words(self) -> str:
+        return f"a KL divergence of roughly {self.loss:.2g}, which is {budget.in_words(self.loss)}"
+
+
+class _Quants:
+    """Each method gives None for one that does not run, or is no smaller than the model."""
+
+    def __init__(self, case: Case) -> None:
+        self._case, model = case, case.model
+        self._weights = [
+            t for t in model.tensors.values() if t.name != TABLE or not has_table(model)
+        ]
+        errors = {
+            name: budget.typical_errors(tensor, budget.candidates(tensor, case.weighted))
+            for name in left_open(model, self._weights, TypeRequest())
+            if (tensor := model.tensors[name])
+        }
+        sensitivities = prior.updated(prior.sensitivities(model), case.sensitivities or {})
+        knapsack = budget.knapsack_of(model, errors, sensitivities, {})
+        self._sizes = Sizes(model, case.demand, knapsack, case.machine)
+
+    def largest_that_fits(self) -> Quant | None:
+        """Or the very smallest, if none does."""
+        fit = self._sizes.largest_resident()
+        return self._quant(fit, self._case.machine.flags if fit.resident else ["--size", "least"])
+
+    def smallest_decent(self) -> Quant | None:
+        return self._quant(self._sizes.smallest_below(_DECENT), None)
+
+    def _quant(self, fit: Fit, goal: list[str] | None) -> Quant | None:
+        case, weights = self._case, self._weights
+        size = sum(fit.offers[t.name].size if t.name in fit.offers else t.nbytes for t in weights)
+        if not fit.placement or size >= sum(tensor.nbytes for tensor in weights):
+            return None
+        if not goal:  # rounded up, as it may be the least that there is
+            whole = size + len(encode_header(case.model.metadata, weights))
+            goal = ["--size", size_at_least(whole)]
+        command = ["ggufkit", "quantize", case.path, *goal, *case.usage_flags * case.weighted]
+        return Quant(size, fit.loss, fit.placement, command)
+
+
+def quant_that_runs(case: Case) -> Quant | None:
+    """For a model that does not: a decent one if that runs, and else any."""
+    quants = _Quants(case)
+    largest = quants.largest_that_fits()
+    if largest and (largest.loss < budget.TOO_LOSSY or not largest.placement.is_cold("experts")):
+        return largest
+    return quants.smallest_decent() or largest
+
+
+def smaller_quants(case: Case, now: Placement, local: Layout) -> Iterator[Option]:
+    """The largest that fits, and the quickest that is decent. That one is the same on every
+    machine, so more RAM never ends in slower advice."""
+    quants = _Quants(case)
+    quickest = quants.smallest_decent()
+    if not now.is_cold("experts"):
+        largest = None
+    elif (largest := quants.largest_that_fits()) and _is_decent_and_resident(largest):
+        yield _option("quantize", largest, "would fit")
+    elif quickest:
+        cold = quickest.placement.is_cold("experts")
+        yield _option("quantize", quickest, "would still not all fit" if cold else "would fit")
+        return
+    if (
+        quickest
+        and quickest.placement.gain_over(largest.placement if largest else now) >= WORTHWHILE
+    ):
+        yield _option(FOR_SPEED, quickest, "gives a token fewer bytes to read")
+
+
+def _is_decent_and_resident(quant: Quant) -> bool:
+    return quant.loss < _DECENT and not quant.placement.is_cold("experts")
+
+
+def _option(name: str, quant: Quant, effect: str) -> Option:
+    summary = (
+        f"A quant with {format_size(quant.size)} of weights, which {effect}. Expect "
+        f"{quant.loss_in_words}. Download one, or make it"
+    )
+    return Option(name, summary, True, quant.placement, [quant.command])
