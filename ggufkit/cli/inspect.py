@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,12 +11,14 @@ if TYPE_CHECKING:
 
 
 @click.command("inspect")
-@options.model
+@options.models_anywhere
 @click.option("--keys", is_flag=True, help="List every key.")
 @click.option("--tensors", is_flag=True, help="List every tensor.")
 @options.as_json
-def command(model: Path | None, keys: bool, tensors: bool, as_json: bool) -> None:
+def command(model: tuple[str, ...], keys: bool, tensors: bool, as_json: bool) -> None:
     """Show what a model is, and where its bytes go.
+
+    It reads only headers, so MODEL may also be hf://ORG/REPO/FILE, a URL or an unfinished download.
 
     \b
     Example:
@@ -25,14 +26,15 @@ def command(model: Path | None, keys: bool, tensors: bool, as_json: bool) -> Non
     """
     from ggufkit.container.uses import use_of
     from ggufkit.measure.summary import inspect
-    from ggufkit.store.locate import find_model
+    from ggufkit.store.browse import browse_one
 
-    found = find_model(model)
+    found = browse_one(model)
     facts = inspect(found, keys=keys, tensors=tensors)
     if as_json:
         return say_json(facts)
     use = use_of(found)
     say(f"{facts['name'] or facts['model']}: {_headline(facts, use)}")
+    uses.say_download(facts["download"])
     if use.fork_types:
         say(f"It is {uses.described(use, facts['kind'] == 'paged')}.")
     elif use.kind != "model" and (use.takes_shards or len(found.shards) == 1):

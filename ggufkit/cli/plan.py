@@ -1,23 +1,24 @@
 import shlex
-from pathlib import Path
 from typing import Any
 
 import click
 
-from ggufkit.cli import options, placements
+from ggufkit.cli import options, placements, uses
 from ggufkit.cli.output import say, say_json
 
 
 @click.command("plan")
-@options.model
+@options.models_anywhere
 @options.machine
 @options.layout
 @options.expert_counts
 @options.as_json
-def command(model: Path | None, as_json: bool, **arguments: Any) -> None:
+def command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Name the bottleneck on a machine, and rank the remedies.
 
-    It reads only headers. RAM, VRAM and the layout that are not given are this machine's.
+    It reads only headers, so MODEL may also be hf://ORG/REPO[/FILE], a URL or an unfinished
+    download. The quants of a repository, a folder or a list are ranked, and the plan is for the
+    best. What is not given of the machine is read from this one.
 
     \b
     Example:
@@ -29,7 +30,10 @@ def command(model: Path | None, as_json: bool, **arguments: Any) -> None:
     facts = advice.to_json()
     if as_json:
         return say_json(facts)
+    if advice.ranking:
+        placements.say_ranking(facts["ranking"])
     placements.say_placement(facts, facts["streaming"])
+    uses.say_download(advice.download)
     say(f"Run it as it is:  {shlex.join(advice.launch)}")
     say("Remedies, with their estimated gain")
     for remedy in advice.remedies:

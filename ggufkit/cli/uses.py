@@ -35,3 +35,8 @@ def say_command(use: "Use", words: Sequence[str]) -> None:
         where = " with the fork that has its types" * bool(use.fork_types)
         label = f"{verb} it{where}:"
         say(f"{label:<9}  {shlex.join(words)}")
+
+
+def say_download(words: Sequence[str]) -> None:
+    if words:
+        say(f"Download it:  {shlex.join(words)}")
