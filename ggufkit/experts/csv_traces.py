@@ -15,6 +15,7 @@ _LAYER = re.compile(r"layer|block|blk|il$")
 _EXPERT = re.compile(r"(ids?|e|top|k|pick)[\W\d_]*$|.*expert(?!.*(weight|score|prob|count))")
 _WHOLE = re.compile(r"([-+]?\d+)(?:[.,]0{1,2})?")
 _NUMERIC = re.compile(r"[-+]?\d[\d.,'\s]*")
+_COMMENT = re.compile(r"#+(\s|$)")  # but not #N/A
 _ABSENT = ("", "nan", "na", "n/a", "null", "none")  # as rows of unequal length are filled
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class _Columns:
 def csv_records(text: IO[str], name: object) -> Iterator[tuple[int, tuple[int, ...]]]:
     """A layer and its experts for each row. Raises ValueError with the cause."""
     columns: _Columns | None = None
-    header, titles, unfinished = "", list[int](), None
+    header, titles, unfinished = "", list[ValueError](), None
     for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE), ""), 1):
         if unfinished:
             raise unfinished
@@ -62,31 +63,31 @@ def csv_records(text: IO[str], name: object) -> Iterator[tuple[int, tuple[int, .
             if columns := _named_columns(row, delimiter, name):
                 header = row
                 continue
-            if row.startswith(("#", "sep=")):
+            if _COMMENT.match(row) or row.startswith("sep="):
                 continue
             if (
                 not _NUMERIC.fullmatch(_cells(row, delimiter)[0])
                 and len(titles) < _MOST_TITLE_LINES
             ):
-                titles.append(number)
+                titles.append(_not_a_row(number, row))
                 continue
             columns = _Columns(delimiter)
             if titles:  # a header that is not understood may name the columns in another order
-                raise _not_a_row(titles[0])
-        if row.startswith("#"):
+                raise titles[0]
+        if _COMMENT.match(row):
             continue
         try:
             yield columns.record(row)
         except ValueError:
-            unfinished = _not_a_row(number)
+            unfinished = _not_a_row(number, row)
             if line.endswith("\n") or number == 1:
                 raise unfinished from None
     if titles and not columns:
-        raise _not_a_row(titles[0])
+        raise titles[0]
 
 
-def _not_a_row(number: int) -> ValueError:
-    return ValueError(f"line {number:,} is not pos,layer,id,id,...")
+def _not_a_row(number: int, row: str) -> ValueError:
+    return ValueError(f"line {number:,} is not pos,layer,id,id,... in whole numbers ({row[:40]!r})")
 
 
 def _named_columns(row: str, delimiter: str, name: object) -> _Columns | None:
@@ -102,8 +103,10 @@ def _named_columns(row: str, delimiter: str, name: object) -> _Columns | None:
         return None
     rest = [i for i in range(len(names)) if i not in (position, layer)]
     first = max(position, layer)
-    ids = [i for i in rest if i > first and _EXPERT.match(names[i])]
-    others = [i for i in rest if i < first or (ids and names[i].strip(".") and i not in ids)]
+    named = [i for i in rest if _EXPERT.match(names[i])]
+    # Where ids follow, an `id` in front numbers the rows.
+    ids = [i for i in named if i > first or names[i] != "id" or first == len(names) - 1]
+    others = [i for i in rest if i not in ids and (i < first or (ids and names[i].strip(".")))]
     if unread := [names[i] for i in others if names[i]]:
         log.warning("%s: these columns are not read as experts: %s", name, ", ".join(unread))
     return _Columns(delimiter, position, layer, frozenset(others))
