@@ -11,6 +11,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 DAY = datetime.date(2025, 1, 1)  # a profile must not depend on the day that it is made
 
@@ -23,7 +24,7 @@ def compiled(source: str, **constants: str) -> jinja2.Template:
         undefined=jinja2.ChainableUndefined,
         finalize=_printed,
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters.update(tojson=_to_json, string=_spelt, trim=_trimmed)
     environment.globals.update(
         raise_exception=_reject,
         strftime_now=DAY.strftime,
@@ -31,7 +32,8 @@ def compiled(source: str, **constants: str) -> jinja2.Template:
         date_string=DAY.strftime("%d %b %Y"),
         **constants,
     )
-    return environment.from_string(source)
+    tree = _TildeAsPlus().visit(environment.parse(source))
+    return environment.from_string(tree.set_environment(environment))
 
 
 class _Environment(SandboxedEnvironment):
@@ -41,9 +43,18 @@ class _Environment(SandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, str) or isinstance(right, str):
-            # A format, since `+` would escape the text beside a string that is marked as safe.
-            return f"{'' if left is None else left}{'' if right is None else right}"
+            # Not `+`, which would escape the text beside a string that is marked as safe.
+            return "".join(_spelt(side) for side in (left, right) if side is not None)
         return left + right
+
+
+class _TildeAsPlus(NodeTransformer):
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Expr:
+        total: nodes.Expr = nodes.Const("")
+        for operand in node.nodes:
+            total = nodes.Add(total, self.visit(operand))
+        total.set_lineno(node.lineno)
+        return total
 
 
 class _Generation(Extension):
@@ -60,6 +71,26 @@ def _printed(value: object) -> object:
     if isinstance(value, list | tuple):
         return "".join(str(_printed(item)) for item in value)
     return "" if value is None or isinstance(value, dict) else value
+
+
+def _spelt(value: object) -> str:
+    """Nearly as Python does, but a string inside is escaped only if it has an apostrophe."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_quoted, value))}]"
+    if isinstance(value, dict):
+        pairs = (f"{_quoted(key)}: {_quoted(item)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    return str(value)
+
+
+def _quoted(value: object) -> str:
+    if not isinstance(value, str):
+        return _spelt(value)
+    return _to_json(value) if "'" in value else f"'{value}'"
+
+
+def _trimmed(value: object, chars: str | None = None) -> str:
+    return _spelt(value).strip(chars)
 
 
 def _reject(reason: str) -> NoReturn:
