@@ -3,9 +3,10 @@
     0.01.108.737 D srv    operator(): converted request: {"messages": ...}
     0.01.124.599 D Parsed message: {"role": "assistant", ...}
 
-Some builds print `request:` and `response:` too, once an exchange is over.
+Some builds print `request:` and `response:` too, after a reply but before a stream.
 """
 
+import logging
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -16,15 +17,17 @@ from ggufkit.text.messages import parsed
 from ggufkit.text.records import Record, json_records, lines_of
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# A first line has the time, maybe after a journal's own, or is one that a server starts with.
 _OPENING = re.compile(
-    r'\s*(\{"type": ?"log",.*"msg":|(\d+\.\d\d\.\d{3}\.\d{3} )?([IWED] )?'
-    r"(srv |build: \d|build_info: |ggml_\w+: |load_backend: |cmn  ))"
+    r'\s*(\{"type": ?"log",|[^\n{"]{0,80}\d\.\d\d\.\d{3}\.\d{3} [IWED] '
+    r"|([IWED] )?(srv  |cmn  |(build|build_info|load_backend|ggml_\w+|common_\w+): ))"
 )
 _SERVER = re.compile(r"\bsrv  +[\w()]+: ")
 _ENTRY = re.compile(
     r"(?:(?:srv +\S+ )(?P<kind>converted request|request|response)|Parsed message): +(?=\{|data:)"
 )
 _INSIDE_JSON = tuple(' \t"{}[]')
+log = logging.getLogger(__name__)
 
 
 def is_server_log(head: str) -> bool:
@@ -35,6 +38,7 @@ def is_server_log(head: str) -> bool:
 def server_records(
     stream: IO[str], name: str, head: str, losses: Losses, allowance: Allowance
 ) -> Iterator[Record]:
+    entries: Iterator[tuple[str, str]]
     if head.lstrip().startswith("{"):
         logged = json_records(stream, name, allowance)
         entries = ((at, str(e.get("msg", "") if isinstance(e, dict) else e)) for at, e in logged)
@@ -49,7 +53,7 @@ def server_records(
             continue
         kind = match["kind"] or "parsed"
         side = "request" if kind.endswith("request") else "response"
-        # The order within an exchange is: converted request, parsed, request, response.
+        # A side that is there already belongs to the exchange before. `response` repeats `parsed`.
         if exchange and (kind == "converted request" or (kind != "response" and side in exchange)):
             yield start, {"request": None, "response": None, **exchange}
             exchange = {}
@@ -60,6 +64,12 @@ def server_records(
             exchange = {}
     if exchange:
         yield start, {"request": None, "response": None, **exchange}
+    if not start:
+        log.warning(
+            "%s is llama-server's log, and has no request or reply. "
+            "Start the server with --verbose, or with --log-prompts-dir",
+            name,
+        )
 
 
 def _entries(stream: IO[str], name: str, allowance: Allowance) -> Iterator[tuple[str, str]]:
