@@ -53,7 +53,9 @@ class Gauge:
         self._parsed_width = max(self._parsed_width, self._width, _width(text, _WIDE_ESCAPES))
         self._objects += _PARSED_OBJECT * text.count("{") + _PARSED_VALUE * text.count("[")
         self._objects += _PARSED_VALUE * len(_VALUE_ENDS.findall(text))
-        size = self.length * (self._width + self._parsed_width) + self._objects
+        # The parser fills a buffer with a quarter to spare, and copies it on meeting a wide escape.
+        buffers = self._parsed_width + self._width * (self._parsed_width > self._width)
+        size = self.length * (4 * self._width + 5 * buffers) // 4 + self._objects
         self._allowance.require(size, place)
 
 
