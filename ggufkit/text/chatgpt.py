@@ -23,7 +23,7 @@ def is_export(record: dict[str, Any]) -> bool:
 
 def exported_items(record: dict[str, Any], losses: Losses) -> list[dict[str, Any]]:
     """The current branch as items of the Responses API. It is taken out of the record."""
-    nodes: dict[str, Node] = record.pop("mapping")
+    nodes: dict[Any, Node] = record.pop("mapping")
     try:
         key, branch = record.get("current_node"), []
         if key not in nodes:

@@ -103,7 +103,7 @@ def _usual(record: Json, losses: Losses, wrapped: bool = False) -> Exchange | No
         return Exchange(Conversation(messages_of(chatgpt.exported_items(record, losses), losses)))
     if "tokens_predicted" in record and isinstance(record.get("prompt"), str):  # llama-server's
         return Exchange(record.pop("prompt"), str(record.pop("content", "")))
-    if "role" in record and not _is_plain(record):
+    if _is_rich_message(record):
         message = dict(record)
         record.clear()
         if message["role"] == "assistant":
@@ -127,10 +127,12 @@ def _usual(record: Json, losses: Losses, wrapped: bool = False) -> Exchange | No
     return exchange if empty else None
 
 
-def _is_plain(message: Json) -> bool:
+def _is_rich_message(record: Json) -> bool:
     """A table of messages that are nothing but text is read as text."""
+    if not isinstance(record.get("role"), str) or record.keys() & {"text", *CHAT_FIELDS}:
+        return False
     more = ("tool_calls", "function_call", "reasoning_content", "reasoning")
-    return not isinstance(message.get("content"), list) and not any(map(message.get, more))
+    return isinstance(record.get("content"), list) or any(map(record.get, more))
 
 
 def _is_failure(record: Json) -> bool:

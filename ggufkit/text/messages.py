@@ -18,6 +18,7 @@ Message = dict[str, Any]
 _ROLES = {
     "human": "user", "gpt": "assistant", "model": "assistant", "function": "tool",
     "observation": "tool", "function_response": "tool", "function_call": "assistant",
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
 }  # fmt: skip
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _READ = {
@@ -102,7 +103,8 @@ def messages_of(items: list[Any], losses: Losses) -> list[Message]:
 
 def _message(item: dict[str, Any], losses: Losses) -> list[Message]:
     """The tool results that it carries, and then the message itself."""
-    role, content = item.get("role") or item["from"], item.get("content")
+    written, content = item.get("role") or item["from"], item.get("content")
+    role = written.strip().lower()
     content = item.get("value") if content is None else content
     calls = [*_listed(parsed(item.get("tool_calls"))), *_listed(item.get("function_call"))]
     if role == "function_call" and isinstance(call := parsed(content), dict) and "name" in call:
@@ -111,7 +113,7 @@ def _message(item: dict[str, Any], losses: Losses) -> list[Message]:
     parts.calls += map(_call, calls)
     parts.thoughts += _reasoning(item, losses)
     message = {
-        "role": _ROLES.get(role, role),
+        "role": _ROLES.get(role, written),
         "content": parts.read(content or item.get("refusal")),
     }
     if content == 0:  # a tool's answer, though Python holds it false
