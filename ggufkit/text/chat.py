@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import IO, Any
 
 import jinja2
+from blake3 import blake3
 
 from ggufkit.errors import InputError
 from ggufkit.text.losses import Losses
@@ -16,6 +17,7 @@ from ggufkit.text.streams import spooled
 from ggufkit.text.template import Template
 from ggufkit.text.tokenizer import Tokenizer
 
+_MOST_SHAPES, _SMALL = 4096, 256  # a small conversation has few messages, and few stand-ins
 _KEY = "tokenizer.chat_template"
 # llama.cpp falls back to ChatML too.
 _CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -24,6 +26,7 @@ _CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._shapes: dict[tuple[Template, int, bytes], bytes] = {}
         # Every document gets the tokenizer's prefix anyway.
         self._prefix = tokenizer.special("bos") if tokenizer.prefix else ""
         self._tool_use = tokenizer.model.keys.text(f"{_KEY}.tool_use", "")
@@ -60,7 +63,7 @@ class ChatTemplate:
             if step:
                 conversation, twin = step(conversation), step(twin)
             try:
-                missing = stand_ins.missing_from(template.text(twin))
+                missing = stand_ins.missing(self._shown(stand_ins, twin, template))
                 text = spooled(self._without_prefix(template.text(conversation)))
             except MemoryError:
                 raise
@@ -71,9 +74,20 @@ class ChatTemplate:
             if failure:
                 losses.simplified.add(place, failure)
             return text
-        losses.by_template.update(stand_ins.missing_from(()))
+        losses.by_template.update(stand_ins.missing(stand_ins.found_in(())))
         losses.rejected.add(place, str(failure))
         return io.StringIO()
+
+    def _shown(self, stand_ins: StandIns, twin: Conversation, template: Template) -> bytes:
+        """Most conversations of a corpus have one of a few shapes, and so the same twin."""
+        if max(stand_ins.count, len(twin.messages)) > _SMALL:
+            return stand_ins.found_in(template.text(twin))
+        shape = template, stand_ins.count, blake3(ascii(twin).encode()).digest()
+        if shape not in self._shapes:
+            if len(self._shapes) == _MOST_SHAPES:
+                self._shapes.clear()
+            self._shapes[shape] = stand_ins.found_in(template.text(twin))
+        return self._shapes[shape]
 
     def _without_prefix(self, pieces: Iterable[str]) -> Iterable[str]:
         rest = filter(None, pieces)

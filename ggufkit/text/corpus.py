@@ -203,7 +203,10 @@ class _Reader:
 
     def _records(self, source: Iterable[records.Record], losses: Losses) -> Iterator[Piece]:
         for place, document in documents_of(source, self._field, losses, self._allowance):
-            if isinstance(document, str):
+            if isinstance(document, str) and len(document) < _PIECE:
+                if document.strip():
+                    yield from (self._opening, streams.encoded(document).decode())
+            elif isinstance(document, str):
                 yield from self._document(streams.spooled([document]))
             elif document.messages:
                 with self._chat.laid_out(document, place, losses) as text:

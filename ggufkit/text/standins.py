@@ -28,13 +28,21 @@ class StandIns:
         tools = list(map(self._tool, original.tools))
         self.conversation = Conversation(messages, tools, original.variables)
 
-    def missing_from(self, output: Iterable[str]) -> Counter[str]:
-        """Characters, by kind."""
-        found = bytearray(len(self._sizes))
+    @property
+    def count(self) -> int:
+        return len(self._sizes)
+
+    def found_in(self, output: Iterable[str]) -> bytes:
+        """A flag for each."""
+        found = bytearray(self.count)
         for piece in output:
             for match in _STAND_IN.finditer(piece):
                 if (number := int(match[1])) < len(found):
                     found[number] = True
+        return bytes(found)
+
+    def missing(self, found: bytes) -> Counter[str]:
+        """Characters, by kind."""
         missing: Counter[str] = Counter()
         for kind, size, present in zip(self._kinds, self._sizes, found, strict=True):
             if not present:

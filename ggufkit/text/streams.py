@@ -68,13 +68,17 @@ def decompressed(stream: Peekable) -> Peekable:
     return stream
 
 
+def encoded(text: str) -> bytes:
+    """JSON can spell half a surrogate pair, which no tokenizer takes. It becomes a `?`."""
+    return text.encode(errors="replace")
+
+
 def spooled(pieces: Iterable[str]) -> IO[str]:
-    """Their text, held as UTF-8. Half a surrogate pair, which JSON can spell and no tokenizer
-    takes, becomes a question mark."""
+    """Their text, held as UTF-8: as a string it may take four bytes for each character."""
     held = io.BytesIO()
     for piece in pieces:
         for start in range(0, len(piece), _SNIFF):
-            held.write(piece[start : start + _SNIFF].encode(errors="replace"))
+            held.write(encoded(piece[start : start + _SNIFF]))
     held.seek(0)
     return io.TextIOWrapper(held, "utf-8", newline="")
 
