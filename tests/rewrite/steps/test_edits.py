@@ -206,3 +206,8 @@ def test_rounding_by_an_imatrix_passes_verify_after_its_key_is_unset(model):
     run("quantize", model, "Q4_K", "--imatrix", skewed, "-o", "q.gguf")
     run("repack", "q.gguf", "--unset", IMATRIX_KEY, "-o", "out.gguf")
     run("verify", model, "out.gguf", "--skip", "behaviour")
+
+
+@pytest.mark.parametrize("key", ["adapter.lora.alpha", "xielu.beta"])
+def test_a_key_that_llama_cpp_computes_with_is_no_exact_edit_whatever_its_prefix(toy, key):
+    assert "The change is lossy" in run("repack", toy, "--set", f"{key}:f32=2").stdout
