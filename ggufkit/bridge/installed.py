@@ -5,6 +5,7 @@ import functools
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ggufkit.units import MIB
@@ -43,6 +44,15 @@ def installed_engine() -> Engine:
             if "--ctx-size" in flags:  # other programs are called llama too
                 return Engine(server, path, flags)
     return Engine()
+
+
+def as_installed(command: Sequence[str]) -> list[str]:
+    """With llama-server's name as the user has it."""
+    usual = _SERVERS[0][0]
+    server = (
+        _SERVERS[0] if usual not in command or shutil.which(usual) else installed_engine().server
+    )
+    return [part for word in command for part in (server if word == usual else (word,))]
 
 
 @functools.cache

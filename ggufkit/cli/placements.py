@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggufkit.cli.output import say, say_table
-from ggufkit.placement.wording import assumptions_in_words, gpus_in_words, range_in_words
+from ggufkit.placement.wording import assumptions_in_words, machine_in_words, range_in_words
 from ggufkit.units import format_size
 
 _SPENT_ON = {
@@ -23,11 +23,7 @@ _SHOWN_SHARES = (0.1, 0.25, 0.5)
 
 def say_placement(plan: Mapping[str, Any], streaming: Mapping[str, Any] | None = None) -> None:
     """Both are what `Placement.to_json` gives. Of `streaming`, only the forecast is shown."""
-    machine = plan["machine"]
-    say(
-        f"For {format_size(machine['ram'])} of RAM, {gpus_in_words(machine)}, "
-        f"{machine['layout']['name']} storage and a context of {machine['context']:,} tokens:"
-    )
+    say(f"For {machine_in_words(plan['machine'])}:")
     rows = [
         (group, *(format_size(n) if n else "-" for n in sizes.values()))
         for group, sizes in plan["bytes"].items()

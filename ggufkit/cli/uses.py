@@ -30,7 +30,9 @@ def described(use: "Use", paged: bool) -> str:
 
 
 def say_command(use: "Use", words: Sequence[str]) -> None:
-    if words:
+    from ggufkit.bridge.installed import as_installed
+
+    if words := as_installed(words):
         verb = "Run" if use.served else "Use"
         where = " with the fork that has its types" * bool(use.fork_types)
         label = f"{verb} it{where}:"

@@ -22,8 +22,9 @@ from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.placement.assumptions import note_assumptions
 from ggufkit.placement.demand import Demand, model_demand
 from ggufkit.placement.embedded import embedded_machine
+from ggufkit.placement.launch_line import launch_line
 from ggufkit.placement.machine import Cards, Details, Machine, machine_of
-from ggufkit.placement.placement import Placement, launch_line
+from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import place
 from ggufkit.placement.suitability import require_plannable
 from ggufkit.profiling.expert_counts import find_usage

@@ -31,6 +31,7 @@ class Case:
     bridge_runs: bool = True
     sensitivities: dict[str, float] | None = None  # if a profile has measured ones
     engine: Engine = Engine()
+    home: str = "."  # the folder that is likeliest to be on a local drive
 
     @property
     def path(self) -> str:

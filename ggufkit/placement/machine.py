@@ -25,7 +25,7 @@ class Details(NamedTuple):
     vram_gib: Cards | None = None
     reserve_gib: float | None = None
     ctx: int | None = None
-    unified: bool | None = None
+    unified: bool = False
     ram_gb_s: float | None = None
     vram_gb_s: float | None = None
 
@@ -83,7 +83,7 @@ class Machine:
 
 
 def machine_of(layout: Layout, ram_gib: float, details: Details) -> Machine:
-    ram, unified = int(ram_gib * GIB), bool(details.unified)
+    ram, unified = int(ram_gib * GIB), details.unified
     cards = tuple(int(n * GIB) for n in amounts("--vram-gib", details.vram_gib) if n)
     if unified and details.vram_gib is None:
         cards = (ram * 2 // 3 if ram <= _SMALL_MAC else ram * 3 // 4,)

@@ -46,9 +46,3 @@ class Placement:
             "server": asdict(self.server),
             "forecast": self.forecast.to_json(),
         }
-
-
-def launch_line(*arguments: Any, **more: Any) -> list[str]:
-    from ggufkit.placement.launch_line import launch_line
-
-    return launch_line(*arguments, **more)

@@ -14,8 +14,6 @@ from ggufkit.quant.formats import encodable
 from ggufkit.store.layouts import Layout
 from ggufkit.units import format_size
 
-_LOCAL = "/path/on/nvme"
-
 
 def _recut(case: Case, now: Placement, local: Layout) -> Iterator[Option]:
     if case.table and (demand := case.table.recut(case.demand)):
@@ -82,17 +80,23 @@ def _local_table(case: Case, now: Placement, local: Layout) -> Iterator[Option]:
     if not case.table or not (case.paging or case.engine.takes("--ple")):
         return
     then = place(case.demand, replace(case.machine, table_layout=local), pinned=False)
-    output = f"{_LOCAL}/{stem_of(case.model.path)}"
+    output = f"{case.home}/{stem_of(case.model.path)}"
     if case.paging:
         summary = "Keep the table's cold file on a local NVMe drive, behind a symlink"
-        commands = [replace(case, layout_flag=local.name).split("--cold-dir", _LOCAL)]
+        commands = [replace(case, layout_flag=local.name).split("--cold-dir", case.home)]
     else:
         summary = "Keep a copy of the table on a local NVMe drive"
         commands = [
             ["ggufkit", "repack", case.path, "--table-only", "-o", f"{output}-table.gguf"],
             [*case.launch(then), "--ple", f"{output}-table.gguf"],
         ]
-    yield Option("local-table", summary, False, then, commands)
+    yield Option(
+        "local-table",
+        f"{summary}. If your home is on none, change the folder",
+        False,
+        then,
+        commands,
+    )
 
 
 # Of those that gain alike, the one that loses less comes first.

@@ -8,7 +8,14 @@ from ggufkit.units import format_size
 Facts = Mapping[str, Any]
 
 
-def gpus_in_words(machine: Facts) -> str:
+def machine_in_words(machine: Facts) -> str:
+    return (
+        f"{format_size(machine['ram'])} of RAM, {_gpus(machine)}, {machine['layout']['name']} "
+        f"storage and a context of {machine['context']:,} tokens"
+    )
+
+
+def _gpus(machine: Facts) -> str:
     if machine["unified"]:
         return f"a GPU that may have {format_size(machine['vram'])} of it"
     if machine["cards"]:

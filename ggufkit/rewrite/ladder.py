@@ -10,6 +10,7 @@ from ggufkit.container.model import Model, stem_of
 from ggufkit.errors import UsageError
 from ggufkit.given import several
 from ggufkit.job import Job
+from ggufkit.placement.machine import Details
 from ggufkit.quant.request import MODEL_TYPES, TypeRequest
 from ggufkit.rewrite.materials import Materials
 from ggufkit.rewrite.options import LEAST, Options
@@ -37,9 +38,7 @@ def plan_ladder(
     model, options = find_model(model), options or Options()
     rams = sorted(map(float, several(ram_gib)))
     # An option that suits only some rungs goes to those.
-    no_machine: dict[str, Any] = (
-        {"vram_gib": None, "reserve_gib": None, "ctx": None} if rams else {}
-    )
+    no_machine: dict[str, Any] = Details()._asdict() if rams else {}
     untyped = replace(options, pure=False, mix=None) if several(types) else options
     rungs = _typed(replace(options, **no_machine), types)
     rungs |= _sized(replace(untyped, **no_machine), size, bpw)

@@ -122,7 +122,10 @@ NOT_MODELS = {
 def test_a_file_that_is_no_sound_model_is_named_for_what_it_is(command, kind):
     make, words = NOT_MODELS[kind]
     Path("m.gguf").write_bytes(make())
-    message = complaint(command, "m.gguf")
+    if kind == "cut off" and command in ("inspect", "plan"):  # which need only its header
+        message, words = run(*words_for(command, "m.gguf")).stderr, "cut off, at 97.7 KiB of 4."
+    else:
+        message = complaint(command, "m.gguf")
     assert "m.gguf" in message and words in message
 
 

@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 from pathlib import Path
@@ -61,7 +62,9 @@ def test_a_split_of_granite_gives_the_same_logits_and_its_launch_lines_run(token
 @pytest.mark.parametrize(
     "options", [(), ("--cluster-ngrams", "--corpus", CALIBRATION)], ids=["standard", "paged"]
 )
-def test_every_line_that_split_and_plan_print_runs(synthetic, tokens, ram, options):
+def test_every_line_that_split_and_plan_print_runs(synthetic, tokens, ram, options, monkeypatch):
+    Path("home").mkdir()
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
     model = synthetic["qwen"]
     machine = ("--ram-gib", ram + 0.05, "--reserve-gib", 0, "--ctx", 256, "--layout", "hdd")
     run_line(launch_line(run("split", model, *machine, *options, "-o", "s.gguf").stdout))
@@ -71,24 +74,34 @@ def test_every_line_that_split_and_plan_print_runs(synthetic, tokens, ram, optio
     advice = run_json("plan", first, *machine, "--vram-gib", 0)
     run_line(shlex.join(advice["launch"]))
     for remedy in advice["remedies"]:
-        folder = Path(remedy["id"]).absolute()
-        folder.mkdir()
         for words in remedy["commands"]:
-            run_line(shlex.join(words).replace("/path/on/nvme", str(folder)))
+            run_line(shlex.join(words))
         for path in Path().glob("s-split*"):
             path.unlink()
 
 
-@pytest.mark.parametrize("vram", [1.05, 2, 8])
-def test_gpu_lines_are_taken_by_llama_cpps_parser(vram):
-    advice = run_json(
-        "plan", models.gguf("granite"), "--ram-gib", 8, "--vram-gib", vram, "--ctx", 256
-    )
-    assert advice["gpu_layers"] or vram < 2
-    line = shlex.join(advice["launch"])
-    assert "usage" in run_line(f"{line} --help")
-    with pytest.raises(AssertionError, match="invalid"):
-        run_line(f"{line} --no-such-option --help")
+@pytest.mark.parametrize("build", [llama_cpp.tool, llama_cpp.older_tool], ids=["current", "9222"])
+@pytest.mark.parametrize("gpu", [("--vram-gib", "2.5,2.5"), ("--unified",)], ids=["two", "unified"])
+def test_the_lines_for_a_gpu_run_in_the_build_on_the_path(build, gpu, monkeypatch):
+    server = build("server")
+    monkeypatch.setenv("PATH", f"{server.parent}:{os.environ['PATH']}")
+    ram = 3.2 if "--unified" in gpu else 1
+    machine = ("--ram-gib", ram, *gpu, "--reserve-gib", ram - 0.6, "--ctx", 256)
+    advice = run_json("plan", models.gguf("granite"), *machine)
+    assert advice["gpu_layers"] and ("-ngl" in advice["launch"]) == ("--unified" in gpu)
+    assert ("--load-mode" in advice["launch"]) == (build is llama_cpp.tool)
+    for words in (advice["launch"], advice["remedies"][0]["commands"][0]):
+        line = shlex.join(words).replace("llama-server", str(server))
+        assert "listening on" in run_line(f"{line} --no-warmup")
+
+
+def test_llama_cpps_own_list_of_devices_is_read(monkeypatch):
+    driver = min(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    monkeypatch.setenv("PATH", str(llama_cpp.older_tool("server").parent))
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
+    machine = run_json("plan", FIXTURE)["machine"]
+    assert machine["unified"] and machine["vram"] > 0
 
 
 def test_the_two_commands_work_as_typed_and_the_result_runs(model):

@@ -146,7 +146,7 @@ def test_pinning_is_recommended_only_without_the_bridge_and_where_it_beats_the_p
     run("profile", moe_model(widths=(64,) * 12), "--trace", trace, "-o", "p")
     _, remedies = advice("moe.gguf", 0.005, "sata", "--profile", "p", *BARE)
     assert "stream" in remedies and "pin" not in remedies
-    monkeypatch.setattr("ggufkit.measure.advice.obstacle", lambda: "no compiler")
+    monkeypatch.setattr("ggufkit.measure.setting.obstacle", lambda: "no compiler")
     _, remedies = advice("moe.gguf", 0.005, "sata", "--profile", "p", *BARE)
     assert "stream" not in remedies and ("pin" in remedies) == recommended
     if recommended:
@@ -165,14 +165,15 @@ def test_streaming_is_forecast_beside_stock_and_its_line_has_the_forecasts_cache
     assert run_json("plan", qwen, "--ram-gib", 128)["streaming"] is None
 
 
-def test_every_remedys_command_works_as_printed(synthetic):
+def test_every_remedys_command_works_as_printed(synthetic, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("local").absolute()))
     seen = set()
     Path("local").mkdir()
     paged = cluster(synthetic["qwen"], "paged.gguf")
     for model in (synthetic["qwen"], paged):
         for remedy in advice(model, 0.052, "hdd", *BARE)[1].values():
             seen.add(remedy["id"])
-            words = [word.replace("/path/on/nvme", "local") for word in remedy["commands"][0]]
+            words = remedy["commands"][0]
             if remedy["id"] == "stream":
                 run(*words[1 : words.index("--")], "--print-env")
             else:

@@ -42,10 +42,11 @@ def test_pin_names_the_layers_since_it_holds_the_other_experts(qwen):
     assert "-ngl 49 --n-cpu-moe 36 --load-mode mmap --no-repack" in launch
 
 
-def test_the_one_program_of_the_installer_is_used_and_no_other_of_that_name(model, install):
+def test_the_one_program_of_the_installer_is_named_in_every_line(model, install):
     install("llama", f"[ \"$1\" = serve ] && echo '{OLD}'")
     assert lines(model, 8, 0)[0].startswith("llama serve -m model.gguf")
     assert "llama serve -m" in run("split", model, "--ram-gib", 8).stdout
+    assert "llama serve -m" in run("repack", model, "--set", "general.name=x").stdout
 
 
 def test_another_program_called_llama_is_passed_over(model, install):

@@ -112,7 +112,7 @@ def test_it_is_not_offered_for_a_table_that_is_dropped_or_cannot_be_paged(small)
 
 
 def test_without_the_bridge_only_the_standard_table_is_offered(small, monkeypatch):
-    monkeypatch.setattr("ggufkit.measure.advice.obstacle", lambda: "no compiler")
+    monkeypatch.setattr("ggufkit.measure.setting.obstacle", lambda: "no compiler")
     found = remedies(small, *TIGHT)
     assert "resident-table" not in found and "0.37" in found["standard-table"]["summary"]
     run(*found["standard-table"]["commands"][0][1:])

@@ -26,7 +26,8 @@ def test_the_latest_in_a_line_is_used_and_named(paged):
 def test_unrelated_models_or_none_are_refused(toy):
     shutil.copy(toy, "other.gguf")
     assert "other.gguf, toy.gguf" in refusal("inspect")
-    assert "different models" in refusal("inspect", "toy.gguf", "other.gguf")
+    assert "toy.gguf, other.gguf. Name one" in refusal("inspect", "toy.gguf", "other.gguf")
+    assert "different models" in refusal("merge", "toy.gguf", "other.gguf")
     Path("empty").mkdir()
     assert "no model" in refusal("inspect", "empty")
 

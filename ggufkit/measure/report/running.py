@@ -4,19 +4,21 @@ import contextlib
 import logging
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from ggufkit.container.model import Model
 from ggufkit.errors import GgufkitError
 from ggufkit.measure.advice import Advice, advise
 from ggufkit.measure.report.cards import Section, Step
+from ggufkit.placement import wording
 from ggufkit.placement.embedded import embedded_machine
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError
 from ggufkit.placement.remedies import Remedy
 from ggufkit.store.layouts import load_layout
-from ggufkit.units import GIB, format_size
+from ggufkit.units import GIB
 
 _OF_A_DRIVE = ("latency_ms", "queue_depth", "bandwidth_mb_s")
 log = logging.getLogger(__name__)
@@ -62,23 +64,12 @@ def advice_for(model: Model, options: Mapping[str, Any]) -> Advice | Step:
 
 
 def machine_in_words(machine: Machine) -> str:
-    cards = " and ".join(map(format_size, machine.gpus))
-    gpu = f"{cards} of {'it for the GPU' if machine.unified else 'VRAM'}" if cards else "no GPU"
-    return (
-        f"{format_size(machine.ram)} of RAM, {gpu}, {machine.layout.name} storage and a context of "
-        f"{machine.context:,} tokens"
-    )
+    return wording.machine_in_words(asdict(machine))
 
 
 def speed(placement: Placement) -> str:
     """In tokens per second."""
-    low, high = placement.forecast.range
-    return f"{_figure(low)} to {_figure(high)}"
-
-
-def _figure(rate: float) -> str:
-    """An estimate has two digits to give."""
-    return f"{float(f'{rate:.2g}'):,.10g}"
+    return wording.range_in_words(placement.forecast.to_json())
 
 
 def how_to_run(advice: Advice | Step) -> Iterator[Section]:

@@ -3,9 +3,11 @@
 import logging
 from dataclasses import replace
 
+from ggufkit.bridge.installed import installed_engine
 from ggufkit.container.roles import TABLE
 from ggufkit.ngram.paged import is_paged
-from ggufkit.placement.placement import Placement, launch_line
+from ggufkit.placement.launch_line import launch_line
+from ggufkit.placement.placement import Placement
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output import hot_and_cold, sharding
 from ggufkit.rewrite.output.streams import GgufFile
@@ -23,7 +25,9 @@ def cut(draft: Draft, request: Request) -> Draft:
     if draft.placement:
         shards = _for_machine(draft, request, draft.placement)
         main = str(min(shard.path for shard in shards))
-        line = launch_line(draft.placement, main, is_paged(draft), embedded=True)
+        line = launch_line(
+            draft.placement, main, is_paged(draft), installed_engine(), embedded=True
+        )
         draft = replace(draft, launch=tuple(line))
     else:
         shards = _plain(draft, request)

@@ -184,7 +184,8 @@ def shelf_at(address: str) -> Remote | Path:
             f"{constants.ENDPOINT} does not answer as the hub does, and may ask you to sign in. "
             "Check the network, and HF_ENDPOINT"
         ) from None
-    return Repository(uri, str(info.sha), [each.rfilename for each in info.siblings or ()])
+    names = [each.rfilename for each in getattr(info, "siblings", None) or ()]
+    return Repository(uri, str(info.sha), names)
 
 
 def _is_on_hub(address: str) -> bool:
