@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GGUFKIT := $(BIN)/ggufkit
 
 .PHONY: demo test test-interop test-install lint docs
 
@@ -9,14 +8,9 @@ $(BIN)/.installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# Cluster the trained fixture, prove the result, and measure the gain on this machine's disk.
+# Plan, quantize and stream the trained fixture. Streaming needs llama.cpp on the PATH.
 demo: $(BIN)/.installed
-	rm -rf demo && mkdir demo
-	$(GGUFKIT) repack --cluster-ngrams fixtures/tiny-qwen4exp.gguf -o demo/tiny.gguf \
-		--corpus fixtures/calibration.txt --text fixtures/held-out.txt --hot-gib 0.004
-	$(GGUFKIT) verify fixtures/tiny-qwen4exp.gguf demo/tiny.gguf
-	$(GGUFKIT) bench demo/tiny.gguf --against fixtures/tiny-qwen4exp.gguf \
-		--text fixtures/held-out.txt --tokens 32 --batch 32
+	scripts/demo.sh
 
 test: $(BIN)/.installed
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
