@@ -31,10 +31,10 @@ _KEPT_IN_MEMORY = 32 * MIB  # of the original's activations; more go to a tempor
 Trace = list[tuple[bytes, Floats]]  # for each layer, a digest and a sample
 
 
-def chunks_of(model: Model, corpus: Corpus, tokens: int, context: int) -> Array:
+def chunks_of(model: Model, corpus: Corpus, tokens: int, context: int, job: Job) -> Array:
     """[sequence, token]. A text shorter than one context makes one short sequence."""
     tokenizer = Tokenizer(model, corpus.tokenizer_file)
-    ids = first_tokens(corpus, tokenizer, tokens)
+    ids = first_tokens(corpus, tokenizer, tokens, job)
     if len(ids) < _LEAST_TOKENS:
         raise InputError(f"{corpus.paths[0]} has only {len(ids)} tokens. Give a longer --text")
     size = min(context, len(ids))
@@ -50,7 +50,7 @@ class ByRunner:
         self, original: Model, corpus: Corpus, tokens: int, context: int, job: Job
     ) -> None:
         self._original, self._job = Runner(original), job
-        self._chunks = chunks_of(original, corpus, tokens, context)
+        self._chunks = chunks_of(original, corpus, tokens, context, job)
         self._sequences = max(self._original.tokens_at_once(job) // self._chunks.shape[1], 1)
         self._kept: IO[bytes] = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)
 

@@ -69,7 +69,9 @@ output = click.option(
     "-o", "--output", type=PATH, metavar="OUT.gguf",
     help="The main file, or a shard set's stem.  [default: <stem>-<command>.gguf]",
 )  # fmt: skip
-field = click.option("--field", metavar="NAME", help="The text field of JSON or Parquet records.")
+field = click.option(
+    "--field", metavar="NAME", help="The field of JSON or Parquet records, as request.messages."
+)
 tokenizer = click.option(
     "--tokenizer", type=PATH, metavar="FILE",
     help="A tokenizer.json, for a tokenizer that ggufkit does not know.",

@@ -15,8 +15,10 @@ from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
 
-def hash_corpus(corpus: Corpus, tokenizer: Tokenizer, geometry: Geometry) -> Iterator[Hashes]:
-    return map(Hasher(geometry), read_tokens(corpus, tokenizer))
+def hash_corpus(
+    corpus: Corpus, tokenizer: Tokenizer, geometry: Geometry, job: Job = Job()
+) -> Iterator[Hashes]:
+    return map(Hasher(geometry), read_tokens(corpus, tokenizer, job))
 
 
 def count_ngrams(

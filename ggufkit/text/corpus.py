@@ -79,10 +79,10 @@ def read_tokens(corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()) -> Itera
         raise InputError(f"{names} holds no text. Give text, JSON Lines or .npy files of token ids")
 
 
-def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int) -> Tokens:
+def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int, job: Job = Job()) -> Tokens:
     """The first `limit` tokens as one sequence, as if the documents were one text."""
     parts: list[Tokens] = []
-    for batch in read_tokens(corpus, tokenizer):
+    for batch in read_tokens(corpus, tokenizer, job):
         parts.append(batch[batch != BREAK])
         if sum(map(len, parts)) >= limit:
             break

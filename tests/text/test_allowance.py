@@ -45,10 +45,19 @@ def test_a_record_is_read_or_refused_within_its_share_of_memory(form, scale, mon
     assert refused is None if scale == 1 else "too large to read within --max-memory" in refused
 
 
-@pytest.mark.parametrize("option", ["--corpus", "--calibrate"])
-def test_profile_weighs_a_record_against_max_memory(model, option):
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("profile", "-o", "p", "--corpus"),
+        ("profile", "-o", "p", "--calibrate"),
+        ("repack", "--cluster-ngrams", "--corpus"),
+        ("verify", "model.gguf", "--text"),
+    ],
+    ids=" ".join,
+)
+def test_every_command_weighs_a_record_against_max_memory(model, words):
     log = lines({"messages": CHATS["wide characters"](8)})
-    message = refusal("profile", model, option, log, "-o", "p", "--max-memory", "400MiB")
+    message = refusal(words[0], model, *words[1:], log, "--max-memory", "400MiB")
     assert "line 1: the record is too large to read within --max-memory" in message
 
 

@@ -64,7 +64,7 @@ class Ordering:
         table, saved = self._request.table, self._request.ngram_profile
         if not table.corpus.paths:
             return saved and self._checked(saved)
-        tokens = read_tokens(table.corpus, self._tokenizer)
+        tokens = read_tokens(table.corpus, self._tokenizer, self._request.job)
         if table.cluster:
             self._spool = Spool(self._request.main.parent)
             tokens = self._spool.tap(tokens)
@@ -103,7 +103,7 @@ class Ordering:
 
     def text(self, path: Path | None = None) -> Text:
         corpus = replace(self._request.table.corpus, paths=(path or SAMPLE_TEXT,))
-        windows = windows_of(hash_corpus(corpus, self._tokenizer, self.geometry))
+        windows = windows_of(hash_corpus(corpus, self._tokenizer, self.geometry, self._request.job))
         return Text(path.name if path else "a short built-in text", windows)
 
     def _count(self, tokens: Iterable[Tokens], hold_out: WindowPicker | None = None) -> Profile:
