@@ -5,6 +5,7 @@ and cannot show that neighbouring tokens pick alike, which is what LRU lives on.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,10 +36,10 @@ class ExpertMisses:
     hit_rates: HitRates | None
     counted: bool  # whether `rates` come from counts
 
-    @property
+    @cached_property
     def wanted(self) -> float:
         """Bytes that a token uses."""
-        return float(self.rates @ self.sizes)
+        return float((self.rates * self.sizes).sum())
 
     def pinned(self, held: NDArray[np.int64] | Floats) -> Floats:
         """The share of wanted bytes that is missed, with `held` bytes of the order pinned."""
@@ -68,9 +69,11 @@ class ExpertMisses:
             return np.asarray(1 - np.interp(share, rates.shares, rates.lru))
         # Che's approximation: the cache holds what the last T tokens used. One that is too small
         # for a single token hits nothing, since tokens go through the layers in a cycle.
-        unused = (1 - self.rates) ** np.geomspace(1, 1e6, 40)[:, None]
-        capacities = np.minimum((1 - unused) @ self.sizes, self.held[-1] - 1)
-        misses = unused @ (self.rates * self.sizes) / self.wanted
+        uses, alike = np.unique(self.rates, return_inverse=True)
+        sizes = np.bincount(alike, self.sizes)
+        unused = (1 - uses) ** np.geomspace(1, 1e6, 40)[:, None]
+        capacities = np.minimum((1 - unused) @ sizes, self.held[-1] - 1)
+        misses = unused @ (uses * sizes) / self.wanted
         missed = np.interp(held, [*capacities, self.held[-1]], [*misses, 0], left=1)
         at_best = np.minimum(missed, self.streamed(held))
         return np.asarray(np.where(share < _LRU_WINS_FROM, missed, at_best))
@@ -93,7 +96,7 @@ def misses_of(experts: Experts, usage: Usage | None, cpu_layers: int) -> ExpertM
         sizes=sizes,
         held=np.cumsum(np.append(0, sizes)),
         footprint=np.cumsum(np.append(0, pages[blocks])),
-        reads=float(rates @ np.array(list(map(len, slabs)))[blocks]),
+        reads=float((rates * np.array(list(map(len, slabs)))[blocks]).sum()),
         largest_layer=int(sizes.max()) * experts.count,
         hit_rates=usage.hit_rates if usage else None,
         counted=usage is not None,

@@ -47,11 +47,17 @@ class Sizes:
         )
 
     def smallest_below(self, loss: float) -> Fit:
-        return self._at(bisect.bisect(range(_SIZES), False, key=lambda n: self._at(n).loss < loss))
+        def is_below(number: int) -> bool:
+            return sum(offer.loss for offer in self._offers(number).values()) < loss
+
+        return self._at(bisect.bisect(range(_SIZES), False, key=is_below))
+
+    def _offers(self, number: int) -> dict[str, Offer]:
+        least, most = self._knapsack.least, self._knapsack.most
+        return self._knapsack.best(least + (most - least) * number // _SIZES)
 
     def _at(self, number: int) -> Fit:
-        knapsack, old, machine = self._knapsack, self._old, self._machine
-        offers = knapsack.best(knapsack.least + (knapsack.most - knapsack.least) * number // _SIZES)
+        offers, old, machine = self._offers(number), self._old, self._machine
         demand = demand_of(_with_types(self._model, offers), old.usage, old.table, machine.context)
         try:
             return Fit(offers, demand, place(demand, machine, pinned=False))
