@@ -28,7 +28,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, serving(folder) as hub, serving(folder) as store:
         files = [qwen_shapes.write(f"{folder}/{k}.gguf", "qwen4-35b", k, keys) for k in KINDS]
         hub.storage, hub.latency, store.latency = store, 0.05, 0.05
-        settings = {"HF_ENDPOINT": hub.url, "HF_HOME": f"{folder}/.home", "NO_PROXY": "127.0.0.1"}
+        settings = hub.settings(f"{folder}/.home")
         runs = [timed(*PLAN, "hf://org/repo", env=os.environ | settings) for _ in range(3)]
         remote, local = sorted(runs, key=lambda run: run.seconds)[1], best_of(3, *PLAN, folder)
         peer = timed(Path(sys.executable).with_name("gguf-dump"), llama_cpp.vocabulary("qwen35"))

@@ -1,4 +1,4 @@
-"""Draw the README's chart, as `report` does: python -m scripts.draw_reads
+"""Draw docs/reads.svg, as `report` does: python -m scripts.draw_reads
 
 It is for the real geometry, clustered by the benchmarks' corpus, on held-out prose.
 """

@@ -12,7 +12,8 @@ OPENING = """# Commands
 This page is made from `--help` by `make docs`.
 
 - MODEL is a GGUF file, any shard of a set, or a folder. Left out, it is the current folder's one
-  model; where one was made from another, it is the latest.
+  model; where one was made from another, it is the latest. `inspect` and `plan` also take
+  [addresses and unfinished downloads](planning.md#which-file-to-download).
 - `-o OUT.gguf` names the main file. Its companions and `OUT.manifest.json` sit beside it.
 - Results go to stdout. Warnings go to stderr, and so do progress bars if that is a terminal.
 - Exit codes: 0 for success; 1 when `verify` or `validate` found a defect; 2 for bad usage, unusable

@@ -30,6 +30,14 @@ class Hub(ThreadingHTTPServer):
         self.folder, self.url = Path(folder).absolute(), f"http://127.0.0.1:{self.server_port}"
         self.sent, self.authorizations = [], set()  # the size of each body; all that were seen
 
+    def settings(self, home):
+        """The variables by which huggingface_hub comes here, with its cache in `home`."""
+        home = str(Path(home).absolute())
+        return {
+            "HF_ENDPOINT": self.url, "HF_HOME": home, "HF_HUB_CACHE": home, "NO_PROXY": "127.0.0.1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }  # fmt: skip
+
     def handle_error(self, request, address):
         """A client may hang up on a body that it does not want."""
 

@@ -30,10 +30,9 @@ def test_the_api_example_runs_and_every_name_is_documented(model, capsys):
 
 def test_the_worked_examples_are_what_plan_prints():
     qwen_shapes.write("qwen.gguf")
-    qwen_shapes.write("qwen35b.gguf", "qwen4-35b")
-    page = (DOCS / "recipes.md").read_text()
+    page = (DOCS / "planning.md").read_text()
     examples = re.findall(r"```console\n\$ ggufkit (.*?)\n(.*?)```", page, re.S)
-    assert len(examples) > 1
+    assert examples
     for line, shown in examples:
         assert run(*shlex.split(line)).stdout == shown
 
@@ -45,11 +44,17 @@ def test_every_finding_id_is_documented():
     assert ids <= set(re.findall(r"`([a-z]+\.[a-z-]+)`", (DOCS / "gates.md").read_text()))
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_modules_and_make_targets_exist(page):
     text = page.read_text()
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+        assert (linked := page.parent / target if target else page).exists(), target
+        assert not anchor or anchor in anchors_of(linked), f"{target}#{anchor}"
     for module in re.findall(r"python -m ((?:benchmarks|scripts|fixtures)\.\w+)", text):
         assert (ROOT / f"{module.replace('.', '/')}.py").exists(), module
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):

@@ -29,7 +29,6 @@ def command(
     \b
     Example:
       ggufkit repack --cluster-ngrams model.gguf --corpus calibration.txt
-      ggufkit repack release/*.gguf --set tokenizer.chat_template=@chat.jinja -o fixed/
     """
     from ggufkit.rewrite.options import Options
     from ggufkit.rewrite.release import names_a_release, plan_release

@@ -36,9 +36,8 @@ def command(model: tuple[Path, ...], output: Path, force: bool, **arguments: Any
     the one that a single model was split for, or else this one.
 
     \b
-    Examples:
+    Example:
       ggufkit report model-repack.gguf -o report.html
-      ggufkit report release/ --original model.gguf -o report.html
     """
     from ggufkit.check.verify import verify
     from ggufkit.measure.report.page import report

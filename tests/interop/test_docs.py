@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from oracles import REPOSITORY, llama_cpp, run
-from tests.helpers import CALIBRATION, HELD_OUT
+from tests.helpers import CALIBRATION, HELD_OUT, cluster
+from tests.hub import serving
 from tests.interop.programs import run_line
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -26,7 +27,7 @@ def commands_in(page):
 
 
 @pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
-def test_the_commands_on_a_page_run_in_order(page, model):
+def test_the_commands_on_a_page_run_in_order(page, model, monkeypatch):
     for text in (CALIBRATION, HELD_OUT):
         shutil.copy(text, ".")
     if "imatrix.gguf" in page.read_text():
@@ -42,5 +43,13 @@ def test_the_commands_on_a_page_run_in_order(page, model):
             "imatrix.gguf",
         )
     Path("mnt").mkdir()
-    for line in commands_in(page):
-        run_line(re.sub(r"/mnt/\w+", "mnt", line))
+    Path(".served").mkdir()
+    if page.name == "tables.md":
+        cluster(model, ".served/model.gguf")
+    else:
+        shutil.copy(model, ".served")
+    with serving(".served") as hub:
+        for name, value in hub.settings(".home").items():
+            monkeypatch.setenv(name, value)
+        for line in commands_in(page):
+            run_line(re.sub(r"/mnt/\w+", "mnt", line).replace("ORG/REPO", "org/repo"))

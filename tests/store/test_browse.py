@@ -38,17 +38,13 @@ def hub(monkeypatch):
     """Serves ./served, with a cache and a token of this test's own."""
     Path("served").mkdir()
     with serving("served") as server:
-        home = Path("home").absolute()
-        settings = {
-            "HF_ENDPOINT": server.url, "HF_HOME": home, "HF_HUB_CACHE": home, "HF_TOKEN": "secret",
-            "HF_HUB_DISABLE_TELEMETRY": 1, "NO_PROXY": "127.0.0.1",
-        }  # fmt: skip
+        settings = server.settings("home") | {"HF_TOKEN": "secret"}
         for name, value in settings.items():
-            monkeypatch.setenv(name, str(value))
+            monkeypatch.setenv(name, value)
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", settings["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         yield server
 
