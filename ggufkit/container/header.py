@@ -26,6 +26,7 @@ MAGIC = b"GGUF"
 ALIGNMENT_KEY = "general.alignment"
 DEFAULT_ALIGNMENT = 32
 MAX_HEADER_BYTES = 256 * MIB  # real headers reach 16 MiB
+MAX_FILE_BYTES = 1 << 46
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 17
 MAX_STRINGS = 1 << 23  # in all arrays together
@@ -187,6 +188,7 @@ class _Parser:
             if self.whole:
                 raise diagnose.cut_off(self.path, size, tensors[-1].end)
             size = round_up(tensors[-1].end, alignment)
+        self.limited(size, MAX_FILE_BYTES, "bytes")
         return Header(self.path, version, metadata, tensors, self.at, size)
 
     def broken(self, rule: str, cause: str) -> ModelError:

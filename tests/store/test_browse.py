@@ -9,8 +9,11 @@ import pytest
 from huggingface_hub import constants
 
 import ggufkit
+from ggufkit.container.header import encode_header
 from ggufkit.container.model import open_model
+from ggufkit.container.types import F32
 from ggufkit.container.values import Kind, Value, text
+from ggufkit.ngram.format import Slab
 from ggufkit.ngram.paged import headers_of
 from ggufkit.store.remote import ranges
 from ggufkit.units import MIB
@@ -195,6 +198,11 @@ def test_an_unfinished_download_is_planned_as_the_whole_model(kind, suffix):
     assert "finish the download" in run("plan", f"{path}{suffix}", *TIGHT).stderr
     assert "cut off" in refusal("repack", f"{path}{suffix}", "--set", "general.name=x")
     assert contents("served") == before
+
+
+def test_a_header_that_claims_more_than_any_drive_holds_is_no_download():
+    Path("m.gguf").write_bytes(encode_header({}, [Slab("a", (1 << 30, 1 << 30), F32)]))
+    assert "is damaged: it claims" in refusal("plan", "m.gguf")
 
 
 def test_a_download_that_ends_inside_its_header_is_refused(toy):
