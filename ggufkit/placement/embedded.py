@@ -1,6 +1,8 @@
 """The plan that `split --ram-gib` keeps in a model's keys."""
 
 import json
+import logging
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,9 +17,11 @@ from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
 from ggufkit.store.layouts import layout_from
+from ggufkit.units import format_size
 
 VERSION = 1
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 52)]
+log = logging.getLogger(__name__)
 
 
 class _Machine(msgspec.Struct):
@@ -57,7 +61,14 @@ def embedded_placement(model: Model) -> Placement | None:
     """Planned afresh for the embedded machine, so that no stored figure has to be trusted."""
     if not (machine := embedded_machine(model)):
         return None
+    demand = model_demand(model, embedded_usage(model), machine.context)
     try:
-        return best_placement(model_demand(model, embedded_usage(model), machine.context), machine)
+        return best_placement(demand, machine)
     except TooLittleRamError as error:
-        raise InputError(f"the plan embedded in {model.path} does not fit it: {error}") from None
+        origin = f"the plan embedded in {model.path}"
+        # One with no server's budget has a smaller reserve on the GPU, and a rougher context.
+        if "server" in json.loads(model.keys.text(PLAN_KEY)):
+            raise InputError(f"{origin} does not fit it: {error}") from None
+        sizes = format_size(machine.ram), format_size(error.least)
+        log.warning("%s is for %s of RAM, and the model now seems to need %s", origin, *sizes)
+        return best_placement(demand, replace(machine, ram=error.least))

@@ -31,6 +31,8 @@ _NO_TABLE = TableDemand(0, 0, 0, PAGE_SIZE, 0, 0, False, (0,), (0.0,), False)
 class TooLittleRamError(UsageError):
     """What has to be in memory does not fit."""
 
+    least = 0  # bytes of RAM that would do
+
 
 def best_placement(demand: Demand, machine: Machine) -> Placement:
     """With the experts streamed, if they do not fit."""
@@ -131,10 +133,12 @@ def _too_little(machine: Machine, ram: dict[str, int]) -> TooLittleRamError:
         "reserve": "the reserve",
     }
     needs = ", ".join(f"{format_size(ram[key])} for {words[key]}" for key in words if ram.get(key))
-    return TooLittleRamError(
+    error = TooLittleRamError(
         f"{format_size(machine.ram)} of RAM is too little for what has to be in memory: {needs}. "
         f"The least that works is --ram-gib {math.ceil(100 * least / GIB) / 100:g}"
     )
+    error.least = least
+    return error
 
 
 def _candidates(footprint: np.ndarray, room: int, spare: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from ggufkit.job import INTERPRETER_MEMORY, Job
 from ggufkit.text import allowance, corpus, records
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.units import MIB
-from tests.helpers import refusal
+from tests.helpers import FIXTURE, refusal
 from tests.text.conversations import said
 from tests.text.reading import BARE, documents, lines, tokenizer_with
 
@@ -51,9 +51,9 @@ def test_a_record_is_read_or_refused_within_its_share_of_memory(form, scale, mon
         ("profile", "-o", "p", "--corpus"),
         ("profile", "-o", "p", "--calibrate"),
         ("repack", "--cluster-ngrams", "--corpus"),
-        ("verify", "model.gguf", "--text"),
+        ("verify", str(FIXTURE), "--text"),
     ],
-    ids=" ".join,
+    ids=lambda words: words[0] + words[-1],
 )
 def test_every_command_weighs_a_record_against_max_memory(model, words):
     log = lines({"messages": CHATS["wide characters"](8)})

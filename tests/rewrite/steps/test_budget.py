@@ -151,7 +151,7 @@ def test_for_a_machine_it_is_the_largest_whose_experts_the_planner_keeps_residen
     qwen_shapes.write_hollow("out.gguf", plan.tasks[0].metadata, plan.tasks[0].tensors)
     placement = ggufkit.advise("out.gguf", layout="nvme", **machine).placement
     assert len(plan.files) == 1 and not placement.is_cold("experts")
-    assert plan.choice["size"] > (46 + vram * 0.75) * 2**30 and "-ngl" in plan.launch
+    assert plan.choice["size"] > (46 + vram * 0.75) * 2**30 and "llama-server" in plan.launch
 
 
 def test_plan_offers_the_size_that_fits_with_its_loss_and_the_command_makes_it():
@@ -197,7 +197,7 @@ def test_a_dry_run_prints_the_choice_and_writes_only_the_types():
 def test_what_makes_no_sense_is_refused(model):
     assert "Missing argument TYPE" in refusal("quantize")
     assert "is not a size" in refusal("quantize", "--size", "big")
-    assert "need --ram-gib" in refusal("quantize", "--size", "3M", "--vram-gib", 8)
+    assert "needs --ram-gib" in refusal("quantize", "--size", "3M", "--vram-gib", 8)
     assert "--pure has no effect" in refusal("quantize", "--size", "3M", "--pure")
     assert "one TYPE or one budget" in refusal("quantize", "Q8_0", "--bpw", 4, "--write-types", "t")
     assert "is an input or" in refusal("quantize", "--bpw", 6, "--write-types", model, "--force")

@@ -7,6 +7,7 @@ import pytest
 from ggufkit import system
 from ggufkit.container.model import open_model, shard_paths, split_keys
 from ggufkit.container.roles import TABLE, group_of
+from ggufkit.container.values import text
 from tests.helpers import (
     HELD_OUT,
     cluster,
@@ -18,6 +19,7 @@ from tests.helpers import (
     run,
     run_json,
     table_files,
+    with_changes,
     write_gguf,
 )  # fmt: skip
 
@@ -42,7 +44,7 @@ def tight(model):
 def test_a_standard_model_becomes_metadata_hot_cold_and_table(model):
     out, printed = split(model, tight(model))
     assert groups_by_shard(out) == [set(), {"dense"}, {"experts"}, {"table"}]
-    line = f"ggufkit exec {out.path} --stream cache -- llama-server -c 16 -ngl 0\n"
+    line = f"ggufkit exec {out.path} --stream cache -- llama-server -c 16\n"
     assert "a standard model" in printed and line in printed
     plan = json.loads(out.keys.text("ggufkit.plan"))
     assert plan["version"] == 1 and plan["bytes"] == run_json("inspect", out.path)["plan"]["bytes"]
@@ -51,12 +53,25 @@ def test_a_standard_model_becomes_metadata_hot_cold_and_table(model):
     assert contents("back") == {"model.gguf": model.read_bytes()}
 
 
+def test_a_first_releases_plan_opens_although_the_model_now_seems_to_need_more(model):
+    out, _ = split(model, tight(model))
+    plan = json.loads(out.keys.text("ggufkit.plan"))
+    plan["machine"]["ram"] //= 2
+    older = {name: value for name, value in plan.items() if name != "server"}
+    for name, each in (("now.gguf", plan), ("older.gguf", older)):
+        with_changes(parts_of(model), {"ggufkit.plan": text(json.dumps(each))}, path=name)
+    assert "does not fit it" in run("inspect", "now.gguf").stderr
+    assert "now seems to need" in run("inspect", "older.gguf").stderr
+    assert run_json("inspect", "older.gguf")["plan"]["machine"]["ram"] > plan["machine"]["ram"]
+
+
 def test_experts_that_all_fit_or_lie_on_the_gpu_are_hot_and_mtp_blocks_cold():
     model = moe_model(mtp=1)
     out, _ = split(model, 1)
     assert {t.name[:5] for t in out.shards[2].tensors} == {"blk.2"}
-    out, printed = split(model, 0.0003, "--vram-gib", 1.0015, output="gpu")
-    assert "-ngl 4 --n-cpu-moe 1" in printed
+    out, _ = split(model, 0.0003, "--vram-gib", 2.0015, output="gpu")
+    plan = run_json("inspect", out.path)["plan"]
+    assert (plan["gpu_layers"], plan["cpu_expert_layers"]) == (4, 1)
     assert {t.name[:5] for t in out.shards[2].tensors} == {"blk.0", "blk.2"}
 
 
