@@ -35,7 +35,8 @@ def assumptions_in_words(plan: Facts, streaming: Facts | None = None) -> str:
     memories += [f"the GPU's {layout['vram_gb_s']:g} (--vram-gb-s)"] * bool(
         forecast["gpu"]["bytes"]
     )
-    words = f"That assumes {forecast['memory_share']:.0%} to 100% of {' and '.join(memories)}"
+    share = f"{forecast['memory_share']:.0%}"
+    words = f"That assumes enough cores to use {share} to 100% of {' and '.join(memories)}"
     doubts = [
         f"{' and '.join(f'{n:g}' for n in factors)} times for the {part}"
         for part in ("experts", "table")
