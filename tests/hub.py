@@ -22,6 +22,7 @@ class Hub(ThreadingHTTPServer):
     latency = 0.0
     ranges = True
     token = None  # without which the files are gated
+    gated = ""  # the start of those files' names
     storage = None  # another server, to which the repository's files redirect
     redirect = None  # where every file redirects to
 
@@ -86,7 +87,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _file(self, name):
         hub, path = self.server, self.server.folder / name
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        if (
+            hub.token
+            and name.startswith(hub.gated)
+            and self.headers["Authorization"] != f"Bearer {hub.token}"
+        ):
             return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
         if not path.is_file():
             return self._reply(404, headers={"X-Error-Code": "EntryNotFound"})

@@ -64,9 +64,17 @@ def final_name(path: Path) -> Path:
     return stem if stem.suffix == ".gguf" and _so_far(stem) == path else path
 
 
+def downloads_in(folder: Path, pattern: str) -> list[Path]:
+    """The final names of the files that match, whether they are finished or not."""
+    found = (path for suffix in ("", *_UNFINISHED) for path in folder.glob(pattern + suffix))
+    return sorted({final_name(path) for path in found if not path.is_dir()})
+
+
 def _so_far(path: Path) -> Path:
+    """Firefox keeps the final name with an empty file."""
     unfinished = (path.with_name(path.name + suffix) for suffix in _UNFINISHED)
-    return path if path.exists() else next(filter(Path.exists, unfinished), path)
+    begun = path.is_file() and path.stat().st_size
+    return path if begun else next(filter(Path.exists, unfinished), path)
 
 
 DISK = Shelf()

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import logging
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,25 +12,28 @@ from typing import TYPE_CHECKING
 
 from ggufkit.container.diagnose import is_address
 from ggufkit.container.model import Model, open_model
-from ggufkit.container.shelf import Unfinished, final_name
-from ggufkit.errors import ModelError, UsageError
+from ggufkit.container.shelf import Unfinished, downloads_in, final_name
+from ggufkit.errors import GgufkitError, ModelError, UsageError
 from ggufkit.given import several
 from ggufkit.store.locate import ModelPath, distinct_models, is_accessory, model_in
+from ggufkit.units import as_argument
 
 if TYPE_CHECKING:
     from ggufkit.store.remote.shelves import Remote
 
 Target = ModelPath | Model | Sequence[ModelPath | Model] | None
+_NAMES = "[!.]*.gguf"
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str  # that would pick it alone
-    found: Model | ModelError
+    found: Model | Exception
 
     @property
     def model(self) -> Model:
-        if isinstance(self.found, ModelError):
+        if isinstance(self.found, Exception):
             raise self.found
         return self.found
 
@@ -38,7 +43,9 @@ def browse(target: Target) -> list[Entry]:
     given = [target] if target is None or isinstance(target, Model) else several(target) or [None]
     addresses = [each for each in given if is_address(each)]
     paths = [
-        Path(each or ".") for each in given if not (isinstance(each, Model) or each in addresses)
+        final_name(Path(each or "."))
+        for each in given
+        if not (isinstance(each, Model) or each in addresses)
     ]
     entries = [Entry(str(each.path), each) for each in given if isinstance(each, Model)]
     entries += [entry for path in distinct_models(paths) for entry in _at_path(path)]
@@ -46,7 +53,7 @@ def browse(target: Target) -> list[Entry]:
     return [
         each
         for each in entries
-        if isinstance(each.found, ModelError) or not is_accessory(each.found)
+        if isinstance(each.found, Exception) or not is_accessory(each.found)
     ] or entries
 
 
@@ -63,22 +70,26 @@ def browse_one(target: Target) -> Model:
 def _entry(name: str, opener: Callable[[Path], Model], path: Path) -> Entry:
     try:
         return Entry(name, opener(path))
-    except ModelError as error:
+    except (GgufkitError, OSError) as error:
         return Entry(name, error)
 
 
 def _open_unfinished(path: Path) -> Model:
-    return open_model(final_name(path), Unfinished())
+    return open_model(path, Unfinished())
 
 
 def _at_path(path: Path) -> list[Entry]:
     if not path.is_dir():
         return [_entry(str(path), _open_unfinished, path)]
     opener = functools.cache(_open_unfinished)
-    with contextlib.suppress(UsageError, ModelError):
-        return [Entry(str((model := model_in(path, opener)).path), model)]
     # Large quants usually have a folder each.
-    paths = distinct_models(sorted([*path.glob("[!.]*.gguf"), *path.glob("[!.]*/[!.]*.gguf")]))
+    paths = distinct_models(downloads_in(path, _NAMES) + downloads_in(path, f"[!.]*/{_NAMES}"))
+    with contextlib.suppress(GgufkitError, OSError):
+        model = model_in(path, opener)
+        if others := [each for each in paths if each.parent != path or not each.exists()]:
+            words = shlex.join(map(as_argument, [model.path, *others]))
+            log.info("for subfolders and unfinished downloads too, run: ggufkit plan %s", words)
+        return [Entry(str(model.path), model)]
     entries = [_entry(str(each), opener, each) for each in paths]
     if all(isinstance(each.found, Model) and is_accessory(each.found) for each in entries):
         model_in(path, opener)  # which says that there is none

@@ -200,6 +200,34 @@ def test_an_unfinished_download_is_planned_as_the_whole_model(kind, suffix):
     assert contents("served") == before
 
 
+def test_unfinished_shards_are_one_model_by_a_glob_by_their_folder_and_behind_placeholders():
+    Path("served").mkdir()
+    plan = run_json("plan", Path("served", publish("shards")), *TIGHT)
+    for path in sorted(Path("served").glob("*.gguf")):
+        os.truncate(path.rename(f"{path}.part"), 1 << 17)
+    parts = sorted(Path("served").glob("*.part"))
+    assert run_json("plan", *parts, *TIGHT) == run_json("plan", "served", *TIGHT) == plan
+    parts[0].with_suffix("").touch()
+    assert run_json("plan", parts[0], *TIGHT) == run_json("plan", plan["model"], *TIGHT) == plan
+
+
+def test_one_file_that_cannot_be_had_hides_no_other(hub):
+    for name in ("a.gguf", "-b.gguf"):
+        shutil.copy(toy_model("toy.gguf"), f"served/{name}")
+    hub.token, hub.gated = "another", "a.gguf"
+    plan = run_json("plan", "hf://org/repo", *MACHINE)
+    assert "is gated" in plan["ranking"][1]["problem"]
+    subprocess.run(plan["download"], check=True, capture_output=True)
+    Path("repo/dead.gguf").symlink_to("nowhere")
+    assert "is gone" in run_json("plan", "repo", *MACHINE)["ranking"][1]["problem"]
+
+
+def test_beside_a_folders_one_model_its_subfolders_are_pointed_out(toy):
+    Path("big").mkdir()
+    shutil.copy(toy, "big")
+    assert "run: ggufkit plan toy.gguf big/toy.gguf" in run("plan", *MACHINE).stderr
+
+
 def test_a_header_that_claims_more_than_any_drive_holds_is_no_download():
     Path("m.gguf").write_bytes(encode_header({}, [Slab("a", (1 << 30, 1 << 30), F32)]))
     assert "is damaged: it claims" in refusal("plan", "m.gguf")

@@ -152,10 +152,13 @@ class Repository(Remote):
         uri, wanted = self._uri, filter(self.has, [*paths, manifest_path(paths[0])])
         # An install by pipx or uv keeps this program off the PATH.
         own = None if shutil.which("hf") else shutil.which("hf", path=sysconfig.get_path("scripts"))
-        line = [own or "hf", "download", uri.id, *(self._names[path] for path in wanted)]
-        line += ["--repo-type", uri.type] * (uri.type != "model")
-        line += ["--revision", uri.revision] if uri.revision else []
-        return [*line, "--local-dir", as_argument(self.folder)]
+        names = [self._names[path] for path in wanted]
+        flags = ["--repo-type", uri.type] * (uri.type != "model")
+        flags += ["--revision", uri.revision] if uri.revision else []
+        flags += ["--local-dir", as_argument(self.folder)]
+        dashed = any(name.startswith("-") for name in names)
+        words = [*flags, "--", *names] if dashed else [*names, *flags]
+        return [own or "hf", "download", uri.id, *words]
 
 
 def shelf_at(address: str) -> Remote | Path:
