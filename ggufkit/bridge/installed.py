@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ggufkit.units import MIB
 
@@ -24,6 +25,13 @@ class Engine:
 
     def takes(self, flag: str) -> bool:
         return self.flags is None or flag in self.flags
+
+    def lacks(self, architecture: str) -> bool:
+        """Whether its libllama can be found, and nowhere spells that name."""
+        linked = _output("ldd", self.path) if self.path else ""
+        if not (library := re.search(r"libllama\.so\S* => (/.*) \(0x", linked)):
+            return False
+        return f"{architecture}\0".encode(errors="replace") not in Path(library[1]).read_bytes()
 
     def devices(self) -> list[tuple[str, int]] | None:
         """The name and memory of each GPU. None if this build cannot be asked."""

@@ -61,7 +61,7 @@ def say_ranking(ranking: Sequence[Mapping[str, Any]]) -> None:
     say_table(rows, "<>>>>>><")
     for each in (each for each in ranking if each["problem"]):
         say(f"  {name(each)} does not run: {each['problem']}")
-    say(f"Best: {ranking[0]['model']}, which loses least of those that are quick enough.")
+    say(f"Best: {ranking[0]['model']}, by the least loss at a fair speed, or else by speed.")
 
 
 def _say_forecasts(forecasts: Sequence[Mapping[str, Any]]) -> None:

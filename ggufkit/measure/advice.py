@@ -8,7 +8,7 @@ from typing import Any
 from ggufkit.container.model import Model
 from ggufkit.measure import detection
 from ggufkit.measure.quants import rank
-from ggufkit.measure.setting import Setting, against_the_bridge
+from ggufkit.measure.setting import Setting, against_the_architecture, against_the_bridge
 from ggufkit.ngram.geometry import rows_per_token
 from ggufkit.ngram.paged import files_of
 from ggufkit.placement.assumptions import note_assumptions
@@ -95,6 +95,8 @@ def _advise(case: Case) -> Advice:
     if not case.bridge_runs and (case.paging or now.is_cold("experts")):
         loss = "this paged model will not run" if case.paging else "the experts cannot be streamed"
         log.warning("%s here: %s", loss, against_the_bridge(case.engine))
+    if problem := against_the_architecture(case):
+        log.warning("%s will not run here: %s", model.path, problem)
     found = remedies(case, now, load_layout("nvme"))
     download = model.shelf.download(files_of(model))
     return Advice(str(model.path), now, case.launch(now), found, case.streamed, download)

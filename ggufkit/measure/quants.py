@@ -7,11 +7,11 @@ from dataclasses import replace
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE
 from ggufkit.container.uses import use_of
-from ggufkit.errors import ModelError, UsageError
-from ggufkit.measure.setting import Setting, against_the_bridge
+from ggufkit.errors import GgufkitError, UsageError
+from ggufkit.measure.setting import Setting, against_the_architecture, against_the_bridge
 from ggufkit.ngram.paged import headers_of
 from ggufkit.placement.case import Case
-from ggufkit.placement.planner import TooLittleRamError, place
+from ggufkit.placement.planner import place
 from ggufkit.placement.ranking import Candidate, likely_loss, ranked
 from ggufkit.placement.suitability import obstacle_to_planning
 from ggufkit.store.browse import Entry
@@ -37,12 +37,12 @@ def _candidate(entry: Entry, setting: Setting) -> Candidate:
     try:
         case = setting.case(model := entry.model)
         size = sum(header.file_size for header in headers_of(model))
-        loss = likely_loss(model, case.paging.cold_type if case.paging else None)
+        loss = likely_loss(model, case.paging)
         candidate = replace(candidate, size=size, loss=loss)
         if problem := _against_running(case):
             return replace(candidate, problem=problem)
         plan = case.streamed or place(case.demand, case.machine, pinned=False)
-    except (ModelError, TooLittleRamError) as error:
+    except (GgufkitError, OSError) as error:
         return replace(candidate, problem=str(error))
     return replace(candidate, placement=plan)
 
@@ -52,7 +52,7 @@ def _against_running(case: Case) -> str | None:
         return f"stock llama.cpp cannot load its {' and '.join(types)}"
     if case.paging and not case.bridge_runs:
         return f"it is paged, and {against_the_bridge(case.engine)}"
-    return obstacle_to_planning(case.model)
+    return obstacle_to_planning(case.model) or against_the_architecture(case)
 
 
 def _note_strangers(models: list[Model]) -> None:

@@ -14,7 +14,7 @@ from ggufkit.ngram.profile import read_profile
 from ggufkit.placement.case import Case
 from ggufkit.placement.demand import model_demand
 from ggufkit.placement.machine import Machine
-from ggufkit.profiling.expert_counts import find_usage
+from ggufkit.profiling.expert_counts import usage_for_plan
 from ggufkit.store.locate import ModelPath
 from ggufkit.units import as_argument
 
@@ -31,7 +31,7 @@ class Setting:
 
     def case(self, model: Model) -> Case:
         profile, imatrix = self.profile, self.imatrix
-        demand = model_demand(model, find_usage(model, profile, imatrix), self.machine.context)
+        demand = model_demand(model, usage_for_plan(model, profile, imatrix), self.machine.context)
         given = (("--profile", profile), ("--imatrix", imatrix))
         flags = tuple(word for flag, path in given if path for word in (flag, as_argument(path)))
         runs = not against_the_bridge(self.engine)
@@ -47,3 +47,9 @@ def against_the_bridge(engine: Engine) -> str | None:
     except BridgeError as error:
         return str(error)
     return obstacle()
+
+
+def against_the_architecture(case: Case) -> str | None:
+    if case.engine.lacks(name := case.model.architecture):
+        return f"{case.engine.path} lacks the architecture {name}. Install a newer llama.cpp"
+    return None

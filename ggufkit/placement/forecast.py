@@ -45,6 +45,11 @@ class Forecast:
         return self._speed(1.0, 0)
 
     @property
+    def without_storage(self) -> float:
+        """The same, were there RAM for everything."""
+        return 1 / max(self.gpu.seconds + self.ram.seconds, 1e-12)
+
+    @property
     def range(self) -> tuple[float, float]:
         """The tokens per second between which a run is expected."""
         return self._speed(MEMORY_SHARE, 1), self._speed(1.0, -1)

@@ -1,7 +1,7 @@
 """Ranking the quants of a model for one machine.
 
-The best is the one that loses least, among those that are quick enough. A quant is quick enough if
-it fits in memory, where any decent one does, and has half the speed of the quickest decent one.
+The best is the one that loses least, among those that are quick enough. That speed does not depend
+on the RAM, so more RAM never gets a quant that loses more.
 """
 
 import math
@@ -12,12 +12,13 @@ from typing import Any
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Outline
 from ggufkit.container.roles import TABLE
-from ggufkit.container.types import TYPES, TensorType
+from ggufkit.container.types import TYPES
+from ggufkit.ngram.format import Paging
 from ggufkit.placement.placement import TIERS, Placement
 from ggufkit.quant import prior
 from ggufkit.quant.budget import TOO_LOSSY
 
-_BRISK = 10.0  # tokens per second at the least, which is quick enough whatever others reach
+_BRISK = 30.0  # tokens per second that are quick enough, whatever others reach
 _UNNOTICED = 0.002  # a difference in KL divergence below which speed decides
 
 
@@ -47,26 +48,30 @@ def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
     """Those that are quick enough by their loss, then the others by their speed."""
     plans = {each: each.placement for each in candidates if each.placement}
     decent = [each for each in plans if each.loss < TOO_LOSSY] or list(plans)
-    fitting = [each for each in decent if not plans[each].is_cold("experts")] or decent
     speed = {each: plan.forecast.tokens_per_second for each, plan in plans.items()}
-    half = max(map(speed.__getitem__, fitting), default=0.0) / 2
-    quick = [e for e in fitting if speed[e] >= half or plans[e].forecast.range[0] >= _BRISK]
+    utmost = max((plans[each].forecast.without_storage for each in decent), default=0.0)
+    quick = [each for each in decent if speed[each] >= min(utmost / 2, _BRISK)]
     as_good = min((each.loss for each in quick), default=0.0) + _UNNOTICED
     quick.sort(key=lambda each: (max(each.loss, as_good), -speed[each]))
-    slow = sorted((e for e in plans if e not in quick), key=lambda e: (e not in decent, -speed[e]))
+    slow = sorted(
+        (e for e in plans if e not in quick), key=lambda e: (e not in decent, -speed[e], e.loss)
+    )
     return quick + slow + sorted((e for e in candidates if e not in plans), key=lambda e: e.size)
 
 
-def likely_loss(model: Outline, table_type: TensorType | None = None) -> float:
-    """Against the unquantized model. A paged table's type is not that of its stub."""
+def likely_loss(model: Outline, paging: Paging | None = None) -> float:
+    """Against the unquantized model. A paged table's type is not that of its stub, and a dropped
+    row is all error."""
     weights = prior.sensitivities(model)
 
     def error(tensor: TensorShape) -> float:
-        kind = table_type if table_type and tensor.name == TABLE else tensor.type
+        kind = paging.cold_type if paging and tensor.name == TABLE else tensor.type
         if kind.name in prior.TYPICAL_ERRORS:
             return prior.TYPICAL_ERRORS[kind.name]
         bits = kind.bits if kind.known else 8 * tensor.nbytes / max(math.prod(tensor.shape), 1)
         listed = (name for name in prior.TYPICAL_ERRORS if name in TYPES)
         return prior.TYPICAL_ERRORS[min(listed, key=lambda name: abs(TYPES[name].bits - bits))]
 
-    return sum(weights[name] * error(tensor) for name, tensor in model.tensors.items())
+    dropped = 1 - paging.profiled_rows / paging.rows if paging and paging.dropped else 0.0
+    lost = weights.get(TABLE, 0.0) * dropped
+    return lost + sum(weights[name] * error(tensor) for name, tensor in model.tensors.items())

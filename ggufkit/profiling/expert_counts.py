@@ -48,6 +48,16 @@ def find_usage(model: Model, profile: ModelPath | None, imatrix: ModelPath | Non
     return usage or (imatrix_usage(Path(imatrix), model) if imatrix else embedded_usage(model))
 
 
+def usage_for_plan(
+    model: Model, profile: ModelPath | None, imatrix: ModelPath | None
+) -> Usage | None:
+    """Without experts, an imatrix still says which smaller quants can be made."""
+    if imatrix and not experts_of(model):
+        read_imatrix(Path(imatrix), model)
+        imatrix = None
+    return find_usage(model, profile, imatrix)
+
+
 def warn_if_small(usage: Usage, experts: Experts) -> Usage:
     if (tokens := usage.tokens(experts)) < (enough := tokens_to_trust(experts)):
         log.warning(

@@ -95,6 +95,15 @@ def test_the_lines_for_a_gpu_run_in_the_build_on_the_path(build, gpu, monkeypatc
         assert "listening on" in run_line(f"{line} --no-warmup")
 
 
+@pytest.mark.parametrize("build", [llama_cpp.tool, llama_cpp.older_tool], ids=["current", "9222"])
+def test_a_build_that_lacks_a_models_architecture_is_named(build, monkeypatch):
+    monkeypatch.setenv("PATH", f"{build('server').parent}:{os.environ['PATH']}")
+    older = build is llama_cpp.older_tool
+    assert ("lacks the architecture qwen4exp" in run("plan", FIXTURE).stderr) == older
+    ranking = run_json("plan", FIXTURE, models.gguf("smollm2"))["ranking"]
+    assert [bool(each["problem"]) for each in ranking] == [False, older]
+
+
 def test_llama_cpps_own_list_of_devices_is_read(monkeypatch):
     driver = min(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
     monkeypatch.setenv("PATH", str(llama_cpp.older_tool("server").parent))

@@ -2,10 +2,22 @@ from pathlib import Path
 
 import pytest
 
+import ggufkit
 from scripts import qwen_shapes
-from tests.helpers import listing, moe_model, refusal, run, run_json
+from tests.helpers import (
+    CALIBRATION,
+    dense_parts,
+    imatrix_for,
+    listing,
+    moe_model,
+    refusal,
+    run,
+    run_json,
+    with_changes,
+)
 
 KINDS = ("IQ1_S", "Q3_K", "Q4_K", "Q5_K", "Q8_0", "BF16")
+RAMS = (6, 12, 18, 20, 24, 32, 256)
 
 
 @pytest.fixture
@@ -22,11 +34,28 @@ def order(*machine):
     return {Path(each["model"]).stem: each for each in plan["ranking"]}
 
 
-def test_the_best_is_the_least_lossy_that_fits_and_more_ram_never_loses_more(ladder):
-    before = listing()
-    bests = [next(iter(order("--ram-gib", n, "--vram-gib", 0))) for n in (20, 24, 28, 64, 256)]
-    assert bests == ["Q3_K", "Q4_K", "Q5_K", "Q8_0", "Q8_0"]
-    assert listing() == before
+@pytest.mark.parametrize(("layout", "vram"), [("nvme", 0), ("hdd", 0), ("nvme", 12)])
+def test_more_ram_never_gets_a_quant_that_loses_more(ladder, layout, vram):
+    before, models = listing(), list(map(ggufkit.find_model, Path("rel").iterdir()))
+    machines = ({"ram_gib": n, "vram_gib": vram, "layout": layout} for n in RAMS)
+    bests = [ggufkit.advise(models, **machine).ranking[0] for machine in machines]
+    losses = [each.loss for each in bests]
+    assert losses == sorted(losses, reverse=True) and losses[0] > losses[-1]
+    assert bests[-1].name == "rel/Q8_0.gguf" and listing() == before  # BF16 is slower and no better
+
+
+def test_a_table_with_dropped_rows_is_not_taken_for_lossless(model):
+    run("repack", model, "--table-type", "drop", "--corpus", CALIBRATION, "-o", "dropped.gguf")
+    run("quantize", model, "Q8_0", "-o", "q8.gguf")
+    ranking = run_json("plan", "dropped.gguf", "q8.gguf", "--ram-gib", 8)["ranking"]
+    assert ranking[0]["model"] == "q8.gguf" and ranking[1]["loss"] > 10 * ranking[0]["loss"]
+
+
+def test_an_imatrix_serves_a_dense_model_and_one_that_it_does_not_fit_hides_no_other(model):
+    dense = with_changes(dense_parts(), path="dense.gguf")
+    plan = run_json("plan", dense, model, "--ram-gib", 8, "--imatrix", imatrix_for(dense))
+    assert plan["model"] == "dense.gguf" and "imatrix.gguf" in plan["ranking"][1]["problem"]
+    run("report", dense, "--imatrix", "imatrix.gguf", "-o", "r.html")
 
 
 def test_a_ruined_quant_is_not_the_best_merely_because_it_fits(ladder):

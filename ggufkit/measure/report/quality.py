@@ -146,4 +146,4 @@ def _same_file(one: Path, other: Path) -> bool:
 
 def estimated_kld(model: Model) -> float:
     """Against unquantized weights: the figure by which `plan` ranks models."""
-    return likely_loss(model, open_table_files(model).paging.cold_type if is_paged(model) else None)
+    return likely_loss(model, open_table_files(model).paging if is_paged(model) else None)

@@ -20,7 +20,7 @@ from ggufkit.placement.demand import model_demand, paged_table
 from ggufkit.placement.placement import TIERS, Placement
 from ggufkit.placement.suitability import obstacle_to_planning
 from ggufkit.placement.tables import hashed_table
-from ggufkit.profiling.expert_counts import find_usage
+from ggufkit.profiling.expert_counts import usage_for_plan
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import Manifest, manifest_of
 from ggufkit.units import format_size
@@ -33,7 +33,7 @@ def of_model(
     imatrix: ModelPath | None = None,
 ) -> Iterator[Section]:
     """There is no advice for a file that llama-server does not run."""
-    usage = find_usage(model, profile, imatrix)
+    usage = usage_for_plan(model, profile, imatrix)
     placement = (advice.streaming or advice.placement) if isinstance(advice, Advice) else None
     if advice:
         yield from running.how_to_run(advice)
