@@ -113,6 +113,7 @@ def test_the_launch_line_and_the_remedies_are_those_of_plan():
     for remedy in plan["remedies"]:
         tags = f"{remedy['gain']:.2f}x {'lossy' if remedy['lossy'] else 'exact'}"
         assert f"{tags} {remedy['summary']}" in page.text
+    assert "of RAM's 80 GB/s" in page.text
     shown = re.search(r"an estimated ([\d.]+) to ([\d.]+) tokens", page.text).groups()
     assert list(map(float, shown)) == pytest.approx(plan["forecast"]["range"], rel=0.05)
 

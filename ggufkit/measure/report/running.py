@@ -79,6 +79,8 @@ def how_to_run(advice: Advice | Step) -> Iterator[Section]:
     now = advice.placement
     caption = f"With {machine_in_words(now.machine)}, an estimated {speed(now)} tokens per second"
     caption += f", or {speed(advice.streaming)} streamed." if advice.streaming else "."
+    plans = (each.to_json() for each in (now, advice.streaming) if each)
+    caption += f" {wording.assumptions_in_words(*plans)}"
     if (bottleneck := now.forecast.bottleneck) != "neither":
         caption += f" The bottleneck is reading the {bottleneck} from storage."
     worthwhile = any(remedy.id != "nothing" for remedy in advice.remedies)
