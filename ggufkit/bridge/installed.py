@@ -28,10 +28,14 @@ class Engine:
 
     def lacks(self, architecture: str) -> bool:
         """Whether its libllama can be found, and nowhere spells that name."""
+        name = f"{architecture}\0".encode(errors="replace")
+        return self._library is not None and name not in self._library.read_bytes()
+
+    @functools.cached_property
+    def _library(self) -> Path | None:
         linked = _output("ldd", self.path) if self.path else ""
-        if not (library := re.search(r"libllama\.so\S* => (/.*) \(0x", linked)):
-            return False
-        return f"{architecture}\0".encode(errors="replace") not in Path(library[1]).read_bytes()
+        found = re.search(r"libllama\.so\S* => (/.*) \(0x", linked)
+        return Path(found[1]) if found else None
 
     def devices(self) -> list[tuple[str, int]] | None:
         """The name and memory of each GPU. None if this build cannot be asked."""
@@ -63,7 +67,6 @@ def as_installed(command: Sequence[str]) -> list[str]:
     return [part for word in command for part in (server if word == usual else (word,))]
 
 
-@functools.cache
 def _output(*command: str) -> str:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         return subprocess.run(

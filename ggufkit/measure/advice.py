@@ -5,6 +5,7 @@ import shlex
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from ggufkit.bridge.installed import installed_engine
 from ggufkit.container.model import Model
 from ggufkit.measure import detection
 from ggufkit.measure.quants import rank
@@ -77,7 +78,9 @@ def advise(
     if len(entries) == 1:
         require_plannable(first)
     details = Details(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
-    setting = Setting(*detection.this_machine(first, ram_gib, details, layout), profile, imatrix)
+    engine = installed_engine()
+    machine, layout_flag = detection.this_machine(first, ram_gib, details, layout, engine)
+    setting = Setting(machine, layout_flag, profile, imatrix, engine)
     if len(entries) == 1:
         return _advise(setting.case(first))
     ranking = rank(entries, setting)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ggufkit import graphics, hardware
-from ggufkit.bridge.installed import installed_engine
+from ggufkit.bridge.installed import Engine
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
 from ggufkit.ngram.paged import files_of
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def this_machine(
-    model: Model, ram_gib: float | None, details: Details, layout: ModelPath | None
+    model: Model, ram_gib: float | None, details: Details, layout: ModelPath | None, engine: Engine
 ) -> tuple[Machine, str]:
     """And its layout, as --layout would name it."""
     drive, name = (load_layout(layout), as_argument(layout)) if layout else _drive_under(model)
@@ -26,7 +26,7 @@ def this_machine(
     if ram_gib is None and not (ram_gib := _in_gib(hardware.ram() or 0)):
         raise UsageError("this system does not say how much RAM it has. Give --ram-gib")
     if details.vram_gib is None and not details.unified:
-        cards, shared = _gpus()
+        cards, shared = _gpus(engine)
         # The part that a GPU may have of this RAM says nothing of another amount.
         known = not shared or (cards and own_ram and cards[0] <= ram_gib * GIB)
         sizes = list(map(_in_gib, cards)) if known else None
@@ -53,10 +53,9 @@ def _drive_under(model: Model) -> tuple[Layout, str]:
     return drive if readahead is None else replace(drive, readahead_kib=readahead // KIB), name
 
 
-def _gpus() -> tuple[list[int], bool]:
+def _gpus(engine: Engine) -> tuple[list[int], bool]:
     """Their memory, and whether it is a part of the RAM. The installed llama.cpp knows best which
     it can use, and takes an integrated one only where there is no other."""
-    engine = installed_engine()
     if (devices := engine.devices()) is None:
         return _usable(graphics.cards()), bool(graphics.apple_chip())
     if own := [size for name, size in devices if not graphics.is_integrated(name)]:

@@ -1,11 +1,11 @@
 """What models are planned in: a machine, its llama.cpp, and any expert counts."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggufkit.bridge.build import obstacle
-from ggufkit.bridge.installed import Engine, installed_engine
+from ggufkit.bridge.installed import Engine
 from ggufkit.bridge.launch import require_preloadable
 from ggufkit.container.model import Model
 from ggufkit.errors import BridgeError
@@ -27,7 +27,7 @@ class Setting:
     layout_flag: str
     profile: ModelPath | None
     imatrix: ModelPath | None
-    engine: Engine = field(default_factory=installed_engine)
+    engine: Engine
 
     def case(self, model: Model) -> Case:
         profile, imatrix = self.profile, self.imatrix

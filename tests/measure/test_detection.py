@@ -74,6 +74,13 @@ def test_the_installed_llama_cpp_says_which_gpus_count(install):
     assert found()[:2] == ([12], False)
 
 
+def test_a_process_that_plans_again_sees_what_has_changed_since(install):
+    install("llama-server", server_that_sees())
+    assert found()[0] == [0]
+    install("llama-server", server_that_sees(("CUDA0: NVIDIA GeForce RTX 4090", 24576)))
+    assert found()[0] == [24]
+
+
 def test_a_gpu_that_the_installed_llama_cpp_cannot_use_is_left_out_with_a_warning(install):
     install("nvidia-smi", "echo 24576")
     install("llama-server", server_that_sees())
