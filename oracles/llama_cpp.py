@@ -50,6 +50,7 @@ def tool(name: str) -> Path:
         run("c++", "-fPIC", "-c", Path(__file__).with_name("flush_log.cpp"), "-o", flusher)
         run("cmake", "-B", "build", "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON",
             "-DLLAMA_BUILD_SERVER=ON", "-DGGML_RPC=ON", f"-DCMAKE_EXE_LINKER_FLAGS={flusher}",
+            f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick_build.cmake')}",
             *_NO_AMX, *(f"-DLLAMA_{option}=OFF" for option in _OFF), cwd=SOURCE)  # fmt: skip
         run("cmake", "--build", "build", "-j", os.cpu_count(), "--target", *_TARGETS, cwd=SOURCE)
     return BIN / f"llama-{name}"
