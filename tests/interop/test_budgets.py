@@ -63,6 +63,7 @@ def test_the_exported_imatrix_is_llama_imatrixs_and_llama_quantize_takes_it_with
     assert any(kind.startswith("IQ2") for kind in types_of("o.gguf").values())
 
 
+@pytest.mark.slow
 def test_a_calibrated_smollm2_ends_its_turns_and_answers_more_like_the_original_than_the_peer():
     source = models.gguf("smollm2")
     options = ("--imatrix", models.imatrix("smollm2"))

@@ -26,6 +26,7 @@ def assert_just_the_defects_are_named(trials):
     assert [each for each in trials if each.named != bool(each.defect)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MAKERS)
 def test_from_three_bits_up_every_defect_is_named_and_nothing_else(name, tmp_path):
     assert_just_the_defects_are_named(list(defects.trials(name, MAKERS[name], tmp_path)))
@@ -35,6 +36,7 @@ def test_so_it_is_for_the_table(tmp_path):
     assert_just_the_defects_are_named(list(defects.table_trials(tmp_path)))
 
 
+@pytest.mark.slow
 def test_a_codebook_with_no_imatrix_loses_more_than_its_errors_suggest_and_is_sound(tmp_path):
     source, behaviours = models.gguf("smollm2"), []
     for maker in ("llama-quantize", "llama-quantize+imatrix"):

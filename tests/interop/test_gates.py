@@ -33,7 +33,7 @@ def their_quant(source, kind, imatrix=None):
     return path
 
 
-@REAL
+@pytest.mark.parametrize("name", ["smollm2", pytest.param("granite", marks=pytest.mark.slow)])
 def test_perplexity_and_divergence_are_llama_perplexitys(name):
     source = models.gguf(name)
     copy = their_quant(source, "Q4_0")
@@ -106,6 +106,7 @@ def test_granites_most_lopsided_expert_is_explained_at_iq2():
     assert not difference(old, np.roll(new, 256), bound_of(kind, weighted=True)).explained
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [("smollm2", ["Q8_0", "Q4_K_M", "Q3_K_M"]), ("granite", ["Q3_K_M"])],

@@ -119,6 +119,7 @@ def test_a_quantized_projector_has_the_keys_and_types_of_llama_quantizes():
     assert all(own.tensors[name].type == tensor.type for name, tensor in peer.tensors.items())
 
 
+@pytest.mark.slow
 def test_a_whole_ladder_of_granite_generates_in_llama_cpp_and_passes_verify():
     rungs = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_M", "IQ2_M")
     source = models.gguf("granite")

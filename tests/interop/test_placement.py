@@ -19,6 +19,7 @@ def launch_line(printed):
     return re.search(r"Run it.*?: +(.*)", printed)[1]
 
 
+@pytest.mark.slow
 def test_the_runners_counts_are_llama_imatrixs():
     model = models.gguf("granite")
     Path("text").write_text(CALIBRATION.read_text()[:5000])  # two chunks, and a part of a third

@@ -84,7 +84,7 @@ def assert_identical(model, tokens, *options, modes=MODES, share=0.3, original=N
 
 @each_step
 @each_thread_count
-@pytest.mark.parametrize("kind", ["BF16", "Q4_K_M"])
+@pytest.mark.parametrize("kind", [pytest.param("BF16", marks=pytest.mark.slow), "Q4_K_M"])
 def test_granite_gives_stocks_logits(tokens, kind, batch, threads):
     ids = tokens[: {1: 12, 7: 21, 512: 512}[batch]]
     assert_identical(models.quantized("granite", kind), ids, "-b", batch, "-t", threads)
@@ -300,6 +300,7 @@ def test_the_one_llama_program_streams_if_it_is_shared_and_is_refused_if_not(tin
     assert "linked in statically" in refusal("exec", *options, static, "serve")
 
 
+@pytest.mark.slow
 def test_memory_stays_within_the_budget_over_a_long_run(tokens):
     granite, share = models.quantized("granite", "Q4_K_M"), 0.2
 
