@@ -56,6 +56,7 @@ def verify(
     tokens: int = 2048,
     context: int = 512,
     field: str | None = None,
+    encoding: str | None = None,
     tokenizer: ModelPath | None = None,
     policy: Policy = Policy(),
     job: Job = Job(),
@@ -76,7 +77,9 @@ def verify(
         )
     model, paths = find_model(original), list(map(existing, several(outputs)))
     files_of(model)
-    corpus = Corpus((Path(text or SAMPLE_TEXT),), field, Path(tokenizer) if tokenizer else None)
+    corpus = Corpus(
+        (Path(text or SAMPLE_TEXT),), field, Path(tokenizer) if tokenizer else None, encoding
+    )
     verdicts, originals, behaviour = [], Inputs(), None
     with contextlib.ExitStack() as stack:
         if "behaviour" not in skip:

@@ -39,6 +39,7 @@ _LABELS = (
 )  # fmt: skip
 @options.force
 @options.field
+@options.encoding
 @options.tokenizer
 @options.as_json
 def command(

@@ -72,6 +72,9 @@ output = click.option(
 field = click.option(
     "--field", metavar="NAME", help="The field of JSON or Parquet records, as request.messages."
 )
+encoding = click.option(
+    "--encoding", metavar="NAME", help="For text whose encoding cannot be told, as gbk or cp1251."
+)
 tokenizer = click.option(
     "--tokenizer", type=PATH, metavar="FILE",
     help="A tokenizer.json, for a tokenizer that ggufkit does not know.",
@@ -86,6 +89,7 @@ corpus = together(
         help="Leave out n-grams used in fewer than N windows of 2,048 tokens.",
     ),
     field,
+    encoding,
     tokenizer,
 )  # fmt: skip
 

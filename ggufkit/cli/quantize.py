@@ -52,6 +52,7 @@ Example:
 @options.beside_ram
 @options.calibrate
 @options.field
+@options.encoding
 @options.tokenizer
 @options.profile
 @options.types

@@ -23,6 +23,7 @@ from ggufkit.cli.output import say
     "--ctx", "context", type=click.IntRange(8), default=512, metavar="N", show_default=True
 )
 @options.field
+@options.encoding
 @options.tokenizer
 @gates.engine
 @click.option("--markdown", is_flag=True, help="Print the table for a model card.")

@@ -62,13 +62,14 @@ def bench(
     tokens: int = 4096,
     batch: int = 512,
     field: str | None = None,
+    encoding: str | None = None,
     tokenizer: ModelPath | None = None,
 ) -> Bench:
     """Replay the first `tokens` of `text`, one at a time and then `batch` at a time."""
     model = find_model(model)
     geometry = read_geometry(model)
     table = open_table(model, geometry)
-    corpus = Corpus((Path(text),), field, Path(tokenizer) if tokenizer else None)
+    corpus = Corpus((Path(text),), field, Path(tokenizer) if tokenizer else None, encoding)
     ids = first_tokens(corpus, Tokenizer(model, corpus.tokenizer_file), tokens)
     rows = rows_of(geometry, Hasher(geometry)(ids))
     reader = _BridgeReader(table) if isinstance(table, PagedTable) else _MappedReader(table)

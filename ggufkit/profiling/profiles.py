@@ -44,6 +44,7 @@ def make_profile(
     merge: ModelPath | Sequence[ModelPath] = (),
     min_count: int = 1,
     field: str | None = None,
+    encoding: str | None = None,
     tokenizer: ModelPath | None = None,
     calibrate: ModelPath | Sequence[ModelPath] = (),
     calibrate_tokens: int | None = None,
@@ -58,7 +59,10 @@ def make_profile(
     model, path = find_model(model), Path(output)
     corpus, trace, merge = several(corpus), several(trace), several(merge)
     calibration = Corpus(
-        tuple(map(Path, several(calibrate))), field, Path(tokenizer) if tokenizer else None
+        tuple(map(Path, several(calibrate))),
+        field,
+        Path(tokenizer) if tokenizer else None,
+        encoding,
     )
     _check_request(model, bool(corpus), experts, bool(imatrix or trace or merge or calibrate))
     if calibrate_tokens is not None and not calibrate:

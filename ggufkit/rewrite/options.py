@@ -25,6 +25,7 @@ class Options:
     corpus: tuple[Path, ...] = ()
     text: Path | None = None  # to report the gain on
     field: str | None = None
+    encoding: str | None = None
     tokenizer: Path | None = None
     min_count: int = 1
     hot_gib: float | None = None
@@ -94,7 +95,7 @@ class Options:
         return self.cluster_ngrams or any(wanted) or self.hot_gib is not None
 
     def corpus_of(self, *paths: Path) -> Corpus:
-        return Corpus(paths, self.field, self.tokenizer)
+        return Corpus(paths, self.field, self.tokenizer, self.encoding)
 
     def inputs(self) -> list[Path]:
         """The files that these options name."""

@@ -52,6 +52,7 @@ class Corpus:
         None  # the text field of JSON and Parquet records; dots lead to a nested one
     )
     tokenizer_file: Path | None = None
+    encoding: str | None = None  # for text whose encoding cannot be told from its bytes
 
     def files(self) -> list[Path]:
         return [file for path in self.paths for file in _files_in(path)]
