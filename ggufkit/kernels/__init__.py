@@ -3,7 +3,6 @@
 Importing numba takes a third of a second, so only modules that hold kernels import this one.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -13,6 +12,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from ggufkit.kernels.cache import KernelCache
+
 Array = NDArray[Any]
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,8 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 def kernel(function: F) -> F:
     """Compile on first use, cache on disk, and run without the GIL. Indices are not checked."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    with contextlib.suppress(RuntimeError):  # nowhere to write, as in a read-only container
-        compiled.enable_caching()
+    compiled._cache = KernelCache(function)
     return cast(F, compiled)
 
 
