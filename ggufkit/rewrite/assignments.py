@@ -11,6 +11,7 @@ from ggufkit.container.header import ALIGNMENT_KEY
 from ggufkit.container.model import Outline
 from ggufkit.container.values import INTEGER_KINDS, Kind, Metadata, Value, to_text
 from ggufkit.errors import UsageError
+from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.rewrite.spelling import nearest_key
 
 _OURS = ("split.", "ggufkit.", ALIGNMENT_KEY)
@@ -53,7 +54,7 @@ def parse_removals(
     for key in removals:
         if key in assigned:
             raise UsageError(f"--set and --unset both name {key}. Leave one of them out")
-        if key.startswith(_OURS):
+        if key.startswith(_OURS) and key != f"{PROFILE_PREFIX}.data":
             raise UsageError(f"{key} describes the files themselves, and cannot be unset")
         if key not in model.metadata:
             raise _absent(key, lack or f"{model.path} has no key", model.metadata)
