@@ -1,13 +1,15 @@
 """Positioned reads and writes that are whole or fail by name, and file digests."""
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from blake3 import blake3
 
@@ -18,6 +20,7 @@ from ggufkit.units import MIB
 CHUNK = 4 * MIB  # large enough for a hard disk, small enough for the allocator to reuse
 OPEN_FILES = 32  # of a kind at once; a model may have more shards than a process may open
 Buffer = Any  # bytes, a bytearray, or a contiguous array
+F = TypeVar("F", bound="File")
 
 
 def as_bytes(data: Buffer) -> memoryview:
@@ -129,16 +132,56 @@ class DigestedFile(File):
             pass
 
 
-class Inputs:
+_closing: ContextVar[contextlib.ExitStack] = ContextVar("closing")
+
+
+@contextlib.contextmanager
+def closing_files() -> Iterator[None]:
+    """Close, when this ends, every `OpenFiles` that was made within it. As a decorator, it keeps an
+    operation from leaving files to the garbage collector, whether it returns or raises."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_closing.reset, _closing.set(stack))
+        yield
+
+
+class OpenFiles(Generic[F]):
+    """Opens files by path, and keeps the latest ones open until `close`. It may be used again then.
+
+    An older file stays open only for as long as one of its readers holds it."""
+
+    def __init__(self, open_file: Callable[[Path], F]) -> None:
+        opened: weakref.WeakSet[F] = weakref.WeakSet()
+
+        def open_and_note(path: Path) -> F:
+            opened.add(file := open_file(path))
+            return file
+
+        self._opened, self._open = opened, functools.lru_cache(OPEN_FILES)(open_and_note)
+        if stack := _closing.get(None):
+            stack.enter_context(self)
+
+    def __call__(self, path: Path) -> F:
+        return self._open(path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._open.cache_clear()
+        for file in list(self._opened):
+            file.close()
+
+
+class Inputs(OpenFiles[DigestedFile]):
     """Opens inputs so that all reads of one count towards one digest."""
 
     def __init__(self) -> None:
         digests: dict[Path, _Digest] = defaultdict(_Digest)
         self._digests = digests
-        self._open = functools.lru_cache(OPEN_FILES)(lambda path: DigestedFile(path, digests[path]))
-
-    def __call__(self, path: Path) -> DigestedFile:
-        return self._open(path)
+        super().__init__(lambda path: DigestedFile(path, digests[path]))
 
     def so_far(self) -> dict[Path, tuple[int, str]]:
         """For each input, the size and digest of a start that holds all that was read of it."""
@@ -155,16 +198,12 @@ def digest_of(path: Path, advance: Callable[[int], object] = lambda size: None) 
 Opener = Callable[[Path], File]
 
 
-def plain_opener() -> Opener:
-    """Keeps the latest files open, and takes no digests."""
-    return functools.lru_cache(OPEN_FILES)(File)
+def plain_opener() -> OpenFiles[File]:
+    """An opener that takes no digests."""
+    return OpenFiles(File)
 
 
 def is_bare_name(name: object) -> bool:
     """Whether a name read from a file stays inside the folder that it is joined to."""
-    return (
-        isinstance(name, str)
-        and name not in ("", ".", "..")
-        and not any(mark in name for mark in "/\\\0")
-        and (os.name != "nt" or ":" not in name)
-    )
+    marks = "/\0\\:" if os.name == "nt" else "/\0"
+    return isinstance(name, str) and name not in ("", ".", "..") and set(name).isdisjoint(marks)

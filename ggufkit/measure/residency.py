@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ggufkit import hardware, system
 from ggufkit.bridge.installed import installed_engine
-from ggufkit.container.files import plain_opener
+from ggufkit.container.files import File, plain_opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, group_of
@@ -71,13 +71,13 @@ class HotSet:
                 f"the hot set takes {format_size(self.size)}, and this machine has "
                 f"{format_size(ram)}. Plan for this one with --ram-gib {ram // GIB}"
             )
-        opener = plain_opener()
         if mappings is not None:
             self._check_limit()
             # Read-ahead caches pieces of up to 2 MiB, and locking part of one holds it all.
             for path in {r.path for r in self.ranges} if self.placement.is_cold("experts") else ():
-                system.advise(opener(path).fd, "DONTNEED")
-        with progress("loading", self.size) as advance:
+                with File(path) as file:
+                    system.advise(file.fd, "DONTNEED")
+        with plain_opener() as opener, progress("loading", self.size) as advance:
             for path, start, stop in self.ranges:
                 file = opener(path)
                 system.advise(file.fd, "RANDOM")  # or read-ahead would bring cold experts along
@@ -179,7 +179,7 @@ def _whole_pages(ranges: list[Range]) -> list[Range]:
 
 def residency(model: ModelPath | Model | None = None) -> dict[str, Any]:
     """The bytes that are in the page cache now, by group and by tensor, made of JSON types."""
-    model, opener = find_model(model), plain_opener()
+    model = find_model(model)
     parts: list[tuple[str, str, Tensor]] = [(group_of(n), n, t) for n, t in model.tensors.items()]
     if is_paged(model):
         parts = [part for part in parts if part[1] != TABLE]
@@ -189,7 +189,8 @@ def residency(model: ModelPath | Model | None = None) -> dict[str, Any]:
     sizes: Counter[str] = Counter()
     resident: Counter[str] = Counter()
     for group, name, tensor in parts:
-        held = system.resident_bytes(opener(tensor.path).fd, tensor.offset, tensor.nbytes)
+        with File(tensor.path) as file:
+            held = system.resident_bytes(file.fd, tensor.offset, tensor.nbytes)
         if held is None:
             raise UsageError("this system does not say what is resident. Use Linux or macOS")
         tensors.append({"name": name, "group": group, "size": tensor.nbytes, "resident": held})

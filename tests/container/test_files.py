@@ -1,11 +1,13 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from ggufkit.container.values import text
-from tests.helpers import FIXTURE, contents, floats, write_gguf
+from tests.helpers import FIXTURE, cluster, contents, floats, run, write_gguf
 
 
 def test_a_script_may_end_with_a_model_open():
@@ -30,3 +32,16 @@ def test_a_model_may_have_more_shards_than_a_process_may_open_files():
     assert done.returncode == 0, done.stderr
     assert Path("whole.gguf").read_bytes() == model.read_bytes()
     assert len(contents("back")) == 301 and contents("back") == contents(".", "set*")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid such names")
+@pytest.mark.parametrize("name", ["a\\b", "a\nb", os.fsdecode(b"caf\xe9"), "a[1]*"], ids=ascii)
+def test_any_name_that_the_system_allows_serves_for_a_source_and_an_output(toy, name):
+    source = toy.rename(f"{name}.gguf")
+    run("repack", source, "--set", "a=b", "-o", f"{name}-edited.gguf")
+    paged = cluster(f"{name}-edited.gguf", f"{name}-paged.gguf")
+    run("verify", f"{name}-edited.gguf", paged, "--skip", "behaviour")
+    run("inspect", paged)
+    run("restore", paged, "-o", "edited")
+    run("restore", f"edited/{name}-edited.gguf", "-o", "first")
+    assert contents("first") == {source.name: source.read_bytes()}

@@ -21,7 +21,7 @@ static bool copy_text(const gguf *header, const char *name, char *into, size_t s
 }
 
 static bool copy_file_name(const gguf *header, const char *key, char name[NAME_SIZE]) {
-    return copy_text(header, key, name, NAME_SIZE) && *name && !strpbrk(name, "/\\") &&
+    return copy_text(header, key, name, NAME_SIZE) && *name && !strchr(name, '/') &&
            strcmp(name, ".") && strcmp(name, "..");
 }
 

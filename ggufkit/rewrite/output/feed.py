@@ -125,6 +125,7 @@ def write_tasks(plans: Sequence[Plan], runs: Sequence[Run]) -> None:
     with contextlib.ExitStack() as stack:
         for writer in writers:
             stack.callback(writer.steps.close)
+            stack.callback(writer.orders.clear)  # a cycle would keep the plan's files mapped
             next(writer.steps, None)  # table files come first, and may need all the memory
         batches = ordered_map(_make, _batched(chunks), max(min(job.threads, room), 1))
         for batch in stack.enter_context(contextlib.closing(batches)):

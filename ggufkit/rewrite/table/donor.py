@@ -68,10 +68,11 @@ def _unlike(
     rows = np.maximum(starts[:, None] + np.arange(_RUN), 0).ravel()
     if isinstance(old, PagedTable):
         rows = rows[old.index.positions(rows, old.paging.tail_start) < old.paging.stored_rows]
-    a, b = (
-        codec.decode(table.row_type, table.gather(plain_opener(), rows)).astype(np.float64) * factor
-        for table, factor in ((old, old_scale), (new, scale))
-    )
+    with plain_opener() as opener:
+        a, b = (
+            codec.decode(table.row_type, table.gather(opener, rows)).astype(np.float64) * factor
+            for table, factor in ((old, old_scale), (new, scale))
+        )
     if not (size_a := np.linalg.norm(a)) > 0:
         return None
     if not a @ b > 0.7 * size_a * (size_b := np.linalg.norm(b)):
