@@ -49,7 +49,7 @@ def own(*arguments, processor=None):
     """The better of two runs. The first may have had kernels to compile."""
     environment = os.environ | (processor or {})
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    command = (*GGUFKIT, "quantize", *arguments, "--force", "--mix", "llama.cpp")
+    command = (*GGUFKIT, "quantize", *arguments, "--force")
     return min((timed(*command, env=environment) for _ in range(2)), key=lambda t: t.seconds)
 
 

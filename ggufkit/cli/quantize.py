@@ -15,10 +15,9 @@ _HELP = """Requantize a model: to a size or a type, or to a ladder of several in
 With --size, --bpw or --ram-gib in place of TYPE, each tensor gets the type that loses least within
 that budget. --calibrate runs the model on your text, to choose better and to round with feedback.
 
-TYPE is any mix of llama-quantize, such as Q4_K_M, IQ2_M or MXFP4_MOE, and gives each tensor the
-type that it would. These names mean one plain type unless you add --mix llama.cpp: IQ3_XXS, IQ3_S,
-IQ4_XS, IQ4_NL, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0, F16, BF16 and F32. So do MXFP4, iq3 and int4. A plain
-type leaves the n-gram table alone.
+TYPE is any name of llama-quantize, such as Q8_0, Q4_K_M or IQ2_M, and gives each tensor the type
+that it would, the n-gram table too. With --pure, every matrix gets the base type. MXFP4, iq3 and
+int4 are ggufkit's own names for one plain type, and leave the table alone.
 
 Several TYPEs or budgets make a ladder, with the usual file names. llama-quantize's order of
 arguments, IN.gguf OUT.gguf TYPE [THREADS], works too.

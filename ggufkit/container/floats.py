@@ -19,7 +19,14 @@ _BY_THE_QUANTIZER = (
     r"|conv2d_spatial\.weight|conv_dw|\.(position_embd|rel_pos|patch_embd|patch_merger)"
     r"|^a\.(conv1d|gen\.wav\.quant)\.|a\.rvq\.codebook|mm\.a\.code_embd|sam\.(pos_embd|neck\.|net_)"
 )
+# llama-quantize would quantize these, but llama.cpp then fails on the projector: it transposes,
+# interpolates or joins them, or reads them as floats.
+_IN_A_PROJECTOR = (
+    r"^mm\.input_projection\.|^v\.sam\..*\.pos_[hw]\.|^v\.(resample_query|class_position_embd)"
+    r"|^a\.gen\.(code\.out_embd|hift\.m_source)\.|^a\..*(codebook|conv2d\.|seanet|vae)"
+)
 _BY_ARCHITECTURE = {
+    "clip": _IN_A_PROJECTOR,
     "glm5-next": rf"{_KIMI_INDEXER}|hc_|indexer_compressor_(gate|ape)"
     r"|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
     "inkling2": _INKLING,
@@ -51,6 +58,12 @@ def is_foreign(model: Outline) -> bool:
     return not (counted or model.architecture == "clip" or is_adapter(model))
 
 
+def _is_kernel(tensor: TensorShape) -> bool:
+    """In a projector, only convolutions and stacked matrices have more than two dimensions."""
+    stacked = re.search(r"_exps\.|^a\.gen\.code\.", tensor.name)
+    return math.prod(tensor.shape[2:]) > 1 and not stacked
+
+
 def needs_float(tensor: TensorShape, model: Outline | None = None, *, mixed: bool = False) -> bool:
     """Whether a tensor is kept when its model is quantized. Without a model, whether it would be
     in any. A `mixed` model gets llama-quantize's very types, so the converter has no say."""
@@ -64,6 +77,8 @@ def needs_float(tensor: TensorShape, model: Outline | None = None, *, mixed: boo
             patterns.append(_BY_THE_CONVERTER_IN.get(model.architecture, ""))
         if is_foreign(model):
             patterns += [_BY_THE_CONVERTER, _IN_A_FOREIGN_FILE]
+        if model.architecture == "clip" and _is_kernel(tensor):
+            return True
     matrix = math.prod(tensor.shape[1:]) > 1 and name.endswith("weight")
     if not matrix or tensor.shape[0] < (1 if mixed else _SMALLEST_BLOCK):
         return True

@@ -1,22 +1,21 @@
 """What a user should know of the chosen types before hours of work begin."""
 
-import contextlib
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 from ggufkit.container.floats import is_foreign
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Outline
-from ggufkit.container.roles import TABLE, block_of
-from ggufkit.errors import ModelError, UsageError
-from ggufkit.quant.formats import PLAIN
+from ggufkit.container.roles import TABLE
+from ggufkit.errors import UsageError
+from ggufkit.quant import prior
+from ggufkit.quant.budget import TOO_LOSSY
 from ggufkit.quant.imatrix import Imatrix
-from ggufkit.quant.mixes import MIXES
-from ggufkit.quant.policy import TOKENS, Choice, choose_types, needs_imatrix
-from ggufkit.quant.request import MIX_CHOICES, TypeRequest
+from ggufkit.quant.policy import OUTPUT, TOKENS, Choice, needs_imatrix
+from ggufkit.quant.request import TypeRequest
 
 log = logging.getLogger(__name__)
 
@@ -27,29 +26,39 @@ class Review:
     request: TypeRequest
     choices: Sequence[Choice]
     imatrix: Imatrix | None
-    open_to_a_mix: Sequence[TensorShape]
     calibrated: Collection[str] = ()  # these need no imatrix
+
+    @property
+    def _changed(self) -> list[Choice]:
+        return [choice for choice in self.choices if choice.changes]
 
     def tell(self) -> None:
         self._check_rules()
         self._tell_notes()
-        changed = [choice for choice in self.choices if choice.changes]
-        if self.request.type and not changed:
-            self._say(logging.WARNING, "no tensor changes its type")
-        elif changed and is_foreign(self.model):
+        if self._changed and is_foreign(self.model):
             log.warning(
                 "%s is no llama.cpp model, so only their names say which tensors must stay in "
                 "float. If its program refuses one, keep that with --tensor-type NAME=keep",
                 self.model.path,
             )
-        self._tell_of_the_other_meaning()
-        self._warn_of_losses_in_vain()
-        self._warn_of_gaps(changed)
+        if self.imatrix:
+            weighted = (choice.tensor for choice in self._changed if choice.type.quantized)
+            warn_of_gaps(self.imatrix, weighted, self.calibrated)
 
-    def refusal(self) -> str:
-        """Why this must not be written, if so. IQ3_XXS alone may go ahead, after a warning."""
+    def likely_loss(self) -> float:
+        """Guesses the KL divergence that the new types add, from headers alone."""
+        sensitivities = prior.sensitivities(self.model)
+        return sum(
+            sensitivities[choice.tensor.name] * prior.TYPICAL_ERRORS[choice.type.name]
+            for choice in self._changed
+        )
+
+    def lack_of_imatrix(self) -> str:
+        """Returns a refusal if a type needs an importance matrix and has none."""
         needy = [c for c in self.choices if needs_imatrix(c, self.request)]
-        if not (lacking := [c for c in needy if not self._is_covered(c)]):
+        if not (
+            lacking := [c for c in needy if not covered(c.tensor, self.imatrix, self.calibrated)]
+        ):
             return ""
         kinds = sorted({choice.type.name for choice in lacking})
         need = f"{' and '.join(kinds)} {'need' if kinds[1:] else 'needs'} an importance matrix"
@@ -62,25 +71,36 @@ class Review:
             )
         else:
             problem = f"{need}. Add --imatrix with the model's own, or --calibrate with some text"
-        if self.request.mix or not PLAIN.issuperset(kinds):
-            return self._labelled(problem)
-        self._say(logging.WARNING, f"the model will lose much, as {problem}")
-        return ""
+        return self._labelled(problem)
 
-    def _is_covered(self, choice: Choice) -> bool:
-        """llama-imatrix measures nothing outside the blocks, so a gap there gets only a warning."""
-        if choice.tensor.name in self.calibrated:
-            return True
-        if not self.imatrix:
-            return False
-        sums = self.imatrix.for_tensor(choice.tensor)
-        return block_of(choice.tensor.name) is None or (sums is not None and bool(sums.any()))
+    def lack_of_change(self) -> str:
+        """Returns a refusal if the output would be a copy under the name of types that it lacks.
+        A model that has those types already may be copied."""
+        if self._changed:
+            return ""
+        path = self.model.path
+        if spared := list(filter(_is_quantized_already, self.choices)):
+            kinds = " and ".join(sorted({choice.tensor.type.name for choice in spared}))
+            return self._labelled(
+                f"nothing would change: {path} has {kinds} already, and more bits cannot bring "
+                "back what that lost. Start from an F16 or BF16 release, or name a smaller type"
+            )
+        present = (
+            c.type == self.request.base(c.tensor.shape[0]) for c in self.choices if c.tensor.shape
+        )
+        if self.request.type and not any(present):
+            return self._labelled(
+                f"nothing would change: every tensor of {path} has to keep its type, or was told "
+                "to. Use the file as it is"
+            )
+        self._say(logging.WARNING, "no tensor changes its type")
+        return ""
 
     def _tell_notes(self) -> None:
         for note in dict.fromkeys(choice.note for choice in self.choices if choice.note):
             noted = [choice for choice in self.choices if choice.note == note]
             widths = " or ".join(map(str, sorted({w for c in noted for w in c.tensor.shape[:1]})))
-            level = logging.WARNING if noted[0].spared else logging.INFO
+            level = logging.WARNING if _is_quantized_already(noted[0]) else logging.INFO
             self._say(level, f"{len(noted)} tensors {note.format(width=widths)}")
 
     def _check_rules(self) -> None:
@@ -89,56 +109,10 @@ class Review:
                 continue
             if not file:
                 raise UsageError(
-                    f"--tensor-type {pattern.pattern!r} matches no tensor; the table goes by "
+                    f"--tensor-type {pattern.pattern!r} matches no tensor; a paged table goes by "
                     "--table-type. `ggufkit inspect --tensors` lists the names"
                 )
             log.warning("%r in %s matches no tensor", pattern.pattern, file)
-
-    def _tell_of_the_other_meaning(self) -> None:
-        request = self.request
-        if request.mix or request.label not in MIXES:
-            return
-        theirs = replace(request, mixes=MIX_CHOICES[0])
-        own = {choice.tensor.name: choice.type for choice in self.choices}
-        with contextlib.suppress(ModelError):  # over a key that only a mix needs
-            choices = choose_types(
-                self.model, self.open_to_a_mix, theirs, bool(self.imatrix or self.calibrated)
-            )
-            names = [t.name for t, kind, _ in choices if kind != own.get(t.name, t.type)]
-            if names:
-                table = ", the table too" * (TABLE in names)
-                self._say(
-                    logging.INFO,
-                    f"llama-quantize's {theirs.label} gives {len(names)} tensors other "
-                    f"types{table}. For those, add --mix llama.cpp",
-                )
-
-    def _warn_of_losses_in_vain(self) -> None:
-        vain = [choice for choice in self.choices if choice.in_vain]
-        for old, new in dict.fromkeys((c.tensor.type, c.type) for c in vain):
-            names = [c.tensor.name for c in vain if (c.tensor.type, c.type) == (old, new)]
-            self._say(
-                logging.WARNING,
-                f"{len(names)} tensors are {old.name} already, so {new.name} adds error and saves "
-                f"nothing. To keep them, add --tensor-type '{_pattern_for(names)}=keep' first",
-            )
-
-    def _warn_of_gaps(self, changed: Sequence[Choice]) -> None:
-        if not self.imatrix:
-            return
-        gaps = []
-        for tensor, kind, _ in changed:
-            if tensor.name in (TOKENS, TABLE, *self.calibrated) or not kind.quantized:
-                continue
-            if (sums := self.imatrix.for_tensor(tensor)) is None or not sums.any():
-                gaps.append(tensor.name)
-            elif unused := int((~sums.any(axis=1)).sum()):
-                gaps.append(f"{unused} experts of {tensor.name}")
-        if gaps:
-            log.warning(
-                "%s has zeros or nothing for %s, where all columns will count alike",
-                *(self.imatrix.path, _some(gaps)),
-            )
 
     def _say(self, level: int, message: str) -> None:
         log.log(level, "%s", self._labelled(message))
@@ -146,6 +120,48 @@ class Review:
     def _labelled(self, message: str) -> str:
         """A ladder's rungs must be told apart."""
         return f"for {self.request.label}, {message}" if self.request.type else message
+
+
+def covered(tensor: TensorShape, imatrix: Imatrix | None, calibrated: Collection[str]) -> bool:
+    """Whether the importance of a tensor's columns is known."""
+    if tensor.name in calibrated:
+        return True
+    sums = imatrix.for_tensor(tensor) if imatrix else None
+    return sums is not None and bool(sums.any())
+
+
+def warn_of_gaps(
+    imatrix: Imatrix, tensors: Iterable[TensorShape], calibrated: Collection[str]
+) -> None:
+    """Names those of `tensors` that an imatrix usually covers, and this one does not."""
+    gaps = []
+    for tensor in tensors:
+        if tensor.name in (TOKENS, OUTPUT, TABLE) or tensor.name in calibrated:
+            continue
+        if (sums := imatrix.for_tensor(tensor)) is None or not sums.any():
+            gaps.append(tensor.name)
+        elif unused := int((~sums.any(axis=1)).sum()):
+            gaps.append(f"{unused} experts of {tensor.name}")
+    if gaps:
+        log.warning(
+            "%s has zeros or nothing for %s, where all columns will count alike",
+            *(imatrix.path, _some(gaps)),
+        )
+
+
+def warn_if_too_lossy(name: str, loss: float, *, measured: bool) -> None:
+    if loss < TOO_LOSSY:
+        return
+    basis = "a guess from a small model, and a large one loses less; `ggufkit verify` measures it"
+    log.warning(
+        "%s is predicted to lose too much to be worth having, with a KL divergence of %.2g. A "
+        "smaller model in more bits, or a larger file with `ggufkit exec`, would do better%s",
+        *(name, loss, "" if measured else f". That is {basis}"),
+    )
+
+
+def _is_quantized_already(choice: Choice) -> bool:
+    return choice.spared and choice.tensor.type.bits < 16
 
 
 def _some(names: Sequence[str]) -> str:

@@ -51,11 +51,6 @@ TRELLIS_BITS = {"TRELLIS2": 2, "TRELLIS3": 3}  # for each value; see `table_type
 # Without an importance matrix these lose too much, and llama-quantize refuses them.
 NEED_IMATRIX = frozenset(("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"))
 WITH_FEEDBACK = frozenset(kind.name for kind in ENCODABLE if 2 <= kind.bits < 7)  # see `fields`
-# As the type of a whole model, each of these means that very type, and not llama-quantize's mix.
-PLAIN = frozenset((
-    "IQ3", "INT4", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0",
-    "F16", "BF16", "F32",
-))  # fmt: skip
 
 
 def encodable(name: str, width: int = 256) -> TensorType:
@@ -78,6 +73,12 @@ def fitting(kind: TensorType, width: int) -> TensorType:
     while not kind.fits(width):
         kind = TYPES[FORMATS[kind.name].fallback]
     return kind
+
+
+def in_vain(old: TensorType, new: TensorType) -> bool:
+    """Whether encoding values of `old` as `new` would add error and save nothing. A float type
+    is never in vain, since it is how a model gets dequantized."""
+    return new != old and new.quantized and new.bits >= old.bits
 
 
 def file_type_of(kind: TensorType) -> int:

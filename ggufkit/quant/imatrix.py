@@ -1,10 +1,12 @@
 """Importance matrices from llama-imatrix, in GGUF form or the legacy one.
 
 The legacy form:  i32 entries | for each: i32 n | n bytes of name | i32 calls | i32 n | f32[n]
+Newer files of that form end with:  i32 chunks | i32 n | n bytes of the dataset's name
 """
 
 import itertools
 import math
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufkit.container.foreign import lenient
 from ggufkit.container.fused import same_input
 from ggufkit.container.header import (
     MAGIC,
@@ -25,10 +28,15 @@ from ggufkit.container.header import (
 )
 from ggufkit.container.model import Model
 from ggufkit.container.types import F32
-from ggufkit.container.values import Kind, Value, text, u32
+from ggufkit.container.values import Kind, Metadata, Value, text, u32
 from ggufkit.errors import InputError, ModelError
+from ggufkit.store.provenance import IMATRIX_KEY
 
 Array = NDArray[Any]
+KEYS_PREFIX = "quantize.imatrix"
+# These stand in published files where llama.cpp's tools put the names of a user's own files.
+_FILE_NAME, _DATASET_NAME = "imatrix.gguf", "calibration"
+_BY_HEAD = re.compile(r"blk\.\d+\.attn_[kv]_b\.weight")  # the matrices of latent attention
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _REMEDY = "Use the one published with this model, or make one with llama-imatrix"
 
@@ -40,17 +48,30 @@ class Imatrix:
     path: Path
     sums: Mapping[str, Array]  # of squared inputs: a row's worth for each expert
     counts: Mapping[str, Array]  # of tokens, for each expert; a legacy file has none
+    chunks: int = 0  # of text, if the file says
+
+    @property
+    def keys(self) -> Metadata:
+        """The keys by which llama-quantize records an imatrix in its output."""
+        keys = {
+            IMATRIX_KEY: text(_FILE_NAME),
+            f"{KEYS_PREFIX}.dataset": text(_DATASET_NAME),
+            f"{KEYS_PREFIX}.entries_count": u32(len(self.sums)),
+        }
+        if self.chunks:
+            keys[f"{KEYS_PREFIX}.chunks_count"] = u32(self.chunks)
+        return keys
 
     def for_tensor(self, tensor: TensorShape) -> Array | None:
         """[expert, column], or one row for a plain matrix."""
         name = next((name for name in same_input(tensor.name) if name in self.sums), None)
         if name is None:
             return None
-        sums, wanted = self.sums[name], _values_for(tensor)
-        if sums.size != wanted:
+        sums, sizes = self.sums[name], _sizes_for(tensor)
+        if sums.size not in sizes:
             if name == "token_embd.weight":  # llama-imatrix may have counted it as an output
                 return None
-            cause = f"it has {sums.size:,} values for {name}, which needs {wanted:,}"
+            cause = f"it has {sums.size:,} values for {name}, which needs {sizes[0]:,}"
             raise InputError(f"{self.path} was made for another model: {cause}. {_REMEDY}")
         if not (np.isfinite(sums) & (sums >= 0)).all():
             raise InputError(f"{self.path} holds NaN, Inf or negative sums for {name}. {_REMEDY}")
@@ -67,7 +88,12 @@ def read_imatrix(path: Path, model: Model) -> Imatrix:
         imatrix = _from_gguf(path, data) if bytes(data[:4]) == MAGIC else _from_legacy(path, data)
     except (ValueError, struct.error, ModelError) as error:
         raise InputError(f"{path} is not a whole importance matrix ({error}). {_REMEDY}") from None
-    sizes = {(n, _values_for(t)) for t in model.tensors.values() for n in same_input(t.name)}
+    sizes = {
+        (name, size)
+        for tensor in model.tensors.values()
+        for name in same_input(tensor.name)
+        for size in _sizes_for(tensor)
+    }
     fitting = [sums for name, sums in imatrix.sums.items() if (name, len(sums)) in sizes]
     if 2 * len(fitting) <= len(imatrix.sums):
         cause = f"only {len(fitting)} of its {len(imatrix.sums)} entries fit {model.path}"
@@ -77,12 +103,17 @@ def read_imatrix(path: Path, model: Model) -> Imatrix:
     return imatrix
 
 
-def _values_for(tensor: TensorShape) -> int:
-    return math.prod(tensor.shape[:1]) * math.prod(tensor.shape[2:])
+def _sizes_for(tensor: TensorShape) -> tuple[int, ...]:
+    """Returns the counts of values that a tensor's entry may have. An older llama-imatrix summed
+    over the heads of latent attention, and that one row serves them all."""
+    width = math.prod(tensor.shape[:1])
+    whole = width * math.prod(tensor.shape[2:])
+    return (whole, width) if _BY_HEAD.fullmatch(tensor.name) else (whole,)
 
 
 def _from_gguf(path: Path, data: Array) -> Imatrix:
-    tensors = [tensor for tensor in read_header(path).tensors if tensor.type == F32]
+    header = read_header(path)
+    tensors = [tensor for tensor in header.tensors if tensor.type == F32]
     sums, counts = (
         {
             t.name.removesuffix(end): data[t.offset : t.end].view("<f4")
@@ -93,7 +124,8 @@ def _from_gguf(path: Path, data: Array) -> Imatrix:
     )
     if not sums:
         raise ValueError("it is another kind of GGUF file")
-    return Imatrix(path, sums, counts)
+    chunks = lenient(header.metadata, "imatrix.chunk_count", 0)
+    return Imatrix(path, sums, counts, chunks if 0 < chunks < 1 << 32 else 0)
 
 
 def _from_legacy(path: Path, data: Array) -> Imatrix:
@@ -106,14 +138,14 @@ def _from_legacy(path: Path, data: Array) -> Imatrix:
             raise ValueError("it is cut off, or another kind of file")
         sums[name.decode()] = data[at : at + 4 * count].view("<f4")
         at += 4 * count
-    return Imatrix(path, sums, {})
+    return Imatrix(path, sums, {}, int.from_bytes(bytes(data[at : at + 4]), "little"))
 
 
 def encode_imatrix(imatrix: Imatrix, chunks: int, chunk_size: int) -> Iterator[bytes]:
     """In GGUF form. Its sums are [expert, column]."""
     metadata = {
         "general.type": text("imatrix"),
-        "imatrix.datasets": Value.array(Kind.STRING, [imatrix.path.name]),
+        "imatrix.datasets": Value.array(Kind.STRING, [_DATASET_NAME]),
         "imatrix.chunk_count": u32(chunks),
         "imatrix.chunk_size": u32(chunk_size),
     }

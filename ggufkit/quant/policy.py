@@ -9,7 +9,7 @@ from ggufkit.container.model import Outline
 from ggufkit.container.roles import TABLE
 from ggufkit.container.types import INTEGER_TYPES, TYPES, TensorType
 from ggufkit.errors import UsageError
-from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX, PLAIN, encodable, fitting
+from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX, encodable, fitting, in_vain
 from ggufkit.quant.mixes import mixed_types
 from ggufkit.quant.request import KEEP, TypeRequest
 from ggufkit.store.targets import Target
@@ -17,35 +17,30 @@ from ggufkit.store.targets import Target
 TOKENS, OUTPUT = "token_embd.weight", "output.weight"
 EMBEDDINGS = (TOKENS, OUTPUT, TABLE)  # the last as Gemma uses it
 _EMBEDDING_TYPE = TYPES["Q6_K"]
-_NO_SMALLER = "would be no smaller"
-_MOST_QUANTIZED_BITS = 10  # a type with more is a float one
+_WITHOUT_IMATRIX = TYPES["Q4_K"]  # for a tensor that no imatrix can cover
+# What a tensor is converted to for an engine, where that engine has them.
+_FOR_CONVERTING = "IQ3_S IQ4_XS IQ4_NL Q4_0 Q4_K Q5_0 Q6_K Q8_0 F16 BF16 F32".split()
 
 
 class Choice(NamedTuple):
     tensor: TensorShape
     type: TensorType
     note: str = ""  # why it is not the type asked for, to follow "3 tensors". It may hold {width}
+    spared: bool = False  # it keeps its type only because the new one would be no smaller
 
     @property
     def changes(self) -> bool:
         return self.type != self.tensor.type
 
-    @property
-    def spared(self) -> bool:
-        """Whether it keeps its type only because the new one would be no smaller."""
-        return self.note.endswith(_NO_SMALLER)
-
-    @property
-    def in_vain(self) -> bool:
-        """Whether it loses a second time, and gets no smaller for it."""
-        old, new = self.tensor.type, self.type
-        return self.changes and new.quantized and old.bits <= new.bits
-
 
 def choose_types(
-    model: Outline, tensors: Iterable[TensorShape], request: TypeRequest, imatrix: bool = False
+    model: Outline,
+    tensors: Iterable[TensorShape],
+    request: TypeRequest,
+    imatrix: bool = False,
+    target: Target | None = None,
 ) -> Iterator[Choice]:
-    """A choice for each of `tensors`, in order."""
+    """Yields a choice for each of `tensors`, in order."""
     mix, tensors = request.mix, list(tensors)
     named = {t.name: name for t in tensors if (name := _named_type(t.name, model, request))}
     free = {
@@ -67,9 +62,9 @@ def choose_types(
             note = "left alone, as llama.cpp needs them in float" if name else ""
             yield Choice(tensor, tensor.type, note)
         elif name:
-            yield _fitted(tensor, encodable(name, tensor.shape[0]), thrifty=not mix)
+            yield _fitted(tensor, encodable(name, tensor.shape[0]), target)
         else:
-            yield _by_default(tensor, request, mixed.get(tensor.name))
+            yield _fitted(tensor, mixed.get(tensor.name) or _base_type(tensor, request), target)
 
 
 def left_open(model: Outline, tensors: Iterable[TensorShape], request: TypeRequest) -> list[str]:
@@ -84,7 +79,7 @@ def left_open(model: Outline, tensors: Iterable[TensorShape], request: TypeReque
 
 def _named_type(name: str, model: Outline, request: TypeRequest) -> str | None:
     """The options rank as in llama-quantize."""
-    ruled = next((rule.type for rule in request.rules if rule.pattern.search(name)), None)
+    ruled = rule.type if (rule := request.rule_for(name)) else None
     if name == OUTPUT:
         return request.output or ruled
     if name not in EMBEDDINGS:
@@ -94,30 +89,34 @@ def _named_type(name: str, model: Outline, request: TypeRequest) -> str | None:
     return own or (request.output if serves_as_output and request.output != KEEP else None)
 
 
-def _by_default(tensor: TensorShape, request: TypeRequest, mixed: TensorType | None) -> Choice:
-    kind = mixed or request.base(tensor.shape[0])
-    raised = tensor.name in EMBEDDINGS and kind.bits < _EMBEDDING_TYPE.bits
-    if raised and not request.mix and not request.pure:
-        choice = _fitted(tensor, _EMBEDDING_TYPE, thrifty=True)
-        return choice._replace(type=tensor.type) if choice.type.bits >= tensor.type.bits else choice
-    choice = _fitted(tensor, kind, thrifty=not request.mix)
-    plain = not request.mix and request.label.upper() in PLAIN
-    no_gain = choice.changes and tensor.type.bits <= min(choice.type.bits, _MOST_QUANTIZED_BITS)
-    if no_gain and kind.quantized and not plain:
-        note = f"keep their {tensor.type.name}, as {choice.type.name} {_NO_SMALLER}"
-        return Choice(tensor, tensor.type, note)
-    return choice
+def _base_type(tensor: TensorShape, request: TypeRequest) -> TensorType:
+    """A plain type leaves the embeddings and the output more bits, unless it is pure."""
+    kind = request.base(tensor.shape[0])
+    raised = tensor.name in EMBEDDINGS and not request.mix and not request.pure
+    return _EMBEDDING_TYPE if raised and kind.bits < _EMBEDDING_TYPE.bits else kind
 
 
-def _fitted(tensor: TensorShape, wanted: TensorType, thrifty: bool) -> Choice:
-    """If `thrifty`, a fallback must be smaller than what is there."""
-    if wanted.fits(width := tensor.shape[0]):
-        return Choice(tensor, wanted)
-    kind = fitting(wanted, width)
-    if thrifty and kind.bits >= tensor.type.bits:
-        kind = tensor.type
+def _fitted(tensor: TensorShape, wanted: TensorType, target: Target | None) -> Choice:
+    """Chooses `wanted` or its fallback. The tensor keeps its own type if that would not make it
+    smaller, unless a float type was asked for or the target cannot load what it has."""
+    old, kind = tensor.type, fitting(wanted, tensor.shape[0])
+    no_gain = in_vain(old, kind) or (kind not in (wanted, old) and kind.bits >= old.bits)
+    if no_gain and (not target or target.accepts(old)):
+        return Choice(
+            tensor, old, f"keep their {old.name}, as {kind.name} would be no smaller", True
+        )
+    if kind == wanted:
+        return Choice(tensor, kind)
     cause = f"{wanted.name} needs rows in multiples of {wanted.block}, not {{width}}"
     return Choice(tensor, kind, f"fall back to {kind.name}: {cause}")
+
+
+def without_imatrix(choice: Choice, target: Target | None) -> Choice:
+    """Replaces a choice that needs an imatrix by one that does not."""
+    safe = _fitted(choice.tensor, _WITHOUT_IMATRIX, target)
+    return safe._replace(
+        note=f"get {safe.type.name}, as llama-imatrix measures nothing outside the blocks"
+    )
 
 
 def needs_imatrix(choice: Choice, request: TypeRequest) -> bool:
@@ -134,10 +133,11 @@ def type_for_target(tensor: TensorShape, target: Target) -> TensorType:
         return tensor.type
     width = tensor.shape[0] if tensor.shape else 1
     usable = [kind for kind in ENCODABLE if target.accepts(kind) and kind.fits(width)]
+    usable = [kind for kind in usable if kind.name not in NEED_IMATRIX]
     if not tensor.type.known or not usable:
         raise UsageError(
             f"{tensor.name} is {tensor.type.name}, and ggufkit cannot turn it into anything that "
             f"{target.name} loads. Start from an F16 release"
         )
-    usable = [kind for kind in usable if kind.name in PLAIN] or usable
+    usable = [kind for kind in usable if kind.name in _FOR_CONVERTING] or usable
     return next((kind for kind in usable if kind.bits > tensor.type.bits), usable[-1])

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ggufkit.container.floats import is_adapter, is_foreign
 from ggufkit.container.model import Outline
 from ggufkit.container.roles import TABLE, block_of
 from ggufkit.quant.policy import OUTPUT, TOKENS
@@ -39,6 +40,11 @@ _AS_OUTPUT, _LOOKED_UP = 6.5, 1.0
 # Factors by depth. Feed-forward blocks matter most at both ends, and attention the earlier it is.
 _FEED_FORWARD = {0.0: 3.0, 0.04: 1.0, 0.96: 1.0, 1.0: 4.0}
 _ATTENTION = {0.0: 1.4, 1.0: 0.6}
+
+
+def applies_to(model: Outline) -> bool:
+    """Whether a KL divergence can be predicted: an adapter or a projector has no logits."""
+    return not (is_adapter(model) or is_foreign(model) or model.architecture == "clip")
 
 
 def sensitivities(model: Outline) -> dict[str, float]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ggufkit.container.types import TensorType
 from ggufkit.errors import InputError, UsageError, unused
 from ggufkit.given import require_choice
-from ggufkit.quant.formats import NAMES, PLAIN, cannot_encode, encodable
+from ggufkit.quant.formats import NAMES, cannot_encode, encodable
 from ggufkit.quant.mixes import MIXES, Mix
 
 KEEP = "keep"  # in place of a type
@@ -63,8 +63,8 @@ def read_rules(path: Path) -> tuple[Rule, ...]:
 class TypeRequest:
     type: str | None = None  # for the tensors that no rule matches
     rules: tuple[Rule, ...] = ()  # the first match counts
-    pure: bool = False  # no tensor gets extra bits
-    mixes: str | None = None  # whose meaning a name has, where there are two
+    pure: bool = False  # every matrix gets the base type
+    mixes: str | None = None  # whose mixes the names stand for; there is only the default
     output: str | None = None  # these two go before the rules
     embedding: str | None = None
 
@@ -86,9 +86,8 @@ class TypeRequest:
 
     @property
     def mix(self) -> Mix | None:
-        """None where `type` is one plain type."""
-        name = (self.type or "").upper()
-        return None if name in PLAIN and not self.mixes else MIXES.get(name)
+        """None for the names that llama-quantize lacks, each of which is one plain type."""
+        return MIXES.get((self.type or "").upper())
 
     @property
     def label(self) -> str:
@@ -97,6 +96,9 @@ class TypeRequest:
         return (
             self.mix.name if self.mix else name.upper() if name.upper() in NAMES else name.lower()
         )
+
+    def rule_for(self, name: str) -> Rule | None:
+        return next((rule for rule in self.rules if rule.pattern.search(name)), None)
 
     def base(self, width: int = 256) -> TensorType:
         return self.mix.base if self.mix else encodable(self.type or "", width)

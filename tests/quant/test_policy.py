@@ -31,6 +31,7 @@ TENSORS = [
     [
         (TypeRequest(), "F16 F16 F16 F16"),
         (TypeRequest("Q4_K"), "Q6_K F16 Q5_0 Q4_K"),
+        (TypeRequest("iq3"), "Q6_K F16 IQ4_NL IQ3_S"),
         (TypeRequest("Q4_K", pure=True), "Q4_K F16 Q5_0 Q4_K"),
         (TypeRequest("int4", (Rule.parse("embd|norm=iq3"),)), "IQ3_S F16 IQ4_NL IQ4_XS"),
     ],
@@ -71,7 +72,7 @@ def test_plan_counts_on_the_types_that_need_an_imatrix_only_with_one():
         run(*each.commands[0][1:], "--force")
 
 
-def test_a_target_gets_none_of_the_types_below_3_bits():
+def test_a_target_gets_no_type_that_needs_an_imatrix():
     tensor = Slab("blk.0.ffn_up.weight", (256, 9), TYPES["Q1_0"])
     target = dataclasses.replace(load_target("llama.cpp"), rejected_types=("Q1_0",))
-    assert type_for_target(tensor, target).name == "IQ3_XXS"
+    assert type_for_target(tensor, target).name == "IQ3_S"

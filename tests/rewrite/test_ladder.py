@@ -13,6 +13,7 @@ from ggufkit.container.model import open_model
 from ggufkit.quant import codec
 from ggufkit.rewrite.output import conversion
 from ggufkit.units import format_size
+from tests.descriptors import open_here
 from tests.helpers import contents, imatrix_for, moe_model, refusal, run, types_of
 from tests.rewrite.output.test_writer import Killed, with_fault
 
@@ -30,7 +31,7 @@ def ladder(source, *more):
 
 
 @pytest.mark.parametrize(
-    "more", [(), ("--max-size", "11M"), ("--table-type", "iq3")], ids=["whole", "shards", "paged"]
+    "more", [(), ("--max-size", "6M"), ("--table-type", "iq3")], ids=["whole", "shards", "paged"]
 )
 def test_each_rung_is_what_a_run_of_its_own_writes(source, more):
     ladder(source, *more)
@@ -84,13 +85,13 @@ def test_finished_shards_are_closed(monkeypatch):
     counts, write_at = [], system.write_at
 
     def counting(*arguments):
-        counts.append(len(os.listdir("/proc/self/fd")))
+        counts.append(len(open_here()))
         return write_at(*arguments)
 
     monkeypatch.setattr(system, "write_at", counting)
     source = moe_model(widths=(8,) * 12)
     run("quantize", source, "Q8_0", "Q6_K", "Q5_1", "--max-size", "20K", "-o", "out")
-    assert len(contents("out")) > 50 and max(counts) - min(counts) < 10
+    assert len(contents("out")) > 50 and max(counts) < 15
 
 
 def test_plans_that_are_cut_for_a_machine_are_written_too():

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 
 from ggufkit.bridge.installed import installed_engine
 from ggufkit.container.floats import is_adapter, is_foreign
-from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.ngram.curve import table_of
 from ggufkit.ngram.paged import is_paged
@@ -19,14 +17,13 @@ from ggufkit.placement.fitting import Fit, Sizes, least_ram
 from ggufkit.placement.launch_line import launch_line
 from ggufkit.placement.machine import Machine
 from ggufkit.quant import budget
-from ggufkit.quant.formats import file_type_of
 from ggufkit.quant.knapsack import Knapsack, Offer
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.options import LEAST
 from ggufkit.rewrite.request import Budget, Request
 from ggufkit.rewrite.sizing.menu import Menu
 from ggufkit.rewrite.sizing.scope import Scope
-from ggufkit.rewrite.steps.types import labelled, with_types
+from ggufkit.rewrite.steps.types import labelled_by_content, with_types
 from ggufkit.units import MIB, ceil_div, format_size
 
 log = logging.getLogger(__name__)
@@ -101,20 +98,14 @@ def _fit(draft: Draft, knapsack: Knapsack, machine: Machine, menu: Menu) -> Fit:
 
 
 def _with_offers(draft: Draft, request: Request, offers: Mapping[str, Offer]) -> Draft:
-    """The model is labelled by the type that most of its weights have, if that is a new one."""
-    weights: Counter[TensorType] = Counter()
-    wanted = []
-    for name, (_, _, kind) in offers.items():
-        weights[kind] += math.prod((tensor := draft.source.tensors[name]).shape)
-        wanted += [(tensor, kind)] * (kind != tensor.type)
+    tensors = draft.source.tensors
+    wanted = [(tensors[name], o.type) for name, o in offers.items() if o.type != tensors[name].type]
     if not wanted:
         log.warning(
             "for %s, the budget changes no type, as it is met without that", request.main.name
         )
         return draft
-    draft = with_types(draft, wanted, request.materials.importance)
-    most = weights.most_common(1)[0][0]
-    return labelled(draft, file_type_of(most)) if any(most == k for _, k in wanted) else draft
+    return labelled_by_content(with_types(draft, wanted, request.materials.importance))
 
 
 def enforce(draft: Draft, request: Request) -> Draft:

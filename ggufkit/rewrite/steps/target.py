@@ -1,17 +1,21 @@
 """`--target`: converting just what one engine cannot load."""
 
 import logging
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ggufkit.container.fused import parts_of
+from ggufkit.container.header import TensorShape
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import UsageError
 from ggufkit.ngram.paged import is_paged
+from ggufkit.quant.formats import in_vain
 from ggufkit.quant.policy import type_for_target
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor
 from ggufkit.rewrite.request import Request
-from ggufkit.rewrite.steps.types import with_types
+from ggufkit.rewrite.steps.types import labelled_by_content, with_types
 from ggufkit.store.loader.review import review
 from ggufkit.store.targets import Target, unknown_names
 
@@ -27,10 +31,12 @@ def convert(draft: Draft, request: Request) -> Draft:
     for name, planned in draft.tensors.items():
         whole = draft.source.tensors.get(name)
         parts = [] if not whole else [whole] if target.fused else parts_of(draft, whole)
-        if not parts or (len(parts) == 1 and target.accepts(planned.type)):
+        if not whole or (len(parts) == 1 and target.accepts(planned.type)):
             tensors.append(planned)
             continue
         kind = type_for_target(planned, target)
+        if target.accepts(whole.type) and in_vain(whole.type, kind):
+            kind = whole.type
         tensors += map(OutTensor.copy_of, parts)
         wanted += [(part, kind) for part in parts if kind != part.type]
         redone.add(name)
@@ -39,8 +45,14 @@ def convert(draft: Draft, request: Request) -> Draft:
     changes = tuple(change for change in draft.changes if change.tensor not in redone)
     draft = replace(draft, tensors={tensor.name: tensor for tensor in tensors}, changes=changes)
     draft = with_types(draft, wanted, request.materials.importance)
+    if 2 * _weights(part for part, _ in wanted) > _weights(tensors):  # the label no longer holds
+        draft = labelled_by_content(draft)
     _require_sound(draft, target)
     return draft
+
+
+def _weights(tensors: Iterable[TensorShape]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors if tensor.name != TABLE)
 
 
 def _require_sound(draft: Draft, target: Target) -> None:

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 
 import ggufkit
-from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE
 from ggufkit.store.manifest import read_manifest
 from tests.helpers import (
@@ -17,6 +18,7 @@ from tests.helpers import (
     quantized,
     refusal,
     run,
+    tensor_bytes,
     types_of,
     write_gguf,
 )  # fmt: skip
@@ -31,12 +33,20 @@ def test_a_mix_sets_its_file_type_and_favours_some_tensors():
     assert types_of(quantized("moe.gguf", "Q4_K_M", "--pure").path)[DOWN] == "Q4_K"
 
 
-def test_a_name_with_two_meanings_keeps_ours_and_tells_of_theirs():
-    said = run("quantize", moe_model(), "Q4_K", "-o", "out.gguf").stderr
-    assert "llama-quantize's Q4_K_M gives 1 tensors other types" in said
-    assert types_of("out.gguf")[DOWN] == "Q4_K"
-    assert types_of(quantized("moe.gguf", "Q4_K", "--mix", "llama.cpp").path)[DOWN] == "Q6_K"
-    assert "llama-quantize" not in run("quantize", "moe.gguf", "Q8_0").stderr
+@pytest.mark.parametrize("more", [(), ("--mix", "llama.cpp")])
+def test_a_name_means_llama_quantizes_mix_unless_it_is_pure(more):
+    mixed = types_of(quantized(moe_model(), "Q4_K", *more).path)
+    assert (mixed[UP], mixed[DOWN], mixed[TOKENS]) == ("Q4_K", "Q6_K", "Q8_0")
+    pure = types_of(quantized("moe.gguf", "Q4_K", "--pure", *more).path)
+    assert (pure[UP], pure[DOWN], pure[TOKENS]) == ("Q4_K", "Q4_K", "Q5_0")
+
+
+def test_a_name_means_the_same_alone_in_a_ladder_and_in_repack(model):
+    run("quantize", model, "Q4_0", "Q8_0", "-o", "ladder")
+    run("repack", model, "--type", "Q4_0", "-o", "repacked.gguf")
+    alone = types_of(quantized(model, "Q4_0").path)
+    assert alone == types_of("ladder/model-Q4_0.gguf") == types_of("repacked.gguf")
+    assert alone[TABLE] == "Q8_0"
 
 
 @pytest.mark.parametrize(
@@ -46,6 +56,7 @@ def test_a_name_with_two_meanings_keeps_ours_and_tells_of_theirs():
         (("--table-type", "keep"), "F16"),
         (("--tensor-type", "per_layer=keep"), "F16"),
         (("--table-type", "Q4_1"), "Q4_1"),
+        (("--pure",), "Q5_0"),
     ],
 )
 def test_a_mix_gives_the_table_a_type_unless_it_is_told_another(model, options, kind):
@@ -77,21 +88,19 @@ def test_the_embeddings_and_the_output_take_their_own_options(name):
     assert [out.tensors[n].type.name for n in (TOKENS, "output.weight")] == ["Q4_1", "F32"]
 
 
-def test_nothing_is_requantized_in_vain_without_a_warning_first():
-    quantized(moe_model(), "MXFP4_MOE", output="mx.gguf")
-    said = run("quantize", "mx.gguf", "int4", "--dry-run").stderr
-    assert "6 tensors are MXFP4 already, so IQ4_XS adds error and saves nothing" in said
-    rule = said.partition("add --tensor-type '")[2].partition("'")[0]
-    kept = types_of(quantized("mx.gguf", "int4", "--tensor-type", rule).path)
-    assert {kind for name, kind in kept.items() if "exps" in name} == {"MXFP4"}
-    assert kept["blk.0.attn_q.weight"] == "IQ4_NL"
-
-
-@pytest.mark.parametrize("name", ["Q4_K_M", "Q3_K_M", "Q5_1", "MXFP4"])
-def test_a_new_name_changes_a_quantized_tensor_only_to_make_it_smaller(name):
-    old = quantized(moe_model(), "int4", output="old.gguf")
-    assert "would be no smaller" in run("quantize", "old.gguf", name, "-o", "new.gguf").stderr
-    for tensor in open_model(Path("new.gguf")).tensors.values():
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("Q4_K_M",), ("Q3_K_M",), ("IQ4_NL",), ("Q8_0", "--pure"), ("MXFP4",), ("int4",),
+        ("Q2_K", "--tensor-type", "up_exps=Q8_0"), ("Q2_K", "--token-embedding-type", "Q8_0"),
+    ],
+    ids=" ".join,
+)  # fmt: skip
+def test_a_quantized_tensor_changes_only_to_get_smaller(words):
+    kinds = ("--tensor-type", "up_exps=Q3_K", "--tensor-type", "blk.0.ffn_down=keep")
+    old = quantized(moe_model(), "Q4_0", *kinds, output="old.gguf")
+    new = quantized("old.gguf", *words)
+    for tensor in new.tensors.values():
         before = old.tensors[tensor.name]
         assert tensor.type == before.type or tensor.nbytes < before.nbytes
 
@@ -99,7 +108,48 @@ def test_a_new_name_changes_a_quantized_tensor_only_to_make_it_smaller(name):
 @pytest.mark.parametrize(
     "words",
     [
-        ("IQ1_S",), ("IQ2_M",), ("Q2_K_S",), ("IQ3_XS",), ("IQ3_XXS", "--mix", "llama.cpp"),
+        ("quantize", "IQ4_NL"), ("quantize", "Q8_0", "--pure"), ("quantize", "Q2_K", "Q5_K_M"),
+        ("repack", "--tensor-type", "exps=Q5_0"),
+    ],
+    ids=" ".join,
+)  # fmt: skip
+def test_a_run_that_would_only_rename_a_quantized_model_is_refused(words):
+    quantized(moe_model(), "Q4_0", "--pure", output="old.gguf")
+    assert "nothing would change: old.gguf has Q4_0" in refusal(words[0], "old.gguf", *words[1:])
+
+
+def test_a_float_type_dequantizes():
+    old = quantized(moe_model(), "Q4_0", output="old.gguf").tensors[UP]
+    new = quantized("old.gguf", "F32").tensors[UP]
+    assert (
+        tensor_bytes(new)
+        == gguf.dequantize(
+            np.frombuffer(tensor_bytes(old), np.uint8), gguf.GGMLQuantizationType.Q4_0
+        ).tobytes()
+    )
+
+
+def test_a_target_converts_only_what_it_lacks_and_the_label_follows(model):
+    put("old.toml", 'rejected_types = ["Q2_0"]')
+    quantized(model, "Q2_0", "--pure", output="q2.gguf")
+    assert quantized("q2.gguf", "Q8_0", "--target", "old.toml").tensors[UP].type.name == "Q8_0"
+    run("repack", "q2.gguf", "--target", "old.toml", "-o", "converted.gguf")
+    assert types_of("converted.gguf")[UP] == "IQ3_S"
+    assert "general.file_type" not in parts_of("converted.gguf")[0]
+    quantized(model, "Q2_K", output="k.gguf")
+    assert quantized("k.gguf", "Q2_0", "--target", "old.toml").tensors[UP].type.name == "Q2_K"
+
+
+def test_a_mix_that_will_wreck_a_model_is_said_to(model):
+    assert "too much to be worth" in run("quantize", model, "Q2_0", "--dry-run").stderr
+    assert "worth" not in run("quantize", model, "Q4_K_M", "--dry-run").stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("IQ1_S",), ("IQ2_M",), ("Q2_K_S",), ("IQ3_XS",), ("IQ3_XXS",), ("IQ3_XXS", "--pure"),
+        ("int4", "--tensor-type", "up=IQ3_XXS"),
         ("Q8_0", "--tensor-type", "up=IQ2_XS"),
     ],
     ids=" ".join,
@@ -113,11 +163,6 @@ def test_the_api_refuses_too():
     plan = ggufkit.plan_repack(moe_model(), "out.gguf", ggufkit.Options(type="IQ2_XS"))
     with pytest.raises(ggufkit.UsageError, match="importance matrix"):
         ggufkit.write(plan)
-
-
-def test_iq3_xxs_warns_without_one():
-    assert "will lose much" in run("quantize", moe_model(), "IQ3_XXS", "--dry-run").stderr
-    assert quantized("moe.gguf", "IQ3_XXS").tensors[UP].type.name == "IQ3_XXS"
 
 
 def test_a_tensor_that_the_imatrix_lacks_is_named_with_a_way_out():
@@ -153,13 +198,6 @@ def test_a_folder_that_is_named_after_a_type():
     assert "Write ./F16" in refusal("quantize", "F16", "Q8_0", "Q6_K")
 
 
-def test_a_suggested_rule_matches_only_what_it_was_suggested_for():
-    quantized(moe_model(), "Q4_K_M", output="km.gguf")
-    rule = run("quantize", "km.gguf", "Q4_0", "--dry-run").stderr.split("--tensor-type '")[1]
-    found = types_of(quantized("km.gguf", "Q4_0", "--tensor-type", rule.partition("'")[0]).path)
-    assert (found[UP], found[DOWN]) == ("Q4_K", "Q4_0")
-
-
 def test_a_model_that_is_mostly_kept_keeps_its_file_type():
     quantized(moe_model(), "Q4_K_M", "--tensor-type", "attn_q=keep", output="km.gguf")
     out = quantized("km.gguf", "Q5_K_M")
@@ -167,9 +205,10 @@ def test_a_model_that_is_mostly_kept_keeps_its_file_type():
     assert out.keys.integer("general.file_type") == 15
 
 
-def test_no_note_offers_a_mix_for_a_table_that_it_would_leave(model):
-    assert "the table too" in run("quantize", model, "Q8_0", "--dry-run").stderr
-    assert "--mix" not in run("quantize", model, "Q8_0", "--table-type", "keep", "--dry-run").stderr
+def test_a_plain_type_leaves_the_table_alone_unless_a_rule_names_it(model):
+    assert quantized(model, "int4").tensors[TABLE].type.name == "F16"
+    named = quantized(model, "int4", "--tensor-type", "per_layer=Q5_1")
+    assert named.tensors[TABLE].type.name == "Q5_1"
 
 
 def test_an_empty_tensor_is_left_alone():
@@ -199,6 +238,7 @@ def test_a_wrong_request_is_refused(words, said):
     assert said in refusal("quantize", moe_model(), *words)
 
 
-def test_a_gap_that_no_imatrix_could_fill_gets_a_warning(model):
-    said = run("quantize", model, "IQ2_M", "--imatrix", imatrix_for(model)).stderr
-    assert "has zeros or nothing for output_hc_down.weight" in said
+def test_a_tensor_that_no_imatrix_covers_gets_a_type_that_needs_none(model):
+    said = run("quantize", model, "IQ2_M", "--imatrix", imatrix_for(model), "-o", "o.gguf").stderr
+    assert "llama-imatrix measures nothing outside the blocks" in said
+    assert types_of("o.gguf")["output_hc_down.weight"] == "Q4_K"

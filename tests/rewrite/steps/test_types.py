@@ -180,7 +180,7 @@ def test_values_beyond_a_types_range_are_reported():
     [
         (("--type", "Q7_K"), "Q4_K_M"),
         (("--tensor-type", "nothing=iq3"), "matches no tensor"),
-        (("--tensor-type", "per_layer=iq3"), "--table-type"),
+        (("--tensor-type", "per_layer=iq3", "--table-type", "keep"), "--table-type"),
         (("--tensor-type", "(=iq3"), "no regular expression"),
         (("--tensor-type", "iq3"), "REGEX=TYPE"),
         ((), "nothing to change"),

@@ -89,7 +89,7 @@ def test_a_new_order_of_encoded_pages_is_exact_and_can_be_undone(wide, kind):
     assert contents("back") == contents(".", "first.*")
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "iq3", "trellis2"])
+@pytest.mark.parametrize("kind", ["F16", "Q2_K", "trellis2"])
 def test_it_can_be_the_source_of_another_type(wide, kind):
     repack(wide, "--table-type", "trellis3", output="first.gguf")
     assert "quantized already" in repack("first.gguf", "--table-type", kind)

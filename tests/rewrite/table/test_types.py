@@ -59,7 +59,7 @@ def verify(old, new):
     ("name", "kind", "stored", "paged"),
     [
         ("qwen", "int4", "IQ4_NL", False),
-        ("qwen", "q8_0", "Q8_0", False),
+        ("qwen", "mxfp4", "MXFP4", False),
         ("qwen", "iq3", "IQ3_S", True),
         ("qwen", "IQ3_XXS", "IQ3_XXS", True),
         ("deepseek", "iq3", "IQ3_S", False),
@@ -118,20 +118,33 @@ def test_moving_the_cut_of_packed_pages_is_exact(wide):
 @pytest.mark.parametrize(
     "options",
     [
-        ("--table-type", "Q5_0"),
+        ("--table-type", "IQ3_XXS"),
         ("--cluster-ngrams", "--corpus", CALIBRATION),
         ("--table-type", "drop"),
         ("--hot-type", "F16", "--hot-gib", 0.002),
-        ("--table-only", "--table-type", "Q8_0"),
+        ("--table-only", "--table-type", "F16"),
     ],
     ids=lambda options: options[0] + options[1],
 )
 def test_a_packed_table_can_be_the_source(wide, options):
     cluster(wide, "first.gguf", "--table-type", "iq3", "--max-profiled-rows", 9000)
     assert "The change is lossy" in repack("first.gguf", *options)
-    assert np.sort(errors("first.gguf", "out.gguf"))[8999] < 0.2
+    assert np.sort(errors("first.gguf", "out.gguf"))[8999] < 0.25
     verify("first.gguf", "out.gguf")
     verify(wide, "out.gguf")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--table-type", "int4"),
+        ("--table-type", "Q8_0"),
+        ("--cluster-ngrams", "--hot-type", "Q8_0"),
+    ],
+)
+def test_quantized_rows_never_get_as_many_bits_again(wide, options):
+    repack(wide, "--table-type", "Q4_0", output="small.gguf")
+    assert "Q4_0 already" in refusal("repack", "small.gguf", *options)
 
 
 def test_a_better_table_comes_from_a_table_only_file():
@@ -152,9 +165,9 @@ def test_an_fp8_scale_is_dropped_for_a_folded_table_and_kept_for_one_that_is_not
     folded = rows_of(source).astype(np.float16)
     write_gguf("folded.gguf", {}, {TABLE: ("F16", folded.shape[::-1], folded.tobytes())})
     write_gguf("bare.gguf", {}, {TABLE: parts_of(source)[1][TABLE]})
-    assert "FP8 scale" in repack(source, "--table-only", "--table-type", "Q8_0", output="ours.gguf")
+    assert "FP8 scale" in repack(source, "--table-only", "--table-type", "BF16", output="ours.gguf")
     for donor, keeps_scale in (("folded.gguf", False), ("bare.gguf", True), ("ours.gguf", True)):
-        repack(source, "--table-from", donor, "--table-type", "Q8_0")
+        repack(source, "--table-from", donor, "--table-type", "BF16")
         assert (TABLE_SCALE in types_of("out.gguf")) == keeps_scale
         assert errors(source, "out.gguf").max() < 0.02
         verify(source, "out.gguf")
