@@ -23,7 +23,7 @@ from ggufkit.check.findings import (
     unreadable,
 )
 from ggufkit.check.structure import compare_structure, shapes_of
-from ggufkit.container.files import Inputs
+from ggufkit.container.files import Inputs, closing_files
 from ggufkit.container.model import Model
 from ggufkit.errors import ModelError, UsageError, unused
 from ggufkit.given import several
@@ -46,6 +46,7 @@ class _Output:
     size: dict[str, float]
 
 
+@closing_files()
 def verify(
     original: ModelPath,
     outputs: ModelPath | Sequence[ModelPath],

@@ -33,17 +33,18 @@ def generate(
     unprinted: list[int] = []
     runner.context = len(pending) + tokens
     position, batch = 0, runner.tokens_at_once(job)
-    for _ in range(tokens):
-        while pending:
-            step, pending = pending[:batch], pending[batch:]
-            hidden = runner.hidden(np.array([step]), start=position, memory=memory)
-            position += len(step)
-        runner.require_all_used()
-        logits = runner.require_finite(runner.logits(hidden[0, -1]))
-        if (token := int(logits.argmax())) in endings:
-            break
-        pending, unprinted = [token], [*unprinted, token]
-        if not (text := words.decode(unprinted)).endswith("\ufffd"):  # else half a character
-            unprinted = []
-            yield text
+    with runner.weights.opener:
+        for _ in range(tokens):
+            while pending:
+                step, pending = pending[:batch], pending[batch:]
+                hidden = runner.hidden(np.array([step]), start=position, memory=memory)
+                position += len(step)
+            runner.require_all_used()
+            logits = runner.require_finite(runner.logits(hidden[0, -1]))
+            if (token := int(logits.argmax())) in endings:
+                break
+            pending, unprinted = [token], [*unprinted, token]
+            if not (text := words.decode(unprinted)).endswith("\ufffd"):  # else half a character
+                unprinted = []
+                yield text
     yield words.decode(unprinted)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ggufkit.container.files import Opener, plain_opener
+from ggufkit.container.files import File, OpenFiles, plain_opener
 from ggufkit.container.fused import unfused
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
@@ -28,7 +28,7 @@ class Weights:
     model: Model
     cache_size: int = 0  # bytes of decoded weights to keep, for generating token by token
     table_from: Model | None = None
-    opener: Opener = field(default_factory=plain_opener)
+    opener: OpenFiles[File] = field(default_factory=plain_opener)
     used: set[str] = field(default_factory=set)
     # Given a tensor's name, a row's number and the rows from there on, what to use in their place.
     alter: Callable[[str, int, Floats], Floats] | None = None
