@@ -8,6 +8,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 from urllib.parse import quote, unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
@@ -25,11 +26,26 @@ class Hub(ThreadingHTTPServer):
     gated = ""  # the start of those files' names
     storage = None  # another server, to which the repository's files redirect
     redirect = None  # where every file redirects to
+    drip = None  # (bytes, seconds): it sends each body in such pieces, with such pauses
+    drip_headers = False  # whether that holds for a reply's status and headers too
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = Path(folder).absolute(), f"http://127.0.0.1:{self.server_port}"
         self.sent, self.authorizations = [], set()  # the size of each body; all that were seen
+        self.requests, self._faults = [], {}  # the path and query of each request
+        self.stopped = threading.Event()
+
+    def fail(self, ending, faults, headers=None):
+        """Gives the next requests whose path ends so one of `faults` each. A fault is a status,
+        "hang up", "cut" for a body that breaks off halfway, or "portal" for a web page."""
+        self._faults[ending] = iter(faults), headers
+
+    def next_fault(self, path):
+        for ending, (faults, headers) in self._faults.items():
+            if path.endswith(ending):
+                return next(faults, None), headers
+        return None, None
 
     def settings(self, home):
         """The variables by which huggingface_hub comes here, with its cache in `home`."""
@@ -45,12 +61,21 @@ class Hub(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def serving(folder):
-    with Hub(folder) as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    with running(Hub(folder)) as hub:
         try:
             yield hub
         finally:
-            hub.shutdown()
+            hub.stopped.set()
+
+
+@contextlib.contextmanager
+def running(server):
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -64,12 +89,22 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         time.sleep(hub.latency)
         hub.authorizations.add(self.headers["Authorization"])
-        if api := _API.fullmatch(path):
+        hub.requests.append(self.path)
+        self.fault, headers = hub.next_fault(path)
+        self.close_connection |= self.fault in ("hang up", "cut")
+        if self.fault == "hang up":
+            return
+        if isinstance(self.fault, int):
+            self._reply(self.fault, headers=headers)
+        elif path == "/login" or self.fault == "portal":
+            self._reply(200, b"<html>Sign in</html>", {"Content-Type": "text/html"})
+        elif path == "/api/models/org/repo/refs":  # which llama.cpp asks for
+            branch = {"name": "main", "targetCommit": COMMIT}
+            self._reply(200, json.dumps({"branches": [branch]}).encode())
+        elif api := _API.fullmatch(path):
             self._list(api["tree"])
         elif file := _FILE.fullmatch(path):
             self._file(file["name"])
-        elif path == "/login":
-            self._reply(200, b"<html>Sign in</html>", {"Content-Type": "text/html"})
         else:
             self._reply(404, headers={"X-Error-Code": "RepoNotFound"} if "api" in path else {})
 
@@ -110,15 +145,45 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(206, body, headers | {"Content-Range": f"bytes {start}-{end - 1}/{size}"})
 
     def _reply(self, status, body=b"", headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
+        fields = {"Content-Length": len(body), **(headers or {})}
+        lines = [f"HTTP/1.1 {status} {self.responses[status][0]}"]
+        lines += [f"{name}: {value}" for name, value in fields.items()]
+        self._send("\r\n".join([*lines, "", ""]).encode(), self.server.drip_headers)
         if self.command == "GET":
             self.server.sent.append(len(body))
-            self.wfile.write(body)
+            self._send(body[: len(body) // 2] if self.fault == "cut" else body, True)
+
+    def _send(self, data, may_drip):
+        if not (may_drip and self.server.drip):
+            return self.wfile.write(data)
+        size, pause = self.server.drip
+        for start in range(0, len(data), size):
+            self.wfile.write(data[start : start + size])
+            if self.server.stopped.wait(pause):
+                raise ConnectionAbortedError
 
 
 def _tag(path):
     status = path.stat()
     return hashlib.sha1(f"{path} {status.st_size} {status.st_mtime_ns}".encode()).hexdigest()
+
+
+class SocksProxy(ThreadingTCPServer):
+    """A SOCKS5 proxy on loopback. It leads only to `hub`, whatever address it is asked for."""
+
+    daemon_threads = True
+
+    def __init__(self, hub):
+        super().__init__(("127.0.0.1", 0), _SocksHandler)
+        self.hub, self.connections = hub, 0
+
+
+class _SocksHandler(BaseRequestHandler):
+    def handle(self):
+        client = self.request
+        client.recv(256)  # the ways to log in
+        client.sendall(b"\x05\x00")
+        client.recv(256)  # the address
+        client.sendall(b"\x05\x00\x00\x01" + bytes(6))
+        self.server.connections += 1
+        self.server.hub.finish_request(client, self.client_address)

@@ -5,6 +5,7 @@ import click
 
 from ggufkit.cli import options, placements, uses
 from ggufkit.cli.output import say, say_json
+from ggufkit.units import format_size
 
 
 @click.command("plan")
@@ -16,9 +17,9 @@ from ggufkit.cli.output import say, say_json
 def command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Name the bottleneck on a machine, and rank the remedies.
 
-    It reads only headers, so MODEL may also be hf://ORG/REPO[/FILE], a URL or an unfinished
-    download. The quants of a repository, a folder or a list are ranked, and the plan is for the
-    best. What is not given of the machine is read from this one.
+    It reads only headers, so MODEL may also be hf://ORG/REPO[/FILE or :QUANT], a URL or an
+    unfinished download. The quants of a repository, a folder or a list are ranked, and the plan is
+    for the best. What is not given of the machine is read from this one.
 
     \b
     Example:
@@ -33,10 +34,12 @@ def command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     if advice.ranking:
         placements.say_ranking(facts["ranking"])
     placements.say_placement(facts, facts["streaming"])
+    if advice.download:
+        say(f"Its files take {format_size(advice.size)}.")
     uses.say_download(advice.download)
     say(f"Run it as it is:  {shlex.join(advice.launch)}")
     say("Remedies, with their estimated gain")
     for remedy in advice.remedies:
-        say(f"  {remedy.gain:5.2f}x  {remedy.summary}{' (lossy)' * remedy.lossy}")
+        say(f"  {remedy.gain:5.2f}x  {remedy.summary}{' (lossy)' if remedy.lossy else ''}")
         for words in remedy.commands:
             say(f"            {shlex.join(words)}")

@@ -8,7 +8,7 @@ from typing import Any
 from ggufkit.bridge.installed import installed_engine
 from ggufkit.container.model import Model
 from ggufkit.measure import detection
-from ggufkit.measure.quants import rank
+from ggufkit.measure.quants import rank, rankable, size_of_files
 from ggufkit.measure.setting import Setting, against_the_architecture, against_the_bridge
 from ggufkit.ngram.geometry import rows_per_token
 from ggufkit.ngram.paged import files_of
@@ -39,11 +39,13 @@ class Advice:
     streaming: Placement | None = None  # through `exec`, where the experts do not fit
     download: list[str] = field(default_factory=list)  # a command, if one is needed
     ranking: list[Candidate] = field(default_factory=list)  # of several; the rest is the first's
+    size: int = 0  # of all the model's files
 
     def to_json(self) -> dict[str, Any]:
         return {
             "version": 1,
             "model": self.model,
+            "size": self.size,
             **self.placement.to_json(),
             "streaming": self.streaming and self.streaming.to_json(),
             "launch": self.launch,
@@ -70,9 +72,11 @@ def advise(
     """What is not given of the machine is read from this one.
 
     `model` may be an address or an unfinished download, too. Several, as in a repository, a folder
-    or a list, are ranked, and the advice is for the best.
+    or a list, are ranked, and the advice is for the best. There is no ranking if one of them cannot
+    be read, or if a folder or repository holds different checkpoints.
     """
-    entries = browse(model)
+    if len(entries := browse(model)) > 1:
+        entries = rankable(entries)
     first = next((each.found for each in entries if isinstance(each.found, Model)), None)
     first = first or entries[0].model
     if len(entries) == 1:
@@ -102,7 +106,8 @@ def _advise(case: Case) -> Advice:
         log.warning("%s will not run here: %s", model.path, problem)
     found = remedies(case, now, load_layout("nvme"))
     download = model.shelf.download(files_of(model))
-    return Advice(str(model.path), now, case.launch(now), found, case.streamed, download)
+    launch, size = case.launch(now), size_of_files(model)
+    return Advice(str(model.path), now, launch, found, case.streamed, download, size=size)
 
 
 def _way_out(case: Case) -> str:
@@ -116,7 +121,7 @@ def _way_out(case: Case) -> str:
             return f". A smaller hot file would fit: {shlex.join(case.split())}"
     if quant := quant_that_runs(case):
         return (
-            f". With {quant.loss_in_words}, a quant with {format_size(quant.size)} of weights "
-            f"would run: {shlex.join(quant.command)}"
+            f". With {quant.loss_in_words}, a quant of {format_size(quant.size)} would run: "
+            f"{shlex.join(quant.command)}"
         )
     return ""

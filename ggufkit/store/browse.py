@@ -3,17 +3,17 @@
 import contextlib
 import functools
 import logging
-import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ggufkit.container.diagnose import is_address
+from ggufkit.container.diagnose import is_address, masked
 from ggufkit.container.model import Model, open_model
 from ggufkit.container.shelf import Unfinished, downloads_in, final_name
-from ggufkit.errors import GgufkitError, ModelError, UsageError
+from ggufkit.errors import GgufkitError, InputError, ModelError, UsageError
 from ggufkit.given import several
 from ggufkit.store.locate import ModelPath, distinct_models, is_accessory, model_in
 from ggufkit.units import as_argument
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 Target = ModelPath | Model | Sequence[ModelPath | Model] | None
 _NAMES = "[!.]*.gguf"
+_FIRST_PIECE = re.compile(r".*\.gguf\.part0*1of\d+")
 log = logging.getLogger(__name__)
 
 
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 class Entry:
     name: str  # that would pick it alone
     found: Model | Exception
+    origin: str = ""  # the folder or repository in which it was found, unless it was named itself
+    is_published: bool = False  # A repository's listing has said which of its files exist.
 
     @property
     def model(self) -> Model:
@@ -67,6 +70,18 @@ def browse_one(target: Target) -> Model:
     return first.model
 
 
+def no_ranking(cause: object, at_hand: Sequence[str]) -> InputError:
+    """A model that could not be read may be the best. `at_hand` names those that can be read."""
+    message = f"there is no ranking with a file missing, and {cause}"
+    if at_hand:
+        message += f". To go on with what is at hand, run: {plan_command(at_hand)}"
+    return InputError(message)
+
+
+def plan_command(names: Sequence[ModelPath]) -> str:
+    return shlex.join(["ggufkit", "plan", *map(as_argument, names)])
+
+
 def _entry(name: str, opener: Callable[[Path], Model], path: Path) -> Entry:
     try:
         return Entry(name, opener(path))
@@ -87,29 +102,39 @@ def _at_path(path: Path) -> list[Entry]:
     with contextlib.suppress(GgufkitError, OSError):
         model = model_in(path, opener)
         if others := [each for each in paths if each.parent != path or not each.exists()]:
-            words = shlex.join(map(as_argument, [model.path, *others]))
-            log.info("for subfolders and unfinished downloads too, run: ggufkit plan %s", words)
+            command = plan_command([model.path, *others])
+            log.info("for subfolders and unfinished downloads too, run: %s", command)
         return [Entry(str(model.path), model)]
-    entries = [_entry(str(each), opener, each) for each in paths]
+    entries = [replace(_entry(str(each), opener, each), origin=str(path)) for each in paths]
     if all(isinstance(each.found, Model) and is_accessory(each.found) for each in entries):
         model_in(path, opener)  # which says that there is none
     return entries
 
 
 def _at_address(address: str) -> list[Entry]:
-    from ggufkit.store.remote.shelves import shelf_at
+    from ggufkit.store.remote.shelves import Repository, shelf_at
 
-    if isinstance(shelf := shelf_at(address), os.PathLike):
-        return _at_path(shelf)
+    shelf, origin = shelf_at(address), masked(address)
     if not (files := shelf.listed()):
         raise shelf.missing(shelf.named)
-    if files != [shelf.named] and not (files := [f for f in files if f.suffix == ".gguf"]):
-        raise UsageError(f"{address} holds no GGUF file. Name a repository of quants")
-    shelf.fetch([file for file in files if not shelf.cached(file)])
-    return [
-        _entry(shelf.address(path), lambda path: _open_remote(path, shelf), path)
-        for path in distinct_models(files)
-    ]
+    if files != [shelf.named] and not (files := list(filter(_is_model_file, files))):
+        raise UsageError(f"{origin} holds no GGUF file. Name a repository of quants")
+    paths = distinct_models(files)
+    try:
+        shelf.fetch([file for file in files if not shelf.cached(file)])
+    except InputError as error:
+        if len(paths) == 1:
+            raise
+        raise no_ranking(error, [shelf.address(p) for p in paths if shelf.cached(p)]) from None
+    opener = functools.partial(_open_remote, shelf=shelf)
+    entries = (_entry(shelf.address(path), opener, path) for path in paths)
+    is_published = isinstance(shelf, Repository)
+    return [replace(each, origin=origin, is_published=is_published) for each in entries]
+
+
+def _is_model_file(path: Path) -> bool:
+    """A quant that was cut up for upload counts, so that a ranking says why it is left out."""
+    return path.suffix == ".gguf" or bool(_FIRST_PIECE.fullmatch(path.name))
 
 
 def _open_remote(path: Path, shelf: "Remote") -> Model:

@@ -28,8 +28,8 @@ def ladder():
         qwen_shapes.write(f"rel/{kind}.gguf", "qwen4-35b", kind)
 
 
-def order(*machine):
-    plan = run_json("plan", "rel", "--layout", "nvme", *machine)
+def order(*machine, models=("rel",)):
+    plan = run_json("plan", *models, "--layout", "nvme", *machine)
     assert plan["model"] == plan["ranking"][0]["model"] == plan["launch"][2]
     return {Path(each["model"]).stem: each for each in plan["ranking"]}
 
@@ -66,19 +66,15 @@ def test_a_ruined_quant_is_not_the_best_merely_because_it_fits(ladder):
 
 def test_each_row_is_that_models_own_plan_or_the_reason_for_none(ladder):
     machine = ("--ram-gib", 6, "--vram-gib", 0)
-    qwen_shapes.write("rel/large.gguf")
-    ranking = order(*machine)
+    files = [*Path("rel").iterdir(), qwen_shapes.write("large.gguf")]
+    ranking = order(*machine, models=files)
     assert "The least that works is --ram-gib" in ranking["large"]["problem"]
     alone = run_json("plan", "rel/Q4_K.gguf", "--layout", "nvme", *machine)
     assert ranking["Q4_K"]["forecast"] == alone["streaming"]["forecast"]
     assert ranking["Q4_K"]["size"] == Path("rel/Q4_K.gguf").stat().st_size
-    assert "large.gguf does not run" in run("plan", *Path("rel").iterdir(), *machine).stdout
+    assert "large.gguf does not run" in run("plan", *files, *machine).stdout
 
 
 def test_where_none_runs_the_nearest_is_named(ladder):
     message = refusal("plan", "rel", "--ram-gib", 2, "--vram-gib", 0)
     assert "none of the 6 models runs. rel/IQ1_S.gguf" in message
-
-
-def test_different_models_are_ranked_with_a_warning(model):
-    assert "not all quants of one model" in run("plan", model, moe_model(), "--ram-gib", 8).stderr

@@ -1,8 +1,8 @@
 import os
+import shlex
 import shutil
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +16,7 @@ from ggufkit.container.values import Kind, Value, text
 from ggufkit.ngram.format import Slab
 from ggufkit.ngram.paged import headers_of
 from ggufkit.store.remote import ranges
-from ggufkit.units import MIB
+from ggufkit.units import MIB, format_size
 from tests.helpers import (
     FIXTURE,
     cluster,
@@ -34,22 +34,6 @@ from tests.hub import serving
 
 MACHINE = ("--ram-gib", 8, "--vram-gib", 0, "--layout", "nvme")
 TIGHT = ("--ram-gib", 0.011, "--vram-gib", 0, "--reserve-gib", 0, "--ctx", 16, "--layout", "hdd")
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """Serves ./served, with a cache and a token of this test's own."""
-    Path("served").mkdir()
-    with serving("served") as server:
-        settings = server.settings("home") | {"HF_TOKEN": "secret"}
-        for name, value in settings.items():
-            monkeypatch.setenv(name, value)
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", settings["HF_HUB_CACHE"])
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        yield server
 
 
 def publish(kind):
@@ -111,18 +95,6 @@ def test_the_token_goes_to_the_hub_and_to_nobody_else(hub):
         assert (hub.authorizations, other.authorizations) == ({"Bearer secret"}, {None})
 
 
-def test_a_model_in_the_hubs_cache_needs_no_download_and_no_network(hub, monkeypatch):
-    shutil.copy(toy_model("toy.gguf"), "served")
-    hf = Path(sys.executable).with_name("hf")
-    subprocess.run([hf, "download", "org/repo", "toy.gguf"], check=True, capture_output=True)
-    hub.sent.clear()
-    plan = run_json("plan", "hf://org/repo", *MACHINE)
-    assert plan["download"] == [] and Path(plan["model"]).is_file() and len(hub.sent) == 1
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert run_json("plan", "hf://org/repo/toy.gguf", *MACHINE) == plan
-    assert "HF_HUB_OFFLINE is set" in refusal("plan", "hf://org/repo/other.gguf")
-
-
 @pytest.mark.parametrize(
     ("behaviour", "address", "words"),
     [
@@ -140,6 +112,7 @@ def test_a_model_in_the_hubs_cache_needs_no_download_and_no_network(hub, monkeyp
         ({}, "hf://org/other", "does not exist, or is private"),
         ({}, "hf://org/repo/other.gguf", "hf://org/repo/other.gguf does not exist"),
         ({}, "hf://org/repo/empty", "holds no GGUF file"),
+        ({}, "hf://org/repo@v2/other.gguf", "hf://org/repo@v2/other.gguf does not exist"),
         ({}, "hf://org", "Write it as hf://ORG/REPO"),
     ],
 )
@@ -155,7 +128,7 @@ def test_each_failure_of_a_server_has_its_words(hub, monkeypatch, behaviour, add
         assert words in refusal("plan", address.replace("SITE", f"{site.url}/files"), *MACHINE)
 
 
-def test_a_server_that_is_not_there_is_named():
+def test_a_server_that_is_not_there_is_named(hub):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{unused.getsockname()[1]}/m.gguf"
@@ -211,15 +184,42 @@ def test_unfinished_shards_are_one_model_by_a_glob_by_their_folder_and_behind_pl
     assert run_json("plan", parts[0], *TIGHT) == run_json("plan", plan["model"], *TIGHT) == plan
 
 
-def test_one_file_that_cannot_be_had_hides_no_other(hub):
-    for name in ("a.gguf", "-b.gguf"):
-        shutil.copy(toy_model("toy.gguf"), f"served/{name}")
-    hub.token, hub.gated = "another", "a.gguf"
-    plan = run_json("plan", "hf://org/repo", *MACHINE)
-    assert "is gated" in plan["ranking"][1]["problem"]
-    subprocess.run(plan["download"], check=True, capture_output=True)
-    Path("repo/dead.gguf").symlink_to("nowhere")
-    assert "is gone" in run_json("plan", "repo", *MACHINE)["ranking"][1]["problem"]
+def test_a_name_that_starts_with_a_dash_can_be_downloaded(hub):
+    shutil.copy(toy_model("toy.gguf"), "served/-b.gguf")
+    subprocess.run(run_json("plan", "hf://org/repo", *MACHINE)["download"], check=True)
+    assert Path("repo/-b.gguf").read_bytes() == Path("toy.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["shards", "paged"])
+def test_sizes_in_a_plan_are_those_of_the_files_to_download(hub, kind):
+    name = publish(kind)
+    files = [path for path in Path("served").iterdir() if path.suffix in (".gguf", ".ngram")]
+    size = sum(path.stat().st_size for path in files if ".undo." not in path.name)
+    plan = run_json("plan", f"hf://org/repo/{name}", Path("served", name), *MACHINE)
+    assert [plan["size"], *(each["size"] for each in plan["ranking"])] == [size] * 3
+    assert f"take {format_size(size)}." in run("plan", f"hf://org/repo/{name}", *MACHINE).stdout
+
+
+def test_a_quant_that_the_repository_has_only_in_part_is_said_not_to_run(hub):
+    Path("served", publish("shards")).unlink()
+    shutil.copy(FIXTURE, "served/whole.gguf")
+    shutil.copy(FIXTURE, "served/big.gguf.part1of2")
+    put("served/empty.gguf", "")
+    ranking = run_json("plan", "hf://org/repo", *MACHINE)["ranking"]
+    whole, pieces, empty, shards = (each["problem"] for each in ranking)
+    assert not whole and "Join the pieces" in pieces and "is empty" in empty and "Missing" in shards
+
+
+def test_one_of_a_repositorys_checkpoints_is_ranked_by_the_command_that_is_offered(hub):
+    parts = parts_of(moe_model())
+    for tune in ("base", "chat"):
+        for quant in ("F16", "Q8_0"):
+            keys = {"general.finetune": text(tune)}
+            with_changes(parts, keys, path=f"served/Bell-{tune}-{quant}.gguf")
+    words = shlex.split(refusal("plan", "hf://org/repo", *MACHINE).rpartition(" or ")[2])
+    assert words == ["ggufkit", "plan", "hf://org/repo/Bell-chat-*"]
+    names = [each["model"] for each in run_json(*words[1:], *MACHINE)["ranking"]]
+    assert names == [f"hf://org/repo/Bell-chat-{quant}.gguf" for quant in ("F16", "Q8_0")]
 
 
 def test_beside_a_folders_one_model_its_subfolders_are_pointed_out(toy):

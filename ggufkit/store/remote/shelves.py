@@ -2,29 +2,31 @@
 
 import abc
 import logging
-import re
 import shutil
 import sysconfig
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote, urlsplit
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers
 
+from ggufkit.container.diagnose import MASK, masked
 from ggufkit.container.header import Header
 from ggufkit.container.model import stem_of
 from ggufkit.container.shelf import Shelf
-from ggufkit.errors import GgufkitError, UsageError
+from ggufkit.errors import GgufkitError, ModelError, UsageError
 from ggufkit.store.manifest import manifest_path
-from ggufkit.store.remote.ranges import AbsentError, UnreachableError, explained, fetch_header
+from ggufkit.store.remote.addresses import hub_address, spelled
+from ggufkit.store.remote.failures import AbsentError, invalid_address
+from ggufkit.store.remote.listing import Listing, credentials, listing_of
+from ggufkit.store.remote.ranges import fetch_header
+from ggufkit.store.remote.transfer import Request
 from ggufkit.units import as_argument
 
 _AT_ONCE = 12  # files
-_HUB_SITES = ("https://huggingface.co/", "https://hf.co/")
 log = logging.getLogger(__name__)
 
 
@@ -39,11 +41,11 @@ class Remote(Shelf, abc.ABC):
 
     @abc.abstractmethod
     def address(self, path: Path) -> str:
-        """What a user would call the file."""
+        """Gives what a user would call the file, with no secret in it."""
 
     @abc.abstractmethod
-    def source(self, path: Path) -> tuple[str, Mapping[str, str]]:
-        """Its URL, and the headers of a request for it."""
+    def request(self, path: Path) -> Request:
+        """Gives the request that fetches the file."""
 
     def listed(self) -> list[Path]:
         """The files at or under `named`."""
@@ -54,18 +56,22 @@ class Remote(Shelf, abc.ABC):
         return None
 
     def fetch(self, paths: Sequence[Path]) -> None:
-        """Failures are kept for whoever asks for that header. With no answer, the rest are not
-        waited for."""
+        """That a file is damaged or absent is kept for whoever asks for its header. Any other
+        failure is raised at once, and the remaining requests are given up."""
+        cancel = threading.Event()
         with ThreadPoolExecutor(_AT_ONCE) as pool:
-            wanted = [p for p in paths if p not in self._fetched and self._may_have(p)]
-            started = {path: pool.submit(self._header, path) for path in wanted}
             try:
+                started = {
+                    path: pool.submit(fetch_header, self.request(path), path, cancel)
+                    for path in paths
+                    if path not in self._fetched and self._may_have(path)
+                }
                 for path, future in started.items():
-                    if isinstance(future.exception(), UnreachableError):
+                    if not isinstance(future.exception(), ModelError | AbsentError):
                         future.result()
                     self._fetched[path] = future
             finally:
-                pool.shutdown(cancel_futures=True)
+                cancel.set()
 
     def header(self, path: Path) -> Header:
         self.fetch([path])
@@ -80,9 +86,6 @@ class Remote(Shelf, abc.ABC):
     def _may_have(self, path: Path) -> bool:
         return True
 
-    def _header(self, path: Path) -> Header:
-        return fetch_header(*self.source(path), path, self.address(path))
-
 
 class Site(Remote):
     """One file on any server, and its siblings by name. No token is sent there."""
@@ -92,46 +95,56 @@ class Site(Remote):
         name = PurePosixPath(unquote(self._url.path)).name
         if not name or name == ".." or self._url.path.endswith("/"):
             raise UsageError(
-                f"{url} names no file, and only the hub's folders can be listed. Give the address "
-                "of a GGUF file, or hf://ORG/REPO"
+                f"{masked(url)} names no file, and only the hub's folders can be listed. Give "
+                "the address of a GGUF file, or hf://ORG/REPO"
             )
         folder = Path(stem_of(Path(name)))
         super().__init__(folder, folder / name)
 
     def address(self, path: Path) -> str:
-        if path == self.named:
-            return self._url.geturl()
-        sibling = f"{self._url.path.rpartition('/')[0]}/{quote(path.name)}"
-        return self._url._replace(path=sibling).geturl()
+        return masked(self._url_of(path))
 
-    def source(self, path: Path) -> tuple[str, Mapping[str, str]]:
-        return self.address(path), {}
+    def request(self, path: Path) -> Request:
+        return Request(self._url_of(path), {}, self.address(path))
 
     def has(self, path: Path) -> bool:
         self.fetch([path])
         return not isinstance(self._fetched[path].exception(), AbsentError)
 
     def download(self, paths: Sequence[Path]) -> list[str]:
+        if MASK in self.address(self.named):
+            log.info(
+                "the address's password or query is not shown. To download the model, put it back "
+                "in place of %s",
+                MASK,
+            )
         files = (word for path in paths for word in ("-o", as_argument(path), self.address(path)))
         return ["curl", "-fLg", "-C", "-", "--create-dirs", *files]
+
+    def _url_of(self, path: Path) -> str:
+        if path == self.named:
+            return self._url.geturl()
+        sibling = f"{self._url.path.rpartition('/')[0]}/{quote(path.name)}"
+        return self._url._replace(path=sibling).geturl()
 
 
 class Repository(Remote):
     """One commit of a repository on the hub."""
 
-    def __init__(self, uri: hub.HfUri, commit: str, names: Sequence[str]) -> None:
-        folder = Path(uri.id.rpartition("/")[2])
-        super().__init__(folder, folder / uri.path_in_repo)
-        self._uri, self._commit = uri, commit
-        self._names = {folder / name: name for name in names}
-        self._credentials = build_hf_headers(library_name="ggufkit")
+    def __init__(self, listing: Listing) -> None:
+        folder = Path(listing.uri.id.rpartition("/")[2])
+        super().__init__(folder, folder / listing.uri.path_in_repo)
+        self._uri, self._commit, self._wanted = listing.uri, listing.commit, listing.wanted
+        self._names = {folder / name: name for name in listing.names}
+        self._credentials = credentials()
 
     def address(self, path: Path) -> str:
-        return _spelt(replace(self._uri, path_in_repo="/".join(path.parts[1:])))
+        return spelled(replace(self._uri, path_in_repo="/".join(path.parts[1:])))
 
-    def source(self, path: Path) -> tuple[str, Mapping[str, str]]:
+    def request(self, path: Path) -> Request:
         where = {"repo_type": self._uri.type, "revision": self._commit}
-        return hub.hf_hub_url(self._uri.id, self._names[path], **where), self._credentials
+        url = hub.hf_hub_url(self._uri.id, self._names[path], **where)
+        return Request(url, self._credentials, self.address(path))
 
     def has(self, path: Path) -> bool:
         return path in self._names
@@ -139,7 +152,7 @@ class Repository(Remote):
     _may_have = has
 
     def listed(self) -> list[Path]:
-        return sorted(path for path in self._names if path.is_relative_to(self.named))
+        return sorted(self.folder / name for name in self._wanted)
 
     def cached(self, path: Path) -> Path | None:
         found = hub.try_to_load_from_cache(
@@ -153,7 +166,7 @@ class Repository(Remote):
         # An install by pipx or uv keeps this program off the PATH.
         own = None if shutil.which("hf") else shutil.which("hf", path=sysconfig.get_path("scripts"))
         names = [self._names[path] for path in wanted]
-        flags = ["--repo-type", uri.type] * (uri.type != "model")
+        flags = [] if uri.type == "model" else ["--repo-type", uri.type]
         flags += ["--revision", uri.revision] if uri.revision else []
         flags += ["--local-dir", as_argument(self.folder)]
         dashed = any(name.startswith("-") for name in names)
@@ -161,54 +174,10 @@ class Repository(Remote):
         return [own or "hf", "download", uri.id, *words]
 
 
-def shelf_at(address: str) -> Remote | Path:
-    """Where the hub gives no answer, what its cache on this machine has for that address."""
-    if not _is_on_hub(address):
-        return Site(address)
+def shelf_at(address: str) -> Remote:
     try:
-        uri = hub.parse_hf_uri(address, constants.ENDPOINT)
-    except errors.HfUriError:
-        uri = None
-    if not uri or uri.type == "bucket":
-        raise UsageError(f"{address} names no repository. Write it as hf://ORG/REPO[/FILE]")
-    try:
-        with explained(_spelt(uri)):
-            info = hub.HfApi().repo_info(
-                uri.id, revision=uri.revision, repo_type=uri.type,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            )  # fmt: skip
-    except UnreachableError:
-        if not (copy := _in_cache(uri)):
-            raise
-        log.warning("the hub gives no answer, so this goes by its cache: %s", copy)
-        return copy
-    except ValueError:  # what came was not JSON
-        raise UsageError(
-            f"{constants.ENDPOINT} does not answer as the hub does, and may ask you to sign in. "
-            "Check the network, and HF_ENDPOINT"
-        ) from None
-    names = [each.rfilename for each in getattr(info, "siblings", None) or ()]
-    return Repository(uri, str(info.sha), names)
-
-
-def _is_on_hub(address: str) -> bool:
-    """A mirror's server may hold plain files too."""
-    is_page = not address.endswith(".gguf") or bool(re.search("/(resolve|blob)/", address))
-    sites = (f"{constants.ENDPOINT}/", *_HUB_SITES)
-    return address.startswith(constants.HF_PROTOCOL) or (address.startswith(sites) and is_page)
-
-
-def _spelt(uri: hub.HfUri) -> str:
-    return uri.to_uri().replace("//models/", "//", 1)
-
-
-def _in_cache(uri: hub.HfUri) -> Path | None:
-    try:
-        snapshot = hub.snapshot_download(
-            uri.id, repo_type=uri.type, revision=uri.revision, local_files_only=True,
-            allow_patterns=[],
-        )  # fmt: skip
-    except errors.LocalEntryNotFoundError:
-        return None
-    path = Path(snapshot, uri.path_in_repo)
-    return path if path.is_file() or any(path.rglob("*.gguf")) else None
+        if not (on_hub := hub_address(address)):
+            return Site(address)
+    except ValueError:  # This is how `urlsplit` refuses a host or a port.
+        raise invalid_address(masked(address)) from None
+    return Repository(listing_of(on_hub))
