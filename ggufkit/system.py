@@ -96,10 +96,14 @@ def try_lock(fd: int) -> bool:
     return True
 
 
-def share_file(source: Path, target: Path) -> bool:
-    """Make `target` share `source`'s blocks, by reflink or else hard link. False if neither."""
+def share_file(source: Path, target: Path, mode: int = 0o666) -> bool:
+    """Make `target` share `source`'s blocks, by reflink or else hard link. False if neither.
+
+    A reflink is created with `mode`. A hard link has the permissions of `source`.
+    """
     if sys.platform == "linux":
-        with open(source, "rb") as old, open(target, "xb") as new, contextlib.suppress(OSError):
+        target.touch(mode, exist_ok=False)
+        with open(source, "rb") as old, open(target, "wb") as new, contextlib.suppress(OSError):
             fcntl.ioctl(new, _FICLONE, old.fileno())
             os.fsync(new)
             return True

@@ -24,9 +24,11 @@ BEYOND_THE_RUNNER = {"qwen4exp.attention.causal": Value.of(Kind.BOOL, False)}  #
 
 
 def run(*words, code=0, stdin=None):
-    """Run a command in this process. A refusal must be one line, and no bug."""
+    """Run a command in this process. A refusal must be one line, and no bug.
+
+    A `code` of None takes either verdict of a gate."""
     result = CliRunner().invoke(cli, list(map(str, words)), input=stdin, catch_exceptions=False)
-    assert result.exit_code == code, result.output
+    assert result.exit_code in ((0, 1) if code is None else (code,)), result.output
     assert "a bug in ggufkit" not in result.stderr
     if code == 2 and "Usage:" not in result.stderr:
         assert f"\n{result.stderr}".count("\nerror: ") == 1
@@ -170,7 +172,7 @@ def csv_trace(picks, path="trace.csv"):
 
 
 def cluster(model, output="out.gguf", *options):
-    corpus = ("--corpus", HELD_OUT) if "--profile" not in options else ()
+    corpus = ("--corpus", HELD_OUT, "--public-corpus") if "--profile" not in options else ()
     hot = ("--hot-gib", 0.0002) if "--hot-gib" not in options else ()
     run("repack", model, "--cluster-ngrams", "-o", output, *corpus, *hot, *options)
     return Path(output)

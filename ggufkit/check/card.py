@@ -1,23 +1,27 @@
 """A report of `verify` as the table of a model card."""
 
-from pathlib import Path
+import re
 from typing import Any
 
-from ggufkit.check.findings import Report, Verdict
+from ggufkit.check.findings import PRIVATE_TEXT, Report, Verdict
 from ggufkit.units import format_size, printable
 
 _HEADS = "File", "Size", "Bits per weight", "KL divergence", "Top-1 agreement", "Perplexity ratio"
 _ABSENT = "-"
+_MARKUP = re.compile(r"[`|<>&\\]")  # Not every renderer keeps these inside a code span.
 
 
 def model_card(report: Report) -> str:
     """Markdown: a row for each output of `verify`, and then how they were measured."""
+    report = report.shareable()
     rows = [_HEADS, ("---", *["---:"] * (len(_HEADS) - 1)), *map(_row, report.verdicts)]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     run = next((m for m in map(_measures, report.verdicts) if "mean_kld" in m), None)
     if not run:
         return f"{table}\nBehaviour was not measured.\n"
-    text = _name(run["text"]) if run["text"] else "ggufkit's short built-in text"
+    text = run["text"] or "ggufkit's short built-in text"
+    if run["text"] not in (None, PRIVATE_TEXT):
+        text = _name(text)
     judge = run["judge"].replace("the ", "ggufkit's ")
     return (
         f"{table}\nMeasured against {_name(report.original)} by {judge}, on {run['tokens']:,} "
@@ -42,5 +46,8 @@ def _measures(verdict: Verdict) -> dict[str, Any]:
 
 
 def _name(path: object) -> str:
-    """Without its folder, which means nothing to the card's readers."""
-    return f"`{printable(Path(str(path)).name)}`".replace("|", "\\|")
+    """Spell a file's name so that no Markdown renderer takes any of it for markup."""
+    name = printable(path)
+    if not _MARKUP.search(name):
+        return f"`{name}`"
+    return re.sub(r"[^\w .-]|_", lambda match: f"&#{ord(match[0])};", name)

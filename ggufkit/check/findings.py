@@ -1,16 +1,19 @@
 """What the gates report. docs/gates.md lists the ids and the JSON form."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ggufkit.errors import InputError, ModelError
 from ggufkit.given import require_choice, several
+from ggufkit.paths import folders_of, without_folders
 from ggufkit.store.finding import Finding as Finding
 from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-check", 1
 SEVERITIES = ("note", "warning", "error")
+PRIVATE_TEXT = "a private text"  # A report gives this in place of the name of its text.
 MAX_ALIKE = 20  # findings with one id, after which the rest are only counted
 
 
@@ -71,7 +74,7 @@ class Policy:
 class Verdict:
     model: str
     checks: list[Check]
-    files: list[str] = field(default_factory=list)  # everything that a release must include
+    files: list[str] = field(default_factory=list)  # all that a release must include, if it may
     kind: str | None = None  # of file: one of `container.kinds.KINDS`, if it was looked at
 
     @property
@@ -92,18 +95,40 @@ class Report:
     command: str
     verdicts: list[Verdict]
     original: str | None = None
+    folders: Sequence[Path] | None = None  # To leave out of its JSON; by default, the models' own.
 
     @property
     def passed(self) -> bool:
         return all(verdict.passed for verdict in self.verdicts)
 
+    def shareable(self) -> "Report":
+        """Return a copy that holds no local path, for documents that may be published."""
+        folders = self.folders
+        if folders is None:
+            folders = folders_of([verdict.model for verdict in self.verdicts])
+        if self.original:
+            folders = [*folders, Path(self.original).parent]
+        verdicts = without_folders(list(map(asdict, self.verdicts)), folders)
+        return Report(
+            self.command,
+            [_verdict_from(**verdict) for verdict in verdicts],
+            self.original and Path(self.original).name,
+        )
+
     def to_json(self) -> dict[str, Any]:
+        report = self.shareable()
         return {
             "format": FORMAT,
             "version": VERSION,
             "tool": __version__,
             "command": self.command,
             "passed": self.passed,
-            "original": self.original,
-            "models": [{"passed": each.passed, **asdict(each)} for each in self.verdicts],
+            "original": report.original,
+            "models": [{"passed": each.passed, **asdict(each)} for each in report.verdicts],
         }
+
+
+def _verdict_from(checks: list[dict[str, Any]], **fields: Any) -> Verdict:
+    for check in checks:
+        check["findings"] = [Finding(**finding) for finding in check["findings"]]
+    return Verdict(checks=[Check(**check) for check in checks], **fields)

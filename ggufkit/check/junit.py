@@ -11,7 +11,7 @@ from ggufkit.units import printable
 
 def junit_xml(report: Report) -> bytes:
     root = ElementTree.Element("testsuites", name=f"ggufkit {report.command}")
-    for verdict in report.verdicts:
+    for verdict in report.shareable().verdicts:
         statuses, model = [check.status for check in verdict.checks], printable(verdict.model)
         counts = {
             "tests": len(statuses),

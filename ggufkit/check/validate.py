@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ggufkit.check import rules
+from ggufkit.check import leaks, rules
 from ggufkit.check.engine import Engine
 from ggufkit.check.findings import (
     Check,
@@ -21,15 +21,25 @@ from ggufkit.check.findings import (
 from ggufkit.check.seals import check_digests
 from ggufkit.check.values import check_values
 from ggufkit.container.atomic import check_targets, write_file
-from ggufkit.container.files import Inputs
+from ggufkit.container.files import Inputs, digest_of
 from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
 from ggufkit.errors import ModelError, OutputError
 from ggufkit.given import several
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of, is_paged
+from ggufkit.ngram.privacy import has_private_order
+from ggufkit.paths import folders_of
+from ggufkit.store.confidential import split_recipe, undo_path, without_names
 from ggufkit.store.loader.review import Review, review
-from ggufkit.store.locate import ModelPath, existing, find_model, models_in
+from ggufkit.store.locate import (
+    ModelPath,
+    entries_below,
+    existing,
+    find_model,
+    is_gguf_name,
+    models_in,
+)
 from ggufkit.store.manifest import (
     FileEntry,
     Manifest,
@@ -38,6 +48,7 @@ from ggufkit.store.manifest import (
     present_owner,
     read_manifest,
     role_of,
+    undo_files,
 )
 from ggufkit.store.targets import Target, load_target, obstacles
 
@@ -54,19 +65,37 @@ def validate(
     engine: ModelPath | None = None,
     on_verdict: Callable[[Verdict], object] | None = None,
 ) -> Report:
-    """A folder stands for every GGUF in it. `write_manifest` seals each model that passes;
+    """A folder stands for every GGUF in it and in its subfolders, and any other file there that
+    would give something away gets a verdict too. `write_manifest` seals each model that passes;
     `job.force` replaces a manifest. `engine` and `on_verdict` are as in `verify`."""
     aim, judge = load_target(target) if target else None, Engine(engine, job) if engine else None
     if judge:
         judge.program("completion")
-    given = map(existing, several(models) or ["."])
+    given = list(map(existing, several(models) or ["."]))
+    folders, files = [p for p in given if p.is_dir()], [p for p in given if not p.is_dir()]
     paths = [each for path in given for each in (models_in(path) if path.is_dir() else [path])]
-    verdicts = []
-    for path in paths:
-        verdicts.append(_verdict(path, aim, judge, write_manifest, policy, job))
+    verdicts: list[Verdict] = []
+
+    def add(verdict: Verdict) -> None:
+        verdicts.append(verdict)
         if on_verdict:
-            on_verdict(verdicts[-1])
-    return Report("validate", verdicts)
+            on_verdict(verdict)
+
+    for path in paths:
+        leak = None if is_gguf_name(path) else _other_verdict(path, policy)
+        add(leak or _verdict(path, aim, judge, write_manifest, policy, job))
+    judged = {*paths, *map(manifest_path, paths)}
+    for path in (entry for folder in folders for entry in entries_below(folder)):
+        if path not in judged and (leak := _other_verdict(path, policy)):
+            add(leak)
+    local = [folder for folder in (*folders, *folders_of(files)) if folder.is_absolute()]
+    return Report("validate", verdicts, folders=local)
+
+
+def _other_verdict(path: Path, policy: Policy) -> Verdict | None:
+    """Return a verdict on a file that is no GGUF, if it would give something away."""
+    check = policy.check("privacy", "it is no model", guarded(leaks.check_other_file(path)))
+    return Verdict(str(path), [check]) if check.findings else None
 
 
 def _verdict(
@@ -86,6 +115,7 @@ def _verdict(
         structure := _structure(model, header, len(files), policy),
         _values(model, inputs, policy, job),
         _digests(model, inputs, seal, policy),
+        privacy := _privacy(model, seal, policy),
     ]
     if target:
         findings = (
@@ -102,7 +132,10 @@ def _verdict(
         checks.append(_skipped(policy.check("shapes", "not held to the keys", [unchecked])))
     if seal and Verdict("", checks).passed:
         _seal(model, inputs, job)
-    files += [keeper] * keeper.exists()
+    if privacy.status == "failed":
+        files = []
+    elif _own_manifest(model):
+        files.append(keeper)
     return Verdict(str(model.path), checks, list(map(str, files)), kind_of(model))
 
 
@@ -144,6 +177,22 @@ def _digests(model: Model, inputs: Inputs, sealing: bool, policy: Policy) -> Che
     return _skipped(policy.check("digests", summary, found))
 
 
+def _own_manifest(model: Model) -> Manifest | None:
+    """The check of digests reports a manifest that cannot be read."""
+    with contextlib.suppress(ModelError, OSError):
+        return manifest_of(model)
+    return None
+
+
+def _privacy(model: Model, sealing: bool, policy: Policy) -> Check:
+    manifest = _own_manifest(model)
+    found = guarded(leaks.check_model(model, None if sealing else manifest))
+    summary = "no private text, removed value or local path is allowed"
+    if kept := undo_files(model, manifest):
+        summary += f". Keep to yourself: {', '.join(path.name for path in kept)}"
+    return policy.check("privacy", summary, found)
+
+
 def _require_own_manifest(model: Model) -> None:
     """m.gguf and m-00001-of-00002.gguf would have the same one."""
     path = manifest_path(model.path)
@@ -162,5 +211,21 @@ def _seal(model: Model, inputs: Inputs, job: Job) -> None:
                 log.warning("%s. Sealing it as it now is, as --force asks", broken.message)
             else:
                 manifest = old  # with its history, and what `restore` needs
-    write_file(path, [manifest.encode()], files, job.force)
+    manifest = _cleaned(manifest, model)
+    write_file(path, [manifest.encode()], files, job.force, private=has_private_order(model))
     log.info("wrote %s", path)
+
+
+def _cleaned(manifest: Manifest, model: Model) -> Manifest:
+    """Take out what an earlier release's manifest gives away, and save it in an undo file."""
+    recipe, withheld = split_recipe(manifest.recipe)
+    if not withheld:
+        return without_names(manifest)
+    path = undo_path(model.path)
+    if not (path.exists() and path.read_bytes() == withheld):  # A stopped run may have left it.
+        if path.exists():
+            raise OutputError(f"{path} exists, and may belong to another model. Move it away")
+        write_file(path, [withheld], files_of(model), force=False, private=True)
+    log.info("wrote %s. Keep it for `restore`, and do not publish it", path)
+    entry = FileEntry(path.name, len(withheld), digest_of(path), "undo")
+    return without_names(replace(manifest, recipe=recipe, files=[*manifest.files, entry]))

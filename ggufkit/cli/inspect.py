@@ -31,7 +31,7 @@ def command(model: tuple[str, ...], keys: bool, tensors: bool, as_json: bool) ->
     found = browse_one(model)
     facts = inspect(found, keys=keys, tensors=tensors)
     if as_json:
-        return say_json(facts)
+        return say_json(facts, verbatim=("keys", "tensors"))
     use = use_of(found)
     say(f"{facts['name'] or facts['model']}: {_headline(facts, use)}")
     uses.say_download(facts["download"])

@@ -79,14 +79,19 @@ tokenizer = click.option(
     "--tokenizer", type=PATH, metavar="FILE",
     help="A tokenizer.json, for a tokenizer that ggufkit does not know.",
 )  # fmt: skip
+public_corpus = click.option(
+    "--public-corpus", is_flag=True, help="The text is public, so the outputs may be published."
+)
 corpus = together(
     click.option(
         "--corpus", type=PATH, multiple=True,
         help="Text like your own: a file, a folder or - for stdin. Repeatable.",
     ),
+    public_corpus,
     click.option(
-        "--min-count", type=click.IntRange(1), default=1, metavar="N",
-        help="Leave out n-grams used in fewer than N windows of 2,048 tokens.",
+        "--min-count", type=click.IntRange(1, (1 << 32) - 1), metavar="N",
+        help="Leave out n-grams used in fewer than N windows of 2,048 tokens.  "
+        "[default: 2 in an order by private text, and otherwise 1]",
     ),
     field,
     encoding,

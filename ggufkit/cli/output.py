@@ -1,13 +1,19 @@
 """Printing. Text from a model must stay text: it can neither move the cursor nor break a line."""
 
 import json
+import logging
 import math
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
+from ggufkit.paths import folders_of, without_folders
 from ggufkit.units import printable
+
+log = logging.getLogger(__name__)
 
 
 def say(line: str = "", err: bool = False) -> None:
@@ -25,8 +31,26 @@ def say_table(rows: Iterable[Sequence[object]], align: str, indent: str = "  ") 
         say((indent + "  ".join(padded)).rstrip())
 
 
-def say_json(document: Any) -> None:
-    click.echo(json.dumps(_finite(document), indent=2))
+def say_json(document: dict[str, Any], verbatim: Collection[str] = ()) -> None:
+    """Print a document without the folders of absolute paths, as people share such output.
+
+    The fields in `verbatim` hold a model's own text, which is printed as it is."""
+    strings = (text for text in _strings(document, verbatim) if os.path.isabs(text))
+    folders = folders_of(files) if (files := list(strings)) else []
+    shown = without_folders(document, folders) | {k: document[k] for k in verbatim if k in document}
+    if elsewhere := [folder for folder in folders if folder.resolve() != Path.cwd()]:
+        log.info("the JSON names the files in %s without that folder", elsewhere[0])
+    click.echo(json.dumps(_finite(shown), indent=2))
+
+
+def _strings(item: Any, but: Collection[str] = ()) -> Iterator[str]:
+    if isinstance(item, dict):
+        item = [value for key, value in item.items() if key not in but]
+    if isinstance(item, list | tuple):
+        for each in item:
+            yield from _strings(each)
+    elif isinstance(item, str):
+        yield item
 
 
 def _finite(item: Any) -> Any:

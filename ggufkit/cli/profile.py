@@ -53,3 +53,5 @@ def command(model: Path | None, output: Path, **arguments: Any) -> None:
     else:
         user = "quantize" if measured else "repack"
         say(f"Wrote {output} ({format_size(output.stat().st_size)}), for `{user} --profile`.")
+    if not profile.public:
+        say("It is private, and for you alone. For public text, add --public-corpus.")

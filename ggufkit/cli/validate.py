@@ -17,7 +17,8 @@ from ggufkit.cli import gates, options
 def command(models: tuple[Path, ...], **arguments: Any) -> object:
     """Check that a release is sound, with no original at hand.
 
-    A folder stands for every GGUF in it.
+    A folder stands for every GGUF in it and in its subfolders. A release also fails if it would
+    give away private text, removed values or local paths.
 
     \b
     Example:

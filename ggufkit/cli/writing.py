@@ -55,6 +55,7 @@ def carry_out_ladder(plans: list["Plan"], dry_run: bool, job: Job) -> None:
     for plan in plans:
         if plan.use.fork_types or plan.use.kind != "model":
             say(f"{plan.main.name} is {uses.described(plan.use, plan.kind == 'paged')}.")
+    _say_if_private(plans)
     _say_choices(plans, dry_run)
     for each in leftovers:
         _say_leftovers(each, dry_run)
@@ -88,6 +89,7 @@ def carry_out_release(plans: list["Plan"], dry_run: bool, job: Job) -> None:
         for file in plan.files
     ]
     say_table(rows, "<><")
+    _say_if_private(plans)
     for each in leftovers:
         _say_leftovers(each, dry_run)
     if dry_run:
@@ -133,6 +135,7 @@ def _say_plan(plan: "Plan", leftovers: "Leftovers", dry_run: bool) -> None:
     change = "" if not plan.source else f" The change is {'exact' if plan.exact else 'lossy'}."
     what = uses.described(plan.use, plan.kind == "paged")
     say(f"{'Would write' if dry_run else 'Writing'} {what}.{change}")
+    _say_if_private([plan])
     if plan.kind == "paged" and (reason := obstacle()):
         log.warning("this host could not run it: %s", reason)
     if plan.needs_bridge_to_start_quickly and sys.platform == "linux" and obstacle():
@@ -148,6 +151,16 @@ def _say_plan(plan: "Plan", leftovers: "Leftovers", dry_run: bool) -> None:
         _say_reads(plan.record["reads"], plan.record["options"])
     if plan.placement:
         say_placement(plan.placement)
+
+
+def _say_if_private(plans: list["Plan"]) -> None:
+    if names := [plan.main.name for plan in plans if plan.private]:
+        say(
+            f"Ordered by private text, and so for you alone: {', '.join(names)}. "
+            "`ggufkit validate` will not pass that as a release."
+        )
+    if any(file.role == "undo" for plan in plans for file in plan.files):
+        say("An undo file is only for `ggufkit restore`. Keep it, and do not publish it.")
 
 
 def _say_choices(plans: list["Plan"], dry_run: bool) -> None:

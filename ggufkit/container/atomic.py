@@ -93,11 +93,17 @@ class Transaction:
     """One run's claim on an output. `state` is whatever it needs to resume; it must be JSON.
 
     `anchor` is a name that every run aimed at this output shares, and `targets` are the files
-    that this one will write.
+    that this one will write. Only their owner may read those that are also in `private`.
     """
 
-    def __init__(self, anchor: Path, targets: Collection[Path], fingerprint: str) -> None:
-        self._anchor, self._fingerprint = anchor, fingerprint
+    def __init__(
+        self,
+        anchor: Path,
+        targets: Collection[Path],
+        fingerprint: str,
+        private: Collection[Path] = (),
+    ) -> None:
+        self._anchor, self._fingerprint, self._private = anchor, fingerprint, private
         self._temporaries = [hidden(target) for target in targets]
         self._files: dict[Path, File] = {}
         self._saved_at = time.monotonic()
@@ -141,9 +147,15 @@ class Transaction:
         self._discard([])
         self.state, self._pending, self._resumable = {}, {}, False
 
+    def mode_of(self, target: Path) -> int:
+        """Return the permissions to create a target with, before the umask applies."""
+        return 0o600 if target in self._private else 0o666
+
     def open(self, target: Path) -> File:
         if target not in self._files:
             self.close_oldest(leaving=OPEN_FILES - 1)
+            with contextlib.suppress(FileExistsError):  # A resumed run finds the file there.
+                hidden(target).touch(self.mode_of(target), exist_ok=False)
             self._files[target] = File(hidden(target), writable=True)
         return self._files[target]
 
@@ -224,10 +236,17 @@ class Transaction:
             path.unlink(missing_ok=True)
 
 
-def write_file(path: Path, chunks: Iterable[bytes], inputs: Collection[Path], force: bool) -> None:
+def write_file(
+    path: Path,
+    chunks: Iterable[bytes],
+    inputs: Collection[Path],
+    force: bool,
+    private: bool = False,
+) -> None:
     """Write one small file, such as a profile or a report, all or nothing."""
     check_targets([path], inputs, force)
-    with Transaction(path, [path], fingerprint=os.urandom(8).hex()) as transaction:
+    fingerprint = os.urandom(8).hex()  # No later run resumes this one.
+    with Transaction(path, [path], fingerprint, [path] if private else []) as transaction:
         file, offset = transaction.open(path), 0
         for chunk in chunks:
             file.write(chunk, offset)

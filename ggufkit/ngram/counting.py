@@ -11,11 +11,10 @@ from ggufkit.job import Job, ordered_map
 from ggufkit.kernels import Array, kernel
 from ggufkit.ngram.geometry import Binding, Geometry
 from ggufkit.ngram.hashing import Hashes, in_batches
-from ggufkit.ngram.profile import ENTRY, MAX_TOKENS, Entries, Profile
+from ggufkit.ngram.profile import ENTRY, MAX_TOKENS, WINDOW, Entries, Profile, nothing_left
 from ggufkit.ngram.sorting import Sorter
 from ggufkit.units import GIB
 
-WINDOW = 2048  # tokens; a repeat inside one is served from the page cache, and counts once
 _BATCH = 96 * WINDOW
 _CELL = np.dtype([("hash", "u8"), ("entry", "u4"), ("windows", "u2"), ("last", "u2")])
 _MAX_COUNT = (1 << 32) - 1
@@ -105,10 +104,7 @@ class Counter:
                 ngrams += len(entries)
         ranked.finish()
         if not ngrams:
-            raise InputError(
-                f"no n-gram of {origin} occurs in {min_count} windows of {WINDOW:,} tokens. "
-                "Give more text, or a lower --min-count"
-            )
+            raise nothing_left(origin, min_count)
         return Profile(origin, self._binding, bands, self._tokens, ngrams, ranked.sorted)
 
 

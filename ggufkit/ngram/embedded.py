@@ -1,4 +1,4 @@
-"""The hottest part of a profile, kept in a model's metadata as base64 text."""
+"""The hottest part of a public profile, kept in a model's metadata as base64 text."""
 
 import base64
 import binascii
@@ -13,11 +13,16 @@ MAX_EMBEDDED = 200_000  # n-grams, which take about 3 MiB
 
 
 def profile_keys(profile: Profile, rows_in_use: int, heads: int) -> dict[str, Value]:
-    kept = profile.hottest(max(min(MAX_EMBEDDED, rows_in_use // heads), 1))
-    data = base64.b64encode(b"".join(encode_profile(kept))).decode()
+    return keys_for(profile.hottest(max(min(MAX_EMBEDDED, rows_in_use // heads), 1)))
+
+
+def keys_for(profile: Profile) -> dict[str, Value]:
+    """Return the keys that embed the whole of a profile."""
+    assert profile.public, "a private profile is never embedded"
+    data = base64.b64encode(b"".join(encode_profile(profile))).decode()
     return {
         f"{PROFILE_PREFIX}.tokens": u64(profile.tokens),
-        f"{PROFILE_PREFIX}.ngrams": u64(kept.ngrams),
+        f"{PROFILE_PREFIX}.ngrams": u64(profile.ngrams),
         f"{PROFILE_PREFIX}.data": text(data),
     }
 

@@ -3,7 +3,7 @@
 Its file is one zstd frame. The expert counts are in the JSON.
 
     "GKPROFIL" | u32 version | u32 n | n bytes of JSON
-    in version 2:  f32[], the inputs of a calibration, whose shapes are in the JSON
+    f32[], the inputs of a calibration, if the JSON gives their shapes
     blocks:  u32 n | u8 band[n] | u64 hash[n] | u32 windows[n] | u64 step[n]
              | u32 suffix[n] | u32 prefix[n]
 
@@ -19,8 +19,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
+import msgspec
 import numpy as np
 import zstandard
 from numpy.typing import NDArray
@@ -34,18 +35,20 @@ from ggufkit.quant.measured import Measured
 from ggufkit.text.streams import ZstdReader
 from ggufkit.units import MIB
 
-VERSIONS = (1, 2)  # the second only if it holds a calibration
+VERSION = 3  # Version 2 added calibrations, and version 3 the mark of public text.
 MAGIC = b"GKPROFIL"
 MAX_JSON = 16 * MIB
 MAX_NGRAMS = 1 << 33
 MAX_TOKENS = 1 << 48
 BLOCK = 1 << 18
+WINDOW = 2048  # tokens; a repeat inside one is served from the page cache, and counts once
 
 _TAGS = (("suffix", "<u4"), ("prefix", "<u4"))
 _COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"), *_TAGS)
 ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4"), *_TAGS])
 Entries = NDArray[np.void]
 _NONSENSE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+_Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
 _OPENING = struct.Struct("<8sII")
 
 
@@ -61,6 +64,8 @@ class Profile:
     entries: Callable[[], Iterator[Entries]]
     experts: Usage | None = None
     measured: Measured | None = None
+    public: bool | None = False  # None if it was stored before profiles were marked.
+    min_count: int | None = None  # The --min-count that it was made with, if one was given.
 
     @property
     def counts_ngrams(self) -> bool:
@@ -78,6 +83,26 @@ class Profile:
         return replace(
             self, ngrams=min(count, self.ngrams), entries=entries, experts=None, measured=None
         )
+
+    def used_at_least(self, windows: int) -> "Profile":
+        """Return the profile without the n-grams that fewer than `windows` windows used."""
+        if windows == 1:
+            return self
+
+        def entries() -> Iterator[Entries]:
+            blocks = (block.compress(block["windows"] >= windows) for block in self.entries())
+            return filter(len, blocks)
+
+        if not (ngrams := sum(map(len, entries()))):
+            raise nothing_left(self.origin, windows)
+        return replace(self, ngrams=ngrams, entries=entries)
+
+
+def nothing_left(origin: str, min_count: int) -> InputError:
+    return InputError(
+        f"no n-gram of {origin} occurs in {min_count} windows of {WINDOW:,} tokens. "
+        "Give more text, or a lower --min-count"
+    )
 
 
 def without_ngrams(origin: str) -> Profile:
@@ -104,11 +129,13 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
         "tokens": profile.tokens,
         "ngrams": profile.ngrams,
         "experts": profile.experts and profile.experts.to_json(),
+        "public": profile.public,
+        "min_count": profile.min_count,
     }
     measured = profile.measured
     text = json.dumps(facts | ({"measured": measured.to_json()} if measured else {})).encode()
     frame = zstandard.ZstdCompressor(level=1, write_checksum=True, threads=1).compressobj()
-    yield frame.compress(_OPENING.pack(MAGIC, VERSIONS[bool(measured)], len(text)) + text)
+    yield frame.compress(_OPENING.pack(MAGIC, VERSION, len(text)) + text)
     yield from map(frame.compress, measured.data() if measured else ())
     for block in _in_blocks(profile.entries()):
         yield frame.compress(len(block).to_bytes(4, "little"))
@@ -172,7 +199,7 @@ class _Decoder:
         magic, version, size = _OPENING.unpack(self.read(stream, _OPENING.size))
         if magic != MAGIC:
             raise foreign
-        if version not in VERSIONS:
+        if not 1 <= version <= VERSION:
             raise InputError(f"{self.origin} is a version {version} profile. Upgrade ggufkit")
         if size > MAX_JSON:
             raise self.damaged("its header is over the limit")
@@ -186,18 +213,21 @@ class _Decoder:
                 binding = Binding(**facts["binding"]) if facts["binding"] else None
                 bands, tokens, ngrams = (int(facts[name]) for name in ("bands", "tokens", "ngrams"))
                 experts = Usage.from_json(facts["experts"]) if facts.get("experts") else None
+                public = msgspec.convert(facts.get("public"), bool | None)
+                min_count = msgspec.convert(facts.get("min_count"), _Count | None)
                 measured, skipped = None, 0
                 if own := facts.get("measured"):
                     skipped = Measured.size_of_data(own)
                     measured = Measured.from_json(own, self.read(stream, skipped))
-            except _NONSENSE:
+            except (*_NONSENSE, msgspec.ValidationError):
                 raise self.damaged("its header cannot be read") from None
         if not (0 <= tokens <= MAX_TOKENS and 0 <= ngrams <= min(MAX_NGRAMS, bands * tokens)):
             raise self.damaged(f"{ngrams:,} n-grams in {tokens:,} tokens is over the limit")
         entries = functools.partial(self.blocks, skipped, bands, tokens, ngrams)
         if measured or not ngrams:
             deque(entries(), maxlen=0)  # or else nothing might test the checksum
-        return Profile(self.origin, binding, bands, tokens, ngrams, entries, experts, measured)
+        counts = Profile(self.origin, binding, bands, tokens, ngrams, entries, experts, measured)
+        return replace(counts, public=public, min_count=min_count)
 
     def blocks(self, skipped: int, bands: int, tokens: int, left: int) -> Iterator[Entries]:
         with self.opener() as file:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ class Recording:
     binding: Binding
     bands: int  # 0 if the model had no paged table
     model: RecordedModel | None = None  # None in version 1, which holds no experts
+    public: ClassVar[bool] = False  # It is a log of prompts.
 
     def hashes(self) -> Iterator[NDArray[np.uint64]]:
         """[token, band]"""

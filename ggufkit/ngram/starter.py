@@ -59,4 +59,6 @@ def starter_profile(geometry: Geometry, binding: Binding, tokenizer: Tokenizer) 
         members = np.flatnonzero(entries["band"] == band)
         first_sightings.append(members[np.unique(entries["hash"][members], return_index=True)[1]])
     entries = entries.take(np.sort(np.concatenate(first_sightings)))
-    return Profile(ORIGIN, binding, geometry.bands, tokens, len(entries), lambda: iter([entries]))
+    return Profile(
+        ORIGIN, binding, geometry.bands, tokens, len(entries), lambda: iter([entries]), public=True
+    )

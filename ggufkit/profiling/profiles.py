@@ -18,6 +18,7 @@ from ggufkit.given import several
 from ggufkit.job import Job
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import files_of
+from ggufkit.ngram.privacy import sum_is_public
 from ggufkit.ngram.profile import Profile, encode_profile, read_profile, without_ngrams
 from ggufkit.ngram.profiling import count_ngrams
 from ggufkit.ngram.recording import Recording, read_recording
@@ -42,7 +43,8 @@ def make_profile(
     imatrix: ModelPath | None = None,
     trace: ModelPath | Sequence[ModelPath] = (),
     merge: ModelPath | Sequence[ModelPath] = (),
-    min_count: int = 1,
+    public_corpus: bool = False,
+    min_count: int | None = None,
     field: str | None = None,
     encoding: str | None = None,
     tokenizer: ModelPath | None = None,
@@ -54,7 +56,8 @@ def make_profile(
     """Add up all the sources, and write the sum to `output`.
 
     `corpus` gives n-gram counts; with `experts`, the reference runner also routes a sample of it.
-    On `calibrate`, the runner measures what `quantize` needs to choose types.
+    On `calibrate`, the runner measures what `quantize` needs to choose types. Unless all of
+    its text is public, the profile is marked as private, and only its owner may read the file.
     """
     model, path = find_model(model), Path(output)
     corpus, trace, merge = several(corpus), several(trace), several(merge)
@@ -69,16 +72,21 @@ def make_profile(
         raise unused("--calibrate-tokens", "--calibrate")
     if expert_tokens != EXPERT_TOKENS and not experts:
         raise unused("--expert-tokens", "--experts")
-    if min_count != 1 and not (has_table(model) and (corpus or merge)):
+    if min_count and not (has_table(model) and (corpus or merge)):
         raise unused("--min-count", "n-grams from --corpus or --merge")
     if (field or tokenizer) and not (corpus or calibrate):
         raise unused("--field" if field else "--tokenizer", "--corpus")
+    if encoding and not (corpus or calibrate or trace):
+        raise unused("--encoding", "--corpus, --calibrate or --trace")
+    if public_corpus and not (corpus or calibrate or merge):
+        raise unused("--public-corpus", "--corpus, --calibrate or --merge")
     text = replace(calibration, paths=tuple(map(Path, corpus)))
     named = [Path(each) for each in (imatrix, tokenizer, *trace, *merge) if each]
     inputs = files_of(model) + text.files() + calibration.files() + named
     check_targets([path], inputs, job.force)
 
     others = [read_recording(Path(each)) or read_profile(Path(each)) for each in merge]
+    public = sum_is_public(bool(corpus or calibrate), others, public_corpus)
     parts = _ready_counts(model, imatrix, trace, others)
     stored = [each for each in others if isinstance(each, Profile) and each.measured]
     if len(stored) + bool(calibrate) > 1:
@@ -92,7 +100,8 @@ def make_profile(
     if runner and tokens:
         tokens = sample.tap(tokens)
     origin = ", ".join(map(str, (*corpus, *merge)))
-    profile = _ngrams(model, tokens, others, origin, min_count, path.parent, job)
+    profile = _ngrams(model, tokens, others, origin, min_count or 1, path.parent, job)
+    profile = replace(profile, public=public, min_count=min_count)
     if runner and words:
         shape = require_experts(model)
         parts.append(
@@ -107,7 +116,7 @@ def make_profile(
     if parts:
         profile = replace(profile, experts=warn_if_small(added(parts), require_experts(model)))
     if not dry_run:
-        write_file(path, encode_profile(profile), inputs, job.force)
+        write_file(path, encode_profile(profile), inputs, job.force, private=not public)
     desk.clear(path)
     return profile
 

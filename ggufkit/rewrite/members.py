@@ -14,6 +14,7 @@ from ggufkit.container.model import Model, first_shard, open_model
 from ggufkit.container.roles import is_table_only
 from ggufkit.errors import UsageError
 from ggufkit.store.loader.review import LANGUAGE_MODELS
+from ggufkit.store.locate import entries_below, is_gguf_name
 from ggufkit.store.manifest import role_of
 
 log = logging.getLogger(__name__)
@@ -60,11 +61,10 @@ def _gguf_files(path: Path, output: Path) -> Iterator[Path]:
 
 
 def _below(folder: Path, output: Path) -> Iterator[Path]:
-    yield from sorted(folder.glob("[!.]*.gguf"))
-    for inner in sorted(folder.glob("[!.]*/")):
-        leads_back = folder.resolve().is_relative_to(inner.resolve())
-        if not leads_back and inner.resolve() != output.resolve():
-            yield from _below(inner, output)
+    for file in filter(is_gguf_name, entries_below(folder)):
+        between = (each for each in file.parents if folder in each.parents)
+        if output.resolve() not in map(Path.resolve, between):
+            yield file
 
 
 def _starts_as_gguf(path: Path) -> bool:

@@ -27,7 +27,8 @@ class Options:
     field: str | None = None
     encoding: str | None = None
     tokenizer: Path | None = None
-    min_count: int = 1
+    public_corpus: bool = False
+    min_count: int | None = None  # None is 2 for private text, and otherwise 1
     hot_gib: float | None = None
     max_profiled_rows: int | None = None
 
@@ -106,7 +107,9 @@ class Options:
         return named + self.corpus_of(*self.corpus, *self.calibrate).files()
 
     def for_manifest(self) -> dict[str, Any]:
-        """The options that were given. Files go by name only: a manifest gets published."""
+        """Return the options that were given, without values of keys or folders of files.
+
+        The writer takes the names of private files out too, as it makes the manifest."""
 
         def plain(value: Any) -> Any:
             if isinstance(value, tuple | list):
@@ -115,5 +118,4 @@ class Options:
 
         given = (each for each in fields(self) if getattr(self, each.name) != each.default)
         record = {each.name: plain(getattr(self, each.name)) for each in given}
-        record |= {name: Path(record[name]).name for name in ("target", "layout") if name in record}
         return record | ({"set": [edit.partition("=")[0] for edit in self.set]} if self.set else {})

@@ -11,6 +11,7 @@ from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.ngram.privacy import has_private_order
 from ggufkit.ngram.seals import Seal, seals_of
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.materials import Materials
@@ -24,6 +25,7 @@ from ggufkit.rewrite.steps import (
     experts,
     feedback,
     fit,
+    privacy,
     shards,
     table,
     target,
@@ -36,6 +38,7 @@ from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_fi
 # A step that was not asked for returns the draft as it got it.
 STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
     edits.apply,  # so that every other step goes by the edited keys
+    privacy.declare_public,
     fit.require_suitable,
     types.convert,
     experts.find_counts,
@@ -117,6 +120,7 @@ def plan_output(
         types=types.of_matrices(draft),
         use=use_of(draft),
         root=root,
+        private=has_private_order(draft),
     )
 
 

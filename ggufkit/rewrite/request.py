@@ -30,6 +30,7 @@ _NOT_FOR_A_TABLE_ALONE = (
     "imatrix",
     "profile",
     "corpus",
+    "public_corpus",
     "max_size",
     "ram_gib",
     "size",
@@ -51,16 +52,16 @@ class TableRequest:
     donor: Model | None = None  # of the rows
     alone: bool = False  # write nothing else
     corpus: Corpus = Corpus()  # its field and tokenizer serve `text` too
-    min_count: int = 1
+    min_count: int | None = None
     text: Path | None = None  # to report the gain on
     reseal: bool = False  # a paged table may have been edited, and so needs a new id
     upgrade: bool = False  # a paged table, to the newest format
 
     def __post_init__(self) -> None:
-        if self.min_count != 1 and not self.corpus.paths:
-            raise unused("--min-count", "--corpus")
         if self.corpus.field and not (self.corpus.paths or self.text):
             raise unused("--field", "--corpus, --text or --calibrate")
+        if self.corpus.encoding and not (self.corpus.paths or self.text):
+            raise unused("--encoding", "--corpus, --text or --calibrate")
 
     @property
     def clusters(self) -> bool:
@@ -116,6 +117,10 @@ class Request:
             raise unused("--profile", "a type or a size, as it holds only a calibration")
         if self.materials.options.calibrate and not self.encodes:
             raise unused("--calibrate", "a type or a size")
+        if self.table.min_count and not (self.table.corpus.paths or self.ngram_profile):
+            raise unused("--min-count", "n-grams from --corpus or --profile")
+        if self.declares_source_public and self.table.text:
+            raise unused("--public-corpus", "--corpus, --profile or --calibrate")
 
     @property
     def profile(self) -> Profile | None:
@@ -128,6 +133,13 @@ class Request:
     @property
     def encodes(self) -> bool:
         return bool(self.types or self.target or self.budget)
+
+    @property
+    def declares_source_public(self) -> bool:
+        """Whether --public-corpus can only mean the text that the source was ordered by."""
+        options = self.materials.options
+        others = options.corpus or options.profile or options.calibrate
+        return options.public_corpus and not others
 
     @property
     def ngram_profile(self) -> Profile | None:

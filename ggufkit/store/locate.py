@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ggufkit.container import diagnose
@@ -37,22 +37,48 @@ def distinct_models(paths: Sequence[Path]) -> list[Path]:
     return list({first_shard(path): path for path in reversed(paths)}.values())[::-1]
 
 
+def entries_below(folder: Path) -> Iterator[Path]:
+    """Yield the files in a folder and then those in its subfolders, at any depth.
+
+    Hidden folders are yielded and not entered. Symlinks are followed, but no folder is entered
+    twice, nor one that leads back to a folder above. One that cannot be read raises an error.
+    """
+    entered: set[Path] = set()
+
+    def walk(here: Path) -> Iterator[Path]:
+        entered.add(here.resolve())
+        entries = sorted(here.iterdir())
+        inner = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+        yield from (entry for entry in entries if entry not in inner)
+        for each in sorted(inner, key=Path.is_symlink):
+            real = each.resolve()
+            if real not in entered and not here.resolve().is_relative_to(real):
+                yield from walk(each)
+
+    return walk(folder)
+
+
+def is_gguf_name(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and not path.name.startswith(".")
+
+
 def models_in(folder: Path) -> list[Path]:
-    """Everything that a release in this folder holds, one path for each set of shards, and its
-    models before what serves them. With no GGUF file of its own, that of the folders inside it."""
+    """Return a path for each GGUF file or set of shards in a folder and all its subfolders.
+
+    Models come before the files that serve them."""
 
     def comes_later(path: Path) -> bool:
         with contextlib.suppress(ModelError, OSError):
             return is_accessory(open_model(path))
         return False
 
-    if not (paths := _sets_in(folder) or _sets_in(folder, "[!.]*/")):
+    if not (paths := distinct_models(list(filter(is_gguf_name, entries_below(folder))))):
         raise _no_model(folder)
     return sorted(paths, key=comes_later)
 
 
-def _sets_in(folder: Path, inside: str = "") -> list[Path]:
-    return distinct_models(sorted(folder.glob(f"{inside}[!.]*.gguf")))
+def _sets_in(folder: Path) -> list[Path]:
+    return distinct_models(sorted(folder.glob("[!.]*.gguf")))
 
 
 def _no_model(folder: Path) -> UsageError:

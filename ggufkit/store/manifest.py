@@ -14,7 +14,7 @@ from ggufkit.errors import ModelError
 from ggufkit.units import MIB
 from ggufkit.version import __version__
 
-FORMAT, VERSION = "ggufkit-manifest", 1
+FORMAT, VERSION = "ggufkit-manifest", 2  # From version 2 on, it may defer to an undo file.
 MAX_BYTES = 128 * MIB
 
 
@@ -25,6 +25,11 @@ class FileEntry:
     blake3: str
     role: str = "shard"
     elsewhere: bool = False  # it was written to another folder, and is reached by a symlink
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it is an earlier step's undo file, which is named after its digest."""
+        return self.role == "undo" and f".{self.blake3[:8]}.undo." in self.name
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Manifest:
 
 def role_of(path: Path) -> str:
     endings = {f".{role}.ngram": role for role in ("hot", "cold", "undo")}
-    endings[".manifest.json"] = "manifest"
+    endings |= {".undo.json": "undo", ".manifest.json": "manifest"}
     return next((role for end, role in endings.items() if path.name.endswith(end)), "shard")
 
 
@@ -102,17 +107,24 @@ def manifest_of(model: Model) -> Manifest | None:
 
 
 def read_manifest(path: Path) -> Manifest:
+    with open(path, "rb") as file:
+        return decode_manifest(file.read(min(os.path.getsize(path), MAX_BYTES) + 1), path)
+
+
+def decode_manifest(data: bytes, path: Path) -> Manifest:
+    """`path` is what messages call it."""
+
     def damaged(cause: object) -> ModelError:
         message = f"{path} is damaged ({cause}). Download it again, or delete it"
         return ModelError("manifest.format", message)
 
-    if path.stat().st_size > MAX_BYTES:
+    if len(data) > MAX_BYTES:
         raise damaged(f"it is over {MAX_BYTES // MIB} MiB")
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(data)
         if document["format"] != FORMAT:
             raise damaged("another program wrote it")
-        if (version := document["version"]) != VERSION:
+        if (version := document["version"]) not in range(1, VERSION + 1):
             message = f"{path} is a version {version} manifest. Upgrade ggufkit"
             raise ModelError("manifest.format", message)
         manifest = msgspec.convert(document, Manifest)

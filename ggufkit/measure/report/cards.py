@@ -1,7 +1,11 @@
 """What a page is made of."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ggufkit.paths import without_folders
 
 
 @dataclass(frozen=True)
@@ -32,3 +36,20 @@ class Section:
     @property
     def is_note(self) -> bool:
         return not (self.chart or self.table or self.steps)
+
+    def shareable(self, folders: Sequence[Path], stand_ins: Mapping[str, str]) -> "Section":
+        """Return the section without local paths, since a page may be published.
+
+        `stand_ins` gives the word that takes the place of each private file in a command.
+        """
+
+        def command(line: str) -> str:
+            words = [stand_ins.get(word, word) for word in shlex.split(line)]
+            return shlex.join(without_folders(words, folders))
+
+        title, caption, rows = without_folders([self.title, self.caption, self.rows], folders)
+        steps = [
+            Step(without_folders(step.words, folders), list(map(command, step.commands)), step.tags)
+            for step in self.steps
+        ]
+        return replace(self, title=title, caption=caption, rows=list(map(tuple, rows)), steps=steps)

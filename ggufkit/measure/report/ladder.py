@@ -54,7 +54,7 @@ def measured_quality(models: Sequence[Model], results: quality.Results) -> Secti
         rows.append((name + failed, *_sizes(model), *cells))
     caption = "`ggufkit verify` did not run these models. It does with --engine, and no --skip."
     if runs:
-        text = Path(runs[0].text).name if runs[0].text else "the short built-in text"
+        text = "the text that was given" if runs[0].text else "the short built-in text"
         caption = (
             f"Measured against {Path(results.original).name} by {runs[0].judge}, on "
             f"{runs[0].tokens:,} tokens of {text}. KL divergence is the mean, with its standard "

@@ -16,6 +16,7 @@ from ggufkit.measure.report import quality, running
 from ggufkit.measure.report.cards import Section
 from ggufkit.measure.report.subjects import Named, subjects
 from ggufkit.ngram.paged import files_of, is_paged
+from ggufkit.paths import folders_of
 from ggufkit.placement.machine import Cards, Details
 from ggufkit.placement.suitability import obstacle_to_planning
 from ggufkit.store.locate import ModelPath
@@ -76,7 +77,15 @@ def report(
         again = _command(models, path, machine | counts)
         parts = parts or [ladder.estimated_quality(models, again)]
         parts += ladder.speeds(models, advice) if advice else []
-    page = _render(models, parts)
+    folders = [*folders_of([each.path for each in models]), path.parent]
+    folders += [file.parent for file in quality.files_in(verified)]
+    private = {
+        "PROFILE": profile,
+        "IMATRIX": imatrix,
+        "LAYOUT": next(iter(preset_files(layout)), None),
+    }
+    stand_ins = {as_argument(file): word for word, file in private.items() if file}
+    page = _render(models, [part.shareable(folders, stand_ins) for part in parts])
     if not dry_run:
         write_file(path, [page.encode()], inputs, job.force)
 

@@ -38,7 +38,8 @@ def _models(item: ModelPath | Model | None) -> list[Model]:
         return [find_model(item)]
     with contextlib.suppress(UsageError):
         return [find_model(item)]
-    models = map(open_model, models_in(Path(item or ".")))
+    paths = models_in(folder := Path(item or "."))
+    models = map(open_model, [path for path in paths if path.parent == folder] or paths)
     return [model for model in models if not is_accessory(model)] or [find_model(item)]
 
 

@@ -41,7 +41,7 @@ class PlannedFile:
     @property
     def named_by_content(self) -> bool:
         """With a table's id or a digest in it, the name means the same bytes to every model."""
-        return bool(re.search(r"\.[0-9a-fx]{8}\.\w+\.ngram\Z", self.path.name))
+        return bool(re.search(r"\.[0-9a-fx]{8}\.(\w+\.ngram|undo\.json)\Z", self.path.name))
 
     @property
     def home(self) -> Path:
@@ -150,6 +150,7 @@ class Plan:
     types: Mapping[str, str] = field(default_factory=dict)  # of the matrices, if it encodes any
     use: Use = field(default_factory=Use)  # what kind of file it is, and what reads it
     root: Path | None = None  # of a release: `new_folder` makes it and the folders below it too
+    private: bool = False  # Its table is ordered by private text, so it is not for publishing.
 
     @property
     def encodes(self) -> bool:
@@ -183,6 +184,13 @@ class Plan:
         paths = [path for file in self.files for path in (file.path, file.unfinished)]
         manifest = [] if self.record is None else [manifest_path(self.main)]
         return list(dict.fromkeys(paths + manifest))
+
+    @property
+    def private_targets(self) -> list[Path]:
+        """The targets that only their owner may read. An undo file always is one."""
+        if self.private:
+            return self.targets
+        return [file.unfinished for file in self.files if file.role == "undo"]
 
     @property
     def files(self) -> list[PlannedFile]:

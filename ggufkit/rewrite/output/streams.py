@@ -217,7 +217,8 @@ class _Link(PlainFile):
         source, temporary = self.content.path, hidden(self.planned.unfinished)
         if run.transaction and not self.planned.borrowed:  # the writer makes symlinks last
             temporary.unlink(missing_ok=True)
-            if not system.share_file(source.resolve(), temporary):
+            mode = run.transaction.mode_of(self.planned.unfinished)
+            if not system.share_file(source.resolve(), temporary, mode):
                 check_space({self.planned.unfinished: self.planned.size})
                 run.state.written.pop(self.planned.path.name, None)
                 return super().write(run)

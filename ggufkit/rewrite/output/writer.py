@@ -22,6 +22,7 @@ from ggufkit.rewrite.output.leftovers import Leftovers, is_shared, leftovers_of
 from ggufkit.rewrite.output.losses import measured_errors
 from ggufkit.rewrite.output.neighbours import lend
 from ggufkit.rewrite.output.plan import Plan, Run
+from ggufkit.store.confidential import without_names
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, role_of
 from ggufkit.version import __version__
 
@@ -106,9 +107,8 @@ def _write_together(plans: Sequence[Plan], job: Job) -> list[Manifest]:
         for plan in plans:
             plan.main.parent.mkdir(parents=True, exist_ok=True)
             anchor, fingerprint = manifest_path(plan.main), _fingerprint(plan, job)
-            claims.append(
-                stack.enter_context(atomic.Transaction(anchor, plan.targets, fingerprint))
-            )
+            claim = atomic.Transaction(anchor, plan.targets, fingerprint, plan.private_targets)
+            claims.append(stack.enter_context(claim))
         stack.enter_context(_rounding(plans))
         runs = _resumed(plans, job, claims, stack.enter_context(_progress(*plans)))
         for plan, claim in zip(plans, claims, strict=True):
@@ -255,7 +255,7 @@ def _describe(plan: Plan, run: Run) -> Manifest:
     ]
     record = dict(plan.record or {})
     record["errors"] = measured_errors(record.get("errors", {}), run)
-    return Manifest(plan.command, plan.kind, plan.exact, files, source, **record)
+    return without_names(Manifest(plan.command, plan.kind, plan.exact, files, source, **record))
 
 
 def _finish_files(

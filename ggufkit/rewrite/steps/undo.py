@@ -11,9 +11,10 @@ from ggufkit.ngram.format import CHECKSUMS_TENSOR, INDEX_TENSORS, PREFIX
 from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.plan import PlannedFile, Task
-from ggufkit.rewrite.output.streams import GgufFile, OutTensor, linked
+from ggufkit.rewrite.output.streams import GgufFile, OutTensor, PlainFile, linked, literal
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.undo import originals
+from ggufkit.store.confidential import split_recipe, undo_path
 from ggufkit.store.manifest import Manifest, manifest_path, undo_files
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,11 @@ def keep_originals(draft: Draft, request: Request) -> Draft:
     if table and draft.pages:
         undo = _undo_file(request.main, table[0], draft.pages.reordered, request.table.reseal)
         draft = draft.with_tasks(*undo)
-    return replace(draft, originals=tuple(entries))
+    published, withheld = split_recipe(entries)
+    if withheld:
+        planned = PlannedFile(undo_path(request.main), len(withheld), "undo")
+        draft = draft.with_tasks(PlainFile(planned, literal(withheld)))
+    return replace(draft, originals=tuple(published))
 
 
 def _undo_file(main: Path, hot: Header, reordered: bool, resealed: bool) -> Iterable[Task]:
@@ -51,8 +56,8 @@ def _earlier_undo_files(source: Model, manifest: Manifest, request: Request) -> 
     """They come along, so that every step of a chain can be undone from its last output."""
     found, tasks = undo_files(source, manifest), {}
     if len(found) < sum(entry.role == "undo" for entry in manifest.files):
-        log.warning("%s lacks an undo file, so an earlier order cannot be restored", source.path)
+        log.info("%s lacks an undo file, so only the later steps can be undone", source.path)
     for old, entry in found.items():
-        name = f"{stem_of(request.main)}.{entry.blake3[:8]}.undo.ngram"
+        name = f"{stem_of(request.main)}.{entry.blake3[:8]}.undo{old.suffix}"
         tasks[name] = linked(old, PlannedFile(request.main.with_name(name), 0, "undo"), request.job)
     return tasks.values()

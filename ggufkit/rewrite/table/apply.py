@@ -3,6 +3,7 @@
 import logging
 
 from ggufkit.container.roles import TABLE
+from ggufkit.errors import UsageError
 from ggufkit.ngram.format import PREFIX
 from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.table import PagedTable, Table, open_table, scale_of
@@ -35,9 +36,26 @@ def rewrite_table(draft: Draft, request: Request) -> Draft:
         draft = with_pages(draft, request, decision, ordering, own, rows)
     elif decision.form is Form.STOCK:
         draft = _as_one_tensor(draft, decision, own, rows)
-    if not decision.reorder and ordering.given:
-        draft = draft.with_keys(ordering.keys(ordering.given))  # for a later --cluster-ngrams
+    if not decision.reorder:
+        draft = _with_counts(draft, request, ordering)
     return table_alone(draft, request, scale) if request.table.alone else draft
+
+
+def _with_counts(draft: Draft, request: Request, ordering: Ordering) -> Draft:
+    """Embed n-gram counts that order nothing yet. Private ones are never embedded."""
+    table, saved = request.table, request.ngram_profile
+    if not (table.corpus.paths or saved):
+        return draft
+    if ordering.public and ordering.given:
+        return ordering.embed(draft, ordering.given)
+    if saved and not (table.corpus.paths or table.min_count):
+        if saved.experts or (saved.measured and request.encodes):
+            log.info("the n-grams of %s are private, so they are not embedded", saved.origin)
+            return draft
+    raise UsageError(
+        "without --cluster-ngrams, n-gram counts are only embedded, and anyone could read private "
+        "text back from them. Add --cluster-ngrams, or --public-corpus if the text is public"
+    )
 
 
 def _situation(request: Request, own: Table, rows: Table) -> Situation:

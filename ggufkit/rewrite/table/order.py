@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ggufkit.container.values import Metadata
 from ggufkit.errors import InputError
 from ggufkit.ngram.embedded import embedded_profile, profile_keys
+from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.ngram.geometry import Geometry, binding_of
 from ggufkit.ngram.hashing import rows_of
 from ggufkit.ngram.held_out import (
@@ -24,6 +24,7 @@ from ggufkit.ngram.held_out import (
 )
 from ggufkit.ngram.index import Index
 from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index, memory_to_order
+from ggufkit.ngram.privacy import PRIVATE_MIN_COUNT, order_keys, sum_is_public
 from ggufkit.ngram.profile import Profile, require_binding
 from ggufkit.ngram.profiling import count_ngrams, hash_corpus
 from ggufkit.ngram.reads import WINDOW
@@ -59,20 +60,42 @@ class Ordering:
         return Tokenizer(self._draft, request.table.corpus.tokenizer_file, request.job.threads)
 
     @functools.cached_property
+    def public(self) -> bool:
+        """Whether the text behind --corpus and --profile may be published."""
+        request, saved = self._request, self._request.ngram_profile
+        options = request.materials.options
+        has_text = bool(options.corpus or (options.calibrate and options.public_corpus))
+        return sum_is_public(has_text, [saved] if saved else [], options.public_corpus)
+
+    @functools.cached_property
+    def _min_count(self) -> int:
+        table, saved = self._request.table, self._request.ngram_profile
+        inherited = saved.min_count if saved and not table.corpus.paths else None
+        return table.min_count or inherited or _usual_min_count(self.public)
+
+    @functools.cached_property
     def given(self) -> Profile | None:
         """From --corpus and --profile, added up."""
         table, saved = self._request.table, self._request.ngram_profile
         if not table.corpus.paths:
-            return saved and self._checked(saved)
+            if not saved:
+                return None
+            return replace(self._checked(saved), public=self.public).used_at_least(self._min_count)
         tokens = read_tokens(table.corpus, self._tokenizer, self._request.job)
         if table.cluster:
             self._spool = Spool(self._request.main.parent)
             tokens = self._spool.tap(tokens)
         return self._count(tokens)
 
-    def keys(self, profile: Profile) -> Metadata:
-        """That embed its hottest part."""
-        return profile_keys(profile, self.geometry.rows_in_use, self.geometry.heads)
+    def embed(self, draft: Draft, profile: Profile) -> Draft:
+        """Keep the hottest part of a public profile in the keys, for a later --cluster-ngrams."""
+        keys = profile_keys(profile, self.geometry.rows_in_use, self.geometry.heads)
+        return draft.with_keys(keys)
+
+    def mark(self, draft: Draft, profile: Profile) -> Draft:
+        """Record which kind of text the table's new order comes from."""
+        draft = draft.with_keys(order_keys(bool(profile.public)))
+        return self.embed(draft, profile) if profile.public else draft.without_keys(PROFILE_PREFIX)
 
     def new_order(self, decision: Decision, hot_bytes: int) -> NewOrder:
         profile, job = self.given or self._fallback(), self._request.job
@@ -108,17 +131,18 @@ class Ordering:
 
     def _count(self, tokens: Iterable[Tokens], hold_out: WindowPicker | None = None) -> Profile:
         request, saved = self._request, self._request.ngram_profile
-        return count_ngrams(
+        profile = count_ngrams(
             self._draft,
             self.geometry,
             tokens,
             origin=", ".join(map(str, request.table.corpus.paths)),
             merge=[saved] if saved else [],
-            min_count=request.table.min_count,
+            min_count=self._min_count,
             scratch=request.main.parent,
             job=request.job,
             hold_out=hold_out,
         )
+        return replace(profile, public=self.public)
 
     def _trial(self, spool: Spool, build: Callable[[Profile], Index]) -> Trial | None:
         picker = WindowPicker()
@@ -134,7 +158,7 @@ class Ordering:
     def _fallback(self) -> Profile:
         if embedded := embedded_profile(self._draft):
             log.info("ordering by %s", embedded.origin)
-            return self._checked(embedded)
+            return self._checked(embedded).used_at_least(_usual_min_count(bool(embedded.public)))
         log.info(
             "ordering by the starter profile, which knows English and code best. "
             "For fewer reads, add --corpus with 10 MB or more of text like your own"
@@ -144,3 +168,14 @@ class Ordering:
     def _checked(self, profile: Profile) -> Profile:
         require_binding(profile, self._binding, self.geometry, self._draft.path)
         return profile
+
+
+def _usual_min_count(public: bool) -> int:
+    if public:
+        return 1
+    log.info(
+        "the text is taken to be private, so the order leaves out n-grams that only one window "
+        "used. That costs about a fifth of the gain; --min-count 1 takes them. If the text is "
+        "public, add --public-corpus"
+    )
+    return PRIVATE_MIN_COUNT

@@ -48,7 +48,7 @@ def with_pages(
     if decision.reorder:
         typical_size = hot_bytes(budget, decision.paging(0, 0), curve)
         new = ordering.new_order(decision, typical_size)
-        index, trial, trunk = new.index, new.trial, trunk.with_keys(ordering.keys(new.profile))
+        index, trial, trunk = new.index, new.trial, ordering.mark(trunk, new.profile)
     else:
         index = _present_order(draft, own)
 

@@ -1,36 +1,26 @@
-"""What the manifest keeps of each source file, so that it can be rebuilt to the byte.
+"""What is kept of each source file, so that it can be rebuilt to the byte.
 
 It is only what the output lacks. For a GGUF file that is the order of its keys, the values that
-changed, its list of tensors, and any padding that is not zeros.
+changed, its list of tensors, and any padding that is not zeros. `store/confidential.py` decides
+whether that goes into the manifest or into an undo file.
 """
 
-import base64
-import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import zstandard
 
 from ggufkit.container.files import File
-from ggufkit.container.header import MAX_HEADER_BYTES, Header, alignment_of
+from ggufkit.container.header import Header, alignment_of
 from ggufkit.container.types import TensorType, type_by_id
 from ggufkit.container.values import Kind, Metadata, Value
 from ggufkit.errors import UsageError
-from ggufkit.text.streams import ZstdReader
+from ggufkit.store.packing import pack, unpack
 from ggufkit.units import MIB, format_size, round_up
 
 MAX_TRAILER = 16 * MIB
-
-
-def pack(data: bytes | bytearray) -> str:
-    return base64.b64encode(zstandard.compress(data)).decode()
-
-
-def unpack(text: str) -> bytes:
-    return ZstdReader(io.BytesIO(base64.b64decode(text))).read(MAX_HEADER_BYTES)
 
 
 def describe_gguf(header: Header, kept: Metadata) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Undoing one exact step: a plan that rebuilds the source files from what the manifest kept."""
 
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -19,6 +20,7 @@ from ggufkit.ngram.format import PARTS, PREFIX, read_paging, stub_for
 from ggufkit.ngram.geometry import read_geometry
 from ggufkit.ngram.index import Index
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
+from ggufkit.ngram.privacy import has_private_order
 from ggufkit.ngram.table import PagedTable, read_index
 from ggufkit.rewrite.output.conversion import Rows
 from ggufkit.rewrite.output.plan import Plan, PlannedFile, Task
@@ -34,9 +36,11 @@ from ggufkit.rewrite.output.streams import (
 )
 from ggufkit.rewrite.table.files import TableOutput
 from ggufkit.rewrite.table.pager import pager_for
-from ggufkit.rewrite.undo.originals import Original, read_original, unpack
+from ggufkit.rewrite.undo.originals import Original, read_original
+from ggufkit.store.confidential import read_undo_file
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
+from ggufkit.store.packing import unpack
 
 _CHECKSUM, _LIST_CHECKSUM = f"{PREFIX}.index_checksum", f"{PREFIX}.list_checksum"
 _MALFORMED = (
@@ -62,9 +66,7 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
     if not manifest.recipe:
         reason = "does not hold all of a source" if manifest.exact else "came from a lossy step"
         raise UsageError(f"{model.path} {reason}, so it cannot be undone. Keep or get the original")
-    for entry in manifest.files:
-        if entry.role == "undo" and not path.with_name(entry.name).exists():
-            raise UsageError(f"restoring {model.path} needs {entry.name}. Put it beside the model")
+    manifest = _with_undo_files(model, manifest)
     try:
         restorer = _Restorer(model, manifest, Path(folder), job)
         tasks = restorer.tasks()
@@ -84,7 +86,29 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
         new_folder=True,
         expected={entry.name: entry.blake3 for entry in manifest.source},
         use=use_of(model),
+        private=restorer.has_private_order,
     )
+
+
+def _with_undo_files(model: Model, manifest: Manifest) -> Manifest:
+    """Complete the recipe from the undo file, and leave out earlier undo files that are absent.
+
+    A download has no undo files, and its last step can be undone if that step wrote none.
+    """
+    recipe, absent = list(manifest.recipe), set()
+    for entry in (entry for entry in manifest.files if entry.role == "undo"):
+        path = model.path.with_name(entry.name)
+        if entry.is_inherited:
+            absent |= set() if path.exists() else {entry.blake3}
+        elif not path.exists():
+            raise UsageError(
+                f"restoring {model.path} needs {entry.name}, which is not published with a model. "
+                "If you have it, put it beside the model"
+            )
+        elif path.suffix == ".json":
+            recipe += read_undo_file(path)  # These take the place of the manifest's stand-ins.
+    source = [entry for entry in manifest.source if entry.blake3 not in absent]
+    return replace(manifest, recipe=recipe, source=source)
 
 
 class _Restorer:
@@ -92,6 +116,8 @@ class _Restorer:
         self._model, self._manifest, self._folder, self._job = model, manifest, folder, job
         self._stored = {entry["name"]: entry for entry in manifest.recipe}
         self.table_id = self._keys(manifest.source[0]).text(f"{PREFIX}.id", "")
+        keys = self._original(manifest.source[0]).metadata
+        self.has_private_order = has_private_order(Sketch(model.path, keys, {}))
 
     def tasks(self) -> list[Task]:
         unchanged = {entry.blake3: entry.name for entry in self._manifest.files}
@@ -168,5 +194,6 @@ class _Restorer:
         raise ValueError("no undo file has the source's order")
 
     def _undo_file(self, key: str, checksum: int) -> Header | None:
-        headers = map(read_header, undo_files(self._model, self._manifest))
+        paths = undo_files(self._model, self._manifest)
+        headers = (read_header(path) for path in paths if path.suffix == ".ngram")
         return next((h for h in headers if key in h.keys and h.keys.integer(key) == checksum), None)

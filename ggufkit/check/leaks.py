@@ -1,0 +1,207 @@
+"""What a release would give away: private text, removed values and local paths.
+
+Each finding names the way to clean the file. These checks apply to other tools' files too.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ggufkit.check.findings import Finding
+from ggufkit.container.files import File
+from ggufkit.container.header import Header
+from ggufkit.container.model import Model
+from ggufkit.container.values import Kind, Value, to_text
+from ggufkit.errors import GgufkitError
+from ggufkit.ngram.embedded import embedded_profile
+from ggufkit.ngram.format import PROFILE_PREFIX
+from ggufkit.ngram.geometry import binding_of, read_geometry
+from ggufkit.ngram.privacy import has_private_order, has_unmarked_order
+from ggufkit.ngram.profile import Profile, read_profile
+from ggufkit.ngram.recording import MAGIC as RECORDING_MAGIC
+from ggufkit.paths import has_local_path
+from ggufkit.store.confidential import is_confidential, names_files
+from ggufkit.store.locate import is_gguf_name
+from ggufkit.store.manifest import Manifest, manifest_path, read_manifest
+from ggufkit.units import as_argument
+
+# Tokens and templates are the model's own text, and many of them spell a path.
+_MODEL_TEXT = re.compile(r"tokenizer\.(ggml\.(tokens|merges)|chat_template.*|huggingface|rwkv).*")
+# These name a file, so a relative path in one is a local path too.
+_FILE_KEYS = ("imatrix.datasets", "quantize.imatrix.file", "quantize.imatrix.dataset")
+_WORK_IN_PROGRESS = re.compile(r"\..*\.ggufkit-(?!lent\Z|lock\Z)[a-z-]+", re.DOTALL)
+
+
+def check_model(model: Model, manifest: Manifest | None) -> Iterator[Finding]:
+    for shard in model.shards:
+        yield from _paths_in_keys(model, shard)
+    yield from _private_text(model)
+    if manifest and (cause := _what_it_gives_away(manifest)):
+        yield Finding(
+            "private.manifest",
+            f"{manifest_path(model.path)} {cause}. Clean it, keeping what `restore` needs in an "
+            f"undo file, with `ggufkit validate {_quoted(model.path)} --write-manifest --force`",
+        )
+
+
+def check_other_file(path: Path) -> Iterator[Finding]:
+    """Look at a file or hidden folder that lies in a release, and belongs to none of its models."""
+    move = "Move it out of the release"
+    if _WORK_IN_PROGRESS.fullmatch(path.name):
+        message = f"{path} is left from a job that was stopped, and may hold its text and paths"
+        yield Finding("private.unfinished", f"{message}. Finish that job, or delete it")
+    elif not path.is_file() or is_gguf_name(path):
+        return
+    elif _is_recording(path):
+        message = f"{path} is a recording, from which its prompts can be read back"
+        yield Finding("private.recording", f"{message}. {move}")
+    elif _is_private_profile(path):
+        message = f"{path} is a profile of text that is not known to be public"
+        remedy = f"{move}, or if the text is public, make it again with --public-corpus"
+        yield Finding("private.profile", f"{message}. {remedy}")
+    elif _has_folder(_legacy_imatrix_dataset(path)):
+        message = f"{path} is an importance matrix that holds the local path of its text"
+        remedy = "`llama-imatrix --in-file` converts it to GGUF, whose keys can be cleaned"
+        yield Finding("private.path", f"{message}. {move}. {remedy}")
+    elif cause := _what_a_stray_manifest_gives_away(path):
+        yield Finding("private.manifest", f"{path} {cause}, and its model is gone. {move}")
+
+
+def _paths_in_keys(model: Model, shard: Header) -> Iterator[Finding]:
+    """One command cleans all the keys. The values stay out of the message, which may be shared."""
+    keys = [key for key, value in shard.metadata.items() if _holds_path(key, value)]
+    main = _quoted(model.path)
+    if shard is not model.shards[0]:
+        keys = [key for key in keys if key not in model.metadata]
+        remedy = f"Join the shards, which drops such keys, with `ggufkit merge {main}`"
+    else:
+        edits = (word for key in keys for word in _cleaning_edit(key, shard.metadata[key]))
+        remedy = f"Write a clean copy with `ggufkit repack {main} {shlex.join(edits)}`"
+    if keys:
+        message = f"{shard.path} has a local path in {' and '.join(keys)}. {remedy}"
+        yield Finding("private.path", message)
+
+
+def _holds_path(key: str, value: Value) -> bool:
+    if value.item_kind is not Kind.STRING or _MODEL_TEXT.fullmatch(key):
+        return False
+    if key.startswith("ggufkit."):  # These hold names of tensors, base64 and JSON of figures.
+        return False
+    texts = value.decode() if value.kind is Kind.ARRAY else [value.decode()]
+    return any(map(_has_folder if key in _FILE_KEYS else has_local_path, texts))
+
+
+def _has_folder(file_name: str) -> bool:
+    return bool(re.search(r"[/\\]", file_name)) and not re.match(r"(https?|hf)://", file_name)
+
+
+def _cleaning_edit(key: str, value: Value) -> tuple[str, str]:
+    if key == "imatrix.datasets":  # llama-quantize refuses an importance matrix without this key.
+        return "--set", f"{key}={json.dumps(['calibration'] * value.count)}"
+    return "--unset", key
+
+
+def _private_text(model: Model) -> Iterator[Finding]:
+    repack = f"ggufkit repack {_quoted(model.path)}"
+    reorder = f"`{repack} --cluster-ngrams --corpus TEXT --public-corpus`"
+    if has_private_order(model):
+        yield Finding(
+            "private.order",
+            f"{model.path} has its table ordered by private text, which anyone could recover from "
+            f"it, so it is for your own use. To publish it, order it by public text: {reorder}",
+        )
+        return
+    profile = _readable_profile(model)
+    if profile and not profile.public and _is_the_starter(profile, model):
+        return
+    declare = f"If that text is public, say so with `{repack} --public-corpus`"
+    if has_unmarked_order(model):
+        yield Finding(
+            "private.order",
+            f"{model.path} has its table ordered by text that is not known to be public, and that "
+            f"anyone could recover from it. Order it by public text: {reorder}. {declare}",
+        )
+    elif profile and not profile.public:
+        yield Finding(
+            "private.profile",
+            f"{model.path} embeds a profile of text that is not known to be public, and that "
+            f"anyone could read back. Remove it with `{repack} --unset {PROFILE_PREFIX}.data`. "
+            f"{declare}",
+        )
+
+
+def _readable_profile(model: Model) -> Profile | None:
+    """The structure check reports a profile that is damaged."""
+    try:
+        return embedded_profile(model)
+    except GgufkitError:
+        return None
+
+
+def _is_the_starter(profile: Profile, model: Model) -> bool:
+    """Earlier releases embedded the starter profile with no mark, when it had made the order."""
+    from ggufkit.ngram.starter import starter_profile  # brings in numba
+    from ggufkit.text.tokenizer import Tokenizer
+
+    try:
+        geometry = read_geometry(model)
+        starter = starter_profile(geometry, binding_of(model, geometry), Tokenizer(model))
+        if profile.tokens != starter.tokens or not profile.ngrams:
+            return False
+        own, known = (list(each.entries()) for each in (profile, starter.hottest(profile.ngrams)))
+        return np.array_equal(np.concatenate(own), np.concatenate(known))
+    except GgufkitError:
+        return False
+
+
+def _is_recording(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(RECORDING_MAGIC)) == RECORDING_MAGIC
+
+
+def _is_private_profile(path: Path) -> bool:
+    try:
+        profile = read_profile(path)
+    except GgufkitError:
+        return False
+    return profile.public is False or (profile.public is None and profile.ngrams > 0)
+
+
+def _legacy_imatrix_dataset(path: Path) -> str:
+    """Return the text file that llama-imatrix's older format names at its end, or else nothing.
+
+    The format has no magic number. It opens with a count and a tensor's name, and it closes with
+    the length of the file's name and then that name.
+    """
+    with File(path) as file:
+        head = file.read(0, min(file.size, 128))
+        tail = file.read(start := max(file.size - 4096, 0), file.size - start)
+    length = int.from_bytes(head[4:8], "little")
+    if not head[8 : 8 + length].endswith(b".weight"):
+        return ""
+    for size in range(1, len(tail) - 4):
+        if int.from_bytes(tail[-size - 4 : -size], "little") == size:
+            return to_text(bytes(tail[-size:]))
+    return ""
+
+
+def _what_it_gives_away(manifest: Manifest) -> str:
+    if any(map(is_confidential, manifest.recipe)):
+        return "holds values that were removed from the model, or names of your files"
+    return "holds the names of your files" if names_files(manifest) else ""
+
+
+def _what_a_stray_manifest_gives_away(path: Path) -> str:
+    try:
+        is_manifest = path.name.endswith(".manifest.json")
+        return _what_it_gives_away(read_manifest(path)) if is_manifest else ""
+    except GgufkitError:
+        return ""
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(as_argument(path))

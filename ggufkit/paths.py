@@ -1,0 +1,70 @@
+"""Finding local paths in text, and taking them out of documents that people share.
+
+An absolute path tells a reader the user's name and what else they work on.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ggufkit.units import as_argument
+
+_START = r"(?<![^\s\"'`=(\[,;])"  # A path starts a text, or follows a space, a quote or the like.
+_NAME = r"[^\s\"'`/\\,;)\]]+"
+_FOLDERS = re.compile(
+    rf"""{_START} (?:
+        (?: file:// )? (?! /v\d/ | /api/ ) / (?: {_NAME} / )+       # POSIX, but no web route
+      | ~ [\w.-]* / (?: {_NAME} / )*                                # below a home folder
+      | (?: file:/// )? [A-Za-z] : [/\\]+ (?: {_NAME} [/\\]+ )*     # on a Windows drive
+      | \\\\ (?: {_NAME} \\ )+                                      # on a Windows share
+    ) (?= {_NAME} )""",
+    re.VERBOSE,
+)
+
+
+def has_local_path(text: str) -> bool:
+    """Tell whether the text is or contains an absolute path, of any system."""
+    return bool(_FOLDERS.search(text) or re.match(r"/[^/\n]+/|\.\.?[/\\]", text))
+
+
+def folders_of(files: Sequence[str | Path]) -> list[Path]:
+    """Return the folders whose removal leaves these files with short names that still differ."""
+    paths = list(dict.fromkeys(map(Path, files)))
+    if len({path.name for path in paths}) == len(paths):
+        return [path.parent for path in paths]
+    common = Path(os.path.commonpath([os.path.abspath(path.parent) for path in paths]))
+    return [
+        folder
+        for path in paths
+        for folder in path.parents
+        if Path(os.path.abspath(folder)) == common
+    ]
+
+
+def without_folders(document: Any, folders: Iterable[Path] = ()) -> Any:
+    """Return a copy of a text or a JSON document in which paths no longer start with `folders`.
+
+    Any other absolute path is cut down to its last name. That alone would not do, since a pattern
+    cannot tell where a name with spaces ends.
+    """
+    spellings = {
+        os.path.join(form, "")
+        for folder in folders
+        for form in (folder, folder.absolute(), folder.resolve())
+    }
+    longest_first = sorted(spellings - {os.path.join(os.curdir, "")}, key=len, reverse=True)
+    known = re.compile(f"{_START}(?:{'|'.join(map(re.escape, longest_first))})(?=\\S)")
+
+    def strip(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: strip(value) for key, value in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(strip, item))
+        if not isinstance(item, str):
+            return item
+        short = _FOLDERS.sub("", known.sub("", item))
+        return short if short == item else as_argument(short)
+
+    return strip(document)
