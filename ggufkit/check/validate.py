@@ -21,7 +21,7 @@ from ggufkit.check.findings import (
 from ggufkit.check.seals import check_digests
 from ggufkit.check.values import check_values
 from ggufkit.container.atomic import check_targets, write_file
-from ggufkit.container.files import Inputs, digest_of
+from ggufkit.container.files import Inputs, closing_files, digest_of
 from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
 from ggufkit.errors import ModelError, OutputError
@@ -98,6 +98,7 @@ def _other_verdict(path: Path, policy: Policy) -> Verdict | None:
     return Verdict(str(path), [check]) if check.findings else None
 
 
+@closing_files()
 def _verdict(
     path: Path, target: Target | None, engine: Engine | None, seal: bool, policy: Policy, job: Job
 ) -> Verdict:

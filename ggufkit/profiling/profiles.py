@@ -7,6 +7,7 @@ from pathlib import Path
 from ggufkit.calibration import desk
 from ggufkit.calibration.study import Study
 from ggufkit.container.atomic import check_targets, write_file
+from ggufkit.container.files import closing_files
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError, UsageError, unused
 from ggufkit.experts.hit_rates import from_trace
@@ -33,6 +34,7 @@ from ggufkit.text.tokenizer import Tokenizer, Tokens
 EXPERT_TOKENS = 8192
 
 
+@closing_files()
 def make_profile(
     model: ModelPath | Model | None,
     output: ModelPath,

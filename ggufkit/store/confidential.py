@@ -38,6 +38,7 @@ _FILE_OPTIONS = (
 _LAYOUT_KEYS = (
     ALIGNMENT_KEY,
     "split.",
+    "ggufkit.split.",
     "ggufkit.table.",
     "ggufkit.experts.",
     "ggufkit.plan",

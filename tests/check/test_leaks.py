@@ -32,6 +32,7 @@ from tests.helpers import (
 )
 
 TOY = ("--ignore", "key.missing", "--ignore", "tensor.missing")  # A toy is only a table.
+OLD_MANIFEST = FIXTURES / "v1" / "paged.manifest.json"
 
 
 def verdicts(*words):
@@ -225,7 +226,7 @@ def legacy_imatrix(path):
         ("profile", "old", lambda p: shutil.copy(FIXTURES / "v1/fixture.profile", p)),
         ("profile", "new", lambda p: run("profile", FIXTURE, "--corpus", HELD_OUT, "-o", p)),
         ("path", "imatrix.dat", legacy_imatrix),
-        ("manifest", "x.manifest.json", lambda p: shutil.copy(FIXTURES / "v1/paged.manifest.json", p)),
+        ("manifest", "x.manifest.json", lambda p: shutil.copy(OLD_MANIFEST, p)),
         ("unfinished", ".x.manifest.json.ggufkit-journal", Path.touch),
     ],
 )  # fmt: skip

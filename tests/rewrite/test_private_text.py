@@ -39,7 +39,8 @@ def modes(pattern):
 
 def leaks(model):
     report = json.loads(run("validate", model, "--json", *TOY, code=None).stdout)
-    return [f["id"] for check in report["models"][0]["checks"] for f in check["findings"]]
+    (privacy,) = (check for check in report["models"][0]["checks"] if check["name"] == "privacy")
+    return [finding["id"] for finding in privacy["findings"]]
 
 
 def test_an_order_by_private_text_embeds_nothing_and_is_for_its_owner_alone(model):

@@ -15,7 +15,7 @@ from ggufkit.container.atomic import check_space, hidden
 from ggufkit.container.files import Buffer, as_bytes
 from ggufkit.container.header import Header, Tensor, alignment_of, encode_header
 from ggufkit.container.types import TensorType
-from ggufkit.container.values import Metadata, text
+from ggufkit.container.values import Metadata, Value, text
 from ggufkit.job import Job
 from ggufkit.rewrite.output.plan import PlannedFile, Run, Task
 from ggufkit.units import round_up
@@ -131,11 +131,14 @@ class GgufFile:
     folder: Path | None = None
     holds: str = ""
     gaps: Mapping[int, bytes] = field(default_factory=dict)
+    # Values that are worked out as the header is written, in place of those in `metadata`.
+    computed_keys: Mapping[str, Callable[[Run], Value]] = field(default_factory=dict)
 
     @functools.cached_property
     def _pieces(self) -> list[Piece]:
         header = encode_header(self.metadata, self.tensors, self.version)
-        parts: list[Piece] = [(len(header), Computed(self._header))]
+        copy = replace(self)  # A cycle through `self` would keep its inputs mapped.
+        parts: list[Piece] = [(len(header), Computed(copy._header))]
         parts += [(tensor.nbytes, tensor.content) for tensor in self.tensors]
         pieces: list[Piece] = []
         end, alignment = 0, alignment_of(self.metadata)
@@ -149,6 +152,7 @@ class GgufFile:
     def _header(self, run: Run) -> bytes:
         """Keys that name the table files get their values only once those are written."""
         late = {key: text(item) for key, item in run.state.late_keys.items()}
+        late |= {key: compute(run) for key, compute in self.computed_keys.items()}
         metadata = {key: late.get(key, value) for key, value in self.metadata.items()}
         return encode_header(metadata, self.tensors, self.version)
 

@@ -13,7 +13,7 @@ from blake3 import blake3
 
 from ggufkit.calibration import desk
 from ggufkit.container import atomic
-from ggufkit.container.files import Inputs
+from ggufkit.container.files import Inputs, closing_files
 from ggufkit.errors import ModelError, OutputError, UsageError
 from ggufkit.job import Job, progress
 from ggufkit.ngram.seals import Seal
@@ -97,6 +97,7 @@ def write_release(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
     return _write_together(plans, job)
 
 
+@closing_files()
 def _write_together(plans: Sequence[Plan], job: Job) -> list[Manifest]:
     check_worth(*plans)
     announced = [check(plan, job).deleted for plan in plans]
@@ -141,6 +142,7 @@ def _commit(
     transaction.commit(run.snapshot(), names, sorted(retired))
 
 
+@closing_files()
 def rehearse(plan: Plan, job: Job = Job()) -> Manifest:
     """Produce every byte and check the expected digests, but write nothing."""
     check_worth(plan)
