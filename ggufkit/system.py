@@ -4,6 +4,8 @@ import contextlib
 import functools
 import mmap
 import os
+import signal
+import struct
 import sys
 import threading
 from pathlib import Path
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
 O_BINARY = getattr(os, "O_BINARY", 0)
+OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF  # a return code
+_WINDOWS_INTERPRETER = 32 << 20  # bytes that Python has committed once it has started
 _FICLONE = 0x40049409
 _MLOCK_ONFAULT = 1
 _seek_lock = threading.Lock()
@@ -224,3 +228,56 @@ def keep_freed_memory() -> None:
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
             mallopt(mmap_threshold, 32 << 20)
             mallopt(trim_threshold, 64 << 20)
+
+
+def limit_time(seconds: float) -> None:
+    """End this process with `OUT_OF_TIME` after that much more CPU time, whatever it is doing.
+
+    Zero lifts the limit. Windows counts the time on the clock instead.
+    """
+    if sys.platform == "win32":
+        import faulthandler
+
+        faulthandler.cancel_dump_traceback_later()
+        if seconds:
+            faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def limit_memory(size: int) -> None:
+    """Make allocations fail once this process has grown by `size` since the first such call."""
+    if sys.platform == "win32":
+        import ctypes
+
+        # A JOBOBJECT_EXTENDED_LIMIT_INFORMATION with JOB_OBJECT_LIMIT_PROCESS_MEMORY.
+        limits = struct.pack("=16xI92xQ24x", 0x100, _WINDOWS_INTERPRETER + size)
+        if not ctypes.windll.kernel32.SetInformationJobObject(_own_job(), 9, limits, len(limits)):
+            raise ctypes.WinError()
+    else:
+        wanted, hard = _first_address_space() + size, resource.getrlimit(resource.RLIMIT_AS)[1]
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+
+@functools.cache
+def _first_address_space() -> int:
+    if sys.platform == "linux":
+        return int(Path("/proc/self/statm").read_bytes().split()[0]) * mmap.PAGESIZE
+    import subprocess
+
+    return int(subprocess.check_output(["ps", "-o", "vsz=", "-p", str(os.getpid())])) * 1024
+
+
+if sys.platform == "win32":
+
+    @functools.cache
+    def _own_job() -> Any:
+        import ctypes
+
+        kernel = ctypes.windll.kernel32
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        if not kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1)):  # this process
+            raise ctypes.WinError()
+        return job

@@ -181,7 +181,7 @@ def test_no_report_card_or_json_holds_a_local_path_or_the_name_of_a_private_file
         run("bench", original, "--text", corpus, "--tokens", 16, "--json").stdout,
     ]
     (home / "verify.json").write_text(documents[0])
-    own = ("--layout", home / f"{PLACE}.toml", "--imatrix", home / f"{PLACE}.imatrix")
+    own = ("--layout", home / f"{PLACE}.toml", "--profile", home / f"{PLACE}.profile")
     run("report", output, "--verified", home / "verify.json", *own, "-o", home / "one.html")
     run("report", original, output, "--ram-gib", 8, *own, "-o", home / "ladder.html")
     files = [Path("verify.xml"), folder / "m.manifest.json", *home.glob("*.html")]

@@ -59,6 +59,7 @@ def _with_counts(draft: Draft, request: Request, ordering: Ordering) -> Draft:
 
 
 def _situation(request: Request, own: Table, rows: Table) -> Situation:
+    target = request.target
     return Situation(
         rows.width,
         rows.rows,
@@ -68,6 +69,7 @@ def _situation(request: Request, own: Table, rows: Table) -> Situation:
         counted=bool(request.table.corpus.paths or request.ngram_profile),
         layout=request.layout,
         for_machine=bool(request.machine),
+        unloadable=tuple(kind for kind in rows.stored_types if target and not target.accepts(kind)),
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError, unused
 from ggufkit.ngram.format import VERSION, Paging, lay_out
+from ggufkit.quant.formats import in_vain
 from ggufkit.quant.table_types import encodable_for_table, is_standard
 from ggufkit.rewrite.request import TableRequest
 from ggufkit.store.layouts import Layout
@@ -32,6 +33,7 @@ class Situation:
     counted: bool = False  # whether a corpus or a profile gives new counts
     layout: Layout | None = None
     for_machine: bool = False
+    unloadable: tuple[TensorType, ...] = ()  # those of `types` that the target lacks
 
 
 @dataclass(frozen=True)
@@ -141,10 +143,19 @@ def _hot_bytes(request: TableRequest, now: Situation) -> int | None:
 def _types(request: TableRequest, now: Situation) -> tuple[TensorType, TensorType]:
     """A type that the rows already have may be named, even one that ggufkit cannot encode."""
 
-    def named(name: str, present: TensorType) -> TensorType:
-        return present if name.upper() == present.name else encodable_for_table(name, now.width)
+    def named(flag: str, name: str, present: TensorType) -> TensorType:
+        kind = present if name.upper() == present.name else encodable_for_table(name, now.width)
+        if in_vain(present, kind) and present not in now.unloadable:
+            raise UsageError(
+                f"the table's rows are {present.name} already, so {flag} {name} would add error "
+                "and save nothing. Name a smaller type, or F32 to lose nothing, or start from "
+                "an F16 or BF16 release"
+            )
+        return kind
 
     hot, cold = now.types
     if request.type:
-        hot = cold = named(request.type, cold)
-    return (named(request.hot_type, hot) if request.hot_type else hot), cold
+        hot = cold = named("--table-type", request.type, cold)
+    if request.hot_type:
+        hot = named("--hot-type", request.hot_type, now.types[0])
+    return hot, cold
