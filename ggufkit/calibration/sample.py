@@ -1,7 +1,6 @@
 """The tokens that a calibration runs."""
 
 import logging
-from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,14 +12,14 @@ from ggufkit.given import number_of
 from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.runner.routing import ChunkSample
-from ggufkit.text.corpus import Corpus, read_tokens
+from ggufkit.text.corpus import BREAK, Corpus, as_prompts, read_tokens_and_chats
 from ggufkit.text.tokenizer import Tokenizer
 
 TOKENS = 16384
 LEAST_TOKENS, _FEW_TOKENS = 64, 2048
 _PROBES, _PROBE_LENGTH = 12, 128
 _TOKENS_PER_OPENING = 32
-_CONTROL = 3  # a kind of token
+_CHAT_TEMPLATE = "tokenizer.chat_template"
 log = logging.getLogger(__name__)
 
 
@@ -43,7 +42,10 @@ def sample_of(model: Model, corpus: Corpus, limit: int, job: Job) -> Sample:
     """At most `limit` tokens, from evenly spaced places."""
     limit = int(number_of("--calibrate-tokens", limit, LEAST_TOKENS))
     tokenizer, taken = Tokenizer(model, corpus.tokenizer_file, job.threads), ChunkSample(limit)
-    deque(taken.tap(read_tokens(corpus, tokenizer, job)), maxlen=0)
+    flags = ChunkSample(limit)  # from the same places: whether each token is part of a chat
+    for tokens, chats in read_tokens_and_chats(corpus, tokenizer, job):
+        taken.add(tokens)
+        flags.add(chats[tokens != BREAK].astype(np.int32))
     windows, prefix = taken.chunks(tokenizer.prefix), tokenizer.prefix
     names = ", ".join(map(str, corpus.paths))
     if windows.size < LEAST_TOKENS:
@@ -53,7 +55,7 @@ def sample_of(model: Model, corpus: Corpus, limit: int, job: Job) -> Sample:
     if windows.size < _FEW_TOKENS:
         log.warning("%d tokens say little of a model. Give %s or more", windows.size, f"{TOKENS:,}")
     seen = np.unique(windows[:, len(prefix) :])
-    if _lacks_chat(tokenizer, seen):
+    if _CHAT_TEMPLATE in model.keys and not (flags.chunks([]).any() or _has_turns(tokenizer, seen)):
         log.warning(
             "%s is a chat model, and no chat was among the tokens taken from %s. It may then fail "
             'to end its turns. Add conversations, as JSON records with "messages"',
@@ -62,8 +64,7 @@ def sample_of(model: Model, corpus: Corpus, limit: int, job: Job) -> Sample:
     count = 0 if prefix else windows.size // _TOKENS_PER_OPENING
     length = min(_PROBE_LENGTH, windows.shape[1])
     pieces = windows[:, : windows.shape[1] // length * length].reshape(-1, length)
-    probes = _spread(pieces, _PROBES)
-    probes[:, : len(prefix)] = prefix
+    probes = as_prompts(_spread(pieces, _PROBES), prefix)
     return Sample(windows, _spread(seen, count)[:, None], probes)
 
 
@@ -72,9 +73,13 @@ def _spread(items: Array, most: int) -> Array:
     return items[np.arange(count) * len(items) // max(count, 1)]
 
 
-def _lacks_chat(tokenizer: Tokenizer, seen: Array) -> bool:
-    """A turn is marked by control tokens, which plain text never has."""
-    keys = tokenizer.model.keys
-    kinds = keys.integers("tokenizer.ggml.token_type", [])
-    marked = any(token < len(kinds) and kinds[token] == _CONTROL for token in seen.tolist())
-    return "tokenizer.chat_template" in keys and not marked
+def _has_turns(tokenizer: Tokenizer, seen: Array) -> bool:
+    """Whether token ids, or text that was laid out beforehand, hold the marks of a chat's turns.
+
+    The tokens that stand between any two documents are no such marks, unless the template spells
+    them out, as ChatML's does where `<|im_end|>` is also the EOS.
+    """
+    template = tokenizer.model.keys.text(_CHAT_TEMPLATE, "")
+    between = {tokenizer.special(role) for role in ("bos", "eos", "padding", "unknown")}
+    marks = {token for token in tokenizer.controls if token not in between or token in template}
+    return any(tokenizer.vocabulary[i] in marks for i in set(seen.tolist()) - {*tokenizer.prefix})

@@ -11,9 +11,9 @@ from ggufkit.check.engine import Engine, complaint_in
 from ggufkit.check.scores import Measured
 from ggufkit.container.model import Model
 from ggufkit.container.roles import is_table_only
-from ggufkit.decoding import as_text, encoding_of
+from ggufkit.decoding import is_text, open_text
 from ggufkit.errors import InputError, ModelError, OutputError, UsageError
-from ggufkit.text import records, streams
+from ggufkit.text import records
 from ggufkit.text.corpus import STDIN, Corpus
 
 _CHARACTERS_PER_TOKEN = 32  # more than any text has
@@ -114,9 +114,8 @@ def _plain_text(corpus: Corpus, characters: int) -> str:
         raise UsageError("--field and --tokenizer do not reach llama-perplexity. Leave them out")
     if path != STDIN and not path.is_dir():
         with path.open("rb") as raw:
-            head = raw.peek()
-            if streams.is_text(head, encoding := encoding_of(head)):
-                text = as_text(raw, encoding).read(characters)
+            if is_text(raw.peek(), corpus.encoding):
+                text = open_text(raw, path, corpus.encoding).read(characters)
                 if not records.looks_like_records(text, None):
                     return text
     raise InputError(f"llama-perplexity reads one file of plain text, and {path} is none. Give one")

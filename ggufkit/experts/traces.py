@@ -19,7 +19,7 @@ from typing import IO
 import numpy as np
 import zstandard
 
-from ggufkit.decoding import as_text, encoding_of
+from ggufkit.decoding import is_text, open_text
 from ggufkit.errors import InputError
 from ggufkit.experts.csv_traces import csv_records
 from ggufkit.experts.order import Pairs
@@ -33,7 +33,7 @@ _DAMAGE = (EOFError, zlib.error, BadGzipFile, zstandard.ZstdError, struct.error)
 _Record = tuple[int, tuple[int, ...]]  # a layer, and experts of it
 
 
-def read_trace(path: Path, experts: Experts) -> Iterator[Pairs]:
+def read_trace(path: Path, experts: Experts, encoding: str | None = None) -> Iterator[Pairs]:
     """The format goes by content, and gzip and zstd are unpacked. MTP blocks are left out."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Name a routing trace: MCT1, Strata or CSV")
@@ -42,7 +42,7 @@ def read_trace(path: Path, experts: Experts) -> Iterator[Pairs]:
     with open(path, "rb") as file, progress("reading a trace", path.stat().st_size) as advance:
         try:
             stream = streams.decompressed(streams.Peekable(file, advance))
-            for layer, ids in _records(stream, experts, path):
+            for layer, ids in _records(stream, experts, path, encoding):
                 if not 0 <= layer < experts.blocks or (layer < experts.layers) != (layer in routed):
                     raise ValueError(f"it routes in block {layer}, which has no experts")
                 if stray := [each for each in ids if not 0 <= each < experts.count]:
@@ -62,11 +62,13 @@ def read_trace(path: Path, experts: Experts) -> Iterator[Pairs]:
     yield np.array(pairs, np.int64)
 
 
-def _records(stream: streams.Peekable, experts: Experts, path: Path) -> Iterator[_Record]:
+def _records(
+    stream: streams.Peekable, experts: Experts, path: Path, encoding: str | None
+) -> Iterator[_Record]:
     if stream.head.startswith(b"MCT1"):
         return _llama_cpp(io.BufferedReader(stream), experts)
-    if streams.is_text(stream.head, encoding := encoding_of(stream.head)):
-        return csv_records(as_text(io.BufferedReader(stream), encoding), path)
+    if is_text(stream.head, encoding):
+        return csv_records(open_text(io.BufferedReader(stream), path, encoding), path)
     return _strata(io.BufferedReader(stream))
 
 

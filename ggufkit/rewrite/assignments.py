@@ -9,7 +9,8 @@ from typing import Any
 
 from ggufkit.container.header import ALIGNMENT_KEY
 from ggufkit.container.model import Outline
-from ggufkit.container.values import INTEGER_KINDS, Kind, Metadata, Value, to_text
+from ggufkit.container.values import INTEGER_KINDS, Kind, Metadata, Value
+from ggufkit.decoding import read_text
 from ggufkit.errors import UsageError
 from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.rewrite.spelling import nearest_key
@@ -18,7 +19,9 @@ _OURS = ("split.", "ggufkit.", ALIGNMENT_KEY)
 _KINDS = {kind.name.lower(): kind for kind in Kind if kind is not Kind.ARRAY} | {"str": Kind.STRING}
 
 
-def parse_assignments(edits: Iterable[str], metadata: Metadata) -> dict[str, Value]:
+def parse_assignments(
+    edits: Iterable[str], metadata: Metadata, encoding: str | None = None
+) -> dict[str, Value]:
     """Each edit is `KEY=VALUE`, `KEY:TYPE=VALUE` or `KEY=@FILE`. Arrays are written in JSON.
 
     Without a TYPE an existing key keeps its own, and a new one is a bool, u32, f32 or string.
@@ -31,7 +34,7 @@ def parse_assignments(edits: Iterable[str], metadata: Metadata) -> dict[str, Val
             raise UsageError(f"--set {edit!r} is not KEY=VALUE. For example: general.name=Mine")
         if key.startswith(_OURS):
             raise UsageError(f"{key} describes the files themselves, and cannot be set")
-        given = to_text(path.read_bytes()) if (path := file_in(edit)) else given.removeprefix("@")
+        given = read_text(path, encoding) if (path := file_in(edit)) else given.removeprefix("@")
         kind, array = _type_of(type_name, metadata.get(key), given)
         try:
             value = _value(kind, array, given)

@@ -9,7 +9,7 @@ from ggufkit.experts.shape import Experts
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.runner.model import Runner
-from ggufkit.text.corpus import BREAK
+from ggufkit.text.corpus import BREAK, as_prompts
 from ggufkit.text.tokenizer import Tokens
 
 CONTEXT = 512  # as in llama-imatrix
@@ -27,22 +27,24 @@ class ChunkSample:
     def tap(self, batches: Iterable[Tokens]) -> Iterator[Tokens]:
         """Pass the stream on, so that one reading of it also serves to count n-grams."""
         for batch in batches:
-            tokens = np.concatenate([self._rest, batch[batch != BREAK]])
-            whole, self._rest = np.split(tokens, [len(tokens) // self._size * self._size])
-            for chunk in whole.reshape(-1, self._size):
-                if self._seen % self._stride == 0:
-                    self._kept.append(chunk.copy())
-                self._seen += 1
-                if len(self._kept) > 2 * self._most:
-                    self._kept, self._stride = self._kept[::2], 2 * self._stride
+            self.add(batch)
             yield batch
+
+    def add(self, batch: Tokens) -> None:
+        tokens = np.concatenate([self._rest, batch[batch != BREAK]])
+        whole, self._rest = np.split(tokens, [len(tokens) // self._size * self._size])
+        for chunk in whole.reshape(-1, self._size):
+            if self._seen % self._stride == 0:
+                self._kept.append(chunk.copy())
+            self._seen += 1
+            if len(self._kept) > 2 * self._most:
+                self._kept, self._stride = self._kept[::2], 2 * self._stride
 
     def chunks(self, prefix: list[int]) -> Array:
         """[sequence, token]. A text shorter than one chunk makes one short sequence."""
         kept = np.array(self._kept or [self._rest])
         count = min(len(kept), self._most)
-        chunks = kept[np.arange(count) * len(kept) // count]
-        chunks[:, : len(prefix)] = prefix
+        chunks = as_prompts(kept[np.arange(count) * len(kept) // count], prefix)
         # Each half then spans the whole corpus, and the second can be held out.
         return np.concatenate([chunks[::2], chunks[1::2]])
 

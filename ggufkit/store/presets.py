@@ -1,6 +1,5 @@
 """Preset files: TOML that ships with ggufkit, or the user's own."""
 
-import io
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ggufkit.decoding import as_text, encoding_of
+from ggufkit.decoding import Undecodable, read_text
 from ggufkit.errors import InputError
 from ggufkit.store.locate import ModelPath
 
@@ -65,8 +64,9 @@ def checked(preset: type[T], origin: object, fields: Mapping[str, Any]) -> T:
 def _parse(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path} is not a small text file. {_WAY_OUT}")
-    data = path.read_bytes()
     try:
-        return tomllib.loads(as_text(io.BytesIO(data), encoding_of(data)).read())
+        return tomllib.loads(read_text(path))
+    except Undecodable as error:
+        raise InputError(f"{error.cause}. Save it as UTF-8, as TOML demands") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. {_WAY_OUT}") from None

@@ -24,9 +24,13 @@ _VALUE_ENDS = re.compile(r'[\d"\]}el],|":')
 class Allowance:
     job: Job
 
-    def require(self, size: int, place: str) -> None:
+    @property
+    def size(self) -> int:
         """Sorting and tokenizing go on beside it, in the other three eighths."""
-        if size > max(self.job.max_memory - INTERPRETER_MEMORY, 64 * MIB) * 5 // 8:
+        return max(self.job.max_memory - INTERPRETER_MEMORY, 64 * MIB) * 5 // 8
+
+    def require(self, size: int, place: str) -> None:
+        if size > self.size:
             raise InputError(
                 f"{place}: the record is too large to read within --max-memory "
                 f"{format_size(self.job.max_memory)}. Raise that, or split the record"

@@ -1,45 +1,48 @@
-"""Conversations, laid out as the model would see them: through its own chat template."""
+"""Conversations, laid out as the model would see them: through its own chat template.
 
+A template is a program that came with a download, so it runs in a confined process.
+"""
+
+import contextlib
+import datetime
 import functools
 import io
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import IO, Any
 
-import jinja2
-from blake3 import blake3
-
+from ggufkit.confinement import Confined, Limits, OverLimit
+from ggufkit.container.model import Outline
+from ggufkit.container.values import Kind
 from ggufkit.errors import InputError
+from ggufkit.job import Job
+from ggufkit.store.finding import Finding
+from ggufkit.text.allowance import Allowance, weight_of
 from ggufkit.text.losses import Losses
-from ggufkit.text.messages import Conversation, Malformed, messages_of, tools_of
-from ggufkit.text.simplifying import STEPS
-from ggufkit.text.standins import StandIns
-from ggufkit.text.streams import spooled
-from ggufkit.text.template import Template
+from ggufkit.text.messages import Conversation, Malformed, call_of, messages_of, tools_of
+from ggufkit.text.rendering import Rendered, Renderer
 from ggufkit.text.tokenizer import Tokenizer
+from ggufkit.units import MIB
 
-_MOST_SHAPES, _SMALL = 4096, 256  # a small conversation has few messages, and few stand-ins
+DAY = datetime.date(2025, 1, 1)  # a profile must not depend on the day that it is made
+RESERVE_SECONDS = 3.0  # of CPU time, beyond what each chat is given for its size
+
+_SECONDS_PER_MESSAGE, _SECONDS_PER_MIB = 0.02, 0.2
+_LEAST_MEMORY, _LEAST_TEXT = 32 * MIB, MIB // 4
 _KEY = "tokenizer.chat_template"
 # llama.cpp falls back to ChatML too.
 _CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._shapes: dict[tuple[Template, int, bytes], bytes] = {}
-        # Every document gets the tokenizer's prefix anyway.
-        self._prefix = tokenizer.special("bos") if tokenizer.prefix else ""
-        self._tool_use = tokenizer.model.keys.text(f"{_KEY}.tool_use", "")
+    def __init__(self, tokenizer: Tokenizer, job: Job = Job()) -> None:
+        self._path, self._allowance = tokenizer.model.path, Allowance(job)
+        tool_use = tokenizer.model.keys.text(f"{_KEY}.tool_use", "")
         source = tokenizer.model.keys.text(_KEY, "")
-        try:
-            self._usual = self._compiled(
-                (self._tool_use or _CHATML) if source in ("", "chatml") else source
-            )
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-            raise InputError(
-                f"the chat template in {tokenizer.model.path} cannot be read: {error}. "
-                'Give conversations as plain "text" records instead'
-            ) from None
+        source = (tool_use or _CHATML) if source in ("", "chatml") else source
+        ends = tokenizer.special("bos"), tokenizer.special("eos")
+        renderer = Renderer(source, tool_use, *ends, tokenizer.controls, DAY)
+        self._renderer = Confined(renderer, RESERVE_SECONDS)
+        self.close = self._renderer.close
 
     def render(self, messages: list[Any], tools: object, place: str) -> str:
         """One conversation's text. What is left out of it is warned of at once."""
@@ -55,52 +58,77 @@ class ChatTemplate:
         return text
 
     def laid_out(self, conversation: Conversation, place: str, losses: Losses) -> IO[str]:
-        """Empty if the template rejects every form of it. All that is left out joins `losses`."""
-        template = self._for_tools if conversation.tools else self._usual
-        stand_ins = StandIns(conversation, template.tags)
-        twin, failure = stand_ins.conversation, None
-        for step in (None, *STEPS):
-            if step:
-                conversation, twin = step(conversation), step(twin)
-            try:
-                missing = stand_ins.missing(self._shown(stand_ins, twin, template))
-                text = spooled(self._without_prefix(template.text(conversation)))
-            except MemoryError:
-                raise
-            except Exception as error:  # a template is a program, and can fail in any way
-                failure = failure or str(error) or repr(error)
-                continue
-            losses.by_template.update(missing)
-            if failure:
-                losses.simplified.add(place, failure)
-            return text
-        losses.by_template.update(stand_ins.missing(stand_ins.found_in(())))
-        losses.rejected.add(place, str(failure))
-        return io.StringIO()
+        """Empty if the template rejects every form of it. All that is left out joins `losses`.
 
-    def _shown(self, stand_ins: StandIns, twin: Conversation, template: Template) -> bytes:
-        """Most conversations of a corpus have one of a few shapes, and so the same twin."""
-        if max(stand_ins.count, len(twin.messages)) > _SMALL:
-            return stand_ins.found_in(template.text(twin))
-        shape = template, stand_ins.count, blake3(ascii(twin).encode()).digest()
-        if shape not in self._shapes:
-            if len(self._shapes) == _MOST_SHAPES:
-                self._shapes.clear()
-            self._shapes[shape] = stand_ins.found_in(template.text(twin))
-        return self._shapes[shape]
-
-    def _without_prefix(self, pieces: Iterable[str]) -> Iterable[str]:
-        rest = filter(None, pieces)
-        yield next(rest, "").removeprefix(self._prefix)
-        yield from rest
-
-    @functools.cached_property
-    def _for_tools(self) -> Template:
-        """llama.cpp too goes on without a broken one."""
+        The conversation is emptied, since its text needs the room.
+        """
         try:
-            return self._compiled(self._tool_use) if self._tool_use else self._usual
-        except (jinja2.TemplateError, SyntaxError, RecursionError):
-            return self._usual
+            rendered = _rendered(self._renderer, conversation, self._allowance)
+        except OverLimit as error:
+            raise InputError(
+                f"the chat template in {self._path} was stopped on {place}: {error}. "
+                f'{_remedy(_KEY)}, or give conversations as plain "text" records'
+            ) from None
+        except RecursionError:
+            raise InputError(f"{place}: it is nested too deeply. Correct or remove it") from None
+        if rendered.unreadable:
+            raise InputError(
+                f"the chat template in {self._path} cannot be read: {rendered.failure}. "
+                'Give conversations as plain "text" records instead'
+            )
+        losses.by_template.update(rendered.missing)
+        if rendered.failure:
+            rejections = losses.rejected if rendered.text is None else losses.simplified
+            rejections.add(place, rendered.failure)
+        return io.TextIOWrapper(io.BytesIO(rendered.text or b""), "utf-8", newline="")
 
-    def _compiled(self, source: str) -> Template:
-        return Template(source, self._tokenizer.special("bos"), self._tokenizer.special("eos"))
+
+def check_template_limits(model: Outline) -> Iterator[Finding]:
+    """A finding for each chat template that runs into a limit on a few short chats."""
+    for key, value in model.metadata.items():
+        if (key == _KEY or key.startswith(f"{_KEY}.")) and value.kind is Kind.STRING:
+            if cause := _limit_met(value.decode()):
+                message = f"{model.path}: {key} was stopped on a short chat: {cause}"
+                yield Finding("template.limits", f"{message}. {_remedy(key)}")
+
+
+def _remedy(key: str) -> str:
+    return f"Replace it with `ggufkit repack --set {key}=@FILE`"
+
+
+def _rendered(renderer: Confined, conversation: Conversation, allowance: Allowance) -> Rendered:
+    """The limits grow with the conversation, and memory stays within a record's allowance."""
+    weight = weight_of([conversation.messages, conversation.tools, conversation.variables])
+    seconds = _SECONDS_PER_MESSAGE * len(conversation.messages) + _SECONDS_PER_MIB * weight / MIB
+    limits = Limits(min(_LEAST_MEMORY + 2 * weight, allowance.size), seconds)
+    renderer.send((conversation, _LEAST_TEXT + weight), limits)
+    conversation.messages.clear()
+    rendered: Rendered = renderer.result()
+    return rendered
+
+
+@functools.lru_cache(16)  # the models of a release share their template
+def _limit_met(source: str) -> str | None:
+    renderer = Confined(Renderer(source, "", "<s>", "</s>", frozenset(), DAY), RESERVE_SECONDS)
+    with contextlib.closing(renderer):
+        try:
+            for conversation in _short_chats():
+                _rendered(renderer, conversation, Allowance(Job()))
+        except OverLimit as error:
+            return str(error)
+    return None
+
+
+def _short_chats() -> Iterator[Conversation]:
+    question = {"role": "user", "content": "When is high tide?"}
+    answer = {"role": "assistant", "content": "At noon.", "reasoning_content": "The table says so."}
+    call = call_of("tides", {"port": "Hull"}, "call00001")
+    used = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "12:04", "tool_call_id": call["id"]},
+    ]
+    schema = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}}
+    tools = tools_of({"name": "tides", "description": "Times", "parameters": schema}, Losses())
+    yield Conversation([question], variables={"add_generation_prompt": True})
+    yield Conversation([{"role": "system", "content": "Be brief."}, *[question, answer] * 8])
+    yield Conversation([question, *used, answer], tools)

@@ -1,12 +1,13 @@
 """A corpus as a stream of token ids, read in bounded memory from files, folders or stdin."""
 
 import contextlib
-import functools
+import enum
 import gzip
 import io
 import itertools
 import logging
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -16,16 +17,20 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
-from ggufkit.decoding import as_text, encoding_of
+from ggufkit.decoding import head_of, is_text, open_text, require_encoding
 from ggufkit.errors import InputError
 from ggufkit.job import Job, progress
 from ggufkit.text import records, server_log, streams
 from ggufkit.text.allowance import Allowance
 from ggufkit.text.arrays import array_records
 from ggufkit.text.documents import documents_of
+from ggufkit.text.exchanges import Prompt
+from ggufkit.text.folders import Walk
 from ggufkit.text.losses import Losses
 from ggufkit.text.seams import Continued, Seams
+from ggufkit.text.token_ids import Padding, rows_of
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
 if TYPE_CHECKING:
@@ -38,9 +43,18 @@ SAMPLE_TEXT = Path(__file__).with_name("data") / "sample.txt"
 _PIECE = 1 << 16  # characters handed to the tokenizer as one text
 _BATCH = 1 << 21
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError)
+_LOGGED_PROMPT = re.compile(r"\d{12}\.txt")  # as --log-prompts-dir names its files
+_MOST_NAMED = 3
 log = logging.getLogger(__name__)
 
-Piece = str | Tokens
+
+class _Form(enum.Enum):
+    PLAIN = enum.auto()  # the spelling of a control token is only text
+    PROMPT = enum.auto()  # its control tokens are meant
+    CHAT = enum.auto()  # a prompt that is known to be a conversation
+
+
+Piece = tuple[str | Tokens, _Form]
 
 
 @dataclass(frozen=True)
@@ -54,8 +68,12 @@ class Corpus:
     tokenizer_file: Path | None = None
     encoding: str | None = None  # for text whose encoding cannot be told from its bytes
 
+    def __post_init__(self) -> None:
+        if self.encoding is not None:
+            require_encoding(self.encoding)
+
     def files(self) -> list[Path]:
-        return [file for path in self.paths for file in _files_in(path)]
+        return [file for path in self.paths for file in _files_in(path, Walk())]
 
 
 def read_tokens(corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()) -> Iterator[Tokens]:
@@ -63,15 +81,24 @@ def read_tokens(corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()) -> Itera
 
     What a file holds and the model does not get is warned of, with a count.
     """
-    files = corpus.files()
+    return (tokens for tokens, _ in read_tokens_and_chats(corpus, tokenizer, job))
+
+
+def read_tokens_and_chats(
+    corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()
+) -> Iterator[tuple[Tokens, NDArray[np.bool_]]]:
+    """As `read_tokens`, with a flag for each token that is part of a conversation."""
+    files = [file for path in corpus.paths for file in _announced_files_in(path)]
     sized = all(file.is_file() for file in files)
     empty = True
-    with progress("reading text", sum(map(os.path.getsize, files)) if sized else None) as advance:
-        reader = _Reader(corpus, tokenizer, advance, Allowance(job))
-        pieces = (piece for file in files for piece in reader.pieces(file))
-        for batch in _batches(pieces):
-            encoded = iter(tokenizer.encode_all([p for p in batch if isinstance(p, str)]))
-            yield np.concatenate([next(encoded) if isinstance(p, str) else p for p in batch])
+    with (
+        progress("reading text", sum(map(os.path.getsize, files)) if sized else None) as advance,
+        contextlib.closing(_Reader(corpus, tokenizer, advance, Allowance(job))) as reader,
+    ):
+        for batch in _batches(piece for file in files for piece in reader.pieces(file)):
+            arrays = _tokenized(batch, tokenizer)
+            chats = np.array([form is _Form.CHAT for _, form in batch])
+            yield np.concatenate(arrays), np.repeat(chats, list(map(len, arrays)))
             empty = False
     if empty and reader.rejection:
         raise reader.rejection
@@ -90,12 +117,30 @@ def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int, job: Job = Jo
     return np.concatenate(parts)[:limit]
 
 
-def _files_in(path: Path) -> Iterator[Path]:
+def as_prompts(chunks: NDArray[np.int32], prefix: list[int]) -> NDArray[np.int32]:
+    """Make each row start with the tokenizer's prefix, in place of its first token.
+
+    A row whose second token is a document's BOS is rotated, so that it does not start with two.
+    """
+    if prefix and chunks.shape[1] > 1:
+        doubled = chunks[:, 1] == prefix[0]
+        chunks[doubled] = np.roll(chunks[doubled], -1, axis=1)
+    chunks[:, : len(prefix)] = prefix
+    return chunks
+
+
+def _announced_files_in(path: Path) -> list[Path]:
+    files = list(_files_in(path, walk := Walk()))
+    for kind, paths in walk.passed_over.items():
+        names = ", ".join(map(str, paths[:_MOST_NAMED]))
+        more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
+        log.warning("skipped %s: %s%s", kind, names, more)
+    return files
+
+
+def _files_in(path: Path, walk: Walk) -> Iterator[Path]:
     if path.is_dir():
-        for folder, subfolders, names in os.walk(path):
-            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-            found = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-            yield from filter(Path.is_file, found)
+        yield from walk.files(path)
     elif path == STDIN or path.exists():
         yield path
     else:
@@ -106,12 +151,24 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        size += len(piece) + 64  # each piece also costs a few Python objects
+        size += len(piece[0]) + 64  # each piece also costs a few Python objects
         if size >= _BATCH:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _tokenized(batch: list[Piece], tokenizer: Tokenizer) -> list[Tokens]:
+    texts = [(part, form is _Form.PLAIN) for part, form in batch if isinstance(part, str)]
+    encoded = {
+        plain: iter(tokenizer.encode_all([text for text, kind in texts if kind is plain], plain))
+        for plain in (True, False)
+    }
+    return [
+        next(encoded[form is _Form.PLAIN]) if isinstance(part, str) else part
+        for part, form in batch
+    ]
 
 
 def _cut(stream: IO[str], seams: Seams) -> Iterator[str]:
@@ -133,9 +190,15 @@ class _Reader:
         allowance: Allowance,
     ) -> None:
         self._tokenizer, self._advance, self._named = tokenizer, advance, set(corpus.paths)
-        self._field, self._allowance = corpus.field, allowance
+        self._field, self._encoding, self._allowance = corpus.field, corpus.encoding, allowance
         self.rejection: InputError | None = None
         self._opening = np.array([BREAK, *tokenizer.prefix], np.int32)
+        self._bos = tokenizer.special("bos") if tokenizer.prefix else ""
+        self._template: ChatTemplate | None = None
+
+    def close(self) -> None:
+        if self._template:
+            self._template.close()
 
     def pieces(self, path: Path) -> Iterator[Piece]:
         name = "standard input" if path == STDIN else str(path)
@@ -143,17 +206,9 @@ class _Reader:
         with contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as raw:
             try:
                 stream = streams.decompressed(streams.Peekable(raw, self._advance))
-                lost = 0
-                for piece in self._by_format(path, name, stream, losses):
-                    lost += piece.count("\ufffd") if isinstance(piece, str) else 0
-                    yield piece
-                if lost:
-                    log.warning(
-                        "%s has %d unreadable or U+FFFD characters. "
-                        "If it is in another encoding, convert it with iconv",
-                        name,
-                        lost,
-                    )
+                for part, form in self._by_format(path, name, stream, losses):
+                    losses.replaced += part.count("\ufffd") if isinstance(part, str) else 0
+                    yield part, form
             except _DAMAGE as error:
                 raise InputError(f"{name} is damaged or cut off ({error}). Get it again") from None
             except GeneratorExit:  # enough has been read
@@ -167,18 +222,12 @@ class _Reader:
         self, path: Path, name: str, stream: streams.Peekable, losses: Losses
     ) -> Iterator[Piece]:
         if stream.head.startswith(b"\x93NUMPY"):
-            return self._token_ids(io.BufferedReader(stream), name)
+            return self._token_ids(io.BufferedReader(stream), name, losses)
         if stream.head.startswith(b"PAR1") and b"\0" in stream.head and path != STDIN:
             return self._records(records.parquet_records(path, self._field), losses)
-        if streams.is_text(stream.head, encoding := encoding_of(stream.head)):
-            if not encoding.startswith("utf"):
-                log.warning(
-                    "%s is not valid UTF-8, so it is read as Latin-1 (Windows-1252). "
-                    "If it is in another encoding, convert it with iconv",
-                    name,
-                )
-            head = stream.head.decode(encoding, "ignore")
-            text = as_text(io.BufferedReader(stream), encoding)
+        if is_text(stream.head, self._encoding):
+            text = open_text(io.BufferedReader(stream), name, self._encoding)
+            head = head_of(text)
             if not self._field and server_log.is_server_log(head):
                 logged = server_log.server_records(text, name, head, losses, self._allowance)
                 return self._records(logged, losses)
@@ -189,63 +238,50 @@ class _Reader:
             if declared or records.looks_like_records(head, self._field):
                 read = array_records if head.lstrip().startswith("[") else records.json_records
                 return self._records(read(text, name, self._allowance), losses)
-            return self._document(text)
+            return self._document(text, _Form.CHAT if _LOGGED_PROMPT.fullmatch(path.name) else None)
         if path in self._named:
-            raise InputError(f"{name} is a binary file. Extract its text, and name that")
+            raise InputError(f"{name} is a binary file. Extract its text, or name its --encoding")
         log.warning("skipped %s, which is not text", name)
         return iter(())
 
-    def _document(self, stream: IO[str]) -> Iterator[Piece]:
+    def _document(self, stream: IO[str], form: _Form | None) -> Iterator[Piece]:
         pieces = _cut(stream, self._tokenizer.seams)
-        start = list(itertools.islice(pieces, 2))
-        if len(start) > 1 or "".join(start).strip():
-            yield self._opening
-            yield from itertools.chain(start, pieces)
+        return self._opened(list(itertools.islice(pieces, 2)), pieces, form)
+
+    def _opened(self, start: list[str], rest: Iterable[str], form: _Form | None) -> Iterator[Piece]:
+        """A document of no known form is a prompt if it starts like one."""
+        if len(start) < 2 and not "".join(start).strip():
+            return
+        form = form or (
+            _Form.PROMPT if self._tokenizer.opens_with_control(start[0]) else _Form.PLAIN
+        )
+        while self._bos and start[0].startswith(self._bos):  # the opening has one
+            start[0] = start[0].removeprefix(self._bos)
+        yield self._opening, form
+        yield from ((piece, form) for piece in itertools.chain(start, rest))
 
     def _records(self, source: Iterable[records.Record], losses: Losses) -> Iterator[Piece]:
         for place, document in documents_of(source, self._field, losses, self._allowance):
+            form = _Form.PROMPT if isinstance(document, Prompt) else None
             if isinstance(document, str) and len(document) < _PIECE:
-                if document.strip():
-                    yield from (self._opening, streams.encoded(document).decode())
+                yield from self._opened([streams.encoded(document).decode()], (), form)
             elif isinstance(document, str):
-                yield from self._document(streams.spooled([document]))
+                yield from self._document(streams.spooled([document]), form)
             elif document.messages:
-                with self._chat.laid_out(document, place, losses) as text:
-                    document.messages.clear()  # the tokenizer needs the room
-                    yield from self._document(text)
+                with self._chat().laid_out(document, place, losses) as text:
+                    yield from self._document(text, _Form.CHAT)
             del document  # before the next is read
 
-    @functools.cached_property
     def _chat(self) -> "ChatTemplate":
         from ggufkit.text.chat import ChatTemplate
 
-        return ChatTemplate(self._tokenizer)
+        self._template = self._template or ChatTemplate(self._tokenizer, self._allowance.job)
+        return self._template
 
-    def _token_ids(self, stream: IO[bytes], name: str) -> Iterator[Tokens]:
-        """A one-dimensional array is one document; a matrix has one in each row."""
-        wrong = InputError(
-            f"{name} is not a vector or C-order matrix of integers. Save token ids with numpy.save"
-        )
-        npy = np.lib.format
-        try:
-            old = npy.read_magic(stream) == (1, 0)
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, fortran, dtype = read_header(stream)
-        except ValueError:
-            raise wrong from None
-        if dtype.kind not in "iu" or len(shape) not in (1, 2) or (fortran and len(shape) == 2):
-            raise wrong
-        size = len(self._tokenizer.vocabulary)
-        for _ in range(shape[0] if len(shape) == 2 else 1) if shape[-1] else ():
-            yield self._opening[:1]
-            for start in range(0, shape[-1], _BATCH):
-                wanted = min(_BATCH, shape[-1] - start) * dtype.itemsize
-                if len(data := stream.read(wanted)) < wanted:
-                    raise EOFError("it ends before its last token")
-                ids = np.frombuffer(data, dtype)
-                if len(stray := ids[(ids < 0) | (ids >= size)]):
-                    raise InputError(
-                        f"{name} holds the token id {stray[0]}, but this model has {size:,} "
-                        "tokens. Remove padding, or tokenize the text for this model"
-                    )
-                yield ids.astype(np.int32)
+    def _token_ids(self, stream: IO[bytes], name: str, losses: Losses) -> Iterator[Piece]:
+        padding = Padding(self._tokenizer)
+        for row in rows_of(stream, name):
+            for number, ids in enumerate(padding.removed(row, name, losses)):
+                if number == 0:
+                    yield self._opening[:1], _Form.PROMPT
+                yield ids, _Form.PROMPT

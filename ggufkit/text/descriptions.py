@@ -21,8 +21,9 @@ def describe(vocabulary: Vocabulary) -> Json:
     if vocabulary.keys.text("metaspace.prepend_scheme", "never") == "first":
         raise _unknown(vocabulary, "metaspace scheme 'first'")
     exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    controls = vocabulary.controls
     added = [
-        {"id": vocabulary.ids[token], "content": token, "special": True, **exact}
+        {"id": vocabulary.ids[token], "content": token, "special": token in controls, **exact}
         for token in vocabulary.specials
     ]
     return {"version": "1.0", "added_tokens": added, **_FAMILIES[vocabulary.family](vocabulary)}
@@ -77,13 +78,19 @@ def _unigram(vocabulary: Vocabulary) -> Json:
     tidy = vocabulary.keys.flag("remove_extra_whitespaces", False)
     if tidy:
         steps += [_replace({"Regex": " +"}, " "), _replace({"Regex": r"\A | \z"}, "")]
+    # The library would find a control token in plain text too, unless its score rules that out.
+    never = -1000.0 + min(vocabulary.scores, default=0)
     rows = zip(vocabulary.tokens, vocabulary.scores, vocabulary.types, strict=True)
+    scored = [
+        [token, never if token in vocabulary.controls else score * (kind in (NORMAL, UNUSED))]
+        for token, score, kind in rows
+    ]
     return {
         **_with_spaces_spelt(vocabulary, steps, prefixed=tidy),
         "model": {
             "type": "Unigram",
             "unk_id": vocabulary.id_of("unknown"),
-            "vocab": [[token, score * (kind in (NORMAL, UNUSED))] for token, score, kind in rows],
+            "vocab": scored,
         },
     }
 

@@ -13,10 +13,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-DAY = datetime.date(2025, 1, 1)  # a profile must not depend on the day that it is made
 
-
-def compiled(source: str, **constants: str) -> jinja2.Template:
+def compiled(source: str, day: datetime.date, **constants: str) -> jinja2.Template:
     environment = _Environment(
         trim_blocks=True,
         lstrip_blocks=True,
@@ -27,9 +25,9 @@ def compiled(source: str, **constants: str) -> jinja2.Template:
     environment.filters.update(tojson=_to_json, string=_spelt, trim=_trimmed)
     environment.globals.update(
         raise_exception=_reject,
-        strftime_now=DAY.strftime,
-        datetime=DAY.strftime("%b %d %Y"),
-        date_string=DAY.strftime("%d %b %Y"),
+        strftime_now=day.strftime,
+        datetime=day.strftime("%b %d %Y"),
+        date_string=day.strftime("%d %b %Y"),
         **constants,
     )
     tree = _TildeAsPlus().visit(environment.parse(source))

@@ -17,7 +17,15 @@ CHAT_FIELDS = ("messages", "conversations", "conversation")
 _REQUEST_KEYS = ("request", "request_body", "body", "kwargs", "input", "inputs", "payload")
 _REPLY_KEYS = ("response", "response_body", "body", "output", "outputs", "completion", "message")
 _DEPTH = 3  # of those keys around a request or a reply
+# The fields of instruction sets: Alpaca's, Dolly's, OpenOrca's, GSM8K's and those made like them.
+_TASKS = ("instruction", "question", "prompt", "input")
+_MATERIALS = ("input", "context")
+_ANSWERS = ("output", "response", "answer")
 Json = dict[str, Any]
+
+
+class Prompt(str):
+    """Text that was sent to a model as it stands, so that its control tokens are meant."""
 
 
 @dataclass
@@ -34,7 +42,8 @@ class Exchange:
     def document(self, losses: Losses) -> str | Conversation:
         request, reply = self.request, self.reply
         if not isinstance(request, Conversation) and not isinstance(reply, list):
-            return (request or "") + (reply or "")
+            text = (request or "") + (reply or "")
+            return Prompt(text) if isinstance(request, Prompt) else text
         if not isinstance(request, Conversation):
             losses.lone_replies += request is None
             request = Conversation([{"role": "user", "content": request or ""}])
@@ -102,7 +111,7 @@ def _usual(record: Json, losses: Losses, wrapped: bool = False) -> Exchange | No
     if chatgpt.is_export(record):
         return Exchange(Conversation(messages_of(chatgpt.exported_items(record, losses), losses)))
     if "tokens_predicted" in record and isinstance(record.get("prompt"), str):  # llama-server's
-        return Exchange(record.pop("prompt"), str(record.pop("content", "")))
+        return Exchange(Prompt(record.pop("prompt")), str(record.pop("content", "")))
     if _is_rich_message(record):
         message = dict(record)
         record.clear()
@@ -112,6 +121,8 @@ def _usual(record: Json, losses: Losses, wrapped: bool = False) -> Exchange | No
     for field in TEXT_FIELDS:
         if isinstance(record.get(field), str | list):
             return _at(record, field, losses)
+    if example := _example(record, wrapped, losses):
+        return example
     request = _holder(record, _REQUEST_KEYS, _is_request, wrapped)
     exchange = Exchange(None if request is None else _take_request(request, losses))
     if (reply := _holder(record, _REPLY_KEYS, is_reply, wrapped)) is not None:
@@ -125,6 +136,42 @@ def _usual(record: Json, losses: Losses, wrapped: bool = False) -> Exchange | No
         return exchange
     empty = any(field in record and record[field] is None for field in TEXT_FIELDS + CHAT_FIELDS)
     return exchange if empty else None
+
+
+def _example(record: Json, wrapped: bool, losses: Losses) -> Exchange | None:
+    """A record of an instruction set, with its task, what it is to work on, and its answer."""
+    texts = {key for key, value in record.items() if isinstance(value, str)}
+    if "instruction" not in texts and (wrapped or _is_logged(record)):
+        return None
+    if {"prompt", "completion"} <= texts:
+        return Exchange(record.pop("prompt"), record.pop("completion"))
+    task, answer = (next(filter(texts.__contains__, keys), None) for keys in (_TASKS, _ANSWERS))
+    if not task or not answer:
+        return None
+    asked = [record.pop(key) for key in dict.fromkeys((task, *_MATERIALS)) if key in texts]
+    turns = [*_history(record), ("\n\n".join(filter(None, asked)), record.pop(answer))]
+    items = [
+        {"role": role, "content": content}
+        for turn in turns
+        for role, content in zip(("user", "assistant"), turn, strict=True)
+    ]
+    if "system_prompt" in texts and not record.get("system"):
+        record["system"] = record.pop("system_prompt")
+    return Exchange(_conversation(items, record, losses))
+
+
+def _is_logged(record: Json) -> bool:
+    """Whether it is or wraps a request or a reply, whatever other fields stand beside that."""
+    found = _holder(record, _REQUEST_KEYS, _is_request, False)
+    return found is not None or _holder(record, _REPLY_KEYS, is_reply, False) is not None
+
+
+def _history(record: Json) -> list[Any]:
+    """Earlier questions and answers, as LLaMA-Factory lists them."""
+    turns = record.get("history")
+    if isinstance(turns, list) and all(isinstance(each, list) and len(each) == 2 for each in turns):
+        return list(record.pop("history"))
+    return []
 
 
 def _is_rich_message(record: Json) -> bool:
@@ -170,7 +217,7 @@ def _take_request(request: Json, losses: Losses) -> str | Conversation | None:
         if isinstance(request.get(field), str | list) and (found := _at(request, field, losses)):
             return found.request
     if isinstance(request.get("prompt"), str):
-        return str(request.pop("prompt"))
+        return Prompt(request.pop("prompt"))
     given = request.pop("input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     return _conversation(items, request, losses)

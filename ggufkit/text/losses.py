@@ -43,6 +43,7 @@ class Losses:
         self.simplified = Rejections()
         self.rejected = Rejections()
         self.lone_replies = 0
+        self.replaced = 0  # U+FFFD characters that the file itself holds
 
     def add_part(self, kind: str, part: object) -> None:
         """One that is not text."""
@@ -69,6 +70,11 @@ class Losses:
             log.warning(
                 "%s: skipped %s that the model's chat template rejects. The first is %s",
                 *(name, self.rejected.amount, self.rejected.first),
+            )
+        if self.replaced:
+            log.warning(
+                "%s holds U+FFFD, %s in all. Those characters were lost before the file was saved",
+                *(name, f"{self.replaced:,}"),
             )
         if self.lone_replies:
             log.warning(

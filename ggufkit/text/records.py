@@ -17,6 +17,7 @@ Record = tuple[str, Any]  # where it stands, and its value
 _SEPARATORS = re.compile(r"[\s,]*")
 _NEXT_RECORD = re.compile(r"\}[ ,]*\{")
 _LONGEST_WORD = len("-Infinity")  # an error nearer to the end of the text may be only that end
+_USUAL_FIELDS = (*TEXT_FIELDS, *CHAT_FIELDS, "instruction")
 _BLOCK, _ROWS = 1 << 16, 64
 _decode = json.JSONDecoder(strict=False).raw_decode
 
@@ -28,7 +29,7 @@ def looks_like_records(head: str, field: str | None) -> bool:
     try:
         return holds_text(_decode(head, opening.end())[0], field)
     except (ValueError, RecursionError):  # the first record is longer than the head
-        names = (field, field.partition(".")[0]) if field else TEXT_FIELDS + CHAT_FIELDS
+        names = (field, field.partition(".")[0]) if field else _USUAL_FIELDS
         return any(re.search(rf'"{re.escape(name)}"\s*:', head) for name in names)
 
 
@@ -114,6 +115,10 @@ def parquet_records(path: Path, field: str | None) -> Iterator[Record]:
         batches = file.iter_batches(batch_size=_ROWS, columns=columns or None)
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             yield f"{path}, row {number + 1}", row
+    except UnicodeDecodeError:
+        raise InputError(
+            f"{path} holds text that is not UTF-8, as Parquet demands. Write the file again"
+        ) from None
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}). Get it again") from None
 

@@ -1,17 +1,13 @@
-"""Byte streams that are told apart by their first bytes: compressed or not, text or not."""
+"""Byte streams that are told apart by their first bytes: compressed or not."""
 
 import gzip
 import io
-import re
 from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 import zstandard
 
 _SNIFF = 1 << 16
-_BINARY_MAGICS = (b"%PDF", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\xfd7zXZ", b"BZh9")
-_WITH_NO_MARK = ("utf-16-le", "utf-16-be")
-_CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 
 
 class Peekable(io.RawIOBase):
@@ -81,11 +77,3 @@ def spooled(pieces: Iterable[str]) -> IO[str]:
             held.write(encoded(piece[start : start + _SNIFF]))
     held.seek(0)
     return io.TextIOWrapper(held, "utf-8", newline="")
-
-
-def is_text(head: bytes, encoding: str) -> bool:
-    """An array of 16-bit numbers passes for UTF-16, but one byte order is full of controls."""
-    if encoding in _WITH_NO_MARK:
-        controls = (_CONTROL.findall(head.decode(each, "replace")) for each in _WITH_NO_MARK)
-        return max(map(len, controls)) <= len(head) // 100 + 1
-    return "\0" not in head.decode(encoding, "replace") and not head.startswith(_BINARY_MAGICS)

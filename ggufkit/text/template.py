@@ -1,9 +1,11 @@
 """One chat template, given its messages in the shape that llama.cpp would give them."""
 
+import datetime
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from ggufkit.confinement import OverLimit
 from ggufkit.text import dialect, families
 from ggufkit.text.messages import Conversation, Message, call_of, parsed, text_of
 
@@ -14,9 +16,10 @@ _TAG = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{2,40}\]")
 class Template:
     """What a template can take is found by running it on small conversations."""
 
-    def __init__(self, source: str, bos: str, eos: str) -> None:
+    def __init__(self, source: str, bos: str, eos: str, day: datetime.date) -> None:
         self._family = families.family_of(source)
-        self._program = dialect.compiled(self._family.mended(source), bos_token=bos, eos_token=eos)
+        self.source = self._family.mended(source)
+        self._program = dialect.compiled(self.source, day, bos_token=bos, eos_token=eos)
         self.tags = re.compile(
             "|".join(map(re.escape, sorted(set(_TAG.findall(source))))) or "(?!)"
         )
@@ -94,6 +97,10 @@ class Template:
     def _tried(self, messages: list[Message], *tools: Any, **variables: Any) -> str:
         try:
             return "".join(self._run(messages, list(tools), variables))
+        except MemoryError:
+            raise
+        except (OverflowError, RecursionError) as error:  # so small a chat cannot be the cause
+            raise OverLimit(f"it goes on without bound ({error})") from None
         except Exception:
             return ""
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from ggufkit.container.model import Outline
 from ggufkit.errors import InputError
 from ggufkit.text.descriptions import describe
+from ggufkit.text.escaping import ESCAPE, pattern_of
 from ggufkit.text.seams import Continued, Seams
 from ggufkit.text.vocabulary import Vocabulary
 
@@ -24,7 +26,7 @@ _DECOY = "\U0010fffd"
 
 
 class Tokenizer:
-    """Gives the ids that llama.cpp gives, with special tokens recognised in the text.
+    """Gives the ids that llama.cpp gives, with control tokens recognised in all but plain text.
 
     `file` is a tokenizer.json to use instead of the model's own description.
     """
@@ -44,12 +46,37 @@ class Tokenizer:
     def encode(self, text: str) -> Tokens:
         return self.encode_all([text])[0]
 
-    def encode_all(self, texts: Sequence[str]) -> list[Tokens]:
-        """Each text opens a document, unless it is `Continued` from a cut at one of `seams`."""
+    def encode_all(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
+        """Each text opens a document, unless it is `Continued` from a cut at one of `seams`.
+
+        In `plain` text, the spelling of a control token is only text, as it is to llama-imatrix.
+        """
+        if plain:
+            return self._encoded(texts, plain)
+        usual = iter(self._encoded([text for text in texts if ESCAPE not in text], plain))
+        return [self._with_escapes(text) if ESCAPE in text else next(usual) for text in texts]
+
+    def _with_escapes(self, text: str) -> Tokens:
+        """What lies between the control tokens that are not escaped is plain text."""
+        parts = self._control_pattern.split(self._words.stripped(text, plain=False))
+        between = [part.replace(ESCAPE, "") for part in parts[::2]]
+        between[0] = Continued(between[0]) if isinstance(text, Continued) else between[0]
+        arrays = self._encoded(between, plain=True)
+        for i, token in enumerate(parts[1::2]):
+            arrays[i] = np.append(arrays[i], np.int32(self._words.ids[token]))
+        return np.concatenate(arrays)
+
+    def _encoded(self, texts: Sequence[str], plain: bool) -> list[Tokens]:
+        if not texts:
+            return []
         decoyed = [isinstance(text, Continued) and self._words.adds_space for text in texts]
-        pairs = zip(texts, decoyed, strict=True)
-        prepared = [_DECOY * decoy + self._words.stripped(text) for text, decoy in pairs]
-        encoded = self._engine.encode_batch(prepared, add_special_tokens=False)
+        prepared = [
+            (_DECOY if decoy else "") + self._words.stripped(text, plain)
+            for text, decoy in zip(texts, decoyed, strict=True)
+        ]
+        encoded = self._engine.encode_batch(
+            prepared, add_special_tokens=False, encode_special_tokens=plain
+        )
         arrays = [np.array(each.ids, np.int32) for each in encoded]
         if self._last_step:
             arrays = list(map(self._last_step, arrays))
@@ -61,9 +88,30 @@ class Tokenizer:
         return str(self._engine.decode([int(each) for each in ids], skip_special_tokens=False))
 
     def special(self, role: str) -> str:
-        """The text of the `bos`, `eos` or `padding` token; empty if there is none."""
+        """The text of the `bos`, `eos`, `unknown` or `padding` token; empty if there is none."""
         token = self._words.id_of(role)
         return "" if token is None else self.vocabulary[token]
+
+    def id_of(self, role: str) -> int | None:
+        return self._words.id_of(role)
+
+    @property
+    def controls(self) -> frozenset[str]:
+        return self._words.controls
+
+    @property
+    def control_ids(self) -> set[int]:
+        return {self._words.ids[token] for token in self.controls}
+
+    def opens_with_control(self, text: str) -> bool:
+        """Whether it starts as a prompt that is already laid out does, with BOS or a turn."""
+        match = self._control_pattern.match(text)
+        others = {self.special("eos"), self.special("unknown")} - {self.special("bos")}
+        return match is not None and match[0] not in others
+
+    @functools.cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({pattern_of(self.controls).pattern})")
 
     @functools.cached_property
     def _engine(self) -> Any:

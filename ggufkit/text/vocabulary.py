@@ -2,10 +2,10 @@
 
 import functools
 import re
-from collections.abc import Iterable
 
 from ggufkit.container.model import Outline
 from ggufkit.container.values import Kind
+from ggufkit.text.escaping import pattern_of
 from ggufkit.text.splitting import SPLITTINGS
 
 SPACE = "\u2581"  # how SentencePiece spells a space
@@ -84,6 +84,15 @@ class Vocabulary:
         return sorted(found - {""}, key=self.ids.__getitem__)
 
     @functools.cached_property
+    def controls(self) -> frozenset[str]:
+        """The special tokens that ordinary text never holds, even where it spells them."""
+        return frozenset(
+            token
+            for token in self.specials
+            if self.types[self.ids[token]] != USER_DEFINED or token in _MARKERS
+        )
+
+    @functools.cached_property
     def halves(self) -> list[tuple[str, str]]:
         """Every two tokens that together spell a third."""
         ids = self.ids
@@ -102,9 +111,13 @@ class Vocabulary:
         merged = (self.scores[self.ids[left + right]] for left, right in self.halves)
         return len(set(merged)) == 1
 
-    def stripped(self, text: str) -> str:
-        """The text without the white space that special tokens swallow."""
-        return self._swallower.sub(r"\1", text) if self._swallower else text
+    def stripped(self, text: str, plain: bool) -> str:
+        """The text without the white space that special tokens swallow. If it is `plain`, it has
+        no control tokens to do so."""
+        if not self._swallower:
+            return text
+        kept = self.controls if plain else ()
+        return self._swallower.sub(lambda found: found[0] if found[1] in kept else found[1], text)
 
     @functools.cached_property
     def _swallower(self) -> re.Pattern[str] | None:
@@ -113,9 +126,5 @@ class Vocabulary:
             return re.compile(rf"(?<!{_BLANKS[:-1]}){_BLANKS}(<mask>)")
         if re.search("phi-?3", self.model.keys.text("general.name", "").lower()):
             swallowing = set(self.specials) - {"<unk>", "<s>", "<|endoftext|>"}
-            return re.compile(f"({_any_of(swallowing)}){_BLANKS}") if swallowing else None
+            return re.compile(f"({pattern_of(swallowing).pattern}){_BLANKS}")
         return None
-
-
-def _any_of(tokens: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(tokens)))

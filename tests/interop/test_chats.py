@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ggufkit.errors import InputError
-from ggufkit.text import dialect
+from ggufkit.text import chat
 from oracles import llama_cpp
 from tests.helpers import FIXTURE
 from tests.interop.programs import server
@@ -46,7 +46,7 @@ def laid_out_by_llama_cpp(template, zone):
 
 def test_every_chat_template_gives_what_llama_server_gives(monkeypatch, caplog):
     now = datetime.datetime.now(datetime.UTC)
-    monkeypatch.setattr(dialect, "DAY", now.date())
+    monkeypatch.setattr(chat, "DAY", now.date())
     noon = f"TZ=NOON{now.hour - 12:+d}"  # so that the server's date cannot change meanwhile
     others = [record for log in (*LOGS.values(), [EXPORT]) for record in log]
     log, compared = lines(*REQUESTS.values(), *others), 0

@@ -8,7 +8,10 @@ from ggufkit.store.presets import PRESETS
 from ggufkit.store.targets import load_target
 from tests.helpers import refusal, run, run_json
 
-LAYOUT = '# café\ndescription = "mine"\nlatency_ms = 0.5\nqueue_depth = 4\nbandwidth_mb_s = 200\n'
+LAYOUT = (
+    '# Le disque du café, près de la fenêtre\ndescription = "mine"\n'
+    "latency_ms = 0.5\nqueue_depth = 4\nbandwidth_mb_s = 200\n"
+)
 SAVED = {
     "bom": codecs.BOM_UTF8 + LAYOUT.encode(),
     "crlf": LAYOUT.replace("\n", "\r\n").encode(),
@@ -34,6 +37,12 @@ def test_a_layout_reads_alike_however_it_was_saved(form):
     assert load_layout(path) == clean and clean.queue_depth == 4
 
 
+def test_a_layout_of_doubtful_encoding_is_to_be_saved_as_utf_8(toy):
+    Path("mine.toml").write_bytes(b'description = "caf\xe9"\n')
+    message = refusal("plan", toy, "--layout", "mine.toml")
+    assert "offset 18" in message and "Save it as UTF-8" in message and "--encoding" not in message
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
@@ -48,7 +57,7 @@ def test_a_layout_reads_alike_however_it_was_saved(form):
         ("= 4", "= 4\npage = 1", "unknown field 'page'"),
         ("latency_ms = 0.5", "", "does not give latency_ms"),
         pytest.param("mine", "e" * (1 << 20), "not a small text file", id="huge"),
-        ("mine", "\0\1\2", "not valid TOML"),
+        ("mine", "\0\1\2", "binary file"),
     ],
 )
 def test_a_faulty_layout_is_refused_with_its_cause(toy, old, new, words):

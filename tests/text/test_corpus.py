@@ -1,5 +1,7 @@
+import errno
 import gzip
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from ggufkit.container.model import open_model
 from ggufkit.text import allowance, records
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
-from tests.helpers import CALIBRATION, FIXTURE, refusal, run
+from tests.helpers import CALIBRATION, FIXTURE, put, refusal, run
 
 TOKENIZER = Tokenizer(open_model(FIXTURE))
 PROSE = "Où est le café?\nIt is over there.\n\nThank you, señor.\n"
@@ -145,11 +147,77 @@ def test_a_folder_is_read_in_name_order_without_binary_or_hidden_files(caplog):
         saved(f"texts/{name}", data)
     assert tokens_of("texts") == expected("one", "two", '{"a": 1}')
     assert "skipped texts/p.png" in caplog.text
+    assert "skipped hidden files and folders: texts/.git" in caplog.text
 
 
-def test_latin_1_is_named_in_a_warning(caplog):
-    tokens_of(saved("old.txt", TEXT_FORMS["latin-1"]))
-    assert caplog.text.count("old.txt is not valid UTF-8") == 1
+def test_linked_subfolders_are_read_once_and_loops_and_dead_links_are_named(caplog):
+    for name, text in {"top/texts/a.txt": "one", "far/b.txt": "two", "top/c.txt": "no"}.items():
+        put(name, text)
+    links = {"linked": "../../far", "twice": "../../far", "self": ".", "up": "..", "dead": "gone"}
+    for name, target in links.items():
+        Path("top/texts", name).symlink_to(target)
+    Path("far/back").symlink_to("../top/texts")
+    os.mkfifo("top/texts/pipe")
+    assert tokens_of("top/texts") == expected("one", "two")
+    assert caplog.messages == [
+        "skipped links that lead nowhere: top/texts/dead",
+        "skipped pipes, sockets and devices: top/texts/pipe",
+        "skipped further ways into a folder: top/texts/self, top/texts/twice, top/texts/up "
+        "and 1 more",
+    ]
+
+
+def test_a_subfolder_that_cannot_be_listed_stops_the_command(toy, monkeypatch):
+    put("texts/locked/a.txt", "one")
+    listdir = os.listdir
+
+    def guarded(path):
+        if Path(path).name == "locked":  # root could list it whatever its mode
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return listdir(path)
+
+    monkeypatch.setattr(os, "listdir", guarded)
+    assert "texts/locked" in refusal("profile", toy, "--corpus", "texts", "-o", "p")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstandard.compress])
+def test_a_late_legacy_text_reads_right_from_a_pipe_and_from_packed_files(toy, pack):
+    text = "plain " * 60_000 + "Le café est déjà prêt, à côté de la fenêtre. " * 9
+    run("profile", toy, "--corpus", "-", "-o", "a", stdin=pack(text.encode("cp1252")))
+    run("profile", toy, "--corpus", saved("a.txt", pack(text.encode())), "-o", "b")
+    assert Path("a").read_bytes() == Path("b").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("profile", "-o", "p", "--corpus"),
+        ("profile", "-o", "p", "--calibrate"),
+        ("verify", str(FIXTURE), "--text"),
+    ],
+    ids=lambda words: words[0] + words[-1],
+)
+def test_every_command_refuses_a_stray_byte_by_its_offset(model, words):
+    saved("a.txt", b"An \xff" + PROSE.encode() * 99)
+    message = refusal(words[0], model, *words[1:], "a.txt")
+    assert "a.txt: the byte at offset 3 " in message and "--encoding" in message
+
+
+def test_a_named_encoding_serves_the_files_that_need_it_and_an_unknown_one_is_refused(toy):
+    put("mixed/a.txt", PROSE), put("clean/a.txt", PROSE), put("clean/b.txt", "I said да")
+    saved("mixed/b.txt", "I said да".encode("cp1251"))
+    assert "mixed/b.txt" in refusal("profile", toy, "--corpus", "mixed", "-o", "a")
+    run("profile", toy, "--corpus", "mixed", "-o", "a", "--encoding", "Windows-1251")
+    run("profile", toy, "--corpus", "clean", "-o", "b")
+    assert Path("a").read_bytes() == Path("b").read_bytes()
+    for name in ("klingon", "base64", ""):
+        words = ("profile", toy, "--corpus", "clean", "-o", "c", "--encoding", name)
+        assert "is no text encoding" in refusal(*words)
+
+
+def test_replacement_characters_that_a_file_already_holds_are_counted(caplog):
+    assert tokens_of(saved("a.txt", "caf\ufffd")) == expected("caf\ufffd")
+    assert "a.txt holds U+FFFD, 1 in all" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -161,6 +229,7 @@ def test_latin_1_is_named_in_a_warning(caplog):
         "BMW makes cars.",
         "a log \x1b[31min\x1b[0m colour\n" * 9,
         "# coding: latin-1\n" + PROSE,
+        "one\0NUL",
     ],
     ids=[
         "after a plain start",
@@ -169,15 +238,11 @@ def test_latin_1_is_named_in_a_warning(caplog):
         "like a bitmap",
         "escapes",
         "misdeclared",
+        "a NUL",
     ],
 )
 def test_utf_8_is_read_as_that_whatever_its_start_suggests(text, caplog):
     assert TOKENIZER.decode(tokens_of(saved("a.txt", text))[1:]) == text and not caplog.text
-
-
-def test_stray_bytes_late_in_a_text_are_counted(caplog):
-    tokens_of(saved("a.txt", b"plain " * 12_000 + PROSE.encode("latin-1")))
-    assert "a.txt has 3 unreadable" in caplog.text
 
 
 def test_a_letter_that_is_a_control_in_the_other_byte_order_is_text():

@@ -76,11 +76,12 @@ def test_a_prompt_opens_with_bos_unless_the_file_says_not():
      {"pieces": ["c▁", *PIECES]}],
     ids=str,
 )  # fmt: skip
-def test_a_text_read_in_pieces_gives_the_ids_of_the_whole(options, monkeypatch):
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_text_read_in_pieces_gives_the_ids_of_the_whole(options, plain, monkeypatch):
     monkeypatch.setattr(corpus, "_PIECE", 61)
     parts = [*"aabbcc  \né", *SPECIALS]
-    words = "".join(np.random.default_rng(0).choice(parts, 5000))
+    words = "".join(["a" if plain else "<|end|>", *np.random.default_rng(0).choice(parts, 5000)])
     Path("a.txt").write_text(words)
     tokenizer = tokenizer_of(**options)
     read = np.concatenate([*corpus.read_tokens(corpus.Corpus((Path("a.txt"),)), tokenizer)])
-    assert read.tolist() == [corpus.BREAK, 1, *tokenizer.encode(words)]
+    assert read.tolist() == [corpus.BREAK, 1, *tokenizer.encode_all([words], plain)[0]]
