@@ -85,7 +85,8 @@ def full_model():
 
 
 def corpus_options():
-    return [word for domain in corpus.DOMAINS for word in ("--corpus", corpus.split(domain)[0])]
+    texts = [word for domain in corpus.DOMAINS for word in ("--corpus", corpus.split(domain)[0])]
+    return [*texts, "--public-corpus"]
 
 
 def full_profile():
