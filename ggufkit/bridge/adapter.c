@@ -13,6 +13,7 @@
 #include "experts/graph.h"
 #include "messages.h"
 #include "model.h"
+#include "shards.h"
 
 #define WRAPPER __attribute__((visibility("default")))
 
@@ -21,7 +22,7 @@
 /* An unusable header fails as one that cannot be parsed would, which a server of many survives. */
 WRAPPER gguf *gguf_init_from_file(const char *path, gguf_options options) {
     gguf *header = host()->gguf_init_from_file(path, options);
-    if (!header || note_header(header, path)) return header;
+    if (!header || (belongs_to_its_set(header, path) && note_header(header, path))) return header;
     host()->gguf_free(header);
     if (options.context) {
         note_context_freed(*options.context);

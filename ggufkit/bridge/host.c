@@ -80,9 +80,21 @@ const char *text_key(const gguf *header, const char *name) {
     return key < 0 ? NULL : host()->gguf_get_val_str(header, key);
 }
 
+bool u16_key(const gguf *header, const char *name, uint16_t *value) {
+    const int64_t key = key_of(header, name, GGUF_U16);
+    if (key >= 0) *value = host()->gguf_get_val_u16(header, key);
+    return key >= 0;
+}
+
 bool u32_key(const gguf *header, const char *name, uint32_t *value) {
     const int64_t key = key_of(header, name, GGUF_U32);
     if (key >= 0) *value = host()->gguf_get_val_u32(header, key);
+    return key >= 0;
+}
+
+bool u64_key(const gguf *header, const char *name, uint64_t *value) {
+    const int64_t key = key_of(header, name, GGUF_U64);
+    if (key >= 0) *value = host()->gguf_get_val_u64(header, key);
     return key >= 0;
 }
 

@@ -36,7 +36,7 @@ typedef bool (*node_observer)(tensor *node, bool ask, void *data);
 #define TABLE_NAME "per_layer_token_embd.weight"
 
 enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1, GGML_CPU_DEVICE = 0 };
-enum { GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
+enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
 
 /* What is wrapped, and what it takes to tell one model from another. Every job needs these. */
 #define MODEL_FUNCTIONS(X)                                                                 \
@@ -45,7 +45,9 @@ enum { GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
     X(void, gguf_set_kv, (gguf *, const gguf *))                                           \
     X(int64_t, gguf_find_key, (const gguf *, const char *))                                \
     X(int, gguf_get_kv_type, (const gguf *, int64_t))                                      \
+    X(uint16_t, gguf_get_val_u16, (const gguf *, int64_t))                                 \
     X(uint32_t, gguf_get_val_u32, (const gguf *, int64_t))                                 \
+    X(uint64_t, gguf_get_val_u64, (const gguf *, int64_t))                                 \
     X(const char *, gguf_get_val_str, (const gguf *, int64_t))                             \
     X(int, gguf_get_arr_type, (const gguf *, int64_t))                                     \
     X(size_t, gguf_get_arr_n, (const gguf *, int64_t))                                     \
@@ -116,7 +118,9 @@ const char *host_lacks(host_job job);
 
 /* Keys of the expected kind. A missing or mistyped one gives NULL, or false. */
 const char *text_key(const gguf *header, const char *name);
+bool u16_key(const gguf *header, const char *name, uint16_t *value);
 bool u32_key(const gguf *header, const char *name, uint32_t *value);
+bool u64_key(const gguf *header, const char *name, uint64_t *value);
 const void *array_key(const gguf *header, const char *name, int kind, size_t *count);
 
 /* The name of a key under the architecture's name. */

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +14,10 @@ from ggufkit.container.shelf import DISK, Shelf
 from ggufkit.container.values import Kind, Metadata, Value
 from ggufkit.errors import ModelError
 
-SPLIT_KINDS = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
+# Each shard after the first has an id for its tensors, and the first has the sum of those.
+SHARD_ID = "ggufkit.split.id"
+_COUNTING = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
+SPLIT_KINDS = {**_COUNTING, SHARD_ID: Kind.U64}
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
@@ -92,8 +95,21 @@ def first_shard(path: Path) -> Path:
 
 
 def split_keys(number: int, count: int, tensors: int) -> dict[str, Value]:
-    items = zip(SPLIT_KINDS.items(), (number, count, tensors), strict=True)
+    items = zip(_COUNTING.items(), (number, count, tensors), strict=True)
     return {key: Value.of(kind, item) for (key, kind), item in items}
+
+
+def shard_id(shard: Header) -> int:
+    """The id that ggufkit gave a shard, or 0 if it gave none.
+
+    llama.cpp's tools copy the first shard's keys into a set of their own, and then append the
+    `split.` keys. So an id that stands before those was left over from another set."""
+    keys = [key for key in shard.metadata if key in ("split.count", SHARD_ID)]
+    return shard.keys.integer(SHARD_ID) if keys == ["split.count", SHARD_ID] else 0
+
+
+def sum_of_ids(ids: Iterable[int]) -> int:
+    return sum(ids) % (1 << 64)
 
 
 def open_model(path: Path, shelf: Shelf = DISK) -> Model:
@@ -145,3 +161,11 @@ def _check_set(model: Model) -> None:
     if (declared := model.keys.integer("split.tensors.count")) != len(seen):
         cause = f"{model.path} declares {declared} tensors, but its shards hold {len(seen)}"
         raise ModelError("shard.tensors", f"{cause}. {remedy}")
+    first, *others = map(shard_id, model.shards)
+    if first != sum_of_ids(others):
+        raise ModelError(
+            "shard.foreign",
+            f"the shards of {model.path} were not written together, so they would give wrong "
+            "answers. One is from another model, or links to a file that has been replaced. "
+            "Download or write the whole set again",
+        )

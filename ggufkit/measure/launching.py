@@ -92,7 +92,8 @@ def _with_model(command: Command, model: Model) -> list[str]:
 
 
 def _named_in(command: Command) -> Model | None:
-    """Whatever is wrong with it is for the program to say: -m need not even name a model."""
+    """Whatever is wrong with it is for the program or the bridge to say: -m need not even name a
+    model."""
     with contextlib.suppress(GgufkitError, OSError):
         if (name := command.value(arguments.MODEL)) and Path(name).is_file():
             return open_model(Path(name))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ggufkit.container.fused import parts_of
 from ggufkit.container.header import ALIGNMENT_KEY, alignment_of, encode_header
-from ggufkit.container.model import SPLIT_KINDS, Model, shard_paths, split_keys
-from ggufkit.container.values import Metadata, Value
+from ggufkit.container.model import SHARD_ID, SPLIT_KINDS, Model, shard_paths, split_keys
+from ggufkit.container.values import Kind, Metadata, Value
 from ggufkit.errors import UsageError
 from ggufkit.rewrite.output.streams import GgufFile, OutTensor
 from ggufkit.units import format_size, round_up
@@ -91,8 +91,11 @@ def too_big(what: str, size: int, cap: int) -> UsageError:
 
 
 def _shard_keys(metadata: Metadata, number: int, count: int, tensors: int) -> dict[str, Value]:
+    """The id only holds its place here, until `shard_ids.bound` sets it."""
     if number:  # alignment is per file, and a fork's tensors were sized with it
         keys = {key: value for key, value in metadata.items() if key == ALIGNMENT_KEY}
     else:
         keys = {key: value for key, value in metadata.items() if key not in SPLIT_KINDS}
-    return keys | split_keys(number, count, tensors) if count > 1 else keys
+    if count == 1:
+        return keys
+    return keys | split_keys(number, count, tensors) | {SHARD_ID: Value.of(Kind.U64, 0)}

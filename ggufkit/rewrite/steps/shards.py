@@ -9,7 +9,7 @@ from ggufkit.ngram.paged import is_paged
 from ggufkit.placement.launch_line import launch_line
 from ggufkit.placement.placement import Placement
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.output import hot_and_cold, sharding
+from ggufkit.rewrite.output import hot_and_cold, shard_ids, sharding
 from ggufkit.rewrite.output.streams import GgufFile
 from ggufkit.rewrite.request import Request
 
@@ -31,6 +31,7 @@ def cut(draft: Draft, request: Request) -> Draft:
         draft = replace(draft, launch=tuple(line))
     else:
         shards = _plain(draft, request)
+    shards = shard_ids.bound(shards, draft.source, request.table.donor)
     draft = draft.with_tasks(*(shard.or_link(draft.source.shards, request.job) for shard in shards))
     if request.shards.cold_dir and not any(f.folder for task in draft.tasks for f in task.files):
         log.warning("everything fits this machine's memory, so nothing goes to --cold-dir")
