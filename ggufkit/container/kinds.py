@@ -4,7 +4,7 @@ import re
 
 from ggufkit.container.foreign import foreign_kind, lenient
 from ggufkit.container.model import Outline
-from ggufkit.container.roles import block_of
+from ggufkit.container.roles import block_of, is_table_only
 
 # Each kind, and what a sentence calls it.
 KINDS = {
@@ -15,6 +15,7 @@ KINDS = {
     "reranker": "a reranker",
     "embedder": "an embedding model",
     "imatrix": "an importance matrix",
+    "table": "an n-gram table",
     "diffusion": "a diffusion model",
     "other": "a GGUF file that is no language model",
 }
@@ -28,14 +29,13 @@ _CLASSIFIERS = ("cls.weight", "cls.output.weight")
 
 
 def kind_of(model: Outline) -> str:
-    """One of `KINDS`. It never raises, and a damaged model is still a model.
-
-    So are a paged model's trunk and a file that holds only a table.
-    """
+    """One of `KINDS`. It never raises. A damaged model is still a model, as is a paged trunk."""
     architecture = lenient(model.metadata, "general.architecture", "")
     declared = lenient(model.metadata, "general.type", "model")
     if declared in _BY_GENERAL_TYPE:
         return _BY_GENERAL_TYPE[declared]
+    if is_table_only(model):
+        return "table"
     if architecture == "clip":
         return "projector"
     if foreign := foreign_kind(model.metadata, model.tensors):

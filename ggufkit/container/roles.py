@@ -3,7 +3,7 @@
 import re
 
 from ggufkit.container.header import Tensor
-from ggufkit.container.model import Model
+from ggufkit.container.model import Outline
 
 TABLE = "per_layer_token_embd.weight"
 TABLE_SCALE = "per_layer_token_embd.scale"
@@ -25,7 +25,7 @@ def expert_layer(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def is_table_only(model: Model) -> bool:
+def is_table_only(model: Outline) -> bool:
     """A file for llama.cpp's --ple."""
     return list(model.tensors) == [TABLE]
 

@@ -4,17 +4,20 @@ A *band* is the heads that share one hash: those of one module and one n-gram or
 numbered module by module, shortest order first, and heads band by band.
 """
 
+import itertools
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from blake3 import blake3
 
 from ggufkit.container.model import Outline
-from ggufkit.container.roles import TABLE
+from ggufkit.container.roles import TABLE, is_table_only
 from ggufkit.container.types import INTEGER_TYPES
 from ggufkit.container.values import Value
 from ggufkit.errors import ModelError, UsageError
+from ggufkit.units import as_argument
 
 ARCHITECTURES = ("qwen4exp", "deepseek41")
 MAX_MULTIPLIERS, MAX_HEADS, MAX_ROWS = 8, 64, (1 << 31) - 1  # llama.cpp's limits
@@ -56,9 +59,11 @@ class Binding:
 
 
 def has_table(model: Outline) -> bool:
-    """Going by architecture and keys, since Gemma uses the tensor's name for something else."""
+    """Going by architecture and keys, since Gemma uses the tensor's name for something else. A
+    file that is only a table lacks some of those keys, and does not count."""
     return (
         model.architecture in ARCHITECTURES
+        and not is_table_only(model)
         and bool(model.parameters.integers("ple.layers", []))
         and _fork_layout(model) is None
     )
@@ -94,6 +99,24 @@ def misfit(model: Outline, cause: str) -> ModelError:
         f"the hash keys of {model.path} do not fit its table: {cause}. "
         "Check that all its files come from one release, or convert the model again",
     )
+
+
+def require_shape(model: Outline, geometry: Geometry, width: int, rows: int) -> None:
+    """Refuse a table of `rows` rows of `width` values, unless the heads can be read from it."""
+    if width != geometry.width:
+        raise misfit(model, f"rows are {width} wide, and the keys say {geometry.width}")
+    if not geometry.rows_in_use <= rows <= MAX_ROWS:
+        raise misfit(model, f"the heads span {geometry.rows_in_use:,} rows, of {rows:,}")
+
+
+def faults_of_heads(model: Outline, geometry: Geometry) -> Iterator[str]:
+    """Words for what keeps a model from using its table, though the rows can be read."""
+    spans = sorted(zip(geometry.head_offsets, geometry.head_sizes, strict=True))
+    if any(sum(a) > b[0] for a, b in itertools.pairwise(spans)):
+        yield "the rows of two heads overlap"
+    if model.architecture == "qwen4exp":
+        if geometry.rows_per_token * geometry.width != model.parameters.integer("embedding_length"):
+            yield "the heads' rows do not fill the hidden size"
 
 
 def binding_of(model: Outline, geometry: Geometry) -> Binding:
@@ -133,6 +156,11 @@ def _fork_layout(model: Outline) -> str | None:
 
 
 def _why_no_table(model: Outline) -> str:
+    if is_table_only(model):
+        return (
+            f"{model.path} is only a table, for llama.cpp's --ple. Name the model instead; "
+            f"repack puts this table in it with --table-from {as_argument(model.path)}"
+        )
     if layout := _fork_layout(model):
         return (
             f"{model.path} holds its n-gram table in a fork's layout ({layout}). "

@@ -15,7 +15,7 @@ from ggufkit.errors import ModelError, UsageError
 from ggufkit.kernels import Array
 from ggufkit.ngram import checksums, pages
 from ggufkit.ngram.format import PREFIX, Section
-from ggufkit.ngram.geometry import MAX_ROWS, Geometry, misfit
+from ggufkit.ngram.geometry import Geometry, misfit, require_shape
 from ggufkit.ngram.index import Index
 from ggufkit.ngram.paged import TableFiles, is_paged, open_table_files
 from ggufkit.units import MIB, ceil_div
@@ -190,8 +190,5 @@ def open_table(model: Model, geometry: Geometry, checked: bool = True) -> Table:
         raise misfit(model, f"there is no tensor {TABLE}")
     stock, paged = model.tensors[TABLE], is_paged(model)
     table = PagedTable(open_table_files(model), checked) if paged else TensorRows(stock)
-    if table.width != geometry.width:
-        raise misfit(model, f"rows are {table.width} wide, and the keys say {geometry.width}")
-    if not geometry.rows_in_use <= table.rows <= MAX_ROWS:
-        raise misfit(model, f"the heads span {geometry.rows_in_use:,} rows, of {table.rows:,}")
+    require_shape(model, geometry, table.width, table.rows)
     return table

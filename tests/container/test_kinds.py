@@ -24,7 +24,7 @@ WITH_MTP = {".block_count": 3, ".nextn_predict_layers": 1}
         ("model", "llama", {".block_count": 2, "general.type": 7}, TRUNK),
         ("model", "llama", {".block_count": 2, ".pooling_type": 0}, TRUNK),
         ("model", "llada", {".block_count": 2}, TRUNK),
-        ("model", "qwen4exp", {}, [TABLE]),
+        ("table", "qwen4exp", {}, [TABLE]),
         ("model", "glm4moe", WITH_MTP, TRUNK + MTP),
         ("model", "glm4moe", WITH_MTP, TRUNK[2:] + MTP),
         ("draft", "glm4moe", WITH_MTP, MTP),

@@ -3,11 +3,10 @@
 import logging
 from dataclasses import replace
 
-from ggufkit.errors import UsageError
 from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.harmful_edits import require_harmless
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.spelling import meant_key
-from ggufkit.store.loader.review import review
 from ggufkit.store.provenance import steering_keys
 
 _ARCHITECTURE = "general.architecture"
@@ -20,8 +19,8 @@ def apply(draft: Draft, request: Request) -> Draft:
         if meant := meant_key(key, renamed):
             log.warning("--set adds the unknown key %s. Did you mean %s?", key, meant)
     edited = insist(draft, request)
-    if request.removals:
-        _require_unneeded(request.removals, draft.with_keys(request.edits), edited)
+    if request.edits or request.removals:
+        require_harmless(draft, edited, list(request.edits), request.removals)
     steered = steering_keys(draft, edited, (*request.edits, *request.removals))
     for how, keys in (("with a new", request.edits), ("without", request.removals)):
         if named := [key for key in steered if key in keys]:
@@ -33,18 +32,3 @@ def insist(draft: Draft, request: Request) -> Draft:
     """The user's word stands, even for a key that another step has set or left out."""
     kept = {key: value for key, value in draft.metadata.items() if key not in request.removals}
     return replace(draft, metadata=kept).with_keys(request.edits)
-
-
-def _require_unneeded(removals: tuple[str, ...], before: Draft, after: Draft) -> None:
-    """A faulty file's review ends early, so mending it may bring other faults to light. There,
-    only one that names a removed key is laid to `--unset`."""
-    sound = not review(before).errors
-    for error in review(after).errors:
-        named = [key for key in removals if key in error.message]
-        if named or sound:
-            cause = error.message.rpartition(". ")[0] or error.message
-            why = "" if named and error.id == "key.missing" else f" ({cause})"
-            raise UsageError(
-                f"{before.path} would not load without {' and '.join(named or removals)}{why}. "
-                "Keep the key, or give it another value with --set"
-            )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Outline
-from ggufkit.container.roles import TABLE, block_of
+from ggufkit.container.roles import block_of
 from ggufkit.store.finding import Finding
 from ggufkit.store.loader import accessories, keys, limits, names, tensors, vocabulary
 from ggufkit.store.loader.architectures import ARCHITECTURES
@@ -18,6 +18,7 @@ Rule = Callable[[Outline], Iterable[Finding]]
 LANGUAGE_MODELS = ("model", "draft", "reranker", "embedder")
 _NEVER_QUANTIZED = re.compile(r"norm\w*\.bias|norm(_\d)?\.weight|(ssm|ple)_conv1d")
 _RANKED = 4  # the last value of pooling_type
+_UNSPECIFIED = (1 << 32) - 1  # llama.cpp's -1, as its own model saver stores it
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,6 @@ def review(model: Outline) -> Review:
     if "general.architecture" in model.metadata and found:
         if not keys.STRING.fits(model.metadata["general.architecture"]):
             return Review(found, "its architecture is unreadable")
-    if list(model.tensors) == [TABLE]:  # for --ple
-        return Review([*found, *keys.missing(model, ["general.architecture"])])
     own = (_language_model if kind in LANGUAGE_MODELS else _OTHER_KINDS[kind])(model)
     return Review(found + own.findings, own.unchecked)
 
@@ -110,7 +109,7 @@ def _check_any_tensor(model: Outline) -> Iterator[Finding]:
 def _check_pooling(model: Outline) -> Iterator[Finding]:
     """How an embedder or a reranker makes one result of a text's tokens."""
     key, pooling = f"{model.architecture}.pooling_type", Sizes(model)["pooling_type"]
-    if pooling > _RANKED:
+    if _RANKED < pooling != _UNSPECIFIED:
         cause = f"{model.path}: {key} is {pooling:,}, and can be at most {_RANKED}"
         yield Finding("key.value", f"{cause}. {keys.SET_IT}")
     if pooling == _RANKED and not any(name.startswith("cls.") for name in model.tensors):
@@ -137,6 +136,7 @@ _OTHER_KINDS = {
     "adapter": _accessory(accessories.check_adapter, "they depend on the adapter's base model"),
     "projector": _accessory(accessories.check_projector, "ggufkit lacks those of projectors"),
     "imatrix": _accessory(accessories.check_imatrix),
+    "table": _accessory(lambda model: keys.missing(model, ["general.architecture"])),
     "diffusion": lambda model: Review([], "ggufkit lacks those of diffusion models"),
     "other": _other,
 }

@@ -23,7 +23,7 @@ from tests.helpers import (
 
 def test_keys_keep_their_type_and_place_and_new_ones_go_last(toy):
     Path("template").write_text("{{ hi }}")
-    edits = ["qwen4exp.block_count=7", "tokenizer.chat_template=@template", "a=1.5", "b=true",
+    edits = ["qwen4exp.ple.eos_token_id=7", "tokenizer.chat_template=@template", "a=1.5", "b=true",
              "c=plain words", "d:i16[]=[1,-2]", "e:str=12", "f=@@x", "g=12"]  # fmt: skip
     run("repack", toy, "-o", "out.gguf", *(word for edit in edits for word in ("--set", edit)))
     fields = gguf.GGUFReader("out.gguf").fields
@@ -95,7 +95,7 @@ def test_an_edit_of_the_hash_rebinds_a_paged_table_and_can_be_undone(paged):
 
 def test_an_edit_that_breaks_a_later_step_is_not_blamed_on_the_file(model):
     message = refusal("split", model, "--ram-gib", 8, "--set", "qwen4exp.expert_used_count=0")
-    assert "0 used by a token. Check qwen4exp.expert_used_count" in message
+    assert "would not load with that qwen4exp.expert_used_count" in message
 
 
 @pytest.mark.parametrize(
