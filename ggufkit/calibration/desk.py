@@ -1,5 +1,6 @@
 """A hidden folder for work in progress, which a killed run finds again."""
 
+import contextlib
 import os
 import shutil
 import threading
@@ -18,19 +19,22 @@ from ggufkit.errors import ModelError, OutputError, UsageError
 Arrays = dict[str, NDArray[Any]]
 MEASURING, ROUNDING = "measuring", "rounding"
 _OWNER = "fingerprint"
+_PRIVATE = 0o700  # The activations would give back the text.
 # NumPy reads an array's header with `ast`, which two threads cannot use at once in Python 3.11.7.
 _loading = threading.Lock()
 
 
 class Desk:
     """What another job left in `folder` is thrown away. The folder stays until `clear`, unless the
-    model turns out to be damaged, or beyond the runner."""
+    model turns out to be damaged, or beyond the runner. Only its owner may read it."""
 
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.folder, self._fingerprint = folder, fingerprint.encode()
 
     def __enter__(self) -> Self:
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(_PRIVATE, exist_ok=True)
+        with contextlib.suppress(OSError):  # Some file systems have no permissions.
+            self.folder.chmod(_PRIVATE)
         self._lock = File(self.folder / _OWNER, writable=True)
         if not system.try_lock(self._lock.fd):
             self._lock.close()
@@ -75,6 +79,13 @@ def folder_for(output: Path, purpose: str) -> Path:
         if earlier and (earlier.is_dir() or not output.parent.is_dir())
         else hidden(output, purpose)
     )
+
+
+def bytes_in(folder: Path) -> int:
+    """The room that an earlier run's work takes. A new run either keeps it or frees it."""
+    with contextlib.suppress(FileNotFoundError):
+        return sum(map(system.allocated_bytes, folder.iterdir()))
+    return 0
 
 
 def clear(output: Path, purposes: tuple[str, ...] = (MEASURING, ROUNDING)) -> None:

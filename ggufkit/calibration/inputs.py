@@ -5,7 +5,7 @@ Covariances would be larger than this: a layer has hundreds of experts, and each
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,10 +52,10 @@ class Piece:
 
 
 class Inputs:
-    """An input goes by the name of the first matrix that multiplied it."""
+    """An input goes by the name of the first matrix that multiplied it. `keep` stores a piece."""
 
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+    def __init__(self, keep: Callable[[Floats, Floats | None], Piece]) -> None:
+        self._keep = keep
         self._last: tuple[Floats | None, str] = None, ""
         self.names: dict[str, str] = {}  # by matrix, its input
         self._pieces: dict[tuple[str, int], list[Piece]] = defaultdict(list)
@@ -65,7 +65,7 @@ class Inputs:
             self._last, x.flags.writeable = (x, matrix), False  # as it is kept without a copy
             expert, shares = routed or (0, None)
             flat = np.ascontiguousarray(x, np.float32).reshape(-1, x.shape[-1])
-            self._pieces[matrix, expert].append(self._spool.put(flat, shares))
+            self._pieces[matrix, expert].append(self._keep(flat, shares))
         self.names[matrix] = self._last[1]
 
     def add(self, other: "Inputs") -> None:

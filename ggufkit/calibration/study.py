@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,37 +12,51 @@ from blake3 import blake3
 
 from ggufkit.calibration import desk, duration
 from ggufkit.calibration.desk import MEASURING, ROUNDING, Desk, folder_for
+from ggufkit.calibration.footprint import Footprint, footprint_of
 from ggufkit.calibration.matrices import multiplied, slabs_in
 from ggufkit.calibration.rounding import Order, Rounded, Rounding
 from ggufkit.calibration.sample import TOKENS, sample_of
-from ggufkit.calibration.sensitivity import Measuring
+from ggufkit.calibration.sensitivity import Measuring, groups_of
 from ggufkit.calibration.walk import Walk, Workers
 from ggufkit.container import atomic
 from ggufkit.container.files import digest_of
 from ggufkit.container.model import Model
+from ggufkit.errors import OutputError
 from ggufkit.job import Job, progress
 from ggufkit.ngram.paged import files_of, is_paged, open_table_files
 from ggufkit.quant.measured import Measured
 from ggufkit.runner.model import Runner
 from ggufkit.text.corpus import Corpus
+from ggufkit.units import format_size
 from ggufkit.version import __version__
 
+_FILE_OVERHEAD = 8192  # for a header, and the rest of its last block
+_MOST_TRACKS = 32  # of probes and openings
 log = logging.getLogger(__name__)
 
 
 class Study:
-    """Its work lies in hidden folders beside `output`. The rungs of a ladder share one."""
+    """Its work lies in hidden folders beside `output`. The rungs of a ladder share one.
+
+    `expected` holds about how large each model will be that is then rounded and written there."""
 
     def __init__(
-        self, model: Model, corpus: Corpus, tokens: int | None, output: Path, job: Job
+        self,
+        model: Model,
+        corpus: Corpus,
+        tokens: int | None,
+        output: Path,
+        job: Job,
+        expected: Sequence[int] = (),
     ) -> None:
         self._model, self._output, self._runner = model, output, Runner(model)
         self.sample = sample_of(model, corpus, TOKENS if tokens is None else tokens, job)
         self.matrices = {n: model.tensors[n] for n in multiplied(model, model.tensors.values())}
-        held = sum(4 * slabs_in(t) * t.width for t in self.matrices.values())  # for their sums
-        held += open_table_files(model).paging.index_bytes if is_paged(model) else 0
+        self._sums = sum(4 * slabs_in(t) * t.width for t in self.matrices.values())  # in bytes
+        held = self._sums + (open_table_files(model).paging.index_bytes if is_paged(model) else 0)
         self._workers = Workers(self._runner, self.sample.windows.shape[1], job, held)
         self._measured: Measured | None = None
+        self._expected, self._announced = expected, 0
         self.rounded: dict[str, Rounded] = {}  # by order, within `rounding`
 
     @functools.cached_property
@@ -55,36 +70,95 @@ class Study:
 
     def measure(self, then_round: bool = False) -> Measured:
         """The result stays on its desk, so that no later failure costs another measuring."""
-        if not self._measured:
-            with Desk(folder_for(self._output, MEASURING), self._fingerprint) as at:
-                walk = Walk(self._runner, self._workers, at, [self.sample.windows])
-                if not walk.finished:
-                    measuring, rounding = map(duration.in_words, self.seconds())
-                    words = f", and rounding {rounding}" * then_round
-                    tokens = f"{self.sample.windows.size:,}"
-                    log.info("measuring on %s tokens will take %s%s", tokens, measuring, words)
-                with self._bar("measuring") as bar:
-                    self._measured = Measuring(walk, self.sample).run(bar)
+        if self._measured:
+            return self._measured
+        self._check_room_to_measure()
+        with (
+            self._runner.weights.opener,
+            Desk(folder_for(self._output, MEASURING), self._fingerprint) as at,
+        ):
+            walk = Walk(self._runner, self._workers, at, [self.sample.windows])
+            if not walk.finished:
+                measuring, rounding = map(duration.in_words, self.seconds())
+                words = f", and rounding {rounding}" if then_round else ""
+                tokens = f"{self.sample.windows.size:,}"
+                log.info("measuring on %s tokens will take %s%s", tokens, measuring, words)
+            with self._bar("measuring") as bar:
+                self._measured = Measuring(walk, self.sample).run(bar)
         return self._measured
 
     @contextlib.contextmanager
-    def rounding(self, orders: Sequence[Order], outputs: Mapping[Path, int]) -> Iterator[None]:
-        """Fills `rounded`. There must be room for that beside `outputs`, whose sizes are given."""
+    def rounding(self, orders: Sequence[Order]) -> Iterator[None]:
+        """Within this, `rounded` is filled. Call `check_room_to_round` first."""
         names = json.dumps([self._fingerprint, sorted({order.name for order in orders})])
         with Desk(folder_for(self._output, ROUNDING), blake3(names.encode()).hexdigest()) as at:
-            sizes = {at.folder / o.name: o.type.nbytes(o.tensor.shape) for o in orders}
-            missing = sum(size for path, size in sizes.items() if not path.exists())
-            atomic.check_space({at.folder: missing, **outputs})
             log.info(
                 "rounding with feedback will take %s", duration.in_words(self.seconds(orders)[1])
             )
             walk = Walk(
                 self._runner, self._workers, at, [self.sample.windows, self.sample.openings]
             )
-            with self._bar("rounding") as bar:
+            with self._runner.weights.opener, self._bar("rounding") as bar:
                 self.rounded = Rounding(walk, orders).run(bar)
-            yield
+            try:
+                yield
+            finally:
+                self.rounded = {}
         desk.clear(self._output, (ROUNDING,))
+
+    def check_room_to_round(self, orders: Sequence[Order], outputs: Mapping[Path, int]) -> None:
+        """Announce the disk that `orders` take, and refuse unless `outputs` fit beside that."""
+        if not self.rounded:
+            copies = sum(order.type.nbytes(order.tensor.shape) for order in set(orders))
+            self._check_room(self._bytes_to_round(copies, len(set(orders))), (ROUNDING,), outputs)
+
+    def _check_room_to_measure(self) -> None:
+        """Rounding and writing may follow, and a refusal then would come hours too late."""
+        layers, probes = self._runner.layers, self.sample.probes.size
+        groups = groups_of(self._model, layers).values()
+        tracks = (1 + sum(group.first <= stage for group in groups) for stage in range(layers + 1))
+        needed = self._activations(self.sample.windows.size, [count * probes for count in tracks])
+        outputs = sum(self._expected)
+        if outputs:
+            in_matrices = sum(math.prod(tensor.shape) for tensor in self.matrices.values())
+            weights = sum(math.prod(tensor.shape) for tensor in self._model.tensors.values())
+            files = len(self.matrices) * len(self._expected)
+            needed = max(needed, self._bytes_to_round(outputs * in_matrices // weights, files))
+        beside = folder_for(self._output, ROUNDING).with_name(self._output.name)
+        self._check_room(needed + self._sums, (MEASURING, ROUNDING), {beside: outputs})
+
+    def _bytes_to_round(self, copies: int, files: int) -> int:
+        """`copies` is the size of the rounded tensors, each of which is a file."""
+        tokens = self.sample.windows.size + self.sample.openings.size
+        no_probes = [0] * (self._runner.layers + 1)
+        return self._activations(tokens, no_probes) + copies + files * _FILE_OVERHEAD
+
+    def _activations(self, tokens: int, probe_tokens: Sequence[int]) -> int:
+        workers, footprint = self._workers, self._footprint
+        # Memory takes inputs in pieces of up to a batch, so the last of its room may go unused.
+        in_memory = max(workers.room - int(max(footprint.inputs) * workers.batch_tokens), 0)
+        # A stage's results are a file, and so is each sequence at most, as it enters and leaves.
+        files = self._runner.layers + 2 * (len(self.sample.windows) + _MOST_TRACKS)
+        return footprint.peak(tokens, probe_tokens, in_memory) + files * _FILE_OVERHEAD
+
+    @functools.cached_property
+    def _footprint(self) -> Footprint:
+        with self._runner.weights.opener:
+            return footprint_of(self._runner, self.sample.windows[0])
+
+    def _check_room(self, needed: int, passes: Sequence[str], outputs: Mapping[Path, int]) -> None:
+        folders = [folder_for(self._output, each) for each in passes]
+        if needed > self._announced:
+            self._announced, place = needed, folders[0].parent
+            log.info("calibrating takes up to %s of disk, in %s", format_size(needed), place)
+        missing = max(needed - sum(map(desk.bytes_in, folders)), 0)
+        try:
+            atomic.check_space({folders[0]: missing, **outputs})
+        except OutputError as error:
+            raise OutputError(
+                f"{error}. That counts {format_size(missing)} for calibrating, which fewer "
+                "--calibrate-tokens or more --max-memory would lower"
+            ) from None
 
     def seconds(self, orders: Sequence[Order] = ()) -> tuple[float, float]:
         """Estimates for measuring, and for rounding `orders`, or else each matrix once."""

@@ -126,7 +126,7 @@ class Walk:
         """Of the stage's matrices, over the whole sample."""
 
         def run(track: str) -> Inputs:
-            seen = Inputs(spool)
+            seen = Inputs(spool.put)
             step = Step(self.runner.weights, self._batches[track], on_input=seen.note)
             x = self.run(stage, step, track)
             if stage < self.last:
@@ -137,7 +137,7 @@ class Walk:
 
         spool = Spool(self.desk.folder / "inputs.spool", self.workers.room)
         with contextlib.closing(spool):
-            found = Inputs(spool)
+            found = Inputs(spool.put)
             for seen in self.workers.map(run, self._batches):
                 found.add(seen)
             self.runner.require_all_used(stage)

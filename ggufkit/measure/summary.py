@@ -13,6 +13,7 @@ from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.ngram.geometry import has_table, read_geometry
 from ggufkit.ngram.paged import files_of, headers_of, is_paged, open_table_files
 from ggufkit.store.browse import browse_one
+from ggufkit.store.confidential import without_names
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import manifest_of
 
@@ -153,4 +154,4 @@ def _plan(model: Model) -> dict[str, Any] | None:
 
 def _history(model: Model) -> list[dict[str, Any]]:
     manifest = manifest_of(model)
-    return manifest.steps if manifest else []
+    return without_names(manifest).steps if manifest else []

@@ -12,9 +12,11 @@ from typing import Self
 
 import numpy as np
 
+from ggufkit.container.scratch import require_room
 from ggufkit.kernels import Array
 from ggufkit.ngram.hashing import Hashes, in_batches
 from ggufkit.ngram.reads import WINDOW, Order
+from ggufkit.ngram.sorting import NO_ROOM
 from ggufkit.text.tokenizer import Tokens
 from ggufkit.units import ceil_div
 
@@ -29,6 +31,7 @@ class Spool:
 
     def __init__(self, scratch: Path) -> None:
         self._file, self.tokens = tempfile.TemporaryFile(dir=scratch), 0
+        self._scratch = scratch
         weakref.finalize(self, self._file.close)
 
     @property
@@ -38,6 +41,7 @@ class Spool:
 
     def tap(self, batches: Iterable[Tokens]) -> Iterator[Tokens]:
         for batch in batches:
+            require_room(self._scratch, 4 * len(batch), "keeping the corpus's tokens", NO_ROOM)
             self._file.write(batch.astype(np.int32, copy=False).data)
             self.tokens += len(batch)
             yield batch

@@ -11,6 +11,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufkit.container.scratch import require_room
 from ggufkit.job import ordered_map, progress
 from ggufkit.kernels import Array, kernel
 from ggufkit.ngram.profile import ENTRY, Entries
@@ -18,6 +19,7 @@ from ggufkit.ngram.profile import ENTRY, Entries
 _RUN = 1 << 18  # entries
 _BLOCK = 2048  # entries read from a run at a time, if memory allows
 _COPIES = 4  # sorting holds the parts, their join, the keys with the order, and the result
+NO_ROOM = "Free some space, put -o on another drive, or give less text"
 
 
 class Sorter:
@@ -77,6 +79,7 @@ class Sorter:
 
     def _spill(self) -> None:
         run, self._held = self._sort(self._held), []
+        require_room(self._scratch, run.nbytes, "counting n-grams", NO_ROOM)
         self._file = self._file or tempfile.TemporaryFile(dir=self._scratch)
         self._file.write(run.view(np.uint8).data)
         start = self._runs[-1].stop if self._runs else 0

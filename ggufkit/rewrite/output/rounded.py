@@ -2,8 +2,9 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ggufkit.calibration.rounding import Order
 from ggufkit.calibration.study import Study
@@ -34,16 +35,25 @@ def rounded(tensor: Tensor, kind: TensorType, study: Study) -> OutTensor:
     return OutTensor(tensor.name, tensor.shape, kind, size, content, study.sample.digest)
 
 
+def check_room(plans: Sequence[Plan], outputs: Mapping[Path, int]) -> None:
+    """Refuse unless there is room to round their tensors, beside files of these sizes."""
+    for study, orders in _orders(plans).items():
+        study.check_room_to_round(orders, outputs)
+
+
 @contextlib.contextmanager
 def rounding(plans: Sequence[Plan]) -> Iterator[None]:
     """Within this, their rounded tensors are there to be written."""
+    with contextlib.ExitStack() as stack:
+        for study, orders in _orders(plans).items():
+            stack.enter_context(study.rounding(orders))
+        yield
+
+
+def _orders(plans: Sequence[Plan]) -> dict[Study, list[Order]]:
     orders: dict[Study, list[Order]] = defaultdict(list)
     shards = [task for plan in plans for task in plan.tasks if isinstance(task, GgufFile)]
     for content in (tensor.content for shard in shards for tensor in shard.tensors):
         if isinstance(content, _Rounded):
             orders[content.study].append(content.order)
-    sizes = {file.unfinished: file.size for shard in shards for file in shard.files}
-    with contextlib.ExitStack() as stack:
-        for study, own in orders.items():
-            stack.enter_context(study.rounding(own, sizes))
-        yield
+    return orders
