@@ -51,6 +51,7 @@ from ggufkit.store.manifest import (
     undo_files,
 )
 from ggufkit.store.targets import Target, load_target, obstacles
+from ggufkit.text.chat import check_template_limits
 
 log = logging.getLogger(__name__)
 
@@ -148,6 +149,7 @@ def _skipped(check: Check) -> Check:
 def _structure(model: Model, header: Review, files: int, policy: Policy) -> Check:
     own = (rules.check_files, rules.check_own_keys, rules.check_types, rules.check_table)
     found = [*header.findings, *(finding for rule in own for finding in guarded(rule(model)))]
+    found += guarded(check_template_limits(model))
     counts = f"{files} file{'s' * (files != 1)}, {len(model.metadata)} keys"
     counts += f" and {len(model.tensors)} tensors"
     return policy.check("structure", f"{KINDS[kind_of(model)]}: {counts}", found)

@@ -73,7 +73,7 @@ field = click.option(
     "--field", metavar="NAME", help="The field of JSON or Parquet records, as request.messages."
 )
 encoding = click.option(
-    "--encoding", metavar="NAME", help="For text whose encoding cannot be told, as gbk or cp1251."
+    "--encoding", metavar="NAME", help="For files that are not UTF-8, such as gbk or cp1251."
 )
 tokenizer = click.option(
     "--tokenizer", type=PATH, metavar="FILE",

@@ -89,7 +89,7 @@ def make_profile(
 
     others = [read_recording(Path(each)) or read_profile(Path(each)) for each in merge]
     public = sum_is_public(bool(corpus or calibrate), others, public_corpus)
-    parts = _ready_counts(model, imatrix, trace, others)
+    parts = _ready_counts(model, imatrix, trace, others, encoding)
     stored = [each for each in others if isinstance(each, Profile) and each.measured]
     if len(stored) + bool(calibrate) > 1:
         raise UsageError(
@@ -145,12 +145,13 @@ def _ready_counts(
     imatrix: ModelPath | None,
     traces: Sequence[ModelPath],
     others: Sequence[Profile | Recording],
+    encoding: str | None,
 ) -> list[Usage]:
     """The expert counts that need no running of the model."""
     parts = [imatrix_usage(Path(imatrix), model)] if imatrix else []
     for path in map(Path, traces):
         experts = require_experts(model)
-        parts.append(from_trace(read_trace(path, experts), experts, path))
+        parts.append(from_trace(read_trace(path, experts, encoding), experts, path))
     for other in others:
         if isinstance(other, Profile) and other.experts:
             parts.append(require_fit(other.experts, experts_of(model), other.origin, model.path))

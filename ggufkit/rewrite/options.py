@@ -95,6 +95,11 @@ class Options:
         wanted = (self.table_type, self.hot_type, self.table_from, self.table_only, self.corpus)
         return self.cluster_ngrams or any(wanted) or self.hot_gib is not None
 
+    @property
+    def reads_text(self) -> bool:
+        texts = (self.corpus, self.calibrate, self.text, self.tensor_type_file)
+        return any(texts) or any(map(file_in, self.set))
+
     def corpus_of(self, *paths: Path) -> Corpus:
         return Corpus(paths, self.field, self.tokenizer, self.encoding)
 

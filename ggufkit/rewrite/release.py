@@ -19,7 +19,7 @@ from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.repack import plan_output
 from ggufkit.store.locate import ModelPath, distinct_models, find_model
 
-_TAKEN = ("set", "unset", "trust_source")
+_TAKEN = ("set", "unset", "encoding", "trust_source")
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +38,8 @@ def plan_release(
     job: Job = Job(),
 ) -> list[Plan]:
     """A plan for each model, for `write_release`. It keeps its name and subfolder in `folder`,
-    which is made if it is not there. Of `options` it takes `set`, `unset` and `trust_source`.
+    which is made if it is not there. Of `options` it takes `set`, `unset`, `encoding` and
+    `trust_source`.
 
     What only serves the models, as a projector does, comes along unedited."""
     _require_only_edits(options)
@@ -46,7 +47,7 @@ def plan_release(
     members = members_of([Path(each) for each in several(models)] or [find_model().path], home)
     edited = [m.model for m in members if m.is_language_model] or [m.model for m in members]
     known = {key: value for model in reversed(edited) for key, value in model.metadata.items()}
-    assigned = parse_assignments(options.set, known)
+    assigned = parse_assignments(options.set, known, options.encoding)
     parse_removals(options.unset, Sketch(home, known, {}), assigned, "no model has the key")
 
     plans = []
@@ -54,6 +55,8 @@ def plan_release(
         own = replace(options, set=(), unset=())
         if any(member.model is model for model in edited):
             own = _edits_for(member.model, options, edited, known)
+        if options.reads_text and not own.reads_text:
+            own = replace(own, encoding=None)
         plans.append(_plan(member, home, own, job))
     _require_own_names(plans)
     # No model's output may replace or retire what another is made from.

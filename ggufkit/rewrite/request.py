@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ggufkit.container.model import Model, open_model
 from ggufkit.container.values import Metadata
+from ggufkit.decoding import require_encoding
 from ggufkit.errors import OutputError, UsageError, unused
 from ggufkit.job import Job
 from ggufkit.ngram.profile import Profile
@@ -60,8 +61,6 @@ class TableRequest:
     def __post_init__(self) -> None:
         if self.corpus.field and not (self.corpus.paths or self.text):
             raise unused("--field", "--corpus, --text or --calibrate")
-        if self.corpus.encoding and not (self.corpus.paths or self.text):
-            raise unused("--encoding", "--corpus, --text or --calibrate")
 
     @property
     def clusters(self) -> bool:
@@ -72,7 +71,8 @@ class TableRequest:
         return any((self.type, self.drop, self.hot_type, self.donor, self.alone))
 
     def __bool__(self) -> bool:
-        return replace(self, reseal=False, keep=False) != TableRequest()
+        corpus = replace(self.corpus, encoding=None)  # It may be meant for another file.
+        return replace(self, reseal=False, keep=False, corpus=corpus) != TableRequest()
 
 
 @dataclass(frozen=True)
@@ -168,8 +168,11 @@ def request_of(options: Options, main: Path, materials: Materials) -> Request:
     layout = load_layout(options.layout) if options.layout else None
     if options.calibrate_tokens is not None and not options.calibrate:
         raise unused("--calibrate-tokens", "--calibrate")
+    require_encoding(options.encoding)
+    if options.encoding and not options.reads_text:
+        raise unused("--encoding", "a text file, as from --corpus, --calibrate or --set KEY=@FILE")
     source, machine = materials.source, _machine(options, layout)
-    edits = parse_assignments(options.set, source.metadata)
+    edits = parse_assignments(options.set, source.metadata, options.encoding)
     return Request(
         main,
         materials.job,
