@@ -1,6 +1,5 @@
 """What `validate` asks of headers, beyond what opening a model and `store.loader` enforce."""
 
-import itertools
 from collections.abc import Iterator
 
 from ggufkit.check.findings import Finding, finding_of
@@ -8,12 +7,12 @@ from ggufkit.check.seals import check_stub
 from ggufkit.container.fused import unfused
 from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.roles import TABLE, is_table_only
+from ggufkit.container.roles import TABLE
 from ggufkit.errors import InputError, ModelError
 from ggufkit.experts.embedded import embedded_usage
 from ggufkit.ngram.curve import stored_curve
 from ggufkit.ngram.embedded import embedded_profile
-from ggufkit.ngram.geometry import has_table, read_geometry
+from ggufkit.ngram.geometry import faults_of_heads, has_table, read_geometry
 from ggufkit.ngram.paged import is_paged
 from ggufkit.ngram.table import open_table, scale_of
 from ggufkit.placement.embedded import embedded_machine
@@ -63,7 +62,7 @@ def check_types(model: Model) -> Iterator[Finding]:
 
 
 def check_table(model: Model) -> Iterator[Finding]:
-    if not model.tensors or is_table_only(model) or not (has_table(model) or is_paged(model)):
+    if not model.tensors or not (has_table(model) or is_paged(model)):
         return
     geometry = read_geometry(model)
     if TABLE not in model.tensors:
@@ -71,14 +70,9 @@ def check_table(model: Model) -> Iterator[Finding]:
         return
     if model.tensors[TABLE].type.known:
         open_table(model, geometry)
-    spans = sorted(zip(geometry.head_offsets, geometry.head_sizes, strict=True))
-    if any(sum(a) > b[0] for a, b in itertools.pairwise(spans)):
-        yield Finding("table.keys", f"{model.path}: the rows of two heads overlap")
+    for cause in faults_of_heads(model, geometry):
+        yield Finding("table.keys", f"{model.path}: {cause}")
     if model.architecture == "qwen4exp":
-        if geometry.rows_per_token * geometry.width != model.parameters.integer("embedding_length"):
-            yield Finding(
-                "table.keys", f"{model.path}: the heads' rows do not fill the hidden size"
-            )
         if model.tensors[TABLE].type.name == "F8_E4M3" and scale_of(model) == 1:
             yield Finding("table.scale", f"{model.path}: its FP8 table has no scale", "warning")
     if is_paged(model):

@@ -67,6 +67,10 @@ def check_space(*plans: Plan) -> None:
             sizes[_first_to_make(plan.main, plan.root)] += sum(own.values())
         elif not atomic.interrupted(manifest_path(plan.main)):
             sizes.update(own)
+    if any(plan.calibrated for plan in plans):
+        from ggufkit.rewrite.output.rounded import check_room  # brings in numba
+
+        check_room(plans, sizes)
     atomic.check_space(sizes)
 
 
