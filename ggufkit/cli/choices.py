@@ -18,35 +18,39 @@ _EVIDENCE = {
 
 def say_choice(choices: Mapping[str, Mapping[str, Any]]) -> None:
     """Each is a `Plan.choice`, by the name of its file."""
-    from ggufkit.quant.budget import in_words
-
     evidence = {each["evidence"] for each in choices.values()}
     best = next(words for key, words in _EVIDENCE.items() if key in evidence)
     say(f"Types were chosen by {best}.")
     rows = [
-        (
-            name,
-            format_size(each["size"]),
-            f"{each['bpw']:.2f}",
-            "-" if (loss := each["kl_divergence"]) is None else f"{loss:.2g}, {in_words(loss)}",
-        )
+        (name, format_size(each["size"]), f"{each['bpw']:.2f}", _loss(each))
         for name, each in choices.items()
     ]
-    say_table([("", "size", "bits per weight", "estimated KL divergence"), *rows], "<>><")
+    measured = "measured" in evidence
+    heading = f"{'estimated' if measured else 'guessed'} KL divergence"
+    say_table([("", "size", "bits per weight", heading), *rows], "<>><")
+    if not measured and any(each["kl_divergence"] for each in choices.values()):
+        say("Nothing was measured, and the loss can be many times that guess.")
     for words in dict.fromkeys(_of_the_table(each) for each in choices.values() if each["table"]):
         say(words)
+
+
+def _loss(choice: Mapping[str, Any]) -> str:
+    from ggufkit.quant.budget import in_words
+
+    if (loss := choice["kl_divergence"]) is None:
+        return "-"
+    grade = in_words(loss, measured=choice["evidence"] == "measured")
+    return f"{loss:.2g}, {grade}" if grade else f"{loss:.2g}"
 
 
 def _of_the_table(choice: Mapping[str, Any]) -> str:
     if in_ram := choice["table_in_ram"]:
         return f"The n-gram table counts with the {format_size(in_ram)} of it that stay in RAM."
     if in_ram is not None:
-        return "The n-gram table does not count, as it stays on storage."
-    if choice["table"] == "counted":
-        return (
-            "The n-gram table counts, as --table-type was given. Its loss is not in the estimate."
-        )
-    return "The n-gram table does not count, as it can stay on storage. With --table-type it does."
+        return "The n-gram table takes none of that RAM, as it stays on storage."
+    if kind := choice["table_type"]:
+        return f"The n-gram table counts, and becomes {kind}. --table-type keep leaves it as it is."
+    return "The n-gram table counts. The budget does not choose its type, or predict its loss."
 
 
 def say_types(types: Mapping[str, str]) -> None:

@@ -38,7 +38,7 @@ Example:
 )  # fmt: skip
 @click.option(
     "--size", multiple=True, metavar="SIZE",
-    help="The most that the model may take, as 20GiB, or `least`. Repeatable.",
+    help="The most that all its files may take, as 20GiB, or `least`. Repeatable.",
 )  # fmt: skip
 @click.option(
     "--bpw", type=options.Amount(0, 64), multiple=True, metavar="X",
@@ -50,6 +50,7 @@ Example:
 )  # fmt: skip
 @options.beside_ram
 @options.calibrate
+@options.public_corpus
 @options.field
 @options.encoding
 @options.tokenizer

@@ -25,8 +25,18 @@ def described(use: "Use", paged: bool) -> str:
     if paged:
         return "a paged model, which llama.cpp runs through `ggufkit exec`"
     if use.kind == "model" and use.served:
-        return "a standard model, which any llama.cpp runs"
-    return use.noun + _READERS.get(use.kind, "")
+        if use.too_new == ():
+            return "a standard model, which needs nothing newer than llama.cpp b9222"
+        return f"a standard model{_needs(use, ', which')}"
+    return use.noun + _READERS.get(use.kind, "") + (_needs(use, ". It") if use.template else "")
+
+
+def _needs(use: "Use", subject: str) -> str:
+    if use.unknown:
+        return f"{subject} needs an engine that can run {' and '.join(use.unknown)}"
+    if use.too_new:
+        return f"{subject} needs a llama.cpp newer than b9222 for {' and '.join(use.too_new)}"
+    return ""
 
 
 def say_command(use: "Use", words: Sequence[str]) -> None:

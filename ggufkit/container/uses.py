@@ -14,6 +14,7 @@ _MODES = {"model": (), "reranker": ("--reranking",), "embedder": ("--embedding",
 _COMPANIONS = {
     "adapter": (*_BESIDE, "--lora", _FILE),
     "projector": (*_BESIDE, "--mmproj", _FILE),
+    "table": (*_BESIDE, "--ple", _FILE),
     "imatrix": ("ggufkit", "quantize", _OTHER, "Q4_K_M", "--imatrix", _FILE),
 }
 _SPECULATIONS = {"eagle3": "draft-eagle3", "dflash": "draft-dflash"}  # the others are MTP heads
@@ -27,6 +28,8 @@ class Use:
     noun: str = KINDS["model"]
     template: tuple[str, ...] = _SERVER  # empty if no command is known
     fork_types: tuple[str, ...] = ()  # the types that stock llama.cpp does not know
+    too_new: tuple[str, ...] | None = None  # what llama.cpp b9222 lacks of it; None if not checked
+    unknown: tuple[str, ...] = ()  # what the newest llama.cpp that ggufkit knows lacks too
 
     @property
     def served(self) -> bool:

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from ggufkit.container.roles import TABLE
 from ggufkit.container.types import F32, TensorType
 from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.ngram.format import Paging, Section
 from ggufkit.quant import codec
-from ggufkit.quant.convert import SLICE, Loss, encode_measured, require_finite, surely_finite
+from ggufkit.quant.convert import SLICE, Loss, encode_measured, require_finite, surely_in_range
+from ggufkit.quant.ranges import SAFE_SQUARES, require_in_range
 from ggufkit.units import ceil_div, round_up
 
 
@@ -38,11 +40,13 @@ def encode(
     for start in range(0, len(padded), step):
         values = codec.decode(row_type, padded[start : start + step])
         out = blocks[start : start + step].ravel()
-        if not measure and surely_finite(values):
+        if not measure and surely_in_range(values):
             codec.encode(section.type, values, out=out)
         elif (loss := encode_measured(section.type, values, out)) is None:
             require_finite(codec.decode(row_type, rows).reshape(len(rows), -1))
         else:
+            if loss.signal > SAFE_SQUARES:
+                require_in_range(section.type, values, TABLE)
             total += loss
     return pack(blocks, 1, paging.page_size), total
 

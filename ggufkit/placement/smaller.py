@@ -3,33 +3,38 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ggufkit.container.header import encode_header
+from ggufkit.container.header import alignment_of, encode_header
 from ggufkit.container.roles import TABLE
+from ggufkit.ngram.format import PARTS
 from ggufkit.ngram.geometry import has_table
+from ggufkit.ngram.paged import open_table_files
 from ggufkit.placement.case import Case, Option
 from ggufkit.placement.fitting import Fit, Sizes
 from ggufkit.placement.placement import WORTHWHILE, Placement
 from ggufkit.quant import budget, prior
+from ggufkit.quant.overhead import overhead
 from ggufkit.quant.policy import left_open
 from ggufkit.quant.request import TypeRequest
 from ggufkit.store.layouts import Layout
-from ggufkit.units import format_size, size_at_least
+from ggufkit.units import format_size, round_up, size_at_least
 
 FOR_SPEED = "quantize-for-speed"
 _DECENT = 0.8 * budget.TOO_LOSSY  # with room for the tensors to be less usual than was assumed
 
 
 class Quant(NamedTuple):
-    """The weights of a smaller model, and what `quantize` must be told to make it."""
+    """A smaller model, and what `quantize` must be told to make it."""
 
-    size: int
+    size: int  # of its files, the table included
     loss: float  # a rough guess at its KL divergence
     placement: Placement
     command: list[str]
 
     @property
     def loss_in_words(self) -> str:
-        return f"a KL divergence of roughly {self.loss:.2g}, which is {budget.in_words(self.loss)}"
+        guess = f"a KL divergence guessed at {self.loss:.2g}"
+        grade = budget.in_words(self.loss, measured=False)
+        return f"{guess}, which is {grade}" if grade else guess
 
 
 class _Quants:
@@ -37,36 +42,48 @@ class _Quants:
 
     def __init__(self, case: Case) -> None:
         self._case, model = case, case.model
-        self._weights = [
-            t for t in model.tensors.values() if t.name != TABLE or not has_table(model)
-        ]
+        weights = [t for t in model.tensors.values() if t.name != TABLE or not has_table(model)]
         errors = {
-            name: budget.typical_errors(tensor, budget.candidates(tensor, case.weighted))
-            for name in left_open(model, self._weights, TypeRequest())
+            name: budget.typical_errors(tensor, budget.candidates(model, tensor, case.weighted))
+            for name in left_open(model, weights, TypeRequest())
             if (tensor := model.tensors[name])
         }
         sensitivities = prior.updated(prior.sensitivities(model), case.sensitivities or {})
         knapsack = budget.knapsack_of(model, errors, sensitivities, {})
+        self._least = knapsack.least
         self._sizes = Sizes(model, case.demand, knapsack, case.machine)
 
     def largest_that_fits(self) -> Quant | None:
         """Or the very smallest, if none does."""
         fit = self._sizes.largest_resident()
-        return self._quant(fit, self._case.machine.flags if fit.resident else ["--size", "least"])
+        return self._quant(fit, self._case.machine.flags if fit.resident else None)
 
     def smallest_decent(self) -> Quant | None:
         return self._quant(self._sizes.smallest_below(_DECENT), None)
 
     def _quant(self, fit: Fit, goal: list[str] | None) -> Quant | None:
-        case, weights = self._case, self._weights
-        size = sum(fit.offers[t.name].size if t.name in fit.offers else t.nbytes for t in weights)
-        if not fit.placement or size >= sum(tensor.nbytes for tensor in weights):
+        case, model = self._case, self._case.model
+        changed = [n for n, offer in fit.offers.items() if offer.type != model.tensors[n].type]
+        if not fit.placement or not changed:
             return None
-        if not goal:  # rounded up, as it may be the least that there is
-            whole = size + len(encode_header(case.model.metadata, weights))
-            goal = ["--size", size_at_least(whole)]
-        command = ["ggufkit", "quantize", case.path, *goal, *case.usage_flags * case.weighted]
-        return Quant(size, fit.loss, fit.placement, command)
+        alignment, tensors = alignment_of(model.metadata), list(model.tensors.values())
+        chosen = sum(offer.size for offer in fit.offers.values())
+        data = chosen + sum(
+            round_up(t.nbytes, alignment) for t in tensors if t.name not in fit.offers
+        )
+        files = len(model.shards)
+        if case.paging:
+            data, files = data + open_table_files(model).nbytes, files + len(PARTS)
+        if not goal:
+            enough = size_at_least(data + overhead(model, fit.offers, files))
+            goal = ["--size", "least" if chosen == self._least else enough]
+            if has_table(model) and not case.paging:  # the forecast is for the table as it is
+                goal += ["--table-type", "keep"]
+        flags = case.usage_flags if case.weighted else ()
+        size = data + len(encode_header(model.metadata, tensors))
+        return Quant(
+            size, fit.loss, fit.placement, ["ggufkit", "quantize", case.path, *goal, *flags]
+        )
 
 
 def quant_that_runs(case: Case) -> Quant | None:
@@ -104,7 +121,7 @@ def _is_decent_and_resident(quant: Quant) -> bool:
 
 def _option(name: str, quant: Quant, effect: str) -> Option:
     summary = (
-        f"A quant with {format_size(quant.size)} of weights, which {effect}. Expect "
+        f"A quant of {format_size(quant.size)}, which {effect}. Expect "
         f"{quant.loss_in_words}. Download one, or make it"
     )
     return Option(name, summary, True, quant.placement, [quant.command])

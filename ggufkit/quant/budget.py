@@ -8,20 +8,17 @@ from typing import NamedTuple
 
 from ggufkit.container.header import TensorShape, alignment_of
 from ggufkit.container.model import Outline
-from ggufkit.container.types import TYPES, TensorType
+from ggufkit.container.types import TensorType
 from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX, WITH_FEEDBACK
 from ggufkit.quant.knapsack import Knapsack, Offer
 from ggufkit.quant.policy import EMBEDDINGS, type_for_target
 from ggufkit.quant.prior import TYPICAL_ERRORS
-from ggufkit.store.targets import Target
+from ggufkit.store.targets import Target, oldest_engine_for
 from ggufkit.units import round_up
 
 # A KL divergence from which a model is plainly worse than its original. llama-quantize's IQ2_M of
 # Granite, which is small, has this much.
 TOO_LOSSY = 0.5
-# Where blocks of 256 fit, these lose to one that is no larger. They stay for an engine without it.
-_SECOND_BEST = {"Q2_0", "Q3_K", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1"}
-_LAST_RESORT = {"MXFP4", "Q4_0", "BF16"}
 
 
 class Error(NamedTuple):
@@ -30,18 +27,19 @@ class Error(NamedTuple):
 
 
 def candidates(
-    tensor: TensorShape, weighted: bool, target: Target | None = None
+    model: Outline, tensor: TensorShape, weighted: bool, target: Target | None = None
 ) -> list[TensorType]:
-    """Its own type and smaller ones: a larger could only add error. `weighted` says that the
-    importance of its columns is known."""
+    """Lists a tensor's own type and the smaller ones, since a larger could only add error.
+    `weighted` says that the importance of its columns is known. With no target, they are the types
+    that every llama.cpp for this model loads, as far as there is a choice."""
     own = type_for_target(tensor, target) if target else tensor.type
-    width, barred = tensor.shape[0], set() if weighted else set(NEED_IMATRIX)
+    engine = target or oldest_engine_for(model)
+    barred = set() if weighted else set(NEED_IMATRIX)
     if tensor.name in EMBEDDINGS:  # their rows are also looked up, and the few bits ruin those
         barred |= {kind.name for kind in ENCODABLE if kind.bits < 2.5}
-    if not target or target.accepts(TYPES["IQ4_XS"]):
-        barred |= _LAST_RESORT | (_SECOND_BEST if width % 256 == 0 else set())
-    smaller = [k for k in ENCODABLE if k.bits < own.bits and k.fits(width) and k.name not in barred]
-    return [kind for kind in smaller if not target or target.accepts(kind)] + [own]
+    smaller = [k for k in ENCODABLE if k.bits < own.bits and k.fits(tensor.shape[0])]
+    allowed = [*(kind for kind in smaller if kind.name not in barred), own]
+    return list(filter(engine.accepts, allowed)) or [own]
 
 
 def typical_errors(tensor: TensorShape, kinds: Sequence[TensorType]) -> dict[TensorType, Error]:
@@ -68,9 +66,11 @@ def knapsack_of(
     return Knapsack({n: [offer(n, *each) for each in own.items()] for n, own in errors.items()})
 
 
-def in_words(divergence: float) -> str:
-    """As KL divergences of real quants read."""
-    grades = {0.01: "hard to tell", 0.06: "slight", 0.2: "noticeable", TOO_LOSSY: "large"}
+def in_words(divergence: float, *, measured: bool) -> str:
+    """Grades a KL divergence as those of real quants read. A guess can be many times too low, so
+    it gets only the grades that warn."""
+    grades = {0.01: "hard to tell", 0.06: "slight", 0.2: "noticeable"} if measured else {0.2: ""}
+    grades[TOO_LOSSY] = "large"
     return next(
         (w for limit, w in grades.items() if divergence < limit), "too large to be worth it"
     )

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from ggufkit.container.floats import is_foreign
 from ggufkit.container.header import TensorShape
+from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Outline
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import UsageError
-from ggufkit.quant import prior
 from ggufkit.quant.budget import TOO_LOSSY
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.quant.policy import OUTPUT, TOKENS, Choice, needs_imatrix
@@ -35,7 +35,7 @@ class Review:
     def tell(self) -> None:
         self._check_rules()
         self._tell_notes()
-        if self._changed and is_foreign(self.model):
+        if self._changed and is_foreign(self.model) and kind_of(self.model) != "table":
             log.warning(
                 "%s is no llama.cpp model, so only their names say which tensors must stay in "
                 "float. If its program refuses one, keep that with --tensor-type NAME=keep",
@@ -44,14 +44,6 @@ class Review:
         if self.imatrix:
             weighted = (choice.tensor for choice in self._changed if choice.type.quantized)
             warn_of_gaps(self.imatrix, weighted, self.calibrated)
-
-    def likely_loss(self) -> float:
-        """Guesses the KL divergence that the new types add, from headers alone."""
-        sensitivities = prior.sensitivities(self.model)
-        return sum(
-            sensitivities[choice.tensor.name] * prior.TYPICAL_ERRORS[choice.type.name]
-            for choice in self._changed
-        )
 
     def lack_of_imatrix(self) -> str:
         """Returns a refusal if a type needs an importance matrix and has none."""
@@ -144,7 +136,8 @@ def warn_of_gaps(
             gaps.append(f"{unused} experts of {tensor.name}")
     if gaps:
         log.warning(
-            "%s has zeros or nothing for %s, where all columns will count alike",
+            "%s has zeros or nothing for %s, where all columns will count alike. A tensor with "
+            "no entry gets no type that needs one",
             *(imatrix.path, _some(gaps)),
         )
 

@@ -9,6 +9,7 @@ from ggufkit.kernels import Array, kernel
 from ggufkit.quant import codec
 from ggufkit.quant import simd as v
 from ggufkit.quant.codec import EVEN, Floats, Importance
+from ggufkit.quant.ranges import SAFE_SQUARES
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.stretch import WITH_AN_IMATRIX, stretch_of
 
@@ -39,9 +40,9 @@ def require_finite(rows: Floats, first_row: int = 0) -> None:
         raise NotFiniteError(first_row + int(finite.argmin()))
 
 
-def surely_finite(values: Floats) -> bool:
-    """Quick, but also False for values too large to square."""
-    return bool(np.isfinite(_squares(values, values)[0]))
+def surely_in_range(values: Floats) -> bool:
+    """Quickly tells that values are finite and fit every type. False is only a doubt."""
+    return bool(_squares(values, values)[0] <= SAFE_SQUARES)
 
 
 def encode_measured(

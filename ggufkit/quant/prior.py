@@ -4,14 +4,17 @@ The figures are SmolLM2-135M's, from `profile --calibrate` and smoothed. Errors 
 mean squared error, over the mean square of the weights.
 """
 
+import math
 import re
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggufkit.container.floats import is_adapter, is_foreign
 from ggufkit.container.model import Outline
 from ggufkit.container.roles import TABLE, block_of
+from ggufkit.container.types import TensorType
 from ggufkit.quant.policy import OUTPUT, TOKENS
 
 TYPICAL_ERRORS = {
@@ -35,8 +38,12 @@ _IN_BLOCKS = {
     r"attn_v": 5.4,
     r"": 2.1,
 }
+_OF_ALL_MATRICES = 29.4
 _LEAST_SHARE = 0.01
 _AS_OUTPUT, _LOOKED_UP = 6.5, 1.0
+# KL divergence for each unit of variance in the logits' noise. With it, `of_the_output` gives
+# SmolLM2 the sensitivity that was measured.
+_PER_LOGIT_NOISE = 0.17
 # Factors by depth. Feed-forward blocks matter most at both ends, and attention the earlier it is.
 _FEED_FORWARD = {0.0: 3.0, 0.04: 1.0, 0.96: 1.0, 1.0: 4.0}
 _ATTENTION = {0.0: 1.4, 1.0: 0.6}
@@ -61,7 +68,43 @@ def sensitivities(model: Outline) -> dict[str, float]:
             curve = _FEED_FORWARD if "ffn" in name else _ATTENTION
             factor = np.interp(block / max(layers - 1, 1), [*curve], [*curve.values()])
             found[name] = whole / layers * float(factor)
+    if TOKENS in found and OUTPUT not in found:
+        found[TOKENS] = max(found[TOKENS], _in_proportion(model, found))
     return found
+
+
+def _in_proportion(model: Outline, found: Mapping[str, float]) -> float:
+    """Returns the sensitivity at which tied embeddings get as many bits as the blocks' matrices.
+    Where they are a large part of a model, a budget would otherwise do its saving there."""
+    matrices = [t for t in model.tensors.values() if block_of(t.name) is not None and t.shape[1:]]
+    weights = sum(math.prod(tensor.shape) for tensor in matrices)
+    share = math.prod(model.tensors[TOKENS].shape) / max(weights, 1)
+    return share * sum(found[tensor.name] for tensor in matrices)
+
+
+def of_the_output(mean_square: float, gains: NDArray[np.float32], logit_scale: float) -> float:
+    """Estimates the output matrix's sensitivity from its weights' size and the last norm's gains.
+
+    Its error reaches the logits in proportion to the energy of its input. The norm fixes that
+    energy before the gains, and this takes it to lie where the gains are large. It does in GPT-2,
+    whose output matrix is many times as sensitive as usual.
+    """
+    squares = np.square(gains, dtype=np.float64)
+    if not 0 < squares.sum() < math.inf:
+        return 0.0
+    energy = len(gains) * float(squares @ squares / squares.sum())
+    # Some architectures multiply by the scale and others divide, but all shrink the logits.
+    shrinking = min(logit_scale, 1 / logit_scale) if logit_scale > 0 else 1.0
+    return _PER_LOGIT_NOISE * mean_square * energy * shrinking**2
+
+
+def loss_of_types(model: Outline, kinds: Mapping[str, TensorType]) -> float:
+    """Guesses the KL divergence of giving these tensors these types, from headers alone. More
+    matrices in a block share its sensitivity, so no model is taken to be frailer than SmolLM2."""
+    found = sensitivities(model)
+    whole = sum(found[name] for name, tensor in model.tensors.items() if tensor.shape[1:])
+    loss = sum(found[name] * TYPICAL_ERRORS[kind.name] for name, kind in kinds.items())
+    return loss * _OF_ALL_MATRICES / max(whole, _OF_ALL_MATRICES)
 
 
 def updated(usual: Mapping[str, float], measured: Mapping[str, float]) -> dict[str, float]:

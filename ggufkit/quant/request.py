@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ggufkit.container.types import TensorType
+from ggufkit.decoding import read_text
 from ggufkit.errors import InputError, UsageError, unused
 from ggufkit.given import require_choice
 from ggufkit.quant.formats import NAMES, cannot_encode, encodable
@@ -47,12 +48,12 @@ class Rule(NamedTuple):
             raise UsageError(f"{origin} {pattern!r} is no regular expression: {error}") from None
 
 
-def read_rules(path: Path) -> tuple[Rule, ...]:
+def read_rules(path: Path, encoding: str | None = None) -> tuple[Rule, ...]:
     """As llama-quantize reads them: REGEX=TYPE, with any white space between."""
     remedy = "Give --tensor-type-file a text file with a REGEX=TYPE on each line"
     try:
-        words = path.read_text("utf-8-sig").split()
-    except (OSError, UnicodeError) as error:
+        words = read_text(path, encoding).split()
+    except OSError as error:
         raise InputError(f"{path} cannot be read ({error}). {remedy}") from None
     if not words:
         raise InputError(f"{path} is empty. {remedy}")

@@ -1,40 +1,47 @@
-"""The error that each type would leave in a tensor, from encoding a few of its rows."""
+"""The error that each type would leave in a tensor, from encoding a few of its rows.
 
-from collections.abc import Iterable
+A single huge value ruins its whole block, and a few rows would seldom show it. So the whole tensor
+is searched for such values, and the rows that have them are sampled apart from the others.
+"""
+
+import heapq
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ggufkit.container.files import File
 from ggufkit.container.header import Tensor
+from ggufkit.container.model import Model
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
-from ggufkit.quant import codec
+from ggufkit.quant import codec, prior
 from ggufkit.quant.budget import Error
 from ggufkit.quant.codec import EVEN, Floats, Importance
-from ggufkit.quant.convert import NotFiniteError
+from ggufkit.quant.convert import NotFiniteError, require_finite
+from ggufkit.quant.policy import OUTPUT, TOKENS
 from ggufkit.quant.prior import OUTLYING, TYPICAL_ERRORS
+from ggufkit.quant.ranges import out_of_range
 from ggufkit.quant.tiles import TILE
 from ggufkit.units import round_up
 
 _VALUES, _LEAST_ROWS = 1 << 14, 16
+_SEARCHED_AT_ONCE = 1 << 18  # values
+# A value is huge at this many times the size that nine in ten stay below. For normally distributed
+# weights that is a hundred standard deviations.
+_HUGE = 60.0
 # A block of inputs has its largest square at about this many times its mean, before any outlier.
 _PEAKS = {32: 4.5, 256: 8.0}
+_OUTPUT_NORM = "output_norm.weight"
 
 
 def sampled_errors(
-    tensor: Tensor, kinds: Iterable[TensorType], sums: Array | None
+    tensor: Tensor, kinds: Sequence[TensorType], sums: Array | None
 ) -> dict[TensorType, Error]:
-    """Relative, as in `prior`, and weighted by the importance in `sums`, which is [expert, column].
+    """Returns errors that are relative, as in `prior`, and weighted by the importance in `sums`,
+    which is [expert, column]. A type that cannot hold the values is left out, unless none can.
     Raises NotFiniteError."""
-    count = min(max(_VALUES // tensor.width, _LEAST_ROWS), tensor.rows)
-    rows = (2 * np.arange(count) + 1) * tensor.rows // (2 * count)
-    rows = (rows + 7 * np.arange(count)) % tensor.rows  # or all might lie alike in their heads
-    with File(tensor.path) as file:
-        size = tensor.row_bytes
-        data = b"".join(file.read(tensor.offset + row * size, size) for row in rows.tolist())
-    values = codec.decode(tensor.type, np.frombuffer(data, np.uint8))
-    if not (finite := np.isfinite(values)).all():
-        raise NotFiniteError(int(rows[finite.argmin() // tensor.width]))
+    rows, shares, limit = _sample(tensor)
+    values = _read(tensor, rows).reshape(-1)
     importance, weights = EVEN, np.ones(len(values), np.float32)
     if sums is not None:
         own = (
@@ -43,19 +50,96 @@ def sampled_errors(
         )
         weights = np.concatenate(list(own))
         importance = Importance(np.resize(weights, round_up(len(weights), TILE)), even=False)
-    signal = float(np.square(values, dtype=np.float64).sum())
     weights = weights.clip(max=OUTLYING * np.median(weights))
     weights /= weights.mean()
     inputs = {block: _input_error(weights, block) for block in _PEAKS if tensor.width % block == 0}
+
+    # A huge value is no part of the signal, or it would make every error look small. Its own error
+    # counts as that of a value at the limit would.
+    squares, shares = np.square(values, dtype=np.float64), np.repeat(shares, tensor.width)
+    huge = squares > limit**2
+    signal = float(squares[~huge] @ shares[~huge])
+    shares[huge] *= limit**2 / squares[huge]
+    fitting = [k for k in kinds if k == tensor.type or out_of_range(k, values) is None]
     errors = {}
-    for kind in kinds:
+    for kind in fitting or kinds:
         error = 0.0
         if kind != tensor.type:
             miss = values - codec.decode(kind, codec.encode(kind, values, importance))
-            noise = float(np.square(miss, dtype=np.float64) @ weights)
+            noise = float(np.square(miss, dtype=np.float64) @ (weights * shares))
             error = noise / signal if signal else TYPICAL_ERRORS[kind.name]
         errors[kind] = Error(error, inputs.get(32 if 1 < kind.block < 256 else kind.block, 0.0))
     return errors
+
+
+def output_sensitivity(model: Model) -> dict[str, float]:
+    """Estimates the sensitivity of the matrix that gives the logits, from the norm before it."""
+    matrix = model.tensors.get(OUTPUT) or model.tensors.get(TOKENS)
+    norm = model.tensors.get(_OUTPUT_NORM)
+    if not (
+        matrix and norm and matrix.type.known and norm.type.known and matrix.rows and norm.rows
+    ):
+        return {}
+    gains = _decoded(norm, [0])
+    sizes = np.mean(np.square(_decoded(matrix, _spread(matrix)), dtype=np.float64), axis=1)
+    scale = model.parameters.number("logit_scale", 1.0)
+    estimate = prior.of_the_output(float(np.median(sizes)), gains.ravel(), scale)
+    return {matrix.name: estimate} if np.isfinite(estimate) else {}
+
+
+def _spread(tensor: Tensor) -> Array:
+    count = min(max(_VALUES // tensor.width, _LEAST_ROWS), tensor.rows)
+    rows = (2 * np.arange(count) + 1) * tensor.rows // (2 * count)
+    return (rows + 7 * np.arange(count)) % tensor.rows  # or all might lie alike in their heads
+
+
+def _sample(tensor: Tensor) -> tuple[Array, Array, float]:
+    """Returns some rows, how many rows each stands for, and the size above which a value is huge.
+    If the evenly spread rows are all zeros, a huge value has nothing to ruin."""
+    rows = _spread(tensor)
+    sizes = np.abs(_read(tensor, rows))
+    if not sizes.any():
+        return rows, np.ones(len(rows)), 0.0
+    limit = _HUGE * float(np.quantile(sizes[sizes > 0], 0.9))
+    worst, count = _rows_with_huge_values(tensor, limit)
+    usual = rows[sizes.max(axis=1) <= np.float64(limit)]
+    strata = ((usual, tensor.rows - count), (worst, count))
+    shares = [total / len(some) for some, total in strata for _ in some]
+    return np.array([*usual, *worst]), np.array(shares), limit
+
+
+def _rows_with_huge_values(tensor: Tensor, limit: float) -> tuple[list[int], int]:
+    """Returns the rows with the largest values above `limit`, and the count of all such rows."""
+    step = max(_SEARCHED_AT_ONCE // tensor.width, 1)
+    worst: list[tuple[float, int]] = []
+    count = 0
+    with File(tensor.path) as file:
+        for first in range(0, tensor.rows, step):
+            size = min(step, tensor.rows - first) * tensor.row_bytes
+            data = file.read(tensor.offset + first * tensor.row_bytes, size)
+            values = codec.decode(tensor.type, np.frombuffer(data, np.uint8))
+            if -limit <= float(values.min()) and float(values.max()) <= limit:  # NaN is neither
+                continue
+            require_finite(values := values.reshape(-1, tensor.width), first)
+            peaks = np.abs(values).max(axis=1)
+            rows = np.flatnonzero(peaks > np.float64(limit))
+            found = zip(peaks[rows].tolist(), (first + rows).tolist(), strict=True)
+            worst, count = heapq.nlargest(_LEAST_ROWS, [*worst, *found]), count + len(rows)
+    return [row for _, row in worst], count
+
+
+def _decoded(tensor: Tensor, rows: Iterable[int]) -> Floats:
+    with File(tensor.path) as file:
+        size = tensor.row_bytes
+        data = b"".join(file.read(tensor.offset + int(row) * size, size) for row in rows)
+    return codec.decode(tensor.type, np.frombuffer(data, np.uint8)).reshape(-1, tensor.width)
+
+
+def _read(tensor: Tensor, rows: Array) -> Floats:
+    values = _decoded(tensor, rows)
+    if not (finite := np.isfinite(values).all(axis=1)).all():
+        raise NotFiniteError(int(rows[finite.argmin()]))
+    return values
 
 
 def _input_error(weights: Floats, block: int) -> float:

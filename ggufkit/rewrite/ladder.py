@@ -58,7 +58,7 @@ def plan_ladder(
         raise UsageError(f"{home} names a file, and several types need a folder. Give -o one")
     stem = _TYPE_IN_NAME.sub("", stem_of(model.path))
     mains = {home / f"{stem}-{label}.gguf": own for label, own in rungs.items()}
-    materials = Materials(model, options, next(iter(mains)), job)
+    materials = Materials(model, options, next(iter(mains)), job, list(mains.values()))
     for main in mains:  # before the first rung takes its time
         check_output(main, [], job, new_folder=True)
     return [plan_output(materials, main, own, "quantize", True) for main, own in mains.items()]

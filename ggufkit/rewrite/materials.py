@@ -1,6 +1,7 @@
 """What is read or worked out once for a command, however many outputs it has."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from ggufkit.quant.budget import Error
 from ggufkit.quant.imatrix import Imatrix, read_imatrix
 from ggufkit.quant.measured import Measured
 from ggufkit.quant.request import Rule, read_rules
+from ggufkit.rewrite.expected_size import expected_size
 from ggufkit.rewrite.options import Options
 
 if TYPE_CHECKING:
@@ -25,12 +27,15 @@ class Materials:
     options: Options
     main: Path  # the first output
     job: Job
-    errors: dict[str, dict[TensorType, Error]] = field(default_factory=dict)  # sampled, by tensor
+    rungs: Sequence[Options] = ()  # of a ladder, each with its type or budget
+    # Sampled errors, by a tensor's name and the types that were tried.
+    errors: dict[tuple[object, ...], dict[TensorType, Error]] = field(default_factory=dict)
 
     @functools.cached_property
     def rules(self) -> tuple[Rule, ...]:
         file = self.options.tensor_type_file
-        return (*map(Rule.parse, self.options.tensor_type), *(read_rules(file) if file else ()))
+        from_file = read_rules(file, self.options.encoding) if file else ()
+        return (*map(Rule.parse, self.options.tensor_type), *from_file)
 
     @functools.cached_property
     def profile(self) -> Profile | None:
@@ -60,9 +65,9 @@ class Materials:
         from ggufkit.calibration.study import Study  # brings in numba
 
         corpus, tokens = self.options.corpus_of(*paths), self.options.calibrate_tokens
-        return Study(
-            self.source, corpus, tokens, self.main.with_name(f"{stem_of(self.main)}.gguf"), self.job
-        )
+        output = self.main.with_name(f"{stem_of(self.main)}.gguf")
+        expected = [expected_size(self.source, each) for each in self.rungs or [self.options]]
+        return Study(self.source, corpus, tokens, output, self.job, expected)
 
     @property
     def calibrated(self) -> frozenset[str]:

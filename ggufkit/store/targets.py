@@ -1,16 +1,21 @@
 """An engine target: what one runtime or importer can load."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ggufkit.container.fused import parts_of
+from ggufkit.container.fused import part_names, parts_of
 from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model, Outline
 from ggufkit.container.types import TensorType, type_by_name
+from ggufkit.container.uses import Use, use_of
 from ggufkit.errors import InputError, UsageError
 from ggufkit.store.loader.vocabulary import PREFIX, pre_tokenizer_of, text_of
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.presets import checked, read_preset
+
+# The newest llama.cpp that ggufkit knows, and one as old as those in Ollama and other programs.
+NEWEST, OLDER = "llama.cpp", "llama.cpp-b9222"
 
 
 @dataclass(frozen=True)
@@ -45,23 +50,51 @@ def load_target(name: ModelPath) -> Target:
     return replace(target, types=types, rejected_types=rejected)
 
 
+_shipped = functools.cache(load_target)
+
+
+def oldest_engine_for(model: Outline) -> Target:
+    """Returns the older llama.cpp, unless only the newest has the model's architecture."""
+    older, newest = _shipped(OLDER), _shipped(NEWEST)
+    is_new = model.architecture in {*newest.architectures} - {*older.architectures}
+    return newest if is_new else older
+
+
+def checked_use(model: Outline) -> Use:
+    """Returns `use_of` the model, with what each of the two llama.cpp builds lacks of it."""
+    older, newest = (_lacking(_shipped(name), model) for name in (OLDER, NEWEST))
+    return replace(use_of(model), too_new=older, unknown=newest)
+
+
+def _lacking(target: Target, model: Outline) -> tuple[str, ...]:
+    tensors = model.tensors.values()
+    found = [f"the {noun} {name}" for noun, name, _ in _unknown(target, model)]
+    found += sorted({tensor.type.name for tensor in tensors if not target.accepts(tensor.type)})
+    if not target.fused and any(part_names(tensor.name) for tensor in tensors):
+        found.append("fused tensors")
+    return tuple(found)
+
+
 def unknown_names(target: Target, model: Outline) -> Iterator[tuple[str, str]]:
     """What no conversion of tensors can help, as a kind and words."""
+    for noun, name, key in _unknown(target, model):
+        kind = "architecture" if noun == "architecture" else "tokenizer"
+        yield kind, f"{target.name} lacks the {noun} {name}. {_remedy(model, key)}"
+
+
+def _unknown(target: Target, model: Outline) -> Iterator[tuple[str, str, str]]:
+    """Yields each name that the target lacks: what it names, the name, and its key."""
     if kind_of(model) == "imatrix":  # it belongs to no architecture
         return
     architecture = text_of(model, "general.architecture") or "unknown"
     if architecture in target.rejected_architectures or _lacks(target.architectures, architecture):
-        remedy = _remedy(model, "general.architecture")
-        yield "architecture", f"{target.name} lacks the architecture {architecture}. {remedy}"
+        yield "architecture", architecture, "general.architecture"
     for noun, key, known, name in (
         ("tokenizer", "model", target.tokenizers, text_of(model, f"{PREFIX}model")),
         ("pre-tokenizer", "pre", target.pre_tokenizers, pre_tokenizer_of(model)),
     ):
         if name and _lacks(known, name):
-            yield (
-                "tokenizer",
-                f"{target.name} lacks the {noun} {name}. {_remedy(model, PREFIX + key)}",
-            )
+            yield noun, name, PREFIX + key
 
 
 def _lacks(known: tuple[str, ...], name: str) -> bool:

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from pathlib import Path
 
 import gguf
@@ -14,8 +15,8 @@ from ggufkit.quant.formats import ENCODABLE, file_type_of
 from ggufkit.quant.policy import choose_types, type_for_target
 from ggufkit.quant.request import Rule, TypeRequest
 from ggufkit.store.targets import load_target
-from ggufkit.units import format_size, parse_size
-from tests.helpers import imatrix_for, moe_model, run
+from ggufkit.units import parse_size
+from tests.helpers import cluster, imatrix_for, moe_model, run
 
 F16 = TYPES["F16"]
 TENSORS = [
@@ -53,8 +54,18 @@ def test_plan_forecasts_the_size_that_quantize_writes():
     advice = ggufkit.advise(model, ram_gib=0.002, vram_gib=0, reserve_gib=0, ctx=16, layout="hdd")
     (remedy,) = (each for each in advice.remedies if each.id == "quantize")
     run(*remedy.commands[0][1:], "-o", "out.gguf")
-    written = sum(tensor.nbytes for tensor in ggufkit.find_model("out.gguf").tensors.values())
-    assert f"with {format_size(written)} of weights" in remedy.summary
+    forecast = parse_size(re.search(r"A quant of (\S+ \w+)", remedy.summary)[1])
+    assert forecast == pytest.approx(Path("out.gguf").stat().st_size, 0.01)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_the_smaller_quant_that_plan_offers_has_its_table_counted(model, paged):
+    source = cluster(model, "paged.gguf") if paged else model
+    machine = {"ram_gib": 1, "vram_gib": 0, "reserve_gib": 0, "ctx": 16, "ram_gb_s": 0.01}
+    (remedy,) = (r for r in ggufkit.advise(source, **machine).remedies if "quantize" in r.id)
+    run(*remedy.commands[0][1:], "-o", "out/")
+    forecast = parse_size(re.search(r"A quant of (\S+ \w+)", remedy.summary)[1])
+    assert forecast == pytest.approx(sum(p.stat().st_size for p in Path("out").iterdir()), 0.02)
 
 
 def test_plan_counts_on_the_types_that_need_an_imatrix_only_with_one():

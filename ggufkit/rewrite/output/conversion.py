@@ -13,8 +13,10 @@ from ggufkit.container.types import TensorType
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
 from ggufkit.ngram.table import PagedTable, Table, TensorRows
+from ggufkit.quant import codec
 from ggufkit.quant.codec import EVEN, Importance
 from ggufkit.quant.convert import Loss, NotFiniteError, convert_rows
+from ggufkit.quant.ranges import SAFE_SQUARES, require_in_range
 from ggufkit.rewrite.output.losses import not_finite, note_loss
 from ggufkit.rewrite.output.plan import Run
 from ggufkit.rewrite.output.streams import OutTensor
@@ -78,6 +80,8 @@ class Rows:
                     else f"table row {row:,}"
                 )
                 raise not_finite(where, source.paths[-1]) from None
+            if loss.signal > SAFE_SQUARES:
+                require_in_range(self.type, codec.decode(source.row_type, part), self.name)
             first, total = first + len(part), total + loss
         return out, total
 

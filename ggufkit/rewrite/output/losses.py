@@ -57,11 +57,14 @@ def measured_errors(planned: Mapping[str, Any], run: Run) -> dict[str, Any]:
             100 * extra,
         )
     for name, facts in tensors.items():
-        coarse = any(_BITS[n] < 3 for n in re.findall(r"\w+", facts["to"]) if n in _BITS)
-        if (facts["error"] or 0) > (_WRECKED_BELOW_3_BITS if coarse else _WRECKED):
-            log.warning(
-                "%s lost %.0f%% of its values' RMS, as they lie outside the range of %s. "
-                "Keep it with --tensor-type",
-                *(name, 100 * facts["error"], facts["to"]),
-            )
+        _require_not_wrecked(name, facts["to"], facts["error"] or 0.0)
     return {"groups": groups, "tensors": tensors}
+
+
+def _require_not_wrecked(name: str, types: str, error: float) -> None:
+    """Values that are too large were refused as they came. This finds those that are too small."""
+    coarse = any(_BITS[n] < 3 for n in re.findall(r"\w+", types) if n in _BITS)
+    if error > (_WRECKED_BELOW_3_BITS if coarse else _WRECKED):
+        from ggufkit.quant.ranges import beyond_range  # brings in numba
+
+        raise beyond_range(name, types, f"would lose {error:.0%} of its RMS, as its values lie")

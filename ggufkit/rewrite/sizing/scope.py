@@ -1,28 +1,22 @@
-"""Which bytes and weights of an output a budget counts.
+"""The bytes and weights of an output, all of which a budget counts."""
 
-A hashed table can stay on storage, so it counts only if it was given a type.
-"""
-
+import json
 import math
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ggufkit.container.fused import part_names
-from ggufkit.container.header import alignment_of, encode_header
+from ggufkit.container.header import alignment_of
 from ggufkit.container.roles import TABLE
 from ggufkit.errors import UsageError
 from ggufkit.ngram.format import PARTS
-from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import is_paged, open_table_files
+from ggufkit.quant.overhead import overhead
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.steps import edits, feedback, shards, table, types
 from ggufkit.rewrite.steps.experts import embed_counts
-from ggufkit.units import KIB, ceil_div, round_up
-
-_LATER_KEYS = 2 * KIB  # labels, and the names of files
-_FOR_A_SHARD, _FOR_AN_ENTRY = 256, 64  # bytes of header, beside a tensor's name
+from ggufkit.units import ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -31,50 +25,36 @@ class Scope:
     request: Request
 
     @property
-    def table(self) -> str | None:
-        """`counted` or `apart`; None if there is none."""
-        if not has_table(self.draft):
-            return None
-        asked = self.request.table
-        return "counted" if asked.type or asked.keep or asked.drop else "apart"
-
-    @property
     def weights(self) -> int:
-        tensors = self.draft.source.tensors.values()
-        count = sum(math.prod(t.shape) for t in tensors if t.name != TABLE or not self.table)
-        if self.table != "counted":
-            return count
         source = self.draft.source
+        counts = {name: math.prod(tensor.shape) for name, tensor in source.tensors.items()}
         if is_paged(source):
             paging = open_table_files(source).paging
-            return count + paging.rows * paging.width
-        return count + math.prod(source.tensors[TABLE].shape)
+            counts[TABLE] = paging.rows * paging.width
+        return sum(counts.values())
 
     def beside(self, chosen: Collection[str]) -> int:
-        """At least the bytes that count, beside those of the `chosen` tensors, whatever their
+        """Bounds the bytes that are written beside those of the `chosen` tensors, whatever their
         types. It may not depend on the budget, or a larger one could get less room."""
-        draft = embed_counts(self.draft, self.request)
-        alignment, tensors = alignment_of(draft.metadata), list(draft.tensors.values())
-        size = len(encode_header(draft.metadata, tensors)) + _LATER_KEYS
-        for tensor in tensors:
-            if tensor.name not in chosen and not self._is_apart(tensor.name):
-                size += round_up(tensor.nbytes, alignment)
-            parts = part_names(tensor.name)
-            size += sum(len(name.encode()) + _FOR_AN_ENTRY + alignment for name in parts)
-            if tensor.name in chosen:  # two lists of changes may name it
-                size += sum(2 * len(name.encode()) + 24 for name in parts or [tensor.name])
+        draft, request = embed_counts(self.draft, self.request), self.request
+        alignment, tensors = alignment_of(draft.metadata), draft.tensors.values()
+        size = sum(round_up(t.nbytes, alignment) for t in tensors if t.name not in chosen)
         files = len(draft.source.shards)
-        if most := self.request.shards.max_size:  # any two neighbours hold more than that
-            files = 2 * ceil_div(sum(t.nbytes for t in draft.source.tensors.values()), most) + 2
-        size += min(files, len(tensors) + 1) * (_FOR_A_SHARD + alignment)
-        if self.table == "counted" and is_paged(draft):
+        if most := request.shards.max_size:  # any two neighbours hold more than that
+            needed = 2 * ceil_div(sum(t.nbytes for t in draft.source.tensors.values()), most) + 2
+            files = max(files, min(needed, len(tensors) + 1))
+        if is_paged(draft):
             planned = sum(f.size for task in draft.tasks for f in task.files if f.role in PARTS)
             size += planned if draft.pages else open_table_files(draft.source).nbytes
-        return size
+            files += len(PARTS)
+        # The manifest also repeats these, which have no limit.
+        history = request.earlier.steps if request.earlier else []
+        repeated = [history, request.materials.options.tensor_type, dict(draft.reads)]
+        return size + len(json.dumps(repeated, indent=2)) + overhead(draft, chosen, files)
 
     def unchanged(self) -> int:
-        """The bytes that count if the budget changes no type: exactly, so that a source of just
-        that size is not encoded again. With a target, types may have to change."""
+        """Returns the model's bytes if the budget changes no type. They are exact, so that a source
+        of just that size is not encoded again. With a target, types may have to change."""
         if self.request.target:
             return sys.maxsize
         draft, request = self.draft, self.request
@@ -93,10 +73,5 @@ class Scope:
         return Scope(draft, request).of_files()
 
     def of_files(self) -> int:
-        roles = ("shard", *PARTS) if self.table == "counted" else ("shard",)
-        files = (file for task in self.draft.tasks for file in task.files if file.role in roles)
-        apart = self.draft.tensors[TABLE].nbytes if self._is_apart(TABLE) else 0
-        return sum(file.size for file in files) - apart
-
-    def _is_apart(self, name: str) -> bool:
-        return name == TABLE and self.table == "apart" and not is_paged(self.draft)
+        files = (file for task in self.draft.tasks for file in task.files)
+        return sum(file.size for file in files if file.role in ("shard", *PARTS))

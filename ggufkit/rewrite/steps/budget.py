@@ -4,19 +4,22 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ggufkit.bridge.installed import installed_engine
-from ggufkit.container.floats import is_adapter, is_foreign
+from ggufkit.container.roles import TABLE
+from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.ngram.curve import table_of
+from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import is_paged
 from ggufkit.placement.demand import demand_of, table_demand
 from ggufkit.placement.fitting import Fit, Sizes, least_ram
 from ggufkit.placement.launch_line import launch_line
 from ggufkit.placement.machine import Machine
-from ggufkit.quant import budget
+from ggufkit.quant import prior
+from ggufkit.quant.cautions import warn_if_too_lossy, warn_of_gaps
+from ggufkit.quant.formats import TRELLIS_BITS
 from ggufkit.quant.knapsack import Knapsack, Offer
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.options import LEAST
@@ -35,77 +38,105 @@ def choose(draft: Draft, request: Request) -> Draft:
         return draft
     menu, scope = Menu(draft, request), Scope(draft, request)
     cap = in_ram = None
-    knapsack, evidence = menu.by_headers(), "prior"
-    offers = knapsack.best(knapsack.most)
     if wish.machine:
-        if (fit := _fit(draft, knapsack, wish.machine, menu)).offers != offers:
-            fit, evidence = _fit(draft, menu.priced(), wish.machine, menu), menu.evidence
+        fit = _fit(draft, wish.machine, menu)
         assert fit.placement
         offers, in_ram = fit.offers, fit.placement.ram["table"]
         draft = replace(draft, fitted=fit.placement)
     else:
-        others, unchanged = scope.beside(menu.kinds), scope.unchanged()
-        cap = _cap(wish, scope.weights, min(others + knapsack.least, unchanged), menu)
-        if cap < unchanged:
-            offers, evidence = menu.priced().best(cap - others), menu.evidence
-    loss = None
-    if not (is_adapter(draft) or is_foreign(draft) or draft.architecture == "clip"):
-        loss = sum(offer.loss for offer in offers.values())
-        _warn_if_too_lossy(request.main, loss, evidence)
-    choice: dict[str, Any] = {"cap": cap, "table": scope.table, "table_in_ram": in_ram}
-    choice |= {"kl_divergence": loss, "evidence": evidence}
-    return replace(_with_offers(draft, request, {n: offers[n] for n in menu.open}), choice=choice)
+        cap, offers = _within_size(wish, menu, scope)
+    evidence, loss = menu.evidence if offers else "prior", None
+    if prior.applies_to(draft):
+        loss = sum(offer.loss for offer in (offers or menu.unchanged()).values())
+        warn_if_too_lossy(request.main.name, loss, measured=evidence == "measured")
+    draft = _with_types(draft, request, {n: offers[n].type for n in menu.open if n in offers})
+    choice: dict[str, Any] = {"cap": cap, "kl_divergence": loss, "evidence": evidence}
+    choice |= {"table": None, "table_type": None, "table_in_ram": in_ram}
+    if has_table(draft):
+        choice["table"] = "apart" if wish.machine else "counted"
+        if TABLE in menu.open and draft.tensors[TABLE].type != draft.source.tensors[TABLE].type:
+            choice["table_type"] = draft.tensors[TABLE].type.name
+    return replace(draft, choice=choice)
 
 
-def _warn_if_too_lossy(path: Path, loss: float, evidence: str) -> None:
-    if loss >= budget.TOO_LOSSY:
-        guess = ". That is a guess from a small model; --calibrate measures this one"
-        log.warning(
-            "%s is predicted to lose too much to be worth having, with a KL divergence of %.2g. A "
-            "smaller model in more bits, or a larger file with `ggufkit exec`, would do better%s",
-            *(path.name, loss, guess * (evidence != "measured")),
-        )
+def _within_size(wish: Budget, menu: Menu, scope: Scope) -> tuple[int, dict[str, Offer]]:
+    """Returns the cap in bytes, and the offers. There are none if the model is that small."""
+    others, unchanged = scope.beside(menu.kinds), scope.unchanged()
+
+    def cap_for(knapsack: Knapsack) -> int:
+        return _cap(wish, min(others + knapsack.least, unchanged), menu, scope)
+
+    if (cap := cap_for(menu.by_headers())) >= unchanged:
+        return cap, {}
+    cap = cap_for(priced := menu.priced())
+    return cap, priced.best(cap - others) if cap < unchanged else {}
 
 
-def _cap(wish: Budget, weights: int, least: int, menu: Menu) -> int:
+def _cap(wish: Budget, least: int, menu: Menu, scope: Scope) -> int:
     if wish.size == LEAST:
         return least
-    cap = int(wish.size or 0) if wish.bpw is None else int(wish.bpw * weights / 8)
+    cap = int(wish.size or 0) if wish.bpw is None else int(wish.bpw * scope.weights / 8)
     if cap >= least:
         return cap
     if wish.bpw is None:
         unit = "MiB" if least > 100 * MIB else "KiB"
         enough = f"--size {ceil_div(least, MIB if unit == 'MiB' else 1024)}{unit}"
     else:
-        enough = f"--bpw {math.floor(800 * least / weights + 1) / 100:g}"
-    raise UsageError(
-        f"no choice of types makes {menu.path} as small as {format_size(cap)}. The least that "
-        f"works is {enough}{menu.ways_lower}"
-    )
+        enough = f"--bpw {math.floor(800 * least / scope.weights + 1) / 100:g}"
+    sentences = [
+        f"no choice of types makes {menu.path} as small as {format_size(cap)}",
+        f"The least that works is {enough}",
+        *_of_a_smaller_table(scope),
+        *menu.ways_lower(),
+    ]
+    raise UsageError(". ".join(sentences))
 
 
-def _fit(draft: Draft, knapsack: Knapsack, machine: Machine, menu: Menu) -> Fit:
+def _of_a_smaller_table(scope: Scope) -> list[str]:
+    draft = scope.draft
+    if not has_table(draft):
+        return []
+    counts = "That includes the n-gram table"
+    paging = (draft.pages or table_of(draft.source))[0] if is_paged(draft) else None
+    kind = paging.cold_type if paging else draft.tensors[TABLE].type
+    if not kind.known or kind.bits < TRELLIS_BITS["TRELLIS3"] or (paging and paging.dropped):
+        return [counts]
+    return [f"{counts}, which --table-type trellis2 would make smaller, in a paged model"]
+
+
+def _fit(draft: Draft, machine: Machine, menu: Menu) -> Fit:
+    """It has no offers if the model fits as it is."""
     paging, curve = draft.pages[:2] if draft.pages else table_of(draft.source)
     table = table_demand(draft, paging if is_paged(draft) else None, curve)
     demand = demand_of(draft, draft.usage, table, machine.context)
-    fit = Sizes(draft, demand, knapsack, machine).largest_resident()
-    if not fit.resident:
-        raise UsageError(
-            f"no choice of types keeps {menu.path} in {format_size(machine.ram)} of RAM. The least "
-            f"that works is --ram-gib {least_ram(fit.demand, machine) / 100:g}{menu.ways_lower}"
-        )
-    return fit
+
+    def largest(knapsack: Knapsack) -> Fit:
+        return Sizes(draft, demand, knapsack, machine).largest_resident()
+
+    unchanged = Knapsack({name: [offer] for name, offer in menu.unchanged().items()})
+    if (fit := largest(unchanged)).resident:
+        return fit._replace(offers={})
+    if (fit := largest(menu.by_headers())).resident and (fit := largest(menu.priced())).resident:
+        return fit
+    sentences = [
+        f"no choice of types keeps {menu.path} in {format_size(machine.ram)} of RAM",
+        f"The least that works is --ram-gib {least_ram(fit.demand, machine) / 100:g}",
+        *menu.ways_lower(),
+    ]
+    raise UsageError(". ".join(sentences))
 
 
-def _with_offers(draft: Draft, request: Request, offers: Mapping[str, Offer]) -> Draft:
-    tensors = draft.source.tensors
-    wanted = [(tensors[name], o.type) for name, o in offers.items() if o.type != tensors[name].type]
+def _with_types(draft: Draft, request: Request, kinds: Mapping[str, TensorType]) -> Draft:
+    tensors, materials = draft.source.tensors, request.materials
+    wanted = [(tensors[name], kind) for name, kind in kinds.items() if kind != tensors[name].type]
     if not wanted:
         log.warning(
             "for %s, the budget changes no type, as it is met without that", request.main.name
         )
         return draft
-    return labelled_by_content(with_types(draft, wanted, request.materials.importance))
+    if imatrix := materials.importance:
+        warn_of_gaps(imatrix, (tensors[name] for name in kinds), materials.calibrated)
+    return labelled_by_content(with_types(draft, wanted, imatrix))
 
 
 def enforce(draft: Draft, request: Request) -> Draft:

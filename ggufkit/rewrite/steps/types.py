@@ -37,10 +37,10 @@ def convert(draft: Draft, request: Request) -> Draft:
     refusal = review.lack_of_imatrix()
     if not (request.budget or request.target):  # which may change other tensors
         refusal = refusal or review.lack_of_change()
-    if not (refusal or request.budget) and prior.applies_to(draft):
-        warn_if_too_lossy(request.main.name, review.likely_loss(), measured=False)
     draft = replace(draft, refusal=draft.refusal or refusal)
     changed = {choice.tensor.name: choice.type for choice in choices if choice.changes}
+    if not (refusal or request.budget) and prior.applies_to(draft):
+        warn_if_too_lossy(request.main.name, prior.loss_of_types(draft, changed), measured=False)
     if TABLE in changed and has_table(draft):
         draft = replace(draft, table_type=changed.pop(TABLE).name)
     wanted = [(draft.source.tensors[name], kind) for name, kind in changed.items()]

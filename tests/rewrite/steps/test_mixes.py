@@ -70,8 +70,9 @@ def test_a_mix_leaves_a_paged_table_alone(model):
     run("verify", paged, "new.gguf")
 
 
-def test_keep_and_a_file_of_rules():
-    put("rules.txt", "UP_EXPS=q8_0\n\nblk.2.ffn_down=keep  absent=q4_0\n")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_keep_and_a_file_of_rules(encoding):
+    Path("rules.txt").write_text("UP_EXPS=q8_0\n\nblk.2.ffn_down=keep  absent=q4_0\n", encoding)
     options = ("--tensor-type", "blk.0.ffn_up=Q5_1", "--tensor-type-file", "rules.txt")
     assert "'absent' in rules.txt" in run("quantize", moe_model(), "Q3_K_S", *options).stderr
     found = types_of("moe-quantize.gguf")
@@ -142,7 +143,7 @@ def test_a_target_converts_only_what_it_lacks_and_the_label_follows(model):
 
 def test_a_mix_that_will_wreck_a_model_is_said_to(model):
     assert "too much to be worth" in run("quantize", model, "Q2_0", "--dry-run").stderr
-    assert "worth" not in run("quantize", model, "Q4_K_M", "--dry-run").stderr
+    assert "worth" not in run("quantize", model, "Q4_0", "Q4_K_M", "--dry-run").stderr
 
 
 @pytest.mark.parametrize(
@@ -226,7 +227,7 @@ def test_an_empty_tensor_is_left_alone():
         (("Q4_K", "--output-tensor-type", "Q9"), "cannot encode 'Q9'"),
         (("Q4_K", "--output-tensor-type", "Q8_0", "--leave-output-tensor"), "disagree"),
         (("Q4_K", "--tensor-type-file", "absent.txt"), "cannot be read"),
-        (("Q4_K", "--tensor-type-file", "moe.gguf"), "cannot be read"),
+        (("Q4_K", "--tensor-type-file", "moe.gguf"), "binary file"),
         (("TQ1_0",), "cannot encode"),
         (("FP16", "Q8_0"), "cannot encode 'FP16'"),
         (("Q4_K_M,", "Q8_0"), "cannot encode 'Q4_K_M,'"),

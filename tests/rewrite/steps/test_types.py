@@ -1,15 +1,17 @@
 import struct
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
 from ggufkit.container.model import open_model
 from ggufkit.container.roles import TABLE
-from ggufkit.container.values import text
+from ggufkit.container.values import text, u32
 from ggufkit.quant import codec
 from ggufkit.store.manifest import read_manifest
 from tests.helpers import (
+    HELD_OUT,
     floats,
     imatrix_for,
     moe_model,
@@ -19,11 +21,13 @@ from tests.helpers import (
     refusal,
     run,
     tensor_bytes,
+    toy_model,
     types_of,
     write_gguf,
 )  # fmt: skip
 
 UP, DOWN = "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"
+ODD = "blk.0.ffn_gate.weight"
 
 
 def values(tensor):
@@ -168,11 +172,62 @@ def test_a_nan_scale_in_one_expert_stops_the_run_and_names_it(model):
     assert f"{UP}, expert 5, row 7 holds NaN" in refusal("quantize", "bad.gguf", "iq3")
 
 
-def test_values_beyond_a_types_range_are_reported():
-    write_gguf(
-        "m.gguf", {"general.architecture": text("x")}, {"a.weight": floats(np.full((2, 32), 1e8))}
+def with_value(value, kind="F32", width=256):
+    """Writes a model with one odd value among usual ones."""
+    values = np.random.default_rng(0).normal(0, 0.05, (64, width)).astype(np.float32)
+    values[3, 5] = value
+    data = gguf.quantize(values, gguf.GGMLQuantizationType[kind]).tobytes()
+    metadata, tensors = parts_of(moe_model())
+    return write_gguf("m.gguf", metadata, tensors | {ODD: (kind, (width, 64), data)})
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [("F16", 1e5), ("Q8_0", 1e7), ("Q4_0", 1e6), ("Q4_1", -1e5), ("Q4_K", 1e9), ("IQ3_S", 1e30)],
+)
+def test_a_value_beyond_a_types_range_is_refused_with_a_way_to_keep_it(kind, value):
+    said = refusal("quantize", with_value(value), kind, "--pure").splitlines()[-1]
+    assert f"{ODD} holds a value" in said and f"beyond the range of {kind}" in said
+    out = quantized("m.gguf", kind, "--pure", "--tensor-type", said.split("'")[1])
+    assert out.tensors[ODD].type.name == "F32"
+
+
+@pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q4_1", "Q4_K", "Q6_K", "IQ4_XS"])
+def test_a_large_value_that_a_types_scales_reach_is_written(kind):
+    out = quantized(with_value(2e5), kind, "--pure")
+    assert values(out.tensors[ODD]).max() == pytest.approx(2e5, 0.02)
+
+
+def test_bf16_does_not_fall_back_to_f16():
+    out = quantized(with_value(1e5, "BF16", width=272), "Q4_K_M")
+    assert out.tensors[ODD].type.name == "BF16"
+
+
+def test_a_tensor_that_is_too_small_for_a_type_is_refused():
+    metadata, tensors = parts_of(moe_model())
+    write_gguf("m.gguf", metadata, tensors | {ODD: floats(np.full((2, 32), 1e-12))})
+    assert f"{ODD} would lose 100%" in refusal("quantize", "m.gguf", "F16")
+
+
+@pytest.mark.parametrize("more", [(), ("--cluster-ngrams", "--corpus", HELD_OUT)])
+def test_a_table_with_a_value_beyond_its_new_type_is_refused(more):
+    table = open_model(toy_model("toy.gguf", width=32)).tensors[TABLE]
+    patch("toy.gguf", table.offset + 999 * table.row_bytes, np.float32(1e5).tobytes())
+    assert "beyond the range of F16" in refusal("repack", "toy.gguf", "--table-type", "F16", *more)
+
+
+def test_an_old_imatrix_with_one_row_for_all_heads_of_latent_attention_serves_them():
+    random = np.random.default_rng(0)
+    tensors = {f"blk.0.attn_{p}_b.weight": floats(random.standard_normal((4, 8, 64))) for p in "kv"}
+    metadata = {"general.architecture": text("deepseek2"), "deepseek2.block_count": u32(1)}
+    write_gguf("m.gguf", metadata, tensors)
+    row = 1 + 100 * random.random(64) ** 8
+    new = imatrix_for("m.gguf", sums=lambda shape: np.broadcast_to(row, shape))
+    old = write_gguf("old.gguf", {}, {f"{n}.in_sum2": floats(row[None]) for n in tensors})
+    run("quantize", "m.gguf", "IQ4_NL", "--imatrix", new, "-o", "new.gguf")
+    assert (
+        parts_of(quantized("m.gguf", "IQ4_NL", "--imatrix", old).path)[1] == parts_of("new.gguf")[1]
     )
-    assert "outside the range of Q4_0" in run("quantize", "m.gguf", "Q4_0").stderr
 
 
 @pytest.mark.parametrize(
