@@ -108,6 +108,19 @@ def modular_probe() -> Path:
     return _compile_probe(build / "bin" / "probe", flags)
 
 
+def saved_models(folder: Path, architectures: str = ".*") -> list[Path]:
+    """Tiny random models, as llama.cpp's own model saver writes them: a dense one and one with
+    experts, where it has those, for each architecture whose name matches the pattern."""
+    tool("quantize")
+    if not (program := BIN / "test-llama-archs").exists():
+        run("c++", "-std=c++17", SOURCE / "tests" / "test-llama-archs.cpp", "-o", program,
+            *_HEADERS, f"-I{SOURCE}/common", f"-I{SOURCE}/vendor", *_linking(BIN),
+            "-lllama-common", "-lllama", "-lggml", "-lggml-base")  # fmt: skip
+    folder.mkdir(exist_ok=True)
+    run(program, "--arch", architectures, "--seed", 1, "--out", folder)
+    return sorted(folder.glob("*.gguf"))
+
+
 def _linking(folder: Path) -> list[str]:
     return [f"-L{folder}", f"-Wl,-rpath,{folder}"]
 

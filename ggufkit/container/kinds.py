@@ -45,9 +45,10 @@ def kind_of(model: Outline) -> str:
     if architecture in _DRAFTS or _has_only_mtp_blocks(model, architecture):
         return "draft"
     pooling = lenient(model.metadata, f"{architecture}.pooling_type", 0)
-    if pooling == _RANKED or any(name in model.tensors for name in _CLASSIFIERS):
-        return "reranker"
-    return "embedder" if pooling in _POOLED or _ENCODERS.fullmatch(architecture) else "model"
+    if not (pooling in (*_POOLED, _RANKED) or _ENCODERS.fullmatch(architecture)):
+        return "model"  # It generates text, even if it also has a classifier.
+    ranks = pooling == _RANKED or any(name in model.tensors for name in _CLASSIFIERS)
+    return "reranker" if ranks else "embedder"
 
 
 def _has_only_mtp_blocks(model: Outline, architecture: str) -> bool:

@@ -34,6 +34,8 @@ WITH_MTP = {".block_count": 3, ".nextn_predict_layers": 1}
         ("projector", "clip", {}, ["mm.0.weight"]),
         ("imatrix", None, {"general.type": "imatrix"}, ["blk.0.attn_q.weight.counts"]),
         ("reranker", "qwen3", {".block_count": 2, ".pooling_type": 4}, TRUNK),
+        ("model", "qwen3", {".pooling_type": 2**32 - 1}, [*TRUNK, "cls.output.weight"]),
+        ("embedder", "bert", {".pooling_type": 2**32 - 1}, TRUNK),
         ("reranker", "bert", {".block_count": 2}, [*TRUNK, "cls.output.weight"]),
         ("embedder", "qwen3", {".block_count": 2, ".pooling_type": 3}, TRUNK),
         ("embedder", "nomic-bert", {".block_count": 2}, TRUNK),

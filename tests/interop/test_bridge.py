@@ -219,6 +219,7 @@ def test_statistics_and_a_recording_describe_the_traffic(clustered, synthetic, t
         rows = {"qwen": 16, "deepseek": 48}[name] * len(tokens)
         assert re.search(rf"tokens +{len(tokens)}\n +rows served +{rows}\n +hot hits +[1-9]", stats)
         recording = "seen" if name == "qwen" else "seen.1"  # the first is never overwritten
+        assert Path(recording).stat().st_mode & 0o077 == 0
         run("profile", synthetic[name], "--merge", recording, "-o", "recorded", "--force")
         run("profile", synthetic[name], "--corpus", "tokens.npy", "-o", "counted", "--force")
         recorded, counted = read_profile(Path("recorded")), read_profile(Path("counted"))

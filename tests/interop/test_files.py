@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 import oracles
+from ggufkit.container.model import open_model
+from ggufkit.container.roles import TABLE
 from oracles import llama_cpp, models
-from tests.helpers import cluster, run
+from tests.helpers import cluster, flip, run
+from tests.interop.programs import BRIDGE
+from tests.rewrite.steps.test_shards import mixed, shards_of
 
 
 @pytest.mark.parametrize(("name", "cap"), [("smollm2", "100M"), ("granite", "1G")])
@@ -47,3 +51,26 @@ def test_stock_llama_cpp_runs_a_synthetic_model_and_its_table_matters(synthetic,
 def test_stock_llama_cpp_refuses_a_paged_trunk(synthetic, tokens, name):
     with pytest.raises(RuntimeError, match="too few for the"):
         llama_cpp.logits(cluster(synthetic[name]), tokens[:4])
+
+
+def test_llama_cpps_tools_merge_and_cut_a_bound_set_and_ggufkit_opens_what_they_write(
+    model, tokens
+):
+    run("split", model, "--max-size", "11M", "-o", "ours.gguf")
+    oracles.run(llama_cpp.tool("gguf-split"), "--merge", shards_of("ours")[0], "whole.gguf")
+    oracles.run(llama_cpp.tool("gguf-split"), "--split-max-tensors", 30, "whole.gguf", "theirs")
+    oracles.run(llama_cpp.tool("quantize"), "--keep-split", shards_of("ours")[0], "small", "Q8_0")
+    firsts = [shards_of(stem)[0] for stem in ("ours", "theirs", "small")]
+    run("validate", "whole.gguf", *firsts)
+    expected = llama_cpp.logits(model, tokens[:8])
+    *same, quantized = llama_cpp.logits_of_each(firsts, tokens[:8], launcher=BRIDGE)
+    assert all(np.array_equal(each, expected) for each in same) and np.isfinite(quantized).all()
+
+
+def test_the_bridge_does_not_load_a_set_with_another_models_shard(model, tokens):
+    run("split", model, "--max-size", "11M", "-o", "a.gguf")
+    flip(model, open_model(model).tensors[TABLE].offset)
+    run("split", model, "--max-size", "11M", "-o", "b.gguf")
+    first = mixed(shards_of("a"), shards_of("b"))
+    with pytest.raises(RuntimeError, match="were not written together"):
+        llama_cpp.logits(first, tokens[:4], launcher=BRIDGE)

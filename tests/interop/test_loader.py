@@ -2,9 +2,11 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import ggufkit
 from benchmarks import loader_agreement
 from benchmarks.loader_agreement import complaint_of, refusal_of
 from ggufkit.container.values import Kind, Value, text, u32
@@ -35,6 +37,13 @@ def classes():
 
 def test_every_sound_original_loads_and_passes():
     assert [str(c) for c in loader_agreement.unchanged() if c.refusal or c.complaint] == []
+
+
+def test_the_files_of_llama_cpps_own_saver_pass_and_are_models():
+    saved = llama_cpp.saved_models(Path("saved"), "|".join([*ARCHITECTURES, "gpt2", "mamba"]))
+    assert len(saved) >= len(ARCHITECTURES)
+    report = ggufkit.validate(saved)
+    assert [(v.model, v.kind) for v in report.verdicts if not v.passed or v.kind != "model"] == []
 
 
 def test_validate_and_llama_cpp_agree_on_which_changed_models_load():

@@ -33,6 +33,11 @@ def test_an_edit_that_breaks_a_model_is_refused_with_its_key_and_the_cause(dense
     assert cause in message
 
 
+def test_the_keys_of_llama_cpps_own_saver_are_no_fault(dense):
+    run("repack", dense, "--set", f"llama.pooling_type={2**32 - 1}", "-o", "out.gguf")
+    assert ggufkit.validate("out.gguf").passed
+
+
 def test_only_the_key_at_fault_is_named(dense):
     edits = ("--set", "general.name=x", "--set", BROKEN_TEMPLATE)
     said = refusal("split", dense, "--max-size", "1G", *edits)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ggufkit.container.roles import TABLE
 from ggufkit.container.values import Kind, Value
+from ggufkit.errors import UsageError
 from ggufkit.ngram.geometry import hash_keys
 from ggufkit.ngram.paged import is_paged
 from ggufkit.ngram.table import SCALE_KEY, scale_of
@@ -18,6 +19,11 @@ log = logging.getLogger(__name__)
 
 def table_alone(draft: Draft, request: Request, scale: float) -> Draft:
     """`scale` is what its rows still have to be multiplied by."""
+    if scale != scale_of(draft.source):
+        raise UsageError(
+            f"the table of --table-from has another FP8 scale than {draft.path}, so with --ple "
+            "that would give wrong answers. Leave out --table-only, to put the table in the model"
+        )
     keys = {"general.architecture": draft.metadata["general.architecture"], **hash_keys(draft)}
     if earlier := requantized(draft).get(TABLE):
         keys[REQUANTIZED_KEY] = Value.array(Kind.STRING, (f"{TABLE}={t}" for t in earlier))
@@ -29,7 +35,7 @@ def table_alone(draft: Draft, request: Request, scale: float) -> Draft:
             scale,
         )
     model = as_argument(draft.path)
-    if scale != scale_of(draft.source) or is_paged(draft.source):
+    if is_paged(draft.source):  # The bridge stops a paged model that is given --ple.
         log.warning("this table is for other quants of %s, not for --ple on itself", model)
         model = "MODEL"
     launch = ("llama-server", "-m", model, "--ple", as_argument(request.main))

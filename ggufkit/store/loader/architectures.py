@@ -102,6 +102,8 @@ def _qwen3next(s: Sizes) -> Shapes:
     shapes = _hybrid(s, "ssm_in")
     if s.is_recurrent:
         del shapes["ssm_beta"], shapes["ssm_alpha"]
+        if s.has("ssm_in") and s.has("attn_qkv"):  # It loads both forms, and runs the newer one.
+            shapes |= {n: shape for n, shape in _hybrid(s).items() if n.startswith("attn_")}
         shapes["ssm_ba"] = (s.hidden, 2 * s["ssm.time_step_rank"])
     shapes |= norms(s, "attn_norm", "post_attention_norm")
     return shapes | parts.experts_with_a_gated_shared_one(s)

@@ -114,8 +114,13 @@ def test_an_edit_that_breaks_a_later_step_is_not_blamed_on_the_file(model):
         ("qwen4exp.ple.ngram_size", None),
     ],
 )
-def test_a_new_key_that_is_near_a_known_one_gets_a_warning(toy, key, meant):
-    said = run("repack", toy, "--set", f"{key}=3", "--dry-run").stderr
+def test_a_misspelt_key_that_llama_cpp_reads_is_refused_unless_it_has_a_type(toy, key, meant):
+    edit = f"{key}=3"
+    if meant and not meant.startswith("general."):
+        message = refusal("repack", toy, "--set", edit)
+        assert f"Did you mean {meant}?" in message
+        edit = message.split()[-1].replace("VALUE", "3")
+    said = run("repack", toy, "--set", edit, "--dry-run").stderr
     warnings = [line for line in said.splitlines() if "Did you mean" in line]
     expected = f"warning: --set adds the unknown key {key}. Did you mean {meant}?"
     assert warnings == [expected] * bool(meant)

@@ -1,8 +1,13 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.helpers import HELD_OUT, refusal, run, run_json
+from ggufkit.container.model import open_model
+from ggufkit.container.roles import TABLE
+from ggufkit.ngram.table import scale_of
+from ggufkit.runner.weights import Weights
+from tests.helpers import HELD_OUT, floats, refusal, run, run_json, write_gguf
 
 
 @pytest.fixture
@@ -36,3 +41,12 @@ def test_a_table_by_itself_is_a_kind_of_file_with_a_use_of_its_own(table):
 def test_what_needs_a_model_says_that_this_is_a_table_and_does_not_call_it_damaged(table, words):
     message = refusal(words[0], table, *words[1:])
     assert "--ple" in message and "lacks the key" not in message
+
+
+def test_a_table_that_its_model_would_scale_wrongly_is_not_written_by_itself(synthetic):
+    model = open_model(synthetic["qwen-fp8"])
+    folded = Weights(model).rows(TABLE) * np.float32(scale_of(model))
+    write_gguf("folded.gguf", {}, {TABLE: floats(folded)})
+    words = ("repack", model.path, "--table-from", "folded.gguf")
+    assert "another FP8 scale" in refusal(*words, "--table-only")
+    run(*words, "--dry-run")
