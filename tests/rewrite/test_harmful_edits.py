@@ -82,6 +82,11 @@ def test_an_architecture_whose_shapes_are_unknown_is_held_to_those_that_it_had(k
     run("repack", wrong, "--set", f"olmo2.{key}={64 if 'feed' in key else 2}")
 
 
+def test_an_architecture_that_is_wholly_unknown_gets_no_block_that_it_lacks():
+    source = with_changes(dense_parts("novel", blocks=2))
+    assert "no tensor of block 2" in refusal("repack", source, "--set", "novel.block_count=3")
+
+
 def other_values(value):
     if value.kind in INTEGER_KINDS:
         return [0, 2 * value.decode() + 1]
