@@ -10,7 +10,7 @@ from ggufkit.errors import GgufkitError, ModelError, UsageError
 from ggufkit.units import as_argument, format_size
 
 _PIECE = re.compile(r"(.+)\.part\d+of\d+")
-_SCHEME = "(hf|https?):"
+_SCHEME = "(hf|(?i:https?)):"
 _HUB_HOST = r"(www\.)?(huggingface|hf)\.co/"
 # The second form is a password with a /, ? or # in it, which shows by not being a port.
 _CREDENTIALS = re.compile(r"(?<=://)([^/?#]*|[^/?#:\[]*:(?!\d*([/?#]|$)).*)@")
@@ -34,8 +34,7 @@ def is_address(name: object) -> bool:
 
 def masked(address: str) -> str:
     """Hides an address's user, password and query, which may be secrets, and drops its fragment."""
-    if not address.startswith("hf://"):  # There, a name such as repo:Q4_0@main is no password.
-        address = _CREDENTIALS.sub(f"{MASK}@", address, count=1).partition("#")[0]
+    address = _CREDENTIALS.sub(f"{MASK}@", address, count=1).partition("#")[0]
     place, _, query = address.partition("?")
     return address if _SWITCHES.fullmatch(query) else f"{place}?{MASK}"
 
@@ -91,11 +90,17 @@ def _unjoined(piece: Path) -> ModelError:
 
 def missing(path: Path) -> GgufkitError:
     # A path has lost one of the two slashes that followed the scheme.
-    if is_address(typed := re.sub(rf"^{_SCHEME}/", r"\1://", path.as_posix())):
+    typed = re.sub(r"^(\w\w+):/", r"\1://", path.as_posix())
+    if is_address(typed):
         address = shlex.quote(masked(typed))
         return UsageError(
             f"only `inspect` and `plan` take an address. Download the model first, with the "
             f"command that this prints: ggufkit plan {address}"
+        )
+    if "://" in typed:
+        return UsageError(
+            f"{masked(typed)} is no file, and no kind of address that ggufkit reads. Download the "
+            "model, and name its file"
         )
     if pieces := sorted(path.parent.glob(f"{glob.escape(path.name)}.part*of*")):
         return _unjoined(pieces[0])

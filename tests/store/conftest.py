@@ -28,6 +28,7 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", settings["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 60)
         monkeypatch.setattr(transfer, "PAUSES", [0] * len(transfer.PAUSES))
         huggingface_hub.close_session()  # A new client reads the environment again.
         yield server

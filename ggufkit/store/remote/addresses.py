@@ -16,7 +16,7 @@ from ggufkit.errors import UsageError
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 # It matches ORG/REPO[@REVISION]:QUANT, which may have a kind of repository before it.
-_WITH_QUANT = re.compile(r"((?:datasets/|models/|spaces/)?[^/:]+/[^/:]+):([^/:]+)/?")
+_WITH_QUANT = re.compile(r"((?:datasets/|models/|spaces/)?[^/:]+/[^/:]+):([^/:@]+)/?")
 # llama.cpp's -hf takes no file with one of these in its name as the model.
 _NOT_MODELS = ("imatrix", "mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
 log = logging.getLogger(__name__)

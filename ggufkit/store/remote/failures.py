@@ -39,18 +39,19 @@ class TransientError(UnavailableError):
         self.cause, self.wait = cause, wait
 
 
-def too_slow(name: str, size: str, seconds: float) -> UnavailableError:
+def too_slow(name: str) -> UnavailableError:
     return UnavailableError(
-        f"the server of {name} is too slow: it sent less than {size} in {seconds:g} s. {_MORE_TIME}"
+        f"the server of {name} is too slow, and sends only a few bytes a second. Try again later, "
+        f"or check the network and {_proxies()}"
     )
 
 
 def invalid_address(name: str) -> InputError:
     """The parser's own message is left out, since it may quote a piece of a password."""
-    return InputError(
-        f"{name} is no valid address, or redirects to none. Check its host and port, and "
-        "percent-encode any /, ? or # in a password"
-    )
+    way_out = "Check its host and port, and percent-encode any /, ? or # in a password"
+    if name.startswith(constants.HF_PROTOCOL):
+        way_out = "Check HF_ENDPOINT, which must start with https:// or http://"
+    return InputError(f"{name} leads to no valid address. {way_out}")
 
 
 def of_settings(name: str, error: Exception) -> UnavailableError:

@@ -8,6 +8,7 @@ signature, gives up on a body that breaks off, and closes the client that other 
 import logging
 import queue
 import threading
+import time
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from http import HTTPStatus
@@ -18,11 +19,13 @@ from huggingface_hub import constants, get_session
 
 from ggufkit.store.remote import failures
 from ggufkit.store.remote.failures import TransientError
-from ggufkit.units import KIB, format_size
+from ggufkit.units import KIB
 
 PAUSES = (1, 2, 4, 8, 8)  # seconds before each retry, unless the server asks for more
 PATIENCE = 360  # seconds of pauses in all. The hub's rate limits last up to five minutes
-_CHUNK = 8 * KIB  # Each must arrive within twice HF_HUB_DOWNLOAD_TIMEOUT.
+# A server must send this many bytes in each such span of seconds. One silence counts for little
+# of that, as a line may stall, and HF_HUB_DOWNLOAD_TIMEOUT says for how long.
+_LEAST_BYTES, _SPAN, _MOST_FOR_A_SILENCE = 8 * KIB, 20, 2
 log = logging.getLogger(__name__)
 
 
@@ -56,34 +59,49 @@ def get(request: Request, limit: int, cancel: threading.Event, patience: float =
 
 
 def _attempt(request: Request, limit: int, cancel: threading.Event) -> Reply:
-    """A socket's timeout starts again with every byte. So another thread does the reading, and
-    this one gives up on it when a whole chunk is overdue."""
     if cancel.is_set():
         raise CancelledError
     try:
         client = get_session()
     except (ImportError, ValueError, OSError, httpx2.InvalidURL) as error:
         raise failures.of_settings(request.name, error) from None
-    seconds = 2 * constants.HF_HUB_DOWNLOAD_TIMEOUT
     reader = _Reader(client, request, limit)
     reader.start()
     try:
-        while reader.progress.get(timeout=seconds):
-            if cancel.is_set():
-                raise CancelledError
-    except queue.Empty:
-        raise failures.too_slow(request.name, format_size(_CHUNK), seconds) from None
+        if not _keeps_pace(reader, cancel):
+            raise failures.too_slow(request.name)
     finally:
         reader.abandoned = True
     return reader.result()
 
 
+def _keeps_pace(reader: "_Reader", cancel: threading.Event) -> bool:
+    """Waits for the reader to end. A socket's timeout would not do, as each byte restarts it."""
+    silence = 2 * constants.HF_HUB_DOWNLOAD_TIMEOUT  # for a redirect, and then for the reply
+    received, seconds = 0, 0.0
+    while seconds < min(_SPAN, silence):
+        began = time.monotonic()
+        try:
+            size = reader.arrivals.get(timeout=silence)
+        except queue.Empty:
+            return False
+        if cancel.is_set():
+            raise CancelledError
+        if size is None:
+            return True
+        received += size
+        seconds += min(time.monotonic() - began, _MOST_FOR_A_SILENCE)
+        if received >= _LEAST_BYTES:
+            received, seconds = 0, 0.0
+    return False
+
+
 class _Reader(threading.Thread):
-    """Makes the request. It puts True in `progress` for each chunk, and False at the end."""
+    """Makes the request. It puts the size of each piece in `arrivals`, and None at the end."""
 
     def __init__(self, client: httpx2.Client, request: Request, limit: int) -> None:
         super().__init__(daemon=True)
-        self.progress: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.arrivals: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self.abandoned = False
         self._client, self._request, self._limit = client, request, limit
         self._response: httpx2.Response | None = None
@@ -96,19 +114,19 @@ class _Reader(threading.Thread):
         try:
             with self._client.stream("GET", url, headers=headers, timeout=timeout) as response:
                 self._response = response
-                for chunk in response.iter_bytes(_CHUNK) if response.is_success else ():
+                for chunk in response.iter_bytes() if response.is_success else ():
                     self._body += chunk
-                    self.progress.put(True)
+                    self.arrivals.put(len(chunk))
                     if self.abandoned or len(self._body) > self._limit:
                         break
         except Exception as error:
             self._error = error
-        self.progress.put(False)
+        self.arrivals.put(None)
 
     def result(self) -> Reply:
         response, name = self._response, self._request.name
         is_part = response and response.status_code == HTTPStatus.PARTIAL_CONTENT
-        if self._error and not (is_part and self._body):
+        if self._error and not (is_part and len(self._body) >= _LEAST_BYTES):
             raise failures.of_request(name, self._error) from None
         assert response
         is_past_end = response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE

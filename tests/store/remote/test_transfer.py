@@ -91,7 +91,7 @@ def test_a_server_that_drips_meets_a_deadline(hub, quants, monkeypatch, start, h
     monkeypatch.setattr(transfer, "PAUSES", [0] * 100)  # On a busy machine, a drip may time out.
     hub.drip, hub.drip_headers = (1, 0.01), headers_too
     message = refusal("inspect", f"{start.format(hub.url)}/{quants[0]}")
-    assert "is too slow" in message and "HF_HUB_DOWNLOAD_TIMEOUT" in message
+    assert "is too slow" in message
 
 
 def test_a_slow_line_may_take_longer_than_the_deadline_in_all(hub, quants, monkeypatch):
@@ -178,6 +178,9 @@ def test_no_failure_shows_a_password_or_a_signature(hub, quants, fault, capfd):
         ("plan", "http://me:hunter2#x@127.0.0.1:{}/files/m.gguf"),
         ("plan", "http://me:hunter2@[127.0.0.1:{}/files/m.gguf"),
         ("plan", "http://me:hunter2@127.0.0.1:{}/org?token=hunter2"),
+        ("plan", "HTTP://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
+        ("plan", "ftp://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
+        ("plan", "hf://me:hunter2@127.0.0.1/repo"),
         ("repack", "http://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
         ("validate", "http://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
     ],
