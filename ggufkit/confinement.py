@@ -33,6 +33,10 @@ class OverLimit(Exception):
     """The function was stopped. The message completes a sentence about it."""
 
 
+class OutOfMemory(OverLimit):
+    pass
+
+
 class Confined:
     """`function`, its arguments and its results must be picklable. It keeps its state between
     calls, raises nothing but `OverLimit` and `MemoryError`, and is gone once it has."""
@@ -62,10 +66,10 @@ class Confined:
             result = pickle.load(self._replies)
         except (EOFError, pickle.UnpicklingError):
             causes = {
-                system.OUT_OF_TIME: "it does not finish in time",
-                _OUT_OF_MEMORY: f"it needs over {format_size(self._memory)} of memory",
+                system.OUT_OF_TIME: OverLimit("it does not finish in time"),
+                _OUT_OF_MEMORY: OutOfMemory(f"it needs over {format_size(self._memory)} of memory"),
             }
-            result = OverLimit(causes.get(self._process.wait(), "it crashes the interpreter"))
+            result = causes.get(self._process.wait(), OverLimit("it crashes the interpreter"))
         if isinstance(result, OverLimit):
             self.close()
             raise result

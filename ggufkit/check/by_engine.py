@@ -11,6 +11,7 @@ from ggufkit.check.engine import Engine, complaint_in
 from ggufkit.check.scores import Measured
 from ggufkit.container.model import Model
 from ggufkit.container.roles import is_table_only
+from ggufkit.container.scratch import require_room
 from ggufkit.decoding import is_text, open_text
 from ggufkit.errors import InputError, ModelError, OutputError, UsageError
 from ggufkit.text import records
@@ -41,6 +42,12 @@ class ByEngine:
         self._engine, self._original, self._tokens = engine, original, tokens
         self._context, self._source = min(context, tokens), corpus.paths[0]
         plain = _plain_text(corpus, _CHARACTERS_PER_TOKEN * 2 * tokens)
+        vocabulary = original.metadata.get("tokenizer.ggml.tokens")
+        require_room(  # for an f16 for each token of the vocabulary, in half of the places
+            Path(tempfile.gettempdir()), (vocabulary.count if vocabulary else 0) * tokens,
+            "keeping the original's probabilities",
+            "Set TMPDIR to a folder that has room, or lower --tokens",
+        )  # fmt: skip
         self._scratch = tempfile.TemporaryDirectory(prefix="ggufkit-")
         self._text, self._base = (Path(self._scratch.name, each) for each in ("text", "base"))
         self._text.write_bytes(plain.encode())

@@ -14,7 +14,8 @@ _POSITION = re.compile(r"pos|tok|step")
 _LAYER = re.compile(r"layer|block|blk|il$")
 _EXPERT = re.compile(r"(ids?|e|top|k|pick)[\W\d_]*$|.*expert(?!.*(weight|score|prob|count))")
 _WHOLE = re.compile(r"([-+]?\d+)(?:[.,]0{1,2})?")
-_NUMERIC = re.compile(r"[-+]?\d[\d.,'\s]*")
+_EXPONENT = re.compile(r"[-+]?\d(\.\d+)?[eE]\+?\d{1,2}")
+_NUMERIC = re.compile(rf"[-+]?\d[\d.,'\s]*|{_EXPONENT.pattern}")
 _COMMENT = re.compile(r"#+(\s|$)")  # but not #N/A
 _ABSENT = ("", "nan", "na", "n/a", "null", "none")  # as rows of unequal length are filled
 log = logging.getLogger(__name__)
@@ -123,7 +124,9 @@ def _cells(row: str, delimiter: str) -> list[str]:
 
 
 def _whole(cell: str) -> int:
-    """A column with gaps is saved as floats."""
+    """A column with gaps is saved as floats, and numpy.savetxt gives every number an exponent."""
+    if _EXPONENT.fullmatch(cell) and float(cell).is_integer():
+        return int(float(cell))
     if not (match := _WHOLE.fullmatch(cell)):
         raise ValueError(cell)
     return int(match[1])

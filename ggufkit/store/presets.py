@@ -1,5 +1,6 @@
 """Preset files: TOML that ships with ggufkit, or the user's own."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -65,7 +66,7 @@ def _parse(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path} is not a small text file. {_WAY_OUT}")
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(re.sub("\r\n?", "\n", read_text(path)))
     except Undecodable as error:
         raise InputError(f"{error.cause}. Save it as UTF-8, as TOML demands") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:

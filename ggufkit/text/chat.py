@@ -10,7 +10,7 @@ import io
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ggufkit.confinement import Confined, Limits, OverLimit
+from ggufkit.confinement import Confined, Limits, OutOfMemory, OverLimit
 from ggufkit.container.model import Outline
 from ggufkit.container.values import Kind
 from ggufkit.errors import InputError
@@ -28,6 +28,8 @@ RESERVE_SECONDS = 3.0  # of CPU time, beyond what each chat is given for its siz
 
 _SECONDS_PER_MESSAGE, _SECONDS_PER_MIB = 0.02, 0.2
 _LEAST_MEMORY, _LEAST_TEXT = 32 * MIB, MIB // 4
+# Compiling takes these for each character of a template, up to the longest that is provided for.
+_COMPILING_BYTES, _COMPILING_SECONDS, _LONGEST_SOURCE = 1024, 5e-5, 1 << 18
 _KEY = "tokenizer.chat_template"
 # llama.cpp falls back to ChatML too.
 _CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -35,13 +37,13 @@ _CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, job: Job = Job()) -> None:
-        self._path, self._allowance = tokenizer.model.path, Allowance(job)
+        self._path = tokenizer.model.path
         tool_use = tokenizer.model.keys.text(f"{_KEY}.tool_use", "")
         source = tokenizer.model.keys.text(_KEY, "")
         source = (tool_use or _CHATML) if source in ("", "chatml") else source
         ends = tokenizer.special("bos"), tokenizer.special("eos")
         renderer = Renderer(source, tool_use, *ends, tokenizer.controls, DAY)
-        self._renderer = Confined(renderer, RESERVE_SECONDS)
+        self._renderer = _ConfinedRenderer(renderer, job)
         self.close = self._renderer.close
 
     def render(self, messages: list[Any], tools: object, place: str) -> str:
@@ -63,7 +65,7 @@ class ChatTemplate:
         The conversation is emptied, since its text needs the room.
         """
         try:
-            rendered = _rendered(self._renderer, conversation, self._allowance)
+            rendered = self._renderer.rendered(conversation)
         except OverLimit as error:
             raise InputError(
                 f"the chat template in {self._path} was stopped on {place}: {error}. "
@@ -83,11 +85,11 @@ class ChatTemplate:
         return io.TextIOWrapper(io.BytesIO(rendered.text or b""), "utf-8", newline="")
 
 
-def check_template_limits(model: Outline) -> Iterator[Finding]:
+def check_template_limits(model: Outline, job: Job = Job()) -> Iterator[Finding]:
     """A finding for each chat template that runs into a limit on a few short chats."""
     for key, value in model.metadata.items():
         if (key == _KEY or key.startswith(f"{_KEY}.")) and value.kind is Kind.STRING:
-            if cause := _limit_met(value.decode()):
+            if cause := _limit_met(value.decode(), job):
                 message = f"{model.path}: {key} was stopped on a short chat: {cause}"
                 yield Finding("template.limits", f"{message}. {_remedy(key)}")
 
@@ -96,24 +98,38 @@ def _remedy(key: str) -> str:
     return f"Replace it with `ggufkit repack --set {key}=@FILE`"
 
 
-def _rendered(renderer: Confined, conversation: Conversation, allowance: Allowance) -> Rendered:
-    """The limits grow with the conversation, and memory stays within a record's allowance."""
-    weight = weight_of([conversation.messages, conversation.tools, conversation.variables])
-    seconds = _SECONDS_PER_MESSAGE * len(conversation.messages) + _SECONDS_PER_MIB * weight / MIB
-    limits = Limits(min(_LEAST_MEMORY + 2 * weight, allowance.size), seconds)
-    renderer.send((conversation, _LEAST_TEXT + weight), limits)
-    conversation.messages.clear()
-    rendered: Rendered = renderer.result()
-    return rendered
+class _ConfinedRenderer:
+    """Its limits grow with the template and the chat, but memory stays within a record's share."""
+
+    def __init__(self, renderer: Renderer, job: Job) -> None:
+        length = min(len(renderer.source) + len(renderer.source_for_tools), _LONGEST_SOURCE)
+        self._least = _LEAST_MEMORY + _COMPILING_BYTES * length
+        self._most = Allowance(job).size
+        self._process = Confined(renderer, RESERVE_SECONDS + _COMPILING_SECONDS * length)
+        self.close = self._process.close
+
+    def rendered(self, conversation: Conversation) -> Rendered:
+        messages = conversation.messages
+        weight = weight_of([messages, conversation.tools, conversation.variables])
+        seconds = _SECONDS_PER_MESSAGE * len(messages) + _SECONDS_PER_MIB * weight / MIB
+        memory = min(self._least + 2 * weight, self._most)
+        self._process.send((conversation, _LEAST_TEXT + weight), Limits(memory, seconds))
+        messages.clear()
+        try:
+            rendered: Rendered = self._process.result()
+        except OutOfMemory as error:
+            share = ", which is all that --max-memory leaves it" if memory == self._most else ""
+            raise OverLimit(f"{error}{share}") from None
+        return rendered
 
 
 @functools.lru_cache(16)  # the models of a release share their template
-def _limit_met(source: str) -> str | None:
-    renderer = Confined(Renderer(source, "", "<s>", "</s>", frozenset(), DAY), RESERVE_SECONDS)
+def _limit_met(source: str, job: Job) -> str | None:
+    renderer = _ConfinedRenderer(Renderer(source, "", "<s>", "</s>", frozenset(), DAY), job)
     with contextlib.closing(renderer):
         try:
             for conversation in _short_chats():
-                _rendered(renderer, conversation, Allowance(Job()))
+                renderer.rendered(conversation)
         except OverLimit as error:
             return str(error)
     return None

@@ -1,9 +1,10 @@
 import io
+from pathlib import Path
 
 import pytest
 
 from ggufkit.experts.csv_traces import csv_records
-from tests.helpers import csv_trace, moe_model, run, skewed_picks
+from tests.helpers import csv_trace, moe_model, refusal, run, skewed_picks
 
 FORMS = {
     "semicolons": "1200;0;3;4\n1201;1;5;6\n",
@@ -14,6 +15,7 @@ FORMS = {
     "a title and empty rows": "sep=;\nMy trace;;;\n;;;\npos;layer;a;b\n1200;0;3;4\n\n1201;1;5;6\n",
     "thousands": '"1,200",0,3,4\n"1,201",1,5,6\n',
     "an index and floats": ",pos,layer,e0,e1,e2\n0,1200,0,3.0,4.0,\n1,1201,1,5.0,6.0,NaN\n",
+    "exponents": "1.200e+03 0.000e+00 3.000e+00 4.000e+00\n1.201E+03 1 5 6\n",
     "decimal commas": "1.200;0;3,0;4,0\n1.201;1;5,0;6,0\n",
     "another order": "id1,id2,layer,token\n3,4,0,1200\n5,6,1,1201\n",
     "a list in a cell": 'pos,layer,experts\n1200,0,"[3, 4]"\n1201,1,"5,6"\n',
@@ -59,3 +61,11 @@ def test_a_spreadsheets_trace_gives_the_profile_of_the_plain_one():
     for trace in (plain, saved):
         run("profile", moe_model(), "--trace", trace, "-o", trace.stem)
     assert plain.with_suffix("").read_bytes() == saved.with_suffix("").read_bytes()
+
+
+def test_a_trace_with_a_title_of_doubtful_encoding_is_read_once_that_is_named():
+    model = moe_model("moe.gguf")
+    Path("t.csv").write_bytes(b"# caf\xe9\npos,layer,ids\n0,0,1,2\n")
+    words = ("profile", model, "--trace", "t.csv", "-o", "p")
+    assert "t.csv: the byte at offset 5 " in refusal(*words)
+    run(*words, "--encoding", "cp1252")

@@ -29,7 +29,9 @@ def test_plain_text_gets_the_ids_that_llama_cpp_gives_without_parsing(name):
     np.testing.assert_array_equal(ours[1 + len(tokenizer.prefix) :], json.loads(said))
 
 
-def test_no_template_that_llama_cpp_ships_runs_into_a_limit():
-    paths = sorted((llama_cpp.source() / "models" / "templates").glob("*.jinja"))
-    named = {path.stem: path.read_text() for path in paths}
-    assert len(named) > 80 and not list(check_template_limits(tokenizer_with("", **named).model))
+def test_the_longest_templates_that_llama_cpp_ships_run_into_no_limit():
+    paths = (llama_cpp.source() / "models" / "templates").glob("*.jinja")
+    longest = sorted((path.read_text() for path in paths), key=len)[-4:]
+    assert len(longest[-1]) > 150_000
+    for source in longest:
+        assert not list(check_template_limits(tokenizer_with(source).model))

@@ -15,6 +15,7 @@ LAYOUT = (
 SAVED = {
     "bom": codecs.BOM_UTF8 + LAYOUT.encode(),
     "crlf": LAYOUT.replace("\n", "\r\n").encode(),
+    "cr": LAYOUT.replace("\n", "\r").encode(),
     "utf-16": LAYOUT.encode("utf-16"),
     "utf-16 with no bom": LAYOUT.encode("utf-16-le"),
     "latin-1": LAYOUT.encode("latin-1"),
