@@ -22,25 +22,26 @@ LANGUAGES = {
     "cp1256": "ar", "cp1257": "lt et", "cp874": "th", "gb18030": "zh_CN", "big5": "zh_TW",
     "cp932": "ja", "euc-jp": "ja", "cp949": "ko",
 }  # fmt: skip
-UNLISTED = {"cp850": "fr de es", "mac-roman": "fr de es", "cp852": "pl cs", "mac-cyrillic": "ru"}
+RARE = {"cp850": "fr de es", "mac-roman": "fr de es", "cp852": "pl cs", "mac-cyrillic": "ru"}
+COMMON = ("cp1252", "cp1251", "gb18030", "cp932")
 SIZES, TEXTS = (200, 2_000, 20_000), 20
 
 
-def messages(language, parity):
+def messages(language):
     for path in sorted(Path("/usr/share/locale", language, "LC_MESSAGES").glob("*.mo")):
-        if zlib.crc32(path.name.encode()) % 2 == parity and not path.name.startswith("iso_"):
+        if zlib.crc32(path.name.encode()) % 2 and not path.name.startswith("iso_"):
             with path.open("rb") as file, contextlib.suppress(OSError, ValueError, IndexError):
                 catalogue = gettext.GNUTranslations(file)._catalog
                 yield from (text for key, text in catalogue.items() if key and "\r" not in text)
 
 
-def texts(languages, size, parity=1):
+def texts(languages, size):
     """Each is bytes that are not ASCII, with their encoding."""
     chance = random.Random(size)
     for encoding, names in languages.items():
         for language in names.split():
             lines = []
-            for message in messages(language, parity):
+            for message in messages(language):
                 with contextlib.suppress(UnicodeError):
                     lines.append(f"{message}\n".encode(encoding))
             for _ in range(TEXTS if lines else 0):
@@ -71,8 +72,9 @@ def main():
         for name, cases in {
             "UTF-8": [(data.decode(encoding).encode(), "utf-8") for data, encoding in listed],
             "UTF-8 with a stray byte": [with_stray_byte(*case) for case in listed],
-            "a listed encoding": listed,
-            "a DOS or Mac encoding": texts(UNLISTED, size),
+            "Windows-1252 or -1251, GBK, Shift-JIS": [each for each in listed if each[1] in COMMON],
+            "other Windows, ISO, KOI8 and EUC": [each for each in listed if each[1] not in COMMON],
+            "DOS and Mac": texts(RARE, size),
         }.items():
             counts = Counter(outcome(*case) for case in cases)
             cells = " | ".join(str(counts[each]) for each in ("right", "refused", "misread"))

@@ -81,13 +81,13 @@ class Confined:
 
 
 def serve() -> None:
-    """The child's loop, which ends when the parent closes the pipe or dies."""
+    """The child's loop, which ends with EOFError when the parent closes the pipe or dies."""
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
     function, full_reserve = pickle.load(requests)
     replies.write(b"\n")
     replies.flush()
     reserve = full_reserve
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while True:
         limits = pickle.load(requests)
         deadline = time.process_time() + reserve + limits.seconds
         system.limit_memory(limits.memory)

@@ -6,12 +6,10 @@ answer is doubtful, the file is refused.
 """
 
 import codecs
-import functools
 import io
 import itertools
 import logging
 import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -20,28 +18,23 @@ from ggufkit.errors import InputError, UsageError
 
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # valid UTF-8, or a byte-order mark
 _UNMARKED = ("utf-16-le", "utf-16-be")
-_RARE = ("cp850", "cp852", "mac-roman", "mac-cyrillic")  # which count only where they come first
+_RARE = ("cp850", "cp852", "mac-roman", "mac-cyrillic")  # no rivals, unless they come first
 _LEGACY = (
-    *_RARE,
     *(f"cp{page}" for page in (866, 874, 932, 949, *range(1250, 1259))),
     *(f"iso8859-{part}" for part in (2, 5, 7, 15)),
-    *("koi8-r", "koi8-u", "gb18030", "big5hkscs", "euc_jis_2004"),
+    *("koi8-r", "koi8-u", "gb18030", "big5hkscs", "euc_jis_2004", *_RARE),
 )
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _BINARY_MAGICS = (b"%PDF", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\xfd7zXZ", b"BZh9")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 _HEAD, _BLOCK = 1 << 16, 1 << 18
 _CONTEXT = 32  # bytes of ASCII on each side of other bytes, which show chardet the language
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]+(?:[\0-\x7f]{1,%d}+[\x80-\xff]+)*+" % (2 * _CONTEXT))
-_LEAD = 0.5  # that the best reading needs over another, where they differ in one character
-_LEAST_ALPHABET = 6  # different letters, for a text to be taken for Cyrillic, Greek or the like
-_MOST_ODD = 0.05  # of the characters beyond ASCII
-# In the letters of `_kind_of`: a character that no text has, a capital inside a word, two alphabets
-# in one word, five accented letters in a row, and a symbol inside a word.
-_ODD = re.compile(
-    r"!|(?<=[alx])[LX]|(?<=[aAlL])[xX]|(?<=[xX])[aAlL]|(?<=[lL]{4})[lL]|(?<=\w)\$+(?=\w)"
-)
-# UTF-8's accents and quotation marks, as Windows-1252 reads them.
-_MISREAD_UTF8 = re.compile("\xc3[\xa0-\xbf]|\xe2\u20ac")
+_ASCII = bytes(range(128))
+_WEAK_SCORE, _WEAK_LEAD = 0.1, 0.3
+_C1_CONTROL = re.compile("[\x80-\x9f]")
+# UTF-8's accents and quotes read as Windows-1252, another alphabet read so, or one letter unending.
+_MOJIBAKE = re.compile(r"\xc3[\xa0-\xbf]|\xe2\u20ac|[\xc0-\xff]{6}|([^\W\0-\x7f])\1{99}")
 _NAME_IT = "Name its encoding with --encoding, or save it as UTF-8"
 log = logging.getLogger(__name__)
 
@@ -123,7 +116,7 @@ def _decoded(stream: IO[bytes], name: object, given: str | None) -> Iterator[str
     window += next(blocks, b"")  # in case its first byte beyond ASCII came last
     encoding = _encoding_of(window, offset, name, given)
     guessed = encoding in _LEGACY and not given
-    decoder, seen = codecs.getincrementaldecoder(encoding)(), 0
+    decoder, seen = codecs.getincrementaldecoder(encoding)(), bytes({*window, *_ASCII})
     for block in itertools.chain([window], blocks, [b""]):
         try:
             text = decoder.decode(block, final=not block)
@@ -133,10 +126,8 @@ def _decoded(stream: IO[bytes], name: object, given: str | None) -> Iterator[str
             raise _invalid(name, at, encoding, given) from None
         except UnicodeError:  # `utf-16` needs a byte-order mark
             raise _invalid(name, offset, encoding, given) from None
-        if guessed:
-            seen += (count := _beyond_ascii(text))
-            if _holds_utf8(block, text) or _oddities(text) > _MOST_ODD * min(seen, count + 100):
-                raise _doubtful(name, block, offset)
+        if guessed and _belies_the_guess(block, text, seen):
+            raise _doubtful(name, block, offset)
         yield text
         offset += len(block)
 
@@ -151,12 +142,12 @@ def _is_ascii(block: bytes, offset: int, given: str | None) -> bool:
 
 
 def _encoding_of(window: bytes, offset: int, name: object, given: str | None) -> str:
-    if offset == 0 and _has_many_controls(window):
+    if offset == 0 and (window.startswith(_MARKS) or _has_many_controls(window)):
         guesses = _guesses(window, _CERTAIN + _UNMARKED)
     else:
         guesses = _guesses(_passages(window), _CERTAIN + _LEGACY)
-    best = guesses[0][0]
-    if best in _CERTAIN:
+    best: str | None = guesses[0][0]
+    if best and best in _CERTAIN:
         return best
     if given:
         return given
@@ -173,65 +164,44 @@ def _guesses(sample: bytes, encodings: tuple[str, ...]) -> list[tuple[Any, float
     found = chardet.detect_all(
         sample, ignore_threshold=True, max_bytes=len(sample) + 1, include_encodings=encodings,
         compat_names=False, prefer_superset=False, no_match_encoding=None,
+        empty_input_encoding=None,
     )  # fmt: skip
     return [(each["encoding"], each["confidence"]) for each in found]
 
 
 def _passages(window: bytes) -> bytes:
-    """The bytes beyond ASCII, with some context. Long stretches of ASCII would drown them out."""
+    """The bytes beyond ASCII, with some context. chardet scores only a sample's start, so the
+    longest passages come first. A line end keeps them from passing for a format's magic."""
     spans = (match.span() for match in _BEYOND_ASCII.finditer(window))
-    passages = b"\n".join(window[max(start - _CONTEXT, 0) : end + _CONTEXT] for start, end in spans)
-    # Words at the very start could pass for the signature of a binary format.
-    return b"\n" + passages if passages[:1].isascii() else passages
+    passages = (window[max(start - _CONTEXT, 0) : end + _CONTEXT] for start, end in spans)
+    return b"\n".join([b"", *sorted(passages, key=len, reverse=True)])
 
 
 def _is_clear(window: bytes, guesses: list[tuple[Any, float]]) -> bool:
-    """Whether the best guess is well ahead of each that gives other, equally plausible text."""
+    """Whether the best score leads that of every other reading. The fewer characters there are to
+    go by, or the worse even the best reading fits, the greater the lead must be."""
     (best, score), *others = guesses
     text = window.decode(best, "ignore")
-    if (count := _beyond_ascii(text)) < 2:  # as likely a stray byte in UTF-8
+    count = _beyond_ascii(text)
+    if count < 2:  # as likely a stray byte in UTF-8
         return False
-    if 0 < sum(_kind_of(each) in "xX" for each in set(text)) < _LEAST_ALPHABET:
-        return False
-    for encoding, other_score in others:
-        if encoding not in _RARE and other_score * (1 + _LEAD / count**0.5) >= score:
-            other = window.decode(encoding, "ignore")
-            if other != text and _oddities(other) <= _oddities(text):
-                return False
-    return True
+    lead = max(count**-0.5, _WEAK_LEAD if score < _WEAK_SCORE else 0)
+    close = (each for each, other in others if other * (1 + lead) >= score and each not in _RARE)
+    readings = (window.decode(each, "ignore") for each in close)
+    return all(reading == text or _C1_CONTROL.search(reading) for reading in readings)
 
 
-def _holds_utf8(block: bytes, text: str) -> bool:
-    """Whether `text`, a legacy reading of `block`, garbles what is really UTF-8."""
-    valid = block.decode("utf-8", "ignore")
-    invalid_bytes = len(block) - len(valid.encode())
-    return _beyond_ascii(valid) >= max(invalid_bytes, 1) or bool(_MISREAD_UTF8.search(text))
+def _belies_the_guess(block: bytes, text: str, seen: bytes) -> bool:
+    """Most legacy encodings take any bytes, so strict decoding would not notice that a block is
+    largely UTF-8, is largely made of bytes that chardet has not `seen`, or reads as mojibake."""
+    utf8 = block.decode("utf-8", "ignore")
+    is_utf8 = _beyond_ascii(utf8) >= max(len(block) - len(utf8.encode()), 1)
+    is_new = len(block.translate(None, seen)) > 16 + len(block.translate(None, _ASCII)) // 4
+    return is_utf8 or is_new or bool(_MOJIBAKE.search(text))
 
 
 def _beyond_ascii(text: str) -> int:
     return len(text) - len(text.encode("ascii", "ignore"))
-
-
-def _oddities(text: str) -> int:
-    """The number of places that look like no word of any language."""
-    return len(_ODD.findall(text.translate({ord(each): _kind_of(each) for each in set(text)})))
-
-
-@functools.cache
-def _kind_of(character: str) -> str:
-    """`a` is an ASCII letter, `l` another Latin one and `x` one of another alphabet; capitals stand
-    for capitals. `$` is a symbol, `!` is no character of text, and a space is anything else."""
-    category = unicodedata.category(character)
-    if character.isascii():
-        return {"Ll": "a", "Lu": "A"}.get(category, " ")
-    if category in ("Cc", "Cn", "Co") or character == "\xa4":
-        return "!"
-    if unicodedata.east_asian_width(character) in ("W", "F", "H") or character in "ªºµ·…\xb4":
-        return " "
-    if category[0] == "L":
-        kind = "l" if unicodedata.name(character, "").startswith("LATIN") else "x"
-        return kind.upper() if category == "Lu" else kind
-    return " " if category in ("Pi", "Pf", "Pd", "Zs", "Cf", "Mn") else "$"
 
 
 def _has_many_controls(data: bytes, encoding: str = "latin-1") -> bool:
@@ -250,7 +220,7 @@ def _doubtful(name: object, block: bytes, offset: int) -> Undecodable:
             "is not clearly in one other encoding",
             "Correct that byte if it is a stray, or name the file's encoding with --encoding",
         )
-    at = offset + len(block) - len(block.lstrip(bytes(range(1, 128))))
+    at = offset + len(block) - len(block.lstrip(_ASCII[1:]))
     return Undecodable(f"{name}: the encoding cannot be told from offset {at} on", _NAME_IT)
 
 

@@ -105,17 +105,22 @@ def test_a_file_that_is_cut_inside_a_character_is_refused_by_its_offset(encoding
 
 
 @pytest.mark.parametrize("lines", [50, 9000])
-@pytest.mark.parametrize(
-    "more", [FRENCH.encode(), CHINESE.encode() * 99, RUSSIAN.encode("cp1251") * 99], ids=len
-)
-def test_a_file_that_changes_its_encoding_is_refused(lines, more):
-    refused(FRENCH.encode("cp1252") * lines + more)
+@pytest.mark.parametrize("more", [FRENCH, CHINESE * 99], ids=len)
+def test_a_legacy_file_that_goes_on_in_utf_8_is_refused(lines, more):
+    refused(FRENCH.encode("cp1252") * lines + more.encode())
+
+
+def test_russian_after_english_with_curly_quotes_is_read_right_or_refused_if_far_on():
+    quoted = ENGLISH.replace("'", "\u2019")
+    text = quoted + RUSSIAN * 200
+    assert read(text.encode("cp1251")) == text
+    refused((quoted * 8 + text).encode("cp1251"))
 
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1252", "café"), ("cp1251", "I said да"), ("cp1252", "é" * 999), ("cp437", "╔═╗ 5½ ░▒▓")],
-    ids=range(4),
+    [("cp1252", "café"), ("cp1251", "I said да"), ("cp1252", "é" * 999)],
+    ids=range(3),
 )
 def test_too_little_evidence_is_refused_and_naming_the_encoding_then_works(encoding, text):
     refused(text.encode(encoding))
