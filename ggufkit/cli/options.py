@@ -133,9 +133,9 @@ imatrix = click.option("--imatrix", type=PATH, metavar="FILE", help="From llama-
 types = together(
     click.option(
         "--mix", metavar="llama.cpp",
-        help="Take llama-quantize's meaning of a name that has two, as Q4_K has.",
+        help="Whose mixes the names of types stand for. This is the default.",
     ),
-    click.option("--pure", is_flag=True, help="Give no tensor extra bits."),
+    click.option("--pure", is_flag=True, help="Give every matrix the mix's base type."),
     click.option(
         "--tensor-type", multiple=True, metavar="REGEX=TYPE",
         help="A type or `keep`, for tensors whose names match. Repeatable; the first match counts.",

@@ -53,7 +53,7 @@ def carry_out_ladder(plans: list["Plan"], dry_run: bool, job: Job) -> None:
     if paged := [plan.main.name for plan in plans if plan.kind == "paged"]:
         say(f"Paged, and so to be run through `ggufkit exec`: {', '.join(paged)}")
     for plan in plans:
-        if plan.use.fork_types or plan.use.kind != "model":
+        if plan.use.too_new or plan.use.kind != "model":
             say(f"{plan.main.name} is {uses.described(plan.use, plan.kind == 'paged')}.")
     _say_if_private(plans)
     _say_choices(plans, dry_run)

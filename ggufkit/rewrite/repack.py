@@ -6,7 +6,6 @@ from typing import Any
 
 from ggufkit.container.model import SPLIT_KINDS, Model
 from ggufkit.container.roles import TABLE, group_of
-from ggufkit.container.uses import use_of
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.format import PARTS
@@ -34,6 +33,7 @@ from ggufkit.rewrite.steps import (
 )
 from ggufkit.store.locate import ModelPath, find_model, output_path
 from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_files
+from ggufkit.store.targets import checked_use
 
 # A step that was not asked for returns the draft as it got it.
 STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
@@ -64,8 +64,8 @@ def plan_repack(
     job: Job = Job(),
     command: str = "repack",
 ) -> Plan:
-    """Work out what to write. This reads any corpus. Only for a budget does it read tensors: a few
-    rows of each, or with `calibrate` all of them, as it measures the model."""
+    """Work out what to write. This reads any corpus. Only for a budget does it read tensors, to
+    sample their errors, and with `calibrate` to measure the model."""
     model = find_model(model)
     main = output_path(output, model.path, command)
     require_a_change(options)
@@ -118,7 +118,7 @@ def plan_output(
         refusal=draft.refusal,
         choice=draft.choice,
         types=types.of_matrices(draft),
-        use=use_of(draft),
+        use=checked_use(draft),
         root=root,
         private=has_private_order(draft),
     )

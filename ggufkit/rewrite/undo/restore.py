@@ -12,7 +12,6 @@ from ggufkit.container.header import Header, read_header
 from ggufkit.container.keys import Keys
 from ggufkit.container.model import Model, Sketch
 from ggufkit.container.roles import TABLE
-from ggufkit.container.uses import use_of
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.checksums import read_checksums
@@ -41,6 +40,7 @@ from ggufkit.store.confidential import read_undo_file
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
 from ggufkit.store.packing import unpack
+from ggufkit.store.targets import checked_use
 
 _CHECKSUM, _LIST_CHECKSUM = f"{PREFIX}.index_checksum", f"{PREFIX}.list_checksum"
 _MALFORMED = (
@@ -85,7 +85,7 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
         inputs=(*files_of(model), *(path.with_name(entry.name) for entry in manifest.files), path),
         new_folder=True,
         expected={entry.name: entry.blake3 for entry in manifest.source},
-        use=use_of(model),
+        use=checked_use(model),
         private=restorer.has_private_order,
     )
 
