@@ -26,6 +26,7 @@ from ggufkit.quant import codec
 from ggufkit.quant.convert import Loss, loss_between
 from ggufkit.quant.feedback import Feedback, round_rows
 from ggufkit.quant.policy import TOKENS
+from ggufkit.quant.ranges import require_in_range
 
 _CHUNK_VALUES = 1 << 19
 # Embeddings that serve as the output matrix are looked up too, and there feedback only adds error.
@@ -128,6 +129,7 @@ class Rounding:
         self._walk.runner.require_finite(values)  # an expert that no token picked was never run
         results = []
         for kind in self._types[tensor]:
+            require_in_range(kind, values, tensor.name)
             parts = zip(spans_of(tensor.width), spans, strict=True)
             blocks = np.hstack([round_rows(kind, values[:, at], span) for at, span in parts])
             loss = loss_between(values.ravel(), codec.decode(kind, blocks))

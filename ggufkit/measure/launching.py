@@ -12,7 +12,7 @@ from ggufkit.bridge import arguments, launch
 from ggufkit.bridge.arguments import Command
 from ggufkit.container.model import Model, open_model
 from ggufkit.container.roles import TABLE
-from ggufkit.errors import BridgeError, GgufkitError
+from ggufkit.errors import BridgeError, GgufkitError, UsageError
 from ggufkit.experts.shape import experts_of
 from ggufkit.measure.streaming import Streaming, choose_streaming
 from ggufkit.ngram.paged import files_of, is_paged
@@ -73,7 +73,9 @@ def plan_launch(
                 format_size(unlazy),
             )
     if record and not variables:
-        log.warning("--record needs a model with experts or a paged table, and this has neither")
+        raise UsageError(
+            "--record has no effect on a model with no experts and no paged table. Leave it out"
+        )
     if stats and choice.mode == "off" and model and opened and not is_paged(opened):
         log.warning("--stats needs streamed experts or a paged table, and here is neither")
 

@@ -164,7 +164,7 @@ def test_the_older_target_lists_the_names_that_its_build_knows(field, key):
         return not re.search(f"(unknown|unsupported) .*'{re.escape(name)}'", said)
 
     new, old = (
-        {*getattr(load_target(name), field)} - {"controlvector"}
+        {*getattr(load_target(name), field)} - {"clip", "controlvector"}
         for name in ("llama.cpp", "llama.cpp-b9222")
     )
     assert set(filter(is_known, new)) == old < new

@@ -12,7 +12,7 @@ from ggufkit import graphics, hardware, system
 from ggufkit.container.values import text, u32
 from ggufkit.units import GIB, MIB
 from scripts import qwen_shapes
-from tests.helpers import moe_model, parts_of, refusal, run, write_gguf
+from tests.helpers import dense_parts, moe_model, parts_of, refusal, run, with_changes, write_gguf
 
 
 @pytest.fixture(autouse=True)
@@ -203,3 +203,8 @@ def test_without_the_bridge_a_split_is_said_to_start_slowly(model, machine, monk
 def test_a_request_that_cannot_take_effect_is_refused(toy, words, message):
     moe_model()
     assert message in refusal("exec", *words.split())
+
+
+def test_a_recording_that_would_stay_empty_is_refused():
+    dense = with_changes(dense_parts())
+    assert "--record has no effect" in refusal("exec", dense, "--record", "seen", "--print-env")

@@ -24,7 +24,7 @@ from ggufkit.units import MIB, ceil_div
 from ggufkit.version import __version__
 
 # A source is read whole up to this size. Of a larger one, that much is read, evenly spaced.
-_SAMPLE_BYTES, _PIECE_BYTES = 128 * MIB, MIB // 16
+SAMPLE_BYTES, _PIECE_BYTES = 128 * MIB, MIB // 16
 
 
 def bound(shards: Sequence[GgufFile], source: Model, donor: Model | None) -> list[GgufFile]:
@@ -86,7 +86,7 @@ def _new_id(shard: GgufFile, origin: str, table_id: str) -> int:
 
 def _digest_of_sample(tensors: Sequence[Tensor]) -> str:
     """It covers the start of every tensor, and does not depend on the files that they lie in."""
-    stride = _PIECE_BYTES * max(ceil_div(sum(t.nbytes for t in tensors), _SAMPLE_BYTES), 1)
+    stride = _PIECE_BYTES * max(ceil_div(sum(t.nbytes for t in tensors), SAMPLE_BYTES), 1)
     digests = []
     with plain_opener() as opener:
         for tensor in tensors:

@@ -8,6 +8,7 @@ from ggufkit import system
 from ggufkit.container.model import open_model, shard_paths, split_keys
 from ggufkit.container.roles import TABLE, group_of
 from ggufkit.container.values import text
+from ggufkit.rewrite.output import shard_ids
 from tests.helpers import (
     HELD_OUT,
     cluster,
@@ -152,9 +153,12 @@ def test_a_release_keeps_its_shard_count_so_that_its_table_is_linked(model):
 
 def test_the_table_is_read_once(model, monkeypatch):
     ram, real, sizes = tight(model), system.read_at, []
+    monkeypatch.setattr(shard_ids, "SAMPLE_BYTES", 1 << 17)  # as small a share as of a real model
     monkeypatch.setattr(system, "read_at", lambda *a: sizes.append(real(*a)) or sizes[-1])
     out, _ = split(model, ram)
-    assert sum(sizes) - model.stat().st_size < 1.1 * sum(s.file_size for s in out.shards[1:3])
+    sampled = sum(min(tensor.nbytes, 1 << 16) for tensor in out.tensors.values())
+    again = sum(sizes) - sampled - model.stat().st_size
+    assert again < 1.1 * sum(shard.file_size for shard in out.shards[1:3])
 
 
 def test_max_size_still_caps_every_shard():
