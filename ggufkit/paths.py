@@ -3,9 +3,10 @@
 An absolute path tells a reader the user's name and what else they work on.
 """
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +58,37 @@ def without_folders(document: Any, folders: Iterable[Path] = ()) -> Any:
     longest_first = sorted(spellings - {os.path.join(os.curdir, "")}, key=len, reverse=True)
     known = re.compile(f"{_START}(?:{'|'.join(map(re.escape, longest_first))})(?=\\S)")
 
-    def strip(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: strip(value) for key, value in item.items()}
-        if isinstance(item, list | tuple):
-            return list(map(strip, item))
-        if not isinstance(item, str):
-            return item
-        short = _FOLDERS.sub("", known.sub("", item))
-        return short if short == item else as_argument(short)
+    def strip(text: str) -> str:
+        short = _FOLDERS.sub("", known.sub("", text))
+        return text if short == text else as_argument(short)
 
-    return strip(document)
+    return _with_each_text(document, strip)
+
+
+def with_relative_paths(document: Any) -> Any:
+    """Return a copy of a JSON document whose absolute paths lead from the current folder instead.
+
+    This is for commands, which would not run without their files' folders.
+    """
+
+    def relative(text: str) -> str:
+        with contextlib.suppress(ValueError):  # On Windows, no path leads to another drive.
+            if os.path.isabs(text):
+                return as_argument(os.path.relpath(text))
+        return text
+
+    return _with_each_text(document, relative)
+
+
+def absolute_paths_in(document: Any) -> list[str]:
+    texts: list[str] = []
+    _with_each_text(document, texts.append)
+    return list(filter(os.path.isabs, texts))
+
+
+def _with_each_text(item: Any, change: Callable[[str], object]) -> Any:
+    if isinstance(item, dict):
+        return {key: _with_each_text(value, change) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_with_each_text(each, change) for each in item]
+    return change(item) if isinstance(item, str) else item

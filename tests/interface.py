@@ -1,6 +1,6 @@
 """All that a program can rely on, as flat facts: commands, flags, names, arguments and JSON fields.
 
-It uses only what is public, so it runs against any release. To record one, in an empty folder:
+It uses only what is public. To record a release, in an empty folder:
 
     PYTHONPATH=RELEASE python MAIN/tests/interface.py > MAIN/fixtures/interfaces/COMMIT.json
 """
@@ -117,7 +117,8 @@ def run(*words):
 
 
 def documents():
-    run("profile", MODEL, "--corpus", TEXT, "--experts", "--expert-tokens", 512, "-o", "counts")
+    corpus = ("--corpus", TEXT, "--public-corpus")
+    run("profile", MODEL, *corpus, "--experts", "--expert-tokens", 512, "-o", "counts")
     cluster = ("--cluster-ngrams", "--profile", "counts", "--text", TEXT)
     run("split", MODEL, *TIGHT, *cluster, "-o", "paged.gguf")
     (paged,) = Path().glob("paged-00001-*.gguf")

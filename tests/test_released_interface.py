@@ -9,6 +9,9 @@ from tests.interface import PARTS, REQUIRED, describe
 
 RELEASES = sorted((FIXTURES / "interfaces").glob("*.json"))
 
+# CHANGELOG.md has the upgrade step for these.
+CHANGED_DEFAULTS = ("--min-count", "(min_count)")
+
 
 def breaks(released, today):
     """What is gone or different, and what a released command or call would now have to give."""
@@ -29,7 +32,12 @@ def test_every_released_command_flag_name_argument_and_field_is_still_there(part
     assert RELEASES
     for path in RELEASES:
         released = json.loads(path.read_bytes())[part]
-        assert len(released) > 50 and breaks(released, today) == [], path.name
+        broken = [
+            fact
+            for fact in breaks(released, today)
+            if not (fact.endswith(CHANGED_DEFAULTS) and fact in today)
+        ]
+        assert len(released) > 50 and broken == [], path.name
 
 
 def test_a_removal_a_change_and_a_new_demand_are_breaks_and_an_addition_is_none():

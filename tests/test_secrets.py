@@ -176,7 +176,6 @@ def test_no_report_card_or_json_holds_a_local_path_or_the_name_of_a_private_file
         run(*verify, "--markdown", code=1).stdout,
         run("validate", output, broken, "--json", code=1).stdout,
         run("inspect", output, "--json").stdout,
-        run("plan", original, "--ram-gib", 8, "--layout", "hdd", "--json").stdout,
         run("pin", output, "--status", "--json").stdout,
         run("bench", original, "--text", corpus, "--tokens", 16, "--json").stdout,
     ]
@@ -188,3 +187,8 @@ def test_no_report_card_or_json_holds_a_local_path_or_the_name_of_a_private_file
     for document in (*documents, *(path.read_text() for path in files)):
         assert "m.gguf" in document or "model.gguf" in document
         assert PLACE not in document and home.parent.name not in document
+
+
+def test_the_commands_of_a_plan_in_json_lead_from_the_current_folder(model):
+    printed = run("plan", model.absolute(), "--ram-gib", 8, "--layout", "hdd", "--json").stdout
+    assert '"model.gguf"' in printed and Path.cwd().name not in printed

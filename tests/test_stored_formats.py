@@ -13,6 +13,12 @@ from ggufkit.store.targets import load_target
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import FIXTURE, FIXTURES, parts_of, run, run_json, table_files
 
+# The samples are only tables, and earlier releases did not say whether their text was public.
+UNPUBLISHED_TOY = [
+    f"--ignore={finding}"
+    for finding in ("key.missing", "tensor.missing", "private.order", "private.manifest")
+]
+
 
 def each_release_with(name):
     """A later folder has samples only of the formats that changed."""
@@ -27,8 +33,7 @@ def test_there_are_samples():
 
 @each_release_with("paged.manifest.json")
 def test_a_paged_model_is_sound_and_its_manifests_restore_each_step(samples):
-    cannot_run = ("--ignore", "key.missing", "--ignore", "tensor.missing")  # it is only a table
-    run("validate", samples, "--fail-on", "warning", *cannot_run)
+    run("validate", min(samples.glob("paged*.gguf")), "--fail-on", "warning", *UNPUBLISHED_TOY)
     facts = run_json("inspect", samples)
     assert facts["expert_profile"]["tokens"] == 3000 and facts["expert_profile"]["hit_rates"]
     assert facts["plan"]["machine"]["ram"] == 8 << 30
@@ -44,7 +49,7 @@ def test_a_paged_model_is_sound_and_its_manifests_restore_each_step(samples):
 @each_release_with("trellis")
 def test_trellis_rows_still_stand_for_the_same_floats(samples):
     trunk = samples / "trellis" / "trellis.gguf"
-    run("validate", trunk, "--ignore", "key.missing", "--ignore", "tensor.missing")
+    run("validate", trunk, *UNPUBLISHED_TOY)
     assert all(section.pages for section in table_files(trunk).paging.sections)
     run("repack", trunk, "--table-only", "--table-type", "F32", "-o", "floats.gguf")
     _, shape, data = parts_of("floats.gguf")[1]["per_layer_token_embd.weight"]

@@ -1,19 +1,14 @@
 """Printing. Text from a model must stay text: it can neither move the cursor nor break a line."""
 
 import json
-import logging
 import math
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import click
 
-from ggufkit.paths import folders_of, without_folders
+from ggufkit.paths import absolute_paths_in, folders_of, without_folders
 from ggufkit.units import printable
-
-log = logging.getLogger(__name__)
 
 
 def say(line: str = "", err: bool = False) -> None:
@@ -35,22 +30,9 @@ def say_json(document: dict[str, Any], verbatim: Collection[str] = ()) -> None:
     """Print a document without the folders of absolute paths, as people share such output.
 
     The fields in `verbatim` hold a model's own text, which is printed as it is."""
-    strings = (text for text in _strings(document, verbatim) if os.path.isabs(text))
-    folders = folders_of(files) if (files := list(strings)) else []
-    shown = without_folders(document, folders) | {k: document[k] for k in verbatim if k in document}
-    if elsewhere := [folder for folder in folders if folder.resolve() != Path.cwd()]:
-        log.info("the JSON names the files in %s without that folder", elsewhere[0])
-    click.echo(json.dumps(_finite(shown), indent=2))
-
-
-def _strings(item: Any, but: Collection[str] = ()) -> Iterator[str]:
-    if isinstance(item, dict):
-        item = [value for key, value in item.items() if key not in but]
-    if isinstance(item, list | tuple):
-        for each in item:
-            yield from _strings(each)
-    elif isinstance(item, str):
-        yield item
+    own = {name: value for name, value in document.items() if name not in verbatim}
+    shown = without_folders(own, folders_of(absolute_paths_in(own)))
+    click.echo(json.dumps(_finite(document | shown), indent=2))
 
 
 def _finite(item: Any) -> Any:

@@ -157,7 +157,7 @@ def test_json_and_junit_keep_their_shape_and_hostile_names_stay_text(model):
         "measures",
     ]
     suite = ElementTree.parse("report.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures")) == ("3", "1")
+    assert (suite.get("tests"), suite.get("failures")) == ("4", "1")
     assert r"a\x1b<b>&\udcff" in suite.find("testcase/failure").text
     run("validate", model, "--junit", "report.xml")
     assert "no JUnit report" in refusal("validate", model, "--junit", model)

@@ -135,7 +135,12 @@ def test_an_imatrix_may_hold_nan_only_in_the_summary_that_llama_imatrix_adds():
 
 def test_a_check_that_did_not_run_says_skipped():
     sound = statuses(path := with_changes(dense_parts()))
-    assert sound == {"structure": "passed", "values": "passed", "digests": "skipped"}
+    assert sound == {
+        "structure": "passed",
+        "values": "passed",
+        "digests": "skipped",
+        "privacy": "passed",
+    }
     assert statuses(BUILT_IN_VOCABULARY)["values"] == "skipped"
     # A matrix's type follows its name, the number of its dimensions and their two sizes.
     patch(path, path.read_bytes().index(QUERY.encode()) + len(QUERY) + 20, bytes([144]))

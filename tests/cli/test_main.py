@@ -140,7 +140,7 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(toy, kind):
     assert done.returncode == 2 and words in done.stderr
 
 
-@pytest.mark.parametrize("name", ["../x.ngram", "/etc/hostname", "a\\b", ".."])
+@pytest.mark.parametrize("name", ["../x.ngram", "/etc/hostname", "a/b", ".."])
 def test_a_stored_file_name_cannot_be_a_path(paged, name):
     manifest = Path("out.manifest.json")
     manifest.write_text(manifest.read_text().replace('"toy.gguf"', json.dumps(name)))

@@ -31,8 +31,8 @@ def form_of(model):
         ("--table-type iq3 --hot-gib 0.001", "paged IQ3_S"),
         ("--table-type trellis2", "paged TRELLIS2"),
         (
-            "--table-type trellis3 --hot-type Q8_0 --hot-gib 0.001 --cluster-ngrams",
-            "paged Q8_0 TRELLIS3",
+            "--table-type trellis3 --hot-type Q4_1 --hot-gib 0.001 --cluster-ngrams",
+            "paged Q4_1 TRELLIS3",
         ),
     ],
 )

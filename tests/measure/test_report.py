@@ -150,19 +150,22 @@ def shown_klds(page):
     return [float(page.rows()[name][2].split()[0]) for name in TYPES]
 
 
-def test_a_ladder_shows_what_verify_measured(ladder):
+def test_a_ladder_shows_what_verify_measured(ladder, monkeypatch):
     Path("rel").rename("moved")
     page = Page("moved", "--verified", "v.json", *MACHINE)
     assert list(page.rows()) == list(TYPES)
     assert shown_klds(page) == pytest.approx(measured_klds(ladder), abs=5e-5)
     assert "Measured against m.gguf" in page.text
     assert b"estimated" not in page.svg("Quality against size")
-    launches = [run_json("plan", path, *MACHINE)["launch"] for path in Path("moved").glob("*.gguf")]
+    monkeypatch.chdir("moved")
+    launches = [run_json("plan", path, *MACHINE)["launch"] for path in Path().glob("*.gguf")]
     assert sorted(page.commands) == sorted(launches)
 
 
 def test_an_estimate_is_called_one_and_the_pages_command_measures(ladder):
     page = Page("rel", *MACHINE)
+    for path in Path("rel").iterdir():  # The page names files without their folders.
+        path.rename(path.name)
     assert "estimated KL divergence" in page.text and "Measured" not in page.text
     assert b"estimated KL divergence" in page.svg("Quality against size")
     assert shown_klds(page) == sorted(set(shown_klds(page)), reverse=True)
@@ -171,7 +174,7 @@ def test_an_estimate_is_called_one_and_the_pages_command_measures(ladder):
     run(*words, "--text", "short.txt")
     page = Page(None)
     assert program == "ggufkit" and "Measured against m.gguf" in page.text
-    assert "8.0 GiB of RAM" in page.text and "tokens of short.txt" in page.text
+    assert "8.0 GiB of RAM" in page.text and "tokens of the text that was given" in page.text
 
 
 def test_the_original_and_rungs_that_failed_or_were_left_out_are_marked(ladder):

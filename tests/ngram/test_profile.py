@@ -83,7 +83,7 @@ def test_a_damaged_profile_is_refused(toy, damage):
     if damage == "flip":
         flip(path, len(data) // 3)
     elif damage == "newer":
-        path.write_bytes(zstandard.compress(b"GKPROFIL\x03" + bytes(7)))
+        path.write_bytes(zstandard.compress(b"GKPROFIL\x04" + bytes(7)))
     else:
         path.write_bytes(data[:-5] if damage == "cut" else b"hello")
     words = {"foreign": "not a profile", "newer": "Upgrade"}.get(damage, "damaged")

@@ -141,7 +141,7 @@ def test_the_runner_counts_a_capped_sample_while_every_ngram_is_counted(model):
 
 def test_a_profile_of_experts_alone_leaves_the_order_to_the_corpus(model):
     counted("--imatrix", imatrix_for(model, counts=np.arange(8) * 999), model=model)
-    cluster(model, "out.gguf", "--profile", "p", "--corpus", CALIBRATION)
+    cluster(model, "out.gguf", "--profile", "p", "--corpus", CALIBRATION, "--public-corpus")
     facts = run_json("inspect", "out.gguf")
     assert facts["expert_profile"] and facts["ngram_profile"]["tokens"] > 20_000
 

@@ -110,7 +110,7 @@ def test_a_folder_stands_for_all_below_it_but_the_output(release):
 
 def test_a_glob_that_matches_one_model_still_fills_a_folder(release):
     run("repack", *glob("rel/Q4/*.gguf"), *EDITS, "-o", "out/")
-    assert tree("out").keys() == tree("rel/Q4").keys()
+    assert tree("out").keys() == {*tree("rel/Q4"), "m.undo.json"}
 
 
 def test_projectors_are_edited_if_no_model_is_named(release):

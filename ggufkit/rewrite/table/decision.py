@@ -148,8 +148,8 @@ def _types(request: TableRequest, now: Situation) -> tuple[TensorType, TensorTyp
         if in_vain(present, kind) and present not in now.unloadable:
             raise UsageError(
                 f"the table's rows are {present.name} already, so {flag} {name} would add error "
-                "and save nothing. Name a smaller type, or F32 to lose nothing, or start from "
-                "an F16 or BF16 release"
+                f"and save nothing. Name a smaller type, or {present.name} or F32 to lose nothing, "
+                "or start from an F16 or BF16 release"
             )
         return kind
 

@@ -28,7 +28,8 @@ ANOTHER_ORDER = ("--corpus", CALIBRATION, "--force")
 
 def sealed(folder):
     """Whether the model in `folder` has every byte that its manifest lists."""
-    return ggufkit.validate([folder]).verdicts[0].checks[-1].status == "passed"
+    checks = ggufkit.validate([folder]).verdicts[0].checks
+    return [check.status for check in checks if check.name == "digests"] == ["passed"]
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +72,7 @@ def test_a_table_file_that_another_model_uses_does_not_become_a_symlink(toy, way
     os.rename("p.gguf", "keep.gguf")
     if way == "nas":
         cluster_again = ("--cluster-ngrams", "--corpus", HELD_OUT, "--hot-gib", 0.0002)
+        cluster_again += ("--public-corpus",)
         run(
             "split",
             toy,
@@ -96,8 +98,9 @@ def test_a_renamed_models_undo_file_is_not_replaced(paged):
     run(*command)
     for ending in ("gguf", "manifest.json"):
         os.rename(f"p.{ending}", f"keep.{ending}")
-    assert "p.undo.ngram is needed by keep.gguf" in refusal(*command)
-    os.rename("p.undo.ngram", "keep.undo.ngram")
+    for ending in ("undo.json", "undo.ngram"):
+        assert f"p.{ending} is needed by keep.gguf" in refusal(*command)
+        os.rename(f"p.{ending}", f"keep.{ending}")
     run(*command)
     run("restore", "keep.gguf", "-o", "back")
 

@@ -137,6 +137,7 @@ def test_the_manifest_has_every_digest_the_options_and_the_version(toy, paged):
     assert manifest.options == {
         "cluster_ngrams": True,
         "corpus": ["held-out.txt"],
+        "public_corpus": True,
         "hot_gib": 0.0002,
     }
     assert (manifest.tool, manifest.source[0].name) == (ggufkit.__version__, "toy.gguf")
@@ -177,6 +178,7 @@ def test_the_order_is_made_from_all_the_text_and_the_reported_text_changes_no_by
         "--cluster-ngrams",
         "--corpus",
         CALIBRATION,
+        "--public-corpus",
     )
     for folder, text_option in (("a", ()), ("b", ("--text", HELD_OUT))):
         Path(folder).mkdir()
@@ -205,7 +207,7 @@ def test_a_held_out_window_reads_what_it_would_if_the_corpus_had_never_held_it(s
         np.save(name, ids)
 
     def after(**options):
-        options = ggufkit.Options(cluster_ngrams=True, hot_gib=0, **options)
+        options = ggufkit.Options(cluster_ngrams=True, hot_gib=0, min_count=1, **options)
         return ggufkit.plan_repack(model, "out.gguf", options).record["reads"]["after"]
 
     unseen, counted = (after(corpus=[name], text="one.npy") for name in ("rest.npy", "all.npy"))
@@ -220,8 +222,8 @@ def test_the_trial_of_a_large_corpus_takes_a_part_of_it_and_says_so(model, monke
 
 
 def test_a_corpus_adds_to_a_profile(toy):
-    run("profile", toy, "--corpus", HELD_OUT, "-o", "p")
-    cluster(toy, "out.gguf", "--profile", "p", "--corpus", HELD_OUT)
+    run("profile", toy, "--corpus", HELD_OUT, "--public-corpus", "-o", "p")
+    cluster(toy, "out.gguf", "--profile", "p", "--corpus", HELD_OUT, "--public-corpus")
     assert run_json("inspect", "out.gguf")["ngram_profile"]["tokens"] == 2 * 16383
 
 
@@ -237,7 +239,8 @@ def test_a_new_order_is_compared_with_the_old_one_like_for_like(model):
 
 
 def test_a_profile_embedded_in_a_standard_model_orders_it_later(toy):
-    assert "standard" in run("repack", toy, "--corpus", HELD_OUT, "-o", "with.gguf").stdout
+    public = ("--corpus", HELD_OUT, "--public-corpus")
+    assert "standard" in run("repack", toy, *public, "-o", "with.gguf").stdout
     assert run_json("inspect", "with.gguf")["ngram_profile"]["tokens"] == 16383
     assert "embedded in with.gguf" in run("repack", "with.gguf", "--cluster-ngrams").stderr
 
