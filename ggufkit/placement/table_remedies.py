@@ -56,7 +56,7 @@ def _standard_table(case: Case, now: Placement, local: Layout) -> Iterator[Optio
     if table.type.bits >= kind.bits + resident.LEAST_SAVING and now.is_cold("table"):
         then = place(table.as_stock(case.demand, kind), case.machine, pinned=False)
         summary = (
-            f"A small table that stock llama.cpp runs: {_table_size(then)} as {kind.name}, with a "
+            f"A small table that needs no bridge: {_table_size(then)} as {kind.name}, with a "
             f"relative error of about {prior.TYPICAL_ERRORS[kind.name] ** 0.5:.2f}"
         )
         yield Option("standard-table", summary, True, then, [case.split("--table-type", kind.name)])
