@@ -39,6 +39,15 @@ class Listing:
         return [name for name in self.names if Path(name).is_relative_to(path)]
 
 
+@dataclass(frozen=True)
+class _Cache:
+    """What the hub's cache on this machine has of one revision."""
+
+    folder: Path
+    listing: Listing
+    is_whole: bool  # `snapshot_download` stores the listing. Else it is of the cached files alone.
+
+
 class _File(msgspec.Struct):
     rfilename: str
 
@@ -59,16 +68,16 @@ def credentials() -> dict[str, str]:
 
 
 def listing_of(address: HubAddress) -> Listing:
-    snapshot = _snapshot(address.uri)
+    """The hub is waited for less long where the cache has all that was asked for."""
+    cache = _cache_of(address.uri)
+    is_enough = cache and _has_all(cache, address.quant)
     try:
-        listing = _from_hub(address.uri, _PATIENCE_WITH_CACHE if snapshot else PATIENCE)
+        listing = _from_hub(address.uri, _PATIENCE_WITH_CACHE if is_enough else PATIENCE)
     except UnavailableError as error:
-        if not snapshot:
+        if not cache:
             raise
-        listing = _from_cached_listing(address.uri, snapshot.name) or _from_files(
-            address, snapshot, error
-        )
-        log.warning("%s. Meanwhile, this goes by the hub's cache: %s", error, snapshot)
+        listing = cache.listing if cache.is_whole else _one_model_of(cache, address, error)
+        log.warning("%s. Meanwhile, this goes by the hub's cache: %s", error, cache.folder)
     if address.quant:
         return _narrowed(listing, file_of_quant(address, listing.names))
     return listing
@@ -93,40 +102,43 @@ def _from_hub(uri: hub.HfUri, patience: float) -> Listing:
     return Listing(uri, info.sha, [file.rfilename for file in info.siblings])
 
 
-def _snapshot(uri: hub.HfUri) -> Path | None:
-    """Gives the cache's folder for this revision, if it has any GGUF file."""
+def _cache_of(uri: hub.HfUri) -> _Cache | None:
     try:
-        folder = hub.snapshot_download(
-            uri.id, repo_type=uri.type, revision=uri.revision, local_files_only=True,
-            allow_patterns=[],
+        folder = Path(
+            hub.snapshot_download(
+                uri.id, repo_type=uri.type, revision=uri.revision, local_files_only=True,
+                allow_patterns=[],
+            )
         )  # fmt: skip
     except errors.LocalEntryNotFoundError:
         return None
-    return Path(folder) if any(Path(folder).rglob("*.gguf")) else None
-
-
-def _from_cached_listing(uri: hub.HfUri, commit: str) -> Listing | None:
-    """`snapshot_download` stores the whole listing, even where it takes only some of the files."""
     try:
-        files = hub.get_cached_repo_tree(uri.id, repo_type=uri.type, revision=commit)
+        tree = hub.get_cached_repo_tree(uri.id, repo_type=uri.type, revision=folder.name)
     except errors.CachedRepoTreeNotFoundError:
-        return None
-    return Listing(uri, commit, [file.path for file in files])
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        names = [path.relative_to(folder).as_posix() for path in files]
+        return _Cache(folder, Listing(uri, folder.name, names), is_whole=False)
+    return _Cache(folder, Listing(uri, folder.name, [file.path for file in tree]), is_whole=True)
 
 
-def _from_files(address: HubAddress, snapshot: Path, error: UnavailableError) -> Listing:
+def _has_all(cache: _Cache, quant: str) -> bool:
+    models = models_among(cache.listing.wanted, quant)
+    if not cache.is_whole:
+        return len(models) == 1
+    return bool(models) and all((cache.folder / name).is_file() for name in models)
+
+
+def _one_model_of(cache: _Cache, address: HubAddress, error: UnavailableError) -> Listing:
     """The files that happen to be cached can stand for one model, but never for a ranking."""
-    files = sorted(path for path in snapshot.rglob("*") if path.is_file())
-    names = [path.relative_to(snapshot).as_posix() for path in files]
-    listing = Listing(address.uri, snapshot.name, names)
-    if address.uri.path_in_repo in names:
+    listing = cache.listing
+    if address.uri.path_in_repo in listing.names:
         return listing
     if not (models := models_among(listing.wanted, address.quant)):
         raise error
     if address.quant:
         return listing
     if len(models) > 1:
-        command = shlex.join(["ggufkit", "plan", *(str(snapshot / name) for name in models)])
+        command = shlex.join(["ggufkit", "plan", *(str(cache.folder / name) for name in models)])
         raise InputError(
             f"{error}. The hub's cache has {len(models)} of its models, and there may be more, so "
             f"it cannot be ranked. To rank only those, run: {command}"

@@ -84,3 +84,11 @@ def test_one_failure_of_the_api_is_retried_before_the_cache_is_used(hub, quants)
     download(hub, quants[0])
     hub.fail("/api/models/org/repo", [503])
     assert len(ggufkit.advise("hf://org/repo", **MACHINE).ranking) == 3
+
+
+def test_a_long_pause_is_skipped_only_where_the_cache_has_the_model(hub, quants):
+    (path,) = download(hub, quants[0])
+    hub.fail("/api/models/org/repo", [429], {"Retry-After": 300})
+    assert ggufkit.advise(f"hf://org/repo/{quants[0]}", **MACHINE).model == path
+    hub.fail("/api/models/org/repo", [429], {"Retry-After": 4})
+    assert ggufkit.advise(f"hf://org/repo/{quants[1]}", **MACHINE).download
