@@ -207,4 +207,5 @@ def test_a_request_that_cannot_take_effect_is_refused(toy, words, message):
 
 def test_a_recording_that_would_stay_empty_is_refused():
     dense = with_changes(dense_parts())
-    assert "--record has no effect" in refusal("exec", dense, "--record", "seen", "--print-env")
+    with pytest.raises(ggufkit.GgufkitError, match="--record has no effect"):
+        ggufkit.plan_launch(dense, "true", record="seen")

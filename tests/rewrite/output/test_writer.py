@@ -82,7 +82,7 @@ def plans(monkeypatch):
 
     def plan(seed):
         toy = toy_model(f"toy{seed}.gguf", 700, seed=seed)
-        size = open_model(toy).tensors["per_layer_token_embd.weight"].nbytes + 200
+        size = open_model(toy).tensors["per_layer_token_embd.weight"].nbytes + 240
         run("split", toy, "--max-size", size, "-o", f"set{seed}.gguf")
         options = ggufkit.Options(
             cluster_ngrams=True, corpus=(HELD_OUT,), hot_gib=0.0001, max_profiled_rows=5000
