@@ -38,6 +38,7 @@ _CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, job: Job = Job()) -> None:
         self._path = tokenizer.model.path
+        self._prefix = tokenizer.special("bos") if tokenizer.prefix else ""
         tool_use = tokenizer.model.keys.text(f"{_KEY}.tool_use", "")
         source = tokenizer.model.keys.text(_KEY, "")
         source = (tool_use or _CHATML) if source in ("", "chatml") else source
@@ -47,7 +48,7 @@ class ChatTemplate:
         self.close = self._renderer.close
 
     def render(self, messages: list[Any], tools: object, place: str) -> str:
-        """One conversation's text. What is left out of it is warned of at once."""
+        """One conversation's text, to follow the tokenizer's prefix. Losses are warned of."""
         losses = Losses()
         try:
             conversation = Conversation(messages_of(messages, losses), tools_of(tools, losses))
@@ -57,7 +58,7 @@ class ChatTemplate:
         if losses.rejected.count:
             raise losses.rejected.refusal()
         losses.report(place)
-        return text
+        return text.removeprefix(self._prefix)
 
     def laid_out(self, conversation: Conversation, place: str, losses: Losses) -> IO[str]:
         """Empty if the template rejects every form of it. All that is left out joins `losses`.

@@ -2,10 +2,12 @@ import subprocess
 
 import pytest
 
+from ggufkit.container.values import text
 from ggufkit.errors import InputError
 from ggufkit.job import INTERPRETER_MEMORY, Job
 from ggufkit.text import chat
 from ggufkit.units import MIB
+from tests.helpers import FIXTURE, parts_of, run, write_gguf
 from tests.text.conversations import said
 from tests.text.reading import BARE, FULL, documents, lines, tokenizer_with
 
@@ -62,6 +64,14 @@ def test_the_gate_names_each_template_that_runs_away_on_a_short_chat():
     (finding,) = findings(FULL, tool_use=with_tools, broken="{% for")
     assert (finding.id, finding.severity) == ("template.limits", "error")
     assert "tokenizer.chat_template.tool_use" in finding.message and "memory" in finding.message
+
+
+def test_validate_fails_a_model_whose_template_runs_away():
+    metadata, tensors = parts_of(FIXTURE)
+    metadata["tokenizer.chat_template"] = text(RUNAWAYS["a product"][0])
+    assert (
+        "template.limits" in run("validate", write_gguf("m.gguf", metadata, tensors), code=1).stdout
+    )
 
 
 def test_no_process_outlives_the_reading(monkeypatch):
