@@ -5,6 +5,7 @@ import click
 
 from ggufkit.cli import options, placements, uses
 from ggufkit.cli.output import say, say_json
+from ggufkit.paths import absolute_paths_in, folders_of, with_relative_paths, without_folders
 from ggufkit.units import format_size
 
 
@@ -30,7 +31,10 @@ def command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     advice = advise(model, **arguments)
     facts = advice.to_json()
     if as_json:
-        return say_json(facts)
+        for row in facts["ranking"]:
+            folders = folders_of(absolute_paths_in(row))
+            row["problem"] = without_folders(row["problem"], folders)
+        return say_json(with_relative_paths(facts))
     if advice.ranking:
         placements.say_ranking(facts["ranking"])
     placements.say_placement(facts, facts["streaming"])

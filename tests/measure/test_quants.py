@@ -69,3 +69,9 @@ def test_a_damaged_file_does_not_run_and_hides_no_other(third):
     patch(moe_model(third), 8, b"\xff" * 8)
     problems = [each["problem"] for each in run_json("plan", "rel", *MACHINE)["ranking"]]
     assert problems[:2] == [None, None] and "is damaged" in problems[2]
+
+
+def test_json_has_paths_that_work_and_no_absolute_one(third):
+    patch(moe_model(third), 8, b"\xff" * 8)
+    plan = run_json("plan", Path("rel").absolute(), *MACHINE)
+    assert plan["model"] == plan["launch"][2] == "rel/b.gguf" and os.getcwd() not in str(plan)
