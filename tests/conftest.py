@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ggufkit.container import atomic
 from tests.helpers import FIXTURE, cluster, put, run, toy_model
 
 settings.register_profile(
@@ -31,6 +33,12 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def no_checkpoints_by_the_clock(monkeypatch):
+    """On a slow machine they would add writes, and leave files behind a job that fails."""
+    monkeypatch.setattr(atomic, "CHECKPOINT_SECONDS", math.inf)
 
 
 @pytest.fixture(autouse=True, scope="session")

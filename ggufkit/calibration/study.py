@@ -149,7 +149,7 @@ class Study:
     def _check_room(self, needed: int, passes: Sequence[str], outputs: Mapping[Path, int]) -> None:
         folders = [folder_for(self._output, each) for each in passes]
         if needed > self._announced:
-            self._announced, place = needed, folders[0].parent
+            self._announced, place = needed, folders[0].parent.resolve()
             log.info("calibrating takes up to %s of disk, in %s", format_size(needed), place)
         missing = max(needed - sum(map(desk.bytes_in, folders)), 0)
         try:

@@ -3,7 +3,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -137,12 +136,20 @@ def test_an_mtp_block_is_not_run_and_is_rounded_plainly():
     assert {block_of(name) for name in model.keys.texts("ggufkit.feedback")} == {None, 0, 1, 2}
 
 
+# The command line, in a process that ends without tidying up once it has finished a layer.
+DYING = """
+import os
+from ggufkit.calibration.walk import Walk
+from ggufkit.cli.main import main
+finish = Walk.finish
+Walk.finish = lambda *arguments: (finish(*arguments), os._exit(9))
+main()
+"""
+
+
 def test_a_killed_process_resumes_unless_the_source_has_changed(model):
     words = ["quantize", model, "Q4_K", *WELL, "-o", "o.gguf", "--force"]
-    with subprocess.Popen([sys.executable, "-m", "ggufkit", *map(str, words)]) as process:
-        while not list(Path().glob(".*/done-0.npz")) and process.poll() is None:
-            time.sleep(0.005)
-        process.kill()
+    assert subprocess.run([sys.executable, "-c", DYING, *map(str, words)]).returncode == 9
     (desk,) = Path().glob(".*-rounding")
     shutil.copytree(desk, "saved")
     assert "resuming an interrupted calibration" in run(*words).stderr
