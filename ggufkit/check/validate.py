@@ -114,7 +114,7 @@ def _verdict(
         _require_own_manifest(model)
     header = review(model)
     checks = [
-        structure := _structure(model, header, len(files), policy),
+        structure := _structure(model, header, len(files), policy, job),
         _values(model, inputs, policy, job),
         _digests(model, inputs, seal, policy),
         privacy := _privacy(model, seal, policy),
@@ -146,10 +146,10 @@ def _skipped(check: Check) -> Check:
     return check if check.status == "failed" else replace(check, status="skipped")
 
 
-def _structure(model: Model, header: Review, files: int, policy: Policy) -> Check:
+def _structure(model: Model, header: Review, files: int, policy: Policy, job: Job) -> Check:
     own = (rules.check_files, rules.check_own_keys, rules.check_types, rules.check_table)
     found = [*header.findings, *(finding for rule in own for finding in guarded(rule(model)))]
-    found += guarded(check_template_limits(model))
+    found += guarded(check_template_limits(model, job))
     counts = f"{files} file{'s' * (files != 1)}, {len(model.metadata)} keys"
     counts += f" and {len(model.tensors)} tensors"
     return policy.check("structure", f"{KINDS[kind_of(model)]}: {counts}", found)

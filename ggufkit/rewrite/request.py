@@ -168,9 +168,10 @@ def request_of(options: Options, main: Path, materials: Materials) -> Request:
     layout = load_layout(options.layout) if options.layout else None
     if options.calibrate_tokens is not None and not options.calibrate:
         raise unused("--calibrate-tokens", "--calibrate")
-    require_encoding(options.encoding)
-    if options.encoding and not options.reads_text:
-        raise unused("--encoding", "a text file, as from --corpus, --calibrate or --set KEY=@FILE")
+    if options.encoding:
+        require_encoding(options.encoding)
+        if not options.reads_text:
+            raise unused("--encoding", "text from --corpus, --calibrate or --set KEY=@FILE")
     source, machine = materials.source, _machine(options, layout)
     edits = parse_assignments(options.set, source.metadata, options.encoding)
     return Request(
