@@ -48,7 +48,8 @@ class _WithoutProducts(Weights):
 
 def footprint_of(runner: Runner, window: Array) -> Footprint:
     """`window` is one sequence, as long as those that the calibration will run."""
-    inputs, outputs = [0] * (runner.layers + 1), []
+    inputs = [0] * (runner.layers + 1)
+    outputs: list[int] = []
 
     def count(values: Floats, shares: Floats | None) -> Piece:
         inputs[len(outputs)] += values.nbytes

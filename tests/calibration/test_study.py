@@ -120,7 +120,7 @@ def test_an_interrupted_run_resumes_and_gives_the_same_bytes(monkeypatch, stops_
 
 
 def test_a_refusal_after_the_measuring_does_not_lose_it():
-    words = ("quantize", FIXTURE, "--size", "3M", *BRIEFLY, "-o", "new/")
+    words = ("quantize", FIXTURE, "--size", "8M", *BRIEFLY, "-o", "new/")
     assert "measuring on" in run(*words, "--bpw", 1, code=2).stderr
     assert "measuring on" not in run(*words).stderr and list(listing()) == ["new"]
 
