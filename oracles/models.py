@@ -22,6 +22,15 @@ for file in hub.model_info(sys.argv[1]).siblings:
     if needed.fullmatch(file.rfilename):
         hub.hf_hub_download(sys.argv[1], file.rfilename, local_dir=sys.argv[2])
 """
+# GPT-2's checkpoint predates the names that the converter wants, and holds attention masks.
+_MODERNISE_GPT2 = r"""
+import os, sys
+from safetensors.numpy import load_file, save_file
+path = os.path.join(sys.argv[1], "model.safetensors")
+kept = {f"transformer.{n}": t for n, t in load_file(path).items() if not n.endswith(".attn.bias")}
+os.remove(path)
+save_file(kept, path, {"format": "pt"})
+"""
 
 
 def torch_python() -> Path:
@@ -49,11 +58,18 @@ def projector() -> Path:
     return _converted("mmproj", "HuggingFaceTB/SmolVLM-256M-Instruct", "--mmproj")
 
 
-def _converted(name: str, hub_name: str, *options: str) -> Path:
+def gpt2() -> Path:
+    """A model whose tied embeddings are unusually sensitive, and that the runner lacks."""
+    return _converted("gpt2", "openai-community/gpt2", preparation=_MODERNISE_GPT2)
+
+
+def _converted(name: str, hub_name: str, *options: str, preparation: str = "") -> Path:
     path = CACHE / f"{name}-f16.gguf"
     if not path.exists():
         checkpoint, unfinished = CACHE / name, path.with_suffix(".part")
         run(torch_python(), "-c", _DOWNLOAD, hub_name, checkpoint)
+        if preparation:
+            run(torch_python(), "-c", preparation, checkpoint)
         run(torch_python(), llama_cpp.source() / "convert_hf_to_gguf.py", checkpoint, *options,
             "--outtype", "f16", "--outfile", unfinished)  # fmt: skip
         unfinished.rename(path)

@@ -1,5 +1,6 @@
 """Budgets and calibrations against llama.cpp: its decoders, imatrix, quantizer and chats."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from ggufkit.quant.fields import FIELDS
 from ggufkit.quant.imatrix import read_imatrix
 from ggufkit.runner.model import Runner
 from oracles import ggml, llama_cpp, models, samples
-from tests.helpers import CALIBRATION, FIXTURE, put, run, types_of
+from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, put, run, types_of
 from tests.interop import answers
 from tests.quant.test_feedback import COVARIANCE, WEIGHTS
 
@@ -25,7 +26,7 @@ def test_ggml_decodes_blocks_with_feedback_as_we_do(name):
     assert np.allclose(ggml.decode(kind, blocks), codec.decode(kind, blocks), rtol=1e-5, atol=1e-8)
 
 
-@pytest.mark.parametrize("bpw", [3, 4, 6])
+@pytest.mark.parametrize("bpw", [4, 4.5, 6])
 def test_llama_cpp_computes_what_the_runner_does_for_a_calibrated_model(bpw, tokens):
     text = ("--calibrate", CALIBRATION, "--calibrate-tokens", 512)
     run("quantize", FIXTURE, "--bpw", bpw, *text, "-o", "o.gguf")
@@ -56,11 +57,40 @@ def test_the_exported_imatrix_is_llama_imatrixs_and_llama_quantize_takes_it_with
         assert np.abs(own - expected).sum() < 0.02, name
         assert ours.counts[name].sum() == theirs.counts[name].sum(), name
 
-    run("quantize", FIXTURE, "--bpw", 3, "--profile", "p", "--write-types", "types", "-o", "o.gguf")
+    run(
+        "quantize",
+        FIXTURE,
+        "--bpw",
+        3.8,
+        "--profile",
+        "p",
+        "--write-types",
+        "types",
+        "-o",
+        "o.gguf",
+    )
     options = ("--imatrix", "ours.gguf", "--tensor-type-file", "types")
     oracles.run(llama_cpp.tool("quantize"), *options, FIXTURE, "again.gguf", "Q8_0")
     assert types_of("again.gguf") == types_of("o.gguf")
     assert any(kind.startswith("IQ2") for kind in types_of("o.gguf").values())
+
+
+@pytest.mark.parametrize("budget", [("--bpw", 4.5), ("--size", "least")], ids=lambda b: b[0])
+def test_build_9222_runs_smollm2_at_any_budget(budget):
+    said = run("quantize", models.gguf("smollm2"), *budget, "-o", "o.gguf").stdout
+    assert "nothing newer than llama.cpp b9222" in said
+    oracles.run(
+        llama_cpp.older_tool("completion"), "-m", "o.gguf", "-p", "A", "-n", 1, "-no-cnv", "-c", 256
+    )
+
+
+@pytest.mark.slow
+def test_with_no_measurement_gpt2s_tied_embeddings_get_the_bits_that_they_need():
+    perplexity = (llama_cpp.tool("perplexity"), "-c", 512, "--kl-divergence-base", "base")
+    oracles.run(*perplexity, "-m", models.gpt2(), "-f", HELD_OUT, "--chunks", 4)
+    run("quantize", models.gpt2(), "--bpw", 7, "-o", "o.gguf")
+    said = oracles.run(*perplexity, "-m", "o.gguf", "--kl-divergence")
+    assert float(re.search(r"Mean +KLD: +(\S+)", said)[1]) < 0.1  # with them as Q5_K it is 0.4
 
 
 @pytest.mark.slow

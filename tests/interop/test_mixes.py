@@ -10,7 +10,9 @@ import pytest
 import ggufkit
 import oracles
 from ggufkit.container.model import open_model
+from ggufkit.container.roles import block_of
 from ggufkit.container.values import text
+from ggufkit.quant.formats import NEED_IMATRIX
 from ggufkit.quant.mixes import MIXES
 from oracles import llama_cpp, models, shapes
 from tests.helpers import FIXTURE, floats, put, quantized, run, types_of, write_gguf
@@ -27,7 +29,7 @@ def theirs(source, name, *options):
 
 
 def ours(source, names, **options):
-    plans = ggufkit.plan_ladder(source, names, "out", ggufkit.Options(mix="llama.cpp", **options))
+    plans = ggufkit.plan_ladder(source, names, "out", ggufkit.Options(**options))
     changes = (plan.record["errors"].get("tensors", {}) for plan in plans)
     return [types_of(source) | {name: to["to"] for name, to in each.items()} for each in changes]
 
@@ -46,10 +48,21 @@ def one_entry_for(source):
     return write_gguf("one.gguf", keys, entry)
 
 
+def needs_imatrix(kind, mix):
+    return kind in NEED_IMATRIX or (kind, mix) == ("Q2_K", "Q2_K_S")
+
+
 def compare(source, imatrix, names=NAMES):
     flags = ("--imatrix", imatrix) if imatrix else ()
     for name, own in zip(names, ours(source, names, imatrix=imatrix), strict=True):
-        assert not differences(own, theirs(source, name, *flags)), name
+        found = differences(own, theirs(source, name, *flags))
+        # A real run of llama-quantize would stop at these, as the imatrix cannot cover them.
+        beyond = {
+            n
+            for n, (_, kind) in found.items()
+            if imatrix and block_of(n) is None and needs_imatrix(kind, name)
+        }
+        assert found.keys() == beyond, (name, found)
 
 
 def test_every_mix_of_types_that_we_encode_is_there_with_its_file_type():
@@ -95,6 +108,7 @@ def test_every_tensor_name_that_llama_cpp_has_is_kept_or_not_as_it_is_there(arch
         {"token_embedding_type": "q5_1"},
         {"token_embedding_type": "q4_0", "output_tensor_type": "f16", "tensor_type": "embd=q5_0"},
         {"leave_output_tensor": True},
+        {"pure": True},
         {"pure": True, "output_tensor_type": "q8_0"},
         {"tensor_type": r"blk\.[0-4]\.(attn_v|ffn_down)=q2_k"},
         {"tensor_type_file": "types.txt"},
@@ -117,6 +131,16 @@ def test_a_quantized_projector_has_the_keys_and_types_of_llama_quantizes():
     own, peer = quantized(models.projector(), "Q5_1"), open_model(Path("theirs.gguf"))
     assert peer.metadata.items() <= own.metadata.items()
     assert all(own.tensors[name].type == tensor.type for name, tensor in peer.tensors.items())
+
+
+@pytest.mark.parametrize("words", [("Q4_K",), ("Q4_0", "--pure"), ("Q8_0",)], ids=" ".join)
+def test_a_name_gives_llama_quantizes_types_and_keys_but_for_the_names_of_files(words):
+    options = (*words[1:], "--imatrix", models.imatrix("fixture"))
+    oracles.run(llama_cpp.tool("quantize"), *options, FIXTURE, "theirs.gguf", words[0])
+    own, peer = quantized(FIXTURE, words[0], *options), open_model(Path("theirs.gguf"))
+    assert types_of(own.path) == types_of(peer.path)
+    other = {key for key, value in peer.metadata.items() if own.metadata[key] != value}
+    assert other == {"quantize.imatrix.file", "quantize.imatrix.dataset"}
 
 
 @pytest.mark.slow
