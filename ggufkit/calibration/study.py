@@ -12,11 +12,11 @@ from blake3 import blake3
 
 from ggufkit.calibration import desk, duration
 from ggufkit.calibration.desk import MEASURING, ROUNDING, Desk, folder_for
-from ggufkit.calibration.footprint import Footprint, footprint_of
+from ggufkit.calibration.footprint import Footprint
 from ggufkit.calibration.matrices import multiplied, slabs_in
 from ggufkit.calibration.rounding import Order, Rounded, Rounding
 from ggufkit.calibration.sample import TOKENS, sample_of
-from ggufkit.calibration.sensitivity import Measuring, groups_of
+from ggufkit.calibration.sensitivity import Measuring
 from ggufkit.calibration.walk import Walk, Workers
 from ggufkit.container import atomic
 from ggufkit.container.files import digest_of
@@ -30,8 +30,6 @@ from ggufkit.text.corpus import Corpus
 from ggufkit.units import format_size
 from ggufkit.version import __version__
 
-_FILE_OVERHEAD = 8192  # for a header, and the rest of its last block
-_MOST_TRACKS = 32  # of probes and openings
 log = logging.getLogger(__name__)
 
 
@@ -110,41 +108,24 @@ class Study:
         """Announce the disk that `orders` take, and refuse unless `outputs` fit beside that."""
         if not self.rounded:
             copies = sum(order.type.nbytes(order.tensor.shape) for order in set(orders))
-            self._check_room(self._bytes_to_round(copies, len(set(orders))), (ROUNDING,), outputs)
+            needed = self._footprint.to_round(copies, len(set(orders)))
+            self._check_room(needed, (ROUNDING,), outputs)
 
     def _check_room_to_measure(self) -> None:
         """Rounding and writing may follow, and a refusal then would come hours too late."""
-        layers, probes = self._runner.layers, self.sample.probes.size
-        groups = groups_of(self._model, layers).values()
-        tracks = (1 + sum(group.first <= stage for group in groups) for stage in range(layers + 1))
-        needed = self._activations(self.sample.windows.size, [count * probes for count in tracks])
-        outputs = sum(self._expected)
+        needed, outputs = self._footprint.to_measure(), sum(self._expected)
         if outputs:
             in_matrices = sum(math.prod(tensor.shape) for tensor in self.matrices.values())
             weights = sum(math.prod(tensor.shape) for tensor in self._model.tensors.values())
             files = len(self.matrices) * len(self._expected)
-            needed = max(needed, self._bytes_to_round(outputs * in_matrices // weights, files))
+            needed = max(needed, self._footprint.to_round(outputs * in_matrices // weights, files))
         beside = folder_for(self._output, ROUNDING).with_name(self._output.name)
         self._check_room(needed + self._sums, (MEASURING, ROUNDING), {beside: outputs})
-
-    def _bytes_to_round(self, copies: int, files: int) -> int:
-        """`copies` is the size of the rounded tensors, each of which is a file."""
-        tokens = self.sample.windows.size + self.sample.openings.size
-        no_probes = [0] * (self._runner.layers + 1)
-        return self._activations(tokens, no_probes) + copies + files * _FILE_OVERHEAD
-
-    def _activations(self, tokens: int, probe_tokens: Sequence[int]) -> int:
-        workers, footprint = self._workers, self._footprint
-        # Memory takes inputs in pieces of up to a batch, so the last of its room may go unused.
-        in_memory = max(workers.room - int(max(footprint.inputs) * workers.batch_tokens), 0)
-        # A stage's results are a file, and so is each sequence at most, as it enters and leaves.
-        files = self._runner.layers + 2 * (len(self.sample.windows) + _MOST_TRACKS)
-        return footprint.peak(tokens, probe_tokens, in_memory) + files * _FILE_OVERHEAD
 
     @functools.cached_property
     def _footprint(self) -> Footprint:
         with self._runner.weights.opener:
-            return footprint_of(self._runner, self.sample.windows[0])
+            return Footprint(self._runner, self.sample, self._workers)
 
     def _check_room(self, needed: int, passes: Sequence[str], outputs: Mapping[Path, int]) -> None:
         folders = [folder_for(self._output, each) for each in passes]

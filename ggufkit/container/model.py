@@ -14,8 +14,9 @@ from ggufkit.container.shelf import DISK, Shelf
 from ggufkit.container.values import Kind, Metadata, Value
 from ggufkit.errors import ModelError
 
-# Each shard after the first has an id for its tensors, and the first has the sum of those.
-SHARD_ID = "ggufkit.split.id"
+# Each shard after the first has an id for its tensors, and the first has a weighted sum of those.
+SHARD_ID, SHARD_ID_BYTES = "ggufkit.split.id", 5
+_WEIGHT, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64  # Shard n's weight is _WEIGHT to the nth.
 _COUNTING = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
 SPLIT_KINDS = {**_COUNTING, SHARD_ID: Kind.U64}
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
@@ -109,7 +110,8 @@ def shard_id(shard: Header) -> int:
 
 
 def sum_of_ids(ids: Iterable[int]) -> int:
-    return sum(ids) % (1 << 64)
+    """What the first shard holds, given the ids of the later ones in order."""
+    return sum(each * pow(_WEIGHT, n, _MODULUS) for n, each in enumerate(ids, 1)) % _MODULUS
 
 
 def open_model(path: Path, shelf: Shelf = DISK) -> Model:
@@ -161,11 +163,22 @@ def _check_set(model: Model) -> None:
     if (declared := model.keys.integer("split.tensors.count")) != len(seen):
         cause = f"{model.path} declares {declared} tensors, but its shards hold {len(seen)}"
         raise ModelError("shard.tensors", f"{cause}. {remedy}")
+    _check_ids(model)
+
+
+def _check_ids(model: Model) -> None:
+    """If just one shard is foreign, the sum is off by its weight times a difference of two ids.
+    That is a small number, and so it shows which shard that is."""
     first, *others = map(shard_id, model.shards)
-    if first != sum_of_ids(others):
-        raise ModelError(
-            "shard.foreign",
-            f"the shards of {model.path} were not written together, so they would give wrong "
-            "answers. One is from another model, or links to a file that has been replaced. "
-            "Download or write the whole set again",
-        )
+    if not (excess := (sum_of_ids(others) - first) % _MODULUS):
+        return
+    which, remedy = f"the shards of {model.path}", "Download or write the whole set again"
+    for number, shard in enumerate(model.shards[1:], 1):
+        difference = excess * pow(_WEIGHT, -number, _MODULUS) % _MODULUS
+        if min(difference, _MODULUS - difference) < 1 << 8 * SHARD_ID_BYTES:
+            which, remedy = f"{shard.path} and {model.path.name}", "Get both from one release"
+    raise ModelError(
+        "shard.foreign",
+        f"{which} were not written together, so they would give wrong answers. One is from "
+        f"another model, or links to a file that has been replaced. {remedy}",
+    )

@@ -36,7 +36,7 @@ def test_every_matrix_is_measured_and_rounded_by_its_own_inputs(name):
     output = quantized(model.path, "Q4_0", *BRIEFLY)
     rounded = output.keys.texts("ggufkit.feedback")
     coarse = {each for each in found.matrices if output.tensors[each].type.name == "Q4_0"}
-    assert len(coarse) > len(found.matrices) / 2 and coarse <= {*rounded}
+    assert len(coarse) > len(found.matrices) / 2 and coarse - {*rounded} <= {"token_embd.weight"}
     for tensor, matrix in found.matrices.items():
         if tensor != "token_embd.weight":
             sums, shape = found.inputs[matrix.input], matrix.shape

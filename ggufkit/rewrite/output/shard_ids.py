@@ -15,7 +15,7 @@ from blake3 import blake3
 
 from ggufkit.container.files import plain_opener
 from ggufkit.container.header import Tensor
-from ggufkit.container.model import SHARD_ID, Model, shard_id, sum_of_ids
+from ggufkit.container.model import SHARD_ID, SHARD_ID_BYTES, Model, shard_id, sum_of_ids
 from ggufkit.container.roles import TABLE
 from ggufkit.container.values import Kind, Value
 from ggufkit.rewrite.output.plan import Run
@@ -80,7 +80,7 @@ def _new_id(shard: GgufFile, origin: str, table_id: str) -> int:
     facts = [(t.name, list(t.shape), t.type.id, t.signature) for t in shard.tensors]
     copied = all(isinstance(tensor.content, Copied) for tensor in shard.tensors)
     encoder = "" if copied else __version__
-    digest = blake3(json.dumps([origin, table_id, encoder, facts]).encode()).digest(8)
+    digest = blake3(json.dumps([origin, table_id, encoder, facts]).encode()).digest(SHARD_ID_BYTES)
     return int.from_bytes(digest, "little")
 
 

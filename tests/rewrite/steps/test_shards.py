@@ -155,3 +155,14 @@ def test_a_shard_that_is_encoded_anew_is_bound_to_those_that_stay():
     assert same == [False, *[True] * (len(same) - 2), False] and len(same) > 2
     run("inspect", shards_of("new")[0])
     assert "were not written together" in refusal("inspect", mixed(*map(shards_of, ("new", "set"))))
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_single_foreign_shard_is_named(number):
+    source = moe_model()
+    run("split", source, "--max-size", "1100K", "-o", "a.gguf")
+    flip(source, open_model(source).tensors["token_embd.weight"].offset, 1)
+    run("split", source, "--max-size", "1100K", "-o", "b.gguf")
+    ours, theirs = shards_of("a"), shards_of("b")
+    theirs[number].replace(ours[number])
+    assert f"error: {ours[number]} and {ours[0]} were not" in refusal("inspect", ours[0])
