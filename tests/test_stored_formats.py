@@ -37,13 +37,13 @@ def test_a_paged_model_is_sound_and_its_manifests_restore_each_step(samples):
     facts = run_json("inspect", samples)
     assert facts["expert_profile"]["tokens"] == 3000 and facts["expert_profile"]["hit_rates"]
     assert facts["plan"]["machine"]["ram"] == 8 << 30
-    assert embedded_profile(open_model(Path(facts["model"]))).ngrams > 100
+    assert embedded_profile(open_model(samples / facts["model"])).ngrams > 100
     run("restore", samples, "-o", "first")  # each checks the digests of what it rebuilds
     run("restore", "first", "-o", "toy")
     run("verify", "toy/toy.gguf", samples)
     table = open_model(Path("toy/toy.gguf")).tensors["per_layer_token_embd.weight"]
     rows = np.fromfile(table.path, np.float32, table.nbytes // 4, offset=table.offset)
-    assert np.array_equal(rows_by_the_document(facts["model"]).ravel(), rows)
+    assert np.array_equal(rows_by_the_document(samples / facts["model"]).ravel(), rows)
 
 
 @each_release_with("trellis")
@@ -60,7 +60,9 @@ def test_trellis_rows_still_stand_for_the_same_floats(samples):
 @each_release_with("fixture.profile")
 def test_a_profile_and_a_recording_still_belong_to_the_fixture(samples):
     stored = read_profile(samples / "fixture.profile")
-    merged = ("--merge", samples / "fixture.profile", "--merge", samples / "fixture.recording")
+    assert not stored.public
+    recording = FIXTURES / "v1" / "fixture.recording"
+    merged = ("--merge", samples / "fixture.profile", "--merge", recording)
     run("profile", FIXTURE, *merged, "-o", "p")
     both = read_profile(Path("p"))
     assert both.tokens == stored.tokens + 32 and both.ngrams > stored.ngrams > 100
@@ -88,7 +90,7 @@ def test_a_calibration_still_chooses_types_and_gives_an_imatrix(samples):
     assert len(measured.matrices) > 40 and min(measured.sensitivities.values()) > 0
     assert (
         "runner measured"
-        in run("quantize", FIXTURE, "--bpw", 3, "--profile", path, "--dry-run").stdout
+        in run("quantize", FIXTURE, "--bpw", 4, "--profile", path, "--dry-run").stdout
     )
     run("export", FIXTURE, "--profile", path, "--format", "imatrix", "-o", "imatrix.gguf")
     run("quantize", FIXTURE, "IQ2_M", "--imatrix", "imatrix.gguf", "-o", "out.gguf")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -105,6 +106,8 @@ def _at_path(path: Path) -> list[Entry]:
             command = plan_command([model.path, *others])
             log.info("for subfolders and unfinished downloads too, run: %s", command)
         return [Entry(str(model.path), model)]
+    for folder in {*path.glob("[!.]*/")} - {path / "lost+found"}:
+        os.listdir(folder)  # A glob passes over a folder that cannot be read, and this does not.
     entries = [replace(_entry(str(each), opener, each), origin=str(path)) for each in paths]
     if all(isinstance(each.found, Model) and is_accessory(each.found) for each in entries):
         model_in(path, opener)  # which says that there is none

@@ -215,7 +215,7 @@ def test_nan_scales_in_one_expert_are_named_by_all_that_decode_it(command):
     run("quantize", FIXTURE, "Q4_0", "-o", "q.gguf")
     tensor = open_model(Path("q.gguf")).tensors["blk.1.ffn_up_exps.weight"]
     patch("q.gguf", tensor.offset + 3 * tensor.nbytes // 8, b"\x00\x7e")
-    types = ("--type", "Q8_0") if command in ("repack", "split") else ()
+    types = () if command in GATES else ("--tensor-type", "ffn_up_exps=F32")
     output = run(*words_for(command, "q.gguf"), *types, code=1 if command in GATES else 2).output
     assert "blk.1.ffn_up_exps.weight, expert 3" in output and not list(Path().glob("*out*"))
 

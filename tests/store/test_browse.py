@@ -1,3 +1,4 @@
+import errno
 import os
 import shlex
 import shutil
@@ -236,3 +237,18 @@ def test_a_header_that_claims_more_than_any_drive_holds_is_no_download():
 def test_a_download_that_ends_inside_its_header_is_refused(toy):
     os.truncate(toy, 100)
     assert "ends inside its header" in refusal("plan", toy)
+
+
+def test_a_subfolder_that_cannot_be_listed_stops_a_ranking(monkeypatch):
+    for folder in ("quants/Q4", "quants/Q8"):
+        Path(folder).mkdir(parents=True)
+    shutil.copy(FIXTURE, "quants/Q4/m.gguf")
+    listdir = os.listdir
+
+    def guarded(folder):
+        if Path(folder).name == "Q8":
+            raise PermissionError(errno.EACCES, "Permission denied", str(folder))
+        return listdir(folder)
+
+    monkeypatch.setattr(os, "listdir", guarded)
+    assert "quants/Q8: Permission denied" in refusal("plan", "quants", "--ram-gib", 8)
