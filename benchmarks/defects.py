@@ -24,6 +24,7 @@ from ggufkit.container.types import TYPES
 from ggufkit.container.values import u32
 from oracles import llama_cpp, models
 from tests.defects import DEFECTS, EXPERT, TABLE_DEFECTS, planted, values_of
+from tests.gptq import gptq_file
 from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, parts_of, write_gguf
 
 PLAIN = ("Q8_0", "Q6_K", "Q5_K", "Q5_0", "Q4_K", "Q4_0", "IQ4_XS", "Q3_K", "IQ3_S", "Q2_K")
@@ -34,6 +35,7 @@ MAKERS = {
     "ggufkit": PLAIN,
     "ggufkit+imatrix": ALL,
     "ggufkit+feedback": ("Q6_K", "Q5_K", "Q4_K", "IQ4_XS", "Q3_K", "IQ3_XXS", "IQ2_M"),
+    "gptq": ("Q4_0",),
 }
 TUNED = "another fine-tune"
 _BLOCKS, _EXPERTS = {"smollm2": 10, "granite": 4}, 8
@@ -82,6 +84,8 @@ def quantize(maker, kinds, source, imatrix, folder, *options):
     options += aids.get(aid, ())
     if program == "ggufkit":
         timed(*GGUFKIT, "quantize", source, *kinds, *options, "-o", f"{folder}/")
+    if program == "gptq":
+        gptq_file(source, folder / "Q4_0.gguf")
     for kind in kinds if program == "llama-quantize" else ():
         timed(llama_cpp.tool("quantize"), *options, source, folder / f"{kind}.gguf", kind)
     return sorted(folder.glob("*.gguf"))

@@ -55,6 +55,7 @@ DEFECTS = {
     "a tenth of the columns zeroed, scattered": zeroed(0.1, 2),
     "a tenth of the columns zeroed, in a run": zeroed(0.1, 2, scattered=False),
     "a low-rank change of 10%": low_rank(0.1),
+    "a low-rank change of 25%": low_rank(0.25),
 }
 TABLE_DEFECTS = {
     "a quarter of the rows zeroed, scattered": zeroed(0.25, 1),

@@ -10,12 +10,12 @@ from ggufkit.check.changes import Changes
 from ggufkit.check.engine import Engine
 from ggufkit.check.findings import Check, Finding, Policy
 from ggufkit.check.forecast import default_max_kld
+from ggufkit.check.passage import Passage
 from ggufkit.check.scores import Measured
 from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
-from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +34,22 @@ class Behaviour:
     def __init__(
         self,
         original: Model,
-        corpus: Corpus,
-        size: tuple[int, int],
+        passage: Passage,
         engine: Engine | None,
         max_kld: float | None,
         policy: Policy,
         job: Job,
     ) -> None:
         self._original, self._max_kld, self._policy = original, max_kld, policy
-        self._text = None if corpus.paths[0] == SAMPLE_TEXT else str(corpus.paths[0])
+        self._text = passage.name
         self._judge: Judge | None = None
         self._ready, self._obstacle, self._kind = False, "", kind_of(original)
-        self._candidates: list[Callable[[], Judge]] = [
-            lambda: ByRunner(original, corpus, *size, job)
-        ]
+        self._candidates: list[Callable[[], Judge]] = [lambda: ByRunner(original, passage, job)]
         self._engine = engine
         if engine and self._kind == "model":
             engine.program("perplexity")
-            self._candidates.append(lambda: ByEngine(engine, original, corpus, *size))
+            text = passage.corpus, passage.tokens, passage.context
+            self._candidates.append(lambda: ByEngine(engine, original, *text))
         self._appoint()
 
     def close(self) -> None:
@@ -81,8 +79,7 @@ class Behaviour:
                 log.info("the reference runner can run this model, so --engine is not needed")
         return self._judge
 
-    def check(self, output: Model, changes: Changes, errors: Mapping[str, float]) -> Check:
-        """`errors` are those that the data level has measured, if it ran."""
+    def check(self, output: Model, changes: Changes) -> Check:
         if not (judge := self._ready_judge()):
             return self._unchecked(changes)
         try:
@@ -96,7 +93,7 @@ class Behaviour:
             found.append(Finding("behaviour.differs", message))
         elif not changes.exact:
             limit = self._max_kld
-            limit = default_max_kld(output, changes, errors) if limit is None else limit
+            limit = default_max_kld(self._original, changes.types) if limit is None else limit
             if not (run.identical or m["mean_kld"] <= limit):
                 message = (
                     f"the mean KL divergence {m['mean_kld']:.4f} is over --max-kld {limit:.4g}"
@@ -106,10 +103,11 @@ class Behaviour:
         return self._policy.check("behaviour", _summary(run, judge), found, **m, **about)
 
     def _unchecked(self, changes: Changes) -> Check:
-        summary, ways = f"not checked: {self._obstacle}", "To accept that, add --skip behaviour"
-        if self._kind != "model":
+        if self._kind != "model":  # it is the original's kind, and no option could measure it
             summary = f"not checked: {KINDS[self._kind]} predicts no text by itself"
-        elif not self._engine:
+            return Check("behaviour", "skipped", summary)
+        summary, ways = f"not checked: {self._obstacle}", "To accept that, add --skip behaviour"
+        if not self._engine:
             summary += ". With --engine DIR, your own llama.cpp measures it"
             ways = "Add --engine DIR, or to accept that, --skip behaviour"
         if changes.exact:

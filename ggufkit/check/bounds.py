@@ -6,9 +6,8 @@ Blocks share a scale, so the error of a sound block is a small part of that bloc
 An importance matrix may set a block's scale to suit one column, and then its error is as large as a
 wrecked one's. Such a block is sound if it still points the same way, and has a plausible length.
 
-Feedback moves error along a row on purpose, into the blocks where it costs least, and ggufkit stops
-it at about twice the limit. So there a block is held to that, and the type's own limit is for many
-rows together.
+Calibration moves error along a row on purpose, into the blocks where it costs least. So in weights
+that may be calibrated, a block has about twice the limit, which is still short of a wreck.
 """
 
 from collections.abc import Collection
@@ -28,6 +27,7 @@ _FLOAT_LIMITS = {"F16": 1e-3, "BF16": 8e-3, "F8_E4M3": 0.13}
 _PER_LEVEL, _WRECKED = 14.0, 0.95
 _SHORTEST, _LONGEST = 1 / 32, 4.0  # of a rescaled block; llama-quantize reaches 1/7 and 2.5
 _LEAST_HALF = 2.0**-24
+_SLIGHT = 0.5  # of the error that a row's median block may have
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class Bound:
     relative: float  # RMS error over RMS value
     absolute: float  # allowed on top: what an f16 scale cannot resolve
     sine: float = 0.0  # of the angle that a rescaled block may turn through; 0 allows no rescaling
-    overall: float = 0.0  # as `relative`, for all the values at once; 0 if that is implied
 
 
 def bound_of(kind: TensorType, also: Collection[TensorType] = (), weighted: bool = False) -> Bound:
@@ -55,14 +54,6 @@ def bound_of(kind: TensorType, also: Collection[TensorType] = (), weighted: bool
     return Bound(block, min(total, _WRECKED), steps * _LEAST_HALF, sine)
 
 
-def bound_with_feedback(kind: TensorType, also: Collection[TensorType] = ()) -> Bound:
-    plain = bound_of(kind, also, weighted=True)
-    allowed = 1.05 * sum(map(furthest, (kind, *also)))
-    return replace(
-        plain, relative=min(max(allowed, plain.relative), _WRECKED), overall=plain.relative
-    )
-
-
 @dataclass(frozen=True)
 class Difference:
     signal: float = 0.0  # sums of squares
@@ -79,11 +70,23 @@ def difference(old: Array, new: Array, bound: Bound) -> Difference:
     """Both are flat floats. NaN that was not there before is never explained."""
     if short := -len(old) % bound.block:
         old, new = (np.pad(each, (0, short)) for each in (old, new))
-    found = Difference(*_scan(old, new, bound.block, bound.relative, bound.absolute, bound.sine))
-    if not bound.overall:
+    return Difference(*_scan(old, new, bound.block, bound.relative, bound.absolute, bound.sine))
+
+
+def calibrated_difference(old: Array, new: Array, kind: TensorType) -> Difference:
+    """Only wrecked blocks go unexplained here. Both arrays are [row, column].
+
+    A small block may take an error as large as itself from its neighbours. So an error counts only
+    if it is not slight beside the row's other blocks."""
+    relative = min(1.05 * furthest(kind), _WRECKED)
+    bound = replace(bound_of(kind, weighted=True), relative=relative)
+    if (found := difference(old.ravel(), new.ravel(), bound)).explained:
         return found
-    allowed = bound.overall**2 * found.signal + len(old) * bound.absolute**2
-    return replace(found, worst=max(found.worst, (found.noise / allowed) ** 0.5))
+    old, new = (each.reshape(len(each), -1, kind.block) for each in (old, new))
+    sizes, missed = (np.einsum("rbi,rbi->rb", each, each) for each in (old, new - old))
+    slight = missed <= (_SLIGHT * relative) ** 2 * np.median(sizes, axis=1, keepdims=True)
+    rest = difference(old.ravel(), np.where(slight[..., None], old, new).ravel(), bound)
+    return replace(found, worst=rest.worst, at=rest.at)
 
 
 @kernel

@@ -12,45 +12,28 @@ from typing import IO
 import numpy as np
 from blake3 import blake3
 
+from ggufkit.check.passage import Passage
 from ggufkit.check.scores import Measured, score, summarize
 from ggufkit.container.model import Model
 from ggufkit.container.roles import is_table_only
-from ggufkit.errors import InputError
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.model import Runner
-from ggufkit.text.corpus import Corpus, first_tokens
-from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import MIB
 
-_LEAST_TOKENS = 8
 _TRACED_ONE_IN = 32  # tokens, whose activations are kept to size up a divergence
 _LOGIT_ARRAYS = 3
 _KEPT_IN_MEMORY = 32 * MIB  # of the original's activations; more go to a temporary file
 Trace = list[tuple[bytes, Floats]]  # for each layer, a digest and a sample
 
 
-def chunks_of(model: Model, corpus: Corpus, tokens: int, context: int, job: Job) -> Array:
-    """[sequence, token]. A text shorter than one context makes one short sequence."""
-    tokenizer = Tokenizer(model, corpus.tokenizer_file)
-    ids = first_tokens(corpus, tokenizer, tokens, job)
-    if len(ids) < _LEAST_TOKENS:
-        raise InputError(f"{corpus.paths[0]} has only {len(ids)} tokens. Give a longer --text")
-    size = min(context, len(ids))
-    chunks = ids[: len(ids) // size * size].reshape(-1, size).copy()
-    chunks[:, : len(tokenizer.prefix)] = tokenizer.prefix
-    return chunks
-
-
 class ByRunner:
     name = "the reference runner"
 
-    def __init__(
-        self, original: Model, corpus: Corpus, tokens: int, context: int, job: Job
-    ) -> None:
+    def __init__(self, original: Model, passage: Passage, job: Job) -> None:
         self._original, self._job = Runner(original), job
-        self._chunks = chunks_of(original, corpus, tokens, context, job)
+        self._chunks = passage.chunks()
         self._sequences = max(self._original.tokens_at_once(job) // self._chunks.shape[1], 1)
         self._kept: IO[bytes] = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)
 

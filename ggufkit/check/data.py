@@ -1,11 +1,14 @@
 """The second level of `verify`: every tensor and every table row.
 
 Where the output is exact, bytes must be identical. Where it is lossy, each piece must be an honest
-rounding of the original's: see `soundness`.
+rounding of the original's (see `soundness`), or calibrated weights that compute about as well (see
+`products`).
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,8 +17,10 @@ from ggufkit.check.exact_table import compare_exactly
 from ggufkit.check.findings import Finding
 from ggufkit.check.lossy_table import compare_lossily
 from ggufkit.check.lossy_tensor import compare_tensors
+from ggufkit.check.passage import Passage
+from ggufkit.check.products import ALLOWED_ERROR, Piece, calibrated_pieces, product_errors
 from ggufkit.check.seals import check_digests, check_source
-from ggufkit.check.soundness import Judged, Rounding
+from ggufkit.check.soundness import Judged, Reading
 from ggufkit.check.stored_table import StoredTable
 from ggufkit.check.structure import shapes_of
 from ggufkit.container.files import CHUNK, Inputs, plain_opener
@@ -23,11 +28,18 @@ from ggufkit.container.fused import unfused
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.container.roles import TABLE, TABLE_SCALE, group_of, place_in
+from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.ngram.geometry import has_table
 from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.store.manifest import Manifest
+
+Faults = dict[str, list[tuple[float, str]]]  # by finding, each share of the limit and its message
+_UNCALIBRATED = (
+    "It was made from other weights: the errors do not cancel on real inputs, as a calibration's do"
+)
+_UNTOLD = "It was made from other weights, or calibrated. Only real inputs could tell, and {}"
 
 
 class DataComparison:
@@ -42,20 +54,15 @@ class DataComparison:
     ) -> None:
         """`originals` may serve several comparisons, so that the original is digested once."""
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
-        self._lossy, self._via, self._weighted = changes.bits, changes.via, changes.weighted
-        self._fed_back = changes.fed_back
+        self._lossy = changes.types
+        self._doubtful: dict[Piece, Judged] = {}
         self._originals, self._new = originals, Inputs()
         self._old = originals if manifest and manifest.source else plain_opener()
         self._advance: Callable[[int], object] = lambda size: None
         self._sums: dict[str, Array] = {}
-        self.identical = self.bounded = self.table_rows = 0
+        self.identical = self.bounded = self.table_rows = self.calibrated = 0
         self.worst = 0.0
         self.shares: dict[str, float] = {}  # the nearest that any piece came to each limit
-
-    @property
-    def squared_errors(self) -> dict[str, float]:
-        """Relative, by tensor."""
-        return {name: noise / signal for name, (signal, noise) in self._sums.items() if signal}
 
     @property
     def errors(self) -> dict[str, float]:
@@ -72,6 +79,8 @@ class DataComparison:
         parts = [f"{self.identical} tensors byte for byte"]
         if self.bounded:
             parts.append(f"{self.bounded} piece by piece")
+        if self.calibrated:
+            parts.append(f"{self.calibrated} of those by their products on real inputs")
         if self.table_rows:
             parts.append(f"{self.table_rows:,} table rows")
         errors = ", ".join(f"{group} {error:.2%}" for group, error in sorted(self.errors.items()))
@@ -91,12 +100,37 @@ class DataComparison:
                 if name == TABLE and (paged or (name in self._lossy and has_table(original))):
                     yield from self._compare_tables()
                 elif name in self._lossy:
-                    yield from self._judge(name, self._pieces(olds[name], new))
+                    sides, threads = ((olds[name], self._old), (new, self._new)), self._job.threads
+                    yield from self._judge(name, compare_tensors(*sides, threads, self._advance))
                 else:
                     yield from self._compare_bytes(olds[name], new)
         yield from check_digests(output, self._manifest, self._new)
         if self._manifest:
             yield from check_source(original, output, self._manifest, self._originals)
+
+    def doubts(self, passage: Passage) -> Iterator[Finding]:
+        """After `findings`: what stands of the doubts about pieces that are no plain rounding."""
+        if not self._doubtful:
+            return
+        errors, obstacle = {}, "the reference runner multiplies no inputs by it"
+        try:
+            errors = product_errors(
+                self._original, self._output, self._doubtful, passage, self._job
+            )
+        except (UsageError, ModelError) as error:
+            obstacle = str(error)
+        calibrated = calibrated_pieces(errors)
+        self.calibrated = len({piece.tensor for piece in calibrated})
+        faults: dict[str, Faults] = defaultdict(dict)
+        for piece, judged in self._doubtful.items():
+            if piece in calibrated:
+                readings = [_product_reading(errors[piece].ratio)]
+            else:
+                cause = _UNCALIBRATED if piece in errors else _UNTOLD.format(obstacle)
+                readings = [replace(r, words=f"{r.words}. {cause}") for r in judged.examined.doubts]
+            self._note(faults[piece.tensor], judged.place, readings)
+        for each in faults.values():
+            yield from _worst_of(each)
 
     def _compare_tables(self) -> Iterator[Finding]:
         old, new = StoredTable(self._original), StoredTable(self._output)
@@ -104,12 +138,8 @@ class DataComparison:
         sides, threads = ((old, self._old), (new, self._new)), self._job.threads
         self.table_rows = new.rows
         if TABLE in self._lossy:
-            yield from self._judge(
-                TABLE,
-                compare_lossily(
-                    *sides, memory // 2, self._via.get(TABLE, set()), threads, self._advance
-                ),
-            )
+            pieces = compare_lossily(*sides, memory // 2, threads, self._advance)
+            yield from self._judge(TABLE, pieces)
             if new.dropped:
                 yield Finding("data.dropped", f"only {new.profiled:,} table rows are kept", "note")
         elif old.types != new.types:
@@ -121,11 +151,10 @@ class DataComparison:
             yield from table.damaged_pages()
 
     def _judge(self, name: str, pieces: Iterable[Judged]) -> Iterator[Finding]:
-        """For each test that fails, the worst place, and how many others fail it."""
         self.bounded += name != TABLE
-        faults: dict[str, list[tuple[float, str]]] = {}
+        faults: Faults = {}
         for piece in pieces:
-            found = piece.difference
+            found = piece.examined.difference
             sums = np.array(
                 [found.signal, found.noise] if np.isfinite(found.signal) else [0.0, 0.0]
             )
@@ -136,20 +165,16 @@ class DataComparison:
                 what = "NaN or Inf" if math.isinf(found.worst) else excess
                 message = f"{piece.block_place} has a block with {what}"
                 faults.setdefault("data.error", []).append((found.worst, message))
-            for each in piece.readings:
-                self.shares[each.id] = max(self.shares.get(each.id, 0.0), each.share)
-                if each.share > 1:
-                    message = f"{piece.place} {each.words}"
-                    faults.setdefault(each.id, []).append((each.share, message))
-        for rule, alike in faults.items():
-            others = f" (and {len(alike) - 1:,} more of its pieces)" * (len(alike) > 1)
-            yield Finding(rule, max(alike, key=lambda fault: fault[0])[1] + others)
+            self._note(faults, piece.place, piece.examined.readings)
+            if piece.examined.doubts:
+                self._doubtful[Piece(name, piece.rows)] = piece
+        yield from _worst_of(faults)
 
-    def _pieces(self, old: Tensor, new: Tensor) -> Iterator[Judged]:
-        via = frozenset(self._via.get(new.name, ()))
-        rounding = Rounding(new.type, via, self._weighted, new.name in self._fed_back)
-        sides = (old, self._old), (new, self._new)
-        return compare_tensors(*sides, rounding, self._job.threads, self._advance)
+    def _note(self, faults: Faults, place: str, readings: Iterable[Reading]) -> None:
+        for each in readings:
+            self.shares[each.id] = max(self.shares.get(each.id, 0.0), each.share)
+            if not each.share <= 1:
+                faults.setdefault(each.id, []).append((each.share, f"{place} {each.words}"))
 
     def _compare_bytes(self, old: Tensor, new: Tensor) -> Iterator[Finding]:
         if old.type != new.type:
@@ -175,6 +200,22 @@ class DataComparison:
                     "data.bytes", f"{place} differs, at byte {new.offset + at:,} of {new.path}"
                 )
                 return
+
+
+def _product_reading(ratio: float) -> Reading:
+    return Reading(
+        "data.products",
+        ratio / ALLOWED_ERROR,
+        f"gives {ratio:.1f} times the squared error of a plain encoding of the original on real "
+        "inputs. It was made from other weights, or calibrated on too little text",
+    )
+
+
+def _worst_of(faults: Faults) -> Iterator[Finding]:
+    """For each test that a tensor fails, the worst place, and how many others fail it."""
+    for rule, alike in faults.items():
+        others = f" (and {len(alike) - 1:,} more of its pieces)" if len(alike) > 1 else ""
+        yield Finding(rule, max(alike, key=lambda fault: fault[0])[1] + others)
 
 
 def _undeclared(name: str, old: str, new: str, path: object) -> Finding:

@@ -10,7 +10,6 @@ from ggufkit.bridge.launch import bridge_environment, require_preloadable
 from ggufkit.check.findings import Check, Finding, Policy
 from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
-from ggufkit.container.roles import is_table_only
 from ggufkit.errors import InputError, ModelError
 from ggufkit.job import Job
 from ggufkit.ngram.paged import is_paged
@@ -57,9 +56,8 @@ class Engine:
 
     def check_loading(self, model: Model, policy: Policy) -> Check:
         kind = kind_of(model)
-        if kind not in _LOADS or is_table_only(model):
-            what = "a table" if is_table_only(model) else KINDS[kind]
-            return Check("engine", "skipped", f"llama.cpp does not run {what} by itself")
+        if kind not in _LOADS:
+            return Check("engine", "skipped", f"llama.cpp does not run {KINDS[kind]} by itself")
         name, *words = _LOADS[kind]
         try:
             self.run(model, name, *words)

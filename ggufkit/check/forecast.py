@@ -1,39 +1,36 @@
-"""The KL divergence that an output's errors predict, and so the most that it may have."""
+"""The most KL divergence that an output may have by default.
+
+It follows from the original and the output's types. It takes no account of the output's keys or of
+its measured errors, so that neither a claim nor damage can raise it.
+"""
 
 from collections.abc import Mapping
 
-from ggufkit.check.changes import Changes
-from ggufkit.check.soundness import CODEBOOKS
+from ggufkit.check.soundness import CODEBOOKS, usual_error
+from ggufkit.container.floats import needs_float
 from ggufkit.container.fused import parts_of
 from ggufkit.container.model import Model
+from ggufkit.container.types import TensorType
 from ggufkit.quant.prior import sensitivities
 
+HIGHEST_MAX_KLD = 1.0  # beyond this the perplexity is about three times the original's
 _ANY_OUTPUT = 0.01  # the least error can tip a router's choice, and an engine rounds its inputs too
 _MARGIN = 3.0  # for models and texts that are more sensitive than usual
 _WHOLE = 30.0  # a Llama's sensitivities. More kinds of matrix share that, and do not add to it
-# A codebook has no zero, so it inflates the tiny weights that meet a model's few huge inputs. Only
-# an imatrix or feedback protects those: in SmolLM2, 14 columns cause most of IQ3_S's divergence.
-_UNPROTECTED = 3.0
-_ERROR_AT_NO_BITS = 3.0  # squared and relative. Each bit takes off three quarters
+# A codebook has no zero, so it inflates the tiny weights that meet a model's few huge inputs. In
+# SmolLM2 with no imatrix, 14 columns cause most of IQ3_S's divergence.
+_CODEBOOK_FACTOR = 3.0
 
 
-def predicted_kld(output: Model, changes: Changes, errors: Mapping[str, float]) -> float:
-    """A tensor that is not among the measured `errors` counts with the usual one for its bits."""
-    predicted, usually = 0.0, sensitivities(output)
-    matrices = (t for t in output.tensors.values() if len(t.shape) > 1 and t.type.name != "F32")
-    scale = _WHOLE / max(sum(usually[each.name] for each in matrices), _WHOLE)
-    for name, sensitivity in usually.items():
-        tensor = output.tensors[name]
-        for part in parts_of(output, tensor):
-            if part.name in changes.bits:
-                usual = min(_ERROR_AT_NO_BITS * 4 ** -changes.bits[part.name], 1.0)
-                error = errors.get(part.name, usual)
-                protected = changes.weighted or part.name in changes.fed_back
-                if tensor.type.name in CODEBOOKS and not protected:
-                    error *= _UNPROTECTED
+def default_max_kld(original: Model, types: Mapping[str, TensorType]) -> float:
+    """`types` has the new type of each tensor that changed, by its unfused name."""
+    predicted = whole = 0.0
+    for name, sensitivity in sensitivities(original).items():
+        tensor = original.tensors[name]
+        if not needs_float(tensor, original, mixed=True):
+            whole += sensitivity
+        for part in parts_of(original, tensor):
+            if kind := types.get(part.name):
+                error = usual_error(kind) * (_CODEBOOK_FACTOR if kind.name in CODEBOOKS else 1)
                 predicted += sensitivity * part.rows / tensor.rows * error
-    return scale * predicted
-
-
-def default_max_kld(output: Model, changes: Changes, errors: Mapping[str, float]) -> float:
-    return _ANY_OUTPUT + _MARGIN * predicted_kld(output, changes, errors)
+    return min(_ANY_OUTPUT + _MARGIN * predicted * _WHOLE / max(whole, _WHOLE), HIGHEST_MAX_KLD)

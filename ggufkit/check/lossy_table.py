@@ -11,7 +11,7 @@ import numpy as np
 from ggufkit.check.exact_table import Side
 from ggufkit.check.soundness import Judged, Rounding
 from ggufkit.check.stored_table import Batch, StoredTable
-from ggufkit.container.types import F32, TensorType
+from ggufkit.container.types import F32
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
@@ -25,7 +25,6 @@ def compare_lossily(
     original: Side,
     output: Side,
     memory: int,
-    via: set[TensorType],
     threads: int,
     advance: Callable[[int], object],
 ) -> Iterator[Judged]:
@@ -44,7 +43,7 @@ def compare_lossily(
             rows = _fetch(original, np.concatenate([each.rows for each in held]))
             shares = np.split(rows, np.cumsum([len(each.rows) for each in held])[:-1])
             yield from ordered_map(
-                lambda pair: _compare(old, new, via, *pair), zip(shares, held, strict=True), threads
+                lambda pair: _compare(old, new, *pair), zip(shares, held, strict=True), threads
             )
             advance(2 * sum(each.pages.nbytes for each in held))
             held, cost = [], 0
@@ -75,9 +74,7 @@ def _fetch(original: Side, wanted: Array) -> Array:
     return found
 
 
-def _compare(
-    old: StoredTable, new: StoredTable, via: set[TensorType], rows: Array, batch: Batch
-) -> Judged:
+def _compare(old: StoredTable, new: StoredTable, rows: Array, batch: Batch) -> Judged:
     actual, kind, together = new.values_of(batch), batch.stretch.type, batch.stretch.per_page
     expected = np.zeros((len(actual) * together, new.width), np.float32)
     codec.decode(old.row_type or F32, rows, expected[: len(rows)].reshape(-1))
@@ -89,13 +86,13 @@ def _compare(
     if old.scale != new.scale:
         expected *= old.scale / new.scale
     # The rows may have come from a better source than the original, whose own error then counts.
-    rounding = Rounding(kind, frozenset(old.types | via))
+    rounding = Rounding(kind, frozenset(old.types))
     if short := -used % rounding.bound.block:
         expected, actual = (
             np.pad(each[:, :used], ((0, 0), (0, short))) for each in (expected, actual)
         )
-    found, readings = rounding.examine(expected, actual)
-    page, column = divmod(found.at, used + short)
+    examined = rounding.examine(expected, actual)
+    page, column = divmod(examined.difference.at, used + short)
     i = min(page * together + column // new.width, len(batch.rows) - 1)
     block_place = f"table row {batch.rows[i]:,}, in {batch.place(i)},"
-    return Judged(f"the table, in {batch.extent},", block_place, found, readings)
+    return Judged(f"the table, in {batch.extent},", block_place, examined)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ggufkit.check.soundness import Judged, Rounding
+from ggufkit.check.soundness import Judged, examine_matrix
 from ggufkit.container.files import Opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.roles import expert_layer, place_in
@@ -20,7 +20,6 @@ _VALUES_AT_ONCE = 1 << 20
 def compare_tensors(
     original: tuple[Tensor, Opener],
     output: tuple[Tensor, Opener],
-    rounding: Rounding,
     threads: int,
     advance: Callable[[int], object],
 ) -> Iterator[Judged]:
@@ -35,13 +34,15 @@ def compare_tensors(
 
     def compare(work: tuple[range, list[Array]]) -> Judged:
         rows, (before, after) = work
-        found, readings = rounding.examine(
+        examined = examine_matrix(
+            new.type,
             codec.decode(old.type, before).reshape(len(rows), -1),
             codec.decode(new.type, after).reshape(len(rows), -1),
         )
-        places = _place_of(new, rows), place_in(new, rows.start + found.at // new.width)
+        worst_row = rows.start + examined.difference.at // new.width
+        places = _place_of(new, rows), place_in(new, worst_row)
         whole, block = (f"{place}, in {new.path}," for place in places)
-        return Judged(whole, block, found, readings)
+        return Judged(whole, block, examined, rows)
 
     return ordered_map(compare, map(read, _pieces_of(new)), threads)
 

@@ -2,6 +2,9 @@
 
 A piece is one expert, or up to a million values of a matrix or of the table. Five tests each give
 a share of their limit, and over 1 is a fault. docs/gates.md explains them.
+
+The limits follow from the types and the source. That an importance matrix or a calibration had a
+part must show in the values themselves, as a file's keys can say anything.
 """
 
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ggufkit.check.bounds import Bound, Difference, bound_of, bound_with_feedback, difference
+from ggufkit.check.bounds import Bound, Difference, bound_of, calibrated_difference, difference
 from ggufkit.check.survey import Keeps, Survey, errors_by_run, survey
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
@@ -26,9 +29,12 @@ CODEBOOKS = {
 }
 _LEAST_BLOCKS, _LEAST_ROWS = 16, 16  # that statistics need
 _SAMPLED_VALUES = 1 << 13
-# Times the squared error of our own plain encoding. Weighing columns and feedback each trade some.
-_PLAIN, _WEIGHTED, _FED_BACK = 2.0, 5.0, 40.0
-_SHRINKS_BY, _SHRINKS_BY_NOISE, _GROWS_BY, _STANDARD_ERRORS = 0.03, 2.0, 0.06, 5.0
+# Times the squared error of our own plain encoding. An importance matrix trades some of it.
+_PLAIN, _WEIGHTED = 2.0, 5.0
+_FAVOURED = 0.7  # of the squared error that a column has in the plain encoding
+_ERROR_AT_NO_BITS = 3.0  # squared and relative. Each bit takes off three quarters
+_MOVED_BY_CALIBRATION = ("data.order", "data.noise")
+_SLOPE_OFF_BY, _SHORTER_BY_NOISE, _STANDARD_ERRORS = 0.06, 0.5, 5.0
 _CROSSED_SHARE, _CROSSED_ANYWAY = 5e-4, 4
 _LOST_SHARE = 0.02
 _SACRIFICED_SHARE = 0.25
@@ -42,44 +48,95 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Examined:
+    """What the tests gave for a piece."""
+
+    difference: Difference
+    readings: list[Reading]
+    # Failed tests that calibrated weights fail too. Only real inputs can clear the piece of them.
+    doubts: tuple[Reading, ...] = ()
+
+    @property
+    def sound(self) -> bool:
+        return self.difference.explained and all(each.share <= 1 for each in self.readings)
+
+
+@dataclass(frozen=True)
 class Judged:
     """A piece: where it is, where its worst block is, and what the tests gave."""
 
     place: str
     block_place: str
-    difference: Difference
-    readings: list[Reading]
+    examined: Examined
+    rows: range = range(0)  # of a matrix
+
+
+def usual_error(kind: TensorType) -> float:
+    """The squared error that rounding to this type leaves, over the squared values."""
+    return TYPICAL_ERRORS.get(kind.name, min(_ERROR_AT_NO_BITS * 4**-kind.bits, 1.0))
+
+
+def plainly_rounded(kind: TensorType, values: Array) -> Array:
+    return codec.decode(kind, codec.encode(kind, values)).reshape(values.shape)
+
+
+def examine_matrix(kind: TensorType, old: Array, new: Array) -> Examined:
+    """Tries a piece as plain rounding, then as an importance matrix's, then as a calibration's."""
+    plain = Rounding(kind).examine(old, new)
+    if plain.sound or not (kind.quantized and np.isfinite(plain.difference.noise)):
+        return plain
+    weighted = Rounding(kind, weighted=True).examine(old, new)
+    if not has_encoder(kind):  # so there is no plain encoding to tell the three apart by
+        return weighted
+    if weighted.sound and _favours_a_column(kind, old, new):
+        return weighted
+    failed = (each for each in (*plain.readings, *weighted.readings) if each.share > 1)
+    if not (doubts := {each.id: each for each in failed if each.id in _MOVED_BY_CALIBRATION}):
+        return plain if weighted.sound else weighted
+    others = [each for each in weighted.readings if each.id not in _MOVED_BY_CALIBRATION]
+    calibrated = Examined(calibrated_difference(old, new, kind), others, tuple(doubts.values()))
+    if calibrated.sound:
+        return calibrated
+    return Examined(calibrated.difference, [*others, *doubts.values()])  # no inputs could clear it
+
+
+def _favours_a_column(kind: TensorType, old: Array, new: Array) -> bool:
+    """An importance matrix gives up some columns for the sake of others. Damage helps none."""
+    seen, plain = (np.square(each - old).sum(axis=0) for each in (new, plainly_rounded(kind, old)))
+    return bool((seen < _FAVOURED * plain).any())
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """How values are said to have been made. `also` are types whose error may be in them too."""
+    """A way in which values may have been made. `also` are types whose error may be in them too."""
 
     type: TensorType
     also: frozenset[TensorType] = frozenset()
     weighted: bool = False  # by an importance matrix
-    fed_back: bool = False
 
     @cached_property
     def bound(self) -> Bound:
-        if self.fed_back:
-            return bound_with_feedback(self.type, self.also)
         return bound_of(self.type, self.also, self.weighted)
+
+    @cached_property
+    def _inherited(self) -> float:
+        return sum(map(usual_error, self.also))
 
     @cached_property
     def keeps(self) -> Keeps:
         own = CODEBOOKS.get(self.type.name, Keeps.ORDER)
         others = [each for each in self.also if each.quantized and each.name != "Q8_0"]
         in_order = own == Keeps.ORDER and not any(each.name in CODEBOOKS for each in others)
-        return own if not self.fed_back and (in_order or not others) else Keeps.NOTHING
+        return own if in_order or not others else Keeps.NOTHING
 
-    def examine(self, old: Array, new: Array) -> tuple[Difference, list[Reading]]:
+    def examine(self, old: Array, new: Array) -> Examined:
         """Both are [row, column]. A float type's blocks are held so closely that they suffice."""
         found = difference(old.reshape(-1), new.reshape(-1), self.bound)
         if not (self.type.quantized and np.isfinite(found.noise)):
-            return found, []
+            return Examined(found, [])
         seen = self._survey(old, new)
-        return found, list(self._readings(old, new, seen)) if seen.blocks >= _LEAST_BLOCKS else []
+        enough = seen.blocks >= _LEAST_BLOCKS
+        return Examined(found, list(self._readings(old, new, seen)) if enough else [])
 
     @property
     def _floor(self) -> float:
@@ -98,11 +155,10 @@ class Rounding:
 
     def _sound(self, old: Array) -> Survey:
         """Of our own plain encoding."""
-        blocks = codec.encode(self.type, old)
-        return self._survey(old, codec.decode(self.type, blocks).reshape(old.shape))
+        return self._survey(old, plainly_rounded(self.type, old))
 
     def _readings(self, old: Array, new: Array, seen: Survey) -> Iterator[Reading]:
-        yield _slope(seen)
+        yield self._slope(seen)
         if self.keeps:
             yield _order(seen, seen.blocks * self.type.block // 2)
         if not has_encoder(self.type):
@@ -111,20 +167,19 @@ class Rounding:
         step = old.size // _SAMPLED_VALUES | 1  # odd, to meet every column
         noise = self._noise(seen, self._sound(np.ascontiguousarray(blocks[::step])))
         lost = _lost_columns(seen) & (len(old) >= _LEAST_ROWS)
-        if self.weighted or self.fed_back:
+        if self.weighted:
             lost &= _unrelated_columns(seen, len(old))
         if noise.share > 1 or _columns(seen, lost).share > 1:  # a sample only raises suspicion
             sound = self._sound(old)
-            if noise.share > 1 and self.weighted and not self.fed_back:
+            if noise.share > 1 and self.weighted:
                 seen = self._without_sacrifices(old, new, seen)
             noise, lost = self._noise(seen, sound), lost & _kept_columns(sound)
         yield from (noise, _columns(seen, lost))
 
     def _noise(self, seen: Survey, sound: Survey) -> Reading:
         # What happens to fit the type exactly may still be rounded as usual by another encoder.
-        usual = TYPICAL_ERRORS[self.type.name]
-        due = max(sound.error, usual) + sum(TYPICAL_ERRORS.get(t.name, 0.0) for t in self.also)
-        allowed = _FED_BACK if self.fed_back else _WEIGHTED if self.weighted else _PLAIN
+        due = max(sound.error, usual_error(self.type)) + self._inherited
+        allowed = _WEIGHTED if self.weighted else _PLAIN
         return Reading(
             "data.noise",
             seen.error / (allowed * due),
@@ -132,16 +187,19 @@ class Rounding:
             f"of the original has {due**0.5:.1%}",
         )
 
-
-def _slope(seen: Survey) -> Reading:
-    """Honest rounding shrinks values by about its own noise: the error that no slope explains."""
-    noise = seen.error - (1 - seen.slope) ** 2
-    allowed = _GROWS_BY if seen.slope > 1 else _SHRINKS_BY + _SHRINKS_BY_NOISE * noise
-    return Reading(
-        "data.slope",
-        abs(1 - seen.slope) / (allowed + _STANDARD_ERRORS * seen.slope_error),
-        f"is {seen.slope:.2f} times the original, which rounding does not explain",
-    )
+    def _slope(self, seen: Survey) -> Reading:
+        """An output is too long if its slope on the source is over 1. Rounding alone lowers that
+        slope, so an output is too short if the source's slope on it is over 1."""
+        noise = usual_error(self.type) + self._inherited
+        allowed = _SLOPE_OFF_BY + _STANDARD_ERRORS * (noise / seen.blocks / self.type.block) ** 0.5
+        energy = seen.error + 2 * seen.slope - 1  # of the output, over the source's
+        too_long = (seen.slope - 1) / allowed
+        too_short = (seen.slope / max(energy, 1e-9) - 1) / (allowed + _SHORTER_BY_NOISE * noise)
+        return Reading(
+            "data.slope",
+            max(too_long, too_short, 0.0),
+            f"is {seen.slope:.2f} times the original, which rounding does not explain",
+        )
 
 
 def _order(seen: Survey, pairs: int) -> Reading:
@@ -149,8 +207,7 @@ def _order(seen: Survey, pairs: int) -> Reading:
         "data.order",
         seen.crossed / (_CROSSED_SHARE * pairs + _CROSSED_ANYWAY),
         f"is no rounding of the original: {seen.crossed / pairs:.2%} of neighbouring values "
-        "changed order or sign. It was made from other weights, or by a method that tunes them, "
-        "as GPTQ does",
+        "changed order or sign",
     )
 
 

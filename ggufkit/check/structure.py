@@ -21,7 +21,7 @@ def compare_structure(original: Model, output: Model, changes: Changes) -> Itera
     yield from _compare_keys(original, output, changes.declared)
     before, after = shapes_of(original), shapes_of(output)
     for name in after if is_table_only(output) else {**before, **after}:
-        if name == TABLE_SCALE and TABLE in changes.bits:
+        if name == TABLE_SCALE and TABLE in changes.types:
             continue  # new rows may have it folded in
         if name not in after:
             yield Finding("structure.tensor", f"{output.path} lacks the tensor {name}")
@@ -57,9 +57,10 @@ def _compare_keys(original: Model, output: Model, declared: set[str]) -> Iterato
         old, new = original.metadata.get(key), output.metadata.get(key)
         if old == new or _FREE_KEYS.fullmatch(key):
             continue
-        was, now = (f"{v.type_name} {v.brief()!r}" if v else "absent" for v in (old, new))
+        # The old value is never shown, as it may be what the publisher removed.
+        now = f"{new.type_name} {new.brief()!r}" if new else "absent"
         if key in declared:
             deed = f"set to {now}" if new else "unset"
             yield Finding("structure.declared", f"{key} was {deed}", "note")
         else:
-            yield Finding("structure.key", f"{output.path}: {key} is {now}, and was {was}")
+            yield Finding("structure.key", f"{output.path}: {key} is {now}, unlike the original's")

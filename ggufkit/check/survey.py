@@ -31,7 +31,6 @@ class Survey:
     blocks: int  # those that an f16 scale can resolve; the others count for nothing
     error: float  # squared error over squared value, as a mean of the blocks
     slope: float  # of the output on the source, likewise
-    slope_error: float  # the standard error of that mean
     crossed: int  # pairs of neighbours, or groups of eight, that did not keep what they should
     columns: Array  # [3, column]: sums of source^2, source x output and output^2
 
@@ -39,12 +38,11 @@ class Survey:
 def survey(old: Array, new: Array, block: int, floor: float, keeps: Keeps) -> Survey:
     """Both are [row, column]. A block whose RMS is under `floor` is left out."""
     columns = np.zeros((3, old.shape[1]), np.float32)
-    blocks, errors, slopes, squares, crossed = _scan(
+    blocks, errors, slopes, crossed = _scan(
         old.reshape(-1), new.reshape(-1), block, block * floor**2, int(keeps), *columns
     )
     count = max(blocks, 1)
-    spread = max(squares / count - (slopes / count) ** 2, 0.0)
-    return Survey(blocks, errors / count, slopes / count, (spread / count) ** 0.5, crossed, columns)
+    return Survey(blocks, errors / count, slopes / count, crossed, columns)
 
 
 def errors_by_run(old: Array, new: Array, block: int, floor: float) -> Array:
@@ -70,8 +68,8 @@ def _crossings(x: v.Lanes, y: v.Lanes, keeps: int) -> v.Lanes:
 @kernel
 def _scan(
     old: Array, new: Array, block: int, least: float, keeps: int, xx: Array, xy: Array, yy: Array
-) -> tuple[int, float, float, float, int]:
-    blocks, errors, slopes, squares, crossed = 0, 0.0, 0.0, 0.0, v.floats(0.0)
+) -> tuple[int, float, float, int]:
+    blocks, errors, slopes, crossed = 0, 0.0, 0.0, v.floats(0.0)
     for row in range(0, len(old), len(xx)):
         for start in range(0, len(xx), block):
             energy, missed, along = v.floats(0.0), v.floats(0.0), v.floats(0.0)
@@ -85,7 +83,6 @@ def _scan(
                 v.store(yy, i, v.load(yy, i) + y * y)
             size = v.total(energy)
             if least < size < np.inf:
-                slope = v.total(along) / size
                 blocks, errors = blocks + 1, errors + v.total(missed) / size
-                slopes, squares, crossed = slopes + slope, squares + slope * slope, crossed + wrong
-    return blocks, errors, slopes, squares, int(v.total(crossed)) // 2 if keeps else 0
+                slopes, crossed = slopes + v.total(along) / size, crossed + wrong
+    return blocks, errors, slopes, int(v.total(crossed)) // 2 if keeps else 0

@@ -22,6 +22,7 @@ from ggufkit.check.findings import (
     guarded,
     unreadable,
 )
+from ggufkit.check.passage import Passage
 from ggufkit.check.structure import compare_structure, shapes_of
 from ggufkit.container.files import Inputs, closing_files
 from ggufkit.container.model import Model
@@ -52,6 +53,7 @@ def verify(
     outputs: ModelPath | Sequence[ModelPath],
     *,
     text: ModelPath | None = None,
+    public_corpus: bool = False,
     max_kld: float | None = None,
     skip: str | Collection[str] = (),
     tokens: int = 2048,
@@ -66,26 +68,30 @@ def verify(
 ) -> Report:
     """A defect in an output is a finding; an unusable original or text is an error.
 
-    `engine` is a folder of llama.cpp's programs. `on_verdict` gets each verdict as it comes."""
+    `engine` is a folder of llama.cpp's programs. `on_verdict` gets each verdict as it comes.
+    The report names `text` only with `public_corpus`."""
     skip = several(skip)
     if not set(skip) < set(LEVELS):
         raise UsageError(f"--skip takes some of {', '.join(LEVELS)}, but not all")
-    if field and not text:
-        raise unused("--field", "--text")
-    if "behaviour" in skip and (text or tokenizer or engine or max_kld is not None):
-        log.warning(
-            "--text, --tokenizer, --engine and --max-kld serve only the level that is skipped"
-        )
+    about_text = {"--field": field, "--encoding": encoding, "--public-corpus": public_corpus}
+    for option, given in about_text.items():
+        if given and not text:
+            raise unused(option, "--text")
+    if "behaviour" in skip and (engine or max_kld is not None):
+        log.warning("--engine and --max-kld serve only the level that is skipped")
+    if {"behaviour", "data"} <= set(skip) and (text or tokenizer):
+        log.warning("--text and --tokenizer serve only the levels that are skipped")
     model, paths = find_model(original), list(map(existing, several(outputs)))
     files_of(model)
     corpus = Corpus(
         (Path(text or SAMPLE_TEXT),), field, Path(tokenizer) if tokenizer else None, encoding
     )
+    passage = Passage(model, corpus, tokens, context, public_corpus, job)
     verdicts, originals, behaviour = [], Inputs(), None
     with contextlib.ExitStack() as stack:
         if "behaviour" not in skip:
             judge = Engine(engine, job) if engine else None
-            behaviour = Behaviour(model, corpus, (tokens, context), judge, max_kld, policy, job)
+            behaviour = Behaviour(model, passage, judge, max_kld, policy, job)
             stack.callback(behaviour.close)
         for path in paths:
             output = _open(model, path)
@@ -95,7 +101,7 @@ def verify(
                 data = DataComparison(
                     model, output.model, output.changes, output.manifest, job, originals
                 )
-                verdicts.append(_verdict(model, output, data, behaviour, skip, policy))
+                verdicts.append(_verdict(passage, output, data, behaviour, skip, policy))
             if on_verdict:
                 on_verdict(verdicts[-1])
     return Report("verify", verdicts, str(model.path))
@@ -114,7 +120,7 @@ def _open(original: Model, path: Path) -> _Output | Finding:
 
 
 def _verdict(
-    original: Model,
+    passage: Passage,
     output: _Output,
     data: DataComparison,
     behaviour: Behaviour | None,
@@ -123,15 +129,15 @@ def _verdict(
 ) -> Verdict:
     checks = {level: Check(level, "skipped", "not checked, as asked") for level in LEVELS}
     if "structure" not in skip:
-        checks["structure"] = _structure(original, output, policy)
+        checks["structure"] = _structure(passage.original, output, policy)
     structure = checks["structure"]
     checks["structure"] = replace(structure, measures=structure.measures | output.size)
     if "data" not in skip:
-        found = list(guarded(data.findings()))
+        found = [*guarded(data.findings()), *data.doubts(passage)]
         measures = {"errors": data.errors, "worst_block": data.worst, "shares": data.shares}
         checks["data"] = policy.check("data", data.summary, found, **measures)
     if behaviour:
-        checks["behaviour"] = behaviour.check(output.model, output.changes, data.squared_errors)
+        checks["behaviour"] = behaviour.check(output.model, output.changes)
     return Verdict(str(output.model.path), list(checks.values()), output.files)
 
 

@@ -10,9 +10,10 @@ from ggufkit.cli.output import say
 @click.command("verify")
 @click.argument("models", nargs=-1, type=options.PATH, metavar="ORIGINAL OUTPUT...")
 @click.option("--text", type=options.PATH, help="Text to run.  [default: a short built-in one]")
+@options.public_corpus
 @click.option(
     "--max-kld", type=options.Amount(0), metavar="X",
-    help="The mean KL divergence that a lossy output may have.  [default: by its errors]",
+    help="The mean KL divergence that a lossy output may have.  [default: by its types]",
 )  # fmt: skip
 @click.option(
     "--skip", multiple=True, type=click.Choice(["structure", "data", "behaviour"]),

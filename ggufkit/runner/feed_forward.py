@@ -4,7 +4,7 @@ import numpy as np
 
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.activations import Activation, swiglu
-from ggufkit.runner.layer import Layer, Routed, sigmoid
+from ggufkit.runner.layer import Layer, Routed, best, sigmoid
 from ggufkit.runner.routers import Router, softmax_of_best
 
 
@@ -33,12 +33,18 @@ def shared_expert(layer: Layer, x: Floats, activation: Activation = swiglu) -> F
 def experts(layer: Layer, x: Floats, router: Router, activation: Activation = swiglu) -> Floats:
     """Each expert that some token picks is decoded once, and serves all of its tokens."""
     flat = x.reshape(-1, x.shape[-1])
-    picks, shares = router(layer, layer.linear("ffn_gate_inp", flat))
+    scores = layer.linear("ffn_gate_inp", flat)
+    picks, shares = router(layer, scores.copy())
     layer.step.on_routing(layer.number or 0, picks)
-    y = np.zeros_like(flat)
-    for expert in np.unique(picks).tolist():
+    y, least = np.zeros_like(flat), layer.step.tokens_per_expert
+    scores -= scores.mean(axis=1, keepdims=True)
+    for expert in range(scores.shape[1]) if least else np.unique(picks).tolist():
         tokens, rank = np.nonzero(picks == expert)
         own = shares[tokens, rank]
+        if len(tokens) < least:
+            nearest = best(scores[:, expert], least)
+            extra = nearest[~np.isin(nearest, tokens)][: least - len(tokens)]
+            tokens, own = np.concatenate([tokens, extra]), np.pad(own, (0, len(extra)))
         output = _gated(layer, "_exps", flat[tokens], activation, routed=Routed(expert, own))
         y[tokens] += output * own[:, None]
     return y.reshape(x.shape)

@@ -24,6 +24,9 @@ class Step:
     on_routing: Callable[[int, Array], None] = field(default=lambda layer, experts: None)
     on_input: Callable[[str, Floats, "Routed | None"], None] = field(default=lambda *seen: None)
     context: int = 0  # the length that the sequences may reach in later steps
+    # An expert that fewer tokens pick is also given those that its router rates highest, with a
+    # share of 0. They change no output, and let `on_input` see inputs for every expert.
+    tokens_per_expert: int = 0
     # What a block leaves for later ones beside its output. Each is [sequence, token or pool, ...].
     passed: dict[str, Array] = field(default_factory=dict)
 

@@ -9,7 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from ggufkit.container.model import Model
-from ggufkit.container.roles import block_of, expert_layer
+from ggufkit.container.roles import block_of, expert_layer, is_table_only
 from ggufkit.errors import ModelError, UnsupportedError
 from ggufkit.experts.shape import block_counts
 from ggufkit.job import Job
@@ -57,6 +57,8 @@ class Runner:
     """`table_from` is a table-only file that replaces the model's table, as `--ple` does."""
 
     def __init__(self, model: Model, cache_size: int = 0, table_from: Model | None = None) -> None:
+        if is_table_only(model):
+            raise UnsupportedError(f"{model.path} is only a table, for llama.cpp's --ple")
         if model.architecture not in ARCHITECTURES:
             raise UnsupportedError(
                 f"the reference runner lacks the architecture {model.architecture}; "

@@ -7,6 +7,7 @@ import pytest
 
 import ggufkit
 from ggufkit.container.roles import TABLE
+from ggufkit.quant.prior import TYPICAL_ERRORS
 from tests.defects import DEFECTS, EXPERT, TABLE_DEFECTS, low_rank, planted, scaled, zeroed
 from tests.helpers import (
     FIXTURE,
@@ -124,16 +125,17 @@ def test_a_manifest_that_names_another_source_is_reported(model):
 def test_the_true_source_is_not_reported_under_another_name_or_behind_other_steps(model):
     quantized(model, "Q8_0")
     run("repack", model, "--table-only", "--table-type", "int4", "-o", "table.gguf")
-    run("split", "out.gguf", "--max-size", "11M", "-o", "shards.gguf")
+    run("split", "out.gguf", "--max-size", "6M", "-o", "shards.gguf")
+    (shards,) = Path().glob("shards-00001-*.gguf")
     paged = cluster(model, "paged.gguf")
     quantized(paged, "Q8_0", output="later.gguf")
     strictly = "--skip", "behaviour", "--fail-on", "warning"
-    run("verify", model, "table.gguf", "shards-00001-of-00003.gguf", "later.gguf", *strictly)
+    run("verify", model, "table.gguf", shards, "later.gguf", *strictly)
     run("verify", paged, "later.gguf", *strictly)
     run("verify", model.rename("renamed.gguf"), "out.gguf", paged, *strictly)
 
 
-def test_the_limit_on_divergence_follows_the_errors(model):
+def test_the_limit_on_divergence_follows_the_types(model):
     def limit(output, *options):
         checks = run_json("verify", model, output, *options)["models"][0]["checks"]
         return checks[2]["measures"]["max_kld"]
@@ -141,15 +143,15 @@ def test_the_limit_on_divergence_follows_the_errors(model):
     fine, coarse = (quantized(model, kind, output=f"{kind}.gguf").path for kind in ("Q8_0", "iq3"))
     run("repack", model, "--tensor-type", f"{UP}=iq3", "-o", one := Path("one.gguf"))
     assert limit(fine) < limit(one) < limit(coarse) / 5
-    assert limit(coarse, "--skip", "data") == pytest.approx(limit(coarse), rel=0.5)
+    assert limit(coarse, "--skip", "data") == limit(coarse)
 
 
 def test_many_kinds_of_matrix_do_not_raise_that_limit():
     """The fixture's blocks have up to three times the matrices of a Llama's."""
     quantized(FIXTURE, "Q4_0", "--pure")
     (verdict,) = ggufkit.verify(FIXTURE, "out.gguf", tokens=64).verdicts
-    _, data, behaviour = (check.measures for check in verdict.checks)
-    assert behaviour["max_kld"] <= 0.01 + 3 * 30 * max(data["errors"].values()) ** 2
+    limit = verdict.checks[2].measures["max_kld"]
+    assert limit == pytest.approx(0.01 + 3 * 30 * TYPICAL_ERRORS["Q4_0"], rel=0.05)
 
 
 def test_two_wrong_signs_among_eight_values_show_other_weights(model):

@@ -41,6 +41,8 @@ def failure(*options):
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
 def test_one_wrecked_block_is_found_and_a_sound_model_passes(model, kind, wreck, weighted):
     skewed = imatrix_for(model, sums=lambda shape: np.random.default_rng(0).lognormal(0, 4, shape))
+    if not weighted and kind == "IQ3_XXS":  # which needs an imatrix, so it gets an even one
+        weighted, skewed = True, imatrix_for(model)
     tensor = quantized(model, kind, *("--imatrix", skewed) * weighted).tensors[UP]
     run("verify", model, "out.gguf", "--skip", "behaviour")
     size = tensor.type.size
@@ -103,17 +105,18 @@ def test_a_router_that_no_longer_matches_its_experts_fails_both_levels(model):
     assert f"[data.error] {UP}, expert" in report and "[behaviour.kld]" in report
 
 
-@pytest.mark.parametrize("manifest", [True, False])
-def test_a_shard_from_another_quant_is_named(model, manifest):
+def test_a_shard_from_another_quant_fails(model):
     run("split", model, "--max-size", "11M", "-o", "a.gguf")
     shard = Path("a-00002-of-00003.gguf")
     run("repack", shard, "--table-type", "Q8_0", "-o", "b.gguf")
-    other = Path("b-00002-of-00003.gguf")
-    other.replace(shard)
-    if not manifest:
-        Path("a.manifest.json").unlink()
-    report = run("verify", model, shard, code=1).stdout
-    assert f"[data.type] per_layer_token_embd.weight in {shard} is Q8_0" in report
+    Path("b-00002-of-00003.gguf").replace(shard)
+    assert "[shard.foreign]" in run("verify", model, shard, code=1).stdout
+
+
+def test_a_type_that_no_key_declares_is_named(model):
+    tensors = parts_of(quantized(model, "Q8_0").path)[1]
+    with_changes(parts_of(model), {}, {UP: tensors[UP]})
+    assert f"[data.type] {UP} in out.gguf is Q8_0" in failure("--skip", "behaviour")
 
 
 def test_behaviour_is_measured_and_held_to_the_limit(model):
@@ -181,7 +184,7 @@ def calibrated(model, kind):
 
 
 @pytest.mark.parametrize("kind", ["Q5_0", "IQ2_M"])
-def test_with_feedback_a_wrecked_block_is_still_found(model, kind):
+def test_in_a_calibrated_file_a_wrecked_block_is_still_found(model, kind):
     tensor = calibrated(model, kind).tensors[UP]
     run("verify", model, "out.gguf", "--skip", "behaviour")
     size = tensor.type.size
@@ -189,19 +192,3 @@ def test_with_feedback_a_wrecked_block_is_still_found(model, kind):
         at = tensor.offset + (3 * 32 + 9) * tensor.row_bytes + (size - len(damage)) // 2
         patch("out.gguf", at, damage)
         assert f"[data.error] {UP}, expert 3, row 9," in failure("--skip", "behaviour")
-
-
-def test_only_what_declares_feedback_may_stray_and_only_in_single_blocks(model):
-    def with_scales(blocks, declared):
-        data = np.frombuffer(tensors[UP][2], np.float16).reshape(-1, 11).copy()
-        data[:blocks, 0] *= 0.5
-        keys = {k: v for k, v in metadata.items() if declared or k != "ggufkit.feedback"}
-        write_gguf("out.gguf", keys, plain | {UP: (*tensors[UP][:2], data.tobytes())})
-        Path("out.manifest.json").unlink(missing_ok=True)
-        (verdict,) = ggufkit.verify(model, ["out.gguf"], skip=["behaviour"]).verdicts
-        return {finding.id for finding in verdict.findings}
-
-    plain = parts_of(quantized(model, "Q5_0").path)[1]
-    metadata, tensors = parts_of(calibrated(model, "Q5_0").path)
-    assert with_scales(0, False) == {"data.order"} and not with_scales(1, True)
-    assert "data.error" in with_scales(1, False) and "data.slope" in with_scales(None, True)

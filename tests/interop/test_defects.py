@@ -37,12 +37,9 @@ def test_so_it_is_for_the_table(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_codebook_with_no_imatrix_loses_more_than_its_errors_suggest_and_is_sound(tmp_path):
-    source, behaviours = models.gguf("smollm2"), []
-    for maker in ("llama-quantize", "llama-quantize+imatrix"):
-        output = defects.quantize(maker, ["IQ3_S"], source, models.imatrix("smollm2"), tmp_path)
-        report = ggufkit.verify(source, output)
-        assert report.passed
-        behaviours.append(report.verdicts[0].checks[2].measures)
-    plain, weighted = behaviours
-    assert plain["mean_kld"] > weighted["max_kld"]
+def test_a_sound_codebook_with_no_imatrix_passes_and_an_honest_q2_0_does_not(tmp_path):
+    source = models.gguf("smollm2")
+    outputs = defects.quantize("llama-quantize", ["IQ3_S", "Q2_0"], source, None, tmp_path)
+    codebook, ruined = ggufkit.verify(source, outputs).verdicts
+    assert codebook.passed
+    assert [each.id for each in ruined.findings] == ["behaviour.kld"]

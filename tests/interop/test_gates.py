@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import oracles
-from ggufkit.check.bounds import bound_of, difference
-from ggufkit.check.soundness import Rounding
+from ggufkit.check.soundness import examine_matrix
 from ggufkit.container.floats import needs_float
 from ggufkit.container.model import open_model
 from ggufkit.container.types import INTEGER_TYPES, TYPES
@@ -93,17 +92,18 @@ def expert_of_granite(block, expert, kind):
     return old, ggml.decode(kind, ggml.encode(kind, old, importance)).reshape(old.shape)
 
 
-@pytest.mark.parametrize("name", ["Q5_0", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q5_0", "Q6_K", "IQ3_S", "IQ2_XXS"])
 def test_an_expert_whose_imatrix_serves_four_columns_is_sound(name):
     old, new = expert_of_granite(5, 4, TYPES[name])
-    _, readings = Rounding(TYPES[name], weighted=True).examine(old, new)
-    assert max(each.share for each in readings) < 1
+    examined = examine_matrix(TYPES[name], old, new)
+    assert examined.sound and not examined.doubts
 
 
 def test_granites_most_lopsided_expert_is_explained_at_iq2():
-    old, new = map(np.ravel, expert_of_granite(23, 21, kind := TYPES["IQ2_XXS"]))
-    assert difference(old, new, bound_of(kind, weighted=True)).explained
-    assert not difference(old, np.roll(new, 256), bound_of(kind, weighted=True)).explained
+    old, new = expert_of_granite(23, 21, kind := TYPES["IQ2_XXS"])
+    examined = examine_matrix(kind, old, new)
+    assert examined.sound and not examined.doubts
+    assert not examine_matrix(kind, old, np.roll(new, 256)).difference.explained
 
 
 @pytest.mark.slow
