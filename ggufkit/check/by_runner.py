@@ -7,6 +7,7 @@ half counts. So the figures can be set beside that program's.
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -16,6 +17,7 @@ from ggufkit.check.passage import Passage
 from ggufkit.check.scores import Measured, score, summarize
 from ggufkit.container.model import Model
 from ggufkit.container.roles import is_table_only
+from ggufkit.container.scratch import require_room
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
@@ -41,8 +43,15 @@ class ByRunner:
         self._kept.close()
 
     def run_original(self) -> None:
-        for _, activations in self._runs(self._original):
-            pickle.dump(activations, self._kept)
+        for number, (batch, activations) in enumerate(self._runs(self._original)):
+            data = pickle.dumps(activations)
+            size = len(data) * self._chunks.size // batch.size
+            if number == 0 and size > _KEPT_IN_MEMORY:
+                remedy = "Set TMPDIR to a folder that has room, or lower --tokens"
+                require_room(
+                    Path(tempfile.gettempdir()), size, "keeping the original's run", remedy
+                )
+            self._kept.write(data)
 
     def measure(self, output: Model) -> Measured:
         table_only = is_table_only(output)

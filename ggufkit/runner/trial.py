@@ -8,7 +8,7 @@ from ggufkit.runner.model import Runner
 from ggufkit.runner.weights import Weights
 
 
-class _UnreadWeights(Weights):
+class UnreadWeights(Weights):
     """Every product is zeros of the right shape."""
 
     def linear(self, name: str, x: Floats, expert: int | None = None, outputs: int = 0) -> Floats:
@@ -21,6 +21,6 @@ class _UnreadWeights(Weights):
 def require_runnable(model: Model) -> None:
     """Raises what a real run would, for an architecture, key or tensor that the runner lacks."""
     runner = Runner(model)
-    runner.weights = _UnreadWeights(model, opener=runner.weights.opener)
+    runner.weights = UnreadWeights(model, opener=runner.weights.opener)
     runner.logits(runner.hidden(np.zeros((1, 8), np.int32)))
     runner.require_all_used()
