@@ -48,9 +48,8 @@ class Review:
     def lack_of_imatrix(self) -> str:
         """Returns a refusal if a type needs an importance matrix and has none."""
         needy = [c for c in self.choices if needs_imatrix(c, self.request)]
-        if not (
-            lacking := [c for c in needy if not covered(c.tensor, self.imatrix, self.calibrated)]
-        ):
+        lacking = [c for c in needy if not covered(c.tensor, self.imatrix, self.calibrated)]
+        if not lacking:
             return ""
         kinds = sorted({choice.type.name for choice in lacking})
         need = f"{' and '.join(kinds)} {'need' if kinds[1:] else 'needs'} an importance matrix"
@@ -101,8 +100,9 @@ class Review:
                 continue
             if not file:
                 raise UsageError(
-                    f"--tensor-type {pattern.pattern!r} matches no tensor; a paged table goes by "
-                    "--table-type. `ggufkit inspect --tensors` lists the names"
+                    f"--tensor-type {pattern.pattern!r} matches no tensor; it cannot reach a "
+                    "table that is paged or has a --table-type. `ggufkit inspect --tensors` "
+                    "lists the names"
                 )
             log.warning("%r in %s matches no tensor", pattern.pattern, file)
 
@@ -145,11 +145,11 @@ def warn_of_gaps(
 def warn_if_too_lossy(name: str, loss: float, *, measured: bool) -> None:
     if loss < TOO_LOSSY:
         return
-    basis = "a guess from a small model, and a large one loses less; `ggufkit verify` measures it"
+    guess = ". That is a guess from a small model; `ggufkit verify` measures this one"
     log.warning(
         "%s is predicted to lose too much to be worth having, with a KL divergence of %.2g. A "
         "smaller model in more bits, or a larger file with `ggufkit exec`, would do better%s",
-        *(name, loss, "" if measured else f". That is {basis}"),
+        *(name, loss, "" if measured else guess),
     )
 
 

@@ -102,9 +102,8 @@ def _fitted(tensor: TensorShape, wanted: TensorType, target: Target | None) -> C
     old, kind = tensor.type, fitting(wanted, tensor.shape[0])
     no_gain = in_vain(old, kind) or (kind not in (wanted, old) and kind.bits >= old.bits)
     if no_gain and (not target or target.accepts(old)):
-        return Choice(
-            tensor, old, f"keep their {old.name}, as {kind.name} would be no smaller", True
-        )
+        note = f"keep their {old.name}, as {kind.name} would be no smaller"
+        return Choice(tensor, old, note, spared=True)
     if kind == wanted:
         return Choice(tensor, kind)
     cause = f"{wanted.name} needs rows in multiples of {wanted.block}, not {{width}}"

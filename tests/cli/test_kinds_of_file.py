@@ -66,7 +66,7 @@ def command_in(printed):
 def test_writing_and_inspecting_name_the_command_that_uses_the_file(kind):
     printed, command = run("merge", a(kind), "-o", "out.gguf").stdout, FILES[kind][3]
     assert command_in(printed) == command
-    assert ("any llama.cpp runs" in printed) == (kind == "model")
+    assert ("a standard model" in printed) == (kind == "model")
     facts, shown = run_json("inspect", "out.gguf"), run("inspect", "out.gguf").stdout
     assert (facts["file_kind"], facts["kind"], facts["fork_types"]) == (kind, "standard", [])
     assert ("a standard" in shown) == (kind == "model")
@@ -86,7 +86,7 @@ def test_writing_and_inspecting_name_the_command_that_uses_the_file(kind):
 )
 def test_some_architectures_have_a_command_of_their_own(architecture, keys, tensors, command):
     printed = run("merge", written(architecture, keys, tensors), "-o", "out.gguf").stdout
-    assert command_in(printed) == command and "any llama.cpp" not in printed
+    assert command_in(printed) == command and "a standard model" not in printed
 
 
 @pytest.mark.parametrize("kind", SERVED)
@@ -127,7 +127,7 @@ def test_a_forks_type_is_not_promised_to_stock_llama_cpp():
     ladder = run("quantize", model, "Q8_0", "Q4_0", "-o", "ladder").stdout
     for printed in (once, ladder, run("inspect", model).stdout):
         assert "type 107, which stock llama.cpp cannot load" in printed
-        assert "standard" not in printed and "any llama.cpp" not in printed
+        assert "standard" not in printed
     assert "Run it with the fork" in once
     assert run_json("inspect", model)["fork_types"] == ["type 107"]
     assert "need the fork" in run("plan", model, *MACHINE).stderr

@@ -94,10 +94,17 @@ class TestTypesAreThoseOfADryRun:
 
 @pytest.mark.parametrize(
     "architecture",
-    "llama clip falcon glm5-next kimi-k31 limite metis16 muse-spark vllm-decision2 xing4_0".split(),
+    "llama falcon glm5-next kimi-k31 limite metis16 muse-spark vllm-decision2 xing4_0".split(),
 )
 def test_every_tensor_name_that_llama_cpp_has_is_kept_or_not_as_it_is_there(architecture):
     compare(shapes.with_every_name(architecture, Path("all.gguf")), None, ["Q4_K_M", "MXFP4_MOE"])
+
+
+def test_a_projector_differs_only_in_keeping_more_tensors_in_float():
+    source = shapes.with_every_name("clip", Path("all.gguf"))
+    found = differences(ours(source, ["Q4_K_M"])[0], theirs(source, "Q4_K_M"))
+    assert {own for own, _ in found.values()} == {"F16"} and "mm.input_projection.weight" in found
+    assert not [name for name in found if re.search(r"attn_[qkv]|ffn_", name)]
 
 
 @pytest.mark.parametrize("name", ["gemma-3-4b", "qwen3-14b", "qwen3.8-flash-next"])

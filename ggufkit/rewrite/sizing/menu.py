@@ -45,13 +45,11 @@ class Menu:
         """A size has to hold the table. A machine can leave it on storage."""
         request, draft = self._request, self._draft
         assert request.budget
-        settled = table_is_settled(draft, request) or request.types.rule_for(TABLE)
-        untouched = TABLE in draft.tensors and all(c.tensor != TABLE for c in draft.changes)
-        return (
-            not (settled or request.budget.machine)
-            and untouched
-            and draft.tensors[TABLE].type.known
-        )
+        if request.budget.machine or table_is_settled(draft, request):
+            return False
+        if request.types.rule_for(TABLE) or any(c.tensor == TABLE for c in draft.changes):
+            return False
+        return TABLE in draft.tensors and draft.tensors[TABLE].type.known
 
     def _candidates(self, name: str, target: Target | None) -> list[TensorType]:
         tensor, materials = self._source.tensors[name], self._materials
