@@ -5,6 +5,7 @@ is searched for such values, and the rows that have them are sampled apart from 
 """
 
 import heapq
+import logging
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -29,9 +30,11 @@ _SEARCHED_AT_ONCE = 1 << 18  # values
 # A value is huge at this many times the size that nine in ten stay below. For normally distributed
 # weights that is a hundred standard deviations.
 _HUGE = 60.0
+_ABNORMAL = 100.0  # times that again: a weight that is likely to swamp its layer's other outputs
 # A block of inputs has its largest square at about this many times its mean, before any outlier.
 _PEAKS = {32: 4.5, 256: 8.0}
 _OUTPUT_NORM = "output_norm.weight"
+log = logging.getLogger(__name__)
 
 
 def sampled_errors(
@@ -125,6 +128,12 @@ def _rows_with_huge_values(tensor: Tensor, limit: float) -> tuple[list[int], int
             rows = np.flatnonzero(peaks > np.float64(limit))
             found = zip(peaks[rows].tolist(), (first + rows).tolist(), strict=True)
             worst, count = heapq.nlargest(_LEAST_ROWS, [*worst, *found]), count + len(rows)
+    if worst and worst[0][0] > _ABNORMAL * limit:
+        log.warning(
+            "%s holds a value of size %.3g, where most are below %.2g. A model with such a weight "
+            "can lose far more than is predicted, whatever its types. `ggufkit verify` measures it",
+            *(tensor.name, worst[0][0], limit / _HUGE),
+        )
     return [row for _, row in worst], count
 
 

@@ -196,7 +196,7 @@ def test_one_huge_weight_in_any_row_never_ruins_its_neighbours(row, huge):
     values = np.random.default_rng(1).normal(0, 0.05, (8, 64, 256)).astype(np.float32)
     values.reshape(-1, 256)[row, 5] = huge
     write_gguf("m.gguf", metadata, tensors | {UP: floats(values)})
-    run("quantize", "m.gguf", "--bpw", 8, "-o", "o.gguf")
+    assert f"{UP} holds a value" in run("quantize", "m.gguf", "--bpw", 8, "-o", "o.gguf").stderr
     tensor = next(t for t in gguf.GGUFReader("o.gguf").tensors if t.name == UP)
     written = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(values.shape)
     assert written.max() == pytest.approx(huge, 0.01)

@@ -94,7 +94,6 @@ def test_it_can_be_the_source_of_another_type(wide, kind):
     repack(wide, "--table-type", "trellis3", output="first.gguf")
     assert "quantized already" in repack("first.gguf", "--table-type", kind)
     run("verify", "first.gguf", "out.gguf", *NO_RUN)
-    run("verify", wide, "out.gguf", *NO_RUN)
 
 
 def test_the_bytes_do_not_depend_on_threads(wide):

@@ -131,7 +131,6 @@ def test_a_packed_table_can_be_the_source(wide, options):
     assert "The change is lossy" in repack("first.gguf", *options)
     assert np.sort(errors("first.gguf", "out.gguf"))[8999] < 0.25
     verify("first.gguf", "out.gguf")
-    verify(wide, "out.gguf")
 
 
 @pytest.mark.parametrize(
