@@ -37,7 +37,8 @@ from ggufkit.store.manifest import Manifest
 
 Faults = dict[str, list[tuple[float, str]]]  # by finding, each share of the limit and its message
 _UNCALIBRATED = (
-    "It was made from other weights: the errors do not cancel on real inputs, as a calibration's do"
+    "Its errors do not cancel on real inputs as a calibration's do, so it was made from other "
+    "weights, or badly rounded"
 )
 _UNTOLD = "It was made from other weights, or calibrated. Only real inputs could tell, and {}"
 

@@ -5,6 +5,7 @@ import pytest
 import ggufkit
 from benchmarks import defects
 from oracles import models
+from tests.helpers import run
 
 MAKERS = {
     "smollm2": {
@@ -39,7 +40,9 @@ def test_so_it_is_for_the_table(tmp_path):
 @pytest.mark.slow
 def test_a_sound_codebook_with_no_imatrix_passes_and_an_honest_q2_0_does_not(tmp_path):
     source = models.gguf("smollm2")
-    outputs = defects.quantize("llama-quantize", ["IQ3_S", "Q2_0"], source, None, tmp_path)
+    defects.quantize("llama-quantize", ["IQ3_S"], source, None, tmp_path)
+    run("quantize", source, "Q2_0", "-o", "Q2_0.gguf")
+    outputs = "IQ3_S.gguf", "Q2_0.gguf"
     codebook, ruined = ggufkit.verify(source, outputs).verdicts
     assert codebook.passed
     assert [each.id for each in ruined.findings] == ["behaviour.kld"]
