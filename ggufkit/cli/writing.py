@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ggufkit.cli import little_gain, uses
+from ggufkit.cli.check_line import say_check
 from ggufkit.cli.choices import say_choice, say_types
 from ggufkit.cli.output import say, say_table
 from ggufkit.cli.placements import say_placement
@@ -69,8 +70,7 @@ def carry_out_ladder(plans: list["Plan"], dry_run: bool, job: Job) -> None:
         for plan, m in zip(plans, manifests, strict=True)
     ]
     say_table([("", *groups), *rows], "<" + ">" * len(groups))
-    paths = (plans[0].source[0], *(plan.main for plan in plans))
-    say(f"Check them:  ggufkit verify {shlex.join(map(as_argument, paths))}")
+    say_check(plans)
 
 
 def carry_out_release(plans: list["Plan"], dry_run: bool, job: Job) -> None:
@@ -97,8 +97,7 @@ def carry_out_release(plans: list["Plan"], dry_run: bool, job: Job) -> None:
     writer.write_release(plans, job)
     say(f"Wrote them to {plans[0].root}")
     for plan in filter(_edits_keys, plans):
-        pair = map(as_argument, (plan.source[0], plan.main))
-        say(f"Check it:  ggufkit verify {shlex.join(pair)}")
+        say_check([plan])
 
 
 def _edits_keys(plan: "Plan") -> bool:
@@ -224,7 +223,7 @@ def _say_result(plan: "Plan", manifest: "Manifest") -> None:
             say("  The table's dropped rows are lost altogether, and are not in that figure.")
     main = shlex.quote(as_argument(plan.main))
     if plan.source:
-        say(f"Check it:  ggufkit verify {shlex.quote(as_argument(plan.source[0]))} {main}")
+        say_check([plan])
     usual = plan.use.command(plan.main)
     if plan.kind == "paged":
         usual = ["ggufkit", "exec", as_argument(plan.main), "--", "llama-server", *plan.use.mode]
