@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from ggufkit.check.bounds import bound_with_feedback, difference
+from ggufkit.check.bounds import calibrated_difference
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
 from ggufkit.quant.convert import convert_rows
@@ -100,9 +100,8 @@ def test_no_block_is_taken_further_than_the_gate_allows():
     weights, covariance = WEIGHTS * lighter, COVARIANCE * np.outer(lighter, lighter)
     weights[::2] = WEIGHTS[::2]
     blocks = round_rows(kind, weights, Feedback.of(covariance))
-    assert difference(
-        weights.ravel(), codec.decode(kind, blocks), bound_with_feedback(kind)
-    ).explained
+    decoded = codec.decode(kind, blocks).reshape(weights.shape)
+    assert calibrated_difference(weights, decoded, kind).explained
     unguarded = _with_feedback(kind, FIELDS[kind.name], weights, Feedback.of(covariance))
     assert not np.array_equal(blocks, unguarded)
 
