@@ -37,7 +37,7 @@ MATRIX = {
     "pure": "quantize ../shards Q4_K --pure --tensor-type _exps=Q5_0",
     "again": "quantize ../int4 Q2_K --table-type Q8_0",
     "counted": "repack ../model.gguf --imatrix ../imatrix",
-    "embedded": "repack ../model.gguf --corpus ../calibration.txt",
+    "embedded": "repack ../model.gguf --corpus ../calibration.txt --public-corpus",
     "by-embedded": "repack ../embedded --cluster-ngrams --hot-gib 0.001",
     "paged": f"repack ../model.gguf {CLUSTER}",
     "by-corpus": "repack ../model.gguf --cluster-ngrams --corpus ../calibration.txt",
@@ -104,7 +104,7 @@ def prepare(work, commit):
     random = np.random.default_rng(0)
     imatrix_for(FIXTURE, work / "imatrix", random.random, np.arange(8) * 999)
     (work / "engine.toml").write_text('rejected_types = ["IQ4_XS", "IQ4_NL"]\nfused = false\n')
-    run(tree, work, "profile model.gguf --corpus held-out.txt -o counts")
+    run(tree, work, "profile model.gguf --corpus held-out.txt --public-corpus -o counts")
     return tree
 
 

@@ -9,7 +9,6 @@ from tests.helpers import (
     dense_parts,
     imatrix_for,
     listing,
-    moe_model,
     refusal,
     run,
     run_json,
