@@ -27,6 +27,7 @@ _FLOAT_LIMITS = {"F16": 1e-3, "BF16": 8e-3, "F8_E4M3": 0.13}
 _PER_LEVEL, _WRECKED = 14.0, 0.95
 _SHORTEST, _LONGEST = 1 / 32, 4.0  # of a rescaled block; llama-quantize reaches 1/7 and 2.5
 _LEAST_HALF = 2.0**-24
+_LOADED_ONE_IN = 16  # of a block's values
 _SLIGHT = 0.5  # of the error that a row's median block may have
 
 
@@ -76,16 +77,19 @@ def difference(old: Array, new: Array, bound: Bound) -> Difference:
 def calibrated_difference(old: Array, new: Array, kind: TensorType) -> Difference:
     """Only wrecked blocks go unexplained here. Both arrays are [row, column].
 
-    A small block may take an error as large as itself from its neighbours. So an error counts only
-    if it is not slight beside the row's other blocks."""
+    A wreck spoils all of a block's values, while calibration may load a few with much error. So the
+    largest errors of each block are left out. A small block may also take an error as large as
+    itself from its neighbours, so what is slight beside the row's other blocks does not count."""
     relative = min(1.05 * furthest(kind), _WRECKED)
     bound = replace(bound_of(kind, weighted=True), relative=relative)
     if (found := difference(old.ravel(), new.ravel(), bound)).explained:
         return found
     old, new = (each.reshape(len(each), -1, kind.block) for each in (old, new))
-    sizes, missed = (np.einsum("rbi,rbi->rb", each, each) for each in (old, new - old))
-    slight = missed <= (_SLIGHT * relative) ** 2 * np.median(sizes, axis=1, keepdims=True)
-    rest = difference(old.ravel(), np.where(slight[..., None], old, new).ravel(), bound)
+    typical = np.median(np.square(old).sum(axis=2, keepdims=True), axis=1, keepdims=True)
+    missed = np.square(new - old)
+    counted = missed <= np.sort(missed, axis=2)[..., -1 - kind.block // _LOADED_ONE_IN, None]
+    counted &= (missed * counted).sum(axis=2, keepdims=True) > (_SLIGHT * relative) ** 2 * typical
+    rest = difference((old * counted).ravel(), (new * counted).ravel(), bound)
     return replace(found, worst=rest.worst, at=rest.at)
 
 

@@ -46,3 +46,10 @@ def test_a_sound_codebook_with_no_imatrix_passes_and_an_honest_q2_0_does_not(tmp
     codebook, ruined = ggufkit.verify(source, outputs).verdicts
     assert codebook.passed
     assert [each.id for each in ruined.findings] == ["behaviour.kld"]
+
+
+@pytest.mark.slow
+def test_textbook_gptq_of_a_model_with_an_attention_sink_passes(tmp_path):
+    """It loads single weights beside the sink's columns with many times their own size."""
+    source = models.gguf("smollm2")
+    run("verify", source, *defects.quantize("gptq", ["Q4_0"], source, None, tmp_path))
