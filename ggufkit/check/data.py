@@ -20,7 +20,7 @@ from ggufkit.check.lossy_tensor import compare_tensors
 from ggufkit.check.passage import Passage
 from ggufkit.check.products import ALLOWED_ERROR, Piece, calibrated_pieces, product_errors
 from ggufkit.check.seals import check_digests, check_source
-from ggufkit.check.soundness import Judged, Reading
+from ggufkit.check.soundness import BLOCK_RULE, Judged, Reading, block_reading
 from ggufkit.check.stored_table import StoredTable
 from ggufkit.check.structure import shapes_of
 from ggufkit.container.files import CHUNK, Inputs, plain_opener
@@ -129,7 +129,7 @@ class DataComparison:
             else:
                 cause = _UNCALIBRATED if piece in errors else _UNTOLD.format(obstacle)
                 readings = [replace(r, words=f"{r.words}. {cause}") for r in judged.examined.doubts]
-            self._note(faults[piece.tensor], judged.place, readings)
+            self._note(faults[piece.tensor], judged, readings)
         for each in faults.values():
             yield from _worst_of(each)
 
@@ -162,20 +162,18 @@ class DataComparison:
             self._sums[name] = self._sums.get(name, 0) + sums
             self.worst = max(self.worst, found.worst)
             if not found.explained:
-                excess = f"{found.worst:.1f} times the error that its type can explain"
-                what = "NaN or Inf" if math.isinf(found.worst) else excess
-                message = f"{piece.block_place} has a block with {what}"
-                faults.setdefault("data.error", []).append((found.worst, message))
-            self._note(faults, piece.place, piece.examined.readings)
+                message = piece.message(block_reading(found))
+                faults.setdefault(BLOCK_RULE, []).append((found.worst, message))
+            self._note(faults, piece, piece.examined.readings)
             if piece.examined.doubts:
                 self._doubtful[Piece(name, piece.rows)] = piece
         yield from _worst_of(faults)
 
-    def _note(self, faults: Faults, place: str, readings: Iterable[Reading]) -> None:
+    def _note(self, faults: Faults, piece: Judged, readings: Iterable[Reading]) -> None:
         for each in readings:
             self.shares[each.id] = max(self.shares.get(each.id, 0.0), each.share)
             if not each.share <= 1:
-                faults.setdefault(each.id, []).append((each.share, f"{place} {each.words}"))
+                faults.setdefault(each.id, []).append((each.share, piece.message(each)))
 
     def _compare_bytes(self, old: Tensor, new: Tensor) -> Iterator[Finding]:
         if old.type != new.type:

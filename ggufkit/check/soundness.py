@@ -27,6 +27,7 @@ CODEBOOKS = {
     **dict.fromkeys(("IQ3_XXS", "IQ2_XS", "IQ2_XXS"), Keeps.ONE_SIGN),
     **dict.fromkeys(("IQ1_S", "IQ1_M", *TRELLIS_BITS), Keeps.NOTHING),
 }
+BLOCK_RULE = "data.error"
 _LEAST_BLOCKS, _LEAST_ROWS = 16, 16  # that statistics need
 _SAMPLED_VALUES = 1 << 13
 # Times the squared error of our own plain encoding. An importance matrix trades some of it.
@@ -70,6 +71,9 @@ class Judged:
     examined: Examined
     rows: range = range(0)  # of a matrix
 
+    def message(self, reading: Reading) -> str:
+        return f"{self.block_place if reading.id == BLOCK_RULE else self.place} {reading.words}"
+
 
 def usual_error(kind: TensorType) -> float:
     """The squared error that rounding to this type leaves, over the squared values."""
@@ -91,13 +95,20 @@ def examine_matrix(kind: TensorType, old: Array, new: Array) -> Examined:
     if weighted.sound and _favours_a_column(kind, old, new):
         return weighted
     failed = (each for each in (*plain.readings, *weighted.readings) if each.share > 1)
-    if not (doubts := {each.id: each for each in failed if each.id in _MOVED_BY_CALIBRATION}):
-        return plain if weighted.sound else weighted
+    doubts = {each.id: each for each in failed if each.id in _MOVED_BY_CALIBRATION}
     others = [each for each in weighted.readings if each.id not in _MOVED_BY_CALIBRATION]
-    calibrated = Examined(calibrated_difference(old, new, kind), others, tuple(doubts.values()))
-    if calibrated.sound:
-        return calibrated
-    return Examined(calibrated.difference, [*others, *doubts.values()])  # no inputs could clear it
+    calibrated = Examined(calibrated_difference(old, new, kind), others)
+    if not calibrated.sound:  # no inputs could clear it
+        return replace(calibrated, readings=[*others, *doubts.values()])
+    if not (stray := plain.difference).explained:
+        doubts[BLOCK_RULE] = block_reading(stray)
+    return Examined(replace(calibrated.difference, at=stray.at), others, tuple(doubts.values()))
+
+
+def block_reading(found: Difference) -> Reading:
+    excess = f"{found.worst:.1f} times the error that its type can explain"
+    what = "NaN or Inf" if np.isinf(found.worst) else excess
+    return Reading(BLOCK_RULE, found.worst, f"has a block with {what}")
 
 
 def _favours_a_column(kind: TensorType, old: Array, new: Array) -> bool:

@@ -177,7 +177,7 @@ def test_calibrated_weights_that_get_no_inputs_fail_and_the_cause_is_named(gptq,
     source = with_changes(parts_of(FIXTURE), keys, path="source.gguf")
     words = "verify", source, with_changes(parts_of(gptq), keys), "--skip", "behaviour"
     assert cause in run(*words, code=1).stdout
-    run(*words, "--ignore", "data.order", "--ignore", "data.noise")
+    run(*words, "--ignore", "data.order", "--ignore", "data.noise", "--ignore", "data.error")
 
 
 def test_a_report_names_the_text_only_if_it_is_public(model):
