@@ -18,7 +18,7 @@ from ggufkit.check.findings import Finding
 from ggufkit.check.lossy_table import compare_lossily
 from ggufkit.check.lossy_tensor import compare_tensors
 from ggufkit.check.passage import Passage
-from ggufkit.check.products import ALLOWED_ERROR, Piece, calibrated_pieces, product_errors
+from ggufkit.check.products import Piece, calibrated_pieces, product_errors
 from ggufkit.check.seals import check_digests, check_source
 from ggufkit.check.soundness import BLOCK_RULE, Judged, Reading, block_reading
 from ggufkit.check.stored_table import StoredTable
@@ -125,7 +125,7 @@ class DataComparison:
         faults: dict[str, Faults] = defaultdict(dict)
         for piece, judged in self._doubtful.items():
             if piece in calibrated:
-                readings = [_product_reading(errors[piece].ratio)]
+                readings = [errors[piece].reading(piece.tensor)]
             else:
                 cause = _UNCALIBRATED if piece in errors else _UNTOLD.format(obstacle)
                 readings = [replace(r, words=f"{r.words}. {cause}") for r in judged.examined.doubts]
@@ -199,15 +199,6 @@ class DataComparison:
                     "data.bytes", f"{place} differs, at byte {new.offset + at:,} of {new.path}"
                 )
                 return
-
-
-def _product_reading(ratio: float) -> Reading:
-    return Reading(
-        "data.products",
-        ratio / ALLOWED_ERROR,
-        f"gives {ratio:.1f} times the squared error of a plain encoding of the original on real "
-        "inputs. It was made from other weights, or calibrated on too little text",
-    )
 
 
 def _worst_of(faults: Faults) -> Iterator[Finding]:

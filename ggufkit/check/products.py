@@ -14,16 +14,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufkit.check.passage import Passage
-from ggufkit.check.soundness import plainly_rounded
+from ggufkit.check.soundness import Reading, plainly_rounded
 from ggufkit.container.model import Model
-from ggufkit.container.roles import block_of
+from ggufkit.container.roles import block_of, expert_layer
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.layer import Routed, Step
 from ggufkit.runner.model import Runner
 from ggufkit.runner.weights import Weights
 
-ALLOWED_ERROR = 3.0  # of the products, squared, over that of the plain encoding
+# The squared error of the products, over that of the plain encoding. An expert was calibrated on a
+# small part of a text, and a model has hundreds, so the worst of them strays further.
+_ALLOWED, _ALLOWED_IN_AN_EXPERT = 3.0, 4.0
 _TOKENS_PER_EXPERT = 32
 # Another text has inputs that this one lacks, so this share of their energy is spread evenly.
 _UNSEEN_INPUTS = 0.02
@@ -47,13 +49,24 @@ class ProductErrors:
     plain: float = 0.0  # with the plain encoding in the piece's place
     joint: float = 0.0  # as `seen`, with heavy tokens held down
     separate: float = 0.0  # what `joint` would be if no weight's error offset another's
+    tokens: int = 0
+    medians: float = 0.0  # the median token's ratio of `seen` to `plain`, times `tokens`
 
     def __add__(self, other: "ProductErrors") -> "ProductErrors":
         return ProductErrors(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
-    @property
-    def ratio(self) -> float:
-        return self.seen / self.plain
+    def reading(self, tensor: str) -> Reading:
+        """A sound expert may serve badly a kind of token that its calibration lacked, while damage
+        reaches every token. So an expert fails only if its median token fails too."""
+        ratio, allowed = self.seen / self.plain, _ALLOWED
+        if expert_layer(tensor) is not None:
+            ratio, allowed = min(ratio, self.medians / self.tokens), _ALLOWED_IN_AN_EXPERT
+        return Reading(
+            "data.products",
+            ratio / allowed,
+            f"gives {ratio:.1f} times the squared error of a plain encoding of the original on "
+            "real inputs. It was made from other weights, or calibrated on too little text",
+        )
 
 
 def calibrated_pieces(errors: Mapping[Piece, ProductErrors]) -> set[Piece]:
@@ -139,12 +152,16 @@ class _Meter:
         energies = squares.sum(axis=1, dtype=np.float64)
         limited = np.minimum(energies, _HEAVIEST_TOKEN * np.median(energies))
         weights = np.divide(limited, energies, out=np.zeros_like(limited), where=energies > 0)
-        unseen = _UNSEEN_INPUTS * energies.sum() / x.shape[1]
+        unseen = _UNSEEN_INPUTS * energies / x.shape[1]
         by_token = [np.square(x @ each.T).sum(axis=1, dtype=np.float64) for each in (seen, plain)]
         by_column = [np.square(each).sum(axis=0, dtype=np.float64) for each in (seen, plain)]
+        ours, yardstick = (by_token[i] + unseen * by_column[i].sum() for i in range(2))
+        ratios = np.divide(ours, yardstick, out=np.ones_like(ours), where=yardstick > 0)
         return piece, ProductErrors(
-            seen=by_token[0].sum() + unseen * by_column[0].sum(),
-            plain=by_token[1].sum() + unseen * by_column[1].sum(),
+            seen=ours.sum(),
+            plain=yardstick.sum(),
+            tokens=len(x),
+            medians=float(np.median(ratios)) * len(x),
             joint=weights @ by_token[0],
             separate=weights.astype(np.float32) @ squares @ by_column[0],
         )
