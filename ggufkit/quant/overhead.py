@@ -19,8 +19,12 @@ def overhead(model: Outline, changed: Collection[str], files: int) -> int:
     size = len(encode_header(model.metadata, tensors)) + _LATER_KEYS + _MANIFEST
     for tensor in tensors:
         parts = part_names(tensor.name)
-        size += sum(len(name.encode()) + _FOR_AN_ENTRY + alignment for name in parts)
+        size += sum(_bytes_in(name) + _FOR_AN_ENTRY + alignment for name in parts)
         if tensor.name in changed:  # the keys and the manifest may each name it twice
             each = _FOR_A_CHANGE + _CHANGE_IN_MANIFEST
-            size += sum(4 * len(name.encode()) + each for name in parts or [tensor.name])
+            size += sum(4 * _bytes_in(name) + each for name in parts or [tensor.name])
     return size + files * (_FOR_A_SHARD + alignment + 2 * _FILE_IN_MANIFEST)
+
+
+def _bytes_in(name: str) -> int:
+    return len(name.encode(errors="surrogateescape"))  # A name need not be valid UTF-8.

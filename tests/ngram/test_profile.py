@@ -23,7 +23,8 @@ def counts(path):
 
 
 def random_tokens(name, count, seed):
-    tokens = np.minimum(np.random.default_rng(seed).zipf(1.4, count), 2000).astype(np.int32)
+    """The first three ids are control tokens, whose runs would be taken for padding."""
+    tokens = np.minimum(np.random.default_rng(seed).zipf(1.4, count) + 2, 2000).astype(np.int32)
     np.save(name, tokens)
     return tokens
 

@@ -98,7 +98,7 @@ def test_a_renamed_models_undo_file_is_not_replaced(paged):
     run(*command)
     for ending in ("gguf", "manifest.json"):
         os.rename(f"p.{ending}", f"keep.{ending}")
-    for ending in ("undo.json", "undo.ngram"):
+    for ending in ("undo.ngram", "undo.json"):
         assert f"p.{ending} is needed by keep.gguf" in refusal(*command)
         os.rename(f"p.{ending}", f"keep.{ending}")
     run(*command)

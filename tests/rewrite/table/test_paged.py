@@ -274,7 +274,8 @@ def test_a_table_that_cannot_be_paged_is_refused(keys, words):
     ],
 )
 def test_a_model_with_no_stock_table_is_told_what_to_do(architecture, tensor, words):
-    write_gguf("m.gguf", {"general.architecture": text(architecture)}, {tensor: floats(np.ones(4))})
+    tensors = dict.fromkeys((tensor, "output_norm.weight"), floats(np.ones(4)))
+    write_gguf("m.gguf", {"general.architecture": text(architecture)}, tensors)
     assert words in refusal("repack", "m.gguf", "--cluster-ngrams")
 
 
