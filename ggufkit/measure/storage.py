@@ -11,7 +11,7 @@ from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
 from ggufkit.job import Job
 from ggufkit.ngram.paged import files_of
-from ggufkit.store.layouts import Layout, layout_text
+from ggufkit.store.layouts import CUSTOM, Layout, layout_text
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.units import KIB, MIB, PAGE_SIZE, format_size
 
@@ -35,7 +35,7 @@ def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job 
     while page_size < _LARGEST_PAGE and 2 * page_size / bandwidth < overlapped / 4:
         page_size *= 2  # for as long as transferring it costs little beside finding it
     layout = Layout(
-        path.stem,
+        CUSTOM,
         "measured by ggufkit bench",
         latency_ms=float(f"{1e3 * latency:.3g}"),
         queue_depth=min(max(round(latency / overlapped), 1), _IN_FLIGHT),

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tomllib
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -17,8 +16,7 @@ from ggufkit.placement.demand import model_demand
 from ggufkit.placement.machine import Machine
 from ggufkit.placement.placement import Placement
 from ggufkit.placement.planner import TooLittleRamError, best_placement
-from ggufkit.store.layouts import Layout, layout_from
-from ggufkit.store.presets import PRESETS
+from ggufkit.store.layouts import CUSTOM, layout_from
 from ggufkit.units import format_size
 
 VERSION = 1
@@ -38,17 +36,11 @@ class _Machine(msgspec.Struct):
 
 
 def plan_keys(placement: Placement) -> dict[str, Value]:
-    """The model may be published, so the name and description of a user's own layout stay out."""
+    """The model may be published, so the description of a user's own layout stays out."""
     plan: dict[str, Any] = {"version": VERSION, **placement.to_json()}
-    if not _is_shipped(placement.machine.layout):
-        plan["machine"]["layout"] |= {"name": "custom", "description": ""}
+    if placement.machine.layout.name == CUSTOM:
+        plan["machine"]["layout"]["description"] = ""
     return {PLAN_KEY: text(json.dumps(plan))}
-
-
-def _is_shipped(layout: Layout) -> bool:
-    paths = (path for path in PRESETS.glob("*.toml") if path.stem == layout.name)
-    presets = (tomllib.loads(path.read_text("utf-8")) for path in paths)
-    return any(preset.get("description") == layout.description for preset in presets)
 
 
 def embedded_machine(model: Model) -> Machine | None:

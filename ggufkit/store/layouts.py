@@ -8,11 +8,12 @@ from msgspec import Meta
 
 from ggufkit.errors import InputError
 from ggufkit.store.locate import ModelPath
-from ggufkit.store.presets import checked, preset_text, read_preset
+from ggufkit.store.presets import PRESETS, checked, preset_text, read_preset
 from ggufkit.units import MAX_PAGE_SIZE, PAGE_SIZE
 
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 Rate = Count | Annotated[float, Meta(ge=1e-6, le=1e9)]  # a whole number stays one, in a plan too
+CUSTOM = "custom"  # Plans and reports get published, so they do not name a user's own file.
 _MEASURED = ("latency_ms", "queue_depth", "bandwidth_mb_s")
 
 
@@ -39,7 +40,7 @@ def load_layout(name: ModelPath) -> Layout:
             f"{path} does not give {', '.join(missing)}. Add that, or measure the drive with "
             "`ggufkit bench --write-layout`"
         )
-    return layout_from(path, {"name": path.stem} | fields)
+    return layout_from(path, fields | {"name": path.stem if path.parent == PRESETS else CUSTOM})
 
 
 def layout_from(origin: object, fields: Mapping[str, Any]) -> Layout:

@@ -1,5 +1,6 @@
 """What the gates print, and when."""
 
+import html
 import re
 
 import pytest
@@ -47,7 +48,7 @@ def test_the_model_card_has_the_measures_and_names_no_folder(model, outputs):
         figures = list(map(float, re.findall(r"\d+\.\d+", row)))
         assert row.startswith(f"| `{path}` |")
         assert figures == pytest.approx(expected, rel=0.005, abs=1e-4)
-    assert "`model.gguf`" in note and "510 scored tokens of `held-out.txt`" in note
+    assert "`model.gguf`" in note and "510 scored tokens of a private text" in note
     assert "/" not in result.stdout
 
 
@@ -62,3 +63,13 @@ def test_the_model_card_marks_what_failed_or_was_not_measured(model, outputs):
 def test_an_engine_without_llama_cpps_programs_is_refused_at_once(model, outputs):
     assert "has no llama-completion" in refusal("validate", model, "--engine", ".")
     assert "has no llama-perplexity" in refusal("verify", model, *outputs, "--engine", "absent")
+
+
+def test_a_card_names_public_text_and_takes_no_file_name_for_markup(model):
+    name = "a`<img src=x onerror=y>`|*b*.gguf"
+    run("merge", model, "-o", name)
+    public = ("--text", HELD_OUT, "--public-corpus", "--tokens", 64)
+    card = run("verify", model, name, *public, "--markdown").stdout
+    cell = card.splitlines()[2].split("|")[1].strip()
+    assert html.unescape(cell) == name and not set(cell) & set("`<>*")
+    assert "tokens of `held-out.txt`" in card

@@ -47,9 +47,9 @@ def _layout_flag(model: Model, machine: Machine) -> str | None:
         if all(getattr(preset, name) == getattr(layout, name) for name in _OF_A_DRIVE):
             return layout.name
     log.info(
-        "%s was split for the drive %s, which is no preset, so the report is for the one that it "
-        "lies on. Name another with --layout",
-        *(model.path, layout.name),
+        "%s was split for a drive that is no preset, so the report is for the one that it lies "
+        "on. Name another with --layout",
+        model.path,
     )
     return None
 
