@@ -28,7 +28,7 @@ def command(
 
     \b
     Example:
-      ggufkit repack --cluster-ngrams model.gguf --corpus calibration.txt
+      ggufkit repack --cluster-ngrams model.gguf --corpus calibration.txt --public-corpus
     """
     from ggufkit.rewrite.options import Options
     from ggufkit.rewrite.release import names_a_release, plan_release

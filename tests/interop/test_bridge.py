@@ -210,6 +210,7 @@ def test_a_bad_table_file_stops_the_process_by_name(clustered, damage):
 
 
 def test_statistics_and_a_recording_describe_the_traffic(clustered, synthetic, tokens):
+    tokens = tokens[np.append(True, (tokens[1:] != 0) | (tokens[:-1] != 0))]  # Two EOS are padding.
     for name in ("qwen", "deepseek"):
         tokens.tofile("tokens")
         np.save("tokens.npy", tokens)

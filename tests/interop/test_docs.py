@@ -48,6 +48,8 @@ def test_the_commands_on_a_page_run_in_order(page, model, monkeypatch):
         cluster(model, ".served/model.gguf")
     else:
         shutil.copy(model, ".served")
+    if ":Q4_K_M" in page.read_text():
+        run_line("ggufkit quantize model.gguf Q4_K_M -o .served/model-Q4_K_M.gguf")
     with serving(".served") as hub:
         for name, value in hub.settings(".home").items():
             monkeypatch.setenv(name, value)

@@ -136,7 +136,8 @@ def test_a_legacy_imatrix_weighs_as_its_gguf_form_does():
 def test_the_bridge_serves_packed_pages_as_the_document_decodes_them(synthetic, tokens, options):
     ordered = {"--cluster-ngrams", "drop"} & set(options)
     order = ("--corpus", CALIBRATION, "--max-profiled-rows", 40_000) if ordered else ()
-    run("repack", synthetic["qwen"], *options, *order, "--hot-gib", 0.002, "-o", "out.gguf")
+    run("repack", synthetic["qwen"], "--table-type", "F16", "-o", "precise.gguf")
+    run("repack", "precise.gguf", *options, *order, "--hot-gib", 0.002, "-o", "out.gguf")
     metadata, tensors = parts_of(synthetic["qwen"])
     plain = write_gguf(
         "plain.gguf", metadata, tensors | {TABLE: floats(rows_by_the_document("out.gguf"))}
