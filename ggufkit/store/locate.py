@@ -72,7 +72,12 @@ def models_in(folder: Path) -> list[Path]:
             return is_accessory(open_model(path))
         return False
 
-    if not (paths := distinct_models(list(filter(is_gguf_name, entries_below(folder))))):
+    files = list(filter(is_gguf_name, entries_below(folder)))
+    # A shard in --cold-dir lies apart from its set, and is reached by a symlink from there.
+    linked = {file.resolve() for file in files if file.is_symlink()}
+    apart = {f for f in files if not f.is_symlink() and not os.path.lexists(first_shard(f))}
+    files = [file for file in files if not (file in apart and file.resolve() in linked)]
+    if not (paths := distinct_models(files)):
         raise _no_model(folder)
     return sorted(paths, key=comes_later)
 

@@ -253,3 +253,11 @@ def test_a_folder_stands_for_every_subfolder_even_beside_a_model_of_its_own():
     expected["linked/m.gguf"] = False
     assert {each["model"]: each["passed"] for each in verdicts(Path("v").absolute())} == expected
     assert [each["model"] for each in verdicts("v")] == [f"v/{name}" for name in expected]
+
+
+def test_a_cold_folder_inside_the_release_holds_no_models_of_its_own(model):
+    Path("v/cold").mkdir(parents=True)
+    tight = ("--ram-gib", 0.011, "--reserve-gib", 0, "--ctx", 16, "--layout", "hdd")
+    run("split", model, *tight, "--cold-dir", "v/cold", "-o", "v/m.gguf")
+    assert list(Path("v/cold").glob("*.gguf"))
+    assert [each["passed"] for each in verdicts("v")] == [True]

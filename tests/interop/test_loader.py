@@ -1,6 +1,7 @@
 """The rules of `validate` against llama.cpp's loader, its source and its own files."""
 
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from ggufkit.store.loader.template import syntax_error
 from ggufkit.store.targets import load_target
 from oracles import llama_cpp, models
 from tests.check.test_validate_kinds import adapter, reranker
-from tests.helpers import dense_parts, parts_of, run, run_json, with_changes, write_gguf
+from tests.helpers import FIXTURE, dense_parts, parts_of, run, run_json, with_changes, write_gguf
 from tests.store.test_template import PARSED, REFUSED
 
 
@@ -93,15 +94,28 @@ def test_the_adapter_and_the_reranker_of_the_tests_load():
 
 def test_real_files_pass_without_a_warning():
     files = (*map(models.gguf, models.HUB_NAMES), models.projector(), models.imatrix("smollm2"))
-    report = run_json("validate", *files, "--target", "llama.cpp", "--fail-on", "warning")
+    strictly = ("--target", "llama.cpp", "--fail-on", "warning", "--ignore", "private.path")
+    report = run_json("validate", *files, *strictly)
     assert [each["kind"] for each in report["models"]] == ["model", "model", "projector", "imatrix"]
 
 
-def test_llama_cpps_own_vocabularies_pass():
+def test_the_path_in_llama_imatrixs_file_is_found_and_llama_quantize_takes_the_clean_copy():
+    printed = run("validate", models.imatrix("fixture"), code=1).stdout
+    run(*shlex.split(re.search("`ggufkit (.*)`", printed)[1]), "-o", "clean.gguf")
+    run("validate", "clean.gguf")
+    assert b"calibration.txt" not in Path("clean.gguf").read_bytes()
+    quantize = [llama_cpp.tool("quantize"), "--imatrix", "clean.gguf", FIXTURE, "q.gguf", "Q4_K_M"]
+    subprocess.run(quantize, capture_output=True, check=True)
+    run("validate", "q.gguf")
+
+
+def test_llama_cpps_own_vocabularies_pass_but_for_one_that_is_named_after_a_folder():
     folder = llama_cpp.source() / "models"
     unnamed = ("--ignore", "vocabulary.pre-tokenizer")  # two of them are older than that key
-    result = run("validate", folder, "--target", "llama.cpp", "--fail-on", "warning", *unnamed)
-    assert result.stdout.count(".gguf: passed") == len(list(folder.glob("*.gguf"))) > 15
+    options = ("--target", "llama.cpp", "--fail-on", "warning", *unnamed)
+    printed = run("validate", folder, *options, code=1).stdout
+    assert printed.count(".gguf: passed") + 1 == len(list(folder.glob("*.gguf"))) > 15
+    assert "aquila.gguf has a local path in general.name" in printed
 
 
 def test_llama_cpps_own_templates_parse():
