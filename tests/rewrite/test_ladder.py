@@ -53,7 +53,8 @@ def test_the_source_is_read_once_and_a_shared_tensor_encoded_once(source, monkey
     read, encoded, read_at, encode = [], [], system.read_at, codec.encode
     monkeypatch.setattr(system, "read_at", lambda *a: read.append(read_at(*a)) or read[-1])
     monkeypatch.setattr(codec, "encode", lambda *a: encoded.append(a[1].size) or encode(*a))
-    ladder(source)
+    options = ggufkit.Options(imatrix="imatrix.gguf")
+    ggufkit.write_ladder(ggufkit.plan_ladder(source, RUNGS, "out", options))
     assert sum(read) == source.stat().st_size
     old = open_model(source).tensors
     rungs = [types_of(f"out/Tiny-{rung}.gguf").items() for rung in RUNGS]
