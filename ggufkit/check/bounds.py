@@ -11,7 +11,7 @@ that may be calibrated, a block has about twice the limit, which is still short 
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -77,9 +77,11 @@ def difference(old: Array, new: Array, bound: Bound) -> Difference:
 def calibrated_difference(old: Array, new: Array, kind: TensorType) -> Difference:
     """Only wrecked blocks go unexplained here. Both arrays are [row, column].
 
-    A wreck spoils all of a block's values, while calibration may load a few with much error. So the
-    largest errors of each block are left out. A small block may also take an error as large as
-    itself from its neighbours, so what is slight beside the row's other blocks does not count."""
+    A wreck spoils all of a block's values, while calibration may load a few with much error. So a
+    block is wrecked only if it fails both whole and without its worst values. Either view alone
+    would fail sound blocks: beside one huge weight, all the others are soundly rounded to zero.
+    A small block may also take an error as large as itself from its neighbours, so what is slight
+    beside the row's other blocks does not count."""
     relative = min(1.05 * furthest(kind), _WRECKED)
     bound = replace(bound_of(kind, weighted=True), relative=relative)
     if (found := difference(old.ravel(), new.ravel(), bound)).explained:
@@ -89,8 +91,10 @@ def calibrated_difference(old: Array, new: Array, kind: TensorType) -> Differenc
     missed = np.square(new - old)
     counted = missed <= np.sort(missed, axis=2)[..., -1 - kind.block // _LOADED_ONE_IN, None]
     counted &= (missed * counted).sum(axis=2, keepdims=True) > (_SLIGHT * relative) ** 2 * typical
-    rest = difference((old * counted).ravel(), (new * counted).ravel(), bound)
-    return replace(found, worst=rest.worst, at=rest.at)
+    whole = _shares(old.ravel(), new.ravel(), *astuple(bound))
+    rest = _shares((old * counted).ravel(), (new * counted).ravel(), *astuple(bound))
+    shares = np.minimum(whole, rest)
+    return replace(found, worst=float(shares.max()), at=int(shares.argmax()) * bound.block)
 
 
 @kernel
@@ -125,3 +129,15 @@ def _scan(
             if excess > worst:
                 worst, at = excess, start
     return signal, noise, np.sqrt(worst), at
+
+
+@kernel
+def _shares(
+    old: Array, new: Array, block: int, relative: float, absolute: float, sine: float
+) -> Array:
+    """Each block's error, as a share of its limit."""
+    shares = np.empty(len(old) // block)
+    for i in range(len(shares)):
+        part = slice(i * block, (i + 1) * block)
+        shares[i] = _scan(old[part], new[part], block, relative, absolute, sine)[2]
+    return shares
