@@ -7,7 +7,8 @@ An importance matrix may set a block's scale to suit one column, and then its er
 wrecked one's. Such a block is sound if it still points the same way, and has a plausible length.
 
 Calibration moves error along a row on purpose, into the blocks where it costs least. So in weights
-that may be calibrated, a block has about twice the limit, which is still short of a wreck.
+that may be calibrated, a block has about twice the limit, which is still short of a wreck. GPTQ
+leaves a few sound blocks even beyond that, and `products` tells those from wrecks.
 """
 
 from collections.abc import Collection
@@ -74,27 +75,25 @@ def difference(old: Array, new: Array, bound: Bound) -> Difference:
     return Difference(*_scan(old, new, bound.block, bound.relative, bound.absolute, bound.sine))
 
 
-def calibrated_difference(old: Array, new: Array, kind: TensorType) -> Difference:
-    """Only wrecked blocks go unexplained here. Both arrays are [row, column].
+def calibrated_shares(old: Array, new: Array, kind: TensorType) -> Array:
+    """Each block's error, as a share of the limit for calibrated weights. Both are [row, column].
 
     A wreck spoils all of a block's values, while calibration may load a few with much error. So a
-    block is wrecked only if it fails both whole and without its worst values. Either view alone
-    would fail sound blocks: beside one huge weight, all the others are soundly rounded to zero.
+    block is over the limit only if it is so both whole and without its worst values. Either view
+    alone would fail sound blocks: beside one huge weight, the others are soundly rounded to zero.
     A small block may also take an error as large as itself from its neighbours, so what is slight
     beside the row's other blocks does not count."""
     relative = min(1.05 * furthest(kind), _WRECKED)
-    bound = replace(bound_of(kind, weighted=True), relative=relative)
-    if (found := difference(old.ravel(), new.ravel(), bound)).explained:
-        return found
+    bound = astuple(replace(bound_of(kind, weighted=True), relative=relative))
+    if (whole := _shares(old.ravel(), new.ravel(), *bound)).max() <= 1:
+        return whole
     old, new = (each.reshape(len(each), -1, kind.block) for each in (old, new))
     typical = np.median(np.square(old).sum(axis=2, keepdims=True), axis=1, keepdims=True)
     missed = np.square(new - old)
     counted = missed <= np.sort(missed, axis=2)[..., -1 - kind.block // _LOADED_ONE_IN, None]
     counted &= (missed * counted).sum(axis=2, keepdims=True) > (_SLIGHT * relative) ** 2 * typical
-    whole = _shares(old.ravel(), new.ravel(), *astuple(bound))
-    rest = _shares((old * counted).ravel(), (new * counted).ravel(), *astuple(bound))
-    shares = np.minimum(whole, rest)
-    return replace(found, worst=float(shares.max()), at=int(shares.argmax()) * bound.block)
+    rest = _shares((old * counted).ravel(), (new * counted).ravel(), *bound)
+    return np.asarray(np.minimum(whole, rest))
 
 
 @kernel

@@ -16,7 +16,7 @@ from ggufkit.check.changes import Changes
 from ggufkit.check.exact_table import compare_exactly
 from ggufkit.check.findings import Finding
 from ggufkit.check.lossy_table import compare_lossily
-from ggufkit.check.lossy_tensor import compare_tensors
+from ggufkit.check.lossy_tensor import compare_tensors, place_of_block
 from ggufkit.check.passage import Passage
 from ggufkit.check.products import Piece, calibrated_pieces, product_errors
 from ggufkit.check.seals import check_digests, check_source
@@ -120,12 +120,15 @@ class DataComparison:
             )
         except (UsageError, ModelError) as error:
             obstacle = str(error)
-        calibrated = calibrated_pieces(errors)
+        calibrated, tensors = calibrated_pieces(errors), unfused(self._output)
         self.calibrated = len({piece.tensor for piece in calibrated})
         faults: dict[str, Faults] = defaultdict(dict)
         for piece, judged in self._doubtful.items():
             if piece in calibrated:
                 readings = [errors[piece].reading(piece.tensor)]
+                for at, reading in errors[piece].stray_readings(piece):
+                    place = place_of_block(tensors[piece.tensor], piece.rows, at)
+                    self._note(faults[piece.tensor], replace(judged, block_place=place), [reading])
             else:
                 cause = _UNCALIBRATED if piece in errors else _UNTOLD.format(obstacle)
                 readings = [replace(r, words=f"{r.words}. {cause}") for r in judged.examined.doubts]
@@ -166,7 +169,7 @@ class DataComparison:
                 faults.setdefault(BLOCK_RULE, []).append((found.worst, message))
             self._note(faults, piece, piece.examined.readings)
             if piece.examined.doubts:
-                self._doubtful[Piece(name, piece.rows)] = piece
+                self._doubtful[Piece(name, piece.rows, piece.examined.strays)] = piece
         yield from _worst_of(faults)
 
     def _note(self, faults: Faults, piece: Judged, readings: Iterable[Reading]) -> None:

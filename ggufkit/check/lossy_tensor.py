@@ -39,12 +39,15 @@ def compare_tensors(
             codec.decode(old.type, before).reshape(len(rows), -1),
             codec.decode(new.type, after).reshape(len(rows), -1),
         )
-        worst_row = rows.start + examined.difference.at // new.width
-        places = _place_of(new, rows), place_in(new, worst_row)
-        whole, block = (f"{place}, in {new.path}," for place in places)
-        return Judged(whole, block, examined, rows)
+        block = place_of_block(new, rows, examined.difference.at)
+        return Judged(f"{_place_of(new, rows)}, in {new.path},", block, examined, rows)
 
     return ordered_map(compare, map(read, _pieces_of(new)), threads)
+
+
+def place_of_block(tensor: Tensor, rows: range, at: int) -> str:
+    """How a message names the block that starts `at` values into a piece."""
+    return f"{place_in(tensor, rows.start + at // tensor.width)}, in {tensor.path},"
 
 
 def _slab_rows(tensor: Tensor) -> int:

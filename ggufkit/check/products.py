@@ -4,6 +4,10 @@ Calibration, as GPTQ does it, moves weights away from their source so that their
 the inputs that a model really meets. Damage moves them too, and its errors do not cancel. So the
 original is run on a few windows of text, and each doubtful piece multiplies the inputs that its
 source got. The yardstick is a plain encoding of that source in the same type.
+
+A stray block, one that lies as far from its source as a wreck does, is judged in the same way. If
+it is sound, it makes up for errors elsewhere in its row, so that putting the source's values back
+would gain the row little or nothing. A wreck only adds to the row's error.
 """
 
 from collections import defaultdict
@@ -14,10 +18,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufkit.check.passage import Passage
-from ggufkit.check.soundness import Reading, plainly_rounded
+from ggufkit.check.soundness import BLOCK_RULE, Reading, plainly_rounded
 from ggufkit.container.model import Model
 from ggufkit.container.roles import block_of, expert_layer
 from ggufkit.job import Job, ordered_map, progress
+from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.layer import Routed, Step
 from ggufkit.runner.model import Runner
@@ -26,6 +31,8 @@ from ggufkit.runner.weights import Weights
 # The squared error of the products, over that of the plain encoding. An expert was calibrated on a
 # small part of a text, and a model has hundreds, so the worst of them strays further.
 _ALLOWED, _ALLOWED_IN_AN_EXPERT = 3.0, 4.0
+# What one stray block may add to its row's squared error, over that of the row's plain encoding.
+_ALLOWED_TO_A_BLOCK = 0.5
 _TOKENS_PER_EXPERT = 32
 # Another text has inputs that this one lacks, so this share of their energy is spread evenly.
 _UNSEEN_INPUTS = 0.02
@@ -39,6 +46,7 @@ _CANCELS_BELOW, _BY_CHANCE = 0.98, 0.12
 class Piece(NamedTuple):
     tensor: str  # its unfused name
     rows: range
+    strays: tuple[int, ...]  # where each stray block starts among the piece's values
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,7 @@ class ProductErrors:
     separate: float = 0.0  # what `joint` would be if no weight's error offset another's
     tokens: int = 0
     medians: float = 0.0  # the median token's ratio of `seen` to `plain`, times `tokens`
+    by_stray: Array | float = 0.0  # what each stray block adds to its row, and that row's `plain`
 
     def __add__(self, other: "ProductErrors") -> "ProductErrors":
         return ProductErrors(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -67,6 +76,16 @@ class ProductErrors:
             f"gives {ratio:.1f} times the squared error of a plain encoding of the original on "
             "real inputs. It was made from other weights, or calibrated on too little text",
         )
+
+    def stray_readings(self, piece: Piece) -> Iterator[tuple[int, Reading]]:
+        """For each stray block, where it starts and what its test gave."""
+        for at, (added, plain) in zip(piece.strays, np.asarray(self.by_stray), strict=True):
+            ratio = float(added / plain) if plain else np.inf
+            words = (
+                f"has a block that is far from the original's, and adds {ratio:.1f} times the "
+                "squared error of a plain encoding of its whole row on real inputs"
+            )
+            yield at, Reading(BLOCK_RULE, ratio / _ALLOWED_TO_A_BLOCK, words)
 
 
 def calibrated_pieces(errors: Mapping[Piece, ProductErrors]) -> set[Piece]:
@@ -147,7 +166,8 @@ class _Meter:
     def _measure(self, work: tuple[Piece, range, Floats]) -> tuple[Piece, ProductErrors]:
         piece, rows, x = work
         old, new = (w.rows(piece.tensor, rows.start, rows.stop) for w in (self._old, self._new))
-        seen, plain = new - old, plainly_rounded(self._new.tensors[piece.tensor].type, old) - old
+        kind = self._new.tensors[piece.tensor].type
+        seen, plain = new - old, plainly_rounded(kind, old) - old
         squares = np.square(x)
         energies = squares.sum(axis=1, dtype=np.float64)
         limited = np.minimum(energies, _HEAVIEST_TOKEN * np.median(energies))
@@ -157,6 +177,12 @@ class _Meter:
         by_column = [np.square(each).sum(axis=0, dtype=np.float64) for each in (seen, plain)]
         ours, yardstick = (by_token[i] + unseen * by_column[i].sum() for i in range(2))
         ratios = np.divide(ours, yardstick, out=np.ones_like(ours), where=yardstick > 0)
+        by_stray = np.zeros((len(piece.strays), 2))
+        for number, at in enumerate(piece.strays):
+            row, column = divmod(at + (piece.rows.start - rows.start) * x.shape[1], x.shape[1])
+            if 0 <= row < len(rows):
+                block = slice(column, column + kind.block)
+                by_stray[number] = _added_by(block, seen[row], plain[row], x, unseen.sum())
         return piece, ProductErrors(
             seen=ours.sum(),
             plain=yardstick.sum(),
@@ -164,4 +190,15 @@ class _Meter:
             medians=float(np.median(ratios)) * len(x),
             joint=weights @ by_token[0],
             separate=weights.astype(np.float32) @ squares @ by_column[0],
+            by_stray=by_stray,
         )
+
+
+def _added_by(block: slice, seen: Floats, plain: Floats, x: Floats, unseen: float) -> Array:
+    """From a row's errors in weights: what the block adds to the squared error of the row's
+    products, and that error for the plain encoding."""
+    errors = np.stack([seen, seen, plain])
+    errors[1, block] = 0
+    squares = np.square(errors @ x.T, dtype=np.float64).sum(axis=1)
+    whole, without, yardstick = squares + unseen * np.square(errors, dtype=np.float64).sum(axis=1)
+    return np.array([whole - without, yardstick])

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ggufkit.check.bounds import Bound, Difference, bound_of, calibrated_difference, difference
+from ggufkit.check.bounds import Bound, Difference, bound_of, calibrated_shares, difference
 from ggufkit.check.survey import Keeps, Survey, errors_by_run, survey
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
@@ -39,6 +39,7 @@ _SLOPE_OFF_BY, _SHORTER_BY_NOISE, _STANDARD_ERRORS = 0.06, 0.5, 5.0
 _CROSSED_SHARE, _CROSSED_ANYWAY = 5e-4, 4
 _LOST_SHARE = 0.02
 _SACRIFICED_SHARE = 0.25
+_STRAY_SHARE = 0.01  # of a piece's blocks
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Examined:
     readings: list[Reading]
     # Failed tests that calibrated weights fail too. Only real inputs can clear the piece of them.
     doubts: tuple[Reading, ...] = ()
+    # Where the blocks start that are as far off as wrecks. Real inputs must clear each of them.
+    strays: tuple[int, ...] = ()
 
     @property
     def sound(self) -> bool:
@@ -97,12 +100,22 @@ def examine_matrix(kind: TensorType, old: Array, new: Array) -> Examined:
     failed = (each for each in (*plain.readings, *weighted.readings) if each.share > 1)
     doubts = {each.id: each for each in failed if each.id in _MOVED_BY_CALIBRATION}
     others = [each for each in weighted.readings if each.id not in _MOVED_BY_CALIBRATION]
-    calibrated = Examined(calibrated_difference(old, new, kind), others)
-    if not calibrated.sound:  # no inputs could clear it
-        return replace(calibrated, readings=[*others, *doubts.values()])
-    if not (stray := plain.difference).explained:
-        doubts[BLOCK_RULE] = block_reading(stray)
-    return Examined(replace(calibrated.difference, at=stray.at), others, tuple(doubts.values()))
+    shares = calibrated_shares(old, new, kind)
+    strays = _strays(shares, new) if doubts else []
+    shares[strays] = 0
+    worst = replace(plain.difference, worst=float(shares.max()))
+    if not Examined(worst, others).sound:  # no inputs could clear it
+        at = int(shares.argmax()) * kind.block
+        return Examined(replace(worst, at=at), [*others, *doubts.values()])
+    if not plain.difference.explained:
+        doubts[BLOCK_RULE] = block_reading(plain.difference)
+    return Examined(worst, others, tuple(doubts.values()), tuple(kind.block * i for i in strays))
+
+
+def _strays(shares: Array, new: Array) -> list[int]:
+    """The blocks beyond their limit that a calibration could have left: few, and none emptied."""
+    found = np.flatnonzero((shares > 1) & new.reshape(len(shares), -1).any(axis=1))
+    return list(map(int, found)) if len(found) <= _STRAY_SHARE * len(shares) else []
 
 
 def block_reading(found: Difference) -> Reading:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ggufkit.check.bounds import calibrated_difference
+from ggufkit.check.bounds import calibrated_shares
 from ggufkit.check.soundness import plainly_rounded
 from ggufkit.container.types import TYPES
 
@@ -25,7 +25,7 @@ def rounded():
 
 
 def test_sound_blocks_of_both_kinds_pass_in_one_piece(rounded):
-    assert calibrated_difference(*rounded, Q4_0).explained
+    assert calibrated_shares(*rounded, Q4_0).max() <= 1
 
 
 @pytest.mark.parametrize("factor", [0, -1, 10, np.nan])
@@ -33,5 +33,4 @@ def test_sound_blocks_of_both_kinds_pass_in_one_piece(rounded):
 def test_a_wrecked_block_among_them_is_the_one_that_is_named(rounded, start, factor):
     old, new = rounded
     new.ravel()[start : start + 32] = factor * old.ravel()[start : start + 32]
-    found = calibrated_difference(old, new, Q4_0)
-    assert not found.explained and found.at == start
+    assert list(np.flatnonzero(calibrated_shares(old, new, Q4_0) > 1)) == [start // 32]

@@ -165,6 +165,28 @@ def test_a_changed_expert_that_no_token_picks_is_judged_too(model):
     assert finding.message.startswith(f"{down}, expert 3,") and finding.id == "data.products"
 
 
+@pytest.mark.parametrize("offset", [True, False], ids=["offset in its row", "alone"])
+def test_a_block_as_far_off_as_a_wreck_passes_only_if_its_row_makes_up_for_it(offset):
+    """The first two blocks of each row of ffn_down get the same inputs."""
+    random, down = np.random.default_rng(0), "blk.0.ffn_down.weight"
+    gate, up, weights = random.normal(0, 0.1, (3, 256, 32))
+    gate[32:64], up[32:64], weights = gate[:32], up[:32], weights.reshape(32, 256)
+
+    def model(path):
+        matrices = {"blk.0.ffn_gate.weight": floats(gate), "blk.0.ffn_up.weight": floats(up)}
+        matrices[down] = "F16", (256, 32), weights.astype(np.float16).tobytes()
+        return with_changes(dense_parts(feed_forward_length=256), {}, matrices, path)
+
+    source, error = model("source.gguf"), random.normal(0, 0.15, 32)
+    weights[9, :32] += error
+    weights[9, 32:64] -= error * offset
+    output = gptq_file(model("moved.gguf"), "out.gguf")
+    (verdict,) = ggufkit.verify(source, output, skip="behaviour").verdicts
+    assert "data.error" in verdict.checks[1].measures["shares"]
+    found = [(f.id, f.message.partition(", in ")[0]) for f in verdict.findings]
+    assert found == ([] if offset else [("data.error", f"{down}, row 9")])
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

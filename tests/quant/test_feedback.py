@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from ggufkit.check.bounds import calibrated_difference
+from ggufkit.check.bounds import calibrated_shares
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
 from ggufkit.quant.convert import convert_rows
@@ -101,7 +101,7 @@ def test_no_block_is_taken_further_than_the_gate_allows():
     weights[::2] = WEIGHTS[::2]
     blocks = round_rows(kind, weights, Feedback.of(covariance))
     decoded = codec.decode(kind, blocks).reshape(weights.shape)
-    assert calibrated_difference(weights, decoded, kind).explained
+    assert calibrated_shares(weights, decoded, kind).max() <= 1
     unguarded = _with_feedback(kind, FIELDS[kind.name], weights, Feedback.of(covariance))
     assert not np.array_equal(blocks, unguarded)
 
