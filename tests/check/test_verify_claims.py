@@ -169,15 +169,15 @@ def test_a_changed_expert_that_no_token_picks_is_judged_too(model):
 def test_a_block_as_far_off_as_a_wreck_passes_only_if_its_row_makes_up_for_it(offset):
     """The first two blocks of each row of ffn_down get the same inputs."""
     random, down = np.random.default_rng(0), "blk.0.ffn_down.weight"
-    gate, up, weights = random.normal(0, 0.1, (3, 256, 32))
-    gate[32:64], up[32:64], weights = gate[:32], up[:32], weights.reshape(32, 256)
+    gate, up, weights = random.normal(0, 0.1, (3, 512, 32))
+    gate[32:64], up[32:64], weights = gate[:32], up[:32], weights.reshape(32, 512)
 
     def model(path):
         matrices = {"blk.0.ffn_gate.weight": floats(gate), "blk.0.ffn_up.weight": floats(up)}
-        matrices[down] = "F16", (256, 32), weights.astype(np.float16).tobytes()
-        return with_changes(dense_parts(feed_forward_length=256), {}, matrices, path)
+        matrices[down] = "F16", (512, 32), weights.astype(np.float16).tobytes()
+        return with_changes(dense_parts(feed_forward_length=512), {}, matrices, path)
 
-    source, error = model("source.gguf"), random.normal(0, 0.15, 32)
+    source, error = model("source.gguf"), random.normal(0, 0.25, 32)
     weights[9, :32] += error
     weights[9, 32:64] -= error * offset
     output = gptq_file(model("moved.gguf"), "out.gguf")
