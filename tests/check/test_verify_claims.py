@@ -183,8 +183,9 @@ def test_a_block_as_far_off_as_a_wreck_passes_only_if_its_row_makes_up_for_it(of
     output = gptq_file(model("moved.gguf"), "out.gguf")
     (verdict,) = ggufkit.verify(source, output, skip="behaviour").verdicts
     assert "data.error" in verdict.checks[1].measures["shares"]
-    found = [(f.id, f.message.partition(", in ")[0]) for f in verdict.findings]
-    assert found == ([] if offset else [("data.error", f"{down}, row 9")])
+    wrecks = [f.message.partition(", in ")[0] for f in verdict.findings if f.id == "data.error"]
+    assert wrecks == ([] if offset else [f"{down}, row 9"])
+    assert verdict.passed == offset
 
 
 @pytest.mark.parametrize(
