@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-interop test-install lint docs
+.PHONY: demo test test-long test-interop test-install lint docs
 
 $(BIN)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -13,7 +13,11 @@ demo: $(BIN)/.installed
 	scripts/demo.sh
 
 test: $(BIN)/.installed
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 -m "not long"
+
+# Fuzzing, random chains of commands and whole matrices of cases.
+test-long: $(BIN)/.installed
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 -m long
 
 # The first run builds llama.cpp and downloads a few small models, into ~/.cache/ggufkit-oracles.
 test-interop: $(BIN)/.installed

@@ -8,7 +8,7 @@ One is Granite. The other is SmolLM2 with Qwen's 151,936 tokens, where logits ar
 import numpy as np
 
 from benchmarks.common import GGUFKIT, WORK, remove, timed, verdict
-from ggufkit.container.values import u32
+from ggufkit.container.metadata import u32
 from oracles import llama_cpp, models
 from tests.helpers import HELD_OUT, parts_of, write_gguf
 

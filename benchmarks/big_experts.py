@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks.common import WORK
 from ggufkit.container.header import encode_header
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model, shard_paths, split_keys
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.ngram.format import Slab
+from ggufkit.table.format import Slab
 from oracles import models
 from scripts.qwen_shapes import TRUNKS
 

@@ -18,10 +18,10 @@ import ggufkit
 from benchmarks.clustering import paged_model
 from benchmarks.common import GGUFKIT, WORK, drop_cache, full_model, held_out_texts, timed, verdict
 from ggufkit.container.model import open_model
-from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.hashing import Hasher, rows_of
-from ggufkit.ngram.paged import files_of
-from ggufkit.ngram.table import open_table
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.hashing import Hasher, rows_of
+from ggufkit.table.paged import files_of
+from ggufkit.table.reader import open_table
 from ggufkit.text.corpus import Corpus, first_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from oracles import llama_cpp, run

@@ -12,14 +12,14 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.common import GGUFKIT, WORK, best_of, remove, timed, verdict
 from benchmarks.encoders import peer
-from ggufkit.calibration.study import Study
+from ggufkit.calibrate.calibration import Calibration
 from ggufkit.container.header import encode_header
+from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import block_of
+from ggufkit.container.tensors import block_of
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import u32
 from ggufkit.job import Job
-from ggufkit.ngram.format import Slab
+from ggufkit.table.format import Slab
 from ggufkit.text.corpus import Corpus
 from oracles import models, samples
 from scripts.qwen_shapes import write_hollow
@@ -75,7 +75,7 @@ def estimate():
     shapes |= dict.fromkeys(("token_embd", "output"), (2048, 248320))
     tensors = [Slab(f"{name}.weight", shape, TYPES["BF16"]) for name, shape in shapes.items()]
     model = open_model(write_hollow(WORK / "timed-35B.gguf", metadata, tensors))
-    study = Study(model, Corpus((samples.calibration(),)), None, Path(OUTPUT), Job())
+    study = Calibration(model, Corpus((samples.calibration(),)), None, Path(OUTPUT), Job())
     hours = [seconds / 3600 for seconds in study.seconds()]
     print("a 35B mixture of experts: {:.1f} hours to measure, {:.1f} to round".format(*hours))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ggufkit import system
 from ggufkit.container.files import File
 from ggufkit.container.header import encode_header
-from ggufkit.synth.model import plan_synth
+from ggufkit.rewrite.synth import plan_synth
 from ggufkit.units import format_size
 from oracles import CACHE, corpus, llama_cpp
 

@@ -18,10 +18,10 @@ import numpy as np
 
 import ggufkit
 from benchmarks.common import GGUFKIT, timed
+from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE, block_of
+from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import u32
 from oracles import llama_cpp, models
 from tests.defects import DEFECTS, EXPERT, TABLE_DEFECTS, planted, values_of
 from tests.gptq import gptq_file

@@ -17,7 +17,7 @@ from benchmarks.common import GGUFKIT, WORK, remove, timed, verdict
 from benchmarks.quality import Judge
 from ggufkit.container.header import encode_header
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import block_of
+from ggufkit.container.tensors import block_of
 from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX
 from ggufkit.quant.imatrix import read_imatrix
 from oracles import llama_cpp, models

@@ -10,10 +10,9 @@ import ggufkit
 from benchmarks.common import WORK, held_out_texts, remove, verdict
 from ggufkit.container.model import open_model
 from ggufkit.experts.hit_rates import missed_by_lru, missed_by_order
-from ggufkit.experts.order import fill_order, sizes_of
 from ggufkit.experts.shape import experts_of
-from ggufkit.experts.usage import Usage
-from ggufkit.placement.expert_misses import misses_of
+from ggufkit.experts.usage import Usage, fill_order, sizes_of
+from ggufkit.plan.expert_misses import misses_of
 from ggufkit.runner.model import Runner
 from ggufkit.runner.routing import CONTEXT, ChunkSample, route
 from ggufkit.text.corpus import Corpus, read_tokens

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggufkit.container.metadata import INTEGER_KINDS, Kind, Value, text, u32
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import INTEGER_KINDS, Kind, Value, text, u32
 from ggufkit.quant import codec
 from oracles import llama_cpp
 

@@ -11,14 +11,14 @@ import numpy as np
 from benchmarks.common import full_profile, held_out_texts, hollow_model, verdict
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
-from ggufkit.ngram import reads
-from ggufkit.ngram.format import lay_out, rows_per_page
-from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.hashing import rows_of
-from ggufkit.ngram.order import build_index
-from ggufkit.ngram.profile import read_profile
-from ggufkit.ngram.profiling import hash_corpus
-from ggufkit.ngram.table import open_table
+from ggufkit.table import reads
+from ggufkit.table.format import lay_out, rows_per_page
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.hashing import rows_of
+from ggufkit.table.order import build_index
+from ggufkit.table.profile import read_profile
+from ggufkit.table.profiling import hash_corpus
+from ggufkit.table.reader import open_table
 from ggufkit.text.corpus import Corpus
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import GIB, PAGE_SIZE
@@ -32,7 +32,7 @@ def sample(path, tokenizer, geometry):
     hashes = np.concatenate(list(hash_corpus(Corpus((path,)), tokenizer, geometry)))
     step = len(hashes) // 32
     starts = range(step // 2 if "--tuning" in sys.argv else 0, 32 * step, step)
-    return reads.Sample(path.name, [rows_of(geometry, hashes[s : s + 4096]) for s in starts])
+    return reads.ReadSample(path.name, [rows_of(geometry, hashes[s : s + 4096]) for s in starts])
 
 
 def clustered_pages(geometry, table, profile, gib):

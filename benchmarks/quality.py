@@ -7,7 +7,7 @@ import numpy as np
 from blake3 import blake3
 
 from benchmarks.common import WORK, held_out_texts, verdict
-from ggufkit.container.roles import block_of
+from ggufkit.container.tensors import block_of
 from ggufkit.quant import codec
 from ggufkit.runner.architectures import llama
 from ggufkit.runner.layer import Layer, Step

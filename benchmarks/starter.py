@@ -11,11 +11,11 @@ import numpy as np
 from benchmarks.common import hollow_model
 from benchmarks.page_reads import RESIDENT_GIB, clustered_pages
 from ggufkit.container.model import open_model
-from ggufkit.ngram import reads
-from ggufkit.ngram.geometry import binding_of, read_geometry
-from ggufkit.ngram.hashing import Hasher, rows_of
-from ggufkit.ngram.starter import starter_profile
-from ggufkit.ngram.table import open_table
+from ggufkit.table import reads
+from ggufkit.table.geometry import binding_of, read_geometry
+from ggufkit.table.hashing import Hasher, rows_of
+from ggufkit.table.profiling import starter_profile
+from ggufkit.table.reader import open_table
 from ggufkit.text.corpus import BREAK
 from ggufkit.text.tokenizer import Tokenizer
 from oracles.texts import unseen
@@ -28,7 +28,7 @@ def sample(name, files, tokenizer, geometry):
     hashes = Hasher(geometry)(np.concatenate([np.insert(ids, 0, BREAK) for ids in documents]))
     count = min(WINDOWS, len(hashes) // reads.WINDOW)
     starts = np.arange(count) * (len(hashes) // count)
-    return reads.Sample(name, [rows_of(geometry, hashes[s : s + reads.WINDOW]) for s in starts])
+    return reads.ReadSample(name, [rows_of(geometry, hashes[s : s + reads.WINDOW]) for s in starts])
 
 
 def main():

@@ -7,14 +7,14 @@ import numpy as np
 
 from benchmarks.common import GGUFKIT, WORK, drop_cache, full_model, remove, timed, verdict
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.job import Job, ordered_map
-from ggufkit.ngram.paged import open_table_files
 from ggufkit.quant import codec
 from ggufkit.quant.convert import loss_between
-from ggufkit.quant.table_types import encodable_for_table
+from ggufkit.quant.formats import encodable_for_table
 from ggufkit.store.manifest import manifest_of
+from ggufkit.table.paged import open_table_files
 from ggufkit.units import GIB
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 import ggufkit
 from benchmarks.common import WORK, remove
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.table_types import encodable_for_table
+from ggufkit.quant.formats import encodable_for_table
 from ggufkit.units import MIB
 from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, floats, parts_of, write_gguf
 

@@ -15,16 +15,16 @@ import ggufkit
 from benchmarks.bridge import PHASES, probe
 from benchmarks.common import GGUFKIT, WORK, drop_cache, hollow_model, remove, timed, verdict
 from benchmarks.page_reads import sample
-from ggufkit.bridge.build import SOURCES
+from ggufkit.bridge.library import SOURCES
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
-from ggufkit.ngram import format, reads
-from ggufkit.ngram.geometry import binding_of, read_geometry
-from ggufkit.ngram.order import build_index
-from ggufkit.ngram.paged import open_table_files
-from ggufkit.ngram.starter import starter_profile
-from ggufkit.ngram.table import open_table
-from ggufkit.quant.table_types import encodable_for_table
+from ggufkit.quant.formats import encodable_for_table
+from ggufkit.table import format, reads
+from ggufkit.table.geometry import binding_of, read_geometry
+from ggufkit.table.order import build_index
+from ggufkit.table.paged import open_table_files
+from ggufkit.table.profiling import starter_profile
+from ggufkit.table.reader import open_table
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import GIB, PAGE_SIZE
 from oracles import corpus, run

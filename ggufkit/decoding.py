@@ -52,8 +52,8 @@ def require_encoding(name: str) -> None:
         io.TextIOWrapper(io.BytesIO(), name).read()
     except (LookupError, ValueError):
         raise UsageError(
-            f"--encoding {name!r} is no text encoding. Use a name such as cp1252, cp1251, gbk, "
-            "big5, shift_jis or utf-16-le"
+            f"--encoding {name!r} is no text encoding",
+            "Use a name such as cp1252, cp1251, gbk, big5, shift_jis or utf-16-le",
         ) from None
 
 
@@ -88,7 +88,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     """All of a small file, with its line ends as they are."""
     data = path.read_bytes()
     if not is_text(data, encoding):
-        raise InputError(f"{path} is a binary file. Name a text file")
+        raise InputError(f"{path} is a binary file", "Name a text file")
     return "".join(_decoded(io.BytesIO(data), path, encoding))
 
 

@@ -1,12 +1,35 @@
-"""Every failure that a user can cause. A message names the file, the cause and the way out."""
+"""The failures that a user can cause, and the findings that the gates report."""
+
+from dataclasses import dataclass
+from typing import Self
 
 
 class GgufkitError(Exception):
-    """The base of all failures that are not bugs."""
+    """The base of all failures that are not bugs.
+
+    `cause` names the file and says what is wrong, and `remedy` says what to do about it. Each is
+    one or more sentences, without the last full stop. `key` is the metadata key at fault, if any.
+    """
+
+    def __init__(self, cause: str, remedy: str = "", *, key: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause, self.remedy, self.key = cause, remedy, key
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}" if self.remedy else self.cause
+
+    def with_remedy(self, remedy: str) -> Self:
+        """Replace the remedy, for a caller that knows a better one, and return this error."""
+        self.remedy = remedy
+        return self
 
 
 class UsageError(GgufkitError):
     """The options contradict each other, or do not suit this model."""
+
+
+class UnsupportedError(UsageError):
+    """The model may be sound, but the reference runner cannot run it."""
 
 
 class InputError(GgufkitError):
@@ -17,22 +40,29 @@ class OutputError(GgufkitError):
     """The output cannot be written where it was asked for."""
 
 
-class ModelError(GgufkitError):
-    """A model's files are damaged or incomplete. `rule` is the id that the gates report."""
-
-    def __init__(self, rule: str, message: str) -> None:
-        super().__init__(message)
-        self.rule = rule
-
-
 class BridgeError(GgufkitError):
     """The bridge cannot be built, or cannot be preloaded into this program."""
 
 
-class UnsupportedError(UsageError):
-    """The model may be sound, but the reference runner cannot run it."""
+class ModelError(GgufkitError):
+    """A model's files are damaged or incomplete. `rule` is the id that the gates report."""
+
+    def __init__(self, rule: str, cause: str, remedy: str = "", *, key: str | None = None) -> None:
+        super().__init__(cause, remedy, key=key)
+        self.rule = rule
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a file. docs/gates.md lists the ids."""
+
+    id: str
+    message: str
+    severity: str = "error"
 
 
 def unused(option: str, lacking: str) -> UsageError:
-    """Every option takes effect, or is refused with this."""
-    return UsageError(f"{option} has no effect without {lacking}. Add that, or leave {option} out")
+    """Return the error for an option that would have no effect, since none may be ignored."""
+    return UsageError(
+        f"{option} has no effect without {lacking}", f"Add that, or leave {option} out"
+    )

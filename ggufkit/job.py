@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ggufkit.errors import UsageError
-from ggufkit.given import number_of, require_choice, size_of
-from ggufkit.units import GIB, MIB, ceil_div, format_size
+from ggufkit.units import GIB, MIB, ceil_div, format_size, number_of, require_choice, size_of
 
 T = TypeVar("T")
 U = TypeVar("U")

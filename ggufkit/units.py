@@ -1,7 +1,10 @@
 """Sizes in and out of text, and text that is safe to show and to paste."""
 
+import contextlib
+import math
 import os
 import re
+from typing import Any
 
 from ggufkit.errors import UsageError
 
@@ -14,7 +17,7 @@ def parse_size(text: str) -> int:
     """`48G` and `48GB` are decimal, as upload limits are; `48GiB` is binary."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I)?)?B?\s*", text.upper())
     if not match:
-        raise UsageError(f"{text!r} is not a size. Write it like 500M, 48G or 4GiB")
+        raise UsageError(f"{text!r} is not a size", "Write it like 500M, 48G or 4GiB")
     number, prefix, binary = match.groups()
     power = " KMGT".index(prefix or " ")
     return round(float(number) * (1024 if binary else 1000) ** power)  # type: ignore[no-any-return]
@@ -55,3 +58,34 @@ def as_argument(path: str | os.PathLike[str]) -> str:
     """A path that no program takes for an option. `Path` drops the ./ that a user typed."""
     name = os.fspath(path)
     return os.path.join(os.curdir, name) if name.startswith("-") else name
+
+
+# Arguments as a caller of the API may give them: whatever the command line takes.
+
+
+def several(items: Any) -> tuple[Any, ...]:
+    """A repeatable option, given once or more. Text is one item, and not a row of letters."""
+    return (items,) if isinstance(items, str | os.PathLike | int | float) else tuple(items or ())
+
+
+def size_of(size: int | str) -> int:
+    return parse_size(size) if isinstance(size, str) else size
+
+
+def number_of(name: str, value: float | str, least: int) -> float:
+    with contextlib.suppress(ValueError):
+        number = float(value) if isinstance(value, str) else value
+        if least <= number < math.inf:
+            return int(value) if isinstance(value, str) and value.isdigit() else number
+    raise UsageError(f"{name} is {value!r}, and must be a number of at least {least}")
+
+
+def amounts(name: str, value: Any) -> tuple[float, ...]:
+    """One number or several, which text separates by commas."""
+    items = value.split(",") if isinstance(value, str) else several(value)
+    return tuple(number_of(name, item, least=0) for item in items)
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} is {value!r}, and must be one of {', '.join(choices)}")

@@ -8,8 +8,8 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from ggufkit.container.header import encode_header
+from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
-from ggufkit.container.values import Kind, Value, text
 from oracles import llama_cpp, run
 
 _SIZE = re.compile(

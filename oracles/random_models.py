@@ -379,5 +379,5 @@ def _values(recipe: Recipe, name: str, shape: tuple[int, ...]) -> np.ndarray:
 
 @functools.cache
 def _tokenizer() -> list[tuple[object, ...]]:
-    fields = gguf.GGUFReader(REPOSITORY / "ggufkit" / "synth" / "vocabulary.gguf").fields
+    fields = gguf.GGUFReader(REPOSITORY / "ggufkit" / "rewrite" / "vocabulary.gguf").fields
     return [(k, f.contents(), *f.types) for k, f in fields.items() if k.startswith("tokenizer.")]

@@ -8,10 +8,10 @@ import re
 from pathlib import Path
 
 from ggufkit.container.header import encode_header
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.ngram.format import Slab
+from ggufkit.table.format import Slab
 from oracles import llama_cpp
 from scripts import qwen_shapes
 

@@ -15,12 +15,12 @@ import zstandard
 
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
-from ggufkit.ngram.counting import Counter
-from ggufkit.ngram.geometry import binding_of, read_geometry
-from ggufkit.ngram.hashing import Hasher
-from ggufkit.ngram.starter import STARTER
 from ggufkit.rewrite.output.writer import write
-from ggufkit.synth.model import plan_synth
+from ggufkit.rewrite.synth import plan_synth
+from ggufkit.table.counting import Counter
+from ggufkit.table.geometry import binding_of, read_geometry
+from ggufkit.table.hashing import Hasher
+from ggufkit.table.profiling import STARTER
 from ggufkit.text.corpus import BREAK
 from ggufkit.text.tokenizer import Tokenizer
 from oracles import llama_cpp

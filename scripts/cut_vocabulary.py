@@ -2,7 +2,7 @@
 
 from ggufkit.container.header import encode_header
 from ggufkit.container.model import open_model
-from ggufkit.synth.model import BUILT_IN_VOCABULARY
+from ggufkit.rewrite.synth import BUILT_IN_VOCABULARY
 from oracles import REPOSITORY
 
 fixture = open_model(REPOSITORY / "fixtures" / "tiny-qwen4exp.gguf")

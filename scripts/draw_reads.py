@@ -7,9 +7,9 @@ from benchmarks.common import full_profile, held_out_texts, hollow_model
 from ggufkit import Options, plan_repack
 from ggufkit.container.header import Header
 from ggufkit.container.model import Model
-from ggufkit.measure.report import charts
-from ggufkit.ngram.curve import stored_curve
-from ggufkit.placement.demand import paged_table
+from ggufkit.plan.demand import paged_table
+from ggufkit.reports import charts
+from ggufkit.table.paged import stored_curve
 from oracles import REPOSITORY
 
 if __name__ == "__main__":

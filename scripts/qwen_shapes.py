@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ggufkit.container.header import encode_header
-from ggufkit.container.roles import TABLE
+from ggufkit.container.metadata import Kind, Value, u32
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import Kind, Value, u32
-from ggufkit.ngram.format import Slab
-from ggufkit.synth.blueprints import DEFAULT_GEOMETRY
-from ggufkit.synth.model import plan_synth
+from ggufkit.rewrite.blueprints import DEFAULT_GEOMETRY
+from ggufkit.rewrite.synth import plan_synth
+from ggufkit.table.format import Slab
 
 VOCABULARY, STREAMS = 248_320, 4
 KEYS = {

@@ -1,13 +1,14 @@
 """Run a matrix of writing commands with another commit and with this tree, and compare the models.
 
-    python -m scripts.same_bytes COMMIT [--ignore-key KEY]...
+    python -m scripts.same_bytes COMMIT [--only REGEX] [--keep FOLDER] [--ignore-key KEY]...
 
-Use it to prove that a change to `rewrite/` moves code and nothing else. Each command gets the same
-inputs on both sides: those that the other commit wrote.
+Use it to prove that a change moves code and nothing else. Each command gets the same inputs on
+both sides: those that the other commit wrote. With --keep, those are written once for many runs.
 """
 
 import argparse
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, imatrix_for, tensor_by
 ROOT = Path(__file__).resolve().parent.parent
 CLUSTER = "--cluster-ngrams --profile ../counts --hot-gib 0.002"
 TIGHT = "--ram-gib 0.012 --reserve-gib 0 --ctx 16 --layout hdd"
+CALIBRATE = "--calibrate ../calibration.txt --calibrate-tokens 1024"
 # A name, and a command. A later command reads an earlier one's output as ../NAME.
 MATRIX = {
     "synth": "synth --rows-per-head 3000",
@@ -60,8 +62,19 @@ MATRIX = {
     "tight": f"split ../counted {TIGHT} --max-size 18M",
     "tight-paged": f"split ../paged {TIGHT}",
     "everything": f"split ../model.gguf {TIGHT} --cluster-ngrams --profile ../counts --type int4",
+    "trellis": f"repack ../model.gguf {CLUSTER} --table-type trellis3",
+    "iq2": "quantize ../model.gguf IQ2_M --imatrix ../imatrix",
+    "iq1": "quantize ../model.gguf IQ1_M --imatrix ../imatrix",
+    "size": "quantize ../model.gguf --size 7M",
+    "bpw": "quantize ../model.gguf --bpw 3.5 --imatrix ../imatrix",
+    "paged-size": "quantize ../paged --size 9M",
+    "machine": f"quantize ../model.gguf {TIGHT}",
+    "ladder": "quantize ../model.gguf Q3_K_M Q5_K_M Q6_K Q4_1 Q5_1 MXFP4_MOE IQ4_XS",
+    "gptq": f"quantize ../model.gguf Q4_K_M {CALIBRATE}",
+    "gptq-bpw": f"quantize ../model.gguf --bpw 3 {CALIBRATE}",
     "restored": "restore ../reordered",
 }
+INTO_A_FOLDER = ("restored", "ladder")
 
 
 def run(tree, folder, line):
@@ -74,10 +87,13 @@ def run(tree, folder, line):
 
 
 def differences(old, new, ignored):
-    names = [{p.name for p in side.iterdir() if p.suffix != ".json"} for side in (old, new)]
+    names = [{path.name for path in side.iterdir()} for side in (old, new)]
     yield from (f"only one side has {name}" for name in sorted(names[0] ^ names[1]))
     for name in sorted(names[0] & names[1]):
         if (old / name).read_bytes() == (new / name).read_bytes():
+            continue
+        if name.endswith(".json"):  # It holds digests, which an ignored key would change.
+            yield from [] if ignored else [name]
             continue
         a, b = read_header(old / name), read_header(new / name)
         keys = {k for k in {*a.metadata, *b.metadata} if a.metadata.get(k) != b.metadata.get(k)}
@@ -96,7 +112,10 @@ def unpack(commit, tree):
 
 
 def prepare(work, commit):
-    """The other commit's tree, and the inputs."""
+    """Write the other commit's tree and the inputs into `work`, unless they are there."""
+    if (work / "counts").exists():
+        return work / "tree"
+    work.mkdir(exist_ok=True)
     tree = unpack(commit, work / "tree")
     for path in (CALIBRATION, HELD_OUT):
         shutil.copy(path, work)
@@ -112,19 +131,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("commit")
     parser.add_argument("--ignore-key", action="append", default=[], metavar="KEY")
-    arguments, unlike = parser.parse_args(), 0
+    parser.add_argument("--only", default="", metavar="REGEX", help="compare just these cases")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the other commit's side")
+    arguments, results = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
-        work = Path(name)
-        tree = prepare(work, arguments.commit)
+        work = (arguments.keep or Path(name)).absolute()
+        tree, new = prepare(work, arguments.commit), work / f"new-{os.getpid()}"
         for case, line in MATRIX.items():
-            line += " -o ." if line.startswith("restore") else " -o m.gguf"
-            run(tree, work / case, line)
-            run(ROOT, work / "new", line)
-            found = list(differences(work / case, work / "new", set(arguments.ignore_key)))
-            shutil.rmtree(work / "new")
-            print(f"{case}: {'; '.join(found) or 'the same'}", flush=True)
-            unlike += bool(found)
-    sys.exit(f"{unlike} of {len(MATRIX)} differ" if unlike else 0)
+            line += " -o ." if case in INTO_A_FOLDER else " -o m.gguf"
+            if not any((work / case).glob("*.gguf")):
+                run(tree, work / case, line)
+            if not re.search(arguments.only, case):
+                continue
+            run(ROOT, new, line)
+            results.append(list(differences(work / case, new, set(arguments.ignore_key))))
+            shutil.rmtree(new)
+            print(f"{case}: {'; '.join(results[-1]) or 'the same'}", flush=True)
+    sys.exit(f"{sum(map(bool, results))} of {len(results)} differ" if any(results) else 0)
 
 
 if __name__ == "__main__":

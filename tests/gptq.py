@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
-from ggufkit.container.values import u32
 from ggufkit.job import Job
 from ggufkit.runner.layer import Step
 from ggufkit.runner.model import Runner

@@ -9,13 +9,13 @@ from click.testing import CliRunner
 
 from ggufkit.cli.main import cli
 from ggufkit.container.header import alignment_of, encode_header
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.ngram.format import Slab, primes_from
-from ggufkit.ngram.paged import open_table_files
-from ggufkit.synth.model import BUILT_IN_VOCABULARY
+from ggufkit.rewrite.synth import BUILT_IN_VOCABULARY
+from ggufkit.table.format import Slab, primes_from
+from ggufkit.table.paged import open_table_files
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 FIXTURE = FIXTURES / "tiny-qwen4exp.gguf"

@@ -16,8 +16,9 @@ from click.testing import CliRunner
 
 from ggufkit.cli.main import cli
 from ggufkit.container.header import read_header
-from ggufkit.container.values import INTEGER_KINDS, Kind, Value, text
+from ggufkit.container.metadata import INTEGER_KINDS, Kind, Value, text
 from ggufkit.errors import GgufkitError
+from tests.calibrate.test_profiles import trace_bytes
 from tests.helpers import (
     FIXTURE,
     HELD_OUT,
@@ -30,7 +31,6 @@ from tests.helpers import (
     table_files,
     write_gguf,
 )  # fmt: skip
-from tests.profiling.test_profiles import trace_bytes
 
 SCALE = int(os.environ.get("GGUFKIT_FUZZ", 1))
 NUMBERS = [0, 1, 2, 3, 255, 65535, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]

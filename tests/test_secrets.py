@@ -14,13 +14,13 @@ import zstandard
 from click.testing import CliRunner
 
 from ggufkit.cli.main import cli
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.hashing import Hasher, rows_of
-from ggufkit.ngram.paged import is_paged
-from ggufkit.ngram.table import open_table
 from ggufkit.store.presets import PRESETS
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.hashing import Hasher, rows_of
+from ggufkit.table.paged import is_paged
+from ggufkit.table.reader import open_table
 from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import (
     CALIBRATION,

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from ggufkit.container.model import open_model
-from ggufkit.ngram.embedded import embedded_profile
-from ggufkit.ngram.profile import read_profile
-from ggufkit.store.layouts import load_layout
-from ggufkit.store.targets import load_target
+from ggufkit.llamacpp.targets import load_target
+from ggufkit.store.presets import load_layout
+from ggufkit.table.profile import embedded_profile, read_profile
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import FIXTURE, FIXTURES, parts_of, run, run_json, table_files
 

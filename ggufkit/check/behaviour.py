@@ -8,13 +8,13 @@ from ggufkit.check.by_engine import ByEngine
 from ggufkit.check.by_runner import ByRunner
 from ggufkit.check.changes import Changes
 from ggufkit.check.engine import Engine
-from ggufkit.check.findings import Check, Finding, Policy
+from ggufkit.check.findings import Check, Policy
 from ggufkit.check.forecast import default_max_kld
 from ggufkit.check.passage import Passage
-from ggufkit.check.scores import Measured
+from ggufkit.check.scores import Divergence
 from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
-from ggufkit.errors import ModelError, UsageError
+from ggufkit.errors import Finding, ModelError, UsageError
 from ggufkit.job import Job
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Judge(Protocol):
     name: str
 
     def run_original(self) -> None: ...
-    def measure(self, output: Model) -> Measured: ...
+    def measure(self, output: Model) -> Divergence: ...
     def close(self) -> None: ...
 
 
@@ -122,7 +122,7 @@ def _where(m: Mapping[str, Any]) -> str:
     return "at the output" if layer is None else f"from layer {layer}"
 
 
-def _summary(run: Measured, judge: Judge) -> str:
+def _summary(run: Divergence, judge: Judge) -> str:
     m = run.measures
     if isinstance(judge, ByRunner) and run.identical:
         return f"identical logits on {m['tokens']:,} tokens; perplexity {m['perplexity']:.2f}"

@@ -19,9 +19,8 @@ import numpy as np
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
-from ggufkit.quant.formats import furthest
+from ggufkit.quant.formats import furthest, is_trellis
 from ggufkit.quant.simd import LANES
-from ggufkit.quant.table_types import is_trellis
 from ggufkit.units import round_up
 
 _FLOAT_LIMITS = {"F16": 1e-3, "BF16": 8e-3, "F8_E4M3": 0.13}

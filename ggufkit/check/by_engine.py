@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from ggufkit.check.engine import Engine, complaint_in
-from ggufkit.check.scores import Measured
+from ggufkit.check.scores import Divergence
+from ggufkit.container.atomic import require_room
 from ggufkit.container.model import Model
-from ggufkit.container.roles import is_table_only
-from ggufkit.container.scratch import require_room
+from ggufkit.container.tensors import is_table_only
 from ggufkit.decoding import is_text, open_text
 from ggufkit.errors import InputError, ModelError, OutputError, UsageError
 from ggufkit.text import records
@@ -70,11 +70,11 @@ class ByEngine:
         self._require_enough(self._scored)
         if self._base.stat().st_size < 2 * vocabulary * self._scored:
             raise OutputError(
-                f"{self._base.parent} has no room for the original's probabilities. Set TMPDIR to "
-                "a folder that has, or lower --tokens"
+                f"{self._base.parent} has no room for the original's probabilities",
+                "Set TMPDIR to a folder that has, or lower --tokens",
             )
 
-    def measure(self, output: Model) -> Measured:
+    def measure(self, output: Model) -> Divergence:
         if is_table_only(output):
             said = self._run(self._original, "--kl-divergence", "--ple", output.path.absolute())
         else:
@@ -88,7 +88,7 @@ class ByEngine:
         sizes = {"tokens": self._scored, "context": self._context}
         unseen: dict[str, object] = {"first_diverging_layer": None, "layer_errors": []}
         same = math.isclose(measures["mean_kld"], 0, abs_tol=_RESOLUTION)
-        return Measured(same, sizes | measures | unseen)
+        return Divergence(same, sizes | measures | unseen)
 
     def _write_base(self) -> str:
         chunks = self._tokens // self._context
@@ -106,7 +106,8 @@ class ByEngine:
         if scored < _LEAST_SCORED:
             raise InputError(
                 f"only {scored} tokens of {self._source} would be scored, and llama-perplexity "
-                f"needs {_LEAST_SCORED}. Give a longer --text, or more --tokens"
+                f"needs {_LEAST_SCORED}",
+                "Give a longer --text, or more --tokens",
             )
 
 
@@ -118,11 +119,13 @@ def _plain_text(corpus: Corpus, characters: int) -> str:
     """llama-perplexity tokenizes by itself, and knows neither records nor chats."""
     path = corpus.paths[0]
     if corpus.field or corpus.tokenizer_file:
-        raise UsageError("--field and --tokenizer do not reach llama-perplexity. Leave them out")
+        raise UsageError("--field and --tokenizer do not reach llama-perplexity", "Leave them out")
     if path != STDIN and not path.is_dir():
         with path.open("rb") as raw:
             if is_text(raw.peek(), corpus.encoding):
                 text = open_text(raw, path, corpus.encoding).read(characters)
                 if not records.looks_like_records(text, None):
                     return text
-    raise InputError(f"llama-perplexity reads one file of plain text, and {path} is none. Give one")
+    raise InputError(
+        f"llama-perplexity reads one file of plain text, and {path} is none", "Give one"
+    )

@@ -14,10 +14,10 @@ import numpy as np
 from blake3 import blake3
 
 from ggufkit.check.passage import Passage
-from ggufkit.check.scores import Measured, score, summarize
+from ggufkit.check.scores import Divergence, score, summarize
+from ggufkit.container.atomic import require_room
 from ggufkit.container.model import Model
-from ggufkit.container.roles import is_table_only
-from ggufkit.container.scratch import require_room
+from ggufkit.container.tensors import is_table_only
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
@@ -53,7 +53,7 @@ class ByRunner:
                 )
             self._kept.write(data)
 
-    def measure(self, output: Model) -> Measured:
+    def measure(self, output: Model) -> Divergence:
         table_only = is_table_only(output)
         runner = Runner(self._original.model, table_from=output) if table_only else Runner(output)
         scores, differing, identical = [], set(), True
@@ -74,7 +74,7 @@ class ByRunner:
                 "first_diverging_layer": min(differing, default=None),
                 "layer_errors": np.sqrt(sums[:, 1] / sums[:, 0]).tolist(),
             }
-        return Measured(identical and not differing, measures)
+        return Divergence(identical and not differing, measures)
 
     def _scores(
         self, runner: Runner, expected: Floats, hidden: Floats, targets: Array

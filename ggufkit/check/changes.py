@@ -8,14 +8,12 @@ and `quantize.*`, and may have changed any tensor's type.
 
 from dataclasses import dataclass
 
-from ggufkit.container.fused import unfused
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, is_table_only
+from ggufkit.container.tensors import TABLE, is_table_only, unfused
 from ggufkit.container.types import TensorType
-from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.rewrite.assignments import key_of
-from ggufkit.store.manifest import Manifest
-from ggufkit.store.provenance import REQUANTIZED_KEY, requantized, steering_keys
+from ggufkit.store.manifest import REQUANTIZED_KEY, Manifest, requantized, steering_keys
+from ggufkit.table.paged import is_paged, open_table_files
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ import numpy as np
 
 from ggufkit.check.changes import Changes
 from ggufkit.check.exact_table import compare_exactly
-from ggufkit.check.findings import Finding
 from ggufkit.check.lossy_table import compare_lossily
 from ggufkit.check.lossy_tensor import compare_tensors, place_of_block
 from ggufkit.check.passage import Passage
@@ -23,17 +22,16 @@ from ggufkit.check.seals import check_digests, check_source
 from ggufkit.check.soundness import BLOCK_RULE, Judged, Reading, block_reading
 from ggufkit.check.stored_table import StoredTable
 from ggufkit.check.structure import shapes_of
-from ggufkit.container.files import CHUNK, Inputs, plain_opener
-from ggufkit.container.fused import unfused
+from ggufkit.container.files import CHUNK, InputFiles, plain_opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, TABLE_SCALE, group_of, place_in
-from ggufkit.errors import ModelError, UsageError
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, group_of, place_in, unfused
+from ggufkit.errors import Finding, ModelError, UsageError
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
-from ggufkit.ngram.geometry import has_table
-from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.store.manifest import Manifest
+from ggufkit.table.geometry import has_table
+from ggufkit.table.paged import files_of, is_paged
 
 Faults = dict[str, list[tuple[float, str]]]  # by finding, each share of the limit and its message
 _UNCALIBRATED = (
@@ -51,13 +49,13 @@ class DataComparison:
         changes: Changes,
         manifest: Manifest | None,
         job: Job,
-        originals: Inputs,
+        originals: InputFiles,
     ) -> None:
         """`originals` may serve several comparisons, so that the original is digested once."""
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
         self._lossy = changes.types
         self._doubtful: dict[Piece, Judged] = {}
-        self._originals, self._new = originals, Inputs()
+        self._originals, self._new = originals, InputFiles()
         self._old = originals if manifest and manifest.source else plain_opener()
         self._advance: Callable[[int], object] = lambda size: None
         self._sums: dict[str, Array] = {}

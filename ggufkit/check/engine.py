@@ -6,14 +6,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from ggufkit.bridge.launch import bridge_environment, require_preloadable
-from ggufkit.check.findings import Check, Finding, Policy
+from ggufkit.bridge.library import bridge_environment
+from ggufkit.check.findings import Check, Policy
 from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
-from ggufkit.errors import InputError, ModelError
+from ggufkit.errors import Finding, InputError, ModelError
 from ggufkit.job import Job
-from ggufkit.ngram.paged import is_paged
+from ggufkit.llamacpp.programs import require_preloadable
 from ggufkit.store.locate import ModelPath
+from ggufkit.table.paged import is_paged
 
 _FOLDERS = (".", "bin", "build/bin")  # of a release, an installation and a source tree
 # What makes a program load a file of each kind, run it briefly, and end. Given no probabilities to
@@ -33,8 +34,8 @@ class Engine:
         places = os.pathsep.join(str((self.folder / each).absolute()) for each in _FOLDERS)
         if not (found := shutil.which(f"llama-{name}", path=places)):
             raise InputError(
-                f"--engine {self.folder} has no llama-{name}. Name the folder that holds "
-                "llama.cpp's programs"
+                f"--engine {self.folder} has no llama-{name}",
+                "Name the folder that holds llama.cpp's programs",
             )
         return found
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ggufkit.check.findings import Finding
 from ggufkit.check.stored_table import Batch, StoredTable
 from ggufkit.container.files import Opener
 from ggufkit.container.types import F32
+from ggufkit.errors import Finding
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array, kernel, load_u64
 

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
-from ggufkit.errors import InputError, ModelError
-from ggufkit.given import require_choice, several
+from ggufkit.container.atomic import check_targets, write_file
+from ggufkit.errors import Finding, InputError, ModelError, OutputError
 from ggufkit.paths import folders_of, without_folders
-from ggufkit.store.finding import Finding as Finding
+from ggufkit.units import printable, require_choice, several
 from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-check", 1
@@ -132,3 +133,47 @@ def _verdict_from(checks: list[dict[str, Any]], **fields: Any) -> Verdict:
     for check in checks:
         check["findings"] = [Finding(**finding) for finding in check["findings"]]
     return Verdict(checks=[Check(**check) for check in checks], **fields)
+
+
+# A report as JUnit XML: a suite for each model, and a case for each check.
+
+
+def junit_xml(report: Report) -> bytes:
+    root = ElementTree.Element("testsuites", name=f"ggufkit {report.command}")
+    for verdict in report.shareable().verdicts:
+        statuses, model = [check.status for check in verdict.checks], printable(verdict.model)
+        counts = {
+            "tests": len(statuses),
+            "failures": statuses.count("failed"),
+            "skipped": statuses.count("skipped"),
+        }
+        suite = ElementTree.SubElement(
+            root, "testsuite", {k: str(n) for k, n in counts.items()}, name=model
+        )
+        for check in verdict.checks:
+            case = ElementTree.SubElement(suite, "testcase", classname=model, name=check.name)
+            lines = [printable(f"{f.severity} [{f.id}] {f.message}") for f in check.findings]
+            if tag := {"failed": "failure", "skipped": "skipped"}.get(check.status):
+                message = lines[0] if lines else printable(check.summary)
+                ElementTree.SubElement(case, tag, message=message).text = "\n".join(lines)
+            ElementTree.SubElement(case, "system-out").text = "\n".join(
+                [printable(check.summary), *lines]
+            )
+    ElementTree.indent(root)
+    document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
+    return document
+
+
+def check_destination(path: Path) -> None:
+    """A report replaces an earlier report, as CI expects, but nothing else."""
+    check_targets([path], (), force=True)
+    if path.exists() and path.stat().st_size:
+        with open(path, "rb") as file:
+            if b"<testsuite" not in file.read(256):
+                raise OutputError(
+                    f"{path} exists, and is no JUnit report", "Give --junit another name"
+                )
+
+
+def write_junit(report: Report, path: Path) -> None:
+    write_file(path, [junit_xml(report)], (), force=True)

@@ -7,10 +7,10 @@ its measured errors, so that neither a claim nor damage can raise it.
 from collections.abc import Mapping
 
 from ggufkit.check.soundness import CODEBOOKS, usual_error
-from ggufkit.container.floats import needs_float
-from ggufkit.container.fused import parts_of
 from ggufkit.container.model import Model
+from ggufkit.container.tensors import parts_of
 from ggufkit.container.types import TensorType
+from ggufkit.llamacpp.floats import needs_float
 from ggufkit.quant.prior import sensitivities
 
 HIGHEST_MAX_KLD = 1.0  # beyond this the perplexity is about three times the original's

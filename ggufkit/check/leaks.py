@@ -11,22 +11,25 @@ from pathlib import Path
 
 import numpy as np
 
-from ggufkit.check.findings import Finding
 from ggufkit.container.files import File
 from ggufkit.container.header import Header
+from ggufkit.container.metadata import Kind, Value, to_text
 from ggufkit.container.model import Model
-from ggufkit.container.values import Kind, Value, to_text
-from ggufkit.errors import GgufkitError
-from ggufkit.ngram.embedded import embedded_profile
-from ggufkit.ngram.format import PROFILE_PREFIX
-from ggufkit.ngram.geometry import binding_of, read_geometry
-from ggufkit.ngram.privacy import has_private_order, has_unmarked_order
-from ggufkit.ngram.profile import Profile, read_profile
-from ggufkit.ngram.recording import MAGIC as RECORDING_MAGIC
+from ggufkit.errors import Finding, GgufkitError
 from ggufkit.paths import has_local_path
 from ggufkit.store.confidential import is_confidential, names_files
 from ggufkit.store.locate import is_gguf_name
 from ggufkit.store.manifest import Manifest, manifest_path, read_manifest
+from ggufkit.table.format import PROFILE_PREFIX
+from ggufkit.table.geometry import binding_of, read_geometry
+from ggufkit.table.profile import (
+    Profile,
+    embedded_profile,
+    has_private_order,
+    has_unmarked_order,
+    read_profile,
+)
+from ggufkit.table.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.units import as_argument
 
 # Tokens and templates are the model's own text, and many of them spell a path.
@@ -144,7 +147,7 @@ def _readable_profile(model: Model) -> Profile | None:
 
 def _is_the_starter(profile: Profile, model: Model) -> bool:
     """Earlier releases embedded the starter profile with no mark, when it had made the order."""
-    from ggufkit.ngram.starter import starter_profile  # brings in numba
+    from ggufkit.table.profiling import starter_profile  # brings in numba
     from ggufkit.text.tokenizer import Tokenizer
 
     try:

@@ -15,7 +15,7 @@ from ggufkit.container.types import F32
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
-from ggufkit.quant.table_types import is_trellis, trellis_type
+from ggufkit.quant.formats import is_trellis, trellis_type
 from ggufkit.units import round_up
 
 _BOOKKEEPING = 32  # bytes for each row held

@@ -8,7 +8,7 @@ import numpy as np
 from ggufkit.check.soundness import Judged, examine_matrix
 from ggufkit.container.files import Opener
 from ggufkit.container.header import Tensor
-from ggufkit.container.roles import expert_layer, place_in
+from ggufkit.container.tensors import expert_layer, place_in
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
 from ggufkit.quant import codec

@@ -56,7 +56,7 @@ class Passage:
         """A text shorter than `length` makes one short sequence."""
         if len(ids) < _LEAST_TOKENS:
             path = self.corpus.paths[0]
-            raise InputError(f"{path} has only {len(ids)} tokens. Give a longer --text")
+            raise InputError(f"{path} has only {len(ids)} tokens", "Give a longer --text")
         length = min(length, len(ids))
         sequences = ids[: len(ids) // length * length].reshape(-1, length).copy()
         return as_prompts(sequences, self._tokenizer.prefix)

@@ -20,7 +20,7 @@ import numpy as np
 from ggufkit.check.passage import Passage
 from ggufkit.check.soundness import BLOCK_RULE, Reading, plainly_rounded
 from ggufkit.container.model import Model
-from ggufkit.container.roles import block_of, expert_layer
+from ggufkit.container.tensors import block_of, expert_layer
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats

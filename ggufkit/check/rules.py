@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator
 
-from ggufkit.check.findings import Finding, finding_of
+from ggufkit.check.findings import finding_of
 from ggufkit.check.seals import check_stub
-from ggufkit.container.fused import unfused
 from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.roles import TABLE
-from ggufkit.errors import InputError, ModelError
-from ggufkit.experts.embedded import embedded_usage
-from ggufkit.ngram.curve import stored_curve
-from ggufkit.ngram.embedded import embedded_profile
-from ggufkit.ngram.geometry import faults_of_heads, has_table, read_geometry
-from ggufkit.ngram.paged import is_paged
-from ggufkit.ngram.table import open_table, scale_of
-from ggufkit.placement.embedded import embedded_machine
-from ggufkit.store.provenance import requantized
+from ggufkit.container.tensors import TABLE, unfused
+from ggufkit.errors import Finding, InputError, ModelError
+from ggufkit.experts.usage import embedded_usage
+from ggufkit.plan.planner import embedded_machine
+from ggufkit.store.manifest import requantized
+from ggufkit.table.geometry import faults_of_heads, has_table, read_geometry
+from ggufkit.table.paged import is_paged, stored_curve
+from ggufkit.table.profile import embedded_profile
+from ggufkit.table.reader import open_table, scale_of
 from ggufkit.units import format_size
 
 

@@ -13,7 +13,7 @@ _LOGITS_AT_ONCE = 1 << 17  # so that all the passes over them stay in the proces
 
 
 @dataclass(frozen=True)
-class Measured:
+class Divergence:
     """An output against its original. docs/gates.md lists the measures."""
 
     identical: bool

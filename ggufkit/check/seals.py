@@ -5,21 +5,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ggufkit.check.findings import Finding
-from ggufkit.container.files import File, Inputs
+from ggufkit.container.files import File, InputFiles
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import F32
-from ggufkit.ngram.format import PREFIX, STUB_MAGIC
-from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.paged import files_of
-from ggufkit.ngram.seals import seals_of
+from ggufkit.errors import Finding
 from ggufkit.store.manifest import Manifest, manifest_path
+from ggufkit.table.format import PREFIX, STUB_MAGIC
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.paged import files_of, recorded_digests
 
 
-def check_digests(model: Model, manifest: Manifest | None, inputs: Inputs) -> Iterator[Finding]:
+def check_digests(model: Model, manifest: Manifest | None, inputs: InputFiles) -> Iterator[Finding]:
     """`inputs` may have read the files already, and then they are not read again."""
-    seals = seals_of(model, manifest)
+    seals = recorded_digests(model, manifest)
     if manifest:
         keeper, found = manifest_path(model.path).name, {seal.path.name for seal in seals}
         for entry in manifest.files:
@@ -35,7 +34,7 @@ def check_digests(model: Model, manifest: Manifest | None, inputs: Inputs) -> It
 
 
 def check_source(
-    original: Model, output: Model, manifest: Manifest, inputs: Inputs
+    original: Model, output: Model, manifest: Manifest, inputs: InputFiles
 ) -> Iterator[Finding]:
     """A manifest has digests of the last step's source, and only the names of earlier ones."""
     if not manifest.source or original.path.name in (s.get("source") for s in manifest.history):

@@ -18,9 +18,8 @@ from ggufkit.check.survey import Keeps, Survey, errors_by_run, survey
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
-from ggufkit.quant.formats import TRELLIS_BITS
+from ggufkit.quant.formats import TRELLIS_BITS, has_encoder
 from ggufkit.quant.prior import TYPICAL_ERRORS
-from ggufkit.quant.table_types import has_encoder
 
 CODEBOOKS = {
     **dict.fromkeys(("IQ3_S", "IQ2_S"), Keeps.SIGNS),

@@ -9,20 +9,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggufkit.check.findings import Finding
 from ggufkit.container.files import CHUNK, File, Opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import F32, TensorType
-from ggufkit.errors import ModelError
+from ggufkit.errors import Finding, ModelError
 from ggufkit.kernels import Array
-from ggufkit.ngram import checksums
-from ggufkit.ngram.paged import is_paged, open_table_files
-from ggufkit.ngram.table import scale_of
 from ggufkit.quant import codec
 from ggufkit.quant.codec import Floats
-from ggufkit.quant.table_types import table_type_by_id
+from ggufkit.quant.formats import table_type_by_id
+from ggufkit.table import pages as checksums
+from ggufkit.table.paged import is_paged, open_table_files
+from ggufkit.table.reader import scale_of
 
 _BITS_AT_ONCE = 1 << 22
 _NO_ROW = 0xFFFFFFFF

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 
 from ggufkit.check.changes import Changes
-from ggufkit.check.findings import Finding
 from ggufkit.check.seals import check_stub
-from ggufkit.container.fused import unfused
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, TABLE_SCALE, is_table_only
-from ggufkit.ngram.paged import is_paged, open_table_files
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_table_only, unfused
+from ggufkit.errors import Finding
+from ggufkit.table.paged import is_paged, open_table_files
 
 # Keys about the files rather than the model, and those that quantizers rewrite.
 _FREE_KEYS = re.compile(

@@ -10,9 +10,9 @@ from ggufkit.check.stored_table import StoredTable
 from ggufkit.container.files import closing_files
 from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.errors import InputError, ModelError, UsageError
-from ggufkit.runner.trial import require_runnable
+from ggufkit.runner.model import require_runnable
 from ggufkit.store.locate import find_model
 from ggufkit.store.manifest import manifest_of
 from ggufkit.text.tokenizer import Tokenizer

@@ -8,30 +8,19 @@ from pathlib import Path
 
 from ggufkit.check import leaks, rules
 from ggufkit.check.engine import Engine
-from ggufkit.check.findings import (
-    Check,
-    Finding,
-    Policy,
-    Report,
-    Verdict,
-    finding_of,
-    guarded,
-    unreadable,
-)
+from ggufkit.check.findings import Check, Policy, Report, Verdict, finding_of, guarded, unreadable
 from ggufkit.check.seals import check_digests
 from ggufkit.check.values import check_values
 from ggufkit.container.atomic import check_targets, write_file
-from ggufkit.container.files import Inputs, closing_files, digest_of
+from ggufkit.container.files import InputFiles, closing_files, digest_of
 from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
-from ggufkit.errors import ModelError, OutputError
-from ggufkit.given import several
+from ggufkit.errors import Finding, ModelError, OutputError
 from ggufkit.job import Job
-from ggufkit.ngram.paged import files_of, is_paged
-from ggufkit.ngram.privacy import has_private_order
+from ggufkit.llamacpp.loader import Review, review
+from ggufkit.llamacpp.targets import Target, load_target, obstacles
 from ggufkit.paths import folders_of
 from ggufkit.store.confidential import split_recipe, undo_path, without_names
-from ggufkit.store.loader.review import Review, review
 from ggufkit.store.locate import (
     ModelPath,
     entries_below,
@@ -50,8 +39,10 @@ from ggufkit.store.manifest import (
     role_of,
     undo_files,
 )
-from ggufkit.store.targets import Target, load_target, obstacles
+from ggufkit.table.paged import files_of, is_paged
+from ggufkit.table.profile import has_private_order
 from ggufkit.text.chat import check_template_limits
+from ggufkit.units import several
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +99,7 @@ def _verdict(
         files = files_of(model)
     except (ModelError, OSError) as error:
         return unreadable(path, finding_of(error))
-    keeper, inputs = manifest_path(model.path), Inputs()
+    keeper, inputs = manifest_path(model.path), InputFiles()
     if seal:
         check_targets([keeper], files, job.force)
         _require_own_manifest(model)
@@ -155,7 +146,7 @@ def _structure(model: Model, header: Review, files: int, policy: Policy, job: Jo
     return policy.check("structure", f"{KINDS[kind_of(model)]}: {counts}", found)
 
 
-def _values(model: Model, inputs: Inputs, policy: Policy, job: Job) -> Check:
+def _values(model: Model, inputs: InputFiles, policy: Policy, job: Job) -> Check:
     found = guarded(check_values(model, inputs, job))
     if not model.tensors:
         return _skipped(policy.check("values", "there are no tensors", found))
@@ -165,7 +156,7 @@ def _values(model: Model, inputs: Inputs, policy: Policy, job: Job) -> Check:
     return policy.check("values", "no NaN or Inf is allowed", found)
 
 
-def _digests(model: Model, inputs: Inputs, sealing: bool, policy: Policy) -> Check:
+def _digests(model: Model, inputs: InputFiles, sealing: bool, policy: Policy) -> Check:
     try:
         manifest = None if sealing else manifest_of(model)
     except (ModelError, OSError) as error:
@@ -201,10 +192,10 @@ def _require_own_manifest(model: Model) -> None:
     path = manifest_path(model.path)
     with contextlib.suppress(ModelError, FileNotFoundError):
         if (other := present_owner(path, read_manifest(path))) not in (None, model.path):
-            raise OutputError(f"{path} belongs to {other}. Rename or move one of the two models")
+            raise OutputError(f"{path} belongs to {other}", "Rename or move one of the two models")
 
 
-def _seal(model: Model, inputs: Inputs, job: Job) -> None:
+def _seal(model: Model, inputs: InputFiles, job: Job) -> None:
     files, path = files_of(model), manifest_path(model.path)
     entries = [FileEntry(f.name, f.stat().st_size, inputs(f).digest(), role_of(f)) for f in files]
     manifest = Manifest("validate", "paged" if is_paged(model) else "standard", True, entries, [])
@@ -227,7 +218,7 @@ def _cleaned(manifest: Manifest, model: Model) -> Manifest:
     path = undo_path(model.path)
     if not (path.exists() and path.read_bytes() == withheld):  # A stopped run may have left it.
         if path.exists():
-            raise OutputError(f"{path} exists, and may belong to another model. Move it away")
+            raise OutputError(f"{path} exists, and may belong to another model", "Move it away")
         write_file(path, [withheld], files_of(model), force=False, private=True)
     log.info("wrote %s. Keep it for `restore`, and do not publish it", path)
     entry = FileEntry(path.name, len(withheld), digest_of(path), "undo")

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ggufkit.check.findings import Finding
 from ggufkit.check.stored_table import Batch, StoredTable
 from ggufkit.container.files import Opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, expert_layer, place_in
+from ggufkit.container.tensors import TABLE, expert_layer, place_in
 from ggufkit.container.types import INTEGER_TYPES
+from ggufkit.errors import Finding
 from ggufkit.job import Job, ordered_map, progress
-from ggufkit.ngram.paged import files_of, is_paged
 from ggufkit.quant import codec
+from ggufkit.table.paged import files_of, is_paged
 
 _VALUES_AT_ONCE = 1 << 20
 _MATRICES = (".weight", ".lora_a", ".lora_b")

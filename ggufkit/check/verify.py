@@ -12,27 +12,18 @@ from ggufkit.check.behaviour import Behaviour
 from ggufkit.check.changes import Changes, changes_between
 from ggufkit.check.data import DataComparison
 from ggufkit.check.engine import Engine
-from ggufkit.check.findings import (
-    Check,
-    Finding,
-    Policy,
-    Report,
-    Verdict,
-    finding_of,
-    guarded,
-    unreadable,
-)
+from ggufkit.check.findings import Check, Policy, Report, Verdict, finding_of, guarded, unreadable
 from ggufkit.check.passage import Passage
 from ggufkit.check.structure import compare_structure, shapes_of
-from ggufkit.container.files import Inputs, closing_files
+from ggufkit.container.files import InputFiles, closing_files
 from ggufkit.container.model import Model
-from ggufkit.errors import ModelError, UsageError, unused
-from ggufkit.given import several
+from ggufkit.errors import Finding, ModelError, UsageError, unused
 from ggufkit.job import Job
-from ggufkit.ngram.paged import files_of
 from ggufkit.store.locate import ModelPath, existing, find_model
 from ggufkit.store.manifest import Manifest, manifest_of
+from ggufkit.table.paged import files_of
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
+from ggufkit.units import several
 
 LEVELS = ("structure", "data", "behaviour")
 log = logging.getLogger(__name__)
@@ -87,7 +78,7 @@ def verify(
         (Path(text or SAMPLE_TEXT),), field, Path(tokenizer) if tokenizer else None, encoding
     )
     passage = Passage(model, corpus, tokens, context, public_corpus, job)
-    verdicts, originals, behaviour = [], Inputs(), None
+    verdicts, originals, behaviour = [], InputFiles(), None
     with contextlib.ExitStack() as stack:
         if "behaviour" not in skip:
             judge = Engine(engine, job) if engine else None

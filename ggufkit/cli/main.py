@@ -11,30 +11,31 @@ from typing import Any, NoReturn
 import click
 
 from ggufkit import job
+from ggufkit.cli.options import refuse_repeats
 from ggufkit.cli.output import say
-from ggufkit.cli.unused import refuse_repeats
 from ggufkit.errors import GgufkitError
 from ggufkit.version import __version__
 
-COMMANDS = (
-    "inspect",
-    "plan",
-    "profile",
-    "repack",
-    "quantize",
-    "split",
-    "merge",
-    "restore",
-    "verify",
-    "validate",
-    "generate",
-    "exec",
-    "bench",
-    "pin",
-    "export",
-    "report",
-    "synth",
-)
+# Each command, in the order of --help, and the module of this package that defines it.
+COMMANDS = {
+    "inspect": "reports",
+    "plan": "plan",
+    "profile": "calibrate",
+    "repack": "rewrite",
+    "quantize": "rewrite",
+    "split": "rewrite",
+    "merge": "rewrite",
+    "restore": "rewrite",
+    "verify": "check",
+    "validate": "check",
+    "generate": "calibrate",
+    "exec": "run",
+    "bench": "run",
+    "pin": "run",
+    "export": "calibrate",
+    "report": "reports",
+    "synth": "rewrite",
+}
 _REMEDIES = {
     errno.ENOSPC: "Free some space and run the same command again",
     errno.EDQUOT: "Free some space and run the same command again",
@@ -82,7 +83,8 @@ class _Commands(click.Group):
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
         if name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"ggufkit.cli.{name}").command
+        module = importlib.import_module(f"ggufkit.cli.{COMMANDS[name]}")
+        command: click.Command = getattr(module, f"{name}_command")
         if not any(parameter.name == "debug" for parameter in command.params):
             command.params.append(_debug_option())
         return command

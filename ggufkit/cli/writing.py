@@ -1,27 +1,123 @@
 """What every command that writes a model prints, before and after."""
 
 import functools
+import itertools
 import logging
+import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ggufkit.cli import little_gain, uses
-from ggufkit.cli.check_line import say_check
-from ggufkit.cli.choices import say_choice, say_types
+import click
+
+from ggufkit.cli import output as little_gain
+from ggufkit.cli import output as uses
 from ggufkit.cli.output import say, say_table
-from ggufkit.cli.placements import say_placement
-from ggufkit.container.roles import TABLE
+from ggufkit.cli.plan import say_placement
+from ggufkit.container.tensors import TABLE
 from ggufkit.errors import OutputError, UsageError
 from ggufkit.job import Job
 from ggufkit.units import as_argument, format_size
 
+# How `quantize` presents what a budget came to.
+
+
+_EVIDENCE = {
+    "measured": "sensitivities that the runner measured",
+    "imatrix": "the imatrix, and usual sensitivities by role",
+    "prior": "usual sensitivities by role alone; --imatrix or --calibrate does better",
+}
+
+
+def say_choice(choices: Mapping[str, Mapping[str, Any]]) -> None:
+    """Each is a `Plan.choice`, by the name of its file."""
+    evidence = {each["evidence"] for each in choices.values()}
+    best = next(words for key, words in _EVIDENCE.items() if key in evidence)
+    say(f"Types were chosen by {best}.")
+    rows = [
+        (name, format_size(each["size"]), f"{each['bpw']:.2f}", _loss(each))
+        for name, each in choices.items()
+    ]
+    measured = "measured" in evidence
+    heading = f"{'estimated' if measured else 'guessed'} KL divergence"
+    say_table([("", "size", "bits per weight", heading), *rows], "<>><")
+    if not measured and any(each["kl_divergence"] for each in choices.values()):
+        say("Nothing was measured, and the loss can be many times that guess.")
+    for words in dict.fromkeys(_of_the_table(each) for each in choices.values() if each["table"]):
+        say(words)
+
+
+def _loss(choice: Mapping[str, Any]) -> str:
+    from ggufkit.quant.budget import in_words
+
+    if (loss := choice["kl_divergence"]) is None:
+        return "-"
+    grade = in_words(loss, measured=choice["evidence"] == "measured")
+    return f"{loss:.2g}, {grade}" if grade else f"{loss:.2g}"
+
+
+def _of_the_table(choice: Mapping[str, Any]) -> str:
+    if in_ram := choice["table_in_ram"]:
+        return f"The n-gram table counts with the {format_size(in_ram)} of it that stay in RAM."
+    if in_ram is not None:
+        return "The n-gram table takes none of that RAM, as it stays on storage."
+    if kind := choice["table_type"]:
+        return f"The n-gram table counts, and becomes {kind}. --table-type keep leaves it as it is."
+    return "The n-gram table counts. The budget does not choose its type, or predict its loss."
+
+
+def say_types(types: Mapping[str, str]) -> None:
+    """A row for each role and type, with its blocks."""
+    blocks: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for name, kind in types.items():
+        number, role = re.findall(r"^(?:blk\.(\d+)\.)?(.*?)(?:\.weight)?$", name, re.DOTALL)[0]
+        blocks[role][kind] += [int(number)] if number else []
+    rows = [
+        ("" if place else role, kind, _in_runs(sorted(numbers)))
+        for role, own in blocks.items()
+        for place, (kind, numbers) in enumerate(own.items())
+    ]
+    say_table([("tensor", "type", "blocks"), *rows], "<<<")
+
+
+def _in_runs(numbers: Sequence[int]) -> str:
+    runs = (
+        [n for _, n in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])
+    )
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+# The line that a writing command prints for checking what it wrote.
+
+
+if TYPE_CHECKING:
+    from ggufkit.rewrite.output.plan import Plan
+
+
+def say_check(plans: Sequence["Plan"]) -> None:
+    """The plans have one source, and have been written."""
+    source, reason = plans[0].source[0], ""
+    words = [as_argument(path) for path in (source, *(plan.main for plan in plans))]
+    if lossy := [plan.main for plan in plans if not plan.exact]:
+        from ggufkit.check.suggestion import suggest_options
+
+        tokenizer = click.get_current_context().params.get("tokenizer")
+        suggestion = suggest_options(source, lossy, tokenizer)
+        words, reason = [*words, *suggestion.options], suggestion.reason
+    say(f"Check {'it' if len(plans) == 1 else 'them'}:  ggufkit verify {shlex.join(words)}")
+    if reason:
+        say(f"  {reason}")
+
+
 if TYPE_CHECKING:
     from ggufkit.rewrite.output.leftovers import Leftovers
-    from ggufkit.rewrite.output.plan import Plan, PlannedFile
+    from ggufkit.rewrite.output.plan import Plan
     from ggufkit.store.manifest import Manifest
+    from ggufkit.store.tasks import PlannedFile
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +225,7 @@ def _checked(plans: list["Plan"], dry_run: bool, job: Job) -> list["Leftovers"]:
 
 
 def _say_plan(plan: "Plan", leftovers: "Leftovers", dry_run: bool) -> None:
-    from ggufkit.bridge.build import obstacle
+    from ggufkit.bridge.library import obstacle
 
     change = "" if not plan.source else f" The change is {'exact' if plan.exact else 'lossy'}."
     what = uses.described(plan.use, plan.kind == "paged")
@@ -166,9 +262,9 @@ def _say_choices(plans: list["Plan"], dry_run: bool) -> None:
     if choices := {plan.main.name: plan.choice for plan in plans if plan.choice}:
         say_choice(choices)
     if choices and dry_run and plans[0].calibrated:
-        from ggufkit.calibration import desk
+        from ggufkit.calibrate import work_folder
 
-        desk.clear(plans[0].named, (desk.MEASURING,))
+        work_folder.clear(plans[0].named, (work_folder.MEASURING,))
         log.info("a dry run keeps no measurement. `ggufkit profile --calibrate` does")
     for plan in plans:
         if dry_run and plan.choice and plan.types:
@@ -213,7 +309,7 @@ def _say_reads(reads: dict[str, Any], options: dict[str, Any]) -> None:
 
 
 def _say_result(plan: "Plan", manifest: "Manifest") -> None:
-    from ggufkit.bridge.build import obstacle
+    from ggufkit.bridge.library import obstacle
 
     say(f"Wrote {', '.join(entry.name for entry in manifest.files)}")
     if manifest.errors:

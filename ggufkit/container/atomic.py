@@ -43,13 +43,13 @@ def check_targets(targets: Iterable[Path], inputs: Collection[Path], force: bool
     protected = set().union(*map(link_chain, inputs))
     for target in targets:
         if not target.parent.is_dir():
-            raise OutputError(f"the folder {target.parent} does not exist. Create it first")
+            raise OutputError(f"the folder {target.parent} does not exist", "Create it first")
         if identity(target) in protected:
-            raise OutputError(f"{target} is an input, and inputs never change. Choose another -o")
+            raise OutputError(f"{target} is an input, and inputs never change", "Choose another -o")
         if target.is_dir():
-            raise OutputError(f"{target} is a folder. Give -o the name of a file")
+            raise OutputError(f"{target} is a folder", "Give -o the name of a file")
         if os.path.lexists(target) and not force:
-            raise OutputError(f"{target} exists. Add --force to replace it, or choose another -o")
+            raise OutputError(f"{target} exists", "Add --force to replace it, or choose another -o")
 
 
 def check_space(sizes: Mapping[Path, int]) -> None:
@@ -63,7 +63,8 @@ def check_space(sizes: Mapping[Path, int]) -> None:
         if needed > (free := shutil.disk_usage(paths[0].parent).free):
             raise OutputError(
                 f"{paths[0].parent.resolve()} has {format_size(free)} free, and the output needs "
-                f"{format_size(needed)}. Free some space, or put -o on another drive"
+                f"{format_size(needed)}",
+                "Free some space, or put -o on another drive",
             )
 
 
@@ -223,7 +224,8 @@ class Transaction:
             if not system.try_lock(lock.fd):
                 lock.close()
                 raise OutputError(
-                    f"another ggufkit is writing {self._anchor}. Wait for it, or choose another -o"
+                    f"another ggufkit is writing {self._anchor}",
+                    "Wait for it, or choose another -o",
                 )
             with contextlib.suppress(FileNotFoundError):  # its last holder has just deleted it
                 if os.path.samestat(os.fstat(lock.fd), lock.path.stat()):
@@ -255,3 +257,16 @@ def write_file(
         file.close()
         os.replace(file.path, path)
         system.sync_folder(path.parent)
+
+
+# Room on disk for files that last only as long as some work does.
+
+
+def require_room(folder: Path, size: int, purpose: str, remedy: str) -> None:
+    """Refuse to write `size` more bytes to `folder`, unless its drive has room for them."""
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OutputError(
+            f"{folder.resolve()} has {format_size(free)} free, and {purpose} needs "
+            f"{format_size(size)} more",
+            remedy,
+        )

@@ -83,7 +83,7 @@ def _unjoined(piece: Path) -> ModelError:
     whole = shlex.quote(as_argument(piece.with_suffix("")))
     return ModelError(
         "file.unjoined",
-        f"{piece} is one piece of a file that was cut up for upload. "
+        f"{piece} is one piece of a file that was cut up for upload",
         f"Join the pieces: cat {whole}.part* > {whole}",
     )
 
@@ -94,27 +94,29 @@ def missing(path: Path) -> GgufkitError:
     if is_address(typed):
         address = shlex.quote(masked(typed))
         return UsageError(
-            f"only `inspect` and `plan` take an address. Download the model first, with the "
-            f"command that this prints: ggufkit plan {address}"
+            "only `inspect` and `plan` take an address",
+            f"Download the model first, with the command that this prints: ggufkit plan {address}",
         )
     if "://" in typed:
         return UsageError(
-            f"{masked(typed)} is no file, and no kind of address that ggufkit reads. Download the "
-            "model, and name its file"
+            f"{masked(typed)} is no file, and no kind of address that ggufkit reads",
+            "Download the model, and name its file",
         )
     if pieces := sorted(path.parent.glob(f"{glob.escape(path.name)}.part*of*")):
         return _unjoined(pieces[0])
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+:\w+", typed):
-        return UsageError(f"{path} does not exist. For a repository on the hub, write hf://{typed}")
+        return UsageError(
+            f"{path} does not exist", f"For a repository on the hub, write hf://{typed}"
+        )
     if path.is_symlink():
-        return UsageError(f"{path} links to {path.readlink()}, which is gone. Download it again")
-    return UsageError(f"{path} does not exist. Name a GGUF file or the folder that holds it")
+        return UsageError(f"{path} links to {path.readlink()}, which is gone", "Download it again")
+    return UsageError(f"{path} does not exist", "Name a GGUF file or the folder that holds it")
 
 
 def joined_shards(path: Path) -> ModelError:
     return ModelError(
         "file.joined",
-        f"{path} is several shards joined with cat, but each shard is a GGUF file of its own. "
+        f"{path} is several shards joined with cat, but each shard is a GGUF file of its own",
         "Keep the original shards and name the first, or join them with `ggufkit merge`",
     )
 
@@ -123,7 +125,8 @@ def cut_off(path: Path, actual: int, expected: int | None) -> ModelError:
     wanted = "it ends inside its header" if expected is None else f"it should have {expected:,}"
     return ModelError(
         "file.truncated",
-        f"{path} is cut off: it has {actual:,} bytes, and {wanted}. Finish or repeat the download",
+        f"{path} is cut off: it has {actual:,} bytes, and {wanted}",
+        "Finish or repeat the download",
     )
 
 

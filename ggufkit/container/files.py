@@ -175,7 +175,7 @@ class OpenFiles(Generic[F]):
             file.close()
 
 
-class Inputs(OpenFiles[DigestedFile]):
+class InputFiles(OpenFiles[DigestedFile]):
     """Opens inputs so that all reads of one count towards one digest."""
 
     def __init__(self) -> None:

@@ -16,9 +16,16 @@ from pathlib import Path
 from typing import Protocol
 
 from ggufkit.container import diagnose
-from ggufkit.container.keys import Keys
+from ggufkit.container.metadata import (
+    STRUCT_CODES,
+    Keys,
+    Kind,
+    Metadata,
+    Value,
+    encode_string,
+    to_text,
+)
 from ggufkit.container.types import TensorType, type_by_id
-from ggufkit.container.values import STRUCT_CODES, Kind, Metadata, Value, encode_string, to_text
 from ggufkit.errors import ModelError
 from ggufkit.units import MIB, format_size, round_up
 
@@ -152,7 +159,7 @@ def require_llama_cpps_limits(tensor: Tensor) -> None:
         return
     raise ModelError(
         rule,
-        f"{tensor.path}: {tensor.name[:80]!r} {cause}, and llama.cpp cannot read that. "
+        f"{tensor.path}: {tensor.name[:80]!r} {cause}, and llama.cpp cannot read that",
         "Convert it again, or use the tools of the program that it was made for",
     )
 
@@ -192,7 +199,7 @@ class _Parser:
         return Header(self.path, version, metadata, tensors, self.at, size)
 
     def broken(self, rule: str, cause: str) -> ModelError:
-        return ModelError(rule, f"{self.path} is damaged: {cause}. Download or convert it again")
+        return ModelError(rule, f"{self.path} is damaged: {cause}", "Download or convert it again")
 
     def limited(self, count: int, limit: int, what: str) -> int:
         if count > limit:

@@ -2,9 +2,8 @@
 
 import re
 
-from ggufkit.container.foreign import foreign_kind, lenient
-from ggufkit.container.model import Outline
-from ggufkit.container.roles import block_of, is_table_only
+from ggufkit.container.model import Structure, foreign_kind, lenient
+from ggufkit.container.tensors import block_of, is_table_only
 
 # Each kind, and what a sentence calls it.
 KINDS = {
@@ -28,7 +27,7 @@ _POOLED, _RANKED = (1, 2, 3), 4  # values of `pooling_type`: mean, first and las
 _CLASSIFIERS = ("cls.weight", "cls.output.weight")
 
 
-def kind_of(model: Outline) -> str:
+def kind_of(model: Structure) -> str:
     """One of `KINDS`. It never raises. A damaged model is still a model, as is a paged trunk."""
     architecture = lenient(model.metadata, "general.architecture", "")
     declared = lenient(model.metadata, "general.type", "model")
@@ -51,7 +50,7 @@ def kind_of(model: Outline) -> str:
     return "reranker" if ranks else "embedder"
 
 
-def _has_only_mtp_blocks(model: Outline, architecture: str) -> bool:
+def _has_only_mtp_blocks(model: Structure, architecture: str) -> bool:
     """The blocks that predict further tokens come last, and keep their numbers when cut out."""
     blocks = {block for name in model.tensors if (block := block_of(name)) is not None}
     extra = lenient(model.metadata, f"{architecture}.nextn_predict_layers", 0)

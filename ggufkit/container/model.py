@@ -1,28 +1,144 @@
 """A model: one GGUF file, or a numbered set of shards."""
 
 import functools
+import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ggufkit.container.foreign import foreign_kind
-from ggufkit.container.header import Header, Tensor, TensorShape, require_llama_cpps_limits
-from ggufkit.container.keys import Keys
-from ggufkit.container.shelf import DISK, Shelf
-from ggufkit.container.values import Kind, Metadata, Value
-from ggufkit.errors import ModelError
+from ggufkit.container import diagnose
+from ggufkit.container.header import (
+    Header,
+    Tensor,
+    TensorShape,
+    read_header,
+    require_llama_cpps_limits,
+)
+from ggufkit.container.metadata import Keys, Kind, Metadata, Value
+from ggufkit.errors import GgufkitError, ModelError
+from ggufkit.units import format_size
+
+# GGUF files that were made for other programs, which llama.cpp's limits do not bind.
+
+
+# Image and video models. Some converters name the architecture, and some write no keys at all.
+_DIFFUSERS = re.compile(r"aura|cosmos|flux|hidream|hyvid|ltxv|lumina|qwen_image|sd[\dx]|wan")
+_DIFFUSER_TENSORS = re.compile(
+    r"(^|\.)(diffusion_model|first_stage_model|(double|single|joint|input)_blocks"
+    r"|time_embed(ding)?|time_text_embed|t_embedder)\."
+)
+_OUR_TENSORS = re.compile(r"blk\.|(per_layer_)?token_embd\.weight$")
+
+
+def foreign_kind(metadata: Metadata, tensors: Collection[str]) -> str | None:
+    """`diffusion` or `other`; None for a file of llama.cpp's. Any one sign of that will do, so
+    that a model that lost a key is not excused as a foreign file."""
+    architecture = lenient(metadata, "general.architecture", "")
+    declared = lenient(metadata, "general.type", "")
+    if (
+        declared in ("adapter", "mmproj", "imatrix")
+        or architecture == "clip"
+        or f"{architecture}.block_count" in metadata
+        or "tokenizer.ggml.model" in metadata
+        or any(map(_OUR_TENSORS.match, tensors))
+    ):
+        return None
+    named = _DIFFUSERS.match(architecture) or declared == "diffusion"
+    return "diffusion" if named or any(map(_DIFFUSER_TENSORS.search, tensors)) else "other"
+
+
+def lenient(metadata: Metadata, key: str, default: object) -> Any:
+    """A key of the wrong type is for the gates to report. Here it counts as absent."""
+    value = metadata[key].decode() if key in metadata else default
+    return value if type(value) is type(default) else default
+
+
+# Where a model's headers are read from: whole files, unfinished downloads, or a server.
+
+
+# What browsers and download programs add to a name until the file is whole.
+_UNFINISHED = (".part", ".partial", ".crdownload", ".downloadInProgress")
+log = logging.getLogger(__name__)
+
+
+class Location:
+    """Whole files on this machine. Only a model on this plain shelf has data that may be read."""
+
+    remote = False
+
+    def has(self, path: Path) -> bool:
+        return path.exists()
+
+    def missing(self, path: Path) -> GgufkitError:
+        return diagnose.missing(path)
+
+    def fetch(self, paths: Sequence[Path]) -> None:
+        """These will be asked for, and a slow shelf may get them all at once."""
+
+    def header(self, path: Path) -> Header:
+        return read_header(path)
+
+    def beside(self, path: Path, name: str) -> Path | None:
+        """Next to the file as it was named, or else next to the file that it links to."""
+        places = (path.with_name(name), path.resolve().with_name(name))
+        return next(filter(self.has, places), None)
+
+    def download(self, paths: Sequence[Path]) -> list[str]:
+        """The command that brings these files here, if they need one."""
+        return []
+
+
+class PartialDownloads(Location):
+    """Files of which only the header need have arrived. Each goes by its final name and size."""
+
+    def has(self, path: Path) -> bool:
+        return _so_far(path).exists()
+
+    def header(self, path: Path) -> Header:
+        header = read_header(present := _so_far(path), as_finished=path)
+        if (size := present.stat().st_size) < header.file_size:
+            log.warning(
+                "%s is cut off, at %s of %s. This goes by its header: finish the download before "
+                "you run it",
+                *(present, format_size(size), format_size(header.file_size)),
+            )
+        return header
+
+
+def final_name(path: Path) -> Path:
+    """Of a download, once it is finished."""
+    stem = path.with_name(path.stem) if path.suffix in _UNFINISHED else path
+    return stem if stem.suffix == ".gguf" and _so_far(stem) == path else path
+
+
+def downloads_in(folder: Path, pattern: str) -> list[Path]:
+    """The final names of the files that match, whether they are finished or not."""
+    found = (path for suffix in ("", *_UNFINISHED) for path in folder.glob(pattern + suffix))
+    return sorted({final_name(path) for path in found if not path.is_dir()})
+
+
+def _so_far(path: Path) -> Path:
+    """Firefox keeps the final name with an empty file."""
+    unfinished = (path.with_name(path.name + suffix) for suffix in _UNFINISHED)
+    begun = path.is_file() and path.stat().st_size
+    return path if begun else next(filter(Path.exists, unfinished), path)
+
+
+DISK = Location()
+
 
 # Each shard after the first has an id for its tensors, and the first has a weighted sum of those.
 SHARD_ID, SHARD_ID_BYTES = "ggufkit.split.id", 5
 _WEIGHT, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64  # Shard n's weight is _WEIGHT to the nth.
+MAX_BLOCKS = 1 << 12  # Real models reach 100.
 _COUNTING = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
 SPLIT_KINDS = {**_COUNTING, SHARD_ID: Kind.U64}
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
-class Outline:
+class Structure:
     """What headers say of a model. It may be on disk, or only planned."""
 
     if TYPE_CHECKING:
@@ -49,7 +165,7 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Sketch(Outline):
+class PlannedModel(Structure):
     """A model as it would be."""
 
     path: Path
@@ -58,9 +174,9 @@ class Sketch(Outline):
 
 
 @dataclass(frozen=True)
-class Model(Outline):
+class Model(Structure):
     shards: tuple[Header, ...]
-    shelf: Shelf = field(default=DISK, compare=False, repr=False)
+    shelf: Location = field(default=DISK, compare=False, repr=False)
 
     @property
     def path(self) -> Path:
@@ -114,7 +230,7 @@ def sum_of_ids(ids: Iterable[int]) -> int:
     return sum(each * pow(_WEIGHT, n, _MODULUS) for n, each in enumerate(ids, 1)) % _MODULUS
 
 
-def open_model(path: Path, shelf: Shelf = DISK) -> Model:
+def open_model(path: Path, shelf: Location = DISK) -> Model:
     """Open the model that `path` is a file of. Siblings go by name, with symlinks unresolved."""
     model = _open_set(path, shelf)
     if not foreign_kind(model.metadata, model.tensors):
@@ -123,7 +239,7 @@ def open_model(path: Path, shelf: Shelf = DISK) -> Model:
     return model
 
 
-def _open_set(path: Path, shelf: Shelf) -> Model:
+def _open_set(path: Path, shelf: Location) -> Model:
     if not shelf.has(path):
         raise shelf.missing(path)
     given = shelf.header(path)
@@ -131,7 +247,7 @@ def _open_set(path: Path, shelf: Shelf) -> Model:
     if count <= 1:
         return Model((given,), shelf)
     if count > 0xFFFF:
-        raise ModelError("shard.keys", f"{path} claims {count} shards. Download it again")
+        raise ModelError("shard.keys", f"{path} claims {count} shards", "Download it again")
     paths = shard_paths(path, count)
     shelf.fetch(paths)
     if absent := [each.name for each in paths if not shelf.has(each)]:
@@ -139,7 +255,7 @@ def _open_set(path: Path, shelf: Shelf) -> Model:
         raise ModelError(
             "shard.missing",
             f"{path} is one of {count} shards, and llama.cpp finds them by name.{renamed} "
-            f"Expected: {', '.join(each.name for each in paths)}. Missing: {', '.join(absent)}. "
+            f"Expected: {', '.join(each.name for each in paths)}. Missing: {', '.join(absent)}",
             "Download them, or give them these names",
         )
     shards = (given if each == path else shelf.header(each) for each in paths)
@@ -155,14 +271,14 @@ def _check_set(model: Model) -> None:
         found = shard.keys.integer("split.no"), shard.keys.integer("split.count", len(model.shards))
         if found != (number, len(model.shards)):
             cause = f"{shard.path} calls itself shard {found[0] + 1} of {found[1]}"
-            raise ModelError("shard.keys", f"{cause}. {remedy}")
+            raise ModelError("shard.keys", cause, remedy)
         for tensor in shard.tensors:
             if tensor.name in seen:
-                raise ModelError("shard.tensors", f"{shard.path} repeats {tensor.name}. {remedy}")
+                raise ModelError("shard.tensors", f"{shard.path} repeats {tensor.name}", remedy)
             seen.add(tensor.name)
     if (declared := model.keys.integer("split.tensors.count")) != len(seen):
         cause = f"{model.path} declares {declared} tensors, but its shards hold {len(seen)}"
-        raise ModelError("shard.tensors", f"{cause}. {remedy}")
+        raise ModelError("shard.tensors", cause, remedy)
     _check_ids(model)
 
 
@@ -180,5 +296,16 @@ def _check_ids(model: Model) -> None:
     raise ModelError(
         "shard.foreign",
         f"{which} were not written together, so they would give wrong answers. One is from "
-        f"another model, or links to a file that has been replaced. {remedy}",
+        "another model, or links to a file that has been replaced",
+        remedy,
     )
+
+
+def block_counts(model: Structure) -> tuple[int, int]:
+    """All blocks, and those that are not for multi-token prediction."""
+    blocks = model.parameters.integer("block_count", 0)
+    layers = blocks - model.parameters.integer("nextn_predict_layers", 0)
+    if not 0 <= layers <= blocks <= MAX_BLOCKS:
+        message = f"{model.path} claims {blocks:,} blocks and {layers:,} layers. Download it again"
+        raise ModelError("file.limit", message)
+    return blocks, layers

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit.errors import InputError
-from ggufkit.experts.order import Pairs, fill_order, sizes_of
 from ggufkit.experts.shape import Experts
-from ggufkit.experts.usage import SHARES, HitRates, Usage, rounded
+from ggufkit.experts.usage import SHARES, HitRates, Pairs, Usage, fill_order, rounded, sizes_of
 from ggufkit.kernels import Array, kernel
 
 _KEPT = 1 << 23  # picks from the end of a trace
@@ -31,7 +30,7 @@ def from_trace(batches: Iterable[Pairs], experts: Experts, origin: object) -> Us
         while sum(map(len, kept[1:])) >= _KEPT:
             del kept[0]
     if not counts.any():
-        raise InputError(f"{origin} holds no picks of experts. Record a longer trace")
+        raise InputError(f"{origin} holds no picks of experts", "Record a longer trace")
     tail = np.concatenate(kept)[-_KEPT:]
     earlier, held_out = np.split(tail, [(len(tail) + 1) // 2])
     tokens = len(held_out) and Usage(experts.binding, counted(held_out)).tokens(experts)

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError
-from ggufkit.experts.order import Pairs
 from ggufkit.experts.shape import Experts, require_experts
-from ggufkit.experts.usage import Usage
+from ggufkit.experts.usage import Pairs, Usage
 
 Choice = tuple[int, NDArray[np.uint16]]  # a block, and its picks in one step: [token, pick]
 _NO_EXPERT, _BATCH, _NAME_BYTES = 0xFFFF, 1 << 18, 32
@@ -38,7 +37,8 @@ def recorded_usage(
     if recorded != (name, experts.blocks, experts.count, words):
         raise InputError(
             f"{origin} was recorded with another model: its experts or tokenizer differ from "
-            f"those of {model.path}. Record this one with `ggufkit exec --record`"
+            f"those of {model.path}",
+            "Record this one with `ggufkit exec --record`",
         )
     from ggufkit.experts.hit_rates import from_trace  # brings in numba
 
@@ -64,7 +64,7 @@ def _trace(choices: Iterable[Choice], experts: Experts, origin: str) -> Iterator
         block = np.repeat([block for block, _ in step], [each.shape[1] for _, each in step])
         made = picks != _NO_EXPERT
         if (picks[made] >= experts.count).any() or not np.isin(block, blocks).all():
-            raise InputError(f"{origin} is damaged. Copy or record it again")
+            raise InputError(f"{origin} is damaged", "Copy or record it again")
         waiting.append((block * experts.count + picks)[made & (block < experts.layers)])
         if (size := size + len(waiting[-1])) >= _BATCH:
             yield np.concatenate(waiting)

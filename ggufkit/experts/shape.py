@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from blake3 import blake3
 
 from ggufkit.container.header import TensorShape
-from ggufkit.container.model import Outline
-from ggufkit.container.roles import expert_layer
+from ggufkit.container.model import Structure, block_counts
+from ggufkit.container.tensors import expert_layer
 from ggufkit.errors import ModelError, UsageError
 
-MAX_BLOCKS, MAX_PAIRS = 1 << 12, 1 << 21  # real models reach 100 and 25,000
+MAX_PAIRS = 1 << 21  # Real models reach 25,000.
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,6 @@ class Experts:
         return [tensor.nbytes // self.count for tensor in self.tensors.get(block, ())]
 
 
-def block_counts(model: Outline) -> tuple[int, int]:
-    """All blocks, and those that are not for multi-token prediction."""
-    blocks = model.parameters.integer("block_count", 0)
-    layers = blocks - model.parameters.integer("nextn_predict_layers", 0)
-    if not 0 <= layers <= blocks <= MAX_BLOCKS:
-        message = f"{model.path} claims {blocks:,} blocks and {layers:,} layers. Download it again"
-        raise ModelError("file.limit", message)
-    return blocks, layers
-
-
 def _follows(tensor: TensorShape, count: int) -> bool:
     """Whether the feed-forward router, with `count` experts, picks the tensor's slabs.
 
@@ -55,7 +45,7 @@ def _follows(tensor: TensorShape, count: int) -> bool:
     return slabs == count or ("_chexps." in tensor.name and slabs < count and count % slabs == 0)
 
 
-def experts_of(model: Outline) -> Experts | None:
+def experts_of(model: Structure) -> Experts | None:
     """None for a dense model."""
     count, (blocks, layers) = model.parameters.integer("expert_count", 0), block_counts(model)
     by_block: dict[int, tuple[TensorShape, ...]] = {}
@@ -68,14 +58,14 @@ def experts_of(model: Outline) -> Experts | None:
     used = tuple(model.parameters.per_layer("expert_used_count", blocks))
     if blocks * count > MAX_PAIRS or not all(0 < used[b] <= count for b in by_block if b < layers):
         cause = f"{count:,} experts in each of {blocks} blocks, and {max(used):,} used by a token"
-        raise ModelError("file.limit", f"{model.path} claims {cause}. Download it again")
+        raise ModelError("file.limit", f"{model.path} claims {cause}", "Download it again")
     binding = blake3(f"{model.architecture} {layers} {count}".encode(errors="replace"))
     if vocabulary := model.metadata.get("tokenizer.ggml.tokens"):
         binding.update(vocabulary.raw)
     return Experts(blocks, layers, count, used, by_block, binding.hexdigest(16))
 
 
-def require_experts(model: Outline) -> Experts:
+def require_experts(model: Structure) -> Experts:
     if experts := experts_of(model):
         return experts
     raise UsageError(

@@ -8,10 +8,14 @@ CSV:        lines of    pos,layer,id,id,...
 A runtime that is killed leaves its last record unfinished, and that record is passed over.
 """
 
+import csv
 import io
+import logging
+import re
 import struct
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from gzip import BadGzipFile
 from pathlib import Path
 from typing import IO
@@ -19,13 +23,141 @@ from typing import IO
 import numpy as np
 import zstandard
 
+from ggufkit.container.model import MAX_BLOCKS
 from ggufkit.decoding import is_text, open_text
 from ggufkit.errors import InputError
-from ggufkit.experts.csv_traces import csv_records
-from ggufkit.experts.order import Pairs
-from ggufkit.experts.shape import MAX_BLOCKS, Experts
+from ggufkit.experts.shape import Experts
+from ggufkit.experts.usage import Pairs
 from ggufkit.job import progress
 from ggufkit.text import streams
+
+# A routing trace as a table of pos,layer,id,id,..., however a script or a spreadsheet saved it.
+
+
+_MAX_LINE = 1 << 16
+_MOST_TITLE_LINES = 8
+_DELIMITERS = "\t;|, "  # a comma may also stand inside a number, and a space beside any of them
+_POSITION = re.compile(r"pos|tok|step")
+_LAYER = re.compile(r"layer|block|blk|il$")
+_EXPERT = re.compile(r"(ids?|e|top|k|pick)[\W\d_]*$|.*expert(?!.*(weight|score|prob|count))")
+_WHOLE = re.compile(r"([-+]?\d+)(?:[.,]0{1,2})?")
+_EXPONENT = re.compile(r"[-+]?\d(\.\d+)?[eE]\+?\d{1,2}")
+_NUMERIC = re.compile(rf"[-+]?\d[\d.,'\s]*|{_EXPONENT.pattern}")
+_COMMENT = re.compile(r"#+(\s|$)")  # but not #N/A
+_ABSENT = ("", "nan", "na", "n/a", "null", "none")  # as rows of unequal length are filled
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    delimiter: str
+    position: int = 0
+    layer: int = 1
+    others: frozenset[int] = frozenset()  # that hold no ids
+
+    def record(self, line: str) -> tuple[int, tuple[int, ...]]:
+        cells = _cells(line, self.delimiter)
+        if len(cells) <= max(self.position, self.layer):
+            raise ValueError(line)
+        if not _NUMERIC.fullmatch(cells[self.position]):
+            raise ValueError(line)
+        skipped = self.others | {self.position, self.layer}
+        ids = [cell for i, cell in enumerate(cells) if i not in skipped]
+        try:
+            return int(cells[self.layer]), tuple(map(int, ids))
+        except ValueError:
+            pass
+        # One cell may hold a list of them.
+        inner = r"[\s,\[\]]" if self.delimiter == "," else r",?\s|[\[\]]"
+        words = (word for cell in ids for word in re.split(inner, cell))
+        present = (word for word in words if word.lower() not in _ABSENT)
+        return _whole(cells[self.layer]), tuple(map(_whole, present))
+
+
+def csv_records(text: IO[str], name: object) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """A layer and its experts for each row. Raises ValueError with the cause."""
+    columns: _Columns | None = None
+    header, titles, unfinished = "", list[ValueError](), None
+    for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE), ""), 1):
+        if unfinished:
+            raise unfinished
+        if len(line) == _MAX_LINE:
+            raise ValueError(f"line {number:,} is over {_MAX_LINE:,} characters long")
+        row = line.strip("\ufeff\n ")
+        if not row.strip(f'"{_DELIMITERS}') or row == header:  # files that were joined repeat it
+            continue
+        if not columns:
+            delimiter = next((each for each in _DELIMITERS if each in row.strip()), ",")
+            if columns := _named_columns(row, delimiter, name):
+                header = row
+                continue
+            if _COMMENT.match(row) or row.startswith("sep="):
+                continue
+            if (
+                not _NUMERIC.fullmatch(_cells(row, delimiter)[0])
+                and len(titles) < _MOST_TITLE_LINES
+            ):
+                titles.append(_not_a_row(number, row))
+                continue
+            columns = _Columns(delimiter)
+            if titles:  # a header that is not understood may name the columns in another order
+                raise titles[0]
+        if _COMMENT.match(row):
+            continue
+        try:
+            yield columns.record(row)
+        except ValueError:
+            unfinished = _not_a_row(number, row)
+            if line.endswith("\n") or number == 1:
+                raise unfinished from None
+    if titles and not columns:
+        raise titles[0]
+
+
+def _not_a_row(number: int, row: str) -> ValueError:
+    return ValueError(f"line {number:,} is not pos,layer,id,id,... in whole numbers ({row[:40]!r})")
+
+
+def _named_columns(row: str, delimiter: str, name: object) -> _Columns | None:
+    """None unless the row is a header."""
+    names = [cell.lower().lstrip("# ") for cell in _cells(row.lstrip("# "), delimiter)]
+    position, layer = (
+        next((i for i, each in enumerate(names) if pattern.match(each)), None)
+        for pattern in (_POSITION, _LAYER)
+    )
+    if names[0] == "pos" and layer is None:
+        layer = 1
+    if position is None or layer is None:
+        return None
+    rest = [i for i in range(len(names)) if i not in (position, layer)]
+    first = max(position, layer)
+    named = [i for i in rest if _EXPERT.match(names[i])]
+    # Where ids follow, an `id` in front numbers the rows.
+    ids = [i for i in named if i > first or names[i] != "id" or first == len(names) - 1]
+    others = [i for i in rest if i not in ids and (i < first or (ids and names[i].strip(".")))]
+    if unread := [names[i] for i in others if names[i]]:
+        log.warning("%s: these columns are not read as experts: %s", name, ", ".join(unread))
+    return _Columns(delimiter, position, layer, frozenset(others))
+
+
+def _cells(row: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([row], delimiter=delimiter, skipinitialspace=True), [""])
+    except csv.Error as error:
+        raise ValueError(str(error)) from None
+    if len(cells) == 1:  # a spreadsheet took the whole row for one cell
+        cells = cells[0].split(delimiter)
+    return [cell.strip() for cell in cells]
+
+
+def _whole(cell: str) -> int:
+    """A column with gaps is saved as floats, and numpy.savetxt gives every number an exponent."""
+    if _EXPONENT.fullmatch(cell) and float(cell).is_integer():
+        return int(float(cell))
+    if not (match := _WHOLE.fullmatch(cell)):
+        raise ValueError(cell)
+    return int(match[1])
+
 
 _MAX_IDS = 1 << 20  # in one record
 _BATCH = 1 << 18
@@ -36,7 +168,7 @@ _Record = tuple[int, tuple[int, ...]]  # a layer, and experts of it
 def read_trace(path: Path, experts: Experts, encoding: str | None = None) -> Iterator[Pairs]:
     """The format goes by content, and gzip and zstd are unpacked. MTP blocks are left out."""
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Name a routing trace: MCT1, Strata or CSV")
+        raise InputError(f"{path} is not a file", "Name a routing trace: MCT1, Strata or CSV")
     pairs: list[int] = []
     routed = set(experts.routed)
     with open(path, "rb") as file, progress("reading a trace", path.stat().st_size) as advance:
@@ -53,11 +185,11 @@ def read_trace(path: Path, experts: Experts, encoding: str | None = None) -> Ite
                     yield np.array(pairs, np.int64)
                     pairs = []
         except _DAMAGE as error:
-            raise InputError(f"{path} is damaged or cut off ({error}). Get it again") from None
+            raise InputError(f"{path} is damaged or cut off ({error})", "Get it again") from None
         except ValueError as error:
             raise InputError(
-                f"{path} is not a routing trace of this model: {error}. "
-                "Record one with this model, in MCT1, Strata or CSV form"
+                f"{path} is not a routing trace of this model: {error}",
+                "Record one with this model, in MCT1, Strata or CSV form",
             ) from None
     yield np.array(pairs, np.int64)
 

@@ -1,6 +1,8 @@
 """How often each expert was picked, as profiles and a model's metadata keep it."""
 
-from collections.abc import Sequence
+import json
+import struct
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.container.fused import same_input
-from ggufkit.errors import InputError
-from ggufkit.experts.shape import MAX_PAIRS, Experts
+from ggufkit.container.metadata import Kind, Value, u32, u64
+from ggufkit.container.model import MAX_BLOCKS, Structure
+from ggufkit.container.tensors import EXPERTS_PREFIX, same_input
+from ggufkit.errors import InputError, UsageError
+from ggufkit.experts.shape import MAX_PAIRS, Experts, experts_of
 from ggufkit.quant.imatrix import Imatrix
 
 SHARES = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
@@ -76,7 +80,8 @@ def require_fit(usage: Usage, experts: Experts | None, origin: object, model: Pa
     if (usage.binding, usage.counts.shape) != shape:
         raise InputError(
             f"{origin} was made for another model: its experts or tokenizer differ from those of "
-            f"{model}. Make a profile for this model with `ggufkit profile`"
+            f"{model}",
+            "Make a profile for this model with `ggufkit profile`",
         )
     return usage
 
@@ -90,7 +95,7 @@ def from_imatrix(imatrix: Imatrix, experts: Experts) -> Usage | None:
         row = next((row for row in own if row is not None and len(row) == experts.count), None)
         if row is not None:
             if not ((row >= 0) & (row <= MAX_COUNT // experts.count)).all():
-                raise InputError(f"{imatrix.path} holds impossible counts. Get or make it again")
+                raise InputError(f"{imatrix.path} holds impossible counts", "Get or make it again")
             counts[block] = np.rint(row)
     return Usage(experts.binding, counts) if np.ptp(counts, axis=1).any() else None
 
@@ -109,9 +114,165 @@ def added(parts: Sequence[Usage]) -> Usage:
     try:
         return Usage(parts[0].binding, np.sum([part.counts for part in parts], axis=0), rates)
     except ValueError:
-        raise InputError("together these count over 2^48 picks of experts. Merge fewer") from None
+        raise InputError("together these count over 2^48 picks of experts", "Merge fewer") from None
 
 
 def rounded(curve: Sequence[float] | NDArray[np.float64]) -> tuple[float, ...]:
     """Never falling, and to four places, which an f32 key keeps."""
     return tuple(np.maximum.accumulate(np.round(curve, 4)).tolist())
+
+
+# The fill order: all experts of all layers, ranked by use per byte.
+#
+# Any prefix of it is the set to keep in memory with that many bytes.
+
+
+Pairs = NDArray[np.int64]
+
+
+def rates_of(experts: Experts, usage: Usage | None) -> NDArray[np.float64]:
+    """By pair, the chance that a token picks it. A layer with no counts is used evenly."""
+    rates = np.zeros((experts.blocks, experts.count))
+    for block in experts.routed:
+        # One is added, since an expert that a sample missed is rare, and not unused.
+        counts = 1.0 + (usage.counts[block] if usage else np.zeros(experts.count))
+        rates[block] = np.minimum(experts.used[block] * counts / counts.sum(), 1)
+    return rates.ravel()
+
+
+def sizes_of(experts: Experts) -> NDArray[np.int64]:
+    """By pair, its bytes; 0 in a block that has no experts."""
+    sizes = [sum(experts.slabs(block)) for block in range(experts.blocks)]
+    return np.repeat(np.array(sizes, np.int64), experts.count)
+
+
+def fill_order(experts: Experts, usage: Usage | None) -> Pairs:
+    """Ties go round the layers, so that each gets its part. MTP blocks come last."""
+    sizes = sizes_of(experts)
+    pairs = np.flatnonzero(sizes)
+    worth = rates_of(experts, usage)[pairs] / sizes[pairs]
+    return pairs[np.lexsort((pairs, pairs % experts.count, -worth))]
+
+
+def share_served(experts: Experts, usage: Usage, share: float) -> float:
+    """The skew: how much of the counted traffic the hottest `share` of the bytes served."""
+    order, rates = fill_order(experts, usage), rates_of(experts, usage)
+    order = order[rates[order] > 0]
+    sizes = sizes_of(experts)[order]
+    held, served = (np.cumsum(np.append(0, each)) for each in (sizes, sizes * rates[order]))
+    return float(np.interp(share * held[-1], held, served) / served[-1])
+
+
+# Expert counts and the fill order, as arrays in a model's metadata. See docs/format.md.
+
+
+VERSION = 1
+_CURVES = ("shares", "fill_order", "lru")
+
+
+def usage_keys(experts: Experts, usage: Usage) -> dict[str, Value]:
+    keys = {
+        "version": u32(VERSION),
+        "counts": Value.array(Kind.U64, usage.counts.ravel().tolist()),
+        "fill_order": Value.array(Kind.U32, fill_order(experts, usage).tolist()),
+    }
+    if rates := usage.hit_rates:
+        keys["held_out.tokens"] = u64(rates.tokens)
+        keys |= {f"held_out.{n}": Value.array(Kind.F32, getattr(rates, n)) for n in _CURVES}
+    return {f"{EXPERTS_PREFIX}.{name}": value for name, value in keys.items()}
+
+
+def embedded_usage(model: Structure) -> Usage | None:
+    keys = model.keys.under(EXPERTS_PREFIX)
+    if "counts" not in keys:
+        return None
+    origin = f"the expert profile embedded in {model.path}"
+    if (version := keys.integer("version")) != VERSION:
+        raise InputError(f"{origin} is in version {version}", "Upgrade ggufkit")
+    try:
+        if not (experts := experts_of(model)):
+            raise ValueError("the model has no experts")
+        counts = np.array(keys.integers("counts"), np.int64).reshape(experts.layers, experts.count)
+        rates, held_out = None, keys.under("held_out")
+        if "tokens" in held_out:
+            curves = (rounded(held_out.numbers(name)) for name in _CURVES)
+            rates = HitRates(held_out.integer("tokens"), *curves)
+        return Usage(experts.binding, counts, rates)
+    except (ValueError, OverflowError) as error:
+        message = f"{origin} is damaged ({error}). Replace it with `ggufkit repack --profile`"
+        raise InputError(message) from None
+
+
+# The fill order in the forms that other runtimes read. docs/format.md describes each.
+
+
+_CSV_TOKENS = 1 << 14  # longer counts are scaled down to this
+
+
+def encode(name: str, experts: Experts, usage: Usage, layers: int | None = None) -> Iterator[bytes]:
+    """`layers` is STRP's n_layers. By default it leaves out the MTP blocks, as Strata does."""
+    if name == "strp":
+        return _strp(experts, usage, experts.layers if layers is None else layers)
+    writers = {"ds4": _ds4, "csv": _csv, "json": _json}
+    if name not in writers:
+        raise UsageError(f"{name!r} is not a format. The formats are strp, {', '.join(writers)}")
+    if layers is not None:
+        raise UsageError("--layers sets a field that only STRP has", "Leave it out")
+    return (text.encode() for text in writers[name](experts, usage))
+
+
+def _strp(experts: Experts, usage: Usage, layers: int) -> Iterator[bytes]:
+    if not experts.layers <= layers <= MAX_BLOCKS or experts.count > 0xFFFF:
+        raise UsageError(
+            f"STRP cannot hold this model in {layers:,} layers: it has {experts.layers}, or "
+            f"{experts.blocks} with its MTP blocks",
+            "Give --layers one of these",
+        )
+    order = fill_order(experts, usage)
+    order = order[order < layers * experts.count]
+    ranks = np.full(layers * experts.count, -1, "<i4")
+    ranks[order] = np.arange(len(order))
+    head = struct.pack("<4s5I", b"STRP", 1, layers, experts.count, len(order), len(order))
+    pairs = np.stack(np.divmod(order, experts.count), axis=1).astype("<u2")
+    return iter((head, pairs.tobytes(), ranks.tobytes()))
+
+
+def _ranked(experts: Experts, usage: Usage) -> Iterator[tuple[int, int, int, float, int]]:
+    """Layer, expert, count, picks per token and bytes."""
+    rates, sizes = rates_of(experts, usage), sizes_of(experts)
+    for pair in fill_order(experts, usage).tolist():
+        layer, expert = divmod(pair, experts.count)
+        if layer < experts.layers:
+            yield layer, expert, int(usage.counts[layer, expert]), rates[pair], int(sizes[pair])
+
+
+def _ds4(experts: Experts, usage: Usage) -> Iterator[str]:
+    rows = (row for row in _ranked(experts, usage) if row[2])
+    yield "# ds4 expert hotlist v1\n# layer expert hits weight\n"
+    yield "".join(f"{layer} {expert} {hits} {rate:.6g}\n" for layer, expert, hits, rate, _ in rows)
+
+
+def _csv(experts: Experts, usage: Usage) -> Iterator[str]:
+    """A made-up trace with the same counts, since its reader takes nothing else."""
+    scale = min(_CSV_TOKENS / max(usage.tokens(experts), 1), 1)
+    for layer in experts.routed:
+        counts = np.ceil(usage.counts[layer] * scale).astype(np.int64)
+        ids = np.repeat(np.arange(experts.count), counts).astype(str)
+        rows = -(-len(ids) // min(experts.used[layer], 512))  # lines stay under 4,096 bytes
+        yield "".join(f"{row},{layer},{','.join(ids[row::rows])}\n" for row in range(rows))
+
+
+def _json(experts: Experts, usage: Usage) -> Iterator[str]:
+    document = {
+        "format": "ggufkit-fill-order",
+        "version": 1,
+        "layers": experts.layers,
+        "experts": experts.count,
+        "tokens": usage.tokens(experts),
+        "hit_rates": usage.to_json()["hit_rates"],
+        "fill_order": [
+            {"layer": layer, "expert": expert, "count": count, "size": size}
+            for layer, expert, count, _, size in _ranked(experts, usage)
+        ],
+    }
+    yield json.dumps(document) + "\n"

@@ -6,23 +6,22 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from ggufkit.container.floats import is_foreign
 from ggufkit.container.header import TensorShape
 from ggufkit.container.kinds import kind_of
-from ggufkit.container.model import Outline
-from ggufkit.container.roles import TABLE
+from ggufkit.container.model import Structure
+from ggufkit.container.tensors import TABLE
 from ggufkit.errors import UsageError
+from ggufkit.llamacpp.floats import has_foreign_names
 from ggufkit.quant.budget import TOO_LOSSY
 from ggufkit.quant.imatrix import Imatrix
-from ggufkit.quant.policy import OUTPUT, TOKENS, Choice, needs_imatrix
-from ggufkit.quant.request import TypeRequest
+from ggufkit.quant.policy import OUTPUT, TOKENS, Choice, TypeRequest, needs_imatrix
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Review:
-    model: Outline
+class Cautions:
+    model: Structure
     request: TypeRequest
     choices: Sequence[Choice]
     imatrix: Imatrix | None
@@ -35,7 +34,7 @@ class Review:
     def tell(self) -> None:
         self._check_rules()
         self._tell_notes()
-        if self._changed and is_foreign(self.model) and kind_of(self.model) != "table":
+        if self._changed and has_foreign_names(self.model) and kind_of(self.model) != "table":
             log.warning(
                 "%s is no llama.cpp model, so only their names say which tensors must stay in "
                 "float. If its program refuses one, keep that with --tensor-type NAME=keep",

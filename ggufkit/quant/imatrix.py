@@ -11,13 +11,12 @@ import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.container.foreign import lenient
-from ggufkit.container.fused import same_input
 from ggufkit.container.header import (
     MAGIC,
     Tensor,
@@ -26,11 +25,12 @@ from ggufkit.container.header import (
     encode_header,
     read_header,
 )
-from ggufkit.container.model import Model
+from ggufkit.container.metadata import Kind, Metadata, Value, text, u32
+from ggufkit.container.model import Model, Structure, lenient
+from ggufkit.container.tensors import same_input
 from ggufkit.container.types import F32
-from ggufkit.container.values import Kind, Metadata, Value, text, u32
 from ggufkit.errors import InputError, ModelError
-from ggufkit.store.provenance import IMATRIX_KEY
+from ggufkit.store.manifest import IMATRIX_KEY
 
 Array = NDArray[Any]
 KEYS_PREFIX = "quantize.imatrix"
@@ -72,9 +72,9 @@ class Imatrix:
             if name == "token_embd.weight":  # llama-imatrix may have counted it as an output
                 return None
             cause = f"it has {sums.size:,} values for {name}, which needs {sizes[0]:,}"
-            raise InputError(f"{self.path} was made for another model: {cause}. {_REMEDY}")
+            raise InputError(f"{self.path} was made for another model: {cause}", _REMEDY)
         if not (np.isfinite(sums) & (sums >= 0)).all():
-            raise InputError(f"{self.path} holds NaN, Inf or negative sums for {name}. {_REMEDY}")
+            raise InputError(f"{self.path} holds NaN, Inf or negative sums for {name}", _REMEDY)
         return sums.reshape(-1, tensor.shape[0])
 
 
@@ -82,12 +82,12 @@ def read_imatrix(path: Path, model: Model) -> Imatrix:
     """Refuses one that is damaged, empty or made for another model. An entry is checked only when
     its tensor asks for it."""
     if not path.is_file() or not path.stat().st_size:
-        raise InputError(f"{path} is missing or empty. {_REMEDY}")
+        raise InputError(f"{path} is missing or empty", _REMEDY)
     data = np.asarray(np.memmap(path, np.uint8, "r"))
     try:
         imatrix = _from_gguf(path, data) if bytes(data[:4]) == MAGIC else _from_legacy(path, data)
     except (ValueError, struct.error, ModelError) as error:
-        raise InputError(f"{path} is not a whole importance matrix ({error}). {_REMEDY}") from None
+        raise InputError(f"{path} is not a whole importance matrix ({error})", _REMEDY) from None
     sizes = {
         (name, size)
         for tensor in model.tensors.values()
@@ -97,9 +97,9 @@ def read_imatrix(path: Path, model: Model) -> Imatrix:
     fitting = [sums for name, sums in imatrix.sums.items() if (name, len(sums)) in sizes]
     if 2 * len(fitting) <= len(imatrix.sums):
         cause = f"only {len(fitting)} of its {len(imatrix.sums)} entries fit {model.path}"
-        raise InputError(f"{path} was made for another model: {cause}. {_REMEDY}")
+        raise InputError(f"{path} was made for another model: {cause}", _REMEDY)
     if not any(sums.any() for sums in fitting):
-        raise InputError(f"{path} holds only zeros. {_REMEDY}")
+        raise InputError(f"{path} holds only zeros", _REMEDY)
     return imatrix
 
 
@@ -159,3 +159,79 @@ def encode_imatrix(imatrix: Imatrix, chunks: int, chunk_size: int) -> Iterator[b
     parts = (each.astype("<f4").tobytes() for each in arrays.values())
     for part in itertools.chain([encode_header(metadata, tensors)], parts):
         yield part + bytes(-len(part) % alignment_of(metadata))
+
+
+# What running a model over a text showed of its matrices. A profile can store it.
+
+
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+_Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
+
+
+class Matrix(msgspec.Struct, frozen=True):
+    shape: tuple[int, ...]
+    sensitivity: _Amount  # KL divergence for each unit of relative squared error
+    remainder: _Amount  # the share of that which rounding with feedback leaves
+    input: str | None = None  # its name in `Measured.inputs`
+
+
+class _Facts(msgspec.Struct):
+    tokens: _Count
+    matrices: dict[str, Matrix]
+    inputs: dict[str, tuple[_Count, _Count]]  # experts, and columns
+
+
+@dataclass(frozen=True)
+class Measured:
+    tokens: int
+    matrices: Mapping[str, Matrix]
+    # [expert, 1 + column]: a count of tokens, and then the sums of their squares
+    inputs: Mapping[str, NDArray[np.float32]]
+
+    @property
+    def sensitivities(self) -> dict[str, float]:
+        return {name: matrix.sensitivity for name, matrix in self.matrices.items()}
+
+    def imatrix(self, path: Path) -> Imatrix:
+        found = {name: self.inputs[m.input] for name, m in self.matrices.items() if m.input}
+        return Imatrix(
+            path,
+            {name: each[:, 1:] for name, each in found.items()},
+            {name: each[:, 0] for name, each in found.items()},
+        )
+
+    def require_fit(self, model: Structure, origin: object) -> "Measured":
+        for name, matrix in self.matrices.items():
+            if name not in model.tensors or model.tensors[name].shape != matrix.shape:
+                raise InputError(
+                    f"{origin} was made for another model: {model.path} has no {name} of that "
+                    "shape",
+                    "Measure this one with `ggufkit profile --calibrate`",
+                )
+        return self
+
+    def to_json(self) -> Any:
+        """All but the arrays, which `data` gives."""
+        shapes = {name: (len(each), each.shape[1] - 1) for name, each in self.inputs.items()}
+        return msgspec.to_builtins(_Facts(self.tokens, dict(self.matrices), shapes))
+
+    def data(self) -> Iterator[bytes]:
+        return (each.astype("<f4").tobytes() for each in self.inputs.values())
+
+    @staticmethod
+    def size_of_data(facts: Any) -> int:
+        shapes = msgspec.convert(facts, _Facts).inputs.values()
+        return sum(4 * experts * (1 + columns) for experts, columns in shapes)
+
+    @classmethod
+    def from_json(cls, facts: Any, data: bytes) -> "Measured":
+        """Raises ValueError if they make no sense."""
+        known, rest, inputs = msgspec.convert(facts, _Facts), np.frombuffer(data, "<f4"), {}
+        if not (np.isfinite(rest) & (rest >= 0)).all():
+            raise ValueError("a sum of squares is not one")
+        for name, (experts, columns) in known.inputs.items():
+            own, rest = np.split(rest, [experts * (1 + columns)])
+            inputs[name] = own.reshape(experts, 1 + columns)
+        if any(each.input and each.input not in inputs for each in known.matrices.values()):
+            raise ValueError("a matrix has no input")
+        return cls(known.tokens, known.matrices, inputs)

@@ -6,7 +6,7 @@ value = d * (2s + 1) * (grid[word][i] + 1/8), or - 1/8 if down. The grid has -1,
 """
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.quant import octets, signs, tiles
+from ggufkit.quant import grids, octets, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.grids import grid_of
 from ggufkit.quant.octets import Book
@@ -56,5 +56,5 @@ def _decode(blocks: Array, grid: Array, out: Array) -> None:
             levels = octets.two_words(
                 grid, low & 0xFF | (high & 7) << 8, low >> 8 | (high >> 3 & 7) << 8
             )
-            levels += signs.applied(v.floats(SHAPE.shift), -(tail >> 15))
+            levels += grids.applied(v.floats(SHAPE.shift), -(tail >> 15))
             v.store(out, block * 256 + run * LANES, d * (2 * (tail >> 12 & 7) + 1) * levels)

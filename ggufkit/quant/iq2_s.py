@@ -6,7 +6,7 @@ value = d * (2s + 1) / 8 * sign * grid[word][i]
 """
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.quant import octets, signs, tiles
+from ggufkit.quant import grids, octets, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.grids import grid_of
 from ggufkit.quant.octets import Book
@@ -31,7 +31,7 @@ def _encode(values: Array, importance: Array, book: Book, out: Array) -> None:
     for start in range(0, len(values), _SHAPE.size * LANES):
         base = start // 256 * BYTES
         octets.load(work, values, importance, start, _SHAPE)
-        negative = signs.split(work.tile, _SHAPE.size)
+        negative = grids.split(work.tile, _SHAPE.size)
         d, s = octets.search(work, _SHAPE, book)
         first, second = v.load(work.chosen, 0), v.load(work.chosen, LANES)
         v.put_u16(out, base, v.ints(0), d)
@@ -52,4 +52,4 @@ def _decode(blocks: Array, grid: Array, out: Array) -> None:
             levels = octets.two_words(grid, low & 0xFF | (high & 3) << 8, low >> 8 | high >> 2 << 8)
             scale = d * (2 * octets.half_byte(blocks, base + _SCALES, sub) + 1)
             negative = v.u16_at(blocks, base + _SIGNS + 2 * sub)
-            v.store(out, block * 256 + sub * LANES, signs.applied(scale * levels, negative))
+            v.store(out, block * 256 + sub * LANES, grids.applied(scale * levels, negative))

@@ -6,7 +6,7 @@ value = d * (2s + 1) / 8 * sign * grid[word][i]
 """
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.quant import octets, signs, tiles
+from ggufkit.quant import grids, octets, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.grids import grid_of
 from ggufkit.quant.octets import Book
@@ -31,7 +31,7 @@ def _encode(values: Array, importance: Array, book: Book, out: Array) -> None:
     for start in range(0, len(values), _SHAPE.size * LANES):
         base = start // 256 * BYTES
         octets.load(work, values, importance, start, _SHAPE)
-        negative = signs.split_even(work.tile, work.weights, _SHAPE.size)
+        negative = grids.split_even(work.tile, work.weights, _SHAPE.size)
         d, s = octets.search(work, _SHAPE, book)
         first = v.load(work.chosen, 0) | (negative & 0x7F) << 9
         second = v.load(work.chosen, LANES) | negative >> 7 << 9
@@ -49,5 +49,5 @@ def _decode(blocks: Array, grid: Array, out: Array) -> None:
             two = v.u32_at(blocks, base + _WORDS + 4 * sub)
             scale = d * (2 * octets.half_byte(blocks, base + _SCALES, sub) + 1)
             sizes = scale * octets.two_words(grid, two & 511, two >> 16 & 511)
-            negative = signs.completed(two >> 9, two >> 25)
-            v.store(out, block * 256 + sub * LANES, signs.applied(sizes, negative))
+            negative = grids.completed(two >> 9, two >> 25)
+            v.store(out, block * 256 + sub * LANES, grids.applied(sizes, negative))

@@ -6,7 +6,7 @@ value = d * (2s + 1) / 8 * sign * grid[word][i]
 """
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.quant import octets, signs, tiles
+from ggufkit.quant import grids, octets, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.grids import grid_of
 from ggufkit.quant.octets import Book
@@ -30,7 +30,7 @@ def _encode(values: Array, importance: Array, book: Book, out: Array) -> None:
     for start in range(0, len(values), _SHAPE.size * LANES):
         base = start // 256 * BYTES
         octets.load(work, values, importance, start, _SHAPE)
-        negative = signs.split_even(work.tile, work.weights, _SHAPE.size)
+        negative = grids.split_even(work.tile, work.weights, _SHAPE.size)
         d, s = octets.search(work, _SHAPE, book)
         places, sub = (v.lane_numbers() >> 3) * BYTES, v.lane_numbers() & 7
         v.put_u16(out, base, places, d)
@@ -48,5 +48,5 @@ def _decode(blocks: Array, grid: Array, out: Array) -> None:
             tail = v.u32_at(blocks, base + 6 + 8 * (run // 2))
             bits = tail >> 14 * (run % 2)
             sizes = d * (2 * (tail >> 28) + 1) * octets.two_words(grid, two & 0xFF, two >> 8)
-            negative = signs.completed(bits, bits >> 7)
-            v.store(out, block * 256 + run * LANES, signs.applied(sizes, negative))
+            negative = grids.completed(bits, bits >> 7)
+            v.store(out, block * 256 + run * LANES, grids.applied(sizes, negative))

@@ -8,7 +8,7 @@ value = d * (2s + 1) * sign * grid[word][i]
 import numpy as np
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.quant import codebook, signs, tiles
+from ggufkit.quant import codebook, grids, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.codebook import GROUPS, Codebook
 from ggufkit.quant.grids import grid_of
@@ -36,7 +36,7 @@ def _encode(values: Array, importance: Array, weighted: bool, book: Codebook, ou
         base = start // 256 * BYTES
         tiles.load_tile(tile, values, start, SUB_BLOCK)
         codebook.load_weights(weights, columns, tile, importance, start, weighted)
-        negative = signs.split(tile, SUB_BLOCK)
+        negative = grids.split(tile, SUB_BLOCK)
         d, s = codebook.search(words, tile, weights, weighted, book)
         high_bits = v.ints(0)
         for group in range(GROUPS):
@@ -68,4 +68,4 @@ def _decode(blocks: Array, grid: Array, out: Array) -> None:
             )
             scale = d * (2 * (scales >> 4 * (run // 2) & 15) + 1)
             negative = v.u16_at(blocks, base + _SIGNS + 2 * run)
-            v.store(out, block * 256 + run * LANES, signs.applied(scale * magnitudes, negative))
+            v.store(out, block * 256 + run * LANES, grids.applied(scale * magnitudes, negative))

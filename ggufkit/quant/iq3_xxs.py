@@ -10,7 +10,7 @@ The eighth sign of each eight is whatever makes the number of negative ones even
 import numpy as np
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.quant import codebook, signs, tiles
+from ggufkit.quant import codebook, grids, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.codebook import GROUPS, Codebook
 from ggufkit.quant.grids import grid_of
@@ -38,7 +38,7 @@ def _encode(values: Array, importance: Array, weighted: bool, book: Codebook, ou
         base = start // 256 * BYTES
         tiles.load_tile(tile, values, start, SUB_BLOCK)
         codebook.load_weights(weights, columns, tile, importance, start, weighted)
-        negative = signs.split_even(tile, weights, SUB_BLOCK)
+        negative = grids.split_even(tile, weights, SUB_BLOCK)
         d, s = codebook.search(words, tile, weights, weighted, book)
         v.put_u16(out, base, places, d)
         for group in (0, 4):
@@ -60,6 +60,6 @@ def _decode(blocks: Array, grid: Array, out: Array) -> None:
             )
             tail = v.u32_at(blocks, base + _SIGNS + 4 * (run // 2))
             bits = tail >> 14 * (run % 2)
-            negative = signs.completed(bits, bits >> 7)
+            negative = grids.completed(bits, bits >> 7)
             scale = d * (2 * (tail >> 28) + 1) * 0.25
-            v.store(out, block * 256 + run * LANES, signs.applied(scale * magnitudes, negative))
+            v.store(out, block * 256 + run * LANES, grids.applied(scale * magnitudes, negative))

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ggufkit.container.header import TensorShape
-from ggufkit.container.model import Outline
-from ggufkit.container.roles import block_of
+from ggufkit.container.model import Structure
+from ggufkit.container.tensors import block_of
 from ggufkit.container.types import TYPES, TensorType
 
 
@@ -140,7 +140,7 @@ class _Traits:
     tied: bool  # the embeddings serve as the output
 
     @classmethod
-    def of(cls, model: Outline) -> "_Traits":
+    def of(cls, model: Structure) -> "_Traits":
         keys, architecture = model.parameters, model.architecture
         heads = keys.per_layer("attention.head_count", 1, 0)[0]
         groups = keys.per_layer("attention.head_count_kv", 1, heads)[0]
@@ -201,7 +201,7 @@ _CONDITIONS: dict[str, Callable[[_Place], object]] = {
 
 
 def mixed_types(
-    mix: Mix, model: Outline, tensors: Iterable[TensorShape], imatrix: bool
+    mix: Mix, model: Structure, tensors: Iterable[TensorShape], imatrix: bool
 ) -> dict[str, TensorType]:
     """`tensors` are those that are left to the mix. Only they count towards a tensor's place."""
     if not mix.base.quantized:

@@ -1,18 +1,128 @@
 """Which type each tensor gets. It is pure, so `plan` forecasts the very file that is written."""
 
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-from ggufkit.container.floats import is_adapter, needs_float
 from ggufkit.container.header import TensorShape
-from ggufkit.container.model import Outline
-from ggufkit.container.roles import TABLE
+from ggufkit.container.model import Structure
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import INTEGER_TYPES, TYPES, TensorType
-from ggufkit.errors import UsageError
-from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX, encodable, fitting, in_vain
-from ggufkit.quant.mixes import mixed_types
-from ggufkit.quant.request import KEEP, TypeRequest
-from ggufkit.store.targets import Target
+from ggufkit.decoding import read_text
+from ggufkit.errors import InputError, UsageError, unused
+from ggufkit.llamacpp.floats import is_adapter, needs_float
+from ggufkit.llamacpp.targets import Target
+from ggufkit.quant.formats import (
+    ENCODABLE,
+    NAMES,
+    NEED_IMATRIX,
+    cannot_encode,
+    encodable,
+    fitting,
+    in_vain,
+)
+from ggufkit.quant.mixes import MIXES, Mix, mixed_types
+from ggufkit.units import require_choice
+
+# What types were asked for, checked for sense but not yet against a model.
+
+
+KEEP = "keep"  # in place of a type
+MIX_CHOICES = ("llama.cpp",)
+MODEL_TYPES = tuple(dict.fromkeys((*MIXES, *NAMES)))  # all that a whole model may be given
+
+
+def is_model_type(name: str) -> bool:
+    return name.upper() in map(str.upper, MODEL_TYPES)
+
+
+def require_tensor_type(name: str) -> None:
+    if name.lower() == KEEP:
+        return
+    if name.upper() in MIXES and name.upper() not in NAMES:
+        base = MIXES[name.upper()].base.name
+        raise UsageError(
+            f"{name} is a mix for a whole model", f"For a tensor, name a type, as {base}"
+        )
+    encodable(name)
+
+
+class Rule(NamedTuple):
+    pattern: re.Pattern[str]
+    type: str
+    file: Path | None = None  # that it came from, and that may serve other models too
+
+    @classmethod
+    def parse(cls, text: str, file: Path | None = None) -> "Rule":
+        pattern, _, name = text.rpartition("=")
+        origin = f"in {file}," if file else "--tensor-type"
+        if not pattern:
+            raise UsageError(f"{origin} {text!r} is not REGEX=TYPE", "For example: _exps=iq3")
+        require_tensor_type(name)
+        try:
+            return cls(re.compile(pattern, re.IGNORECASE if file else 0), name, file)
+        except re.error as error:
+            raise UsageError(f"{origin} {pattern!r} is no regular expression: {error}") from None
+
+
+def read_rules(path: Path, encoding: str | None = None) -> tuple[Rule, ...]:
+    """As llama-quantize reads them: REGEX=TYPE, with any white space between."""
+    remedy = "Give --tensor-type-file a text file with a REGEX=TYPE on each line"
+    try:
+        words = read_text(path, encoding).split()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error})", remedy) from None
+    if not words:
+        raise InputError(f"{path} is empty", remedy)
+    return tuple(Rule.parse(word, path) for word in words)
+
+
+@dataclass(frozen=True)
+class TypeRequest:
+    type: str | None = None  # for the tensors that no rule matches
+    rules: tuple[Rule, ...] = ()  # the first match counts
+    pure: bool = False  # every matrix gets the base type
+    mixes: str | None = None  # whose mixes the names stand for; there is only the default
+    output: str | None = None  # these two go before the rules
+    embedding: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in filter(None, (self.output, self.embedding)):
+            require_tensor_type(name)
+        if self.mixes:
+            require_choice("mix", self.mixes, MIX_CHOICES)
+        if not self.type:
+            if self.pure or self.mixes:
+                raise unused("--pure" if self.pure else "--mix", "a TYPE or --type")
+        elif not is_model_type(self.type):
+            raise cannot_encode(self.type, MODEL_TYPES)
+        elif self.mixes and not self.mix:
+            raise UsageError(f"llama-quantize has no mix {self.type}", "Leave out --mix")
+
+    def __bool__(self) -> bool:
+        return bool(self.type or self.rules or self.output or self.embedding)
+
+    @property
+    def mix(self) -> Mix | None:
+        """None for the names that llama-quantize lacks, each of which is one plain type."""
+        return MIXES.get((self.type or "").upper())
+
+    @property
+    def label(self) -> str:
+        """`type` as files are named."""
+        name = self.type or ""
+        return (
+            self.mix.name if self.mix else name.upper() if name.upper() in NAMES else name.lower()
+        )
+
+    def rule_for(self, name: str) -> Rule | None:
+        return next((rule for rule in self.rules if rule.pattern.search(name)), None)
+
+    def base(self, width: int = 256) -> TensorType:
+        return self.mix.base if self.mix else encodable(self.type or "", width)
+
 
 TOKENS, OUTPUT = "token_embd.weight", "output.weight"
 EMBEDDINGS = (TOKENS, OUTPUT, TABLE)  # the last as Gemma uses it
@@ -34,7 +144,7 @@ class Choice(NamedTuple):
 
 
 def choose_types(
-    model: Outline,
+    model: Structure,
     tensors: Iterable[TensorShape],
     request: TypeRequest,
     imatrix: bool = False,
@@ -67,7 +177,7 @@ def choose_types(
             yield _fitted(tensor, mixed.get(tensor.name) or _base_type(tensor, request), target)
 
 
-def left_open(model: Outline, tensors: Iterable[TensorShape], request: TypeRequest) -> list[str]:
+def left_open(model: Structure, tensors: Iterable[TensorShape], request: TypeRequest) -> list[str]:
     """The tensors whose type a budget may choose: those that can have one, and were given none."""
     return [
         t.name
@@ -77,7 +187,7 @@ def left_open(model: Outline, tensors: Iterable[TensorShape], request: TypeReque
     ]
 
 
-def _named_type(name: str, model: Outline, request: TypeRequest) -> str | None:
+def _named_type(name: str, model: Structure, request: TypeRequest) -> str | None:
     """The options rank as in llama-quantize."""
     ruled = rule.type if (rule := request.rule_for(name)) else None
     if name == OUTPUT:
@@ -136,7 +246,8 @@ def type_for_target(tensor: TensorShape, target: Target) -> TensorType:
     if not tensor.type.known or not usable:
         raise UsageError(
             f"{tensor.name} is {tensor.type.name}, and ggufkit cannot turn it into anything that "
-            f"{target.name} loads. Start from an F16 release"
+            f"{target.name} loads",
+            "Start from an F16 release",
         )
     usable = [kind for kind in usable if kind.name in _FOR_CONVERTING] or usable
     return next((kind for kind in usable if kind.bits > tensor.type.bits), usable[-1])

@@ -11,10 +11,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.container.floats import is_adapter, is_foreign
-from ggufkit.container.model import Outline
-from ggufkit.container.roles import TABLE, block_of
+from ggufkit.container.model import Structure
+from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.container.types import TensorType
+from ggufkit.llamacpp.floats import has_foreign_names, is_adapter
 from ggufkit.quant.policy import OUTPUT, TOKENS
 
 TYPICAL_ERRORS = {
@@ -49,12 +49,12 @@ _FEED_FORWARD = {0.0: 3.0, 0.04: 1.0, 0.96: 1.0, 1.0: 4.0}
 _ATTENTION = {0.0: 1.4, 1.0: 0.6}
 
 
-def applies_to(model: Outline) -> bool:
+def applies_to(model: Structure) -> bool:
     """Whether a KL divergence can be predicted: an adapter or a projector has no logits."""
-    return not (is_adapter(model) or is_foreign(model) or model.architecture == "clip")
+    return not (is_adapter(model) or has_foreign_names(model) or model.architecture == "clip")
 
 
-def sensitivities(model: Outline) -> dict[str, float]:
+def sensitivities(model: Structure) -> dict[str, float]:
     """A layer's experts count as one feed-forward block. A token meets only a few of them, but its
     output is as far off as they are."""
     layers, found = max(len(set(map(block_of, model.tensors)) - {None}), 1), {}
@@ -73,7 +73,7 @@ def sensitivities(model: Outline) -> dict[str, float]:
     return found
 
 
-def _in_proportion(model: Outline, found: Mapping[str, float]) -> float:
+def _in_proportion(model: Structure, found: Mapping[str, float]) -> float:
     """Returns the sensitivity at which tied embeddings get as many bits as the blocks' matrices.
     Where they are a large part of a model, a budget would otherwise do its saving there."""
     matrices = [t for t in model.tensors.values() if block_of(t.name) is not None and t.shape[1:]]
@@ -98,7 +98,7 @@ def of_the_output(mean_square: float, gains: NDArray[np.float32], logit_scale: f
     return _PER_LOGIT_NOISE * mean_square * energy * shrinking**2
 
 
-def loss_of_types(model: Outline, kinds: Mapping[str, TensorType]) -> float:
+def loss_of_types(model: Structure, kinds: Mapping[str, TensorType]) -> float:
     """Guesses the KL divergence of giving these tensors these types, from headers alone. More
     matrices in a block share its sensitivity, so no model is taken to be frailer than SmolLM2."""
     found = sensitivities(model)

@@ -17,11 +17,10 @@ from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec, prior
 from ggufkit.quant.budget import Error
-from ggufkit.quant.codec import EVEN, Floats, Importance
+from ggufkit.quant.codec import EVEN, Floats, Importance, out_of_range
 from ggufkit.quant.convert import NotFiniteError, require_finite
 from ggufkit.quant.policy import OUTPUT, TOKENS
 from ggufkit.quant.prior import OUTLYING, TYPICAL_ERRORS
-from ggufkit.quant.ranges import out_of_range
 from ggufkit.quant.tiles import TILE
 from ggufkit.units import round_up
 

@@ -16,9 +16,8 @@ import numpy as np
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
-from ggufkit.quant.formats import TRELLIS_BITS
+from ggufkit.quant.formats import HEAD_BYTES, TRELLIS_BITS
 from ggufkit.quant.simd import LANES, Lanes, step
-from ggufkit.quant.table_types import HEAD_BYTES
 
 # Trained on Gaussian rows by Lloyd's method. The upper halves; the lower ones mirror them.
 _UPPER = {2: (13, 41, 73, 127), 3: (6, 16, 27, 39, 53, 69, 92, 127)}

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ggufkit.container.header import ALIGNMENT_KEY
-from ggufkit.container.model import Outline
-from ggufkit.container.values import INTEGER_KINDS, Kind, Metadata, Value
+from ggufkit.container.metadata import INTEGER_KINDS, Kind, Metadata, Value
+from ggufkit.container.model import Structure
 from ggufkit.decoding import read_text
 from ggufkit.errors import UsageError
-from ggufkit.ngram.format import PROFILE_PREFIX
 from ggufkit.rewrite.spelling import nearest_key
+from ggufkit.table.format import PROFILE_PREFIX
 
 _OURS = ("split.", "ggufkit.", ALIGNMENT_KEY)
 _KINDS = {kind.name.lower(): kind for kind in Kind if kind is not Kind.ARRAY} | {"str": Kind.STRING}
@@ -31,7 +31,7 @@ def parse_assignments(
         name, equals, given = edit.partition("=")
         key, _, type_name = name.partition(":")
         if not key or not equals:
-            raise UsageError(f"--set {edit!r} is not KEY=VALUE. For example: general.name=Mine")
+            raise UsageError(f"--set {edit!r} is not KEY=VALUE", "For example: general.name=Mine")
         if key.startswith(_OURS):
             raise UsageError(f"{key} describes the files themselves, and cannot be set")
         given = read_text(path, encoding) if (path := file_in(edit)) else given.removeprefix("@")
@@ -41,22 +41,22 @@ def parse_assignments(
         except (ValueError, TypeError, OverflowError, struct.error):
             wanted = kind.name.lower() + ("[]" if array else "")
             raise UsageError(
-                f"--set {key}: {given[:40]!r} is not a {wanted}. "
-                f"Correct the value, or name another type with {key}:TYPE=VALUE"
+                f"--set {key}: {given[:40]!r} is not a {wanted}",
+                f"Correct the value, or name another type with {key}:TYPE=VALUE",
             ) from None
         if values.setdefault(key, value) != value:
-            raise UsageError(f"--set gives {key} two values. Give it one")
+            raise UsageError(f"--set gives {key} two values", "Give it one")
     return values
 
 
 def parse_removals(
-    keys: Iterable[str], model: Outline, assigned: Metadata, lack: str = ""
+    keys: Iterable[str], model: Structure, assigned: Metadata, lack: str = ""
 ) -> tuple[str, ...]:
     """`lack` is how to say that a key is not there, if `model` stands for several."""
     removals = tuple(dict.fromkeys(keys))
     for key in removals:
         if key in assigned:
-            raise UsageError(f"--set and --unset both name {key}. Leave one of them out")
+            raise UsageError(f"--set and --unset both name {key}", "Leave one of them out")
         if key.startswith(_OURS) and key != f"{PROFILE_PREFIX}.data":
             raise UsageError(f"{key} describes the files themselves, and cannot be unset")
         if key not in model.metadata:
@@ -84,7 +84,7 @@ def _type_of(name: str, old: Value | None, given: str) -> tuple[Kind, bool]:
     if name:
         if kind := [k for n, k in _KINDS.items() if n == name.lower().removesuffix("[]")]:
             return kind[0], name.endswith("[]")
-        raise UsageError(f"{name!r} is no value type. Use {', '.join(_KINDS)}, or one with []")
+        raise UsageError(f"{name!r} is no value type", f"Use {', '.join(_KINDS)}, or one with []")
     if old:
         return old.item_kind, old.kind is Kind.ARRAY
     with contextlib.suppress(ValueError):

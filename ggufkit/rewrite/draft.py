@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from ggufkit.container.model import Model, Outline
-from ggufkit.container.values import Metadata
+from ggufkit.container.metadata import Metadata
+from ggufkit.container.model import Model, Structure
 from ggufkit.experts.usage import Usage
-from ggufkit.ngram.curve import ReadCurve
-from ggufkit.ngram.format import Paging
-from ggufkit.placement.placement import Placement
-from ggufkit.rewrite.output.plan import Task
+from ggufkit.plan.placement import Placement
 from ggufkit.rewrite.output.streams import OutTensor
+from ggufkit.store.tasks import Task
+from ggufkit.table.format import Paging
+from ggufkit.table.paged import ReadCurve
 
 
 class Change(NamedTuple):
@@ -32,7 +32,7 @@ class NewPages(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft(Outline):
+class Draft(Structure):
     source: Model
     metadata: Metadata
     tensors: Mapping[str, OutTensor]

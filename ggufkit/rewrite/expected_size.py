@@ -3,10 +3,9 @@
 import math
 
 from ggufkit.container.model import Model
-from ggufkit.given import several
-from ggufkit.quant.request import TypeRequest
+from ggufkit.quant.policy import TypeRequest
 from ggufkit.rewrite.options import Options
-from ggufkit.units import GIB
+from ggufkit.units import GIB, several
 
 _LEAST_BITS = 2  # for each weight, at `--size least`
 

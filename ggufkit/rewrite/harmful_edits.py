@@ -3,16 +3,16 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.errors import InputError, ModelError, UsageError
-from ggufkit.experts.embedded import embedded_usage
-from ggufkit.ngram.format import stub_for
-from ggufkit.ngram.geometry import faults_of_heads, has_table, read_geometry, require_shape
-from ggufkit.ngram.paged import is_paged, open_table_files
+from ggufkit.experts.usage import embedded_usage
+from ggufkit.llamacpp.keys import lost_agreements
+from ggufkit.llamacpp.loader import review
+from ggufkit.llamacpp.vocabulary import text_of
 from ggufkit.rewrite.draft import Draft
-from ggufkit.store.loader.agreement import lost_agreements
-from ggufkit.store.loader.review import review
-from ggufkit.store.loader.vocabulary import text_of
+from ggufkit.table.format import stub_for
+from ggufkit.table.geometry import faults_of_heads, has_table, read_geometry, require_shape
+from ggufkit.table.paged import is_paged, open_table_files
 
 
 def require_harmless(
@@ -28,7 +28,7 @@ def require_harmless(
     if all(key in removals for key in blamed):
         remedy = "Keep the key, or give it another value with --set"
     cause = fault.removeprefix(f"{before.path}: ")
-    raise UsageError(f"{before.path} would not load {' and '.join(changes)} ({cause}). {remedy}")
+    raise UsageError(f"{before.path} would not load {' and '.join(changes)} ({cause})", remedy)
 
 
 def _new_faults(before: Draft, after: Draft, keys: Sequence[str]) -> Iterator[str]:

@@ -8,16 +8,16 @@ from typing import Any
 
 from ggufkit.container.model import Model, stem_of
 from ggufkit.errors import UsageError
-from ggufkit.given import several
 from ggufkit.job import Job
-from ggufkit.placement.machine import Details
-from ggufkit.quant.request import MODEL_TYPES, TypeRequest
+from ggufkit.plan.machine import Details
+from ggufkit.quant.policy import MODEL_TYPES, TypeRequest
 from ggufkit.rewrite.materials import Materials
 from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.writer import check_output
 from ggufkit.rewrite.repack import plan_output
 from ggufkit.store.locate import ModelPath, find_model, output_path
+from ggufkit.units import several
 
 _TYPE_IN_NAME = re.compile(rf"[-._]({'|'.join(MODEL_TYPES)}|FP16|FP32|FP8)$", re.IGNORECASE)
 
@@ -52,10 +52,10 @@ def plan_ladder(
     ):
         raise UsageError("a ladder takes its types or sizes as a list, and none among its options")
     if "" in rungs:
-        raise UsageError("one of the types is empty. Name it, or leave it out")
+        raise UsageError("one of the types is empty", "Name it, or leave it out")
     home = output_path(None, model.path, "quantize").parent if folder is None else Path(folder)
     if home.is_file() or (home.suffix == ".gguf" and not home.is_dir()):
-        raise UsageError(f"{home} names a file, and several types need a folder. Give -o one")
+        raise UsageError(f"{home} names a file, and several types need a folder", "Give -o one")
     stem = _TYPE_IN_NAME.sub("", stem_of(model.path))
     mains = {home / f"{stem}-{label}.gguf": own for label, own in rungs.items()}
     materials = Materials(model, options, next(iter(mains)), job, list(mains.values()))

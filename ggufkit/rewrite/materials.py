@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING
 from ggufkit.container.model import Model, stem_of
 from ggufkit.container.types import TensorType
 from ggufkit.job import Job
-from ggufkit.ngram.profile import Profile, read_profile
 from ggufkit.quant.budget import Error
-from ggufkit.quant.imatrix import Imatrix, read_imatrix
-from ggufkit.quant.measured import Measured
-from ggufkit.quant.request import Rule, read_rules
+from ggufkit.quant.imatrix import Imatrix, Measured, read_imatrix
+from ggufkit.quant.policy import Rule, read_rules
 from ggufkit.rewrite.expected_size import expected_size
 from ggufkit.rewrite.options import Options
+from ggufkit.table.profile import Profile, read_profile
 
 if TYPE_CHECKING:
-    from ggufkit.calibration.study import Study
+    from ggufkit.calibrate.calibration import Calibration
 
 
 @dataclass
@@ -59,15 +58,15 @@ class Materials:
         return self.imatrix
 
     @functools.cached_property
-    def study(self) -> "Study | None":
+    def study(self) -> "Calibration | None":
         if not (paths := self.options.calibrate):
             return None
-        from ggufkit.calibration.study import Study  # brings in numba
+        from ggufkit.calibrate.calibration import Calibration  # brings in numba
 
         corpus, tokens = self.options.corpus_of(*paths), self.options.calibrate_tokens
         output = self.main.with_name(f"{stem_of(self.main)}.gguf")
         expected = [expected_size(self.source, each) for each in self.rungs or [self.options]]
-        return Study(self.source, corpus, tokens, output, self.job, expected)
+        return Calibration(self.source, corpus, tokens, output, self.job, expected)
 
     @property
     def calibrated(self) -> frozenset[str]:

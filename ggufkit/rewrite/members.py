@@ -11,9 +11,9 @@ from ggufkit.container.files import File
 from ggufkit.container.header import MAGIC
 from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model, first_shard, open_model
-from ggufkit.container.roles import is_table_only
+from ggufkit.container.tensors import is_table_only
 from ggufkit.errors import UsageError
-from ggufkit.store.loader.review import LANGUAGE_MODELS
+from ggufkit.llamacpp.loader import LANGUAGE_MODELS
 from ggufkit.store.locate import entries_below, is_gguf_name
 from ggufkit.store.manifest import role_of
 
@@ -39,7 +39,7 @@ def members_of(paths: Sequence[Path], output: Path) -> list[Member]:
     sets = {identity(first_shard(file)): file for file in reversed(files)}
     if not (models := [open_model(file) for file in reversed(sets.values())]):
         raise UsageError(
-            f"there is no model in {', '.join(map(str, paths))}. Name GGUF files or their folder"
+            f"there is no model in {', '.join(map(str, paths))}", "Name GGUF files or their folder"
         )
     named = [Path(os.path.abspath(path)) for path in paths]
     alone = len(paths) == 1 and paths[0].is_dir()

@@ -4,11 +4,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ggufkit.given import amounts, number_of, several, size_of
-from ggufkit.placement.machine import Cards
+from ggufkit.plan.machine import Cards
 from ggufkit.rewrite.assignments import file_in
 from ggufkit.store.presets import preset_files
 from ggufkit.text.corpus import Corpus
+from ggufkit.units import amounts, number_of, several, size_of
 
 LEAST = "least"  # in place of a size
 

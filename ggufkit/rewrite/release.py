@@ -6,10 +6,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from ggufkit.container.atomic import identity
-from ggufkit.container.model import Model, Sketch
-from ggufkit.container.values import Kind, Metadata
+from ggufkit.container.metadata import Kind, Metadata
+from ggufkit.container.model import Model, PlannedModel
 from ggufkit.errors import OutputError, UsageError
-from ggufkit.given import several
 from ggufkit.job import Job
 from ggufkit.rewrite.assignments import file_in, key_of, parse_assignments, parse_removals
 from ggufkit.rewrite.materials import Materials
@@ -18,6 +17,7 @@ from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.repack import plan_output
 from ggufkit.store.locate import ModelPath, distinct_models, find_model
+from ggufkit.units import several
 
 _TAKEN = ("set", "unset", "encoding", "trust_source")
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def plan_release(
     edited = [m.model for m in members if m.is_language_model] or [m.model for m in members]
     known = {key: value for model in reversed(edited) for key, value in model.metadata.items()}
     assigned = parse_assignments(options.set, known, options.encoding)
-    parse_removals(options.unset, Sketch(home, known, {}), assigned, "no model has the key")
+    parse_removals(options.unset, PlannedModel(home, known, {}), assigned, "no model has the key")
 
     plans = []
     for member in members:
@@ -73,21 +73,24 @@ def _require_only_edits(options: Options) -> None:
     if flags := _not_taken(options):
         raise UsageError(
             f"{flags[0]} is for one model at a time, and different models take only --set and "
-            "--unset. Name one model"
+            "--unset",
+            "Name one model",
         )
     if not (options.set or options.unset):
         raise UsageError("nothing to change was named. Several models take --set and --unset")
     for path in filter(None, map(file_in, options.set)):
         if path.exists() and not path.is_file():
-            raise UsageError(f"--set reads {path} for each model, so it must be a file. Save it")
+            raise UsageError(f"--set reads {path} for each model, so it must be a file", "Save it")
 
 
 def _require_folder(folder: ModelPath | None) -> Path:
     if folder is None:
-        raise UsageError("different models were named, and they keep their names. Give -o a folder")
+        raise UsageError(
+            "different models were named, and they keep their names", "Give -o a folder"
+        )
     home = Path(folder)
     if not home.is_dir() and (home.exists() or home.suffix == ".gguf"):
-        raise UsageError(f"{home} names a file, and different models need a folder. Give -o one")
+        raise UsageError(f"{home} names a file, and different models need a folder", "Give -o one")
     return home
 
 
@@ -118,7 +121,7 @@ def _typed(edit: str, model: Model, known: Metadata) -> str:
 def _plan(member: Member, home: Path, options: Options, job: Job) -> Plan:
     main = home / member.place
     if identity(main) == identity(member.model.path):
-        raise OutputError(f"{main} is an input, and inputs never change. Give -o another folder")
+        raise OutputError(f"{main} is an input, and inputs never change", "Give -o another folder")
     materials = Materials(member.model, options, main, job)
     return plan_output(materials, main, options, "repack", new_folder=True, root=home)
 
@@ -130,6 +133,6 @@ def _require_own_names(plans: Sequence[Plan]) -> None:
         for path in plan.targets:
             if (other := owners.setdefault(identity(path), plan)) is not plan:
                 raise UsageError(
-                    f"{other.source[0]} and {plan.source[0]} would both write {path}. "
-                    "Leave one out, or move it to a subfolder"
+                    f"{other.source[0]} and {plan.source[0]} would both write {path}",
+                    "Leave one out, or move it to a subfolder",
                 )

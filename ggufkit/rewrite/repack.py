@@ -5,13 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.roles import TABLE, group_of
+from ggufkit.container.tensors import TABLE, group_of
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
-from ggufkit.ngram.format import PARTS
-from ggufkit.ngram.paged import files_of, is_paged, open_table_files
-from ggufkit.ngram.privacy import has_private_order
-from ggufkit.ngram.seals import Seal, seals_of
+from ggufkit.llamacpp.targets import checked_use
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.materials import Materials
 from ggufkit.rewrite.options import Options
@@ -33,7 +30,15 @@ from ggufkit.rewrite.steps import (
 )
 from ggufkit.store.locate import ModelPath, find_model, output_path
 from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_files
-from ggufkit.store.targets import checked_use
+from ggufkit.table.format import PARTS
+from ggufkit.table.paged import (
+    RecordedDigest,
+    files_of,
+    is_paged,
+    open_table_files,
+    recorded_digests,
+)
+from ggufkit.table.profile import has_private_order
 
 # A step that was not asked for returns the draft as it got it.
 STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
@@ -134,18 +139,18 @@ def _through_steps(draft: Draft, request: Request) -> Draft:
         cause = str(error).rpartition(". ")[0]  # its remedy is for a file that came that way
         flags = sorted({"--unset" if k in request.removals else "--set" for k in draft.steered})
         raise UsageError(
-            f"with {' and '.join(flags)}, {cause}. Check {' and '.join(draft.steered)}"
+            f"with {' and '.join(flags)}, {cause}", f"Check {' and '.join(draft.steered)}"
         ) from None
     return draft
 
 
 def _seals(
     model: Model, manifest: Manifest | None, donor: Model | None, source: list[Path]
-) -> tuple[Seal, ...]:
+) -> tuple[RecordedDigest, ...]:
     """Those of the files that the writer reads whole anyway."""
-    seals, read = seals_of(model, manifest), set(source)
+    seals, read = recorded_digests(model, manifest), set(source)
     if donor:
-        seals += seals_of(donor, manifest_of(donor))
+        seals += recorded_digests(donor, manifest_of(donor))
         read.add(donor.tensors[TABLE].path)
     return tuple(seal for seal in seals if seal.path in read)
 

@@ -3,21 +3,21 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ggufkit.container.metadata import Metadata
 from ggufkit.container.model import Model, open_model
-from ggufkit.container.values import Metadata
 from ggufkit.decoding import require_encoding
 from ggufkit.errors import OutputError, UsageError, unused
 from ggufkit.job import Job
-from ggufkit.ngram.profile import Profile
-from ggufkit.placement.machine import Details, Machine, machine_of
+from ggufkit.llamacpp.targets import Target, load_target
+from ggufkit.plan.machine import Details, Machine, machine_of
 from ggufkit.quant.imatrix import Imatrix
-from ggufkit.quant.request import KEEP, Rule, TypeRequest
+from ggufkit.quant.policy import KEEP, Rule, TypeRequest
 from ggufkit.rewrite.assignments import parse_assignments, parse_removals
 from ggufkit.rewrite.materials import Materials
 from ggufkit.rewrite.options import Options
-from ggufkit.store.layouts import Layout, load_layout
 from ggufkit.store.manifest import Manifest, manifest_of
-from ggufkit.store.targets import Target, load_target
+from ggufkit.store.presets import Layout, load_layout
+from ggufkit.table.profile import Profile
 from ggufkit.text.corpus import Corpus
 from ggufkit.units import GIB
 
@@ -109,7 +109,7 @@ class Request:
 
     def __post_init__(self) -> None:
         if self.shards.merge and (self.machine or self.shards.max_size is not None):
-            raise UsageError("a merge gives one file, and a split several. Ask for one of them")
+            raise UsageError("a merge gives one file, and a split several", "Ask for one of them")
         if self.imatrix and self.profile and self.profile.experts and not self.encodes:
             raise unused("--imatrix", "--type, where --profile counts the experts")
         profile = self.profile
@@ -151,8 +151,9 @@ class Request:
 def require_a_change(options: Options) -> None:
     if options == Options(trust_source=options.trust_source):
         raise UsageError(
-            "nothing to change was named. Try --cluster-ngrams, --table-type, --type or --set; "
-            "`ggufkit plan` says which would help"
+            "nothing to change was named",
+            "Try --cluster-ngrams, --table-type, --type or --set; `ggufkit plan` says which "
+            "would help",
         )
 
 
@@ -162,8 +163,9 @@ def request_of(options: Options, main: Path, materials: Materials) -> Request:
         for name in _NOT_FOR_A_TABLE_ALONE:
             if getattr(options, name) != getattr(Options(), name):
                 raise UsageError(
-                    f"--table-only writes nothing but the table, so --{name.replace('_', '-')} has "
-                    "no effect. Leave it out; the table's type goes by --table-type"
+                    f"--table-only writes nothing but the table, so --{name.replace('_', '-')} "
+                    "has no effect",
+                    "Leave it out; the table's type goes by --table-type",
                 )
     layout = load_layout(options.layout) if options.layout else None
     if options.calibrate_tokens is not None and not options.calibrate:
@@ -204,14 +206,14 @@ def _budget(options: Options, machine: Machine | None) -> Budget | None:
     }
     if (given := [name for name, goal in goals.items() if goal is not None])[1:]:
         raise UsageError(
-            f"{given[0]} and {given[1]} cannot both choose one model's types. Give one"
+            f"{given[0]} and {given[1]} cannot both choose one model's types", "Give one"
         )
     return Budget(options.size, options.bpw, machine)
 
 
 def _types(options: Options, rules: tuple[Rule, ...]) -> TypeRequest:
     if options.leave_output_tensor and options.output_tensor_type:
-        raise UsageError("--leave-output-tensor and --output-tensor-type disagree. Leave one out")
+        raise UsageError("--leave-output-tensor and --output-tensor-type disagree", "Leave one out")
     return TypeRequest(
         options.type,
         rules,
@@ -255,6 +257,6 @@ def _machine(options: Options, layout: Layout | None) -> Machine | None:
 def _shards(options: Options, main: Path) -> ShardRequest:
     folder = options.cold_dir
     if folder and not folder.is_dir():
-        raise OutputError(f"the folder {folder} does not exist. Create it first")
+        raise OutputError(f"the folder {folder} does not exist", "Create it first")
     beside = folder and folder.resolve() == main.parent.resolve()
     return ShardRequest(options.merge, options.max_size, None if beside else folder)

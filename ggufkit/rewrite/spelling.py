@@ -4,13 +4,13 @@ import difflib
 import re
 from collections.abc import Collection, Iterator
 
-from ggufkit.container.model import Outline
+from ggufkit.container.model import Structure
 
 _SLIPS = 2  # about how many wrong letters a misspelling has
 _LEAST_LIKENESS = 0.85  # in a short key, two letters make another word
 
 
-def meant_key(key: str, model: Outline) -> str | None:
+def meant_key(key: str, model: Structure) -> str | None:
     """The nearest key, if `key` is neither in the model nor a known one, but is close to one."""
     if key in model.metadata:
         return None

@@ -11,23 +11,25 @@ from ggufkit.errors import UsageError
 from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.runner.model import Runner
+from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.text.tokenizer import Tokenizer
 
 
 def generate(
-    model: Model,
+    model: ModelPath | Model | None,
     prompt: str,
     *,
     tokens: int = 32,
     tokenizer: str | os.PathLike[str] | None = None,
     job: Job = Job(),
 ) -> Iterator[str]:
-    """The continuation, in pieces as they come. It stops early at an end-of-text token."""
+    """Yield the greedy continuation of a prompt piece by piece, up to an end-of-text token."""
+    model = find_model(model)
     runner = Runner(model, cache_size=job.spare_memory() // 2)
     words = Tokenizer(model, Path(tokenizer) if tokenizer else None)
     pending = [*words.prefix, *words.encode(prompt.encode(errors="replace").decode()).tolist()]
     if not pending:
-        raise UsageError("the prompt is empty. Give some text with -p")
+        raise UsageError("the prompt is empty", "Give some text with -p")
     endings = {model.keys.integer(f"tokenizer.ggml.{name}_token_id", -1) for name in ("eos", "eot")}
     memory: dict[str, Array] = {}
     unprinted: list[int] = []

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggufkit.container.keys import Keys
-from ggufkit.container.values import Kind
+from ggufkit.container.metadata import Keys, Kind
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.weights import Weights

@@ -8,10 +8,9 @@ from typing import Protocol
 import numpy as np
 from blake3 import blake3
 
-from ggufkit.container.model import Model
-from ggufkit.container.roles import block_of, expert_layer, is_table_only
+from ggufkit.container.model import Model, block_counts
+from ggufkit.container.tensors import block_of, expert_layer, is_table_only
 from ggufkit.errors import ModelError, UnsupportedError
-from ggufkit.experts.shape import block_counts
 from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
@@ -150,9 +149,7 @@ class Runner:
     def require_finite(self, values: Floats) -> Floats:
         if not np.isfinite(values).all():
             cause = f"{self.model.path} computes NaN or Inf"
-            raise ModelError(
-                "tensor.not-finite", f"{cause}. Find the cause with `ggufkit validate`"
-            )
+            raise ModelError("tensor.not-finite", cause, "Find the cause with `ggufkit validate`")
         return values
 
     def tokens_at_once(self, job: Job, held: int = 0) -> int:
@@ -176,6 +173,27 @@ class Runner:
         except (ValueError, IndexError, ZeroDivisionError) as error:
             raise ModelError(
                 "model.shapes",
-                f"the tensors of {self.model.path} do not fit its keys or each other ({error}). "
+                f"the tensors of {self.model.path} do not fit its keys or each other ({error})",
                 "Convert or download it again",
             ) from error
+
+
+# Finding out whether the runner can run a model, without reading its matrices.
+
+
+class UnreadWeights(Weights):
+    """Every product is zeros of the right shape."""
+
+    def linear(self, name: str, x: Floats, expert: int | None = None, outputs: int = 0) -> Floats:
+        tensor = self.tensor(f"{name}.weight")
+        self.used |= {f"{name}.scale", f"{name}.bias"}
+        outputs = outputs or (tensor.rows if expert is None else tensor.shape[1])
+        return np.zeros((*x.shape[:-1], outputs), np.float32)
+
+
+def require_runnable(model: Model) -> None:
+    """Raises what a real run would, for an architecture, key or tensor that the runner lacks."""
+    runner = Runner(model)
+    runner.weights = UnreadWeights(model, opener=runner.weights.opener)
+    runner.logits(runner.hidden(np.zeros((1, 8), np.int32)))
+    runner.require_all_used()

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ggufkit.errors import UnsupportedError
-from ggufkit.ngram.geometry import Geometry
-from ggufkit.ngram.hashing import Hasher, rows_of
-from ggufkit.ngram.table import Table
 from ggufkit.quant import codec
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.layer import Layer, causal_convolution, rms_norm, sigmoid, silu, split_heads
+from ggufkit.table.geometry import Geometry
+from ggufkit.table.hashing import Hasher, rows_of
+from ggufkit.table.reader import Table
 from ggufkit.text.corpus import BREAK
 
 

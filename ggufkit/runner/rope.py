@@ -111,8 +111,9 @@ def _divisors(layer: Layer) -> Floats | None:
     is_long = np.array(max(step.context, step.stop) > _original_context(layer))
     if is_long != layer.recall("long context", is_long):
         raise UnsupportedError(
-            f"this model turns its keys differently in a context of over "
-            f"{_original_context(layer):,} tokens. Set the runner's `context` before the first step"
+            "this model turns its keys differently in a context of over "
+            f"{_original_context(layer):,} tokens",
+            "Set the runner's `context` before the first step",
         )
     layer.remember("long context", is_long)
     return long if is_long else short

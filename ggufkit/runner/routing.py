@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ggufkit.experts.order import Pairs
 from ggufkit.experts.shape import Experts
+from ggufkit.experts.usage import Pairs
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.runner.model import Runner

@@ -7,16 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ggufkit.container.files import File, OpenFiles, plain_opener
-from ggufkit.container.fused import unfused
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, TABLE_SCALE
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, unfused
 from ggufkit.errors import ModelError, UnsupportedError
 from ggufkit.kernels import Array
-from ggufkit.ngram.geometry import Geometry, read_geometry
-from ggufkit.ngram.table import Table, open_table, scale_of
 from ggufkit.quant import codec
 from ggufkit.quant.codec import Floats
+from ggufkit.table.geometry import Geometry, read_geometry
+from ggufkit.table.reader import Table, open_table, scale_of
 
 _BLOCK_VALUES = 1 << 22  # of a matrix, decoded at a time
 

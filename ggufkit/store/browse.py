@@ -12,15 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufkit.container.diagnose import is_address, masked
-from ggufkit.container.model import Model, open_model
-from ggufkit.container.shelf import Unfinished, downloads_in, final_name
+from ggufkit.container.model import Model, PartialDownloads, downloads_in, final_name, open_model
 from ggufkit.errors import GgufkitError, InputError, ModelError, UsageError
-from ggufkit.given import several
 from ggufkit.store.locate import ModelPath, distinct_models, is_accessory, model_in
-from ggufkit.units import as_argument
+from ggufkit.units import as_argument, several
 
 if TYPE_CHECKING:
-    from ggufkit.store.remote.shelves import Remote
+    from ggufkit.store.servers import Remote
 
 Target = ModelPath | Model | Sequence[ModelPath | Model] | None
 _NAMES = "[!.]*.gguf"
@@ -66,7 +64,8 @@ def browse_one(target: Target) -> Model:
     if others:
         names = ", ".join(entry.name for entry in entries)
         raise UsageError(
-            f"here are several models: {names}. Name one of them, or rank them with `ggufkit plan`"
+            f"here are several models: {names}",
+            "Name one of them, or rank them with `ggufkit plan`",
         )
     return first.model
 
@@ -91,7 +90,7 @@ def _entry(name: str, opener: Callable[[Path], Model], path: Path) -> Entry:
 
 
 def _open_unfinished(path: Path) -> Model:
-    return open_model(path, Unfinished())
+    return open_model(path, PartialDownloads())
 
 
 def _at_path(path: Path) -> list[Entry]:
@@ -115,13 +114,13 @@ def _at_path(path: Path) -> list[Entry]:
 
 
 def _at_address(address: str) -> list[Entry]:
-    from ggufkit.store.remote.shelves import Repository, shelf_at
+    from ggufkit.store.servers import Repository, location_at
 
-    shelf, origin = shelf_at(address), masked(address)
+    shelf, origin = location_at(address), masked(address)
     if not (files := shelf.listed()):
         raise shelf.missing(shelf.named)
     if files != [shelf.named] and not (files := list(filter(_is_model_file, files))):
-        raise UsageError(f"{origin} holds no GGUF file. Name a repository of quants")
+        raise UsageError(f"{origin} holds no GGUF file", "Name a repository of quants")
     paths = distinct_models(files)
     try:
         shelf.fetch([file for file in files if not shelf.cached(file)])

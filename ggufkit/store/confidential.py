@@ -4,6 +4,9 @@ The names of a user's files are left out altogether. What `restore` needs of rem
 values goes into an undo file instead, which stays with the owner.
 """
 
+import base64
+import functools
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +14,31 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import zstandard
 
-from ggufkit.container.header import ALIGNMENT_KEY
+from ggufkit.container.header import ALIGNMENT_KEY, MAX_HEADER_BYTES
 from ggufkit.container.model import stem_of
 from ggufkit.errors import ModelError
 from ggufkit.store.manifest import MAX_BYTES, Manifest, decode_manifest
-from ggufkit.store.packing import UNPACKING_ERRORS, unpack
 from ggufkit.store.presets import PRESETS
+from ggufkit.units import MIB
+
+# Bytes inside JSON, as base64 of a zstd frame.
+
+
+UNPACKING_ERRORS = (ValueError, TypeError, zstandard.ZstdError)
+
+
+def pack(data: bytes | bytearray) -> str:
+    return base64.b64encode(zstandard.compress(data)).decode()
+
+
+def unpack(text: str) -> bytes:
+    """Return no more than a header may hold, whatever the frame would expand to."""
+    with zstandard.ZstdDecompressor().stream_reader(base64.b64decode(text)) as reader:
+        blocks = iter(functools.partial(reader.read, MIB), b"")
+        return b"".join(itertools.islice(blocks, MAX_HEADER_BYTES // MIB))
+
 
 Entry = dict[str, Any]  # What `restore` needs of one source file; see rewrite/undo/originals.py.
 

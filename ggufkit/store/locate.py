@@ -9,7 +9,7 @@ from pathlib import Path
 from ggufkit.container import diagnose
 from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model, first_shard, open_model, stem_of
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.store.manifest import manifest_of
 
@@ -87,7 +87,7 @@ def _sets_in(folder: Path) -> list[Path]:
 
 
 def _no_model(folder: Path) -> UsageError:
-    return UsageError(f"there is no model in {folder.resolve()}. Name a GGUF file or its folder")
+    return UsageError(f"there is no model in {folder.resolve()}", "Name a GGUF file or its folder")
 
 
 def is_accessory(model: Model) -> bool:
@@ -115,7 +115,7 @@ def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Mode
     latest = [model for model in models if model.path.name not in ancestors]
     if len(latest) != 1:
         names = ", ".join(model.path.name for model in latest or models)
-        raise UsageError(f"{folder.resolve()} holds several models: {names}. Name one of them")
+        raise UsageError(f"{folder.resolve()} holds several models: {names}", "Name one of them")
     reason = "the only model" if len(models) == 1 else "the latest of the related models"
     log.info("using %s, %s in the folder", latest[0].path, reason)
     return latest[0]
@@ -126,12 +126,12 @@ def output_path(
 ) -> Path:
     if output is not None:
         if not Path(output).name:
-            raise UsageError(f"{output} is a folder. Give -o the name of a file")
+            raise UsageError(f"{output} is a folder", "Give -o the name of a file")
         return Path(output)
     here = Path.cwd()
     if any(each.name.startswith("models--") for each in (here, *here.parents)):
         raise UsageError(
-            f"{here} is inside the Hugging Face cache, which other programs prune. "
-            "Name an output outside it with -o"
+            f"{here} is inside the Hugging Face cache, which other programs prune",
+            "Name an output outside it with -o",
         )
     return Path(f"{stem_of(source)}-{command}{suffix}")

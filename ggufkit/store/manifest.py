@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import msgspec
 
 from ggufkit.container.files import is_bare_name
-from ggufkit.container.model import Model, stem_of
+from ggufkit.container.model import Model, Structure, stem_of
 from ggufkit.errors import ModelError
 from ggufkit.units import MIB
 from ggufkit.version import __version__
@@ -134,3 +135,31 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
     if not manifest.files or not all(is_bare_name(entry.name) for entry in entries):
         raise damaged("it must list files, by bare names and not by paths")
     return manifest
+
+
+# What a model's own keys say was done to it.
+
+
+REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
+FEEDBACK_KEY = "ggufkit.feedback"  # the name of each tensor every time that it got feedback
+IMATRIX_KEY = "quantize.imatrix.file"  # as llama-quantize sets it
+# Beside those under the architecture's name, the keys that llama.cpp computes with.
+_STEERING = ("general.architecture", "adapter.", "xielu.", "prism.", "lilicorr.")
+
+
+def requantized(model: Structure, skip: int = 0) -> dict[str, list[str]]:
+    """By unfused name, the types that ggufkit gave each tensor in turn, after `skip` entries."""
+    steps: dict[str, list[str]] = {}
+    for entry in model.keys.texts(REQUANTIZED_KEY, [])[skip:]:
+        name, _, type_name = entry.rpartition("=")
+        steps.setdefault(name, []).append(type_name)
+    return steps
+
+
+def steering_keys(before: Structure, after: Structure, keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that differ, and that an engine builds its graph from. With other values
+    there, the same tensors may give other logits."""
+    own = (*_STEERING, f"{before.architecture}.", f"{after.architecture}.")
+    return [
+        k for k in keys if k.startswith(own) and before.metadata.get(k) != after.metadata.get(k)
+    ]

@@ -33,7 +33,8 @@ class Allowance:
         if size > self.size:
             raise InputError(
                 f"{place}: the record is too large to read within --max-memory "
-                f"{format_size(self.job.max_memory)}. Raise that, or split the record"
+                f"{format_size(self.job.max_memory)}",
+                "Raise that, or split the record",
             )
 
     def gauge(self) -> "Gauge":
@@ -51,7 +52,7 @@ class Gauge:
     def add(self, text: str, place: str) -> None:
         self.length += len(text)
         if self.length > MAX_RECORD:
-            raise InputError(f"{place}: over {MAX_RECORD // MIB} MiB long. Split or remove it")
+            raise InputError(f"{place}: over {MAX_RECORD // MIB} MiB long", "Split or remove it")
         if not text.isascii():
             self._width = max(self._width, _width(text, _WIDE))
         self._parsed_width = max(self._parsed_width, self._width, _width(text, _WIDE_ESCAPES))

@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ggufkit.confinement import Confined, Limits, OutOfMemory, OverLimit
-from ggufkit.container.model import Outline
-from ggufkit.container.values import Kind
-from ggufkit.errors import InputError
+from ggufkit.container.metadata import Kind
+from ggufkit.container.model import Structure
+from ggufkit.errors import Finding, InputError
 from ggufkit.job import Job
-from ggufkit.store.finding import Finding
 from ggufkit.text.allowance import Allowance, weight_of
 from ggufkit.text.losses import Losses
 from ggufkit.text.messages import Conversation, Malformed, call_of, messages_of, tools_of
@@ -73,7 +72,7 @@ class ChatTemplate:
                 f'{_remedy(_KEY)}, or give conversations as plain "text" records'
             ) from None
         except RecursionError:
-            raise InputError(f"{place}: it is nested too deeply. Correct or remove it") from None
+            raise InputError(f"{place}: it is nested too deeply", "Correct or remove it") from None
         if rendered.unreadable:
             raise InputError(
                 f"the chat template in {self._path} cannot be read: {rendered.failure}. "
@@ -86,7 +85,7 @@ class ChatTemplate:
         return io.TextIOWrapper(io.BytesIO(rendered.text or b""), "utf-8", newline="")
 
 
-def check_template_limits(model: Outline, job: Job = Job()) -> Iterator[Finding]:
+def check_template_limits(model: Structure, job: Job = Job()) -> Iterator[Finding]:
     """A finding for each chat template that runs into a limit on a few short chats."""
     for key, value in model.metadata.items():
         if (key == _KEY or key.startswith(f"{_KEY}.")) and value.kind is Kind.STRING:

@@ -27,7 +27,7 @@ from ggufkit.text.allowance import Allowance
 from ggufkit.text.arrays import array_records
 from ggufkit.text.documents import documents_of
 from ggufkit.text.exchanges import Prompt
-from ggufkit.text.folders import Walk
+from ggufkit.text.folders import FolderListing
 from ggufkit.text.losses import Losses
 from ggufkit.text.seams import Continued, Seams
 from ggufkit.text.token_ids import Padding, rows_of
@@ -73,7 +73,7 @@ class Corpus:
             require_encoding(self.encoding)
 
     def files(self) -> list[Path]:
-        return [file for path in self.paths for file in _files_in(path, Walk())]
+        return [file for path in self.paths for file in _files_in(path, FolderListing())]
 
 
 def read_tokens(corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()) -> Iterator[Tokens]:
@@ -104,7 +104,9 @@ def read_tokens_and_chats(
         raise reader.rejection
     if empty:
         names = ", ".join("standard input" if p == STDIN else str(p) for p in corpus.paths)
-        raise InputError(f"{names} holds no text. Give text, JSON Lines or .npy files of token ids")
+        raise InputError(
+            f"{names} holds no text", "Give text, JSON Lines or .npy files of token ids"
+        )
 
 
 def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int, job: Job = Job()) -> Tokens:
@@ -130,7 +132,7 @@ def as_prompts(chunks: NDArray[np.int32], prefix: list[int]) -> NDArray[np.int32
 
 
 def _announced_files_in(path: Path) -> list[Path]:
-    files = list(_files_in(path, walk := Walk()))
+    files = list(_files_in(path, walk := FolderListing()))
     for kind, paths in walk.passed_over.items():
         names = ", ".join(map(str, paths[:_MOST_NAMED]))
         more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
@@ -138,13 +140,13 @@ def _announced_files_in(path: Path) -> list[Path]:
     return files
 
 
-def _files_in(path: Path, walk: Walk) -> Iterator[Path]:
+def _files_in(path: Path, walk: FolderListing) -> Iterator[Path]:
     if path.is_dir():
         yield from walk.files(path)
     elif path == STDIN or path.exists():
         yield path
     else:
-        raise InputError(f"{path} does not exist. Name a text file, a folder, or - for stdin")
+        raise InputError(f"{path} does not exist", "Name a text file, a folder, or - for stdin")
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -210,7 +212,9 @@ class _Reader:
                     losses.replaced += part.count("\ufffd") if isinstance(part, str) else 0
                     yield part, form
             except _DAMAGE as error:
-                raise InputError(f"{name} is damaged or cut off ({error}). Get it again") from None
+                raise InputError(
+                    f"{name} is damaged or cut off ({error})", "Get it again"
+                ) from None
             except GeneratorExit:  # enough has been read
                 losses.report(name)
                 raise

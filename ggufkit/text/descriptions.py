@@ -144,6 +144,6 @@ def _replace(pattern: Json, content: str) -> Json:
 
 def _unknown(vocabulary: Vocabulary, what: str) -> UsageError:
     return UsageError(
-        f"{vocabulary.model.path} uses the {what}, which ggufkit does not know. "
-        "Pass the model's tokenizer.json with --tokenizer"
+        f"{vocabulary.model.path} uses the {what}, which ggufkit does not know",
+        "Pass the model's tokenizer.json with --tokenizer",
     )

@@ -40,7 +40,7 @@ def documents_of(
     except Malformed as error:
         raise InputError(f"{place}: {error}") from None
     except RecursionError:
-        raise InputError(f"{place}: it is nested too deeply. Correct or remove it") from None
+        raise InputError(f"{place}: it is nested too deeply", "Correct or remove it") from None
 
 
 def _with_streams_joined(records: Iterable[Record], allowance: Allowance) -> Iterator[Record]:

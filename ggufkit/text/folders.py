@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-class Walk:
+class FolderListing:
     """Links are followed, and a folder that several of them lead to is read once."""
 
     def __init__(self) -> None:

@@ -64,7 +64,7 @@ def json_records(stream: IO[str], name: str, allowance: Allowance) -> Iterator[R
             (gauge := allowance.gauge()).add(text, place)
         if not cut or len(text) == len(text := _extended(text, stream, gauge, place)):
             cause = cause.removesuffix(" starting at")
-            raise InputError(f"{place}: not valid JSON ({cause}). Correct or remove it")
+            raise InputError(f"{place}: not valid JSON ({cause})", "Correct or remove it")
 
 
 def _extended(text: str, stream: IO[str], gauge: Gauge, place: str) -> str:
@@ -102,7 +102,7 @@ def parquet_records(path: Path, field: str | None) -> Iterator[Record]:
         import pyarrow.parquet
     except ImportError:
         raise InputError(
-            f"{path} is a Parquet file, which needs the `parquet` extra. Run: pip install pyarrow"
+            f"{path} is a Parquet file, which needs the `parquet` extra", "Run: pip install pyarrow"
         ) from None
     names = (field, field.partition(".")[0]) if field else TEXT_FIELDS + CHAT_FIELDS
     try:
@@ -117,10 +117,10 @@ def parquet_records(path: Path, field: str | None) -> Iterator[Record]:
             yield f"{path}, row {number + 1}", row
     except UnicodeDecodeError:
         raise InputError(
-            f"{path} holds text that is not UTF-8, as Parquet demands. Write the file again"
+            f"{path} holds text that is not UTF-8, as Parquet demands", "Write the file again"
         ) from None
     except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a whole Parquet file ({error}). Get it again") from None
+        raise InputError(f"{path} is not a whole Parquet file ({error})", "Get it again") from None
 
 
 def _is_textual(kind: str) -> bool:

@@ -17,7 +17,7 @@ _LONG_RUN = 16
 def rows_of(stream: IO[bytes], name: str) -> Iterator[Iterator[Any]]:
     """A vector is one row. Each row comes in chunks, and must be used up before the next."""
     wrong = InputError(
-        f"{name} is not a vector or C-order matrix of integers. Save token ids with numpy.save"
+        f"{name} is not a vector or C-order matrix of integers", "Save token ids with numpy.save"
     )
     npy = np.lib.format
     try:
@@ -69,7 +69,8 @@ class Padding:
                 if ids[i] < 0 and not (first or last):
                     raise InputError(
                         f"{name} has {ids[i]} in place of tokens inside a row, as a trainer's "
-                        "labels do. Save the input ids instead"
+                        "labels do",
+                        "Save the input ids instead",
                     )
                 kept[i] = self._kept(int(ids[i]), int(lengths[i]), first, last)
             losses.not_text.add("padding token", int((lengths - kept).sum()))
@@ -92,8 +93,8 @@ class Padding:
         outside = ids[(ids < 0) | (ids >= self._size)]
         if stray := [each for each in outside.tolist() if each not in _IGNORED]:
             raise InputError(
-                f"{name} holds the token id {stray[0]}, but this model has {self._size:,} "
-                "tokens. Remove padding, or tokenize the text for this model"
+                f"{name} holds the token id {stray[0]}, but this model has {self._size:,} tokens",
+                "Remove padding, or tokenize the text for this model",
             )
 
 

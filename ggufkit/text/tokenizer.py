@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from ggufkit.container.model import Outline
+from ggufkit.container.model import Structure
 from ggufkit.errors import InputError
 from ggufkit.text.descriptions import describe
 from ggufkit.text.escaping import ESCAPE, pattern_of
@@ -32,7 +32,7 @@ class Tokenizer:
     """
 
     def __init__(
-        self, model: Outline, file: Path | None = None, threads: int | None = None
+        self, model: Structure, file: Path | None = None, threads: int | None = None
     ) -> None:
         self.model, self._file, self._threads = model, file, threads
         self._words = Vocabulary(model)
@@ -124,8 +124,8 @@ class Tokenizer:
             engine = library.Tokenizer.from_str(json.dumps(description)).compile()
         except Exception as error:  # the library raises nothing narrower
             raise InputError(
-                f"the tokenizer in {self._file or self.model.path} cannot be built: {error}. "
-                "Pass the model's own tokenizer.json with --tokenizer"
+                f"the tokenizer in {self._file or self.model.path} cannot be built: {error}",
+                "Pass the model's own tokenizer.json with --tokenizer",
             ) from None
         if self._file:
             self._require_same_vocabulary(engine.get_vocab())
@@ -153,7 +153,8 @@ class Tokenizer:
         if same < 0.95 * len(ids):
             raise InputError(
                 f"{self._file} belongs to another model: only {same:,} of its {len(ids):,} tokens "
-                f"have the same id in {self.model.path}. Use this model's tokenizer.json"
+                f"have the same id in {self.model.path}",
+                "Use this model's tokenizer.json",
             )
 
     def _from_model(self) -> dict[str, Any]:

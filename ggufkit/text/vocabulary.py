@@ -3,8 +3,8 @@
 import functools
 import re
 
-from ggufkit.container.model import Outline
-from ggufkit.container.values import Kind
+from ggufkit.container.metadata import Kind
+from ggufkit.container.model import Structure
 from ggufkit.text.escaping import pattern_of
 from ggufkit.text.splitting import SPLITTINGS
 
@@ -28,7 +28,7 @@ _BLANKS = "[ \t\n\v\f\r]+"  # only ASCII's are stripped
 
 
 class Vocabulary:
-    def __init__(self, model: Outline) -> None:
+    def __init__(self, model: Structure) -> None:
         self.model, self.keys = model, model.keys.under("tokenizer.ggml")
         self.tokens = self.keys.texts("tokens")
         self.family = self.keys.text("model", "none")

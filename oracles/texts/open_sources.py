@@ -1,4 +1,4 @@
-"""What the starter profile is made from. ggufkit/ngram/data/README.md credits each source."""
+"""What the starter profile is made from. ggufkit/table/data/README.md credits each source."""
 
 from dataclasses import dataclass
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ggufkit.bridge import build
+from ggufkit.bridge import library as build
 from tests.helpers import refusal, run, table_files
 
 EXEC = (sys.executable, "-m", "ggufkit", "exec")

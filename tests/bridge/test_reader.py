@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from ggufkit.bridge.build import SOURCES
+from ggufkit.bridge.library import SOURCES
 from tests.bridge.programs import STRICT, compiled, sanitized
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import FIXTURES, cluster, flip, patch, run, table_files, toy_model

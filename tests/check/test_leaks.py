@@ -11,11 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
-from ggufkit.container.values import Kind, Value, text
-from ggufkit.ngram.embedded import embedded_profile
-from ggufkit.ngram.profile import encode_profile
 from ggufkit.rewrite.undo.originals import describe_gguf
+from ggufkit.table.profile import embedded_profile, encode_profile
 from tests.helpers import (
     FIXTURE,
     FIXTURES,

@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
-from ggufkit.container.values import Kind, Value, text, u32
+from ggufkit.container.tensors import TABLE
 from tests.helpers import (
     cluster,
     contents,

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.synth.model import BUILT_IN_VOCABULARY
+from ggufkit.container.metadata import Kind, Value, text, u32
+from ggufkit.rewrite.synth import BUILT_IN_VOCABULARY
 from tests.helpers import (
     dense_parts,
     floats,

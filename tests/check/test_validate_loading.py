@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ggufkit.container.values import Kind, Value, text, u32
+from ggufkit.container.metadata import Kind, Value, text, u32
+from ggufkit.llamacpp.architectures import ARCHITECTURES
 from ggufkit.runner.model import ARCHITECTURES as RUNNABLE
-from ggufkit.store.loader.architectures import ARCHITECTURES
 from tests.helpers import dense_parts, floats, parts_of, refusal, run, run_json, with_changes
 
 GEMMA_NORMS = ("attn_norm", "attn_q_norm", "attn_k_norm", "post_attention_norm", "ffn_norm")

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import ggufkit
-from ggufkit.container.fused import unfused
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
-from ggufkit.container.values import Kind, Value, text, u32
+from ggufkit.container.tensors import TABLE, unfused
 from tests.defects import low_rank, planted, scaled
 from tests.gptq import gptq_file
 from tests.helpers import (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ggufkit
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.quant.prior import TYPICAL_ERRORS
 from tests.defects import DEFECTS, EXPERT, TABLE_DEFECTS, low_rank, planted, scaled, zeroed
 from tests.helpers import (

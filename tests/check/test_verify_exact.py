@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
-from ggufkit.ngram.table import PagedTable
+from ggufkit.container.tensors import TABLE
+from ggufkit.table.reader import PagedTable
 from tests.helpers import cluster, flip, parts_of, patch, run, run_json, table_files, write_gguf
 
 

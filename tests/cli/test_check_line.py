@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufkit.container.values import Kind, Value, text
+from ggufkit.container.metadata import Kind, Value, text
 from tests.defects import planted, scaled
 from tests.helpers import (
     BEYOND_THE_RUNNER,

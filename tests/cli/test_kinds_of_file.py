@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufkit.container.values import text, u32
+from ggufkit.container.metadata import text, u32
 from tests.helpers import contents, floats, patch, refusal, run, run_json, types_of, write_gguf
 
 MATRIX = floats(np.random.default_rng(0).standard_normal((64, 64)))

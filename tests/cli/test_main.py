@@ -15,8 +15,8 @@ import zstandard
 from click.testing import CliRunner
 
 from ggufkit.cli.main import COMMANDS, cli
-from ggufkit.container.values import text, u32
-from ggufkit.measure import summary
+from ggufkit.container.metadata import text, u32
+from ggufkit.reports import summary
 from tests.helpers import HELD_OUT, floats, parts_of, refusal, run, write_gguf
 
 GGUFKIT = (sys.executable, "-m", "ggufkit")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ggufkit.container.values import text
+from ggufkit.container.metadata import text
 from tests.helpers import dense_parts, run, with_changes
 
 EDIT = ("--set", "general.name=Mine", "--dry-run")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufkit.container.values import text
+from ggufkit.container.metadata import text
 from tests.helpers import FIXTURE, cluster, contents, floats, run, write_gguf
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ggufkit.container.header import encode_header, read_header
+from ggufkit.container.metadata import STRUCT_CODES, Kind, Value, to_text, u32
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import STRUCT_CODES, Kind, Value, to_text, u32
 from ggufkit.errors import ModelError
 from tests.helpers import FIXTURE, contents, floats, parts_of, patch, run, tensor_bytes, write_gguf
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from ggufkit.container.kinds import kind_of
-from ggufkit.container.model import Sketch, open_model
-from ggufkit.container.roles import TABLE
-from ggufkit.container.values import text, u32
+from ggufkit.container.metadata import text, u32
+from ggufkit.container.model import PlannedModel, open_model
+from ggufkit.container.tensors import TABLE
 from tests.helpers import FIXTURE, FIXTURES
 
 TRUNK = ["token_embd.weight", "blk.0.attn_q.weight", "blk.1.attn_q.weight"]
@@ -51,7 +51,7 @@ def test_a_header_tells_the_kind(kind, architecture, keys, tensors):
         f"{architecture}{key}" if key[0] == "." else key: (text if type(v) is str else u32)(v)
         for key, v in keys.items()
     }
-    assert kind_of(Sketch(Path("m.gguf"), metadata, dict.fromkeys(tensors))) == kind
+    assert kind_of(PlannedModel(Path("m.gguf"), metadata, dict.fromkeys(tensors))) == kind
 
 
 @pytest.mark.parametrize("path", [FIXTURE, FIXTURES / "v1" / "paged-00002-of-00002.gguf"])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ggufkit.experts.csv_traces import csv_records
+from ggufkit.experts.traces import csv_records
 from tests.helpers import csv_trace, moe_model, refusal, run, skewed_picks
 
 FORMS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufkit.ngram.profile import read_profile
+from ggufkit.table.profile import read_profile
 from tests.helpers import csv_trace, moe_model, refusal, run, skewed_picks
 
 

@@ -3,9 +3,9 @@
 import gguf
 import numpy as np
 
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.synth.model import BUILT_IN_VOCABULARY
+from ggufkit.rewrite.synth import BUILT_IN_VOCABULARY
 from tests.helpers import FIXTURE, floats, parts_of, write_gguf
 
 HIDDEN, WIDTH, HEAD, EXPERTS, LAYERS = 96, 160, 32, 12, 3

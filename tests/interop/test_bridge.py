@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ggufkit.container.metadata import text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
-from ggufkit.container.values import text, u32
-from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.hashing import Hasher, rows_of
-from ggufkit.ngram.profile import encode_profile, read_profile
-from ggufkit.ngram.reads import paged_pages
-from ggufkit.ngram.table import open_table
+from ggufkit.container.tensors import TABLE
 from ggufkit.runner.model import Runner
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.hashing import Hasher, rows_of
+from ggufkit.table.profile import encode_profile, read_profile
+from ggufkit.table.reader import open_table
+from ggufkit.table.reads import paged_pages
 from oracles import llama_cpp
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import (

@@ -10,8 +10,8 @@ import oracles
 from ggufkit.container.model import open_model
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.feedback import Feedback, round_rows
 from ggufkit.quant.fields import FIELDS
+from ggufkit.quant.gptq import Hessian, round_rows
 from ggufkit.quant.imatrix import read_imatrix
 from ggufkit.runner.model import Runner
 from oracles import ggml, llama_cpp, models, samples
@@ -22,7 +22,7 @@ from tests.quant.test_feedback import COVARIANCE, WEIGHTS
 
 @pytest.mark.parametrize("name", FIELDS)
 def test_ggml_decodes_blocks_with_feedback_as_we_do(name):
-    blocks = round_rows(kind := TYPES[name], WEIGHTS, Feedback.of(COVARIANCE)).ravel()
+    blocks = round_rows(kind := TYPES[name], WEIGHTS, Hessian.of(COVARIANCE)).ravel()
     assert np.allclose(ggml.decode(kind, blocks), codec.decode(kind, blocks), rtol=1e-5, atol=1e-8)
 
 

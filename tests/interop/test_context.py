@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ggufkit.container.model import open_model
-from ggufkit.placement.context import checkpoint_bytes, context_bytes
+from ggufkit.llamacpp.context import checkpoint_bytes, context_bytes
 from oracles import contexts
 
 TOKENS = 40_000  # more than four of the widest window, and no multiple of the padding

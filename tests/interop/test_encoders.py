@@ -6,7 +6,7 @@ import pytest
 
 import oracles
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import INTEGER_TYPES, TYPES
 from ggufkit.quant import codec
 from ggufkit.quant.formats import ENCODABLE

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ggufkit.container.values import text
+from ggufkit.container.metadata import text
 from ggufkit.runner.model import ARCHITECTURES
 from oracles import llama_cpp, models
 from tests.check.test_validate_kinds import adapter, reranker

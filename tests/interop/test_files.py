@@ -7,7 +7,7 @@ import pytest
 
 import oracles
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from oracles import llama_cpp, models
 from tests.helpers import cluster, flip, run
 from tests.interop.programs import BRIDGE

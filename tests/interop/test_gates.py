@@ -7,13 +7,13 @@ import pytest
 
 import oracles
 from ggufkit.check.soundness import examine_matrix
-from ggufkit.container.floats import needs_float
+from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
 from ggufkit.container.types import INTEGER_TYPES, TYPES
-from ggufkit.container.values import u32
+from ggufkit.llamacpp.floats import needs_float
+from ggufkit.llamacpp.targets import load_target
 from ggufkit.quant import codec
 from ggufkit.quant.imatrix import read_imatrix
-from ggufkit.store.targets import load_target
 from oracles import ggml, llama_cpp, models
 from tests.helpers import HELD_OUT, floats, parts_of, run, run_json, write_gguf
 

@@ -7,7 +7,7 @@ import pytest
 
 from oracles import llama_cpp
 from tests.hub import serving
-from tests.store.remote.picks import PICKS, publish_names
+from tests.store.picks import PICKS, publish_names
 
 
 @pytest.mark.parametrize(("quant", "name"), [*PICKS.items(), ("Q4_K", None)])

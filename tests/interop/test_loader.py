@@ -10,15 +10,15 @@ import pytest
 import ggufkit
 from benchmarks import loader_agreement
 from benchmarks.loader_agreement import complaint_of, refusal_of
-from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.store.loader.architectures import ARCHITECTURES
-from ggufkit.store.loader.names import may_have
-from ggufkit.store.loader.template import syntax_error
-from ggufkit.store.targets import load_target
+from ggufkit.container.metadata import Kind, Value, text, u32
+from ggufkit.llamacpp.architectures import ARCHITECTURES
+from ggufkit.llamacpp.jinja import syntax_error
+from ggufkit.llamacpp.targets import load_target
+from ggufkit.llamacpp.tensors import may_have
 from oracles import llama_cpp, models
 from tests.check.test_validate_kinds import adapter, reranker
 from tests.helpers import FIXTURE, dense_parts, parts_of, run, run_json, with_changes, write_gguf
-from tests.store.test_template import PARSED, REFUSED
+from tests.llamacpp.test_template import PARSED, REFUSED
 
 
 def source(name):

@@ -9,9 +9,9 @@ import pytest
 
 import ggufkit
 import oracles
+from ggufkit.container.metadata import text
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import block_of
-from ggufkit.container.values import text
+from ggufkit.container.tensors import block_of
 from ggufkit.quant.formats import NEED_IMATRIX
 from ggufkit.quant.mixes import MIXES
 from oracles import llama_cpp, models, shapes

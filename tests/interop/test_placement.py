@@ -8,8 +8,8 @@ import pytest
 
 import oracles
 from ggufkit.container.model import open_model
-from ggufkit.ngram.profile import read_profile
-from ggufkit.placement.context import context_bytes
+from ggufkit.llamacpp.context import context_bytes
+from ggufkit.table.profile import read_profile
 from oracles import llama_cpp, models
 from tests.helpers import CALIBRATION, FIXTURE, run, run_json
 from tests.interop.programs import BRIDGE, run_line

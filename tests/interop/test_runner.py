@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import oracles
-from ggufkit.container.fused import unfused
+from ggufkit.container.metadata import Kind, Value, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.values import Kind, Value, u32
+from ggufkit.container.tensors import unfused
 from ggufkit.runner.activations import geglu
 from ggufkit.runner.architectures import gemma3
 from ggufkit.runner.model import ARCHITECTURES, Runner

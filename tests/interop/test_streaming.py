@@ -17,11 +17,11 @@ import pytest
 import ggufkit
 import oracles
 from benchmarks.common import drop_cache
-from ggufkit.bridge.build import build_bridge
+from ggufkit.bridge.library import build_bridge
+from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
-from ggufkit.container.values import u32
 from ggufkit.experts.shape import experts_of
-from ggufkit.ngram.profile import read_profile
+from ggufkit.table.profile import read_profile
 from ggufkit.units import GIB, MIB
 from oracles import llama_cpp, models
 from tests.bridge.programs import compiled, sanitized

@@ -10,12 +10,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import Kind, Value, text
-from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.hashing import Hasher, rows_of
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.hashing import Hasher, rows_of
 from ggufkit.text import corpus
 from ggufkit.text.splitting import SPLITTINGS
 from ggufkit.text.tokenizer import Tokenizer

@@ -5,11 +5,10 @@ import pytest
 from ggufkit.check.bounds import calibrated_shares
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.convert import convert_rows
-from ggufkit.quant.feedback import Feedback, _with_feedback, round_rows
+from ggufkit.quant.convert import convert_rows, stretch_of
 from ggufkit.quant.fields import FIELDS
 from ggufkit.quant.formats import WITH_FEEDBACK
-from ggufkit.quant.stretch import stretch_of
+from ggufkit.quant.gptq import Hessian, _with_feedback, round_rows
 
 WIDTH = 512
 RANDOM = np.random.default_rng(0)
@@ -45,7 +44,7 @@ def test_every_type_of_2_to_6_bits_has_fields_that_cover_its_block_once():
 
 
 def test_the_factors_multiply_back_to_the_covariance():
-    feedback = Feedback.of(COVARIANCE)
+    feedback = Hessian.of(COVARIANCE)
     order = (32 * feedback.order[:, None] + np.arange(32)).ravel()
     again = feedback.lower.T @ (feedback.costs[:, None] * feedback.lower)
     assert np.allclose(again, COVARIANCE[order][:, order], atol=1e-3 * COVARIANCE.max())
@@ -54,7 +53,7 @@ def test_the_factors_multiply_back_to_the_covariance():
 
 @each_type
 def test_it_leaves_about_the_share_of_the_cost_that_the_factors_promise(kind):
-    feedback = Feedback.of(COVARIANCE)
+    feedback = Hessian.of(COVARIANCE)
     own = cost(kind, round_rows(kind, WEIGHTS, feedback), COVARIANCE)
     share = own / cost(kind, plain(kind, COVARIANCE), COVARIANCE)
     assert feedback.remainder < 0.35
@@ -64,7 +63,7 @@ def test_it_leaves_about_the_share_of_the_cost_that_the_factors_promise(kind):
 @each_type
 def test_where_inputs_are_independent_it_is_no_worse_than_an_imatrix(kind):
     covariance = np.diag(COVARIANCE.diagonal())
-    own = cost(kind, round_rows(kind, WEIGHTS, Feedback.of(covariance)), covariance)
+    own = cost(kind, round_rows(kind, WEIGHTS, Hessian.of(covariance)), covariance)
     stretched = WEIGHTS * stretch_of(kind, covariance.diagonal())
     assert own <= 1.005 * cost(kind, plain(kind, covariance, stretched), covariance)
 
@@ -78,7 +77,7 @@ def test_zeros_stay_zeros_and_extreme_rows_stay_finite_and_alone(kind):
         weights[2] * 1e9,
         3e38,
     )
-    feedback = Feedback.of(COVARIANCE)
+    feedback = Hessian.of(COVARIANCE)
     with np.errstate(all="ignore"):
         blocks = round_rows(kind, weights, feedback)
     values = codec.decode(kind, blocks).reshape(weights.shape)
@@ -89,7 +88,7 @@ def test_zeros_stay_zeros_and_extreme_rows_stay_finite_and_alone(kind):
 @pytest.mark.parametrize("width", [32, 96])
 def test_a_row_may_end_within_a_panel(width):
     kind, covariance, weights = TYPES["IQ4_NL"], correlated(width), WEIGHTS[:, :width].copy()
-    blocks = round_rows(kind, weights, Feedback.of(covariance))
+    blocks = round_rows(kind, weights, Hessian.of(covariance))
     error = weights - gguf.dequantize(blocks, gguf.GGMLQuantizationType.IQ4_NL)
     rival = cost(kind, plain(kind, covariance, weights), covariance, weights)
     assert ((error @ covariance) * error).sum() < 0.85 * rival
@@ -99,10 +98,10 @@ def test_no_block_is_taken_further_than_the_gate_allows():
     kind, lighter = TYPES["IQ4_NL"], np.repeat(np.float32([1, 0.05]), WIDTH // 2)
     weights, covariance = WEIGHTS * lighter, COVARIANCE * np.outer(lighter, lighter)
     weights[::2] = WEIGHTS[::2]
-    blocks = round_rows(kind, weights, Feedback.of(covariance))
+    blocks = round_rows(kind, weights, Hessian.of(covariance))
     decoded = codec.decode(kind, blocks).reshape(weights.shape)
     assert calibrated_shares(weights, decoded, kind).max() <= 1
-    unguarded = _with_feedback(kind, FIELDS[kind.name], weights, Feedback.of(covariance))
+    unguarded = _with_feedback(kind, FIELDS[kind.name], weights, Hessian.of(covariance))
     assert not np.array_equal(blocks, unguarded)
 
 
@@ -114,5 +113,5 @@ def test_the_coarsest_types_hardly_shrink_with_feedback_or_with_an_imatrix(name)
     kind, importance = TYPES[name], codec.Importance.of(COVARIANCE.diagonal())
     shrunk = 1 - slope(plain(kind, COVARIANCE))
     converted, _ = convert_rows(TYPES["F32"], WEIGHTS.view(np.uint8), kind, importance)
-    for blocks in (converted, round_rows(kind, WEIGHTS, Feedback.of(COVARIANCE))):
+    for blocks in (converted, round_rows(kind, WEIGHTS, Hessian.of(COVARIANCE))):
         assert 0 < 1 - slope(blocks) < 0.7 * shrunk

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ggufkit.container.types import F32
-from ggufkit.quant.knapsack import Knapsack, Offer
+from ggufkit.quant.budget import Knapsack, Offer
 
 offers = st.lists(
     st.builds(Offer, st.integers(1, 3000), st.integers(0, 999), st.just(F32)),

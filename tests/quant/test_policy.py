@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 import ggufkit
-from ggufkit.container.model import Sketch
+from ggufkit.container.metadata import u32
+from ggufkit.container.model import PlannedModel
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import u32
-from ggufkit.ngram.format import Slab
+from ggufkit.llamacpp.targets import load_target
 from ggufkit.quant.formats import ENCODABLE, file_type_of
-from ggufkit.quant.policy import choose_types, type_for_target
-from ggufkit.quant.request import Rule, TypeRequest
-from ggufkit.store.targets import load_target
+from ggufkit.quant.policy import Rule, TypeRequest, choose_types, type_for_target
+from ggufkit.table.format import Slab
 from ggufkit.units import parse_size
 from tests.helpers import cluster, imatrix_for, moe_model, run
 
@@ -38,7 +37,7 @@ TENSORS = [
     ],
 )
 def test_types_go_by_rule_role_and_row_width(asked, expected):
-    model = Sketch(Path("m"), {"unknown.block_count": u32(1)}, {t.name: t for t in TENSORS})
+    model = PlannedModel(Path("m"), {"unknown.block_count": u32(1)}, {t.name: t for t in TENSORS})
     assert [choice.type.name for choice in choose_types(model, TENSORS, asked)] == expected.split()
 
 

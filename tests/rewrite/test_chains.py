@@ -12,8 +12,8 @@ from click.testing import CliRunner
 import ggufkit
 from ggufkit.cli.main import cli
 from ggufkit.container.model import open_model, stem_of
-from ggufkit.ngram.paged import files_of
 from ggufkit.store.manifest import manifest_of, manifest_path, undo_files
+from ggufkit.table.paged import files_of
 from tests.helpers import HELD_OUT, contents, run, toy_model
 
 SEEDS, MOVES = range(12), 45

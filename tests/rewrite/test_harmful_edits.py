@@ -1,8 +1,8 @@
 import pytest
 
 import ggufkit
+from ggufkit.container.metadata import INTEGER_KINDS, Kind, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.values import INTEGER_KINDS, Kind, text, u32
 from ggufkit.errors import UsageError
 from tests.helpers import cluster, dense_parts, put, refusal, run, with_changes
 

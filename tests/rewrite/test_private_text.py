@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from ggufkit.container.model import open_model
-from ggufkit.ngram.embedded import embedded_profile
-from ggufkit.ngram.profile import read_profile
+from ggufkit.table.profile import embedded_profile, read_profile
 from tests.helpers import (
     FIXTURE,
     FIXTURES,

@@ -6,8 +6,8 @@ import pytest
 
 import ggufkit
 from ggufkit.container import atomic
+from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
-from ggufkit.container.values import Kind, Value, text
 from tests.helpers import (
     cluster,
     dense_parts,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.runner.model import Runner
 from tests.helpers import (
     FIXTURE,

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from ggufkit.store.remote import transfer
+from ggufkit.store import http
 from tests.helpers import moe_model
 from tests.hub import serving
 
@@ -29,7 +29,7 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", settings["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 60)
-        monkeypatch.setattr(transfer, "PAUSES", [0] * len(transfer.PAUSES))
+        monkeypatch.setattr(http, "PAUSES", [0] * len(http.PAUSES))
         huggingface_hub.close_session()  # A new client reads the environment again.
         yield server
         huggingface_hub.close_session()

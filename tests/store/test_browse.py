@@ -11,12 +11,12 @@ from huggingface_hub import constants
 
 import ggufkit
 from ggufkit.container.header import encode_header
+from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
 from ggufkit.container.types import F32
-from ggufkit.container.values import Kind, Value, text
-from ggufkit.ngram.format import Slab
-from ggufkit.ngram.paged import headers_of
-from ggufkit.store.remote import ranges
+from ggufkit.store import http
+from ggufkit.table.format import Slab
+from ggufkit.table.paged import headers_of
 from ggufkit.units import MIB, format_size
 from tests.helpers import (
     FIXTURE,
@@ -137,13 +137,13 @@ def test_a_server_that_is_not_there_is_named(hub):
 
 
 def test_a_file_that_changes_between_two_ranges_is_refused(hub, monkeypatch):
-    name, parse = publish("single"), ranges.parse_header
+    name, parse = publish("single"), http.parse_header
 
     def touch_and_parse(*arguments, **more):
         os.utime(f"served/{name}", (0, 0))
         return parse(*arguments, **more)
 
-    monkeypatch.setattr(ranges, "parse_header", touch_and_parse)
+    monkeypatch.setattr(http, "parse_header", touch_and_parse)
     assert "changed while it was read" in refusal("inspect", f"hf://org/repo/{name}")
 
 

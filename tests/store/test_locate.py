@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggufkit.container.values import text
+from ggufkit.container.metadata import text
 from tests.helpers import floats, refusal, run, run_json, write_gguf
 
 

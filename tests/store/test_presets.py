@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from ggufkit.store.layouts import load_layout
-from ggufkit.store.presets import PRESETS
-from ggufkit.store.targets import load_target
+from ggufkit.llamacpp.targets import load_target
+from ggufkit.store.presets import PRESETS, load_layout
 from tests.helpers import refusal, run, run_json
 
 LAYOUT = (

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufkit.container.metadata import text
 from ggufkit.container.model import open_model
-from ggufkit.container.values import text
 from ggufkit.job import Job
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufkit.calibration.sample import sample_of
-from ggufkit.container.model import Sketch
-from ggufkit.container.values import Kind, Value, text
+from ggufkit.calibrate.sample import sample_of
+from ggufkit.container.metadata import Kind, Value, text
+from ggufkit.container.model import PlannedModel
 from ggufkit.errors import InputError
 from ggufkit.job import Job
 from ggufkit.text import token_ids
@@ -38,7 +38,7 @@ def model_with(template=TEMPLATE, pad=None, first_type=2):
     }
     if pad is not None:
         keys["ggml.padding_token_id"] = Value.of(Kind.U32, pad)
-    return Sketch(Path("toy.gguf"), {f"tokenizer.{key}": keys[key] for key in keys}, {})
+    return PlannedModel(Path("toy.gguf"), {f"tokenizer.{key}": keys[key] for key in keys}, {})
 
 
 def ids_of(path, **options):

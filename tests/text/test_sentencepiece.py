@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufkit.container.model import Sketch
-from ggufkit.container.values import Kind, Value, text
+from ggufkit.container.metadata import Kind, Value, text
+from ggufkit.container.model import PlannedModel
 from ggufkit.text import corpus
 from ggufkit.text.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ def tokenizer_of(pieces=PIECES, ranked=True, name="toy", **flags):
         **{key: Value.of(Kind.BOOL, flag) for key, flag in flags.items()},
     }
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return Tokenizer(Sketch(Path("toy.gguf"), metadata | {"general.name": text(name)}, {}))
+    return Tokenizer(PlannedModel(Path("toy.gguf"), metadata | {"general.name": text(name)}, {}))
 
 
 def spelt(words, **options):

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from ggufkit.container.values import text
+from ggufkit.container.metadata import text
 from ggufkit.errors import InputError
 from ggufkit.job import INTERPRETER_MEMORY, Job
 from ggufkit.text import chat

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import tokenizers
 
+from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
-from ggufkit.container.values import Kind, Value, text
 from ggufkit.text.descriptions import _split
 from ggufkit.text.splitting import SPLITTINGS
 from ggufkit.text.tokenizer import Tokenizer

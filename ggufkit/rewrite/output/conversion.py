@@ -8,18 +8,16 @@ from blake3 import blake3
 
 from ggufkit.container.files import Buffer
 from ggufkit.container.header import Tensor
-from ggufkit.container.roles import TABLE, place_in
+from ggufkit.container.tensors import TABLE, place_in
 from ggufkit.container.types import TensorType
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
-from ggufkit.ngram.table import PagedTable, Table, TensorRows
 from ggufkit.quant import codec
-from ggufkit.quant.codec import EVEN, Importance
+from ggufkit.quant.codec import EVEN, SAFE_SQUARES, Importance, require_in_range
 from ggufkit.quant.convert import Loss, NotFiniteError, convert_rows
-from ggufkit.quant.ranges import SAFE_SQUARES, require_in_range
-from ggufkit.rewrite.output.losses import not_finite, note_loss
-from ggufkit.rewrite.output.plan import Run
 from ggufkit.rewrite.output.streams import OutTensor
+from ggufkit.store.tasks import Run, not_finite, note_loss
+from ggufkit.table.reader import PagedTable, Table, TensorRows
 from ggufkit.units import MIB
 
 _CHUNK_VALUES = 1 << 21

@@ -15,12 +15,12 @@ import numpy as np
 from ggufkit.container.files import CHUNK, Buffer
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
-from ggufkit.ngram.table import TensorRows
 from ggufkit.quant.convert import Loss
 from ggufkit.rewrite.output.conversion import MEMORY_PER_THREAD, Rows
-from ggufkit.rewrite.output.losses import note_loss
-from ggufkit.rewrite.output.plan import Plan, Run
+from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.streams import Copied, GgufFile, OutTensor
+from ggufkit.store.tasks import Run, note_loss
+from ggufkit.table.reader import TensorRows
 from ggufkit.units import MIB
 
 _BATCH = 2 * MIB  # of the source; small tensors go to a thread together

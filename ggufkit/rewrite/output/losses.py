@@ -6,28 +6,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ggufkit.container.roles import group_of
+from ggufkit.container.tensors import group_of
 from ggufkit.container.types import TYPES
-from ggufkit.errors import ModelError
 from ggufkit.quant.formats import TRELLIS_BITS
-from ggufkit.rewrite.output.plan import Run
+from ggufkit.store.tasks import Run
 
 # Of the values' RMS. No type is that coarse unless values lie outside its range.
 _WRECKED, _WRECKED_BELOW_3_BITS = 0.5, 0.9
 _BITS = {name: kind.bits for name, kind in TYPES.items()} | TRELLIS_BITS
 log = logging.getLogger(__name__)
-
-
-def note_loss(run: Run, tensor: str, signal: float, noise: float) -> None:
-    before = run.state.losses.get(tensor, (0.0, 0.0))
-    run.state.losses[tensor] = float(before[0] + signal), float(before[1] + noise)
-
-
-def not_finite(place: str, path: object) -> ModelError:
-    return ModelError(
-        "tensor.not-finite",
-        f"{place} holds NaN or Inf, in {path}. The file is damaged: download or convert it again",
-    )
 
 
 def measured_errors(planned: Mapping[str, Any], run: Run) -> dict[str, Any]:
@@ -65,6 +52,6 @@ def _require_not_wrecked(name: str, types: str, error: float) -> None:
     """Values that are too large were refused as they came. This finds those that are too small."""
     coarse = any(_BITS[n] < 3 for n in re.findall(r"\w+", types) if n in _BITS)
     if error > (_WRECKED_BELOW_3_BITS if coarse else _WRECKED):
-        from ggufkit.quant.ranges import beyond_range  # brings in numba
+        from ggufkit.quant.codec import beyond_range  # brings in numba
 
         raise beyond_range(name, types, f"would lose {error:.0%} of its RMS, as its values lie")

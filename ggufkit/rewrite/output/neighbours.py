@@ -9,8 +9,8 @@ from ggufkit.container.files import is_bare_name
 from ggufkit.container.header import read_header
 from ggufkit.container.model import first_shard, open_model
 from ggufkit.errors import GgufkitError
-from ggufkit.ngram.format import PARTS, PREFIX
 from ggufkit.store.manifest import manifest_of, manifest_path
+from ggufkit.table.format import PARTS, PREFIX
 
 _LENT = ".ggufkit-lent"
 

@@ -6,32 +6,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufkit.calibration.rounding import Order
-from ggufkit.calibration.study import Study
+from ggufkit.calibrate.calibration import Calibration
+from ggufkit.calibrate.rounding import RoundingTask
 from ggufkit.container.files import Buffer, DigestedFile
 from ggufkit.container.header import Tensor
 from ggufkit.container.types import TensorType
 from ggufkit.errors import OutputError
-from ggufkit.rewrite.output.plan import Plan, Run
+from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.streams import GgufFile, OutTensor
+from ggufkit.store.tasks import Run
 
 
 @dataclass(frozen=True)
 class _Rounded:
-    order: Order
-    study: Study
+    order: RoundingTask
+    study: Calibration
 
     def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
         path, digest, loss = self.study.rounded[self.order.name]
         run.state.losses[self.order.tensor.name] = loss.signal, loss.noise
         with DigestedFile(path) as file:
             if file.digest() != digest:
-                raise OutputError(f"{path} was changed while in use. Run this again")
+                raise OutputError(f"{path} was changed while in use", "Run this again")
             yield from file.chunks(skip, file.size - skip)
 
 
-def rounded(tensor: Tensor, kind: TensorType, study: Study) -> OutTensor:
-    content, size = _Rounded(Order(tensor, kind), study), kind.nbytes(tensor.shape)
+def rounded(tensor: Tensor, kind: TensorType, study: Calibration) -> OutTensor:
+    content, size = _Rounded(RoundingTask(tensor, kind), study), kind.nbytes(tensor.shape)
     return OutTensor(tensor.name, tensor.shape, kind, size, content, study.sample.digest)
 
 
@@ -50,8 +51,8 @@ def rounding(plans: Sequence[Plan]) -> Iterator[None]:
         yield
 
 
-def _orders(plans: Sequence[Plan]) -> dict[Study, list[Order]]:
-    orders: dict[Study, list[Order]] = defaultdict(list)
+def _orders(plans: Sequence[Plan]) -> dict[Calibration, list[RoundingTask]]:
+    orders: dict[Calibration, list[RoundingTask]] = defaultdict(list)
     shards = [task for plan in plans for task in plan.tasks if isinstance(task, GgufFile)]
     for content in (tensor.content for shard in shards for tensor in shard.tensors):
         if isinstance(content, _Rounded):

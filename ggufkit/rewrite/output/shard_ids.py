@@ -15,11 +15,11 @@ from blake3 import blake3
 
 from ggufkit.container.files import plain_opener
 from ggufkit.container.header import Tensor
+from ggufkit.container.metadata import Kind, Value
 from ggufkit.container.model import SHARD_ID, SHARD_ID_BYTES, Model, shard_id, sum_of_ids
-from ggufkit.container.roles import TABLE
-from ggufkit.container.values import Kind, Value
-from ggufkit.rewrite.output.plan import Run
+from ggufkit.container.tensors import TABLE
 from ggufkit.rewrite.output.streams import Copied, GgufFile, OutTensor
+from ggufkit.store.tasks import Run
 from ggufkit.units import MIB, ceil_div
 from ggufkit.version import __version__
 

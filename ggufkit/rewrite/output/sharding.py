@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ggufkit.container.fused import parts_of
 from ggufkit.container.header import ALIGNMENT_KEY, alignment_of, encode_header
+from ggufkit.container.metadata import Kind, Metadata, Value
 from ggufkit.container.model import SHARD_ID, SPLIT_KINDS, Model, shard_paths, split_keys
-from ggufkit.container.values import Kind, Metadata, Value
+from ggufkit.container.tensors import parts_of
 from ggufkit.errors import UsageError
 from ggufkit.rewrite.output.streams import GgufFile, OutTensor
 from ggufkit.units import format_size, round_up
@@ -35,7 +35,9 @@ def numbered(
 ) -> list[GgufFile]:
     """One shard for each group; or for one group, a plain file."""
     if len(groups) > 0xFFFF:
-        raise UsageError(f"that makes {len(groups):,} shards, of 65,535 at most. Raise --max-size")
+        raise UsageError(
+            f"that makes {len(groups):,} shards, of 65,535 at most", "Raise --max-size"
+        )
     total = sum(map(len, groups))
     return [
         GgufFile(path, _shard_keys(metadata, i, len(groups), total), group, version)

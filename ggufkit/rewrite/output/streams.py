@@ -14,10 +14,10 @@ from ggufkit import system
 from ggufkit.container.atomic import check_space, hidden
 from ggufkit.container.files import Buffer, as_bytes
 from ggufkit.container.header import Header, Tensor, alignment_of, encode_header
+from ggufkit.container.metadata import Metadata, Value, text
 from ggufkit.container.types import TensorType
-from ggufkit.container.values import Metadata, Value, text
 from ggufkit.job import Job
-from ggufkit.rewrite.output.plan import PlannedFile, Run, Task
+from ggufkit.store.tasks import PlannedFile, Run, Task
 from ggufkit.units import round_up
 
 

@@ -11,19 +11,19 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from ggufkit.calibration import desk
+from ggufkit.calibrate import work_folder
 from ggufkit.container import atomic
-from ggufkit.container.files import Inputs, closing_files
+from ggufkit.container.files import InputFiles, closing_files
 from ggufkit.errors import ModelError, OutputError, UsageError
 from ggufkit.job import Job, progress
-from ggufkit.ngram.seals import Seal
-from ggufkit.rewrite.output.checkpoint import Checkpoint
 from ggufkit.rewrite.output.leftovers import Leftovers, is_shared, leftovers_of
 from ggufkit.rewrite.output.losses import measured_errors
 from ggufkit.rewrite.output.neighbours import lend
-from ggufkit.rewrite.output.plan import Plan, Run
+from ggufkit.rewrite.output.plan import Plan
 from ggufkit.store.confidential import without_names
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, role_of
+from ggufkit.store.tasks import Checkpoint, Run
+from ggufkit.table.paged import RecordedDigest
 from ggufkit.version import __version__
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
     """Write plans for one source side by side, so that it is read once and a tensor that several
     share is encoded once. Each is resumed as `write` would."""
     if len({plan.source[:1] for plan in plans}) != 1:
-        raise UsageError("a ladder takes plans for one and the same model. Use `plan_ladder`")
+        raise UsageError("a ladder takes plans for one and the same model", "Use `plan_ladder`")
     return _write_together(plans, job)
 
 
@@ -97,7 +97,7 @@ def write_release(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
     """Write the plans of `plan_release`. No output gets its name until all are complete, and
     every source has proved sound. An interrupted run is resumed."""
     if not plans or any(plan.root is None for plan in plans):
-        raise UsageError("a release takes the plans that `plan_release` gives. Use `write`")
+        raise UsageError("a release takes the plans that `plan_release` gives", "Use `write`")
     return _write_together(plans, job)
 
 
@@ -124,7 +124,7 @@ def _write_together(plans: Sequence[Plan], job: Job) -> list[Manifest]:
         for each in zip(plans, runs, manifests, claims, announced, strict=True):
             _commit(*each, stamps)
     for plan in plans:  # also what a calibration left that was killed, and never resumed
-        desk.clear(plan.named)
+        work_folder.clear(plan.named)
     return manifests
 
 
@@ -139,7 +139,7 @@ def _commit(
     if transaction.committing:
         return transaction.finish()
     if changed := [path for path, stamp in _stamps(plan).items() if stamp != stamps[path]]:
-        raise OutputError(f"{changed[0]} changed while it was being read. Run this again")
+        raise OutputError(f"{changed[0]} changed while it was being read", "Run this again")
     unused = leftovers_of(plan).deleted  # again, as hours may have passed
     names = _finish_files(plan, run, manifest, transaction)
     retired = set(announced).intersection(unused).difference(names.values())
@@ -173,7 +173,7 @@ def _resumed(
     advance: Callable[[int], object],
 ) -> list[Run]:
     """They share their inputs' digests, which only grow. So who read least is checked first."""
-    source = Inputs()
+    source = InputFiles()
     runs = [Run(job, transaction, advance, source) for transaction in transactions]
     resumed = [i for i, transaction in enumerate(transactions) if transaction.resumable]
     if resumed:
@@ -234,11 +234,11 @@ def _checked(plan: Plan, run: Run) -> Manifest:
     return manifest
 
 
-def _broken(seal: Seal) -> ModelError:
+def _broken(seal: RecordedDigest) -> ModelError:
     return ModelError(
         "manifest.digest",
-        f"{seal.complaint}, so it is damaged or was changed. Get it again, or if you changed it on "
-        "purpose, add --trust-source",
+        f"{seal.complaint}, so it is damaged or was changed",
+        "Get it again, or if you changed it on purpose, add --trust-source",
     )
 
 

@@ -2,20 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
-from ggufkit.container.roles import TABLE, place_in
+from ggufkit.container.tensors import TABLE, place_in
 from ggufkit.container.types import TensorType
 from ggufkit.job import ordered_map, progress
-from ggufkit.ngram.geometry import has_table
+from ggufkit.llamacpp.targets import NEWEST, Target, load_target
 from ggufkit.quant import budget, prior
-from ggufkit.quant.budget import Error
+from ggufkit.quant.budget import Error, Knapsack, Offer
 from ggufkit.quant.cautions import covered
-from ggufkit.quant.knapsack import Knapsack, Offer
 from ggufkit.quant.policy import left_open, type_for_target
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.output.losses import not_finite
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.steps.types import table_is_settled
-from ggufkit.store.targets import NEWEST, Target, load_target
+from ggufkit.store.tasks import not_finite
+from ggufkit.table.geometry import has_table
 
 
 class Menu:

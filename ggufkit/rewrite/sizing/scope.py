@@ -7,15 +7,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ggufkit.container.header import alignment_of
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.errors import UsageError
-from ggufkit.ngram.format import PARTS
-from ggufkit.ngram.paged import is_paged, open_table_files
-from ggufkit.quant.overhead import overhead
+from ggufkit.quant.budget import overhead
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.steps import edits, feedback, shards, table, types
 from ggufkit.rewrite.steps.experts import embed_counts
+from ggufkit.table.format import PARTS
+from ggufkit.table.paged import is_paged, open_table_files
 from ggufkit.units import ceil_div, round_up
 
 

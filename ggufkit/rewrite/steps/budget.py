@@ -6,27 +6,26 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ggufkit.bridge.installed import installed_engine
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
-from ggufkit.ngram.curve import table_of
-from ggufkit.ngram.geometry import has_table
-from ggufkit.ngram.paged import is_paged
-from ggufkit.placement.demand import demand_of, table_demand
-from ggufkit.placement.fitting import Fit, Sizes, least_ram
-from ggufkit.placement.launch_line import launch_line
-from ggufkit.placement.machine import Machine
+from ggufkit.llamacpp.programs import find_installation
+from ggufkit.plan.demand import demand_of, table_demand
+from ggufkit.plan.fitting import Fit, Sizes, least_ram
+from ggufkit.plan.launch_line import launch_line
+from ggufkit.plan.machine import Machine
 from ggufkit.quant import prior
+from ggufkit.quant.budget import Knapsack, Offer
 from ggufkit.quant.cautions import warn_if_too_lossy, warn_of_gaps
 from ggufkit.quant.formats import TRELLIS_BITS
-from ggufkit.quant.knapsack import Knapsack, Offer
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.options import LEAST
 from ggufkit.rewrite.request import Budget, Request
 from ggufkit.rewrite.sizing.menu import Menu
 from ggufkit.rewrite.sizing.scope import Scope
 from ggufkit.rewrite.steps.types import labelled_by_content, with_types
+from ggufkit.table.geometry import has_table
+from ggufkit.table.paged import is_paged, table_of
 from ggufkit.units import MIB, ceil_div, format_size
 
 log = logging.getLogger(__name__)
@@ -149,6 +148,6 @@ def enforce(draft: Draft, request: Request) -> Draft:
         raise RuntimeError(f"the headers take {size - cap:,} bytes more than was allowed for")
     if draft.fitted:
         main = min(f.path for task in draft.tasks for f in task.files if f.role == "shard")
-        line = launch_line(draft.fitted, str(main), is_paged(draft), installed_engine())
+        line = launch_line(draft.fitted, str(main), is_paged(draft), find_installation())
         draft = replace(draft, launch=tuple(line))
     return replace(draft, choice={**choice, "size": size, "bpw": 8 * size / scope.weights})

@@ -8,7 +8,7 @@ from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.harmful_edits import require_harmless
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.spelling import meant_key
-from ggufkit.store.provenance import steering_keys
+from ggufkit.store.manifest import steering_keys
 
 _ARCHITECTURE = "general.architecture"
 log = logging.getLogger(__name__)

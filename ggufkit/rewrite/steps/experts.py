@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from ggufkit.container.roles import EXPERTS_PREFIX
+from ggufkit.calibrate.expert_counts import required_usage, warn_if_small
+from ggufkit.container.tensors import EXPERTS_PREFIX
 from ggufkit.errors import InputError
-from ggufkit.experts.embedded import embedded_usage, usage_keys
 from ggufkit.experts.shape import experts_of, require_experts
-from ggufkit.experts.usage import from_imatrix, require_fit
-from ggufkit.ngram.geometry import has_table
-from ggufkit.profiling.expert_counts import required_usage, warn_if_small
+from ggufkit.experts.usage import embedded_usage, from_imatrix, require_fit, usage_keys
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
+from ggufkit.table.geometry import has_table
 
 
 def find_counts(draft: Draft, request: Request) -> Draft:
@@ -23,7 +22,8 @@ def find_counts(draft: Draft, request: Request) -> Draft:
     elif profile and profile.counts_ngrams and not has_table(draft):
         raise InputError(
             f"{profile.origin} was made for another model: it counts only n-grams, and "
-            f"{draft.path} has no table. Make a profile for this model with `ggufkit profile`"
+            f"{draft.path} has no table",
+            "Make a profile for this model with `ggufkit profile`",
         )
     elif imatrix and request.encodes:
         usage = from_imatrix(imatrix, experts) if experts else None

@@ -2,12 +2,12 @@
 
 import logging
 
-from ggufkit.container.fused import parts_of
-from ggufkit.container.values import Kind, Value
+from ggufkit.container.metadata import Kind, Value
+from ggufkit.container.tensors import parts_of
 from ggufkit.errors import UsageError
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
-from ggufkit.store.provenance import FEEDBACK_KEY
+from ggufkit.store.manifest import FEEDBACK_KEY
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ def round_with(draft: Draft, request: Request) -> Draft:
     if (then := with_feedback(draft, request)) is draft and request.materials.study:
         reason = f"{request.main.name} gets no new type below 8 bits"
         if request.materials.options.type:
-            raise UsageError(f"--calibrate has no effect, as {reason}. Leave it out")
+            raise UsageError(f"--calibrate has no effect, as {reason}", "Leave it out")
         log.info("%s, so nothing in it is rounded with feedback", reason)
     return then
 

@@ -4,20 +4,22 @@ import logging
 from dataclasses import replace
 
 from ggufkit import hardware
-from ggufkit.container.roles import PLAN_KEY
-from ggufkit.ngram.curve import table_of
-from ggufkit.ngram.paged import is_paged
-from ggufkit.placement import resident
-from ggufkit.placement.assumptions import note_assumptions
-from ggufkit.placement.demand import Demand, demand_of, table_demand
-from ggufkit.placement.embedded import plan_keys
-from ggufkit.placement.placement import Placement
-from ggufkit.placement.planner import best_placement
-from ggufkit.placement.suitability import require_plannable
-from ggufkit.placement.tables import HashedTable, hashed_table
-from ggufkit.quant.table_types import is_trellis
+from ggufkit.container.tensors import PLAN_KEY
+from ggufkit.plan import resident
+from ggufkit.plan.demand import (
+    Demand,
+    HashedTable,
+    demand_of,
+    hashed_table,
+    require_plannable,
+    table_demand,
+)
+from ggufkit.plan.placement import Placement, note_assumptions
+from ggufkit.plan.planner import best_placement, plan_keys
+from ggufkit.quant.formats import is_trellis
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request, TableRequest
+from ggufkit.table.paged import is_paged, table_of
 from ggufkit.units import format_size
 
 log = logging.getLogger(__name__)

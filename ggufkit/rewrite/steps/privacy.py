@@ -3,10 +3,15 @@
 from dataclasses import replace
 
 from ggufkit.errors import UsageError, unused
-from ggufkit.ngram.embedded import embedded_profile, keys_for
-from ggufkit.ngram.privacy import has_private_order, has_unmarked_order, order_keys
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
+from ggufkit.table.profile import (
+    embedded_profile,
+    has_private_order,
+    has_unmarked_order,
+    keys_for,
+    order_keys,
+)
 
 
 def declare_public(draft: Draft, request: Request) -> Draft:

@@ -3,15 +3,15 @@
 import logging
 from dataclasses import replace
 
-from ggufkit.bridge.installed import installed_engine
-from ggufkit.container.roles import TABLE
-from ggufkit.ngram.paged import is_paged
-from ggufkit.placement.launch_line import launch_line
-from ggufkit.placement.placement import Placement
+from ggufkit.container.tensors import TABLE
+from ggufkit.llamacpp.programs import find_installation
+from ggufkit.plan.launch_line import launch_line
+from ggufkit.plan.placement import Placement
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output import hot_and_cold, shard_ids, sharding
 from ggufkit.rewrite.output.streams import GgufFile
 from ggufkit.rewrite.request import Request
+from ggufkit.table.paged import is_paged
 
 _HOLDS = {"hot": "hot tensors", "cold": "cold tensors", "table": "the table"}
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def cut(draft: Draft, request: Request) -> Draft:
         shards = _for_machine(draft, request, draft.placement)
         main = str(min(shard.path for shard in shards))
         line = launch_line(
-            draft.placement, main, is_paged(draft), installed_engine(), embedded=True
+            draft.placement, main, is_paged(draft), find_installation(), embedded=True
         )
         draft = replace(draft, launch=tuple(line))
     else:

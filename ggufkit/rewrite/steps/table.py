@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from ggufkit.container.values import text
-from ggufkit.ngram.format import PARTS, PREFIX, binding_keys
-from ggufkit.ngram.geometry import binding_of, has_table, read_geometry
-from ggufkit.ngram.paged import is_paged, open_table_files
+from ggufkit.container.metadata import text
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.output.plan import PlannedFile, table_paths
+from ggufkit.rewrite.output.plan import table_paths
 from ggufkit.rewrite.output.streams import linked
 from ggufkit.rewrite.request import Request
+from ggufkit.store.tasks import PlannedFile
+from ggufkit.table.format import PARTS, PREFIX, binding_keys
+from ggufkit.table.geometry import binding_of, has_table, read_geometry
+from ggufkit.table.paged import is_paged, open_table_files
 
 
 def rewrite(draft: Draft, request: Request) -> Draft:

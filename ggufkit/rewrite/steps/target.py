@@ -5,19 +5,18 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ggufkit.container.fused import parts_of
 from ggufkit.container.header import TensorShape
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE, parts_of
 from ggufkit.errors import UsageError
-from ggufkit.ngram.paged import is_paged
+from ggufkit.llamacpp.loader import review
+from ggufkit.llamacpp.targets import Target, unknown_names
 from ggufkit.quant.formats import in_vain
 from ggufkit.quant.policy import type_for_target
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.steps.types import labelled_by_content, with_types
-from ggufkit.store.loader.review import review
-from ggufkit.store.targets import Target, unknown_names
+from ggufkit.table.paged import is_paged
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +67,11 @@ def _require_loadable(draft: Draft, target: Target) -> None:
     for _, words in unknown_names(target, draft):
         raise UsageError(words)
     if is_paged(draft) and not target.paged:
-        raise UsageError(f"{target.name} cannot load a paged table. Start from the standard model")
+        raise UsageError(
+            f"{target.name} cannot load a paged table", "Start from the standard model"
+        )
     if any(change.tensor == TABLE for change in draft.changes):
         if not target.accepts(kind := draft.tensors[TABLE].type):
-            raise UsageError(f"{target.name} cannot load {kind.name}. Choose another --table-type")
+            raise UsageError(
+                f"{target.name} cannot load {kind.name}", "Choose another --table-type"
+            )

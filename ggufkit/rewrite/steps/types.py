@@ -5,22 +5,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ggufkit.container.floats import needs_float
-from ggufkit.container.fused import parts_of
 from ggufkit.container.header import Tensor, TensorShape
-from ggufkit.container.roles import TABLE, block_of
+from ggufkit.container.metadata import Kind, Value, u32
+from ggufkit.container.tensors import TABLE, block_of, parts_of
 from ggufkit.container.types import TensorType
-from ggufkit.container.values import Kind, Value, u32
-from ggufkit.ngram.geometry import has_table
-from ggufkit.ngram.paged import is_paged
+from ggufkit.llamacpp.floats import needs_float
 from ggufkit.quant import prior
-from ggufkit.quant.cautions import Review, covered, warn_if_too_lossy
+from ggufkit.quant.cautions import Cautions, covered, warn_if_too_lossy
 from ggufkit.quant.formats import ENCODABLE, file_type_of
 from ggufkit.quant.imatrix import KEYS_PREFIX, Imatrix
 from ggufkit.quant.policy import Choice, choose_types, needs_imatrix, without_imatrix
 from ggufkit.rewrite.draft import Change, Draft
 from ggufkit.rewrite.request import Request
-from ggufkit.store.provenance import REQUANTIZED_KEY
+from ggufkit.store.manifest import REQUANTIZED_KEY
+from ggufkit.table.geometry import has_table
+from ggufkit.table.paged import is_paged
 
 _QUANTIZATION_VERSION = 2
 _FILE_TYPE_KEY = "general.file_type"
@@ -32,7 +31,7 @@ def convert(draft: Draft, request: Request) -> Draft:
     if not (types := request.types):
         return draft
     imatrix, choices = request.materials.importance, _choices(draft, request)
-    review = Review(draft, types, choices, imatrix, request.materials.calibrated)
+    review = Cautions(draft, types, choices, imatrix, request.materials.calibrated)
     review.tell()
     refusal = review.lack_of_imatrix()
     if not (request.budget or request.target):  # which may change other tensors

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from ggufkit.container.header import Header
 from ggufkit.container.model import SPLIT_KINDS, Model, stem_of
-from ggufkit.ngram.format import CHECKSUMS_TENSOR, INDEX_TENSORS, PREFIX
-from ggufkit.ngram.paged import is_paged, open_table_files
 from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.output.plan import PlannedFile, Task
 from ggufkit.rewrite.output.streams import GgufFile, OutTensor, PlainFile, linked, literal
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.undo import originals
 from ggufkit.store.confidential import split_recipe, undo_path
 from ggufkit.store.manifest import Manifest, manifest_path, undo_files
+from ggufkit.store.tasks import PlannedFile, Task
+from ggufkit.table.format import CHECKSUMS_TENSOR, INDEX_TENSORS, PREFIX
+from ggufkit.table.paged import is_paged, open_table_files
 
 log = logging.getLogger(__name__)
 

@@ -3,15 +3,15 @@
 import logging
 from dataclasses import replace
 
-from ggufkit.container.roles import TABLE
-from ggufkit.container.values import Kind, Value
+from ggufkit.container.metadata import Kind, Value
+from ggufkit.container.tensors import TABLE
 from ggufkit.errors import UsageError
-from ggufkit.ngram.geometry import hash_keys
-from ggufkit.ngram.paged import is_paged
-from ggufkit.ngram.table import SCALE_KEY, scale_of
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
-from ggufkit.store.provenance import REQUANTIZED_KEY, requantized
+from ggufkit.store.manifest import REQUANTIZED_KEY, requantized
+from ggufkit.table.geometry import hash_keys
+from ggufkit.table.paged import is_paged
+from ggufkit.table.reader import SCALE_KEY, scale_of
 from ggufkit.units import as_argument
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,8 @@ def table_alone(draft: Draft, request: Request, scale: float) -> Draft:
     if scale != scale_of(draft.source):
         raise UsageError(
             f"the table of --table-from has another FP8 scale than {draft.path}, so with --ple "
-            "that would give wrong answers. Leave out --table-only, to put the table in the model"
+            "that would give wrong answers",
+            "Leave out --table-only, to put the table in the model",
         )
     keys = {"general.architecture": draft.metadata["general.architecture"], **hash_keys(draft)}
     if earlier := requantized(draft).get(TABLE):

@@ -2,11 +2,8 @@
 
 import logging
 
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.errors import UsageError
-from ggufkit.ngram.format import PREFIX
-from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.table import PagedTable, Table, open_table, scale_of
 from ggufkit.rewrite.draft import Change, Draft
 from ggufkit.rewrite.output.conversion import Rows
 from ggufkit.rewrite.output.streams import OutTensor
@@ -16,6 +13,9 @@ from ggufkit.rewrite.table.decision import Decision, Form, Situation, decide
 from ggufkit.rewrite.table.donor import donated_rows, with_scale
 from ggufkit.rewrite.table.order import Ordering
 from ggufkit.rewrite.table.paged import with_pages
+from ggufkit.table.format import PREFIX
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.reader import PagedTable, Table, open_table, scale_of
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,9 @@ def _with_counts(draft: Draft, request: Request, ordering: Ordering) -> Draft:
             log.info("the n-grams of %s are private, so they are not embedded", saved.origin)
             return draft
     raise UsageError(
-        "without --cluster-ngrams, n-gram counts are only embedded, and anyone could read private "
-        "text back from them. Add --cluster-ngrams, or --public-corpus if the text is public"
+        "without --cluster-ngrams, n-gram counts are only embedded, and anyone could read "
+        "private text back from them",
+        "Add --cluster-ngrams, or --public-corpus if the text is public",
     )
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError, unused
-from ggufkit.ngram.format import VERSION, Paging, lay_out
-from ggufkit.quant.formats import in_vain
-from ggufkit.quant.table_types import encodable_for_table, is_standard
+from ggufkit.quant.formats import encodable_for_table, in_vain, is_standard
 from ggufkit.rewrite.request import TableRequest
-from ggufkit.store.layouts import Layout
+from ggufkit.store.presets import Layout
+from ggufkit.table.format import VERSION, Paging, lay_out
 from ggufkit.units import GIB, PAGE_SIZE
 
 DEFAULT_HOT_BYTES = GIB
@@ -104,19 +103,20 @@ def _refuse(
     if request.alone and (paged or request.hot_type):
         raise UsageError(
             "llama.cpp's --ple takes only a stock table: one that is not clustered, in a type of "
-            f"its own that fits rows of {now.width}. Try --table-only --table-type int4"
+            f"its own that fits rows of {now.width}",
+            "Try --table-only --table-type int4",
         )
     if reorder and now.rows_missing:
         raise UsageError(
-            "this table has dropped rows, so it cannot take a new order. "
-            "Start from the original, or add --table-from"
+            "this table has dropped rows, so it cannot take a new order",
+            "Start from the original, or add --table-from",
         )
     if request.hot_type and not clustered:
-        raise UsageError("--hot-type needs to know which rows are hot. Add --cluster-ngrams")
+        raise UsageError("--hot-type needs to know which rows are hot", "Add --cluster-ngrams")
     if request.hot_bytes is not None and not paged:
-        raise UsageError("--hot-gib applies to a paged table. Add --cluster-ngrams")
+        raise UsageError("--hot-gib applies to a paged table", "Add --cluster-ngrams")
     if request.upgrade and not (now.old and paged):
-        raise UsageError("--upgrade applies to a table that is paged, and stays so. Leave it out")
+        raise UsageError("--upgrade applies to a table that is paged, and stays so", "Leave it out")
     if request.text and not clustered:
         raise unused("--text", "--cluster-ngrams")
     if request.corpus.tokenizer_file and not (
@@ -148,8 +148,9 @@ def _types(request: TableRequest, now: Situation) -> tuple[TensorType, TensorTyp
         if in_vain(present, kind) and present not in now.unloadable:
             raise UsageError(
                 f"the table's rows are {present.name} already, so {flag} {name} would add error "
-                f"and save nothing. Name a smaller type, or {present.name} or F32 to lose nothing, "
-                "or start from an F16 or BF16 release"
+                "and save nothing",
+                f"Name a smaller type, or {present.name} or F32 to lose nothing, or start from an "
+                "F16 or BF16 release",
             )
         return kind
 

@@ -9,17 +9,17 @@ from dataclasses import replace
 import numpy as np
 
 from ggufkit.container.files import plain_opener
+from ggufkit.container.metadata import Kind, Value
 from ggufkit.container.model import Model
-from ggufkit.container.roles import TABLE, TABLE_SCALE
+from ggufkit.container.tensors import TABLE, TABLE_SCALE
 from ggufkit.container.types import F32
-from ggufkit.container.values import Kind, Value
 from ggufkit.errors import InputError
-from ggufkit.ngram.geometry import Geometry, hash_keys
-from ggufkit.ngram.paged import is_paged
-from ggufkit.ngram.table import PagedTable, Table, TensorRows, scale_of
 from ggufkit.quant import codec
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.output.streams import OutTensor, literal
+from ggufkit.table.geometry import Geometry, hash_keys
+from ggufkit.table.paged import is_paged
+from ggufkit.table.reader import PagedTable, Table, TensorRows, scale_of
 
 _SAMPLED_RUNS, _RUN = 8, 64
 
@@ -30,24 +30,24 @@ def donated_rows(
     """The donor's table, and the scale that it needs."""
     path = donor.path
     if TABLE not in donor.tensors or is_paged(donor):
-        raise InputError(f"{path} holds no stock {TABLE}. Give --table-from a table-only file")
+        raise InputError(f"{path} holds no stock {TABLE}", "Give --table-from a table-only file")
     table = TensorRows(donor.tensors[TABLE])
     foreign = f"the table in {path} belongs to another model"
     remedy = f"Use the one published with {draft.path}"
     if (table.width, table.rows) != (own.width, own.rows):
         shapes = f"{table.rows:,} rows of {table.width}, not {own.rows:,} of {own.width}"
-        raise InputError(f"{foreign}: it has {shapes}. {remedy}")
+        raise InputError(f"{foreign}: it has {shapes}", remedy)
     if any(
         donor.metadata.get(key, value).decode() != value.decode()
         for key, value in hash_keys(draft).items()
     ):
-        raise InputError(f"{foreign}: its hash keys differ. {remedy}")
+        raise InputError(f"{foreign}: its hash keys differ", remedy)
 
     old_scale, scale = scale_of(draft.source), scale_of(donor)
     if scale == 1 and table.row_type.name == "F8_E4M3":
         scale = old_scale
     if cause := _unlike(own, old_scale, table, scale, geometry):
-        raise InputError(f"{foreign}: {cause}. {remedy}")
+        raise InputError(f"{foreign}: {cause}", remedy)
     return table, scale
 
 

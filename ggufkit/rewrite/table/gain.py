@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from ggufkit.ngram import reads
-from ggufkit.ngram.curve import ReadCurve
-from ggufkit.ngram.geometry import Geometry
-from ggufkit.ngram.hashing import Hashes
-from ggufkit.ngram.table import PagedTable, Table
 from ggufkit.rewrite.table.decision import Decision
+from ggufkit.table import reads
+from ggufkit.table.geometry import Geometry
+from ggufkit.table.hashing import Hashes
+from ggufkit.table.paged import ReadCurve
+from ggufkit.table.reader import PagedTable, Table
 
 
 class Text(NamedTuple):
@@ -21,7 +21,7 @@ class Trial(NamedTuple):
     order: reads.Order
     text: Text
 
-    def sample(self, geometry: Geometry, table: Table) -> reads.Sample:
+    def sample(self, geometry: Geometry, table: Table) -> reads.ReadSample:
         return reads.sample_of(*self.text, geometry, table.rows * table.row_bytes)
 
 

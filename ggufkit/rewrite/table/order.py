@@ -10,29 +10,36 @@ from pathlib import Path
 import numpy as np
 
 from ggufkit.errors import InputError
-from ggufkit.ngram.embedded import embedded_profile, profile_keys
-from ggufkit.ngram.format import PROFILE_PREFIX
-from ggufkit.ngram.geometry import Geometry, binding_of
-from ggufkit.ngram.hashing import rows_of
-from ggufkit.ngram.held_out import (
-    MAX_TRIAL_TOKENS,
-    ONE_IN,
-    Excerpt,
-    Spool,
-    WindowPicker,
-    windows_of,
-)
-from ggufkit.ngram.index import Index
-from ggufkit.ngram.order import MAX_PROFILED_ROWS, build_index, memory_to_order
-from ggufkit.ngram.privacy import PRIVATE_MIN_COUNT, order_keys, sum_is_public
-from ggufkit.ngram.profile import Profile, require_binding
-from ggufkit.ngram.profiling import count_ngrams, hash_corpus
-from ggufkit.ngram.reads import WINDOW
-from ggufkit.ngram.starter import starter_profile
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.table.decision import Decision
 from ggufkit.rewrite.table.gain import Text, Trial
+from ggufkit.table.format import PROFILE_PREFIX
+from ggufkit.table.geometry import Geometry, binding_of
+from ggufkit.table.hashing import rows_of
+from ggufkit.table.index import Index
+from ggufkit.table.order import MAX_PROFILED_ROWS, build_index, memory_to_order
+from ggufkit.table.profile import (
+    PRIVATE_MIN_COUNT,
+    Profile,
+    embedded_profile,
+    order_keys,
+    profile_keys,
+    require_binding,
+    sum_is_public,
+)
+from ggufkit.table.profiling import (
+    MAX_TRIAL_TOKENS,
+    ONE_IN,
+    Excerpt,
+    TokenSpool,
+    WindowPicker,
+    count_ngrams,
+    hash_corpus,
+    starter_profile,
+    windows_of,
+)
+from ggufkit.table.reads import WINDOW
 from ggufkit.text.corpus import SAMPLE_TEXT, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
@@ -52,7 +59,7 @@ class Ordering:
     def __init__(self, draft: Draft, request: Request, geometry: Geometry) -> None:
         self._draft, self._request, self.geometry = draft, request, geometry
         self._binding = binding_of(draft, geometry)
-        self._spool: Spool | None = None
+        self._spool: TokenSpool | None = None
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -83,7 +90,7 @@ class Ordering:
             return replace(self._checked(saved), public=self.public).used_at_least(self._min_count)
         tokens = read_tokens(table.corpus, self._tokenizer, self._request.job)
         if table.cluster:
-            self._spool = Spool(self._request.main.parent)
+            self._spool = TokenSpool(self._request.main.parent)
             tokens = self._spool.tap(tokens)
         return self._count(tokens)
 
@@ -144,7 +151,7 @@ class Ordering:
         )
         return replace(profile, public=self.public)
 
-    def _trial(self, spool: Spool, build: Callable[[Profile], Index]) -> Trial | None:
+    def _trial(self, spool: TokenSpool, build: Callable[[Profile], Index]) -> Trial | None:
         picker = WindowPicker()
         try:
             rest = self._count(spool.replay(), picker)

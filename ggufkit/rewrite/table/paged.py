@@ -5,27 +5,27 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from ggufkit.container.roles import TABLE
+from ggufkit.container.metadata import u32
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import F32
-from ggufkit.container.values import u32
 from ggufkit.errors import UsageError
-from ggufkit.ngram import format
-from ggufkit.ngram.curve import ReadCurve, stored_curve, typical_curve
-from ggufkit.ngram.geometry import Geometry, binding_of
-from ggufkit.ngram.index import Index, source_order
-from ggufkit.ngram.table import PagedTable, Table
-from ggufkit.placement.budget import Budget, SharedRam, hot_bytes
-from ggufkit.placement.demand import demand_of
-from ggufkit.quant.table_types import has_encoder, is_trellis
+from ggufkit.plan.demand import demand_of
+from ggufkit.plan.planner import Budget, SharedRam, hot_bytes
+from ggufkit.quant.formats import has_encoder, is_trellis
 from ggufkit.rewrite.draft import Change, Draft, NewPages
 from ggufkit.rewrite.output.plan import table_paths
 from ggufkit.rewrite.output.streams import Computed, OutTensor
 from ggufkit.rewrite.request import Request
 from ggufkit.rewrite.table.decision import Decision
-from ggufkit.rewrite.table.files import TableOutput
 from ggufkit.rewrite.table.gain import Trial, curve_of, gain_of
 from ggufkit.rewrite.table.order import Ordering
-from ggufkit.rewrite.table.pager import pager_for
+from ggufkit.table import format
+from ggufkit.table.geometry import Geometry, binding_of
+from ggufkit.table.index import Index, source_order
+from ggufkit.table.paged import ReadCurve, stored_curve, typical_curve
+from ggufkit.table.pager import pager_for
+from ggufkit.table.reader import PagedTable, Table
+from ggufkit.table.writer import TableOutput
 from ggufkit.units import GIB, format_size
 
 log = logging.getLogger(__name__)
@@ -137,7 +137,7 @@ def _changes(output: TableOutput, own: Table) -> list[Change]:
     types = [section.type for section in paging.sections if section.pages]
     odd = [kind for kind in types if not has_encoder(kind) and kind != rows.row_type]
     if odd and not output.exact:
-        raise UsageError(f"ggufkit cannot encode {odd[0].name}. Name a type with --table-type")
+        raise UsageError(f"ggufkit cannot encode {odd[0].name}", "Name a type with --table-type")
     now = "/".join(dict.fromkeys(t.name for t in types)) + " dropped" * paging.dropped
     return [Change(TABLE, rows.stored_types[1].name, now)]
 
@@ -148,7 +148,8 @@ def _stub(draft: Draft, geometry: Geometry, decision: Decision, rows: Table) -> 
     if geometry.heads < format.MIN_HEADS:
         raise UsageError(
             f"{refusal}: it has {geometry.heads} heads per order, and the bridge needs "
-            f"{format.MIN_HEADS} to recover a hash. Run it as it is"
+            f"{format.MIN_HEADS} to recover a hash",
+            "Run it as it is",
         )
     stub = format.stub_for(geometry)
     # Stock llama.cpp refuses the trunk only because the stub has too few rows.
@@ -156,7 +157,8 @@ def _stub(draft: Draft, geometry: Geometry, decision: Decision, rows: Table) -> 
     if stub.shape[1] >= geometry.rows_in_use or pointless:
         raise UsageError(
             f"{refusal}: its table is no larger than the stub that would replace it "
-            f"({stub.shape[1]:,} rows, {format_size(stub.nbytes)}). Run it as it is"
+            f"({stub.shape[1]:,} rows, {format_size(stub.nbytes)})",
+            "Run it as it is",
         )
     types = (decision.hot_type, decision.cold_type)
     fits = all(format.rows_per_page(kind, rows.width, decision.page_size) for kind in types)

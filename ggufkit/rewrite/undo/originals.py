@@ -14,10 +14,10 @@ import msgspec
 
 from ggufkit.container.files import File
 from ggufkit.container.header import Header, alignment_of
+from ggufkit.container.metadata import Kind, Metadata, Value
 from ggufkit.container.types import TensorType, type_by_id
-from ggufkit.container.values import Kind, Metadata, Value
 from ggufkit.errors import UsageError
-from ggufkit.store.packing import pack, unpack
+from ggufkit.store.confidential import pack, unpack
 from ggufkit.units import MIB, format_size, round_up
 
 MAX_TRAILER = 16 * MIB
@@ -44,8 +44,8 @@ def describe_bytes(path: Path) -> dict[str, Any]:
 def _unusual_gaps(header: Header) -> dict[int, bytearray]:
     if (trailer := header.file_size - header.end) > MAX_TRAILER:
         raise UsageError(
-            f"{header.path} has {format_size(trailer)} after its last tensor, which would be lost. "
-            f"If they are not needed, cut a copy of the file to {header.end:,} bytes"
+            f"{header.path} has {format_size(trailer)} after its last tensor, which would be lost",
+            f"If they are not needed, cut a copy of the file to {header.end:,} bytes",
         )
     filled = [tensor for tensor in header.tensors if tensor.nbytes]
     starts = [header.size, *(tensor.end for tensor in filled)]

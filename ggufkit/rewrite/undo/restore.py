@@ -7,22 +7,15 @@ from pathlib import Path
 import msgspec
 import zstandard
 
-from ggufkit.container.fused import part_names
 from ggufkit.container.header import Header, read_header
-from ggufkit.container.keys import Keys
-from ggufkit.container.model import Model, Sketch
-from ggufkit.container.roles import TABLE
+from ggufkit.container.metadata import Keys
+from ggufkit.container.model import Model, PlannedModel
+from ggufkit.container.tensors import TABLE, part_names
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
-from ggufkit.ngram.checksums import read_checksums
-from ggufkit.ngram.format import PARTS, PREFIX, read_paging, stub_for
-from ggufkit.ngram.geometry import read_geometry
-from ggufkit.ngram.index import Index
-from ggufkit.ngram.paged import files_of, is_paged, open_table_files
-from ggufkit.ngram.privacy import has_private_order
-from ggufkit.ngram.table import PagedTable, read_index
+from ggufkit.llamacpp.targets import checked_use
 from ggufkit.rewrite.output.conversion import Rows
-from ggufkit.rewrite.output.plan import Plan, PlannedFile, Task
+from ggufkit.rewrite.output.plan import Plan
 from ggufkit.rewrite.output.streams import (
     Content,
     Copied,
@@ -33,14 +26,20 @@ from ggufkit.rewrite.output.streams import (
     linked,
     literal,
 )
-from ggufkit.rewrite.table.files import TableOutput
-from ggufkit.rewrite.table.pager import pager_for
 from ggufkit.rewrite.undo.originals import Original, read_original
-from ggufkit.store.confidential import read_undo_file
+from ggufkit.store.confidential import read_undo_file, unpack
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
-from ggufkit.store.packing import unpack
-from ggufkit.store.targets import checked_use
+from ggufkit.store.tasks import PlannedFile, Task
+from ggufkit.table.format import PARTS, PREFIX, read_paging, stub_for
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.index import Index
+from ggufkit.table.paged import files_of, is_paged, open_table_files
+from ggufkit.table.pager import pager_for
+from ggufkit.table.pages import read_checksums
+from ggufkit.table.profile import has_private_order
+from ggufkit.table.reader import PagedTable, read_index
+from ggufkit.table.writer import TableOutput
 
 _CHECKSUM, _LIST_CHECKSUM = f"{PREFIX}.index_checksum", f"{PREFIX}.list_checksum"
 _MALFORMED = (
@@ -60,12 +59,14 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
     manifest, path = manifest_of(model), manifest_path(model.path)
     if manifest is None:
         raise UsageError(
-            f"there is no manifest for {model.path}, and restoring needs it. "
-            f"Put {path.name} beside the model, and keep the model's own name"
+            f"there is no manifest for {model.path}, and restoring needs it",
+            f"Put {path.name} beside the model, and keep the model's own name",
         )
     if not manifest.recipe:
         reason = "does not hold all of a source" if manifest.exact else "came from a lossy step"
-        raise UsageError(f"{model.path} {reason}, so it cannot be undone. Keep or get the original")
+        raise UsageError(
+            f"{model.path} {reason}, so it cannot be undone", "Keep or get the original"
+        )
     manifest = _with_undo_files(model, manifest)
     try:
         restorer = _Restorer(model, manifest, Path(folder), job)
@@ -73,7 +74,7 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
     except _MALFORMED as error:
         raise ModelError(
             "manifest.recipe",
-            f"what {path} keeps of the source does not fit {model.path} ({error!r}). "
+            f"what {path} keeps of the source does not fit {model.path} ({error!r})",
             "Use the manifest that was written with the model",
         ) from None
     return Plan(
@@ -102,8 +103,8 @@ def _with_undo_files(model: Model, manifest: Manifest) -> Manifest:
             absent |= set() if path.exists() else {entry.blake3}
         elif not path.exists():
             raise UsageError(
-                f"restoring {model.path} needs {entry.name}, which is not published with a model. "
-                "If you have it, put it beside the model"
+                f"restoring {model.path} needs {entry.name}, which is not published with a model",
+                "If you have it, put it beside the model",
             )
         elif path.suffix == ".json":
             recipe += read_undo_file(path)  # These take the place of the manifest's stand-ins.
@@ -117,7 +118,7 @@ class _Restorer:
         self._stored = {entry["name"]: entry for entry in manifest.recipe}
         self.table_id = self._keys(manifest.source[0]).text(f"{PREFIX}.id", "")
         keys = self._original(manifest.source[0]).metadata
-        self.has_private_order = has_private_order(Sketch(model.path, keys, {}))
+        self.has_private_order = has_private_order(PlannedModel(model.path, keys, {}))
 
     def tasks(self) -> list[Task]:
         unchanged = {entry.blake3: entry.name for entry in self._manifest.files}
@@ -160,7 +161,7 @@ class _Restorer:
             return content
         if name == TABLE and self.table_id:
             unedited = self._original(self._manifest.source[0]).metadata
-            geometry = read_geometry(Sketch(model.path, unedited, model.tensors))
+            geometry = read_geometry(PlannedModel(model.path, unedited, model.tensors))
             return literal(stub_for(geometry).data(self.table_id))
         if name not in model.tensors:  # two matrices that were one
             parts = [model.tensors[part] for part in part_names(name)]

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ggufkit.container.model import block_counts
 from ggufkit.errors import UnsupportedError
-from ggufkit.experts.shape import block_counts
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.feed_forward import dense, experts, shared_expert
 from ggufkit.runner.latent_attention import attend_to_latents

@@ -4,7 +4,7 @@ after it as well as before."""
 import math
 from dataclasses import replace
 
-from ggufkit.container.keys import Keys
+from ggufkit.container.metadata import Keys
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.activations import geglu
 from ggufkit.runner.attention import attend

@@ -14,8 +14,8 @@ from ggufkit import system
 from ggufkit.container import atomic
 from ggufkit.container.model import open_model
 from ggufkit.errors import GgufkitError
-from ggufkit.ngram.paged import files_of
-from ggufkit.rewrite.table import pager
+from ggufkit.table import pager
+from ggufkit.table.paged import files_of
 from tests.helpers import (
     HELD_OUT,
     contents,

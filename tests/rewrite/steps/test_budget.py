@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ggufkit
+from ggufkit.container.metadata import text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
-from ggufkit.container.values import text, u32
+from ggufkit.llamacpp.targets import load_target
 from ggufkit.quant.formats import NEED_IMATRIX
-from ggufkit.store.targets import load_target
 from scripts import qwen_shapes
 from tests.helpers import (
     FIXTURE,

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import ggufkit
+from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import split_keys
-from ggufkit.container.values import Kind, Value, text
-from ggufkit.store.provenance import IMATRIX_KEY
+from ggufkit.store.manifest import IMATRIX_KEY
 from tests.helpers import (
     contents,
     dense_parts,

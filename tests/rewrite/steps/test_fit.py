@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from ggufkit import system
+from ggufkit.container.metadata import text
 from ggufkit.container.model import open_model, shard_paths, split_keys
-from ggufkit.container.roles import TABLE, group_of
-from ggufkit.container.values import text
+from ggufkit.container.tensors import TABLE, group_of
 from ggufkit.rewrite.output import shard_ids
 from tests.helpers import (
     HELD_OUT,
@@ -184,7 +184,7 @@ def test_pinning_is_suggested_only_where_the_bridge_cannot_stream(monkeypatch):
     imatrix = imatrix_for(model, counts=[9000, 9000, 1, 1, 1, 1, 1, 1])
     printed = split(model, 0.005, "--imatrix", imatrix, output="here")[1]
     assert "--stream cache" in printed and "ggufkit pin" not in printed
-    monkeypatch.setattr("ggufkit.bridge.build.obstacle", lambda: "no compiler")
+    monkeypatch.setattr("ggufkit.bridge.library.obstacle", lambda: "no compiler")
     assert "ggufkit pin out-00001" in split(model, 0.005, "--imatrix", imatrix)[1]
     assert "ggufkit pin" not in split(model, 0.04, output="roomy")[1]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ggufkit
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from ggufkit.store.manifest import read_manifest
 from tests.helpers import (
     cluster,

@@ -7,7 +7,7 @@ import pytest
 
 from ggufkit.container.header import read_header
 from ggufkit.container.model import SHARD_ID, open_model, stem_of
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from tests.helpers import (
     CALIBRATION,
     HELD_OUT,

@@ -5,9 +5,9 @@ import gguf
 import numpy as np
 import pytest
 
+from ggufkit.container.metadata import text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
-from ggufkit.container.values import text, u32
+from ggufkit.container.tensors import TABLE
 from ggufkit.quant import codec
 from ggufkit.store.manifest import read_manifest
 from tests.helpers import (

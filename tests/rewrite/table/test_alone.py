@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
-from ggufkit.ngram.table import scale_of
+from ggufkit.container.tensors import TABLE
 from ggufkit.runner.weights import Weights
+from ggufkit.table.reader import scale_of
 from tests.helpers import HELD_OUT, floats, refusal, run, run_json, write_gguf
 
 

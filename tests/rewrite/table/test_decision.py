@@ -5,7 +5,7 @@ import pytest
 from ggufkit.container.types import TYPES
 from ggufkit.rewrite.request import TableRequest
 from ggufkit.rewrite.table.decision import DEFAULT_HOT_BYTES, Form, Situation, decide
-from ggufkit.store.layouts import Layout
+from ggufkit.store.presets import Layout
 
 Q8 = TYPES["Q8_0"]
 STOCK = Situation(width=160, rows=100_000, types=(Q8, Q8))

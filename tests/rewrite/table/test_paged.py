@@ -10,13 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ggufkit
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE, TABLE_SCALE
-from ggufkit.container.values import Kind, Value, text, u32
-from ggufkit.ngram import held_out
-from ggufkit.ngram.table import PagedTable
-from ggufkit.rewrite.table import pager
+from ggufkit.container.tensors import TABLE, TABLE_SCALE
 from ggufkit.store.manifest import read_manifest
+from ggufkit.table import pager, profiling
+from ggufkit.table.reader import PagedTable
 from ggufkit.text.tokenizer import Tokenizer
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import (
@@ -217,7 +216,7 @@ def test_a_held_out_window_reads_what_it_would_if_the_corpus_had_never_held_it(s
 
 def test_the_trial_of_a_large_corpus_takes_a_part_of_it_and_says_so(model, monkeypatch):
     command = ("repack", model, "--cluster-ngrams", *("--corpus", CALIBRATION) * 2, "--dry-run")
-    monkeypatch.setattr(held_out, "MAX_TRIAL_TOKENS", 1 << 16)
+    monkeypatch.setattr(profiling, "MAX_TRIAL_TOKENS", 1 << 16)
     assert re.search(r"held out of \d\d% of the corpus \(4,096 tokens", run(*command).stdout)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import ggufkit
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE
+from ggufkit.container.tensors import TABLE
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import (
     CALIBRATION,

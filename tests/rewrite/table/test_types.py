@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ggufkit.container.model import open_model
-from ggufkit.container.roles import TABLE, TABLE_SCALE
-from ggufkit.ngram.table import PagedTable, scale_of
+from ggufkit.container.tensors import TABLE, TABLE_SCALE
 from ggufkit.quant import codec
+from ggufkit.table.reader import PagedTable, scale_of
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import (
     CALIBRATION,

@@ -1,0 +1,123 @@
+"""Compiling the bridge on first use. Installing ggufkit needs no compiler."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from blake3 import blake3
+
+from ggufkit.errors import BridgeError
+
+LIBRARY = "libggufkit-bridge.so"
+SOURCES = Path(__file__).parent
+_FLAGS = ("-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
+
+
+def obstacle() -> str | None:
+    """Why this host cannot run the bridge, with the way out; None if it can."""
+    if sys.platform != "linux":
+        return (
+            f"the bridge needs Linux, and this is {platform.system()}. Run the model under Linux "
+            "or WSL; or if it is paged, get a standard one back with `ggufkit restore`"
+        )
+    if not _cached().exists() and not _compiler():
+        return (
+            "the bridge is compiled on first use, and no C compiler was found. Install gcc or "
+            "clang, or set CC; or run `ggufkit exec --build-bridge DIR` on a machine that has one, "
+            "and set GGUFKIT_BRIDGE to the library"
+        )
+    return None
+
+
+def cached_bridge() -> Path:
+    """The library: the one that GGUFKIT_BRIDGE names, or else one in the user's cache."""
+    library = _cached()
+    if not library.exists() and "GGUFKIT_BRIDGE" in os.environ:
+        raise BridgeError(f"GGUFKIT_BRIDGE names {library}, which does not exist", "Unset it")
+    return library if library.exists() else build_bridge(library.parent)
+
+
+def build_bridge(folder: str | os.PathLike[str]) -> Path:
+    """Compile the library into `folder`, and return its path."""
+    if sys.platform != "linux" or not (compiler := _compiler()):
+        raise BridgeError(obstacle() or "no C compiler was found. Install gcc or clang, or set CC")
+    library = Path(folder, LIBRARY).absolute()
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        workshop = tempfile.TemporaryDirectory(dir=library.parent)
+    except OSError as error:
+        raise BridgeError(
+            f"the bridge cannot be compiled into {library.parent}: {error.strerror}",
+            "Set XDG_CACHE_HOME to a folder that can be written, or GGUFKIT_BRIDGE to a compiled "
+            "one",
+        ) from None
+    with workshop as scratch:
+        built = Path(scratch, LIBRARY)
+        command = [*compiler, *_FLAGS, *map(str, sorted(SOURCES.rglob("*.c"))), "-o", str(built)]
+        done = subprocess.run([*command, "-ldl"], capture_output=True, text=True, errors="replace")
+        if done.returncode or not built.exists():
+            cause = next((line for line in done.stderr.splitlines() if "error" in line), "")
+            raise BridgeError(
+                f"{compiler[0]} could not compile the bridge ({cause or done.returncode})",
+                "Install the system's headers (libc6-dev, glibc-devel or linux-headers), or set CC",
+            )
+        built.replace(library)
+    return library
+
+
+def _compiler() -> list[str] | None:
+    choices = (
+        [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["cc"], ["gcc"], ["clang"]]
+    )
+    return next((words for words in choices if words and shutil.which(words[0])), None)
+
+
+def _cached() -> Path:
+    if given := os.environ.get("GGUFKIT_BRIDGE"):
+        return Path(given).absolute()
+    # A home folder may be shared by machines with different processors or C libraries.
+    hasher = blake3(repr((_FLAGS, platform.machine(), platform.libc_ver())).encode())
+    for source in sorted(SOURCES.rglob("*.[ch]")):
+        hasher.update(source.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache.absolute() / "ggufkit" / f"bridge-{hasher.hexdigest(8)}" / LIBRARY
+
+
+# Starting a program with the bridge preloaded.
+
+
+def bridge_environment(
+    *,
+    stats: bool = False,
+    record: str | os.PathLike[str] | None = None,
+    stream: str = "off",
+    cache_bytes: int = 0,
+) -> dict[str, str]:
+    """The variables to add to a program's environment. The bridge is compiled if need be.
+
+    `stream` is cache, hints or off."""
+    library = str(cached_bridge())
+    if " " in library or ":" in library:
+        raise BridgeError(
+            f"LD_PRELOAD cannot name {library}, because of its space or colon",
+            "Set XDG_CACHE_HOME to a folder that has neither",
+        )
+    others = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    variables = {"LD_PRELOAD": ":".join(dict.fromkeys([*others, library]))}
+    if stream != "off" or "GGUFKIT_STREAM" in os.environ:
+        variables["GGUFKIT_STREAM"] = stream
+    if stream == "cache":
+        variables["GGUFKIT_CACHE_BYTES"] = str(cache_bytes)
+    if stats:
+        variables["GGUFKIT_STATS"] = "1"
+    if record:
+        record = Path(record)
+        if not record.parent.is_dir():
+            raise BridgeError(f"the folder {record.parent} does not exist", "Create it first")
+        variables["GGUFKIT_RECORD"] = str(record.absolute())
+    return variables

@@ -1,0 +1,1 @@
+"""Running a model over a text, to profile it, measure its sensitivities and round it by GPTQ."""

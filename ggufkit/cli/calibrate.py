@@ -1,0 +1,111 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ggufkit.cli import options, plan
+from ggufkit.cli.output import say
+from ggufkit.job import Job
+from ggufkit.units import format_size, printable
+
+
+@click.command("profile")
+@options.model
+@click.option("-o", "--output", type=options.PATH, metavar="PROFILE", required=True)
+@options.corpus
+@click.option("--experts", is_flag=True, help="Run the model over a sample of the corpus.")
+@click.option(
+    "--expert-tokens", type=click.IntRange(8), default=8192, metavar="N", show_default=True,
+    help="The most that --experts runs.",
+)  # fmt: skip
+@options.calibrate
+@options.imatrix
+@click.option(
+    "--trace", type=options.PATH, multiple=True, metavar="FILE",
+    help="A routing trace: llama.cpp's MCT1, Strata's dump, or CSV. Repeatable.",
+)  # fmt: skip
+@click.option(
+    "--merge", type=options.PATH, multiple=True, metavar="FILE",
+    help="A profile, or a recording from `exec --record`, to add in. Repeatable.",
+)  # fmt: skip
+@options.dry_run
+@options.force
+@options.job
+def profile_command(model: Path | None, output: Path, **arguments: Any) -> None:
+    """Count which n-grams and experts get used, and measure what each tensor's error costs.
+
+    \b
+    Example:
+      ggufkit profile model.gguf --corpus calibration.txt --experts -o mine.profile
+    """
+    from ggufkit.calibrate.profile import make_profile
+
+    profile = make_profile(model, output, **arguments)
+    if profile.ngrams:
+        say(f"Counted {profile.ngrams:,} n-grams in {profile.tokens:,} tokens.")
+    if usage := profile.experts:
+        say(f"Counted {usage.counts.sum():,} picks of experts.")
+        if usage.hit_rates:
+            plan.say_hit_rates(vars(usage.hit_rates))
+    if measured := profile.measured:
+        say(f"Measured {len(measured.matrices)} matrices on {measured.tokens:,} tokens.")
+    if arguments["dry_run"]:
+        say(f"Would write {output}")
+    else:
+        user = "quantize" if measured else "repack"
+        say(f"Wrote {output} ({format_size(output.stat().st_size)}), for `{user} --profile`.")
+    if not profile.public:
+        say("It is private, and for you alone. For public text, add --public-corpus.")
+
+
+@click.command("export")
+@options.model
+@click.option("-o", "--output", type=options.PATH, metavar="FILE", required=True)
+@click.option(
+    "--format", required=True,
+    type=click.Choice(["strp", "ds4", "csv", "json", "imatrix"], case_sensitive=False),
+    help="Strata's profile, a ds4 hotlist, a CSV trace, JSON, or llama-quantize's imatrix.",
+)  # fmt: skip
+@click.option(
+    "--layers", type=click.IntRange(1), metavar="N",
+    help="STRP's layer count. llama.cpp wants MTP blocks in it.  [default: without them]",
+)  # fmt: skip
+@options.expert_counts
+@options.dry_run
+@options.force
+def export_command(model: Path | None, output: Path, force: bool, **arguments: Any) -> None:
+    """Write the expert fill order for another runtime, or a calibration as an imatrix.
+
+    \b
+    Example:
+      ggufkit export model.gguf --profile mine.profile --format strp -o experts.strp
+    """
+    from ggufkit.calibrate.profile import export
+
+    export(model, output, job=Job(force=force), **arguments)
+    say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")
+
+
+@click.command("generate")
+@options.model
+@click.option("-p", "--prompt", required=True, metavar="TEXT")
+@click.option("-n", "--tokens", type=click.IntRange(1), default=32, metavar="N", show_default=True)
+@options.tokenizer
+@options.job
+def generate_command(
+    model: Path | None, prompt: str, tokens: int, tokenizer: Path | None, job: Job
+) -> None:
+    """Print greedy text from the reference runner.
+
+    \b
+    Example:
+      ggufkit generate model.gguf -p "It was a very" -n 16
+    """
+    from ggufkit.runner.generate import generate
+    from ggufkit.store.locate import find_model
+
+    lead = prompt
+    for piece in generate(find_model(model), prompt, tokens=tokens, tokenizer=tokenizer, job=job):
+        click.echo(printable(lead + piece, keep="\n\t"), nl=False)
+        lead = ""
+    click.echo()

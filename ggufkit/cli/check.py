@@ -1,0 +1,131 @@
+"""The options that `verify` and `validate` share, and how they present a report."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ggufkit.cli import options
+from ggufkit.cli.output import say, say_json
+
+if TYPE_CHECKING:
+    from ggufkit.check.findings import Verdict
+
+engine = click.option(
+    "--engine", type=options.PATH, metavar="DIR",
+    help="The folder of your own llama.cpp's programs, to judge any architecture.",
+)  # fmt: skip
+
+
+def gate(command: options.Command) -> options.Command:
+    """`command` gets a `policy` and an `on_verdict` that prints, and returns a report."""
+
+    @click.option(
+        "--fail-on", type=click.Choice(["error", "warning", "note"]), default="error",
+        help="The least severity that fails.", show_default=True,
+    )  # fmt: skip
+    @click.option("--ignore", multiple=True, metavar="ID", help="Pass over a finding. Repeatable.")
+    @click.option("--junit", type=options.PATH, metavar="FILE", help="Also write JUnit XML.")
+    @options.as_json
+    @functools.wraps(command)
+    def gated(
+        fail_on: str, ignore: tuple[str, ...], junit: Path | None, as_json: bool, **rest: Any
+    ) -> None:
+        from ggufkit.check.findings import Policy, check_destination, write_junit
+
+        if junit:
+            check_destination(junit)
+        if as_json and rest.get("markdown"):
+            raise click.UsageError("--json and --markdown both fill the output. Give one.")
+        printing = None if as_json else functools.partial(_say, aside=rest.get("markdown", False))
+        report = command(policy=Policy(fail_on, ignore), on_verdict=printing, **rest)
+        if junit:
+            write_junit(report, junit)
+        if as_json:
+            say_json(report.to_json())
+        sys.exit(0 if report.passed else 1)
+
+    return gated
+
+
+def _say(verdict: "Verdict", aside: bool) -> None:
+    say(f"{verdict.model}: {'passed' if verdict.passed else 'FAILED'}", aside)
+    for check in verdict.checks:
+        say(f"  {check.name:<9}  {check.status:<7}  {check.summary}", aside)
+        for finding in check.findings:
+            say(f"    {finding.severity} [{finding.id}] {finding.message}", aside)
+    if verdict.passed and verdict.kind:  # only `validate` has judged it as a release
+        say("  Upload all of these:")
+        for name in verdict.files:
+            say(f"    {name}")
+
+
+@click.command("verify")
+@click.argument("models", nargs=-1, type=options.PATH, metavar="ORIGINAL OUTPUT...")
+@click.option("--text", type=options.PATH, help="Text to run.  [default: a short built-in one]")
+@options.public_corpus
+@click.option(
+    "--max-kld", type=options.Amount(0), metavar="X",
+    help="The mean KL divergence that a lossy output may have.  [default: by its types]",
+)  # fmt: skip
+@click.option(
+    "--skip", multiple=True, type=click.Choice(["structure", "data", "behaviour"]),
+    help="Leave a level out. Repeatable.",
+)  # fmt: skip
+@click.option("--tokens", type=click.IntRange(8), default=2048, metavar="N", show_default=True)
+@click.option(
+    "--ctx", "context", type=click.IntRange(8), default=512, metavar="N", show_default=True
+)
+@options.field
+@options.encoding
+@options.tokenizer
+@engine
+@click.option("--markdown", is_flag=True, help="Print the table for a model card.")
+@gate
+@options.job
+def verify_command(models: tuple[Path, ...], markdown: bool, **arguments: Any) -> object:
+    """Prove outputs against the original: structure, data and behaviour.
+
+    \b
+    Example:
+      ggufkit verify model.gguf model-repack.gguf --text held-out.txt
+    """
+    from ggufkit.check.verify import verify
+    from ggufkit.reports.model_card import model_card
+    from ggufkit.store.locate import distinct_models
+
+    if len(models) < 2:
+        raise click.UsageError("Name the original, and then at least one output.")
+    original, *outputs = distinct_models(models)
+    if not outputs:
+        raise click.UsageError("These are all files of one model. Name an output too.")
+    report = verify(original, outputs, **arguments)
+    for line in model_card(report).splitlines() if markdown else ():
+        say(line)
+    return report
+
+
+@click.command("validate")
+@click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]...")
+@options.target
+@engine
+@click.option("--write-manifest", is_flag=True, help="Seal a release that another tool made.")
+@options.force
+@gate
+@options.job
+def validate_command(models: tuple[Path, ...], **arguments: Any) -> object:
+    """Check that a release is sound, with no original at hand.
+
+    A folder stands for every GGUF in it and in its subfolders. A release also fails if it would
+    give away private text, removed values or local paths.
+
+    \b
+    Example:
+      ggufkit validate model-repack.gguf --target llama.cpp
+    """
+    from ggufkit.check.validate import validate
+    from ggufkit.store.locate import distinct_models
+
+    return validate(distinct_models(models), **arguments)

@@ -1,0 +1,318 @@
+import contextlib
+import itertools
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from ggufkit.cli import options, writing
+from ggufkit.cli.output import say
+from ggufkit.errors import ModelError, UsageError
+from ggufkit.job import Job
+from ggufkit.store.locate import distinct_models, find_model
+from ggufkit.store.manifest import manifest_of
+
+
+@click.command("repack")
+@click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]")
+@click.option(
+    "-o", "--output", type=click.Path(readable=False), metavar="OUT",
+    help="The main file, or a shard set's stem. For several models, a folder.  "
+    "[default: <stem>-repack.gguf]",
+)  # fmt: skip
+@options.transformations
+@click.option("--table-only", is_flag=True, help="Write just the table, for llama.cpp's --ple.")
+@options.trust_source
+@options.writing
+def repack_command(
+    models: tuple[Path, ...], output: str | None, dry_run: bool, job: Job, **arguments: Any
+) -> None:
+    """Apply any mix of transformations, in one pass.
+
+    --set and --unset also take several MODELs, or their folder. Each keeps its name and subfolder
+    under -o. A projector or an importance matrix beside them comes along unedited.
+
+    \b
+    Example:
+      ggufkit repack --cluster-ngrams model.gguf --corpus calibration.txt --public-corpus
+    """
+    from ggufkit.rewrite.options import Options
+    from ggufkit.rewrite.release import names_a_release, plan_release
+    from ggufkit.rewrite.repack import plan_repack
+
+    wanted = Options(**arguments)
+    if names_a_release(models, output, wanted):
+        writing.carry_out_release(plan_release(models, output, wanted, job), dry_run, job)
+    else:
+        writing.carry_out(plan_repack(options.one_model(models), output, wanted, job), dry_run, job)
+
+
+_HELP = """Requantize a model: to a size or a type, or to a ladder of several in one pass.
+
+With --size, --bpw or --ram-gib in place of TYPE, each tensor gets the type that loses least within
+that budget. --calibrate runs the model on your text, to choose better and to round with feedback.
+
+TYPE is any name of llama-quantize, such as Q8_0, Q4_K_M or IQ2_M, and gives each tensor the type
+that it would, the n-gram table too. With --pure, every matrix gets the base type. MXFP4, iq3 and
+int4 are ggufkit's own names for one plain type, and leave the table alone.
+
+Several TYPEs or budgets make a ladder, with the usual file names. llama-quantize's order of
+arguments, IN.gguf OUT.gguf TYPE [THREADS], works too.
+
+\b
+Example:
+  ggufkit quantize model.gguf --size 20GiB --calibrate calibration.txt
+  ggufkit quantize model.gguf Q8_0 Q5_K_M Q4_K_M -o release
+"""
+
+
+@click.command("quantize", help=_HELP)
+@click.argument("words", nargs=-1, metavar="[MODEL] TYPE")
+@click.option(
+    "-o", "--output", type=click.Path(readable=False), metavar="OUT",
+    help="A file, or a folder for the usual names.  [default: <stem>-quantize.gguf, or for several "
+    "types this folder]",
+)  # fmt: skip
+@click.option(
+    "--size", multiple=True, metavar="SIZE",
+    help="The most that all its files may take, as 20GiB, or `least`. Repeatable.",
+)  # fmt: skip
+@click.option(
+    "--bpw", type=options.Amount(0, 64), multiple=True, metavar="X",
+    help="The same, in bits per weight. Repeatable.",
+)  # fmt: skip
+@click.option(
+    "--ram-gib", type=options.GIB_AMOUNT, multiple=True, metavar="N",
+    help="The largest that runs in this much RAM, with its experts resident. Repeatable.",
+)  # fmt: skip
+@options.beside_ram
+@options.calibrate
+@options.public_corpus
+@options.field
+@options.encoding
+@options.tokenizer
+@options.profile
+@options.types
+@options.table_type
+@options.target
+@click.option(
+    "--write-types", type=options.PATH, metavar="FILE",
+    help="Save the types for llama-quantize's --tensor-type-file, in a dry run too.",
+)  # fmt: skip
+@click.option("--max-size", type=options.size, metavar="SIZE", help="Cut into shards, as 48G.")
+@options.trust_source
+@options.writing
+def quantize_command(
+    words: tuple[str, ...], output: str | None, write_types: Path | None, dry_run: bool, job: Job,
+    **arguments: Any,
+) -> None:  # fmt: skip
+    pass
+    from ggufkit.container.atomic import check_targets
+    from ggufkit.rewrite import type_file
+    from ggufkit.rewrite.ladder import plan_ladder
+    from ggufkit.rewrite.options import Options
+    from ggufkit.rewrite.repack import plan_repack
+
+    budgets = {name: given for name in ("size", "bpw", "ram_gib") if (given := arguments.pop(name))}
+    paths, output, types, threads = read_words(words, output, needs_type=not budgets)
+    model, job = options.one_model(paths), replace(job, threads=threads or job.threads)
+    several = len(types) + sum(map(len, budgets.values())) > 1
+    if write_types:
+        if several:
+            raise UsageError("--write-types saves one model's types", "Give one TYPE or one budget")
+        check_targets([write_types], (), force=True)
+    if ladder := several or (output and (output.endswith(("/", os.sep)) or Path(output).is_dir())):
+        plans = plan_ladder(model, types, output, Options(**arguments), job, **budgets)
+    else:
+        goal = {name: given[0] for name, given in (budgets or {"type": types}).items()}
+        wanted = Options(**arguments, **goal, fit="ram_gib" in goal)
+        plans = [plan_repack(model, output, wanted, job, "quantize")]
+    if write_types:
+        type_file.write_types(plans[0], write_types, job)
+        say(f"Wrote the types to {write_types}")
+    if ladder:
+        writing.carry_out_ladder(plans, dry_run, job)
+    else:
+        writing.carry_out(plans[0], dry_run, job)
+
+
+# Telling apart the arguments of `quantize`: [MODEL...] [OUT.gguf] TYPE... [THREADS].
+
+
+class Words(NamedTuple):
+    model: tuple[Path, ...]  # a glob may give every shard
+    output: str | None
+    types: tuple[str, ...]
+    threads: int  # 0 if not given
+
+
+def read_words(words: tuple[str, ...], output: str | None, needs_type: bool = True) -> Words:
+    """Whatever cannot be a file is taken for a type, so that a misspelt one is refused as that."""
+    if not needs_type and all(_is_file(word) or Path(word).is_dir() for word in words):
+        paths = tuple(map(Path, words))
+        if output is None and paths[1:] and not paths[-1].exists():  # in llama-quantize's order
+            return Words(paths[:-1], words[-1], (), 0)
+        return Words(paths, output, (), 0)
+    if not words:
+        raise click.UsageError("Missing argument TYPE. Give one, or --size, --bpw or --ram-gib.")
+    threads = 0
+    if words[1:] and words[-1].isdecimal() and not _is_file(words[-2]):
+        words, threads = words[:-1], int(words[-1])
+    if Path(words[-1]).suffix == ".gguf":
+        raise click.UsageError(
+            "The last argument is the TYPE, unless you give --size, --bpw or --ram-gib. The output "
+            "goes after -o."
+        )
+    count = 0
+    if words[1:] and (Path(words[0]).exists() or not _looks_like_a_type(words[0])):
+        count = 1 + len([*itertools.takewhile(_is_file, words[1:-1])])
+        if _looks_like_a_type(words[0]) and words[count + 1 :]:
+            raise UsageError(
+                f"{words[0]} is both a type and a path here",
+                f"Write ./{words[0]} for the path, or name the model first",
+            )
+    paths, types = tuple(map(Path, words[:count])), words[count:]
+    if output is None and _ends_with_an_output(paths, types):
+        paths, output = paths[:-1], words[count - 1]
+    return Words(paths, output, types, threads)
+
+
+def _looks_like_a_type(word: str) -> bool:
+    return bool(re.fullmatch(r"(?i)([it]?q|mxfp|int|b?f|fp)\d\w*", word))
+
+
+def _is_file(word: str) -> bool:
+    path = Path(word)
+    return path.suffix == ".gguf" or path.name != word or path.is_file()
+
+
+def _ends_with_an_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> bool:
+    """A shell glob over two models looks the same, so an OUT that exists must be what this very
+    command made."""
+    if len(distinct_models(paths)) != 2 or len(distinct_models(paths[:-1])) != 1:
+        return False
+    if not paths[-1].is_file():
+        return True
+    with contextlib.suppress(ModelError):
+        manifest, source = manifest_of(find_model(paths[-1])), find_model(paths[0]).path.name
+        if manifest and (manifest.options.get("type"),) == types:
+            if source in (entry.name for entry in manifest.source):
+                return True
+    raise UsageError(
+        f"{paths[0]} and {paths[-1]} are different models",
+        "Name one, or to replace the second, give it after -o and add --force",
+    )
+
+
+@click.command("split")
+@options.model
+@options.output
+@options.machine
+@click.option(
+    "--cold-dir", type=options.PATH, metavar="DIR",
+    help="Put cold files there. Symlinks beside the first shard lead to them.",
+)  # fmt: skip
+@click.option(
+    "--max-size", type=options.size, metavar="SIZE",
+    help="No file is larger, header included. 48G is decimal, 48GiB binary.",
+)  # fmt: skip
+@options.transformations
+@options.trust_source
+@options.writing
+def split_command(**arguments: Any) -> None:
+    """Cut a model into hot and cold shards for a machine, or by size.
+
+    With --ram-gib the plan is embedded, and a launch line printed that follows it. It assumes no
+    GPU and NVMe storage unless told otherwise.
+
+    \b
+    Example:
+      ggufkit split model.gguf --ram-gib 32
+    """
+    if arguments["ram_gib"] is None and arguments["max_size"] is None:
+        raise click.UsageError("Give --ram-gib for hot and cold shards, or --max-size.")
+    writing.repack("split", **arguments)
+
+
+@click.command("merge")
+@options.model
+@options.output
+@options.trust_source
+@options.writing
+def merge_command(**arguments: Any) -> None:
+    """Join a set of shards into one file.
+
+    \b
+    Example:
+      ggufkit merge model-split-00001-of-00003.gguf -o whole.gguf
+    """
+    writing.repack("merge", merge=True, **arguments)
+
+
+@click.command("restore")
+@options.model
+@click.option("-o", "--output", type=options.PATH, metavar="DIR", help="Where the files go.")
+@click.option("--check", is_flag=True, help="Rebuild and check the digests, but keep nothing.")
+@options.writing
+def restore_command(
+    model: Path | None, output: Path | None, check: bool, dry_run: bool, job: Job
+) -> None:
+    """Undo one exact step, byte for byte.
+
+    \b
+    Example:
+      ggufkit restore model-repack.gguf -o original
+    """
+    from ggufkit.rewrite.output.writer import rehearse
+    from ggufkit.rewrite.undo.restore import plan_restore
+
+    if check == bool(output):
+        raise click.UsageError("Give either -o DIR or --check.")
+    plan = plan_restore(model, output or ".", job)
+    if check:
+        for entry in rehearse(plan, job).files:
+            say(f"{entry.name} can be restored: {entry.blake3}")
+    else:
+        writing.carry_out(plan, dry_run, job)
+
+
+def _rows(text: str) -> int | None:
+    return None if text == "real" else int(text)
+
+
+@click.command("synth")
+@click.option("-o", "--output", type=options.PATH, metavar="OUT.gguf", required=True)
+@click.option(
+    "--arch", "architecture", type=click.Choice(["qwen4exp", "deepseek41"]), default="qwen4exp"
+)
+@click.option(
+    "--geometry", type=click.Choice(["qwen3.8-flash-next", "qwen4-35b"]),
+    help="Which qwen4exp model. The first is the default; qwen4-35b's shapes are inferred.",
+)  # fmt: skip
+@click.option(
+    "--rows-per-head", type=_rows, default="200000", metavar="N|real", show_default=True,
+    help="The real tables have 20 million (Qwen3.8, 26.8 GiB), 10 million (Qwen4-35B, 10.7 GiB) "
+    "and 16 million (DeepSeek, 103 GiB).",
+)  # fmt: skip
+@click.option("--table-type", default="IQ4_NL", metavar="TYPE", show_default=True)
+@click.option(
+    "--vocab", "vocabulary", type=options.PATH, metavar="FILE.gguf",
+    help="Take this file's tokenizer, not the small built-in one.",
+)  # fmt: skip
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
+@options.dry_run
+@options.force
+@options.job
+def synth_command(output: Path, dry_run: bool, job: Job, **arguments: Any) -> None:
+    """Make a random model with a real table's geometry.
+
+    \b
+    Example:
+      ggufkit synth -o synth.gguf --rows-per-head 20000
+    """
+    from ggufkit.rewrite.synth import plan_synth
+
+    writing.carry_out(plan_synth(output, **arguments), dry_run, job)

@@ -1,0 +1,233 @@
+import contextlib
+import dataclasses
+import shlex
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ggufkit.cli import options, output, plan
+from ggufkit.cli import options as unused
+from ggufkit.cli.output import say, say_json, say_table
+from ggufkit.job import Job
+from ggufkit.units import format_size
+
+
+class _WithProgram(click.Command):
+    """Everything after `--` belongs to the program, and everything before it to us."""
+
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        cut = words.index("--") if "--" in words else len(words)
+        context.meta["program"] = words[cut + 1 :]
+        return super().parse_args(context, words[:cut])
+
+    def collect_usage_pieces(self, context: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(context), "-- COMMAND..."]
+
+
+@click.command("exec", cls=_WithProgram)
+@click.argument("model", nargs=-1, type=options.PATH, metavar="[MODEL]")
+@click.option(
+    "--stream", type=click.Choice(["auto", "cache", "hints", "off"]), default="auto",
+    show_default=True, help="How experts are read. auto streams them only if they do not fit.",
+)  # fmt: skip
+@click.option(
+    "--cache-gib", type=options.GIB_AMOUNT, metavar="N",
+    help="RAM for the cache of experts.  [default: the embedded plan's, or what is free]",
+)  # fmt: skip
+@click.option("--stats", is_flag=True, help="At exit, print hits, reads and waiting per token.")
+@click.option(
+    "--record", type=options.PATH, metavar="FILE",
+    help="Save the experts and n-grams used, for `profile --merge`. Guard it like the prompts.",
+)  # fmt: skip
+@click.option("--print-env", is_flag=True, help="Print the variables, and run nothing.")
+@click.option("--build-bridge", type=options.PATH, metavar="DIR", help="Compile the bridge there.")
+@click.pass_context
+def exec_command(
+    context: click.Context,
+    /,
+    model: tuple[Path, ...],
+    print_env: bool,
+    build_bridge: Path | None,
+    **arguments: Any,
+) -> None:
+    """Run a llama.cpp program with the bridge, which streams experts and serves paged tables.
+
+    Adds -m MODEL unless COMMAND names a model, and the flags that streaming needs. Leave MODEL out
+    for llama-server's router mode.
+
+    \b
+    Example:
+      ggufkit exec model-repack.gguf -- llama-completion -p "It was" -n 16 -no-cnv
+    """
+    from ggufkit.bridge import library
+    from ggufkit.llamacpp.programs import replace_process
+
+    program = context.meta["program"]
+    if build_bridge:
+        unused.refuse_beside("--build-bridge")
+        return say(str(library.build_bridge(build_bridge)))
+    if not program and not print_env:
+        raise click.UsageError("Name the program after --, as in: exec model.gguf -- llama-server")
+    from ggufkit.run.launch import plan_launch
+
+    planned = plan_launch(options.one_model(model), () if print_env else program, **arguments)
+    if not print_env:
+        replace_process(planned.command, planned.variables)
+    for name, value in planned.variables.items():
+        say(f"{name}={shlex.quote(value)}")
+
+
+@click.command("pin")
+@options.model
+@options.machine
+@options.layout
+@options.expert_counts
+@click.option("--warm", is_flag=True, help="Only read the hot set in, and exit.")
+@click.option("--status", is_flag=True, help="Show what is resident now, and exit.")
+@click.option("--tensors", is_flag=True, help="With --status, list every tensor.")
+@options.as_json
+def pin_command(
+    model: Path | None, warm: bool, status: bool, tensors: bool, as_json: bool, **arguments: Any
+) -> None:
+    """Hold the hot set in RAM until stopped, where `exec` cannot stream.
+
+    It follows the plan that `split` embedded, or with --ram-gib plans on the spot. Any runtime
+    that keeps the files mapped then finds those pages in memory.
+
+    \b
+    Example:
+      ggufkit pin model.gguf --ram-gib 32 --warm
+    """
+    from ggufkit.run.pin import hot_set, residency
+
+    if status:
+        unused.refuse_beside("--status", "MODEL", "--tensors", "--json")
+        facts = residency(model)
+        return say_json(facts) if as_json else _say_status(facts, tensors)
+    if tensors or as_json:
+        raise click.UsageError("--tensors and --json go with --status.")
+    hot = hot_set(model, **arguments)
+    plan.say_placement(hot.placement.to_json())
+    say(f"Run it:  {shlex.join(hot.launch)}")
+    if warm:
+        hot.warm()
+        return say(f"Read {format_size(hot.size)} into the page cache.")
+    with hot.pinned(), contextlib.suppress(KeyboardInterrupt):
+        say(f"Pinned {format_size(hot.size)}. Stop this with Ctrl-C to let it go.")
+        threading.Event().wait()
+
+
+def _say_status(facts: dict[str, Any], tensors: bool) -> None:
+    parts = [(t["name"], t) for t in facts["tensors"] if tensors] + list(facts["groups"].items())
+    rows = [
+        (
+            name,
+            *map(format_size, (p["resident"], p["size"])),
+            f"{p['resident'] / (p['size'] or 1):.0%}",
+        )
+        for name, p in parts
+    ]
+    say_table([("", "resident", "of", ""), *rows], "<>>>")
+
+
+if TYPE_CHECKING:
+    from ggufkit.run.bench import Replay
+
+_LABELS = (
+    "reads per token",
+    "mean request",
+    "from storage per token",
+    "page faults per token",
+    "waiting per token, median",
+    "waiting per token, p99",
+    "resident table pages",
+    "tokens per second allowed",
+)
+
+
+@click.command("bench")
+@options.model
+@click.option("--text", type=options.PATH, help="Text to replay.")
+@click.option("--against", type=options.PATH, metavar="ORIGINAL", help="A model to compare with.")
+@click.option("--tokens", type=click.IntRange(1), default=4096, metavar="N", show_default=True)
+@click.option(
+    "--batch", type=click.IntRange(1), default=512, metavar="N", show_default=True,
+    help="Tokens in a prefill step.",
+)  # fmt: skip
+@click.option(
+    "--write-layout", type=options.PATH, metavar="FILE",
+    help="Time the model's drive, and save a layout for `plan` and `split`.",
+)  # fmt: skip
+@options.force
+@options.field
+@options.encoding
+@options.tokenizer
+@options.as_json
+def bench_command(
+    model: Path | None,
+    against: Path | None,
+    write_layout: Path | None,
+    force: bool,
+    as_json: bool,
+    **arguments: Any,
+) -> None:
+    """Measure table reads on your own storage, from a cold cache.
+
+    \b
+    Example:
+      ggufkit bench model-repack.gguf --text held-out.txt --against model.gguf
+    """
+    if bool(write_layout) == bool(arguments["text"]):
+        raise click.UsageError("Give either --text to replay, or --write-layout.")
+    if write_layout:
+        unused.refuse_beside("--write-layout", "MODEL", "--force", "--json")
+        return _write_layout(model, write_layout, force, as_json)
+    from ggufkit.run.bench import bench
+
+    results = [bench(each, **arguments) for each in ([against, model] if against else [model])]
+    if [result.kind for result in results] == ["standard", "paged"]:
+        stock, paged = (result.decode.reads_per_token for result in results)
+        output.advise(arguments["text"].name, stock, paged, had_corpus=False)
+    if as_json:
+        documents = list(map(dataclasses.asdict, results))
+        for result, document in zip(results, documents, strict=True):
+            for phase in ("decode", "prefill"):
+                document[phase]["tokens_per_second"] = getattr(result, phase).tokens_per_second
+        return say_json(
+            {"version": 1, **documents[-1], "against": documents[0] if against else None}
+        )
+    for phase in ("decode", "prefill"):
+        replays: list[Replay] = [getattr(result, phase) for result in results]
+        cache = "from cold" if all(each.cold for each in replays) else "in a cache that stayed warm"
+        say(f"{phase.title()} of {replays[0].tokens:,} tokens, {replays[0].batch} a step, {cache}")
+        columns = [
+            (Path(r.model).name, *_cells(each)) for r, each in zip(results, replays, strict=True)
+        ]
+        say_table(zip(("", *_LABELS), *columns, strict=True), "<" + ">" * len(columns))
+
+
+def _write_layout(model: Path | None, path: Path, force: bool, as_json: bool) -> None:
+    from ggufkit.run.drive import measure_layout
+
+    layout = measure_layout(model, path, Job(force=force))
+    if as_json:
+        return say_json({"version": 1, "layout": vars(layout)})
+    say(
+        f"{layout.latency_ms:g} ms a read, {layout.queue_depth} at a time, and "
+        f"{layout.bandwidth_mb_s:,.0f} MB/s. Wrote {path}, for --layout."
+    )
+
+
+def _cells(replay: "Replay") -> tuple[str, ...]:
+    return (
+        f"{replay.reads_per_token:.2f}",
+        format_size(replay.mean_request_bytes),
+        format_size(replay.storage_bytes_per_token),
+        f"{replay.page_faults_per_token:.2f}",
+        f"{replay.waiting_median * 1e6:,.0f} us",
+        f"{replay.waiting_p99 * 1e6:,.0f} us",
+        f"{replay.resident_pages:,}",
+        f"{replay.tokens_per_second:,.0f}",
+    )

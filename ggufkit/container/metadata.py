@@ -1,0 +1,177 @@
+"""Metadata values. They stay as the file's bytes, and are decoded only when asked for."""
+
+import enum
+import struct
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ggufkit.errors import ModelError
+
+
+class Kind(enum.IntEnum):
+    U8 = 0
+    I8 = 1
+    U16 = 2
+    I16 = 3
+    U32 = 4
+    I32 = 5
+    F32 = 6
+    BOOL = 7
+    STRING = 8
+    ARRAY = 9
+    U64 = 10
+    I64 = 11
+    F64 = 12
+
+
+STRUCT_CODES = dict(zip(Kind, "BbHhIif?  Qqd", strict=True))
+del STRUCT_CODES[Kind.STRING], STRUCT_CODES[Kind.ARRAY]
+INTEGER_KINDS = frozenset(STRUCT_CODES) - {Kind.F32, Kind.F64, Kind.BOOL}
+_ARRAY_HEAD = struct.Struct("<IQ")
+
+
+def to_text(raw: bytes) -> str:
+    """Files may hold invalid UTF-8. `encode_string` gives such bytes back unchanged."""
+    return raw.decode(errors="surrogateescape")
+
+
+def encode_string(text: str) -> bytes:
+    raw = text.encode(errors="surrogateescape")
+    return len(raw).to_bytes(8, "little") + raw
+
+
+@dataclass(frozen=True)
+class Value:
+    kind: Kind
+    raw: bytes  # what follows the kind in the file
+
+    @classmethod
+    def of(cls, kind: Kind, item: Any) -> "Value":
+        if kind is Kind.STRING:
+            return cls(kind, encode_string(item))
+        return cls(kind, struct.pack(f"<{STRUCT_CODES[kind]}", item))
+
+    @classmethod
+    def array(cls, kind: Kind, items: Iterable[Any]) -> "Value":
+        items = list(items)
+        if kind is Kind.STRING:
+            body = b"".join(map(encode_string, items))
+        else:
+            body = struct.pack(f"<{len(items)}{STRUCT_CODES[kind]}", *items)
+        return cls(Kind.ARRAY, _ARRAY_HEAD.pack(kind, len(items)) + body)
+
+    @property
+    def item_kind(self) -> Kind:
+        """The kind of an array's items, or of a scalar itself."""
+        return Kind(_ARRAY_HEAD.unpack_from(self.raw)[0]) if self.kind is Kind.ARRAY else self.kind
+
+    @property
+    def count(self) -> int:
+        return int(_ARRAY_HEAD.unpack_from(self.raw)[1]) if self.kind is Kind.ARRAY else 1
+
+    @property
+    def type_name(self) -> str:
+        name = self.item_kind.name.lower()
+        return f"{name}[{self.count}]" if self.kind is Kind.ARRAY else name
+
+    def decode(self) -> Any:
+        """A number, a bool, a str, or a list of them."""
+        start = _ARRAY_HEAD.size if self.kind is Kind.ARRAY else 0
+        if self.item_kind is Kind.STRING:
+            items = []
+            for _ in range(self.count):
+                end = start + 8 + int.from_bytes(self.raw[start : start + 8], "little")
+                items.append(to_text(self.raw[start + 8 : end]))
+                start = end
+        else:
+            layout = f"<{self.count}{STRUCT_CODES[self.item_kind]}"
+            items = list(struct.unpack_from(layout, self.raw, start))
+        return items if self.kind is Kind.ARRAY else items[0]
+
+    def brief(self) -> Any:
+        """The value if it is short, or else words that describe it."""
+        if len(self.raw) <= 600:
+            return self.decode()
+        return f"<{self.type_name}, {len(self.raw):,} bytes>"
+
+
+Metadata = Mapping[str, Value]
+
+
+def text(item: str) -> Value:
+    return Value.of(Kind.STRING, item)
+
+
+def u32(item: int) -> Value:
+    return Value.of(Kind.U32, item)
+
+
+def u64(item: int) -> Value:
+    return Value.of(Kind.U64, item)
+
+
+# Typed access to metadata, so that a missing or mistyped key is an error with a name.
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The keys under `prefix`. A getter with no default requires its key."""
+
+    path: Path
+    metadata: Metadata
+    prefix: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.prefix + key in self.metadata
+
+    def under(self, prefix: str) -> "Keys":
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        return int(self._get(key, default, INTEGER_KINDS, "an integer"))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._get(key, default, (Kind.F32, Kind.F64), "a float"))
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return bool(self._get(key, default, (Kind.BOOL,), "a bool"))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, (Kind.STRING,), "a string"))
+
+    def integers(self, key: str, default: list[int] | None = None) -> list[int]:
+        kinds = {*INTEGER_KINDS, Kind.BOOL}
+        return list(self._get(key, default, kinds, "an array of integers", array=True))
+
+    def numbers(self, key: str, default: list[float] | None = None) -> list[float]:
+        return list(self._get(key, default, (Kind.F32, Kind.F64), "an array of floats", array=True))
+
+    def texts(self, key: str, default: list[str] | None = None) -> list[str]:
+        return list(self._get(key, default, (Kind.STRING,), "an array of strings", array=True))
+
+    def per_layer(self, key: str, layers: int, default: int | None = None) -> list[int]:
+        """A key that holds one integer for all layers, or an array with one for each."""
+        value = self.metadata.get(self.prefix + key)
+        if value is None or value.kind is not Kind.ARRAY:
+            return [self.integer(key, default)] * layers
+        return (self.integers(key) + [0] * layers)[:layers]
+
+    def _get(
+        self, key: str, default: Any, kinds: Collection[Kind], wanted: str, array: bool = False
+    ) -> Any:
+        name = self.prefix + key
+        value = self.metadata.get(name)
+        if value is None:
+            if default is None:
+                message = f"{self.path} lacks the key {name}. Get a complete copy of the model"
+                raise ModelError("key.missing", message)
+            return default
+        if value.item_kind not in kinds or array != (value.kind is Kind.ARRAY):
+            raise ModelError(
+                "key.type",
+                f"{self.path}: the key {name} is {value.type_name}, not {wanted}",
+                "Convert the model again, or correct the key with `ggufkit repack --set`",
+            )
+        return value.decode()

@@ -1,0 +1,1 @@
+"""All that ggufkit knows of llama.cpp: its architectures, header rules, flags and programs."""

@@ -1,1 +1,0 @@
-"""Read-only measurements and descriptions of a model."""

@@ -1,1 +1,0 @@
-"""`report`: one self-contained page of charts."""

@@ -1,1 +1,0 @@
-"""The hashed n-gram table: its hash, profiles, row order and pages."""

@@ -1,1 +1,0 @@
-"""How a model is used: making profiles, finding expert counts, and exporting fill orders."""

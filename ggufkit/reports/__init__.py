@@ -1,0 +1,1 @@
+"""Describing models: the inspect command, the HTML report and model cards."""

@@ -1,0 +1,156 @@
+"""`inspect`: what a model is and where its bytes go, from headers alone."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ggufkit.container.model import Model
+from ggufkit.container.tensors import EXPERTS_PREFIX, PLAN_KEY, TABLE, group_of
+from ggufkit.errors import InputError, ModelError
+from ggufkit.llamacpp.targets import use_of
+from ggufkit.store.browse import browse_one
+from ggufkit.store.confidential import without_names
+from ggufkit.store.locate import ModelPath
+from ggufkit.store.manifest import manifest_of
+from ggufkit.table.format import PROFILE_PREFIX
+from ggufkit.table.geometry import has_table, read_geometry
+from ggufkit.table.paged import files_of, headers_of, is_paged, open_table_files
+
+T = TypeVar("T")
+_SKEW_SHARES = (0.1, 0.25, 0.5)
+log = logging.getLogger(__name__)
+
+
+def inspect(
+    model: ModelPath | Model | None = None, *, keys: bool = False, tensors: bool = False
+) -> dict[str, Any]:
+    """A description made of JSON types. `keys` and `tensors` add a list of each.
+
+    `model` may be an address or an unfinished download, too.
+    """
+    model = browse_one(model)
+    vocabulary = model.metadata.get("tokenizer.ggml.tokens")
+    profile = model.keys.under(PROFILE_PREFIX)
+    use = use_of(model)
+    summary = {
+        "version": 1,
+        "model": str(model.path),
+        "name": model.keys.text("general.name", ""),
+        "architecture": model.architecture,
+        "kind": "paged" if is_paged(model) else "standard",
+        "file_kind": use.kind,
+        "fork_types": list(use.fork_types),
+        "layers": model.parameters.integer("block_count", 0),
+        "experts": model.parameters.integer("expert_count", 0),
+        "vocabulary": vocabulary.count if vocabulary else 0,
+        "files": [{"path": str(h.path), "size": h.file_size} for h in headers_of(model)],
+        "download": model.shelf.download(files_of(model)),
+        "groups": bytes_by_group(model),
+        "table": _table(model) if has_table(model) else None,
+        "ngram_profile": {name: profile.integer(name) for name in ("tokens", "ngrams")}
+        if "data" in profile
+        else None,
+        "expert_profile": _readable(_expert_profile, model),
+        "plan": _readable(_plan, model),
+        "history": _readable(_history, model) or [],
+    }
+    if keys:
+        summary["keys"] = [
+            {"name": key, "type": value.type_name, "value": value.brief()}
+            for key, value in model.metadata.items()
+        ]
+    if tensors:
+        summary["tensors"] = [
+            {
+                "name": t.name,
+                "shape": t.shape,
+                "type": t.type.name,
+                "size": t.nbytes,
+                "file": t.path.name,
+            }
+            for t in model.tensors.values()
+        ]
+    return summary
+
+
+def bytes_by_group(model: Model) -> dict[str, dict[str, Any]]:
+    """For dense, experts and table: bytes, weights, and bytes by type."""
+    parts = [(t.name, t.type.name, t.nbytes, math.prod(t.shape)) for t in model.tensors.values()]
+    if is_paged(model):
+        files = open_table_files(model)
+        parts = [part for part in parts if part[0] != TABLE]
+        for section, header in zip(files.paging.sections, files.headers, strict=True):
+            weights = files.paging.rows_in(section) * files.paging.width
+            parts.append((TABLE, section.type.name, header.file_size, weights))
+    groups: dict[str, dict[str, Any]] = {}
+    for name, type_name, size, weights in parts:
+        group = groups.setdefault(group_of(name), {"size": 0, "weights": 0, "types": {}})
+        group["size"] += size
+        group["weights"] += weights
+        group["types"][type_name] = group["types"].get(type_name, 0) + size
+    return dict(sorted(groups.items()))
+
+
+def _table(model: Model) -> dict[str, Any]:
+    geometry = read_geometry(model)
+    table: dict[str, Any] = {
+        "rows": model.tensors[TABLE].rows if TABLE in model.tensors else 0,
+        "width": geometry.width,
+        "ngram_size": geometry.ngram_size,
+        "rows_per_token": geometry.rows_per_token,
+        "paging": None,
+    }
+    if is_paged(model):
+        files = open_table_files(model)
+        paging = files.paging
+        table["rows"] = paging.rows
+        table["paging"] = {
+            "id": files.id,
+            "version": paging.version,
+            "page_size": paging.page_size,
+            "index_size": paging.index_bytes,
+            "profiled_rows": paging.profiled_rows,
+            "hot_rows": paging.rows_in(paging.sections[0]),
+            "dropped": paging.dropped,
+        }
+    return table
+
+
+def _readable(part: Callable[[Model], T], model: Model) -> T | None:
+    """A damaged extra must not keep a user from looking at the rest."""
+    try:
+        return part(model)
+    except (ModelError, InputError) as error:
+        log.warning("%s", error)
+        return None
+
+
+def _expert_profile(model: Model) -> dict[str, Any] | None:
+    if f"{EXPERTS_PREFIX}.counts" not in model.metadata:
+        return None
+    from ggufkit.experts.shape import require_experts
+    from ggufkit.experts.usage import embedded_usage, share_served
+
+    if not (usage := embedded_usage(model)):
+        return None
+    experts = require_experts(model)
+    return {
+        "tokens": usage.tokens(experts),
+        "skew": [{"share": s, "served": share_served(experts, usage, s)} for s in _SKEW_SHARES],
+        "hit_rates": usage.to_json()["hit_rates"],
+    }
+
+
+def _plan(model: Model) -> dict[str, Any] | None:
+    if PLAN_KEY not in model.metadata:
+        return None
+    from ggufkit.plan.planner import embedded_placement
+
+    placement = embedded_placement(model)
+    return placement.to_json() if placement else None
+
+
+def _history(model: Model) -> list[dict[str, Any]]:
+    manifest = manifest_of(model)
+    return without_names(manifest).steps if manifest else []

@@ -1,1 +1,0 @@
-"""Headers of models that are still on a server."""

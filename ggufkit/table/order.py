@@ -1,0 +1,214 @@
+"""From a profile to a row order.
+
+The rows of one n-gram are always read together, so n-grams are ranked, not rows. There are three
+steps, each worth a few percent fewer reads than plain order by count:
+
+1. N-grams that share a row compete for it. The one likelier to recur claims it.
+2. A long n-gram is never read without the two shorter ones inside it, so it goes next to the rarer
+   of them, its parent. Otherwise n-grams keep the profile's order.
+3. An n-gram that straddles two pages costs two reads. So in cold pages one that recurs starts a
+   new page instead, and rows that the profile never uses fill the gap.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ggufkit.job import Job, progress
+from ggufkit.kernels import Array, kernel, popcount
+from ggufkit.table.counting import tag_of
+from ggufkit.table.format import index_bytes
+from ggufkit.table.geometry import Geometry
+from ggufkit.table.index import Index, bit_of, index_of_order, source_order
+from ggufkit.table.profile import Profile
+
+MAX_PROFILED_ROWS = 1 << 27  # by default: the index then takes half of the default hot budget
+_BYTES_PER_NGRAM = 48  # at the peak
+_PARENT_RATIO = 64  # a parent that is more common than this many times its child stays alone
+_COMMON = 256  # windows; an n-gram inside one this common is as likely to recur as any
+_GAP = 6  # a gap takes at most one part in this many of a page
+_NONE = -1
+
+
+class _Ngrams(NamedTuple):
+    hashes: Array
+    bands: Array
+    windows: Array
+    parents: Array  # places in these arrays, always earlier ones
+
+
+def build_index(
+    geometry: Geometry,
+    rows: int,
+    profile: Profile,
+    *,
+    rows_per_page: int,
+    resident_rows: int,
+    limit: int = MAX_PROFILED_ROWS,
+    job: Job,
+) -> Index:
+    """At most `limit` rows are profiled. The first `resident_rows` positions will be hot."""
+    most, profile, held = _extent(geometry, rows, profile, limit)
+    job.spare_memory(held, f"an index of {most:,} profiled rows")
+    sizes, offsets = (
+        np.array(numbers, np.uint64).reshape(geometry.bands, geometry.heads)
+        for numbers in (geometry.head_sizes, geometry.head_offsets)
+    )
+    ngrams, marks = _load(profile), source_order(rows).marks
+    by_promise = np.argsort(_discounted_tiers(ngrams), kind="stable").astype(np.int32)
+    claims, spare = _claim(ngrams, by_promise, sizes, offsets, marks, most)
+    del by_promise
+    order = _lay_out(ngrams, claims, sizes, offsets, most, spare, rows_per_page, resident_rows)
+    del ngrams, claims
+    _fill_gaps(marks, order, rows)
+    return index_of_order(marks, order)
+
+
+def memory_to_order(geometry: Geometry, rows: int, profile: Profile, limit: int) -> int:
+    return _extent(geometry, rows, profile, limit)[2]
+
+
+def _extent(
+    geometry: Geometry, rows: int, profile: Profile, limit: int
+) -> tuple[int, Profile, int]:
+    """The most rows that get a slot, the n-grams that it takes, and the memory at the peak."""
+    most = min(limit, geometry.rows_in_use, profile.ngrams * geometry.heads * _GAP // (_GAP - 1))
+    # Later n-grams find many of their rows taken, so it takes more of them to fill the slots.
+    profile = profile.hottest(most * 3 // (2 * geometry.heads) + 1)
+    held = index_bytes(rows, 0) + 4 * most + max(4 * most, _BYTES_PER_NGRAM * profile.ngrams)
+    return most, profile, held
+
+
+def _load(profile: Profile) -> _Ngrams:
+    count = profile.ngrams
+    ngrams = _Ngrams(
+        *(np.empty(count, kind) for kind in (np.uint64, np.uint8, np.uint32, np.int32))
+    )
+    by_tag, start = np.full(1 << (count + count // 2).bit_length(), _NONE, np.int32), 0
+    with progress("ordering rows", count, " n-grams") as advance:
+        for entries in profile.entries():
+            _add(ngrams, start, entries, by_tag, profile.bands - 1)
+            start += len(entries)
+            advance(len(entries))
+    return ngrams
+
+
+@kernel
+def _add(ngrams: _Ngrams, start: int, entries: Array, by_tag: Array, last_band: int) -> None:
+    """A profile lists an n-gram after those inside it. `by_tag` is an open-addressing table."""
+    hashes, bands, windows, parents = ngrams
+    mask = len(by_tag) - 1
+    for i in range(start, start + len(entries)):
+        entry = entries[i - start]
+        hashes[i], bands[i], windows[i] = entry["hash"], entry["band"], entry["windows"]
+        parents[i] = _NONE
+        for tag in (entry["suffix"], entry["prefix"]):
+            cell = tag & mask
+            while tag and by_tag[cell] != _NONE:
+                other = by_tag[cell]
+                if tag_of(hashes[other]) == tag and bands[other] + 1 == bands[i]:
+                    if parents[i] == _NONE or windows[other] < windows[parents[i]]:
+                        parents[i] = other
+                    break
+                cell = (cell + 1) & mask
+        if bands[i] < last_band:
+            cell = tag_of(hashes[i]) & mask
+            while by_tag[cell] != _NONE:
+                cell = (cell + 1) & mask
+            by_tag[cell] = i
+
+
+@kernel
+def _discounted_tiers(ngrams: _Ngrams) -> Array:
+    """Lowest first. A count overstates how often an n-gram will recur, by between 0.1 and 0.9:
+    the more, the rarer its parent."""
+    _, _, windows, parents = ngrams
+    tiers = np.empty(len(windows), np.int8)
+    for i in range(len(windows)):
+        support = 0.5
+        if parents[i] != _NONE:
+            support = min(np.log2(max(windows[parents[i]], 1)) / np.log2(_COMMON), 1.0)
+        tiers[i] = -np.floor(np.log2(max(windows[i], 1) - 0.9 + 0.8 * support))
+    return tiers
+
+
+@kernel
+def _claim(
+    ngrams: _Ngrams, turns: Array, sizes: Array, offsets: Array, marks: Array, most: int
+) -> tuple[Array, int]:
+    """For each n-gram, a bit for each head whose row it got; and how many slots are left."""
+    claims = np.zeros(len(turns), np.uint64)
+    for i in turns:
+        band, claim = ngrams.bands[i], np.uint64(0)
+        for head in range(min(sizes.shape[1], most)):
+            row = int(np.int64(ngrams.hashes[i] % sizes[band, head] + offsets[band, head]))
+            free = 1 - popcount(marks[row >> 6] & bit_of(row))  # a branch would stall on memory
+            claim |= np.uint64(free) << np.uint64(head)
+            marks[row >> 6] |= bit_of(row)
+        claims[i] = claim
+        most -= popcount(claim)
+    return claims, most
+
+
+@kernel
+def _families(ngrams: _Ngrams) -> Array:
+    """The n-grams in the order of their slots: each is followed by its children, and theirs."""
+    _, _, windows, parents = ngrams
+    sizes = np.ones(len(parents), np.int32)  # of each family; later, its next free place
+    for i in range(len(parents) - 1, -1, -1):
+        if parents[i] != _NONE and windows[parents[i]] > _PARENT_RATIO * np.int64(windows[i]):
+            parents[i] = _NONE
+        if parents[i] != _NONE:
+            sizes[parents[i]] += sizes[i]
+    sequence, end = np.empty(len(parents), np.int32), 0
+    for i in range(len(parents)):
+        if parents[i] == _NONE:
+            place, end = end, end + sizes[i]
+        else:
+            place = sizes[parents[i]]
+            sizes[parents[i]] += sizes[i]
+        sequence[place], sizes[i] = i, place + 1
+    return sequence
+
+
+@kernel
+def _lay_out(
+    ngrams: _Ngrams,
+    claims: Array,
+    sizes: Array,
+    offsets: Array,
+    most: int,
+    spare: int,
+    rows_per_page: int,
+    resident_rows: int,
+) -> Array:
+    """The row in each slot, with gaps left open."""
+    order, placed = np.empty(most, np.int32), 0
+    for i in _families(ngrams):
+        gap = -placed % rows_per_page
+        recurs_in_cold = ngrams.windows[i] > 1 and placed >= resident_rows
+        if (
+            recurs_in_cold
+            and gap < popcount(claims[i])
+            and gap <= min(rows_per_page // _GAP, spare)
+        ):
+            order[placed : placed + gap] = _NONE
+            placed, spare = placed + gap, spare - gap
+        band = ngrams.bands[i]
+        for head in range(sizes.shape[1]):
+            if claims[i] & bit_of(head):
+                order[placed] = ngrams.hashes[i] % sizes[band, head] + offsets[band, head]
+                placed += 1
+    return order[:placed]
+
+
+@kernel
+def _fill_gaps(marks: Array, order: Array, rows: int) -> None:
+    """There are enough unmarked rows, because `order` is no longer than the table."""
+    row = rows - 1
+    for slot in range(len(order)):
+        if order[slot] == _NONE:
+            while marks[row >> 6] & bit_of(row):
+                row -= 1
+            order[slot] = row
+            marks[row >> 6] |= bit_of(row)

@@ -1,0 +1,352 @@
+"""A profile: how many windows of text used each n-gram, and how many tokens each expert.
+
+Its file is one zstd frame. The expert counts are in the JSON.
+
+    "GKPROFIL" | u32 version | u32 n | n bytes of JSON
+    f32[], the inputs of a calibration, if the JSON gives their shapes
+    blocks:  u32 n | u8 band[n] | u64 hash[n] | u32 windows[n] | u64 step[n]
+             | u32 suffix[n] | u32 prefix[n]
+
+`step` is an n-gram's first position less that of the one before it in the block, mod 2^64.
+`suffix` and `prefix` are tags of the two shorter n-grams inside it, or 0 if there are none.
+"""
+
+import base64
+import binascii
+import functools
+import io
+import json
+import logging
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import msgspec
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from ggufkit.container.metadata import Kind, Value, text, u64
+from ggufkit.container.model import Model, Structure
+from ggufkit.errors import InputError, UsageError
+from ggufkit.experts.usage import Usage
+from ggufkit.quant.imatrix import Measured
+from ggufkit.table.format import PROFILE_PREFIX
+from ggufkit.table.geometry import Binding, Geometry
+from ggufkit.table.paged import is_paged, open_table_files
+from ggufkit.table.recording import MAGIC as RECORDING_MAGIC
+from ggufkit.table.recording import Recording
+from ggufkit.text.streams import ZstdReader
+from ggufkit.units import MIB
+
+VERSION = 3  # Version 2 added calibrations, and version 3 the mark of public text.
+MAGIC = b"GKPROFIL"
+MAX_JSON = 16 * MIB
+MAX_NGRAMS = 1 << 33
+MAX_TOKENS = 1 << 48
+BLOCK = 1 << 18
+WINDOW = 2048  # tokens; a repeat inside one is served from the page cache, and counts once
+
+_TAGS = (("suffix", "<u4"), ("prefix", "<u4"))
+_COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"), *_TAGS)
+ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4"), *_TAGS])
+Entries = NDArray[np.void]
+_NONSENSE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+_Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
+_OPENING = struct.Struct("<8sII")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`entries()` streams the n-grams, hottest first, so a profile may be larger than memory."""
+
+    origin: str  # where it came from, in words
+    binding: Binding | None  # of the n-grams; None if it counts only experts
+    bands: int
+    tokens: int
+    ngrams: int
+    entries: Callable[[], Iterator[Entries]]
+    experts: Usage | None = None
+    measured: Measured | None = None
+    public: bool | None = False  # None if it was stored before profiles were marked.
+    min_count: int | None = None  # The --min-count that it was made with, if one was given.
+
+    @property
+    def counts_ngrams(self) -> bool:
+        """False for one that was made for its other parts."""
+        return bool(self.bands or not (self.experts or self.measured))
+
+    def hottest(self, count: int) -> "Profile":
+        def entries() -> Iterator[Entries]:
+            left = count
+            for block in self.entries():
+                yield block[:left]
+                if (left := left - len(block)) <= 0:
+                    return
+
+        return replace(
+            self, ngrams=min(count, self.ngrams), entries=entries, experts=None, measured=None
+        )
+
+    def used_at_least(self, windows: int) -> "Profile":
+        """Return the profile without the n-grams that fewer than `windows` windows used."""
+        if windows == 1:
+            return self
+
+        def entries() -> Iterator[Entries]:
+            blocks = (block.compress(block["windows"] >= windows) for block in self.entries())
+            return filter(len, blocks)
+
+        if not (ngrams := sum(map(len, entries()))):
+            raise nothing_left(self.origin, windows)
+        return replace(self, ngrams=ngrams, entries=entries)
+
+
+def nothing_left(origin: str, min_count: int) -> InputError:
+    return InputError(
+        f"no n-gram of {origin} occurs in {min_count} windows of {WINDOW:,} tokens",
+        "Give more text, or a lower --min-count",
+    )
+
+
+def without_ngrams(origin: str) -> Profile:
+    return Profile(origin, None, 0, 0, 0, lambda: iter(()))
+
+
+def require_binding(
+    profile: Profile | Recording, binding: Binding | None, geometry: Geometry | None, model: Path
+) -> None:
+    if profile.binding == binding and profile.bands == (geometry.bands if geometry else 0):
+        return
+    same_hash = profile.binding and binding and profile.binding.hash == binding.hash
+    raise InputError(
+        f"{profile.origin} was made for another model: its "
+        f"{'tokenizer differs' if same_hash else 'n-gram hash differs'} from that of {model}",
+        "Make a profile for this model with `ggufkit profile`",
+    )
+
+
+def encode_profile(profile: Profile) -> Iterator[bytes]:
+    facts = {
+        "binding": profile.binding and asdict(profile.binding),
+        "bands": profile.bands,
+        "tokens": profile.tokens,
+        "ngrams": profile.ngrams,
+        "experts": profile.experts and profile.experts.to_json(),
+        "public": profile.public,
+        "min_count": profile.min_count,
+    }
+    measured = profile.measured
+    text = json.dumps(facts | ({"measured": measured.to_json()} if measured else {})).encode()
+    frame = zstandard.ZstdCompressor(level=1, write_checksum=True, threads=1).compressobj()
+    yield frame.compress(_OPENING.pack(MAGIC, VERSION, len(text)) + text)
+    yield from map(frame.compress, measured.data() if measured else ())
+    for block in _in_blocks(profile.entries()):
+        yield frame.compress(len(block).to_bytes(4, "little"))
+        for name, dtype in _COLUMNS:
+            column = block[name].astype(dtype)
+            if name == "first":
+                column = np.diff(column, prepend=np.uint64(0))
+            yield frame.compress(column.data)
+    yield frame.flush()
+
+
+def _in_blocks(parts: Iterable[Entries]) -> Iterator[Entries]:
+    """Blocks of one size, so that the file does not depend on how memory was divided."""
+    rest = np.empty(0, ENTRY)
+    for part in parts:
+        for start in range(0, len(part), BLOCK):
+            more = np.ascontiguousarray(part[start : start + BLOCK])
+            rest = np.concatenate([rest.view(np.uint8), more.view(np.uint8)]).view(ENTRY)
+            if len(rest) >= BLOCK:
+                yield rest[:BLOCK]
+                rest = rest[BLOCK:]
+    if len(rest):
+        yield rest
+
+
+def read_profile(path: Path) -> Profile:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file", "Make a profile with `ggufkit profile`")
+    return _Decoder(str(path), lambda: open(path, "rb")).profile()
+
+
+def decode_profile(data: bytes, origin: str) -> Profile:
+    return _Decoder(origin, lambda: io.BytesIO(data)).profile()
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    origin: str
+    opener: Callable[[], IO[bytes]]
+
+    def damaged(self, cause: object) -> InputError:
+        return InputError(f"{self.origin} is damaged ({cause})", "Copy or make the profile again")
+
+    def read(self, stream: ZstdReader, size: int) -> bytes:
+        try:
+            data = stream.read(size)
+        except (zstandard.ZstdError, EOFError) as error:
+            raise self.damaged(error) from None
+        if len(data) < size:
+            raise self.damaged("it ends early")
+        return data
+
+    def facts(self, file: IO[bytes]) -> tuple[ZstdReader, Any]:
+        foreign = InputError(f"{self.origin} is not a profile", "Make one with `ggufkit profile`")
+        if (start := file.read(8)) == RECORDING_MAGIC:
+            raise InputError(
+                f"{self.origin} is a recording", "Give it to `ggufkit profile --merge`"
+            )
+        if not start.startswith(zstandard.FRAME_HEADER):
+            raise foreign
+        file.seek(0)
+        stream = ZstdReader(file)
+        magic, version, size = _OPENING.unpack(self.read(stream, _OPENING.size))
+        if magic != MAGIC:
+            raise foreign
+        if not 1 <= version <= VERSION:
+            raise InputError(f"{self.origin} is a version {version} profile", "Upgrade ggufkit")
+        if size > MAX_JSON:
+            raise self.damaged("its header is over the limit")
+        return stream, self.read(stream, size)
+
+    def profile(self) -> Profile:
+        with self.opener() as file:
+            stream, text = self.facts(file)
+            try:
+                facts = json.loads(text)
+                binding = Binding(**facts["binding"]) if facts["binding"] else None
+                bands, tokens, ngrams = (int(facts[name]) for name in ("bands", "tokens", "ngrams"))
+                experts = Usage.from_json(facts["experts"]) if facts.get("experts") else None
+                public = msgspec.convert(facts.get("public"), bool | None)
+                min_count = msgspec.convert(facts.get("min_count"), _Count | None)
+                measured, skipped = None, 0
+                if own := facts.get("measured"):
+                    skipped = Measured.size_of_data(own)
+                    measured = Measured.from_json(own, self.read(stream, skipped))
+            except (*_NONSENSE, msgspec.ValidationError):
+                raise self.damaged("its header cannot be read") from None
+        if not (0 <= tokens <= MAX_TOKENS and 0 <= ngrams <= min(MAX_NGRAMS, bands * tokens)):
+            raise self.damaged(f"{ngrams:,} n-grams in {tokens:,} tokens is over the limit")
+        entries = functools.partial(self.blocks, skipped, bands, tokens, ngrams)
+        if measured or not ngrams:
+            deque(entries(), maxlen=0)  # or else nothing might test the checksum
+        counts = Profile(self.origin, binding, bands, tokens, ngrams, entries, experts, measured)
+        return replace(counts, public=public, min_count=min_count)
+
+    def blocks(self, skipped: int, bands: int, tokens: int, left: int) -> Iterator[Entries]:
+        with self.opener() as file:
+            stream, _ = self.facts(file)
+            for start in range(0, skipped, MIB):
+                self.read(stream, min(MIB, skipped - start))
+            if not left:
+                self.require_end(stream)
+            while left:
+                count = int.from_bytes(self.read(stream, 4), "little")
+                if not 0 < count <= min(left, BLOCK):
+                    raise self.damaged("a block has an impossible size")
+                block = np.empty(count, ENTRY)
+                for name, dtype in _COLUMNS:
+                    size = count * np.dtype(dtype).itemsize
+                    block[name] = np.frombuffer(self.read(stream, size), dtype)
+                block["first"] = np.cumsum(block["first"])
+                if block["band"].max() >= bands or block["first"].max() >= tokens:
+                    raise self.damaged("an n-gram is out of range")
+                if not (left := left - count):
+                    self.require_end(stream)
+                yield block
+
+    def require_end(self, stream: ZstdReader) -> None:
+        """Reading on to the frame's end makes zstd test its checksum."""
+        try:
+            if stream.read(1):
+                raise self.damaged("data follows its last block")
+        except (zstandard.ZstdError, EOFError) as error:
+            raise self.damaged(error) from None
+
+
+# The hottest part of a public profile, kept in a model's metadata as base64 text.
+
+
+MAX_EMBEDDED = 200_000  # n-grams, which take about 3 MiB
+
+
+def profile_keys(profile: Profile, rows_in_use: int, heads: int) -> dict[str, Value]:
+    return keys_for(profile.hottest(max(min(MAX_EMBEDDED, rows_in_use // heads), 1)))
+
+
+def keys_for(profile: Profile) -> dict[str, Value]:
+    """Return the keys that embed the whole of a profile."""
+    assert profile.public, "a private profile is never embedded"
+    data = base64.b64encode(b"".join(encode_profile(profile))).decode()
+    return {
+        f"{PROFILE_PREFIX}.tokens": u64(profile.tokens),
+        f"{PROFILE_PREFIX}.ngrams": u64(profile.ngrams),
+        f"{PROFILE_PREFIX}.data": text(data),
+    }
+
+
+def embedded_profile(model: Structure) -> Profile | None:
+    keys = model.keys.under(PROFILE_PREFIX)
+    if "data" not in keys:
+        return None
+    origin = f"the profile embedded in {model.path}"
+    try:
+        return decode_profile(base64.b64decode(keys.text("data").encode(errors="replace")), origin)
+    except binascii.Error:
+        raise InputError(f"{origin} is damaged", "Give --profile or --corpus instead") from None
+
+
+# Whether the text behind a profile or a row order may be published.
+#
+# A profile's hashes and positions give its text back word for word. A row order alone lets anyone
+# test a guess, and so extend a phrase token by token. No threshold hides a secret that a chat log
+# repeats in every request, so all text is private unless `--public-corpus` says otherwise.
+
+
+PRIVATE_ORDER_KEY = "ggufkit.private_order"
+PRIVATE_MIN_COUNT = 2  # By default, an order leaves out private n-grams that one window used.
+log = logging.getLogger(__name__)
+
+
+def order_keys(public: bool) -> dict[str, Value]:
+    """Return the key that marks a row order as made from public or from private text."""
+    return {PRIVATE_ORDER_KEY: Value.of(Kind.BOOL, not public)}
+
+
+def has_private_order(model: Structure) -> bool:
+    return model.metadata.get(PRIVATE_ORDER_KEY) not in (None, Value.of(Kind.BOOL, False))
+
+
+def has_unmarked_order(model: Model) -> bool:
+    """Tell whether the table was ordered by a release that did not record the kind of text."""
+    if PRIVATE_ORDER_KEY in model.metadata or not is_paged(model):
+        return False
+    return open_table_files(model).paging.profiled_rows > 0
+
+
+def sum_is_public(has_text: bool, others: Sequence[Profile | Recording], declared: bool) -> bool:
+    """Tell whether the counts of some new text and of `others` may be published together.
+
+    `declared` is `--public-corpus`. It speaks for the new text if there is any, and otherwise for
+    profiles that carry no mark. Nothing makes a recording or a private profile public.
+    """
+    if declared and not has_text:
+        if private := [other for other in others if other.public is False]:
+            raise UsageError(
+                f"{private[0].origin} holds private text, and --public-corpus cannot change that",
+                "Leave it out, or count the text again with `ggufkit profile --public-corpus`",
+            )
+        return True
+    doubtful = [other.origin for other in others if not other.public]
+    if declared and doubtful:
+        log.warning(
+            "--public-corpus speaks for the new text alone. %s is not known to be public, so the "
+            "output is private",
+            doubtful[0],
+        )
+    return (declared or not has_text) and not doubtful

@@ -1,0 +1,97 @@
+"""Recordings, which `exec --record` has the bridge write. docs/format.md has both versions."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufkit.errors import InputError
+from ggufkit.experts.recorded import Choice, RecordedModel
+from ggufkit.table.geometry import Binding
+
+MAGIC, VERSION = b"GKRECORD", 2
+_HEADER = struct.Struct("<8sII32s32s")
+_MODEL = struct.Struct("<32sIII")  # from version 2 on, like the chunks
+_CHUNK, _NGRAMS, _MAX_CHUNK = struct.Struct("<III"), 0xFFFFFFFF, 1 << 26
+_RECORD_BYTES, _RECORDS_AT_ONCE = 16, 1 << 20
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A process that is killed leaves its last step incomplete, and that is left out."""
+
+    origin: str
+    binding: Binding
+    bands: int  # 0 if the model had no paged table
+    model: RecordedModel | None = None  # None in version 1, which holds no experts
+    public: ClassVar[bool] = False  # It is a log of prompts.
+
+    def hashes(self) -> Iterator[NDArray[np.uint64]]:
+        """[token, band]"""
+        waiting = [np.empty(0, np.uint64)] * self.bands
+        for data in self._ngram_records():
+            whole = len(data) // _RECORD_BYTES
+            band, hashes = np.frombuffer(data, "<u8", 2 * whole).reshape(-1, 2).T
+            waiting = [np.append(old, hashes[band == i]) for i, old in enumerate(waiting)]
+            tokens = min(map(len, waiting))
+            if (band >= self.bands).any() or max(map(len, waiting)) - tokens > _RECORDS_AT_ONCE:
+                raise self._damaged()
+            yield np.stack([each[:tokens] for each in waiting], axis=1)
+            waiting = [each[tokens:] for each in waiting]
+
+    def choices(self) -> Iterator[Choice]:
+        with open(self.origin, "rb") as file:
+            for block, tokens, data in self._chunks(file) if self.model else ():
+                if block != _NGRAMS:
+                    yield block, np.frombuffer(data, "<u2").reshape(tokens, -1)
+
+    def _ngram_records(self) -> Iterator[bytes]:
+        size, gathered = _RECORD_BYTES * _RECORDS_AT_ONCE, bytearray()
+        with open(self.origin, "rb") as file:
+            if not self.model:
+                file.seek(_HEADER.size)
+                yield from iter(lambda: file.read(size), b"")
+                return
+            for block, _, data in self._chunks(file):
+                gathered += data if block == _NGRAMS else b""
+                if len(gathered) >= size:
+                    yield bytes(gathered)
+                    gathered.clear()
+        yield bytes(gathered)
+
+    def _chunks(self, file: IO[bytes]) -> Iterator[tuple[int, int, bytes]]:
+        file.seek(_HEADER.size + _MODEL.size)
+        while len(head := file.read(_CHUNK.size)) == _CHUNK.size:
+            block, tokens, size = _CHUNK.unpack(head)
+            unit = _RECORD_BYTES if block == _NGRAMS else 2 * tokens
+            if not 0 < unit <= size <= _MAX_CHUNK or size % unit:
+                raise self._damaged()
+            if len(data := file.read(size)) == size:
+                yield block, tokens, data
+
+    def _damaged(self) -> InputError:
+        return InputError(f"{self.origin} is damaged", "Copy or record it again")
+
+
+def read_recording(path: Path) -> Recording | None:
+    """None if the file is something else."""
+    if not path.is_file():
+        return None
+    with open(path, "rb") as file:
+        data, more = file.read(_HEADER.size), file.read(_MODEL.size)
+    if len(data) < _HEADER.size or not data.startswith(MAGIC):
+        return None
+    _, version, bands, *digests = _HEADER.unpack(data)
+    binding = Binding(*(part.decode(errors="replace") for part in digests))
+    if version == 1:
+        return Recording(str(path), binding, bands)
+    if version != VERSION:
+        raise InputError(f"{path} is a version {version} recording", "Upgrade ggufkit")
+    if len(more) < _MODEL.size:
+        raise InputError(f"{path} is cut off", "Copy or record it again")
+    architecture, *sizes = _MODEL.unpack(more)
+    return Recording(str(path), binding, bands, RecordedModel(architecture.rstrip(b"\0"), *sizes))

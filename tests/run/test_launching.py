@@ -1,0 +1,212 @@
+"""What `exec` chooses. tests/interop/test_streaming.py runs the choices."""
+
+import logging
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import ggufkit
+from ggufkit import hardware, system
+from ggufkit import hardware as graphics
+from ggufkit.container.metadata import text, u32
+from ggufkit.units import GIB, MIB
+from scripts import qwen_shapes
+from tests.helpers import dense_parts, moe_model, parts_of, refusal, run, with_changes, write_gguf
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch, caplog):
+    """30 GiB available and no GPU, until it is called with others."""
+
+    def have(gib, vram_gib=0):
+        monkeypatch.setattr(hardware, "available_ram", lambda: gib and int(gib * GIB))
+        monkeypatch.setattr(graphics, "cards", lambda: (vram_gib * GIB,))
+
+    caplog.set_level(logging.INFO)
+    have(30)
+    return have
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """70 GiB of experts, 4.3 of dense weights, recurrent layers and a stock table."""
+    return qwen_shapes.write(tmp_path_factory.mktemp("shapes") / "qwen.gguf")
+
+
+def launch(model, line="llama-server", **options):
+    return ggufkit.plan_launch(model, line.split(), **options)
+
+
+def flags(planned):
+    return " ".join(planned.command[planned.command.index("-m") + 2 :])
+
+
+def test_experts_that_do_not_fit_get_a_cache_the_flags_and_a_reason(qwen, caplog):
+    planned = launch(qwen)
+    assert planned.stream == planned.variables["GGUFKIT_STREAM"] == "cache"
+    assert planned.variables["GGUFKIT_CACHE_BYTES"] == str(planned.cache_bytes)
+    assert flags(planned) == "--no-repack --no-warmup -c 8192 --cache-ram 960 --ctx-checkpoints 3"
+    assert planned.variables["LLAMA_ARG_LOAD_MODE"] == "mmap"
+    assert planned.variables["LLAMA_ARG_LAZY_MODE"] == "on"
+    # Dense weights, the context with four slots' states, the margin, prompts and checkpoints.
+    assert planned.cache_bytes / GIB == pytest.approx(30 - 4.3 - 0.53 - 1.06 - 0.94 - 0.88, abs=0.1)
+    assert "do not fit in the 30.0 GiB available" in caplog.text and "--no-repack" in caplog.text
+
+
+def test_a_model_that_fits_runs_as_it_is(qwen, machine, caplog):
+    machine(80)
+    assert launch(qwen) == ggufkit.Launch(["llama-server", "-m", str(qwen)], {}, "off", 0)
+    assert "they fit" in caplog.text
+    assert launch(qwen, "llama-server -c 262144").stream == "cache"
+
+
+def test_the_users_own_flags_stand_and_are_budgeted(qwen, monkeypatch):
+    line = "llama-server -np 1 --ctx-checkpoints 0 -c 256 --cache-ram"
+    small, large = launch(qwen, f"{line} 0"), launch(qwen, f"{line} 4096")
+    assert small.cache_bytes - large.cache_bytes == 4 * GIB
+    assert flags(small) == "--no-repack --no-warmup"
+    assert launch(qwen, f"{line} -1").cache_bytes == small.cache_bytes - 8 * GIB
+    with open("mmproj", "wb") as file:
+        file.truncate(GIB)
+    assert launch(qwen, f"{line} 0 --mmproj mmproj").cache_bytes == small.cache_bytes - GIB
+    assert "--no-repack" not in launch(qwen, "llama-server --repack").command
+    assert "-c 16384" in flags(launch(qwen, "llama-server -np 2"))
+    usual = launch(qwen)
+    monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "65536")
+    assert "-c " not in flags(launch(qwen)) and launch(qwen).cache_bytes < usual.cache_bytes - GIB
+
+
+@pytest.mark.parametrize(
+    ("word", "program"),
+    [("serve", "server"), ("server", "server"), ("cli", "cli"), ("completion", "completion"),
+     ("perplexity", "perplexity")],
+)  # fmt: skip
+def test_the_one_llama_program_is_treated_as_the_program_that_it_stands_for(qwen, word, program):
+    one, own = launch(qwen, f"bin/llama {word}"), launch(qwen, f"llama-{program}")
+    assert one.command == ["bin/llama", word, *own.command[1:]] and one.variables == own.variables
+
+
+def test_another_program_gets_variables_and_no_flags(qwen):
+    planned = launch(qwen, "llama-perplexity")
+    assert flags(planned) == "" and planned.variables["LLAMA_ARG_REPACK"] == "0"
+    assert "LLAMA_ARG_CTX_SIZE" not in planned.variables
+    printed = run("exec", qwen, "--print-env").stdout.split()
+    assert {"GGUFKIT_STREAM=cache", "LLAMA_ARG_REPACK=0", "LLAMA_ARG_CTX_SIZE=8192"} < {*printed}
+
+
+def test_a_model_that_the_command_names_is_streamed_too(qwen):
+    assert launch(None, f"llama-server --model {qwen}").stream == "cache"
+    assert launch(None, "python -m module").stream == "off"
+
+
+def test_a_router_streams_when_told_how(caplog):
+    assert launch(None, "llama-server --models-dir d").command[1:] == ["--models-dir", "d"]
+    assert "--cache-gib would stream them" in caplog.text
+    planned = launch(None, "llama-server --models-dir d", cache_gib=2)
+    assert planned.cache_bytes == 2 * GIB and "--no-repack" in planned.command
+
+
+def test_a_gpu_takes_its_part_unless_the_command_keeps_it_out(qwen, machine):
+    alone = launch(qwen).cache_bytes
+    machine(30, vram_gib=24)
+    assert launch(qwen).cache_bytes > alone + 2 * GIB
+    assert launch(qwen, "llama-server --device none").cache_bytes == alone
+    machine(60, vram_gib=24)
+    assert launch(qwen).stream == "off"
+    assert {launch(qwen, f"llama-server {f}").stream for f in ("-cmoe", "-ncmoe 46")} == {"cache"}
+
+
+def test_hints_serve_where_a_cache_cannot(qwen, machine, monkeypatch, caplog):
+    assert launch(qwen, "llama-server --moe-cache-mib 4096").stream == "hints"
+    machine(5)
+    assert launch(qwen).stream == "hints" and "nothing is left for a cache" in caplog.text
+    assert "Lower -c" in refusal("exec", qwen, "--stream", "cache", "--", "llama-server")
+    machine(30)
+    monkeypatch.setattr(system, "reads_directly", lambda path: False)
+    assert launch(qwen).stream == "hints" and "makes no direct reads" in caplog.text
+
+
+@pytest.mark.parametrize("flag", ["--no-mmap", "--mlock", "--load-mode none"])
+def test_a_flag_that_loads_everything_turns_streaming_off_or_is_refused(qwen, flag, caplog):
+    assert launch(qwen, f"llama-server {flag}").stream == "off" and flag in caplog.text
+    assert flag in refusal("exec", qwen, "--stream", "hints", "--", "llama-server", *flag.split())
+
+
+def test_cache_gib_overrides_the_size_and_the_fit(qwen, machine, caplog):
+    assert launch(qwen, cache_gib=40).cache_bytes == 40 * GIB and "room for only" in caplog.text
+    machine(200)
+    assert launch(qwen, cache_gib=1.5).cache_bytes == 1536 * MIB
+
+
+def test_the_embedded_plan_sizes_the_cache_where_there_is_room_for_it(machine):
+    model = moe_model(widths=(64,) * 24)
+    printed = run(
+        "split", model, "--ram-gib", 0.01, "--reserve-gib", 0, "--ctx", 300, "-o", "s.gguf"
+    )
+    first = min(Path().glob("s-*.gguf"))
+    assert f"ggufkit exec {first} --stream cache -- llama-server -c 300" in printed.stdout
+    planned = launch(first, "llama-completion", stream="cache")
+    assert planned.cache_bytes == ggufkit.inspect(first)["plan"]["ram"]["experts"] > 9 * MIB
+    assert flags(planned).endswith("-c 300")
+    machine(0.135)
+    assert 0 < launch(first, "llama-completion", stream="cache").cache_bytes < 9 * MIB
+
+
+def test_keys_that_cannot_be_planned_by_do_not_keep_a_model_from_running(caplog):
+    metadata, tensors = parts_of(moe_model())
+    odd = write_gguf("odd.gguf", metadata | {"toy.expert_used_count": u32(0)}, tensors)
+    assert launch(odd).stream == "off" and "their needs are unknown" in caplog.text
+    newer = write_gguf("newer.gguf", metadata | {"ggufkit.plan": text('{"version": 9}')}, tensors)
+    assert launch(newer, stream="cache").stream == "cache" and "passed over" in caplog.text
+
+
+@pytest.mark.parametrize("lacking", ["compiler", "home", "shared ggml"])
+def test_without_the_bridge_a_standard_model_still_runs(qwen, monkeypatch, caplog, lacking):
+    program = "true"
+    if lacking == "shared ggml":
+        Path("p.c").write_text("int main(void) { return 0; }")
+        subprocess.run(["cc", "-static", "p.c", "-o", program := "./llama-server"], check=True)
+    else:
+        monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd() if lacking == "compiler" else os.devnull)
+        monkeypatch.setenv("CC", "no-such-compiler" if lacking == "compiler" else "cc")
+    assert launch(qwen, program) == ggufkit.Launch([program, "-m", str(qwen)], {}, "off", 0)
+    assert "cannot be streamed" in caplog.text
+    with pytest.raises(ggufkit.BridgeError):
+        launch(qwen, program, stream="cache")
+
+
+def test_without_the_bridge_a_split_is_said_to_start_slowly(model, machine, monkeypatch, caplog):
+    tight = ("--ram-gib", 0.008, "--reserve-gib", 0, "--ctx", 16)
+    assert "at every start" not in run("split", model, *tight, "--dry-run").stderr
+    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "at every start" not in run("split", model, "--ram-gib", 8, "--dry-run").stderr
+    assert "at every start" in run("split", model, *tight, "-o", "s.gguf").stderr
+    machine(0.01)
+    launch(model)
+    assert "cannot be streamed" in caplog.text and "ggufkit merge" not in caplog.text
+    launch(min(Path().glob("s-*.gguf")))
+    assert "ggufkit merge" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("moe.gguf --stream hints --cache-gib 1 -- true", "Drop one"),
+        ("moe.gguf --cache-gib 0 -- true", "use --stream hints"),
+        ("moe.gguf --stream cache -- true --moe-cache-mib 100", "Use --stream hints"),
+        ("toy.gguf --stream cache -- true", "no routed experts"),
+        ("--stream cache -- true", "Give --cache-gib"),
+    ],
+)
+def test_a_request_that_cannot_take_effect_is_refused(toy, words, message):
+    moe_model()
+    assert message in refusal("exec", *words.split())
+
+
+def test_a_recording_that_would_stay_empty_is_refused():
+    dense = with_changes(dense_parts())
+    with pytest.raises(ggufkit.GgufkitError, match="--record has no effect"):
+        ggufkit.plan_launch(dense, "true", record="seen")
