@@ -66,12 +66,12 @@ MATRIX = {
     "iq2": "quantize ../model.gguf IQ2_M --imatrix ../imatrix",
     "iq1": "quantize ../model.gguf IQ1_M --imatrix ../imatrix",
     "size": "quantize ../model.gguf --size 7M",
-    "bpw": "quantize ../model.gguf --bpw 3.5 --imatrix ../imatrix",
-    "paged-size": "quantize ../paged --size 9M",
-    "machine": f"quantize ../model.gguf {TIGHT}",
+    "bpw": "quantize ../model.gguf --bpw 4 --imatrix ../imatrix",
+    "paged-size": "quantize ../paged --size 14M",
+    "machine": "quantize ../model.gguf --ram-gib 0.014 --reserve-gib 0 --ctx 16",
     "ladder": "quantize ../model.gguf Q3_K_M Q5_K_M Q6_K Q4_1 Q5_1 MXFP4_MOE IQ4_XS",
     "gptq": f"quantize ../model.gguf Q4_K_M {CALIBRATE}",
-    "gptq-bpw": f"quantize ../model.gguf --bpw 3 {CALIBRATE}",
+    "gptq-bpw": f"quantize ../model.gguf --bpw 3.8 {CALIBRATE}",
     "restored": "restore ../reordered",
 }
 INTO_A_FOLDER = ("restored", "ladder")
