@@ -14,7 +14,7 @@ from benchmarks.common import (
     verdict,
 )
 from ggufkit.container.model import open_model
-from ggufkit.table.paged import files_of
+from ggufkit.table.model import files_of
 from ggufkit.units import GIB
 
 PAGED = WORK / "paged.gguf"

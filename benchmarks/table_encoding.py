@@ -14,7 +14,7 @@ from ggufkit.quant import codec
 from ggufkit.quant.convert import loss_between
 from ggufkit.quant.formats import encodable_for_table
 from ggufkit.store.manifest import manifest_of
-from ggufkit.table.paged import open_table_files
+from ggufkit.table.model import open_table_files
 from ggufkit.units import GIB
 
 

@@ -21,8 +21,8 @@ from ggufkit.job import Job
 from ggufkit.quant.formats import encodable_for_table
 from ggufkit.table import format, reads
 from ggufkit.table.geometry import binding_of, read_geometry
+from ggufkit.table.model import open_table_files
 from ggufkit.table.order import build_index
-from ggufkit.table.paged import open_table_files
 from ggufkit.table.profiling import starter_profile
 from ggufkit.table.reader import open_table
 from ggufkit.text.tokenizer import Tokenizer

@@ -57,6 +57,19 @@ class TensorShape(Protocol):
 
 
 @dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that is not in any file yet."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(self.shape)
+
+
+@dataclass(frozen=True)
 class Tensor:
     """A tensor in a file. `shape` is in ggml's order: the row width comes first."""
 

@@ -64,7 +64,7 @@ log = logging.getLogger(__name__)
 
 
 class Location:
-    """Whole files on this machine. Only a model on this plain shelf has data that may be read."""
+    """Reads headers from whole files on this machine. Subclasses have no tensor data to read."""
 
     remote = False
 
@@ -75,7 +75,7 @@ class Location:
         return diagnose.missing(path)
 
     def fetch(self, paths: Sequence[Path]) -> None:
-        """These will be asked for, and a slow shelf may get them all at once."""
+        """These will be asked for, and a slow location may get them all at once."""
 
     def header(self, path: Path) -> Header:
         return read_header(path)
@@ -176,7 +176,7 @@ class PlannedModel(Structure):
 @dataclass(frozen=True)
 class Model(Structure):
     shards: tuple[Header, ...]
-    shelf: Location = field(default=DISK, compare=False, repr=False)
+    location: Location = field(default=DISK, compare=False, repr=False)
 
     @property
     def path(self) -> Path:
@@ -186,6 +186,10 @@ class Model(Structure):
     @property
     def metadata(self) -> Metadata:
         return self.shards[0].metadata
+
+    @property
+    def shelf(self) -> Location:  # OLD: location
+        return self.location
 
     @functools.cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -230,27 +234,27 @@ def sum_of_ids(ids: Iterable[int]) -> int:
     return sum(each * pow(_WEIGHT, n, _MODULUS) for n, each in enumerate(ids, 1)) % _MODULUS
 
 
-def open_model(path: Path, shelf: Location = DISK) -> Model:
+def open_model(path: Path, location: Location = DISK) -> Model:
     """Open the model that `path` is a file of. Siblings go by name, with symlinks unresolved."""
-    model = _open_set(path, shelf)
+    model = _open_set(path, location)
     if not foreign_kind(model.metadata, model.tensors):
         for tensor in model.tensors.values():
             require_llama_cpps_limits(tensor)
     return model
 
 
-def _open_set(path: Path, shelf: Location) -> Model:
-    if not shelf.has(path):
-        raise shelf.missing(path)
-    given = shelf.header(path)
+def _open_set(path: Path, location: Location) -> Model:
+    if not location.has(path):
+        raise location.missing(path)
+    given = location.header(path)
     count = given.keys.integer("split.count", 0)
     if count <= 1:
-        return Model((given,), shelf)
+        return Model((given,), location)
     if count > 0xFFFF:
         raise ModelError("shard.keys", f"{path} claims {count} shards", "Download it again")
     paths = shard_paths(path, count)
-    shelf.fetch(paths)
-    if absent := [each.name for each in paths if not shelf.has(each)]:
+    location.fetch(paths)
+    if absent := [each.name for each in paths if not location.has(each)]:
         renamed = "" if path in paths else " It seems to have been renamed."
         raise ModelError(
             "shard.missing",
@@ -258,8 +262,8 @@ def _open_set(path: Path, shelf: Location) -> Model:
             f"Expected: {', '.join(each.name for each in paths)}. Missing: {', '.join(absent)}",
             "Download them, or give them these names",
         )
-    shards = (given if each == path else shelf.header(each) for each in paths)
-    model = Model(tuple(shards), shelf)
+    shards = (given if each == path else location.header(each) for each in paths)
+    model = Model(tuple(shards), location)
     _check_set(model)
     return model
 

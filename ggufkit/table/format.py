@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ggufkit.container.header import TensorSpec
 from ggufkit.container.metadata import Keys, Kind, Value, text, u32, u64
 from ggufkit.container.types import TYPES, TensorType
 from ggufkit.errors import ModelError
@@ -37,7 +38,7 @@ def rows_per_page(page_type: TensorType, width: int, page_size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Section:
+class TablePart:
     """The pages of one table file, which hold the positions from `start` up to `stop`."""
 
     part: str
@@ -49,19 +50,6 @@ class Section:
     @property
     def pages(self) -> int:
         return ceil_div(self.stop - self.start, self.rows_per_page)
-
-
-@dataclass(frozen=True)
-class Slab:
-    """A tensor of a table file, before it is written."""
-
-    name: str
-    shape: tuple[int, ...]
-    type: TensorType
-
-    @property
-    def nbytes(self) -> int:
-        return self.type.nbytes(self.shape)
 
 
 @dataclass(frozen=True)
@@ -80,14 +68,28 @@ class Paging:
     version: int = VERSION
 
     @property
-    def sections(self) -> tuple[Section, Section]:
-        def section(part: str, kind: TensorType, start: int, stop: int) -> Section:
-            return Section(part, kind, start, stop, rows_per_page(kind, self.width, self.page_size))
+    def sections(self) -> tuple[TablePart, TablePart]:
+        def section(part: str, kind: TensorType, start: int, stop: int) -> TablePart:
+            return TablePart(
+                part, kind, start, stop, rows_per_page(kind, self.width, self.page_size)
+            )
 
         return (
             section("hot", self.hot_type, 0, self.hot_rows),
             section("cold", self.cold_type, self.hot_rows, self.stored_rows),
         )
+
+    @property
+    def hot(self) -> TablePart:
+        return self.sections[0]
+
+    @property
+    def cold(self) -> TablePart:
+        return self.sections[1]
+
+    @property
+    def parts(self) -> tuple[TablePart, TablePart]:
+        return self.sections  # OLD: `sections` becomes `parts`
 
     @property
     def dropped(self) -> bool:
@@ -102,11 +104,11 @@ class Paging:
         """Those that have a checksum."""
         return sum(section.pages for section in self.sections) if self.version > 1 else 0
 
-    def page_number(self, section: Section, page: int) -> int:
+    def page_number(self, section: TablePart, page: int) -> int:
         """In the list of checksums, of a section's `page`."""
         return page + (self.sections[0].pages if section.part == "cold" else 0)
 
-    def rows_in(self, section: Section) -> int:
+    def rows_in(self, section: TablePart) -> int:
         """Its positions, less those before the tail that belong to no row."""
         gap = min(section.stop, self.tail_start) - max(section.start, self.profiled_rows)
         return section.stop - section.start - max(gap, 0)
@@ -116,15 +118,15 @@ class Paging:
         slabs = replace(self, hot_rows=rows).slabs("hot")
         return self.page_size + sum(round_up(slab.nbytes, self.page_size) for slab in slabs)
 
-    def slabs(self, part: str) -> list[Slab]:
+    def slabs(self, part: str) -> list[TensorSpec]:
         pages = self.sections[PARTS.index(part)].pages
         strides = ceil_div(self.rows, RANK_STRIDE)
         shapes = ((strides * RANK_STRIDE // 64,), (strides,), (self.profiled_rows,))
         kinds = (TYPES["I64"], TYPES["I32"], TYPES["I32"])
-        index = list(map(Slab, INDEX_TENSORS, shapes, kinds)) if part == "hot" else []
+        index = list(map(TensorSpec, INDEX_TENSORS, shapes, kinds)) if part == "hot" else []
         if part == "hot" and self.version > 1:
-            index.append(Slab(CHECKSUMS_TENSOR, (self.checked_pages,), TYPES["I32"]))
-        return [*index, Slab(PAGES_TENSOR, (self.page_size, pages), TYPES["I8"])]
+            index.append(TensorSpec(CHECKSUMS_TENSOR, (self.checked_pages,), TYPES["I32"]))
+        return [*index, TensorSpec(PAGES_TENSOR, (self.page_size, pages), TYPES["I8"])]
 
     def file_keys(
         self, part: str, table_id: str, checksum: int, list_checksum: int = 0
@@ -250,3 +252,6 @@ def stub_for(geometry: Geometry) -> Stub:
     moduli = tuple(itertools.islice(primes_from(2 ** ceil_div(64, geometry.heads)), geometry.heads))
     sizes = moduli * geometry.bands
     return Stub(geometry.width, sizes, tuple(itertools.accumulate(sizes[:-1], initial=1)))
+
+
+Slab = TensorSpec  # MOVED

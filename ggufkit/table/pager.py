@@ -14,7 +14,7 @@ from ggufkit.container.files import Buffer, File, as_bytes
 from ggufkit.job import Job, ordered_map, prefetched
 from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.store.tasks import PagerState, PlannedFile, Run
-from ggufkit.table.format import PARTS, Paging, Section
+from ggufkit.table.format import PARTS, Paging, TablePart
 from ggufkit.table.reader import PagedTable
 from ggufkit.table.writer import Repager, TableOutput
 from ggufkit.units import MIB, ceil_div
@@ -33,14 +33,14 @@ from ggufkit.units import MIB, ceil_div
 
 @dataclass(frozen=True)
 class Region:
-    section: Section
+    section: TablePart
     start: int  # positions
     stop: int
     staged_at: int  # in the staging area
     staged_size: int
 
 
-def clustered_bytes(paging: Paging, section: Section) -> int:
+def clustered_bytes(paging: Paging, section: TablePart) -> int:
     rows = max(min(section.stop, paging.tail_start) - section.start, 0)
     return ceil_div(rows, section.rows_per_page) * paging.page_size
 

@@ -10,7 +10,7 @@ from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.quant import codec
 from ggufkit.quant.codec import SAFE_SQUARES, require_in_range
 from ggufkit.quant.convert import SLICE, Loss, encode_measured, require_finite, surely_in_range
-from ggufkit.table.format import CHECKSUMS_TENSOR, PREFIX, Paging, Section
+from ggufkit.table.format import CHECKSUMS_TENSOR, PREFIX, Paging, TablePart
 from ggufkit.units import ceil_div, round_up
 
 
@@ -28,7 +28,7 @@ def pack(rows: Array, per_page: int, page_size: int) -> Array:
 
 
 def encode(
-    rows: Array, row_type: TensorType, section: Section, paging: Paging, measure: bool = True
+    rows: Array, row_type: TensorType, section: TablePart, paging: Paging, measure: bool = True
 ) -> tuple[Array, Loss]:
     """As `pack`, from rows of another type. A page's rows are encoded end to end, so rows that
     are no whole number of blocks waste only the end of the page's last block."""
@@ -53,7 +53,7 @@ def encode(
     return pack(blocks, 1, paging.page_size), total
 
 
-def clear_unused(pages: Array, section: Section, paging: Paging, first: int) -> None:
+def clear_unused(pages: Array, section: TablePart, paging: Paging, first: int) -> None:
     """Zeros the places that belong to no row, in encoded pages that start at position `first`.
     An encoder has its own bytes for zeros, which copying the rows alone would not bring back."""
     if not section.type.fits(paging.width):
@@ -67,7 +67,7 @@ def clear_unused(pages: Array, section: Section, paging: Paging, first: int) -> 
         places[np.divmod(np.arange(max(start, first), min(stop, end)) - first, per_page)] = 0
 
 
-def unpack(pages: Array, section: Section, paging: Paging, row_type: TensorType) -> Array:
+def unpack(pages: Array, section: TablePart, paging: Paging, row_type: TensorType) -> Array:
     """[page, byte] to [row, byte], with every page taken as full. `row_type` is the section's
     own, or F32."""
     used = section.rows_per_page * paging.width

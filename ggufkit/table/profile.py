@@ -36,7 +36,7 @@ from ggufkit.experts.usage import Usage
 from ggufkit.quant.imatrix import Measured
 from ggufkit.table.format import PROFILE_PREFIX
 from ggufkit.table.geometry import Binding, Geometry
-from ggufkit.table.paged import is_paged, open_table_files
+from ggufkit.table.model import is_paged, open_table_files
 from ggufkit.table.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.table.recording import Recording
 from ggufkit.text.streams import ZstdReader

@@ -20,7 +20,7 @@ from ggufkit.table.counting import NO_ROOM, Counter, tags_of
 from ggufkit.table.geometry import Binding, Geometry, binding_of
 from ggufkit.table.hashing import Hasher, Hashes, in_batches
 from ggufkit.table.profile import ENTRY, Entries, Profile, require_binding
-from ggufkit.table.reads import WINDOW, Order
+from ggufkit.table.reads import WINDOW, RowOrder
 from ggufkit.table.recording import Recording
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
@@ -102,7 +102,7 @@ class Excerpt:
     profiled_rows: int
 
     @classmethod
-    def of(cls, order: Order, rows: Array) -> Self:
+    def of(cls, order: RowOrder, rows: Array) -> Self:
         rows = np.unique(rows)
         return cls(rows, order.positions(rows, order.profiled_rows), order.profiled_rows)
 

@@ -6,19 +6,21 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufkit.container.files import CHUNK, File, Opener
-from ggufkit.container.header import Header, Tensor
+from ggufkit.container.files import Opener
+from ggufkit.container.header import Header
 from ggufkit.container.model import Model
+from ggufkit.container.rows import TensorRows as TensorRows  # MOVED
+from ggufkit.container.rows import read_array
 from ggufkit.container.tensors import TABLE, TABLE_SCALE
 from ggufkit.container.types import F32
-from ggufkit.errors import ModelError, UsageError
+from ggufkit.errors import ModelError
 from ggufkit.kernels import Array
 from ggufkit.table import pages
 from ggufkit.table import pages as checksums
-from ggufkit.table.format import PREFIX, Section
+from ggufkit.table.format import PREFIX, TablePart
 from ggufkit.table.geometry import Geometry, misfit, require_shape
 from ggufkit.table.index import Index
-from ggufkit.table.paged import TableFiles, is_paged, open_table_files
+from ggufkit.table.model import TableFiles, is_paged, open_table_files
 from ggufkit.units import MIB, ceil_div
 
 SCALE_KEY = "ggufkit.table_scale"  # in a table-only file, which can hold no second tensor
@@ -26,39 +28,11 @@ _SWEEP = 16 * MIB  # the unit in which wanted pages are read in file order
 _SPARSE = 16  # pages are read singly if fewer than one in this many is wanted
 
 
-class TensorRows:
-    """Any tensor as it lies in a GGUF file, row after row. A stock table is one."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        if not tensor.type.known:
-            raise UsageError(
-                f"{tensor.name} in {tensor.path} has a fork's {tensor.type.name}, which ggufkit "
-                "can copy but not read",
-                "Use a release made for upstream llama.cpp",
-            )
-        self.tensor, self.paths = tensor, [tensor.path]
-        self.width, self.rows, self.row_type = tensor.width, tensor.rows, tensor.type
-        self.row_bytes = tensor.row_bytes
-        self.stored_types = tensor.type, tensor.type  # as if hot and cold
-
-    def scan(self, opener: Opener, start: int, step: int, memory: int) -> Iterator[Array]:
-        """The rows from `start` on, in row order, as [row, byte] chunks of at most `step`."""
-        file = opener(self.tensor.path)
-        for first in range(start, self.rows, step):
-            chunk = np.empty((min(step, self.rows - first), self.row_bytes), np.uint8)
-            _read(file, chunk, self.tensor.offset + first * self.row_bytes)
-            yield chunk
-
-    def gather(self, opener: Opener, rows: NDArray[np.int64]) -> Array:
-        file, found = opener(self.tensor.path), np.empty((len(rows), self.row_bytes), np.uint8)
-        for i in np.argsort(rows):
-            file.read_into(found[i], self.tensor.offset + int(rows[i]) * self.row_bytes)
-        return found
-
-
 class PagedTable:
     """A hot and a cold file. Pages are `checked` as they are read, unless the caller is going to
     hold both files to their digests, or was told to trust them."""
+
+    name = TABLE
 
     def __init__(self, files: TableFiles, checked: bool = True) -> None:
         self._checked = checked
@@ -103,10 +77,10 @@ class PagedTable:
     def gather(self, opener: Opener, rows: NDArray[np.int64]) -> Array:
         return self._collect(opener, self.index.positions(rows, self.paging.tail_start))
 
-    def read_pages(self, opener: Opener, section: Section, first: int, count: int) -> Array:
+    def read_pages(self, opener: Opener, section: TablePart, first: int, count: int) -> Array:
         tensor = self.files.headers[section.part == "cold"].tensors[-1]
-        data = np.empty((count, self.paging.page_size), np.uint8)
-        _read(opener(tensor.path), data, tensor.offset + first * self.paging.page_size)
+        size = self.paging.page_size
+        data = read_array(opener(tensor.path), tensor.offset + first * size, count, size)
         if self._checksums is not None:
             due = self._checksums[self.paging.page_number(section, first) :][:count]
             if len(damaged := np.flatnonzero(checksums.of_pages(data) != due)):
@@ -155,13 +129,6 @@ class PagedTable:
 
 
 Table = TensorRows | PagedTable
-
-
-def _read(file: File, target: Array, offset: int) -> None:
-    """In pieces, so that a digest finds each one still in the processor's cache."""
-    flat = target.reshape(-1)
-    for start in range(0, len(flat), CHUNK):
-        file.read_into(flat[start : start + CHUNK], offset + start)
 
 
 def read_index(header: Header) -> Index:

@@ -13,7 +13,7 @@ from ggufkit.kernels import Array
 from ggufkit.table.format import Paging
 from ggufkit.table.geometry import Geometry
 from ggufkit.table.hashing import Hashes, in_batches, rows_of
-from ggufkit.table.paged import ReadCurve
+from ggufkit.table.model import ReadCurve
 from ggufkit.units import PAGE_SIZE, ceil_div
 
 WINDOW = 4096
@@ -21,7 +21,7 @@ _CURVE_POINTS = 11
 PagesOf = Callable[[Array], Array]  # row numbers to the distinct pages that must be read
 
 
-class Order(Protocol):
+class RowOrder(Protocol):
     """An index, or as much of one as a sample needs."""
 
     @property
@@ -37,7 +37,7 @@ def stock_pages(row_bytes: int, offset: int = 0, page_size: int = PAGE_SIZE) -> 
     return pages_of
 
 
-def paged_pages(index: Order, paging: Paging, resident_rows: int | None = None) -> PagesOf:
+def paged_pages(index: RowOrder, paging: Paging, resident_rows: int | None = None) -> PagesOf:
     """Pages of the cold file; or, to ask what-if, of one that began at `resident_rows`."""
     start = paging.hot_rows if resident_rows is None else resident_rows
 
@@ -63,7 +63,7 @@ class ReadSample:
     def reads_per_token(self, pages_of: PagesOf) -> float:
         return sum(len(pages_of(window.ravel())) for window in self.windows) / self.tokens
 
-    def curve(self, index: Order, paging: Paging, stock: PagesOf) -> ReadCurve:
+    def curve(self, index: RowOrder, paging: Paging, stock: PagesOf) -> ReadCurve:
         """For hot files from nothing to everything, each twice as large as the one before."""
         positions = [np.unique(index.positions(w.ravel(), paging.tail_start)) for w in self.windows]
         per_page = paging.sections[1].rows_per_page
@@ -82,3 +82,6 @@ def sample_of(
     """Windows are shortened for a toy table, all of whose pages a full window would touch."""
     size = min(max(table_bytes // PAGE_SIZE // (8 * geometry.rows_per_token), 16), WINDOW)
     return ReadSample(origin, [rows_of(geometry, hashes) for hashes in in_batches(parts, size)])
+
+
+Order = RowOrder  # MOVED

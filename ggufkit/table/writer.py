@@ -20,7 +20,7 @@ from ggufkit.quant.convert import Loss, NotFiniteError
 from ggufkit.store.tasks import PlannedFile, Run, not_finite, note_loss
 from ggufkit.table import pages
 from ggufkit.table import pages as checksums
-from ggufkit.table.format import ID_BYTES, INDEX_TENSORS, PARTS, PREFIX, Paging, Section
+from ggufkit.table.format import ID_BYTES, INDEX_TENSORS, PARTS, PREFIX, Paging, TablePart
 from ggufkit.table.index import Index
 from ggufkit.table.reader import PagedTable, Table
 from ggufkit.units import MIB, ceil_div, round_up
@@ -104,7 +104,7 @@ class TableOutput:
         same_cut = old.hot_rows == new.hot_rows or new.hot_type == new.cold_type
         return same_cut and old == replace(new, hot_rows=old.hot_rows, version=old.version)
 
-    def write_rows(self, run: Run, section: Section, position: int, rows: Array) -> None:
+    def write_rows(self, run: Run, section: TablePart, position: int, rows: Array) -> None:
         """`position` is a page's first, and only the section's last page may be left part full."""
         paging, per_page = self.paging, section.rows_per_page
         if section.type == self.source.row_type:
@@ -132,7 +132,7 @@ class TableOutput:
         loss = sum(ordered_map(encode, range(0, len(rows), step), threads), Loss())
         note_loss(run, TABLE, loss.signal, loss.noise)
 
-    def write_pages(self, run: Run, section: Section, position: int, data: Array) -> None:
+    def write_pages(self, run: Run, section: TablePart, position: int, data: Array) -> None:
         page = (position - section.start) // section.rows_per_page
         files, offset = self.open(run), self._pages_at[section.part] + page * self.paging.page_size
         files[section.part].write(data, offset)
@@ -222,7 +222,7 @@ class Repager:
                     run.checkpoint()
         self.output.seal(run)
 
-    def _chunks(self, section: Section, start: int) -> Iterator[tuple[int, int]]:
+    def _chunks(self, section: TablePart, start: int) -> Iterator[tuple[int, int]]:
         """Runs of whole pages, cut also where the source's hot file ends."""
         paging, cut = self.output.paging, self.source.paging.hot_rows
         memory = min(self.job.spare_memory(paging.index_bytes) // 8, _MAX_CHUNK)
@@ -234,7 +234,7 @@ class Repager:
             yield start, stop
             start = stop
 
-    def _twin(self, section: Section, start: int, stop: int) -> Section | None:
+    def _twin(self, section: TablePart, start: int, stop: int) -> TablePart | None:
         """The source's section that holds these very pages. Copying them loses nothing, even
         where rows share blocks."""
         new, old = self.output.paging, self.source.paging
