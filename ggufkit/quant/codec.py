@@ -53,7 +53,8 @@ _LEAST_IMPORTANCE = 1e-4  # of the mean; a value that no text reached still coun
 def _kernel(verb: str, type_name: str) -> Callable[..., None]:
     row = FORMATS[type_name]
     module = importlib.import_module(f"{__package__}.{row.module}")
-    found: Callable[..., None] = getattr(module, verb + row.suffix)
+    suffix = "_" + row.name.lower().replace("8_e4m3", "p8") if row.module == "floats" else ""
+    found: Callable[..., None] = getattr(module, verb + suffix)
     return found
 
 

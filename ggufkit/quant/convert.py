@@ -9,7 +9,7 @@ from ggufkit.kernels import Array, kernel
 from ggufkit.quant import codec
 from ggufkit.quant import simd as v
 from ggufkit.quant.codec import EVEN, SAFE_SQUARES, Floats, Importance
-from ggufkit.quant.prior import TYPICAL_ERRORS
+from ggufkit.quant.formats import TYPICAL_ERRORS
 from ggufkit.quant.simd import LANES
 
 # Making up for the shrinkage of coarse types.

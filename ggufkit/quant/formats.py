@@ -1,5 +1,10 @@
-"""The types that ggufkit has kernels for, one row each. Importing this brings in no numba."""
+"""The types that ggufkit has kernels for, with one row of facts for each.
 
+container/types.py lists all types that ggml knows. A row here adds what quantizing, planning and
+verifying need, and names the module with the type's kernels. Importing this brings in no numba.
+"""
+
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,106 +13,129 @@ from ggufkit.errors import UsageError
 from ggufkit.units import ceil_div
 
 
+class Keeps(enum.IntEnum):
+    """What rounding to a type keeps of two neighbouring values, whatever scale it picks."""
+
+    NOTHING = 0
+    ORDER = 1  # each goes to its nearest level, so the smaller cannot end up the larger
+    SIGNS = 2  # a codebook holds the magnitudes, and every value has a bit for its sign
+    ONE_SIGN = 3  # eight values have seven such bits, so that one of the eight may be wrong
+
+
 @dataclass(frozen=True)
 class Format:
     name: str
-    module: str  # in this package. It has the kernels `encode` and `decode`, with `suffix` added
-    file_type: int | None = None  # `general.file_type`; None for a type that is only decoded
+    module: str  # in quant/types/, which defines the type's `Kernels` under the type's name
+    file_type: int | None  # `general.file_type`; None if a whole model cannot get this type
+    error: float | None  # mean squared error over mean squared weight, as measured on SmolLM2
     fallback: str = ""  # what llama-quantize takes where a row is no whole number of blocks
-    suffix: str = ""
+    keeps: Keeps = Keeps.ORDER
+    needs_imatrix: bool = False  # it loses too much without one, so llama-quantize refuses it
+    stretched: bool = False  # with an imatrix, its input is scaled up: see `codec.stretch_of`
+    float_limit: float = 1e-7  # the relative RMS error that `verify` allows a float type
 
 
 # From the fewest bits to the most.
 _ROWS = (
-    Format("IQ1_S", "iq1_s", 24, "IQ4_NL"),
-    Format("IQ1_M", "iq1_m", 31, "IQ4_NL"),
-    Format("IQ2_XXS", "iq2_xxs", 19, "IQ4_NL"),
-    Format("Q2_0", "q2_0", 41, "Q4_0"),
-    Format("IQ2_XS", "iq2_xs", 20, "IQ4_NL"),
-    Format("IQ2_S", "iq2_s", 28, "IQ4_NL"),
-    Format("Q2_K", "q2_k", 10, "Q4_0"),
-    Format("IQ3_XXS", "iq3_xxs", 23, "IQ4_NL"),
-    Format("IQ3_S", "iq3_s", 26, "IQ4_NL"),
-    Format("Q3_K", "q3_k", 11, "Q4_0"),
-    Format("IQ4_XS", "iq4_xs", 30, "IQ4_NL"),
-    Format("MXFP4", "mxfp4", 38, "F16"),
-    Format("IQ4_NL", "iq4_nl", 25, "F16"),
-    Format("Q4_0", "q4_0", 2, "F16"),
-    Format("Q4_K", "q4_k", 14, "Q5_0"),
-    Format("Q4_1", "q4_1", 3, "F16"),
-    Format("Q5_0", "q5_0", 8, "F16"),
-    Format("Q5_K", "q5_k", 16, "Q5_1"),
-    Format("Q5_1", "q5_1", 9, "F16"),
-    Format("Q6_K", "q6_k", 18, "Q8_0"),
-    Format("F8_E4M3", "floats", suffix="_fp8"),
-    Format("Q8_0", "q8_0", 7, "F16"),
-    Format("F16", "floats", 1, suffix="_f16"),
-    Format("BF16", "floats", 32, suffix="_bf16"),
-    Format("F32", "floats", 0, suffix="_f32"),
+    Format("IQ1_S", "iq1_s", 24, 0.22, "IQ4_NL", Keeps.NOTHING, needs_imatrix=True),
+    Format("IQ1_M", "iq1_m", 31, 0.19, "IQ4_NL", Keeps.NOTHING, needs_imatrix=True),
+    Format("IQ2_XXS", "iq2_xxs", 19, 0.114, "IQ4_NL", Keeps.ONE_SIGN, True, stretched=True),
+    Format("TRELLIS2", "trellis", None, 0.083, keeps=Keeps.NOTHING),
+    Format("Q2_0", "q2_0", 41, 0.138, "Q4_0"),
+    Format("IQ2_XS", "iq2_xs", 20, 0.087, "IQ4_NL", Keeps.ONE_SIGN, True, stretched=True),
+    Format("IQ2_S", "iq2_s", 28, 0.064, "IQ4_NL", Keeps.SIGNS, True, stretched=True),
+    Format("Q2_K", "q2_k", 10, 0.072, "Q4_0"),
+    Format("IQ3_XXS", "iq3_xxs", 23, 0.033, "IQ4_NL", Keeps.ONE_SIGN, needs_imatrix=True),
+    Format("TRELLIS3", "trellis", None, 0.0226, keeps=Keeps.NOTHING),
+    Format("IQ3_S", "iq3_s", 26, 0.018, "IQ4_NL", Keeps.SIGNS),
+    Format("Q3_K", "q3_k", 11, 0.024, "Q4_0"),
+    Format("IQ4_XS", "iq4_xs", 30, 0.0059, "IQ4_NL"),
+    Format("MXFP4", "mxfp4", 38, 0.013, "F16"),
+    Format("IQ4_NL", "iq4_nl", 25, 0.0058, "F16"),
+    Format("Q4_0", "q4_0", 2, 0.0074, "F16"),
+    Format("Q4_K", "q4_k", 14, 0.0052, "Q5_0"),
+    Format("Q4_1", "q4_1", 3, 0.0059, "F16"),
+    Format("Q5_0", "q5_0", 8, 0.0019, "F16"),
+    Format("Q5_K", "q5_k", 16, 0.0013, "Q5_1"),
+    Format("Q5_1", "q5_1", 9, 0.0014, "F16"),
+    Format("Q6_K", "q6_k", 18, 3.1e-4, "Q8_0"),
+    Format("F8_E4M3", "floats", None, None, float_limit=0.13),  # it is only decoded
+    Format("Q8_0", "q8_0", 7, 3.2e-5, "F16"),
+    Format("F16", "floats", 1, 4e-8, float_limit=1e-3),
+    Format("BF16", "floats", 32, 2.7e-6, float_limit=8e-3),
+    Format("F32", "floats", 0, 0.0),
 )
 FORMATS = {row.name: row for row in _ROWS}
-ENCODABLE = tuple(TYPES[row.name] for row in _ROWS if row.file_type is not None)
-NAMES = ("iq3", "int4", *(kind.name for kind in ENCODABLE))  # all that a user may ask for
-TRELLIS_BITS = {"TRELLIS2": 2, "TRELLIS3": 3}  # for each value; see `table_types`
-# Without an importance matrix these lose too much, and llama-quantize refuses them.
-NEED_IMATRIX = frozenset(("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"))
-WITH_FEEDBACK = frozenset(kind.name for kind in ENCODABLE if 2 <= kind.bits < 7)  # see `fields`
+FILE_TYPES = {row.name: row.file_type for row in _ROWS if row.file_type is not None}
+TYPICAL_ERRORS = {row.name: row.error for row in _ROWS if row.error is not None}
+NEED_IMATRIX = frozenset(row.name for row in _ROWS if row.needs_imatrix)
+ENCODABLE = tuple(TYPES[name] for name in FILE_TYPES)
+GPTQ_TYPES = tuple(kind for kind in ENCODABLE if 2 <= kind.bits < 7)  # each has a `BitLayout`
+TYPE_NAMES = ("iq3", "int4", *FILE_TYPES)  # all that a user may give a tensor
+
+# The trellis types are ggufkit's own, and only a paged table can have one. Their block is a whole
+# row, so there is one `TensorType` for each width.
+TRELLIS_BITS = {"TRELLIS2": 2, "TRELLIS3": 3}  # for each value
+TRELLIS_HEAD_BYTES = 2  # of a row: its scale and the trellis's first state
+_TRELLIS_ID = 1 << 16  # far beyond ggml's ids. A trellis type's id is this plus its bits
 
 
-def encodable(name: str, width: int = 256) -> TensorType:
-    """`iq3` and `int4` stand for the best type of their size, for rows of `width`."""
+def format_of(kind: TensorType) -> Format:
+    """Return a type's row, or a row of defaults for a type that has none."""
+    return FORMATS.get(kind.name) or Format(kind.name, "", None, None)
+
+
+def parse_type(name: str, width: int = 256) -> TensorType:
+    """Return the encodable type that a user named. `iq3` and `int4` stand for the best type of
+    their size for rows of `width` values."""
     best = {"IQ3": "IQ3_S", "INT4": "IQ4_XS" if TYPES["IQ4_XS"].fits(width) else "IQ4_NL"}
-    kind = TYPES.get(best.get(name.upper(), name.upper()))
-    if kind is None or kind not in ENCODABLE:
-        raise cannot_encode(name, NAMES)
-    return kind
+    wanted = best.get(name.upper(), name.upper())
+    if wanted not in FILE_TYPES:
+        raise cannot_encode(name, TYPE_NAMES)
+    return TYPES[wanted]
 
 
 def cannot_encode(name: str, names: Iterable[str]) -> UsageError:
+    """Return the error for a type name that is not among the allowed `names`."""
     if name.upper() in TRELLIS_BITS:
         return UsageError(f"only an n-gram table can be {name}", f"Give --table-type {name}")
     return UsageError(f"ggufkit cannot encode {name!r}", f"Use {', '.join(names)}")
 
 
-def fitting(kind: TensorType, width: int) -> TensorType:
-    """`kind`, or the type that llama-quantize would fall back to."""
+def with_fallback(kind: TensorType, width: int) -> TensorType:
+    """Return the type itself if its blocks fit the row width, or else llama-quantize's fallback."""
     while not kind.fits(width):
         kind = TYPES[FORMATS[kind.name].fallback]
     return kind
 
 
-def in_vain(old: TensorType, new: TensorType) -> bool:
-    """Whether encoding values of `old` as `new` would add error and save nothing. A float type
-    is never in vain, since it is how a model gets dequantized."""
+def saves_nothing(old: TensorType, new: TensorType) -> bool:
+    """Tell whether re-encoding a tensor would add error without making it smaller. That is never
+    said of converting to a float type, which is how a model gets dequantized."""
     return new != old and new.quantized and new.bits >= old.bits
 
 
+def quantized_already(kind: TensorType) -> bool:
+    """Tell whether a source type has lost precision that F16 keeps, so that quantizing it again
+    deserves a warning. FP8 counts, though it has no blocks."""
+    return kind.known and kind.bits < 16
+
+
 def file_type_of(kind: TensorType) -> int:
-    """The value of `general.file_type` for a model that is mostly `kind`."""
-    number = FORMATS[kind.name].file_type
-    assert number is not None
-    return number
+    """Return the value of `general.file_type` for a model that mostly has this type."""
+    return FILE_TYPES[kind.name]
 
 
-def furthest(kind: TensorType) -> float:
-    """The RMS error that feedback may leave in one block, over that block's RMS. It is about twice
-    what `verify` allows plain rounding, and less than it takes for a wreck."""
+def gptq_error_limit(kind: TensorType) -> float:
+    """Return the RMS error that GPTQ may leave in one block, relative to the block's RMS. It is
+    about twice what `verify` allows plain rounding, and less than a damaged block has."""
     return min(26 * 2**-kind.bits, 0.9)
-
-
-# The types that a table may have: llama.cpp's, and the trellis types, which only pages can hold.
-#
-# A trellis type's block is one row, so there is one such type for each width. Importing this brings
-# in no numba.
-
-
-_FIRST_ID = 1 << 16  # far beyond ggml's. A trellis type's id is this and its bits
-HEAD_BYTES = 2  # of a row: its scale and the trellis's first state
 
 
 def trellis_type(name: str, width: int) -> TensorType:
     bits = TRELLIS_BITS[name]
-    return TensorType(_FIRST_ID + bits, name, width, HEAD_BYTES + bits * ceil_div(width, 8))
+    size = TRELLIS_HEAD_BYTES + bits * ceil_div(width, 8)
+    return TensorType(_TRELLIS_ID + bits, name, width, size)
 
 
 def is_trellis(kind: TensorType) -> bool:
@@ -115,7 +143,7 @@ def is_trellis(kind: TensorType) -> bool:
 
 
 def is_standard(kind: TensorType, width: int) -> bool:
-    """Whether stock llama.cpp reads such a table."""
+    """Tell whether stock llama.cpp reads an n-gram table of this type and row width."""
     return kind.fits(width) and not is_trellis(kind)
 
 
@@ -124,20 +152,22 @@ def has_encoder(kind: TensorType) -> bool:
 
 
 def table_type_by_id(type_id: int, width: int) -> TensorType:
-    name = f"TRELLIS{type_id - _FIRST_ID}"
+    """Return the type of a paged table's rows from its stored id, which may be a trellis type's."""
+    name = f"TRELLIS{type_id - _TRELLIS_ID}"
     return trellis_type(name, width) if name in TRELLIS_BITS else type_by_id(type_id)
 
 
-def table_type_by_name(name: str, width: int) -> TensorType | None:
-    """As ggufkit writes it in keys and manifests."""
-    return trellis_type(name, width) if name in TRELLIS_BITS else TYPES.get(name)
-
-
-def encodable_for_table(name: str, width: int) -> TensorType:
-    """As a user writes it."""
+def parse_table_type(name: str, width: int) -> TensorType:
+    """Return the type that a user named for an n-gram table, which may be a trellis type."""
     if name.upper() in TRELLIS_BITS:
         return trellis_type(name.upper(), width)
     try:
-        return encodable(name, width)
+        return parse_type(name, width)
     except UsageError:
-        raise cannot_encode(name, (*map(str.lower, TRELLIS_BITS), *NAMES)) from None
+        raise cannot_encode(name, (*map(str.lower, TRELLIS_BITS), *TYPE_NAMES)) from None
+
+
+furthest = gptq_error_limit  # MOVED
+in_vain = saves_nothing  # MOVED
+encodable = parse_type  # MOVED
+encodable_for_table = parse_table_type  # MOVED

@@ -28,7 +28,7 @@ from ggufkit.quant.fields import (
     read_fields,
     write_fields,
 )
-from ggufkit.quant.formats import furthest
+from ggufkit.quant.formats import gptq_error_limit
 from ggufkit.quant.nearest import (
     QUADS,
     UNEVEN,
@@ -37,7 +37,7 @@ from ggufkit.quant.nearest import (
     nearest_eight,
     nearest_level,
 )
-from ggufkit.quant.prior import OUTLYING
+from ggufkit.quant.prior import MAX_IMPORTANCE
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import SUB_BLOCK
 from ggufkit.units import round_up
@@ -71,7 +71,7 @@ class Hessian:
     @property
     def remainder(self) -> float:
         """The share of plain rounding's cost that feedback leaves, if all columns err alike."""
-        most = OUTLYING * np.median(self.diagonal)
+        most = MAX_IMPORTANCE * np.median(self.diagonal)
         return float(self.costs.clip(max=most).sum() / self.diagonal.clip(max=most).sum())
 
 
@@ -111,7 +111,9 @@ def round_rows(kind: TensorType, values: Floats, feedback: Hessian) -> Array:
     change = old - codec.decode(kind, data).reshape(old.shape)
     missed, energy = (np.einsum("rbi,rbi->rb", each, each) for each in (change, old))
     if (
-        strayed := (missed > furthest(kind) ** 2 * energy + kind.block * _UNRESOLVED**2).any(axis=1)
+        strayed := (
+            missed > gptq_error_limit(kind) ** 2 * energy + kind.block * _UNRESOLVED**2
+        ).any(axis=1)
     ).any():
         data[strayed] = codec.encode(kind, values[strayed], importance).reshape(-1, data.shape[1])
     return data

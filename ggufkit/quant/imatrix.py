@@ -1,7 +1,10 @@
-"""Importance matrices from llama-imatrix, in GGUF form or the legacy one.
+"""Importance matrices: llama-imatrix's files, and the measurements that `--calibrate` makes.
 
-The legacy form:  i32 entries | for each: i32 n | n bytes of name | i32 calls | i32 n | f32[n]
-Newer files of that form end with:  i32 chunks | i32 n | n bytes of the dataset's name
+A file has GGUF form, or the legacy one:
+
+    i32 entries | for each: i32 n | n bytes of name | i32 calls | i32 n | f32[n]
+
+Newer legacy files end with:  i32 chunks | i32 n | n bytes of the dataset's name
 """
 
 import itertools
@@ -9,7 +12,7 @@ import math
 import re
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,16 +46,17 @@ _REMEDY = "Use the one published with this model, or make one with llama-imatrix
 
 @dataclass(frozen=True)
 class Imatrix:
-    """By tensor name. The arrays are mapped, not read."""
+    """An importance matrix, with its entries by tensor name. A file's arrays are mmapped."""
 
     path: Path
     sums: Mapping[str, Array]  # of squared inputs: a row's worth for each expert
     counts: Mapping[str, Array]  # of tokens, for each expert; a legacy file has none
     chunks: int = 0  # of text, if the file says
+    _checked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property
     def keys(self) -> Metadata:
-        """The keys by which llama-quantize records an imatrix in its output."""
+        """Return the keys by which llama-quantize records an imatrix in its output."""
         keys = {
             IMATRIX_KEY: text(_FILE_NAME),
             f"{KEYS_PREFIX}.dataset": text(_DATASET_NAME),
@@ -63,7 +67,8 @@ class Imatrix:
         return keys
 
     def for_tensor(self, tensor: TensorShape) -> Array | None:
-        """[expert, column], or one row for a plain matrix."""
+        """Return a tensor's sums as [expert, column], or None if there are none. They may be those
+        of another tensor with the same input, such as one that this is fused with."""
         name = next((name for name in same_input(tensor.name) if name in self.sums), None)
         if name is None:
             return None
@@ -73,14 +78,15 @@ class Imatrix:
                 return None
             cause = f"it has {sums.size:,} values for {name}, which needs {sizes[0]:,}"
             raise InputError(f"{self.path} was made for another model: {cause}", _REMEDY)
-        if not (np.isfinite(sums) & (sums >= 0)).all():
+        if name not in self._checked and not _are_sums_of_squares(sums):
             raise InputError(f"{self.path} holds NaN, Inf or negative sums for {name}", _REMEDY)
+        self._checked.add(name)
         return sums.reshape(-1, tensor.shape[0])
 
 
 def read_imatrix(path: Path, model: Model) -> Imatrix:
-    """Refuses one that is damaged, empty or made for another model. An entry is checked only when
-    its tensor asks for it."""
+    """Open an imatrix file, and raise InputError if it is damaged, empty or made for another model.
+    The values of an entry are checked only when it is first used."""
     if not path.is_file() or not path.stat().st_size:
         raise InputError(f"{path} is missing or empty", _REMEDY)
     data = np.asarray(np.memmap(path, np.uint8, "r"))
@@ -103,8 +109,12 @@ def read_imatrix(path: Path, model: Model) -> Imatrix:
     return imatrix
 
 
+def _are_sums_of_squares(values: Array) -> bool:
+    return bool((np.isfinite(values) & (values >= 0)).all())
+
+
 def _sizes_for(tensor: TensorShape) -> tuple[int, ...]:
-    """Returns the counts of values that a tensor's entry may have. An older llama-imatrix summed
+    """Return the counts of values that a tensor's entry may have. An older llama-imatrix summed
     over the heads of latent attention, and that one row serves them all."""
     width = math.prod(tensor.shape[:1])
     whole = width * math.prod(tensor.shape[2:])
@@ -113,15 +123,13 @@ def _sizes_for(tensor: TensorShape) -> tuple[int, ...]:
 
 def _from_gguf(path: Path, data: Array) -> Imatrix:
     header = read_header(path)
-    tensors = [tensor for tensor in header.tensors if tensor.type == F32]
-    sums, counts = (
-        {
-            t.name.removesuffix(end): data[t.offset : t.end].view("<f4")
-            for t in tensors
-            if t.name.endswith(end)
-        }
-        for end in (_SUMS, _COUNTS)
-    )
+    sums: dict[str, Array] = {}
+    counts: dict[str, Array] = {}
+    for tensor in header.tensors:
+        for suffix, entries in ((_SUMS, sums), (_COUNTS, counts)):
+            if tensor.type == F32 and tensor.name.endswith(suffix):
+                values = data[tensor.offset : tensor.end].view("<f4")
+                entries[tensor.name.removesuffix(suffix)] = values
     if not sums:
         raise ValueError("it is another kind of GGUF file")
     chunks = lenient(header.metadata, "imatrix.chunk_count", 0)
@@ -142,7 +150,7 @@ def _from_legacy(path: Path, data: Array) -> Imatrix:
 
 
 def encode_imatrix(imatrix: Imatrix, chunks: int, chunk_size: int) -> Iterator[bytes]:
-    """In GGUF form. Its sums are [expert, column]."""
+    """Yield the bytes of an imatrix file in GGUF form. The sums must be [expert, column]."""
     metadata = {
         "general.type": text("imatrix"),
         "imatrix.datasets": Value.array(Kind.STRING, [_DATASET_NAME]),
@@ -161,30 +169,29 @@ def encode_imatrix(imatrix: Imatrix, chunks: int, chunk_size: int) -> Iterator[b
         yield part + bytes(-len(part) % alignment_of(metadata))
 
 
-# What running a model over a text showed of its matrices. A profile can store it.
-
-
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 _Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 
 
-class Matrix(msgspec.Struct, frozen=True):
+class MatrixStats(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
     sensitivity: _Amount  # KL divergence for each unit of relative squared error
-    remainder: _Amount  # the share of that which rounding with feedback leaves
-    input: str | None = None  # its name in `Measured.inputs`
+    remainder: _Amount  # the share of that which rounding by GPTQ leaves
+    input: str | None = None  # its name in `Measurements.inputs`
 
 
-class _Facts(msgspec.Struct):
+class _Summary(msgspec.Struct):
     tokens: _Count
-    matrices: dict[str, Matrix]
+    matrices: dict[str, MatrixStats]
     inputs: dict[str, tuple[_Count, _Count]]  # experts, and columns
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurements:
+    """What running a model over a text showed of its matrices. A profile can store it."""
+
     tokens: int
-    matrices: Mapping[str, Matrix]
+    matrices: Mapping[str, MatrixStats]
     # [expert, 1 + column]: a count of tokens, and then the sums of their squares
     inputs: Mapping[str, NDArray[np.float32]]
 
@@ -193,6 +200,7 @@ class Measured:
         return {name: matrix.sensitivity for name, matrix in self.matrices.items()}
 
     def imatrix(self, path: Path) -> Imatrix:
+        """Return the measured inputs as an importance matrix, which messages will call `path`."""
         found = {name: self.inputs[m.input] for name, m in self.matrices.items() if m.input}
         return Imatrix(
             path,
@@ -200,7 +208,8 @@ class Measured:
             {name: each[:, 0] for name, each in found.items()},
         )
 
-    def require_fit(self, model: Structure, origin: object) -> "Measured":
+    def require_fit(self, model: Structure, origin: object) -> "Measurements":
+        """Return these measurements, or raise InputError if they are of another model."""
         for name, matrix in self.matrices.items():
             if name not in model.tensors or model.tensors[name].shape != matrix.shape:
                 raise InputError(
@@ -211,23 +220,24 @@ class Measured:
         return self
 
     def to_json(self) -> Any:
-        """All but the arrays, which `data` gives."""
+        """Return the JSON that a profile stores. It leaves out the arrays, which `data` yields."""
         shapes = {name: (len(each), each.shape[1] - 1) for name, each in self.inputs.items()}
-        return msgspec.to_builtins(_Facts(self.tokens, dict(self.matrices), shapes))
+        return msgspec.to_builtins(_Summary(self.tokens, dict(self.matrices), shapes))
 
     def data(self) -> Iterator[bytes]:
         return (each.astype("<f4").tobytes() for each in self.inputs.values())
 
     @staticmethod
     def size_of_data(facts: Any) -> int:
-        shapes = msgspec.convert(facts, _Facts).inputs.values()
+        """Return how many bytes of arrays belong to the JSON that `to_json` gave."""
+        shapes = msgspec.convert(facts, _Summary).inputs.values()
         return sum(4 * experts * (1 + columns) for experts, columns in shapes)
 
     @classmethod
-    def from_json(cls, facts: Any, data: bytes) -> "Measured":
-        """Raises ValueError if they make no sense."""
-        known, rest, inputs = msgspec.convert(facts, _Facts), np.frombuffer(data, "<f4"), {}
-        if not (np.isfinite(rest) & (rest >= 0)).all():
+    def from_json(cls, facts: Any, data: bytes) -> "Measurements":
+        """Read back what `to_json` and `data` gave. Raise ValueError if it is damaged."""
+        known, rest, inputs = msgspec.convert(facts, _Summary), np.frombuffer(data, "<f4"), {}
+        if not _are_sums_of_squares(rest):
             raise ValueError("a sum of squares is not one")
         for name, (experts, columns) in known.inputs.items():
             own, rest = np.split(rest, [experts * (1 + columns)])
@@ -235,3 +245,7 @@ class Measured:
         if any(each.input and each.input not in inputs for each in known.matrices.values()):
             raise ValueError("a matrix has no input")
         return cls(known.tokens, known.matrices, inputs)
+
+
+Matrix = MatrixStats  # MOVED
+Measured = Measurements  # MOVED

@@ -1,18 +1,18 @@
-"""llama-quantize's mixes, as data: which type each gives to a tensor, before any fallback.
+"""llama-quantize's mixes, such as Q4_K_M: which type each gives to a tensor, before any fallback.
 
-tests/interop/test_mixes.py holds these tables to llama-quantize itself.
+tests/interop/test_mixes.py compares these tables with llama-quantize itself.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Structure
 from ggufkit.container.tensors import block_of
 from ggufkit.container.types import TYPES, TensorType
+from ggufkit.quant.formats import ENCODABLE, FILE_TYPES
 
 
 class Mix(NamedTuple):
@@ -21,22 +21,27 @@ class Mix(NamedTuple):
     base: TensorType  # for the tensors that no rule names
 
 
-_FILE_TYPES = {
-    "IQ1_S": 24, "IQ1_M": 31, "IQ2_XXS": 19, "IQ2_XS": 20, "IQ2_S": 28, "IQ2_M": 29, "Q2_0": 41,
-    "Q2_K_S": 21, "Q2_K": 10, "IQ3_XXS": 23, "IQ3_XS": 22, "IQ3_S": 26, "IQ3_M": 27, "Q3_K_S": 11,
-    "Q3_K_M": 12, "Q3_K_L": 13, "IQ4_XS": 30, "MXFP4_MOE": 38, "IQ4_NL": 25, "Q4_0": 2,
-    "Q4_K_S": 14, "Q4_K_M": 15, "Q4_1": 3, "Q5_0": 8, "Q5_K_S": 16, "Q5_K_M": 17, "Q5_1": 9,
-    "Q6_K": 18, "Q8_0": 7, "F16": 1, "BF16": 32, "F32": 0,
-}  # fmt: skip
-# Any other mix is based on the type that its name starts with.
-_BASES = {"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"}
-MIXES = {
-    name: Mix(name, number, TYPES.get(_BASES.get(name, name)) or TYPES[name.rpartition("_")[0]])
-    for name, number in _FILE_TYPES.items()
-}
+# Each type gives a mix with its own file type. These are the ones of another name or base type.
+_NAMES = {"Q3_K": "Q3_K_S", "Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "MXFP4": "MXFP4_MOE"}
+_BASES = {"IQ2_S": "IQ2_XS"}
+_MIXES = (
+    *(
+        Mix(_NAMES.get(name, name), file_type, TYPES[_BASES.get(name, name)])
+        for name, file_type in FILE_TYPES.items()
+    ),
+    Mix("IQ2_M", 29, TYPES["IQ2_S"]),
+    Mix("Q2_K_S", 21, TYPES["Q2_K"]),
+    Mix("IQ3_XS", 22, TYPES["IQ3_S"]),
+    Mix("IQ3_M", 27, TYPES["IQ3_S"]),
+    Mix("Q3_K_M", 12, TYPES["Q3_K"]),
+    Mix("Q3_K_L", 13, TYPES["Q3_K"]),
+    Mix("Q4_K_M", 15, TYPES["Q4_K"]),
+    Mix("Q5_K_M", 17, TYPES["Q5_K"]),
+)
+MIXES = {mix.name: mix for mix in sorted(_MIXES, key=lambda mix: ENCODABLE.index(mix.base))}
 MIXES |= {short: MIXES[f"{short}_M"] for short in ("Q3_K", "Q4_K", "Q5_K")}
 
-# The first that matches is a tensor's role.
+# A tensor has the first role whose pattern matches its name.
 _ROLES = {
     "output": r"^output\.weight$",
     "embedding": r"^(per_layer_)?token_embd\.weight$",
@@ -56,9 +61,10 @@ _ALL = " ".join(MIXES)
 _NOT_LOW = " ".join(name for name in MIXES if name not in _LOW.split())
 _BELOW_5_BITS = "Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M IQ4_XS IQ4_NL Q4_K_S Q4_K_M"
 
-# Role, mixes, conditions, type. The first row that applies counts. `base` is the mix's own type.
+# Roles, mixes, conditions, type. The first row that applies counts. All of its conditions must
+# hold, and "!" negates one. `base` is the mix's base type.
 _RULES = (
-    ("any", _ALL, "glm5_query", "Q8_0"),
+    ("any", _ALL, "glm5_next latent_query", "Q8_0"),
     ("output", "MXFP4_MOE Q8_0", "", "Q8_0"),
     ("output", _ALL, "falcon", "Q8_0"),
     ("output", _ALL, "!fits", "Q8_0"),
@@ -85,7 +91,7 @@ _RULES = (
     ("v", "Q3_K_L", "", "Q5_K"),
     ("v", "IQ4_XS IQ4_NL", "grouped", "Q5_K"),
     ("v", "Q4_K_S", "first_four", "Q5_K"),
-    ("v", "Q4_K_M Q5_K_M", "favoured", "Q6_K"),
+    ("v", "Q4_K_M Q5_K_M", "more_bits", "Q6_K"),
     ("v", "Q4_K_M", "seventy_billion", "Q5_K"),
     ("k", _LOW, "eight_experts", "Q4_K"),
     ("k", _NOT_LOW, "eight_experts", "Q8_0"),
@@ -107,133 +113,105 @@ _RULES = (
     ("down", _LOWEST, "first_eighth", "Q2_K"),
     ("down", "Q2_K", "", "Q3_K"),
     ("down", "Q2_K_S IQ3_M", "first_eighth", "Q4_K"),
-    ("down", "IQ3_M", "eight_experts favoured", "Q4_K"),
+    ("down", "IQ3_M", "eight_experts more_bits", "Q4_K"),
     ("down", "IQ3_XXS", "!imatrix first_eighth", "Q4_K"),
     ("down", "IQ3_XXS", "!imatrix", "Q3_K"),
     ("down", "Q3_K_M", "first_sixteenth", "Q5_K"),
-    ("down", "Q3_K_M", "falcon !favoured", "Q3_K"),
+    ("down", "Q3_K_M", "falcon !more_bits", "Q3_K"),
     ("down", "Q3_K_M", "", "Q4_K"),
     ("down", "Q3_K_L", "falcon", "Q4_K"),
     ("down", "Q3_K_L", "", "Q5_K"),
     ("down", "IQ4_XS IQ4_NL", "!imatrix first_eighth", "Q5_K"),
     ("down", "Q4_K_S", "!falcon first_eighth", "Q5_K"),
-    ("down", "Q4_K_M", "falcon !first_sixteenth favoured", "Q5_K"),
-    ("down", "Q4_K_M Q5_K_M", "favoured", "Q6_K"),
+    ("down", "Q4_K_M", "falcon !first_sixteenth more_bits", "Q5_K"),
+    ("down", "Q4_K_M Q5_K_M", "more_bits", "Q6_K"),
     ("down", "Q4_0", "imatrix first_eighth", "Q4_1"),
     ("down", "Q5_0", "imatrix first_eighth", "Q5_1"),
 )
 _BLOCKS_AT_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 
-def role_of(name: str) -> str:
-    return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), "other")
-
-
-@dataclass(frozen=True)
-class _Traits:
-    """What the rules ask of a model."""
-
-    architecture: str
-    blocks: int
-    experts: int
-    heads_per_group: int  # in the first block
-    tied: bool  # the embeddings serve as the output
-
-    @classmethod
-    def of(cls, model: Structure) -> "_Traits":
-        keys, architecture = model.parameters, model.architecture
-        heads = keys.per_layer("attention.head_count", 1, 0)[0]
-        groups = keys.per_layer("attention.head_count_kv", 1, heads)[0]
-        return cls(
-            architecture,
-            keys.integer("block_count", 0),
-            keys.integer("expert_count", 0),
-            heads // groups if groups else 0,
-            tied="output.weight" not in model.tensors,
-        )
-
-    @property
-    def seventy_billion(self) -> bool:
-        """llama.cpp tells it by the count of blocks. Llama at 65B has as many, but no groups."""
-        if self.architecture == "llama" and (self.heads_per_group == 1 or self.experts == 8):
-            return False
-        return self.blocks == _BLOCKS_AT_70B.get(self.architecture)
-
-
-class _Place(NamedTuple):
-    """A tensor is number `at` of `of` in its role."""
-
-    model: _Traits
-    tensor: TensorShape
-    at: int
-    of: int
-    mix: Mix
-    imatrix: bool
-
-
-def _favoured(place: _Place) -> bool:
-    """The first and last eighths, and every third between them."""
-    at, count = place.at, place.of
-    return not count // 8 <= at < 7 * count // 8 or (at - count // 8) % 3 == 2
-
-
-_CONDITIONS: dict[str, Callable[[_Place], object]] = {
-    "imatrix": lambda p: p.imatrix,
-    "fits": lambda p: p.mix.base.fits(p.tensor.shape[0]),
-    "routed": lambda p: re.search(r"_(ch)?exps\.", p.tensor.name),
-    "grouped": lambda p: p.model.heads_per_group >= 4,
-    "several_experts": lambda p: p.model.experts >= 4,
-    "eight_experts": lambda p: p.model.experts == 8,
-    "seventy_billion": lambda p: p.model.seventy_billion,
-    "falcon": lambda p: p.model.architecture == "falcon",
-    "muse_spark": lambda p: p.model.architecture == "muse-spark",
-    "glm5_query": lambda p: (
-        p.model.architecture == "glm5-next"
-        and re.search(r"attn_q_[ab]|nextn\.eh_proj", p.tensor.name)
-    ),
-    "first_two": lambda p: p.at < 2,
-    "first_four": lambda p: p.at < 4,
-    "first_sixteenth": lambda p: p.at < p.of // 16,
-    "first_eighth": lambda p: p.at < p.of // 8,
-    "last_eighth": lambda p: p.at >= 7 * p.of // 8,
-    "favoured": _favoured,
-}
-
-
 def mixed_types(
     mix: Mix, model: Structure, tensors: Iterable[TensorShape], imatrix: bool
 ) -> dict[str, TensorType]:
-    """`tensors` are those that are left to the mix. Only they count towards a tensor's place."""
+    """Return the type that a mix gives each of `tensors`, by name. Pass only those that no option
+    gave a type, since the rules go by a tensor's position among them."""
     if not mix.base.quantized:
         return {tensor.name: mix.base for tensor in tensors}
-    traits, seen, found = _Traits.of(model), Counter[str](), {}
-    values = sum(role_of(name) == "v" for name in model.tensors)
     rules = [
-        (roles.split(), conditions.split(), TYPES.get(kind, mix.base))
+        (roles.split(), set(conditions.split()), TYPES.get(kind, mix.base))
         for roles, mixes, conditions, kind in _RULES
         if mix.name in mixes.split()
     ]
-    for tensor in sorted(tensors, key=_turn):
-        role = role_of(tensor.name)
-        role = "output" if role == "embedding" and traits.tied else role
-        at, block = seen[role], block_of(tensor.name)
+    of_model = _model_conditions(model) | {"imatrix": imatrix}
+    blocks = model.parameters.integer("block_count", 0)
+    v_tensors = sum(_role_of(name) == "v" for name in model.tensors)
+    # With experts, a tensor's position is its block's number, except in the low mixes.
+    by_block = model.parameters.integer("expert_count", 0) > 1 and mix.name not in _LOW.split()
+    seen, found = Counter[str](), {}
+    for tensor in sorted(tensors, key=_visiting_order):
+        role, block = _role_of(tensor.name), block_of(tensor.name)
+        if role == "embedding" and "output.weight" not in model.tensors:
+            role = "output"
+        position = block if by_block and role != "v" and block is not None else seen[role]
         seen[role] += 1
-        if role != "v" and traits.experts > 1 and block is not None:
-            at = at if mix.name in _LOW.split() else block  # the low mixes count tensors even so
-        place = _Place(traits, tensor, at, values if role == "v" else traits.blocks, mix, imatrix)
+        conditions = of_model | _tensor_conditions(tensor, mix)
+        conditions |= _position_conditions(position, v_tensors if role == "v" else blocks)
+        true = {name if holds else f"!{name}" for name, holds in conditions.items()}
         applying = (
-            kind
-            for roles, conditions, kind in rules
-            if {role, "any"}.intersection(roles) and all(_holds(c, place) for c in conditions)
+            kind for roles, needed, kind in rules if {role, "any"} & {*roles} and needed <= true
         )
         found[tensor.name] = next(applying, mix.base)
     return found
 
 
-def _holds(condition: str, place: _Place) -> bool:
-    return bool(_CONDITIONS[condition.lstrip("!")](place)) != condition.startswith("!")
+def _role_of(name: str) -> str:
+    return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), "other")
 
 
-def _turn(tensor: TensorShape) -> tuple[int, str]:
+def _visiting_order(tensor: TensorShape) -> tuple[int, str]:
+    """Return the key by which llama-quantize sorts tensors: their block, and then their name."""
     block = block_of(tensor.name)
     return -1 if block is None else block, tensor.name
+
+
+def _model_conditions(model: Structure) -> dict[str, bool]:
+    keys, architecture = model.parameters, model.architecture
+    heads = keys.per_layer("attention.head_count", 1, 0)[0]
+    groups = keys.per_layer("attention.head_count_kv", 1, heads)[0]
+    heads_per_group = heads // groups if groups else 0
+    experts = keys.integer("expert_count", 0)
+    # llama.cpp tells a 70B model by its count of blocks. Llama at 65B has as many, but no groups.
+    is_70b = keys.integer("block_count", 0) == _BLOCKS_AT_70B.get(architecture)
+    lookalike = architecture == "llama" and (heads_per_group == 1 or experts == 8)
+    return {
+        "grouped": heads_per_group >= 4,
+        "several_experts": experts >= 4,
+        "eight_experts": experts == 8,
+        "seventy_billion": is_70b and not lookalike,
+        "falcon": architecture == "falcon",
+        "muse_spark": architecture == "muse-spark",
+        "glm5_next": architecture == "glm5-next",
+    }
+
+
+def _tensor_conditions(tensor: TensorShape, mix: Mix) -> dict[str, bool]:
+    return {
+        "fits": mix.base.fits(tensor.shape[0]),
+        "routed": bool(re.search(r"_(ch)?exps\.", tensor.name)),
+        "latent_query": bool(re.search(r"attn_q_[ab]|nextn\.eh_proj", tensor.name)),
+    }
+
+
+def _position_conditions(position: int, count: int) -> dict[str, bool]:
+    """Return the conditions on a tensor's position among the `count` tensors of its role."""
+    first_eighth, last_eighth = position < count // 8, position >= 7 * count // 8
+    return {
+        "first_two": position < 2,
+        "first_four": position < 4,
+        "first_sixteenth": position < count // 16,
+        "first_eighth": first_eighth,
+        "last_eighth": last_eighth,
+        # This is llama-quantize's `use_more_bits`.
+        "more_bits": first_eighth or last_eighth or (position - count // 8) % 3 == 2,
+    }

@@ -1,4 +1,7 @@
-"""Which type each tensor gets. It is pure, so `plan` forecasts the very file that is written."""
+"""Which type each tensor gets, from the options of `quantize`.
+
+Nothing here reads tensor data, so `plan` can forecast the very file that would be written.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,45 +17,40 @@ from ggufkit.decoding import read_text
 from ggufkit.errors import InputError, UsageError, unused
 from ggufkit.llamacpp.floats import is_adapter, needs_float
 from ggufkit.llamacpp.targets import Target
-from ggufkit.quant.formats import (
-    ENCODABLE,
-    NAMES,
-    NEED_IMATRIX,
-    cannot_encode,
-    encodable,
-    fitting,
-    in_vain,
-)
+from ggufkit.quant import formats
+from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX, TYPE_NAMES, parse_type
 from ggufkit.quant.mixes import MIXES, Mix, mixed_types
 from ggufkit.units import require_choice
 
-# What types were asked for, checked for sense but not yet against a model.
-
-
-KEEP = "keep"  # in place of a type
+KEEP = "keep"  # in place of a type's name, it leaves a tensor as it is
 MIX_CHOICES = ("llama.cpp",)
-MODEL_TYPES = tuple(dict.fromkeys((*MIXES, *NAMES)))  # all that a whole model may be given
-
-
-def is_model_type(name: str) -> bool:
-    return name.upper() in map(str.upper, MODEL_TYPES)
+MODEL_TYPES = tuple(dict.fromkeys((*MIXES, *TYPE_NAMES)))  # all that a whole model may be given
+TOKENS, OUTPUT = "token_embd.weight", "output.weight"
+EMBEDDINGS = (TOKENS, OUTPUT, TABLE)  # Gemma's per-layer embeddings have the table's name
+_EMBEDDING_TYPE = TYPES["Q6_K"]
+_WITHOUT_IMATRIX = TYPES["Q4_K"]  # for a tensor that no imatrix can cover
+# A tensor that an engine cannot load is converted to one of these, if the engine has any.
+_FOR_CONVERTING = "IQ3_S IQ4_XS IQ4_NL Q4_0 Q4_K Q5_0 Q6_K Q8_0 F16 BF16 F32".split()
 
 
 def require_tensor_type(name: str) -> None:
+    """Raise UsageError unless a single tensor can be given this type, or it is `keep`."""
     if name.lower() == KEEP:
         return
-    if name.upper() in MIXES and name.upper() not in NAMES:
+    if name.upper() in MIXES and name.upper() not in TYPE_NAMES:
         base = MIXES[name.upper()].base.name
         raise UsageError(
             f"{name} is a mix for a whole model", f"For a tensor, name a type, as {base}"
         )
-    encodable(name)
+    parse_type(name)
 
 
 class Rule(NamedTuple):
+    """One `--tensor-type REGEX=TYPE`, or one such entry of a `--tensor-type-file`."""
+
     pattern: re.Pattern[str]
     type: str
-    file: Path | None = None  # that it came from, and that may serve other models too
+    file: Path | None = None  # a file may serve other models too, so its rules need not match
 
     @classmethod
     def parse(cls, text: str, file: Path | None = None) -> "Rule":
@@ -68,7 +66,7 @@ class Rule(NamedTuple):
 
 
 def read_rules(path: Path, encoding: str | None = None) -> tuple[Rule, ...]:
-    """As llama-quantize reads them: REGEX=TYPE, with any white space between."""
+    """Read a `--tensor-type-file` as llama-quantize does: REGEX=TYPE, parted by white space."""
     remedy = "Give --tensor-type-file a text file with a REGEX=TYPE on each line"
     try:
         words = read_text(path, encoding).split()
@@ -81,12 +79,14 @@ def read_rules(path: Path, encoding: str | None = None) -> tuple[Rule, ...]:
 
 @dataclass(frozen=True)
 class TypeRequest:
+    """The types that the options ask for. It is false if they ask for none."""
+
     type: str | None = None  # for the tensors that no rule matches
     rules: tuple[Rule, ...] = ()  # the first match counts
     pure: bool = False  # every matrix gets the base type
-    mixes: str | None = None  # whose mixes the names stand for; there is only the default
-    output: str | None = None  # these two go before the rules
-    embedding: str | None = None
+    mixes: str | None = None  # `--mix`: whose mixes the names stand for; only one is known
+    output: str | None = None  # `--output-tensor-type`, which outranks the rules
+    embedding: str | None = None  # `--token-embedding-type`, likewise
 
     def __post_init__(self) -> None:
         for name in filter(None, (self.output, self.embedding)):
@@ -96,8 +96,8 @@ class TypeRequest:
         if not self.type:
             if self.pure or self.mixes:
                 raise unused("--pure" if self.pure else "--mix", "a TYPE or --type")
-        elif not is_model_type(self.type):
-            raise cannot_encode(self.type, MODEL_TYPES)
+        elif self.type.upper() not in map(str.upper, MODEL_TYPES):
+            raise formats.cannot_encode(self.type, MODEL_TYPES)
         elif self.mixes and not self.mix:
             raise UsageError(f"llama-quantize has no mix {self.type}", "Leave out --mix")
 
@@ -106,33 +106,28 @@ class TypeRequest:
 
     @property
     def mix(self) -> Mix | None:
-        """None for the names that llama-quantize lacks, each of which is one plain type."""
+        """Return the mix that `type` names. A name that llama-quantize lacks is one plain type."""
         return MIXES.get((self.type or "").upper())
 
     @property
     def label(self) -> str:
-        """`type` as files are named."""
+        """Return `type` as it is spelled in the names of output files."""
+        if self.mix:
+            return self.mix.name
         name = self.type or ""
-        return (
-            self.mix.name if self.mix else name.upper() if name.upper() in NAMES else name.lower()
-        )
+        return name.upper() if name.upper() in TYPE_NAMES else name.lower()
 
     def rule_for(self, name: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.pattern.search(name)), None)
 
     def base(self, width: int = 256) -> TensorType:
-        return self.mix.base if self.mix else encodable(self.type or "", width)
-
-
-TOKENS, OUTPUT = "token_embd.weight", "output.weight"
-EMBEDDINGS = (TOKENS, OUTPUT, TABLE)  # the last as Gemma uses it
-_EMBEDDING_TYPE = TYPES["Q6_K"]
-_WITHOUT_IMATRIX = TYPES["Q4_K"]  # for a tensor that no imatrix can cover
-# What a tensor is converted to for an engine, where that engine has them.
-_FOR_CONVERTING = "IQ3_S IQ4_XS IQ4_NL Q4_0 Q4_K Q5_0 Q6_K Q8_0 F16 BF16 F32".split()
+        """Return the type of a matrix of this row width to which no special rule applies."""
+        return self.mix.base if self.mix else parse_type(self.type or "", width)
 
 
 class Choice(NamedTuple):
+    """The type that one tensor gets."""
+
     tensor: TensorShape
     type: TensorType
     note: str = ""  # why it is not the type asked for, to follow "3 tensors". It may hold {width}
@@ -150,45 +145,45 @@ def choose_types(
     imatrix: bool = False,
     target: Target | None = None,
 ) -> Iterator[Choice]:
-    """Yields a choice for each of `tensors`, in order."""
+    """Yield the type that the request gives each of `tensors`, in order. `imatrix` says whether
+    there is one, which changes some mixes."""
     mix, tensors = request.mix, list(tensors)
     named = {t.name: name for t in tensors if (name := _named_type(t.name, model, request))}
-    free = {
-        t.name
-        for t in tensors
-        if t.type not in INTEGER_TYPES and not needs_float(t, model, mixed=bool(mix))
-    }
+    convertible = {t.name for t in tensors if _is_convertible(t, model, mixed=bool(mix))}
     mixed = {}
     if mix and not request.pure and not is_adapter(model):
-        left = [t for t in tensors if t.name in free and t.name not in named]
+        left = [t for t in tensors if t.name in convertible and t.name not in named]
         mixed = mixed_types(mix, model, left, imatrix)
     for tensor in tensors:
-        name = named.get(tensor.name)
-        if not (name or request.type) or (name or "").lower() == KEEP:
+        name = named.get(tensor.name, "")
+        if not (name or request.type) or name.lower() == KEEP:
             yield Choice(tensor, tensor.type)
         elif not tensor.type.known:
             yield Choice(tensor, tensor.type, f"copied, as they have a fork's {tensor.type.name}")
-        elif tensor.name not in free:
+        elif tensor.name not in convertible:
             note = "left alone, as llama.cpp needs them in float" if name else ""
             yield Choice(tensor, tensor.type, note)
         elif name:
-            yield _fitted(tensor, encodable(name, tensor.shape[0]), target)
+            yield _choose(tensor, parse_type(name, tensor.shape[0]), target)
         else:
-            yield _fitted(tensor, mixed.get(tensor.name) or _base_type(tensor, request), target)
+            yield _choose(tensor, mixed.get(tensor.name) or _base_type(tensor, request), target)
 
 
-def left_open(model: Structure, tensors: Iterable[TensorShape], request: TypeRequest) -> list[str]:
-    """The tensors whose type a budget may choose: those that can have one, and were given none."""
-    return [
-        t.name
-        for t in tensors
-        if t.type.known and t.type not in INTEGER_TYPES and not needs_float(t, model)
-        if not _named_type(t.name, model, request)
-    ]
+def unassigned_tensors(
+    model: Structure, tensors: Iterable[TensorShape], request: TypeRequest
+) -> list[str]:
+    """Return the names of the tensors whose type a size budget may choose: those that can be
+    quantized, and that no option gave a type."""
+    convertible = (t for t in tensors if t.type.known and _is_convertible(t, model, mixed=False))
+    return [t.name for t in convertible if not _named_type(t.name, model, request)]
+
+
+def _is_convertible(tensor: TensorShape, model: Structure, mixed: bool) -> bool:
+    return tensor.type not in INTEGER_TYPES and not needs_float(tensor, model, mixed=mixed)
 
 
 def _named_type(name: str, model: Structure, request: TypeRequest) -> str | None:
-    """The options rank as in llama-quantize."""
+    """Return the type that an option names for this tensor. Options rank as in llama-quantize."""
     ruled = rule.type if (rule := request.rule_for(name)) else None
     if name == OUTPUT:
         return request.output or ruled
@@ -200,17 +195,18 @@ def _named_type(name: str, model: Structure, request: TypeRequest) -> str | None
 
 
 def _base_type(tensor: TensorShape, request: TypeRequest) -> TensorType:
-    """A plain type leaves the embeddings and the output more bits, unless it is pure."""
+    """Return the request's base type, or Q6_K for embeddings under a plain type with no --pure."""
     kind = request.base(tensor.shape[0])
     raised = tensor.name in EMBEDDINGS and not request.mix and not request.pure
     return _EMBEDDING_TYPE if raised and kind.bits < _EMBEDDING_TYPE.bits else kind
 
 
-def _fitted(tensor: TensorShape, wanted: TensorType, target: Target | None) -> Choice:
-    """Chooses `wanted` or its fallback. The tensor keeps its own type if that would not make it
+def _choose(tensor: TensorShape, wanted: TensorType, target: Target | None) -> Choice:
+    """Choose `wanted` or its fallback. The tensor keeps its own type if that would not make it
     smaller, unless a float type was asked for or the target cannot load what it has."""
-    old, kind = tensor.type, fitting(wanted, tensor.shape[0])
-    no_gain = in_vain(old, kind) or (kind not in (wanted, old) and kind.bits >= old.bits)
+    old, kind = tensor.type, formats.with_fallback(wanted, tensor.shape[0])
+    fallback_no_smaller = kind not in (wanted, old) and kind.bits >= old.bits
+    no_gain = formats.saves_nothing(old, kind) or fallback_no_smaller
     if no_gain and (not target or target.accepts(old)):
         note = f"keep their {old.name}, as {kind.name} would be no smaller"
         return Choice(tensor, old, note, spared=True)
@@ -221,23 +217,23 @@ def _fitted(tensor: TensorShape, wanted: TensorType, target: Target | None) -> C
 
 
 def without_imatrix(choice: Choice, target: Target | None) -> Choice:
-    """Replaces a choice that needs an imatrix by one that does not."""
-    safe = _fitted(choice.tensor, _WITHOUT_IMATRIX, target)
+    """Replace a choice that needs an imatrix by one that does not."""
+    safe = _choose(choice.tensor, _WITHOUT_IMATRIX, target)
     return safe._replace(
         note=f"get {safe.type.name}, as llama-imatrix measures nothing outside the blocks"
     )
 
 
 def needs_imatrix(choice: Choice, request: TypeRequest) -> bool:
-    """Where llama-quantize would refuse to go on without one."""
-    lean = choice.type.name == "Q2_K" and request.label == "Q2_K_S"
-    needy = lean or choice.type.name in NEED_IMATRIX
+    """Tell whether llama-quantize would refuse to make this choice without an imatrix."""
+    kind = choice.type.name
+    needy = kind in NEED_IMATRIX or (kind, request.label) == ("Q2_K", "Q2_K_S")
     return needy and choice.changes and choice.tensor.name not in EMBEDDINGS
 
 
 def type_for_target(tensor: TensorShape, target: Target) -> TensorType:
-    """Its own if the engine loads that. Otherwise the smallest type with more bits, so that
-    converting adds less error than there was."""
+    """Return the type that a tensor must have for an engine to load it: its own if possible, or
+    else the smallest with more bits, so that converting adds less error than there was."""
     if target.accepts(tensor.type):
         return tensor.type
     width = tensor.shape[0] if tensor.shape else 1
@@ -251,3 +247,6 @@ def type_for_target(tensor: TensorShape, target: Target) -> TensorType:
         )
     usable = [kind for kind in usable if kind.name in _FOR_CONVERTING] or usable
     return next((kind for kind in usable if kind.bits > tensor.type.bits), usable[-1])
+
+
+left_open = unassigned_tensors  # MOVED

@@ -1,7 +1,7 @@
-"""What a matrix's error usually costs, going by its name, and how much error each type leaves.
+"""Estimating each matrix's sensitivity from its name, for when none was measured.
 
-The figures are SmolLM2-135M's, from `profile --calibrate` and smoothed. Errors are relative: the
-mean squared error, over the mean square of the weights.
+A sensitivity is the KL divergence that one unit of relative squared error in a matrix causes. The
+figures here are SmolLM2-135M's, from `profile --calibrate` and smoothed.
 """
 
 import math
@@ -15,19 +15,13 @@ from ggufkit.container.model import Structure
 from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.container.types import TensorType
 from ggufkit.llamacpp.floats import has_foreign_names, is_adapter
+from ggufkit.quant.formats import TYPICAL_ERRORS as TYPICAL_ERRORS  # MOVED
 from ggufkit.quant.policy import OUTPUT, TOKENS
 
-TYPICAL_ERRORS = {
-    "IQ1_S": 0.22, "IQ1_M": 0.19, "IQ2_XXS": 0.114, "Q2_0": 0.138, "IQ2_XS": 0.087, "IQ2_S": 0.064,
-    "Q2_K": 0.072, "IQ3_XXS": 0.033, "IQ3_S": 0.018, "Q3_K": 0.024, "IQ4_XS": 0.0059,
-    "MXFP4": 0.013, "IQ4_NL": 0.0058, "Q4_0": 0.0074, "Q4_K": 0.0052, "Q4_1": 0.0059,
-    "Q5_0": 0.0019, "Q5_K": 0.0013, "Q5_1": 0.0014, "Q6_K": 3.1e-4, "Q8_0": 3.2e-5, "BF16": 2.7e-6,
-    "F16": 4e-8, "F32": 0.0, "TRELLIS2": 0.083, "TRELLIS3": 0.0226,
-}  # fmt: skip
-# A prediction counts no column for more than this many times the median. One that is larger still
+# A prediction caps each column's importance at this many times the median. One that is larger still
 # usually serves an attention sink, and would hide what the error does to all other tokens.
-OUTLYING = 100.0
-# KL divergence for each unit of error, if all layers have that error. The first match counts.
+MAX_IMPORTANCE = 100.0
+# The sensitivity of a kind of matrix, summed over all layers. The first match counts.
 _IN_BLOCKS = {
     r"ffn_gate_up": 6.7,
     r"ffn_gate": 2.8,
@@ -38,11 +32,11 @@ _IN_BLOCKS = {
     r"attn_v": 5.4,
     r"": 2.1,
 }
-_OF_ALL_MATRICES = 29.4
-_LEAST_SHARE = 0.01
-_AS_OUTPUT, _LOOKED_UP = 6.5, 1.0
-# KL divergence for each unit of variance in the logits' noise. With it, `of_the_output` gives
-# SmolLM2 the sensitivity that was measured.
+_OF_ALL_MATRICES = 29.4  # SmolLM2's sum
+_LEAST_SHARE = 0.01  # of its estimate, that a measured sensitivity keeps
+_AS_OUTPUT, _LOOKED_UP = 6.5, 1.0  # of the matrix that gives the logits, and of embeddings
+# KL divergence for each unit of variance in the logits' noise. With it, the estimate for SmolLM2's
+# output matrix is the sensitivity that was measured.
 _PER_LOGIT_NOISE = 0.17
 # Factors by depth. Feed-forward blocks matter most at both ends, and attention the earlier it is.
 _FEED_FORWARD = {0.0: 3.0, 0.04: 1.0, 0.96: 1.0, 1.0: 4.0}
@@ -50,17 +44,18 @@ _ATTENTION = {0.0: 1.4, 1.0: 0.6}
 
 
 def applies_to(model: Structure) -> bool:
-    """Whether a KL divergence can be predicted: an adapter or a projector has no logits."""
+    """Tell whether a KL divergence can be predicted: an adapter or a projector has no logits."""
     return not (is_adapter(model) or has_foreign_names(model) or model.architecture == "clip")
 
 
 def sensitivities(model: Structure) -> dict[str, float]:
-    """A layer's experts count as one feed-forward block. A token meets only a few of them, but its
-    output is as far off as they are."""
+    """Estimate every tensor's sensitivity from its name and depth. A layer's experts count as one
+    feed-forward block: a token meets only a few of them, but its output is as far off as they are.
+    """
     layers, found = max(len(set(map(block_of, model.tensors)) - {None}), 1), {}
     for name in model.tensors:
         if name in (TOKENS, TABLE):
-            found[name] = _LOOKED_UP + _AS_OUTPUT * (name == TOKENS and OUTPUT not in model.tensors)
+            found[name] = _LOOKED_UP
         elif (block := block_of(name)) is None:
             found[name] = _AS_OUTPUT
         else:
@@ -69,12 +64,12 @@ def sensitivities(model: Structure) -> dict[str, float]:
             factor = np.interp(block / max(layers - 1, 1), [*curve], [*curve.values()])
             found[name] = whole / layers * float(factor)
     if TOKENS in found and OUTPUT not in found:
-        found[TOKENS] = max(found[TOKENS], _in_proportion(model, found))
+        found[TOKENS] = max(_LOOKED_UP + _AS_OUTPUT, _tied_floor(model, found))
     return found
 
 
-def _in_proportion(model: Structure, found: Mapping[str, float]) -> float:
-    """Returns the sensitivity at which tied embeddings get as many bits as the blocks' matrices.
+def _tied_floor(model: Structure, found: Mapping[str, float]) -> float:
+    """Return the sensitivity at which tied embeddings get as many bits as the blocks' matrices.
     Where they are a large part of a model, a budget would otherwise do its saving there."""
     matrices = [t for t in model.tensors.values() if block_of(t.name) is not None and t.shape[1:]]
     weights = sum(math.prod(tensor.shape) for tensor in matrices)
@@ -82,8 +77,10 @@ def _in_proportion(model: Structure, found: Mapping[str, float]) -> float:
     return share * sum(found[tensor.name] for tensor in matrices)
 
 
-def of_the_output(mean_square: float, gains: NDArray[np.float32], logit_scale: float) -> float:
-    """Estimates the output matrix's sensitivity from its weights' size and the last norm's gains.
+def estimate_output_sensitivity(
+    mean_square: float, gains: NDArray[np.float32], logit_scale: float
+) -> float:
+    """Estimate the output matrix's sensitivity from its weights' size and the last norm's gains.
 
     Its error reaches the logits in proportion to the energy of its input. The norm fixes that
     energy before the gains, and this takes it to lie where the gains are large. It does in GPT-2,
@@ -99,7 +96,7 @@ def of_the_output(mean_square: float, gains: NDArray[np.float32], logit_scale: f
 
 
 def loss_of_types(model: Structure, kinds: Mapping[str, TensorType]) -> float:
-    """Guesses the KL divergence of giving these tensors these types, from headers alone. More
+    """Guess the KL divergence of giving these tensors these types, from headers alone. More
     matrices in a block share its sensitivity, so no model is taken to be frailer than SmolLM2."""
     found = sensitivities(model)
     whole = sum(found[name] for name, tensor in model.tensors.items() if tensor.shape[1:])
@@ -107,12 +104,18 @@ def loss_of_types(model: Structure, kinds: Mapping[str, TensorType]) -> float:
     return loss * _OF_ALL_MATRICES / max(whole, _OF_ALL_MATRICES)
 
 
-def updated(usual: Mapping[str, float], measured: Mapping[str, float]) -> dict[str, float]:
-    """What was not measured keeps its usual share of the whole. What did nothing on a short text
-    may matter on another, so it keeps a little of that."""
+def with_measurements(
+    usual: Mapping[str, float], measured: Mapping[str, float]
+) -> dict[str, float]:
+    """Replace estimated sensitivities by measured ones, and scale the others to match. A matrix
+    that did nothing on a short text may matter on another, so it keeps a little of its estimate."""
     whole = sum(measured.values())
     scale = whole / sum(usual[name] for name in measured) if whole else 1.0
     return {
         name: max(measured.get(name, scale * each), _LEAST_SHARE * scale * each)
         for name, each in usual.items()
     }
+
+
+OUTLYING = MAX_IMPORTANCE  # MOVED
+updated = with_measurements  # MOVED

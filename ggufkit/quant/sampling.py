@@ -1,4 +1,4 @@
-"""The error that each type would leave in a tensor, from encoding a few of its rows.
+"""Estimating the error that each type would leave in a tensor, by encoding a few of its rows.
 
 A single huge value ruins its whole block, and a few rows would seldom show it. So the whole tensor
 is searched for such values, and the rows that have them are sampled apart from the others.
@@ -16,15 +16,16 @@ from ggufkit.container.model import Model
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec, prior
-from ggufkit.quant.budget import Error
+from ggufkit.quant.budget import Distortion
 from ggufkit.quant.codec import EVEN, Floats, Importance, out_of_range
 from ggufkit.quant.convert import NotFiniteError, require_finite
+from ggufkit.quant.formats import TYPICAL_ERRORS
 from ggufkit.quant.policy import OUTPUT, TOKENS
-from ggufkit.quant.prior import OUTLYING, TYPICAL_ERRORS
+from ggufkit.quant.prior import MAX_IMPORTANCE
 from ggufkit.quant.tiles import TILE
 from ggufkit.units import round_up
 
-_VALUES, _LEAST_ROWS = 1 << 14, 16
+_VALUES, _LEAST_ROWS = 1 << 14, 16  # in a sample
 _SEARCHED_AT_ONCE = 1 << 18  # values
 # A value is huge at this many times the size that nine in ten stay below. For normally distributed
 # weights that is a hundred standard deviations.
@@ -38,12 +39,12 @@ log = logging.getLogger(__name__)
 
 def sampled_errors(
     tensor: Tensor, kinds: Sequence[TensorType], sums: Array | None
-) -> dict[TensorType, Error]:
-    """Returns errors that are relative, as in `prior`, and weighted by the importance in `sums`,
-    which is [expert, column]. A type that cannot hold the values is left out, unless none can.
-    Raises NotFiniteError."""
+) -> dict[TensorType, Distortion]:
+    """Return each type's relative squared error on a tensor, weighted by the imatrix's `sums` if
+    there are any. A type that cannot hold the values is left out, unless none can. Raise
+    NotFiniteError for NaN or Inf."""
     rows, shares, limit = _sample(tensor)
-    values = _read(tensor, rows).reshape(-1)
+    values = _read_finite_rows(tensor, rows).reshape(-1)
     importance, weights = EVEN, np.ones(len(values), np.float32)
     if sums is not None:
         own = (
@@ -52,7 +53,7 @@ def sampled_errors(
         )
         weights = np.concatenate(list(own))
         importance = Importance(np.resize(weights, round_up(len(weights), TILE)), even=False)
-    weights = weights.clip(max=OUTLYING * np.median(weights))
+    weights = weights.clip(max=MAX_IMPORTANCE * np.median(weights))
     weights /= weights.mean()
     inputs = {block: _input_error(weights, block) for block in _PEAKS if tensor.width % block == 0}
 
@@ -70,36 +71,39 @@ def sampled_errors(
             miss = values - codec.decode(kind, codec.encode(kind, values, importance))
             noise = float(np.square(miss, dtype=np.float64) @ (weights * shares))
             error = noise / signal if signal else TYPICAL_ERRORS[kind.name]
-        errors[kind] = Error(error, inputs.get(32 if 1 < kind.block < 256 else kind.block, 0.0))
+        errors[kind] = Distortion(
+            error, inputs.get(32 if 1 < kind.block < 256 else kind.block, 0.0)
+        )
     return errors
 
 
 def output_sensitivity(model: Model) -> dict[str, float]:
-    """Estimates the sensitivity of the matrix that gives the logits, from the norm before it."""
+    """Estimate the sensitivity of the matrix that gives the logits, from the norm before it."""
     matrix = model.tensors.get(OUTPUT) or model.tensors.get(TOKENS)
     norm = model.tensors.get(_OUTPUT_NORM)
     if not (
         matrix and norm and matrix.type.known and norm.type.known and matrix.rows and norm.rows
     ):
         return {}
-    gains = _decoded(norm, [0])
-    sizes = np.mean(np.square(_decoded(matrix, _spread(matrix)), dtype=np.float64), axis=1)
+    gains = _read_rows(norm, [0])
+    sizes = np.mean(np.square(_read_rows(matrix, _spread_rows(matrix)), dtype=np.float64), axis=1)
     scale = model.parameters.number("logit_scale", 1.0)
-    estimate = prior.of_the_output(float(np.median(sizes)), gains.ravel(), scale)
+    estimate = prior.estimate_output_sensitivity(float(np.median(sizes)), gains.ravel(), scale)
     return {matrix.name: estimate} if np.isfinite(estimate) else {}
 
 
-def _spread(tensor: Tensor) -> Array:
+def _spread_rows(tensor: Tensor) -> Array:
+    """Return the numbers of some rows that are spread evenly over a tensor."""
     count = min(max(_VALUES // tensor.width, _LEAST_ROWS), tensor.rows)
     rows = (2 * np.arange(count) + 1) * tensor.rows // (2 * count)
-    return (rows + 7 * np.arange(count)) % tensor.rows  # or all might lie alike in their heads
+    return (rows + 7 * np.arange(count)) % tensor.rows  # to vary the position within a head
 
 
 def _sample(tensor: Tensor) -> tuple[Array, Array, float]:
-    """Returns some rows, how many rows each stands for, and the size above which a value is huge.
+    """Return some rows, how many rows each stands for, and the size above which a value is huge.
     If the evenly spread rows are all zeros, a huge value has nothing to ruin."""
-    rows = _spread(tensor)
-    sizes = np.abs(_read(tensor, rows))
+    rows = _spread_rows(tensor)
+    sizes = np.abs(_read_finite_rows(tensor, rows))
     if not sizes.any():
         return rows, np.ones(len(rows)), 0.0
     limit = _HUGE * float(np.quantile(sizes[sizes > 0], 0.9))
@@ -111,7 +115,7 @@ def _sample(tensor: Tensor) -> tuple[Array, Array, float]:
 
 
 def _rows_with_huge_values(tensor: Tensor, limit: float) -> tuple[list[int], int]:
-    """Returns the rows with the largest values above `limit`, and the count of all such rows."""
+    """Return the rows with the largest values above `limit`, and the count of all such rows."""
     step = max(_SEARCHED_AT_ONCE // tensor.width, 1)
     worst: list[tuple[float, int]] = []
     count = 0
@@ -136,22 +140,22 @@ def _rows_with_huge_values(tensor: Tensor, limit: float) -> tuple[list[int], int
     return [row for _, row in worst], count
 
 
-def _decoded(tensor: Tensor, rows: Iterable[int]) -> Floats:
+def _read_rows(tensor: Tensor, rows: Iterable[int]) -> Floats:
     with File(tensor.path) as file:
         size = tensor.row_bytes
         data = b"".join(file.read(tensor.offset + int(row) * size, size) for row in rows)
     return codec.decode(tensor.type, np.frombuffer(data, np.uint8)).reshape(-1, tensor.width)
 
 
-def _read(tensor: Tensor, rows: Array) -> Floats:
-    values = _decoded(tensor, rows)
+def _read_finite_rows(tensor: Tensor, rows: Array) -> Floats:
+    values = _read_rows(tensor, rows)
     if not (finite := np.isfinite(values).all(axis=1)).all():
         raise NotFiniteError(int(rows[finite.argmin()]))
     return values
 
 
 def _input_error(weights: Floats, block: int) -> float:
-    """llama.cpp rounds the inputs too, to 8 bits in blocks as long as the weights' own. Where a
-    few of them are large, that costs as much as rounding the weights to 6 bits."""
+    """Return the error from llama.cpp rounding the inputs to 8 bits, in blocks as long as the
+    weights' own. Where a few inputs are large, it is as much as that of 6-bit weights."""
     blocks = weights.reshape(-1, block)
     return float(np.mean(_PEAKS[block] * blocks.mean(axis=1) + blocks.max(axis=1))) / 127**2 / 12

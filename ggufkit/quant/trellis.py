@@ -16,7 +16,8 @@ import numpy as np
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
-from ggufkit.quant.formats import HEAD_BYTES, TRELLIS_BITS
+from ggufkit.quant.formats import TRELLIS_BITS
+from ggufkit.quant.formats import TRELLIS_HEAD_BYTES as HEAD_BYTES
 from ggufkit.quant.simd import LANES, Lanes, step
 
 # Trained on Gaussian rows by Lloyd's method. The upper halves; the lower ones mirror them.

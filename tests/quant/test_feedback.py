@@ -7,7 +7,7 @@ from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
 from ggufkit.quant.convert import convert_rows, stretch_of
 from ggufkit.quant.fields import FIELDS
-from ggufkit.quant.formats import WITH_FEEDBACK
+from ggufkit.quant.formats import GPTQ_TYPES
 from ggufkit.quant.gptq import Hessian, _with_feedback, round_rows
 
 WIDTH = 512
@@ -35,7 +35,7 @@ def plain(kind, covariance, weights=WEIGHTS):
 
 
 def test_every_type_of_2_to_6_bits_has_fields_that_cover_its_block_once():
-    assert FIELDS.keys() == WITH_FEEDBACK
+    assert FIELDS.keys() == {kind.name for kind in GPTQ_TYPES}
     for name, fields in FIELDS.items():
         factors = [each for each in (fields.scale, fields.offset) if each]
         halves = [8 * each.times + np.arange(16) for each in factors if each.times is not None]

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ggufkit.container.types import F32
-from ggufkit.quant.budget import Knapsack, Offer
+from ggufkit.quant.budget import Knapsack, PricedType
 
 offers = st.lists(
-    st.builds(Offer, st.integers(1, 3000), st.integers(0, 999), st.just(F32)),
+    st.builds(PricedType, st.integers(1, 3000), st.integers(0, 999), st.just(F32)),
     min_size=1,
     max_size=4,
 )
@@ -44,9 +44,9 @@ def test_no_choice_that_is_smaller_by_one_tensor_loses_less(menu, share):
 
 
 def test_room_that_is_too_small_for_the_best_step_goes_to_others():
-    menu = {"big": [Offer(0, 100, F32), Offer(1000, 0, F32)]}
+    menu = {"big": [PricedType(0, 100, F32), PricedType(1000, 0, F32)]}
     menu |= {
-        name: [Offer(0, 9, F32), Offer(400, 9 - gain, F32)]
+        name: [PricedType(0, 9, F32), PricedType(400, 9 - gain, F32)]
         for name, gain in zip("abc", (1, 3, 2), strict=True)
     }
     assert [name for name, offer in Knapsack(menu).best(999).items() if offer.size] == ["b", "c"]

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from ggufkit.quant import codec
-from ggufkit.quant.formats import TRELLIS_BITS, trellis_type
-from ggufkit.quant.prior import TYPICAL_ERRORS
+from ggufkit.quant.formats import TRELLIS_BITS, TYPICAL_ERRORS, trellis_type
 from tests.by_the_document import trellis_rows
 
 pytestmark = pytest.mark.parametrize("name", TRELLIS_BITS)
