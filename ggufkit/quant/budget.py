@@ -141,7 +141,7 @@ def candidate_types(
     return list(filter(engine.accepts, [*smaller, own])) or [own]
 
 
-def typical_errors(
+def typical_errors(  # OLD: knapsack_from_headers
     tensor: TensorShape, kinds: Sequence[TensorType]
 ) -> dict[TensorType, Distortion]:
     """Guess the error that each type would add to a tensor, without reading its values."""
@@ -164,6 +164,16 @@ def build_knapsack(
         return PricedType(size, sensitivities[name] * (left * error.weights + error.inputs), kind)
 
     return Knapsack({n: [price(n, *each) for each in own.items()] for n, own in errors.items()})
+
+
+def knapsack_from_headers(
+    model: Structure,
+    candidates: Mapping[str, Sequence[TensorType]],
+    sensitivities: Mapping[str, float],
+) -> Knapsack:
+    """Price each tensor's candidate types by their typical errors, without reading any values."""
+    errors = {name: typical_errors(model.tensors[name], own) for name, own in candidates.items()}
+    return build_knapsack(model, errors, sensitivities, {})
 
 
 def grade_of(divergence: float, *, measured: bool) -> str:

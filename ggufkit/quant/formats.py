@@ -80,7 +80,7 @@ TRELLIS_HEAD_BYTES = 2  # of a row: its scale and the trellis's first state
 _TRELLIS_ID = 1 << 16  # far beyond ggml's ids. A trellis type's id is this plus its bits
 
 
-def format_of(kind: TensorType) -> Format:
+def row_of(kind: TensorType) -> Format:
     """Return a type's row, or a row of defaults for a type that has none."""
     return FORMATS.get(kind.name) or Format(kind.name, "", None, None)
 
@@ -170,4 +170,5 @@ def parse_table_type(name: str, width: int) -> TensorType:
 furthest = gptq_error_limit  # MOVED
 in_vain = saves_nothing  # MOVED
 encodable = parse_type  # MOVED
+format_of = row_of  # MOVED
 encodable_for_table = parse_table_type  # MOVED
