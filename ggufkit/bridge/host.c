@@ -1,51 +1,21 @@
-#define _GNU_SOURCE
-
 #include "host.h"
 
-#include <dlfcn.h>
-#include <link.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+
+#include "messages.h"
+#include "system.h"
 
 static host_functions functions;
 static const char *lacking[N_JOBS];
 
-typedef struct {
-    int wanted;
-    char name[4096];
-} library_query;
-
-static int nth_library(struct dl_phdr_info *info, size_t size, void *data) {
-    (void)size;
-    library_query *query = data;
-    if (query->wanted--) return 0;
-    snprintf(query->name, sizeof query->name, "%s", info->dlpi_name);
-    return 1;
-}
-
-/* RTLD_NEXT misses a libggml that was loaded privately, as llama-cpp-python does. So ask each
- * loaded library for a function that is not wrapped here, and open the one that defines it. */
-static void *library_of(const char *function) {
-    for (int n = 0;; n++) {
-        library_query query = {.wanted = n};
-        if (!dl_iterate_phdr(nth_library, &query)) return RTLD_NEXT;
-        void *library = *query.name ? dlopen(query.name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-        if (!library) continue;
-        void *symbol = dlsym(library, function);
-        Dl_info owner;
-        void *found = symbol && dladdr(symbol, &owner) ? dlopen(owner.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-        dlclose(library);
-        if (found) return found;
-    }
-}
-
 static void resolve(void) {
     /* The list of devices is in libggml, and all else in libggml-base. */
-    void *base = library_of("gguf_get_arr_data"), *devices = library_of("ggml_backend_dev_count"), *symbol;
+    void *base = sys_library_of("gguf_get_arr_data"), *devices = sys_library_of("ggml_backend_dev_count"), *symbol;
     host_job job;
 #define RESOLVE(result, name, parameters)                                                  \
-    if (!(symbol = dlsym(base, #name)) && !(symbol = dlsym(devices, #name))) lacking[job] = #name; \
+    if (!(symbol = sys_symbol(base, #name)) && !(symbol = sys_symbol(devices, #name)))      \
+        lacking[job] = #name;                                                              \
     memcpy(&functions.name, &symbol, sizeof symbol);
     job = JOB_MODELS;
     MODEL_FUNCTIONS(RESOLVE)
@@ -68,7 +38,7 @@ const char *host_lacks(host_job job) {
     return lacking[JOB_MODELS] ? lacking[JOB_MODELS] : lacking[job];
 }
 
-/* ---- Keys. ggml aborts if asked for the wrong kind. ---- */
+/* ---- Keys. ggml aborts if it is asked for the wrong type. ---- */
 
 static int64_t key_of(const gguf *header, const char *name, int kind) {
     const int64_t key = host()->gguf_find_key(header, name);
@@ -108,4 +78,36 @@ const char *own_key(const gguf *header, const char *suffix, char name[KEY_SIZE])
     const char *architecture = text_key(header, "general.architecture");
     snprintf(name, KEY_SIZE, "%.64s.%s", architecture ? architecture : "", suffix);
     return name;
+}
+
+/* ---- The layout of tensors, which is checked once on some that ggml has made. ---- */
+
+static bool known;
+
+static bool has_shape(const tensor *t, int type, int64_t a, int64_t b, int64_t c) {
+    const int64_t ne[] = {a, b, c, 1};
+    const size_t nb[] = {4, (size_t)(4 * a), (size_t)(4 * a * b), (size_t)(4 * a * b * c)};
+    return t->type == type && !t->buffer && !memcmp(t->ne, ne, sizeof ne) && !memcmp(t->nb, nb, sizeof nb) &&
+           t->data == host()->ggml_get_data(t) && t->name == host()->ggml_get_name(t);
+}
+
+static void check_layout(void) {
+    if (host_lacks(JOB_ROUTING) || host_lacks(JOB_CACHE)) return;
+    ggml *context = allocated(host()->ggml_init((ggml_options){.size = 1 << 16}));
+    tensor *sources[] = {host()->ggml_new_tensor_3d(context, GGML_F32, 2, 3, 5),
+                         host()->ggml_new_tensor_3d(context, GGML_I32, 7, 4, 2)};
+    const tensor *node = host()->ggml_custom_4d(context, GGML_F32, 3, 2, 6, 1, sources, 2, NULL, 1, NULL);
+    known = has_shape(sources[0], GGML_F32, 2, 3, 5) && has_shape(sources[1], GGML_I32, 7, 4, 2) &&
+            has_shape(node, GGML_F32, 3, 2, 6) && !memcmp(node->src, sources, sizeof sources);
+    host()->ggml_free(context);
+}
+
+bool tensors_are_known(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, check_layout);
+    return known;
+}
+
+bool is_in_buffer(const tensor *weight, const char *name) {
+    return tensors_are_known() && weight->buffer && !strcmp(host()->ggml_backend_buffer_name(weight->buffer), name);
 }

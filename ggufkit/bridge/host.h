@@ -1,5 +1,5 @@
 /* The public ggml functions that the bridge calls, found at run time in whichever libggml the
- * process has loaded. Each job has its own list, and is all that a missing function holds up. */
+ * process has loaded. They are listed by job, so that a missing function disables only its own job. */
 #ifndef GGUFKIT_HOST_H
 #define GGUFKIT_HOST_H
 
@@ -38,7 +38,7 @@ typedef bool (*node_observer)(tensor *node, bool ask, void *data);
 enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1, GGML_CPU_DEVICE = 0 };
 enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
 
-/* What is wrapped, and what it takes to tell one model from another. Every job needs these. */
+/* Every job needs these: the functions that are wrapped, and those that tell models apart. */
 #define MODEL_FUNCTIONS(X)                                                                 \
     X(gguf *, gguf_init_from_file, (const char *, gguf_options))                           \
     X(void, gguf_free, (gguf *))                                                           \
@@ -76,7 +76,7 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(tensor *, ggml_map_custom3, (ggml *, tensor *, tensor *, tensor *, custom_op3, int, void *)) \
     X(const void *, ggml_get_type_traits, (int))
 
-/* Seeing which experts are chosen, for hints and recordings. */
+/* These let the bridge see which experts are chosen, for hints and recordings. */
 #define ROUTING_FUNCTIONS(X)                                                               \
     X(tensor *, ggml_get_first_tensor, (const ggml *))                                     \
     X(tensor *, ggml_get_next_tensor, (const ggml *, tensor *))                            \
@@ -110,21 +110,41 @@ typedef struct {
 #undef FIELD
 } host_functions;
 
-/* A function that the host lacks is NULL. One that is wrapped is there if its wrapper is called. */
+/* Returns ggml's own functions, with NULL for any that it lacks. A wrapper that is called has its original. */
 const host_functions *host(void);
 
-/* The name of a function that the job needs and the host lacks; or NULL. */
+/* Returns the name of a function that the job needs and ggml lacks, or NULL. */
 const char *host_lacks(host_job job);
 
-/* Keys of the expected kind. A missing or mistyped one gives NULL, or false. */
+/* These read a metadata key. One that is missing or has another type gives NULL or false. */
 const char *text_key(const gguf *header, const char *name);
 bool u16_key(const gguf *header, const char *name, uint16_t *value);
 bool u32_key(const gguf *header, const char *name, uint32_t *value);
 bool u64_key(const gguf *header, const char *name, uint64_t *value);
 const void *array_key(const gguf *header, const char *name, int kind, size_t *count);
 
-/* The name of a key under the architecture's name. */
+/* Writes "ARCHITECTURE.suffix" into `name`, and returns it. */
 enum { KEY_SIZE = 128 };
 const char *own_key(const gguf *header, const char *suffix, char name[KEY_SIZE]);
+
+/* ggml has no functions for a tensor's strides or sources, so the cache has to know its structure.
+ * Nothing may use these fields unless tensors_are_known(). */
+struct ggml_tensor {
+    int type;
+    void *buffer;
+    int64_t ne[4];
+    size_t nb[4];
+    int32_t op, op_parameters[16], flags;
+    tensor *src[10], *view_source;
+    size_t view_offset;
+    void *data;
+    char name[64];
+};
+
+/* Tells whether ggml has every function that the cache calls, and lays tensors out as above. */
+bool tensors_are_known(void);
+
+/* Tells whether a weight is known to lie in a buffer of that name. */
+bool is_in_buffer(const tensor *weight, const char *name);
 
 #endif

@@ -1,4 +1,4 @@
-"""Compiling the bridge on first use. Installing ggufkit needs no compiler."""
+"""Compiling the bridge on first use, and preloading it. Installing ggufkit needs no compiler."""
 
 import os
 import platform
@@ -9,17 +9,18 @@ import sys
 import tempfile
 from pathlib import Path
 
+import platformdirs
 from blake3 import blake3
 
 from ggufkit.errors import BridgeError
 
 LIBRARY = "libggufkit-bridge.so"
 SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
+_FLAGS = ("-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-DGGUFKIT_PRELOAD")
 
 
 def obstacle() -> str | None:
-    """Why this host cannot run the bridge, with the way out; None if it can."""
+    """Return why this machine cannot run the bridge, and what to do about it; or None."""
     if sys.platform != "linux":
         return (
             f"the bridge needs Linux, and this is {platform.system()}. Run the model under Linux "
@@ -35,7 +36,7 @@ def obstacle() -> str | None:
 
 
 def cached_bridge() -> Path:
-    """The library: the one that GGUFKIT_BRIDGE names, or else one in the user's cache."""
+    """Return the library that GGUFKIT_BRIDGE names, or else the cached one, compiled if need be."""
     library = _cached()
     if not library.exists() and "GGUFKIT_BRIDGE" in os.environ:
         raise BridgeError(f"GGUFKIT_BRIDGE names {library}, which does not exist", "Unset it")
@@ -49,17 +50,18 @@ def build_bridge(folder: str | os.PathLike[str]) -> Path:
     library = Path(folder, LIBRARY).absolute()
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
-        workshop = tempfile.TemporaryDirectory(dir=library.parent)
+        temporary = tempfile.TemporaryDirectory(dir=library.parent)
     except OSError as error:
         raise BridgeError(
             f"the bridge cannot be compiled into {library.parent}: {error.strerror}",
             "Set XDG_CACHE_HOME to a folder that can be written, or GGUFKIT_BRIDGE to a compiled "
             "one",
         ) from None
-    with workshop as scratch:
+    with temporary as scratch:
         built = Path(scratch, LIBRARY)
         command = [*compiler, *_FLAGS, *map(str, sorted(SOURCES.rglob("*.c"))), "-o", str(built)]
-        done = subprocess.run([*command, "-ldl"], capture_output=True, text=True, errors="replace")
+        command += ["-pthread", "-ldl"]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode or not built.exists():
             cause = next((line for line in done.stderr.splitlines() if "error" in line), "")
             raise BridgeError(
@@ -84,11 +86,11 @@ def _cached() -> Path:
     hasher = blake3(repr((_FLAGS, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(SOURCES.rglob("*.[ch]")):
         hasher.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache.absolute() / "ggufkit" / f"bridge-{hasher.hexdigest(8)}" / LIBRARY
-
-
-# Starting a program with the bridge preloaded.
+    return (
+        platformdirs.user_cache_path("ggufkit").absolute()
+        / f"bridge-{hasher.hexdigest(8)}"
+        / LIBRARY
+    )
 
 
 def bridge_environment(
@@ -98,9 +100,10 @@ def bridge_environment(
     stream: str = "off",
     cache_bytes: int = 0,
 ) -> dict[str, str]:
-    """The variables to add to a program's environment. The bridge is compiled if need be.
+    """Return the environment variables that preload the bridge, compiling it if need be.
 
-    `stream` is cache, hints or off."""
+    `stream` is "cache", "hints" or "off".
+    """
     library = str(cached_bridge())
     if " " in library or ":" in library:
         raise BridgeError(

@@ -1,15 +1,13 @@
-#define _DEFAULT_SOURCE
-
 #include "messages.h"
 
-#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-enum { LONGEST = PATH_MAX + 1024 };
+#include "system.h"
+
+enum { LONGEST = SYS_PATH_SIZE + 1024 };
 
 void print_figures(const char *format, ...) {
     char text[LONGEST + 64];
@@ -17,13 +15,13 @@ void print_figures(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    if (write(STDERR_FILENO, text, strlen(text)) < 0) return;
+    sys_write_stderr(text);
 }
 
 static void print_line(const char *opening, const char *format, va_list arguments) {
     char text[LONGEST];
     vsnprintf(text, sizeof text, format, arguments);
-    for (char *c = text; *c; c++) /* names come from files, and must stay text */
+    for (char *c = text; *c; c++) /* Names come from files, and must not control the terminal. */
         if ((unsigned char)*c < ' ' || *c == 0x7F) *c = '?';
     print_figures("%s%s\n", opening, text);
 }
@@ -40,10 +38,10 @@ noreturn void stop(const char *format, ...) {
     va_start(arguments, format);
     print_line("\nggufkit bridge: error: ", format, arguments);
     va_end(arguments);
-    _Exit(2); /* other threads are in the middle of a graph, so no destructors */
+    _Exit(2); /* Other threads are in the middle of a graph, so no destructor may run. */
 }
 
-void *granted(void *memory) {
+void *allocated(void *memory) {
     if (!memory) stop("out of memory");
     return memory;
 }

@@ -1,4 +1,4 @@
-/* The bridge's words, on stderr. None takes a lock, so they may be used in a signal handler. */
+/* The bridge's messages on stderr. None of these takes a lock, so a signal handler may call them. */
 #ifndef GGUFKIT_MESSAGES_H
 #define GGUFKIT_MESSAGES_H
 
@@ -7,19 +7,19 @@
 
 #define LIKE_PRINTF __attribute__((format(printf, 1, 2)))
 
-/* "ggufkit bridge: ...", on one line. */
+/* Prints one line that begins with "ggufkit bridge: ". */
 void say(const char *format, ...) LIKE_PRINTF;
 
-/* "ggufkit bridge: error: ...", and the end of the process, with status 2. */
+/* Prints an error, and ends the process with status 2. */
 noreturn void stop(const char *format, ...) LIKE_PRINTF;
 
-/* Lines of figures, as they are. */
+/* Prints statistics, with no prefix. */
 void print_figures(const char *format, ...) LIKE_PRINTF;
 
-/* Stops the process if `memory` is NULL. */
-void *granted(void *memory);
+/* Returns the result of an allocation, or stops the process if that is NULL. */
+void *allocated(void *memory);
 
-/* Whether GGUFKIT_STATS asks for figures. */
+/* Tells whether GGUFKIT_STATS asks for statistics. */
 bool wants_statistics(void);
 
 #endif

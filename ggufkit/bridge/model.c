@@ -1,12 +1,7 @@
-#define _GNU_SOURCE
-
 #include "model.h"
 
-#include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "messages.h"
 
@@ -14,10 +9,10 @@ struct model {
     model *next;
     char *path;
     const char *name;
-    pid_t owner; /* a forked child must neither report its parent's figures nor stop its threads */
+    int owner; /* A forked child must neither report its parent's statistics nor stop its threads. */
     bool has_experts, reported;
 
-    const gguf *header; /* until it is loaded */
+    const gguf *header; /* It is NULL once the model is loaded. */
     pthread_t loader;
     ggml **contexts;
     size_t n_contexts;
@@ -28,15 +23,15 @@ struct model {
     stream *stream;
 };
 
-static model *models; /* newest first */
+static model *models; /* The newest comes first. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool models_seen, trunks_seen;
-static atomic_int n_loading; /* spares graphs the lock, which they would take for every node */
+static atomic_int n_loading; /* Without this count, building a graph would take the lock for every node. */
 
 static void take_lock(void) { pthread_mutex_lock(&lock); }
 static void drop_lock(void) { pthread_mutex_unlock(&lock); }
 
-__attribute__((constructor)) static void survive_forks(void) { pthread_atfork(take_lock, drop_lock, drop_lock); }
+__attribute__((constructor)) static void survive_forks(void) { sys_hold_across_forks(&lock); }
 
 served_table *table_of(const model *m) { return m ? m->table : NULL; }
 const stream *stream_of(const model *m) { return m ? m->stream : NULL; }
@@ -46,11 +41,11 @@ bool trunks_were_seen(void) { return trunks_seen; }
 
 /* ---- Finding ---- */
 
-static model *find(bool (*matches)(const model *, const void *), const void *clue) {
+static model *find(bool (*matches)(const model *, const void *), const void *wanted) {
     if (!models_seen) return NULL;
     take_lock();
     model *m = models;
-    while (m && !matches(m, clue)) m = m->next;
+    while (m && !matches(m, wanted)) m = m->next;
     drop_lock();
     return m;
 }
@@ -73,15 +68,48 @@ static bool has_weight(const model *m, const void *weight) {
 model *loading_model(void) { return n_loading ? find(is_loading_here, NULL) : NULL; }
 model *model_of(const tensor *weight) { return find(has_weight, weight); }
 
-/* ---- Loading ---- */
+/* ---- Shards ----
+ *
+ * llama.cpp would run shards that were not written together. So each shard after the first has an
+ * id, and the first has a weighted sum of those ids. A loader opens them in order, on one thread.
+ * container/model.py holds the same rule.
+ */
 
-/* The table is opened later, perhaps from another folder. Symlinks stay, since it lies beside them. */
-static char *absolute(const char *path) {
-    char *folder = *path == '/' ? NULL : getcwd(NULL, 0), *whole;
-    if (asprintf(&whole, "%s%s%s", folder ? folder : "", folder ? "/" : "", path) < 0) whole = NULL;
-    free(folder);
-    return granted(whole);
+static const char ID_KEY[] = "ggufkit.split.id", COUNT_KEY[] = "split.count";
+static const uint64_t WEIGHT = 0x9E3779B97F4A7C15; /* Shard n's weight is its nth power. */
+
+static _Thread_local struct {
+    uint16_t next, count; /* the number of the shard that is due, and the size of the set */
+    uint64_t remainder;   /* of the first shard's sum */
+    uint64_t weight;      /* of the latest shard */
+} set;
+
+/* An id that stands before the split keys was copied from another set by llama.cpp's tools. */
+static uint64_t id_of(const gguf *header) {
+    uint64_t id = 0;
+    if (host()->gguf_find_key(header, ID_KEY) > host()->gguf_find_key(header, COUNT_KEY))
+        u64_key(header, ID_KEY, &id);
+    return id;
 }
+
+/* Returns false, after an error message, for the last shard of a set that is mixed. */
+static bool belongs_to_its_set(const gguf *header, const char *path) {
+    uint16_t number, count;
+    if (!u16_key(header, "split.no", &number) || !u16_key(header, COUNT_KEY, &count)) return true;
+    if (!number) {
+        set.next = 1, set.count = count, set.remainder = id_of(header), set.weight = 1;
+        return true;
+    }
+    if (number != set.next || count != set.count) return true; /* It is opened by itself. */
+    set.weight *= WEIGHT;
+    set.remainder -= set.weight * id_of(header);
+    if (++set.next < count || !set.remainder) return true;
+    say("error: %s and the shards before it were not written together, so they would give wrong answers. "
+        "Download or write the whole set again", path);
+    return false;
+}
+
+/* ---- Loading ---- */
 
 static bool wants_experts(const gguf *header) {
     char key[KEY_SIZE];
@@ -108,6 +136,7 @@ static bool read_trunk(gguf *header, const char *path, trunk *t) {
 }
 
 bool note_header(gguf *header, const char *path) {
+    if (!belongs_to_its_set(header, path)) return false;
     const model *outer = loading_model();
     /* Indexing a real table with residues would give wrong answers, and no error. */
     if (table_of(outer) && !holds_no_other_table(trunk_of(outer->table), header, path))
@@ -120,10 +149,11 @@ bool note_header(gguf *header, const char *path) {
     if (paged && !read_trunk(header, path, &t)) return false;
     if (!paged && !routed) return true;
 
-    model *m = granted(calloc(1, sizeof *m));
-    m->path = absolute(path);
+    model *m = allocated(calloc(1, sizeof *m));
+    /* The table is opened later, perhaps from another folder. It lies beside a symlink, so those stay. */
+    m->path = allocated(sys_absolute_path(path));
     m->name = strrchr(m->path, '/') ? strrchr(m->path, '/') + 1 : m->path;
-    m->owner = getpid(), m->loader = pthread_self();
+    m->owner = sys_process_id(), m->loader = pthread_self();
     m->header = header, m->has_experts = routed;
     m->recording = open_recording(header, m->name, paged ? t.n_heads / t.heads : 0, paged ? t.binding : NULL);
     if (paged) m->table = new_table(&t, m->path, m->recording);
@@ -138,7 +168,7 @@ void note_context(ggml *context) {
     model *m = loading_model();
     if (!m) return;
     take_lock();
-    m->contexts = granted(realloc(m->contexts, (m->n_contexts + 1) * sizeof *m->contexts));
+    m->contexts = allocated(realloc(m->contexts, (m->n_contexts + 1) * sizeof *m->contexts));
     m->contexts[m->n_contexts++] = context;
     drop_lock();
 }
@@ -150,13 +180,13 @@ void note_mapping(model *m, const void *start, size_t size, int fd) {
 /* ---- Releasing ---- */
 
 static void report(model *m) {
-    if (m->reported || m->owner != getpid()) return;
+    if (m->reported || m->owner != sys_process_id()) return;
     m->reported = true;
     report_table(m->table, m->name);
     report_stream(m->stream, m->name);
 }
 
-/* With the lock held, which it drops. */
+/* Frees a model whose header and contexts are gone. The caller holds the lock, and this drops it. */
 static void release_if_unused(model *m) {
     const bool unused = m && !m->header && !m->n_contexts;
     for (model **link = &models; unused && *link; link = &(*link)->next) {
@@ -165,7 +195,7 @@ static void release_if_unused(model *m) {
         break;
     }
     drop_lock();
-    if (!unused || m->owner != getpid()) return;
+    if (!unused || m->owner != sys_process_id()) return;
     report(m);
     close_stream(m->stream);
     release_table(m->table);

@@ -12,19 +12,19 @@
 
 typedef struct model model;
 
-/* Takes note of a header that was just parsed. False, having said why, if it must not be used. */
+/* Registers a header that was just parsed. If it must not be used, this says why and returns false. */
 bool note_header(gguf *header, const char *path);
 void note_header_freed(const gguf *header);
 void note_context(ggml *context);
 void note_context_freed(const ggml *context);
 
-/* The model that this thread is loading, or NULL. */
+/* Returns the model that this thread is loading, or NULL. */
 model *loading_model(void);
 
-/* The model that a weight belongs to, or NULL. */
+/* Returns the model that a weight belongs to, or NULL. */
 model *model_of(const tensor *weight);
 
-/* These take NULL, and may give it. */
+/* These accept NULL for no model, and then return NULL or false. */
 served_table *table_of(const model *m);
 const stream *stream_of(const model *m);
 bool has_experts(const model *m);
@@ -32,10 +32,10 @@ bool may_stream(const model *m);
 
 void note_mapping(model *m, const void *start, size_t size, int fd);
 
-/* Whether any paged trunk has been seen. */
+/* Tells whether this process has opened any paged trunk. */
 bool trunks_were_seen(void);
 
-/* Prints the figures of the models that are still loaded. It may run in a signal handler. */
+/* Prints the statistics of the models that are still loaded. It may run in a signal handler. */
 void report_models(void);
 
 #endif

@@ -1,21 +1,17 @@
-#define _DEFAULT_SOURCE
-#define _FILE_OFFSET_BITS 64
+#define _POSIX_C_SOURCE 200809L
 
 #include "recording.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "messages.h"
+#include "system.h"
 
 enum { VERSION = 2 };
-static const uint32_t NGRAMS = UINT32_MAX; /* in place of a block's number */
+static const uint32_t NGRAMS = UINT32_MAX; /* It stands in place of a block's number. */
 
 struct recording {
     struct {
@@ -25,7 +21,7 @@ struct recording {
         uint32_t blocks, experts, vocabulary;
     } header;
     const char *name;
-    char *path; /* NULL once it has failed */
+    char *path; /* It is NULL once a write has failed. */
     int fd;
     pthread_mutex_t lock;
 };
@@ -37,15 +33,16 @@ bool wants_recording(void) {
 
 recording *open_recording(const gguf *header, const char *name, uint32_t bands, const char *binding) {
     if (!wants_recording()) return NULL;
-    recording *r = granted(calloc(1, sizeof *r));
-    r->name = name, r->path = granted(strdup(getenv("GGUFKIT_RECORD"))), r->fd = -1;
+    recording *r = allocated(calloc(1, sizeof *r));
+    r->name = name, r->path = allocated(strdup(getenv("GGUFKIT_RECORD"))), r->fd = -1;
     pthread_mutex_init(&r->lock, NULL);
 
     memcpy(r->header.magic, "GKRECORD", sizeof r->header.magic);
     r->header.version = VERSION, r->header.bands = bands;
     if (binding) memcpy(r->header.binding, binding, BINDING_CHARS);
     const char *architecture = text_key(header, "general.architecture");
-    if (architecture) memcpy(r->header.architecture, architecture, strnlen(architecture, sizeof r->header.architecture));
+    if (architecture)
+        memcpy(r->header.architecture, architecture, strnlen(architecture, sizeof r->header.architecture));
     char key[KEY_SIZE];
     size_t vocabulary;
     u32_key(header, own_key(header, "block_count", key), &r->header.blocks);
@@ -55,33 +52,25 @@ recording *open_recording(const gguf *header, const char *name, uint32_t bands, 
     return r;
 }
 
-static bool append(const recording *r, const void *data, size_t size) {
-    for (const char *rest = data; size;) {
-        const ssize_t done = write(r->fd, rest, size);
-        if (done < 0 && errno != EINTR) return false;
-        if (done > 0) rest += done, size -= (size_t)done;
-    }
-    return true;
-}
-
 /* No file is ever overwritten: a second process or model gets FILE.1, then FILE.2, and so on. */
 static bool begin(recording *r) {
-    char path[PATH_MAX];
+    char path[SYS_PATH_SIZE];
     for (int n = 0; r->fd < 0; n++) {
         if (n) snprintf(path, sizeof path, "%s.%d", r->path, n);
         else snprintf(path, sizeof path, "%s", r->path);
-        r->fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+        r->fd = sys_create_private(path);
         if (r->fd < 0 && errno != EEXIST) return false;
     }
     say("recording the traffic of %s in %s", r->name, path);
-    return append(r, &r->header, sizeof r->header);
+    return sys_append(r->fd, &r->header, sizeof r->header);
 }
 
-/* Unbuffered, so that a killed server loses nothing. */
+/* Nothing is buffered, so that a killed server loses nothing. */
 static void record(recording *r, uint32_t block, size_t tokens, const void *data, size_t size) {
     const uint32_t head[] = {block, (uint32_t)tokens, (uint32_t)size};
     pthread_mutex_lock(&r->lock);
-    if (r->path && !((r->fd >= 0 || begin(r)) && append(r, head, sizeof head) && append(r, data, size))) {
+    if (r->path && !((r->fd >= 0 || begin(r)) && sys_append(r->fd, head, sizeof head) &&
+                     sys_append(r->fd, data, size))) {
         say("warning: recording to %s has stopped: %s", r->path, strerror(errno));
         free(r->path);
         r->path = NULL;
@@ -95,7 +84,7 @@ void record_ngrams(recording *r, const ngram *ngrams, size_t count) {
 
 void record_picks(recording *r, uint32_t block, const int32_t *ids, size_t count, size_t tokens) {
     if (!count || r->header.experts > UINT16_MAX) return;
-    uint16_t *picks = granted(malloc(count * sizeof *picks));
+    uint16_t *picks = allocated(malloc(count * sizeof *picks));
     for (size_t i = 0; i < count; i++) picks[i] = (uint16_t)ids[i];
     record(r, block, tokens, picks, count * sizeof *picks);
     free(picks);
@@ -103,7 +92,7 @@ void record_picks(recording *r, uint32_t block, const int32_t *ids, size_t count
 
 void close_recording(recording *r) {
     if (!r) return;
-    if (r->fd >= 0) close(r->fd);
+    sys_close(r->fd);
     pthread_mutex_destroy(&r->lock);
     free(r->path);
     free(r);

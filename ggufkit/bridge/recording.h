@@ -12,8 +12,8 @@ typedef struct {
     uint64_t band, hash;
 } ngram;
 
-/* NULL if none is asked for. The file is made when there is first something to put in it.
- * `name` must outlive it. A model with no paged table has no bands and no `binding`. */
+/* Returns NULL if no recording is asked for. The file is made when there is first something to put in it.
+ * `name` must outlive the recording. A model with no paged table has no bands and no `binding`. */
 recording *open_recording(const gguf *header, const char *name, uint32_t bands, const char *binding);
 
 bool wants_recording(void);

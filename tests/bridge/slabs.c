@@ -16,7 +16,7 @@
 #include <unistd.h>
 
 #include "experts/governor.h"
-#include "experts/system.h"
+#include "system.h"
 
 enum { LAYERS = 12, PER_LAYER = 3, MATRICES = LAYERS * PER_LAYER, EXPERTS = 64, USED = 4, HOT = 12 };
 static const size_t SLAB_BYTES[PER_LAYER] = {9001, 9001, 16384}; /* at every alignment */
@@ -53,7 +53,7 @@ static void step(unsigned *seed, uint32_t count, uint32_t among, uint32_t picks,
         const uint32_t first = (uint32_t)rand_r(seed);
         for (uint32_t i = 0; i < count; i++) uses[i] = (ec_use){(first + i) % among, picks};
         ec_expect(cache, layer_at(l), uses, count);
-        if (picks > 1 && l + 1 < LAYERS) ec_foresee(cache, layer_at(l + 1), count);
+        if (picks > 1 && l + 1 < LAYERS) ec_prefetch(cache, layer_at(l + 1), count);
         if (l == last) return;
         for (uint32_t m = 0; m < PER_LAYER; m++)
             for (uint32_t i = 0; i < count; i++) use(l * PER_LAYER + m, uses[i].expert);
@@ -115,7 +115,7 @@ static void play(const char *scene, const char *path, uintptr_t threads) {
         printf(" short=%" PRIu64, settle(&seed, 0, 0, budget / 10));
         printf(" again=%" PRIu64, settle(&seed, 1 << 30, budget / 10 * 9, budget));
         stop_governor(g);
-        printf(" shrinks=%d available=%" PRIu64 " ", shrinks, available_memory("container"));
+        printf(" shrinks=%d available=%" PRIu64 " ", shrinks, sys_available_memory("container"));
     } else if (!strcmp(scene, "cut")) {
         if (truncate(path, (off_t)file_size - 1)) exit(1);
         use(MATRICES - 1, EXPERTS - 1);
@@ -137,7 +137,7 @@ int main(int argc, char **argv) {
         for (uint64_t i = 0; i < file_size; i++) putc_unlocked(pattern(i), file);
         fclose(file);
     }
-    const int fd = ec_open_file(argv[1]);
+    const int fd = sys_open_direct(argv[1]);
     if (fd < 0) return perror(argv[1]), 1;
     for (int i = 0; i < MATRICES; i++) matrices[i].fd = fd;
     const uint64_t whole = ec_whole_size(matrices, MATRICES);

@@ -12,11 +12,13 @@ from ggufkit.units import GIB, MIB
 from tests.bridge.programs import compiled, sanitized
 from tests.helpers import put
 
-SOURCES = [f"experts/{name}" for name in ("cache", "pool", "reads", "governor", "system")]
+SOURCES = ["linux", "experts/cache", "experts/pool", "experts/reads", "experts/governor"]
 ONE_SLAB_OF_EACH_SIZE = 16384 + 20480
 
 
-@pytest.fixture(scope="module", params=["address,undefined", "thread"])
+@pytest.fixture(
+    scope="module", params=["address,undefined", pytest.param("thread", marks=pytest.mark.long)]
+)
 def play(request, tmp_path_factory):
     """Gives the program's figures, or its message."""
     folder = tmp_path_factory.mktemp("cache")
@@ -36,7 +38,14 @@ def play(request, tmp_path_factory):
     return play
 
 
-@pytest.mark.parametrize(("budget", "threads"), [(0, 4), (0.01, 4), (0.3, 1), (0.3, 4), (1, 2)])
+@pytest.mark.parametrize(
+    ("budget", "threads"),
+    [
+        (0.3, 4),
+        (1, 2),
+        *(pytest.param(*case, marks=pytest.mark.long) for case in [(0, 4), (0.01, 4), (0.3, 1)]),
+    ],
+)
 def test_every_slab_is_right_and_memory_stays_within_the_budget(play, budget, threads):
     figures = play(budget, "mixed", threads)
     assert 0 < figures["held"] <= max(figures["budget"], ONE_SLAB_OF_EACH_SIZE)

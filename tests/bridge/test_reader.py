@@ -16,7 +16,7 @@ from tests.helpers import FIXTURES, cluster, flip, patch, run, table_files, toy_
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    sources = (f"table/{name}" for name in ("paged_table", "table_header", "checksum", "trellis"))
+    sources = "linux", "table/paged_table", "table/format"
     flags = sanitized("address,undefined")
     return compiled("gather", tmp_path_factory.mktemp("reader"), *sources, flags=flags)
 
@@ -34,9 +34,19 @@ def gather(program, files, *extra):
 
 
 def test_the_whole_bridge_compiles_without_warnings():
-    subprocess.run(
-        ["cc", *STRICT, "-Wconversion", "-fsyntax-only", *SOURCES.rglob("*.c")], check=True
-    )
+    flags = (*STRICT, "-Wconversion", "-fsyntax-only", "-DGGUFKIT_PRELOAD")
+    subprocess.run(["cc", *flags, *SOURCES.rglob("*.c")], check=True)
+
+
+def test_only_the_systems_file_includes_the_systems_headers():
+    portable = re.compile(r"std[a-z]+|string|errno|pthread")
+    including = {
+        path.name
+        for path in SOURCES.rglob("*.[ch]")
+        for header in re.findall(r"#include <(.*)\.h>", path.read_text())
+        if not portable.fullmatch(header)
+    }
+    assert including == {"linux.c"}
 
 
 def test_the_bridges_modules_include_each_other_in_no_cycle():
@@ -46,7 +56,7 @@ def test_the_bridges_modules_include_each_other_in_no_cycle():
         own = path.with_suffix("")
         needs.setdefault(own, set()).update({(path.parent / n).resolve() for n in names} - {own})
     order = list(graphlib.TopologicalSorter(needs).static_order())
-    assert order[-1] == SOURCES / "adapter" and len(order) == len(needs)
+    assert SOURCES / "wrappers" in order and len(order) == len(needs)
 
 
 @pytest.mark.parametrize("hot_gib", [0, 0.0003, 1])

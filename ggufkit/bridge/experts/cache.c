@@ -4,34 +4,26 @@
  *     slot:  | end of the slab before |  the slab  | start of the next |  unused |
  *            ^ an aligned offset in the file                           ^ another
  *
- * The slab that goes is the one with the lowest decayed count of uses. Instead of all old uses
- * shrinking, each new one weighs more, so a score changes only when its slab is used.
+ * The slab with the lowest decayed count of uses is evicted first. Instead of all old uses shrinking,
+ * each new one weighs more, so a score changes only when its slab is used. A whole batch counts for
+ * no more than a few tokens, so that a prompt leaves in place what decoding needs.
  */
-#define _GNU_SOURCE
-#define _FILE_OFFSET_BITS 64
-
 #include "cache.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <pthread.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "../meters.h"
 #include "pool.h"
 #include "reads.h"
 
 /* These three are in uses of the average expert, so that they suit any number of experts. */
-static const double MEMORY = 8;          /* after which a use has faded to 1/e */
+static const double DECAY_TIME = 8;      /* after which a use has faded to 1/e */
 static const double BATCH_WEIGHT = 0.25; /* the most that a step counts for, however long a prompt */
 static const double ORDER_WEIGHT = 4;    /* what the fill order counts for at the start */
 static const double RESCALE_AT = 1e100;
 
-/* Enough to keep a drive busy. With more, it would finish the first slab no sooner than the last. */
+/* This is enough to keep a drive busy. With more, it would finish the first slab no sooner than the last. */
 enum { BYTES_UNDER_WAY = 4 << 20, WARMING_UNDER_WAY = 2 << 20 };
 /* Slabs that are read but not yet used may take a sixteenth of a pool, which is all that a prompt
  * displaces; but a token's reads must be under way together. */
@@ -45,7 +37,7 @@ typedef struct {
 } matrix;
 
 typedef struct {
-    rd_request request; /* first, so that the reader hands back a pointer to all of this */
+    rd_request request; /* It comes first, so that a pointer to it is also one to the transfer. */
     slab *slab;
 } transfer;
 
@@ -75,7 +67,7 @@ struct ec_cache {
 
     queue wanted, warming;
     rd_reader *reader;
-    transfer transfers[RD_DEPTH], *spare[RD_DEPTH];
+    transfer transfers[SYS_QUEUE_DEPTH], *spare[SYS_QUEUE_DEPTH];
     atomic_size_t under_way;
     size_t bytes_under_way;
     uint64_t reading_since;
@@ -87,11 +79,11 @@ struct ec_cache {
 
 /* Reads are chosen under the lock, and started outside it. */
 typedef struct {
-    rd_request *requests[RD_DEPTH];
+    rd_request *requests[SYS_QUEUE_DEPTH];
     size_t count;
 } batch;
 
-static uint64_t aligned_up(uint64_t size) { return (size + RD_ALIGNMENT - 1) / RD_ALIGNMENT * RD_ALIGNMENT; }
+static uint64_t aligned_up(uint64_t size) { return (size + SYS_ALIGNMENT - 1) / SYS_ALIGNMENT * SYS_ALIGNMENT; }
 static pool *pool_of(const ec_cache *c, const slab *s) { return c->matrices[s->matrix].pool; }
 
 static uint64_t offset_of(const ec_cache *c, const slab *s) {
@@ -121,7 +113,7 @@ static void lock(ec_cache *c) {
     pthread_mutex_lock(&c->lock);
 }
 
-static void announce(ec_cache *c) {
+static void signal_change(ec_cache *c) {
     c->changes++;
     pthread_cond_broadcast(&c->changed);
 }
@@ -129,9 +121,9 @@ static void announce(ec_cache *c) {
 static void await_change(ec_cache *c) {
     const unsigned seen = c->changes;
     pthread_mutex_unlock(&c->lock);
-    for (const uint64_t began = clock_ns(); c->changes == seen && clock_ns() - began < POLLING_NS;) {
+    for (const uint64_t began = sys_clock_ns(); c->changes == seen && sys_clock_ns() - began < POLLING_NS;) {
         rd_poll(c->reader);
-        if (c->changes == seen) sched_yield();
+        if (c->changes == seen) sys_yield();
     }
     lock(c);
     if (c->changes == seen) pthread_cond_wait(&c->changed, &c->lock);
@@ -140,18 +132,18 @@ static void await_change(ec_cache *c) {
 /* ---- Reading ---- */
 
 static bool begin_read(ec_cache *c, slab *s, bool urgent, _Atomic uint64_t *total, batch *b) {
-    if (c->under_way == RD_DEPTH || !pool_admit(pool_of(c, s), s, urgent)) return false;
-    if (!c->under_way) c->reading_since = clock_ns();
+    if (c->under_way == SYS_QUEUE_DEPTH || !pool_admit(pool_of(c, s), s, urgent)) return false;
+    if (!c->under_way) c->reading_since = sys_clock_ns();
     transfer *t = c->spare[c->under_way++];
     const ec_matrix *m = &c->matrices[s->matrix].source;
-    const size_t lead = offset_of(c, s) % RD_ALIGNMENT;
-    rd_request *r = &t->request;
+    const size_t lead = offset_of(c, s) % SYS_ALIGNMENT;
+    sys_request *r = &t->request.read;
     r->fd = m->fd, r->into = slot_of(c, s), r->offset = offset_of(c, s) - lead;
     r->least = lead + m->slab_bytes, r->size = aligned_up(r->least);
     t->slab = s;
     c->bytes_under_way += r->size;
     *total += r->size;
-    b->requests[b->count++] = r;
+    b->requests[b->count++] = &t->request;
     count_held(c);
     return true;
 }
@@ -171,7 +163,7 @@ static void choose_wanted(ec_cache *c, batch *b) {
     }
 }
 
-/* Into slots that were never used, and never at the cost of a slab that a step wants. */
+/* The fill order is read only into slots that were never used, and only while no step wants a slab. */
 static void choose_warming(ec_cache *c, batch *b) {
     if (c->wanted.head < c->wanted.end) return;
     for (queue *q = &c->warming; q->head < q->end && has_room_under_way(c, WARMING_UNDER_WAY); q->head++) {
@@ -201,16 +193,16 @@ static void finish_read(void *cache, rd_request *request, int error) {
     if (error && !c->failed) {
         c->failed = true;
         snprintf(c->error.text, sizeof c->error.text, "%s %s%s", c->matrices[t->slab->matrix].source.path,
-                 error == RD_CUT_OFF ? "is cut off" : "cannot be read: ", error == RD_CUT_OFF ? "" : strerror(error));
+                 error == SYS_CUT_OFF ? "is cut off" : "cannot be read: ", error == SYS_CUT_OFF ? "" : strerror(error));
     }
     t->slab->state = READY; /* after a failure nothing is served */
     pool_update(pool_of(c, t->slab), t->slab);
-    c->bytes_under_way -= request->size;
+    c->bytes_under_way -= request->read.size;
     c->spare[--c->under_way] = t;
-    const uint64_t now = clock_ns();
+    const uint64_t now = sys_clock_ns();
     c->stats.reading_ns += now - c->reading_since;
     c->reading_since = now;
-    announce(c);
+    signal_change(c);
     unlock(c);
 }
 
@@ -228,9 +220,9 @@ static void set_awaited(pool *p, slab *s, bool awaited) {
     pool_update(p, s);
 }
 
-/* Drops what was foreseen for a layer, or left over from a step that was abandoned. So no slab is
+/* Drops a layer's prefetches, and the reads left over from an abandoned step, so that no slab is
  * ever in the queue twice. */
-static void forget(ec_cache *c, ec_layer layer) {
+static void cancel_reads(ec_cache *c, ec_layer layer) {
     queue *q = &c->wanted;
     size_t kept = 0;
     for (size_t i = q->head; i < q->end; i++)
@@ -241,9 +233,9 @@ static void forget(ec_cache *c, ec_layer layer) {
             if (s->awaited) set_awaited(m->pool, s, false);
 }
 
-/* The first `count` experts of the ranking, matrix by matrix. */
+/* Queues the reads of the first `count` experts of the ranking, matrix by matrix. */
 static void await_ranked(ec_cache *c, ec_layer layer, uint32_t count, double weight) {
-    forget(c, layer);
+    cancel_reads(c, layer);
     for (matrix *m = c->matrices + layer.first; m < c->matrices + layer.first + layer.count; m++) {
         for (const ranked *r = c->ranking; r < c->ranking + count; r++) {
             slab *s = &m->slabs[r->use.expert];
@@ -254,11 +246,11 @@ static void await_ranked(ec_cache *c, ec_layer layer, uint32_t count, double wei
     }
 }
 
-/* Lets time pass for a step of so many picks, and returns what each of them weighs. */
-static double weigh(ec_cache *c, ec_layer layer, double picks) {
+/* Decays all scores for a step with so many picks, and returns the score that each pick adds. */
+static double decay_scores(ec_cache *c, ec_layer layer, double picks) {
     const double most = BATCH_WEIGHT * c->matrices[layer.first].source.experts;
     const double counted = picks < most ? picks : most;
-    c->weight *= 1 + counted * layer.count / (MEMORY * (double)c->n_slabs);
+    c->weight *= 1 + counted * layer.count / (DECAY_TIME * (double)c->n_slabs);
     if (c->weight > RESCALE_AT) {
         for (slab *s = c->slabs; s < c->slabs + c->n_slabs; s++) s->score /= c->weight;
         c->weight = 1;
@@ -283,11 +275,11 @@ void ec_expect(ec_cache *c, ec_layer layer, ec_use *uses, uint32_t count) {
     c->stats.missed += missed;
     qsort(c->ranking, count, sizeof *c->ranking, by_key);
     for (uint32_t i = 0; i < count; i++) uses[i] = c->ranking[i].use;
-    await_ranked(c, layer, count, weigh(c, layer, (double)picks));
+    await_ranked(c, layer, count, decay_scores(c, layer, (double)picks));
     unlock(c);
 }
 
-void ec_foresee(ec_cache *c, ec_layer layer, uint32_t count) {
+void ec_prefetch(ec_cache *c, ec_layer layer, uint32_t count) {
     lock(c);
     const matrix *m = &c->matrices[layer.first];
     const uint32_t experts = m->source.experts;
@@ -302,7 +294,7 @@ const void *ec_acquire(ec_cache *c, uint32_t index, uint32_t expert, uint64_t *w
     lock(c);
     s->users++; /* from here on nothing can take its slot, so it is never read in vain */
     pool_update(pool_of(c, s), s);
-    const uint64_t began = s->state == READY ? 0 : clock_ns();
+    const uint64_t began = s->state == READY ? 0 : sys_clock_ns();
     while (s->state != READY && !c->failed) {
         batch b;
         b.count = 0;
@@ -313,10 +305,10 @@ const void *ec_acquire(ec_cache *c, uint32_t index, uint32_t expert, uint64_t *w
             await_change(c);
         }
     }
-    const uint8_t *data = c->failed ? NULL : slot_of(c, s) + offset_of(c, s) % RD_ALIGNMENT;
+    const uint8_t *data = c->failed ? NULL : slot_of(c, s) + offset_of(c, s) % SYS_ALIGNMENT;
     if (c->failed) *error = c->error;
     pthread_mutex_unlock(&c->lock);
-    if (began) *waiting_ns += clock_ns() - began;
+    if (began) *waiting_ns += sys_clock_ns() - began;
     return data;
 }
 
@@ -328,7 +320,7 @@ void ec_release(ec_cache *c, uint32_t index, uint32_t expert, bool finished) {
     s->users--;
     if (finished) set_awaited(m->pool, s, false);
     else pool_update(m->pool, s);
-    if (!s->users) announce(c);
+    if (!s->users) signal_change(c);
     unlock(c);
 }
 
@@ -348,18 +340,7 @@ void ec_warm(ec_cache *c, const ec_expert *order, size_t count) {
 
 /* ---- Opening, sizing and closing ---- */
 
-int ec_open_file(const char *path) {
-    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
-    if (fd < 0) return -1;
-    _Alignas(RD_ALIGNMENT) uint8_t block[RD_ALIGNMENT];
-    if (pread(fd, block, sizeof block, 0) >= 0) return fd; /* some refuse only when asked to read */
-    const int error = errno;
-    close(fd);
-    errno = error;
-    return -1;
-}
-
-static size_t stride_of(const ec_matrix *m) { return aligned_up(m->slab_bytes) + RD_ALIGNMENT; }
+static size_t stride_of(const ec_matrix *m) { return aligned_up(m->slab_bytes) + SYS_ALIGNMENT; }
 
 uint64_t ec_whole_size(const ec_matrix *matrices, uint32_t count) {
     uint64_t size = 0;
@@ -393,7 +374,7 @@ ec_cache *ec_open(const ec_matrix *sources, uint32_t count, uint64_t budget) {
     pthread_cond_init(&c->changed, NULL);
     c->n_matrices = count, c->whole = ec_whole_size(sources, count), c->weight = 1;
     for (uint32_t i = 0; i < count; i++) c->n_slabs += sources[i].experts;
-    for (int i = 0; i < RD_DEPTH; i++) c->spare[i] = &c->transfers[i];
+    for (int i = 0; i < SYS_QUEUE_DEPTH; i++) c->spare[i] = &c->transfers[i];
     bool made = (c->matrices = calloc(count, sizeof *c->matrices)) &&
                 (c->pools = calloc(count, sizeof *c->pools)) &&
                 (c->slabs = calloc(c->n_slabs, sizeof *c->slabs)) &&

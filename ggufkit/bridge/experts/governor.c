@@ -1,11 +1,8 @@
-#define _GNU_SOURCE
-
 #include "governor.h"
 
 #include <stdlib.h>
-#include <time.h>
 
-#include "system.h"
+#include "../system.h"
 
 enum { PERIOD_NS = 100 * 1000 * 1000 };
 enum { MARGIN = 64 << 20 }; /* for the program's own code, and what it takes within one period */
@@ -26,7 +23,7 @@ struct governor {
 static uint64_t less(uint64_t amount, uint64_t part) { return amount > part ? amount - part : 0; }
 
 static void adjust(governor *g) {
-    const uint64_t available = available_memory(g->terms.root);
+    const uint64_t available = sys_available_memory(g->terms.root);
     if (available == UINT64_MAX) return;
     const uint64_t allowed = less(ec_statistics(g->cache)->held + available, g->terms.spared + MARGIN);
     if (allowed >= g->size && (g->size == g->terms.budget || allowed < g->size + 2 * SLACK)) return;
@@ -39,13 +36,8 @@ static void adjust(governor *g) {
 static void *govern(void *argument) {
     governor *g = argument;
     pthread_mutex_lock(&g->lock);
-    while (!g->stopping) {
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        until.tv_nsec += PERIOD_NS;
-        until.tv_sec += until.tv_nsec / 1000000000, until.tv_nsec %= 1000000000;
-        if (pthread_cond_timedwait(&g->woken, &g->lock, &until)) adjust(g);
-    }
+    while (!g->stopping)
+        if (!sys_wait_at_most(&g->woken, &g->lock, PERIOD_NS)) adjust(g);
     pthread_mutex_unlock(&g->lock);
     return NULL;
 }
@@ -54,14 +46,10 @@ governor *start_governor(ec_cache *cache, governor_terms terms) {
     governor *g = calloc(1, sizeof *g);
     if (!g) return NULL;
     g->cache = cache, g->terms = terms, g->size = terms.budget;
-    pthread_condattr_t steady;
-    pthread_condattr_init(&steady);
-    pthread_condattr_setclock(&steady, CLOCK_MONOTONIC);
-    pthread_cond_init(&g->woken, &steady);
-    pthread_condattr_destroy(&steady);
+    sys_init_timed_condition(&g->woken);
     pthread_mutex_init(&g->lock, NULL);
     adjust(g);
-    if (!start_thread(&g->thread, govern, g)) return g;
+    if (!sys_start_thread(&g->thread, govern, g)) return g;
     free(g);
     return NULL;
 }

@@ -1,9 +1,242 @@
 #include "graph.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #include "../messages.h"
-#include "cached.h"
-#include "hints.h"
-#include "tensors.h"
+
+/* ---- Hints: prefetching the chosen slabs into the page cache ---- */
+
+typedef struct {
+    const uint8_t *start;
+    size_t size;
+} range;
+
+/* Lists this thread's part of the chosen slabs, in the order in which ggml will read them. */
+static size_t list_slabs(const layer *l, const int32_t *ids, size_t count, int thread, int threads, range *slabs) {
+    const uint32_t experts = l->matrices[0]->experts;
+    bool *chosen = allocated(calloc(experts, sizeof *chosen));
+    for (size_t i = 0; i < count; i++)
+        if ((uint32_t)ids[i] < experts) chosen[ids[i]] = true;
+    size_t listed = 0;
+    int turn = 0;
+    for (const expert_matrix *const *m = l->matrices; m < l->matrices + l->count; m++)
+        for (uint32_t expert = 0; expert < experts; expert++)
+            if (chosen[expert] && turn++ % threads == thread)
+                slabs[listed++] = (range){(*m)->data + expert * (*m)->slab_bytes, (*m)->slab_bytes};
+    free(chosen);
+    return listed;
+}
+
+/* ggml's own page faults cannot be timed, so this waits here for the slabs that were missing. */
+static void request_and_measure(stream *s, range *slabs, size_t count, int threads) {
+    size_t missing = 0;
+    uint64_t waiting_ns = 0;
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t before = sys_bytes_from_storage(), began = sys_clock_ns();
+        sys_prefetch(slabs[i].start, slabs[i].size);
+        const uint64_t read = sys_bytes_from_storage() - before;
+        s->hinted += slabs[i].size;
+        s->hinted_read += read;
+        if (read) slabs[missing++] = slabs[i], waiting_ns += sys_clock_ns() - began;
+    }
+    const uint64_t began = sys_clock_ns();
+    for (size_t i = 0; i < missing; i++) sys_populate(slabs[i].start, slabs[i].size);
+    s->hinted_ns += (waiting_ns + sys_clock_ns() - began) / (uint64_t)threads;
+}
+
+static void request_slabs(const layer *l, const int32_t *ids, size_t n_ids, int thread, int threads) {
+    range *slabs = allocated(malloc((size_t)l->count * l->matrices[0]->experts * sizeof *slabs));
+    const size_t count = list_slabs(l, ids, n_ids, thread, threads, slabs);
+    if (l->stream->measured) request_and_measure(l->stream, slabs, count, threads);
+    else for (size_t i = 0; i < count; i++) sys_prefetch(slabs[i].start, slabs[i].size);
+    free(slabs);
+}
+
+static void hint(tensor *out, const tensor *ids, const tensor *anchor, int thread, int threads, void *data) {
+    (void)anchor;
+    const layer *l = data;
+    const int32_t *picks = host()->ggml_get_data(ids);
+    const size_t count = (size_t)host()->ggml_nelements(ids);
+    if (l->stream->mode && l->matrices[0]->file) request_slabs(l, picks, count, thread, threads);
+    if (thread) return;
+    memmove(host()->ggml_get_data(out), picks, count * sizeof *picks);
+    note_choice(l, picks, count, (size_t)host()->ggml_nrows(ids));
+}
+
+/* The RPC backend claims every operation, and would send this one's address to another process. */
+static bool another_device_claims(const tensor *node) {
+    for (size_t i = 0; i < host()->ggml_backend_dev_count(); i++) {
+        device *d = host()->ggml_backend_dev_get(i);
+        if (host()->ggml_backend_dev_type(d) != GGML_CPU_DEVICE && host()->ggml_backend_dev_supports_op(d, node))
+            return true;
+    }
+    return false;
+}
+
+/* Builds a node that copies the contiguous `ids`, for ggml_mul_mat_id to take in their place, and
+ * prefetches on the way. It uses no field of a tensor. With streaming off, it only records. */
+static tensor *hints_node(ggml *context, const layer *l, tensor *ids) {
+    /* A mapped weight among its sources keeps a node on the CPU. */
+    tensor *anchor = l->matrices[0]->file ? l->matrices[0]->weight : ids;
+    tensor *node = host()->ggml_map_custom2(context, ids, anchor, hint, GGML_ALL_THREADS, (void *)(uintptr_t)l);
+    if (anchor != ids || !another_device_claims(node)) return node;
+    static atomic_flag said = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&said))
+        say("warning: beside a remote device, only the experts that are mapped from a file are recorded");
+    return ids;
+}
+
+/* ---- Planning a layer's reads into the cache ---- */
+
+enum { TASKS_PER_THREAD = 3 }; /* so that threads finish at about the same time */
+enum { ROW_GROUP = 16 };       /* a slab is cut between these, as ggml cuts it */
+
+/* One expert's picks, and the tasks that they are split into so that all threads have work. */
+typedef struct {
+    uint32_t first_pick, first_task, tasks;
+} share;
+
+/* The data of the plan node. As a tensor it belongs to one graph, and needs no freeing.
+ *
+ *     plan | ec_use uses[experts] | share shares[experts] | u32 places[experts] | u32 picks[ids]
+ */
+typedef struct {
+    atomic_uint tasks_taken[MAX_MATRICES];
+    uint32_t n_uses, n_tasks, n_picks;
+} plan;
+
+typedef struct {
+    plan *head;
+    ec_use *uses;
+    share *shares;
+    uint32_t *places, *picks;
+} plan_parts;
+
+static size_t plan_size(uint32_t experts, int64_t ids) {
+    return sizeof(plan) + experts * (sizeof(ec_use) + sizeof(share) + sizeof(uint32_t)) +
+           (size_t)ids * sizeof(uint32_t);
+}
+
+static plan_parts parts_of(const tensor *node, uint32_t experts) {
+    plan_parts p = {.head = node->data};
+    p.uses = (ec_use *)(p.head + 1);
+    p.shares = (share *)(p.uses + experts);
+    p.places = (uint32_t *)(p.shares + experts);
+    p.picks = p.places + experts;
+    return p;
+}
+
+static void count_uses(plan_parts p, const int32_t *ids, uint32_t n_ids, const expert_matrix *m) {
+    memset(p.head, 0, sizeof *p.head);
+    memset(p.places, 0, m->experts * sizeof *p.places);
+    for (uint32_t i = 0; i < n_ids; i++) {
+        if (ids[i] == -1) continue; /* no expert */
+        if ((uint32_t)ids[i] >= m->experts) stop("%s has no expert %d", m->weight->name, (int)ids[i]);
+        p.places[ids[i]]++, p.head->n_picks++;
+    }
+    for (uint32_t expert = 0; expert < m->experts; expert++)
+        if (p.places[expert]) p.uses[p.head->n_uses++] = (ec_use){expert, p.places[expert]};
+}
+
+/* Groups the picks by expert, and splits each group into tasks. Picks of no expert come last. */
+static void share_out(plan_parts p, const int32_t *ids, uint32_t n_ids, int threads) {
+    const uint64_t aim = threads > 1 ? (uint64_t)threads * TASKS_PER_THREAD : 1;
+    uint32_t place = 0;
+    for (uint32_t i = 0; i < p.head->n_uses; place += p.uses[i++].picks) {
+        const uint32_t tasks = (uint32_t)((p.uses[i].picks * aim + p.head->n_picks - 1) / p.head->n_picks);
+        p.shares[i] = (share){place, p.head->n_tasks, tasks};
+        p.places[p.uses[i].expert] = place;
+        p.head->n_tasks += tasks;
+    }
+    for (uint32_t i = 0; i < n_ids; i++) p.picks[ids[i] < 0 ? place++ : p.places[ids[i]]++] = i;
+}
+
+/* A batch that uses most experts of one layer will use about as many of the next, and most likely
+ * the usual ones. The fewer it uses, the less sure that is; for one token it loses more than it gains. */
+static void prefetch_next_layer(const layer *l, uint32_t used, int64_t tokens) {
+    const uint64_t experts = l->matrices[0]->experts;
+    if (l->next && tokens > 1 && 2 * used >= experts)
+        ec_prefetch(l->stream->cache, l->next->cached,
+                   (uint32_t)((uint64_t)used * used * l->next->matrices[0]->experts / (experts * experts)));
+}
+
+static void make_plan(tensor *node, int thread, int threads, void *data) {
+    if (thread) return;
+    const layer *l = data;
+    stream *s = l->stream;
+    if (sys_process_id() != s->owner)
+        stop("a process that was forked cannot use its parent's cache. Load the model after "
+             "forking, or use `ggufkit exec --stream hints`");
+    const tensor *ids = node->src[0];
+    const uint32_t n_ids = (uint32_t)(ids->ne[0] * ids->ne[1]);
+    const plan_parts p = parts_of(node, l->matrices[0]->experts);
+    count_uses(p, ids->data, n_ids, l->matrices[0]);
+    ec_expect(s->cache, l->cached, p.uses, p.head->n_uses);
+    share_out(p, ids->data, n_ids, threads);
+    prefetch_next_layer(l, p.head->n_uses, ids->ne[1]);
+    note_choice(l, ids->data, n_ids, (size_t)ids->ne[1]);
+}
+
+/* Builds the node that sorts a layer's picks by expert and starts their reads. `ids` is contiguous.
+ * A weight is among its sources only to keep it on the CPU. */
+static tensor *plan_node(ggml *context, const layer *l, tensor *ids) {
+    tensor *sources[] = {ids, l->matrices[0]->weight};
+    const size_t size = plan_size(l->matrices[0]->experts, ids->ne[0] * ids->ne[1]);
+    return host()->ggml_custom_4d(context, GGML_I32, (int64_t)(size / sizeof(int32_t)), 1, 1, 1, sources, 2,
+                                  make_plan, GGML_ALL_THREADS, (void *)(uintptr_t)l);
+}
+
+/* ---- Multiplying by cached experts ---- */
+
+static int64_t first_row_of(uint32_t task, uint32_t tasks, int64_t rows) {
+    const int64_t row = (rows + ROW_GROUP - 1) / ROW_GROUP * task / tasks * ROW_GROUP;
+    return row < rows ? row : rows;
+}
+
+static void multiply(tensor *node, int thread, int threads, void *data) {
+    const layer *l = data;
+    stream *s = l->stream;
+    product work = {.weight = node->src[0], .input = node->src[1], .output = node};
+    uint32_t index = 0;
+    while (l->matrices[index]->weight != work.weight) index++;
+    const uint32_t matrix = l->cached.first + index;
+    const plan_parts p = parts_of(node->src[2], l->matrices[0]->experts);
+
+    for (int64_t i = p.head->n_picks; !thread && i < node->ne[1] * node->ne[2]; i++)
+        memset((uint8_t *)node->data + p.picks[i] * node->nb[1], 0, node->nb[1]);
+
+    workspace *w = take_workspace(s->workspaces);
+    uint64_t waiting_ns = 0;
+    for (uint32_t task, i = 0; (task = p.head->tasks_taken[index]++) < p.head->n_tasks;) {
+        while (task - p.shares[i].first_task >= p.shares[i].tasks) i++;
+        const uint32_t part = task - p.shares[i].first_task, parts = p.shares[i].tasks;
+        work.first_row = first_row_of(part, parts, node->ne[0]);
+        work.rows = first_row_of(part + 1, parts, node->ne[0]) - work.first_row;
+        work.picks = p.picks + p.shares[i].first_pick, work.count = p.uses[i].picks;
+        if (!work.rows) continue;
+
+        ec_error error;
+        if (!(work.slab = ec_acquire(s->cache, matrix, p.uses[i].expert, &waiting_ns, &error)))
+            stop("%s. Check the drive, and the file with: ggufkit validate", error.text);
+        compute_product(w, &work);
+        ec_release(s->cache, matrix, p.uses[i].expert, part + 1 == parts);
+    }
+    return_workspace(s->workspaces, w);
+    s->waiting_ns += waiting_ns / (uint64_t)threads;
+}
+
+/* Builds the node that stands in for ggml_mul_mat_id. Threads take experts from the plan as they
+ * become free, so cached experts are multiplied while the others arrive. The weight must be a
+ * direct source. */
+static tensor *product_node(ggml *context, const layer *l, tensor *weight, tensor *input, tensor *planned) {
+    const tensor *ids = planned->src[0];
+    tensor *sources[] = {weight, input, planned};
+    return host()->ggml_custom_4d(context, GGML_F32, weight->ne[1], ids->ne[0], ids->ne[1], 1, sources, 3,
+                                  multiply, GGML_ALL_THREADS, (void *)(uintptr_t)l);
+}
+
+/* ---- Building the graph ---- */
 
 /* A layer's matrices are built one after another, and share the node that the first one made. */
 static _Thread_local struct {
@@ -23,7 +256,7 @@ void keep_own_nodes(void) { nodes_are_watched = true; }
 /* A GPU takes large batches even when the weights are the CPU's, and reads them from the mapping. */
 static bool a_device_may_take(tensor *weight, tensor *input, tensor *ids) {
     _Alignas(64) uint8_t memory[4096];
-    ggml *scratch = granted(host()->ggml_init((ggml_options){sizeof memory, memory, true}));
+    ggml *scratch = allocated(host()->ggml_init((ggml_options){sizeof memory, memory, true}));
     const tensor *operation = host()->ggml_mul_mat_id(scratch, weight, input, ids);
     bool taken = false;
     for (size_t i = 0; i < host()->ggml_backend_dev_count(); i++)
@@ -52,7 +285,8 @@ tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor 
     }
     latest.matrices |= 1u << index;
     if (!latest.cached) return host()->ggml_mul_mat_id(context, weight, input, latest.node);
-    if (input->type != GGML_F32 || input->nb[0] != sizeof(float)) return host()->ggml_mul_mat_id(context, weight, input, ids);
+    if (input->type != GGML_F32 || input->nb[0] != sizeof(float))
+        return host()->ggml_mul_mat_id(context, weight, input, ids);
     return product_node(context, l, weight, input, latest.node);
 }
 

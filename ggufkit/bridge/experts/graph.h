@@ -1,19 +1,26 @@
-/* What becomes of llama.cpp's ggml_mul_mat_id while it builds a graph. */
+/* The graph nodes that stream experts. A pick is one token's choice of one expert.
+ *
+ * Each layer gets a node on its expert ids. With hints that is all: it prefetches the chosen slabs
+ * and passes the ids on. With the cache, it sorts the picks by expert, cached ones first, and starts
+ * the reads for all the layer's matrices. A second kind of node then stands in for ggml_mul_mat_id:
+ * each thread takes the next expert, waits for that one slab, and runs ggml's own operation on it.
+ * So arithmetic overlaps reading, a slab may lie anywhere in memory, and one slot is enough.
+ */
 #ifndef GGUFKIT_GRAPH_H
 #define GGUFKIT_GRAPH_H
 
 #include "stream.h"
 
-/* The same result as ggml_mul_mat_id. `s` is the stream of the weight's model. */
+/* Builds nodes that give the result of ggml_mul_mat_id. `s` is the stream of the weight's model. */
 tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor *input, tensor *ids);
 
-/* Whether the operation multiplies by experts that lie in a repacking buffer. */
+/* Tells whether the operation multiplies by experts that lie in a repacking buffer. */
 bool would_repack_experts(const tensor *operation);
 
-/* Whatever this thread built last may be gone. */
+/* Forgets the nodes that this thread built last, since their context may be gone. */
 void forget_graph(void);
 
-/* The program looks at a graph's nodes, as llama-imatrix does, so they must be ggml's own. */
+/* Keeps to ggml's own nodes from now on, for a program that inspects them, as llama-imatrix does. */
 void keep_own_nodes(void);
 
 #endif

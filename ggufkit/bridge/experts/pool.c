@@ -1,33 +1,26 @@
-#define _GNU_SOURCE
-
 #include "pool.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
+
+#include "../system.h"
 
 bool pool_open(pool *p, uint32_t slots) {
-    const size_t size = slots * p->stride;
-    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED) return false;
-    madvise(memory, size, MADV_HUGEPAGE); /* a read then has one piece to pin, and not hundreds */
-    madvise(memory, size, MADV_DONTFORK); /* a read under way would land in the child's copy */
-    madvise(memory, size, MADV_DONTDUMP);
-    p->memory = memory, p->slots = p->limit = slots;
-    p->tenants = calloc(slots, sizeof *p->tenants);
+    if (!(p->memory = sys_reserve(slots * p->stride))) return false;
+    p->slots = p->limit = slots;
+    p->occupants = calloc(slots, sizeof *p->occupants);
     p->heap = calloc((size_t)slots + 1, sizeof *p->heap);
-    return p->tenants && p->heap;
+    return p->occupants && p->heap;
 }
 
 void pool_close(pool *p) {
-    if (p->memory) munmap(p->memory, p->slots * p->stride);
-    free(p->tenants);
+    if (p->memory) sys_release(p->memory, p->slots * p->stride);
+    free(p->occupants);
     free(p->heap);
 }
 
 static void put(pool *p, uint32_t place, slab *s) { p->heap[s->place = place] = s; }
 
-/* Fills the hole at `place` with `s`, moving it up or down to where it belongs. */
+/* Fills the hole at `place` in the heap with `s`, moving it up or down to where it belongs. */
 static void sift(pool *p, uint32_t place, slab *s) {
     for (; place > 1 && s->score < p->heap[place / 2]->score; place /= 2) put(p, place, p->heap[place / 2]);
     for (uint32_t child; (child = 2 * place) <= p->heap_size; place = child) {
@@ -66,14 +59,14 @@ static uint32_t evict(pool *p, slab *s) {
 static slab *coldest_idle(const pool *p) {
     slab *coldest = NULL;
     for (uint32_t slot = 0; slot < p->used; slot++) {
-        slab *s = p->tenants[slot];
+        slab *s = p->occupants[slot];
         if (is_idle(s) && (!coldest || s->score < coldest->score)) coldest = s;
     }
     return coldest;
 }
 
 bool pool_admit(pool *p, slab *s, bool urgent) {
-    if (p->used > p->limit) pool_trim(p); /* or the last slot might be busy for ever */
+    if (p->used > p->limit) pool_trim(p); /* Otherwise the last slot might be busy for ever. */
     if (p->used < p->limit) {
         s->slot = p->used++;
     } else {
@@ -81,16 +74,14 @@ bool pool_admit(pool *p, slab *s, bool urgent) {
         if (!victim) return false;
         s->slot = evict(p, victim);
     }
-    p->tenants[s->slot] = s;
+    p->occupants[s->slot] = s;
     s->state = READING;
     return true;
 }
 
 bool pool_trim(pool *p) {
     const uint32_t before = p->used;
-    while (p->used > p->limit && is_idle(p->tenants[p->used - 1])) evict(p, p->tenants[--p->used]);
-    const size_t page = (size_t)sysconf(_SC_PAGESIZE), kept = (p->used * p->stride + page - 1) / page * page;
-    const size_t size = p->slots * p->stride;
-    if (p->used < before && kept < size) madvise(p->memory + kept, size - kept, MADV_DONTNEED);
+    while (p->used > p->limit && is_idle(p->occupants[p->used - 1])) evict(p, p->occupants[--p->used]);
+    if (p->used < before) sys_discard_after(p->memory, p->slots * p->stride, p->used * p->stride);
     return p->used <= p->limit;
 }

@@ -1,4 +1,4 @@
-/* Slots of one size, and the choice of which slab loses its own. Private to cache.c, which locks. */
+/* Memory slots of one size, and the choice of the slab to evict. Only cache.c uses this, under its lock. */
 #ifndef GGUFKIT_POOL_H
 #define GGUFKIT_POOL_H
 
@@ -25,26 +25,26 @@ typedef struct {
     uint32_t slots, limit, used; /* mapped; allowed now; and in use, which are the first ones */
     uint32_t early;
     uint8_t *memory;
-    slab **tenants; /* by slot */
+    slab **occupants; /* by slot */
     slab **heap;    /* what nobody uses or awaits, lowest score first */
     uint32_t heap_size;
 } pool;
 
-/* `stride` and `slabs` are set. Memory is taken only as slots come into use. */
+/* Reserves the slots of a pool whose `stride` and `slabs` are set. Memory is taken only as slots come into use. */
 bool pool_open(pool *p, uint32_t slots);
 void pool_close(pool *p);
 
-/* Must follow any change to a slab's state, users or `awaited`. A score may change only while the
+/* Call this after any change to a slab's state, users or `awaited`. A score may change only while the
  * slab is awaited or absent, or together with all the others. */
 void pool_update(pool *p, slab *s);
 
 void pool_set_early(pool *p, slab *s, bool early);
 
-/* Gives an absent slab a slot: a new one, or else the coldest slab's. If `urgent`, failing those,
- * one that a step awaits. False if there is none. */
+/* Gives an absent slab a slot: a new one, or else the coldest slab's. If there is neither and the read
+ * is `urgent`, it evicts a slab that a step awaits. It returns false if it finds no slot. */
 bool pool_admit(pool *p, slab *s, bool urgent);
 
-/* Returns slots beyond the limit to the system. False if it stopped at one that is busy. */
+/* Gives the slots beyond the limit back to the system. It returns false if it stopped at a busy one. */
 bool pool_trim(pool *p);
 
 #endif

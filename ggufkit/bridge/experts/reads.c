@@ -1,16 +1,7 @@
-#define _GNU_SOURCE
-#define _FILE_OFFSET_BITS 64
-
 #include "reads.h"
 
 #include <errno.h>
-#include <linux/aio_abi.h>
-#include <pthread.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include "system.h"
 
 enum { POOL_THREADS = 16 };
 
@@ -18,8 +9,7 @@ struct rd_reader {
     rd_finished finished;
     void *owner;
 
-    /* io_submit rather than io_uring, which containers forbid. */
-    aio_context_t context;
+    sys_queue queue;
     int fallback;
     pthread_t collector;
     atomic_bool polling;
@@ -33,17 +23,6 @@ struct rd_reader {
     int pool_size;
 };
 
-static int read_now(const rd_request *r) {
-    for (size_t got = 0; got < r->least;) {
-        if (got % RD_ALIGNMENT) return RD_CUT_OFF;
-        const ssize_t done = pread(r->fd, r->into + got, r->size - got, (off_t)(r->offset + got));
-        if (done < 0 && errno != EINTR) return errno;
-        if (done == 0) return RD_CUT_OFF;
-        if (done > 0) got += (size_t)done;
-    }
-    return 0;
-}
-
 static void *serve_queue(void *reader) {
     rd_reader *rd = reader;
     for (;;) {
@@ -53,7 +32,7 @@ static void *serve_queue(void *reader) {
         if (r) rd->first = r->next;
         pthread_mutex_unlock(&rd->lock);
         if (!r) return NULL;
-        rd->finished(rd->owner, r, read_now(r));
+        rd->finished(rd->owner, r, sys_read_direct(&r->read));
     }
 }
 
@@ -68,48 +47,39 @@ static void enqueue(rd_reader *rd, rd_request *r) {
 }
 
 /* A read that fell short is made again in the plain way, which completes it or tells why not. */
-static bool collect(rd_reader *rd, const struct timespec *patience) {
-    struct io_event events[RD_DEPTH];
-    const long count = syscall(SYS_io_getevents, rd->context, 1L, (long)RD_DEPTH, events, patience);
-    if (count < 0) return errno == EINTR;
-    for (long i = 0; i < count; i++) {
-        rd_request *r = (rd_request *)(uintptr_t)events[i].data;
-        atomic_exchange(&r->started, false);
-        if (events[i].res >= (int64_t)r->least) rd->finished(rd->owner, r, 0);
+static bool collect(rd_reader *rd, bool wait) {
+    sys_request *ended[SYS_QUEUE_DEPTH];
+    const int count = sys_collect_reads(rd->queue, wait, ended);
+    for (int i = 0; i < count; i++) {
+        rd_request *r = (rd_request *)ended[i];
+        if (r->read.complete) rd->finished(rd->owner, r, 0);
         else enqueue(rd, r);
     }
-    return true;
+    return count >= 0;
 }
 
 static void *collect_until_closed(void *reader) {
-    while (collect(reader, NULL)) continue;
+    while (collect(reader, true)) continue;
     return NULL;
 }
 
 void rd_poll(rd_reader *rd) {
     if (rd->fallback || atomic_exchange(&rd->polling, true)) return;
-    collect(rd, &(struct timespec){0});
+    collect(rd, false);
     rd->polling = false;
 }
 
 void rd_start(rd_reader *rd, rd_request *const *requests, size_t count) {
-    struct iocb blocks[RD_DEPTH], *pointers[RD_DEPTH];
-    for (size_t i = 0; i < count; i++) {
-        rd_request *r = requests[i];
-        blocks[i] = (struct iocb){
-            .aio_data = (uintptr_t)r, .aio_lio_opcode = IOCB_CMD_PREAD, .aio_fildes = (uint32_t)r->fd,
-            .aio_buf = (uintptr_t)r->into, .aio_nbytes = r->size, .aio_offset = (int64_t)r->offset};
-        pointers[i] = &blocks[i];
-        r->started = true; /* orders these writes before the collector's reads, in C's own terms */
-    }
-    const long taken = rd->fallback || !count ? 0 : syscall(SYS_io_submit, rd->context, (long)count, pointers);
-    for (size_t i = taken < 0 ? 0 : (size_t)taken; i < count; i++) enqueue(rd, requests[i]);
+    sys_request *reads[SYS_QUEUE_DEPTH];
+    for (size_t i = 0; i < count; i++) reads[i] = &requests[i]->read;
+    const size_t accepted = rd->fallback || !count ? 0 : sys_submit_reads(rd->queue, reads, count);
+    for (size_t i = accepted; i < count; i++) enqueue(rd, requests[i]);
 }
 
 static int go_asynchronous(rd_reader *rd) {
-    if (syscall(SYS_io_setup, (long)RD_DEPTH, &rd->context)) return errno;
-    const int error = start_thread(&rd->collector, collect_until_closed, rd);
-    if (error) syscall(SYS_io_destroy, rd->context);
+    if (!sys_open_queue(&rd->queue)) return errno;
+    const int error = sys_start_thread(&rd->collector, collect_until_closed, rd);
+    if (error) sys_close_queue(rd->queue);
     return error;
 }
 
@@ -121,7 +91,7 @@ rd_reader *rd_open(rd_finished finished, void *owner) {
     pthread_cond_init(&rd->queued, NULL);
     rd->fallback = go_asynchronous(rd);
     const int wanted = rd->fallback ? POOL_THREADS : 1;
-    while (rd->pool_size < wanted && !start_thread(&rd->pool[rd->pool_size], serve_queue, rd))
+    while (rd->pool_size < wanted && !sys_start_thread(&rd->pool[rd->pool_size], serve_queue, rd))
         rd->pool_size++;
     if (rd->pool_size) return rd;
     rd_close(rd);
@@ -132,7 +102,7 @@ int rd_fallback(const rd_reader *rd) { return rd->fallback; }
 
 void rd_close(rd_reader *rd) {
     if (!rd->fallback) {
-        syscall(SYS_io_destroy, rd->context);
+        sys_close_queue(rd->queue);
         pthread_join(rd->collector, NULL);
     }
     pthread_mutex_lock(&rd->lock);

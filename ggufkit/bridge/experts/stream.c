@@ -1,17 +1,13 @@
-#define _DEFAULT_SOURCE
-
 #include "stream.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "../messages.h"
-#include "tensors.h"
 
 static const double MIB = 1 << 20;
 
-/* Of the one budget that all the models of a process share. */
+/* All the models of a process share one budget, and this much of it is taken. */
 static _Atomic uint64_t budget_taken;
 
 stream_mode wanted_mode(void) {
@@ -27,7 +23,7 @@ stream_mode wanted_mode(void) {
 static bool is_streamed(const layer *l) { return l->matrices[0]->file != NULL; }
 
 static void group_layers(stream *s, uint32_t count) {
-    s->layers = granted(calloc(count + 1, sizeof *s->layers));
+    s->layers = allocated(calloc(count + 1, sizeof *s->layers));
     for (const expert_matrix *first = s->matrices, *end = first; first < s->matrices + count; first = end) {
         bool mapped = false;
         for (; end < s->matrices + count && end->block == first->block && end->family == first->family; end++)
@@ -41,7 +37,8 @@ static void group_layers(stream *s, uint32_t count) {
     }
 }
 
-/* llama.cpp sends only the tokens whose logits are wanted through the last block. */
+/* Links each layer to the next one to prefetch. The last block is left out, since llama.cpp sends
+ * only the tokens whose logits are wanted through it. */
 static void link_layers(stream *s, const gguf *header) {
     char key[KEY_SIZE];
     uint32_t blocks = 0, for_drafts = 0, matrices = 0;
@@ -92,7 +89,7 @@ static void warm(const stream *s, const gguf *header) {
     u32_key(header, "ggufkit.experts.version", &version);
     u32_key(header, own_key(header, "expert_count", key), &experts);
     if (!pairs || version != 1 || !experts) return;
-    ec_expert *order = granted(calloc(count, sizeof *order));
+    ec_expert *order = allocated(calloc(count, sizeof *order));
     for (size_t i = 0; i < count; i++) {
         for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
             const expert_matrix *m = l->matrices[0];
@@ -104,7 +101,7 @@ static void warm(const stream *s, const gguf *header) {
     free(order);
 }
 
-/* Returns false, having said why, if it has to be hints. */
+/* Opens the cache. If the model has to do with hints, this says why and returns false. */
 static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
     if (!tensors_are_known()) {
         say("this ggml %s%s, so the experts of %s get hints and no cache",
@@ -112,7 +109,7 @@ static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
             host_lacks(JOB_CACHE) ? host_lacks(JOB_CACHE) : "", name);
         return false;
     }
-    ec_matrix *sources = granted(calloc(s->n_layers * MAX_MATRICES, sizeof *sources));
+    ec_matrix *sources = allocated(calloc(s->n_layers * MAX_MATRICES, sizeof *sources));
     const mapping *indirect = NULL;
     uint32_t count = 0;
     for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
@@ -135,8 +132,8 @@ static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
 
     if (ec_fallback(s->cache))
         say("the kernel offers no asynchronous reads (%s), so threads make them", strerror(ec_fallback(s->cache)));
-    s->governor = granted(start_governor(s->cache, (governor_terms){"", s->budget, unlocked_dense, say_shrunk}));
-    s->kernels = open_kernels();
+    s->governor = allocated(start_governor(s->cache, (governor_terms){"", s->budget, unlocked_dense, say_shrunk}));
+    s->workspaces = open_workspaces();
     return true;
 }
 
@@ -146,8 +143,8 @@ stream *open_stream(const gguf *header, const char *name, const loaded_weights *
     char key[KEY_SIZE];
     uint32_t experts = 0, count;
     u32_key(header, own_key(header, "expert_count", key), &experts);
-    stream *s = granted(calloc(1, sizeof *s));
-    s->mode = wanted_mode(), s->measured = wants_statistics(), s->owner = getpid(), s->recording = r;
+    stream *s = allocated(calloc(1, sizeof *s));
+    s->mode = wanted_mode(), s->measured = wants_statistics(), s->owner = sys_process_id(), s->recording = r;
     s->matrices = find_experts(w, experts, &count);
     group_layers(s, count);
     link_layers(s, header);
@@ -169,7 +166,7 @@ void close_stream(stream *s) {
     if (!s) return;
     stop_governor(s->governor);
     ec_close(s->cache);
-    close_kernels(s->kernels);
+    close_workspaces(s->workspaces);
     budget_taken -= s->budget;
     free(s->layers);
     free(s->matrices);
@@ -194,9 +191,9 @@ void report_stream(const stream *s, const char *name) {
     const double reading_ns = (double)(c->reading_ns + s->hinted_ns);
     if (s->cache)
         print_figures("\nggufkit bridge: the experts of %s, process %d, in a cache of %.1f MiB (%.1f in use)\n",
-                      name, (int)getpid(), (double)s->budget / MIB, (double)c->held / MIB);
+                      name, sys_process_id(), (double)s->budget / MIB, (double)c->held / MIB);
     else
-        print_figures("\nggufkit bridge: the experts of %s, process %d, with hints\n", name, (int)getpid());
+        print_figures("\nggufkit bridge: the experts of %s, process %d, with hints\n", name, sys_process_id());
     print_figures(
         "  tokens            %.0f\n"
         "  hit rate          %.1f %%\n"

@@ -1,13 +1,11 @@
 /* One model's experts, from the end of its loading to its release: the way that they are streamed
- * (GGUFKIT_STREAM=cache or hints), the cache (GGUFKIT_CACHE_BYTES), and the figures. */
+ * (GGUFKIT_STREAM=cache or hints), the cache (GGUFKIT_CACHE_BYTES), and the statistics. */
 #ifndef GGUFKIT_STREAM_H
 #define GGUFKIT_STREAM_H
 
-#include <sys/types.h>
-
 #include "../recording.h"
 #include "governor.h"
-#include "kernel.h"
+#include "product.h"
 #include "weights.h"
 
 typedef enum { STREAM_OFF, STREAM_HINTS, STREAM_CACHE } stream_mode;
@@ -27,7 +25,7 @@ typedef struct layer {
 typedef struct stream {
     stream_mode mode;
     bool measured;
-    pid_t owner;
+    int owner;
     recording *recording;
 
     expert_matrix *matrices;
@@ -36,7 +34,7 @@ typedef struct stream {
 
     ec_cache *cache;
     governor *governor;
-    kernel_pool *kernels;
+    workspace_pool *workspaces;
     uint64_t budget;
 
     _Atomic uint64_t tokens, waiting_ns;
@@ -45,10 +43,10 @@ typedef struct stream {
 
 stream_mode wanted_mode(void);
 
-/* NULL if there is nothing to stream or to record. `r` may be NULL. */
+/* Returns NULL if there is nothing to stream or to record. `r` may be NULL. */
 stream *open_stream(const gguf *header, const char *name, const loaded_weights *w, recording *r);
 
-/* NULL if the weight is none of its matrices. Else `*index` is its place in the layer. */
+/* Returns the layer that a weight belongs to, or NULL. `*index` is set to its place in that layer. */
 const layer *layer_of(const stream *s, const tensor *weight, uint32_t *index);
 
 /* Counts and records a layer's choice of experts. */

@@ -1,14 +1,64 @@
 #include "weights.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "../messages.h"
-#include "system.h"
-#include "tensors.h"
 
-/* The tensor after `t`; with NULL, the first. `*context` says where the walk is. */
+/* ---- Mapped files ---- */
+
+/* A signal handler walks this list, so a mapping that is dropped stays in it, with no size. */
+static _Atomic(mapping *) newest;
+
+static bool holds(const mapping *m, const void *start, size_t size) {
+    const uintptr_t offset = (uintptr_t)start - (uintptr_t)m->start;
+    return offset < m->size && size <= m->size - offset;
+}
+
+static void name_unreadable_file(const void *address) {
+    for (const mapping *m = newest; m; m = m->older)
+        if (holds(m, address, 1))
+            stop("%s is cut off, or cannot be read. Check the drive, and the file with: ggufkit validate", m->path);
+}
+
+static void catch_faults(void) { sys_on_mapping_fault(name_unreadable_file); }
+
+void add_mapping(mapping **list, const void *start, size_t size, int fd, bool direct) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, catch_faults);
+
+    char path[SYS_PATH_SIZE], reopening[SYS_PATH_SIZE];
+    sys_name_file(fd, path, reopening);
+    mapping *m = allocated(calloc(1, sizeof *m + strlen(path) + 1));
+    strcpy(m->path, path);
+    m->start = start;
+    m->size = size;
+    m->fd = direct ? sys_open_direct(reopening) : -1;
+    m->error = m->fd < 0 ? errno : 0;
+    m->next = *list;
+    *list = m;
+    m->older = newest;
+    while (!atomic_compare_exchange_weak(&newest, &m->older, m)) continue;
+}
+
+/* Returns the mapping that holds all of a range, or NULL. */
+static const mapping *mapping_of(const mapping *list, const void *start, size_t size) {
+    while (list && !holds(list, start, size)) list = list->next;
+    return list;
+}
+
+void drop_mappings(mapping *list) {
+    for (mapping *m = list; m; m = m->next) {
+        m->size = 0;
+        sys_close(m->fd);
+    }
+}
+
+/* ---- Weights ---- */
+
+/* Returns the tensor after `t`, or the first if `t` is NULL. `*context` counts the contexts begun. */
 static tensor *next_weight(const loaded_weights *w, size_t *context, tensor *t) {
     t = t ? host()->ggml_get_next_tensor(w->contexts[*context - 1], t) : NULL;
     while (!t && *context < w->n_contexts) t = host()->ggml_get_first_tensor(w->contexts[(*context)++]);
@@ -21,7 +71,7 @@ static tensor *next_weight(const loaded_weights *w, size_t *context, tensor *t) 
 
 static bool is_named(const tensor *t, const char *name) { return !strcmp(host()->ggml_get_name(t), name); }
 
-/* NULL unless the CPU reads the tensor in place. */
+/* Returns the file from which the CPU reads the tensor in place, or NULL. */
 static const mapping *file_of(const loaded_weights *w, const tensor *t) {
     if (tensors_are_known() && !is_in_buffer(t, "CPU_Mapped")) return NULL;
     return mapping_of(w->files, host()->ggml_get_data(t), host()->ggml_nbytes(t));
@@ -29,7 +79,7 @@ static const mapping *file_of(const loaded_weights *w, const tensor *t) {
 
 /* ---- Experts ---- */
 
-/* ffn_*_exps, ffn_*_chexps and attn_v_exps */
+/* The tensors of experts are ffn_*_exps, ffn_*_chexps and attn_v_exps. */
 bool holds_experts(const tensor *weight) {
     static const char ENDING[] = "exps.weight";
     const char *name = host()->ggml_get_name(weight);
@@ -59,14 +109,14 @@ static int in_order_of_use(const void *a, const void *b) {
 expert_matrix *find_experts(const loaded_weights *w, uint32_t experts, uint32_t *count) {
     size_t most = 1;
     EACH_WEIGHT(t, w) most += holds_experts(t);
-    expert_matrix *found = granted(calloc(most, sizeof *found));
+    expert_matrix *found = allocated(calloc(most, sizeof *found));
     *count = 0;
     EACH_WEIGHT(t, w) *count += describe(w, t, experts, &found[*count]);
     qsort(found, *count, sizeof *found, in_order_of_use);
     return found;
 }
 
-/* ---- The rest ---- */
+/* ---- Dense weights ---- */
 
 /* A token reads only a few rows of a table, or of embeddings that are not also the output. */
 static bool is_sparse(const tensor *t, bool tied) {
@@ -83,19 +133,20 @@ uint64_t load_dense(const loaded_weights *w) {
     const void *counted = NULL; /* tied embeddings may be two tensors over the same bytes */
     EACH_WEIGHT(t, w) tied &= !is_named(t, "output.weight");
     EACH_WEIGHT(t, w) {
-        if (file_of(w, t) && is_sparse(t, tied)) scatter_range(host()->ggml_get_data(t), host()->ggml_nbytes(t));
+        if (file_of(w, t) && is_sparse(t, tied))
+            sys_disable_readahead(host()->ggml_get_data(t), host()->ggml_nbytes(t));
         if (!is_dense(w, t, tied) || host()->ggml_get_data(t) == counted) continue;
         if (is_named(t, "token_embd.weight")) counted = host()->ggml_get_data(t);
         total += host()->ggml_nbytes(t);
     }
-    if (total > available_memory("") / 10 * 9) return total; /* locking them could be fatal */
+    if (total > sys_available_memory("") / 10 * 9) return total; /* locking them could be fatal */
 
     EACH_WEIGHT(t, w)
-        if (is_dense(w, t, tied)) request_range(host()->ggml_get_data(t), host()->ggml_nbytes(t));
+        if (is_dense(w, t, tied)) sys_prefetch(host()->ggml_get_data(t), host()->ggml_nbytes(t));
     EACH_WEIGHT(t, w) {
         if (!is_dense(w, t, tied)) continue;
-        if (lock_range(host()->ggml_get_data(t), host()->ggml_nbytes(t))) locked += host()->ggml_nbytes(t);
-        else await_range(host()->ggml_get_data(t), host()->ggml_nbytes(t));
+        if (sys_lock(host()->ggml_get_data(t), host()->ggml_nbytes(t))) locked += host()->ggml_nbytes(t);
+        else sys_populate(host()->ggml_get_data(t), host()->ggml_nbytes(t));
     }
     return total > locked ? total - locked : 0;
 }

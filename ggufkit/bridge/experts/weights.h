@@ -1,9 +1,26 @@
-/* A loaded model's weights: where its experts are, and which of the rest every token reads. */
+/* A loaded model's weights: which files they are mapped from, where the experts are, and which of
+ * the other weights every token reads. */
 #ifndef GGUFKIT_WEIGHTS_H
 #define GGUFKIT_WEIGHTS_H
 
 #include "../host.h"
-#include "mappings.h"
+#include "../system.h"
+
+/* A file that llama.cpp has mapped for a model. */
+typedef struct mapping {
+    struct mapping *next;  /* of the same model */
+    struct mapping *older; /* of the process */
+    const uint8_t *start;  /* where the file's first byte is */
+    _Atomic size_t size;
+    int fd, error; /* for direct reads; or -1, and why there are none */
+    char path[];
+} mapping;
+
+/* Adds a mapping to `*list`. From now on, a page of the file that cannot be read stops the process with the
+ * file's name, and not with a bare bus error. */
+void add_mapping(mapping **list, const void *start, size_t size, int fd, bool direct);
+
+void drop_mappings(mapping *list);
 
 typedef struct {
     tensor *weight;
@@ -24,10 +41,11 @@ typedef struct {
 
 bool holds_experts(const tensor *weight);
 
-/* By block, family and order of use. The caller frees it. `experts` is the header's count. */
+/* Lists the matrices of experts by block, family and order of use. The caller frees the list.
+ * `experts` is the number of experts that the header gives. */
 expert_matrix *find_experts(const loaded_weights *w, uint32_t experts, uint32_t *count);
 
-/* Reads the mapped dense weights in, and locks them if it may. Returns the bytes left unlocked. */
+/* Reads the mapped dense weights into memory, locks them if it may, and returns the bytes left unlocked. */
 uint64_t load_dense(const loaded_weights *w);
 
 #endif

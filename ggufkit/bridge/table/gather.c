@@ -1,17 +1,106 @@
-#define _GNU_SOURCE
-#define _FILE_OFFSET_BITS 64
-
 #include "gather.h"
 
-#include <fcntl.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "../messages.h"
-#include "../meters.h"
-#include "files.h"
+#include "../system.h"
+#include "paged_table.h"
+
+/* ---- Decoding rows with ggml's own routines ---- */
+
+/* This is the start of ggml_type_traits. ggml has no function that returns a decoder by itself. */
+typedef struct {
+    const char *name;
+    int64_t block_values, interleave;
+    size_t block_bytes;
+    bool quantized;
+    void (*to_float)(const void *, float *, int64_t);
+} type_traits;
+
+static void copy_floats(const void *blocks, float *values, int64_t count) {
+    memcpy(values, blocks, (size_t)count * sizeof *values);
+}
+
+/* ggml cannot be asked how many types it has, and aborts on an id beyond them. But it parses a
+ * header only if it knows every type in it, so show it one with an empty tensor of this type. */
+static bool host_has_type(uint32_t type) {
+    uint8_t header[64] = {'G', 'G', 'U', 'F', 3, [8] = 1, [24] = 1, [32] = 't', 1};
+    memcpy(header + 45, &type, sizeof type);
+    gguf *parsed = host()->gguf_init_from_buffer(header, sizeof header, (gguf_options){true, NULL});
+    if (parsed) host()->gguf_free(parsed);
+    return parsed != NULL;
+}
+
+static bool host_codec(uint32_t type, pt_codec *codec) {
+    if (!host_has_type(type)) return false;
+    const type_traits *traits = host()->ggml_get_type_traits((int)type);
+    *codec = (pt_codec){(uint32_t)traits->block_values, (uint32_t)traits->block_bytes,
+                        type == GGML_F32 ? copy_floats : traits->to_float};
+    return codec->decode != NULL;
+}
+
+/* ---- The table's files, which models with the same table share ---- */
+
+typedef struct shared {
+    struct shared *next;
+    char id[ID_CHARS + 1];
+    pt_table *table;
+    int users;
+} shared;
+
+static shared *tables;
+static pthread_mutex_t tables_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void find_table_file(const char *trunk_path, const char *name, char path[SYS_PATH_SIZE]) {
+    if (!sys_find_beside(trunk_path, name, path))
+        stop("%s is a paged model, and its table file %s is not beside it. "
+             "Put the file there, or a symlink to it", trunk_path, name);
+}
+
+static shared *open_anew(const trunk *t, const char *path) {
+    char hot[SYS_PATH_SIZE], cold[SYS_PATH_SIZE];
+    pt_error error;
+    find_table_file(path, t->hot_file, hot);
+    find_table_file(path, t->cold_file, cold);
+    shared *s = allocated(calloc(1, sizeof *s));
+    if (!(s->table = pt_open(hot, cold, t->id, host_codec, &error)))
+        stop("%s. Download all of the model's files from one release", error.text);
+    strcpy(s->id, t->id);
+    s->next = tables;
+    return tables = s;
+}
+
+/* `path` is the trunk's. Any failure stops the process. */
+static pt_table *open_table_files(const trunk *t, const char *path) {
+    pthread_mutex_lock(&tables_lock);
+    shared *s = tables;
+    while (s && strcmp(s->id, t->id)) s = s->next;
+    if (!s) s = open_anew(t, path);
+    s->users++;
+    pthread_mutex_unlock(&tables_lock);
+
+    const pt_info info = pt_describe(s->table);
+    bool fits = info.width == t->width;
+    for (uint32_t h = 0; h < t->n_heads; h++) fits &= t->offsets[h] + t->sizes[h] <= info.rows;
+    if (!fits) stop("%s is damaged: its keys do not fit its table. Check it with: ggufkit validate", path);
+    return s->table;
+}
+
+static void close_table_files(pt_table *table) {
+    pthread_mutex_lock(&tables_lock);
+    shared **link = &tables;
+    while ((*link)->table != table) link = &(*link)->next;
+    shared *s = *link;
+    if (!--s->users) {
+        *link = s->next;
+        pt_close(table);
+        free(s);
+    }
+    pthread_mutex_unlock(&tables_lock);
+}
+
+/* ---- One model's table ---- */
 
 struct served_table {
     trunk trunk;
@@ -19,14 +108,14 @@ struct served_table {
     recording *recording;
     bool measured;
 
-    pthread_mutex_t lock; /* of all that follows */
+    pthread_mutex_t lock; /* It guards the fields below. */
     pt_table *table;
     pt_stats stats;
     uint64_t spent_ns, storage_bytes;
 };
 
 served_table *new_table(const trunk *t, const char *path, recording *r) {
-    served_table *s = granted(calloc(1, sizeof *s));
+    served_table *s = allocated(calloc(1, sizeof *s));
     s->trunk = *t, s->path = path, s->recording = r, s->measured = wants_statistics();
     pthread_mutex_init(&s->lock, NULL);
     return s;
@@ -46,11 +135,10 @@ bool holds_no_other_table(const trunk *t, const gguf *header, const char *path) 
     if (table < 0) return true;
     uint8_t label[LABEL_BYTES];
     const size_t offset = host()->gguf_get_data_offset(header) + host()->gguf_get_tensor_offset(header, table);
-    const int fd = open(path, O_RDONLY | O_CLOEXEC);
+    const int fd = sys_open(path, NULL);
     const bool own = host()->gguf_get_tensor_size(header, table) == t->stub_bytes &&
-                     pread(fd, label, sizeof label, (off_t)offset) == sizeof label &&
-                     !memcmp(label, t->label, sizeof label);
-    if (fd >= 0) close(fd);
+                     !sys_read(fd, label, sizeof label, offset) && !memcmp(label, t->label, sizeof label);
+    sys_close(fd);
     return own;
 }
 
@@ -63,7 +151,7 @@ static bool begins_with(const tensor *table, const void *bytes, size_t size) {
 
 bool is_a_stub(const tensor *table) { return begins_with(table, STUB_MAGIC, MAGIC_BYTES); }
 
-/* ---- The node ---- */
+/* ---- The graph node ---- */
 
 /* The offset of the first id says which module a gather is for. */
 static uint32_t first_band(const trunk *t, int32_t id) {
@@ -77,7 +165,7 @@ static uint32_t first_band(const trunk *t, int32_t id) {
 static void serve(const served_table *s, const int32_t *ids, size_t count, float *out, pt_stats *stats) {
     const trunk *t = &s->trunk;
     const size_t n_ngrams = count / t->heads;
-    ngram *ngrams = granted(malloc(n_ngrams * sizeof *ngrams + count * sizeof(uint32_t)));
+    ngram *ngrams = allocated(malloc(n_ngrams * sizeof *ngrams + count * sizeof(uint32_t)));
     uint32_t *rows = (uint32_t *)(ngrams + n_ngrams);
 
     const uint32_t first = first_band(t, ids[0]);
@@ -105,14 +193,14 @@ static void gather(tensor *out, const tensor *gathered, const tensor *ids, const
     const size_t count = (size_t)host()->ggml_nelements(ids);
     if (thread || !count) return;
     pt_stats stats = {0};
-    const uint64_t bytes = s->measured ? storage_bytes() : 0; /* a system call, so it is not timed */
-    const uint64_t began = s->measured ? clock_ns() : 0;
+    const uint64_t bytes = s->measured ? sys_bytes_from_storage() : 0; /* This system call is not timed. */
+    const uint64_t began = s->measured ? sys_clock_ns() : 0;
     serve(s, host()->ggml_get_data(ids), count, host()->ggml_get_data(out), &stats);
     if (!s->measured) return;
-    const uint64_t ended = clock_ns();
+    const uint64_t ended = sys_clock_ns();
     pthread_mutex_lock(&s->lock);
     s->spent_ns += ended - began;
-    s->storage_bytes += storage_bytes() - bytes;
+    s->storage_bytes += sys_bytes_from_storage() - bytes;
     s->stats.rows += stats.rows;
     s->stats.hot_rows += stats.hot_rows;
     s->stats.pages += stats.pages;
@@ -122,7 +210,7 @@ static void gather(tensor *out, const tensor *gathered, const tensor *ids, const
 
 tensor *gather_rows(served_table *s, ggml *context, tensor *stub, tensor *ids, tensor *gathered) {
     pthread_mutex_lock(&s->lock);
-    if (!s->table && host()->ggml_get_data(stub)) { /* graphs with no data are only measured */
+    if (!s->table && host()->ggml_get_data(stub)) { /* A graph with no data is only being measured. */
         if (!begins_with(stub, s->trunk.label, LABEL_BYTES))
             stop("%s was loaded with a table that is not its own. Check it with: ggufkit validate", s->path);
         s->table = open_table_files(&s->trunk, s->path);
@@ -146,7 +234,7 @@ void report_table(const served_table *s, const char *name) {
         "  from storage      %.0f bytes per token\n"
         "  waiting           %.1f us per token\n"
         "  in the bridge     %.1f us per token\n",
-        name, (int)getpid(), (double)info.hot_bytes / (1 << 20),
+        name, sys_process_id(), (double)info.hot_bytes / (1 << 20),
         info.locked ? "locked" : "not locked: see ulimit -l", tokens, rows,
         100 * (double)s->stats.hot_rows / rows, (double)s->stats.pages / tokens,
         (double)s->storage_bytes / tokens, (double)s->stats.waiting_ns / 1e3 / tokens,

@@ -1,22 +1,14 @@
-#define _GNU_SOURCE
-#define _FILE_OFFSET_BITS 64
+#define _POSIX_C_SOURCE 200809L
 
 #include "paged_table.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/uio.h>
-#include <time.h>
-#include <unistd.h>
 
-#include "checksum.h"
-#include "table_header.h"
-#include "trellis.h"
+#include "../system.h"
+#include "format.h"
 
 enum { RANK_STRIDE = 256, STRIDE_WORDS = RANK_STRIDE / 64, HUGE_PAGE = 2 << 20 };
 enum { MAX_REQUEST = 128 << 10 }; /* Linux cuts longer read-ahead requests short */
@@ -67,22 +59,11 @@ static uint64_t count_bits(uint64_t word) {
     return ((word + (word >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56;
 }
 
-static uint64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
-}
-
 static bool read_all(int fd, const char *path, uint8_t *into, size_t size, uint64_t offset,
                      pt_error *error) {
-    while (size) {
-        const ssize_t done = pread(fd, into, size < 1 << 30 ? size : 1 << 30, (off_t)offset);
-        if (done < 0 && errno == EINTR) continue;
-        if (done < 0) return fail(error, path, "cannot be read", errno);
-        if (done == 0) return fail(error, path, "is cut off", 0);
-        into += done, size -= (size_t)done, offset += (uint64_t)done;
-    }
-    return true;
+    const int failure = sys_read(fd, into, size, offset);
+    if (failure == SYS_CUT_OFF) return fail(error, path, "is cut off", 0);
+    return !failure || fail(error, path, "cannot be read", failure);
 }
 
 static bool check_page(const pt_table *t, const uint8_t *page, const uint32_t *checksums,
@@ -96,15 +77,14 @@ static bool check_page(const pt_table *t, const uint8_t *page, const uint32_t *c
 
 /* ---- Opening ---- */
 
-/* Leaves `*fd` open even on failure, unless it is negative. */
+/* Opens the hot or the cold file and checks its header. The caller closes `*fd`, even on failure. */
 static bool open_part(const char *path, const char *id, const char *part, int *fd,
                       pt_header *header, pt_error *error) {
-    struct stat status;
+    uint64_t size;
     uint8_t bytes[PT_HEADER_BYTES];
-    if ((*fd = open(path, O_RDONLY | O_CLOEXEC)) < 0 || fstat(*fd, &status))
-        return fail(error, path, "cannot be opened", errno);
+    if ((*fd = sys_open(path, &size)) < 0) return fail(error, path, "cannot be opened", errno);
     if (!read_all(*fd, path, bytes, sizeof bytes, 0, error)) return false;
-    const char *fault = pt_parse_header(bytes, (uint64_t)status.st_size, header);
+    const char *fault = pt_parse_header(bytes, size, header);
     if (fault) return fail(error, path, fault, 0);
     if (strcmp(header->id, id) || strcmp(header->part, part))
         return fail(error, path, "is not the table file that this model was made with", 0);
@@ -142,7 +122,7 @@ static bool tensors_fit_keys(const pt_table *t, const pt_header *hot, const pt_h
            is_tensor(&cold->tensors[0], "pages", cold_pages * p->page_size);
 }
 
-/* In pieces, so that each is checked while the processor's cache still has it. */
+/* The pages are read in pieces, so that each is checked while the processor's cache still has it. */
 static bool load_hot_pages(pt_table *t, int fd, const char *path, const pt_tensor *pages,
                            pt_error *error) {
     const uint64_t page = t->paging.page_size;
@@ -156,18 +136,16 @@ static bool load_hot_pages(pt_table *t, int fd, const char *path, const pt_tenso
     return true;
 }
 
-/* Private memory rather than a mapping: a read error then shows here, by name, and not later as
- * a signal; and without swap the rows stay resident even where they cannot be locked. */
+/* The hot file is read into private memory, and not mapped. A read error then shows here, by name,
+ * and not later as a signal; and without swap the rows stay resident even where they cannot be locked. */
 static bool load_hot(pt_table *t, int fd, const char *path, const pt_header *hot, pt_error *error) {
     const pt_tensor *tensors = hot->tensors, *pages = &tensors[hot->n_tensors - 1];
     const uint64_t size = pages->offset + pages->bytes;
     if (size > SIZE_MAX / 2 || !(t->memory = aligned_alloc(HUGE_PAGE, ceil_div(size, HUGE_PAGE) * HUGE_PAGE)))
         return fail(error, path, "does not fit in memory", 0);
     t->memory_size = size;
-#ifdef MADV_HUGEPAGE
-    madvise(t->memory, size, MADV_HUGEPAGE);
-#endif
-    posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+    sys_prefer_huge_pages(t->memory, size);
+    sys_set_readahead(fd, true);
     if (!read_all(fd, path, t->memory, pages->offset, 0, error)) return false;
     t->marks = (const uint64_t *)(t->memory + tensors[MARKS].offset);
     t->ranks = (const uint32_t *)(t->memory + tensors[RANKS].offset);
@@ -180,11 +158,11 @@ static bool load_hot(pt_table *t, int fd, const char *path, const pt_header *hot
             return fail(error, path, "has a damaged list of page checksums", 0);
     }
     if (!load_hot_pages(t, fd, path, pages, error)) return false;
-    t->locked = !mlock(t->memory, size);
+    t->locked = sys_lock(t->memory, size);
     return true;
 }
 
-/* After this, no row number below `rows` can lead outside the index or the pages. */
+/* Once this has passed, no row number below `rows` can lead outside the index or the pages. */
 static bool index_is_sound(const pt_table *t) {
     const uint64_t strides = ceil_div(t->paging.rows, RANK_STRIDE);
     uint64_t profiled = 0, sum = 0, weight = 1;
@@ -220,7 +198,7 @@ static bool open_into(pt_table *t, int *hot_fd, const char *hot_path, const char
     if (!tensors_fit_keys(t, &hot, &cold))
         return fail(error, hot_path, "or its cold file has tensors that do not fit its keys", 0);
     if (!load_hot(t, *hot_fd, hot_path, &hot, error)) return false;
-    posix_fadvise(t->cold_fd, 0, 0, POSIX_FADV_RANDOM);
+    sys_set_readahead(t->cold_fd, false);
     return index_is_sound(t) || fail(error, hot_path, "has a damaged index", 0);
 }
 
@@ -234,7 +212,7 @@ pt_table *pt_open(const char *hot_path, const char *cold_path, const char *id,
     }
     int hot_fd = table->cold_fd = -1;
     const bool opened = open_into(table, &hot_fd, hot_path, id, find_codec, error);
-    if (hot_fd >= 0) close(hot_fd);
+    sys_close(hot_fd);
     if (!opened) pt_close(table);
     return opened ? table : NULL;
 }
@@ -245,8 +223,8 @@ pt_info pt_describe(const pt_table *t) {
 
 void pt_close(pt_table *table) {
     if (!table) return;
-    if (table->locked) munlock(table->memory, table->memory_size);
-    if (table->cold_fd >= 0) close(table->cold_fd);
+    if (table->locked) sys_unlock(table->memory, table->memory_size);
+    sys_close(table->cold_fd);
     free(table->memory);
     free(table->cold_path);
     free(table);
@@ -259,7 +237,7 @@ typedef struct {
     float *out;
 } request;
 
-/* The number of profiled rows before `row`. */
+/* Returns the number of profiled rows before `row`. */
 static uint64_t rank_of(const pt_table *t, uint32_t row) {
     const uint64_t earlier = t->marks[row / 64] & (((uint64_t)1 << row % 64) - 1);
     uint64_t rank = t->ranks[row / RANK_STRIDE] + count_bits(earlier);
@@ -310,20 +288,8 @@ static void request_pages(const pt_table *t, const request *sorted, size_t count
             if (page > last + 1 || (page > last && (page - first) * size >= MAX_REQUEST)) break;
             last = page;
         }
-        posix_fadvise(t->cold_fd, (off_t)(t->cold_offset + first * size),
-                      (off_t)((last - first + 1) * size), POSIX_FADV_WILLNEED);
+        sys_prefetch_file(t->cold_fd, t->cold_offset + first * size, (last - first + 1) * size);
     }
-}
-
-/* True if the page cache had all of it. Where this cannot be asked, false. */
-static bool read_cached(int fd, uint8_t *into, size_t size, uint64_t offset) {
-#ifdef RWF_NOWAIT
-    const struct iovec part = {into, size};
-    return preadv2(fd, &part, 1, (off_t)offset, RWF_NOWAIT) == (ssize_t)size;
-#else
-    (void)fd, (void)into, (void)size, (void)offset;
-    return false;
-#endif
 }
 
 static bool serve_cold(const pt_table *t, request *requests, size_t count, uint8_t *page,
@@ -347,13 +313,13 @@ static bool serve_cold(const pt_table *t, request *requests, size_t count, uint8
         const size_t size = high - low;
         const uint64_t offset = t->cold_offset + number * t->paging.page_size + low;
 
-        const uint64_t began = now_ns();
-        if (requested || !read_cached(t->cold_fd, page + low, size, offset)) {
+        const uint64_t began = sys_clock_ns();
+        if (requested || !sys_read_cached(t->cold_fd, page + low, size, offset)) {
             if (!requested) request_pages(t, requests + i, count - i);
             requested = true;
             if (!read_all(t->cold_fd, t->cold_path, page + low, size, offset, error)) return false;
         }
-        stats->waiting_ns += now_ns() - began;
+        stats->waiting_ns += sys_clock_ns() - began;
         if (!check_page(t, page, t->cold_checksums, number, t->cold_path, error)) return false;
         for (; i < end; i++)
             decode_row(s, width, page, requests[i].position - first, scratch, requests[i].out);

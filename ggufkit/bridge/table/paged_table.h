@@ -1,7 +1,7 @@
 /* A reader for ggufkit's paged n-gram tables (docs/format.md, versions 1 and 2).
  *
- * Plain C11 and POSIX, for little-endian machines. To use it in another runtime, copy this file,
- * paged_table.c, table_header.[ch], checksum.[ch] and trellis.[ch]. It checks every size and index
+ * It is plain C11, for little-endian machines. To use it in another runtime, copy paged_table.[ch],
+ * format.[ch], ../system.h and the system's file, such as ../linux.c. It checks every size and index
  * that it reads from a file, and in version 2 every page. It never prints and never exits.
  */
 #ifndef GGUFKIT_PAGED_TABLE_H

@@ -30,7 +30,8 @@ static const char *read_names(const gguf *header, trunk *t) {
         return "ggufkit.table.id";
     memcpy(t->label, STUB_MAGIC, MAGIC_BYTES);
     for (size_t i = 0; i < ID_CHARS / 2; i++) sscanf(t->id + 2 * i, "%2hhx", &t->label[MAGIC_BYTES + i]);
-    if (!copy_text(header, "ggufkit.table.binding", t->binding, sizeof t->binding) || strlen(t->binding) != BINDING_CHARS)
+    if (!copy_text(header, "ggufkit.table.binding", t->binding, sizeof t->binding) ||
+        strlen(t->binding) != BINDING_CHARS)
         return "ggufkit.table.binding";
     if (!copy_file_name(header, "ggufkit.table.hot_file", t->hot_file)) return "ggufkit.table.hot_file";
     return copy_file_name(header, "ggufkit.table.cold_file", t->cold_file) ? NULL : "ggufkit.table.cold_file";
@@ -73,7 +74,7 @@ static const char *read_heads(const gguf *header, trunk *t) {
 
 /* ---- The Chinese remainder theorem, by Garner's method ---- */
 
-/* Returns 0 if there is none. */
+/* Returns the modular inverse, or 0 if there is none. */
 static uint64_t inverse_mod(uint64_t value, uint64_t modulus) {
     for (uint64_t inverse = 1; inverse < modulus; inverse++)
         if (inverse * value % modulus == 1) return inverse;
@@ -112,7 +113,7 @@ bool recover_rows(const trunk *t, uint32_t band, const int32_t *ids, uint64_t *h
     return true;
 }
 
-/* ---- Adopting ---- */
+/* ---- Giving the header the stub's moduli ---- */
 
 bool adopt_trunk(gguf *header, const char *path, trunk *t) {
     uint32_t version;

@@ -1,4 +1,5 @@
-/* A paged model's trunk, as its header describes it: the real hash keys, and the stub's. */
+/* The header of a paged model's trunk, which is the GGUF file that llama.cpp loads. In place of the
+ * table it holds a small stub, and it has the hash keys of both. */
 #ifndef GGUFKIT_TRUNK_H
 #define GGUFKIT_TRUNK_H
 
@@ -29,7 +30,7 @@ bool is_trunk(const gguf *header);
 bool adopt_trunk(gguf *header, const char *path, trunk *t);
 
 /* Turns the row ids that llama.cpp computed for one band, which are residues of its hash, into
- * that hash and the true rows. False if they cannot be residues for this band. */
+ * that hash and the true rows. It returns false if they cannot be residues for this band. */
 bool recover_rows(const trunk *t, uint32_t band, const int32_t *ids, uint64_t *hash, uint32_t *rows);
 
 #endif

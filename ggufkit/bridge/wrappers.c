@@ -1,28 +1,17 @@
-/* The llama.cpp adapter. Preloaded, these functions take the place of ggml's and the C library's. */
-#define _GNU_SOURCE
-
-#include <dlfcn.h>
-#include <errno.h>
-#include <stdlib.h>
+/* The functions that take the place of ggml's in an unmodified llama.cpp. This is the top of the
+ * bridge: model.c tracks the loaded models, table/ serves a paged table, and experts/ streams experts. */
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "experts/graph.h"
 #include "messages.h"
 #include "model.h"
-#include "shards.h"
-
-#define WRAPPER __attribute__((visibility("default")))
 
 /* ---- The life of a model ---- */
 
-/* An unusable header fails as one that cannot be parsed would, which a server of many survives. */
+/* An unusable header fails like one that cannot be parsed, so a server with other models keeps running. */
 WRAPPER gguf *gguf_init_from_file(const char *path, gguf_options options) {
     gguf *header = host()->gguf_init_from_file(path, options);
-    if (!header || (belongs_to_its_set(header, path) && note_header(header, path))) return header;
+    if (!header || note_header(header, path)) return header;
     host()->gguf_free(header);
     if (options.context) {
         note_context_freed(*options.context);
@@ -56,14 +45,6 @@ WRAPPER void ggml_free(ggml *context) {
     host()->ggml_free(context);
 }
 
-__attribute__((destructor)) static void at_exit(void) { report_models(); }
-
-/* llama.cpp's interactive programs leave this way on Ctrl-C, which skips destructors. */
-WRAPPER void _exit(int status) {
-    report_models();
-    _Exit(status);
-}
-
 /* ---- Graphs ---- */
 
 WRAPPER tensor *ggml_get_rows(ggml *context, tensor *weight, tensor *ids) {
@@ -84,7 +65,7 @@ WRAPPER tensor *ggml_mul_mat_id(ggml *context, tensor *weight, tensor *input, te
     return s ? multiply_experts(s, context, weight, input, ids) : host()->ggml_mul_mat_id(context, weight, input, ids);
 }
 
-/* The loader asks this of each kind of buffer. Repacking would copy every expert into memory. */
+/* The loader asks this to choose each weight's buffer. Repacking would copy every expert into memory. */
 WRAPPER bool ggml_backend_dev_supports_op(device *d, const tensor *operation) {
     return !(may_stream(loading_model()) && would_repack_experts(operation)) &&
            host()->ggml_backend_dev_supports_op(d, operation);
@@ -95,38 +76,9 @@ WRAPPER void ggml_backend_sched_set_eval_callback(void *scheduler, node_observer
     host()->ggml_backend_sched_set_eval_callback(scheduler, observer, data);
 }
 
-/* ---- Mapping a model's files, without reading them whole ---- */
+/* ---- What the system's file reports. A streamed model must not be read whole as it is mapped. ---- */
 
-#ifdef __LP64__
-
-static void *(*next_mmap)(void *, size_t, int, int, int, off_t);
-
-/* Not on first use: dlsym may allocate, and an allocator may map. */
-__attribute__((constructor)) static void find_mmap(void) {
-    void *symbol = dlsym(RTLD_NEXT, "mmap");
-    memcpy(&next_mmap, &symbol, sizeof symbol);
-}
-
-WRAPPER void *mmap(void *hint, size_t size, int protection, int flags, int fd, off_t offset) {
-    struct stat status;
-    model *m = fd >= 0 && !offset && protection == PROT_READ && flags & MAP_SHARED ? loading_model() : NULL;
-    if (m && (!has_experts(m) || fstat(fd, &status) || !S_ISREG(status.st_mode))) m = NULL;
-    if (may_stream(m)) flags &= ~MAP_POPULATE;
-    void *start = next_mmap ? next_mmap(hint, size, protection, flags, fd, offset)
-                            : (void *)syscall(SYS_mmap, hint, size, protection, flags, fd, offset);
-    if (m && start != MAP_FAILED) note_mapping(m, start, size, fd);
-    return start;
-}
-
-#ifdef __GLIBC__
-WRAPPER void *mmap64(void *hint, size_t size, int protection, int flags, int fd, off64_t offset)
-    __attribute__((alias("mmap")));
-#endif
-
-WRAPPER int posix_madvise(void *start, size_t size, int advice) {
-    if (advice == POSIX_MADV_DONTNEED) return 0; /* as in the C library: Linux's would lose data */
-    if (advice == POSIX_MADV_WILLNEED && may_stream(loading_model())) return 0;
-    return madvise(start, size, advice) ? errno : 0;
-}
-
-#endif
+bool wants_mappings(void) { return has_experts(loading_model()); }
+bool blocks_prefetch(void) { return may_stream(loading_model()); }
+void on_mapping(const void *start, size_t size, int fd) { note_mapping(loading_model(), start, size, fd); }
+void on_process_exit(void) { report_models(); }

@@ -2,16 +2,16 @@
  *
  * It is the operation that the graph would have run, with one expert in place of all. ggml computes
  * each row of a result by itself, and picks its kernel by the type and by the number of tokens that
- * chose the expert. Those are kept, so every bit of the result is.
+ * chose the expert. Both stay the same here, so every bit of the result does.
  */
-#ifndef GGUFKIT_KERNEL_H
-#define GGUFKIT_KERNEL_H
+#ifndef GGUFKIT_PRODUCT_H
+#define GGUFKIT_PRODUCT_H
 
 #include "../host.h"
 
-/* A CPU backend of one thread, and room to work in. */
-typedef struct kernel kernel;
-typedef struct kernel_pool kernel_pool;
+/* A workspace is a CPU backend of one thread, with scratch memory. A thread takes one from the pool. */
+typedef struct workspace workspace;
+typedef struct workspace_pool workspace_pool;
 
 typedef struct {
     const tensor *weight, *input; /* as ggml_mul_mat_id takes them */
@@ -22,12 +22,12 @@ typedef struct {
     uint32_t count;
 } product;
 
-kernel_pool *open_kernels(void);
-void close_kernels(kernel_pool *pool);
+workspace_pool *open_workspaces(void);
+void close_workspaces(workspace_pool *pool);
 
-kernel *take_kernel(kernel_pool *pool);
-void return_kernel(kernel_pool *pool, kernel *k);
+workspace *take_workspace(workspace_pool *pool);
+void return_workspace(workspace_pool *pool, workspace *w);
 
-void compute_product(kernel *k, const product *p);
+void compute_product(workspace *w, const product *p);
 
 #endif

@@ -1,0 +1,408 @@
+/* system.h for Linux. No other file of the bridge makes a system call. */
+#define _GNU_SOURCE
+#ifndef __LP64__
+#define _FILE_OFFSET_BITS 64 /* On 64-bit systems it would only rename mmap, which is wrapped below. */
+#endif
+
+#include "system.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <link.h>
+#include <linux/aio_abi.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22 /* It came with Linux 5.14, and older kernels ignore it. */
+#endif
+
+enum { MAX_PREFETCH = 128 << 10 }; /* Linux may cut longer read-ahead requests short. */
+enum { MAX_READ = 1 << 30, SECOND_NS = 1000 * 1000 * 1000 };
+
+/* ---- Files ---- */
+
+static int close_after_failure(int fd) {
+    const int error = errno;
+    close(fd);
+    errno = error;
+    return -1;
+}
+
+int sys_open(const char *path, uint64_t *size) {
+    struct stat status;
+    const int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || !size) return fd;
+    if (fstat(fd, &status)) return close_after_failure(fd);
+    *size = (uint64_t)status.st_size;
+    return fd;
+}
+
+/* Some file systems open a file for direct reads, and refuse only when they are asked to read. */
+int sys_open_direct(const char *path) {
+    _Alignas(SYS_ALIGNMENT) uint8_t block[SYS_ALIGNMENT];
+    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    return fd < 0 || pread(fd, block, sizeof block, 0) >= 0 ? fd : close_after_failure(fd);
+}
+
+int sys_create_private(const char *path) { return open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600); }
+
+void sys_close(int fd) {
+    if (fd >= 0) close(fd);
+}
+
+/* A read that stops between two multiples of `alignment` has reached the end of the file. */
+static int read_at_least(const sys_request *r, size_t alignment) {
+    for (size_t got = 0; got < r->least;) {
+        if (got % alignment) return SYS_CUT_OFF;
+        const size_t size = r->size - got < MAX_READ ? r->size - got : MAX_READ;
+        const ssize_t done = pread(r->fd, r->into + got, size, (off_t)(r->offset + got));
+        if (done < 0 && errno != EINTR) return errno;
+        if (done == 0) return SYS_CUT_OFF;
+        if (done > 0) got += (size_t)done;
+    }
+    return 0;
+}
+
+int sys_read(int fd, void *into, size_t size, uint64_t offset) {
+    return read_at_least(&(sys_request){.fd = fd, .into = into, .offset = offset, .size = size, .least = size}, 1);
+}
+
+bool sys_read_cached(int fd, void *into, size_t size, uint64_t offset) {
+#ifdef RWF_NOWAIT
+    const struct iovec part = {into, size};
+    return preadv2(fd, &part, 1, (off_t)offset, RWF_NOWAIT) == (ssize_t)size;
+#else
+    (void)fd, (void)into, (void)size, (void)offset;
+    return false;
+#endif
+}
+
+bool sys_append(int fd, const void *data, size_t size) {
+    for (const char *rest = data; size;) {
+        const ssize_t done = write(fd, rest, size);
+        if (done < 0 && errno != EINTR) return false;
+        if (done > 0) rest += done, size -= (size_t)done;
+    }
+    return true;
+}
+
+void sys_write_stderr(const char *text) { sys_append(STDERR_FILENO, text, strlen(text)); }
+
+void sys_set_readahead(int fd, bool sequential) {
+    posix_fadvise(fd, 0, 0, sequential ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_RANDOM);
+}
+
+void sys_prefetch_file(int fd, uint64_t offset, uint64_t size) {
+    posix_fadvise(fd, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
+}
+
+char *sys_absolute_path(const char *path) {
+    char *folder = *path == '/' ? NULL : getcwd(NULL, 0), *whole;
+    if (asprintf(&whole, "%s%s%s", folder ? folder : "", folder ? "/" : "", path) < 0) whole = NULL;
+    free(folder);
+    return whole;
+}
+
+static bool exists_beside(const char *file, const char *name, char path[SYS_PATH_SIZE]) {
+    const char *slash = strrchr(file, '/');
+    snprintf(path, SYS_PATH_SIZE, "%.*s%s", slash ? (int)(slash + 1 - file) : 0, file, name);
+    return !access(path, F_OK);
+}
+
+bool sys_find_beside(const char *file, const char *name, char found[SYS_PATH_SIZE]) {
+    char target[PATH_MAX];
+    return exists_beside(file, name, found) || (realpath(file, target) && exists_beside(target, name, found));
+}
+
+/* ---- Direct reads. They use io_submit rather than io_uring, which containers forbid. ---- */
+
+int sys_read_direct(const sys_request *request) { return read_at_least(request, SYS_ALIGNMENT); }
+
+bool sys_open_queue(sys_queue *queue) { return !syscall(SYS_io_setup, (long)SYS_QUEUE_DEPTH, queue); }
+void sys_close_queue(sys_queue queue) { syscall(SYS_io_destroy, queue); }
+
+size_t sys_submit_reads(sys_queue queue, sys_request *const *requests, size_t count) {
+    struct iocb blocks[SYS_QUEUE_DEPTH], *pointers[SYS_QUEUE_DEPTH];
+    for (size_t i = 0; i < count; i++) {
+        sys_request *r = requests[i];
+        blocks[i] = (struct iocb){
+            .aio_data = (uintptr_t)r, .aio_lio_opcode = IOCB_CMD_PREAD, .aio_fildes = (uint32_t)r->fd,
+            .aio_buf = (uintptr_t)r->into, .aio_nbytes = r->size, .aio_offset = (int64_t)r->offset};
+        pointers[i] = &blocks[i];
+        r->complete = false; /* This atomic store orders all earlier writes before the collector's reads. */
+    }
+    const long accepted = syscall(SYS_io_submit, queue, (long)count, pointers);
+    return accepted < 0 ? 0 : (size_t)accepted;
+}
+
+int sys_collect_reads(sys_queue queue, bool wait, sys_request *ended[SYS_QUEUE_DEPTH]) {
+    struct io_event events[SYS_QUEUE_DEPTH];
+    const struct timespec no_time = {0};
+    const long count = syscall(SYS_io_getevents, queue, 1L, (long)SYS_QUEUE_DEPTH, events, wait ? NULL : &no_time);
+    for (long i = 0; i < count; i++) {
+        sys_request *r = ended[i] = (sys_request *)(uintptr_t)events[i].data;
+        (void)atomic_load(&r->complete); /* It pairs with the store in sys_submit_reads. */
+        r->complete = events[i].res >= (int64_t)r->least;
+    }
+    return count < 0 && errno == EINTR ? 0 : (int)count;
+}
+
+/* ---- Memory ---- */
+
+static FILE *open_in(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
+}
+
+/* Returns the number after `key`, on the first line that starts with it. */
+static uint64_t number_in(const char *folder, const char *name, const char *key, uint64_t otherwise) {
+    FILE *file = open_in(folder, name);
+    if (!file) return otherwise;
+    char line[256];
+    uint64_t number = otherwise;
+    while (fgets(line, sizeof line, file))
+        if (!strncmp(line, key, strlen(key)) && sscanf(line + strlen(key), "%" SCNu64, &number) == 1) break;
+    fclose(file);
+    return number;
+}
+
+static const struct cgroup_version {
+    const char *line, *mount, *limit, *usage, *active, *inactive;
+} CGROUPS[] = {
+    {"::", "", "memory.max", "memory.current", "active_file ", "inactive_file "},
+    {":memory:", "/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
+     "total_inactive_file "},
+};
+
+/* Lowers `room` to the least free memory in a cgroup and the cgroups above it. */
+static uint64_t room_in(const char *root, const struct cgroup_version *v, const char *group, uint64_t room) {
+    char folder[PATH_MAX];
+    const int top = snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s", root, v->mount);
+    if (top >= PATH_MAX) return room;
+    snprintf(folder + top, sizeof folder - (size_t)top, "%.*s", (int)strcspn(group, "\n"), group);
+    for (;;) {
+        const uint64_t limit = number_in(folder, v->limit, "", UINT64_MAX);
+        if (limit < INT64_MAX / 2) {
+            const uint64_t used = number_in(folder, v->usage, "", 0);
+            const uint64_t most = limit + number_in(folder, "memory.stat", v->active, 0) +
+                                  number_in(folder, "memory.stat", v->inactive, 0);
+            if (most < used) room = 0;
+            else if (most - used < room) room = most - used;
+        }
+        char *slash = strrchr(folder + top, '/');
+        if (!slash) return room;
+        *slash = 0;
+    }
+}
+
+uint64_t sys_available_memory(const char *root) {
+    const uint64_t kib = number_in(root, "proc/meminfo", "MemAvailable:", UINT64_MAX);
+    uint64_t room = kib == UINT64_MAX ? kib : kib << 10;
+    FILE *groups = open_in(root, "proc/self/cgroup");
+    if (!groups) return room;
+    for (char line[PATH_MAX]; fgets(line, sizeof line, groups);) {
+        const char *rest = line + strspn(line, "0123456789");
+        for (const struct cgroup_version *v = CGROUPS; v < CGROUPS + 2; v++)
+            if (!strncmp(rest, v->line, strlen(v->line))) room = room_in(root, v, rest + strlen(v->line), room);
+    }
+    fclose(groups);
+    return room;
+}
+
+void *sys_reserve(size_t size) {
+    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) return NULL;
+    madvise(start, size, MADV_HUGEPAGE); /* A read then has one page to pin, and not hundreds. */
+    madvise(start, size, MADV_DONTFORK); /* A read that is under way would land in the child's copy. */
+    madvise(start, size, MADV_DONTDUMP);
+    return start;
+}
+
+void sys_release(void *start, size_t size) { munmap(start, size); }
+
+void sys_discard_after(void *start, size_t size, size_t kept) {
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), first = (kept + page - 1) / page * page;
+    if (first < size) madvise((uint8_t *)start + first, size - first, MADV_DONTNEED);
+}
+
+void sys_prefer_huge_pages(void *start, size_t size) { madvise(start, size, MADV_HUGEPAGE); }
+bool sys_lock(const void *start, size_t size) { return !mlock(start, size); }
+void sys_unlock(const void *start, size_t size) { munlock(start, size); }
+
+/* ---- Mapped files ---- */
+
+static void advise(const void *start, size_t size, int advice, size_t at_once) {
+    const uintptr_t end = (uintptr_t)start + size, page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    for (uintptr_t at = (uintptr_t)start / page * page, step; at < end; at += step) {
+        step = end - at < at_once ? end - at : at_once;
+        madvise((void *)at, step, advice);
+    }
+}
+
+void sys_prefetch(const void *start, size_t size) { advise(start, size, MADV_WILLNEED, MAX_PREFETCH); }
+void sys_populate(const void *start, size_t size) { advise(start, size, MADV_POPULATE_READ, SIZE_MAX); }
+void sys_disable_readahead(const void *start, size_t size) { advise(start, size, MADV_RANDOM, SIZE_MAX); }
+
+void sys_name_file(int fd, char name[SYS_PATH_SIZE], char reopening[SYS_PATH_SIZE]) {
+    snprintf(reopening, SYS_PATH_SIZE, "/proc/self/fd/%d", fd);
+    memset(name, 0, SYS_PATH_SIZE);
+    if (readlink(reopening, name, SYS_PATH_SIZE - 1) < 0) strcpy(name, "a file of the model");
+}
+
+static void (*fault_handler)(const void *address);
+static struct sigaction earlier_bus_action;
+
+static void on_bus_error(int number, siginfo_t *facts, void *unused) {
+    (void)unused;
+    const bool is_fault = facts->si_code > 0; /* Otherwise some process has sent the signal. */
+    if (is_fault) fault_handler(facts->si_addr);
+    sigaction(number, &earlier_bus_action, NULL);
+    if (!is_fault) raise(number); /* A fault comes again by itself. */
+}
+
+void sys_on_mapping_fault(void (*handler)(const void *address)) {
+    const struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
+    fault_handler = handler;
+    sigaction(SIGBUS, &action, &earlier_bus_action);
+}
+
+/* ---- Time, threads and processes ---- */
+
+uint64_t sys_clock_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * SECOND_NS + (uint64_t)now.tv_nsec;
+}
+
+uint64_t sys_bytes_from_storage(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_THREAD, &usage);
+    return (uint64_t)usage.ru_inblock * 512;
+}
+
+int sys_process_id(void) { return (int)getpid(); }
+void sys_yield(void) { sched_yield(); }
+
+int sys_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const int error = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}
+
+void sys_init_timed_condition(pthread_cond_t *condition) {
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+}
+
+bool sys_wait_at_most(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t ns) {
+    const uint64_t end = sys_clock_ns() + ns;
+    const struct timespec until = {(time_t)(end / SECOND_NS), (long)(end % SECOND_NS)};
+    return !pthread_cond_timedwait(condition, lock, &until);
+}
+
+static pthread_mutex_t *fork_lock;
+static void before_fork(void) { pthread_mutex_lock(fork_lock); }
+static void after_fork(void) { pthread_mutex_unlock(fork_lock); }
+
+void sys_hold_across_forks(pthread_mutex_t *lock) {
+    fork_lock = lock;
+    pthread_atfork(before_fork, after_fork, after_fork);
+}
+
+/* ---- The way into a program: with LD_PRELOAD, what this library exports replaces the original ---- */
+
+#ifdef GGUFKIT_PRELOAD
+
+typedef struct {
+    int wanted;
+    char name[PATH_MAX];
+} library_query;
+
+static int nth_library(struct dl_phdr_info *info, size_t size, void *data) {
+    (void)size;
+    library_query *query = data;
+    if (query->wanted--) return 0;
+    snprintf(query->name, sizeof query->name, "%s", info->dlpi_name);
+    return 1;
+}
+
+/* RTLD_NEXT misses a libggml that was loaded privately, as llama-cpp-python does. So ask each
+ * loaded library for a function that is not wrapped here, and open the one that defines it. */
+void *sys_library_of(const char *function) {
+    for (int n = 0;; n++) {
+        library_query query = {.wanted = n};
+        if (!dl_iterate_phdr(nth_library, &query)) return RTLD_NEXT;
+        void *library = *query.name ? dlopen(query.name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        if (!library) continue;
+        void *symbol = dlsym(library, function);
+        Dl_info owner;
+        void *found = symbol && dladdr(symbol, &owner) ? dlopen(owner.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        dlclose(library);
+        if (found) return found;
+    }
+}
+
+void *sys_symbol(void *library, const char *name) { return dlsym(library, name); }
+
+__attribute__((destructor)) static void at_exit(void) { on_process_exit(); }
+
+/* llama.cpp's interactive programs leave this way on Ctrl-C, which skips destructors. */
+WRAPPER void _exit(int status) {
+    on_process_exit();
+    _Exit(status);
+}
+
+#ifdef __LP64__
+
+static void *(*next_mmap)(void *, size_t, int, int, int, off_t);
+
+/* This cannot wait for the first use: dlsym may allocate, and an allocator may map. */
+__attribute__((constructor)) static void find_mmap(void) {
+    void *symbol = dlsym(RTLD_NEXT, "mmap");
+    memcpy(&next_mmap, &symbol, sizeof symbol);
+}
+
+WRAPPER void *mmap(void *hint, size_t size, int protection, int flags, int fd, off_t offset) {
+    struct stat status;
+    const bool watched = fd >= 0 && !offset && protection == PROT_READ && flags & MAP_SHARED &&
+                         wants_mappings() && !fstat(fd, &status) && S_ISREG(status.st_mode);
+    if (watched && blocks_prefetch()) flags &= ~MAP_POPULATE;
+    void *start = next_mmap ? next_mmap(hint, size, protection, flags, fd, offset)
+                            : (void *)syscall(SYS_mmap, hint, size, protection, flags, fd, offset);
+    if (watched && start != MAP_FAILED) on_mapping(start, size, fd);
+    return start;
+}
+
+#ifdef __GLIBC__
+WRAPPER void *mmap64(void *hint, size_t size, int protection, int flags, int fd, off64_t offset)
+    __attribute__((alias("mmap")));
+#endif
+
+WRAPPER int posix_madvise(void *start, size_t size, int advice) {
+    if (advice == POSIX_MADV_DONTNEED) return 0; /* So does the C library: Linux's would lose data. */
+    if (advice == POSIX_MADV_WILLNEED && blocks_prefetch()) return 0;
+    return madvise(start, size, advice) ? errno : 0;
+}
+
+#endif /* __LP64__ */
+#endif /* GGUFKIT_PRELOAD */
