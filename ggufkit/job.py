@@ -16,7 +16,7 @@ U = TypeVar("U")
 
 INTERPRETER_MEMORY = 256 * MIB  # Python with NumPy, numba and a tokenizer loaded
 LINKS = ("auto", "copy", "symlink")
-show_progress = False  # the command line turns it on when stderr is a terminal
+show_progress = False  # The command line turns it on when stderr is a terminal.
 
 
 def available_threads() -> int:
@@ -27,12 +27,12 @@ def available_threads() -> int:
 
 @dataclass(frozen=True)
 class Job:
-    """How work is done. None of it changes the bytes of a model."""
+    """The settings for how work is done. None of them changes the bytes of a model."""
 
     threads: int = available_threads()
     max_memory: int = 4 * GIB
     force: bool = False
-    link: str = "auto"  # what to do with unchanged files
+    link: str = "auto"  # It says whether an unchanged file is copied or linked.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "threads", number_of("threads", self.threads, least=1))
@@ -40,12 +40,12 @@ class Job:
         require_choice("link", self.link, LINKS)
 
     def spare_memory(self, held: int = 0, purpose: str = "this job") -> int:
-        """The bytes left for buffers beside `held`. Refuses a limit that leaves too few."""
+        """Return the bytes left for buffers once `held` are taken, or refuse if too few are."""
         least = INTERPRETER_MEMORY + held + 64 * MIB
         if self.max_memory < least:
             raise UsageError(
-                f"--max-memory {format_size(self.max_memory)} is too little for {purpose}. "
-                f"The least that works is --max-memory {ceil_div(least, MIB)}MiB"
+                f"--max-memory {format_size(self.max_memory)} is too little for {purpose}",
+                f"The least that works is --max-memory {ceil_div(least, MIB)}MiB",
             )
         return self.max_memory - INTERPRETER_MEMORY - held
 
@@ -53,7 +53,7 @@ class Job:
 def ordered_map(
     function: Callable[[T], U], items: Iterable[T], threads: int
 ) -> Generator[U, None, None]:
-    """`map` on worker threads, with at most `threads + 1` items in flight."""
+    """Map a function over items on worker threads, in order, with at most `threads + 1` pending."""
     from concurrent.futures import Future, ThreadPoolExecutor
 
     with ThreadPoolExecutor(threads) as pool:
@@ -67,7 +67,7 @@ def ordered_map(
 
 
 def prefetched(items: Iterable[T]) -> Iterator[T]:
-    """The same items, each made on a worker thread while the one before it is in use."""
+    """Yield the same items, making each on a worker thread while the one before it is in use."""
     iterator = ([item] for item in items)
     for box in ordered_map(lambda _: next(iterator, None), itertools.count(), 1):
         if box is None:
@@ -77,7 +77,7 @@ def prefetched(items: Iterable[T]) -> Iterator[T]:
 
 @contextlib.contextmanager
 def progress(label: str, total: int | None, unit: str = "B") -> Iterator[Callable[[int], object]]:
-    """Yield a function that advances a bar on stderr."""
+    """Show a progress bar on stderr, and yield the function that advances it."""
     if not show_progress:
         yield lambda amount: None
         return

@@ -1,6 +1,7 @@
 """Every call that differs between Linux, macOS and Windows."""
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -29,7 +30,7 @@ _seek_lock = threading.Lock()
 
 
 def read_at(fd: int, buffer: "WriteableBuffer", offset: int) -> int:
-    """One positioned read into `buffer`; it may be short."""
+    """Read into `buffer` from an offset, and return the count of bytes, which may be short."""
     if sys.platform == "win32":
         with _seek_lock, open(fd, "rb", buffering=0, closefd=False) as file:
             file.seek(offset)
@@ -38,7 +39,7 @@ def read_at(fd: int, buffer: "WriteableBuffer", offset: int) -> int:
 
 
 def write_at(fd: int, data: "ReadableBuffer", offset: int) -> int:
-    """One positioned write; it may be short."""
+    """Write at an offset, and return the count of bytes, which may be short."""
     if sys.platform == "win32":
         with _seek_lock:
             os.lseek(fd, offset, os.SEEK_SET)
@@ -47,7 +48,7 @@ def write_at(fd: int, data: "ReadableBuffer", offset: int) -> int:
 
 
 def advise(fd: int, advice: str, offset: int = 0, size: int = 0) -> bool:
-    """posix_fadvise with SEQUENTIAL, RANDOM, WILLNEED or DONTNEED. False where there is none.
+    """Call posix_fadvise with SEQUENTIAL, RANDOM, WILLNEED or DONTNEED; return whether it worked.
 
     DONTNEED drops clean pages, and starts writing dirty ones without waiting for them.
     """
@@ -61,7 +62,7 @@ def advise(fd: int, advice: str, offset: int = 0, size: int = 0) -> bool:
 
 
 def reads_directly(path: Path) -> bool:
-    """Whether the file can be read past the page cache."""
+    """Tell whether the file can be read with O_DIRECT, past the page cache."""
     if sys.platform != "linux":
         return False
     try:
@@ -86,7 +87,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def try_lock(fd: int) -> bool:
-    """Take an exclusive lock that dies with the process. False if another process has it."""
+    """Take an exclusive lock that dies with the process. Return False if another has it."""
     if sys.platform == "win32":
         try:
             msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
@@ -101,7 +102,7 @@ def try_lock(fd: int) -> bool:
 
 
 def share_file(source: Path, target: Path, mode: int = 0o666) -> bool:
-    """Make `target` share `source`'s blocks, by reflink or else hard link. False if neither.
+    """Make `target` share `source`'s blocks by a reflink or else a hard link; return whether it does.
 
     A reflink is created with `mode`. A hard link has the permissions of `source`.
     """
@@ -120,19 +121,19 @@ def share_file(source: Path, target: Path, mode: int = 0o666) -> bool:
 
 
 def allocated_bytes(path: Path) -> int:
-    """The disk space that a possibly sparse file holds."""
+    """Return the disk space that a possibly sparse file holds."""
     status = path.lstat()
     return getattr(status, "st_blocks", status.st_size // 512) * 512
 
 
 def advise_mapping(mapping: mmap.mmap, advice: str, offset: int, size: int) -> None:
-    """madvise with RANDOM or WILLNEED, where there is one."""
+    """Call madvise with RANDOM or WILLNEED, on systems that have it."""
     if sys.platform != "win32":
         mapping.madvise(getattr(mmap, f"MADV_{advice}"), offset, size)
 
 
 def io_counters() -> tuple[int, int]:
-    """This process's bytes read from storage and page faults so far; zeros where unknown."""
+    """Return this process's bytes read from storage and its page faults; zeros if unknown."""
     if sys.platform == "win32":
         return 0, 0
     usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -141,8 +142,6 @@ def io_counters() -> tuple[int, int]:
 
 @functools.cache
 def _libc() -> Any:
-    import ctypes
-
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_ssize_t
     return libc
@@ -158,11 +157,9 @@ def lock_limit() -> int | None:
 
 
 def may_lock_beyond(limit: int) -> bool:
-    """Whether this process is exempt from the memlock limit. Nothing is read or allocated."""
+    """Tell whether this process is exempt from the memlock limit, without using any memory."""
     if sys.platform != "linux":
         return False
-    import ctypes
-
     with mmap.mmap(-1, limit + mmap.PAGESIZE) as area:
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(area)))
         return bool(_libc().mlock2(address, ctypes.c_size_t(len(area)), _MLOCK_ONFAULT) == 0)
@@ -172,9 +169,6 @@ class Mapping:
     """A read-only mapping of part of a file, for the calls that `mmap.mmap` lacks. POSIX only."""
 
     def __init__(self, fd: int, offset: int, size: int) -> None:
-        import ctypes
-
-        self._ctypes, self._libc = ctypes, _libc()
         self._start = offset // mmap.PAGESIZE * mmap.PAGESIZE
         self._size = offset + size - self._start
         self._address = self._call(
@@ -185,25 +179,25 @@ class Mapping:
         self._call("munmap", self._address, self._size)
 
     def lock(self) -> None:
-        """Until it is closed, the pages stay in the page cache, for every process."""
+        """Hold the pages in the page cache, for every process, until this mapping is closed."""
         self._call("madvise", self._address, self._size, mmap.MADV_RANDOM)  # no read-ahead
         self._call("mlock", self._address, self._size)
 
     def resident_pages(self) -> int:
-        flags = self._ctypes.create_string_buffer(-(-self._size // mmap.PAGESIZE))
-        self._call("mincore", self._address, self._size, self._ctypes.addressof(flags))
+        flags = ctypes.create_string_buffer(-(-self._size // mmap.PAGESIZE))
+        self._call("mincore", self._address, self._size, ctypes.addressof(flags))
         return flags.raw.translate(bytes(value & 1 for value in range(256))).count(1)
 
     def _call(self, name: str, *arguments: int) -> int:
-        result = int(getattr(self._libc, name)(*map(self._ctypes.c_ssize_t, arguments)))
+        result = int(getattr(_libc(), name)(*map(ctypes.c_ssize_t, arguments)))
         if result == -1:
-            number = self._ctypes.get_errno()
+            number = ctypes.get_errno()
             raise OSError(number, os.strerror(number))
         return result
 
 
 def resident_bytes(fd: int, offset: int, size: int) -> int | None:
-    """How much of a file's range is in the page cache; None where that cannot be asked."""
+    """Return how much of a file's range is in the page cache, or None if that cannot be asked."""
     if sys.platform == "win32":
         return None
     if not size:
@@ -213,7 +207,7 @@ def resident_bytes(fd: int, offset: int, size: int) -> int | None:
 
 
 def drop_cache(fd: int, offset: int, size: int) -> bool:
-    """Evict a file from the page cache. False if the given range is not seen to be gone."""
+    """Evict a file from the page cache, and return whether the given range is really gone."""
     with contextlib.suppress(OSError):
         os.fsync(fd)  # dirty pages would stay
     return advise(fd, "DONTNEED") and (resident_bytes(fd, offset, size) or 0) <= size // 1000
@@ -222,8 +216,6 @@ def drop_cache(fd: int, offset: int, size: int) -> bool:
 def keep_freed_memory() -> None:
     """Have glibc reuse buffers of a few MiB, rather than fault fresh pages in for each one."""
     if sys.platform == "linux":
-        import ctypes
-
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
             mallopt(mmap_threshold, 32 << 20)
@@ -249,8 +241,6 @@ def limit_time(seconds: float) -> None:
 def limit_memory(size: int) -> None:
     """Make allocations fail once this process has grown by `size` since the first such call."""
     if sys.platform == "win32":
-        import ctypes
-
         # A JOBOBJECT_EXTENDED_LIMIT_INFORMATION with JOB_OBJECT_LIMIT_PROCESS_MEMORY.
         limits = struct.pack("=16xI92xQ24x", 0x100, _WINDOWS_INTERPRETER + size)
         if not ctypes.windll.kernel32.SetInformationJobObject(_own_job(), 9, limits, len(limits)):
@@ -263,19 +253,15 @@ def limit_memory(size: int) -> None:
 
 @functools.cache
 def _first_address_space() -> int:
-    if sys.platform == "linux":
-        return int(Path("/proc/self/statm").read_bytes().split()[0]) * mmap.PAGESIZE
-    import subprocess
+    import psutil
 
-    return int(subprocess.check_output(["ps", "-o", "vsz=", "-p", str(os.getpid())])) * 1024
+    return int(psutil.Process().memory_info().vms)
 
 
 if sys.platform == "win32":
 
     @functools.cache
     def _own_job() -> Any:
-        import ctypes
-
         kernel = ctypes.windll.kernel32
         job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
         if not kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1)):  # this process

@@ -1,4 +1,4 @@
-"""Sizes in and out of text, and text that is safe to show and to paste."""
+"""Reading sizes and numbers from arguments, and making text that is safe to show and to paste."""
 
 import contextlib
 import math
@@ -9,12 +9,12 @@ from typing import Any
 from ggufkit.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-PAGE_SIZE = 4096  # of storage; for a paged table, the default and the least
+PAGE_SIZE = 4096  # This is the page of storage, and the default and least page of a paged table.
 MAX_PAGE_SIZE = MIB
 
 
 def parse_size(text: str) -> int:
-    """`48G` and `48GB` are decimal, as upload limits are; `48GiB` is binary."""
+    """Read a size in bytes. `48G` and `48GB` are decimal, like upload limits; `48GiB` is binary."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I)?)?B?\s*", text.upper())
     if not match:
         raise UsageError(f"{text!r} is not a size", "Write it like 500M, 48G or 4GiB")
@@ -31,13 +31,13 @@ def format_size(size: float) -> str:
 
 
 def size_at_least(size: int) -> str:
-    """As an option takes it, rounded up."""
+    """Format a size the way that an option takes it, rounding up."""
     unit, scale = next((p for p in (("GiB", GIB), ("MiB", MIB)) if size >= p[1]), ("KiB", KIB))
     return f"{ceil_div(10 * size, scale) / 10:g}{unit}"
 
 
 def printable(text: object, keep: str = "") -> str:
-    """Control characters, and bytes that were not UTF-8, are spelt as escapes."""
+    """Escape control characters, other than those in `keep`, and bytes that were not UTF-8."""
     words = str(text)
     if words.isprintable():
         return words
@@ -55,16 +55,16 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def as_argument(path: str | os.PathLike[str]) -> str:
-    """A path that no program takes for an option. `Path` drops the ./ that a user typed."""
+    """Put ./ before a path that starts with a dash, so that no program takes it for an option."""
     name = os.fspath(path)
     return os.path.join(os.curdir, name) if name.startswith("-") else name
 
 
-# Arguments as a caller of the API may give them: whatever the command line takes.
+# A caller of the Python API may give an argument in any form that the command line takes.
 
 
 def several(items: Any) -> tuple[Any, ...]:
-    """A repeatable option, given once or more. Text is one item, and not a row of letters."""
+    """Return a repeatable option as a tuple, whether one item was given, or several, or None."""
     return (items,) if isinstance(items, str | os.PathLike | int | float) else tuple(items or ())
 
 
@@ -81,7 +81,7 @@ def number_of(name: str, value: float | str, least: int) -> float:
 
 
 def amounts(name: str, value: Any) -> tuple[float, ...]:
-    """One number or several, which text separates by commas."""
+    """Return one number or several as a tuple. In text they are separated by commas."""
     items = value.split(",") if isinstance(value, str) else several(value)
     return tuple(number_of(name, item, least=0) for item in items)
 

@@ -32,6 +32,7 @@ from tests.helpers import (
     write_gguf,
 )  # fmt: skip
 
+pytestmark = pytest.mark.long
 SCALE = int(os.environ.get("GGUFKIT_FUZZ", 1))
 NUMBERS = [0, 1, 2, 3, 255, 65535, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
 OUT = ("-o", "out", "--force")

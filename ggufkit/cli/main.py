@@ -56,7 +56,7 @@ def _debug_option() -> click.Option:
 
 
 class _Notices(logging.Handler):
-    """Each is shown once, though every rung of a ladder may give it."""
+    """Prints notes and warnings to stderr. Each is shown once, even if several outputs give it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ def _stop(message: str, code: int = 2) -> NoReturn:
 
 
 class _Commands(click.Group):
-    """Command modules import their machinery only when they run, so listing them is quick."""
+    """Loads each command's module on demand, and turns any failure into one line on stderr."""
 
     def list_commands(self, context: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -115,6 +115,7 @@ class _Commands(click.Group):
 
 
 def _explain(error: BaseException) -> tuple[str, int]:
+    """Return the message and the exit code for a failure."""
     if isinstance(error, KeyboardInterrupt):
         return "interrupted. The inputs are intact; the same command resumes a long job", 130
     if isinstance(error, GgufkitError):

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that several commands share, and the refusal of options that would be ignored."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ PATH = click.Path(path_type=Path, readable=False)
 
 
 class Amount(click.FloatRange):
-    """NaN passes every comparison with a range's ends."""
+    """A float range that also rejects NaN, which click's would accept."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if math.isnan(number := super().convert(value, param, ctx)):
@@ -43,11 +43,12 @@ def size(text: str) -> int:
 
 
 def together(*decorators: Decorator) -> Decorator:
+    """Join several option decorators into one, keeping their order in --help."""
     return lambda command: functools.reduce(lambda f, d: d(f), reversed(decorators), command)
 
 
 def one_model(paths: tuple[Path, ...]) -> Path | None:
-    """A shell glob over a shard set names one model."""
+    """Return the one model that the paths name. A shell glob over a shard set counts as one."""
     from ggufkit.store.locate import distinct_models
 
     models = distinct_models(paths)
@@ -59,7 +60,7 @@ def one_model(paths: tuple[Path, ...]) -> Path | None:
 model = click.argument(
     "model", nargs=-1, type=PATH, metavar="[MODEL]", callback=lambda _, __, paths: one_model(paths)
 )
-# As text, since a path would lose a slash of an address.
+# These stay text, since `Path` would drop a slash from an address such as hf://org/repo.
 models_anywhere = click.argument(
     "model", nargs=-1, type=click.Path(readable=False), metavar="[MODEL]"
 )
@@ -101,7 +102,10 @@ corpus = together(
 
 
 def job(command: Command) -> Command:
-    """Adds --threads and --max-memory, and passes them on with --force and --link as `job`."""
+    """Add --threads and --max-memory to a command, which gets them as the argument `job`.
+
+    Its --force and --link, if it has them, go into the same `Job`.
+    """
 
     @click.option(
         "--threads", type=click.IntRange(1), metavar="N", help="[default: one for each core]"
@@ -230,11 +234,8 @@ transformations = together(
 )  # fmt: skip
 
 
-# Refusing what was typed, but would be passed over.
-
-
 def refuse_repeats(command: click.Command, words: list[str]) -> None:
-    """click would keep the last value of an option that takes one."""
+    """Refuse two values for an option that takes one. click would silently keep the last."""
     valued = [p for p in command.params if isinstance(p, click.Option) and not p.is_flag]
     collecting = [
         click.Option([*option.opts, str(option.name)], multiple=True) for option in valued
@@ -252,7 +253,7 @@ def refuse_repeats(command: click.Command, words: list[str]) -> None:
 
 
 def refuse_beside(flag: str, *allowed: str) -> None:
-    """`flag` makes the command do another job, which has no use for its other parameters."""
+    """Refuse all parameters but the `allowed` ones beside a flag that changes the command's job."""
     context = click.get_current_context()
     for parameter in context.command.params:
         typed = context.get_parameter_source(str(parameter.name)) is ParameterSource.COMMANDLINE

@@ -1,8 +1,10 @@
-"""Printing. Text from a model must stay text: it can neither move the cursor nor break a line."""
+"""Printing lines, tables and JSON, and the sentences that several commands share.
+
+Everything is escaped, so that text from a model can neither move the cursor nor break a line.
+"""
 
 import json
 import logging
-import math
 import shlex
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,13 +14,18 @@ import click
 from ggufkit.paths import absolute_paths_in, folders_of, without_folders
 from ggufkit.units import printable
 
+if TYPE_CHECKING:
+    from ggufkit.llamacpp.targets import Use
+
+log = logging.getLogger(__name__)
+
 
 def say(line: str = "", err: bool = False) -> None:
     click.echo(printable(line), err=err)
 
 
 def say_table(rows: Iterable[Sequence[object]], align: str, indent: str = "  ") -> None:
-    """`align` has a < or a > for each column. Lines never wrap, so that they can be searched."""
+    """Print rows in columns, each aligned by its < or > in `align`. Lines never wrap."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -34,23 +41,9 @@ def say_json(document: dict[str, Any], verbatim: Collection[str] = ()) -> None:
     The fields in `verbatim` hold a model's own text, which is printed as it is."""
     own = {name: value for name, value in document.items() if name not in verbatim}
     shown = without_folders(own, folders_of(absolute_paths_in(own)))
-    click.echo(json.dumps(_finite(document | shown), indent=2))
+    without_nan = json.loads(json.dumps(document | shown), parse_constant=lambda _: None)
+    click.echo(json.dumps(without_nan, indent=2))
 
-
-def _finite(item: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(item, dict):
-        return {key: _finite(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
-        return list(map(_finite, item))
-    return None if isinstance(item, float) and not math.isfinite(item) else item
-
-
-# How commands say what a file is, and how to use it.
-
-
-if TYPE_CHECKING:
-    from ggufkit.llamacpp.targets import Use
 
 _READERS = {
     "adapter": ", which llama.cpp applies to its base model",
@@ -61,6 +54,7 @@ _READERS = {
 
 
 def described(use: "Use", paged: bool) -> str:
+    """Return a phrase that says what kind of file this is, and which programs load it."""
     if use.fork_types:
         noun = "a paged model" if paged else use.noun
         types = " and ".join(use.fork_types)
@@ -83,11 +77,12 @@ def _needs(use: "Use", subject: str) -> str:
 
 
 def say_command(use: "Use", words: Sequence[str]) -> None:
+    """Print the command that runs a file, in the spelling of the installed llama.cpp."""
     from ggufkit.llamacpp.programs import as_installed
 
     if words := as_installed(words):
         verb = "Run" if use.served else "Use"
-        where = " with the fork that has its types" * bool(use.fork_types)
+        where = " with the fork that has its types" if use.fork_types else ""
         label = f"{verb} it{where}:"
         say(f"{label:<9}  {shlex.join(words)}")
 
@@ -97,18 +92,13 @@ def say_download(words: Sequence[str]) -> None:
         say(f"Download it:  {shlex.join(words)}")
 
 
-# What to tell a user whose own text gains little from a table's row order.
-
-
-_LITTLE = 1.5  # times fewer reads than in a stock table; a corpus like the text gives over 2
+_LEAST_GOOD_GAIN = 1.5  # A corpus that is like the text cuts the reads by a factor of over 2.
 _MORE = "10 MB or more of text like it"
-
-log = logging.getLogger(__name__)
 
 
 def advise(text: str, stock: float, clustered: float, *, had_corpus: bool) -> None:
-    """`stock` and `clustered` are reads per token."""
-    if stock >= _LITTLE * clustered:
+    """Warn if a table's row order saves few reads on the user's text. The figures are per token."""
+    if stock >= _LEAST_GOOD_GAIN * clustered:
         return
     log.warning(
         "%s gains little from this row order: %.2f reads per token, against %.2f in a stock "
