@@ -102,7 +102,7 @@ def try_lock(fd: int) -> bool:
 
 
 def share_file(source: Path, target: Path, mode: int = 0o666) -> bool:
-    """Make `target` share `source`'s blocks by a reflink or else a hard link; return whether it does.
+    """Make `target` a reflink to `source`, or else a hard link, and return whether either worked.
 
     A reflink is created with `mode`. A hard link has the permissions of `source`.
     """
