@@ -1,6 +1,7 @@
 """llama.cpp through the bridge against stock llama.cpp, on the full-size model with 4 GiB hot.
 
-The slow-storage part needs libfuse3-dev and the right to mount.
+Reads at start-up are left out. The slow drive is a FUSE mount at 1 ms a read, and so
+needs libfuse3-dev and the right to mount.
 """
 
 import contextlib

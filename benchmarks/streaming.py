@@ -5,6 +5,12 @@
 Every contender has the same memory: the dense weights, the context, 192 MiB, and a share of the
 experts. Tokens are forced, from held-out prose; --tuning takes other prose. The profile, which
 `pin`, the fill order and the forecast need, is recorded on a third text. It needs 22 GiB of RAM.
+
+A second process holds the rest of the RAM. Stock has `--load-mode mmap --no-repack`, and every
+contender has its threads bound to cores, which helps stock most. `pin` has a profile, and the cache
+has none. Decoding is timed over 96 tokens after 128, and prompts over 256 or 512 after as many.
+Resident and cache are medians of 3 runs, the rest single runs, and a model that fits the best of 9.
+The profile is of 3,072 tokens, and the forecast is held to four passages of 128 tokens each.
 """
 
 import argparse
