@@ -23,6 +23,12 @@ def pytest_addoption(parser):
     parser.addoption("--interop", action="store_true", help="run tests/interop instead")
 
 
+def pytest_configure(config):
+    """With a worker on every core, BLAS's own threads would only spin and wait for each other."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
 def pytest_ignore_collect(collection_path, config):
     if collection_path.name.startswith("test_"):
         return ("interop" in collection_path.parent.name) != config.getoption("--interop")

@@ -1,5 +1,7 @@
 """The docs against the code. tests/interop/test_docs.py runs the commands that they show."""
 
+import ast
+import inspect
 import re
 import shlex
 import shutil
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ggufkit
+from ggufkit.cli.main import COMMANDS
 from scripts import qwen_shapes, write_reference
 from tests.helpers import HELD_OUT, run
 
@@ -26,6 +29,41 @@ def test_the_api_example_runs_and_every_name_is_documented(model, capsys):
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     assert capsys.readouterr().out.splitlines()[-1] == "True"
     assert not [name for name in ggufkit.__all__ if not re.search(rf"`{name}\b", page)]
+
+
+def members_of(kind):
+    return {*dir(kind), *(name for base in kind.__mro__ for name in inspect.get_annotations(base))}
+
+
+def test_every_call_in_the_api_page_suits_its_signature():
+    spans = re.findall(r"`(\w+\([^`]*\))`", (DOCS / "api.md").read_text())
+    calls = [ast.parse(re.sub(r"(, |(?<=\())\.\.\.", "", span)) for span in spans]
+    calls = [node for call in calls for node in ast.walk(call) if isinstance(node, ast.Call)]
+    public = [call for call in calls if call.func.id in ggufkit.__all__]
+    assert len(public) > 30
+    for call in public:
+        signature = inspect.signature(getattr(ggufkit, call.func.id))
+        signature.bind_partial(*call.args, **{each.arg: each.value for each in call.keywords})
+        assert all(n.id in signature.parameters for n in call.args if isinstance(n, ast.Name))
+
+
+def test_every_member_in_the_api_page_exists():
+    page = (DOCS / "api.md").read_text()
+    shown = re.findall(r"`([A-Z]\w+)\.(\w+)", page)
+    for kind, members in re.findall(r"\| `([A-Z]\w+)`: (.*) \|", page):
+        shown += [(kind, member) for member in re.findall(r"`(\w+)", members)]
+    assert len(shown) > 20
+    assert [pair for pair in shown if pair[1] not in members_of(getattr(ggufkit, pair[0]))] == []
+
+
+def test_every_option_in_a_ggufkit_command_line_exists():
+    """This covers the lines in running text, which no test runs."""
+    text = "".join(page.read_text() for page in [*PAGES, ROOT / "CHANGELOG.md"])
+    lines = re.findall(rf"`(?:ggufkit )?({'|'.join(COMMANDS)}) ([^`]*)`", text)
+    assert len(lines) > 20
+    for command, rest in lines:
+        offered = set(re.findall(r"--[a-z-]+", run(command, "--help").stdout))
+        assert set(re.findall(r"--[a-z][a-z-]*", rest.partition(" -- ")[0])) <= offered, rest
 
 
 def test_the_worked_examples_are_what_plan_prints():
