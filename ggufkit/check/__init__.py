@@ -1,1 +1,1 @@
-"""The release gates: verify and validate."""
+"""The release gates. `verify` compares outputs with their original, and `validate` needs none."""

@@ -1,215 +1,262 @@
-"""The second level of `verify`: every tensor and every table row.
+"""The data level of `verify`, which compares every tensor and table row with the original's.
 
-Where the output is exact, bytes must be identical. Where it is lossy, each piece must be an honest
-rounding of the original's (see `soundness`), or calibrated weights that compute about as well (see
-`products`).
+A tensor that keeps its type must keep its bytes. In one that was requantized, each piece must be a
+correct rounding (see `rounding`), or calibrated weights that compute about as well (`products`).
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from ggufkit.check.changes import Changes
-from ggufkit.check.exact_table import compare_exactly
-from ggufkit.check.lossy_table import compare_lossily
-from ggufkit.check.lossy_tensor import compare_tensors, place_of_block
-from ggufkit.check.passage import Passage
-from ggufkit.check.products import Piece, calibrated_pieces, product_errors
-from ggufkit.check.seals import check_digests, check_source
-from ggufkit.check.soundness import BLOCK_RULE, Judged, Reading, block_reading
+from ggufkit.check import table_rows
+from ggufkit.check.behaviour import SampleText
+from ggufkit.check.findings import Check, Policy, guarded
+from ggufkit.check.integrity import check_digests, check_source
+from ggufkit.check.products import calibrated_pieces, product_errors
+from ggufkit.check.rounding import ComparedPiece, Measurement, check_matrix, worst_block
 from ggufkit.check.stored_table import StoredTable
-from ggufkit.check.structure import shapes_of
-from ggufkit.container.files import CHUNK, InputFiles, plain_opener
+from ggufkit.container.files import CHUNK, InputFiles, Opener, plain_opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, TABLE_SCALE, group_of, place_in, unfused
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, expert_layer, group_of, place_in, unfused
 from ggufkit.errors import Finding, ModelError, UsageError
-from ggufkit.job import Job, progress
+from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array
+from ggufkit.quant import codec
+from ggufkit.runner.model import Runner
 from ggufkit.store.manifest import Manifest
 from ggufkit.table.geometry import has_table
-from ggufkit.table.paged import files_of, is_paged
+from ggufkit.table.model import files_of, is_paged
+from ggufkit.units import ceil_div
 
-Faults = dict[str, list[tuple[float, str]]]  # by finding, each share of the limit and its message
-_UNCALIBRATED = (
+_PIECE_VALUES = 1 << 20
+_NOT_CALIBRATED = (
     "Its errors do not cancel on real inputs as a calibration's do, so it was made from other "
     "weights, or badly rounded"
 )
-_UNTOLD = "It was made from other weights, or calibrated. Only real inputs could tell, and {}"
+_NO_INPUTS = "It was made from other weights, or calibrated. Only real inputs could tell, and {}"
 
 
 class DataComparison:
+    """The comparison of one output with its original.
+
+    `original_files` may serve several comparisons, so that the original is digested only once."""
+
     def __init__(
         self,
         original: Model,
         output: Model,
-        changes: Changes,
         manifest: Manifest | None,
+        original_files: InputFiles,
         job: Job,
-        originals: InputFiles,
     ) -> None:
-        """`originals` may serve several comparisons, so that the original is digested once."""
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
-        self._lossy = changes.types
-        self._doubtful: dict[Piece, Judged] = {}
-        self._originals, self._new = originals, InputFiles()
-        self._old = originals if manifest and manifest.source else plain_opener()
-        self._advance: Callable[[int], object] = lambda size: None
-        self._sums: dict[str, Array] = {}
-        self.identical = self.bounded = self.table_rows = self.calibrated = 0
-        self.worst = 0.0
-        self.shares: dict[str, float] = {}  # the nearest that any piece came to each limit
+        self._original_files, self._new_files = original_files, InputFiles()
+        self._old_files = original_files if manifest and manifest.source else plain_opener()
+        self._identical = self._requantized = self._calibrated = self._table_rows = 0
+        self._sums: dict[str, Array] = {}  # The squared values and errors of each tensor.
+        self._worst_block = 0.0
+        self._shares: dict[str, float] = {}  # The nearest that any piece came to each limit.
+        # For each tensor and rule, the share and message of each failure that is not reported yet.
+        self._failures: dict[tuple[str, str], list[tuple[float, str]]] = defaultdict(list)
+        self._unresolved: list[ComparedPiece] = []
 
-    @property
-    def errors(self) -> dict[str, float]:
-        """RMS error over RMS value, by group."""
-        sums: dict[str, Array] = {}
-        for name, each in self._sums.items():
-            sums[group_of(name)] = sums.get(group_of(name), 0) + each
-        return {
-            group: math.sqrt(noise / signal) for group, (signal, noise) in sums.items() if signal
-        }
+    def check(
+        self, names: Iterable[str], lossy: Collection[str], text: SampleText, policy: Policy
+    ) -> Check:
+        """Compare the named tensors, of which those in `lossy` may have been requantized."""
+        found = list(guarded(self._compare(names, lossy)))
+        self._failures.clear()  # A tensor that could not be read to its end may have left some.
+        if self._unresolved:
+            self._test_products(text)
+            found += self._report_failures()
+        errors = self._errors_by_group()
+        measures = {"errors": errors, "worst_block": self._worst_block, "shares": self._shares}
+        return policy.check("data", self._summary(errors), found, **measures)
 
-    @property
-    def summary(self) -> str:
-        parts = [f"{self.identical} tensors byte for byte"]
-        if self.bounded:
-            parts.append(f"{self.bounded} piece by piece")
-        if self.calibrated:
-            parts.append(f"{self.calibrated} of those by their products on real inputs")
-        if self.table_rows:
-            parts.append(f"{self.table_rows:,} table rows")
-        errors = ", ".join(f"{group} {error:.2%}" for group, error in sorted(self.errors.items()))
-        return ", ".join(parts) + (f"; RMS error: {errors}" if errors else "")
-
-    def findings(self) -> Iterator[Finding]:
+    def _compare(self, names: Iterable[str], lossy: Collection[str]) -> Iterator[Finding]:
         original, output = self._original, self._output
-        before, after, olds = shapes_of(original), shapes_of(output), unfused(original)
+        olds, news = unfused(original), unfused(output)
+        paged = is_paged(original) or is_paged(output)
         total = sum(path.stat().st_size for path in files_of(original) + files_of(output))
         with progress("comparing", total) as self._advance:
-            for name, new in unfused(output).items():
-                if before.get(name) != after[name] or (
-                    name == TABLE_SCALE and TABLE in self._lossy
-                ):
-                    continue  # the structure level has reported it, or the table's rows take it in
-                paged = is_paged(original) or is_paged(output)
-                if name == TABLE and (paged or (name in self._lossy and has_table(original))):
-                    yield from self._compare_tables()
-                elif name in self._lossy:
-                    sides, threads = ((olds[name], self._old), (new, self._new)), self._job.threads
-                    yield from self._judge(name, compare_tensors(*sides, threads, self._advance))
+            for name in names:
+                if name == TABLE_SCALE and TABLE in lossy:
+                    continue  # The comparison of the table's rows takes it into account.
+                if name == TABLE and (paged or (name in lossy and has_table(original))):
+                    yield from self._compare_tables(name in lossy)
+                elif name in lossy:
+                    self._requantized += name != TABLE
+                    yield from self._add_pieces(self._compare_pieces(olds[name], news[name]))
                 else:
-                    yield from self._compare_bytes(olds[name], new)
-        yield from check_digests(output, self._manifest, self._new)
+                    yield from self._compare_bytes(olds[name], news[name])
+        yield from check_digests(output, self._manifest, self._new_files)
         if self._manifest:
-            yield from check_source(original, output, self._manifest, self._originals)
-
-    def doubts(self, passage: Passage) -> Iterator[Finding]:
-        """After `findings`: what stands of the doubts about pieces that are no plain rounding."""
-        if not self._doubtful:
-            return
-        errors, obstacle = {}, "the reference runner multiplies no inputs by it"
-        try:
-            errors = product_errors(
-                self._original, self._output, self._doubtful, passage, self._job
-            )
-        except (UsageError, ModelError) as error:
-            obstacle = str(error)
-        calibrated, tensors = calibrated_pieces(errors), unfused(self._output)
-        self.calibrated = len({piece.tensor for piece in calibrated})
-        faults: dict[str, Faults] = defaultdict(dict)
-        for piece, judged in self._doubtful.items():
-            if piece in calibrated:
-                readings = [errors[piece].reading(piece.tensor)]
-                for at, reading in errors[piece].stray_readings(piece):
-                    place = place_of_block(tensors[piece.tensor], piece.rows, at)
-                    self._note(faults[piece.tensor], replace(judged, block_place=place), [reading])
-            else:
-                cause = _UNCALIBRATED if piece in errors else _UNTOLD.format(obstacle)
-                readings = [replace(r, words=f"{r.words}. {cause}") for r in judged.examined.doubts]
-            self._note(faults[piece.tensor], judged, readings)
-        for each in faults.values():
-            yield from _worst_of(each)
-
-    def _compare_tables(self) -> Iterator[Finding]:
-        old, new = StoredTable(self._original), StoredTable(self._output)
-        memory = self._job.spare_memory(old.memory + new.memory, "the tables' indexes")
-        sides, threads = ((old, self._old), (new, self._new)), self._job.threads
-        self.table_rows = new.rows
-        if TABLE in self._lossy:
-            pieces = compare_lossily(*sides, memory // 2, threads, self._advance)
-            yield from self._judge(TABLE, pieces)
-            if new.dropped:
-                yield Finding("data.dropped", f"only {new.profiled:,} table rows are kept", "note")
-        elif old.types != new.types:
-            was, now = (" and ".join(sorted(t.name for t in each.types)) for each in (old, new))
-            yield _undeclared(TABLE, was, now, self._output.path)
-        else:
-            yield from compare_exactly(*sides, threads, self._advance)
-        for table in (old, new):
-            yield from table.damaged_pages()
-
-    def _judge(self, name: str, pieces: Iterable[Judged]) -> Iterator[Finding]:
-        self.bounded += name != TABLE
-        faults: Faults = {}
-        for piece in pieces:
-            found = piece.examined.difference
-            sums = np.array(
-                [found.signal, found.noise] if np.isfinite(found.signal) else [0.0, 0.0]
-            )
-            self._sums[name] = self._sums.get(name, 0) + sums
-            self.worst = max(self.worst, found.worst)
-            if not found.explained:
-                message = piece.message(block_reading(found))
-                faults.setdefault(BLOCK_RULE, []).append((found.worst, message))
-            self._note(faults, piece, piece.examined.readings)
-            if piece.examined.doubts:
-                self._doubtful[Piece(name, piece.rows, piece.examined.strays)] = piece
-        yield from _worst_of(faults)
-
-    def _note(self, faults: Faults, piece: Judged, readings: Iterable[Reading]) -> None:
-        for each in readings:
-            self.shares[each.id] = max(self.shares.get(each.id, 0.0), each.share)
-            if not each.share <= 1:
-                faults.setdefault(each.id, []).append((each.share, piece.message(each)))
+            yield from check_source(original, output, self._manifest, self._original_files)
 
     def _compare_bytes(self, old: Tensor, new: Tensor) -> Iterator[Finding]:
         if old.type != new.type:
-            yield _undeclared(new.name, old.type.name, new.type.name, new.path)
+            yield _undeclared_type(new.name, old.type.name, new.type.name, new.path)
             return
-        self.identical += 1
+        self._identical += 1
         # A fork's tensor is sized from offsets, so its padding may differ in length.
         size = max(old.nbytes, new.nbytes)
         for start in range(0, size, CHUNK):
             count = min(CHUNK, size - start)
-            ours, theirs = (
-                opener(t.path).read(t.offset + start, max(min(count, t.nbytes - start), 0))
-                for opener, t in ((self._new, new), (self._old, old))
-            )
+            after = _read(self._new_files, new, start, count)
+            before = _read(self._old_files, old, start, count)
             self._advance(2 * count)
-            if ours != theirs and ours.rstrip(b"\0") != theirs.rstrip(b"\0"):
-                a, b = (
-                    np.frombuffer(each.ljust(count, b"\0"), np.uint8) for each in (ours, theirs)
-                )
+            if before != after and before.rstrip(b"\0") != after.rstrip(b"\0"):
+                a, b = (np.frombuffer(x.ljust(count, b"\0"), np.uint8) for x in (before, after))
                 at = start + int((a != b).argmax())
                 place = place_in(new, at // new.row_bytes) if new.type.known else new.name
-                yield Finding(
-                    "data.bytes", f"{place} differs, at byte {new.offset + at:,} of {new.path}"
-                )
+                message = f"{place} differs, at byte {new.offset + at:,} of {new.path}"
+                yield Finding("data.bytes", message)
                 return
 
+    def _compare_tables(self, lossy: bool) -> Iterator[Finding]:
+        old = StoredTable(self._original, self._old_files)
+        new = StoredTable(self._output, self._new_files)
+        memory = self._job.spare_memory(old.memory + new.memory, "the tables' indexes")
+        threads, self._table_rows = self._job.threads, new.rows
+        if lossy:
+            pieces = table_rows.compare_rounded(old, new, memory // 2, threads, self._advance)
+            yield from self._add_pieces(pieces)
+            if new.dropped:
+                yield Finding("data.dropped", f"only {new.profiled:,} table rows are kept", "note")
+        elif old.types != new.types:
+            was, now = (" and ".join(sorted(t.name for t in each.types)) for each in (old, new))
+            yield _undeclared_type(TABLE, was, now, self._output.path)
+        else:
+            yield from table_rows.compare_exactly(old, new, threads, self._advance)
+        yield from old.damaged_pages()
+        yield from new.damaged_pages()
 
-def _worst_of(faults: Faults) -> Iterator[Finding]:
-    """For each test that a tensor fails, the worst place, and how many others fail it."""
-    for rule, alike in faults.items():
-        others = f" (and {len(alike) - 1:,} more of its pieces)" if len(alike) > 1 else ""
-        yield Finding(rule, max(alike, key=lambda fault: fault[0])[1] + others)
+    def _compare_pieces(self, old: Tensor, new: Tensor) -> Iterator[ComparedPiece]:
+        """Read two matrices in file order, and compare their pieces on worker threads."""
+
+        def read(files: Opener, tensor: Tensor, rows: range) -> Array:
+            data = np.empty(len(rows) * tensor.row_bytes, np.uint8)
+            files(tensor.path).read_into(data, tensor.offset + rows.start * tensor.row_bytes)
+            self._advance(len(data))
+            return data
+
+        def compare(work: tuple[range, str, Array, Array]) -> ComparedPiece:
+            rows, place, before, after = work
+            result = check_matrix(
+                new.type,
+                codec.decode(old.type, before).reshape(len(rows), -1),
+                codec.decode(new.type, after).reshape(len(rows), -1),
+            )
+            block_place = _place_of_block(new, rows, result.errors.at)
+            return ComparedPiece(new.name, place, block_place, result, rows)
+
+        work = (
+            (rows, place, read(self._old_files, old, rows), read(self._new_files, new, rows))
+            for rows, place in _split_into_pieces(new)
+        )
+        return ordered_map(compare, work, self._job.threads)
+
+    def _add_pieces(self, pieces: Iterable[ComparedPiece]) -> list[Finding]:
+        """Add the pieces of one tensor to the totals, and return the findings about it."""
+        for piece in pieces:
+            errors = piece.result.errors
+            sums = [errors.signal, errors.noise] if np.isfinite(errors.signal) else [0.0, 0.0]
+            self._sums[piece.tensor] = self._sums.get(piece.tensor, 0) + np.array(sums)
+            self._worst_block = max(self._worst_block, errors.worst)
+            self._record_if_failed(piece, worst_block(errors))
+            self._record(piece, piece.result.measurements)
+            if piece.result.unresolved:
+                self._unresolved.append(piece)
+        return self._report_failures()
+
+    def _test_products(self, text: SampleText) -> None:
+        """Decide whether the pieces that are no plain rounding are calibrated or damaged."""
+        errors, obstacle = {}, "the reference runner multiplies no inputs by it"
+        try:
+            runner, windows = Runner(self._original), text.windows()
+            errors = product_errors(runner, self._output, self._unresolved, windows, self._job)
+        except (UsageError, ModelError) as error:
+            obstacle = str(error)
+        calibrated, tensors = calibrated_pieces(errors), unfused(self._output)
+        self._calibrated = len({piece.tensor for piece in calibrated})
+        for piece in self._unresolved:
+            if piece in calibrated:
+                outliers = zip(piece.result.outliers, errors[piece].of_outliers(), strict=True)
+                for at, measured in outliers:
+                    place = _place_of_block(tensors[piece.tensor], piece.rows, at)
+                    self._record(replace(piece, block_place=place), [measured])
+                self._record(piece, [errors[piece].of_piece(piece)])
+            else:
+                cause = _NOT_CALIBRATED if piece in errors else _NO_INPUTS.format(obstacle)
+                failed = piece.result.unresolved
+                self._record(piece, [each._replace(text=f"{each.text}. {cause}") for each in failed])
+
+    def _record(self, piece: ComparedPiece, measurements: Iterable[Measurement]) -> None:
+        for each in measurements:
+            self._shares[each.rule] = max(self._shares.get(each.rule, 0.0), each.share)
+            self._record_if_failed(piece, each)
+
+    def _record_if_failed(self, piece: ComparedPiece, measured: Measurement) -> None:
+        if not measured.share <= 1:  # NaN fails too.
+            failure = measured.share, piece.message(measured)
+            self._failures[piece.tensor, measured.rule].append(failure)
+
+    def _report_failures(self) -> list[Finding]:
+        """Turn the recorded failures into one finding for each tensor and rule, at the worst."""
+        findings = []
+        for (_, rule), alike in self._failures.items():
+            others = f" (and {len(alike) - 1:,} more of its pieces)" if len(alike) > 1 else ""
+            findings.append(Finding(rule, max(alike, key=lambda failure: failure[0])[1] + others))
+        self._failures.clear()
+        return findings
+
+    def _errors_by_group(self) -> dict[str, float]:
+        """Return the RMS error over the RMS value, for dense weights, experts and the table."""
+        sums: dict[str, Array] = {}
+        for name, each in self._sums.items():
+            sums[group_of(name)] = sums.get(group_of(name), 0) + each
+        return {name: math.sqrt(noise / signal) for name, (signal, noise) in sums.items() if signal}
+
+    def _summary(self, errors: dict[str, float]) -> str:
+        summary = f"{self._identical} tensors byte for byte"
+        if self._requantized:
+            summary += f", {self._requantized} piece by piece"
+        if self._calibrated:
+            summary += f", {self._calibrated} of those by their products on real inputs"
+        if self._table_rows:
+            summary += f", {self._table_rows:,} table rows"
+        if errors:
+            summary += "; RMS error: " + ", ".join(f"{g} {errors[g]:.2%}" for g in sorted(errors))
+        return summary
 
 
-def _undeclared(name: str, old: str, new: str, path: object) -> Finding:
+def _read(files: Opener, tensor: Tensor, start: int, size: int) -> bytearray:
+    """Read bytes from within a tensor, or fewer if it ends before them."""
+    return files(tensor.path).read(tensor.offset + start, max(min(size, tensor.nbytes - start), 0))
+
+
+def _split_into_pieces(tensor: Tensor) -> Iterator[tuple[range, str]]:
+    """Yield the rows of each piece, and its name for a message. No piece spans two experts."""
+    slab = tensor.shape[1] if expert_layer(tensor.name) is not None else tensor.rows
+    count = min(ceil_div(slab * tensor.width, _PIECE_VALUES), slab)
+    for expert, first in enumerate(range(0, tensor.rows, slab)):
+        name = f"{tensor.name}, expert {expert}" if slab < tensor.rows else tensor.name
+        for start, stop in pairwise(slab * i // count for i in range(count + 1)):
+            place = f"{name}, rows {start:,} to {stop - 1:,}" if count > 1 else name
+            yield range(first + start, first + stop), f"{place}, in {tensor.path},"
+
+
+def _place_of_block(tensor: Tensor, rows: range, at: int) -> str:
+    """Name, for a message, the block that starts `at` values into a piece."""
+    return f"{place_in(tensor, rows.start + at // tensor.width)}, in {tensor.path},"
+
+
+def _undeclared_type(name: str, old: str, new: str, path: object) -> Finding:
     return Finding(
         "data.type",
         f"{name} in {path} is {new} and was {old}, but no key says that it was requantized. "

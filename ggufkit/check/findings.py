@@ -1,10 +1,16 @@
-"""What the gates report. docs/gates.md lists the ids and the JSON form."""
+"""The reports of `verify` and `validate`, and their JSON and JUnit forms.
+
+A report has a verdict for each model, which has checks, which list findings. docs/gates.md has the
+findings' ids.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+
+import msgspec
 
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.errors import Finding, InputError, ModelError, OutputError
@@ -15,7 +21,7 @@ from ggufkit.version import __version__
 FORMAT, VERSION = "ggufkit-check", 1
 SEVERITIES = ("note", "warning", "error")
 PRIVATE_TEXT = "a private text"  # A report gives this in place of the name of its text.
-MAX_ALIKE = 20  # findings with one id, after which the rest are only counted
+MAX_ALIKE = 20  # Further findings with the same id are only counted.
 
 
 def finding_of(error: ModelError | InputError | OSError) -> Finding:
@@ -27,7 +33,7 @@ def finding_of(error: ModelError | InputError | OSError) -> Finding:
 
 
 def guarded(findings: Iterable[Finding]) -> Iterator[Finding]:
-    """What stops a check from reading an artifact is one more finding."""
+    """Yield a check's findings. If a damaged file stops the check, yield that as the last one."""
     try:
         yield from findings
     except (ModelError, InputError, OSError) as error:
@@ -45,7 +51,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Policy:
-    """Which findings count, and which of them fail a gate."""
+    """The least severity that fails a check, and the ids of the findings to leave out."""
 
     fail_on: str = "error"
     ignore: tuple[str, ...] = ()
@@ -55,28 +61,33 @@ class Policy:
         object.__setattr__(self, "ignore", several(self.ignore))
 
     def check(self, name: str, summary: str, found: Iterable[Finding], **measures: Any) -> Check:
+        """Return the check that these findings make, without repeats and grouped by id."""
         by_id: dict[str, list[Finding]] = {}
         for finding in dict.fromkeys(found):
             if finding.id not in self.ignore:
                 by_id.setdefault(finding.id, []).append(finding)
         findings = []
         for rule, alike in by_id.items():
-            limit = (
-                len(alike) if rule.startswith("target.") else MAX_ALIKE
-            )  # that list is the point
+            # The purpose of --target is to list all that an engine cannot load.
+            limit = len(alike) if rule.startswith("target.") else MAX_ALIKE
             findings += alike[:limit]
             if more := alike[limit:]:
                 findings.append(Finding(rule, f"and {len(more)} more like it", more[0].severity))
         failed = any(f.severity in SEVERITIES[SEVERITIES.index(self.fail_on) :] for f in findings)
         return Check(name, "failed" if failed else "passed", summary, findings, measures)
 
+    def partial_check(self, name: str, summary: str, found: Iterable[Finding]) -> Check:
+        """Return a check that did not run in full. It counts as skipped, unless it has failed."""
+        check = self.check(name, summary, found)
+        return check if check.status == "failed" else replace(check, status="skipped")
+
 
 @dataclass(frozen=True)
 class Verdict:
     model: str
     checks: list[Check]
-    files: list[str] = field(default_factory=list)  # all that a release must include, if it may
-    kind: str | None = None  # of file: one of `container.kinds.KINDS`, if it was looked at
+    files: list[str] = field(default_factory=list)  # All that must be uploaded; none if it leaks.
+    kind: str | None = None  # The kind of file, such as model or adapter. Only `validate` sets it.
 
     @property
     def passed(self) -> bool:
@@ -87,8 +98,9 @@ class Verdict:
         return [finding for check in self.checks for finding in check.findings]
 
 
-def unreadable(path: object, finding: Finding) -> Verdict:
-    return Verdict(str(path), [Check("structure", "failed", "unreadable", [finding])])
+def unreadable(path: Path, error: ModelError | OSError) -> Verdict:
+    """Return the verdict on a model that cannot be opened, which no policy lets pass."""
+    return Verdict(str(path), [Check("structure", "failed", "unreadable", [finding_of(error)])])
 
 
 @dataclass(frozen=True)
@@ -96,7 +108,7 @@ class Report:
     command: str
     verdicts: list[Verdict]
     original: str | None = None
-    folders: Sequence[Path] | None = None  # To leave out of its JSON; by default, the models' own.
+    folders: Sequence[Path] | None = None  # Left out of its JSON; by default, the models' own.
 
     @property
     def passed(self) -> bool:
@@ -110,11 +122,8 @@ class Report:
         if self.original:
             folders = [*folders, Path(self.original).parent]
         verdicts = without_folders(list(map(asdict, self.verdicts)), folders)
-        return Report(
-            self.command,
-            [_verdict_from(**verdict) for verdict in verdicts],
-            self.original and Path(self.original).name,
-        )
+        original = self.original and Path(self.original).name
+        return Report(self.command, msgspec.convert(verdicts, list[Verdict]), original)
 
     def to_json(self) -> dict[str, Any]:
         report = self.shareable()
@@ -129,51 +138,32 @@ class Report:
         }
 
 
-def _verdict_from(checks: list[dict[str, Any]], **fields: Any) -> Verdict:
-    for check in checks:
-        check["findings"] = [Finding(**finding) for finding in check["findings"]]
-    return Verdict(checks=[Check(**check) for check in checks], **fields)
-
-
-# A report as JUnit XML: a suite for each model, and a case for each check.
-
-
-def junit_xml(report: Report) -> bytes:
-    root = ElementTree.Element("testsuites", name=f"ggufkit {report.command}")
-    for verdict in report.shareable().verdicts:
-        statuses, model = [check.status for check in verdict.checks], printable(verdict.model)
-        counts = {
-            "tests": len(statuses),
-            "failures": statuses.count("failed"),
-            "skipped": statuses.count("skipped"),
-        }
-        suite = ElementTree.SubElement(
-            root, "testsuite", {k: str(n) for k, n in counts.items()}, name=model
-        )
-        for check in verdict.checks:
-            case = ElementTree.SubElement(suite, "testcase", classname=model, name=check.name)
-            lines = [printable(f"{f.severity} [{f.id}] {f.message}") for f in check.findings]
-            if tag := {"failed": "failure", "skipped": "skipped"}.get(check.status):
-                message = lines[0] if lines else printable(check.summary)
-                ElementTree.SubElement(case, tag, message=message).text = "\n".join(lines)
-            ElementTree.SubElement(case, "system-out").text = "\n".join(
-                [printable(check.summary), *lines]
-            )
-    ElementTree.indent(root)
-    document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
-    return document
-
-
-def check_destination(path: Path) -> None:
-    """A report replaces an earlier report, as CI expects, but nothing else."""
+def check_junit_path(path: Path) -> None:
+    """Refuse a path that holds anything but an earlier report, which CI expects to be replaced."""
     check_targets([path], (), force=True)
     if path.exists() and path.stat().st_size:
         with open(path, "rb") as file:
-            if b"<testsuite" not in file.read(256):
-                raise OutputError(
-                    f"{path} exists, and is no JUnit report", "Give --junit another name"
-                )
+            start = file.read(256)
+        if b"<testsuite" not in start:
+            raise OutputError(f"{path} exists, and is no JUnit report", "Give --junit another name")
 
 
 def write_junit(report: Report, path: Path) -> None:
-    write_file(path, [junit_xml(report)], (), force=True)
+    """Write a report as JUnit XML, with a suite for each model and a case for each check."""
+    root = ElementTree.Element("testsuites", name=f"ggufkit {report.command}")
+    for verdict in report.shareable().verdicts:
+        statuses, model = [check.status for check in verdict.checks], printable(verdict.model)
+        suite = ElementTree.SubElement(root, "testsuite", tests=str(len(statuses)))
+        suite.set("failures", str(statuses.count("failed")))
+        suite.set("skipped", str(statuses.count("skipped")))
+        suite.set("name", model)
+        for check in verdict.checks:
+            case = ElementTree.SubElement(suite, "testcase", classname=model, name=check.name)
+            summary = printable(check.summary)
+            lines = [printable(f"{f.severity} [{f.id}] {f.message}") for f in check.findings]
+            if tag := {"failed": "failure", "skipped": "skipped"}.get(check.status):
+                message = lines[0] if lines else summary
+                ElementTree.SubElement(case, tag, message=message).text = "\n".join(lines)
+            ElementTree.SubElement(case, "system-out").text = "\n".join([summary, *lines])
+    ElementTree.indent(root)
+    write_file(path, [ElementTree.tostring(root, "utf-8", xml_declaration=True)], (), force=True)

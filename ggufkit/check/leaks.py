@@ -1,6 +1,6 @@
-"""What a release would give away: private text, removed values and local paths.
+"""Find what a release would leak: private text, removed values and local paths.
 
-Each finding names the way to clean the file. These checks apply to other tools' files too.
+Each finding says how to clean the file. These checks apply to other tools' files too.
 """
 
 import json
@@ -43,7 +43,7 @@ def check_model(model: Model, manifest: Manifest | None) -> Iterator[Finding]:
     for shard in model.shards:
         yield from _paths_in_keys(model, shard)
     yield from _private_text(model)
-    if manifest and (cause := _what_it_gives_away(manifest)):
+    if manifest and (cause := _manifest_leak(manifest)):
         yield Finding(
             "private.manifest",
             f"{manifest_path(model.path)} {cause}. Clean it, keeping what `restore` needs in an "
@@ -70,12 +70,12 @@ def check_other_file(path: Path) -> Iterator[Finding]:
         message = f"{path} is an importance matrix that holds the local path of its text"
         remedy = "`llama-imatrix --in-file` converts it to GGUF, whose keys can be cleaned"
         yield Finding("private.path", f"{message}. {move}. {remedy}")
-    elif cause := _what_a_stray_manifest_gives_away(path):
+    elif cause := _orphaned_manifest_leak(path):
         yield Finding("private.manifest", f"{path} {cause}, and its model is gone. {move}")
 
 
 def _paths_in_keys(model: Model, shard: Header) -> Iterator[Finding]:
-    """One command cleans all the keys. The values stay out of the message, which may be shared."""
+    """Name the keys that hold a path, but not their values, as the message may be shared."""
     keys = [key for key, value in shard.metadata.items() if _holds_path(key, value)]
     main = _quoted(model.path)
     if shard is not model.shards[0]:
@@ -118,7 +118,10 @@ def _private_text(model: Model) -> Iterator[Finding]:
             f"it, so it is for your own use. To publish it, order it by public text: {reorder}",
         )
         return
-    profile = _readable_profile(model)
+    try:
+        profile = embedded_profile(model)
+    except GgufkitError:  # The structure check reports a damaged profile.
+        profile = None
     if profile and not profile.public and _is_the_starter(profile, model):
         return
     declare = f"If that text is public, say so with `{repack} --public-corpus`"
@@ -137,17 +140,9 @@ def _private_text(model: Model) -> Iterator[Finding]:
         )
 
 
-def _readable_profile(model: Model) -> Profile | None:
-    """The structure check reports a profile that is damaged."""
-    try:
-        return embedded_profile(model)
-    except GgufkitError:
-        return None
-
-
 def _is_the_starter(profile: Profile, model: Model) -> bool:
-    """Earlier releases embedded the starter profile with no mark, when it had made the order."""
-    from ggufkit.table.profiling import starter_profile  # brings in numba
+    """Tell whether this is the public starter profile, which older versions did not mark so."""
+    from ggufkit.table.profiling import starter_profile  # Only old files need these.
     from ggufkit.text.tokenizer import Tokenizer
 
     try:
@@ -192,16 +187,17 @@ def _legacy_imatrix_dataset(path: Path) -> str:
     return ""
 
 
-def _what_it_gives_away(manifest: Manifest) -> str:
+def _manifest_leak(manifest: Manifest) -> str:
+    """Say what a manifest would leak, or return an empty string if it is clean."""
     if any(map(is_confidential, manifest.recipe)):
         return "holds values that were removed from the model, or names of your files"
     return "holds the names of your files" if names_files(manifest) else ""
 
 
-def _what_a_stray_manifest_gives_away(path: Path) -> str:
+def _orphaned_manifest_leak(path: Path) -> str:
     try:
         is_manifest = path.name.endswith(".manifest.json")
-        return _what_it_gives_away(read_manifest(path)) if is_manifest else ""
+        return _manifest_leak(read_manifest(path)) if is_manifest else ""
     except GgufkitError:
         return ""
 

@@ -1,15 +1,16 @@
-"""A second reader of tables, written from docs/format.md for the gates.
+"""A second reader of n-gram tables for `verify` and `validate`, written from docs/format.md.
 
 It shares no addressing code with the writer, and works the other way round: the writer asks where
 a row goes, and this asks which row is at each position. A mistake in either shows as a difference.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from ggufkit.container.files import CHUNK, File, Opener
+from ggufkit.container.files import CHUNK, Opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import TABLE
@@ -17,164 +18,157 @@ from ggufkit.container.types import F32, TensorType
 from ggufkit.errors import Finding, ModelError
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
-from ggufkit.quant.codec import Floats
 from ggufkit.quant.formats import table_type_by_id
 from ggufkit.table import pages as checksums
-from ggufkit.table.paged import is_paged, open_table_files
+from ggufkit.table.model import companion_files, is_paged
 from ggufkit.table.reader import scale_of
+from ggufkit.units import ceil_div
 
-_BITS_AT_ONCE = 1 << 22
+_ROWS_AT_ONCE = 1 << 22
 _NO_ROW = 0xFFFFFFFF
-_NAMED = 12  # runs of damaged pages, in one file
+_RUNS_NAMED = 12  # A finding lists at most this many runs of damaged pages.
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """Pages of one type in one file. A stock table is a stretch with one row to a page."""
+class PageFile(NamedTuple):
+    """The pages in a hot or a cold file. A stock table counts as pages of one row each."""
 
     tensor: Tensor
     type: TensorType
     page_size: int
-    per_page: int
-    start: int  # positions
-    stop: int
-    first_page: int = 0  # its number among the pages of both files
+    rows_per_page: int
+    positions: range
+    first_page: int = 0  # The number of its first page, among those of both files.
 
 
-@dataclass(frozen=True)
-class Batch:
-    stretch: Stretch
-    position: int
+class PageBatch(NamedTuple):
+    file: PageFile
+    first: int  # The number of the first page, within the file.
     pages: Array  # [page, byte]
-    rows: Array  # the row at each position; -1 where there is none
-
-    def place(self, i: int) -> str:
-        path, per_page = self.stretch.tensor.path, self.stretch.per_page
-        if self.stretch.tensor.name == TABLE:
-            return f"{path}"
-        return f"page {(self.position + i - self.stretch.start) // per_page:,} of {path}"
+    rows: Array  # The row at each position, or -1 where there is none.
 
     @property
     def extent(self) -> str:
-        first = (self.position - self.stretch.start) // self.stretch.per_page
-        span = f"{first:,} to {first + len(self.pages) - 1:,} of {self.stretch.tensor.path}"
-        return f"{'rows' if self.stretch.tensor.name == TABLE else 'pages'} {span}"
+        unit = "rows" if self.file.tensor.name == TABLE else "pages"
+        last = self.first + len(self.pages) - 1
+        return f"{unit} {self.first:,} to {last:,} of {self.file.tensor.path}"
+
+    def place_of(self, i: int) -> str:
+        """Name the file, and the page if it has any, that holds the batch's i-th row."""
+        if self.file.tensor.name == TABLE:
+            return str(self.file.tensor.path)
+        return f"page {self.first + i // self.file.rows_per_page:,} of {self.file.tensor.path}"
+
+    def name_row(self, i: int) -> str:
+        return f"table row {self.rows[i]:,}, in {self.place_of(i)},"
 
 
 class StoredTable:
-    def __init__(self, model: Model) -> None:
-        self.paged, self.scale = is_paged(model), scale_of(model)
-        self._checked_index: tuple[Array, Array] | None = None
+    """A stock or a paged table, which can only be scanned in file order."""
+
+    def __init__(self, model: Model, opener: Opener) -> None:
+        self._opener, self.paged, self.scale = opener, is_paged(model), scale_of(model)
         self._checksums: Array | None = None
-        if not self.paged:
+        self.profiled, self.dropped = 0, False
+        self.memory = 0  # The bytes that a scan holds.
+        if self.paged:
+            self._open_paged(model)
+        else:
             tensor = model.tensors[TABLE]
-            self.width, self.rows, self.dropped = tensor.width, tensor.rows, False
-            self.stretches = [Stretch(tensor, tensor.type, tensor.row_bytes, 1, 0, tensor.rows)]
-            return
-        self._hot, cold = open_table_files(model).headers
+            self.width, self.rows = tensor.width, tensor.rows
+            self._files = [PageFile(tensor, tensor.type, tensor.row_bytes, 1, range(self.rows))]
+        self.types = {file.type for file in self._files}
+        # Rows stay in their stored type if each is a whole number of blocks of one type.
+        self.whole_blocks = len(self.types) == 1 and self._files[0].type.fits(self.width)
+        self.row_type = self._files[0].type if self.whole_blocks else F32
+        self.row_bytes = self.row_type.nbytes([self.width])
+
+    def _open_paged(self, model: Model) -> None:
+        self._hot, cold = companion_files(model)
         self._keys = keys = self._hot.keys.under("ggufkit.table")
         self.width, self.rows = keys.integer("width"), keys.integer("rows")
-        cuts = (0, keys.integer("hot_rows"), keys.integer("stored_rows"))
-        self.dropped = cuts[2] == keys.integer("tail_start") and self.profiled < self.rows
-        self.stretches = []
-        for i, (part, header) in enumerate((("hot", self._hot), ("cold", cold))):
+        self.profiled, self._tail_start = keys.integer("profiled_rows"), keys.integer("tail_start")
+        hot_rows, stored_rows = keys.integer("hot_rows"), keys.integer("stored_rows")
+        self.dropped = stored_rows == self._tail_start and self.profiled < self.rows
+        self._files = []
+        for part, pages, positions, first_page in (
+            ("hot", self._hot.tensors[-1], range(hot_rows), 0),
+            ("cold", cold.tensors[-1], range(hot_rows, stored_rows), self._hot.tensors[-1].rows),
+        ):
             kind = table_type_by_id(keys.integer(f"{part}_type"), self.width)
-            pages, before = header.tensors[-1], i * self._hot.tensors[-1].shape[1]
-            per_page = (pages.width // kind.size) * kind.block // self.width
-            if cuts[i] < cuts[i + 1]:
-                self.stretches.append(
-                    Stretch(pages, kind, pages.width, per_page, cuts[i], cuts[i + 1], before)
-                )
+            count = (pages.width // kind.size) * kind.block // self.width
+            if positions:
+                self._files.append(PageFile(pages, kind, pages.width, count, positions, first_page))
         self._checksums = checksums.read_checksums(self._hot)
         self._damaged = np.zeros(0 if self._checksums is None else len(self._checksums), bool)
+        self.memory = 4 * self.profiled + self.rows // 7 + 5 * len(self._damaged)
 
-    @property
-    def profiled(self) -> int:
-        return self._keys.integer("profiled_rows") if self.paged else 0
-
-    @property
-    def types(self) -> set[TensorType]:
-        return {stretch.type for stretch in self.stretches}
-
-    @property
-    def memory(self) -> int:
-        """What scanning holds."""
-        return 4 * self.profiled + (self.rows // 7 + 5 * len(self._damaged) if self.paged else 0)
-
-    @property
-    def row_type(self) -> TensorType | None:
-        """The type of every row, if each is a whole number of blocks of one type."""
-        kind = self.stretches[0].type if len(self.types) == 1 else None
-        return kind if kind and self.width % kind.block == 0 else None
-
-    def values_of(self, batch: Batch) -> Floats:
-        """[page, value], to the end of each page's last block."""
-        kind = batch.stretch.type
-        blocks = -(-batch.stretch.per_page * self.width // kind.block)
-        return codec.decode(kind, batch.pages[:, : blocks * kind.size]).reshape(
-            len(batch.pages), -1
-        )
-
-    def row_bytes_of(self, batch: Batch) -> Array:
-        """[row, byte] in `row_type`, or if there is none as F32."""
-        data = batch.pages if self.row_type else self.values_of(batch).view(np.uint8)
-        size = (self.row_type or F32).nbytes([self.width])
-        return np.ascontiguousarray(data[:, : batch.stretch.per_page * size]).reshape(-1, size)
-
-    def scan(self, opener: Opener, within: range | None = None) -> Iterator[Batch]:
-        """Every page, in file order. A stock table leaves out rows that are not `within`."""
-        within = range(self.rows) if self.paged or within is None else within
-        upcoming = self._rows_by_position(opener, within)
-        held = np.empty(0, np.int64)
-        for stretch in self.stretches:
-            file, step = opener(stretch.tensor.path), max(CHUNK // stretch.page_size, 1)
-            span = range(stretch.start, stretch.stop) if self.paged else within
-            for position in span[:: step * stretch.per_page]:
-                count = min(step * stretch.per_page, span.stop - position)
-                pages = np.empty((-(-count // stretch.per_page), stretch.page_size), np.uint8)
-                first = (position - stretch.start) // stretch.per_page
-                file.read_into(pages, stretch.tensor.offset + first * stretch.page_size)
+    def scan(self, within: range | None = None) -> Iterator[PageBatch]:
+        """Yield all pages, and test their checksums. A stock table skips rows not `within`."""
+        row_numbers, held = self._rows_by_position(), np.empty(0, np.int64)
+        for file in self._files:
+            source, per_page = self._opener(file.tensor.path), file.rows_per_page
+            positions = file.positions if self.paged or within is None else within
+            step = max(CHUNK // file.page_size, 1) * per_page
+            for position in positions[::step]:
+                count = min(step, positions.stop - position)
+                first = (position - file.positions.start) // per_page
+                pages = np.empty((ceil_div(count, per_page), file.page_size), np.uint8)
+                source.read_into(pages, file.tensor.offset + first * file.page_size)
                 if self._checksums is not None:
-                    own = slice(stretch.first_page + first, stretch.first_page + first + len(pages))
+                    own = slice(file.first_page + first, file.first_page + first + len(pages))
                     self._damaged[own] = checksums.of_pages(pages) != self._checksums[own]
+                if not self.paged:
+                    held = np.arange(position, position + count)
                 while len(held) < count:
-                    held = np.concatenate([held, next(upcoming)])
-                yield Batch(stretch, position, pages, held[:count])
+                    held = np.concatenate([held, next(row_numbers)])
+                yield PageBatch(file, first, pages, held[:count])
                 held = held[count:]
 
+    def decode(self, batch: PageBatch) -> codec.Floats:
+        """Return a batch's values as [page, value], up to the end of each page's last block."""
+        kind = batch.file.type
+        size = ceil_div(batch.file.rows_per_page * self.width, kind.block) * kind.size
+        return codec.decode(kind, batch.pages[:, :size]).reshape(len(batch.pages), -1)
+
+    def bytes_of_rows(self, batch: PageBatch) -> Array:
+        """Return a batch as [row, byte], in `row_type`."""
+        data = batch.pages if self.whole_blocks else self.decode(batch).view(np.uint8)
+        used = batch.file.rows_per_page * self.row_bytes
+        return np.ascontiguousarray(data[:, :used]).reshape(-1, self.row_bytes)
+
     def damaged_pages(self) -> Iterator[Finding]:
-        """Of those that have been scanned."""
-        for stretch in self.stretches if self._checksums is not None else ():
-            flags = self._damaged[stretch.first_page :][: stretch.tensor.shape[1]]
+        """Yield a finding for each file in which a scan has met pages with wrong checksums."""
+        for file in self._files if self._checksums is not None else ():
+            flags = self._damaged[file.first_page :][: file.tensor.rows]
             if count := int(flags.sum()):
                 runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
-                named = [f"{a:,}" + f" to {b - 1:,}" * bool(b - a > 1) for a, b in runs[:_NAMED]]
-                listed = "; ".join(named) + "; and more" * (len(runs) > _NAMED)
+                named = runs[:_RUNS_NAMED]
+                listed = "; ".join(f"{a:,} to {b - 1:,}" if b - a > 1 else f"{a:,}" for a, b in named)
+                if len(runs) > _RUNS_NAMED:
+                    listed += "; and more"
                 what = f"page {listed} fails its checksum"
                 if count > 1:
                     what = f"{count:,} pages fail their checksums: {listed}"
-                yield Finding("paged.page", f"in {stretch.tensor.path}, {what}. Download it again")
+                yield Finding("paged.page", f"in {file.tensor.path}, {what}. Download it again")
 
-    def _rows_by_position(self, opener: Opener, within: range) -> Iterator[Array]:
-        if not self.paged:
-            for start in within[::_BITS_AT_ONCE]:
-                yield np.arange(start, min(start + _BITS_AT_ONCE, within.stop))
-            return
-        self._checked_index = self._checked_index or self._index(opener(self._hot.path))
-        marks, row_in_slot = self._checked_index
-        for start in range(0, len(row_in_slot), _BITS_AT_ONCE):
-            yield row_in_slot[start : start + _BITS_AT_ONCE]
-        for start in range(self.profiled, self._keys.integer("tail_start"), _BITS_AT_ONCE):
-            yield np.full(min(self._keys.integer("tail_start") - start, _BITS_AT_ONCE), -1)
+    def _rows_by_position(self) -> Iterator[Array]:
+        """Yield a paged table's row numbers: the profiled ones, padding, and then the others."""
+        marks, row_in_slot = self._index
+        for start in range(0, len(row_in_slot), _ROWS_AT_ONCE):
+            yield row_in_slot[start : start + _ROWS_AT_ONCE]
+        for start in range(self.profiled, self._tail_start, _ROWS_AT_ONCE):
+            yield np.full(min(self._tail_start - start, _ROWS_AT_ONCE), -1)
         yield from self._rows_where(~marks)
 
     def _rows_where(self, bits: Array) -> Iterator[Array]:
-        for start in range(0, self.rows, _BITS_AT_ONCE):
-            flags = np.unpackbits(bits[start // 8 :][: _BITS_AT_ONCE // 8], bitorder="little")
+        for start in range(0, self.rows, _ROWS_AT_ONCE):
+            flags = np.unpackbits(bits[start // 8 :][: _ROWS_AT_ONCE // 8], bitorder="little")
             yield start + np.flatnonzero(flags[: self.rows - start].view(bool))
 
-    def _index(self, file: File) -> tuple[Array, Array]:
-        """The marks and the row in each slot, after checking all that a runtime relies on."""
+    @cached_property
+    def _index(self) -> tuple[Array, Array]:
+        """Return the marks and the row in each slot, after checking all that the bridge needs."""
+        file = self._opener(self._hot.path)
         marks_tensor, ranks_tensor, slots_tensor = self._hot.tensors[:3]
         marks = np.frombuffer(file.read(marks_tensor.offset, marks_tensor.nbytes), np.uint8)
         ranks = np.frombuffer(file.read(ranks_tensor.offset, ranks_tensor.nbytes), "<u4")
@@ -182,19 +176,18 @@ class StoredTable:
         if len(wrong := np.flatnonzero(np.append(ranks, self.profiled) != np.append(0, running))):
             near = max(int(wrong[0]) - 1, 0) * 256
             raise self._bad_index(f"marks and ranks disagree near row {near:,}")
-        checksum = _Checksum(marks.view("<u4"), ranks)
-        row_in_slot = np.full(self.profiled, _NO_ROW, np.uint32)
-        offset = slots_tensor.offset
+        checksum = _checksum(marks.view("<u4"), 0) + _checksum(ranks, len(marks) // 4)
+        row_in_slot, done = np.full(self.profiled, _NO_ROW, np.uint32), 0
         for rows in self._rows_where(marks):
-            slots = np.frombuffer(file.read(offset, 4 * len(rows)), "<u4")
-            offset += slots.nbytes
-            checksum.add(slots)
+            slots = np.frombuffer(file.read(slots_tensor.offset + 4 * done, 4 * len(rows)), "<u4")
+            checksum += _checksum(slots, len(marks) // 4 + len(ranks) + done)
             if len(wrong := rows[slots >= self.profiled]):
                 raise self._bad_index(f"the slot of row {wrong[0]:,} is out of range")
             row_in_slot[slots] = rows
+            done += len(rows)
         if self.profiled and row_in_slot.max() == _NO_ROW:
             raise self._bad_index(f"no row has slot {row_in_slot.argmax():,}, so two share another")
-        if checksum.total != self._keys.integer("index_checksum"):
+        if checksum % 2**64 != self._keys.integer("index_checksum"):
             raise self._bad_index("it fails its checksum")
         return marks, row_in_slot
 
@@ -202,14 +195,11 @@ class StoredTable:
         return ModelError("paged.index", f"the index in {self._hot.path} is damaged: {cause}")
 
 
-class _Checksum:
-    def __init__(self, *arrays: Array) -> None:
-        self.total = self._count = 0
-        for words in arrays:
-            self.add(words)
-
-    def add(self, words: Array) -> None:
-        for part in np.array_split(words, len(words) // _BITS_AT_ONCE + 1):
-            odd = np.arange(self._count, self._count + len(part), dtype=np.uint64) * 2 + 1
-            self.total = (self.total + int((odd * part).sum())) % 2**64
-            self._count += len(part)
+def _checksum(words: Array, first: int) -> int:
+    """Return the sum of (2i + 1) x word, where i counts from `first`, the words' place in all."""
+    total = 0
+    for start in range(0, len(words), _ROWS_AT_ONCE):
+        part = words[start : start + _ROWS_AT_ONCE]
+        odd = np.arange(first + start, first + start + len(part), dtype=np.uint64) * 2 + 1
+        total += int((odd * part).sum())
+    return total

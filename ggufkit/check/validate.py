@@ -1,48 +1,43 @@
-"""`validate`: whether a release is sound, with no original at hand."""
+"""The `validate` command, which checks that a release is sound with no original at hand.
+
+The rules of llama.cpp's loader are in `llamacpp.loader`, and this adds ggufkit's own rules for
+headers. `integrity` reads the data, and `leaks` looks for what must not be published.
+"""
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ggufkit.check import leaks, rules
-from ggufkit.check.engine import Engine
+from ggufkit.check import leaks
 from ggufkit.check.findings import Check, Policy, Report, Verdict, finding_of, guarded, unreadable
-from ggufkit.check.seals import check_digests
-from ggufkit.check.values import check_values
+from ggufkit.check.integrity import check_digests, check_stub, check_values
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import InputFiles, closing_files, digest_of
+from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
 from ggufkit.container.kinds import KINDS, kind_of
-from ggufkit.container.model import Model
-from ggufkit.errors import Finding, ModelError, OutputError
+from ggufkit.container.model import SPLIT_KINDS, Model
+from ggufkit.container.tensors import TABLE, unfused
+from ggufkit.errors import Finding, InputError, ModelError, OutputError
+from ggufkit.experts.usage import embedded_usage
 from ggufkit.job import Job
-from ggufkit.llamacpp.loader import Review, review
+from ggufkit.llamacpp.loader import review
 from ggufkit.llamacpp.targets import Target, load_target, obstacles
+from ggufkit.llamacpp.tools import LOAD_COMMANDS, ToolFolder
 from ggufkit.paths import folders_of
+from ggufkit.plan.planner import embedded_machine
+from ggufkit.store import locate
+from ggufkit.store import manifest as manifests
 from ggufkit.store.confidential import split_recipe, undo_path, without_names
-from ggufkit.store.locate import (
-    ModelPath,
-    entries_below,
-    existing,
-    find_model,
-    is_gguf_name,
-    models_in,
-)
-from ggufkit.store.manifest import (
-    FileEntry,
-    Manifest,
-    manifest_of,
-    manifest_path,
-    present_owner,
-    read_manifest,
-    role_of,
-    undo_files,
-)
-from ggufkit.table.paged import files_of, is_paged
-from ggufkit.table.profile import has_private_order
+from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path
+from ggufkit.table.geometry import faults_of_heads, has_table, read_geometry
+from ggufkit.table.model import files_of, format_of, is_paged, stored_curve
+from ggufkit.table.profile import embedded_profile, has_private_order
+from ggufkit.table.reader import open_table, scale_of
 from ggufkit.text.chat import check_template_limits
-from ggufkit.units import several
+from ggufkit.units import format_size, several
 
 log = logging.getLogger(__name__)
 
@@ -57,169 +52,240 @@ def validate(
     engine: ModelPath | None = None,
     on_verdict: Callable[[Verdict], object] | None = None,
 ) -> Report:
-    """A folder stands for every GGUF in it and in its subfolders, and any other file there that
-    would give something away gets a verdict too. `write_manifest` seals each model that passes;
-    `job.force` replaces a manifest. `engine` and `on_verdict` are as in `verify`."""
-    aim, judge = load_target(target) if target else None, Engine(engine, job) if engine else None
-    if judge:
-        judge.program("completion")
-    given = list(map(existing, several(models) or ["."]))
-    folders, files = [p for p in given if p.is_dir()], [p for p in given if not p.is_dir()]
-    paths = [each for path in given for each in (models_in(path) if path.is_dir() else [path])]
-    verdicts: list[Verdict] = []
+    """Check each model by itself, and return a report with a verdict on each.
 
-    def add(verdict: Verdict) -> None:
+    A folder stands for every GGUF in it and in its subfolders. Any other file there gets a verdict
+    if it would leak something. `write_manifest` writes one for each model that passes, and
+    `job.force` lets it replace an old one. `engine` and `on_verdict` are as in `verify`."""
+    loaded_target = load_target(target) if target else None
+    if tools := ToolFolder(Path(engine), job.threads) if engine else None:
+        tools.require("completion")
+    given = list(map(locate.existing, several(models) or ["."]))
+    folders, files = [p for p in given if p.is_dir()], [p for p in given if not p.is_dir()]
+    paths = [each for p in given for each in (locate.models_in(p) if p.is_dir() else [p])]
+
+    def check_all() -> Iterator[Verdict]:
+        for path in paths:
+            leak = None if locate.is_gguf_name(path) else _check_other_file(path, policy)
+            yield leak or _check_model(path, loaded_target, tools, write_manifest, policy, job)
+        checked = {*paths, *map(manifest_path, paths)}
+        for path in (entry for folder in folders for entry in locate.entries_below(folder)):
+            if path not in checked and (leak := _check_other_file(path, policy)):
+                yield leak
+
+    verdicts = []
+    for verdict in check_all():
         verdicts.append(verdict)
         if on_verdict:
             on_verdict(verdict)
-
-    for path in paths:
-        leak = None if is_gguf_name(path) else _other_verdict(path, policy)
-        add(leak or _verdict(path, aim, judge, write_manifest, policy, job))
-    judged = {*paths, *map(manifest_path, paths)}
-    for path in (entry for folder in folders for entry in entries_below(folder)):
-        if path not in judged and (leak := _other_verdict(path, policy)):
-            add(leak)
     local = [folder for folder in (*folders, *folders_of(files)) if folder.is_absolute()]
     return Report("validate", verdicts, folders=local)
 
 
-def _other_verdict(path: Path, policy: Policy) -> Verdict | None:
-    """Return a verdict on a file that is no GGUF, if it would give something away."""
+def _check_other_file(path: Path, policy: Policy) -> Verdict | None:
     check = policy.check("privacy", "it is no model", guarded(leaks.check_other_file(path)))
     return Verdict(str(path), [check]) if check.findings else None
 
 
 @closing_files()
-def _verdict(
-    path: Path, target: Target | None, engine: Engine | None, seal: bool, policy: Policy, job: Job
+def _check_model(
+    path: Path,
+    target: Target | None,
+    tools: ToolFolder | None,
+    write_manifest: bool,
+    policy: Policy,
+    job: Job,
 ) -> Verdict:
     try:
         model = find_model(path)
         files = files_of(model)
     except (ModelError, OSError) as error:
-        return unreadable(path, finding_of(error))
-    keeper, inputs = manifest_path(model.path), InputFiles()
-    if seal:
-        check_targets([keeper], files, job.force)
+        return unreadable(path, error)
+    if write_manifest:
+        check_targets([manifest_path(model.path)], files, job.force)
         _require_own_manifest(model)
-    header = review(model)
+    header, inputs = review(model), InputFiles()
     checks = [
-        structure := _structure(model, header, len(files), policy, job),
-        _values(model, inputs, policy, job),
-        _digests(model, inputs, seal, policy),
-        privacy := _privacy(model, seal, policy),
+        structure := _check_structure(model, header.findings, policy, job),
+        _check_values(model, inputs, policy, job),
+        _check_digests(model, inputs, write_manifest, policy),
+        privacy := _check_privacy(model, write_manifest, policy),
     ]
     if target:
-        findings = (
-            Finding(f"target.{kind}", words)
-            for kind, words in obstacles(target, model, is_paged(model))
-        )
-        checks.append(policy.check("target", target.name, guarded(findings)))
-    if engine:
-        checks.append(engine.check_loading(model, policy))
-    loaded = engine and checks[-1].status == "passed"
-    if header.unchecked and structure.status == "passed" and not loaded:
-        note = f"the shapes of {model.path}'s tensors were not checked: {header.unchecked}"
-        unchecked = Finding("model.unchecked", note, "note")
-        checks.append(_skipped(policy.check("shapes", "not held to the keys", [unchecked])))
-    if seal and Verdict("", checks).passed:
-        _seal(model, inputs, job)
+        lacking = obstacles(target, model, is_paged(model))
+        found = (Finding(f"target.{kind}", message) for kind, message in lacking)
+        checks.append(policy.check("target", target.name, guarded(found)))
+    if tools:
+        checks.append(_check_loading(model, tools, policy))
+    has_loaded = tools and checks[-1].status == "passed"
+    if header.unchecked and structure.status == "passed" and not has_loaded:
+        message = f"the shapes of {model.path}'s tensors were not checked: {header.unchecked}"
+        note = Finding("model.unchecked", message, "note")
+        checks.append(policy.partial_check("shapes", "not held to the keys", [note]))
+    if write_manifest and all(check.status != "failed" for check in checks):
+        _write_manifest(model, inputs, job)
     if privacy.status == "failed":
         files = []
-    elif _own_manifest(model):
-        files.append(keeper)
+    elif _readable_manifest(model):
+        files.append(manifest_path(model.path))
     return Verdict(str(model.path), checks, list(map(str, files)), kind_of(model))
 
 
-def _skipped(check: Check) -> Check:
-    """What a check found in the part that it did run still counts."""
-    return check if check.status == "failed" else replace(check, status="skipped")
-
-
-def _structure(model: Model, header: Review, files: int, policy: Policy, job: Job) -> Check:
-    own = (rules.check_files, rules.check_own_keys, rules.check_types, rules.check_table)
-    found = [*header.findings, *(finding for rule in own for finding in guarded(rule(model)))]
+def _check_structure(model: Model, by_loader: list[Finding], policy: Policy, job: Job) -> Check:
+    found = list(by_loader)
+    for rule in (_check_shards, _check_embedded_data, _check_types, _check_table):
+        found += guarded(rule(model))
     found += guarded(check_template_limits(model, job))
-    counts = f"{files} file{'s' * (files != 1)}, {len(model.metadata)} keys"
-    counts += f" and {len(model.tensors)} tensors"
+    files = "1 file" if (count := len(files_of(model))) == 1 else f"{count} files"
+    counts = f"{files}, {len(model.metadata)} keys and {len(model.tensors)} tensors"
     return policy.check("structure", f"{KINDS[kind_of(model)]}: {counts}", found)
 
 
-def _values(model: Model, inputs: InputFiles, policy: Policy, job: Job) -> Check:
+def _check_shards(model: Model) -> Iterator[Finding]:
+    for shard in model.shards:
+        if (alignment := alignment_of(shard.metadata)) != DEFAULT_ALIGNMENT:
+            message = f"{shard.path} is aligned to {alignment}, and llama.cpp's tools assume 32"
+            yield Finding("file.unusual-alignment", message, "warning")
+        if (extra := shard.file_size - shard.end) > 0:
+            message = f"{shard.path} has {format_size(extra)} after its last tensor"
+            yield Finding("file.trailing", message, "warning")
+        for key, kind in SPLIT_KINDS.items():
+            if key in shard.metadata and shard.metadata[key].kind is not kind:
+                yield Finding("key.type", f"{shard.path}: {key} must be {kind.name.lower()}")
+
+
+def _check_embedded_data(model: Model) -> Iterator[Finding]:
+    """Read all that ggufkit embeds in keys, since the readers refuse what is damaged."""
+
+    def read_profile(model: Model) -> None:
+        for _ in profile.entries() if (profile := embedded_profile(model)) else ():
+            pass
+
+    for read in (embedded_usage, embedded_machine, stored_curve, read_profile):
+        try:
+            read(model)
+        except (ModelError, InputError) as error:
+            yield finding_of(error)
+
+
+def _check_types(model: Model) -> Iterator[Finding]:
+    listed = manifests.requantized(model)
+    for name, tensor in unfused(model).items():
+        if not tensor.type.known:
+            yield Finding("tensor.type", f"{name} has a fork's {tensor.type.name}", "warning")
+        if name != TABLE and name in listed and listed[name][-1] != tensor.type.name:
+            message = (
+                f"{name} in {tensor.path} is {tensor.type.name}, but was written as "
+                f"{listed[name][-1]}. Is the shard from another quant?"
+            )
+            yield Finding("shard.foreign", message)
+
+
+def _check_table(model: Model) -> Iterator[Finding]:
+    if not model.tensors or not (has_table(model) or is_paged(model)):
+        return
+    geometry = read_geometry(model)
+    if not (table := model.tensors.get(TABLE)):
+        yield Finding("table.absent", f"{model.path} has no table, and needs --ple", "warning")
+        return
+    if table.type.known:
+        open_table(model, geometry)  # This refuses a table that does not fit the hash keys.
+    for cause in faults_of_heads(model, geometry):
+        yield Finding("table.keys", f"{model.path}: {cause}")
+    if model.architecture == "qwen4exp" and table.type.name == "F8_E4M3" and scale_of(model) == 1:
+        yield Finding("table.scale", f"{model.path}: its FP8 table has no scale", "warning")
+    if is_paged(model):
+        yield from check_stub(model)
+
+
+def _check_values(model: Model, inputs: InputFiles, policy: Policy, job: Job) -> Check:
     found = guarded(check_values(model, inputs, job))
     if not model.tensors:
-        return _skipped(policy.check("values", "there are no tensors", found))
+        return policy.partial_check("values", "there are no tensors", found)
     if forks := sum(not tensor.type.known for tensor in model.tensors.values()):
         summary = f"{forks} tensors have a fork's type, so only the others"
-        return _skipped(policy.check("values", summary, found))
+        return policy.partial_check("values", summary, found)
     return policy.check("values", "no NaN or Inf is allowed", found)
 
 
-def _digests(model: Model, inputs: InputFiles, sealing: bool, policy: Policy) -> Check:
+def _check_digests(model: Model, inputs: InputFiles, replacing: bool, policy: Policy) -> Check:
     try:
-        manifest = None if sealing else manifest_of(model)
+        manifest = None if replacing else manifest_of(model)
     except (ModelError, OSError) as error:
         return policy.check("digests", "the manifest is unreadable", [finding_of(error)])
     found = list(guarded(check_digests(model, manifest, inputs)))
     if manifest:
         return policy.check("digests", "BLAKE3 of each file", found)
-    if not sealing:
+    if not replacing:
         message = f"{model.path} has no manifest to check. --write-manifest makes one"
         found.append(Finding("manifest.absent", message, "note"))
     summary = "no manifest, so only the table files" if is_paged(model) else "no manifest"
-    return _skipped(policy.check("digests", summary, found))
+    return policy.partial_check("digests", summary, found)
 
 
-def _own_manifest(model: Model) -> Manifest | None:
-    """The check of digests reports a manifest that cannot be read."""
-    with contextlib.suppress(ModelError, OSError):
-        return manifest_of(model)
-    return None
-
-
-def _privacy(model: Model, sealing: bool, policy: Policy) -> Check:
-    manifest = _own_manifest(model)
-    found = guarded(leaks.check_model(model, None if sealing else manifest))
+def _check_privacy(model: Model, replacing: bool, policy: Policy) -> Check:
+    manifest = _readable_manifest(model)
+    found = guarded(leaks.check_model(model, None if replacing else manifest))
     summary = "no private text, removed value or local path is allowed"
-    if kept := undo_files(model, manifest):
+    if kept := manifests.undo_files(model, manifest):
         summary += f". Keep to yourself: {', '.join(path.name for path in kept)}"
     return policy.check("privacy", summary, found)
 
 
+def _check_loading(model: Model, tools: ToolFolder, policy: Policy) -> Check:
+    if not (command := LOAD_COMMANDS.get(kind := kind_of(model))):
+        return Check("engine", "skipped", f"llama.cpp does not run {KINDS[kind]} by itself")
+    try:
+        tools.run(model.path, is_paged(model), *command)
+    except ModelError as error:
+        return policy.check("engine", "it does not run", [finding_of(error)])
+    way = ", through the bridge" if is_paged(model) else ""
+    return policy.check("engine", f"{tools.require(command[0])} runs it{way}", [])
+
+
+def _readable_manifest(model: Model) -> Manifest | None:
+    with contextlib.suppress(ModelError, OSError):  # The check of digests reports these.
+        return manifest_of(model)
+    return None
+
+
 def _require_own_manifest(model: Model) -> None:
-    """m.gguf and m-00001-of-00002.gguf would have the same one."""
+    """Refuse to replace another model's manifest: m.gguf and m-00001-of-00002.gguf share a name."""
     path = manifest_path(model.path)
     with contextlib.suppress(ModelError, FileNotFoundError):
-        if (other := present_owner(path, read_manifest(path))) not in (None, model.path):
-            raise OutputError(f"{path} belongs to {other}", "Rename or move one of the two models")
+        owner = manifests.present_owner(path, manifests.read_manifest(path))
+        if owner not in (None, model.path):
+            raise OutputError(f"{path} belongs to {owner}", "Rename or move one of the two models")
 
 
-def _seal(model: Model, inputs: InputFiles, job: Job) -> None:
+def _write_manifest(model: Model, inputs: InputFiles, job: Job) -> None:
     files, path = files_of(model), manifest_path(model.path)
-    entries = [FileEntry(f.name, f.stat().st_size, inputs(f).digest(), role_of(f)) for f in files]
-    manifest = Manifest("validate", "paged" if is_paged(model) else "standard", True, entries, [])
+    entries = [
+        FileEntry(file.name, file.stat().st_size, inputs(file).digest(), manifests.role_of(file))
+        for file in files
+    ]
+    manifest = Manifest("validate", format_of(model), True, entries, [])
     with contextlib.suppress(ModelError):
         if old := manifest_of(model):
-            if broken := next(check_digests(model, old, inputs), None):
-                log.warning("%s. Sealing it as it now is, as --force asks", broken.message)
+            if mismatch := next(check_digests(model, old, inputs), None):
+                log.warning("%s. Recording it as it now is, as --force asks", mismatch.message)
             else:
-                manifest = old  # with its history, and what `restore` needs
-    manifest = _cleaned(manifest, model)
+                manifest = old  # It has the model's history, and what `restore` needs.
+    manifest = without_names(_move_private_values(manifest, model))
     write_file(path, [manifest.encode()], files, job.force, private=has_private_order(model))
     log.info("wrote %s", path)
 
 
-def _cleaned(manifest: Manifest, model: Model) -> Manifest:
-    """Take out what an earlier release's manifest gives away, and save it in an undo file."""
-    recipe, withheld = split_recipe(manifest.recipe)
-    if not withheld:
-        return without_names(manifest)
+def _move_private_values(manifest: Manifest, model: Model) -> Manifest:
+    """Move what an older version's manifest would leak into an undo file, and return the rest."""
+    recipe, private = split_recipe(manifest.recipe)
+    if not private:
+        return manifest
     path = undo_path(model.path)
-    if not (path.exists() and path.read_bytes() == withheld):  # A stopped run may have left it.
-        if path.exists():
-            raise OutputError(f"{path} exists, and may belong to another model", "Move it away")
-        write_file(path, [withheld], files_of(model), force=False, private=True)
+    if not path.exists():
+        write_file(path, [private], files_of(model), force=False, private=True)
+    elif path.read_bytes() != private:  # A stopped run may have left the same bytes.
+        raise OutputError(f"{path} exists, and may belong to another model", "Move it away")
     log.info("wrote %s. Keep it for `restore`, and do not publish it", path)
-    entry = FileEntry(path.name, len(withheld), digest_of(path), "undo")
-    return without_names(replace(manifest, recipe=recipe, files=[*manifest.files, entry]))
+    entry = FileEntry(path.name, len(private), digest_of(path), "undo")
+    return replace(manifest, recipe=recipe, files=[*manifest.files, entry])

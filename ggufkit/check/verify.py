@@ -1,41 +1,56 @@
-"""`verify`: proving outputs against their original, in three levels."""
+"""The `verify` command, which compares outputs with their original in three levels.
+
+The structure level, which is here, compares keys and the names and shapes of tensors. The other two
+are in `data` and `behaviour`.
+
+Every limit follows from the original and from the types that the output's tensors have. What the
+output's keys and manifest say only tells a deliberate change from an accident, such as a shard from
+another quant. A file that was quantized twice is held to its last type.
+"""
 
 import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from ggufkit.check.behaviour import Behaviour
-from ggufkit.check.changes import Changes, changes_between
+from ggufkit.check.behaviour import HIGHEST_MAX_KLD, BehaviourComparison, SampleText
 from ggufkit.check.data import DataComparison
-from ggufkit.check.engine import Engine
-from ggufkit.check.findings import Check, Policy, Report, Verdict, finding_of, guarded, unreadable
-from ggufkit.check.passage import Passage
-from ggufkit.check.structure import compare_structure, shapes_of
+from ggufkit.check.findings import Check, Policy, Report, Verdict, guarded, unreadable
+from ggufkit.check.integrity import check_stub
 from ggufkit.container.files import InputFiles, closing_files
+from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model
-from ggufkit.errors import Finding, ModelError, UsageError, unused
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_table_only, unfused
+from ggufkit.container.types import TensorType
+from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused
 from ggufkit.job import Job
+from ggufkit.llamacpp.tools import ToolFolder
+from ggufkit.rewrite.assignments import key_of
+from ggufkit.runner.model import require_runnable
 from ggufkit.store.locate import ModelPath, existing, find_model
-from ggufkit.store.manifest import Manifest, manifest_of
-from ggufkit.table.paged import files_of
+from ggufkit.store.manifest import (
+    REQUANTIZED_KEY,
+    Manifest,
+    manifest_of,
+    requantized,
+    steering_keys,
+)
+from ggufkit.table.model import files_of, is_paged, logical_tensors, paging_of
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
+from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import several
 
 LEVELS = ("structure", "data", "behaviour")
+# These keys may differ: they describe the files and not the model, or quantizers rewrite them.
+_FREE_KEYS = re.compile(
+    r"(split|ggufkit|quantize)\..*|general\.(file_type|quantization_version|alignment)", re.DOTALL
+)
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Output:
-    model: Model
-    manifest: Manifest | None
-    changes: Changes
-    files: list[str]
-    size: dict[str, float]
 
 
 @closing_files()
@@ -57,9 +72,10 @@ def verify(
     engine: ModelPath | None = None,
     on_verdict: Callable[[Verdict], object] | None = None,
 ) -> Report:
-    """A defect in an output is a finding; an unusable original or text is an error.
+    """Compare each output with the original, and return a report with a verdict on each.
 
-    `engine` is a folder of llama.cpp's programs. `on_verdict` gets each verdict as it comes.
+    A defect in an output is a finding, but an unusable original or text raises an error. `engine`
+    is a folder of llama.cpp's programs. `on_verdict` is called with each verdict as it is reached.
     The report names `text` only with `public_corpus`."""
     skip = several(skip)
     if not set(skip) < set(LEVELS):
@@ -72,68 +88,181 @@ def verify(
         log.warning("--engine and --max-kld serve only the level that is skipped")
     if {"behaviour", "data"} <= set(skip) and (text or tokenizer):
         log.warning("--text and --tokenizer serve only the levels that are skipped")
+
     model, paths = find_model(original), list(map(existing, several(outputs)))
-    files_of(model)
-    corpus = Corpus(
-        (Path(text or SAMPLE_TEXT),), field, Path(tokenizer) if tokenizer else None, encoding
-    )
-    passage = Passage(model, corpus, tokens, context, public_corpus, job)
-    verdicts, originals, behaviour = [], InputFiles(), None
+    files_of(model)  # This refuses an original whose table files are missing or foreign.
+    tokenizer_file = Path(tokenizer) if tokenizer else None
+    corpus = Corpus((Path(text or SAMPLE_TEXT),), field, tokenizer_file, encoding)
+    sample = SampleText(model, corpus, tokens, context, public_corpus, job)
+    original_files, behaviour = InputFiles(), None
+
+    def verdict_on(path: Path) -> Verdict:
+        try:
+            output = _open_output(model, path)
+        except (ModelError, OSError) as error:
+            return unreadable(path, error)
+        checks = {level: Check(level, "skipped", "not checked, as asked") for level in LEVELS}
+        if "structure" not in skip:
+            checks["structure"] = _check_structure(model, output, policy)
+        bits = 8 * output.size / max(sum(map(math.prod, output.shapes.values())), 1)
+        checks["structure"].measures.update(bytes=output.size, bits_per_weight=bits)
+        if "data" not in skip:
+            before, after = _shapes_of(model), output.shapes
+            names = [name for name in unfused(output.model) if before.get(name) == after[name]]
+            data = DataComparison(model, output.model, output.manifest, original_files, job)
+            checks["data"] = data.check(names, output.new_types, sample, policy)
+        if behaviour:
+            checks["behaviour"] = behaviour.check(output.model, output.exact, output.new_types)
+        return Verdict(str(output.model.path), list(checks.values()), output.files)
+
+    verdicts = []
     with contextlib.ExitStack() as stack:
         if "behaviour" not in skip:
-            judge = Engine(engine, job) if engine else None
-            behaviour = Behaviour(model, passage, judge, max_kld, policy, job)
+            tools = ToolFolder(Path(engine), job.threads) if engine else None
+            behaviour = BehaviourComparison(sample, tools, max_kld, policy)
             stack.callback(behaviour.close)
-        for path in paths:
-            output = _open(model, path)
-            if isinstance(output, Finding):
-                verdicts.append(unreadable(path, output))
-            else:
-                data = DataComparison(
-                    model, output.model, output.changes, output.manifest, job, originals
-                )
-                verdicts.append(_verdict(passage, output, data, behaviour, skip, policy))
+        for verdict in map(verdict_on, paths):
+            verdicts.append(verdict)
             if on_verdict:
-                on_verdict(verdicts[-1])
+                on_verdict(verdict)
     return Report("verify", verdicts, str(model.path))
 
 
-def _open(original: Model, path: Path) -> _Output | Finding:
+@closing_files()
+def suggest_options(
+    source: Path, outputs: Sequence[Path], tokenizer: Path | None
+) -> tuple[list[str], str]:
+    """Return the options that `verify` needs to pass sound lossy outputs, and any reason to give.
+
+    `tokenizer` is the file that was given when the outputs were written, if any."""
+    original = find_model(source)
     try:
-        model = find_model(path)
-        files, manifest = list(map(str, files_of(model))), manifest_of(model)
-        weights = sum(map(math.prod, shapes_of(model).values()))
-        size = sum(map(os.path.getsize, files))
-        sizes = {"bytes": size, "bits_per_weight": 8 * size / max(weights, 1)}
-        return _Output(model, manifest, changes_between(original, model, manifest), files, sizes)
-    except (ModelError, OSError) as error:
-        return finding_of(error)
+        require_runnable(original)
+        Tokenizer(original, tokenizer).encode("a")
+    except (UsageError, ModelError, InputError):
+        if kind_of(original) != "model":
+            return [], ""
+        return ["--skip", "behaviour"], (
+            "ggufkit cannot run this model. To have your llama.cpp measure it, give --engine DIR "
+            "in place of --skip behaviour."
+        )
+    options = ["--tokenizer", str(tokenizer)] if tokenizer else []
+    for output in (_open_output(original, path) for path in outputs):
+        paging = paging_of(output.model)
+        if output.steering_keys or (TABLE in output.new_types and paging and paging.dropped):
+            return [*options, "--max-kld", f"{HIGHEST_MAX_KLD:g}"], (
+                "The default --max-kld allows for rounding, and not for this change. Set it to "
+                "what you will accept."
+            )
+    return options, ""
 
 
-def _verdict(
-    passage: Passage,
-    output: _Output,
-    data: DataComparison,
-    behaviour: Behaviour | None,
-    skip: Collection[str],
-    policy: Policy,
-) -> Verdict:
-    checks = {level: Check(level, "skipped", "not checked, as asked") for level in LEVELS}
-    if "structure" not in skip:
-        checks["structure"] = _structure(passage.original, output, policy)
-    structure = checks["structure"]
-    checks["structure"] = replace(structure, measures=structure.measures | output.size)
-    if "data" not in skip:
-        found = [*guarded(data.findings()), *data.doubts(passage)]
-        measures = {"errors": data.errors, "worst_block": data.worst, "shares": data.shares}
-        checks["data"] = policy.check("data", data.summary, found, **measures)
-    if behaviour:
-        checks["behaviour"] = behaviour.check(output.model, output.changes)
-    return Verdict(str(output.model.path), list(checks.values()), output.files)
+@dataclass(frozen=True)
+class _Output:
+    """An output, and the changes that it declares."""
+
+    model: Model
+    files: list[str]
+    size: int
+    shapes: dict[str, tuple[int, ...]]
+    manifest: Manifest | None
+    new_types: dict[str, TensorType]  # For each tensor whose values may differ, by unfused name.
+    edited_keys: set[str]  # The manifest says that these were set or unset.
+    steering_keys: list[str]  # Those of the edited keys that llama.cpp computes with.
+
+    @property
+    def exact(self) -> bool:
+        return not self.new_types and not self.steering_keys
 
 
-def _structure(original: Model, output: _Output, policy: Policy) -> Check:
-    model, kind = output.model, "exact" if output.changes.exact else "lossy"
-    summary = f"{len(model.metadata)} keys and {len(model.tensors)} tensors; the change is {kind}"
-    found = guarded(compare_structure(original, model, output.changes))
-    return policy.check("structure", summary, found, exact=output.changes.exact)
+def _open_output(original: Model, path: Path) -> _Output:
+    model = find_model(path)
+    files, manifest = list(map(str, files_of(model))), manifest_of(model)
+    edited = set(manifest.changed_keys if manifest else ())
+    for step in manifest.steps if manifest else ():
+        if isinstance(options := step.get("options"), dict):
+            edited |= {key_of(str(edit)) for edit in options.get("set", ())}
+            edited |= set(map(str, options.get("unset", ())))
+    # If ggufkit made every step, its own edits are no sign of another quantizer.
+    all_ours = manifest and manifest.steps[0].get("source") == original.path.name
+    new_types = _new_types(original, model, ignored_keys=edited if all_ours else set())
+    present = edited & model.metadata.keys() if is_table_only(model) else edited
+    steering = steering_keys(original, model, sorted(present))
+    size = sum(map(os.path.getsize, files))
+    return _Output(model, files, size, _shapes_of(model), manifest, new_types, edited, steering)
+
+
+def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[str, TensorType]:
+    """Return the type of each tensor that was requantized on purpose.
+
+    ggufkit lists those in a key. Another quantizer shows only in `general.file_type` and
+    `quantize.*`, and may have changed any tensor's type."""
+    earlier = len(original.keys.texts(REQUANTIZED_KEY, []))
+    if is_table_only(output):  # Such a file lists only the table's changes.
+        earlier = len(requantized(original).get(TABLE, []))
+    listed = requantized(output, skip=earlier)
+    by_another_tool = not (listed or is_table_only(output)) and any(
+        original.metadata.get(key) != output.metadata.get(key)
+        for key in {*original.metadata, *output.metadata} - ignored_keys
+        if key == "general.file_type" or key.startswith("quantize.")
+    )
+    before, types = unfused(original), {}
+    for name, tensor in unfused(output).items():
+        if not (old := before.get(name)) or not (tensor.type.known and old.type.known):
+            continue
+        if name == TABLE and name in listed:
+            # A table may get other rows in the same type: from --table-from, or by paging anew.
+            types[name] = logical_tensors(output)[name].type
+        elif tensor.type != old.type and (by_another_tool or name in listed):
+            types[name] = tensor.type
+    return types
+
+
+def _check_structure(original: Model, output: _Output, policy: Policy) -> Check:
+    model, change = output.model, "exact" if output.exact else "lossy"
+    summary = f"{len(model.metadata)} keys and {len(model.tensors)} tensors; the change is {change}"
+    stub = check_stub(model) if is_paged(model) else ()
+    found = chain(_compare_keys(original, output), _compare_shapes(original, output), stub)
+    return policy.check("structure", summary, guarded(found), exact=output.exact)
+
+
+def _compare_keys(original: Model, output: _Output) -> Iterator[Finding]:
+    before, after = original.metadata, output.model.metadata
+    for key in after if is_table_only(output.model) else {**before, **after}:
+        if before.get(key) == (new := after.get(key)) or _FREE_KEYS.fullmatch(key):
+            continue
+        # The old value is never shown, as it may be what the publisher removed.
+        now = f"{new.type_name} {new.brief()!r}" if new else "absent"
+        if key in output.edited_keys:
+            edit = f"set to {now}" if new else "unset"
+            yield Finding("structure.declared", f"{key} was {edit}", "note")
+        else:
+            message = f"{output.model.path}: {key} is {now}, unlike the original's"
+            yield Finding("structure.key", message)
+
+
+def _compare_shapes(original: Model, output: _Output) -> Iterator[Finding]:
+    model, before, after = output.model, _shapes_of(original), output.shapes
+    for name in after if is_table_only(model) else {**before, **after}:
+        if name == TABLE_SCALE and TABLE in output.new_types:
+            continue  # The new rows may have the scale folded in.
+        if name not in after:
+            yield Finding("structure.tensor", f"{model.path} lacks the tensor {name}")
+        elif name not in before:
+            yield Finding("structure.tensor", f"{unfused(model)[name].path} adds the tensor {name}")
+        elif before[name] != after[name]:
+            message = f"{name} is {list(after[name])}, and in the original {list(before[name])}"
+            yield Finding("structure.shape", message)
+
+
+def _shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
+    """Return the unfused tensors' shapes, without the trailing 1s that llama-quantize drops."""
+    shapes = {}
+    for name, tensor in unfused(model).items():
+        shape = tensor.shape
+        while shape[-1:] == (1,):
+            shape = shape[:-1]
+        shapes[name] = shape
+    if paging := paging_of(model):
+        shapes[TABLE] = paging.width, paging.rows
+    return shapes
