@@ -8,18 +8,18 @@ of which the second half counts.
 import logging
 import pickle
 import tempfile
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from blake3 import blake3
 
 from ggufkit.check.findings import PRIVATE_TEXT, Check, Policy
-from ggufkit.check.rounding import CODEBOOKS, usual_error
+from ggufkit.check.rounding import usual_error
 from ggufkit.container.atomic import require_room
 from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
@@ -32,6 +32,7 @@ from ggufkit.kernels import Array
 from ggufkit.llamacpp.floats import needs_float
 from ggufkit.llamacpp.tools import KLD_RESOLUTION, Perplexity, ToolFolder
 from ggufkit.quant.codec import Floats
+from ggufkit.quant.formats import Keeps, row_of
 from ggufkit.quant.prior import sensitivities
 from ggufkit.runner.model import Runner
 from ggufkit.table.model import is_paged
@@ -56,6 +57,7 @@ _CHARACTERS_PER_TOKEN = 32  # This is more than any text has.
 _TRACED_ONE_IN = 32  # Only these tokens' activations are kept, to measure each layer's error.
 _KEPT_IN_MEMORY = 32 * MIB  # More of the original's activations go to a temporary file.
 _LOGITS_AT_ONCE = 1 << 17  # All the passes over so few stay in the CPU's cache.
+_Baseline: TypeAlias = "_RunnerBaseline | _EngineBaseline"
 log = logging.getLogger(__name__)
 
 
@@ -133,8 +135,8 @@ def default_max_kld(original: Model, new_types: Mapping[str, TensorType]) -> flo
             total += sensitivity
         for part in parts_of(original, tensor):
             if kind := new_types.get(part.name):
-                error = usual_error(kind) * (_CODEBOOK_FACTOR if kind.name in CODEBOOKS else 1)
-                predicted += sensitivity * part.rows / tensor.rows * error
+                factor = 1 if row_of(kind).keeps == Keeps.ORDER else _CODEBOOK_FACTOR
+                predicted += sensitivity * part.rows / tensor.rows * (usual_error(kind) * factor)
     allowed = _KLD_MARGIN * predicted * _TOTAL_SENSITIVITY / max(total, _TOTAL_SENSITIVITY)
     return min(_LEAST_MAX_KLD + allowed, HIGHEST_MAX_KLD)
 
@@ -178,18 +180,20 @@ class BehaviourComparison:
         measures |= {"max_kld": limit, "text": self._text.name, "judge": baseline.name}
         return self._policy.check("behaviour", _summary(identical, measures), found, **measures)
 
-    def _open_baselines(self) -> Generator["_RunnerBaseline | _EngineBaseline", None, None]:
+    def _open_baselines(self) -> Generator[_Baseline, None, None]:
         """Yield the runner and then llama-perplexity, unless they refuse the original at once."""
-        for tools in [None, self._tools] if self._tools else [None]:
+        text, tools = self._text, self._tools
+        choices: list[Callable[[], _Baseline]] = [lambda: _RunnerBaseline(text)]
+        if tools:
+            choices.append(lambda: _EngineBaseline(text, tools))
+        for open_baseline in choices:
             try:
-                opened = _EngineBaseline(self._text, tools) if tools else _RunnerBaseline(self._text)
+                with closing(open_baseline()) as baseline:
+                    yield baseline
             except (UsageError, ModelError) as error:
                 self._obstacle = str(error)
-                continue
-            with closing(opened):
-                yield opened
 
-    def _run_original(self) -> "_RunnerBaseline | _EngineBaseline | None":
+    def _run_original(self) -> "_Baseline | None":
         """Return the first baseline that gets through the original, which is run only once."""
         while self._baseline and not self._original_has_run:
             try:

@@ -5,7 +5,6 @@ of the block's own RMS value. A damaged block's error is as large as the block. 
 block lies between the two. `rounding` tests the other statistics that are gathered here.
 """
 
-import enum
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -14,11 +13,10 @@ import numpy as np
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
-from ggufkit.quant.formats import furthest, is_trellis
+from ggufkit.quant.formats import Keeps, gptq_error_limit, is_trellis, row_of
 from ggufkit.quant.simd import LANES
 from ggufkit.units import round_up
 
-_FLOAT_LIMITS = {"F16": 1e-3, "BF16": 8e-3, "F8_E4M3": 0.13}
 # A block's RMS error may be 14 x 2^-bits of its RMS value, and at most 0.95: zeroing it gives 1.
 _LIMIT_FACTOR, _HIGHEST_LIMIT = 14.0, 0.95
 # An imatrix may set a block's scale to suit one column, and the error then looks like damage. Such
@@ -28,6 +26,7 @@ _SHORTEST, _SHORTEST_OF_32, _LONGEST = 1 / 4, 1 / 32, 4.0
 _SMALLEST_F16 = 2.0**-24
 # A value under this share of its rounded size may have lost its sign in an earlier Q8_0 copy.
 _NEAR_ZERO = 0.1
+_ORDER, _SIGNS = int(Keeps.ORDER), int(Keeps.SIGNS)  # The kernels take plain numbers.
 
 
 class BlockLimit(NamedTuple):
@@ -41,7 +40,7 @@ def block_limit(kind: TensorType, also: Collection[TensorType], imatrix: bool) -
     """Return the error allowed in one block of `kind`, plus that of the types in `also`."""
     kinds = (kind, *also)
     relative = sum(
-        _LIMIT_FACTOR * 2**-each.bits if each.quantized else _FLOAT_LIMITS.get(each.name, 1e-7)
+        _LIMIT_FACTOR * 2**-each.bits if each.quantized else row_of(each).float_limit
         for each in kinds
     )
     scaled = max((each.block for each in kinds if not is_trellis(each)), default=1)
@@ -76,7 +75,7 @@ def calibrated_shares(old: Array, new: Array, kind: TensorType) -> Array:
     may also put much error on a few values, whereas damage spoils all of a block. So a block fails
     only if it does so both whole and without its worst sixteenth. Either test alone would fail
     sound blocks: beside one huge weight, the others are rightly rounded to zero."""
-    relative = min(1.05 * furthest(kind), _HIGHEST_LIMIT)
+    relative = min(1.05 * gptq_error_limit(kind), _HIGHEST_LIMIT)
     limit = block_limit(kind, (), imatrix=True)._replace(relative=relative)
     if (whole := _block_shares(old.ravel(), new.ravel(), *limit)).max() <= 1:
         return whole
@@ -91,26 +90,17 @@ def calibrated_shares(old: Array, new: Array, kind: TensorType) -> Array:
     return np.asarray(np.minimum(whole, rest))
 
 
-class Preserves(enum.IntEnum):
-    """What rounding to a type preserves of neighbouring values, whatever scale it picks."""
-
-    NOTHING = 0
-    ORDER = 1  # Each goes to its nearest level, so the smaller cannot become the larger.
-    SIGNS = 2  # A codebook holds the magnitudes, and every value has a sign bit.
-    SEVEN_SIGNS = 3  # Eight values have seven sign bits, so one of the eight may be wrong.
-
-
 class MatrixStats(NamedTuple):
     """Statistics in which all blocks count equally, so that a few huge values cannot dominate."""
 
     blocks: int  # Those that an f16 scale can resolve. The others are left out.
     error: float  # The blocks' mean of squared error over squared value.
     slope: float  # The blocks' mean regression slope of the output on the original.
-    violations: int  # The pairs, or groups of eight, that break the type's `Preserves` rule.
+    violations: int  # The pairs, or groups of eight, that break the type's `Keeps` rule.
     columns: Array  # [3, column]: the sums of old^2, old x new and new^2.
 
 
-def matrix_stats(old: Array, new: Array, block: int, floor: float, rule: Preserves) -> MatrixStats:
+def matrix_stats(old: Array, new: Array, block: int, floor: float, rule: Keeps) -> MatrixStats:
     """Compare two matrices, leaving out the blocks whose RMS value is under `floor`."""
     columns = np.zeros((3, old.shape[1]), np.float32)
     blocks, errors, slopes, violations = _matrix_sums(
@@ -195,9 +185,9 @@ def _matrix_sums(
 def _violations(x: v.Lanes, y: v.Lanes, rule: int) -> v.Lanes:
     """Return lanes that add up to 2 for each pair, or group of eight, that breaks the rule."""
     one, none = v.floats(1.0), v.floats(0.0)
-    if rule == Preserves.ORDER.value:
+    if rule == _ORDER:
         return v.select((x - v.swap_1(x)) * (y - v.swap_1(y)) < 0.0, one, none)
     flipped = v.select((x + _NEAR_ZERO * y) * y < 0.0, one, none)
-    if rule == Preserves.SIGNS.value:
+    if rule == _SIGNS:
         return v.maximum(flipped, v.swap_1(flipped))
     return v.select(v.sum_of_8(flipped) > 1.5, v.floats(0.25), none)

@@ -193,8 +193,8 @@ class DataComparison:
                 self._record(piece, [errors[piece].of_piece(piece)])
             else:
                 cause = _NOT_CALIBRATED if piece in errors else _NO_INPUTS.format(obstacle)
-                failed = piece.result.unresolved
-                self._record(piece, [each._replace(text=f"{each.text}. {cause}") for each in failed])
+                for failed in piece.result.unresolved:
+                    self._record(piece, [failed._replace(text=f"{failed.text}. {cause}")])
 
     def _record(self, piece: ComparedPiece, measurements: Iterable[Measurement]) -> None:
         for each in measurements:

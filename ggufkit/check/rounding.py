@@ -22,7 +22,6 @@ import numpy as np
 from ggufkit.check.block_stats import (
     BlockErrors,
     MatrixStats,
-    Preserves,
     block_errors,
     block_limit,
     calibrated_shares,
@@ -31,14 +30,8 @@ from ggufkit.check.block_stats import (
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
-from ggufkit.quant.formats import TRELLIS_BITS, has_encoder
-from ggufkit.quant.prior import TYPICAL_ERRORS
+from ggufkit.quant.formats import TYPICAL_ERRORS, Keeps, has_encoder, row_of
 
-CODEBOOKS = {
-    **dict.fromkeys(("IQ3_S", "IQ2_S"), Preserves.SIGNS),
-    **dict.fromkeys(("IQ3_XXS", "IQ2_XS", "IQ2_XXS"), Preserves.SEVEN_SIGNS),
-    **dict.fromkeys(("IQ1_S", "IQ1_M", *TRELLIS_BITS), Preserves.NOTHING),
-}
 BLOCK_RULE = "data.error"
 _LEAST_BLOCKS, _LEAST_ROWS = 16, 16  # With fewer, the statistics of a piece or a column say little.
 _SAMPLED_VALUES = 1 << 13
@@ -149,11 +142,11 @@ class RoundingTests:
         self._inherited_error = sum(map(usual_error, also))
         # Values near the resolution of an f16 scale are rounded worse than their type suggests.
         self._floor = 4 * self.limit.absolute
-        self._preserves = CODEBOOKS.get(kind.name, Preserves.ORDER)
+        self._keeps = row_of(kind).keeps
         # Through a second type, unless it is as fine as Q8_0, only the order can survive.
         coarse = [each for each in also if each.quantized and each.name != "Q8_0"]
-        if coarse and any(each.name in CODEBOOKS for each in (kind, *coarse)):
-            self._preserves = Preserves.NOTHING
+        if coarse and any(row_of(each).keeps != Keeps.ORDER for each in (kind, *coarse)):
+            self._keeps = Keeps.NOTHING
 
     def run(self, old: Array, new: Array) -> RoundingResult:
         """Compare two matrices. For a float type, the limit on blocks is tight enough by itself."""
@@ -164,14 +157,14 @@ class RoundingTests:
         if stats.blocks < _LEAST_BLOCKS:
             return RoundingResult(errors, [])
         measurements = [self._slope(stats)]
-        if self._preserves:
+        if self._keeps:
             measurements.append(self._order(stats))
         if has_encoder(self._kind):
             measurements += self._against_plain_encoding(old, new, stats)
         return RoundingResult(errors, measurements)
 
     def _stats(self, old: Array, new: Array) -> MatrixStats:
-        return matrix_stats(old, new, self._kind.block, self._floor, self._preserves)
+        return matrix_stats(old, new, self._kind.block, self._floor, self._keeps)
 
     def _slope(self, stats: MatrixStats) -> Measurement:
         """Test the scale. The output is too large if its slope on the original is over 1. Rounding
@@ -214,7 +207,7 @@ class RoundingTests:
         return noise, _lost_columns(source, lost)
 
     def _noise(self, error: float, plain: MatrixStats) -> Measurement:
-        # Values that happen to fit the type exactly may still get the usual error from another tool.
+        # Values that happen to fit the type may still get the usual error from another tool.
         expected = max(plain.error, usual_error(self._kind)) + self._inherited_error
         allowed = _MAX_NOISE_WITH_IMATRIX if self._imatrix else _MAX_NOISE
         return Measurement(

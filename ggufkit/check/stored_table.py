@@ -6,6 +6,7 @@ a row goes, and this asks which row is at each position. A mistake in either sho
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -142,8 +143,8 @@ class StoredTable:
             flags = self._damaged[file.first_page :][: file.tensor.rows]
             if count := int(flags.sum()):
                 runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
-                named = runs[:_RUNS_NAMED]
-                listed = "; ".join(f"{a:,} to {b - 1:,}" if b - a > 1 else f"{a:,}" for a, b in named)
+                spans = (f"{a:,} to {b - 1:,}" if b - a > 1 else f"{a:,}" for a, b in runs)
+                listed = "; ".join(islice(spans, _RUNS_NAMED))
                 if len(runs) > _RUNS_NAMED:
                     listed += "; and more"
                 what = f"page {listed} fails its checksum"

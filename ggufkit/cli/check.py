@@ -1,26 +1,24 @@
-"""The options that `verify` and `validate` share, and how they present a report."""
+"""The `verify` and `validate` commands."""
 
 import functools
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import ggufkit
 from ggufkit.cli import options
 from ggufkit.cli.output import say, say_json
 
-if TYPE_CHECKING:
-    from ggufkit.check.findings import Verdict
-
 engine = click.option(
     "--engine", type=options.PATH, metavar="DIR",
-    help="The folder of your own llama.cpp's programs, to judge any architecture.",
+    help="The folder of your own llama.cpp's programs, to check any architecture.",
 )  # fmt: skip
 
 
 def gate(command: options.Command) -> options.Command:
-    """`command` gets a `policy` and an `on_verdict` that prints, and returns a report."""
+    """Add the options that both commands share, and print the report that the command returns."""
 
     @click.option(
         "--fail-on", type=click.Choice(["error", "warning", "note"]), default="error",
@@ -33,14 +31,17 @@ def gate(command: options.Command) -> options.Command:
     def gated(
         fail_on: str, ignore: tuple[str, ...], junit: Path | None, as_json: bool, **rest: Any
     ) -> None:
-        from ggufkit.check.findings import Policy, check_destination, write_junit
+        from ggufkit.check.findings import check_junit_path, write_junit
 
         if junit:
-            check_destination(junit)
-        if as_json and rest.get("markdown"):
+            check_junit_path(junit)
+        markdown = rest.pop("markdown", False)
+        if as_json and markdown:
             raise click.UsageError("--json and --markdown both fill the output. Give one.")
-        printing = None if as_json else functools.partial(_say, aside=rest.get("markdown", False))
-        report = command(policy=Policy(fail_on, ignore), on_verdict=printing, **rest)
+        on_verdict = None if as_json else functools.partial(_say_verdict, err=markdown)
+        report = command(policy=ggufkit.Policy(fail_on, ignore), on_verdict=on_verdict, **rest)
+        for line in ggufkit.model_card(report).splitlines() if markdown else ():
+            say(line)
         if junit:
             write_junit(report, junit)
         if as_json:
@@ -50,13 +51,13 @@ def gate(command: options.Command) -> options.Command:
     return gated
 
 
-def _say(verdict: "Verdict", aside: bool) -> None:
-    say(f"{verdict.model}: {'passed' if verdict.passed else 'FAILED'}", aside)
+def _say_verdict(verdict: "ggufkit.Verdict", err: bool) -> None:
+    say(f"{verdict.model}: {'passed' if verdict.passed else 'FAILED'}", err)
     for check in verdict.checks:
-        say(f"  {check.name:<9}  {check.status:<7}  {check.summary}", aside)
+        say(f"  {check.name:<9}  {check.status:<7}  {check.summary}", err)
         for finding in check.findings:
-            say(f"    {finding.severity} [{finding.id}] {finding.message}", aside)
-    if verdict.passed and verdict.kind:  # only `validate` has judged it as a release
+            say(f"    {finding.severity} [{finding.id}] {finding.message}", err)
+    if verdict.passed and verdict.kind:  # Only `validate` checks a model as a release.
         say("  Upload all of these:")
         for name in verdict.files:
             say(f"    {name}")
@@ -85,15 +86,13 @@ def _say(verdict: "Verdict", aside: bool) -> None:
 @click.option("--markdown", is_flag=True, help="Print the table for a model card.")
 @gate
 @options.job
-def verify_command(models: tuple[Path, ...], markdown: bool, **arguments: Any) -> object:
+def verify_command(models: tuple[Path, ...], **arguments: Any) -> object:
     """Prove outputs against the original: structure, data and behaviour.
 
     \b
     Example:
       ggufkit verify model.gguf model-repack.gguf --text held-out.txt
     """
-    from ggufkit.check.verify import verify
-    from ggufkit.reports.model_card import model_card
     from ggufkit.store.locate import distinct_models
 
     if len(models) < 2:
@@ -101,17 +100,14 @@ def verify_command(models: tuple[Path, ...], markdown: bool, **arguments: Any) -
     original, *outputs = distinct_models(models)
     if not outputs:
         raise click.UsageError("These are all files of one model. Name an output too.")
-    report = verify(original, outputs, **arguments)
-    for line in model_card(report).splitlines() if markdown else ():
-        say(line)
-    return report
+    return ggufkit.verify(original, outputs, **arguments)
 
 
 @click.command("validate")
 @click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]...")
 @options.target
 @engine
-@click.option("--write-manifest", is_flag=True, help="Seal a release that another tool made.")
+@click.option("--write-manifest", is_flag=True, help="Record the digests of files that pass.")
 @options.force
 @gate
 @options.job
@@ -125,7 +121,6 @@ def validate_command(models: tuple[Path, ...], **arguments: Any) -> object:
     Example:
       ggufkit validate model-repack.gguf --target llama.cpp
     """
-    from ggufkit.check.validate import validate
     from ggufkit.store.locate import distinct_models
 
-    return validate(distinct_models(models), **arguments)
+    return ggufkit.validate(distinct_models(models), **arguments)

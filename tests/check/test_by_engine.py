@@ -3,8 +3,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-
 from ggufkit.check.by_engine import ByEngine
+
 from ggufkit.container.model import open_model
 from ggufkit.errors import InputError, OutputError
 from ggufkit.text.corpus import Corpus

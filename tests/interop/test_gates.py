@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oracles
-from ggufkit.check.soundness import examine_matrix
+from ggufkit.check.rounding import check_matrix
 from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
 from ggufkit.container.types import INTEGER_TYPES, TYPES
@@ -95,15 +95,15 @@ def expert_of_granite(block, expert, kind):
 @pytest.mark.parametrize("name", ["Q5_0", "Q6_K", "IQ3_S", "IQ2_XXS"])
 def test_an_expert_whose_imatrix_serves_four_columns_is_sound(name):
     old, new = expert_of_granite(5, 4, TYPES[name])
-    examined = examine_matrix(TYPES[name], old, new)
-    assert examined.sound and not examined.doubts
+    result = check_matrix(TYPES[name], old, new)
+    assert result.passed and not result.unresolved
 
 
 def test_granites_most_lopsided_expert_is_explained_at_iq2():
     old, new = expert_of_granite(23, 21, kind := TYPES["IQ2_XXS"])
-    examined = examine_matrix(kind, old, new)
-    assert examined.sound and not examined.doubts
-    assert not examine_matrix(kind, old, np.roll(new, 256)).difference.explained
+    result = check_matrix(kind, old, new)
+    assert result.passed and not result.unresolved
+    assert check_matrix(kind, old, np.roll(new, 256)).errors.worst > 1
 
 
 @pytest.mark.slow

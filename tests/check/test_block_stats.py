@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ggufkit.check.bounds import calibrated_shares
-from ggufkit.check.soundness import plainly_rounded
+from ggufkit.check.block_stats import calibrated_shares
+from ggufkit.check.rounding import round_trip
 from ggufkit.container.types import TYPES
 
 Q4_0 = TYPES["Q4_0"]
@@ -18,7 +18,7 @@ def rounded():
     weight has the block's largest error, and its scale rounds all its neighbours to zero."""
     old = np.random.default_rng(0).normal(0, 0.1, (4, 256)).astype(np.float32)
     old[1, 40] = 5
-    new = plainly_rounded(Q4_0, old)
+    new = round_trip(Q4_0, old)
     new[0, 3] += 2
     new[1, 32:64], new[1, 40] = 0, 5.5
     return old, new
