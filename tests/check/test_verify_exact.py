@@ -33,7 +33,7 @@ def row_at(trunk, position):
 @pytest.mark.parametrize("part", [0, 1], ids=["hot", "cold"])
 def test_a_flipped_byte_in_a_page_names_row_page_and_file(output, part):
     files = table_files(output)
-    section, pages = files.paging.sections[part], files.headers[part].tensors[-1]
+    section, pages = files.paging.parts[part], files.headers[part].tensors[-1]
     row = row_at(output, section.start + 3 * section.rows_per_page + 1)
     flip(pages.path, pages.offset + 3 * 4096 + 70)
     assert f"table row {row:,} differs, in page 3 of {pages.path}" in failure()

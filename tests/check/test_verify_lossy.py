@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ggufkit
-from ggufkit.check import data
+from ggufkit.check import table_rows
 from ggufkit.container.model import open_model
 from ggufkit.runner.model import Runner
 from tests.helpers import (
@@ -79,9 +79,9 @@ def test_the_manifest_catches_damage_that_is_within_a_types_error(model):
 @pytest.mark.parametrize("small", [False, True], ids=["one sweep", "many"])
 def test_a_wrecked_block_in_a_packed_page_is_found(model, small, monkeypatch):
     if small:
-        real = data.compare_lossily
+        real = table_rows.compare_rounded
         monkeypatch.setattr(
-            data, "compare_lossily", lambda a, b, memory, *rest: real(a, b, 1, *rest)
+            table_rows, "compare_rounded", lambda a, b, memory, *rest: real(a, b, 1, *rest)
         )
     cold = table_files(
         cluster(model, "out.gguf", "--table-type", "iq3", "--hot-type", "Q8_0")
