@@ -2,8 +2,9 @@
 
     python -m benchmarks.loader_agreement [SEED [CASES]]
 
-The cases go in turn through a tiny model of each of the runner's architectures. A model loads if
-llama-completion gets as far as its first token, so an abort in the first graph is a refusal too.
+The cases go in turn through a tiny model of each architecture whose tensors' shapes are known. A
+model loads if llama-completion gets as far as its first token, so an abort in the first graph is a
+refusal too.
 """
 
 import os
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import ggufkit
 from benchmarks.mutations import Mutant, mutate
-from ggufkit.runner.model import ARCHITECTURES
+from ggufkit.llamacpp.architectures import ARCHITECTURES
 from oracles import llama_cpp, models
 from tests.helpers import parts_of, write_gguf
 
@@ -61,7 +62,8 @@ def complaint_of(path):
 
 
 def originals():
-    return {name: models.tiny() / f"{name}.gguf" for name in sorted(ARCHITECTURES)}
+    names = sorted(name for name, row in ARCHITECTURES.items() if row.block_tensors)
+    return {name: models.tiny() / f"{name}.gguf" for name in names}
 
 
 def unchanged():

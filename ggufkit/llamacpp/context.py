@@ -1,273 +1,219 @@
-"""The memory that llama.cpp's context takes: an F16 cache of keys and values, and F32 states."""
+"""The memory that llama.cpp's context takes: a KV cache in F16, and recurrent states in F32.
 
-from collections.abc import Callable
+All of it follows from a model's header and from its architecture's row.
+"""
+
 from dataclasses import dataclass
 
-from ggufkit.container.metadata import Keys, Kind
+from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure, block_counts
-from ggufkit.llamacpp.context_rules import Recurrence, Rules, Sliding, rules_of
+from ggufkit.llamacpp.architectures import Recurrence, architecture_of
 from ggufkit.units import round_up
 
-# How many numbers a recurrent block carries from one token to the next, for one sequence.
-#
-# Each kind has a short history of its inputs, and most have a matrix for each head as well.
+_F16, _F32 = 2, 4  # bytes
+_PADDING = 256  # llama.cpp rounds a cache up to a multiple of this many tokens.
+_BATCH = 512  # A sliding window has room for this many more tokens, which are computed at once.
+_OVERLAPPING = 4  # DeepSeek-V4's pools of this many tokens overlap, and have an indexer.
 
 
 @dataclass(frozen=True)
-class Widths:
-    hidden: int
-    heads: int
-    kv_heads: int  # the most in any block
-    key: int  # of one head
-    value: int
+class _BlockMemory:
+    """What one block holds of a conversation, counted in numbers and not in bytes."""
 
-
-def _history(keys: Keys, usual_kernel: int = 1) -> int:
-    return (keys.integer("ssm.conv_kernel", 0) or usual_kernel) - 1
-
-
-def _mamba(keys: Keys, _: Widths) -> int:
-    """Delta nets have the same keys."""
-    inner, state = keys.integer("ssm.inner_size", 0), keys.integer("ssm.state_size", 0)
-    channels = inner + 2 * keys.integer("ssm.group_count", 0) * state
-    return _history(keys) * channels + inner * state
-
-
-def _rwkv(keys: Keys, widths: Widths) -> int:
-    return widths.hidden * (keys.integer("token_shift_count", 2) + keys.integer("wkv.head_size"))
-
-
-def _kda(keys: Keys, widths: Widths) -> int:
-    """Queries, keys and values are each convolved."""
-    head = keys.integer("kda.head_dim")
-    return widths.heads * head * (3 * _history(keys, 4) + head)
-
-
-def _short_convolution(keys: Keys, widths: Widths) -> int:
-    return (keys.integer("shortconv.l_cache") - 1) * widths.hidden
-
-
-def _four_convolutions(keys: Keys, widths: Widths) -> int:
-    """Of keys, of values, and of what attention and the feed-forward part give."""
-    channels = 2 * (widths.kv_heads * widths.key + widths.hidden)
-    return (keys.integer("shortconv.l_cache", 1) - 1) * channels
-
-
-def _lightning(_: Keys, widths: Widths) -> int:
-    return widths.heads * widths.key**2
-
-
-def _convolved_attention(keys: Keys, widths: Widths) -> int:
-    """Queries and keys are convolved twice, and half of the values come a token late."""
-    channels = (widths.heads + widths.kv_heads) * widths.key
-    return 2 * _history(keys) * channels + widths.kv_heads * widths.value // 2
-
-
-_Size = Callable[[Keys, Widths], int]
-_BY_ARCHITECTURE: dict[str, _Size] = {
-    "inkling2": _four_convolutions,
-    "inkling2_loop": _four_convolutions,
-    "minimax-01": _lightning,
-    "zaya1": _convolved_attention,
-}
-_BY_KEY: dict[str, _Size] = {
-    "wkv.head_size": _rwkv,
-    "shortconv.l_cache": _short_convolution,
-    "kda.head_dim": _kda,
-}
-
-
-def state_size(architecture: str, keys: Keys, widths: Widths) -> int:
-    """0 if the keys describe no state."""
-    described = (size for key, size in _BY_KEY.items() if keys.integer(key, 0))
-    return (_BY_ARCHITECTURE.get(architecture) or next(described, _mamba))(keys, widths)
-
-
-def table_history(keys: Keys, widths: Widths) -> int:
-    """What a block that reads the n-gram table keeps besides: the input of a convolution over all
-    residual streams, whose taps are one n-gram apart."""
-    tokens = max(keys.integer("ple.conv_kernel", 0) - 1, 0) * keys.integer("ple.ngram_size", 0)
-    return tokens * keys.integer("hyper_connection.count", 0) * widths.hidden
-
-
-# What each block of a model keeps of a conversation, going by its header.
-
-
-_OVERLAPPING = 4  # DeepSeek-V4's pools of this many tokens overlap, and have an indexer
-
-
-@dataclass(frozen=True)
-class Kept:
-    """Counts of numbers, not of bytes."""
-
-    cell: int = 0  # for each token that the block can attend to
+    kv: int = 0  # for each token that the block can attend to
     window: int = 0  # how many tokens those are, or 0 for all
     index: int = 0  # for each token
     pool: int = 0  # for each `ratio` tokens
     ratio: int = 1
     state: int = 0  # for each sequence
-    copies: int = 1  # of all the above: one for each time that a token passes through
-    apart: bool = False  # whether each sequence has room of its own for all the tokens
+    copies: int = 1  # of all the above: one for each time that a token passes through the block
 
-
-def kept_by_block(model: Structure) -> list[Kept]:
-    keys, rules = model.parameters, rules_of(model.architecture)
-    blocks, layers = block_counts(model)
-    if not blocks or rules.forgets(keys):
-        return [Kept()] * blocks
-    # MTP blocks get a context of their own, and only for drafting, unless there are no others.
-    running = blocks if rules.caches_mtp or not layers else layers
-    heads = keys.per_layer("attention.head_count", blocks, 0)
-    kv_heads = heads
-    if "attention.head_count_kv" in keys:
-        kv_heads = keys.per_layer("attention.head_count_kv", blocks)
-    widths = _widths(keys, heads, kv_heads)
-    attends, recurs = _mixers(keys, rules, kv_heads)
-    windows = _windows(keys, rules.sliding, blocks, layers)
-    owns, indexes = _owners(keys, rules, blocks), _indexes(keys, rules, widths, blocks)
-    pools = _pools(keys, widths, blocks) if rules.pooled else {}
-    state, history = state_size(model.architecture, keys, widths), table_history(keys, widths)
-    readers = keys.integers("ple.layers", []) if history else []
-
-    def of_block(block: int) -> Kept:
-        cached = kv_heads[block] * attends[block] * owns[block] + (rules.router and block == 0)
-        pool, ratio, unpooled = pools.get(block, (0, 1, 0))
-        return Kept(
-            cell=cached * _head_width(keys, rules, widths, bool(windows[block])),
-            window=windows[block],
-            index=indexes[block] * attends[block],
-            pool=pool,
-            ratio=ratio,
-            state=recurs[block] * (state + history * (block in readers)) + unpooled,
-            copies=_passes(keys, block),
-            apart=rules.pooled,
-        )
-
-    return [of_block(block) if block < running else Kept() for block in range(blocks)]
-
-
-def _widths(keys: Keys, heads: list[int], kv_heads: list[int]) -> Widths:
-    hidden, first = keys.integer("embedding_length", 0), next(filter(None, heads), 0)
-    usual = hidden // first if first else 0
-    key, value = (keys.integer(f"attention.{part}_length", usual) for part in ("key", "value"))
-    return Widths(hidden, first, max(kv_heads), key, value)
-
-
-def _head_width(keys: Keys, rules: Rules, widths: Widths, slides: bool) -> int:
-    key, value = widths.key, widths.value
-    if slides:
-        key = keys.integer("attention.key_length_swa", key)
-        value = keys.integer("attention.value_length_swa", value)
-    latent = rules.latent and keys.integer("attention.key_length_mla", 0)
-    return key if latent or rules.pooled else key + value
-
-
-def _mixers(keys: Keys, rules: Rules, kv_heads: list[int]) -> tuple[list[bool], list[bool]]:
-    """Whether each block attends, and whether it has a recurrent state."""
-    blocks, headless = len(kv_heads), [not heads for heads in kv_heads]
-    match rules.recurrence:
-        case Recurrence.BESIDE:
-            return [True] * blocks, [True] * blocks
-        case Recurrence.UNMIXED:
-            mixes = [not width for width in keys.per_layer("feed_forward_length", blocks, 0)]
-            pairs = list(zip(mixes, headless, strict=True))
-            return [m and not h for m, h in pairs], [m and h for m, h in pairs]
-        case Recurrence.PURE:
-            recurs = [True] * blocks
-        case Recurrence.HEADLESS:
-            recurs = headless
-        case Recurrence.SPACED:
-            interval = max(keys.integer("full_attention_interval", rules.interval), 1)
-            spaced = [(block + 1) % interval != 0 for block in range(blocks)]
-            recurs = _flags(keys, "attention.recurrent_layers", spaced)
-    return [not each for each in recurs], recurs
-
-
-def _windows(keys: Keys, sliding: Sliding | None, blocks: int, layers: int) -> list[int]:
-    if not sliding or sliding.only_with not in (0, layers):
-        return [0] * blocks
-    named = max(keys.integer("attention.sliding_window", sliding.default), 0)
-    window = named and (sliding.fixed or named)
-    key = "attention.sliding_window_pattern"
-    if key in keys and keys.metadata[keys.prefix + key].kind is Kind.ARRAY and sliding.period:
-        return [window if slides else 0 for slides in keys.per_layer(key, blocks)]
-    if not (period := sliding.period and keys.integer(key, sliding.period)):
-        return [window] * blocks
-    full = 0 if sliding.full_first else period - 1
-    return [0 if block % period == full else window for block in range(blocks)]
-
-
-def _owners(keys: Keys, rules: Rules, blocks: int) -> list[bool]:
-    """Whether each block has a cache of its own, and does not read an earlier block's."""
-    if rules.indexer and rules.latent and "attention.kv_source_map" in keys:
-        sources = keys.per_layer("attention.kv_source_map", blocks)
-        return [source == block for block, source in enumerate(sources)]
-    shared = keys.integer("attention.shared_kv_layers", 0) if rules.sliding else 0
-    return [block < (rules.owners or blocks - shared) for block in range(blocks)]
-
-
-def _indexes(keys: Keys, rules: Rules, widths: Widths, blocks: int) -> list[int]:
-    indexer = rules.indexer
-    if not indexer or not (key := keys.integer("attention.indexer.key_length", 0)):
-        return [0] * blocks
-    width = indexer.vectors * key + indexer.with_value * widths.value
-    owns = [indexer.in_block(keys, block) for block in range(blocks)]
-    if indexer.listed:
-        owns = _flags(keys, "attention.indexer.types", owns)
-    return [width * own for own in owns]
-
-
-def _pools(keys: Keys, widths: Widths, blocks: int) -> dict[int, tuple[int, int, int]]:
-    """By block: a pool's width, its tokens, and the state that holds the tokens not yet pooled,
-    each with its score. DeepSeek-V4.1 names the few blocks that make pools for the others."""
-    ratios = keys.per_layer("attention.compress_ratios", blocks, 0)
-    sources = keys.integers("attention.kv_source_layers", [])
-    indexed = widths.key + keys.integer("attention.indexer.key_length", 0)
-
-    def of_ratio(ratio: int) -> tuple[int, int, int]:
-        if ratio == _OVERLAPPING:  # twice the tokens, each twice as wide
-            return indexed, ratio, 2 * (2 * ratio) * (2 * indexed)
-        return indexed if sources else widths.key, ratio, 2 * ratio * widths.key
-
-    makers = set(sources or range(blocks))
-    return {b: of_ratio(ratio) for b, ratio in enumerate(ratios) if ratio > 0 and b in makers}
-
-
-def _passes(keys: Keys, block: int) -> int:
-    looped = keys.integer("loop.start", 0) <= block < keys.integer("loop.end", 0)
-    return max(keys.integer("loop.count" if looped else "num_loops", 1), 1)
-
-
-def _flags(keys: Keys, key: str, usual: list[bool]) -> list[bool]:
-    return list(map(bool, keys.per_layer(key, len(usual)))) if key in keys else usual
-
-
-_PADDING = 256  # cells
-_BATCH = 512  # tokens that are computed at once, for which a window has room besides
-_F16, _F32 = 2, 4
+    def size(self, tokens: int, sequences: int) -> int:
+        visible = tokens
+        if self.window:
+            visible = min(round_up(sequences * self.window + _BATCH, _PADDING), tokens)
+        pools = round_up(-(-tokens // self.ratio), _PADDING)
+        cache = visible * self.kv + tokens * self.index + pools * self.pool
+        return max(self.copies * (_F16 * cache + _F32 * sequences * self.state), 0)
 
 
 def context_bytes(model: Structure, tokens: int, sequences: int = 1) -> list[int]:
-    """For each block. Sequences share the tokens, and each has its own windows and states."""
-    cells = round_up(tokens, _PADDING)
-    return [
-        max(sequences * _size(kept, cells, 1) if kept.apart else _size(kept, cells, sequences), 0)
-        for kept in kept_by_block(model)
-    ]
+    """Return the bytes that each block takes in a context of that many tokens.
 
-
-def _size(kept: Kept, cells: int, sequences: int) -> int:
-    visible = cells
-    if kept.window:
-        visible = min(round_up(sequences * kept.window + _BATCH, _PADDING), cells)
-    pools = round_up(-(-cells // kept.ratio), _PADDING)
-    cache = visible * kept.cell + cells * kept.index + pools * kept.pool
-    return kept.copies * (_F16 * cache + _F32 * sequences * kept.state)
+    The sequences share the tokens, but each has its own sliding windows and recurrent states. In
+    an architecture that pools tokens, each sequence has room of its own for all of them.
+    """
+    tokens = round_up(tokens, _PADDING)
+    if architecture_of(model).pooled:
+        return [sequences * block.size(tokens, 1) for block in _memory_by_block(model)]
+    return [block.size(tokens, sequences) for block in _memory_by_block(model)]
 
 
 def checkpoint_bytes(model: Structure) -> int:
-    """What llama-server saves of a sequence to go back to: its states and its sliding windows."""
+    """Return the size of one of llama-server's checkpoints: a sequence's states and windows."""
     return sum(
-        max(kept.copies * (_F16 * kept.window * kept.cell + _F32 * kept.state), 0)
-        for kept in kept_by_block(model)
+        max(block.copies * (_F16 * block.window * block.kv + _F32 * block.state), 0)
+        for block in _memory_by_block(model)
     )
+
+
+def _memory_by_block(model: Structure) -> list[_BlockMemory]:
+    row, (blocks, layers) = architecture_of(model), block_counts(model)
+    if not blocks or not row.has_context(model.parameters):
+        return [_BlockMemory()] * blocks
+    # MTP blocks get a context of their own, and only for drafting, unless there are no others.
+    running = blocks if row.caches_mtp or not layers else layers
+    sizer = _Sizer(model)
+    return [sizer.memory(block) if block < running else _BlockMemory() for block in range(blocks)]
+
+
+class _Sizer:
+    """Works out from a model's keys what each of its blocks holds of a conversation."""
+
+    def __init__(self, model: Structure) -> None:
+        keys = self.keys = model.parameters
+        self.row = architecture_of(model)
+        self.blocks, self.layers = block_counts(model)
+        heads = keys.per_layer("attention.head_count", self.blocks, 0)
+        self.heads = next(filter(None, heads), 0)
+        self.kv_heads = self._listed("attention.head_count_kv") or heads
+        self.hidden = keys.integer("embedding_length", 0)
+        head_dim = self.hidden // self.heads if self.heads else 0
+        self.key_dim = keys.integer("attention.key_length", head_dim)
+        self.value_dim = keys.integer("attention.value_length", head_dim)
+
+    def memory(self, block: int) -> _BlockMemory:
+        attends, is_recurrent = self._attends_and_recurs(block)
+        window = self._window(block)
+        kv_heads = self.kv_heads[block] if attends and self._owns_cache(block) else 0
+        if self.row.router_cache and block == 0:
+            kv_heads += 1
+        pool, ratio, state = self._pools(block)
+        if is_recurrent:
+            state += self._recurrent_state() + self._ngram_history(block)
+        index = self._index(block) if attends else 0
+        kv = kv_heads * self._kv_per_head(window)
+        return _BlockMemory(kv, window, index, pool, ratio, state, self._passes(block))
+
+    def _listed(self, key: str) -> list[int]:
+        """Return a key's value for each block, or [] if the header lacks the key."""
+        return self.keys.per_layer(key, self.blocks) if key in self.keys else []
+
+    def _attends_and_recurs(self, block: int) -> tuple[bool, bool]:
+        """Tell whether a block has attention, and whether it has a recurrent state."""
+        match self.row.recurrence:
+            case Recurrence.BESIDE:
+                return True, True
+            case Recurrence.UNMIXED if self.keys.per_layer("feed_forward_length", block + 1, 0)[-1]:
+                return False, False
+            case Recurrence.UNMIXED | Recurrence.HEADLESS:
+                recurs = not self.kv_heads[block]
+            case Recurrence.SPACED if marks := self._listed("attention.recurrent_layers"):
+                recurs = bool(marks[block])
+            case Recurrence.SPACED:
+                interval = self.keys.integer("full_attention_interval", self.row.interval)
+                recurs = (block + 1) % max(interval, 1) != 0
+            case Recurrence.PURE:
+                recurs = True
+        return not recurs, recurs
+
+    def _window(self, block: int) -> int:
+        """Return the tokens in a block's sliding window, or 0 if it attends to all tokens."""
+        keys, sliding = self.keys, self.row.sliding
+        if not sliding or sliding.only_with not in (0, self.layers):
+            return 0
+        named = max(keys.integer("attention.sliding_window", sliding.default), 0)
+        window = named and (sliding.fixed or named)
+        if not sliding.period:
+            return window
+        key = "attention.sliding_window_pattern"
+        if key in keys and keys.metadata[keys.prefix + key].kind is Kind.ARRAY:
+            return window if self._listed(key)[block] else 0
+        period = keys.integer(key, sliding.period)
+        is_full = period and block % period == (0 if sliding.full_first else period - 1)
+        return 0 if is_full else window
+
+    def _owns_cache(self, block: int) -> bool:
+        """Tell whether a block has a KV cache of its own, and does not read an earlier block's."""
+        row = self.row
+        if row.indexer and row.latent and (sources := self._listed("attention.kv_source_map")):
+            return sources[block] == block
+        shared = self.keys.integer("attention.shared_kv_layers", 0) if row.sliding else 0
+        return block < (row.cache_owners or self.blocks - shared)
+
+    def _kv_per_head(self, window: int) -> int:
+        key, value = self.key_dim, self.value_dim
+        if window:
+            key = self.keys.integer("attention.key_length_swa", key)
+            value = self.keys.integer("attention.value_length_swa", value)
+        is_mla = self.row.latent and self.keys.integer("attention.key_length_mla", 0)
+        return key if is_mla or self.row.pooled else key + value
+
+    def _index(self, block: int) -> int:
+        """Return the numbers that a block's indexer caches for each token."""
+        indexer = self.row.indexer
+        if not indexer or not (key_dim := self.keys.integer("attention.indexer.key_length", 0)):
+            return 0
+        marks = self._listed("attention.indexer.types") if indexer.listed else []
+        if not (marks[block] if marks else indexer.in_block(self.keys, block)):
+            return 0
+        return indexer.vectors * key_dim + (self.value_dim if indexer.with_value else 0)
+
+    def _pools(self, block: int) -> tuple[int, int, int]:
+        """Return a pool's width, its tokens, and the size of the state that holds the tokens not
+        yet pooled, each with its score."""
+        if not self.row.pooled:
+            return 0, 1, 0
+        ratio = self.keys.per_layer("attention.compress_ratios", self.blocks, 0)[block]
+        # DeepSeek-V4.1 names the few blocks that make pools for the others.
+        sources = self.keys.integers("attention.kv_source_layers", [])
+        if ratio <= 0 or (sources and block not in sources):
+            return 0, 1, 0
+        with_index = self.key_dim + self.keys.integer("attention.indexer.key_length", 0)
+        if ratio == _OVERLAPPING:  # The state has twice the tokens, each twice as wide.
+            return with_index, ratio, 2 * (2 * ratio) * (2 * with_index)
+        return with_index if sources else self.key_dim, ratio, 2 * ratio * self.key_dim
+
+    def _recurrent_state(self) -> int:
+        """Return the numbers that a recurrent block carries from one token to the next.
+
+        Each kind of block keeps a short history of its inputs, and most keep a matrix for each
+        head as well. The result is 0 if the keys describe no state.
+        """
+        keys, kv_heads = self.keys, max(self.kv_heads)
+        match self.row.state:
+            case "inkling":  # It convolves keys, values, and the outputs of attention and the FFN.
+                channels = 2 * (kv_heads * self.key_dim + self.hidden)
+                return (keys.integer("shortconv.l_cache", 1) - 1) * channels
+            case "lightning":
+                return self.heads * self.key_dim**2
+            case "zaya":  # It convolves queries and keys twice, and delays half of the values.
+                channels = (self.heads + kv_heads) * self.key_dim
+                return 2 * self._history() * channels + kv_heads * self.value_dim // 2
+        if head := keys.integer("wkv.head_size", 0):  # RWKV
+            return self.hidden * (keys.integer("token_shift_count", 2) + head)
+        if taps := keys.integer("shortconv.l_cache", 0):  # LFM2
+            return (taps - 1) * self.hidden
+        if head := keys.integer("kda.head_dim", 0):  # KDA convolves queries, keys and values.
+            return self.heads * head * (3 * self._history(usual_kernel=4) + head)
+        # Mamba and delta nets have the same keys.
+        inner, state = keys.integer("ssm.inner_size", 0), keys.integer("ssm.state_size", 0)
+        channels = inner + 2 * keys.integer("ssm.group_count", 0) * state
+        return self._history() * channels + inner * state
+
+    def _history(self, usual_kernel: int = 1) -> int:
+        """Return how many earlier tokens a recurrent block's convolution needs."""
+        return (self.keys.integer("ssm.conv_kernel", 0) or usual_kernel) - 1
+
+    def _ngram_history(self, block: int) -> int:
+        """Return the numbers that a block keeps if it reads the n-gram table: the input of a
+        convolution over all residual streams, whose taps are one n-gram apart."""
+        keys = self.keys
+        tokens = max(keys.integer("ple.conv_kernel", 0) - 1, 0) * keys.integer("ple.ngram_size", 0)
+        size = tokens * keys.integer("hyper_connection.count", 0) * self.hidden
+        return size if size and block in keys.integers("ple.layers", []) else 0
+
+    def _passes(self, block: int) -> int:
+        """Return how often a token passes through a block, which is once unless the model loops."""
+        in_loop = self.keys.integer("loop.start", 0) <= block < self.keys.integer("loop.end", 0)
+        return max(self.keys.integer("loop.count" if in_loop else "num_loops", 1), 1)

@@ -1,28 +1,29 @@
-"""A model's sizes as llama.cpp takes them from keys of the right form, defaults included."""
+"""A model's sizes as llama.cpp reads them from its keys, and the limits that it holds them to.
 
-from collections.abc import Callable, Mapping
+The keys must already be known to have the right types; `keys.py` checks that.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure
 
-MAX_BLOCKS, MAX_EXPERTS = 512, 1024
-NO_VOCABULARY = ("none", "no_vocab")
-
-
-def full_name(name: str) -> str:
-    """The tables leave out `.weight`."""
-    ending = name.rpartition(".")[2]
-    return name if ending in ("bias", "ssm_a", "scale") else f"{name}.weight"
+NO_VOCABULARY = ("none", "no_vocab")  # values of tokenizer.ggml.model
+_MAX_BLOCKS, _MAX_EXPERTS = 512, 1024
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """`sizes[key]` is an integer key, or 0. Of one that has an item for each block it is the
-    first, by which llama.cpp shapes the tensors of all blocks."""
+    """The sizes of a model, as seen from one of its blocks or from outside them.
+
+    `hp[key]` is an integer key under the architecture's name, or 0 if it is absent. Of an array it
+    is the first item, since llama.cpp shapes the tensors of all blocks by that.
+    """
 
     model: Structure
+    mtp_may_be_absent: bool
     block: int | None = None
 
     def __getitem__(self, key: str) -> int:
@@ -32,25 +33,30 @@ class Hyperparameters:
         return next(iter(self.items(key)), default)
 
     def items(self, key: str) -> list[int]:
-        """An array, or a scalar once for each block. Empty if the key is absent."""
+        """Return a key's array, or its one value once for each block, or [] if it is absent."""
         if not (value := self.model.metadata.get(f"{self.model.architecture}.{key}")):
             return []
         if value.kind is Kind.ARRAY:
             return self.model.parameters.integers(key)
-        return [self.model.parameters.integer(key)] * min(max(self.blocks, 1), MAX_BLOCKS)
+        return [self.model.parameters.integer(key)] * min(max(self.blocks, 1), _MAX_BLOCKS)
 
     def at(self, block: int) -> Self:
         return replace(self, block=block)
 
-    @property
-    def prefix(self) -> str:
-        return "" if self.block is None else f"blk.{self.block}."
+    def full_name(self, name: str) -> str:
+        """Turn a short tensor name, such as `attn_q`, into `blk.N.attn_q.weight`."""
+        if name.rpartition(".")[2] not in ("bias", "ssm_a", "scale"):
+            name += ".weight"
+        return name if self.block is None else f"blk.{self.block}.{name}"
 
-    def has(self, name: str) -> bool:
-        return self.prefix + full_name(name) in self.model.tensors
+    def has_tensor(self, name: str) -> bool:
+        return self.full_name(name) in self.model.tensors
 
-    def among(self, key: str) -> bool:
-        """Whether this block is one of those that the key lists."""
+    def has_table(self) -> bool:
+        return bool(self.items("ple.layers"))
+
+    def is_listed_in(self, key: str) -> bool:
+        """Tell whether this block is one of those whose numbers the key lists."""
         return self.block in self.items(key)
 
     @property
@@ -58,11 +64,11 @@ class Hyperparameters:
         return self.model.parameters.integer("block_count")
 
     @property
-    def trunk(self) -> int:
-        """The blocks before those that predict further tokens."""
+    def layers(self) -> int:
+        """The number of blocks before those for multi-token prediction (MTP)."""
         count = self.blocks - self["nextn_predict_layers"]
-        if self.model.architecture == "deepseek41" and not self.at(count).has("nextn.eh_proj"):
-            return self.blocks  # it disregards the key when the tensors were left out
+        if self.mtp_may_be_absent and not self.at(count).has_tensor("nextn.eh_proj"):
+            return self.blocks
         return count
 
     @property
@@ -80,24 +86,23 @@ class Hyperparameters:
         return self["attention.head_count"]
 
     @property
-    def groups(self) -> int:
-        """Of heads that share their keys and values."""
+    def kv_heads(self) -> int:
         return self.get("attention.head_count_kv", self.heads)
 
     @property
-    def key(self) -> int:
+    def key_dim(self) -> int:
         return self.get("attention.key_length", self.hidden // max(self.heads, 1))
 
     @property
-    def value(self) -> int:
+    def value_dim(self) -> int:
         return self.get("attention.value_length", self.hidden // max(self.heads, 1))
 
     @property
-    def rotated(self) -> int:
-        return self.get("rope.dimension_count", self.key)
+    def rope_dim(self) -> int:
+        return self.get("rope.dimension_count", self.key_dim)
 
     @property
-    def width(self) -> int:
+    def ffn_dim(self) -> int:
         return self["feed_forward_length"]
 
     @property
@@ -105,203 +110,194 @@ class Hyperparameters:
         return self["expert_count"]
 
     @property
-    def most_used(self) -> int:
-        return max(self.items("expert_used_count"), default=0)
-
-    @property
-    def expert_width(self) -> int:
-        return self["expert_feed_forward_length"] or self.width // max(self["expert_used_count"], 1)
+    def expert_dim(self) -> int:
+        used = max(self["expert_used_count"], 1)
+        return self["expert_feed_forward_length"] or self.ffn_dim // used
 
     @property
     def streams(self) -> int:
+        """The number of residual streams, in a model with hyper-connections."""
         return self["hyper_connection.count"]
 
     @property
-    def is_latent(self) -> bool:
-        """Whether the cache holds latent vectors. Older files expand them into heads first."""
+    def is_mla(self) -> bool:
+        """Whether the KV cache holds latent vectors. Older files expand them into heads first."""
         return bool(self["attention.key_length_mla"] and self["attention.value_length_mla"])
 
     @property
     def is_lite(self) -> bool:
-        """llama.cpp tells by their depth which deepseek2 models have no low-rank query."""
+        """Whether a deepseek2 model lacks the low-rank query. llama.cpp tells that by its depth."""
         vocabulary = self["vocab_size"] or self.vocabulary
-        return self.trunk in (26, 27) or (self.trunk, vocabulary) == (48, 128256)
+        return self.layers in (26, 27) or (self.layers, vocabulary) == (48, 128256)
 
     @property
     def is_recurrent(self) -> bool:
         block = self.block or 0
         if marks := self.items("attention.recurrent_layers"):
             return bool(marks[block])
-        return block < self.trunk and (block + 1) % self.get("full_attention_interval", 4) != 0
+        return block < self.layers and (block + 1) % self.get("full_attention_interval", 4) != 0
 
     @property
-    def is_routed(self) -> bool:
+    def has_experts(self) -> bool:
         return (self.block or 0) >= self["leading_dense_block_count"]
 
 
-# How keys must relate to each other. Past these llama.cpp refuses a model, or aborts on it.
-#
-# Each table maps the words of a limit to its test. A test may rely on those before it.
+# Past a limit, llama.cpp refuses a model or aborts on it. Each table of limits maps the words for
+# the user to the test that must hold. A test may rely on those before it.
+Limits = dict[str, Callable[[Hyperparameters], object]]
 
-
-Limits = Mapping[str, Callable[[Hyperparameters], object]]
-_SQRT_SOFTPLUS = 4  # of the values of expert_gating_func, which start at 1
+_SQRT_SOFTPLUS = 4  # the last value of expert_gating_func
 _RATIOS = "attention.compress_ratios"
-_SOURCES = ("attention.kv_source_layers", "attention.indexer.source_layers")
+_CACHE_SOURCES, _INDEX_SOURCES = "attention.kv_source_layers", "attention.indexer.source_layers"
 _CANDIDATES = "attention.indexer.candidate_source_layer"
+_USED_EXPERTS = "expert_used_count must be from 1 to expert_count, or else both must be 0"
 
 
-def positive(keys: str) -> Limits:
-    def limit(key: str) -> Callable[[Hyperparameters], object]:
-        return lambda s: s.get(key, 1) > 0
+def _positive(keys: str) -> Limits:
+    def test_of(key: str) -> Callable[[Hyperparameters], object]:
+        return lambda hp: hp.get(key, 1) > 0
 
-    return {f"{key} must be above 0": limit(key) for key in keys.split()}
+    return {f"{key} must be above 0": test_of(key) for key in keys.split()}
 
 
-def _groups_fit(s: Hyperparameters) -> bool:
-    groups, used = s["expert_group_count"], s["expert_group_used_count"]
-    if groups >= max(s.experts, 1):
+def _used_experts_fit(hp: Hyperparameters) -> bool:
+    return min(hp.experts, 1) <= max(hp.items("expert_used_count"), default=0) <= hp.experts
+
+
+def _expert_groups_fit(hp: Hyperparameters) -> bool:
+    groups, used = hp["expert_group_count"], hp["expert_group_used_count"]
+    if groups >= max(hp.experts, 1):
         return False
-    return groups <= 1 or (s.experts % groups == 0 and 0 < used < groups)
+    return groups <= 1 or (hp.experts % groups == 0 and 0 < used < groups)
 
 
-def _has_dummy_expert(s: Hyperparameters) -> bool:
-    return s.model.architecture in ("hunyuan-dense", "hunyuan_vl") and s.experts <= 1
+def _mla_sizes_fit(hp: Hyperparameters) -> bool:
+    wanted = (1, hp["attention.kv_lora_rank"], hp.value_dim + hp.rope_dim)
+    return not hp.is_mla or (hp.kv_heads, hp.value_dim, hp.key_dim) == wanted
 
 
-COMMON: Limits = {
-    f"block_count must be from 1 to {MAX_BLOCKS}": lambda s: 0 < s.blocks <= MAX_BLOCKS,
-    "nextn_predict_layers must not exceed block_count": lambda s: (
-        s["nextn_predict_layers"] <= s.blocks
-    ),
-    f"expert_count must not exceed {MAX_EXPERTS:,}": lambda s: s.experts <= MAX_EXPERTS,
-    "expert_used_count must be from 1 to expert_count, or else both must be 0": lambda s: (
-        min(s.experts, 1) <= s.most_used <= s.experts or _has_dummy_expert(s)
-    ),
-    "expert_group_count must divide expert_count, lie below it, and exceed "
-    "expert_group_used_count": _groups_fit,
-}
-ATTENTION: Limits = {
-    **positive("context_length embedding_length"),
-    "attention.head_count must be a multiple of attention.head_count_kv, above 0": lambda s: (
-        s.heads and s.groups and s.heads % s.groups == 0
-    ),
-    "rope.dimension_count must be even, and at most attention.key_length": lambda s: (
-        s.rotated % 2 == 0 and s.rotated <= s.key
-    ),
-}
-EQUAL_HEADS: Limits = {
-    **ATTENTION,
-    "attention.key_length and attention.value_length must be equal": lambda s: s.key == s.value,
-}
-ALL_ROTATED: Limits = {
-    **EQUAL_HEADS,
-    "rope.dimension_count must equal attention.key_length": lambda s: s.rotated == s.key,
-}
-FULL_WIDTH: Limits = {
-    "attention.head_count times attention.key_length must equal embedding_length": lambda s: (
-        s.heads * s.key == s.hidden
-    ),
-}
-EXPERTS: Limits = {"expert_count must be above 0": lambda s: s.experts}
-GATING: Limits = {
-    f"expert_gating_func must not exceed {_SQRT_SOFTPLUS}": lambda s: (
-        s["expert_gating_func"] <= _SQRT_SOFTPLUS
-    ),
-}
-SECTIONS: Limits = {
-    "rope.dimension_sections must have a section above 0 among its first three": lambda s: any(
-        section > 0 for section in s.items("rope.dimension_sections")[:3]
-    ),
-}
-DELTA_NET: Limits = {
-    **EQUAL_HEADS,
-    **positive("ssm.conv_kernel ssm.state_size ssm.time_step_rank ssm.group_count"),
-    "full_attention_interval must be above 0": lambda s: (
-        s.items("attention.recurrent_layers") or s.get("full_attention_interval", 1)
-    ),
-    "ssm.inner_size must be ssm.state_size times ssm.time_step_rank": lambda s: (
-        s["ssm.inner_size"] == s["ssm.state_size"] * s["ssm.time_step_rank"]
-    ),
-    "ssm.group_count must divide ssm.time_step_rank": lambda s: (
-        s["ssm.time_step_rank"] % s["ssm.group_count"] == 0
-    ),
-}
-LATENT: Limits = {
-    **ATTENTION,
-    "a head's key must be longer than rope.dimension_count": lambda s: (
-        (s["attention.key_length_mla"] if s.is_latent else s.key) > s.rotated
-    ),
-    "with attention.key_length_mla, attention.head_count_kv must be 1, attention.value_length "
-    "attention.kv_lora_rank, and attention.key_length that plus rope.dimension_count": lambda s: (
-        not s.is_latent
-        or (s.groups, s.value, s.key) == (1, s["attention.kv_lora_rank"], s.value + s.rotated)
-    ),
-}
-_INDEXER = positive(
-    "attention.indexer.head_count attention.indexer.key_length attention.indexer.top_k"
-)
+def _has_one_ratio(hp: Hyperparameters) -> bool:
+    ratios, top_k = set(hp.items(_RATIOS)) - {0}, hp["attention.indexer.top_k"]
+    return len(ratios) <= 1 and all(ratio > 1 and top_k % ratio == 0 for ratio in ratios)
 
 
-def _ratios(s: Hyperparameters) -> set[int]:
-    return set(s.items(_RATIOS)) - {0}
-
-
-SPARSE: Limits = {
-    **_INDEXER,
-    **positive("hyper_connection.low_rank ple.conv_kernel"),
-    "hyper_connection.count must be above 1": lambda s: s.streams > 1,
-    f"{_RATIOS} must have an item for each block": lambda s: len(s.items(_RATIOS)) in (0, s.blocks),
-    f"{_RATIOS} must hold only 0 and one ratio above 1 that divides attention.indexer.top_k": (
-        lambda s: (
-            len(_ratios(s)) <= 1
-            and all(r > 1 and s["attention.indexer.top_k"] % r == 0 for r in _ratios(s))
-        )
-    ),
-    "ple.layers must name a block that has a recurrent state": lambda s: all(
-        0 <= block < s.blocks and s.at(block).is_recurrent for block in s.items("ple.layers")
-    ),
-}
-
-
-def _sources_fit(s: Hyperparameters) -> bool:
-    """A compressed block reads the cache and the index of the last sources up to it."""
-    ratios = s.items(_RATIOS)[: s.trunk]
-    caches, indexes = (s.items(key) for key in _SOURCES)
-    if not all(0 <= block < s.trunk and ratios[block] for block in caches + indexes):
+def _sources_fit(hp: Hyperparameters) -> bool:
+    """A compressed block reads the KV cache and the index of the last source blocks up to it."""
+    ratios = hp.items(_RATIOS)[: hp.layers]
+    caches, indexes = hp.items(_CACHE_SOURCES), hp.items(_INDEX_SOURCES)
+    if not all(0 <= block < hp.layers and ratios[block] for block in caches + indexes):
         return False
     for block, ratio in enumerate(ratios):
-        cache, index = (
-            max((b for b in each if b <= block), default=-1) for each in (caches, indexes)
-        )
+        cache = max((source for source in caches if source <= block), default=-1)
+        index = max((source for source in indexes if source <= block), default=-1)
         if ratio and not (0 <= cache <= index and ratios[cache] == ratios[index] == ratio):
             return False
     return True
 
 
-def _candidates_fit(s: Hyperparameters) -> bool:
-    first, indexes = s.get(_CANDIDATES, -1), s.items(_SOURCES[1])
-    ratios = {s.items(_RATIOS)[block] for block in indexes if block >= first}
+def _candidates_fit(hp: Hyperparameters) -> bool:
+    first, indexes = hp.get(_CANDIDATES, -1), hp.items(_INDEX_SOURCES)
+    ratios = {hp.items(_RATIOS)[block] for block in indexes if block >= first}
     return first < 0 or (first in indexes and len(ratios) == 1)
 
 
-COMPRESSED: Limits = {
-    **ATTENTION,
+COMMON_LIMITS: Limits = {
+    f"block_count must be from 1 to {_MAX_BLOCKS}": lambda hp: 0 < hp.blocks <= _MAX_BLOCKS,
+    "nextn_predict_layers must not exceed block_count": lambda hp: (
+        hp["nextn_predict_layers"] <= hp.blocks
+    ),
+    f"expert_count must not exceed {_MAX_EXPERTS:,}": lambda hp: hp.experts <= _MAX_EXPERTS,
+    _USED_EXPERTS: _used_experts_fit,
+    "expert_group_count must divide expert_count, lie below it, and exceed "
+    "expert_group_used_count": _expert_groups_fit,
+}
+# This replaces the common limit, for a dense model whose keys may count one expert.
+DUMMY_EXPERT: Limits = {_USED_EXPERTS: lambda hp: hp.experts <= 1 or _used_experts_fit(hp)}
+EXPERTS: Limits = {"expert_count must be above 0": lambda hp: hp.experts}
+GATING: Limits = {
+    f"expert_gating_func must not exceed {_SQRT_SOFTPLUS}": lambda hp: (
+        hp["expert_gating_func"] <= _SQRT_SOFTPLUS
+    ),
+}
+_ATTENTION: Limits = _positive("context_length embedding_length") | {
+    "attention.head_count must be a multiple of attention.head_count_kv, above 0": lambda hp: (
+        hp.heads and hp.kv_heads and hp.heads % hp.kv_heads == 0
+    ),
+    "rope.dimension_count must be even, and at most attention.key_length": lambda hp: (
+        hp.rope_dim % 2 == 0 and hp.rope_dim <= hp.key_dim
+    ),
+}
+EQUAL_HEADS: Limits = _ATTENTION | {
+    "attention.key_length and attention.value_length must be equal": lambda hp: (
+        hp.key_dim == hp.value_dim
+    ),
+}
+ALL_ROTATED: Limits = EQUAL_HEADS | {
+    "rope.dimension_count must equal attention.key_length": lambda hp: hp.rope_dim == hp.key_dim,
+}
+FULL_WIDTH: Limits = {
+    "attention.head_count times attention.key_length must equal embedding_length": lambda hp: (
+        hp.heads * hp.key_dim == hp.hidden
+    ),
+}
+SECTIONS: Limits = {
+    "rope.dimension_sections must have a section above 0 among its first three": lambda hp: any(
+        section > 0 for section in hp.items("rope.dimension_sections")[:3]
+    ),
+}
+DELTA_NET: Limits = {
+    **EQUAL_HEADS,
+    **_positive("ssm.conv_kernel ssm.state_size ssm.time_step_rank ssm.group_count"),
+    "full_attention_interval must be above 0": lambda hp: (
+        hp.items("attention.recurrent_layers") or hp.get("full_attention_interval", 1)
+    ),
+    "ssm.inner_size must be ssm.state_size times ssm.time_step_rank": lambda hp: (
+        hp["ssm.inner_size"] == hp["ssm.state_size"] * hp["ssm.time_step_rank"]
+    ),
+    "ssm.group_count must divide ssm.time_step_rank": lambda hp: (
+        hp["ssm.time_step_rank"] % hp["ssm.group_count"] == 0
+    ),
+}
+LATENT: Limits = _ATTENTION | {
+    "a head's key must be longer than rope.dimension_count": lambda hp: (
+        (hp["attention.key_length_mla"] if hp.is_mla else hp.key_dim) > hp.rope_dim
+    ),
+    "with attention.key_length_mla, attention.head_count_kv must be 1, attention.value_length "
+    "attention.kv_lora_rank, and attention.key_length that plus rope.dimension_count": (
+        _mla_sizes_fit
+    ),
+}
+_INDEXER = _positive(
+    "attention.indexer.head_count attention.indexer.key_length attention.indexer.top_k"
+)
+SPARSE: Limits = {
     **_INDEXER,
-    **positive("attention.output_group_count hyper_connection.count"),
-    f"expert_gating_func must be {_SQRT_SOFTPLUS}": lambda s: (
-        s["expert_gating_func"] == _SQRT_SOFTPLUS
+    **_positive("hyper_connection.low_rank ple.conv_kernel"),
+    "hyper_connection.count must be above 1": lambda hp: hp.streams > 1,
+    f"{_RATIOS} must have an item for each block": lambda hp: (
+        len(hp.items(_RATIOS)) in (0, hp.blocks)
     ),
-    f"{_RATIOS} must have a ratio of 0, 1 or 2 for each block": lambda s: (
-        len(s.items(_RATIOS)) >= s.blocks and set(s.items(_RATIOS)[: s.trunk]) <= {0, 1, 2}
+    f"{_RATIOS} must hold only 0 and one ratio above 1 that divides "
+    "attention.indexer.top_k": _has_one_ratio,
+    "ple.layers must name a block that has a recurrent state": lambda hp: all(
+        0 <= block < hp.blocks and hp.at(block).is_recurrent for block in hp.items("ple.layers")
     ),
-    f"each compressed block needs a source of its own ratio in {' and '.join(_SOURCES)}": (
-        _sources_fit
+}
+COMPRESSED: Limits = {
+    **_ATTENTION,
+    **_INDEXER,
+    **_positive("attention.output_group_count hyper_connection.count"),
+    f"expert_gating_func must be {_SQRT_SOFTPLUS}": lambda hp: (
+        hp["expert_gating_func"] == _SQRT_SOFTPLUS
     ),
-    f"{_CANDIDATES} must be a source of the index, with the ratio of all later ones": (
-        _candidates_fit
+    f"{_RATIOS} must have a ratio of 0, 1 or 2 for each block": lambda hp: (
+        len(hp.items(_RATIOS)) >= hp.blocks and set(hp.items(_RATIOS)[: hp.layers]) <= {0, 1, 2}
     ),
-    "ple.layers must name blocks in rising order": lambda s: (
-        s.items("ple.layers") == [b for b in range(s.trunk) if s.at(b).among("ple.layers")]
+    f"each compressed block needs a source of its own ratio in {_CACHE_SOURCES} and "
+    f"{_INDEX_SOURCES}": _sources_fit,
+    f"{_CANDIDATES} must be a source of the index, with the ratio of all later "
+    "ones": _candidates_fit,
+    "ple.layers must name blocks in rising order": lambda hp: (
+        hp.items("ple.layers") == sorted(set(hp.items("ple.layers")) & set(range(hp.layers)))
     ),
 }

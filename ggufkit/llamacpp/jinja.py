@@ -1,6 +1,6 @@
-"""Whether a chat template is in the dialect of Jinja that llama.cpp parses.
+"""Check that a chat template is in the dialect of Jinja that llama.cpp parses.
 
-The jinja2 package cannot judge that. llama.cpp has `generation` blocks and lets commas be left out
+The jinja2 package cannot tell that. llama.cpp has `generation` blocks and lets commas be left out
 of lists, but it lacks `raw`, `include`, `with`, `{%+`, powers and most escapes. Nothing is built or
 run here, so the precedence of operators does not matter.
 """
@@ -9,11 +9,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
-from ggufkit.container.metadata import Kind
-from ggufkit.container.model import Structure
-from ggufkit.errors import Finding
-
-TEMPLATE = "tokenizer.chat_template"
 _TAG = re.compile(r"\{[{%]-?|\{#")
 _TOKEN = re.compile(
     r"""\s*(?:(?P<number>\d+(?:\.\d+)?)|(?P<word>\w+)
@@ -27,7 +22,7 @@ _BARE_STATEMENTS = ("break", "continue", "generation", "endgeneration")
 _BRANCHES = {"if": ("elif", "else"), "for": ("else",)}
 
 
-class TemplateSyntaxError(Exception):
+class _ParseError(Exception):
     def __init__(self, at: int, cause: str) -> None:
         super().__init__(cause)
         self.at = at
@@ -39,28 +34,12 @@ class _Token(NamedTuple):
     at: int
 
 
-def check_templates(model: Structure) -> Iterator[Finding]:
-    """llama.cpp stops at a broken default template, and goes on without a broken named one."""
-    for key, value in model.metadata.items():
-        if key != TEMPLATE and not key.startswith(f"{TEMPLATE}."):
-            continue
-        if value.kind is not Kind.STRING:
-            cause = f"{model.path}: {key} is {value.type_name}, so no chat is laid out by it"
-            yield Finding("key.type", f"{cause}. {_remedy(key)}", "warning")
-        elif complaint := syntax_error(value.decode()):
-            message = f"{model.path}: llama.cpp cannot parse {key}: {complaint}. {_remedy(key)}"
-            yield Finding("template.syntax", message, "error" if key == TEMPLATE else "warning")
-
-
-def _remedy(key: str) -> str:
-    return f"Replace it with `ggufkit repack --set {key}=@FILE`"
-
-
 def syntax_error(source: str) -> str | None:
+    """Describe the first place at which llama.cpp fails to parse a template, or return None."""
     source = source.partition("\0")[0]
     try:
-        _Reader(source).template()
-    except TemplateSyntaxError as error:
+        _Parser(source).template()
+    except _ParseError as error:
         line = source.count("\n", 0, error.at) + 1
         return f"line {line} {error}"
     except RecursionError:
@@ -69,21 +48,21 @@ def syntax_error(source: str) -> str | None:
 
 
 def _tokens(source: str) -> Iterator[_Token]:
-    """Those inside tags, and each tag's own marks. Text and comments can hold no error."""
+    """Yield the tokens of all tags, with their delimiters. Plain text can hold no error."""
     at = 0
     while tag := _TAG.search(source, at):
         if tag[0] == "{#":
             if (end := source.find("#}", tag.end())) < 0:
-                raise TemplateSyntaxError(tag.start(), "opens a comment that never ends")
+                raise _ParseError(tag.start(), "opens a comment that never ends")
             at = end + 2
             continue
         yield _Token("mark", tag[0][:2], tag.start())
         at, braces, text = tag.end(), 0, ""
         while text not in ("%}", "}}"):
             if not (match := _TOKEN.match(source, at)):
-                raise TemplateSyntaxError(at, _why_no_token(source[at:].lstrip()))
+                raise _ParseError(at, _why_no_token(source[at:].lstrip()))
             text, at = match[0].lstrip(), match.end()
-            if text == "}}" and braces:  # the first of them ends a dictionary
+            if text == "}}" and braces:  # The first of the two braces ends a dictionary.
                 text, at = "}", at - 1
             text = text[1:] if text in ("-%}", "-}}") else text
             braces += (text == "{") - (text == "}")
@@ -97,8 +76,8 @@ def _why_no_token(rest: str) -> str:
     return f"has a stray {rest[0]!r}" if rest else "ends inside a tag"
 
 
-class _Reader:
-    """Each method takes one piece of the grammar off the tokens, or raises."""
+class _Parser:
+    """A recursive descent parser. Each method consumes one piece of the grammar, or raises."""
 
     def __init__(self, source: str) -> None:
         self._rest = _tokens(source)
@@ -108,28 +87,28 @@ class _Reader:
         token, self.next = self.next, next(self._rest, self.next)
         return token
 
-    def take(self, *texts: str) -> bool:
+    def accept(self, *texts: str) -> bool:
         if found := self.next.text in texts:
             self.advance()
         return found
 
-    def need(self, text: str) -> None:
-        if not self.take(text):
+    def expect(self, text: str) -> None:
+        if not self.accept(text):
             self.fail(repr(text))
 
     def fail(self, wanted: str, token: _Token | None = None) -> NoReturn:
         token = token or self.next
         found = f"has {token.text[:40]!r}" if token.text else "ends"
-        raise TemplateSyntaxError(token.at, f"{found} where {wanted} belongs")
+        raise _ParseError(token.at, f"{found} where {wanted} belongs")
 
     def template(self) -> None:
-        blocks: list[tuple[str, tuple[str, ...]]] = []  # each open one's end, and its branches
+        blocks: list[tuple[str, tuple[str, ...]]] = []  # each open block's end tag and branches
         while self.next.kind != "end":
-            if self.take("{{"):
+            if self.accept("{{"):
                 self.expression()
-                self.need("}}")
+                self.expect("}}")
                 continue
-            self.need("{%")
+            self.expect("{%")
             name, (end, branches) = self.advance(), blocks[-1] if blocks else (None, ())
             if name.text == end:
                 blocks.pop()
@@ -139,24 +118,24 @@ class _Reader:
                 blocks[-1] = blocks[-1][0], ()
             elif self.statement(name, end):
                 blocks.append((f"end{name.text}", _BRANCHES.get(name.text, ())))
-            self.need("%}")
+            self.expect("%}")
         if blocks:
             self.fail(repr(blocks[-1][0]))
 
     def statement(self, name: _Token, end: str | None) -> bool:
-        """Whether it opens a block."""
+        """Parse the rest of a statement, and tell whether it opens a block."""
         if name.text in _BARE_STATEMENTS:
             return False
         if name.text == "set":
-            self.several(self.expression)
-            if self.take("="):
-                self.several(self.expression)
+            self.comma_separated(self.expression)
+            if self.accept("="):
+                self.comma_separated(self.expression)
                 return False
         elif name.text == "if":
             self.expression()
         elif name.text == "for":
-            self.several(self.atom)
-            self.need("in")
+            self.comma_separated(self.atom)
+            self.expect("in")
             self.expression()
         elif name.text in ("macro", "call"):
             if name.text == "call" and self.next.text == "(":
@@ -164,83 +143,83 @@ class _Reader:
             self.atom()
             self.arguments()
         elif name.text == "filter":
-            self.applied()
+            self.filter_or_test()
         else:
             self.fail("a statement that llama.cpp knows" + (f", or {end!r}," if end else ""), name)
         return True
 
-    def several(self, item: Callable[[], None]) -> None:
+    def comma_separated(self, item: Callable[[], None]) -> None:
         item()
-        while self.take(","):
+        while self.accept(","):
             item()
 
     def expression(self) -> None:
         self.operations()
-        while self.take("if"):
+        while self.accept("if"):
             self.operations()
-            if not self.take("else"):
+            if not self.accept("else"):
                 return
             self.operations()
 
     def operations(self) -> None:
         while True:
-            while self.take("not"):
+            while self.accept("not"):
                 pass
             self.operand()
             while self.operator():
                 self.operand()
-            if not self.take("and", "or"):
+            if not self.accept("and", "or"):
                 return
 
     def operator(self) -> bool:
-        if self.take("not"):
-            self.need("in")
+        if self.accept("not"):
+            self.expect("in")
             return True
-        return self.take(*_OPERATORS)
+        return self.accept(*_OPERATORS)
 
     def operand(self) -> None:
-        """A value, its filters and its tests. A test's one argument needs no parentheses."""
+        """Parse a value, its filters and its tests. A test's one argument needs no parentheses."""
         self.value()
-        while self.take("|"):
-            self.applied()
-        while self.take("is"):
-            self.take("not")
-            if not self.applied() and self.next.text not in ("and", "or", "else"):
+        while self.accept("|"):
+            self.filter_or_test()
+        while self.accept("is"):
+            self.accept("not")
+            if not self.filter_or_test() and self.next.text not in ("and", "or", "else"):
                 if self.next.kind in ("number", "word", "string") or self.next.text in ("[", "{"):
                     self.value()
 
-    def applied(self) -> bool:
-        """A filter or a test. Whether it had arguments."""
+    def filter_or_test(self) -> bool:
+        """Parse a filter or a test, and tell whether it had arguments in parentheses."""
         self.atom()
         if called := self.next.text == "(":
             self.suffixes()
         return called
 
     def value(self) -> None:
-        while self.take("+", "-"):
+        while self.accept("+", "-"):
             pass
         self.atom()
         self.suffixes()
 
     def suffixes(self) -> None:
         while self.next.text in ("(", ".", "["):
-            if self.take("."):
+            if self.accept("."):
                 self.atom()
-            elif self.take("["):
-                while not self.take("]"):
-                    if not self.take(":"):
+            elif self.accept("["):
+                while not self.accept("]"):
+                    if not self.accept(":"):
                         self.expression()
             else:
                 self.arguments()
 
     def arguments(self) -> None:
-        self.need("(")
-        while not self.take(")"):
-            spread = self.take("*", "**")
+        self.expect("(")
+        while not self.accept(")"):
+            spread = self.accept("*", "**")
             self.expression()
-            if not spread and self.take("="):
+            if not spread and self.accept("="):
                 self.expression()
-            self.take(",")
+            self.accept(",")
 
     def atom(self) -> None:
         token = self.advance()
@@ -248,14 +227,14 @@ class _Reader:
             while self.next.kind == "string":
                 self.advance()
         elif token.text == "(":
-            self.several(self.expression)
-            self.need(")")
+            self.comma_separated(self.expression)
+            self.expect(")")
         elif token.text in ("[", "{"):
-            while not self.take("]" if token.text == "[" else "}"):
+            while not self.accept("]" if token.text == "[" else "}"):
                 self.expression()
                 if token.text == "{":
-                    self.need(":")
+                    self.expect(":")
                     self.expression()
-                self.take(",")
+                self.accept(",")
         elif token.kind not in ("number", "word"):
             self.fail("a value", token)

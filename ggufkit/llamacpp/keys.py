@@ -1,31 +1,29 @@
-"""The keys that llama.cpp reads, and the form in which it wants each. It converts no type."""
+"""Checks of a model's metadata keys against what llama.cpp reads. It converts no key's type."""
 
 import contextlib
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ggufkit.container.metadata import Kind, Value
-from ggufkit.container.model import Structure
+from ggufkit.container.model import Structure, lenient
 from ggufkit.container.tensors import block_of
 from ggufkit.errors import Finding, ModelError
-from ggufkit.llamacpp.hyperparameters import Hyperparameters
+from ggufkit.llamacpp.architectures import architecture_of, hyperparameters_of
+from ggufkit.llamacpp.hyperparameters import COMMON_LIMITS, Hyperparameters
 
-SET_IT = "Convert the model again, or correct the key with `ggufkit repack --set`"
+SET_KEY = "Convert the model again, or correct the key with `ggufkit repack --set`"
 _EACH_BLOCK = -1
-_COUNTS = (Kind.U32, Kind.I32, Kind.BOOL)
 
 
 @dataclass(frozen=True)
-class Form:
-    """A key may be one value of the kind `scalar`, or an array of any kind in `items`."""
+class KeyType:
+    """A key may hold one value of the kind `scalar`, or an array of any kind in `items`."""
 
-    words: str
+    name: str
     scalar: Kind | None = None
     items: tuple[Kind, ...] = ()
-    length: int | None = None
+    length: int | None = None  # of an array
 
     def fits(self, value: Value) -> bool:
         if value.kind is Kind.ARRAY:
@@ -33,27 +31,17 @@ class Form:
         return value.kind is self.scalar
 
 
-U32, I32, F32, BOOL, STRING = (
-    Form(kind.name.lower(), kind) for kind in (Kind.U32, Kind.I32, Kind.F32, Kind.BOOL, Kind.STRING)
-)
-U32S = Form("u32[]", items=(Kind.U32, Kind.I32))
-U64S = Form("u64[]", items=(Kind.U64,))
-I32S = Form("i32[]", items=(Kind.I32,))
-F32S = Form("f32[]", items=(Kind.F32,))
-STRINGS = Form("string[]", items=(Kind.STRING,))
-_U32_BY_BLOCK = Form("u32 or u32[]", Kind.U32, _COUNTS, _EACH_BLOCK)
-_F32_BY_BLOCK = Form("f32 or f32[]", Kind.F32, (Kind.F32,), _EACH_BLOCK)
+# For each type, the keys that must have it, separated by white space.
+KeyTable = Mapping[KeyType, str]
 
+U32, F32 = KeyType("u32", Kind.U32), KeyType("f32", Kind.F32)
+BOOL, STRING = KeyType("bool", Kind.BOOL), KeyType("string", Kind.STRING)
+STRINGS = KeyType("string[]", items=(Kind.STRING,))
+_COUNTS = (Kind.U32, Kind.I32, Kind.BOOL)
+_U32_BY_BLOCK = KeyType("u32 or u32[]", Kind.U32, _COUNTS, _EACH_BLOCK)
 
-def forms(names_by_form: Mapping[Form, str]) -> dict[str, Form]:
-    return {name: form for form, names in names_by_form.items() for name in names.split()}
-
-
-GENERAL = forms({STRING: "general.architecture general.name", U32: "general.file_type"})
-
-# The rest are under the architecture's name. These are read for every architecture.
-REQUIRED = ("context_length", "embedding_length", "block_count")
-COMMON = forms({
+# The keys in these tables are under the architecture's name. Every architecture reads the first.
+_COMMON = {
     U32: """context_length embedding_length embedding_length_out block_count nextn_predict_layers
         pooling_type classifier.pooling_type expert_count expert_group_count expert_group_used_count
         attention.key_length attention.value_length attention.key_length_swa
@@ -65,17 +53,18 @@ COMMON = forms({
     BOOL: "attention.causal classifier_free_guidance rope.scaling.finetuned",
     STRING: "classifier.activation rope.scaling.type rope.section_order",
     STRINGS: "classifier.output_labels decision.labels",
-})  # fmt: skip
-# Only some architectures read these, but all that do want them in one form.
-WIDESPREAD = forms({
+}
+# Only some architectures read these, but all that do want the same type.
+_WIDESPREAD = {
     U32: """ssm.conv_kernel ssm.inner_size ssm.state_size ssm.time_step_rank ssm.group_count
         hyper_connection.count hyper_connection.low_rank embedding_length_per_layer_input
         ple.ngram_size ple.heads_per_ngram ple.conv_kernel ple.eos_token_id""",
     F32: "attention.layer_norm_epsilon attention.layer_norm_rms_epsilon",
-    U64S: "ple.layer_multipliers ple.head_offsets ple.head_vocab_sizes",
-})  # fmt: skip
-# As the architectures in `architectures.py` read them.
-PARTICULAR = WIDESPREAD | forms({
+    KeyType("u64[]", items=(Kind.U64,)): """ple.layer_multipliers ple.head_offsets
+        ple.head_vocab_sizes""",
+}
+# These types hold for the architectures whose rows name the keys. Others may want other types.
+_PARTICULAR = {
     U32: """vocab_size expert_shared_feed_forward_length expert_shared_count expert_gating_func
         leading_dense_block_count full_attention_interval hash_layer_count attention.sliding_window
         attention.q_lora_rank attention.kv_lora_rank attention.key_length_mla
@@ -84,136 +73,168 @@ PARTICULAR = WIDESPREAD | forms({
         attention.indexer.top_k attention.indexer.candidate_top_k_blocks
         attention.indexer.candidate_block_size hyper_connection.sinkhorn_iterations
         ple.image_token_id engram.pad_token_id""",
-    I32: "attention.indexer.candidate_source_layer",
+    KeyType("i32", Kind.I32): "attention.indexer.candidate_source_layer",
     F32: """logit_scale residual_scale embedding_scale final_logit_softcapping expert_weights_scale
         attention.scale attention.temperature_scale attention.compress_rope_freq_base
         rope.freq_base_swa rope.scaling.yarn_log_multiplier hyper_connection.epsilon""",
     BOOL: "expert_weights_norm",
-    U32S: """ple.layers engram.token_map attention.kv_source_layers
-        attention.indexer.source_layers""",
+    KeyType("u32[]", items=(Kind.U32, Kind.I32)): """ple.layers engram.token_map
+        attention.kv_source_layers attention.indexer.source_layers""",
     _U32_BY_BLOCK: "expert_feed_forward_length attention.recurrent_layers",
-    _F32_BY_BLOCK: "swiglu_clamp_exp swiglu_clamp_shexp",
-    Form("u32 or u32[]", Kind.U32, _COUNTS): """attention.sliding_window_pattern
+    KeyType("f32 or f32[]", Kind.F32, (Kind.F32,), _EACH_BLOCK): """swiglu_clamp_exp
+        swiglu_clamp_shexp""",
+    KeyType("u32 or u32[]", Kind.U32, _COUNTS): """attention.sliding_window_pattern
         attention.compress_ratios""",
-    Form("i32[]", Kind.I32, _COUNTS, 4): "rope.dimension_sections",
-})  # fmt: skip
-CHOICES = {
+    KeyType("i32[]", Kind.I32, _COUNTS, 4): "rope.dimension_sections",
+}
+_CHOICES = {
     "rope.scaling.type": ("none", "linear", "yarn", "longrope"),
     "rope.section_order": ("tyxz", "zyxt"),
     "classifier.activation": ("gelu", "silu", "tanh"),
 }
 
 
-def missing(model: Structure, names: Iterable[str], prefix: str = "") -> Iterator[Finding]:
-    for key in (prefix + name for name in names):
-        if key not in model.metadata:
-            yield Finding("key.missing", f"{model.path} lacks the key {key}. {SET_IT}")
+def finding(
+    model: Structure, rule: str, cause: str, remedy: str = SET_KEY, severity: str = "error"
+) -> Finding:
+    """Return a finding whose message names the model's file, the cause and the remedy."""
+    return Finding(rule, f"{model.path}: {cause}. {remedy}", severity)
 
 
-def malformed(
-    model: Structure, wanted: Mapping[str, Form], prefix: str = "", severity: str = "error"
+def text_of(model: Structure, key: str) -> str:
+    """Return a string key, or "" if it is absent or has another type, which is reported apart."""
+    return str(lenient(model.metadata, key, ""))
+
+
+def u32_of(model: Structure, key: str) -> int | None:
+    """Return a u32 key, or None if it is absent or has another type, which is reported apart."""
+    value = model.metadata.get(key)
+    return value.decode() if value and U32.fits(value) else None
+
+
+def types_by_key(*tables: KeyTable) -> dict[str, KeyType]:
+    return {key: kind for table in tables for kind, keys in table.items() for key in keys.split()}
+
+
+def check_present(model: Structure, keys: Iterable[str], prefix: str = "") -> Iterator[Finding]:
+    for key in keys:
+        if prefix + key not in model.metadata:
+            yield Finding("key.missing", f"{model.path} lacks the key {prefix}{key}. {SET_KEY}")
+
+
+def check_types(
+    model: Structure, types: Mapping[str, KeyType], prefix: str = "", severity: str = "error"
 ) -> Iterator[Finding]:
-    """An array with an item for each block is measured against the `block_count` under `prefix`."""
-    count = model.metadata.get(f"{prefix}block_count")
-    blocks = count.decode() if count and U32.fits(count) else None
-    for name, form in wanted.items():
+    """Report each of these keys that is present with the wrong type, or as too long or short an
+    array. An array with an item for each block is held to the `block_count` under `prefix`."""
+    for name, wanted in types.items():
         if not (value := model.metadata.get(key := prefix + name)):
             continue
-        length = blocks if form.length == _EACH_BLOCK else form.length
-        if not form.fits(value):
-            cause = f"{key} is {value.type_name}, and must be {form.words}"
-            yield Finding("key.type", f"{model.path}: {cause}. {SET_IT}", severity)
+        length, reason = wanted.length, ""
+        if length == _EACH_BLOCK:
+            length, reason = u32_of(model, f"{prefix}block_count"), ", one for each block"
+        if not wanted.fits(value):
+            cause = f"{key} is {value.type_name}, and must be {wanted.name}"
+            yield finding(model, "key.type", cause, severity=severity)
         elif value.kind is Kind.ARRAY and length not in (None, value.count):
-            each = ", one for each block" * (form.length == _EACH_BLOCK)
-            cause = f"{key} has {value.count:,} items, and must have {length:,}{each}"
-            yield Finding("key.length", f"{model.path}: {cause}. {SET_IT}", severity)
+            cause = f"{key} has {value.count:,} items, and must have {length:,}{reason}"
+            yield finding(model, "key.length", cause, severity=severity)
 
 
-def unlisted(
-    model: Structure, choices: Mapping[str, tuple[str, ...]], prefix: str = ""
-) -> Iterator[Finding]:
-    for name, allowed in choices.items():
-        value = model.metadata.get(key := prefix + name)
-        if value and STRING.fits(value) and value.decode() not in allowed:
-            cause = f"{key} is {value.brief()!r}, and must be one of {', '.join(allowed)}"
-            yield Finding("key.value", f"{model.path}: {cause}. {SET_IT}")
+def check_choice(model: Structure, key: str, allowed: tuple[str, ...]) -> Iterator[Finding]:
+    value = model.metadata.get(key)
+    if value and STRING.fits(value) and value.decode() not in allowed:
+        cause = f"{key} is {value.brief()!r}, and must be one of {', '.join(allowed)}"
+        yield finding(model, "key.value", cause)
 
 
-# Keys that llama.cpp shapes tensors by, in nearly every architecture.
-#
-# Some architectures shape these tensors otherwise, so a disagreement is no fault in itself. But if
-# a
-# key agreed with its tensors before an edit and no longer does, the edit has broken the model.
+def check_architecture_keys(model: Structure) -> Iterator[Finding]:
+    """Check that the keys under the architecture's name are present and have the right types."""
+    prefix, row = f"{model.architecture}.", architecture_of(model)
+    read = widespread = types_by_key(_WIDESPREAD)
+    if row.block_tensors:
+        required = f"attention.layer_norm_rms_epsilon {row.required_keys}"
+        named = " ".join((required, row.optional_keys, *row.keys_required_if))
+        known = types_by_key(_WIDESPREAD, _PARTICULAR)
+        read = {key: known[key] for key in named.split()}
+        unread = {key: kind for key, kind in widespread.items() if key not in read}
+        yield from check_present(model, required.split(), prefix)
+        yield from check_types(model, unread, prefix, "warning")
+    yield from check_present(model, ("context_length", "embedding_length", "block_count"), prefix)
+    yield from check_types(model, types_by_key(_COMMON) | read, prefix)
+    for key, allowed in _CHOICES.items():
+        yield from check_choice(model, prefix + key, allowed)
 
 
-class _Dimension(NamedTuple):
-    tensors: str  # a pattern for their names, without `.weight`
-    axis: int
-    size: Callable[[Structure], int]
+def check_conditional_keys(model: Structure) -> Iterator[Finding]:
+    """Report the missing keys that llama.cpp needs only because of another key's value."""
+    for keys, applies in architecture_of(model).keys_required_if.items():
+        if applies(hyperparameters_of(model)):
+            yield from check_present(model, keys.split(), f"{model.architecture}.")
 
 
-def _own(*sizes: str) -> Callable[[Structure], int]:
-    """The product of these properties of `Sizes`."""
-    return lambda model: math.prod(getattr(Hyperparameters(model), size) for size in sizes)
+def check_limits(model: Structure) -> Iterator[Finding]:
+    """Report the first limit that the keys break. The later tests cannot be run after that."""
+    hp = hyperparameters_of(model)
+    for words, holds in (COMMON_LIMITS | architecture_of(model).limits).items():
+        if not holds(hp):
+            yield finding(model, "model.shapes", f"among the keys of {model.architecture}, {words}")
+            return
 
 
-def _key(name: str) -> Callable[[Structure], int]:
-    return lambda model: model.keys.integer(name.format(model.architecture), 0)
+def _integer_key(name: str) -> Callable[[Hyperparameters], int]:
+    """Return a reader of one key. `{}` in its name stands for the architecture."""
+    return lambda hp: hp.model.keys.integer(name.format(hp.model.architecture), 0)
 
 
-def _stacked(model: Structure) -> int:
-    s = Hyperparameters(model)
-    return s.heads * s.key + s.groups * (s.key + s.value)
-
-
-def _latent_queries(model: Structure) -> int:
-    s = Hyperparameters(model)
-    return s.heads * (s["attention.key_length_mla"] or s.key)
-
-
-def _expert_width(model: Structure) -> int:
-    return Hyperparameters(model)["expert_feed_forward_length"] or Hyperparameters(model).width
-
-
-_BLOCK = r"blk\.\d+\."
-_DIMENSIONS = (
-    _Dimension("token_embd|output_norm", 0, _own("hidden")),
-    _Dimension("position_embd", 1, _key("{}.context_length")),
-    _Dimension(f"{_BLOCK}ffn_down", 0, _own("width")),
-    _Dimension(f"{_BLOCK}attn_output", 0, _own("heads", "value")),
-    _Dimension(f"{_BLOCK}attn_q", 1, _own("heads", "key")),
-    _Dimension(f"{_BLOCK}attn_qkv", 1, _stacked),
-    _Dimension(f"{_BLOCK}attn_q_b", 1, _latent_queries),
-    _Dimension(f"{_BLOCK}attn_sinks", 0, _own("heads")),
-    _Dimension(f"{_BLOCK}attn_k", 1, _own("groups", "key")),
-    _Dimension(f"{_BLOCK}attn_v", 1, _own("groups", "value")),
-    _Dimension(f"{_BLOCK}ffn_down_exps", 0, _own("expert_width")),
-    _Dimension(f"{_BLOCK}ffn_down_exps", 0, _expert_width),
-    _Dimension(f"{_BLOCK}ffn_down_exps", 2, _own("experts")),
-    _Dimension(f"{_BLOCK}ffn_down_shexp", 0, _key("{}.expert_shared_feed_forward_length")),
-    _Dimension(f"{_BLOCK}attn_q_a", 1, _key("{}.attention.q_lora_rank")),
-    _Dimension(f"{_BLOCK}attn_kv_a_norm", 0, _key("{}.attention.kv_lora_rank")),
-    _Dimension(f"{_BLOCK}ssm_out", 0, _key("{}.ssm.inner_size")),
-    _Dimension(f"{_BLOCK}ssm_conv1d", 0, _key("{}.ssm.conv_kernel")),
-    _Dimension(r"v\.blk\.0\.attn_out", 1, _key("clip.vision.embedding_length")),
-    _Dimension(r"v\.patch_embd", 0, _key("clip.vision.patch_size")),
+# How the keys size tensors in nearly every architecture: a pattern for the tensors' names without
+# `blk.N.` and `.weight`, an axis, and the size of that axis.
+_USUAL_SIZES: tuple[tuple[str, int, Callable[[Hyperparameters], int]], ...] = (
+    ("token_embd|output_norm", 0, lambda hp: hp.hidden),
+    ("position_embd", 1, _integer_key("{}.context_length")),
+    ("ffn_down", 0, lambda hp: hp.ffn_dim),
+    ("attn_output", 0, lambda hp: hp.heads * hp.value_dim),
+    ("attn_q", 1, lambda hp: hp.heads * hp.key_dim),
+    ("attn_qkv", 1, lambda hp: hp.heads * hp.key_dim + hp.kv_heads * (hp.key_dim + hp.value_dim)),
+    ("attn_q_b", 1, lambda hp: hp.heads * (hp["attention.key_length_mla"] or hp.key_dim)),
+    ("attn_sinks", 0, lambda hp: hp.heads),
+    ("attn_k", 1, lambda hp: hp.kv_heads * hp.key_dim),
+    ("attn_v", 1, lambda hp: hp.kv_heads * hp.value_dim),
+    ("ffn_down_exps", 0, lambda hp: hp.expert_dim),
+    ("ffn_down_exps", 0, lambda hp: hp["expert_feed_forward_length"] or hp.ffn_dim),
+    ("ffn_down_exps", 2, lambda hp: hp.experts),
+    ("ffn_down_shexp", 0, _integer_key("{}.expert_shared_feed_forward_length")),
+    ("attn_q_a", 1, _integer_key("{}.attention.q_lora_rank")),
+    ("attn_kv_a_norm", 0, _integer_key("{}.attention.kv_lora_rank")),
+    ("ssm_out", 0, _integer_key("{}.ssm.inner_size")),
+    ("ssm_conv1d", 0, _integer_key("{}.ssm.conv_kernel")),
+    (r"v\.blk\.0\.attn_out", 1, _integer_key("clip.vision.embedding_length")),
+    (r"v\.patch_embd", 0, _integer_key("clip.vision.patch_size")),
 )
 
 
-def lost_agreements(before: Structure, after: Structure) -> Iterator[str]:
-    """Yield words for whatever agreed with the keys `before`, and does not with those `after`."""
+def new_disagreements(before: Structure, after: Structure) -> Iterator[str]:
+    """Describe each tensor that matched the keys before an edit, and does not match them after it.
+
+    Some architectures shape tensors otherwise than is usual, so a mismatch alone is no fault. But
+    an edit that causes one has broken the model, whatever its architecture.
+    """
+    old_hp, new_hp = hyperparameters_of(before), hyperparameters_of(after)
+    blocks = set(map(block_of, before.tensors))
     with contextlib.suppress(ModelError):
-        held = set(map(block_of, before.tensors))
-        if (
-            Hyperparameters(before).trunk - 1 in held
-            and (last := Hyperparameters(after).trunk - 1) not in held
-        ):
-            yield f"there is no tensor of block {last}, which the keys count"
-    for pattern, axis, size in _DIMENSIONS:
+        if old_hp.layers - 1 in blocks and new_hp.layers - 1 not in blocks:
+            yield f"there is no tensor of block {new_hp.layers - 1}, which the keys count"
+    for pattern, axis, size in _USUAL_SIZES:
         try:
-            old, new = size(before), size(after)
-        except ModelError:  # A key is missing or malformed, which the review reports.
+            old, new = size(old_hp), size(new_hp)
+        except ModelError:  # A key is missing or has the wrong type, which other checks report.
             continue
-        for name, tensor in before.tensors.items() if old != new else ():
-            if re.fullmatch(rf"({pattern})\.weight", name) and tensor.shape[axis:][:1] == (old,):
+        if old == new:
+            continue
+        names = re.compile(rf"(blk\.\d+\.)?({pattern})\.weight")
+        for name, tensor in before.tensors.items():
+            if names.fullmatch(name) and tensor.shape[axis : axis + 1] == (old,):
                 yield f"{name} has a size of {old:,}, where the keys call for {new:,}"
+
+
+lost_agreements = new_disagreements  # MOVED

@@ -1,251 +1,342 @@
-"""The tensors that architectures are made of, with their shapes in ggml's order.
+"""The tensors that llama.cpp's loader wants of each architecture, and their shapes.
 
-A name leaves out `blk.N.` and `.weight`. One that ends in `?` is optional.
+Each function returns tensors by their short names, which leave out `blk.N.` and `.weight`. A name
+that ends in `?` is optional. Shapes are in ggml's order, with the length of a row first. The parts
+come first here, and then the blocks that the rows of `architectures.py` name.
 """
+
+from collections.abc import Callable
 
 from ggufkit.container.tensors import TABLE
 from ggufkit.llamacpp.hyperparameters import Hyperparameters
 
 Shapes = dict[str, tuple[int, ...]]
+Recipe = Callable[[Hyperparameters], Shapes]
 
 
 class Reshaped(tuple[int, ...]):
-    """Any shape with as many values will do."""
+    """llama.cpp reshapes a tensor of this shape, so any shape with as many values will do."""
 
 
-def norms(s: Hyperparameters, *names: str) -> Shapes:
-    return dict.fromkeys(names, (s.hidden,))
+def _norms(hp: Hyperparameters, *names: str) -> Shapes:
+    return dict.fromkeys(names, (hp.hidden,))
 
 
-def either(s: Hyperparameters, joined: Shapes, apart: Shapes) -> Shapes:
-    """A file holds some matrices as one tensor, or apart, but never both ways."""
-    return joined if s.has(next(iter(joined))) else apart
+def _optional(shapes: Shapes) -> Shapes:
+    return {f"{name}?": shape for name, shape in shapes.items()}
 
 
-def stacked(s: Hyperparameters, name: str, width: int, **rows: int) -> Shapes:
-    apart: Shapes = {part: (width, count) for part, count in rows.items()}
-    return either(s, {name: (width, sum(rows.values()))}, apart)
+def _biases(matrices: Shapes) -> Shapes:
+    return {f"{name}.bias": shape[1:] for name, shape in matrices.items()}
+
+
+def _fused_or_apart(hp: Hyperparameters, fused: str, width: int, **rows: int) -> Shapes:
+    """Return the one tensor `fused` if the file has it, or else a matrix for each of `rows`."""
+    if fused and hp.has_tensor(fused):
+        return {fused: (width, sum(rows.values()))}
+    return {name: (width, count) for name, count in rows.items()}
 
 
 # Outside the blocks
 
 
-def embeddings(s: Hyperparameters, *, may_tie: bool = True) -> Shapes:
-    return dict.fromkeys(("token_embd", "output" + "?" * may_tie), (s.hidden, s.vocabulary))
+def _embeddings(hp: Hyperparameters, *, may_tie: bool = True) -> Shapes:
+    output = "output?" if may_tie else "output"
+    return dict.fromkeys(("token_embd", output), (hp.hidden, hp.vocabulary))
 
 
-def ends(s: Hyperparameters, *, may_tie: bool = True) -> Shapes:
-    return embeddings(s, may_tie=may_tie) | norms(s, "output_norm")
+def ends(hp: Hyperparameters, *, may_tie: bool = True) -> Shapes:
+    """Return the usual tensors before the first block and after the last."""
+    return _embeddings(hp, may_tie=may_tie) | _norms(hp, "output_norm")
 
 
-def rope_factors(s: Hyperparameters, *, long: bool) -> Shapes:
+def rope_factors(hp: Hyperparameters, *, long: bool) -> Shapes:
     names = ("rope_factors_long?", "rope_factors_short?") if long else ("rope_freqs?",)
-    return dict.fromkeys(names, (s.rotated // 2,))
+    return dict.fromkeys(names, (hp.rope_dim // 2,))
 
 
-def projection(s: Hyperparameters, name: str) -> Shapes:
-    size = s["embedding_length_out"] or s.hidden
-    return {f"{name}?": (s.hidden, size), f"{name}.bias?": (size,)}
+def projection(hp: Hyperparameters, name: str) -> Shapes:
+    matrix: Shapes = {name: (hp.hidden, hp["embedding_length_out"] or hp.hidden)}
+    return _optional(matrix | _biases(matrix))
 
 
-def classifier(s: Hyperparameters) -> Shapes:
-    labels = s.model.parameters.texts("classifier.output_labels", [])
-    return {"cls.output?": (s.hidden, len(labels) or 1)}
-
-
-def table(s: Hyperparameters) -> Shapes:
-    """Optional, as `--ple` can supply it. Its rows are for the hash keys to judge."""
-    if not s.items("ple.layers"):
+def ngram_table(hp: Hyperparameters) -> Shapes:
+    """The table is optional, as --ple can supply it. Its row count is checked by the hash keys."""
+    if not hp.has_table():
         return {}
-    rows = s.model.tensors[TABLE].shape[1:2] if TABLE in s.model.tensors else ()
-    return {"per_layer_token_embd?": (s["embedding_length_per_layer_input"], *rows)}
+    rows = hp.model.tensors[TABLE].shape[1:2] if TABLE in hp.model.tensors else ()
+    return {"per_layer_token_embd?": (hp["embedding_length_per_layer_input"], *rows)}
 
 
-# Attention
+# Attention, and what takes its place
 
 
-def attention(s: Hyperparameters, *, gated: bool = False) -> Shapes:
-    """A gate doubles the query."""
-    inner = s.heads * s.key
-    rows = {"attn_q": inner * (1 + gated), "attn_k": s.groups * s.key, "attn_v": s.groups * s.value}
-    biases: Shapes = {f"{name}.bias?": (count,) for name, count in rows.items()}
-    if s.has("attn_qkv"):
-        biases = either(s, {"attn_qkv.bias": (sum(rows.values()),)}, biases)
-    return stacked(s, "attn_qkv", s.hidden, **rows) | biases | {"attn_output": (inner, s.hidden)}
-
-
-def head_norms(s: Hyperparameters, mark: str = "") -> Shapes:
-    return {f"attn_{part}_norm{mark}": (s.key,) for part in "qk"}
-
-
-def low_rank_query(s: Hyperparameters, head: int) -> Shapes:
-    rank = s["attention.q_lora_rank"]
-    return {
-        "attn_q_a": (s.hidden, rank),
-        "attn_q_a_norm": (rank,),
-        "attn_q_b": (rank, s.heads * head),
+def _attention(hp: Hyperparameters, *, gated: bool = False) -> Shapes:
+    inner = hp.heads * hp.key_dim
+    rows = {
+        "attn_q": 2 * inner if gated else inner,
+        "attn_k": hp.kv_heads * hp.key_dim,
+        "attn_v": hp.kv_heads * hp.value_dim,
     }
-
-
-def latent_attention(s: Hyperparameters) -> Shapes:
-    rank, key, value = s["attention.kv_lora_rank"], s.key, s.value
-    if s.is_latent:
-        key, value = s["attention.key_length_mla"], s["attention.value_length_mla"]
-    shapes: Shapes = {
-        "attn_kv_a_mqa": (s.hidden, rank + s.rotated),
-        "attn_kv_a_norm": (rank,),
-        "attn_output": (s.heads * value, s.hidden),
-    }
-    if s["attention.q_lora_rank"] and not s.is_lite:
-        shapes |= low_rank_query(s, key)
+    shapes = _fused_or_apart(hp, "attn_qkv", hp.hidden, **rows)
+    if hp.has_tensor("attn_qkv") and hp.has_tensor("attn_qkv.bias"):
+        shapes |= _biases(shapes)
     else:
-        shapes["attn_q"] = (s.hidden, s.heads * key)
-    if not s.is_latent:
-        return shapes | {"attn_kv_b": (rank, s.heads * (key - s.rotated + value))}
-    return shapes | {
-        "attn_k_b": (key - s.rotated, rank, s.heads),
-        "attn_v_b": (rank, value, s.heads),
+        shapes |= {f"{name}.bias?": (count,) for name, count in rows.items()}
+    return shapes | {"attn_output": (inner, hp.hidden)}
+
+
+def _qk_norms(hp: Hyperparameters) -> Shapes:
+    return dict.fromkeys(("attn_q_norm", "attn_k_norm"), (hp.key_dim,))
+
+
+def _low_rank_query(hp: Hyperparameters, head_dim: int) -> Shapes:
+    rank, inner = hp["attention.q_lora_rank"], hp.heads * head_dim
+    return {"attn_q_a": (hp.hidden, rank), "attn_q_a_norm": (rank,), "attn_q_b": (rank, inner)}
+
+
+def _latent_attention(hp: Hyperparameters) -> Shapes:
+    rank, key, value = hp["attention.kv_lora_rank"], hp.key_dim, hp.value_dim
+    if hp.is_mla:
+        key, value = hp["attention.key_length_mla"], hp["attention.value_length_mla"]
+    shapes: Shapes = {
+        "attn_kv_a_mqa": (hp.hidden, rank + hp.rope_dim),
+        "attn_kv_a_norm": (rank,),
+        "attn_output": (hp.heads * value, hp.hidden),
     }
+    if hp["attention.q_lora_rank"] and not hp.is_lite:
+        shapes |= _low_rank_query(hp, key)
+    else:
+        shapes["attn_q"] = (hp.hidden, hp.heads * key)
+    unrotated = key - hp.rope_dim
+    if not hp.is_mla:
+        return shapes | {"attn_kv_b": (rank, hp.heads * (unrotated + value))}
+    return shapes | {"attn_k_b": (unrotated, rank, hp.heads), "attn_v_b": (rank, value, hp.heads)}
 
 
-def indexer(s: Hyperparameters) -> Shapes:
-    heads, size = s["attention.indexer.head_count"], s["attention.indexer.key_length"]
-    return {
-        "indexer.q_proj": (s.hidden, heads * size),
-        "indexer.k_proj": (s.hidden, size),
-        "indexer.q_norm": (size,),
-        "indexer.k_norm": (size,),
+def _compressed_attention(hp: Hyperparameters) -> Shapes:
+    groups, rank = hp["attention.output_group_count"], hp["attention.output_lora_rank"]
+    heads, size = hp["attention.indexer.head_count"], hp["attention.indexer.key_length"]
+    shapes = _low_rank_query(hp, hp.key_dim) | {
+        "attn_sinks": (hp.heads,),
+        "attn_kv": (hp.hidden, hp.key_dim),
+        "attn_kv_a_norm": (hp.key_dim,),
+        "attn_output_a": Reshaped((hp.heads * hp.key_dim // groups, rank, groups)),
+        "attn_output_b": (groups * rank, hp.hidden),
     }
-
-
-def compressed_attention(s: Hyperparameters) -> Shapes:
-    groups, rank = s["attention.output_group_count"], s["attention.output_lora_rank"]
-    heads, size = s["attention.indexer.head_count"], s["attention.indexer.key_length"]
-    shapes = low_rank_query(s, s.key) | {
-        "attn_sinks": (s.heads,),
-        "attn_kv": (s.hidden, s.key),
-        "attn_kv_a_norm": (s.key,),
-        "attn_output_a": Reshaped((s.heads * s.key // groups, rank, groups)),
-        "attn_output_b": (groups * rank, s.hidden),
-    }
-    if s.among("attention.kv_source_layers"):
-        shapes |= {
-            "attn_compressor_kv": (s.hidden, s.key),
-            "attn_compressor_norm": (s.key,),
-            "indexer.attn_k": (s.key, size),
-            "indexer.k_norm": (size,),
-        }
-        if s.items("attention.compress_ratios")[s.block or 0] > 1:
-            shapes["attn_compressor_gate"] = (s.hidden, s.key)
-    if s.among("attention.indexer.source_layers"):
-        shapes["indexer.attn_q_b"] = (s["attention.q_lora_rank"], heads * size)
-        shapes["indexer.proj"] = (s.hidden, heads)
+    if hp.is_listed_in("attention.kv_source_layers"):
+        shapes["attn_compressor_kv"] = (hp.hidden, hp.key_dim)
+        shapes["attn_compressor_norm"] = (hp.key_dim,)
+        shapes["indexer.attn_k"] = (hp.key_dim, size)
+        shapes["indexer.k_norm"] = (size,)
+        if hp.items("attention.compress_ratios")[hp.block or 0] > 1:
+            shapes["attn_compressor_gate"] = (hp.hidden, hp.key_dim)
+    if hp.is_listed_in("attention.indexer.source_layers"):
+        shapes["indexer.attn_q_b"] = (hp["attention.q_lora_rank"], heads * size)
+        shapes["indexer.proj"] = (hp.hidden, heads)
     return shapes
 
 
-def delta_net(s: Hyperparameters, inputs: str, rates: str) -> Shapes:
-    """`inputs` and `rates` name the tensors that may stand for two each, if any may."""
-    head, heads = s["ssm.state_size"], s["ssm.time_step_rank"]
-    mixed = head * (2 * s["ssm.group_count"] + heads)
+def _delta_net_or_attention(hp: Hyperparameters, inputs: str = "", rates: str = "") -> Shapes:
+    """`inputs` and `rates` name the fused tensors that may each replace two of a delta net's."""
+    if not hp.is_recurrent:
+        return _attention(hp, gated=True) | _qk_norms(hp)
+    head, heads = hp["ssm.state_size"], hp["ssm.time_step_rank"]
+    channels = head * (2 * hp["ssm.group_count"] + heads)
     return {
-        **stacked(s, inputs, s.hidden, attn_qkv=mixed, attn_gate=head * heads),
-        **stacked(s, rates, s.hidden, ssm_beta=heads, ssm_alpha=heads),
-        "ssm_conv1d": (s["ssm.conv_kernel"], mixed),
+        **_fused_or_apart(hp, inputs, hp.hidden, attn_qkv=channels, attn_gate=head * heads),
+        **_fused_or_apart(hp, rates, hp.hidden, ssm_beta=heads, ssm_alpha=heads),
+        "ssm_conv1d": (hp["ssm.conv_kernel"], channels),
         "ssm_dt.bias": (heads,),
         "ssm_a": (heads,),
         "ssm_norm": (head,),
-        "ssm_out": (head * heads, s.hidden),
+        "ssm_out": (head * heads, hp.hidden),
     }
 
 
-# Feed-forward
+# Feed-forward networks
 
 
-def dense(s: Hyperparameters, width: int, ending: str = "", *experts: int) -> Shapes:
+def _ffn(hp: Hyperparameters, width: int, suffix: str = "", *experts: int) -> Shapes:
     return {
-        f"ffn_gate{ending}": (s.hidden, width, *experts),
-        f"ffn_up{ending}": (s.hidden, width, *experts),
-        f"ffn_down{ending}": (width, s.hidden, *experts),
+        f"ffn_gate{suffix}": (hp.hidden, width, *experts),
+        f"ffn_up{suffix}": (hp.hidden, width, *experts),
+        f"ffn_down{suffix}": (width, hp.hidden, *experts),
     }
 
 
-def biases_of(matrices: Shapes, mark: str = "") -> Shapes:
-    return {f"{name}.bias{mark}": shape[1:] for name, shape in matrices.items()}
-
-
-def routed(s: Hyperparameters, width: int, *, may_join: bool = False) -> Shapes:
-    shapes = {"ffn_gate_inp": (s.hidden, s.experts), **dense(s, width, "_exps", s.experts)}
-    if may_join and s.has("ffn_gate_up_exps"):
+def _experts(hp: Hyperparameters, width: int, *, may_fuse: bool = False) -> Shapes:
+    shapes = {"ffn_gate_inp": (hp.hidden, hp.experts), **_ffn(hp, width, "_exps", hp.experts)}
+    if may_fuse and hp.has_tensor("ffn_gate_up_exps"):
         del shapes["ffn_gate_exps"], shapes["ffn_up_exps"]
-        shapes["ffn_gate_up_exps"] = (s.hidden, 2 * width, s.experts)
+        shapes["ffn_gate_up_exps"] = (hp.hidden, 2 * width, hp.experts)
     return shapes
 
 
-def counted_shared_experts(s: Hyperparameters) -> Shapes:
-    return dense(s, s.expert_width * s["expert_shared_count"], "_shexp")
+def _shared_experts(hp: Hyperparameters) -> Shapes:
+    return _ffn(hp, hp.expert_dim * hp["expert_shared_count"], "_shexp")
 
 
-def experts_with_a_gated_shared_one(s: Hyperparameters) -> Shapes:
-    shared = dense(s, s["expert_shared_feed_forward_length"] or s.width, "_shexp")
-    return routed(s, s.expert_width, may_join=True) | shared | {"ffn_gate_inp_shexp": (s.hidden,)}
+def _qwen_experts(hp: Hyperparameters) -> Shapes:
+    """Return the routed experts, and one shared expert with a gate of its own."""
+    shapes = _experts(hp, hp.expert_dim, may_fuse=True)
+    shapes |= _ffn(hp, hp["expert_shared_feed_forward_length"] or hp.ffn_dim, "_shexp")
+    return shapes | {"ffn_gate_inp_shexp": (hp.hidden,)}
 
 
-# Several residual streams, and n-grams
+# Hyper-connections, which mix several residual streams
 
 
-def mixer(s: Hyperparameters, name: str, *, injects: bool = False) -> Shapes:
-    wide, rank = s.hidden * s.streams, s["hyper_connection.low_rank"]
-    shapes: Shapes = {f"{name}_norm": Reshaped((s.hidden, s.streams)), f"{name}_up": (rank, wide)}
+def _low_rank_mixer(hp: Hyperparameters, name: str, *, injects: bool = False) -> Shapes:
+    wide, rank = hp.hidden * hp.streams, hp["hyper_connection.low_rank"]
+    shapes: Shapes = {f"{name}_norm": Reshaped((hp.hidden, hp.streams)), f"{name}_up": (rank, wide)}
     if not injects:
         return shapes | {f"{name}_down": (wide, rank)}
-    rows = {f"{name}_down": rank, f"{name}_inject": s.streams}
-    return shapes | stacked(s, f"{name}_down_inject", wide, **rows)
+    rows = {f"{name}_down": rank, f"{name}_inject": hp.streams}
+    return shapes | _fused_or_apart(hp, f"{name}_down_inject", wide, **rows)
 
 
-def sinkhorn_mixer(s: Hyperparameters, name: str) -> Shapes:
-    mixes = (2 + s.streams) * s.streams
+def _sinkhorn_mixer(hp: Hyperparameters, name: str) -> Shapes:
+    wide, mixes = hp.hidden * hp.streams, (2 + hp.streams) * hp.streams
+    return {f"{name}_fn": (wide, mixes), f"{name}_base": (mixes,), f"{name}_scale": (3,)}
+
+
+# The architectures
+
+
+def mtp(hp: Hyperparameters) -> Shapes:
+    """Return what a block for multi-token prediction has besides a usual block's tensors."""
     return {
-        f"{name}_fn": (s.streams * s.hidden, mixes),
-        f"{name}_base": (mixes,),
-        f"{name}_scale": (3,),
+        "nextn.eh_proj": (2 * hp.hidden, hp.hidden),
+        **_norms(hp, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm?"),
+        "nextn.embed_tokens?": (hp.hidden, hp.vocabulary),
+        "nextn.shared_head_head?": (hp.hidden, hp.vocabulary),
     }
 
 
-def ngram_module(s: Hyperparameters) -> Shapes:
-    wide, names = s.hidden * s.streams, ("ple_norm_key", "ple_norm_query", "ple_norm_conv")
+def llama(hp: Hyperparameters, shared_width: int = 0) -> Shapes:
+    shapes = _norms(hp, "attn_norm", "ffn_norm", "attn_output.bias?") | _attention(hp)
+    if not hp.experts:
+        return shapes | _ffn(hp, hp.ffn_dim) | _optional(_biases(_ffn(hp, hp.ffn_dim)))
+    shapes |= _experts(hp, hp.ffn_dim) | (_ffn(hp, shared_width, "_shexp") if shared_width else {})
+    shapes["ffn_gate_exps?"] = shapes.pop("ffn_gate_exps")
+    return shapes
+
+
+def llama_ends(hp: Hyperparameters) -> Shapes:
+    scaling = hp.model.parameters.text("rope.scaling.type", "")
+    return ends(hp) | rope_factors(hp, long=scaling == "longrope")
+
+
+def qwen2(hp: Hyperparameters) -> Shapes:
+    return _norms(hp, "attn_norm", "ffn_norm") | _attention(hp) | _ffn(hp, hp.ffn_dim)
+
+
+def qwen3(hp: Hyperparameters) -> Shapes:
+    return qwen2(hp) | _qk_norms(hp)
+
+
+def qwen3_ends(hp: Hyperparameters) -> Shapes:
+    labels = hp.model.parameters.texts("classifier.output_labels", [])
+    return ends(hp) | {"cls.output?": (hp.hidden, len(labels) or 1)} | projection(hp, "dense_2")
+
+
+def qwen3moe(hp: Hyperparameters) -> Shapes:
+    shapes = _norms(hp, "attn_norm", "ffn_norm") | _attention(hp) | _qk_norms(hp)
+    return shapes | _experts(hp, hp.expert_dim)
+
+
+def qwen3next(hp: Hyperparameters) -> Shapes:
+    shapes = _delta_net_or_attention(hp, "ssm_in")
+    if hp.is_recurrent:
+        if hp.has_tensor("attn_qkv"):  # Given both forms, llama.cpp loads both and runs this one.
+            shapes |= _delta_net_or_attention(hp)
+        del shapes["ssm_beta"], shapes["ssm_alpha"]
+        shapes["ssm_ba"] = (hp.hidden, 2 * hp["ssm.time_step_rank"])
+    return shapes | _norms(hp, "attn_norm", "post_attention_norm") | _qwen_experts(hp)
+
+
+def qwen35(hp: Hyperparameters) -> Shapes:
+    mixing = _delta_net_or_attention(hp, "attn_qkv_gate", "ssm_beta_alpha")
+    return _norms(hp, "attn_norm", "post_attention_norm") | mixing | _ffn(hp, hp.ffn_dim)
+
+
+def qwen35moe(hp: Hyperparameters) -> Shapes:
+    mixing = _delta_net_or_attention(hp)
+    return _norms(hp, "attn_norm", "post_attention_norm") | mixing | _qwen_experts(hp)
+
+
+def qwen4exp(hp: Hyperparameters) -> Shapes:
+    shapes = _low_rank_mixer(hp, "hc_attn", injects=True)
+    shapes |= _delta_net_or_attention(hp, "attn_qkv_gate", "ssm_beta_alpha")
+    if not hp.is_recurrent:
+        heads, size = hp["attention.indexer.head_count"], hp["attention.indexer.key_length"]
+        shapes["indexer.q_proj"] = (hp.hidden, heads * size)
+        shapes["indexer.k_proj"] = (hp.hidden, size)
+        shapes["indexer.q_norm"] = shapes["indexer.k_norm"] = (size,)
+    if hp.is_listed_in("ple.layers"):
+        shapes["ple_key"] = (hp.hidden, hp.hidden * hp.streams)
+        shapes["ple_value"] = (hp.hidden, hp.hidden)
+        shapes["ple_conv1d"] = (hp["ple.conv_kernel"], hp.hidden * hp.streams)
+        for name in ("ple_norm_key", "ple_norm_query", "ple_norm_conv"):
+            shapes[name] = Reshaped((hp.hidden, hp.streams))
+    return shapes | _low_rank_mixer(hp, "hc_ffn", injects=True) | _qwen_experts(hp)
+
+
+def qwen4exp_ends(hp: Hyperparameters) -> Shapes:
+    scale: Shapes = {"per_layer_token_embd.scale?": (1,)} if hp.has_table() else {}
+    return _embeddings(hp) | _low_rank_mixer(hp, "output_hc") | ngram_table(hp) | scale
+
+
+def qwen4exp_mtp(hp: Hyperparameters) -> Shapes:
     return {
-        "ple_key": (s.hidden, wide),
-        "ple_value": (s.hidden, s.hidden),
-        "ple_conv1d": (s["ple.conv_kernel"], wide),
-        **dict.fromkeys(names, Reshaped((s.hidden, s.streams))),
+        "nextn.eh_proj": (2 * hp.hidden, hp.hidden),
+        "nextn.enorm": (hp.hidden,),
+        "nextn.hnorm": Reshaped((hp.hidden, hp.streams)),
+        **_low_rank_mixer(hp, "nextn.hc_head"),
     }
 
 
-def engram(s: Hyperparameters) -> Shapes:
-    heads = (s["ple.ngram_size"] - 1) * s["ple.heads_per_ngram"]
-    gathered = heads * s["embedding_length_per_layer_input"]
-    return {
-        "engram_kv": (gathered, s.hidden * (s.streams + 1)),
-        "engram_gate": (s.hidden, s.streams),
-    }
+def deepseek2(hp: Hyperparameters) -> Shapes:
+    shapes = _norms(hp, "attn_norm", "ffn_norm") | _latent_attention(hp)
+    if not hp.has_experts:
+        return shapes | _ffn(hp, hp.ffn_dim)
+    shapes |= _experts(hp, hp["expert_feed_forward_length"], may_fuse=True)
+    return shapes | {"exp_probs_b.bias?": (hp.experts,)} | _shared_experts(hp)
 
 
-# What a block that predicts further tokens has besides
+def deepseek41(hp: Hyperparameters) -> Shapes:
+    shapes = _norms(hp, "attn_norm", "ffn_norm")
+    if hp.is_listed_in("ple.layers"):
+        rows = (hp["ple.ngram_size"] - 1) * hp["ple.heads_per_ngram"]
+        gathered = rows * hp["embedding_length_per_layer_input"]
+        shapes["engram_kv"] = (gathered, hp.hidden * (hp.streams + 1))
+        shapes["engram_gate"] = (hp.hidden, hp.streams)
+    shapes |= _sinkhorn_mixer(hp, "hc_attn") | _compressed_attention(hp)
+    shapes |= _sinkhorn_mixer(hp, "hc_ffn") | _experts(hp, hp["expert_feed_forward_length"])
+    shapes["exp_probs_b.bias"] = shapes["exp_probs_b_vl.bias?"] = (hp.experts,)
+    return shapes | _shared_experts(hp)
 
 
-def next_token(s: Hyperparameters) -> Shapes:
-    return {
-        "nextn.eh_proj": (2 * s.hidden, s.hidden),
-        **norms(s, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm?"),
-        "nextn.embed_tokens?": (s.hidden, s.vocabulary),
-        "nextn.shared_head_head?": (s.hidden, s.vocabulary),
-    }
+def glm4moe(hp: Hyperparameters) -> Shapes:
+    shapes = _norms(hp, "attn_norm", "post_attention_norm") | _attention(hp)
+    shapes |= _optional(_qk_norms(hp))
+    if not hp.has_experts:
+        return shapes | _ffn(hp, hp.ffn_dim)
+    shapes |= _experts(hp, hp.expert_dim) | {"exp_probs_b.bias": (hp.experts,)}
+    return shapes | (_shared_experts(hp) if hp["expert_shared_count"] else {})
 
 
-def next_token_of_streams(s: Hyperparameters) -> Shapes:
-    return {
-        "nextn.eh_proj": (2 * s.hidden, s.hidden),
-        "nextn.enorm": (s.hidden,),
-        "nextn.hnorm": Reshaped((s.hidden, s.streams)),
-        **mixer(s, "nextn.hc_head"),
-    }
+def gpt_oss(hp: Hyperparameters) -> Shapes:
+    experts = _experts(hp, hp["expert_feed_forward_length"])
+    shapes = _norms(hp, "attn_norm", "post_attention_norm", "attn_output.bias") | _attention(hp)
+    return shapes | {"attn_sinks": (hp.heads,)} | experts | _biases(experts)
+
+
+def gemma3(hp: Hyperparameters) -> Shapes:
+    return qwen3(hp) | _norms(hp, "post_attention_norm", "post_ffw_norm")
+
+
+def phi3(hp: Hyperparameters) -> Shapes:
+    ffn: Shapes = {"ffn_up": (hp.hidden, 2 * hp.ffn_dim), "ffn_down": (hp.ffn_dim, hp.hidden)}
+    return _norms(hp, "attn_norm", "ffn_norm") | _attention(hp) | ffn

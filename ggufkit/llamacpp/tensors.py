@@ -1,103 +1,173 @@
-"""A model's tensors against those that its keys call for."""
+"""What llama.cpp demands of a model's tensors: their names, their shapes, and which are floats."""
 
 import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Structure
 from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.container.types import F32, INTEGER_TYPES
 from ggufkit.errors import Finding
-from ggufkit.llamacpp.architectures import Architecture
-from ggufkit.llamacpp.hyperparameters import Hyperparameters, full_name
+from ggufkit.llamacpp.architectures import Quirk, architecture_of, hyperparameters_of
+from ggufkit.llamacpp.hyperparameters import Hyperparameters
+from ggufkit.llamacpp.keys import finding, u32_of
+from ggufkit.llamacpp.kinds import has_unknown_tensor_names, is_adapter
 from ggufkit.llamacpp.shapes import Reshaped, Shapes
 
-CONVERT = "Convert the model again"
-_OF_A_PROJECTOR = re.compile(r"(v|a|mm|resampler)\.")
-# These matrices may have factors beside them, for themselves and for their inputs.
-_SCALED = re.compile(
-    r"(output|blk\.\d+\.(attn_([qkv]|qkv|output|gate)|ffn_(gate|up|gate_up|down)(_exps|_shexp)?"
-    r"|ssm_(in|out|alpha|beta)|nextn\.(eh_proj|shared_head_head)))\.weight"
+_SMALLEST_BLOCK = 32  # values, in any quantized type
+# llama-quantize never quantizes these, in any architecture. The last two lines are for projectors.
+_QUANTIZER_FLOATS = (
+    r"(_norm|ffn_gate_inp|ffn_gate_tid2eid|engram_gate|attn_rel_b|shortconv\.conv)\.weight"
+    r"|altup|laurel|per_layer_model_proj|ssm_conv1d|indexer\.[kq]_proj\.weight"
+    r"|^(position_embd|token_types)\.weight$"
+    r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
+    r"|conv2d_spatial\.weight|conv_dw|\.(position_embd|rel_pos|patch_embd|patch_merger)"
+    r"|^a\.(conv1d|gen\.wav\.quant)\.|a\.rvq\.codebook|mm\.a\.code_embd|sam\.(pos_embd|neck\.|net_)"
 )
+# llama.cpp's converter writes these in float too, even when it is asked for Q8_0.
+_CONVERTER_FLOATS = r"norm|conv1d|gate_inp|router|indexer\.proj|hc_\w+_fn|pos(ition)?_embd"
+# Other programs load lookup tables and convolution kernels without decoding them.
+_OTHER_PROGRAMS_FLOATS = r"embed|conv|patch_|codebook|modulation|scale_shift"
+# No architecture runs with these quantized.
+_NEVER_QUANTIZED = re.compile(r"norm\w*\.bias|norm(_\d)?\.weight|(ssm|ple)_conv1d")
 # The CPU adds these to activations, or multiplies by them value by value, only as F32.
 _ELEMENTWISE = re.compile(
     r"norm(_\w+)?\.weight$|\.(bias|scale|[kv]_scale|ssm_a)$|^rope_"
     r"|(ssm_conv1d|attn_sinks|hc_\w+_(base|scale))\.weight$"
 )
+# These matrices may have scale tensors beside them, for themselves and for their inputs.
+_SCALED = re.compile(
+    r"(output|blk\.\d+\.(attn_([qkv]|qkv|output|gate)|ffn_(gate|up|gate_up|down)(_exps|_shexp)?"
+    r"|ssm_(in|out|alpha|beta)|nextn\.(eh_proj|shared_head_head)))\.weight"
+)
+# llama.cpp takes these in more architectures than the `gguf` package lists them for.
+_WIDELY_ALLOWED = re.compile(
+    r"rope_\w+|cls(\.\w+)?|dense_\d|output|token_types"
+    r"|blk\.N\.(nextn\.\w+|attn_([qkv]|qkv)|exp_probs_b|post_attention_norm|layer_output_norm"
+    r"|ffn\.act|ffn_(gate_inp|norm_ada_\w+|latent_\w+|(gate|up|gate_up|down)(_exps|_shexp)?))"
+)
+_OF_A_PROJECTOR = re.compile(r"(v|a|mm|resampler)\.")
+_DOWNLOAD = "Convert or download it again"
 
 
-class Wanted(NamedTuple):
-    shape: tuple[int, ...]
-    required: bool
+def needs_float(tensor: TensorShape, model: Structure, *, mixed: bool = False) -> bool:
+    """Tell whether a tensor keeps its type when its model is quantized.
+
+    With `mixed`, the model is to get one of llama-quantize's mixes, type for type. A tensor that
+    only llama.cpp's converter would keep in float is then quantized.
+    """
+    row, name = architecture_of(model), tensor.name
+    if is_adapter(model):
+        name = re.sub(r"\.lora_[ab]$", "", name)
+    patterns = [_QUANTIZER_FLOATS, row.floats]
+    if not mixed:
+        patterns += [_CONVERTER_FLOATS, row.converter_floats]
+    if has_unknown_tensor_names(model):
+        patterns += [_CONVERTER_FLOATS, _OTHER_PROGRAMS_FLOATS]
+    # In a projector, only convolution kernels and stacked matrices have more than two dimensions.
+    if row.role == "projector" and math.prod(tensor.shape[2:]) > 1:
+        if not re.search(r"_exps\.|^a\.gen\.code\.", tensor.name):
+            return True
+    is_matrix = math.prod(tensor.shape[1:]) > 1 and name.endswith("weight")
+    if not is_matrix or tensor.shape[0] < (1 if mixed else _SMALLEST_BLOCK):
+        return True
+    return any(pattern and re.search(pattern, name) for pattern in patterns)
 
 
-def check_tensors(model: Structure, architecture: Architecture) -> Iterator[Finding]:
-    sizes = Hyperparameters(model)
-    wanted = _wanted(sizes, architecture)
-    for name, (shape, required) in wanted.items():
-        if tensor := model.tensors.get(name):
-            yield from _check_tensor(model, tensor, shape)
-        elif required:
-            yield absent(model, name)
-    for name in model.tensors:
-        if name not in wanted and (block_of(name) or 0) < sizes.blocks:
-            yield stray(model, name)
-    yield from _gaps(sizes, wanted)
+def missing_tensor(model: Structure, name: str, severity: str = "error") -> Finding:
+    return Finding("tensor.missing", f"{model.path} lacks the tensor {name}. {_DOWNLOAD}", severity)
 
 
-def absent(model: Structure, name: str, severity: str = "error") -> Finding:
-    message = f"{model.path} lacks the tensor {name}. Convert or download it again"
-    return Finding("tensor.missing", message, severity)
-
-
-def is_of_a_projector(name: str) -> bool:
-    return bool(_OF_A_PROJECTOR.match(name))
-
-
-def stray(model: Structure, name: str) -> Finding:
-    remedy = "Check the keys that size the model, or convert it again"
-    if is_of_a_projector(name):
-        remedy = "It belongs in a projector file of its own, which the converter's --mmproj writes"
-    cause = f"{model.architecture} has no use for {name}, so llama.cpp refuses the file"
-    return Finding("tensor.unused", f"{model.path}: {cause}. {remedy}")
-
-
-def misshapen(model: Structure, tensor: TensorShape, shape: tuple[int, ...]) -> Finding:
+def wrong_shape(model: Structure, tensor: TensorShape, shape: tuple[int, ...]) -> Finding:
     found, wanted = (" x ".join(map(str, each)) or "1" for each in (tensor.shape, shape))
     cause = f"{tensor.name} is {found}, where the keys call for {wanted}"
-    return Finding("model.shapes", f"{model.path}: {cause}. Correct the keys, or convert it again")
+    return finding(model, "model.shapes", cause, "Correct the keys, or convert it again")
 
 
-def _wanted(sizes: Hyperparameters, architecture: Architecture) -> dict[str, Wanted]:
-    """A file may hold only the trunk, or only the blocks that predict further tokens."""
-    held = {block_of(name) for name in sizes.model.tensors} - {None}
-    trunk, extra = range(sizes.trunk), range(sizes.trunk, sizes.blocks)
-    is_draft = bool(architecture.next_token and held and held <= set(extra))
-    wanted = _named(sizes, architecture.outside(sizes))
-    if is_draft:
-        wanted |= {n: w._replace(required=False) for n, w in wanted.items() if "output_hc" in n}
-    for s in map(sizes.at, () if is_draft else trunk):
-        wanted |= _named(s, architecture.block(s))
-    if architecture.next_token and not held.isdisjoint(extra):
-        for s in map(sizes.at, extra):
-            wanted |= _named(s, architecture.block(s) | architecture.next_token(s))
-    return wanted
+def wrong_type(model: Structure, tensor: TensorShape, wanted: str) -> Finding:
+    cause = f"{tensor.name} is {tensor.type.name}, and must be {wanted}"
+    return finding(model, "tensor.needs-float", cause, "Convert the model again")
 
 
-def _named(s: Hyperparameters, shapes: Shapes) -> dict[str, Wanted]:
-    wanted = {
-        s.prefix + full_name(name.removesuffix("?")): Wanted(shape, not name.endswith("?"))
-        for name, shape in shapes.items()
-    }
-    factors = {f"{s.prefix}attn_{part}.{part}_scale": (1,) for part in "kv" if s.prefix}
-    for name in filter(_SCALED.fullmatch, wanted):
-        for ending in ("scale", "input_scale"):
-            factors[name.removesuffix("weight") + ending] = (s.experts if "_exps" in name else 1,)
-    return wanted | {name: Wanted(shape, False) for name, shape in factors.items()}
+def _unused_tensor(model: Structure, name: str) -> Finding:
+    remedy = "Check the keys that size the model, or convert it again"
+    if _OF_A_PROJECTOR.match(name):
+        remedy = "It belongs in a projector file of its own, which the converter's --mmproj writes"
+    cause = f"{model.architecture} has no use for {name}, so llama.cpp refuses the file"
+    return finding(model, "tensor.unused", cause, remedy)
+
+
+def check_any_architecture(model: Structure) -> Iterator[Finding]:
+    """Check what holds for the tensors of every architecture. This needs no key to be sound."""
+    blocks = u32_of(model, key := f"{model.architecture}.block_count")
+    for name, tensor in model.tensors.items():
+        if (block := block_of(name)) is not None and blocks is not None and block >= blocks:
+            cause = f"{name} lies beyond the {blocks} blocks of {key}"
+            yield finding(model, "tensor.unused", cause)
+        if tensor.type.quantized and _NEVER_QUANTIZED.search(name):
+            yield wrong_type(model, tensor, "F32")
+
+
+def check_shapes(model: Structure) -> Iterator[Finding]:
+    """Check every tensor of a model whose architecture's row has `block_tensors`."""
+    hp = hyperparameters_of(model)
+    shapes, optional = _expected_tensors(hp)
+    for name, shape in shapes.items():
+        if tensor := model.tensors.get(name):
+            yield from _check_tensor(model, tensor, shape)
+        elif name not in optional:
+            yield missing_tensor(model, name)
+    for name in model.tensors:
+        if name not in shapes and (block_of(name) or 0) < hp.blocks:
+            yield _unused_tensor(model, name)
+    # llama.cpp runs on without an optional tensor, even if only one block has lost it.
+    parts = {name: part for name in optional if (part := _part_of_layer(name, hp.layers))}
+    held = {part for name, part in parts.items() if name in model.tensors}
+    for name, part in parts.items():
+        if part in held and name not in model.tensors:
+            yield missing_tensor(model, f"{name}, which other blocks have", "warning")
+
+
+def _expected_tensors(hp: Hyperparameters) -> tuple[Shapes, Shapes]:
+    """Return all the tensors that llama.cpp looks for, and those of them that are optional."""
+    row = architecture_of(hp.model)
+    assert row.block_tensors
+    # A file may hold only the MTP blocks, as a draft does, or none of them.
+    held = {block_of(name) for name in hp.model.tensors} - {None}
+    mtp_blocks = range(hp.layers, hp.blocks)
+    is_draft = bool(row.mtp_tensors and held and held <= set(mtp_blocks))
+    groups = [(hp, row.outer_tensors(hp))]
+    if not is_draft:
+        groups += [(block, row.block_tensors(block)) for block in map(hp.at, range(hp.layers))]
+    if row.mtp_tensors and not held.isdisjoint(mtp_blocks):
+        for block in map(hp.at, mtp_blocks):
+            groups.append((block, row.block_tensors(block) | row.mtp_tensors(block)))
+    shapes: Shapes = {}
+    optional: Shapes = {}
+    for place, group in groups:
+        named = {place.full_name(name.removesuffix("?")): name for name in group}
+        for name, short in named.items():
+            shapes[name] = group[short]
+            if short.endswith("?") or (is_draft and "output_hc" in name):
+                optional[name] = group[short]
+        scales = _scale_tensors(place, list(named))
+        shapes |= scales
+        optional |= scales
+    return shapes, optional
+
+
+def _scale_tensors(hp: Hyperparameters, names: list[str]) -> Shapes:
+    """Return the scales that a block may have for its KV cache, and beside these tensors."""
+    scales: Shapes = {}
+    if hp.block is not None:
+        scales = {f"blk.{hp.block}.attn_{part}.{part}_scale": (1,) for part in "kv"}
+    for name in filter(_SCALED.fullmatch, names):
+        stem, count = name.removesuffix("weight"), hp.experts if "_exps" in name else 1
+        scales[f"{stem}scale"] = scales[f"{stem}input_scale"] = (count,)
+    return scales
 
 
 def _check_tensor(
@@ -108,97 +178,74 @@ def _check_tensor(
     else:
         fits = (*tensor.shape, 1, 1, 1, 1)[:4] == (*shape, 1, 1, 1, 1)[:4]
     if not fits:
-        yield misshapen(model, tensor, shape)
+        yield wrong_shape(model, tensor, shape)
     if _ELEMENTWISE.search(tensor.name) and tensor.type.known and tensor.type != F32:
         yield wrong_type(model, tensor, "F32")
     elif tensor.type in INTEGER_TYPES and tensor.name != TABLE:
         yield wrong_type(model, tensor, "float or quantized")
 
 
-def wrong_type(model: Structure, tensor: TensorShape, wanted: str) -> Finding:
-    cause = f"{tensor.name} is {tensor.type.name}, and must be {wanted}"
-    return Finding("tensor.needs-float", f"{model.path}: {cause}. {CONVERT}")
-
-
-def _gaps(sizes: Hyperparameters, wanted: dict[str, Wanted]) -> Iterator[Finding]:
-    """llama.cpp runs on without an optional tensor, even if only one block has lost it."""
-    optional = {
-        name: name.split(".", 2)[2]
-        for name, each in wanted.items()
-        if not each.required and not name.endswith("scale")
-        if (block := block_of(name)) is not None and block < sizes.trunk
-    }
-    held = {part for name, part in optional.items() if name in sizes.model.tensors}
-    for name, part in optional.items():
-        if part in held and name not in sizes.model.tensors:
-            yield absent(sizes.model, f"{name}, which other blocks have", "warning")
-
-
-# What can be said of an architecture's tensors without a table of their shapes.
-#
-# The `gguf` package lists the names that each architecture may have. It trails llama.cpp, so an
-# architecture that it lacks is held only to what is true of all.
-
-
-# llama.cpp takes these in more architectures than the package lists them for.
-_LISTED_TOO_RARELY = re.compile(
-    r"rope_\w+|cls(\.\w+)?|dense_\d|output|token_types"
-    r"|blk\.N\.(nextn\.\w+|attn_([qkv]|qkv)|exp_probs_b|post_attention_norm|layer_output_norm"
-    r"|ffn\.act|ffn_(gate_inp|norm_ada_\w+|latent_\w+|(gate|up|gate_up|down)(_exps|_shexp)?))"
-)
-_MAY_HAVE_EMPTY_BLOCKS = ("deci",)
-_MAY_LACK_EMBEDDINGS = ("codeshell",)
-_EMBEDS_AT_ANOTHER_WIDTH = ("wavtokenizer-dec",)
+def _part_of_layer(name: str, layers: int) -> str | None:
+    """Return a name without its `blk.N.`, or None for a scale or a tensor outside the layers."""
+    block = block_of(name)
+    if block is None or block >= layers or name.endswith("scale"):
+        return None
+    return name.split(".", 2)[2]
 
 
 @functools.cache
-def _listed(architecture: str) -> frozenset[str]:
+def listed_names(architecture: str) -> frozenset[str]:
+    """Return the tensors that the `gguf` package lists for an architecture, with N for numbers.
+
+    The package trails llama.cpp, so it lists none for a new architecture.
+    """
     import gguf
 
-    kinds = (k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    kinds = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     tensors = (tensor for kind in kinds for tensor in gguf.MODEL_TENSORS.get(kind, ()))
     return frozenset(re.sub(r"\{\w+\}", "N", gguf.TENSOR_NAMES[tensor]) for tensor in tensors)
 
 
-def is_listed(architecture: str) -> bool:
-    return bool(_listed(architecture))
-
-
 def may_have(architecture: str, name: str) -> bool:
-    if not (listed := _listed(architecture)):
-        return not is_of_a_projector(name)
+    """Tell whether llama.cpp might load a tensor of this name, going by the `gguf` package."""
+    if not (listed := listed_names(architecture)):
+        return not _OF_A_PROJECTOR.match(name)
     pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "N", name)
     stems = (pattern, pattern.rpartition(".")[0])
-    return any(stem in listed or _LISTED_TOO_RARELY.fullmatch(stem) for stem in stems)
+    return any(stem in listed or _WIDELY_ALLOWED.fullmatch(stem) for stem in stems)
 
 
 def check_names(model: Structure) -> Iterator[Finding]:
-    architecture, sizes = model.architecture, Hyperparameters(model)
-    yield from (stray(model, name) for name in model.tensors if not may_have(architecture, name))
-    if not is_listed(architecture):
+    """Check what can be checked of a model whose architecture's row has no `block_tensors`."""
+    row, hp = architecture_of(model), hyperparameters_of(model)
+    for name in model.tensors:
+        if not may_have(model.architecture, name):
+            yield _unused_tensor(model, name)
+    if not listed_names(model.architecture):
         return
     if embeddings := model.tensors.get("token_embd.weight"):
-        shape = (sizes.hidden, *embeddings.shape[1:])
-        if embeddings.shape != shape and architecture not in _EMBEDS_AT_ANOTHER_WIDTH:
-            yield misshapen(model, embeddings, shape)
-    elif architecture not in _MAY_LACK_EMBEDDINGS:
-        yield absent(model, "token_embd.weight")
-    if architecture not in _MAY_HAVE_EMPTY_BLOCKS:
-        yield from _gaps_in_names(model, sizes.trunk)
+        shape = (hp.hidden, *embeddings.shape[1:])
+        if embeddings.shape != shape and not row.has(Quirk.OTHER_EMBEDDING_WIDTH):
+            yield wrong_shape(model, embeddings, shape)
+    elif not row.has(Quirk.NO_EMBEDDINGS):
+        yield missing_tensor(model, "token_embd.weight")
+    if not row.has(Quirk.EMPTY_BLOCKS):
+        yield from _check_blocks_alike(model, hp.layers)
 
 
-def _gaps_in_names(model: Structure, trunk: int) -> Iterator[Finding]:
-    """Empty blocks, and one that differs from all the others only by what it lacks."""
-    parts: list[set[str]] = [set() for _ in range(trunk)]
+def _check_blocks_alike(model: Structure, layers: int) -> Iterator[Finding]:
+    """Report empty blocks, and a block that differs from all the others only by what it lacks."""
+    parts: list[set[str]] = [set() for _ in range(layers)]
     for name in model.tensors:
-        if (block := block_of(name)) is not None and block < trunk and not name.endswith("scale"):
-            parts[block].add(name.split(".", 2)[2])
-    holders = Counter(part for each in parts for part in each)
+        if (part := _part_of_layer(name, layers)) is not None:
+            parts[block_of(name) or 0].add(part)
+    holders = Counter(part for own in parts for part in own)
     for block, own in enumerate(parts):
         if holders and not own:
-            cause = f"{model.path} has no tensor of block {block}, and counts {trunk} blocks"
-            yield Finding("tensor.missing", f"{cause}. Convert or download it again")
-        elif 0 < block < trunk - 1 and all(holders[part] > 1 for part in own):
+            cause = f"{model.path} has no tensor of block {block}, and counts {layers} blocks"
+            yield Finding("tensor.missing", f"{cause}. {_DOWNLOAD}")
+        elif 0 < block < layers - 1 and all(holders[part] > 1 for part in own):
             for part in sorted(holders.keys() - own):
-                if holders[part] == trunk - 1:
-                    yield absent(model, f"blk.{block}.{part}, which other blocks have", "warning")
+                if holders[part] == layers - 1:
+                    name = f"blk.{block}.{part}, which other blocks have"
+                    yield missing_tensor(model, name, "warning")

@@ -20,6 +20,8 @@ from tests.check.test_validate_kinds import adapter, reranker
 from tests.helpers import FIXTURE, dense_parts, parts_of, run, run_json, with_changes, write_gguf
 from tests.llamacpp.test_template import PARSED, REFUSED
 
+WITH_SHAPES = [name for name, row in ARCHITECTURES.items() if row.block_tensors]
+
 
 def source(name):
     return (llama_cpp.source() / "src" / name).read_text()
@@ -41,8 +43,8 @@ def test_every_sound_original_loads_and_passes():
 
 
 def test_the_files_of_llama_cpps_own_saver_pass_and_are_models():
-    saved = llama_cpp.saved_models(Path("saved"), "|".join([*ARCHITECTURES, "gpt2", "mamba"]))
-    assert len(saved) >= len(ARCHITECTURES)
+    saved = llama_cpp.saved_models(Path("saved"), "|".join([*WITH_SHAPES, "gpt2", "mamba"]))
+    assert len(saved) >= len(WITH_SHAPES)
     report = ggufkit.validate(saved)
     assert [(v.model, v.kind) for v in report.verdicts if not v.passed or v.kind != "model"] == []
 
@@ -55,7 +57,7 @@ def test_validate_and_llama_cpp_agree_on_which_changed_models_load():
     assert len(disagreements) <= 3, "\n".join(disagreements)
 
 
-@pytest.mark.parametrize("name", [name for name, row in ARCHITECTURES.items() if row.next_token])
+@pytest.mark.parametrize("name", [name for name in WITH_SHAPES if ARCHITECTURES[name].mtp_tensors])
 def test_a_block_that_predicts_a_further_token_has_the_shapes_that_llama_cpp_wants(name):
     keys, tensors = parts = parts_of(models.tiny() / f"{name}.gguf")
     blocks, hidden = (keys[f"{name}.{key}"].decode() for key in ("block_count", "embedding_length"))
@@ -140,7 +142,7 @@ def test_no_tensor_that_llama_cpp_loads_is_called_stray():
     parents = dict(re.findall(r"struct (\w+) *: *public (\w+)", source("models/models.h")))
     tensors, strays, seen = names("LLM_TENSOR"), [], 0
     for architecture, name in classes().items():
-        while name and architecture not in (*ARCHITECTURES, "clip"):
+        while name and architecture not in (*WITH_SHAPES, "clip"):
             for constant in re.findall(r"tn\((LLM_TENSOR_\w+)", loaders.get(name, "")):
                 tensor, seen = f"{tensors[constant].replace('%d', '1')}.weight", seen + 1
                 strays += [(architecture, tensor)] * (not may_have(architecture, tensor))

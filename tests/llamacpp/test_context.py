@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import PlannedModel
 from ggufkit.errors import ModelError
+from ggufkit.llamacpp.architectures import ARCHITECTURES
 from ggufkit.llamacpp.context import checkpoint_bytes, context_bytes
-from ggufkit.llamacpp.context_rules import RULES
 from ggufkit.units import MIB
 from tests.helpers import floats, run_json, write_gguf
 
@@ -103,7 +103,10 @@ KEYS = st.sampled_from([
 ])  # fmt: skip
 
 
-@given(st.sampled_from(sorted(RULES)), st.dictionaries(KEYS, SIZES | st.lists(SIZES, max_size=5)))
+@given(
+    st.sampled_from(sorted(ARCHITECTURES)),
+    st.dictionaries(KEYS, SIZES | st.lists(SIZES, max_size=5)),
+)
 def test_senseless_keys_give_sizes_or_a_named_error(architecture, keys):
     model = header(architecture, keys)
     try:
