@@ -1,4 +1,4 @@
-"""Running a function in a child process, with hard limits on its time and memory.
+"""Run a function in a child process, with hard limits on its time and memory.
 
 Nothing inside an interpreter can stop `"a" * 10**10` or a loop in C, so the system has to.
 """
@@ -11,55 +11,55 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import IO, Any
 
 from ggufkit import system
 from ggufkit.errors import GgufkitError
 from ggufkit.units import format_size
 
-_OUT_OF_MEMORY = 3  # a return code
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What one call may take."""
-
-    memory: int  # bytes; an earlier call's limit stays if it was higher
-    seconds: float  # of CPU time, beyond which it draws on the reserve that all calls share
+_OUT_OF_MEMORY = 3  # the child's exit code
 
 
 class OverLimit(Exception):
-    """The function was stopped. The message completes a sentence about it."""
+    """The confined function was stopped. The message says why, as in "it needs over 1 GiB"."""
 
 
 class OutOfMemory(OverLimit):
-    pass
+    """The confined function was stopped by its limit on memory."""
 
 
 class Confined:
-    """`function`, its arguments and its results must be picklable. It keeps its state between
-    calls, raises nothing but `OverLimit` and `MemoryError`, and is gone once it has."""
+    """A child process that calls one function on request, and ends when a call meets a limit.
 
-    def __init__(self, function: Callable[[Any], Any], reserve_seconds: float) -> None:
+    The function keeps its state between calls, and may raise only `OverLimit` and `MemoryError`.
+    It must be picklable, as must its arguments and results.
+    """
+
+    def __init__(self, function: Callable[..., Any], reserve_seconds: float) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        )  # fmt: skip
+        )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        self.close = weakref.finalize(self, _end, self._process, self._requests, self._replies)
+        self.close = weakref.finalize(self, _kill, self._process, self._requests, self._replies)
         self._memory = 0
-        self._write((function, reserve_seconds))
+        _write(self._requests, (function, reserve_seconds))
         if not self._replies.read(1):
             self.close()
-            raise GgufkitError(f"{sys.executable} cannot run ggufkit. Install ggufkit again")
+            raise GgufkitError(f"{sys.executable} cannot run ggufkit", "Install ggufkit again")
 
-    def send(self, argument: object, limits: Limits) -> None:
-        """Start a call. The caller may free `argument` before it waits for the result."""
-        self._memory = max(self._memory, limits.memory)
-        self._write(Limits(self._memory, limits.seconds), argument)
+    def start_call(self, *arguments: object, memory: int, seconds: float) -> None:
+        """Start a call, so that the caller can free the arguments before it waits for the result.
+
+        The call may use `memory` bytes, or an earlier call's limit if that was higher. CPU time
+        beyond `seconds` comes out of a reserve that all calls share.
+        """
+        self._memory = max(self._memory, memory)
+        _write(self._requests, (self._memory, seconds), arguments)
 
     def result(self) -> Any:
         try:
@@ -75,40 +75,37 @@ class Confined:
             raise result
         return result
 
-    def _write(self, *values: object) -> None:
-        with contextlib.suppress(OSError):  # the child has ended, and reading will tell why
-            _dump(self._requests, *values)
-
 
 def serve() -> None:
-    """The child's loop, which ends with EOFError when the parent closes the pipe or dies."""
+    """Answer calls in the child, until the parent closes the pipe or dies, which gives EOFError."""
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
     function, full_reserve = pickle.load(requests)
-    replies.write(b"\n")
+    replies.write(b"\n")  # tells the parent that the imports have worked
     replies.flush()
     reserve = full_reserve
     while True:
-        limits = pickle.load(requests)
-        deadline = time.process_time() + reserve + limits.seconds
-        system.limit_memory(limits.memory)
-        system.limit_time(reserve + limits.seconds)
+        memory, seconds = pickle.load(requests)
+        deadline = time.process_time() + reserve + seconds
+        system.limit_memory(memory)
+        system.limit_time(reserve + seconds)
         try:
-            _dump(replies, function(pickle.load(requests)))
+            _write(replies, function(*pickle.load(requests)))
         except OverLimit as error:
-            _dump(replies, error)
+            _write(replies, error)
         except MemoryError:
             os._exit(_OUT_OF_MEMORY)
         system.limit_time(0)
         reserve = min(max(deadline - time.process_time(), 0), full_reserve)
 
 
-def _dump(pipe: IO[bytes], *values: object) -> None:
-    for value in values:
-        pickle.dump(value, pipe, pickle.HIGHEST_PROTOCOL)
-    pipe.flush()
+def _write(pipe: IO[bytes], *values: object) -> None:
+    with contextlib.suppress(OSError):  # the other process has ended, as the next read will show
+        for value in values:
+            pickle.dump(value, pipe, pickle.HIGHEST_PROTOCOL)
+        pipe.flush()
 
 
-def _end(process: "subprocess.Popen[bytes]", *pipes: IO[bytes]) -> None:
+def _kill(process: "subprocess.Popen[bytes]", *pipes: IO[bytes]) -> None:
     process.kill()
     process.wait()
     for pipe in pipes:

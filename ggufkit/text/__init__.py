@@ -1,1 +1,1 @@
-"""The tokenizer held in a GGUF, and corpus readers."""
+"""Turn text, data sets and chat logs into token ids, with the tokenizer that a GGUF holds."""

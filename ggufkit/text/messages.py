@@ -1,170 +1,172 @@
-"""Messages and tools as clients write them, in the one form that llama.cpp gives a template.
+"""Convert messages and tools from the forms that clients write to the form that templates get.
+
+The forms read are OpenAI's Chat Completions and Responses, Anthropic's Messages, ShareGPT, and
+ChatGPT's export. The form written is:
 
     message: role, content, and maybe reasoning_content, name, tool_call_id, tool_calls
     content: a string, or a list of {"type": "text", "text": ...}
     call:    {"type": "function", "function": {"name": ..., "arguments": a string}, "id": ...}
-
-The forms read are OpenAI's Chat Completions and Responses, Anthropic's Messages, and ShareGPT.
 """
 
+import contextlib
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ggufkit.text.losses import Losses, prose_in
+from ggufkit.errors import InputError
+from ggufkit.text.losses import Losses, prose_length
 
-Message = dict[str, Any]
+Json = dict[str, Any]
 
 _ROLES = {
-    "human": "user", "gpt": "assistant", "model": "assistant", "function": "tool",
-    "observation": "tool", "function_response": "tool", "function_call": "assistant",
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-}  # fmt: skip
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_READ = {
-    "role", "from", "content", "value", "refusal", "name", "tool_call_id", "tool_calls",
-    "function_call", "reasoning_details", "images", "audio", *_REASONING,
-}  # fmt: skip
-_CALL_ITEMS = ("function_call", "custom_tool_call")
-_RESULT_ITEMS = ("function_call_output", "custom_tool_call_output")
+    **dict.fromkeys(("gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("function", "observation", "function_response"), "tool"),
+    "human": "user",
+}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_KNOWN_KEYS = {
+    *("role", "from", "content", "value", "refusal", "name", "images", "audio"),
+    *("tool_call_id", "tool_calls", "function_call", "reasoning_details", *_REASONING_KEYS),
+}
+_CORRECT_IT = "Correct or remove the record"
 
 
-class Malformed(Exception):
-    """What is wrong with a record, and the way out. The reader adds where it stands."""
+class MalformedRecord(InputError):
+    """A record cannot be read. The code that catches this adds the record's file and line."""
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
+    variables: Json = field(default_factory=dict)  # for the template
 
 
-def text_of(content: str | list[dict[str, str]]) -> str:
+def text_of(content: str | list[Json]) -> str:
+    """Return a message's content as one string."""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def call_of(name: object, arguments: object, identifier: object = None) -> dict[str, Any]:
+def parse_if_json(value: Any) -> Any:
+    """Parse a string that holds a JSON object or list, as in many logs. Return all else as is."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value, strict=False)
+    return value
+
+
+def tool_call(name: object, arguments: object, identifier: object) -> Json:
     if not isinstance(name, str):
-        raise Malformed('a tool call has no "name". Correct or remove the record')
+        raise MalformedRecord('a tool call has no "name"', _CORRECT_IT)
     if not isinstance(arguments, str):
-        arguments = _compact({} if arguments is None else arguments)
+        arguments = _to_json({} if arguments is None else arguments)
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {**call, "id": str(identifier)} if identifier else call
 
 
-def parsed(value: Any) -> Any:
-    """Logs and tables often hold a JSON object or list as a string."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        try:
-            return json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            pass
-    return value
-
-
-def tools_of(tools: object, losses: Losses) -> list[dict[str, Any]]:
-    found = []
-    for tool in _listed(parsed(tools)):
+def convert_tools(tools: object, losses: Losses) -> list[Json]:
+    converted = []
+    for tool in _as_list(parse_if_json(tools)):
         function = (tool.get("function") or tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            losses.unread.add("tools that are not functions", len(_compact(tool)))
+            losses.unread.add("tools that are not functions", len(_to_json(tool)))
             continue
-        described = {
+        schema = function.get("parameters") or function.get("input_schema")
+        definition = {
             "name": function["name"],
             "description": str(function.get("description") or ""),
-            "parameters": parsed(function.get("parameters") or function.get("input_schema")) or {},
+            "parameters": parse_if_json(schema) or {},
         }
         if function.get("defer_loading", tool.get("defer_loading")):
-            described["defer_loading"] = True
-        found.append({"type": "function", "function": described})
-    return found
+            definition["defer_loading"] = True
+        converted.append({"type": "function", "function": definition})
+    return converted
 
 
-def messages_of(items: list[Any], losses: Losses) -> list[Message]:
-    messages: list[Message] = []
+def convert_messages(items: list[Any], losses: Losses) -> list[Json]:
+    """Convert a request's messages, or its items of the Responses API."""
+    messages: list[Json] = []
     for number, item in enumerate(items, 1):
         if isinstance(item, dict) and isinstance(item.get("role") or item.get("from"), str):
-            *results, message = _message(item, losses)
-            messages += results
-            if item.get("type") == "message" and message["role"] == "assistant":
-                _continue_turn(messages, message)
-            elif not results or message["content"] or len(message) > 2:
-                messages.append(message)
+            _add_message(messages, item, losses)
         elif isinstance(item, dict) and isinstance(item.get("type"), str):
-            _add_item(messages, item, losses)
+            _add_responses_item(messages, item, losses)
         else:
-            raise Malformed(
-                f'the model\'s chat template needs a "role" in each message, and message {number} '
-                "has none. Correct or remove the record"
-            )
+            cause = 'the model\'s chat template needs a "role" in each message'
+            raise MalformedRecord(f"{cause}, and message {number} has none", _CORRECT_IT)
     return messages
 
 
-def _message(item: dict[str, Any], losses: Losses) -> list[Message]:
-    """The tool results that it carries, and then the message itself."""
-    written, content = item.get("role") or item["from"], item.get("content")
-    role = written.strip().lower()
-    content = item.get("value") if content is None else content
-    calls = [*_listed(parsed(item.get("tool_calls"))), *_listed(item.get("function_call"))]
-    if role == "function_call" and isinstance(call := parsed(content), dict) and "name" in call:
-        calls, content = [call], None
-    parts = _Parts(losses)
-    parts.calls += map(_call, calls)
-    parts.thoughts += _reasoning(item, losses)
-    message = {
-        "role": _ROLES.get(role, written),
-        "content": parts.read(content or item.get("refusal")),
-    }
-    if content == 0:  # a tool's answer, though Python holds it false
-        message["content"] = _compact(content)
-    if reasoning := "\n".join(parts.thoughts):
+def _add_message(messages: list[Json], item: Json, losses: Losses) -> None:
+    """Append a message, after any tool results that it carries as parts."""
+    logged_role = item.get("role") or item["from"]
+    role = logged_role.strip().lower()
+    content = item.get("value") if item.get("content") is None else item["content"]
+    calls = _as_list(parse_if_json(item.get("tool_calls"))) + _as_list(item.get("function_call"))
+    if role == "function_call":  # ShareGPT puts the call in place of the content
+        if isinstance(call := parse_if_json(content), dict) and "name" in call:
+            calls, content = [call], None
+    parts = _Parts(losses, _reasoning_of(item, losses), list(map(_convert_call, calls)))
+    message: Json = {"role": _ROLES.get(role, logged_role)}
+    # A tool may answer 0 or false.
+    message["content"] = parts.read(content if content or content == 0 else item.get("refusal"))
+    if reasoning := "\n".join(parts.reasoning):
         message["reasoning_content"] = reasoning
     message |= {key: str(item[key]) for key in ("name", "tool_call_id") if item.get(key)}
     if parts.calls:
         message["tool_calls"] = parts.calls
-    for key, kind in (("images", "image"), ("audio", "audio")):
-        losses.not_text.add(kind, len(_listed(item.get(key))))
-    others = [item[key] for key in item.keys() - _READ] + [content and item.get("refusal")]
-    losses.unread.add("other fields of messages", prose_in(others))
-    return [*parts.results, message]
+
+    losses.not_text.add("image", len(_as_list(item.get("images"))))
+    losses.not_text.add("audio", len(_as_list(item.get("audio"))))
+    unread = [item[key] for key in item.keys() - _KNOWN_KEYS] + [content and item.get("refusal")]
+    losses.unread.add("other fields of messages", prose_length(unread))
+
+    messages += parts.results
+    if item.get("type") == "message" and message["role"] == "assistant":
+        _extend_turn(messages, message)
+    elif not parts.results or message["content"] or len(message) > 2:  # it had more than results
+        messages.append(message)
 
 
-def _reasoning(item: dict[str, Any], losses: Losses) -> list[str]:
-    """Gateways repeat it under several names."""
-    found = [item[key] for key in _REASONING if item.get(key)] or item.get("reasoning_details")
-    thoughts = _Parts(losses)
-    return list(dict.fromkeys(filter(None, map(thoughts.flat, _listed(found)))))
+def _reasoning_of(item: Json, losses: Losses) -> list[str]:
+    """Return a message's reasoning just once, though gateways repeat it under several names."""
+    found = [item[key] for key in _REASONING_KEYS if item.get(key)] or item.get("reasoning_details")
+    texts = (_Parts(losses).read_text(each) for each in _as_list(found))
+    return list(dict.fromkeys(filter(None, texts)))
 
 
-def _call(call: object) -> dict[str, Any]:
+def _convert_call(call: object) -> Json:
     outer = call if isinstance(call, dict) else {}
     inner = outer.get("function") or outer.get("custom") or outer
     inner = inner if isinstance(inner, dict) else {}
     arguments = next((inner[key] for key in ("arguments", "input", "args") if key in inner), None)
-    return call_of(inner.get("name"), arguments, outer.get("call_id") or outer.get("id"))
+    return tool_call(inner.get("name"), arguments, outer.get("call_id") or outer.get("id"))
 
 
-def _add_item(messages: list[Message], item: dict[str, Any], losses: Losses) -> None:
-    """The Responses API spreads one turn over several items."""
+def _add_responses_item(messages: list[Json], item: Json, losses: Losses) -> None:
+    """Append an item of the Responses API, which spreads one turn over several items."""
     parts, turn = _Parts(losses), {"role": "assistant", "content": ""}
-    if item["type"] in _CALL_ITEMS:
-        _continue_turn(messages, {**turn, "tool_calls": [_call(item)]})
-    elif item["type"] in _RESULT_ITEMS:
-        messages.append(parts.result(item.get("output"), item.get("call_id")))
+    if item["type"] in ("function_call", "custom_tool_call"):
+        _extend_turn(messages, {**turn, "tool_calls": [_convert_call(item)]})
+    elif item["type"] in ("function_call_output", "custom_tool_call_output"):
+        messages.append(parts.read_result(item.get("output"), item.get("call_id")))
     elif item["type"] == "reasoning":
         if item.get("content"):
-            losses.unread.add("summaries of reasoning", prose_in(item.get("summary")))
-        if reasoning := parts.flat(item.get("content") or item.get("summary")):
-            _continue_turn(messages, {**turn, "reasoning_content": reasoning})
+            losses.unread.add("summaries of reasoning", prose_length(item.get("summary")))
+        if reasoning := parts.read_text(item.get("content") or item.get("summary")):
+            _extend_turn(messages, {**turn, "reasoning_content": reasoning})
         else:
             losses.not_text.add("hidden reasoning")
     else:
         losses.add_part(item["type"], item)
 
 
-def _continue_turn(messages: list[Message], more: Message) -> None:
-    """A turn is reasoning, then content, then calls. What is out of that order starts another."""
+def _extend_turn(messages: list[Json], more: Json) -> None:
+    """Add to the assistant's last turn, or start another if `more` cannot follow what that holds.
+
+    A turn is reasoning, then content, then tool calls.
+    """
     last = messages[-1] if messages else {}
     answered = last.get("content") or last.get("tool_calls")
     if last.get("role") != "assistant" or (answered and "tool_calls" not in more):
@@ -177,56 +179,135 @@ def _continue_turn(messages: list[Message], more: Message) -> None:
             last[key] = earlier + gap + value if earlier else value
 
 
+@dataclass
 class _Parts:
-    """Sorts typed parts into text, reasoning, calls and results, and counts the rest."""
+    """A reader of a message's content, which collects the parts that are not its text."""
 
-    def __init__(self, losses: Losses) -> None:
-        self._losses = losses
-        self.thoughts: list[str] = []
-        self.calls: list[dict[str, Any]] = []
-        self.results: list[Message] = []
+    losses: Losses
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    results: list[Json] = field(default_factory=list)
 
-    def read(self, content: object) -> str | list[dict[str, str]]:
+    def read(self, content: object) -> str | list[Json]:
         if content is None or isinstance(content, str):
             return content or ""
-        parts = _listed(content)
-        if not all(map(_is_part, parts)):  # data, as a tool may answer
-            return _compact(content)
-        texts = (self._text(part) for part in parts)
+        if content == 0 or not all(map(_is_part, _as_list(content))):  # data, as a tool may answer
+            return _to_json(content)
+        texts = map(self._read_part, _as_list(content))
         return [{"type": "text", "text": text} for text in texts if text is not None] or ""
 
-    def flat(self, content: object) -> str:
+    def read_text(self, content: object) -> str:
         return text_of(self.read(content))
 
-    def result(self, content: object, call: object) -> Message:
+    def read_result(self, content: object, call_id: object) -> Json:
         message = {"role": "tool", "content": self.read(content)}
-        return {**message, "tool_call_id": str(call)} if call else message
+        return {**message, "tool_call_id": str(call_id)} if call_id else message
 
-    def _text(self, part: str | dict[str, Any]) -> str | None:
+    def _read_part(self, part: str | Json) -> str | None:
         if isinstance(part, str):
             return part
         kind = part.get("type")
         if kind in ("thinking", "reasoning"):
-            self.thoughts.append(self.flat(part.get(kind) or part.get("text")))
+            self.reasoning.append(self.read_text(part.get(kind) or part.get("text")))
         elif kind == "tool_use":
-            self.calls.append(_call(part))
+            self.calls.append(_convert_call(part))
         elif kind == "tool_result":
-            self.results.append(self.result(part.get("content"), part.get("tool_use_id")))
+            self.results.append(self.read_result(part.get("content"), part.get("tool_use_id")))
         elif isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             return text
         else:
-            self._losses.add_part(str(kind), part)
+            self.losses.add_part(str(kind), part)
         return None
 
 
 def _is_part(part: object) -> bool:
-    keys = ("type", "text")
-    return isinstance(part, str) or (isinstance(part, dict) and any(key in part for key in keys))
+    return isinstance(part, str) or (isinstance(part, dict) and ("type" in part or "text" in part))
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
-def _compact(value: object) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+
+
+# In ChatGPT's export, a conversation's `mapping` is a tree, which branches where a question was
+# edited or an answer made again. `current_node` is the end of the branch that was on the screen.
+
+
+def is_chatgpt_export(record: Json) -> bool:
+    nodes = record.get("mapping")
+    if not isinstance(nodes, dict) or not all(isinstance(node, dict) for node in nodes.values()):
+        return False
+    return "current_node" in record or any("message" in node for node in nodes.values())
+
+
+def take_chatgpt_messages(record: Json, losses: Losses) -> list[Json]:
+    """Remove the tree from an exported conversation, and return its current branch's messages."""
+    nodes = record.pop("mapping")
+    try:
+        key, branch = record.get("current_node"), []
+        if key not in nodes:
+            key = _newest_leaf(nodes)
+        while node := nodes.pop(key, None):
+            branch.append(node.get("message"))
+            key = node.get("parent")
+        others = [(node.get("message") or {}).get("content") for node in nodes.values()]
+        losses.unread.add("branches that were abandoned", prose_length(others))
+        items, calls = [], 0
+        for message in filter(None, reversed(branch)):
+            if item := _chatgpt_item(message, losses):
+                calls += item["type"] == "function_call"
+                if calls and item["type"].startswith("function_call"):
+                    item["call_id"] = f"call{calls:05}"
+                items.append(item)
+    except (AttributeError, KeyError, TypeError):
+        cause = 'its "mapping" is not that of a ChatGPT export'
+        raise MalformedRecord(cause, _CORRECT_IT) from None
+    return convert_messages(items, losses)
+
+
+def _newest_leaf(nodes: dict[str, Json]) -> str | None:
+    def time(key: str) -> Any:
+        return (nodes[key].get("message") or {}).get("create_time") or 0
+
+    parents = {node.get("parent") for node in nodes.values()}
+    return max((key for key in reversed(nodes) if key not in parents), key=time, default=None)
+
+
+def _chatgpt_item(message: Json, losses: Losses) -> Json | None:
+    """Convert an exported message to an item of the Responses API, or to None if it is empty."""
+    role, content = message["author"]["role"], message.get("content") or {}
+    text = _take_chatgpt_text(content, losses)
+    losses.unread.add("ChatGPT's own notes", prose_length(content))
+    attachments = (message.get("metadata") or {}).get("attachments") or ()
+    # An attached image is among the parts too.
+    losses.not_text.add("file", sum("image" not in str(f.get("mime_type")) for f in attachments))
+    if role == "tool":
+        return {"type": "function_call_output", "output": text}
+    if not text:
+        return None
+    if content.get("content_type") == "thoughts":
+        return {"type": "reasoning", "content": text}
+    if role == "assistant" and (recipient := message.get("recipient") or "all") != "all":
+        return {"type": "function_call", "name": recipient, "arguments": text}
+    if content.get("content_type") in ("user_editable_context", "model_editable_context"):
+        role = "system"  # custom instructions
+    return {"type": "message", "role": role, "content": text}
+
+
+def _take_chatgpt_text(content: Json, losses: Losses) -> str:
+    keys = ("text", "result", "user_profile", "user_instructions", "model_set_context")
+    texts = [content.pop(key, None) for key in keys]
+    texts += (thought.pop("content", None) for thought in content.get("thoughts") or ())
+    for part in filter(None, content.pop("parts", None) or ()):
+        if isinstance(part, str):
+            texts.append(part)
+        elif "text" in part:  # speech, transcribed
+            texts.append(part["text"])
+        else:
+            losses.add_part(str(part.get("content_type")), part)
+    return "\n".join(filter(None, texts))

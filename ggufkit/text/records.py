@@ -1,128 +1,228 @@
-"""Records out of JSON Lines and Parquet files, one at a time."""
+"""Read the records of JSON files, Parquet files and llama-server's log, one at a time.
+
+A record is parsed and rendered whole, so its length is limited to keep within --max-memory.
+"""
 
 import itertools
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from ggufkit.errors import InputError
-from ggufkit.text.allowance import Allowance, Gauge
-from ggufkit.text.exchanges import CHAT_FIELDS, TEXT_FIELDS, holds_text
-from ggufkit.units import MIB
+from ggufkit.job import INTERPRETER_MEMORY, Job
+from ggufkit.text.documents import USUAL_FIELDS, Record, holds_text, join_chunks
+from ggufkit.text.losses import Losses
+from ggufkit.text.messages import parse_if_json
+from ggufkit.units import MIB, format_size
 
-Record = tuple[str, Any]  # where it stands, and its value
+MAX_RECORD = 32 * MIB  # characters of JSON, however much memory there is
+# The memory that a character of a record may take on its way to the tokenizer, in all its copies.
+# The worst cases are chats of one-word messages, and long texts with an emoji in them.
+BYTES_PER_CHARACTER = 40
 
+_PARQUET_ROWS = 64
 _SEPARATORS = re.compile(r"[\s,]*")
-_NEXT_RECORD = re.compile(r"\}[ ,]*\{")
-_LONGEST_WORD = len("-Infinity")  # an error nearer to the end of the text may be only that end
-_USUAL_FIELDS = (*TEXT_FIELDS, *CHAT_FIELDS, "instruction")
-_BLOCK, _ROWS = 1 << 16, 64
 _decode = json.JSONDecoder(strict=False).raw_decode
+log = logging.getLogger(__name__)
+
+
+def record_memory(job: Job) -> int:
+    """Return the bytes that one record may take. Sorting and tokenizing need the other 3/8."""
+    return max(job.max_memory - INTERPRETER_MEMORY, 64 * MIB) * 5 // 8
+
+
+def _longest_record(job: Job) -> int:
+    return min(record_memory(job) // BYTES_PER_CHARACTER, MAX_RECORD)
+
+
+def _require_memory(length: int, place: str, job: Job) -> None:
+    if length * BYTES_PER_CHARACTER > record_memory(job):
+        cause = f"the record is too large to read within --max-memory {format_size(job.max_memory)}"
+        raise InputError(f"{place}: {cause}", "Raise that, or split the record")
+
+
+def _require_length(length: int, place: str, job: Job) -> None:
+    if length > MAX_RECORD:
+        raise InputError(f"{place}: over {MAX_RECORD // MIB} MiB long", "Split or remove it")
+    _require_memory(length, place, job)
 
 
 def looks_like_records(head: str, field: str | None) -> bool:
-    """Whether text that starts with `head` holds JSON objects that have text."""
+    """Return whether a text that starts with `head` is made of JSON objects that hold text."""
     if not (opening := re.match(r"\s*\[?\s*(?=\{)", head)):
         return False
     try:
         return holds_text(_decode(head, opening.end())[0], field)
     except (ValueError, RecursionError):  # the first record is longer than the head
-        names = (field, field.partition(".")[0]) if field else _USUAL_FIELDS
+        names = (field, field.partition(".")[0]) if field else (*USUAL_FIELDS, "instruction")
         return any(re.search(rf'"{re.escape(name)}"\s*:', head) for name in names)
 
 
-def json_records(stream: IO[str], name: str, allowance: Allowance) -> Iterator[Record]:
-    """JSON values one after another, each on one line or more."""
-    text, line = stream.read(MIB), 1
-    at = counted = 0
-    gauge: Gauge | None = None  # of a record that runs past the text at hand
+def json_records(stream: IO[str], name: str, job: Job, arrays: bool = False) -> Iterator[Record]:
+    """Yield JSON values that follow one another, each on one line or more.
+
+    With `arrays`, the items of an array at the top level are records, and are counted by number.
+    """
+    text, at, line, number, in_array = "", 0, 1, 1, False
     while True:
-        at = match.end() if (match := _SEPARATORS.match(text, at)) else at
-        line, counted = line + text.count("\n", counted, at), at
-        place = f"{name}, line {line}"
-        try:
-            value, at = _decode(text, at)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
-            near_end = getattr(error, "pos", -_LONGEST_WORD) + _LONGEST_WORD >= len(text)
-            cut = near_end or cause.startswith("Unterminated")
-        else:
-            if gauge:  # free its text
-                line += text.count("\n", counted, at)
-                text, at, counted, gauge = text[at:], 0, 0, None
-            yield place, value
-            del value
+        start = match.end() if (match := _SEPARATORS.match(text, at)) else at
+        line += text.count("\n", at, start)
+        place = f"{name}, record {number}" if arrays else f"{name}, line {line}"
+        if arrays and text.startswith("]" if in_array else "[", start):
+            in_array, at = not in_array, start + 1
             continue
-        text, at, counted = text[at:], 0, 0
-        if not text:
-            if text := stream.read(MIB):
+        try:
+            value, at = _decode(text, start)
+        except (ValueError, RecursionError) as error:
+            text, at = text[start:], 0
+            if _needs_more_text(error) and (more := _read_more(stream, len(text), place, job)):
+                text += more
                 continue
-            return
-        if not gauge:
-            (gauge := allowance.gauge()).add(text, place)
-        if not cut or len(text) == len(text := _extended(text, stream, gauge, place)):
-            cause = cause.removesuffix(" starting at")
-            raise InputError(f"{place}: not valid JSON ({cause})", "Correct or remove it")
+            if not text and not in_array:
+                return
+            cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
+            cause = cause.removesuffix(" starting at") if text else "the array is not closed"
+            raise InputError(f"{place}: not valid JSON ({cause})", "Correct or remove it") from None
+        line, number = line + text.count("\n", start, at), number + 1
+        if at > len(text) // 2:  # free the text of a long record before it is rendered
+            text, at = text[at:], 0
+        yield place, value
 
 
-def _extended(text: str, stream: IO[str], gauge: Gauge, place: str) -> str:
-    """To the end of a line. A record of many lines grows by a quarter, so it is seldom retried."""
-    blocks = [text]
-    for _ in range(len(text) // 4 // _BLOCK + 1 if "\n" in text else 0):
-        blocks.append(stream.read(_BLOCK))
-        gauge.add(blocks[-1], place)
-    for piece in _rest_of_line(stream, gauge, place):
-        blocks.append(piece)
-        if len(blocks) * _BLOCK > max(len(text), MIB) and _NEXT_RECORD.search(piece):
-            break  # records may follow each other on one line
-    return "".join(blocks)
+def _needs_more_text(error: Exception) -> bool:
+    """Return whether parsing may have failed only because the text ended inside the record."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or error.pos + len("-Infinity") >= len(error.doc)
 
 
-def _rest_of_line(stream: IO[str], gauge: Gauge, place: str) -> Iterator[str]:
-    while piece := stream.readline(_BLOCK):
-        gauge.add(piece, place)
-        yield piece
-        if piece[-1] == "\n":
-            return
+def _read_more(stream: IO[str], held: int, place: str, job: Job) -> str:
+    """Read on after `held` characters of a record. They are doubled, so that retries stay few."""
+    _require_length(held + 1, place, job)
+    return stream.read(min(max(held, MIB), _longest_record(job) - held))
 
 
-def lines_of(stream: IO[str], name: str, allowance: Allowance) -> Iterator[tuple[str, str]]:
-    for number in itertools.count(1):
-        place = f"{name}, line {number}"
-        if not (line := "".join(_rest_of_line(stream, allowance.gauge(), place))):
-            return
-        yield place, line
-
-
-def parquet_records(path: Path, field: str | None) -> Iterator[Record]:
+def parquet_records(path: Path, field: str | None, job: Job) -> Iterator[Record]:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise InputError(
-            f"{path} is a Parquet file, which needs the `parquet` extra", "Run: pip install pyarrow"
-        ) from None
-    names = (field, field.partition(".")[0]) if field else TEXT_FIELDS + CHAT_FIELDS
+        cause = f"{path} is a Parquet file, which needs the `parquet` extra"
+        raise InputError(cause, "Run: pip install pyarrow") from None
+
+    def is_wanted(column: Any) -> bool:
+        """Leave out columns of images and sound, which are large."""
+        kind = str(column.type)
+        return column.name in names or (
+            "binary" not in kind and ("string" in kind or "json" in kind)
+        )
+
+    names = (field, field.partition(".")[0]) if field else USUAL_FIELDS
     try:
         file = pyarrow.parquet.ParquetFile(path)
-        columns = [
-            column.name
-            for column in file.schema_arrow
-            if column.name in names or _is_textual(str(column.type))
-        ]
-        batches = file.iter_batches(batch_size=_ROWS, columns=columns or None)
-        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-            yield f"{path}, row {number + 1}", row
+        columns = [column.name for column in file.schema_arrow if is_wanted(column)]
+        batches = file.iter_batches(batch_size=_PARQUET_ROWS, columns=columns or None)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            place = f"{path}, row {number}"
+            _require_memory(len(repr(row)), place, job)
+            yield place, row
     except UnicodeDecodeError:
-        raise InputError(
-            f"{path} holds text that is not UTF-8, as Parquet demands", "Write the file again"
-        ) from None
+        cause = f"{path} holds text that is not UTF-8, as Parquet demands"
+        raise InputError(cause, "Write the file again") from None
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({error})", "Get it again") from None
 
 
-def _is_textual(kind: str) -> bool:
-    """Images and sound are large, and stay on the disk."""
-    return ("string" in kind or "json" in kind) and "binary" not in kind
+def join_streamed_replies(records: Iterable[Record], job: Job) -> Iterator[Record]:
+    """Make one record of each streamed reply that was logged with a chunk on each line."""
+
+    def stream_id(record: Record) -> tuple[object] | None:
+        value = record[1]
+        is_chunk = isinstance(value, dict) and value.get("object") == "chat.completion.chunk"
+        return (value.get("id"),) if is_chunk else None
+
+    for stream, run in itertools.groupby(records, stream_id):
+        if stream is None:
+            yield from run
+            continue
+        start, chunks, length = "", [], 0
+        for place, chunk in run:
+            start, length = start or place, length + len(repr(chunk))
+            _require_memory(length, start, job)
+            chunks.append(chunk)
+        yield start, join_chunks(chunks)
+
+
+# `llama-server --verbose` prints requests and replies like this, or as JSON with --log-jsonl:
+#
+#     0.01.108.737 D srv    operator(): converted request: {"messages": ...}
+#     0.01.124.599 D Parsed message: {"role": "assistant", ...}
+#
+# Some builds print `request:` and `response:` too, after a reply but before a stream.
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# A first line has the time, maybe after a journal's own, or is one that a server starts with.
+_FIRST_LINE = re.compile(
+    r'\s*(\{"type": ?"log",|[^\n{"]{0,80}\d\.\d\d\.\d{3}\.\d{3} [IWED] '
+    r"|([IWED] )?(srv  |cmn  |(build|build_info|load_backend|ggml_\w+|common_\w+): ))"
+)
+_REQUEST_OR_REPLY = re.compile(
+    r"(?:(?:srv +\S+ )(?P<kind>converted request|request|response)|Parsed message): +(?=\{|data:)"
+)
+
+
+def is_server_log(head: str) -> bool:
+    head = _COLOUR.sub("", head)
+    return bool(_FIRST_LINE.match(head) and re.search(r"\bsrv  +[\w()]+: ", head))
+
+
+def server_records(
+    stream: IO[str], name: str, job: Job, losses: Losses, is_json: bool
+) -> Iterator[Record]:
+    """Yield a record with a "request" and a "response" for each exchange in llama-server's log."""
+    empty = {"request": None, "response": None}
+    start, exchange = "", dict[str, object]()
+    for place, entry in (json_records if is_json else _plain_log_entries)(stream, name, job):
+        entry = str(entry.get("msg", "") if isinstance(entry, dict) else entry)
+        match = _REQUEST_OR_REPLY.search(entry, 0, 200)
+        body = match and parse_if_json(_COLOUR.sub("", entry[match.end() :]))
+        if not match or (isinstance(body, str) and body[0] == "{"):
+            losses.unread.add("entries cut off" if match else "the server's own lines", len(entry))
+            continue
+        kind = match["kind"] or "parsed"
+        side = "request" if kind.endswith("request") else "response"
+        # A side that is there already belongs to the exchange before. `response` repeats `parsed`.
+        if exchange and (kind == "converted request" or (kind != "response" and side in exchange)):
+            yield start, empty | exchange
+            exchange = {}
+        start = start if exchange else place
+        exchange[side] = body
+        if kind == "response":
+            yield start, empty | exchange
+            exchange = {}
+    if exchange:
+        yield start, empty | exchange
+    if not start:
+        log.warning(
+            f"{name} is llama-server's log, and has no request or reply. "
+            "Start the server with --verbose, or with --log-prompts-dir"
+        )
+
+
+def _plain_log_entries(stream: IO[str], name: str, job: Job) -> Iterator[Record]:
+    """Yield each entry's text. A request is printed as it was sent, which may be on many lines."""
+    start, lines, length = "", list[str](), 0
+    longest = _longest_record(job)
+    for number, line in enumerate(iter(lambda: stream.readline(longest + 1), ""), 1):
+        if lines and line[0] not in ' \t"{}[]':
+            yield start, "".join(lines)
+            lines, length = [], 0
+        start = start if lines else f"{name}, line {number}"
+        lines.append(line)
+        length += len(line)
+        _require_length(length, start, job)
+    if lines:
+        yield start, "".join(lines)

@@ -1,9 +1,10 @@
+# OLD: ggufkit.text.files
 """Byte streams that are told apart by their first bytes: compressed or not."""
 
 import gzip
 import io
-from collections.abc import Callable, Iterable
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 
 import zstandard
 
@@ -62,18 +63,3 @@ def decompressed(stream: Peekable) -> Peekable:
     if stream.head.startswith(zstandard.FRAME_HEADER):
         return Peekable(ZstdReader(io.BufferedReader(stream)))
     return stream
-
-
-def encoded(text: str) -> bytes:
-    """JSON can spell half a surrogate pair, which no tokenizer takes. It becomes a `?`."""
-    return text.encode(errors="replace")
-
-
-def spooled(pieces: Iterable[str]) -> IO[str]:
-    """Their text, held as UTF-8: as a string it may take four bytes for each character."""
-    held = io.BytesIO()
-    for piece in pieces:
-        for start in range(0, len(piece), _SNIFF):
-            held.write(encoded(piece[start : start + _SNIFF]))
-    held.seek(0)
-    return io.TextIOWrapper(held, "utf-8", newline="")

@@ -1,4 +1,4 @@
-"""Token ids out of .npy files, without the padding that batching put there."""
+"""Read token ids from .npy files, and remove the padding that batching put there."""
 
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -11,11 +11,11 @@ from ggufkit.text.tokenizer import Tokenizer, Tokens
 
 _CHUNK = 1 << 18  # ids
 _IGNORED = (-100, -1)  # what trainers fill labels and batches with
-_LONG_RUN = 16
+_LONG_RUN = 16  # so many of one ordinary token inside a row are padding
 
 
-def rows_of(stream: IO[bytes], name: str) -> Iterator[Iterator[Any]]:
-    """A vector is one row. Each row comes in chunks, and must be used up before the next."""
+def read_rows(stream: IO[bytes], name: str) -> Iterator[Iterator[Any]]:
+    """Yield each row as chunks, which must be used up before the next row. A vector is one row."""
     wrong = InputError(
         f"{name} is not a vector or C-order matrix of integers", "Save token ids with numpy.save"
     )
@@ -36,11 +36,12 @@ def rows_of(stream: IO[bytes], name: str) -> Iterator[Iterator[Any]]:
                 raise EOFError("it ends before its last token")
             yield np.frombuffer(data, dtype)
 
-    for _ in range(shape[0] if len(shape) == 2 else 1) if shape[-1] else ():
+    rows = shape[0] if len(shape) == 2 else 1
+    for _ in range(rows if shape[-1] else 0):
         yield chunks()
 
 
-class Padding:
+class PaddingRemover:
     """Padding shows as a run of one id, on either side of a row or between rows that were joined.
 
     | A run of | Becomes |
@@ -52,33 +53,32 @@ class Padding:
     | -100 or -1 | nothing at the ends of a row. Inside one, it hides text, and is refused |
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._size = len(tokenizer.vocabulary)
+    def __init__(self, tokenizer: Tokenizer, name: str, losses: Losses) -> None:
+        self._size, self._name, self._losses = len(tokenizer.vocabulary), name, losses
         self._bos, self._eos, self._pad = map(tokenizer.id_of, ("bos", "eos", "padding"))
-        self._controls = {*tokenizer.control_ids, self._bos, self._eos}
-        self._is_suspect = np.zeros(self._size, bool)
-        self._is_suspect[[each for each in {*self._controls, self._pad, 0} if each is not None]] = 1
+        self._controls = {self._bos, self._eos, *map(tokenizer.ids.get, tokenizer.controls)}
+        self._may_pad = np.zeros(self._size, bool)
+        self._may_pad[[each for each in {*self._controls, self._pad, 0} if each is not None]] = 1
 
-    def removed(self, row: Iterable[Any], name: str, losses: Losses) -> Iterator[Tokens]:
-        opening = True
-        for ids, lengths, closes in _runs(row):
-            self._require_tokens(ids, name)
+    def remove(self, row: Iterable[Any]) -> Iterator[Tokens]:
+        """Yield the ids in a row's chunks that are not padding."""
+        at_start = True
+        for ids, lengths, at_end in _runs(row):
+            self._require_tokens(ids)
             kept = lengths.copy()
-            for i in np.flatnonzero((ids < 0) | self._is_suspect[np.maximum(ids, 0)]):
-                first, last = opening and i == 0, closes and i == len(ids) - 1
+            for i in np.flatnonzero((ids < 0) | self._may_pad[np.maximum(ids, 0)]):
+                first, last = at_start and i == 0, at_end and i == len(ids) - 1
                 if ids[i] < 0 and not (first or last):
-                    raise InputError(
-                        f"{name} has {ids[i]} in place of tokens inside a row, as a trainer's "
-                        "labels do",
-                        "Save the input ids instead",
-                    )
+                    cause = f"{ids[i]} in place of tokens inside a row, as a trainer's labels do"
+                    raise InputError(f"{self._name} has {cause}", "Save the input ids instead")
                 kept[i] = self._kept(int(ids[i]), int(lengths[i]), first, last)
-            losses.not_text.add("padding token", int((lengths - kept).sum()))
-            opening = opening and not len(ids)
+            self._losses.not_text.add("padding token", int((lengths - kept).sum()))
+            at_start = at_start and not len(ids)
             if kept.any():
                 yield np.repeat(ids, kept).astype(np.int32)
 
     def _kept(self, token: int, length: int, first: bool, last: bool) -> int:
+        """Return how many of a run of `token` stay. The run may be the row's `first` or `last`."""
         if token < 0 or (first and last and length > 1):
             return 0
         if token == self._bos:
@@ -89,17 +89,16 @@ class Padding:
             return int(length == 1 and token != self._pad)
         return 0 if length >= (2 if first or last else _LONG_RUN) else length
 
-    def _require_tokens(self, ids: Any, name: str) -> None:
+    def _require_tokens(self, ids: Any) -> None:
         outside = ids[(ids < 0) | (ids >= self._size)]
         if stray := [each for each in outside.tolist() if each not in _IGNORED]:
-            raise InputError(
-                f"{name} holds the token id {stray[0]}, but this model has {self._size:,} tokens",
-                "Remove padding, or tokenize the text for this model",
-            )
+            cause = f"holds the token id {stray[0]}, but this model has {self._size:,} tokens"
+            remedy = "Remove padding, or tokenize the text for this model"
+            raise InputError(f"{self._name} {cause}", remedy)
 
 
 def _runs(row: Iterable[Any]) -> Iterator[tuple[Any, Any, bool]]:
-    """The ids and lengths of runs, in batches, and whether the batch is the row's last."""
+    """Run-length encode a row. Yield batches of ids and lengths, with a flag on the last batch."""
     ids = lengths = np.empty(0, np.int64)
     for chunk in row:
         if len(ids) > 1:  # the last run may go on in this chunk

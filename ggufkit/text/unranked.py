@@ -1,19 +1,21 @@
-"""SentencePiece with one score for every token, which is what llama.cpp's converter writes for a
-model that has no tokenizer.model. The leftmost pair then always merges first, and no list of
-merges can say that."""
+"""Merge tokens for a SentencePiece vocabulary in which all scores are equal.
+
+llama.cpp's converter writes such scores for a model that has no tokenizer.model. The leftmost pair
+then always merges first, which the `tokenizers` library's list of merges cannot express.
+"""
 
 import numpy as np
 
 from ggufkit.kernels import Array, kernel
-from ggufkit.text.vocabulary import Vocabulary
+from ggufkit.text.vocabulary import TokenizerSpec
 
 
 class LeftmostMerges:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        ids, specials, self._size = vocabulary.ids, set(vocabulary.specials), len(vocabulary)
+    def __init__(self, spec: TokenizerSpec) -> None:
+        ids, specials, self._size = spec.ids, set(spec.specials), len(spec.vocabulary)
         rows = sorted(
             (ids[left] * self._size + ids[right], ids[left + right])
-            for left, right in vocabulary.halves
+            for left, right in spec.mergeable_pairs
             if left not in specials and right not in specials
         )
         self._pairs, self._results = np.array(rows, np.int64).reshape(-1, 2).T.copy()
@@ -25,7 +27,7 @@ class LeftmostMerges:
 
 @kernel
 def _merge(ids: Array, size: int, pairs: Array, results: Array) -> int:
-    """The front of `ids` is a stack in which no neighbours merge. Returns its final height."""
+    """Keep the front of `ids` as a stack in which no neighbours merge, and return its height."""
     height = 0
     for i in range(len(ids)):
         top = ids[i]

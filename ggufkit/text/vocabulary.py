@@ -1,100 +1,114 @@
-"""A GGUF's vocabulary as llama.cpp reads it, with the defaults and corrections of its loader."""
+"""Read a GGUF's tokenizer keys as llama.cpp does, with its loader's defaults and corrections."""
 
 import functools
+import itertools
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure
-from ggufkit.text.escaping import pattern_of
-from ggufkit.text.splitting import SPLITTINGS
 
 SPACE = "\u2581"  # how SentencePiece spells a space
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # values of `token_type`
 
 # These are special whatever type the file gives them.
-_MARKERS = """
+_ALWAYS_SPECIAL = """
     </s> <eos> <EOT> _<EOT> [EOS] [EOT] [e~[ <turn|> <end_of_turn> <end_of_utterance> <|end|>
     <|endoftext|> <|end_of_text|> <|eot|> <|eot_id|> <|eom_id|> <|im_end|> <|ifm|im_end|>
     <|tool_response> <|call|> <|calls|> <|flush|> <|return|> <|start|> <|channel|> <|constrain|>
     <|message|> <\uff5cend\u2581of\u2581sentence\uff5c>
 """.split()
-# In a vocabulary with one of these, `</s>` closes an HTML tag.
-_BESIDE_A_PLAIN_CLOSER = ("<|tool_response>", '<rfl:parameter name="')
+# In a vocabulary with one of these, `</s>` is not special: it closes an HTML tag.
+_IMPLY_PLAIN_EOS = ("<|tool_response>", '<rfl:parameter name="')
 _DEFAULT_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "t5": {"padding": 0, "eos": 1, "unknown": 2},
 }
-_BLANKS = "[ \t\n\v\f\r]+"  # only ASCII's are stripped
+_BLANK = "[ \t\n\v\f\r]"  # special tokens strip only ASCII's white space
 
 
-class Vocabulary:
+class TokenizerSpec:
+    """A model's vocabulary, special tokens and rules for tokenizing."""
+
     def __init__(self, model: Structure) -> None:
         self.model, self.keys = model, model.keys.under("tokenizer.ggml")
-        self.tokens = self.keys.texts("tokens")
+        self.vocabulary = self.keys.texts("tokens")
         self.family = self.keys.text("model", "none")
         self.pre = self.keys.text("pre", "") or "default"
+        self.prefix: list[int] = []  # what llama.cpp puts before every prompt
+        pre = PRE_TOKENIZERS.get(self.pre)
+        bos_by_default = self.family == "llama" or bool(pre and pre.adds_bos)
+        if self.family == "gemma4" or self.keys.flag("add_bos_token", bos_by_default):
+            self.prefix = [self.keys.integer("bos_token_id", self.id_of("bos"))]
+
+    def id_of(self, role: str) -> int | None:
+        """Return the id of the `bos`, `eos`, `unknown` or `padding` token, if there is one."""
+        token = self.keys.integer(f"{role}_token_id", -1)
+        if not 0 <= token < len(self.vocabulary):
+            token = _DEFAULT_IDS.get(self.family, {}).get(role, -1)
+        return token if 0 <= token < len(self.vocabulary) else None
+
+    def special(self, role: str) -> str:
+        """Return the text of the `bos`, `eos`, `unknown` or `padding` token, or "" for none."""
+        token = self.id_of(role)
+        return "" if token is None else self.vocabulary[token]
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
-        return {token: i for i, token in enumerate(self.tokens)}
+        return {token: i for i, token in enumerate(self.vocabulary)}
 
     @functools.cached_property
     def types(self) -> list[int]:
-        return (self.keys.integers("token_type", []) + [NORMAL] * len(self))[: len(self)]
+        size = len(self.vocabulary)
+        return (self.keys.integers("token_type", []) + [NORMAL] * size)[:size]
 
     @functools.cached_property
     def scores(self) -> list[float]:
-        stored = self.model.metadata.get("tokenizer.ggml.scores")
-        whole = stored is not None and stored.item_kind is Kind.I32
-        scores = self.keys.integers("scores") if whole else self.keys.numbers("scores", [])
-        return [*map(float, scores), *[0.0] * len(self)][: len(self)]
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def id_of(self, role: str) -> int | None:
-        """The `bos`, `eos`, `unknown` or `padding` token."""
-        token = self.keys.integer(f"{role}_token_id", -1)
-        if not 0 <= token < len(self):
-            token = _DEFAULT_IDS.get(self.family, {}).get(role, -1)
-        return token if 0 <= token < len(self) else None
-
-    @property
-    def adds_bos(self) -> bool:
-        if self.family == "gemma4":
-            return True
-        splitting = SPLITTINGS.get(self.pre)
-        usual = self.family == "llama" or bool(splitting and splitting.adds_bos)
-        return self.keys.flag("add_bos_token", usual)
-
-    @property
-    def adds_space(self) -> bool:
-        """Whether a space is put before the text, and after each special token."""
-        usual = self.family == "llama"
-        return self.family in ("llama", "t5") and self.keys.flag("add_space_prefix", usual)
+        stored, size = self.model.metadata.get("tokenizer.ggml.scores"), len(self.vocabulary)
+        are_integers = stored is not None and stored.item_kind is Kind.I32
+        scores = self.keys.integers("scores") if are_integers else self.keys.numbers("scores", [])
+        return (list(map(float, scores)) + [0.0] * size)[:size]
 
     @functools.cached_property
-    def specials(self) -> list[str]:
-        """The tokens that are found in the text before anything else is done to it."""
-        typed = zip(self.tokens, self.types, strict=True)
+    def adds_space(self) -> bool:
+        """Return whether a space is put before the text, and after each special token."""
+        by_default = self.family == "llama"
+        return self.family in ("llama", "t5") and self.keys.flag("add_space_prefix", by_default)
+
+    @functools.cached_property
+    def specials(self) -> tuple[str, ...]:
+        """Return the tokens that are matched in the text before anything else is done to it."""
+        typed = zip(self.vocabulary, self.types, strict=True)
         found = {token for token, kind in typed if kind in (UNKNOWN, CONTROL, USER_DEFINED)}
-        found |= self.ids.keys() & _MARKERS
-        if self.ids.keys() & _BESIDE_A_PLAIN_CLOSER:
+        found |= self.ids.keys() & _ALWAYS_SPECIAL
+        if self.ids.keys() & _IMPLY_PLAIN_EOS:
             found.discard("</s>")
-        return sorted(found - {""}, key=self.ids.__getitem__)
+        return tuple(sorted(found - {""}, key=self.ids.__getitem__))
 
     @functools.cached_property
     def controls(self) -> frozenset[str]:
-        """The special tokens that ordinary text never holds, even where it spells them."""
+        """Return the special tokens that plain text never holds, even where it spells them."""
         return frozenset(
             token
             for token in self.specials
-            if self.types[self.ids[token]] != USER_DEFINED or token in _MARKERS
+            if self.types[self.ids[token]] != USER_DEFINED or token in _ALWAYS_SPECIAL
         )
 
     @functools.cached_property
-    def halves(self) -> list[tuple[str, str]]:
-        """Every two tokens that together spell a third."""
+    def control_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(self.controls)})")
+
+    def starts_like_prompt(self, text: str) -> bool:
+        """Return whether a text starts with BOS or a turn's token, as a template's output does."""
+        if not (match := self.control_pattern.match(text)):
+            return False
+        bos, eos, unknown = map(self.special, ("bos", "eos", "unknown"))
+        return match[0] == bos or match[0] not in (eos, unknown)
+
+    @functools.cached_property
+    def mergeable_pairs(self) -> list[tuple[str, str]]:
+        """Return every pair of tokens that together spell a third."""
         ids = self.ids
         return [
             (token[:cut], token[cut:])
@@ -105,26 +119,140 @@ class Vocabulary:
 
     @functools.cached_property
     def unranked(self) -> bool:
-        """SentencePiece whose scores put no merge before another."""
+        """Return whether this is SentencePiece with the same score for every merge."""
         if self.family != "llama":
             return False
-        merged = (self.scores[self.ids[left + right]] for left, right in self.halves)
-        return len(set(merged)) == 1
+        scores = {self.scores[self.ids[left + right]] for left, right in self.mergeable_pairs}
+        return len(scores) == 1
 
-    def stripped(self, text: str, plain: bool) -> str:
-        """The text without the white space that special tokens swallow. If it is `plain`, it has
-        no control tokens to do so."""
-        if not self._swallower:
+    def strip_beside_specials(self, text: str, plain: bool) -> str:
+        """Remove the white space that special tokens strip. `plain` text has no control tokens."""
+        if not self._stripping:
             return text
-        kept = self.controls if plain else ()
-        return self._swallower.sub(lambda found: found[0] if found[1] in kept else found[1], text)
+        ignored = self.controls if plain else ()
+        return self._stripping.sub(lambda match: match[0 if match[1] in ignored else 1], text)
 
     @functools.cached_property
-    def _swallower(self) -> re.Pattern[str] | None:
-        """No key records this, so llama.cpp goes by the model's names."""
+    def _stripping(self) -> re.Pattern[str] | None:
+        """Return a pattern for a special token with the white space that it strips, if any does.
+
+        No key records this, so llama.cpp goes by the model's names.
+        """
         if self.model.architecture in ("nomic-bert-moe", "jina-bert-v3") and "<mask>" in self.ids:
-            return re.compile(rf"(?<!{_BLANKS[:-1]}){_BLANKS}(<mask>)")
+            return re.compile(rf"(?<!{_BLANK}){_BLANK}+(<mask>)")
         if re.search("phi-?3", self.model.keys.text("general.name", "").lower()):
-            swallowing = set(self.specials) - {"<unk>", "<s>", "<|endoftext|>"}
-            return re.compile(f"({pattern_of(swallowing).pattern}){_BLANKS}")
+            tokens = set(self.specials) - {"<unk>", "<s>", "<|endoftext|>"}
+            return re.compile(f"({_any_of(tokens)}){_BLANK}+")
         return None
+
+
+def _any_of(tokens: Iterable[str]) -> str:
+    """Return a pattern that matches the longest of the tokens.
+
+    Grouping them by their first characters keeps a search fast among thousands.
+    """
+    groups = itertools.groupby(sorted(tokens, reverse=True), lambda token: token[:3])
+    branches = (
+        f"{re.escape(start)}(?:{'|'.join(re.escape(token[3:]) for token in group)})"
+        for start, group in groups
+    )
+    return "|".join(branches) or "(?!)"
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    """The patterns that cut text into words for byte-level BPE, applied one after another.
+
+    Where llama.cpp departs from the pattern that a model publishes, these follow llama.cpp.
+    """
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+    adds_bos: bool = False  # unless the file says otherwise
+
+
+_CONTRACTION = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # one space or sign goes with the word after it
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _words(letters: str, digits: str) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    """Return a pattern in which a capital starts a word. To llama.cpp, only ASCII has cases."""
+    upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+    return (
+        rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}|{digits}"
+        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    )
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# llama.cpp makes all white space ASCII before it matches these, so that no range holds any.
+_EAST_ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff&&\\S]+"
+_CASED_LETTERS = (
+    "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373"
+    "\u0376\u0377\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5"
+    "\u03f7-\u0481\u048a-\u052f\u0531-\u0556\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba"
+    "\u1cbd-\u1cbf\u1d00-\u1d2b\u1d6b-\u1d77\u1d79-\u1d9a\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45"
+    "\u1f48-\u1f4d\u1f50-\u1f57\u1f59\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4\u1fb6-\u1fbc\u1fbe"
+    "\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc"
+    "\u2102\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124\u2126\u2128\u212a-\u212d\u212f-\u2134"
+    "\u2139\u213c-\u213f\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b\u2c7e-\u2ce4\u2ceb-\u2cee"
+    "\u2cf2\u2cf3\ua640-\ua66d\ua680-\ua69b\ua722-\ua76f\ua771-\ua787\ua78b-\ua78e\uab70-\uabbf"
+    "\ufb00-\ufb06\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a\U00010400-\U0001044f"
+    "\U000104b0-\U000104d3\U000104d8-\U000104fb\U00010c80-\U00010cb2\U00010cc0-\U00010cf2"
+    "\U000118a0-\U000118df\U0001e900-\U0001e943"
+)
+_DEEPSEEK_PUNCTUATION = "!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002"
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
+_HAN = (
+    "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef"
+    "\U0002f800-\U0002fa1f"
+)
+_KIMI = (
+    rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTION}?|\p{{N}}{{1,3}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+)
+_LLAMA3 = (_words(r"\p{L}", r"\p{N}{1,3}"),)
+_THREE_DIGITS = "[0-9][0-9][0-9]"
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[{_CASED_LETTERS}]+",
+    rf"\s?[{_DEEPSEEK_PUNCTUATION}]+",
+    r"\s+$",
+    _EAST_ASIAN,
+    r"\p{N}+",
+)
+_QWEN2 = (_words(r"\p{L}", r"\p{N}"),)
+_GPT4O = (_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)
+_TEKKEN = (_cased_words("", r"\p{N}"),)
+
+# Each key lists values of `tokenizer.ggml.pre`.
+_PRE_TOKENIZERS = {
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open grok-2": PreTokenizer(_QWEN2),
+    "qwen35": PreTokenizer((_words(r"\p{L}\p{M}", r"\p{N}"),)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": PreTokenizer(
+        _LLAMA3, whole_words=True, adds_bos=True
+    ),
+    "glm4 glm5": PreTokenizer(_LLAMA3, whole_words=True),
+    "dbrx chatglm-bpe smaug-bpe": PreTokenizer(_LLAMA3),  # dbrx: Granite 4 and Phi-4
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_GPT4O),  # gpt-4o: gpt-oss and Phi-4-mini
+    "tekken pixtral": PreTokenizer(_TEKKEN, whole_words=True, adds_bos=True),
+    "kimi-k2": PreTokenizer((_KIMI,)),
+    "smollm refact starcoder command-r": PreTokenizer((r"\p{N}", _GPT2)),  # and Granite 3
+    "gpt-2 phi-2 granite-docling mpt olmo gigachat": PreTokenizer((_GPT2,)),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
+    "deepseek-v3 joyai-llm hunyuan-dense": PreTokenizer(_DEEPSEEK_V3),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}")),
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
+}
+PRE_TOKENIZERS = {name: row for names, row in _PRE_TOKENIZERS.items() for name in names.split()}

@@ -10,8 +10,9 @@ from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import PlannedModel
 from ggufkit.errors import InputError
 from ggufkit.job import Job
-from ggufkit.text import token_ids
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
+from ggufkit.text.losses import Losses
+from ggufkit.text.token_ids import PaddingRemover
 from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import put
 from tests.text.conversations import call, said
@@ -106,18 +107,25 @@ TEXT = [BOS, 70, 71, 71, 72]
     ],
     ids=range(13),
 )
-@pytest.mark.parametrize("chunk", [3, 1000])
-def test_padding_is_left_out_of_token_ids(row, options, left, chunk, monkeypatch, caplog):
-    monkeypatch.setattr(token_ids, "_CHUNK", chunk)
+def test_padding_is_left_out_of_token_ids(row, options, left, caplog):
     np.save("ids.npy", np.array([row, [EOS] * len(row), row]))
     assert ids_of("ids.npy", **options) == [BREAK, *left] * 2
     assert f"padding token: {3 * len(row) - 2 * len(left)}" in caplog.text
+    padding = PaddingRemover(Tokenizer(model_with(**options)), "ids.npy", Losses())
+    chunks = np.split(np.array(row), range(3, len(row), 3))
+    assert np.concatenate(list(padding.remove(chunks))).tolist() == left
 
 
 def test_zeros_are_padding_at_the_end_of_a_row_and_text_inside_it():
     np.save("ids.npy", np.array([[70, 0, 0, 71, 0, 0], [70, 71, 72, 73, 74, 0]], np.uint16))
     expected = [BREAK, 70, 0, 0, 71, BREAK, 70, 71, 72, 73, 74, 0]
     assert ids_of("ids.npy", first_type=1) == expected
+
+
+def test_a_row_of_a_million_ids_is_read_whole():
+    row = np.arange(1_000_000) % 200 + 10
+    np.save("ids.npy", row)
+    assert ids_of("ids.npy") == [BREAK, *row.tolist()]
 
 
 def test_labels_that_hide_part_of_a_row_are_refused():

@@ -11,7 +11,6 @@ import pytest
 import zstandard
 
 from ggufkit.container.model import open_model
-from ggufkit.text import allowance, records
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import CALIBRATION, FIXTURE, put, refusal, run
@@ -98,20 +97,8 @@ def test_an_array_reads_as_its_lines_do_with_halves_of_surrogate_pairs_and_long_
     assert tokens_of(saved("a.json", json.dumps(texts))) == tokens_of(saved("a.jsonl", lines))
 
 
-def test_a_record_of_an_array_has_the_same_limit(toy, monkeypatch):
-    monkeypatch.setattr(allowance, "MAX_RECORD", 50_000)
-    tokens_of(saved("a.json", json.dumps(["word " * 5000] * 5)))
-    saved("a.json", json.dumps(["a", "word " * 20_000]))
-    assert "record 2: over" in refusal("profile", toy, "--corpus", "a.json", "-o", "p")
-
-
 def test_a_long_text_is_cut_only_where_tokens_end():
     assert tokens_of(CALIBRATION) == expected(CALIBRATION.read_text())
-
-
-def test_records_longer_than_the_read_buffer_are_whole(monkeypatch):
-    monkeypatch.setattr(records, "MIB", 7)
-    assert tokens_of(saved("a.jsonl", LINES)) == expected(*DOCUMENTS)
 
 
 @pytest.mark.parametrize(

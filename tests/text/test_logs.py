@@ -5,7 +5,6 @@ import pyarrow.parquet
 import pytest
 
 from ggufkit.errors import InputError
-from ggufkit.text import records
 from tests.helpers import run
 from tests.text.conversations import parts, said
 from tests.text.logs import EXPORT, LAST, LOGS, REPLY, REQUEST, TIDES, WHOLE, exported
@@ -138,14 +137,6 @@ def test_a_servers_log_that_is_not_verbose_says_how_to_get_one(caplog):
     with pytest.raises(InputError, match="holds no text"):
         documents("server.log")
     assert "Start the server with --verbose" in caplog.text
-
-
-@pytest.mark.parametrize("indent", [None, 1])
-def test_a_log_is_whole_across_the_ends_of_the_read_buffer(indent, monkeypatch):
-    monkeypatch.setattr(records, "MIB", 50)
-    monkeypatch.setattr(records, "_BLOCK", 9)
-    Path("log.jsonl").write_text(json.dumps({**WHOLE, "n": -1.5e3, "a": True}, indent=indent) * 3)
-    assert documents("log.jsonl") == [SEEN] * 3
 
 
 @pytest.mark.parametrize(

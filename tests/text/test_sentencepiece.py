@@ -1,3 +1,4 @@
+import io
 from pathlib import Path
 
 import numpy as np
@@ -77,11 +78,13 @@ def test_a_prompt_opens_with_bos_unless_the_file_says_not():
     ids=str,
 )  # fmt: skip
 @pytest.mark.parametrize("plain", [False, True])
-def test_a_text_read_in_pieces_gives_the_ids_of_the_whole(options, plain, monkeypatch):
-    monkeypatch.setattr(corpus, "_PIECE", 61)
+def test_a_text_read_in_pieces_gives_the_ids_of_the_whole(options, plain):
     parts = [*"aabbcc  \né", *SPECIALS]
     words = "".join(["a" if plain else "<|end|>", *np.random.default_rng(0).choice(parts, 5000)])
     Path("a.txt").write_text(words)
     tokenizer = tokenizer_of(**options)
+    whole = tokenizer.encode_all([words], plain)[0].tolist()
+    pieces = list(tokenizer.read_pieces(io.StringIO(words), 61))
+    assert np.concatenate(tokenizer.encode_all(pieces, plain)).tolist() == whole
     read = np.concatenate([*corpus.read_tokens(corpus.Corpus((Path("a.txt"),)), tokenizer)])
-    assert read.tolist() == [corpus.BREAK, 1, *tokenizer.encode_all([words], plain)[0]]
+    assert read.tolist() == [corpus.BREAK, 1, *whole]

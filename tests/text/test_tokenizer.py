@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -6,9 +7,8 @@ import tokenizers
 
 from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
-from ggufkit.text.descriptions import _split
-from ggufkit.text.splitting import SPLITTINGS
-from ggufkit.text.tokenizer import Tokenizer
+from ggufkit.text.tokenizer import Tokenizer, to_tokenizer_json
+from ggufkit.text.vocabulary import PRE_TOKENIZERS
 from tests.helpers import FIXTURE, HELD_OUT, parts_of, refusal, run, write_gguf
 
 
@@ -44,14 +44,14 @@ def test_an_unknown_tokenizer_is_refused_by_name_and_a_file_is_the_way_out(toy, 
     odd = with_unknown_tokenizer(toy)
     message = refusal("profile", odd, "--corpus", HELD_OUT, "-o", "a")
     assert "'viking'" in message and "--tokenizer" in message
-    Path("tokenizer.json").write_text(json.dumps(tokenizer._from_model()))
+    Path("tokenizer.json").write_text(json.dumps(to_tokenizer_json(tokenizer)))
     run("profile", odd, "--corpus", HELD_OUT, "-o", "a", "--tokenizer", "tokenizer.json")
     run("profile", toy, "--corpus", HELD_OUT, "-o", "b")
     assert Path("a").read_bytes() == Path("b").read_bytes()
 
 
 def test_another_models_tokenizer_file_is_refused(toy, tokenizer):
-    description = tokenizer._from_model()
+    description = to_tokenizer_json(tokenizer)
     ids = description["model"]["vocab"]
     ids.update({token: 2050 - i for token, i in ids.items() if i > 2})
     Path("tokenizer.json").write_text(json.dumps(description))
@@ -60,8 +60,8 @@ def test_another_models_tokenizer_file_is_refused(toy, tokenizer):
 
 
 def test_a_cut_falls_after_a_word_even_in_chinese(tokenizer):
-    assert tokenizer.seams.last_in("one two thr") == len("one two")
-    assert tokenizer.seams.last_in("你好。\n世界") == len("你好")
+    assert list(tokenizer.read_pieces(io.StringIO("one two three"), 11)) == ["one two", " three"]
+    assert list(tokenizer.read_pieces(io.StringIO("你好。\n世界"), 6)) == ["你好", "。\n世界"]
 
 
 @pytest.mark.parametrize(
@@ -74,9 +74,11 @@ def test_a_cut_falls_after_a_word_even_in_chinese(tokenizer):
 )
 def test_each_family_cuts_words_in_its_own_way(family, words):
     ids = {word: i for i, word in enumerate(["?", *words])}
+    (pattern,) = PRE_TOKENIZERS[family].patterns
+    split = {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     description = {
         "version": "1.0",
-        "pre_tokenizer": _split(*SPLITTINGS[family].patterns),
+        "pre_tokenizer": {"type": "Split", **split},
         "model": {"type": "WordLevel", "vocab": ids, "unk_token": "?"},
     }
     engine = tokenizers.Tokenizer.from_str(json.dumps(description)).compile()
