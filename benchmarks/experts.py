@@ -12,7 +12,7 @@ from ggufkit.container.model import open_model
 from ggufkit.experts.hit_rates import missed_by_lru, missed_by_order
 from ggufkit.experts.shape import experts_of
 from ggufkit.experts.usage import Usage, fill_order, sizes_of
-from ggufkit.plan.expert_misses import misses_of
+from ggufkit.plan.forecast import ExpertMisses
 from ggufkit.runner.model import Runner
 from ggufkit.runner.routing import CONTEXT, ChunkSample, route
 from ggufkit.text.corpus import Corpus, read_tokens
@@ -75,9 +75,9 @@ def main():
             cold, warm = (f(trace, sizes, each, capacity) for f in (from_cold, steady))
             print(f"  {name}: {cold:.0f} MiB a token from cold, {warm:.0f} in steady state")
         for source, known in (("trace", usage), ("counts", Usage(usage.binding, usage.counts))):
-            misses = misses_of(experts, known, experts.layers)
+            misses = ExpertMisses(experts, known, experts.layers)
             for name, forecast in (("fill order", misses.pinned), ("LRU", misses.cached)):
-                expected = float(forecast(np.array(capacity))) * misses.wanted / MIB
+                expected = float(forecast(np.array(capacity))) * misses.bytes_per_token / MIB
                 off = 100 * abs(expected / steady(trace, sizes, orders[name], capacity) - 1)
                 verdict(
                     f"  forecast from {source}, {name}, {expected:.0f}, off by",

@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from ggufkit import hardware
@@ -50,10 +52,18 @@ def test_a_containers_limit_caps_ram():
     assert hardware.ram() == GIB
 
 
-def test_available_memory_is_the_kernels_figure():
-    assert hardware.available_ram() is None
-    put("proc/meminfo", "MemFree:  1024 kB\nMemAvailable:    4096 kB\n")
+def test_available_memory_is_the_kernels_figure_within_a_containers_limit(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4 * MIB))
     assert hardware.available_ram() == 4 * MIB
+    put("sys/fs/cgroup/memory.max", f"{8 * MIB}\n")
+    put("sys/fs/cgroup/memory.current", f"{7 * MIB}\n")
+    put("sys/fs/cgroup/memory.stat", f"inactive_file {MIB}\n")
+    assert hardware.available_ram() == 2 * MIB
+
+
+def test_a_system_with_no_figures_of_its_memory_gives_none(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", Path("proc/meminfo").read_text)
+    assert hardware.available_ram() is None and hardware.ram() is None
 
 
 def test_the_readahead_under_a_file_is_its_devices_or_for_a_partition_the_drives():

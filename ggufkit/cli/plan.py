@@ -1,19 +1,19 @@
+"""The `plan` command, and the printing of placements and hit rates that other commands share."""
+
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
+import ggufkit
 from ggufkit.cli import options, output
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.paths import absolute_paths_in, folders_of, with_relative_paths, without_folders
-from ggufkit.plan.placement import assumptions_in_words, machine_in_words, range_in_words
 from ggufkit.units import format_size
 
-# How `plan`, `split`, `pin` and `profile` present placements and hit rates.
-
-
-_SPENT_ON = {
+Json = Mapping[str, Any]
+_RAM_USES = {
     "reserve": "reserve for the system",
     "gpu": "what the GPU holds",
     "context": "context",
@@ -24,82 +24,6 @@ _SPENT_ON = {
     "unused": "unused",
 }
 _TRAFFIC = {"gpu": "GPU", "ram": "RAM", "experts": "storage, experts", "table": "storage, table"}
-_SHOWN_SHARES = (0.1, 0.25, 0.5)
-
-
-def say_placement(plan: Mapping[str, Any], streaming: Mapping[str, Any] | None = None) -> None:
-    """Both are what `Placement.to_json` gives. Of `streaming`, only the forecast is shown."""
-    say(f"For {machine_in_words(plan['machine'])}:")
-    rows = [
-        (group, *(format_size(n) if n else "-" for n in sizes.values()))
-        for group, sizes in plan["bytes"].items()
-    ]
-    say_table([("", "GPU", "RAM", "storage"), *rows], "<>>>")
-    say("RAM goes to")
-    ram = plan["ram"]
-    spent = [(w, format_size(ram[k])) for k, w in _SPENT_ON.items() if ram.get(k) or k == "reserve"]
-    say_table(spent, "<>")
-    if (caches := plan["server"]["size"]) and not plan["streamed"]:
-        say(f"  llama-server's slots and caches may take {format_size(caches)} of what is spare")
-    helper = ", with `ggufkit pin` running" * plan["pinned"]
-    say(f"Estimate for one token{helper}{', streamed' * plan['streamed']}")
-    _say_forecasts([each["forecast"] for each in (plan, streaming) if each])
-    say(assumptions_in_words(plan, streaming))
-
-
-def say_ranking(ranking: Sequence[Mapping[str, Any]]) -> None:
-    """It is what `Advice.to_json` gives."""
-    names = [each["model"] for each in ranking]
-    start = names[0].rpartition("/")[0]
-    while start and not all(each.startswith(f"{start}/") for each in names):
-        start = start.rpartition("/")[0]
-
-    def name(each: Mapping[str, Any]) -> str:
-        return str(each["model"].removeprefix(f"{start}/" * bool(start)))
-
-    rows: list[Sequence[str]] = [("", "size", "GPU", "RAM", "storage", "tokens/s", "loss", "")]
-    for each in (each for each in ranking if each["forecast"]):
-        sizes = (format_size(n) if n else "-" for n in (each["size"], *each["bytes"].values()))
-        speed, how = range_in_words(each["forecast"]), "streamed" * each["streamed"]
-        rows.append((name(each), *sizes, speed, f"{each['loss']:.3f}", how))
-    origin = f" of {start}" * bool(start)
-    say(f"Quants{origin}, the best first. The loss is a guess at the KL divergence:")
-    say_table(rows, "<>>>>>><")
-    for each in (each for each in ranking if each["problem"]):
-        say(f"  {name(each)} does not run: {each['problem']}")
-    say(f"Best: {ranking[0]['model']}, by the least loss at a fair speed, or else by speed.")
-
-
-def _say_forecasts(forecasts: Sequence[Mapping[str, Any]]) -> None:
-    def cells(each: Mapping[str, float]) -> tuple[str, ...]:
-        time = f"{1e3 * each['seconds']:,.2f} ms"
-        return format_size(each["bytes"]), f"{each['reads']:,.1f}", time
-
-    rows: list[tuple[str, ...]] = [("from", *("bytes", "reads", "time") * len(forecasts))]
-    if len(forecasts) > 1:
-        rows.insert(0, ("", "stock", "", "", "streamed", "", ""))
-    for key, words in _TRAFFIC.items():
-        if any(each[key]["reads"] for each in forecasts):
-            rows.append((words, *(cell for each in forecasts for cell in cells(each[key]))))
-    say_table(rows, "<" + ">>>" * len(forecasts))
-    speed, *other = map(range_in_words, forecasts)
-    name = forecasts[0]["bottleneck"]
-    cause = "neither experts nor table" if name == "neither" else f"the {name}"
-    streamed = f", or {other[0]} streamed" if other else ""
-    say(f"Expect {speed} tokens per second{streamed}. Bottleneck: {cause}.")
-
-
-def hit_rate_rows(rates: Mapping[str, Any]) -> list[tuple[str, ...]]:
-    """A table with a column for each resident share. `rates` has the fields of `HitRates`."""
-    places = [i for i, share in enumerate(rates["shares"]) if share in _SHOWN_SHARES]
-    curves = {"resident": "shares", "fill order": "fill_order", "LRU": "lru", "chance": "shares"}
-    return [(label, *(f"{rates[key][i]:.0%}" for i in places)) for label, key in curves.items()]
-
-
-def say_hit_rates(rates: Mapping[str, Any]) -> None:
-    say(f"Expert hit rate on {rates['tokens']:,} held-out tokens")
-    rows = hit_rate_rows(rates)
-    say_table(rows, "<" + ">" * (len(rows[0]) - 1))
 
 
 @click.command("plan")
@@ -119,9 +43,7 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
     Example:
       ggufkit plan model.gguf --ram-gib 32
     """
-    from ggufkit.plan.advice import advise
-
-    advice = advise(model, **arguments)
+    advice = ggufkit.advise(model, **arguments)
     facts = advice.to_json()
     if as_json:
         for row in facts["ranking"]:
@@ -129,7 +51,7 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
             row["problem"] = without_folders(row["problem"], folders)
         return say_json(with_relative_paths(facts))
     if advice.ranking:
-        say_ranking(facts["ranking"])
+        _say_ranking(facts["ranking"])
     say_placement(facts, facts["streaming"])
     if advice.download:
         say(f"Its files take {format_size(advice.size)}.")
@@ -140,3 +62,73 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
         say(f"  {remedy.gain:5.2f}x  {remedy.summary}{' (lossy)' if remedy.lossy else ''}")
         for words in remedy.commands:
             say(f"            {shlex.join(words)}")
+
+
+def _say_ranking(ranking: Sequence[Json]) -> None:
+    from ggufkit.plan.forecast import describe_speed
+
+    folder = ranking[0]["model"].rpartition("/")[0]  # or the repository
+    while folder and not all(each["model"].startswith(f"{folder}/") for each in ranking):
+        folder = folder.rpartition("/")[0]
+    rows, problems = [["", "size", "GPU", "RAM", "storage", "tokens/s", "loss", ""]], []
+    for each in ranking:
+        name = each["model"].removeprefix(f"{folder}/" if folder else "")
+        if each["problem"]:
+            problems.append(f"  {name} does not run: {each['problem']}")
+        else:
+            sizes = map(_size_cell, (each["size"], *each["bytes"].values()))
+            speed, how = describe_speed(each["forecast"]), "streamed" if each["streamed"] else ""
+            rows.append([name, *sizes, speed, f"{each['loss']:.3f}", how])
+    title = f"Quants of {folder}" if folder else "Quants"
+    say(f"{title}, the best first. The loss is a guess at the KL divergence:")
+    say_table(rows, "<>>>>>><")
+    for problem in problems:
+        say(problem)
+    say(f"Best: {ranking[0]['model']}, by the least loss at a fair speed, or else by speed.")
+
+
+def say_placement(plan: Json, streaming: Json | None = None) -> None:
+    """Print a `Placement.to_json()`, and beside its forecast that of the `streaming` placement."""
+    from ggufkit.plan.forecast import describe_assumptions, describe_machine, describe_speed
+
+    say(f"For {describe_machine(plan['machine'])}:")
+    rows = [(group, *map(_size_cell, tiers.values())) for group, tiers in plan["bytes"].items()]
+    say_table([("", "GPU", "RAM", "storage"), *rows], "<>>>")
+    say("RAM goes to")
+    uses = (use for use in _RAM_USES if plan["ram"].get(use) or use == "reserve")
+    say_table([(_RAM_USES[use], format_size(plan["ram"][use])) for use in uses], "<>")
+    if (caches := plan["server"]["size"]) and not plan["streamed"]:
+        say(f"  llama-server's slots and caches may take {format_size(caches)} of what is spare")
+    how = ", streamed" if plan["streamed"] else ""
+    say(f"Estimate for one token{', with `ggufkit pin` running' if plan['pinned'] else how}")
+    _say_traffic([each["forecast"] for each in (plan, streaming) if each])
+    speed, bottleneck = describe_speed(plan["forecast"]), plan["forecast"]["bottleneck"]
+    streamed = f", or {describe_speed(streaming['forecast'])} streamed" if streaming else ""
+    cause = "neither experts nor table" if bottleneck == "neither" else f"the {bottleneck}"
+    say(f"Expect {speed} tokens per second{streamed}. Bottleneck: {cause}.")
+    say(describe_assumptions(plan, streaming))
+
+
+def _say_traffic(forecasts: Sequence[Json]) -> None:
+    rows = [["", "stock", "", "", "streamed", "", ""]] if len(forecasts) > 1 else []
+    rows.append(["from", *["bytes", "reads", "time"] * len(forecasts)])
+    for source, label in _TRAFFIC.items():
+        if any(each[source]["reads"] for each in forecasts):
+            rows.append([label])
+            for traffic in (each[source] for each in forecasts):
+                time = f"{1e3 * traffic['seconds']:,.2f} ms"
+                rows[-1] += [format_size(traffic["bytes"]), f"{traffic['reads']:,.1f}", time]
+    say_table(rows, "<" + ">>>" * len(forecasts))
+
+
+def _size_cell(size: int) -> str:
+    return format_size(size) if size else "-"
+
+
+def say_hit_rates(rates: Json) -> None:
+    """Print the fields of a `HitRates`, with a column for each of a few resident shares."""
+    say(f"Expert hit rate on {rates['tokens']:,} held-out tokens")
+    shown = [i for i, share in enumerate(rates["shares"]) if share in (0.1, 0.25, 0.5)]
+    curves = {"resident": "shares", "fill order": "fill_order", "LRU": "lru", "chance": "shares"}
+    rows = [(label, *(f"{rates[key][i]:.0%}" for i in shown)) for label, key in curves.items()]
+    say_table(rows, "<" + ">" * len(shown))

@@ -1,21 +1,22 @@
+"""The commands `exec`, `pin` and `bench`."""
+
 import contextlib
-import dataclasses
 import shlex
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from ggufkit.cli import options, output, plan
-from ggufkit.cli import options as unused
+import ggufkit
+from ggufkit.cli import options, output
 from ggufkit.cli.output import say, say_json, say_table
-from ggufkit.job import Job
+from ggufkit.cli.plan import say_placement
 from ggufkit.units import format_size
 
 
 class _WithProgram(click.Command):
-    """Everything after `--` belongs to the program, and everything before it to us."""
+    """A command that hands everything after `--` to another program."""
 
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
         cut = words.index("--") if "--" in words else len(words)
@@ -50,7 +51,7 @@ def exec_command(
     model: tuple[Path, ...],
     print_env: bool,
     build_bridge: Path | None,
-    **arguments: Any,
+    **rest: Any,
 ) -> None:
     """Run a llama.cpp program with the bridge, which streams experts and serves paged tables.
 
@@ -61,21 +62,18 @@ def exec_command(
     Example:
       ggufkit exec model-repack.gguf -- llama-completion -p "It was" -n 16 -no-cnv
     """
-    from ggufkit.bridge import library
     from ggufkit.llamacpp.programs import replace_process
 
     program = context.meta["program"]
     if build_bridge:
-        unused.refuse_beside("--build-bridge")
-        return say(str(library.build_bridge(build_bridge)))
+        options.refuse_beside("--build-bridge")
+        return say(str(ggufkit.build_bridge(build_bridge)))
     if not program and not print_env:
         raise click.UsageError("Name the program after --, as in: exec model.gguf -- llama-server")
-    from ggufkit.run.launch import plan_launch
-
-    planned = plan_launch(options.one_model(model), () if print_env else program, **arguments)
+    launch = ggufkit.plan_launch(options.one_model(model), () if print_env else program, **rest)
     if not print_env:
-        replace_process(planned.command, planned.variables)
-    for name, value in planned.variables.items():
+        replace_process(launch.command, launch.variables)
+    for name, value in launch.variables.items():
         say(f"{name}={shlex.quote(value)}")
 
 
@@ -100,16 +98,14 @@ def pin_command(
     Example:
       ggufkit pin model.gguf --ram-gib 32 --warm
     """
-    from ggufkit.run.pin import hot_set, residency
-
     if status:
-        unused.refuse_beside("--status", "MODEL", "--tensors", "--json")
-        facts = residency(model)
+        options.refuse_beside("--status", "MODEL", "--tensors", "--json")
+        facts = ggufkit.residency(model)
         return say_json(facts) if as_json else _say_status(facts, tensors)
     if tensors or as_json:
         raise click.UsageError("--tensors and --json go with --status.")
-    hot = hot_set(model, **arguments)
-    plan.say_placement(hot.placement.to_json())
+    hot = ggufkit.hot_set(model, **arguments)
+    say_placement(hot.placement.to_json())
     say(f"Run it:  {shlex.join(hot.launch)}")
     if warm:
         hot.warm()
@@ -121,30 +117,11 @@ def pin_command(
 
 def _say_status(facts: dict[str, Any], tensors: bool) -> None:
     parts = [(t["name"], t) for t in facts["tensors"] if tensors] + list(facts["groups"].items())
-    rows = [
-        (
-            name,
-            *map(format_size, (p["resident"], p["size"])),
-            f"{p['resident'] / (p['size'] or 1):.0%}",
-        )
-        for name, p in parts
-    ]
-    say_table([("", "resident", "of", ""), *rows], "<>>>")
-
-
-if TYPE_CHECKING:
-    from ggufkit.run.bench import Replay
-
-_LABELS = (
-    "reads per token",
-    "mean request",
-    "from storage per token",
-    "page faults per token",
-    "waiting per token, median",
-    "waiting per token, p99",
-    "resident table pages",
-    "tokens per second allowed",
-)
+    rows = [("", "resident", "of", "")]
+    for name, part in parts:
+        held, size = part["resident"], part["size"]
+        rows.append((name, format_size(held), format_size(size), f"{held / (size or 1):.0%}"))
+    say_table(rows, "<>>>")
 
 
 @click.command("bench")
@@ -182,52 +159,38 @@ def bench_command(
     if bool(write_layout) == bool(arguments["text"]):
         raise click.UsageError("Give either --text to replay, or --write-layout.")
     if write_layout:
-        unused.refuse_beside("--write-layout", "MODEL", "--force", "--json")
-        return _write_layout(model, write_layout, force, as_json)
-    from ggufkit.run.bench import bench
-
-    results = [bench(each, **arguments) for each in ([against, model] if against else [model])]
+        options.refuse_beside("--write-layout", "MODEL", "--force", "--json")
+        layout = ggufkit.measure_layout(model, write_layout, ggufkit.Job(force=force))
+        if as_json:
+            return say_json({"version": 1, "layout": vars(layout)})
+        return say(
+            f"{layout.latency_ms:g} ms a read, {layout.queue_depth} at a time, and "
+            f"{layout.bandwidth_mb_s:,.0f} MB/s. Wrote {write_layout}, for --layout."
+        )
+    results = [ggufkit.bench(m, **arguments) for m in ([against, model] if against else [model])]
     if [result.kind for result in results] == ["standard", "paged"]:
         stock, paged = (result.decode.reads_per_token for result in results)
         output.advise(arguments["text"].name, stock, paged, had_corpus=False)
     if as_json:
-        documents = list(map(dataclasses.asdict, results))
-        for result, document in zip(results, documents, strict=True):
-            for phase in ("decode", "prefill"):
-                document[phase]["tokens_per_second"] = getattr(result, phase).tokens_per_second
-        return say_json(
-            {"version": 1, **documents[-1], "against": documents[0] if against else None}
-        )
+        other = results[0].to_json() if against else None
+        return say_json({"version": 1, **results[-1].to_json(), "against": other})
+    names = [Path(result.model).name for result in results]
     for phase in ("decode", "prefill"):
-        replays: list[Replay] = [getattr(result, phase) for result in results]
-        cache = "from cold" if all(each.cold for each in replays) else "in a cache that stayed warm"
-        say(f"{phase.title()} of {replays[0].tokens:,} tokens, {replays[0].batch} a step, {cache}")
-        columns = [
-            (Path(r.model).name, *_cells(each)) for r, each in zip(results, replays, strict=True)
-        ]
-        say_table(zip(("", *_LABELS), *columns, strict=True), "<" + ">" * len(columns))
+        _say_replays(phase, names, [getattr(result, phase) for result in results])
 
 
-def _write_layout(model: Path | None, path: Path, force: bool, as_json: bool) -> None:
-    from ggufkit.run.drive import measure_layout
-
-    layout = measure_layout(model, path, Job(force=force))
-    if as_json:
-        return say_json({"version": 1, "layout": vars(layout)})
-    say(
-        f"{layout.latency_ms:g} ms a read, {layout.queue_depth} at a time, and "
-        f"{layout.bandwidth_mb_s:,.0f} MB/s. Wrote {path}, for --layout."
-    )
-
-
-def _cells(replay: "Replay") -> tuple[str, ...]:
-    return (
-        f"{replay.reads_per_token:.2f}",
-        format_size(replay.mean_request_bytes),
-        format_size(replay.storage_bytes_per_token),
-        f"{replay.page_faults_per_token:.2f}",
-        f"{replay.waiting_median * 1e6:,.0f} us",
-        f"{replay.waiting_p99 * 1e6:,.0f} us",
-        f"{replay.resident_pages:,}",
-        f"{replay.tokens_per_second:,.0f}",
-    )
+def _say_replays(phase: str, names: list[str], replays: list[Any]) -> None:
+    cache = "from cold" if all(each.cold for each in replays) else "in a cache that stayed warm"
+    say(f"{phase.title()} of {replays[0].tokens:,} tokens, {replays[0].batch} a step, {cache}")
+    rows = [
+        ("", *names),
+        ("reads per token", *(f"{r.reads_per_token:.2f}" for r in replays)),
+        ("mean request", *(format_size(r.mean_request_bytes) for r in replays)),
+        ("from storage per token", *(format_size(r.storage_bytes_per_token) for r in replays)),
+        ("page faults per token", *(f"{r.page_faults_per_token:.2f}" for r in replays)),
+        ("waiting per token, median", *(f"{r.waiting_median * 1e6:,.0f} us" for r in replays)),
+        ("waiting per token, p99", *(f"{r.waiting_p99 * 1e6:,.0f} us" for r in replays)),
+        ("resident table pages", *(f"{r.resident_pages:,}" for r in replays)),
+        ("tokens per second allowed", *(f"{r.tokens_per_second:,.0f}" for r in replays)),
+    ]
+    say_table(rows, "<" + ">" * len(replays))

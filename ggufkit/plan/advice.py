@@ -1,165 +1,71 @@
-"""`plan`: the bottleneck of a model on a machine, and the remedies in order. It writes nothing."""
+"""The `plan` command: a model's bottleneck on a machine, and the remedies that would speed it up.
 
+The gain of each remedy is found by planning again with it. Nothing is written.
+"""
+
+import contextlib
 import logging
 import os
-import shlex
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ggufkit.bridge.library import obstacle
+from ggufkit.bridge import library
 from ggufkit.calibrate.expert_counts import usage_for_plan
-from ggufkit.container.diagnose import PlaceholderError
-from ggufkit.container.model import Model
-from ggufkit.errors import BridgeError, GgufkitError, ModelError, UsageError
+from ggufkit.container.model import Model, stem_of
+from ggufkit.container.types import TYPES
+from ggufkit.errors import BridgeError, GgufkitError
+from ggufkit.llamacpp.flags import TABLE_FILE
 from ggufkit.llamacpp.programs import Installation, find_installation, require_preloadable
 from ggufkit.llamacpp.targets import use_of
-from ggufkit.plan import machine as detection
-from ggufkit.plan.case import Case
-from ggufkit.plan.demand import model_demand, obstacle_to_planning, paged_table, require_plannable
-from ggufkit.plan.machine import Cards, Details, Machine
-from ggufkit.plan.placement import Placement, note_assumptions
-from ggufkit.plan.planner import TooLittleRamError, place
-from ggufkit.plan.ranking import Candidate, likely_loss, ranked, require_one_checkpoint
-from ggufkit.plan.remedies import Remedy, remedies
-from ggufkit.plan.smaller import quant_that_runs
-from ggufkit.store.browse import Entry, Target, browse, no_ranking
+from ggufkit.plan import tables
+from ggufkit.plan.machine import Cards, Machine, MachineOptions, detect_machine, find_drive
+from ggufkit.plan.memory import TooLittleRamError, model_demand, paged_table_demand
+from ggufkit.plan.placement import (
+    WORTHWHILE,
+    Placement,
+    launch_line,
+    note_assumptions,
+    obstacle_to_planning,
+    place,
+    require_plannable,
+)
+from ggufkit.plan.quants import DECENT_LOSS, Quant, SmallerQuants
+from ggufkit.plan.ranking import Candidate, check_rankable, likely_loss, rank
+from ggufkit.quant.formats import TYPICAL_ERRORS, parse_type
+from ggufkit.store.browse import Entry, Target, browse
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.presets import load_layout
 from ggufkit.table.geometry import rows_per_token
-from ggufkit.table.paged import files_of, headers_of, table_of
+from ggufkit.table.model import files_of, headers_of, table_of
 from ggufkit.table.profile import read_profile
 from ggufkit.units import as_argument, format_size
 
-# What models are planned in: a machine, its llama.cpp, and any expert counts.
+FOR_SPEED = "quantize-for-speed"
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setting:
-    """All of a case but the model."""
-
-    machine: Machine
-    layout_flag: str
-    profile: ModelPath | None
-    imatrix: ModelPath | None
-    engine: Installation
-
-    def case(self, model: Model) -> Case:
-        profile, imatrix = self.profile, self.imatrix
-        demand = model_demand(model, usage_for_plan(model, profile, imatrix), self.machine.context)
-        given = (("--profile", profile), ("--imatrix", imatrix))
-        flags = tuple(word for flag, path in given if path for word in (flag, as_argument(path)))
-        runs = not against_the_bridge(self.engine)
-        case = Case(model, demand, self.machine, self.layout_flag, flags, *table_of(model), runs)
-        if profile and (measured := read_profile(Path(profile)).measured):
-            case = replace(case, sensitivities=measured.require_fit(model, profile).sensitivities)
-        return replace(case, engine=self.engine, home=os.path.expanduser("~"))
-
-
-def against_the_bridge(engine: Installation) -> str | None:
-    try:
-        require_preloadable(engine.server)
-    except BridgeError as error:
-        return str(error)
-    return obstacle()
-
-
-def against_the_architecture(case: Case) -> str | None:
-    if case.engine.lacks(name := case.model.architecture):
-        return f"{case.engine.path} lacks the architecture {name}. Install a newer llama.cpp"
-    return None
-
-
-# Planning each of several models, to rank them.
-
-
-# Outside a repository, these mean that a download is unfinished.
-_INCOMPLETE = ("shard.missing", "paged.missing", "file.truncated")
-
-
-def rankable(entries: list[Entry]) -> list[Entry]:
-    """Reads all the headers of each model, and refuses a set that has no true ranking.
-
-    A model that was read and is damaged stays, as one that does not run. One that could not be
-    read may be the best, so it stops the ranking.
-    """
-    entries = list(map(_with_table_files, entries))
-    sound = [each for each in entries if isinstance(each.found, Model)]
-    if unread := next(filter(_is_unread, entries), None):
-        cause: object = unread.found
-        if isinstance(cause, OSError):
-            cause = f"{cause.filename or unread.name} cannot be read: {cause.strerror}"
-        raise no_ranking(cause, [each.name for each in sound])
-    require_one_checkpoint([each for each in sound if not obstacle_to_planning(each.model)])
-    return entries
-
-
-def _with_table_files(entry: Entry) -> Entry:
-    try:
-        headers_of(entry.model)
-    except (GgufkitError, OSError) as error:
-        return replace(entry, found=error)
-    return entry
-
-
-def _is_unread(entry: Entry) -> bool:
-    if not isinstance(error := entry.found, ModelError):
-        return isinstance(error, Exception)
-    is_incomplete = isinstance(error, PlaceholderError) or error.rule in _INCOMPLETE
-    return is_incomplete and not entry.is_published
-
-
-def rank(entries: list[Entry], setting: Setting) -> list[Candidate]:
-    """Ranks what `rankable` returned. The first of the result runs."""
-    ranking = ranked([_candidate(each, setting) for each in entries])
-    if not ranking[0].placement:
-        nearest = next((each for each in ranking if each.size), ranking[0])
-        cause = f"none of the {len(ranking)} models runs"
-        raise UsageError(f"{cause}. {nearest.name}: {nearest.problem}")
-    return ranking
-
-
-def _candidate(entry: Entry, setting: Setting) -> Candidate:
-    """What is wrong with one model must not hide the others."""
-    candidate = Candidate(entry.name)
-    try:
-        case = setting.case(model := entry.model)
-        loss = likely_loss(model, case.paging)
-        candidate = replace(candidate, size=size_of_files(model), loss=loss)
-        if problem := _against_running(case):
-            return replace(candidate, problem=problem)
-        plan = case.streamed or place(case.demand, case.machine, pinned=False)
-    except (GgufkitError, OSError) as error:
-        return replace(candidate, problem=str(error))
-    return replace(candidate, placement=plan)
-
-
-def size_of_files(model: Model) -> int:
-    """Counts every shard and table file, which is what a download takes."""
-    return sum(header.file_size for header in headers_of(model))
-
-
-def _against_running(case: Case) -> str | None:
-    if types := use_of(case.model).fork_types:
-        return f"stock llama.cpp cannot load its {' and '.join(types)}"
-    if case.paging and not case.bridge_runs:
-        return f"it is paged, and {against_the_bridge(case.engine)}"
-    return obstacle_to_planning(case.model) or against_the_architecture(case)
-
-
-log = logging.getLogger(__name__)
+class Remedy:
+    id: str
+    summary: str
+    gain: float  # the estimated ratio of tokens per second
+    lossy: bool
+    commands: list[list[str]]
 
 
 @dataclass(frozen=True)
 class Advice:
     model: str  # for one on a server, its path after the download
+    size: int  # of all the model's files
     placement: Placement  # of the model as it is, in stock llama.cpp
+    streaming: Placement | None  # through `exec`, where the experts do not fit
     launch: list[str]
     remedies: list[Remedy]
-    streaming: Placement | None = None  # through `exec`, where the experts do not fit
-    download: list[str] = field(default_factory=list)  # a command, if one is needed
-    ranking: list[Candidate] = field(default_factory=list)  # of several; the rest is the first's
-    size: int = 0  # of all the model's files
+    download: list[str]  # a command, if one is needed
+    ranking: list[Candidate] = field(default_factory=list)  # The advice is for the first.
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -189,59 +95,292 @@ def advise(
     profile: ModelPath | None = None,
     imatrix: ModelPath | None = None,
 ) -> Advice:
-    """What is not given of the machine is read from this one.
+    """Plan a model for a machine. What is not given of the machine is read from this one.
 
     `model` may be an address or an unfinished download, too. Several, as in a repository, a folder
     or a list, are ranked, and the advice is for the best. There is no ranking if one of them cannot
     be read, or if a folder or repository holds different checkpoints.
     """
     if len(entries := browse(model)) > 1:
-        entries = rankable(entries)
-    first = next((each.found for each in entries if isinstance(each.found, Model)), None)
-    first = first or entries[0].model
+        entries = check_rankable(entries)
+    else:
+        require_plannable(entries[0].model)
+    first = next((each for each in entries if isinstance(each.found, Model)), entries[0]).model
+    options = MachineOptions(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
+    installation = find_installation()
+    drive, layout_flag = find_drive(first, layout)
+    machine = detect_machine(drive, ram_gib, options, installation)
+    no_bridge = _obstacle_to_bridge(installation)
+    advisor_for = partial(_Advisor, machine, layout_flag, installation, no_bridge, profile, imatrix)
     if len(entries) == 1:
-        require_plannable(first)
-    details = Details(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
-    engine = find_installation()
-    machine, layout_flag = detection.this_machine(first, ram_gib, details, layout, engine)
-    setting = Setting(machine, layout_flag, profile, imatrix, engine)
-    if len(entries) == 1:
-        return _advise(setting.case(first))
-    ranking = rank(entries, setting)
-    require_plannable(best := next(e.model for e in entries if e.name == ranking[0].name))
-    return replace(_advise(setting.case(best)), ranking=ranking)
+        return advisor_for(first).advice()
 
-
-def _advise(case: Case) -> Advice:
-    model = case.model
-    try:
-        now = place(case.demand, case.machine, pinned=False)
-    except TooLittleRamError as error:
-        raise TooLittleRamError(f"{model.path}: {error}{_way_out(case)}") from None
-    note_assumptions(case.demand, now)
-    if not case.bridge_runs and (case.paging or now.is_cold("experts")):
-        loss = "this paged model will not run" if case.paging else "the experts cannot be streamed"
-        log.warning("%s here: %s", loss, against_the_bridge(case.engine))
-    if problem := against_the_architecture(case):
-        log.warning("%s will not run here: %s", model.path, problem)
-    found = remedies(case, now, load_layout("nvme"))
-    download = model.shelf.download(files_of(model))
-    launch, size = case.launch(now), size_of_files(model)
-    return Advice(str(model.path), now, launch, found, case.streamed, download, size=size)
-
-
-def _way_out(case: Case) -> str:
-    if case.paging and case.curve:
-        movable = paged_table(case.paging, rows_per_token(case.model), case.curve)
+    def candidate(entry: Entry) -> Candidate:
         try:
-            place(replace(case.demand, table=movable), case.machine, pinned=False)
-        except TooLittleRamError:
-            pass
+            return advisor_for(entry.model).as_candidate(entry.name)
+        except (GgufkitError, OSError) as error:  # One model's fault must not hide the others.
+            return Candidate(entry.name, problem=str(error))
+
+    ranked = rank(list(map(candidate, entries)))
+    require_plannable(best := next(each.model for each in entries if each.name == ranked[0].name))
+    return replace(advisor_for(best).advice(), ranking=ranked)
+
+
+def _obstacle_to_bridge(installation: Installation) -> str | None:
+    try:
+        require_preloadable(installation.server)
+    except BridgeError as error:
+        return str(error)
+    return library.obstacle()
+
+
+@dataclass
+class _Advisor:
+    """Works out the advice for one model on one machine."""
+
+    machine: Machine
+    layout_flag: str  # what commands give as --layout
+    installation: Installation
+    no_bridge: str | None  # why the bridge cannot run here
+    profile: ModelPath | None
+    imatrix: ModelPath | None
+    model: Model
+
+    def __post_init__(self) -> None:
+        model, profile, imatrix = self.model, self.profile, self.imatrix
+        usage = usage_for_plan(model, profile, imatrix)
+        self.demand = model_demand(model, usage, self.machine.context)
+        self.paging, self.curve = table_of(model)
+        self.path = as_argument(model.path)
+        self.size = sum(header.file_size for header in headers_of(model))
+        given = (("--profile", profile), ("--imatrix", imatrix))
+        self.usage_flags = [w for flag, path in given if path for w in (flag, as_argument(path))]
+        self.sensitivities = {}
+        if profile and (measured := read_profile(Path(profile)).measured):
+            self.sensitivities = measured.require_fit(model, profile).sensitivities
+        self.weighted = bool(imatrix or self.sensitivities)  # Columns' importance is known.
+
+    @cached_property
+    def stock(self) -> Placement:
+        return place(self.demand, self.machine)
+
+    @cached_property
+    def streamed(self) -> Placement | None:
+        """The placement under `exec`, or None if the experts fit or the bridge cannot run."""
+        if self.no_bridge:
+            return None
+        placement = place(self.demand, self.machine, streamed=True)
+        return placement if placement.is_cold("experts") else None
+
+    @cached_property
+    def table(self) -> tables.HashedTable | None:
+        return tables.hashed_table(self.model, self.paging, self.curve)
+
+    def advice(self) -> Advice:
+        model = self.model
+        try:
+            now = self.stock
+        except TooLittleRamError as error:
+            raise self._with_way_out(error) from None
+        note_assumptions(self.demand, now)
+        if self.no_bridge and self.paging:
+            log.warning("this paged model will not run here: %s", self.no_bridge)
+        elif self.no_bridge and now.is_cold("experts"):
+            log.warning("the experts cannot be streamed here: %s", self.no_bridge)
+        if problem := self._missing_architecture():
+            log.warning("%s will not run here: %s", model.path, problem)
+        launch, remedies = self._launch(now), self._remedies()
+        download = model.location.download(files_of(model))
+        return Advice(str(model.path), self.size, now, self.streamed, launch, remedies, download)
+
+    def as_candidate(self, name: str) -> Candidate:
+        candidate = Candidate(name, self.size, likely_loss(self.model, self.paging))
+        problem: str | None
+        if types := use_of(self.model).fork_types:
+            problem = f"stock llama.cpp cannot load its {' and '.join(types)}"
+        elif self.paging and self.no_bridge:
+            problem = f"it is paged, and {self.no_bridge}"
+        elif not (problem := obstacle_to_planning(self.model) or self._missing_architecture()):
+            try:
+                return replace(candidate, placement=self.streamed or self.stock)
+            except TooLittleRamError as error:
+                problem = str(error)
+        return replace(candidate, problem=problem)
+
+    def _missing_architecture(self) -> str | None:
+        if not self.installation.lacks(name := self.model.architecture):
+            return None
+        return f"{self.installation.path} lacks the architecture {name}. Install a newer llama.cpp"
+
+    def _with_way_out(self, error: TooLittleRamError) -> TooLittleRamError:
+        """Add to the error a command that would make a model that runs, if there is one."""
+        cause, remedy, least = f"{self.model.path}: {error.cause}", error.remedy, error.least
+        if self.paging and self.curve:
+            table = paged_table_demand(self.paging, rows_per_token(self.model), self.curve)
+            with contextlib.suppress(TooLittleRamError):
+                place(replace(self.demand, table=table), self.machine)
+                remedy += ". A smaller hot file would fit"
+                return TooLittleRamError(cause, remedy, least, self._command("split"))
+        if not (quant := self._quants().best_that_runs()):
+            return TooLittleRamError(cause, remedy, least)
+        remedy += f". With {quant.loss_in_words}, a quant of {format_size(quant.size)} would run"
+        return TooLittleRamError(cause, remedy, least, self._quantize(quant))
+
+    def _quants(self) -> SmallerQuants:
+        model, machine = self.model, self.machine
+        return SmallerQuants(model, self.demand, machine, self.weighted, self.sensitivities)
+
+    def _launch(self, placement: Placement) -> list[str]:
+        return launch_line(placement, self.path, bool(self.paging), self.installation)
+
+    def _command(self, name: str, *options: str, layout: str = "") -> list[str]:
+        machine = [*self.machine.flags, "--layout", layout or self.layout_flag]
+        return ["ggufkit", name, self.path, *machine, *self.usage_flags, *options]
+
+    def _quantize(self, quant: Quant) -> list[str]:
+        weights = self.usage_flags if self.weighted else []
+        return ["ggufkit", "quantize", self.path, *quant.options, *weights]
+
+    def _remedy(
+        self, name: str, summary: str, then: Placement, *commands: list[str], lossy: bool = False
+    ) -> Remedy:
+        return Remedy(name, summary, then.gain_over(self.stock), lossy, list(commands))
+
+    def _remedies(self) -> list[Remedy]:
+        """Return the worthwhile remedies by their gain.
+
+        But streaming comes first, since it is exact and writes nothing, and so does leaving alone a
+        model that waits for nothing. What only trades quality for speed comes last.
+        """
+        # Of the remedies that gain alike, the one that loses less comes first.
+        sources = [self._hold_experts(), self._smaller_quants()]
+        if table := self.table:
+            sources += [self._resize_hot_file(table), self._cluster(table), self._local_table()]
+            sources += [self._smaller_table(table), self._resident_table(table)]
+            sources += [self._standard_table(table)]
+        found: list[Remedy] = []
+        for source in sources:
+            with contextlib.suppress(TooLittleRamError):
+                found += (remedy for remedy in source if remedy.gain >= WORTHWHILE)
+        if not found:
+            return [
+                Remedy("nothing", "Nothing: no change would gain as much as 5%", 1.0, False, [])
+            ]
+        if all(each.id == FOR_SPEED for each in found):
+            summary = "Nothing: it fits, and only a loss of quality would gain as much as 5%"
+            found.append(Remedy("nothing", summary, 1.0, False, []))
+        return sorted(found, key=lambda r: (r.id != "stream", r.id == FOR_SPEED, -round(r.gain, 2)))
+
+    def _hold_experts(self) -> Iterator[Remedy]:
+        if self.no_bridge:
+            pinned = place(self.demand, self.machine, pinned=True)
+            commands = self._command("pin"), self._launch(pinned)
+            yield self._remedy("pin", "Pin the hottest experts", pinned, *commands)
+        elif self.streamed:
+            summary = "Stream the experts. It is exact, and writes nothing"
+            yield self._remedy("stream", summary, self.streamed, self._launch(self.streamed))
+
+    def _smaller_quants(self) -> Iterator[Remedy]:
+        """Offer the largest quant that fits, and the smallest decent one, which is the quickest.
+
+        The second is the same on every machine, so more RAM never ends in slower advice.
+        """
+
+        def remedy(name: str, quant: Quant, effect: str) -> Remedy:
+            summary = (
+                f"A quant of {format_size(quant.size)}, which {effect}. Expect "
+                f"{quant.loss_in_words}. Download one, or make it"
+            )
+            return self._remedy(name, summary, quant.placement, self._quantize(quant), lossy=True)
+
+        quants, baseline = self._quants(), self.stock
+        quickest = quants.smallest_decent()
+        if baseline.is_cold("experts"):
+            largest = quants.largest_that_fits()
+            if largest and largest.loss < DECENT_LOSS and not largest.placement.is_cold("experts"):
+                yield remedy("quantize", largest, "would fit")
+                baseline = largest.placement
+            elif quickest:
+                cold = quickest.placement.is_cold("experts")
+                yield remedy(
+                    "quantize", quickest, "would still not all fit" if cold else "would fit"
+                )
+                return
+        if quickest and quickest.placement.gain_over(baseline) >= WORTHWHILE:
+            yield remedy(FOR_SPEED, quickest, "gives a token fewer bytes to read")
+
+    def _resize_hot_file(self, table: tables.HashedTable) -> Iterator[Remedy]:
+        if demand := table.with_any_hot_size(self.demand):
+            then = place(demand, self.machine)
+            summary = f"Cut the table's hot file at {format_size(then.ram['table'])}"
+            yield self._remedy("split", summary, then, self._command("split"))
+
+    def _cluster(self, table: tables.HashedTable) -> Iterator[Remedy]:
+        if self.paging and self.paging.profiled_rows:
+            return
+        if demand := table.as_paged(self.demand, self.machine, table.type, cluster=True):
+            then, command = place(demand, self.machine), self._command("split", "--cluster-ngrams")
+            rows_share_blocks = bool(self.paging and not table.type.fits(self.paging.width))
+            summary = "Cluster the table. A --corpus of text like your own gains more"
+            yield self._remedy("cluster", summary, then, command, lossy=rows_share_blocks)
+
+    def _local_table(self) -> Iterator[Remedy]:
+        home = os.path.expanduser("~")  # It is the likeliest folder to be on a local drive.
+        then = place(self.demand, replace(self.machine, table_layout=load_layout("nvme")))
+        if self.paging:
+            summary = "Keep the table's cold file on a local NVMe drive, behind a symlink"
+            commands = [self._command("split", "--cold-dir", home, layout="nvme")]
+        elif self.installation.takes(TABLE_FILE):
+            summary = "Keep a copy of the table on a local NVMe drive"
+            copy = f"{home}/{stem_of(self.model.path)}-table.gguf"
+            commands = [["ggufkit", "repack", self.path, "--table-only", "-o", copy]]
+            commands.append([*self._launch(then), TABLE_FILE.name, copy])
         else:
-            return f". A smaller hot file would fit: {shlex.join(case.split())}"
-    if quant := quant_that_runs(case):
-        return (
-            f". With {quant.loss_in_words}, a quant of {format_size(quant.size)} would run: "
-            f"{shlex.join(quant.command)}"
-        )
-    return ""
+            return
+        summary += ". If your home is on none, change the folder"
+        yield self._remedy("local-table", summary, then, *commands)
+
+    def _smaller_table(self, table: tables.HashedTable) -> Iterator[Remedy]:
+        name, width = "int4" if table.type.bits > 6 else "iq3", table.geometry.width
+        if (
+            not self.stock.is_cold("table")
+            or (kind := parse_type(name, width)).bits >= table.type.bits
+        ):
+            return
+        if table.paging or not kind.fits(width):
+            demand = table.as_paged(self.demand, self.machine, kind)
+        else:
+            demand = table.as_stock(self.demand, kind)
+        if demand:
+            then, command = (
+                place(demand, self.machine),
+                self._command("split", "--table-type", name),
+            )
+            summary = f"A smaller table: {_table_size(then)} as {kind.name}"
+            yield self._remedy("table-type", summary, then, command, lossy=True)
+
+    def _resident_table(self, table: tables.HashedTable) -> Iterator[Remedy]:
+        before = self.streamed or self.stock
+        if not self.no_bridge and (best := tables.recommend_resident(table, self.demand, before)):
+            summary = f"Keep the whole table in RAM: {best.description}"
+            if before.streamed:
+                summary += ". The gain is on top of streaming's"
+            command = self._command("split", *best.option)
+            yield Remedy("resident-table", summary, best.gain, True, [command])
+
+    def _standard_table(self, table: tables.HashedTable) -> Iterator[Remedy]:
+        kind = TYPES["Q2_0"]
+        if table.paging or not kind.fits(table.geometry.width) or not self.stock.is_cold("table"):
+            return
+        if table.type.bits >= kind.bits + tables.LEAST_SAVING:
+            then = place(table.as_stock(self.demand, kind), self.machine)
+            summary = (
+                f"A small table that needs no bridge: {_table_size(then)} as {kind.name}, with a "
+                f"relative error of about {TYPICAL_ERRORS[kind.name] ** 0.5:.2f}"
+            )
+            command = self._command("split", "--table-type", kind.name)
+            yield self._remedy("standard-table", summary, then, command, lossy=True)
+
+
+def _table_size(placement: Placement) -> str:
+    return format_size(sum(placement.bytes["table"].values()))

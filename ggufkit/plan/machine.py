@@ -1,33 +1,95 @@
-"""The machine that a plan is for."""
+"""The machine that a model runs on: given by options, detected, or stored in a model's keys.
 
+`plan`, `split`, `quantize`, `pin` and `exec` all describe their machine as a `Machine`.
+"""
+
+import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
 
 from ggufkit import hardware
-from ggufkit import hardware as graphics
 from ggufkit.container.model import Model
-from ggufkit.errors import UsageError, unused
+from ggufkit.container.tensors import PLAN_KEY
+from ggufkit.errors import InputError, UsageError, unused
 from ggufkit.llamacpp.programs import Installation
 from ggufkit.store.locate import ModelPath
-from ggufkit.store.presets import Layout, load_layout
-from ggufkit.table.paged import files_of
+from ggufkit.store.presets import Layout, layout_from, load_layout
+from ggufkit.table.model import files_of
 from ggufkit.units import GIB, KIB, amounts, as_argument, format_size
 
 DEFAULT_CONTEXT = 8192
+PLAN_VERSION = 1
 # On each card: the 1 GiB that llama.cpp's fitting leaves free, the driver, and compute buffers.
 GPU_RESERVE = 2 * GIB
-_RESERVE, _RESERVED_ONE_IN = 2 * GIB, 16
-_SMALL_MAC = 36 * GIB  # macOS lets the GPU have two thirds of this much, and 3/4 of more
-_BANDWIDTHS = ("ram_gb_s", "vram_gb_s")
+_BASE_RESERVE = 2 * GIB  # of RAM, for the system and llama.cpp's buffers
+SERVER_SHARE = 16  # One part in this many of the RAM is for llama-server's slots and caches.
+_SMALL_MAC = 36 * GIB  # macOS lets the GPU have two thirds of this much, and 3/4 of more.
 
 Cards = float | str | Sequence[float]  # GiB, as 24, "24,12" or [24, 12]
+log = logging.getLogger(__name__)
 
 
-class Details(NamedTuple):
-    """The options that go with --ram-gib."""
+@dataclass(frozen=True)
+class Machine:
+    """The memory and the drive that a model gets. Sizes are in bytes."""
+
+    ram: int
+    layout: Layout  # the drive, and the bandwidths of RAM and VRAM
+    gpus: tuple[int, ...] = ()
+    reserve: int | None = None  # RAM that the model may not have, if not the default amount
+    context: int = DEFAULT_CONTEXT
+    unified: bool = False  # The one GPU's memory is a part of `ram`.
+    stated: tuple[str, ...] = ()  # the bandwidths in `layout` that its file does not give
+    table_layout: Layout | None = None  # if the table lies on another drive
+
+    @property
+    def reserved(self) -> int:
+        return _BASE_RESERVE + self.ram // SERVER_SHARE if self.reserve is None else self.reserve
+
+    def least_ram(self, needed: int) -> int:
+        """Return the RAM that would leave `needed` bytes beside the reserve."""
+        if self.reserve is not None:
+            return needed + self.reserve
+        return (needed + _BASE_RESERVE) * SERVER_SHARE // (SERVER_SHARE - 1) + 1
+
+    @property
+    def flags(self) -> list[str]:
+        """The command-line options that describe this machine, apart from --layout."""
+        flags = ["--ram-gib", f"{self.ram / GIB:.6g}"]
+        if self.gpus:
+            flags += ["--vram-gib", ",".join(f"{size / GIB:.6g}" for size in self.gpus)]
+        if self.reserve is not None:
+            flags += ["--reserve-gib", f"{self.reserve / GIB:.6g}"]
+        if self.unified:
+            flags.append("--unified")
+        for name in self.stated:
+            flags += [f"--{name.replace('_', '-')}", f"{getattr(self.layout, name):g}"]
+        if self.context != DEFAULT_CONTEXT:
+            flags += ["--ctx", str(self.context)]
+        return flags
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ram": self.ram,
+            "layout": asdict(self.layout),
+            "vram": sum(self.gpus),
+            "reserve": self.reserve,
+            "context": self.context,
+            "table_layout": self.table_layout and asdict(self.table_layout),
+            "cards": self.gpus if len(self.gpus) > 1 else (),
+            "unified": self.unified,
+            "stated": self.stated,
+            "reserved": self.reserved,
+        }
+
+
+class MachineOptions(NamedTuple):
+    """The options that describe a machine together with --ram-gib."""
 
     vram_gib: Cards | None = None
     reserve_gib: float | None = None
@@ -36,148 +98,132 @@ class Details(NamedTuple):
     ram_gb_s: float | None = None
     vram_gb_s: float | None = None
 
-    def refuse_alone(self, **others: Any) -> None:
+    def require_unset(self, **others: Any) -> None:
+        """Refuse any of these options, and of `others`, for a command that has no --ram-gib."""
         for name, value in (self._asdict() | others).items():
             if value is not None and value is not False:
                 raise UsageError(f"--{name.replace('_', '-')} needs --ram-gib", "Add it")
 
-
-@dataclass(frozen=True)
-class Machine:
-    """Sizes are in bytes, as installed."""
-
-    ram: int
-    layout: Layout
-    vram: int = 0  # of all cards
-    reserve: int | None = None  # for the system, and llama.cpp's own buffers and caches
-    context: int = DEFAULT_CONTEXT
-    table_layout: Layout | None = None  # if the table lies on another drive
-    cards: tuple[int, ...] = ()  # how `vram` is divided, if there are several
-    unified: bool = False  # `vram` is the part of `ram` that the GPU may have
-    stated: tuple[str, ...] = ()  # the bandwidths in `layout` that its file does not give
-
-    @property
-    def gpus(self) -> tuple[int, ...]:
-        return self.cards or (self.vram,) * bool(self.vram)
-
-    @property
-    def reserved(self) -> int:
-        return _RESERVE + self.ram // _RESERVED_ONE_IN if self.reserve is None else self.reserve
-
-    @property
-    def for_server(self) -> int:
-        """The part of the reserve that llama-server's caches may have."""
-        return min(self.ram // _RESERVED_ONE_IN, self.reserved // 2)
-
-    def least_ram(self, needed: int) -> int:
-        """The RAM that leaves `needed` bytes beside the reserve."""
-        if self.reserve is not None:
-            return needed + self.reserve
-        return (needed + _RESERVE) * _RESERVED_ONE_IN // (_RESERVED_ONE_IN - 1) + 1
-
-    @property
-    def flags(self) -> list[str]:
-        """The options that describe it, the layout aside."""
-        reserve = () if self.reserve is None else (self.reserve,)
-        sizes = {"ram": (self.ram,), "vram": self.gpus, "reserve": reserve}
-        flags = []
-        for name, own in sizes.items():
-            flags += [f"--{name}-gib", ",".join(f"{size / GIB:.6g}" for size in own)] * bool(own)
-        flags += ["--unified"] * self.unified
-        for name in self.stated:
-            flags += [f"--{name.replace('_', '-')}", f"{getattr(self.layout, name):g}"]
-        return flags + ["--ctx", str(self.context)] * (self.context != DEFAULT_CONTEXT)
+    def refuse_alone(self, **others: Any) -> None:  # OLD: require_unset
+        self.require_unset(**others)
 
 
-def machine_of(layout: Layout, ram_gib: float, details: Details) -> Machine:
-    ram, unified = int(ram_gib * GIB), details.unified
-    cards = tuple(int(n * GIB) for n in amounts("--vram-gib", details.vram_gib) if n)
-    if unified and details.vram_gib is None:
-        cards = (ram * 2 // 3 if ram <= _SMALL_MAC else ram * 3 // 4,)
-    elif unified and (len(cards) != 1 or cards[0] > ram):
-        raise UsageError(
-            "with --unified, --vram-gib is the one part of the RAM that the GPU may have",
-            f"Give a number above 0 and up to {ram_gib:g}, or leave it out",
-        )
-    if details.vram_gb_s and not cards:
+def machine_of(layout: Layout, ram_gib: float, options: MachineOptions) -> Machine:
+    """Build the machine that the options describe. Nothing is detected."""
+    ram = int(ram_gib * GIB)
+    gpus = tuple(int(gib * GIB) for gib in amounts("--vram-gib", options.vram_gib) if gib)
+    if options.unified:
+        if options.vram_gib is None:
+            gpus = (ram * 2 // 3 if ram <= _SMALL_MAC else ram * 3 // 4,)
+        elif len(gpus) != 1 or gpus[0] > ram:
+            raise UsageError(
+                "with --unified, --vram-gib is the one part of the RAM that the GPU may have",
+                f"Give a number above 0 and up to {ram_gib:g}, or leave it out",
+            )
+        layout = replace(layout, vram_gb_s=options.ram_gb_s or layout.ram_gb_s)
+    if options.vram_gb_s and not gpus:
         raise unused("--vram-gb-s", "--vram-gib")
-    rates: dict[str, Any] = {n: rate for n in _BANDWIDTHS if (rate := getattr(details, n))}
-    if unified:
-        layout = replace(layout, vram_gb_s=details.ram_gb_s or layout.ram_gb_s)
-    reserve = None if details.reserve_gib is None else int(details.reserve_gib * GIB)
-    return Machine(
-        ram, replace(layout, **rates), sum(cards), reserve, details.ctx or DEFAULT_CONTEXT,
-        cards=cards if len(cards) > 1 else (), unified=unified, stated=tuple(rates),
-    )  # fmt: skip
+    rates = {name: rate for name in ("ram_gb_s", "vram_gb_s") if (rate := getattr(options, name))}
+    reserve = None if options.reserve_gib is None else int(options.reserve_gib * GIB)
+    layout, context = replace(layout, **rates), options.ctx or DEFAULT_CONTEXT
+    return Machine(ram, layout, gpus, reserve, context, options.unified, stated=tuple(rates))
 
 
-# This machine as the planner wants it, with what the user gave in place of what is found.
-
-
-log = logging.getLogger(__name__)
-
-
-def this_machine(
-    model: Model,
-    ram_gib: float | None,
-    details: Details,
-    layout: ModelPath | None,
-    engine: Installation,
-) -> tuple[Machine, str]:
-    """And its layout, as --layout would name it."""
-    drive, name = (load_layout(layout), as_argument(layout)) if layout else _drive_under(model)
-    own_ram = ram_gib is None
+def detect_machine(
+    layout: Layout, ram_gib: float | None, options: MachineOptions, installation: Installation
+) -> Machine:
+    """Build a machine from the options, and read what they leave out from this one."""
+    is_own_ram = ram_gib is None
     if ram_gib is None and not (ram_gib := _in_gib(hardware.ram() or 0)):
         raise UsageError("this system does not say how much RAM it has", "Give --ram-gib")
-    if details.vram_gib is None and not details.unified:
-        cards, shared = _gpus(engine)
-        # The part that a GPU may have of this RAM says nothing of another amount.
-        known = not shared or (cards and own_ram and cards[0] <= ram_gib * GIB)
-        sizes = list(map(_in_gib, cards)) if known else None
-        details = details._replace(vram_gib=sizes, unified=shared)
-        own_ram = own_ram or shared
-        if sizes and not shared and not details.vram_gb_s and drive.vram_gb_s == Layout.vram_gb_s:
-            details = details._replace(vram_gb_s=graphics.nvidia_bandwidth())
-    if own_ram and not details.ram_gb_s and drive.ram_gb_s == Layout.ram_gb_s:
-        details = details._replace(ram_gb_s=graphics.apple_bandwidth() or hardware.ram_bandwidth())
-    return machine_of(drive, ram_gib, details), name
+    if options.vram_gib is None and not options.unified:
+        gpus, unified = find_gpus(installation)
+        # The part of this RAM that the GPU may have says nothing of another amount of RAM.
+        applies = not unified or (gpus and is_own_ram and gpus[0] <= ram_gib * GIB)
+        sizes = list(map(_in_gib, gpus)) if applies else None
+        options = options._replace(vram_gib=sizes, unified=unified)
+        is_own_ram = is_own_ram or unified
+        if gpus and not unified and not options.vram_gb_s and layout.vram_gb_s == Layout.vram_gb_s:
+            options = options._replace(vram_gb_s=hardware.nvidia_bandwidth())
+    if is_own_ram and not options.ram_gb_s and layout.ram_gb_s == Layout.ram_gb_s:
+        options = options._replace(ram_gb_s=hardware.ram_bandwidth())
+    return machine_of(layout, ram_gib, options)
 
 
-def _drive_under(model: Model) -> tuple[Layout, str]:
-    """For a model that is not here yet, the drive of the current folder."""
-    last_file = files_of(model)[-1]
-    place = last_file if not model.shelf.remote and last_file.exists() else Path()
-    if not (name := hardware.storage_class(place)):
+def _in_gib(size: int) -> float:
+    """Round down to hundredths of a GiB, so that printed commands give exactly the same plan."""
+    return size * 100 // GIB / 100
+
+
+def find_gpus(installation: Installation) -> tuple[list[int], bool]:
+    """Return the bytes of each GPU that llama.cpp would use, and whether they are part of the RAM.
+
+    llama.cpp knows best, and takes an integrated GPU only where there is no other. The drivers
+    stand in for a llama.cpp that cannot be asked.
+    """
+    if devices := installation.devices():
+        discrete = [size for size, is_integrated in devices if not is_integrated]
+        return discrete or [devices[0][0]], not discrete
+    # A driver also lists the little that an integrated GPU sets aside.
+    cards = [size for size in hardware.cards() if size > GPU_RESERVE]
+    if devices is None:
+        return cards, bool(hardware.apple_chip())
+    if cards:
+        log.warning(
+            f"{installation.path} cannot use this machine's GPU ({format_size(sum(cards))}), so "
+            "the plan is without it. Install a build of llama.cpp for it"
+        )
+    return [], False
+
+
+def find_drive(model: Model, layout: ModelPath | None) -> tuple[Layout, str]:
+    """Load `layout`, or else detect the drive under the model. Return its --layout name too."""
+    if layout:
+        return load_layout(layout), as_argument(layout)
+    path = files_of(model)[-1]
+    if model.location.remote or not path.exists():
+        path = Path()  # It will be downloaded to the current folder.
+    if not (name := hardware.storage_class(path)):
         name = "nvme"
         log.info(
             "this drive is of no known kind, so nvme is assumed. Name one with --layout, or "
             "measure it with `ggufkit bench --write-layout`"
         )
-    drive, readahead = load_layout(name), hardware.readahead(place)
+    drive, readahead = load_layout(name), hardware.readahead(path)
     return drive if readahead is None else replace(drive, readahead_kib=readahead // KIB), name
 
 
-def _gpus(engine: Installation) -> tuple[list[int], bool]:
-    """Their memory, and whether it is a part of the RAM. The installed llama.cpp knows best which
-    it can use, and takes an integrated one only where there is no other."""
-    if (devices := engine.devices()) is None:
-        return _usable(graphics.cards()), bool(graphics.apple_chip())
-    if own := [size for name, size in devices if not graphics.is_integrated(name)]:
-        return own, False
-    if not devices and (idle := _usable(graphics.cards())):
-        log.warning(
-            "%s cannot use this machine's GPU (%s), so the plan is without it. Install a build "
-            "of llama.cpp for it",
-            *(engine.path, format_size(sum(idle))),
-        )
-    return [size for _, size in devices[:1]], bool(devices)
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 52)]
 
 
-def _usable(cards: tuple[int, ...]) -> list[int]:
-    """Not the little that an integrated GPU sets aside."""
-    return [size for size in cards if size > GPU_RESERVE]
+class _StoredMachine(msgspec.Struct):
+    """The fields of `Machine.to_json` that are read back. Older plans lack the last three."""
+
+    ram: _Size
+    vram: _Size
+    reserve: _Size | None
+    context: _Size
+    layout: dict[str, Any]
+    cards: tuple[_Size, ...] = ()
+    unified: bool = False
+    stated: tuple[Literal["ram_gb_s", "vram_gb_s"], ...] = ()
 
 
-def _in_gib(size: int) -> float:
-    """Rounded down, so that the printed commands give this very plan."""
-    return size * 100 // GIB / 100
+def embedded_machine(model: Model) -> Machine | None:
+    """Return the machine that `split --ram-gib` stored in the model's keys, if it did."""
+    if PLAN_KEY not in model.metadata:
+        return None
+    origin = f"the plan embedded in {model.path}"
+    try:
+        plan = json.loads(model.keys.text(PLAN_KEY))
+        if plan["version"] != PLAN_VERSION:
+            raise InputError(f"{origin} is in version {plan['version']}", "Upgrade ggufkit")
+        old = msgspec.convert(plan["machine"], _StoredMachine)
+        layout = layout_from(origin, old.layout)
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
+        raise InputError(f"{origin} is damaged", "Run `ggufkit split --ram-gib` again") from None
+    gpus = old.cards or ((old.vram,) if old.vram else ())
+    return Machine(old.ram, layout, gpus, old.reserve, old.context, old.unified, old.stated)
+
+
+Details = MachineOptions  # MOVED

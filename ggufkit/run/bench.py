@@ -1,27 +1,41 @@
-"""`bench`: a text's table look-ups, replayed against the real files from a cold cache."""
+"""The `bench` command: timing reads on the user's own storage, from a cold page cache.
 
+`bench` replays the table look-ups of a text against a model's files. `measure_layout` times the
+drive itself, for the planner.
+"""
+
+import contextlib
 import logging
 import mmap
+import random
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ggufkit import system
+from ggufkit import hardware, system
+from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import File
+from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.job import progress
-from ggufkit.kernels import Array
+from ggufkit.errors import UsageError
+from ggufkit.job import Job, progress
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.table import reads
+from ggufkit.store.presets import CUSTOM, Layout, layout_text
 from ggufkit.table.geometry import read_geometry
-from ggufkit.table.hashing import Hasher, rows_of
-from ggufkit.table.reader import PagedTable, TensorRows, open_table
-from ggufkit.text.corpus import Corpus, first_tokens
-from ggufkit.text.tokenizer import Tokenizer
+from ggufkit.table.model import files_of, format_of
+from ggufkit.units import KIB, MIB, PAGE_SIZE, format_size
 
-_MAX_REQUEST = 128 << 10  # as in the bridge
+Runs = list[tuple[int, int]]  # of neighbouring pages, each as its first page and their number
+_MAX_REQUEST = 128 * KIB  # as in the bridge
+_LEAST_FILE, _MOST_SEQUENTIAL = 8 * MIB, 512 * MIB
+_SECONDS = 2.0  # for each of the three measurements of a drive, at most
+_READS, _IN_FLIGHT = 2048, 64
+_LARGEST_PAGE = 64 * KIB
+_TO_EMPTY_THE_CACHE = "Stop any program that has it open, and keep it on a real drive under Linux"
 log = logging.getLogger(__name__)
 
 
@@ -43,16 +57,32 @@ class Replay:
 
     @property
     def tokens_per_second(self) -> float:
-        """The ceiling that waiting for the table sets, all else being free."""
+        """The speed if waiting for the table were a token's only cost."""
         return 1 / self.waiting_mean
 
 
 @dataclass(frozen=True)
 class Bench:
     model: str
-    kind: str
+    kind: str  # standard or paged
     decode: Replay
     prefill: Replay
+
+    def to_json(self) -> dict[str, Any]:
+        document = asdict(self)
+        document["decode"]["tokens_per_second"] = self.decode.tokens_per_second
+        document["prefill"]["tokens_per_second"] = self.prefill.tokens_per_second
+        return document
+
+
+@dataclass(frozen=True)
+class _StoredRows:
+    """The part of a table that is read from storage: all of a stock one, or the cold file."""
+
+    tensor: Tensor
+    pages_of: Callable[[np.ndarray], np.ndarray]  # gives the sorted pages that hold some rows
+    page_size: int = mmap.PAGESIZE
+    hot_pages: int | None = None  # that the bridge holds in memory, for a paged table
 
 
 def bench(
@@ -66,27 +96,80 @@ def bench(
     tokenizer: ModelPath | None = None,
 ) -> Bench:
     """Replay the first `tokens` of `text`, one at a time and then `batch` at a time."""
+    # These import numba and a tokenizer, which `measure_layout` has no use for.
+    from ggufkit.table import hashing, reader, reads
+    from ggufkit.text.corpus import Corpus, first_tokens
+    from ggufkit.text.tokenizer import Tokenizer
+
     model = find_model(model)
     geometry = read_geometry(model)
-    table = open_table(model, geometry)
+    table = reader.open_table(model, geometry)
     corpus = Corpus((Path(text),), field, Path(tokenizer) if tokenizer else None, encoding)
     ids = first_tokens(corpus, Tokenizer(model, corpus.tokenizer_file), tokens)
-    rows = rows_of(geometry, Hasher(geometry)(ids))
-    reader = _BridgeReader(table) if isinstance(table, PagedTable) else _MappedReader(table)
-    decode, prefill = _replay(reader, rows, 1), _replay(reader, rows, batch)
+    rows = hashing.rows_of(geometry, hashing.Hasher(geometry)(ids))
+    if isinstance(table, reader.PagedTable):
+        (hot, cold), page_size = table.files.headers, table.paging.page_size
+        pages_of = reads.paged_pages(table.index, table.paging)
+        stored = _StoredRows(cold.tensors[0], pages_of, page_size, hot.file_size // page_size)
+    else:
+        pages_of = reads.stock_pages(table.row_bytes, table.tensor.offset, mmap.PAGESIZE)
+        stored = _StoredRows(table.tensor, pages_of)
+    decode, prefill = _replay(stored, rows, 1), _replay(stored, rows, batch)
     if not (decode.cold and prefill.cold):
         log.warning(
-            "the page cache of %s could not be emptied, so waiting is understated. "
-            "Stop any program that has it open, and keep it on a real drive under Linux",
-            reader.path,
+            f"the page cache of {stored.tensor.path} could not be emptied, so waiting is "
+            f"understated. {_TO_EMPTY_THE_CACHE}"
         )
-    return Bench(str(model.path), reader.kind, decode, prefill)
+    return Bench(str(model.path), format_of(model), decode, prefill)
 
 
-def _runs(pages: Array, longest: int) -> list[tuple[int, int]]:
-    """Sorted pages as (first, count), with neighbours joined."""
-    runs: list[tuple[int, int]] = []
-    for page in pages.tolist():
+def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
+    tensor, page_size, tokens = stored.tensor, stored.page_size, len(rows)
+    longest = max(_MAX_REQUEST // page_size, 1)
+    steps, seen, requests = [], set[int](), 0
+    for start in range(0, tokens, batch):
+        pages = stored.pages_of(rows[start : start + batch].ravel()).tolist()
+        requests += len(_runs((page for page in pages if page not in seen), longest))
+        seen.update(pages)
+        steps.append((_runs(pages, longest), min(batch, tokens - start)))
+
+    waits = []
+    reader = _like_llama_cpp if stored.hot_pages is None else _like_the_bridge
+    with (
+        File(tensor.path) as file,
+        progress(f"replaying, batch {batch}", tokens, " tokens") as tick,
+    ):
+        emptied = system.drop_cache(file.fd, tensor.offset, tensor.nbytes)
+        with reader(file, stored) as fetch:
+            before = system.io_counters()
+            for runs, count in steps:
+                began = time.perf_counter()
+                fetch(runs)
+                waits += [(time.perf_counter() - began) / count] * count
+                tick(count)
+            read, faults = np.subtract(system.io_counters(), before).tolist()
+            resident = system.resident_bytes(file.fd, tensor.offset, tensor.nbytes)
+    needed = len(seen) * page_size
+    cached_pages = (needed if resident is None else resident) // page_size
+    return Replay(
+        batch=batch,
+        tokens=tokens,
+        cold=emptied or read >= 0.9 * needed,
+        reads_per_token=requests / tokens,
+        mean_request_bytes=needed / max(requests, 1),
+        storage_bytes_per_token=read / tokens,
+        page_faults_per_token=faults / tokens,
+        waiting_median=float(np.median(waits)),
+        waiting_p99=float(np.percentile(waits, 99)),
+        waiting_mean=float(np.mean(waits)),
+        resident_pages=(stored.hot_pages or 0) + cached_pages,
+    )
+
+
+def _runs(pages: Iterable[int], longest: int) -> Runs:
+    """Join sorted pages into runs of at most `longest` neighbours."""
+    runs: Runs = []
+    for page in pages:
         if runs and sum(runs[-1]) == page and runs[-1][1] < longest:
             runs[-1] = runs[-1][0], runs[-1][1] + 1
         else:
@@ -94,110 +177,92 @@ def _runs(pages: Array, longest: int) -> list[tuple[int, int]]:
     return runs
 
 
-class _MappedReader:
-    """As llama.cpp reads a lazy table: advise every page of a step, then touch them."""
+@contextlib.contextmanager
+def _like_llama_cpp(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs], None]]:
+    """Read as llama.cpp reads a lazy table: prefetch every page of a step, and then touch each."""
+    size = stored.page_size
 
-    kind, page_size, held_pages = "standard", mmap.PAGESIZE, 0
-
-    def __init__(self, table: TensorRows) -> None:
-        self.path, self.offset, self.size = (
-            table.tensor.path,
-            table.tensor.offset,
-            table.tensor.nbytes,
-        )
-        self.pages_of = reads.stock_pages(table.row_bytes, self.offset, self.page_size)
-        self._map: mmap.mmap | None = None
-
-    def start(self, file: File) -> None:
-        self._map = mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ)
-        system.advise_mapping(self._map, "RANDOM", 0, len(self._map))
-
-    def fetch(self, file: File, runs: list[tuple[int, int]]) -> None:
-        assert self._map
-        size = self.page_size
+    def fetch(runs: Runs) -> None:
         for first, count in runs:
-            system.advise_mapping(self._map, "WILLNEED", first * size, count * size)
+            system.advise_mapping(mapping, "WILLNEED", first * size, count * size)
         for first, count in runs:
             for page in range(first, first + count):
-                self._map[page * size]
+                mapping[page * size]
 
-    def stop(self) -> None:
-        if self._map:
-            self._map.close()  # mapped pages cannot be dropped
+    # The mapping must be closed, since mapped pages cannot be dropped from the cache.
+    with mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ) as mapping:
+        system.advise_mapping(mapping, "RANDOM", 0, len(mapping))
+        yield fetch
 
 
-class _BridgeReader:
-    """As the bridge reads: hot rows from memory; advise every cold page of a step, then read."""
+@contextlib.contextmanager
+def _like_the_bridge(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs], None]]:
+    """Read as the bridge does: prefetch every cold page of a step, and then read each."""
+    size, offset, buffer = stored.page_size, stored.tensor.offset, bytearray(stored.page_size)
 
-    kind = "paged"
-
-    def __init__(self, table: PagedTable) -> None:
-        hot, cold = table.files.headers
-        self.path, self.offset, self.size = (
-            cold.path,
-            cold.tensors[0].offset,
-            cold.tensors[0].nbytes,
-        )
-        self.page_size = table.paging.page_size
-        self.held_pages = hot.file_size // self.page_size
-        self.pages_of = reads.paged_pages(table.index, table.paging)
-        self._page = bytearray(self.page_size)
-
-    def start(self, file: File) -> None:
-        system.advise(file.fd, "RANDOM")
-
-    def fetch(self, file: File, runs: list[tuple[int, int]]) -> None:
-        size = self.page_size
+    def fetch(runs: Runs) -> None:
         for first, count in runs:
-            system.advise(file.fd, "WILLNEED", self.offset + first * size, count * size)
+            system.advise(file.fd, "WILLNEED", offset + first * size, count * size)
         for first, count in runs:
             for page in range(first, first + count):
-                system.read_at(file.fd, self._page, self.offset + page * size)
+                system.read_at(file.fd, buffer, offset + page * size)
 
-    def stop(self) -> None:
-        pass
+    system.advise(file.fd, "RANDOM")
+    yield fetch
 
 
-def _replay(reader: _MappedReader | _BridgeReader, rows: Array, batch: int) -> Replay:
-    longest = max(_MAX_REQUEST // reader.page_size, 1)
-    steps, seen = [], set[int]()
-    requests = 0
-    for start in range(0, len(rows), batch):
-        pages = reader.pages_of(rows[start : start + batch].ravel())
-        requests += len(_runs(np.array([p for p in pages.tolist() if p not in seen]), longest))
-        seen.update(pages.tolist())
-        steps.append((_runs(pages, longest), min(batch, len(rows) - start)))
-
-    waits = []
-    with (
-        File(reader.path) as file,
-        progress(f"replaying, batch {batch}", len(rows), " tokens") as advance,
-    ):
-        emptied = system.drop_cache(file.fd, reader.offset, reader.size)
-        reader.start(file)
-        before = system.io_counters()
-        for runs, count in steps:
-            began = time.perf_counter()
-            reader.fetch(file, runs)
-            waits += [(time.perf_counter() - began) / count] * count
-            advance(count)
-        stored, faults = (
-            now - then for now, then in zip(system.io_counters(), before, strict=True)
-        )
-        resident = system.resident_bytes(file.fd, reader.offset, reader.size)
-        reader.stop()
-    needed = len(seen) * reader.page_size
-    return Replay(
-        batch=batch,
-        tokens=len(rows),
-        cold=emptied or stored >= 0.9 * needed,
-        reads_per_token=requests / len(rows),
-        mean_request_bytes=needed / max(requests, 1),
-        storage_bytes_per_token=stored / len(rows),
-        page_faults_per_token=faults / len(rows),
-        waiting_median=float(np.median(waits)),
-        waiting_p99=float(np.percentile(waits, 99)),
-        waiting_mean=float(np.mean(waits)),
-        resident_pages=reader.held_pages
-        + (needed if resident is None else resident) // reader.page_size,
+def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job = Job()) -> Layout:
+    """Time reads of the model's largest file from a cold cache, and save them as a layout."""
+    files, path = files_of(find_model(model)), Path(output)
+    check_targets([path], files, job.force)
+    with File(max(files, key=lambda each: each.stat().st_size)) as file:
+        if file.size < _LEAST_FILE:
+            cause = f"{file.path} is too small to time a drive by"
+            raise UsageError(cause, f"Name a model of {format_size(_LEAST_FILE)} or more")
+        latency, overlapped = _seconds_per_read(file, 1), _seconds_per_read(file, _IN_FLIGHT)
+        bandwidth, readahead = _bytes_per_second(file), hardware.readahead(file.path)
+    page_size = PAGE_SIZE
+    while page_size < _LARGEST_PAGE and 2 * page_size / bandwidth < overlapped / 4:
+        page_size *= 2  # for as long as transferring it costs little beside finding it
+    layout = Layout(
+        CUSTOM,
+        "measured by ggufkit bench",
+        latency_ms=float(f"{1e3 * latency:.3g}"),
+        queue_depth=min(max(round(latency / overlapped), 1), _IN_FLIGHT),
+        bandwidth_mb_s=float(f"{bandwidth / 1e6:.3g}"),
+        page_size=page_size,
+        readahead_kib=Layout.readahead_kib if readahead is None else readahead // KIB,
     )
+    write_file(path, [layout_text(layout).encode()], files, job.force)
+    return layout
+
+
+def _start_from_cold(file: File, advice: str) -> float:
+    """Empty the file's page cache, tell the kernel how it will be read, and return the time."""
+    if not system.drop_cache(file.fd, 0, file.size):
+        cause = f"the page cache of {file.path} could not be emptied, so its drive cannot be timed"
+        raise UsageError(cause, _TO_EMPTY_THE_CACHE)
+    system.advise(file.fd, advice)
+    return time.perf_counter()
+
+
+def _seconds_per_read(file: File, in_flight: int) -> float:
+    pages = range(0, file.size - PAGE_SIZE, 4 * PAGE_SIZE)  # No two are neighbours.
+    offsets = random.Random(in_flight).sample(pages, min(_READS, len(pages)))
+    began, done = _start_from_cold(file, "RANDOM"), 0
+    while (batch := offsets[done : done + in_flight]) and time.perf_counter() - began < _SECONDS:
+        for offset in batch if in_flight > 1 else ():
+            system.advise(file.fd, "WILLNEED", offset, PAGE_SIZE)
+        for offset in batch:
+            file.read(offset, PAGE_SIZE)
+        done += len(batch)
+    return (time.perf_counter() - began) / max(done, 1)
+
+
+def _bytes_per_second(file: File) -> float:
+    began, done = _start_from_cold(file, "SEQUENTIAL"), 0
+    for chunk in file.chunks(0, min(file.size, _MOST_SEQUENTIAL)):
+        done += len(chunk)
+        if time.perf_counter() - began > _SECONDS:
+            break
+    return done / (time.perf_counter() - began)

@@ -146,7 +146,7 @@ def test_pinning_is_recommended_only_without_the_bridge_and_where_it_beats_the_p
     run("profile", moe_model(widths=(64,) * 12), "--trace", trace, "-o", "p")
     _, remedies = advice("moe.gguf", 0.005, "sata", "--profile", "p", *BARE)
     assert "stream" in remedies and "pin" not in remedies
-    monkeypatch.setattr("ggufkit.plan.advice.obstacle", lambda: "no compiler")
+    monkeypatch.setattr("ggufkit.bridge.library.obstacle", lambda: "no compiler")
     _, remedies = advice("moe.gguf", 0.005, "sata", "--profile", "p", *BARE)
     assert "stream" not in remedies and ("pin" in remedies) == recommended
     if recommended:

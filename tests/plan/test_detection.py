@@ -5,7 +5,7 @@ import pynvml
 import pytest
 
 from ggufkit import hardware
-from ggufkit import hardware as graphics
+from ggufkit.llamacpp.programs import find_installation
 from ggufkit.units import GIB
 from tests.helpers import put, run, run_json
 
@@ -104,5 +104,6 @@ def test_a_gpu_that_the_installed_llama_cpp_cannot_use_is_left_out_with_a_warnin
         ("NVIDIA GeForce RTX 4090", False),
     ],
 )
-def test_integrated_gpus_are_known_by_name(name, integrated):
-    assert graphics.is_integrated(name) == integrated
+def test_integrated_gpus_are_known_by_name(install, name, integrated):
+    install("llama-server", server_that_sees((f"Vulkan0: {name}", 1024)))
+    assert find_installation().devices() == [(GIB, integrated)]

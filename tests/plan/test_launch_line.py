@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ggufkit
-from ggufkit.llamacpp.programs import SLOTS, server_within
+from ggufkit.llamacpp.server import SLOTS, server_limits
 from ggufkit.units import GIB, MIB
 from scripts import qwen_shapes
 from tests.helpers import run
@@ -64,6 +64,6 @@ def test_the_servers_caches_are_held_to_what_is_spare(qwen):
 
 @given(*[st.integers(0, 20 * GIB), st.integers(0, GIB), st.integers(0, 300 * MIB)])
 def test_slots_checkpoints_and_prompts_together_stay_in_their_room(room, more_slots, checkpoint):
-    server = server_within(room, more_slots, checkpoint)
+    server = server_limits(room, more_slots, checkpoint)
     taken = server.slots * server.checkpoints * checkpoint + server.prompt_cache_mib * MIB
     assert taken + more_slots * (server.slots == SLOTS) == server.size <= room

@@ -1,4 +1,4 @@
-"""A trellis table that stays in RAM, as `plan`, `split` and `report` weigh it."""
+"""A trellis table that stays in RAM, as `plan`, `split` and `report` compare it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,12 +7,12 @@ import pytest
 
 import ggufkit
 from ggufkit.container.model import open_model
-from ggufkit.plan import resident
-from ggufkit.plan.demand import hashed_table, model_demand
-from ggufkit.plan.machine import Details, machine_of
-from ggufkit.plan.planner import best_placement
+from ggufkit.plan.machine import MachineOptions, machine_of
+from ggufkit.plan.memory import model_demand
+from ggufkit.plan.placement import best_placement
+from ggufkit.plan.tables import best_resident, compare_resident, hashed_table
 from ggufkit.store.presets import load_layout
-from ggufkit.table.paged import table_of
+from ggufkit.table.model import table_of
 from ggufkit.units import GIB, MIB
 from scripts import qwen_shapes
 from tests.helpers import cluster, parts_of, run, run_json, table_files, toy_model, with_changes
@@ -33,11 +33,11 @@ def small(tmp_path_factory):
     return with_changes(parts_of(path), tensors={"blk.0.first.weight": (256, 64)}, path=path)
 
 
-def weighed(model, ram, layout, **drive):
+def compared(model, ram, layout, **drive):
     demand = model_demand(model, None, 8192)
-    machine = machine_of(replace(load_layout(layout), **drive), ram, Details())
+    machine = machine_of(replace(load_layout(layout), **drive), ram, MachineOptions())
     table = hashed_table(model, *table_of(model))
-    return resident.weighings(table, demand, best_placement(demand, machine))
+    return compare_resident(table, demand, best_placement(demand, machine))
 
 
 def remedies(model, *machine):
@@ -57,14 +57,14 @@ def remedies(model, *machine):
 def test_it_wins_only_on_a_slow_drive_with_ram_to_spare_beside_the_experts(
     qwen, ram, layout, expected
 ):
-    best = resident.winner(weighed(qwen, ram, layout))
+    best = best_resident(compared(qwen, ram, layout))
     assert (best and best.type.name) == expected
 
 
 def test_where_the_experts_do_not_fit_it_displaces_its_own_size_of_them_and_loses(qwen):
-    for each in weighed(qwen, 16, "nvme"):
+    for each in compared(qwen, 16, "nvme"):
         assert each.displaced == pytest.approx(each.size, rel=0.02) and 0 < each.gain < 0.7
-    assert [each.held for each in weighed(qwen, 8, "nvme")] == [None, None]
+    assert [each.placement for each in compared(qwen, 8, "nvme")] == [None, None]
 
 
 def test_it_is_not_credited_with_the_gain_from_streaming(qwen):
@@ -74,10 +74,10 @@ def test_it_is_not_credited_with_the_gain_from_streaming(qwen):
     )
     advice = ggufkit.advise(qwen, ram_gib=20, vram_gib=0, layout="far.toml")
     found = {each.id: each for each in advice.remedies}
-    best = resident.winner(weighed(qwen, 20, "far.toml"))
+    best = best_resident(compared(qwen, 20, "far.toml"))
     assert best.displaced > GIB and "on top of streaming" in found["resident-table"].summary
-    assert found["resident-table"].gain == best.held.gain_over(advice.streaming)
-    assert found["resident-table"].gain < best.held.gain_over(advice.placement) / 2
+    assert found["resident-table"].gain == best.placement.gain_over(advice.streaming)
+    assert found["resident-table"].gain < best.placement.gain_over(advice.placement) / 2
 
 
 def test_the_printed_command_gives_a_resident_table_that_needs_no_more(small):
@@ -86,7 +86,7 @@ def test_the_printed_command_gives_a_resident_table_that_needs_no_more(small):
     assert "the whole table stays in RAM" in run(*remedy["commands"][0][1:]).stderr
     output = min(Path().glob("small-split*.gguf"))
     plan = run_json("plan", output, *TIGHT)
-    assert table_files(output).paging.sections[1].pages == plan["bytes"]["table"]["storage"] == 0
+    assert table_files(output).paging.cold.pages == plan["bytes"]["table"]["storage"] == 0
     assert f"{plan['bytes']['table']['ram'] / MIB:.1f} MiB as TRELLIS3" in remedy["summary"]
     assert [each["id"] for each in plan["remedies"]] == ["nothing", "quantize-for-speed"]
 
@@ -107,11 +107,11 @@ def test_it_is_not_offered_for_a_table_that_is_dropped_or_cannot_be_paged(small)
     dropped = cluster(small, "dropped.gguf", "--table-type", "drop")
     few_heads = toy_model("few.gguf", 20_000, width=128, heads=2)
     for model in (dropped, few_heads):
-        assert weighed(open_model(model), 8, "hdd") == []
+        assert compared(open_model(model), 8, "hdd") == []
 
 
 def test_without_the_bridge_only_the_standard_table_is_offered(small, monkeypatch):
-    monkeypatch.setattr("ggufkit.plan.advice.obstacle", lambda: "no compiler")
+    monkeypatch.setattr("ggufkit.bridge.library.obstacle", lambda: "no compiler")
     found = remedies(small, *TIGHT)
     assert "resident-table" not in found and "0.37" in found["standard-table"]["summary"]
     run(*found["standard-table"]["commands"][0][1:])
@@ -141,7 +141,7 @@ def test_split_says_how_the_table_fares(qwen, ram, options, words):
     assert ("lossy" in result.stdout) == bool(options)
 
 
-def test_the_report_shows_the_weighing(small):
+def test_the_report_shows_the_comparison(small):
     run("report", small, *TIGHT, "-o", "r.html")
     page = Path("r.html").read_text("utf-8")
     assert "wins here with --table-type trellis3" in page and "TRELLIS2" in page

@@ -9,7 +9,6 @@ import pytest
 
 import ggufkit
 from ggufkit import hardware, system
-from ggufkit import hardware as graphics
 from ggufkit.container.metadata import text, u32
 from ggufkit.units import GIB, MIB
 from scripts import qwen_shapes
@@ -22,7 +21,7 @@ def machine(monkeypatch, caplog):
 
     def have(gib, vram_gib=0):
         monkeypatch.setattr(hardware, "available_ram", lambda: gib and int(gib * GIB))
-        monkeypatch.setattr(graphics, "cards", lambda: (vram_gib * GIB,))
+        monkeypatch.setattr(hardware, "cards", lambda: [vram_gib * GIB])
 
     caplog.set_level(logging.INFO)
     have(30)
@@ -47,11 +46,11 @@ def test_experts_that_do_not_fit_get_a_cache_the_flags_and_a_reason(qwen, caplog
     planned = launch(qwen)
     assert planned.stream == planned.variables["GGUFKIT_STREAM"] == "cache"
     assert planned.variables["GGUFKIT_CACHE_BYTES"] == str(planned.cache_bytes)
-    assert flags(planned) == "--no-repack --no-warmup -c 8192 --cache-ram 960 --ctx-checkpoints 3"
+    assert flags(planned) == "--no-repack --no-warmup -c 8192 --ctx-checkpoints 2 --cache-ram 1088"
     assert planned.variables["LLAMA_ARG_LOAD_MODE"] == "mmap"
     assert planned.variables["LLAMA_ARG_LAZY_MODE"] == "on"
-    # Dense weights, the context with four slots' states, the margin, prompts and checkpoints.
-    assert planned.cache_bytes / GIB == pytest.approx(30 - 4.3 - 0.53 - 1.06 - 0.94 - 0.88, abs=0.1)
+    # Dense weights, the context, the reserve, and a sixteenth for the server's slots and caches.
+    assert planned.cache_bytes / GIB == pytest.approx(30 - 4.3 - 0.31 - 1.06 - 30 / 16, abs=0.1)
     assert "do not fit in the 30.0 GiB available" in caplog.text and "--no-repack" in caplog.text
 
 

@@ -102,7 +102,7 @@ def test_a_paged_table_is_left_to_the_bridge(model):
 def test_a_memlock_limit_that_is_too_low_is_explained(shards):
     script = (
         "import os, resource, sys, ggufkit; hot = ggufkit.hot_set(sys.argv[1]); "
-        "import ctypes; resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536)); "
+        "import ctypes, psutil; resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536)); "
         "os.getuid() or os.setuid(65534); hot.pinned().__enter__()"
     )
     done = subprocess.run(

@@ -1,0 +1,264 @@
+"""The memory budget that `plan`, `split`, `quantize`, `pin` and `exec` share.
+
+A `Demand` is what a model asks of memory. `offload` moves what it can to the GPUs.
+`memory_budget` then says what has to be in RAM, and what that leaves for experts and table pages.
+"""
+
+import math
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ggufkit.container.header import TensorShape
+from ggufkit.container.model import Model, Structure, block_counts
+from ggufkit.container.tensors import TABLE, block_of
+from ggufkit.errors import UsageError
+from ggufkit.experts.shape import Experts, experts_of
+from ggufkit.experts.usage import Usage
+from ggufkit.llamacpp.context import checkpoint_bytes, context_bytes
+from ggufkit.llamacpp.server import SLOTS
+from ggufkit.llamacpp.targets import use_of
+from ggufkit.plan.forecast import ExpertMisses
+from ggufkit.plan.machine import GPU_RESERVE, Machine
+from ggufkit.table.format import Paging
+from ggufkit.table.geometry import rows_per_token
+from ggufkit.table.model import ReadCurve, table_of, typical_curve
+from ggufkit.units import GIB, PAGE_SIZE, format_size, round_up
+
+_GPU_ALIGNMENT = 256  # of a tensor in a GPU's buffer
+_NEEDS_IN_WORDS = {
+    "dense": "dense weights",
+    "gpu": "what the GPU holds",
+    "context": "the context",
+    "table": "the table's index or hot file",
+    "reserve": "the reserve",
+}
+
+
+@dataclass(frozen=True)
+class TableDemand:
+    """The RAM that an n-gram table can use, and the reads that it saves. By default, no table."""
+
+    size: int = 0  # with all of it resident
+    least: int = 0  # what has to be resident: a paged table's index, or its fixed hot file
+    most: int = 0  # what can be resident
+    rows_per_token: int = 0
+    row_bytes: int = 0
+    resident: tuple[int, ...] = (0,)  # bytes, rising
+    reads: tuple[float, ...] = (0.0,)  # per token, with each of those amounts resident
+    measured: bool = False
+    paged: bool = False
+    page_size: int = PAGE_SIZE
+
+
+def stock_table_demand(tensor: TensorShape, rows_per_token: int) -> TableDemand:
+    """Return the demand of a table that is an ordinary tensor, and is read by page faults."""
+    size, reads = tensor.nbytes, typical_curve(1, rows_per_token, clustered=False).stock
+    row_bytes = size // max(tensor.shape[-1] if tensor.shape else 1, 1)
+    return TableDemand(size, 0, size, rows_per_token, row_bytes, (0, size), (reads, 0.0))
+
+
+def paged_table_demand(
+    paging: Paging, rows_per_token: int, curve: ReadCurve, fixed: bool = False
+) -> TableDemand:
+    """Return the demand of a paged table. Unless it is `fixed`, its hot file may have any size."""
+    least = paging.hot_size(0)
+    most = size = paging.hot_size(paging.stored_rows)
+    sizes = (paging.hot_size(min(rows, paging.stored_rows)) for rows in curve.rows)
+    reads = dict(zip(sizes, curve.reads, strict=True)) | {size: 0.0}
+    if fixed:
+        least = most = paging.hot_size(paging.hot_rows)
+        size = most + paging.cold.pages * paging.page_size
+    return TableDemand(
+        size=size,
+        least=least,
+        most=most,
+        rows_per_token=rows_per_token,
+        row_bytes=paging.page_size // paging.hot.rows_per_page,
+        resident=tuple(reads),
+        reads=tuple(reads.values()),
+        measured=curve.measured,
+        paged=True,
+        page_size=paging.page_size,
+    )
+
+
+def table_demand(
+    model: Structure, paging: Paging | None, curve: ReadCurve | None
+) -> TableDemand | None:
+    """Return the demand of the model's table as it is now, if it has one."""
+    if TABLE not in model.tensors or not curve:
+        return None
+    if paging:
+        return paged_table_demand(paging, rows_per_token(model), curve, fixed=True)
+    return stock_table_demand(model.tensors[TABLE], rows_per_token(model))
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a model asks of memory, as sizes and rates of use."""
+
+    dense: list[list[TensorShape]]  # by block, and then the output's
+    embeddings: TensorShape | None  # A token reads only one row of these.
+    tied: bool  # whether the embeddings serve as the output matrix too
+    idle: list[TensorShape]  # of MTP blocks, which run only for speculative decoding
+    context: list[int]  # the bytes of KV cache and recurrent state, by block
+    extra_slots: int  # the bytes that llama-server's default slots add to the context
+    checkpoint: int  # the bytes of one of llama-server's checkpoints
+    experts: Experts | None
+    usage: Usage | None
+    table: TableDemand | None
+    mode: tuple[str, ...]  # llama-server's flags for this kind of model
+
+    @property
+    def dense_tensors(self) -> list[TensorShape]:
+        dense = [tensor for block in self.dense for tensor in block]
+        return [*dense, self.embeddings] if self.embeddings else dense
+
+
+def demand_of(
+    model: Structure,
+    usage: Usage | None,
+    table: TableDemand | None,
+    context: int,
+    sequences: int = 1,
+) -> Demand:
+    """Sort a model's tensors by how they are used, and size a context of so many tokens."""
+    (blocks, layers), experts = block_counts(model), experts_of(model)
+    apart = {t.name for b in experts.routed for t in experts.tensors[b]} if experts else set()
+    if table and not table.paged:  # A paged table's stub counts as a dense weight.
+        apart.add(TABLE)
+    tensors = {name: tensor for name, tensor in model.tensors.items() if name not in apart}
+    embeddings = tensors.pop("token_embd.weight", None)
+    dense: list[list[TensorShape]] = [[] for _ in range(blocks + 1)]
+    idle: list[TensorShape] = []
+    for name, tensor in tensors.items():
+        block = blocks if (own := block_of(name)) is None else min(own, blocks)
+        (idle if layers <= block < blocks else dense[block]).append(tensor)
+    cache = context_bytes(model, context, sequences)
+    return Demand(
+        dense=dense,
+        embeddings=embeddings,
+        tied="output.weight" not in tensors,
+        idle=idle,
+        context=cache,
+        extra_slots=max(sum(context_bytes(model, context, SLOTS)) - sum(cache), 0),
+        checkpoint=checkpoint_bytes(model),
+        experts=experts,
+        usage=usage,
+        table=table,
+        mode=use_of(model).mode,
+    )
+
+
+def model_demand(model: Model, usage: Usage | None, context: int, sequences: int = 1) -> Demand:
+    """Return the demand of a model whose files exist, with its table as it is."""
+    return demand_of(model, usage, table_demand(model, *table_of(model)), context, sequences)
+
+
+@dataclass(frozen=True)
+class Offload:
+    """What lies on the GPUs."""
+
+    layers: int  # -ngl, which counts the output as one
+    cpu_expert_layers: int  # --n-cpu-moe
+    tensors: frozenset[str]
+    context: int  # bytes
+    size: int  # the bytes of the tensors, the context, and a second copy of tied embeddings
+
+
+def offload(demand: Demand, gpus: Sequence[int], with_experts: bool = True) -> Offload:
+    """Fill GPUs of these sizes much as llama.cpp's own fitting does.
+
+    Every token reads a dense byte, and few read an expert's, so dense weights go first, from the
+    output downwards. Whole layers of experts take what is left, again from the last.
+    """
+    free, blocks = [size - GPU_RESERVE for size in gpus], len(demand.context)
+    total, names = sum(free), set[str]()
+
+    def take(tensors: Iterable[TensorShape], extra: int = 0) -> bool:
+        """Put all the tensors on the first GPU that has room, and tell whether one had."""
+        movable = [tensor for tensor in tensors if tensor.name != TABLE]  # A stub stays in RAM.
+        needed = extra + sum(tensor.nbytes + _GPU_ALIGNMENT for tensor in movable)
+        gpu = next((i for i, room in enumerate(free) if needed <= room), None)
+        if gpu is not None:
+            names.update(tensor.name for tensor in movable)
+            free[gpu] -= needed
+        return gpu is not None
+
+    extras = [*demand.context, demand.embeddings.nbytes if demand.embeddings and demand.tied else 0]
+    layers = 0
+    while layers <= blocks and take(demand.dense[blocks - layers], extras[blocks - layers]):
+        layers += 1
+    cpu_expert_layers = blocks
+    if demand.experts and with_experts and layers > blocks:
+        for block in reversed(demand.experts.routed):
+            if not take(demand.experts.tensors[block]):
+                break
+            cpu_expert_layers = block
+    context = sum(demand.context[blocks + 1 - layers :])
+    return Offload(layers, cpu_expert_layers, frozenset(names), context, total - sum(free))
+
+
+class TooLittleRamError(UsageError):
+    """What has to be in memory does not fit. `command` may make a model that does."""
+
+    def __init__(self, cause: str, remedy: str, least: int, command: Sequence[str] = ()) -> None:
+        super().__init__(cause, remedy)
+        self.least, self.command = least, list(command)  # `least` bytes of RAM would do.
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return f"{message}: {shlex.join(self.command)}" if self.command else message
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """What a machine's RAM must hold before any expert, and the experts that want the rest."""
+
+    machine: Machine
+    needs: dict[str, int]  # bytes, by purpose
+    experts: ExpertMisses | None  # those that stay off the GPUs
+
+    @property
+    def spare(self) -> int:
+        """The bytes that are left for experts and table pages. It is negative if RAM is short."""
+        return self.machine.ram - sum(self.needs.values())
+
+    def cold_read_room(self, streamed: bool) -> int:
+        """Return the page cache that a prompt needs, to read one layer of experts at once."""
+        # The bridge's cache makes its own room for reads, but a GPU reads prompts past it.
+        is_needed = self.machine.gpus or not streamed
+        return self.experts.largest_layer if self.experts and is_needed else 0
+
+    def describe_needs(self) -> str:
+        words = _NEEDS_IN_WORDS | {key: key for key in self.needs if key not in _NEEDS_IN_WORDS}
+        needs = ((self.needs.get(key), purpose) for key, purpose in words.items())
+        return ", ".join(f"{format_size(size)} for {purpose}" for size, purpose in needs if size)
+
+    def require_fit(self) -> None:
+        if self.spare < 0:
+            least = self.machine.least_ram(sum(self.needs.values()) - self.needs["reserve"])
+            raise TooLittleRamError(
+                f"{format_size(self.machine.ram)} of RAM is too little for what has to be in "
+                f"memory: {self.describe_needs()}",
+                f"The least that works is --ram-gib {math.ceil(100 * least / GIB) / 100:g}",
+                least,
+            )
+
+
+def memory_budget(demand: Demand, machine: Machine, gpu: Offload) -> MemoryBudget:
+    """Work out what has to be in the machine's RAM, given what lies on its GPUs."""
+    dense = (tensor for tensor in demand.dense_tensors if tensor.name not in gpu.tensors)
+    needs = {
+        "reserve": machine.reserved,
+        "context": sum(demand.context) - gpu.context,
+        "dense": sum(round_up(tensor.nbytes, PAGE_SIZE) + PAGE_SIZE for tensor in dense),
+        "table": demand.table.least if demand.table else 0,
+    }
+    if machine.unified:
+        needs["gpu"] = gpu.size
+    if not demand.experts or gpu.cpu_expert_layers <= demand.experts.routed[0]:
+        return MemoryBudget(machine, needs, None)
+    misses = ExpertMisses(demand.experts, demand.usage, gpu.cpu_expert_layers)
+    return MemoryBudget(machine, needs, misses)

@@ -1,0 +1,161 @@
+"""Finding the largest quant of a model that a machine runs with all its experts in memory.
+
+`quantize --ram-gib` writes that quant, and `plan` suggests it, going by headers alone.
+"""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ggufkit.container.header import TensorSpec, alignment_of, encode_header
+from ggufkit.container.model import Model, PlannedModel, Structure
+from ggufkit.plan.machine import Machine
+from ggufkit.plan.memory import Demand, TooLittleRamError, demand_of
+from ggufkit.plan.placement import Placement, place
+from ggufkit.quant import budget, prior
+from ggufkit.quant.budget import Knapsack, PricedType
+from ggufkit.quant.policy import TypeRequest, unassigned_tensors
+from ggufkit.table.geometry import has_table
+from ggufkit.table.model import companion_bytes, files_of, is_paged, without_hashed_table
+from ggufkit.units import GIB, round_up, size_at_least
+
+DECENT_LOSS = 0.8 * budget.TOO_LOSSY  # with room for the tensors to be less usual than is assumed
+_STEPS = 4096  # sizes that are searched, from the smallest quant to the largest
+
+
+class Fit(NamedTuple):
+    """A choice of types, and how the model would lie on the machine with them."""
+
+    offers: dict[str, PricedType]  # by tensor
+    demand: Demand
+    placement: Placement | None  # None if it does not run at all
+
+    @property
+    def resident(self) -> bool:
+        return _holds_all_experts(self.placement)
+
+
+@dataclass(frozen=True)
+class QuantSearch:
+    """Bisects the sizes that a knapsack offers. The table and the counts stay those of `demand`."""
+
+    model: Structure
+    demand: Demand
+    knapsack: Knapsack
+    machine: Machine
+
+    def largest_resident(self) -> Fit:
+        """Return the largest choice whose experts all stay in memory, or else the smallest."""
+        if (largest := self._fit(_STEPS)).resident:
+            return largest
+        step = bisect.bisect(range(1, _STEPS), False, key=lambda n: not self._fit(n).resident)
+        return self._fit(step)
+
+    def smallest_below(self, loss: float) -> Fit:
+        """Return the smallest choice that is predicted to lose less than `loss`."""
+        step = bisect.bisect(range(_STEPS), False, key=lambda n: _loss(self._offers(n)) < loss)
+        return self._fit(step)
+
+    def _offers(self, step: int) -> dict[str, PricedType]:
+        least, most = self.knapsack.least, self.knapsack.most
+        return self.knapsack.best(least + (most - least) * step // _STEPS)
+
+    def _fit(self, step: int) -> Fit:
+        offers, tensors = self._offers(step), dict(self.model.tensors)
+        for name, offer in offers.items():
+            tensors[name] = TensorSpec(name, tensors[name].shape, offer.type)
+        model = PlannedModel(self.model.path, self.model.metadata, tensors)
+        demand = demand_of(model, self.demand.usage, self.demand.table, self.machine.context)
+        return Fit(offers, demand, _try_to_place(demand, self.machine))
+
+
+def least_ram_gib(demand: Demand, machine: Machine) -> float:
+    """Return the least RAM, to a hundredth of a GiB, that keeps all the experts in memory."""
+
+    def is_enough(hundredths: int) -> bool:
+        larger = replace(machine, ram=int(hundredths / 100 * GIB))
+        return _holds_all_experts(_try_to_place(demand, larger))
+
+    return bisect.bisect_left(range(1 << 27), True, key=is_enough) / 100
+
+
+def _try_to_place(demand: Demand, machine: Machine) -> Placement | None:
+    try:
+        return place(demand, machine)
+    except TooLittleRamError:
+        return None
+
+
+def _holds_all_experts(placement: Placement | None) -> bool:
+    return bool(placement and not placement.is_cold("experts"))
+
+
+def _loss(offers: Mapping[str, PricedType]) -> float:
+    return sum(offer.loss for offer in offers.values())
+
+
+class Quant(NamedTuple):
+    """A smaller model that `plan` can suggest."""
+
+    size: int  # of its files, the table included
+    loss: float  # a rough guess at its KL divergence
+    placement: Placement
+    options: list[str]  # that make `ggufkit quantize` write it
+
+    @property
+    def loss_in_words(self) -> str:
+        guess = f"a KL divergence guessed at {self.loss:.2g}"
+        grade = budget.grade_of(self.loss, measured=False)
+        return f"{guess}, which is {grade}" if grade else guess
+
+
+class SmallerQuants:
+    """Suggests quants from a model's headers. It gives None for one that does not run, or that
+    changes no type. `weighted` says that an imatrix is at hand, which allows the smallest types."""
+
+    def __init__(
+        self,
+        model: Model,
+        demand: Demand,
+        machine: Machine,
+        weighted: bool,
+        measured: Mapping[str, float],
+    ) -> None:
+        names = unassigned_tensors(model, without_hashed_table(model), TypeRequest())
+        types = {n: budget.candidate_types(model, model.tensors[n], weighted) for n in names}
+        sensitivities = prior.with_measurements(prior.sensitivities(model), measured)
+        knapsack = budget.knapsack_from_headers(model, types, sensitivities)
+        self._model, self._search = model, QuantSearch(model, demand, knapsack, machine)
+
+    def largest_that_fits(self) -> Quant | None:
+        """Return the largest quant whose experts all stay in memory, or else the very smallest."""
+        fit = self._search.largest_resident()
+        return self._quant(fit, self._search.machine.flags if fit.resident else None)
+
+    def smallest_decent(self) -> Quant | None:
+        """Return the smallest quant that is worth having. It is the same on every machine."""
+        return self._quant(self._search.smallest_below(DECENT_LOSS), None)
+
+    def best_that_runs(self) -> Quant | None:
+        """For a model that does not run at all, return a decent quant that does, or else any."""
+        largest = self.largest_that_fits()
+        if largest and (largest.loss < budget.TOO_LOSSY or _holds_all_experts(largest.placement)):
+            return largest
+        return self.smallest_decent() or largest
+
+    def _quant(self, fit: Fit, options: list[str] | None) -> Quant | None:
+        model, offers = self._model, fit.offers
+        if not fit.placement or all(o.type == model.tensors[n].type for n, o in offers.items()):
+            return None
+        alignment, tensors = alignment_of(model.metadata), list(model.tensors.values())
+        chosen = sum(offer.size for offer in offers.values())
+        others = sum(round_up(t.nbytes, alignment) for t in tensors if t.name not in offers)
+        data = chosen + others + companion_bytes(model)
+        if not options:
+            enough = size_at_least(data + budget.overhead(model, offers, len(files_of(model))))
+            options = ["--size", "least" if chosen == self._search.knapsack.least else enough]
+            if has_table(model) and not is_paged(model):  # The forecast is for the table as it is.
+                options += ["--table-type", "keep"]
+        size = data + len(encode_header(model.metadata, tensors))
+        return Quant(size, _loss(offers), fit.placement, options)
