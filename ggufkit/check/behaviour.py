@@ -21,7 +21,6 @@ from blake3 import blake3
 from ggufkit.check.findings import PRIVATE_TEXT, Check, Policy
 from ggufkit.check.rounding import usual_error
 from ggufkit.container.atomic import require_room
-from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import is_table_only, parts_of
 from ggufkit.container.types import TensorType
@@ -29,7 +28,8 @@ from ggufkit.decoding import is_text, open_text
 from ggufkit.errors import Finding, InputError, ModelError, UsageError
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array
-from ggufkit.llamacpp.floats import needs_float
+from ggufkit.llamacpp.kinds import KINDS, kind_of
+from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.llamacpp.tools import KLD_RESOLUTION, Perplexity, ToolFolder
 from ggufkit.quant.codec import Floats
 from ggufkit.quant.formats import Keeps, row_of

@@ -11,12 +11,12 @@ import numpy as np
 from ggufkit.check.stored_table import PageBatch, StoredTable
 from ggufkit.container.files import File, InputFiles, Opener
 from ggufkit.container.header import Tensor
-from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import TABLE, expert_layer, place_in
 from ggufkit.container.types import F32, INTEGER_TYPES
 from ggufkit.errors import Finding
 from ggufkit.job import Job, ordered_map, progress
+from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.quant import codec
 from ggufkit.store.manifest import Manifest, manifest_path
 from ggufkit.table.format import PREFIX, STUB_MAGIC

@@ -16,17 +16,17 @@ from ggufkit.check.integrity import check_digests, check_stub, check_values
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import InputFiles, closing_files, digest_of
 from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
-from ggufkit.container.kinds import KINDS, kind_of
 from ggufkit.container.model import SPLIT_KINDS, Model
 from ggufkit.container.tensors import TABLE, unfused
 from ggufkit.errors import Finding, InputError, ModelError, OutputError
 from ggufkit.experts.usage import embedded_usage
 from ggufkit.job import Job
+from ggufkit.llamacpp.kinds import KINDS, kind_of
 from ggufkit.llamacpp.loader import review
 from ggufkit.llamacpp.targets import Target, load_target, obstacles
 from ggufkit.llamacpp.tools import LOAD_COMMANDS, ToolFolder
 from ggufkit.paths import folders_of
-from ggufkit.plan.planner import embedded_machine
+from ggufkit.plan.machine import embedded_machine
 from ggufkit.store import locate
 from ggufkit.store import manifest as manifests
 from ggufkit.store.confidential import split_recipe, undo_path, without_names

@@ -23,12 +23,12 @@ from ggufkit.check.data import DataComparison
 from ggufkit.check.findings import Check, Policy, Report, Verdict, guarded, unreadable
 from ggufkit.check.integrity import check_stub
 from ggufkit.container.files import InputFiles, closing_files
-from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_table_only, unfused
 from ggufkit.container.types import TensorType
 from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused
 from ggufkit.job import Job
+from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.llamacpp.tools import ToolFolder
 from ggufkit.rewrite.assignments import key_of
 from ggufkit.runner.model import require_runnable

@@ -1,15 +1,18 @@
+"""The `inspect` and `report` commands."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+import ggufkit
 from ggufkit.cli import options, output, plan
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.job import Job
 from ggufkit.units import format_size
 
 if TYPE_CHECKING:
-    from ggufkit.llamacpp.targets import Use
+    from ggufkit.llamacpp.kinds import Use
 
 
 @click.command("inspect")
@@ -26,12 +29,11 @@ def inspect_command(model: tuple[str, ...], keys: bool, tensors: bool, as_json: 
     Example:
       ggufkit inspect model.gguf
     """
-    from ggufkit.llamacpp.targets import use_of
-    from ggufkit.reports.summary import inspect
+    from ggufkit.llamacpp.kinds import use_of
     from ggufkit.store.browse import browse_one
 
     found = browse_one(model)
-    facts = inspect(found, keys=keys, tensors=tensors)
+    facts = ggufkit.inspect(found, keys=keys, tensors=tensors)
     if as_json:
         return say_json(facts, verbatim=("keys", "tensors"))
     use = use_of(found)
@@ -65,11 +67,11 @@ def _headline(facts: dict[str, Any], use: "Use") -> str:
             f"a {layout}{architecture} model with {counts['layers']} layers{experts} and "
             f"{counts['tokens']:,} tokens"
         )
-    if use.kind == "draft":  # its keys may count the layers of the model that it serves
+    if use.kind == "draft":  # Its keys may count the layers of the model that it serves.
         del counts["layers"]
-    details = [architecture] * (architecture != "unknown")
+    details = [] if architecture == "unknown" else [architecture]
     details += [f"{count:,} {name}" for name, count in counts.items() if count]
-    return use.noun + f" ({', '.join(details)})" * bool(details)
+    return f"{use.noun} ({', '.join(details)})" if details else use.noun
 
 
 def _section(title: str, rows: list[Any], align: str) -> None:
@@ -92,14 +94,10 @@ def _table_rows(table: dict[str, Any]) -> list[tuple[str, str]]:
     if paging := table["paging"]:
         others = "dropped" if paging["dropped"] else "in source order"
         sums = "with checksums" if paging["version"] > 1 else "no checksums: see repack --upgrade"
-        rows += [
-            ("clustered", f"{paging['profiled_rows']:,} rows; the others are {others}"),
-            (
-                "hot",
-                f"{paging['hot_rows']:,} rows, and a {format_size(paging['index_size'])} index",
-            ),
-            ("pages", f"{format_size(paging['page_size'])}, {sums}"),
-        ]
+        index = format_size(paging["index_size"])
+        rows.append(("clustered", f"{paging['profiled_rows']:,} rows; the others are {others}"))
+        rows.append(("hot", f"{paging['hot_rows']:,} rows, and a {index} index"))
+        rows.append(("pages", f"{format_size(paging['page_size'])}, {sums}"))
     return rows
 
 
@@ -108,13 +106,10 @@ def _profile_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     if ngrams := facts["ngram_profile"]:
         rows.append(("n-grams", f"the hottest {ngrams['ngrams']:,} in {ngrams['tokens']:,} tokens"))
     if experts := facts["expert_profile"]:
-        shares, served = (
-            " / ".join(f"{each[key]:.0%}" for each in experts["skew"])
-            for key in ("share", "served")
-        )
-        rows.append(
-            ("experts", f"in {experts['tokens']:,} tokens, the hottest {shares} served {served}")
-        )
+        shares = " / ".join(f"{each['share']:.0%}" for each in experts["skew"])
+        served = " / ".join(f"{each['served']:.0%}" for each in experts["skew"])
+        skew = f"in {experts['tokens']:,} tokens, the hottest {shares} served {served}"
+        rows.append(("experts", skew))
     return rows
 
 
@@ -159,11 +154,5 @@ def report_command(model: tuple[Path, ...], output: Path, force: bool, **argumen
     Example:
       ggufkit report model-repack.gguf -o report.html
     """
-    from ggufkit.check.verify import verify
-    from ggufkit.reports.page import report
-    from ggufkit.reports.quality import evidence_from
-
-    sources = {name: arguments.pop(name) for name in ("verified", "original", "text")}
-    verified = evidence_from(**sources, verify=verify)
-    report(model, output, verified=verified, job=Job(force=force), **arguments)
+    ggufkit.report(model, output, job=Job(force=force), **arguments)
     say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")

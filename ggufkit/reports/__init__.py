@@ -1,1 +1,1 @@
-"""Describing models: the inspect command, the HTML report and model cards."""
+"""Describe models to people: the `inspect` command, the HTML report and model cards."""

@@ -1,34 +1,44 @@
-"""Putting the sections on one page, which loads nothing and runs no script."""
+"""The `report` command, which writes one HTML page that loads nothing and runs no script."""
 
 import base64
+import contextlib
 import importlib.util
+import logging
+import os
+import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ggufkit.calibrate.expert_counts import usage_for_plan
+from ggufkit.check.findings import Report
 from ggufkit.container.atomic import check_targets, write_file
-from ggufkit.container.model import Model
-from ggufkit.errors import UsageError
+from ggufkit.container.model import Model, first_shard, open_model
+from ggufkit.errors import GgufkitError, UsageError, unused
 from ggufkit.job import Job
-from ggufkit.llamacpp.targets import use_of
-from ggufkit.paths import folders_of
-from ggufkit.plan.demand import obstacle_to_planning
-from ggufkit.plan.machine import Cards, Details
-from ggufkit.reports import quality, running
-from ggufkit.reports.cards import Card
-from ggufkit.reports.subjects import Named, subjects
-from ggufkit.store.locate import ModelPath
+from ggufkit.llamacpp.kinds import use_of
+from ggufkit.paths import folders_of, without_folders
+from ggufkit.plan.advice import Advice, advise
+from ggufkit.plan.machine import Cards, MachineOptions, embedded_machine
+from ggufkit.plan.memory import TooLittleRamError
+from ggufkit.plan.placement import obstacle_to_planning
+from ggufkit.reports.quality import read_report, size_on_disk
+from ggufkit.store.locate import ModelPath, find_model, is_accessory, models_in
 from ggufkit.store.manifest import manifest_path
-from ggufkit.store.presets import preset_files
-from ggufkit.table.paged import files_of, is_paged
-from ggufkit.units import as_argument, printable, several
+from ggufkit.store.presets import load_layout, preset_files
+from ggufkit.table.model import files_of, is_paged
+from ggufkit.units import GIB, as_argument, printable, several
 from ggufkit.version import __version__
 
-_TEMPLATE = Path(__file__).with_name("page.html")
+Models = ModelPath | Model | Sequence[ModelPath | Model] | None
+_SAME_IN_A_LADDER = ("block_count", "embedding_length", "expert_count")
+_DRIVE_FIGURES = ("latency_ms", "queue_depth", "bandwidth_mb_s")
+log = logging.getLogger(__name__)
 
 
 def report(
-    model: Named,
+    model: Models,
     output: ModelPath,
     *,
     ram_gib: float | None = None,
@@ -41,64 +51,142 @@ def report(
     layout: ModelPath | None = None,
     profile: ModelPath | None = None,
     imatrix: ModelPath | None = None,
-    verified: quality.Evidence = None,
+    original: ModelPath | None = None,
+    text: ModelPath | None = None,
+    verified: ModelPath | Report | None = None,
     dry_run: bool = False,
     job: Job = Job(),
 ) -> None:
-    """Several models, or a folder of them, are compared as a ladder. `verified` is what `verify`
-    returned for them, or a file of its JSON.
+    """Write a page about one model, or compare several models, or a folder of them, as a ladder.
 
-    The advice is for the machine described, or else the one that a single model was split for, or
-    else this one."""
-    models, path = subjects(model), Path(output)
+    Quality is measured against `original`, or taken from `verified`, which is what `verify`
+    returned or a file of its JSON. The advice is for the machine described, or else the one that a
+    single model was split for, or else this one."""
+    if verified and original:
+        raise UsageError("--verified reads what --original would measure", "Give one of them")
+    if text and not original:
+        raise unused("--text", "--original")
+    models, path = _find_models(model), Path(output)
+    source = find_model(original) if original else None
+    evidence = verified if verified is None or isinstance(verified, Report) else Path(verified)
+    quality_files = files_of(source) if source else []
+    quality_files += [
+        Path(each) for each in (text, evidence) if isinstance(each, str | os.PathLike)
+    ]
+    layout_file = next(iter(preset_files(layout)), None)
+    private = {"PROFILE": profile, "IMATRIX": imatrix, "LAYOUT": layout_file}
     inputs = [file for each in models for file in (*files_of(each), manifest_path(each.path))]
-    inputs += [Path(each) for each in (profile, imatrix) if each]
-    inputs += [*preset_files(layout), *quality.files_in(verified)]
+    inputs += [*map(Path, filter(None, private.values())), *quality_files]
     check_targets([path], inputs, job.force)
     if not importlib.util.find_spec("matplotlib"):
         raise UsageError("a report needs matplotlib", "Run: pip install 'ggufkit[report]'")
-    details = Details(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
-    machine = _given({"ram_gib": ram_gib, **details._asdict(), "layout": layout})
-    counts = _given({"profile": profile, "imatrix": imatrix})
-    if not machine and len(models) == 1:
-        machine = running.split_for(models[0])
+
+    details = MachineOptions(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
+    options = _given({"ram_gib": ram_gib, **details._asdict(), "layout": layout})
+    if not options and len(models) == 1:
+        options = _machine_split_for(models[0])
+    options |= _given({"profile": profile, "imatrix": imatrix})
     plannable = not any(map(obstacle_to_planning, models))
-    advice = [running.advice_for(each, machine | counts) for each in models if plannable]
-    unmeasured = dry_run and isinstance(verified, quality.Pending)
-    results = None if unmeasured else quality.results_of(verified, models)
+    advice = [_advise(each, options) for each in models] if plannable else []
+    if source and not dry_run:
+        evidence = _measure(source.path, models, text)
+    saved = read_report(evidence, models) if evidence else None
 
-    from ggufkit.reports import (
-        ladder,
-        sections,  # they need matplotlib
-    )
+    from ggufkit.reports import sections  # This imports matplotlib.
 
-    parts = [ladder.measured_quality(models, results)] if results else []
+    parts = [sections.measured_quality(models, saved)] if saved else []
     if len(models) == 1:
-        parts += sections.of_model(models[0], next(iter(advice), None), **counts)
+        usage = usage_for_plan(models[0], profile, imatrix)
+        parts += sections.of_model(models[0], advice[0] if advice else None, usage)
     else:
-        again = _command(models, path, machine | counts)
-        parts = parts or [ladder.estimated_quality(models, again)]
-        parts += ladder.speeds(models, advice) if advice else []
-    folders = [*folders_of([each.path for each in models]), path.parent]
-    folders += [file.parent for file in quality.files_in(verified)]
-    private = {
-        "PROFILE": profile,
-        "IMATRIX": imatrix,
-        "LAYOUT": next(iter(preset_files(layout)), None),
-    }
-    stand_ins = {as_argument(file): word for word, file in private.items() if file}
-    page = _render(models, [part.shareable(folders, stand_ins) for part in parts])
+        parts = parts or [sections.estimated_quality(models, _command(models, path, options))]
+        parts += sections.ladder_speeds(models, advice) if advice else []
+    folders = folders_of([each.path for each in models])
+    folders += [file.parent for file in (path, *quality_files)]
+    placeholders = {as_argument(file): word for word, file in private.items() if file}
+    content = [asdict(part) | {"table": part.table} for part in parts]
+    page = _render(models, _shareable(content, folders, placeholders))
     if not dry_run:
         write_file(path, [page.encode()], inputs, job.force)
 
 
+def _find_models(named: Models) -> list[Model]:
+    """Return the models from the smallest to the largest, if they are all quants of one."""
+    items = named if isinstance(named, Sequence) and not isinstance(named, str) else [named]
+    found = (model for item in items or [None] for model in _models_at(item))
+    models = list({first_shard(model.path).resolve(): model for model in found}.values())
+
+    def signature(model: Model) -> tuple[object, ...]:
+        return model.architecture, *(model.parameters.integer(key, 0) for key in _SAME_IN_A_LADDER)
+
+    for other in models[1:]:
+        if signature(other) != signature(models[0]):
+            raise UsageError(
+                f"{models[0].path} and {other.path} are different models, and a ladder is several "
+                "quants of one",
+                "Name one model, or its quants",
+            )
+    return sorted(models, key=size_on_disk)
+
+
+def _models_at(item: ModelPath | Model | None) -> list[Model]:
+    """Open a model. A folder stands for the one that other commands would pick, or else for all."""
+    if isinstance(item, Model) or not (folder := Path(item or ".")).is_dir():
+        return [find_model(item)]
+    with contextlib.suppress(UsageError):
+        return [find_model(item)]
+    paths = models_in(folder)
+    models = map(open_model, [path for path in paths if path.parent == folder] or paths)
+    return [model for model in models if not is_accessory(model)] or [find_model(item)]
+
+
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """An option that is left out is None, and a flag False."""
     return {name: v for name, v in options.items() if v is not None and v is not False}
 
 
+def _machine_split_for(model: Model) -> dict[str, Any]:
+    """Return the machine that the model was split for, if any, as the options of `advise`."""
+    if not (machine := embedded_machine(model)):
+        return {}
+    options = {
+        "ram_gib": machine.ram / GIB,
+        "vram_gib": [size / GIB for size in machine.gpus] or 0,
+        "reserve_gib": None if machine.reserve is None else machine.reserve / GIB,
+        "ctx": machine.context,
+        "unified": machine.unified,
+        **{name: getattr(machine.layout, name) for name in machine.stated},
+    }
+    # A command can only name a drive, and the file of a user's own layout may be gone.
+    with contextlib.suppress(GgufkitError, OSError):
+        preset = load_layout(machine.layout.name)
+        if all(getattr(preset, name) == getattr(machine.layout, name) for name in _DRIVE_FIGURES):
+            return options | {"layout": machine.layout.name}
+    log.info(
+        "%s was split for a drive that is no preset, so the report is for the one that it lies "
+        "on. Name another with --layout",
+        model.path,
+    )
+    return options
+
+
+def _advise(model: Model, options: Mapping[str, Any]) -> Advice | TooLittleRamError:
+    try:
+        return advise(model, **options)
+    except TooLittleRamError as error:
+        return error
+
+
+def _measure(original: Path, models: Sequence[Model], text: ModelPath | None) -> Report:
+    from ggufkit.check.verify import verify  # This imports numba.
+
+    outputs = [m.path for m in models if not first_shard(m.path).samefile(first_shard(original))]
+    if not outputs:
+        raise UsageError(f"{original} is the original itself", "Name what was made from it too")
+    return verify(original, outputs, text=text)
+
+
 def _command(models: Sequence[Model], output: Path, options: Mapping[str, Any]) -> list[str]:
-    """The one that writes this page."""
+    """Return the command line that writes this page."""
     words = ["ggufkit", "report", *(as_argument(model.path) for model in models)]
     for name, value in {"output": output, **options}.items():
         flag = f"--{name.replace('_', '-')}"
@@ -106,28 +194,38 @@ def _command(models: Sequence[Model], output: Path, options: Mapping[str, Any]) 
     return words
 
 
-def _render(models: Sequence[Model], parts: Sequence[Card]) -> str:
+def _shareable(parts: list[dict[str, Any]], folders: list[Path], names: Mapping[str, str]) -> Any:
+    """Remove local folders, as a page may be published. `names` replaces private files' paths."""
+    for step in (step for part in parts for step in part["steps"]):
+        step["commands"] = [[names.get(word, word) for word in each] for each in step["commands"]]
+    return without_folders(parts, folders)
+
+
+def _render(models: Sequence[Model], parts: list[dict[str, Any]]) -> str:
     import jinja2
 
-    environment = jinja2.Environment(autoescape=True, finalize=_printable)
+    def escape(value: object) -> object:  # What a macro returns is escaped already.
+        return value if hasattr(value, "__html__") else printable(value)
+
+    environment = jinja2.Environment(autoescape=True, finalize=escape)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    ladder = f"A ladder of {len(models)} {models[0].architecture} models"
-    return environment.from_string(_TEMPLATE.read_text("utf-8")).render(
+    environment.filters["shell"] = shlex.join
+    boxes = [part for part in parts if part["chart"] or part["table"] or part["steps"]]
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
+    return template.render(
         name=models[-1].keys.text("general.name", "") or models[-1].path.name,
-        what=f"{_what(models[0])}: {models[0].path.name}" if len(models) == 1 else ladder,
-        sections=[part for part in parts if not part.is_note],
-        notes=[part for part in parts if part.is_note],
+        what=_subtitle(models),
+        sections=boxes,
+        notes=[part for part in parts if part not in boxes],
         version=__version__,
     )
 
 
-def _printable(value: object) -> object:
-    """What a macro gives is escaped already, and has to stay marked so."""
-    return value if hasattr(value, "__html__") else printable(value)
-
-
-def _what(model: Model) -> str:
+def _subtitle(models: Sequence[Model]) -> str:
+    model = models[0]
+    if len(models) > 1:
+        return f"A ladder of {len(models)} {model.architecture} models"
     if (use := use_of(model)).kind != "model":
-        return f"A{use.noun[1:]} ({model.architecture})"
+        return f"A{use.noun[1:]} ({model.architecture}): {model.path.name}"
     layout = "paged" if is_paged(model) else "fork's" if use.fork_types else "standard"
-    return f"A {layout} {model.architecture} model"
+    return f"A {layout} {model.architecture} model: {model.path.name}"

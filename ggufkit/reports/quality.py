@@ -1,150 +1,139 @@
-"""What each rung of a ladder has lost: as `verify` measured it, or else by an estimate."""
+"""Present what `verify` measured: as a model card's table, or as input to the HTML report."""
 
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Literal
 
 import msgspec
 
-from ggufkit.container.model import Model, first_shard
-from ggufkit.errors import InputError, UsageError, unused
-from ggufkit.plan.ranking import likely_loss
-from ggufkit.reports.subjects import size_on_disk
-from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.table.paged import files_of, is_paged, open_table_files
-from ggufkit.units import MIB
+from ggufkit.check.findings import PRIVATE_TEXT, Report, Verdict
+from ggufkit.container.model import Model
+from ggufkit.errors import InputError
+from ggufkit.table.model import files_of
+from ggufkit.units import MIB, format_size, printable
 
-_MAX_BYTES = 128 * MIB
-
-
-class Verified(Protocol):
-    """What `verify` returns."""
-
-    def to_json(self) -> dict[str, Any]: ...
-
-
-@dataclass(frozen=True)
-class Pending:
-    """A run of `verify`, which is put off until the rest of the request is known to be sound."""
-
-    verify: Callable[..., Verified]
-    original: Path
-    text: Path | None
-
-
-Evidence = ModelPath | Verified | Pending | None
+_MAX_JSON_BYTES = 128 * MIB
+_HEADINGS = "File | Size | Bits per weight | KL divergence | Top-1 agreement | Perplexity ratio"
+_MARKUP = re.compile(r"[`|<>&\\]")  # Not every renderer keeps these inside a code span.
 
 
 class Measures(msgspec.Struct):
+    """The figures that are shown. They are None if a level was skipped, or if JSON had NaN."""
+
     bytes: int | None = None
+    bits_per_weight: float | None = None
     mean_kld: float | None = None
     kld_error: float | None = None
     top1_agreement: float | None = None
     perplexity_ratio: float | None = None
     tokens: int = 0
+    context: int = 0
     text: str | None = None
     judge: str = ""
 
+    def quality_cells(self) -> tuple[str, str, str]:
+        return (
+            "-" if self.mean_kld is None else f"{self.mean_kld:z.4f} ± {self.kld_error or 0:.4f}",
+            "-" if self.top1_agreement is None else f"{self.top1_agreement:.1%}",
+            "-" if self.perplexity_ratio is None else f"{self.perplexity_ratio:.4f}",
+        )
 
-class _Check(msgspec.Struct):
+
+def model_card(report: Report) -> str:
+    """Return a Markdown table with a row for each output of `verify`, and how it was measured."""
+    report = report.shareable()
+    table = f"| {_HEADINGS} |\n| --- |{' ---: |' * 5}\n"
+    for verdict in report.verdicts:
+        m = _measures_of(verdict)
+        name = _escape_name(verdict.model) + ("" if verdict.passed else " (**failed**)")
+        size = "- | -" if m.bytes is None else f"{format_size(m.bytes)} | {m.bits_per_weight:.2f}"
+        table += f"| {name} | {size} | {' | '.join(m.quality_cells())} |\n"
+    run = next((m for m in map(_measures_of, report.verdicts) if m.mean_kld is not None), None)
+    if not run:
+        return f"{table}\nBehaviour was not measured.\n"
+    text = run.text or "ggufkit's short built-in text"
+    if run.text not in (None, PRIVATE_TEXT):
+        text = _escape_name(text)
+    judge = run.judge.replace("the ", "ggufkit's ")
+    return (
+        f"{table}\nMeasured against {_escape_name(report.original)} by {judge}, on {run.tokens:,} "
+        f"scored tokens of {text}, in contexts of {run.context:,}. KL divergence is the mean, "
+        "with its standard error.\n"
+    )
+
+
+def _measures_of(verdict: Verdict) -> Measures:
+    merged = {name: value for check in verdict.checks for name, value in check.measures.items()}
+    return msgspec.convert(merged, Measures)
+
+
+def _escape_name(path: object) -> str:
+    """Spell a file's name so that no Markdown renderer takes any of it for markup."""
+    name = printable(path)
+    if not _MARKUP.search(name):
+        return f"`{name}`"
+    return re.sub(r"[^\w .-]|_", lambda match: f"&#{ord(match[0])};", name)
+
+
+class _SavedCheck(msgspec.Struct):
     name: str
     measures: Measures
 
 
-class Verdict(msgspec.Struct):
+class SavedVerdict(msgspec.Struct):
     model: str
     passed: bool
-    checks: list[_Check]
+    checks: list[_SavedCheck]
 
-    def of(self, level: str) -> Measures:
+    def measures(self, level: str) -> Measures:
         return next((each.measures for each in self.checks if each.name == level), Measures())
 
 
-class Results(msgspec.Struct):
-    """The part of `verify --json` that a report shows."""
+class SavedReport(msgspec.Struct):
+    """The part of `verify --json` that the HTML report shows."""
 
     format: Literal["ggufkit-check"]
     version: Literal[1]
     command: Literal["verify"]
     original: str
-    models: list[Verdict]
+    models: list[SavedVerdict]
+
+    def verdict_on(self, model: Model) -> SavedVerdict | None:
+        """Look a model up by file name, since releases move. Folders only break a tie."""
+        ours = model.path.absolute().parts[::-1]
+
+        def shared_parts(verdict: SavedVerdict) -> int:
+            pairs = zip(Path(verdict.model).parts[::-1], ours, strict=False)
+            return [*(one == other for one, other in pairs), False].index(False)
+
+        return max(filter(shared_parts, self.models), key=shared_parts, default=None)
 
 
-def evidence_from(
-    verified: Path | None, original: Path | None, text: Path | None, verify: Callable[..., Verified]
-) -> Evidence:
-    """From the command's options."""
-    if verified and original:
-        raise UsageError("--verified reads what --original would measure", "Give one of them")
-    if text and not original:
-        raise unused("--text", "--original")
-    return Pending(verify, original, text) if original else verified
-
-
-def files_in(evidence: Evidence) -> list[Path]:
-    if isinstance(evidence, Pending):
-        return [*files_of(find_model(evidence.original)), *filter(None, [evidence.text])]
-    return [Path(evidence)] if isinstance(evidence, str | os.PathLike) else []
-
-
-def results_of(evidence: Evidence, models: Sequence[Model]) -> Results | None:
-    if evidence is None:
-        return None
-    if isinstance(evidence, Pending):
-        original = find_model(evidence.original).path
-        if not (outputs := [m.path for m in models if not _same_file(m.path, original)]):
-            raise UsageError(f"{original} is the original itself", "Name what was made from it too")
-        evidence = evidence.verify(original, outputs, text=evidence.text)
-    origin = "the result" if hasattr(evidence, "to_json") else str(evidence)
+def read_report(source: Report | Path, models: Sequence[Model]) -> SavedReport:
+    """Read what `verify` returned or printed, and refuse it unless it is about these files."""
+    origin = "the result" if isinstance(source, Report) else str(source)
     try:
-        if hasattr(evidence, "to_json"):
-            results = msgspec.convert(evidence.to_json(), Results)
+        if isinstance(source, Report):
+            saved = msgspec.convert(source.to_json(), SavedReport)
         else:
-            with open(evidence, "rb") as file:
-                results = msgspec.json.decode(file.read(_MAX_BYTES), type=Results)
+            with open(source, "rb") as file:
+                saved = msgspec.json.decode(file.read(_MAX_JSON_BYTES), type=SavedReport)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(
-            f"{origin} is not what `ggufkit verify --json` prints ({error})",
-            "Run that, and save its output",
-        ) from None
-    _require_current(results, models, origin)
-    return results
-
-
-def _require_current(results: Results, models: Sequence[Model], origin: str) -> None:
-    verdicts = [(model, found) for model in models if (found := verdict_on(model, results))]
+        cause = f"{origin} is not what `ggufkit verify --json` prints ({error})"
+        raise InputError(cause, "Run that, and save its output") from None
+    verdicts = [(model, found) for model in models if (found := saved.verdict_on(model))]
     if not verdicts:
-        raise InputError(
-            f"{origin} says nothing of {models[0].path.name}{' or the others' * (len(models) > 1)}",
-            "Run `ggufkit verify --json` on these files",
-        )
+        others = " or the others" if len(models) > 1 else ""
+        cause = f"{origin} says nothing of {models[0].path.name}{others}"
+        raise InputError(cause, "Run `ggufkit verify --json` on these files")
     for model, verdict in verdicts:
-        if (then := verdict.of("structure").bytes) != (now := size_on_disk(model)):
-            raise InputError(
-                f"{origin} is about another {model.path.name}, of {then or 0:,} bytes and not "
-                f"{now:,}",
-                "Run `ggufkit verify --json` again",
-            )
+        if (then := verdict.measures("structure").bytes) != (now := size_on_disk(model)):
+            sizes = f"{then or 0:,} bytes and not {now:,}"
+            cause = f"{origin} is about another {model.path.name}, of {sizes}"
+            raise InputError(cause, "Run `ggufkit verify --json` again")
+    return saved
 
 
-def verdict_on(model: Model, results: Results) -> Verdict | None:
-    """By the file's name, since a release moves. Folders only tell apart files of one name."""
-
-    def shared_ending(verdict: Verdict) -> int:
-        pairs = zip(
-            Path(verdict.model).parts[::-1], model.path.absolute().parts[::-1], strict=False
-        )
-        return [*(theirs == ours for theirs, ours in pairs), False].index(False)
-
-    return max(filter(shared_ending, results.models), key=shared_ending, default=None)
-
-
-def _same_file(one: Path, other: Path) -> bool:
-    return first_shard(one).samefile(first_shard(other))
-
-
-def estimated_kld(model: Model) -> float:
-    """Against unquantized weights: the figure by which `plan` ranks models."""
-    return likely_loss(model, open_table_files(model).paging if is_paged(model) else None)
+def size_on_disk(model: Model) -> int:
+    return sum(path.stat().st_size for path in files_of(model))

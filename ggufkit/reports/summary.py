@@ -1,4 +1,4 @@
-"""`inspect`: what a model is and where its bytes go, from headers alone."""
+"""The `inspect` command, which says what a model is and where its bytes go, from its headers."""
 
 import logging
 import math
@@ -8,14 +8,21 @@ from typing import Any, TypeVar
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import EXPERTS_PREFIX, PLAN_KEY, TABLE, group_of
 from ggufkit.errors import InputError, ModelError
-from ggufkit.llamacpp.targets import use_of
+from ggufkit.llamacpp.kinds import use_of
 from ggufkit.store.browse import browse_one
 from ggufkit.store.confidential import without_names
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import manifest_of
 from ggufkit.table.format import PROFILE_PREFIX
 from ggufkit.table.geometry import has_table, read_geometry
-from ggufkit.table.paged import files_of, headers_of, is_paged, open_table_files
+from ggufkit.table.model import (
+    files_of,
+    format_of,
+    headers_of,
+    is_paged,
+    open_table_files,
+    stored_tensors,
+)
 
 T = TypeVar("T")
 _SKEW_SHARES = (0.1, 0.25, 0.5)
@@ -25,32 +32,28 @@ log = logging.getLogger(__name__)
 def inspect(
     model: ModelPath | Model | None = None, *, keys: bool = False, tensors: bool = False
 ) -> dict[str, Any]:
-    """A description made of JSON types. `keys` and `tensors` add a list of each.
+    """Describe a model in a dict of JSON types. `keys` and `tensors` add a list of each.
 
-    `model` may be an address or an unfinished download, too.
-    """
+    `model` may also be a URL, an hf:// address or an unfinished download."""
     model = browse_one(model)
     vocabulary = model.metadata.get("tokenizer.ggml.tokens")
-    profile = model.keys.under(PROFILE_PREFIX)
     use = use_of(model)
     summary = {
         "version": 1,
         "model": str(model.path),
         "name": model.keys.text("general.name", ""),
         "architecture": model.architecture,
-        "kind": "paged" if is_paged(model) else "standard",
+        "kind": format_of(model),
         "file_kind": use.kind,
         "fork_types": list(use.fork_types),
         "layers": model.parameters.integer("block_count", 0),
         "experts": model.parameters.integer("expert_count", 0),
         "vocabulary": vocabulary.count if vocabulary else 0,
         "files": [{"path": str(h.path), "size": h.file_size} for h in headers_of(model)],
-        "download": model.shelf.download(files_of(model)),
+        "download": model.location.download(files_of(model)),
         "groups": bytes_by_group(model),
         "table": _table(model) if has_table(model) else None,
-        "ngram_profile": {name: profile.integer(name) for name in ("tokens", "ngrams")}
-        if "data" in profile
-        else None,
+        "ngram_profile": _ngram_profile(model),
         "expert_profile": _readable(_expert_profile, model),
         "plan": _readable(_plan, model),
         "history": _readable(_history, model) or [],
@@ -75,20 +78,13 @@ def inspect(
 
 
 def bytes_by_group(model: Model) -> dict[str, dict[str, Any]]:
-    """For dense, experts and table: bytes, weights, and bytes by type."""
-    parts = [(t.name, t.type.name, t.nbytes, math.prod(t.shape)) for t in model.tensors.values()]
-    if is_paged(model):
-        files = open_table_files(model)
-        parts = [part for part in parts if part[0] != TABLE]
-        for section, header in zip(files.paging.sections, files.headers, strict=True):
-            weights = files.paging.rows_in(section) * files.paging.width
-            parts.append((TABLE, section.type.name, header.file_size, weights))
+    """Return the size, number of weights and bytes by type of dense weights, experts and table."""
     groups: dict[str, dict[str, Any]] = {}
-    for name, type_name, size, weights in parts:
-        group = groups.setdefault(group_of(name), {"size": 0, "weights": 0, "types": {}})
-        group["size"] += size
-        group["weights"] += weights
-        group["types"][type_name] = group["types"].get(type_name, 0) + size
+    for tensor in stored_tensors(model):
+        group = groups.setdefault(group_of(tensor.name), {"size": 0, "weights": 0, "types": {}})
+        group["size"] += tensor.nbytes
+        group["weights"] += math.prod(tensor.shape)
+        group["types"][tensor.type.name] = group["types"].get(tensor.type.name, 0) + tensor.nbytes
     return dict(sorted(groups.items()))
 
 
@@ -111,14 +107,14 @@ def _table(model: Model) -> dict[str, Any]:
             "page_size": paging.page_size,
             "index_size": paging.index_bytes,
             "profiled_rows": paging.profiled_rows,
-            "hot_rows": paging.rows_in(paging.sections[0]),
+            "hot_rows": paging.rows_in(paging.hot),
             "dropped": paging.dropped,
         }
     return table
 
 
 def _readable(part: Callable[[Model], T], model: Model) -> T | None:
-    """A damaged extra must not keep a user from looking at the rest."""
+    """Read an optional part, and only warn if it is damaged, so that the rest is still shown."""
     try:
         return part(model)
     except (ModelError, InputError) as error:
@@ -126,9 +122,16 @@ def _readable(part: Callable[[Model], T], model: Model) -> T | None:
         return None
 
 
+def _ngram_profile(model: Model) -> dict[str, int] | None:
+    if "data" not in (keys := model.keys.under(PROFILE_PREFIX)):
+        return None
+    return {"tokens": keys.integer("tokens"), "ngrams": keys.integer("ngrams")}
+
+
 def _expert_profile(model: Model) -> dict[str, Any] | None:
     if f"{EXPERTS_PREFIX}.counts" not in model.metadata:
         return None
+    # These imports are slow, so only a model that has such data pays for them.
     from ggufkit.experts.shape import require_experts
     from ggufkit.experts.usage import embedded_usage, share_served
 
@@ -145,12 +148,11 @@ def _expert_profile(model: Model) -> dict[str, Any] | None:
 def _plan(model: Model) -> dict[str, Any] | None:
     if PLAN_KEY not in model.metadata:
         return None
-    from ggufkit.plan.planner import embedded_placement
+    from ggufkit.plan.placement import embedded_placement
 
     placement = embedded_placement(model)
     return placement.to_json() if placement else None
 
 
 def _history(model: Model) -> list[dict[str, Any]]:
-    manifest = manifest_of(model)
-    return without_names(manifest).steps if manifest else []
+    return without_names(manifest).steps if (manifest := manifest_of(model)) else []

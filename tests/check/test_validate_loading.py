@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from ggufkit.container.metadata import Kind, Value, text, u32
-from ggufkit.llamacpp.architectures import ARCHITECTURES
-from ggufkit.runner.model import ARCHITECTURES as RUNNABLE
 from tests.helpers import dense_parts, floats, parts_of, refusal, run, run_json, with_changes
 
 GEMMA_NORMS = ("attn_norm", "attn_q_norm", "attn_k_norm", "post_attention_norm", "ffn_norm")
@@ -24,10 +22,6 @@ def only(findings, rule, severity, *words):
     assert list(findings) == [rule]
     assert findings[rule].startswith(severity) and "out.gguf" in findings[rule]
     assert [word for word in words if word not in findings[rule]] == []
-
-
-def test_every_architecture_of_the_runner_has_its_table():
-    assert set(RUNNABLE) <= set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize(

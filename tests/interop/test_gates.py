@@ -10,8 +10,8 @@ from ggufkit.check.rounding import check_matrix
 from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
 from ggufkit.container.types import INTEGER_TYPES, TYPES
-from ggufkit.llamacpp.floats import needs_float
 from ggufkit.llamacpp.targets import load_target
+from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.quant import codec
 from ggufkit.quant.imatrix import read_imatrix
 from oracles import ggml, llama_cpp, models
@@ -65,7 +65,7 @@ def thinned(name):
             np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.nbytes),
             tensor.shape,
         )
-        if not needs_float(tensor):
+        if not needs_float(tensor, model):
             rows = 2 if shape[2:] else 32
             data = data.reshape(math.prod(shape[2:]), shape[1], -1)[:, :rows]
             shape = (shape[0], rows, *shape[2:])

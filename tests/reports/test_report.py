@@ -214,8 +214,10 @@ def test_a_senseless_request_is_refused_and_no_input_is_replaced(ladder):
 
 
 def test_a_label_lies_on_the_side_away_from_a_close_neighbour():
-    rungs = [charts.Rung("left", 1000, 0.1, 0), charts.Rung("right", 1030, 0.1, 0)]
-    svg = charts.quality_against_size([*rungs, charts.Rung("far", 2000, 0.01, 0)], measured=False)
+    rungs = [charts.QualityPoint("left", 1000, 0.1, 0), charts.QualityPoint("right", 1030, 0.1, 0)]
+    svg = charts.quality_against_size(
+        [*rungs, charts.QualityPoint("far", 2000, 0.01, 0)], measured=False
+    )
     starts = dict(
         re.findall(r"<!-- (left|right) -->\s*<g transform=.translate.([\d.]+)", svg.decode())
     )
@@ -223,8 +225,10 @@ def test_a_label_lies_on_the_side_away_from_a_close_neighbour():
 
 
 def test_labels_that_would_cover_each_other_are_left_out():
-    rungs = [charts.Rung(f"rung{n}", 1000, 0.1, 0.0) for n in range(6)]
-    svg = charts.quality_against_size([*rungs, charts.Rung("exact", 9000, 0.0, 0.0)], measured=True)
+    rungs = [charts.QualityPoint(f"rung{n}", 1000, 0.1, 0.0) for n in range(6)]
+    svg = charts.quality_against_size(
+        [*rungs, charts.QualityPoint("exact", 9000, 0.0, 0.0)], measured=True
+    )
     assert svg.count(b"<!-- rung") == 4 and b"<!-- exact" in svg
 
 
