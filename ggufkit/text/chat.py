@@ -26,7 +26,7 @@ DAY = datetime.date(2025, 1, 1)  # a profile must not depend on the day that it 
 RESERVE_SECONDS = 3.0  # of CPU time, beyond what each chat is given for its size
 
 _SECONDS_PER_MESSAGE, _SECONDS_PER_CHARACTER = 0.02, 1e-6
-_BASE_MEMORY, _BASE_OUTPUT = 32 * MIB, MIB // 4
+_BASE_MEMORY, _BASE_OUTPUT = 32 * MIB, MIB // 4  # bytes, beyond those for the chat's size
 # Compiling takes these for each character of a template, up to the longest that is provided for.
 _COMPILING_BYTES, _COMPILING_SECONDS, _LONGEST_SOURCE = 1024, 5e-5, 1 << 18
 _KEY = "tokenizer.chat_template"
@@ -108,7 +108,10 @@ class _ConfinedRenderer:
 
 
 def check_template_limits(model: Structure, job: Job = Job()) -> Iterator[Finding]:
-    """Yield a finding for each chat template that runs into a limit on a few short chats."""
+    """Yield a finding for each chat template that runs into a limit on a few short chats.
+
+    A template that does so only on other text is not found here, but is stopped when it runs.
+    """
     for key, value in model.metadata.items():
         if (key == _KEY or key.startswith(f"{_KEY}.")) and value.kind is Kind.STRING:
             if cause := _limit_met(value.decode(), job):

@@ -150,6 +150,7 @@ class _Placeholders:
 
     A template trims, escapes and repeats text, and a short message may occur anywhere, so searching
     the prompt for a text proves nothing. The template is run on the placeholders instead.
+    So trimmed white space is no loss, and a tool call counts as kept or dropped whole.
     """
 
     def __init__(self, tags: re.Pattern[str]) -> None:

@@ -77,7 +77,10 @@ class Tokenizer(TokenizerSpec):
             yield piece(text)
 
     def _last_cut(self, text: str) -> int:
-        """Return the last offset that no token can span, or the text's length if there is none."""
+        """Return the last offset that no token can span.
+
+        If there is none, return the text's length. Such a blind cut may change the tokens there.
+        """
         end = len(text)
         while end := self._possible_cut_before(text, end):
             inside_token = text[end - 1 : end + 1].replace(" ", SPACE) in self._adjacent_characters

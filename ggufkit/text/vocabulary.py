@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure
+from ggufkit.llamacpp.architectures import architecture_of
 
 SPACE = "\u2581"  # how SentencePiece spells a space
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # values of `token_type`
@@ -138,7 +139,7 @@ class TokenizerSpec:
 
         No key records this, so llama.cpp goes by the model's names.
         """
-        if self.model.architecture in ("nomic-bert-moe", "jina-bert-v3") and "<mask>" in self.ids:
+        if architecture_of(self.model).mask_takes_spaces and "<mask>" in self.ids:
             return re.compile(rf"(?<!{_BLANK}){_BLANK}+(<mask>)")
         if re.search("phi-?3", self.model.keys.text("general.name", "").lower()):
             tokens = set(self.specials) - {"<unk>", "<s>", "<|endoftext|>"}

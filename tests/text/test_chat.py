@@ -8,6 +8,8 @@ from tests.text.conversations import call, parts, said, tool
 from tests.text.logs import WHOLE
 from tests.text.reading import BARE, FULL, documents, lines, tokenizer_with
 
+pytestmark = pytest.mark.usefixtures("unconfined")
+
 ASKED = said("user", "When?")
 ALTERNATING = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"

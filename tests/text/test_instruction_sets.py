@@ -6,6 +6,8 @@ import pytest
 from tests.helpers import put
 from tests.text.reading import BARE, documents, lines
 
+pytestmark = pytest.mark.usefixtures("unconfined")
+
 ALPACA = {"instruction": "Add them.", "input": "2 and 3", "output": "It is 5."}
 WHOLE = "user: Add them.\n\n2 and 3;assistant: It is 5.;"
 

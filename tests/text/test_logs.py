@@ -10,6 +10,8 @@ from tests.text.conversations import parts, said
 from tests.text.logs import EXPORT, LAST, LOGS, REPLY, REQUEST, TIDES, WHOLE, exported
 from tests.text.reading import documents, lines
 
+pytestmark = pytest.mark.usefixtures("unconfined")
+
 BEFORE_THE_REPLY = (
     f"T {json.dumps(TIDES['function'])};system: Be brief.;user: When?;"
     "assistant: (Look it up.) tides port=Hull;tool: 12:04;"
@@ -60,6 +62,12 @@ def test_a_refusal_and_a_tools_data_are_text_and_unknown_fields_are_counted(capl
     ]
     assert documents(lines({"messages": messages})) == ['tool: {"high":12};tool: 0;assistant: No.;']
     assert "(other fields of messages: 6)" in caplog.text
+
+
+def test_a_tools_answer_of_zero_is_text_in_every_api():
+    part = said("user", [{"type": "tool_result", "content": 0}])
+    item = {"type": "function_call_output", "output": False}
+    assert documents(lines({"messages": [part, item]})) == ["tool: 0;tool: false;"]
 
 
 def test_a_batchs_output_counts_its_replies_failures_and_further_choices(caplog):

@@ -121,7 +121,10 @@ def peak_to_read(path):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("form", CHATS)
+@pytest.mark.parametrize(
+    "form",
+    ["one long message", "wide characters", pytest.param("many messages", marks=pytest.mark.long)],
+)
 @pytest.mark.parametrize("scale", [1, 4])
 def test_a_record_is_read_or_refused_within_its_share_of_memory(form, scale):
     peak, refused = peak_to_read(lines({"messages": CHATS[form](scale)}))

@@ -32,7 +32,7 @@ ASKED = {"messages": [said("user", "When?")]}
 
 @pytest.fixture(autouse=True)
 def short_reserve(monkeypatch):
-    monkeypatch.setattr(chat, "RESERVE_SECONDS", 0.5)
+    monkeypatch.setattr(chat, "RESERVE_SECONDS", 0.3)
 
 
 def findings(template, **named):
