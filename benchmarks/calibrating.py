@@ -13,13 +13,12 @@ from benchmarks import peers
 from benchmarks.common import GGUFKIT, WORK, best_of, remove, timed, verdict
 from benchmarks.encoders import peer
 from ggufkit.calibrate.calibration import Calibration
-from ggufkit.container.header import encode_header
+from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import block_of
 from ggufkit.container.types import TYPES
 from ggufkit.job import Job
-from ggufkit.table.format import Slab
 from ggufkit.text.corpus import Corpus
 from oracles import models, samples
 from scripts.qwen_shapes import write_hollow
@@ -50,7 +49,7 @@ def whole():
 
 
 def growth():
-    """Granite's first blocks, on 2,048 tokens."""
+    """Time the calibration of Granite's first 6, 12 and 24 blocks, on 2,048 tokens."""
     model, path = open_model(models.gguf("granite")), WORK / "timed-part.gguf"
     for blocks in (6, 12, 24):
         tensors = [t for t in model.tensors.values() if (block_of(t.name) or 0) < blocks]
@@ -64,7 +63,7 @@ def growth():
 
 
 def estimate():
-    """ggufkit's own, for 40 layers of 256 experts that are 2,048 by 512, of which 8 are used."""
+    """Print ggufkit's estimate for 40 layers of 256 experts of 2,048 by 512, with 8 in use."""
     keys = {"block_count": 40, "expert_count": 256, "expert_used_count": 8}
     metadata = open_model(models.gguf("granite")).metadata
     metadata = metadata | {f"granitemoe.{key}": u32(n) for key, n in keys.items()}
@@ -73,10 +72,11 @@ def estimate():
     layer |= dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (2048, 512, 256))
     shapes = {f"blk.{n}.{name}": shape for n in range(40) for name, shape in layer.items()}
     shapes |= dict.fromkeys(("token_embd", "output"), (2048, 248320))
-    tensors = [Slab(f"{name}.weight", shape, TYPES["BF16"]) for name, shape in shapes.items()]
+    tensors = [TensorSpec(f"{name}.weight", shape, TYPES["BF16"]) for name, shape in shapes.items()]
     model = open_model(write_hollow(WORK / "timed-35B.gguf", metadata, tensors))
-    study = Calibration(model, Corpus((samples.calibration(),)), None, Path(OUTPUT), Job())
-    hours = [seconds / 3600 for seconds in study.seconds()]
+    calibration = Calibration(model, Corpus((samples.calibration(),)), None, Path(OUTPUT), Job())
+    cost, matrices = calibration.cost, calibration.matrices.values()
+    hours = cost.seconds_to_measure() / 3600, cost.seconds_to_round(matrices) / 3600
     print("a 35B mixture of experts: {:.1f} hours to measure, {:.1f} to round".format(*hours))
 
 

@@ -1,4 +1,4 @@
-"""Tiny random models, written directly with the `gguf` package, for which llama.cpp is the judge.
+"""Tiny random models, written directly with the `gguf` package, to compare with llama.cpp.
 
 `RECIPES` has one under the name of each architecture, shaped like its best-known release, and then
 the other forms that its files take. They need no torch, and take milliseconds.
@@ -46,7 +46,7 @@ def _model(
     architecture: str, keys: dict[str, object], blocks: list[Shapes], tied: bool = False,
     others: Shapes | None = None, gain: float = 1.0,
 ) -> Recipe:  # fmt: skip
-    """A key that is None is left out."""
+    """Add the keys and tensors that all models have. A key whose value is None is left out."""
     keys = {
         "block_count": len(blocks),
         "context_length": 2048,
@@ -116,7 +116,7 @@ def deepseek2(
     keys: dict[str, object] | None = None, *, layers: int = 3, split: bool = True,
     lite: bool = False, mtp: bool = False, fused: bool = False,
 ) -> Recipe:  # fmt: skip
-    """DeepSeek-V3's form; or with `lite`, that of V2-Lite, whose queries have no low rank."""
+    """Return DeepSeek-V3's form; or with `lite`, V2-Lite's, whose queries have no low rank."""
     plain, turned, value, rank, q_rank, experts = 32, 16, 24, 64, 96, 12
     own = _YARN | _expert_keys(experts, 3) | {
         "leading_dense_block_count": 1,
@@ -153,11 +153,13 @@ def deepseek2(
         del mixture["ffn_gate_exps.weight"], mixture["ffn_up_exps.weight"]
         mixture |= _weights(ffn_gate_up_exps=(HIDDEN, 2 * _EXPERT_WIDTH, experts))
     blocks = [attention | _gated(), *[attention | mixture] * (layers - 1)]
-    return _model("deepseek2", own | (keys or {}), blocks + [blocks[-1] | _mtp()] * mtp)
+    if mtp:
+        blocks.append(blocks[-1] | _mtp())
+    return _model("deepseek2", own | (keys or {}), blocks)
 
 
 def glm4moe(keys: dict[str, object] | None = None, *, air: bool = False) -> Recipe:
-    """GLM-4.5's form, with an MTP block; or with `air`, no such block and no norms on the heads."""
+    """Return GLM-4.5's form. With `air`, it has no MTP block and no norms on the heads."""
     head = 32
     own = _head_size(head) | _expert_keys(8, 2) | {
         "rope.dimension_count": head // 2,
@@ -172,7 +174,9 @@ def glm4moe(keys: dict[str, object] | None = None, *, air: bool = False) -> Reci
     attention |= _weights(attn_output=(HEADS * head, HIDDEN))
     attention |= {} if air else _norms("attn_q", "attn_k", size=head)
     blocks = [attention | _gated(), *[attention | _mixture(8)] * 2]
-    return _model("glm4moe", own | (keys or {}), blocks + [blocks[-1] | _mtp()] * (not air))
+    if not air:
+        blocks.append(blocks[-1] | _mtp())
+    return _model("glm4moe", own | (keys or {}), blocks)
 
 
 def gpt_oss(keys: dict[str, object] | None = None) -> Recipe:
@@ -216,8 +220,9 @@ def phi3(keys: dict[str, object] | None = None, *, longrope: bool = True) -> Rec
 
 
 def deepseek41(keys: dict[str, object] | None = None, *, stacked: bool = False) -> Recipe:
-    """A layer of each kind: with only a window; making pools of two tokens, or of one; choosing
-    among another's pools; and taking another's choice. `stacked` has attn_output_a in 3-D."""
+    """Return a model with a layer of each kind: with only a window; making pools of two tokens, or
+    of one; choosing among another's pools; and taking another's choice. With `stacked`,
+    attn_output_a has three dimensions."""
     streams, head, rank, index_heads, index_head, groups, row = 4, 64, 32, 16, 32, 2, 32
     ratios, sources, indexers, engrams = [0, 2, 2, 1, 1, 1], [1, 3], [1, 3, 4], [1, 3]
     sizes = [53, 59, 61, 67, 71, 73, 79, 83, 89, 97, 101, 103]  # 2 modules, 3 orders, 2 heads
@@ -361,7 +366,7 @@ def write(recipe: Recipe, path: Path) -> Path:
 
 
 def _values(recipe: Recipe, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Sized so that signals keep their size, and the logits spread by about 1."""
+    """Draw weights by which signals keep their size, and the logits spread by about 1."""
     noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape[::-1])
     if "norm" in name or "_scale" in name:
         return 1 + 0.2 * noise

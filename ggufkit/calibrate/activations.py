@@ -1,26 +1,34 @@
-"""The matrices that a calibration sees, and the stage of the model at which it sees each."""
+"""Collecting the inputs of each matrix, by taking a sample through the model one stage at a time.
+
+Stage n is block n, and the last stage is all that follows the blocks. `LayerPass` runs the whole
+sample through one stage before the next, and leaves the hidden states on disk. So memory does not
+grow with the model's depth, and a killed run loses one stage at most.
+
+`LayerInputs` holds what a stage's matrices multiplied. It is all that GPTQ needs of a model's run,
+and it does not depend on what ran the model.
+"""
 
 import contextlib
+import functools
 import logging
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ggufkit.calibrate.hessian import Moments, moments_of, spans_of
 from ggufkit.calibrate.work_folder import Arrays, WorkFolder
 from ggufkit.container.files import File
-from ggufkit.container.header import Tensor, TensorShape
-from ggufkit.container.model import Model, Structure, block_counts
-from ggufkit.container.tensors import TABLE, block_of, parts_of
+from ggufkit.container.header import Tensor
+from ggufkit.container.model import Model, block_counts
+from ggufkit.container.tensors import block_of, group_of, parts_of
 from ggufkit.container.types import INTEGER_TYPES
 from ggufkit.errors import OutputError
-from ggufkit.job import Job, ordered_map
+from ggufkit.job import ordered_map, progress
 from ggufkit.kernels import Array
 from ggufkit.llamacpp.floats import needs_float
 from ggufkit.quant.codec import Floats
@@ -28,238 +36,218 @@ from ggufkit.quant.policy import OUTPUT, TOKENS
 from ggufkit.quant.tiles import SUB_BLOCK
 from ggufkit.runner.layer import Routed, Step
 from ggufkit.runner.model import Runner
-from ggufkit.units import MIB
+
+T = TypeVar("T")
+U = TypeVar("U")
+Loader = Callable[[], Floats]
+log = logging.getLogger(__name__)
 
 
-def head_of(model: Structure) -> str:
-    return OUTPUT if OUTPUT in model.tensors else TOKENS
-
-
-def multiplied(model: Structure, tensors: Iterable[TensorShape]) -> dict[str, int]:
-    """Those of `tensors` that may be quantized and have inputs, each with its stage: the number of
-    its block, or for what follows the blocks, their count. MTP blocks are not run."""
-    layers, head = block_counts(model)[1], head_of(model)
-    stages = {}
-    for tensor in tensors:
-        block, looked_up = block_of(tensor.name), tensor.name in (TOKENS, TABLE)
+def matrices_of(model: Model) -> dict[str, Tensor]:
+    """Return the tensors that may be quantized and that multiply something. That leaves out MTP
+    blocks, the n-gram table, and embeddings that do not also serve as the output matrix."""
+    layers, matrices = block_counts(model)[1], {}
+    for name, tensor in model.tensors.items():
         if needs_float(tensor, model, mixed=True) or tensor.type in INTEGER_TYPES:
             continue
-        if tensor.shape[0] % SUB_BLOCK or (looked_up and tensor.name != head):
-            continue
-        if block is None or block < layers:
-            stages[tensor.name] = layers if block is None else block
-    return stages
+        looked_up = group_of(name) == "table" or (name == TOKENS and OUTPUT in model.tensors)
+        if not looked_up and tensor.width % SUB_BLOCK == 0 and (block_of(name) or 0) < layers:
+            matrices[name] = tensor
+    return matrices
 
 
-def names_in_runner(model: Model, tensor: Tensor) -> list[str]:
-    return [part.name for part in parts_of(model, tensor)]
+def stage_of(tensor: Tensor, layers: int) -> int:
+    block = block_of(tensor.name)
+    return layers if block is None else block
 
 
-def slabs_in(tensor: Tensor) -> int:
-    """One for each expert, or in latent attention for each head; 1 for a plain matrix. Each slab
-    has inputs of its own."""
+def slab_count(tensor: Tensor) -> int:
+    """Return the number of experts or heads in a tensor, each with inputs of its own; or else 1."""
     return tensor.rows // tensor.shape[1]
 
 
-# What the matrices of one layer were given to multiply, kept until the whole sample has passed.
-#
-# Covariances would be larger than this: a layer has hundreds of experts, and each sees few tokens.
+@dataclass
+class Workers:
+    """The threads and the memory that a calibration may use.
+
+    The work is cut up by the model and the sample alone, and each piece runs on one thread, with
+    BLAS held to one. So neither the threads nor the memory limit changes a bit of the result."""
+
+    threads: int
+    batch_tokens: int
+    input_memory: int  # bytes of a stage's inputs that stay in memory. The rest go to a file
+
+    def __post_init__(self) -> None:
+        self._running = threading.Semaphore(self.threads)
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """Map in order. If one map takes its items from another, the two share the threads."""
+
+        def call(item: T) -> U:
+            with self._running, np.errstate(all="ignore"):
+                return function(item)
+
+        return ordered_map(call, items, self.threads)
 
 
-class Spool:
-    """Keeps arrays in `room` bytes of memory, and the rest in a file."""
+class LayerInputs:
+    """The inputs of one stage's matrices, over the whole sample.
 
-    def __init__(self, path: Path, room: int) -> None:
-        self._file, self._room, self._end = File(path, writable=True), room, 0
+    The inputs themselves are kept, as their Hessians would be larger: a layer has hundreds of
+    experts, and each sees few tokens. `store` keeps an array, and returns a function to load it."""
+
+    def __init__(self, model: Model, store: Callable[[Floats], Loader]) -> None:
+        self.model, self._store = model, store
+        self._names: dict[str, str] = {}
+        self._stored: dict[tuple[str | None, int], list[tuple[int, Loader, Floats | None]]] = {}
+
+    def recorder(self, batch: int) -> Callable[[str, Floats, Routed | None], None]:
+        """Return the function to call for each matrix product of one batch, on any one thread."""
+        last: Floats | None = None
+        name = ""
+
+        def record(matrix: str, x: Floats, routed: Routed | None) -> None:
+            nonlocal last, name
+            if x is not last:
+                last, name = x, matrix
+                x.flags.writeable = False  # It is kept without a copy.
+                slab, router_weights = routed or (0, None)
+                load = self._store(np.ascontiguousarray(x, np.float32).reshape(-1, x.shape[-1]))
+                self._stored.setdefault((name, slab), []).append((batch, load, router_weights))
+            self._names[matrix] = name
+
+        return record
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """Return the name of a tensor's input, or None if it multiplied nothing. Matrices such as
+        Q, K and V share one input, which is stored once and named after the first of them."""
+        return self._names.get(parts_of(self.model, tensor)[0].name)
+
+    def read(self, tensor: Tensor, slab: int = 0) -> Iterator[tuple[Floats, Floats | None]]:
+        """Yield the inputs as [token, column], batch by batch, with an expert's router weights."""
+        stored = self._stored.get((self.name_of(tensor), slab), [])
+        for _, load, router_weights in sorted(stored, key=lambda each: each[0]):
+            yield load(), router_weights
+
+
+class SpillFile:
+    """Stores arrays in memory until they take `memory` bytes, and then in a temporary file."""
+
+    def __init__(self, path: Path, memory: int) -> None:
+        self._file, self._memory, self._end = File(path, writable=True), memory, 0
         self._lock = threading.Lock()
 
-    def put(self, x: Floats, shares: Floats | None) -> "Piece":
+    def store(self, x: Floats) -> Loader:
         with self._lock:
-            if x.nbytes <= self._room:
-                self._room -= x.nbytes
-                return Piece(x, shares)
+            if x.nbytes <= self._memory:
+                self._memory -= x.nbytes
+                return lambda: x
             offset, self._end = self._end, self._end + x.nbytes
         self._file.write(x, offset)
-        return Piece((self._file, offset, x.shape), shares)
+        return functools.partial(self._load, offset, x.shape)
+
+    def _load(self, offset: int, shape: tuple[int, ...]) -> Floats:
+        self._file.read_into(x := np.empty(shape, np.float32), offset)
+        return x
 
     def close(self) -> None:
         self._file.close()
         self._file.path.unlink()
 
 
-@dataclass(frozen=True)
-class Piece:
-    place: Floats | tuple[File, int, tuple[int, ...]]
-    shares: Floats | None  # for an expert's tokens
-
-    def values(self) -> Floats:
-        """[token, column], not to be changed."""
-        if not isinstance(self.place, tuple):
-            return self.place
-        file, offset, shape = self.place
-        file.read_into(x := np.empty(shape, np.float32), offset)
-        return x
-
-
-class Inputs:
-    """An input goes by the name of the first matrix that multiplied it. `keep` stores a piece."""
-
-    def __init__(self, keep: Callable[[Floats, Floats | None], Piece]) -> None:
-        self._keep = keep
-        self._last: tuple[Floats | None, str] = None, ""
-        self.names: dict[str, str] = {}  # by matrix, its input
-        self._pieces: dict[tuple[str, int], list[Piece]] = defaultdict(list)
-
-    def note(self, matrix: str, x: Floats, routed: Routed | None) -> None:
-        if x is not self._last[0]:
-            self._last, x.flags.writeable = (x, matrix), False  # as it is kept without a copy
-            expert, shares = routed or (0, None)
-            flat = np.ascontiguousarray(x, np.float32).reshape(-1, x.shape[-1])
-            self._pieces[matrix, expert].append(self._keep(flat, shares))
-        self.names[matrix] = self._last[1]
-
-    def add(self, other: "Inputs") -> None:
-        self.names |= other.names
-        for key, pieces in other._pieces.items():
-            self._pieces[key] += pieces
-
-    def of(self, name: str, expert: int = 0) -> Iterator[tuple[Floats, Floats | None]]:
-        """In batches, each with its shares."""
-        return ((piece.values(), piece.shares) for piece in self._pieces.get((name, expert), ()))
-
-
-# Taking a sample through a model one layer at a time, on several threads and resumably.
-#
-# The work is cut up by the model and the sample alone, and each piece runs on one thread. So
-# neither
-# the number of threads nor the memory limit changes a bit of the result.
-
-
-T = TypeVar("T")
-U = TypeVar("U")
-_BATCH_MEMORY, _MOST_IN_A_BATCH = 160 * MIB, 2048  # of a batch's activations; and tokens
-_DECODING = 64 * MIB  # for a block of weights, with noise or in all the forms that rounding needs
-log = logging.getLogger(__name__)
-
-
-class Workers:
-    """As many threads as the memory allows. Half of what is left over may hold inputs."""
-
-    def __init__(self, runner: Runner, longest: int, job: Job, held: int = 0) -> None:
-        model, per_token = runner.model, runner.memory_per_token
-        self.batch_tokens = max(min(_BATCH_MEMORY // per_token, _MOST_IN_A_BATCH), longest)
-        widths = {model.tensors[name].width for name in multiplied(model, model.tensors.values())}
-        squares = [[4 * (s.stop - s.start) ** 2 for s in spans_of(width)] for width in widths]
-        # A thread's covariances, their factors, one waiting for its turn, and work on one span.
-        factoring = max((4 * sum(each) + 3 * max(each) for each in squares), default=0)
-        vocabulary = model.tensors[head_of(model)].rows
-        each = _DECODING + max(self.batch_tokens * per_token, factoring, 2048 * vocabulary)
-        spare = job.spare_memory(held + each + factoring // 2, "calibrating this model")
-        self.threads = min(job.threads, 1 + spare // 2 // each)
-        self.room = (spare - (self.threads - 1) * each) // 2
-        self._turns = threading.Semaphore(self.threads)
-
-    def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-        """One map may feed another, and they then share the threads."""
-
-        def in_turn(item: T) -> U:
-            with self._turns, np.errstate(all="ignore"):
-                return function(item)
-
-        return ordered_map(in_turn, items, self.threads)
-
-
 class LayerPass:
-    """Stage n is block n, and the last is all that follows the blocks. A track is some tokens on
-    their way through; what leaves a stage on each track lies on the desk."""
+    """One resumable pass of the reference runner over some sequences, stage by stage.
+
+    Each batch has a name, under which its hidden state is saved after every stage."""
 
     def __init__(
-        self, runner: Runner, workers: Workers, desk: WorkFolder, sequences: Sequence[Array]
+        self, runner: Runner, workers: Workers, folder: WorkFolder, sequences: Sequence[Array]
     ) -> None:
-        self.runner, self.workers, self.desk, self.last = runner, workers, desk, runner.layers
-        batches = []
+        self.runner, self.workers, self.folder, self.last = runner, workers, folder, runner.layers
+        self._batches: list[Array] = []
         for each in sequences:
             step = workers.batch_tokens // each.shape[1]
-            batches += [each[start : start + step] for start in range(0, len(each), step)]
-        self._batches = {f"batch-{number}": batch for number, batch in enumerate(batches)}
+            self._batches += [each[start : start + step] for start in range(0, len(each), step)]
 
     @property
     def finished(self) -> bool:
-        return bool(self.desk.load(f"done-{self.last}"))
+        return bool(self.folder.load(f"checkpoint-{self.last}"))
 
-    def stages(self, intact: Callable[[Arrays], bool] = lambda results: True) -> Iterator[int]:
-        """Those that an earlier run has not finished."""
-        done = 0
-        while done <= self.last and (results := self.desk.load(f"done-{done}")) and intact(results):
-            done += 1
-        if 0 < done <= self.last:
-            tracks = self.results(done - 1)["tracks"]
-            done *= all(self.desk.load(f"state-{done - 1}-{track}") for track in tracks)
-        if done:
-            log.info("resuming an interrupted calibration, after %d layers", min(done, self.last))
-        with threadpool_limits(1, "blas"):
-            yield from range(done, self.last + 1)
+    def run(
+        self,
+        label: str,
+        work: Callable[[int], T],
+        result_type: type[T],
+        intact: Callable[[T], bool] = lambda result: True,
+    ) -> list[T]:
+        """Return `work(stage)` for every stage, and checkpoint each result. An earlier run's
+        results are reused for as long as they are `intact`."""
+        results = self._resume(result_type, intact)
+        if results:
+            layers = min(len(results), self.last)
+            log.info("resuming an interrupted calibration, after %d layers", layers)
+        with threadpool_limits(1, "blas"), progress(label, self.last + 1, " layers") as advance:
+            advance(len(results))
+            for stage in range(len(results), self.last + 1):
+                results.append(work(stage))
+                self.checkpoint(stage, results[-1])
+                advance(1)
+        return results
 
-    def finish(self, stage: int, results: Arrays) -> None:
-        start = f"state-{stage}-"
-        tracks = [path.stem.removeprefix(start) for path in self.desk.folder.glob(f"{start}*.npz")]
-        self.desk.save(f"done-{stage}", tracks=tracks, **results)
-        self.desk.remove(f"state-{stage - 1}-*" if stage < self.last else "state-*")
+    def checkpoint(self, stage: int, result: object) -> None:
+        """Record a stage as done, with its hidden states, and delete those of the stage before."""
+        states = [path.stem for path in self.folder.path.glob(f"state-{stage}-*.npz")]
+        encoded = np.frombuffer(msgspec.msgpack.encode(result), np.uint8)
+        self.folder.save(f"checkpoint-{stage}", result=encoded, states=states)
+        self.folder.remove(f"state-{stage - 1}-*" if stage < self.last else "state-*")
 
-    def results(self, stage: int) -> Arrays:
-        return self._saved(f"done-{stage}")
-
-    def state(self, stage: int, track: str) -> Floats:
-        return self._saved(f"state-{stage}-{track}")["x"]
-
-    def _saved(self, name: str) -> Arrays:
-        if (arrays := self.desk.load(name)) is None:
-            raise OutputError(f"{self.desk.folder} was changed while in use", "Run this again")
-        return arrays
-
-    def run(self, stage: int, step: Step, track: str) -> Floats:
-        """Take what the stage before left on `track` through this one. What it leaves beside its
-        output is then in `step.passed`."""
-        runner = self.runner
-        if stage:
-            step.passed.update(self._saved(f"state-{stage - 1}-{track}"))
-        x = step.passed.pop("x") if stage else runner.begin(step)
-        x = runner.block(step, stage, x) if stage < self.last else runner.end(step, x)
-        return runner.require_finite(x)
-
-    def keep(self, stage: int, track: str, x: Floats, passed: Arrays) -> None:
-        self.desk.save(f"state-{stage}-{track}", x=x, **passed)
+    def _resume(self, result_type: type[T], intact: Callable[[T], bool]) -> list[T]:
+        results: list[T] = []
+        states: Iterable[str] = ()
+        while saved := self.folder.load(f"checkpoint-{len(results)}"):
+            result = msgspec.msgpack.decode(saved["result"].data, type=result_type)
+            if not intact(result):
+                break
+            results.append(result)
+            states = saved["states"]
+        can_go_on = len(results) > self.last or all(map(self.folder.load, states))
+        return results if can_go_on else []
 
     @contextlib.contextmanager
-    def inputs(self, stage: int) -> Iterator[Inputs]:
-        """Of the stage's matrices, over the whole sample."""
+    def inputs(self, stage: int) -> Iterator[LayerInputs]:
+        """Run every batch through a stage, and yield the inputs that its matrices got."""
+        runner = self.runner
+        spill = SpillFile(self.folder.path / "inputs.spill", self.workers.input_memory)
+        inputs = LayerInputs(runner.model, spill.store)
 
-        def run(track: str) -> Inputs:
-            seen = Inputs(spool.put)
-            step = Step(self.runner.weights, self._batches[track], on_input=seen.note)
-            x = self.run(stage, step, track)
+        def run_batch(number: int) -> None:
+            step = Step(runner.weights, self._batches[number], on_input=inputs.recorder(number))
+            state = self.forward(stage, step, f"batch-{number}")
             if stage < self.last:
-                self.keep(stage, track, x, step.passed)
+                self.save_state(stage, f"batch-{number}", state)
             else:
-                seen.note(head_of(self.runner.model), x, None)
-            return seen
+                step.on_input(f"{runner.head}.weight", state["x"], None)
 
-        spool = Spool(self.desk.folder / "inputs.spool", self.workers.room)
-        with contextlib.closing(spool):
-            found = Inputs(spool.put)
-            for seen in self.workers.map(run, self._batches):
-                found.add(seen)
-            self.runner.require_all_used(stage)
-            yield found
+        with contextlib.closing(spill):
+            list(self.workers.map(run_batch, range(len(self._batches))))
+            runner.require_all_used(stage)
+            yield inputs
 
-    def pooled(self, inputs: Inputs, stage: int) -> Moments | None:
-        """Of every token that came to the stage's experts."""
-        router = self.runner.weights.tensors.get(f"blk.{stage}.ffn_gate_inp.weight")
-        if not router or router.name not in inputs.names:  # an MTP block follows the last
-            return None
-        return moments_of(inputs.of(inputs.names[router.name]), router.width)
+    def forward(self, stage: int, step: Step, batch: str) -> Arrays:
+        """Run one stage from a batch's saved state, and return its new state: the residual as "x",
+        and whatever else the blocks pass on."""
+        if stage == 0:
+            x = self.runner.begin(step)
+        else:
+            step.passed.update(self.load_state(stage - 1, batch))
+            x = step.passed.pop("x")
+        x = self.runner.block(step, stage, x) if stage < self.last else self.runner.end(step, x)
+        return {"x": self.runner.require_finite(x), **step.passed}
 
+    def save_state(self, stage: int, batch: str, state: Arrays) -> None:
+        self.folder.save(f"state-{stage}-{batch}", **state)
 
-def shares_pool(tensor: Tensor) -> bool:
-    """Whether these experts multiply what their router does."""
-    return "_exps" in tensor.name and "ffn_down" not in tensor.name
+    def load_state(self, stage: int, batch: str) -> Arrays:
+        if (state := self.folder.load(f"state-{stage}-{batch}")) is None:
+            raise OutputError(f"{self.folder.path} was changed while in use", "Run this again")
+        return state

@@ -1,9 +1,9 @@
-"""Finding the expert counts that a command should go by."""
+"""Finding how often each expert is used: from a profile, an imatrix or the model's own keys."""
 
 import logging
 from pathlib import Path
 
-from ggufkit.container.model import Model, Structure
+from ggufkit.container.model import Model
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.shape import Experts, experts_of, require_experts
 from ggufkit.experts.usage import Usage, embedded_usage, from_imatrix, require_fit, tokens_to_trust
@@ -14,12 +14,39 @@ from ggufkit.table.profile import read_profile
 log = logging.getLogger(__name__)
 
 
+def find_usage(model: Model, profile: ModelPath | None, imatrix: ModelPath | None) -> Usage | None:
+    """Return the expert counts of the first that has any: the profile, the imatrix or the model."""
+    if profile and (usage := read_profile(Path(profile)).experts):
+        usage = require_fit(usage, experts_of(model), Path(profile), model.path)
+        if imatrix:
+            raise UsageError(
+                "--imatrix has no effect where --profile counts the experts",
+                "Leave one out, or add them up with `ggufkit profile --merge`",
+            )
+        return usage
+    if profile:
+        log.warning("%s counts no experts", profile)
+    return imatrix_usage(Path(imatrix), model) if imatrix else embedded_usage(model)
+
+
+def usage_for_plan(
+    model: Model, profile: ModelPath | None, imatrix: ModelPath | None
+) -> Usage | None:
+    """Do as `find_usage` does, but accept an imatrix for a dense model too. It then only tells
+    `plan` which smaller quants can be made."""
+    if imatrix and not experts_of(model):
+        read_imatrix(Path(imatrix), model)
+        imatrix = None
+    return find_usage(model, profile, imatrix)
+
+
 def imatrix_usage(path: Path, model: Model) -> Usage:
     experts = require_experts(model)
     return required_usage(read_imatrix(path, model), experts)
 
 
 def required_usage(imatrix: Imatrix, experts: Experts) -> Usage:
+    """Return an imatrix's counts by expert, and refuse one that has none."""
     if usage := from_imatrix(imatrix, experts):
         return usage
     raise InputError(
@@ -29,39 +56,10 @@ def required_usage(imatrix: Imatrix, experts: Experts) -> Usage:
     )
 
 
-def profile_usage(path: Path, model: Structure) -> Usage | None:
-    usage = read_profile(path).experts
-    return usage and require_fit(usage, experts_of(model), path, model.path)
-
-
-def find_usage(model: Model, profile: ModelPath | None, imatrix: ModelPath | None) -> Usage | None:
-    """From the first of these that has counts: the profile, the imatrix, the model itself."""
-    usage = profile_usage(Path(profile), model) if profile else None
-    if usage and imatrix:
-        raise UsageError(
-            "--imatrix has no effect where --profile counts the experts",
-            "Leave one out, or add them up with `ggufkit profile --merge`",
-        )
-    if profile and not usage:
-        log.warning("%s counts no experts", profile)
-    return usage or (imatrix_usage(Path(imatrix), model) if imatrix else embedded_usage(model))
-
-
-def usage_for_plan(
-    model: Model, profile: ModelPath | None, imatrix: ModelPath | None
-) -> Usage | None:
-    """Without experts, an imatrix still says which smaller quants can be made."""
-    if imatrix and not experts_of(model):
-        read_imatrix(Path(imatrix), model)
-        imatrix = None
-    return find_usage(model, profile, imatrix)
-
-
 def warn_if_small(usage: Usage, experts: Experts) -> Usage:
     if (tokens := usage.tokens(experts)) < (enough := tokens_to_trust(experts)):
         log.warning(
-            "%s tokens are too few to trust: the fill order will fit them, and do little better "
-            "than chance on other text. Count %s or more, of mixed text",
-            *(f"{tokens:,}", f"{enough:,}"),
+            f"{tokens:,} tokens are too few to trust: the fill order will fit them, and do little "
+            f"better than chance on other text. Count {enough:,} or more, of mixed text"
         )
     return usage

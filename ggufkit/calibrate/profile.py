@@ -1,12 +1,15 @@
-"""`profile`: counting how a model is used, and saving the counts."""
+"""`profile`, which saves counts of how a model is used, and `export`, which converts them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from ggufkit.calibrate import work_folder
 from ggufkit.calibrate.calibration import Calibration
 from ggufkit.calibrate.expert_counts import find_usage, imatrix_usage, warn_if_small
+from ggufkit.calibrate.sample import CONTEXT, ChunkSample
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import closing_files
 from ggufkit.container.model import Model
@@ -14,16 +17,16 @@ from ggufkit.errors import InputError, UsageError, unused
 from ggufkit.experts import usage as formats
 from ggufkit.experts.hit_rates import from_trace
 from ggufkit.experts.recorded import recorded_usage
-from ggufkit.experts.shape import experts_of, require_experts
+from ggufkit.experts.shape import Experts, experts_of, require_experts
 from ggufkit.experts.traces import read_trace
-from ggufkit.experts.usage import Usage, added, from_imatrix, require_fit
-from ggufkit.job import Job
+from ggufkit.experts.usage import Pairs, Usage, added, from_imatrix, require_fit
+from ggufkit.job import Job, progress
+from ggufkit.kernels import Array
 from ggufkit.quant.imatrix import encode_imatrix
 from ggufkit.runner.model import Runner
-from ggufkit.runner.routing import CONTEXT, ChunkSample, route
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.table.geometry import has_table, read_geometry
-from ggufkit.table.paged import files_of
+from ggufkit.table.model import files_of
 from ggufkit.table.profile import (
     Profile,
     encode_profile,
@@ -62,143 +65,153 @@ def make_profile(
     dry_run: bool = False,
     job: Job = Job(),
 ) -> Profile:
-    """Add up all the sources, and write the sum to `output`.
+    """Add up the counts from all the sources given, and write them to `output` as a profile.
 
     `corpus` gives n-gram counts; with `experts`, the reference runner also routes a sample of it.
     On `calibrate`, the runner measures what `quantize` needs to choose types. Unless all of
     its text is public, the profile is marked as private, and only its owner may read the file.
     """
     model, path = find_model(model), Path(output)
-    corpus, trace, merge = several(corpus), several(trace), several(merge)
-    calibration = Corpus(
-        tuple(map(Path, several(calibrate))),
-        field,
-        Path(tokenizer) if tokenizer else None,
-        encoding,
-    )
-    _check_request(model, bool(corpus), experts, bool(imatrix or trace or merge or calibrate))
+    corpus, calibrate, trace, merge = map(several, (corpus, calibrate, trace, merge))
+    has_text = bool(corpus or calibrate)
+    _check_sources(model, bool(corpus), experts, bool(imatrix or trace or merge or calibrate))
     if calibrate_tokens is not None and not calibrate:
         raise unused("--calibrate-tokens", "--calibrate")
     if expert_tokens != EXPERT_TOKENS and not experts:
         raise unused("--expert-tokens", "--experts")
     if min_count and not (has_table(model) and (corpus or merge)):
         raise unused("--min-count", "n-grams from --corpus or --merge")
-    if (field or tokenizer) and not (corpus or calibrate):
+    if (field or tokenizer) and not has_text:
         raise unused("--field" if field else "--tokenizer", "--corpus")
-    if encoding and not (corpus or calibrate or trace):
+    if encoding and not (has_text or trace):
         raise unused("--encoding", "--corpus, --calibrate or --trace")
-    if public_corpus and not (corpus or calibrate or merge):
+    if public_corpus and not (has_text or merge):
         raise unused("--public-corpus", "--corpus, --calibrate or --merge")
-    text = replace(calibration, paths=tuple(map(Path, corpus)))
+    text = Corpus(tuple(map(Path, corpus)), field, Path(tokenizer) if tokenizer else None, encoding)
+    calibration_text = replace(text, paths=tuple(map(Path, calibrate)))
     named = [Path(each) for each in (imatrix, tokenizer, *trace, *merge) if each]
-    inputs = files_of(model) + text.files() + calibration.files() + named
+    inputs = files_of(model) + text.files() + calibration_text.files() + named
     check_targets([path], inputs, job.force)
 
-    others = [read_recording(Path(each)) or read_profile(Path(each)) for each in merge]
-    public = sum_is_public(bool(corpus or calibrate), others, public_corpus)
-    parts = _ready_counts(model, imatrix, trace, others, encoding)
-    stored = [each for each in others if isinstance(each, Profile) and each.measured]
-    if len(stored) + bool(calibrate) > 1:
-        raise UsageError(
-            "two calibrations cannot be added up", "Give all their text to one --calibrate"
-        )
-    study = Calibration(model, calibration, calibrate_tokens, path, job) if calibrate else None
+    # All that can be refused quickly comes before the long work.
+    merged = [read_recording(Path(each)) or read_profile(Path(each)) for each in merge]
+    public = sum_is_public(has_text, merged, public_corpus)
+    usages = _stored_usages(model, imatrix, trace, merged, encoding)
+    calibrated = [each for each in merged if isinstance(each, Profile) and each.measured]
+    if len(calibrated) + bool(calibrate) > 1:
+        cause = "two calibrations cannot be added up"
+        raise UsageError(cause, "Give all their text to one --calibrate")
+    calibration, measured = None, None
+    if calibrate:
+        calibration = Calibration(model, calibration_text, calibrate_tokens, path, job)
+    elif calibrated and calibrated[0].measured:
+        measured = calibrated[0].measured.require_fit(model, calibrated[0].origin)
     runner = Runner(model) if experts else None
-    words = Tokenizer(model, text.tokenizer_file, job.threads) if corpus else None
-    tokens, sample = read_tokens(text, words, job) if words else None, ChunkSample(expert_tokens)
+
+    origin, sample = ", ".join(map(str, (*corpus, *merge))), ChunkSample(expert_tokens)
+    vocabulary = Tokenizer(model, text.tokenizer_file, job.threads) if corpus else None
+    tokens = read_tokens(text, vocabulary, job) if vocabulary else None
     if runner and tokens:
         tokens = sample.tap(tokens)
-    origin = ", ".join(map(str, (*corpus, *merge)))
-    profile = _ngrams(model, tokens, others, origin, min_count or 1, path.parent, job)
-    profile = replace(profile, public=public, min_count=min_count)
-    if runner and words:
-        shape = require_experts(model)
-        parts.append(
-            from_trace(route(runner, shape, sample.chunks(words.prefix), job), shape, origin)
-        )
-    if study:
-        profile = replace(profile, measured=(measured := study.measure()))
-        if (counted := experts_of(model)) and not parts:
-            parts += filter(None, [from_imatrix(measured.imatrix(path), counted)])
-    elif stored and (earlier := stored[0].measured):
-        profile = replace(profile, measured=earlier.require_fit(model, stored[0].origin))
-    if parts:
-        profile = replace(profile, experts=warn_if_small(added(parts), require_experts(model)))
+    profile = _count_ngrams(model, tokens, merged, origin, min_count or 1, path.parent, job)
+    if runner and vocabulary:
+        shape, chunks = require_experts(model), sample.chunks(vocabulary.prefix)
+        usages.append(from_trace(route(runner, shape, chunks, job), shape, origin))
+    if calibration:
+        measured = calibration.measure()
+        if not usages and (counted := experts_of(model)):
+            usages += filter(None, [from_imatrix(measured.imatrix(path), counted)])
+
+    usage = warn_if_small(added(usages), require_experts(model)) if usages else None
+    profile = replace(profile, public=public, min_count=min_count, measured=measured, experts=usage)
     if not dry_run:
         write_file(path, encode_profile(profile), inputs, job.force, private=not public)
     work_folder.clear(path)
     return profile
 
 
-def _check_request(model: Model, corpus: bool, experts: bool, other_sources: bool) -> None:
+def _check_sources(model: Model, corpus: bool, experts: bool, other_sources: bool) -> None:
+    """Refuse a request that has nothing to count, or a model that lacks what it would count."""
     if experts and not corpus:
         raise UsageError("--experts runs the model over a text", "Name one with --corpus")
     if not corpus and not other_sources:
-        raise UsageError(
-            "there is nothing to count", "Give --corpus, --calibrate, --imatrix, --trace or --merge"
-        )
+        remedy = "Give --corpus, --calibrate, --imatrix, --trace or --merge"
+        raise UsageError("there is nothing to count", remedy)
     if experts:
         require_experts(model)
     elif corpus and not has_table(model) and experts_of(model):
-        raise UsageError(
-            f"{model.path} has no n-gram table", "Add --experts to count the experts that it uses"
-        )
+        remedy = "Add --experts to count the experts that it uses"
+        raise UsageError(f"{model.path} has no n-gram table", remedy)
     elif corpus:
         read_geometry(model)
 
 
-def _ready_counts(
+def _stored_usages(
     model: Model,
     imatrix: ModelPath | None,
     traces: Sequence[ModelPath],
-    others: Sequence[Profile | Recording],
+    merged: Sequence[Profile | Recording],
     encoding: str | None,
 ) -> list[Usage]:
-    """The expert counts that need no running of the model."""
-    parts = [imatrix_usage(Path(imatrix), model)] if imatrix else []
+    """Return the expert counts that files already hold, for which the model need not be run."""
+    usages = [imatrix_usage(Path(imatrix), model)] if imatrix else []
     for path in map(Path, traces):
         experts = require_experts(model)
-        parts.append(from_trace(read_trace(path, experts, encoding), experts, path))
-    for other in others:
+        usages.append(from_trace(read_trace(path, experts, encoding), experts, path))
+    for other in merged:
         if isinstance(other, Profile) and other.experts:
-            parts.append(require_fit(other.experts, experts_of(model), other.origin, model.path))
+            usages.append(require_fit(other.experts, experts_of(model), other.origin, model.path))
         elif isinstance(other, Recording) and other.model:
             if usage := recorded_usage(other.model, other.choices(), model, other.origin):
-                parts.append(usage)
+                usages.append(usage)
             elif not other.bands:
                 raise InputError(f"{other.origin} holds no traffic", "Record a longer run")
-    return parts
+    return usages
 
 
-def _counts_ngrams(other: Profile | Recording) -> bool:
-    return (
-        other.counts_ngrams if isinstance(other, Profile) else bool(other.bands or not other.model)
-    )
-
-
-def _ngrams(
+def _count_ngrams(
     model: Model,
     tokens: Iterable[Tokens] | None,
-    others: Sequence[Profile | Recording],
+    merged: Sequence[Profile | Recording],
     origin: str,
     min_count: int,
     scratch: Path,
     job: Job,
 ) -> Profile:
-    merge = list(filter(_counts_ngrams, others))
+    """Return a profile of the n-grams in the tokens and the merged files, if there are any."""
+    merge = [
+        each
+        for each in merged
+        if (each.counts_ngrams if isinstance(each, Profile) else each.bands or not each.model)
+    ]
     if not merge and not (tokens and has_table(model)):
-        for _ in tokens or ():  # for the sample of them that the runner gets
+        for _ in tokens or ():  # Reading them takes the sample for --experts.
             pass
         return without_ngrams(origin)
     geometry = read_geometry(model)
-    open_table(model, geometry)
+    open_table(model, geometry)  # It refuses a table that does not fit its keys.
     return count_ngrams(
         model, geometry, tokens, origin=origin, merge=merge, min_count=min_count, scratch=scratch,
         job=job,
     )  # fmt: skip
 
 
-# `export`: the expert fill order for another runtime, or an imatrix for llama-quantize.
+def route(runner: Runner, experts: Experts, chunks: Array, job: Job) -> Iterator[Pairs]:
+    """Run the model over the chunks, and yield the experts that it picks. They come in the order
+    of generating text: token by token, and within a token layer by layer."""
+    sequences = max(runner.tokens_at_once(job) // chunks.shape[1], 1)
+    picks: list[Array] = []
+    with progress("routing", chunks.size * len(experts.routed), " token-layers") as advance:
+
+        def note(layer: int, picked: Array) -> None:
+            picks.append(layer * experts.count + picked)
+            advance(len(picked))
+
+        for start in range(0, len(chunks), sequences):
+            picks.clear()
+            runner.require_finite(runner.hidden(chunks[start : start + sequences], on_routing=note))
+            runner.require_all_used()
+            yield np.concatenate(picks, axis=1).ravel()
 
 
 def export(
@@ -214,40 +227,27 @@ def export(
 ) -> None:
     """Write the expert fill order as strp, ds4, csv or json, or a calibration as imatrix."""
     model, path = find_model(model), Path(output)
-    inputs = files_of(model) + [Path(each) for each in (profile, imatrix) if each]
     if format.lower() == "imatrix":
         if imatrix or layers:
             option = "--imatrix" if imatrix else "--layers"
             raise UsageError(f"{option} has no effect on --format imatrix", "Leave it out")
-        chunks = _imatrix(model, profile)
+        if not profile or not (measured := read_profile(Path(profile)).measured):
+            remedy = "Give a --profile made with `ggufkit profile --calibrate TEXT`"
+            raise UsageError("an imatrix comes from a calibration", remedy)
+        found, tokens = measured.require_fit(model, profile).imatrix(Path(profile)), measured.tokens
+        data: Iterable[bytes] = encode_imatrix(
+            found, ceil_div(tokens, CONTEXT), min(tokens, CONTEXT)
+        )
     else:
-        chunks = _fill_order(model, format.lower(), profile, imatrix, layers)
+        experts = require_experts(model)
+        if not (usage := find_usage(model, profile, imatrix)):
+            raise UsageError(
+                f"{model.path} holds no expert counts",
+                "Give --imatrix, or a --profile made with "
+                "`ggufkit profile --corpus TEXT --experts`",
+            )
+        data = formats.encode(format.lower(), experts, warn_if_small(usage, experts), layers)
+    inputs = files_of(model) + [Path(each) for each in (profile, imatrix) if each]
     check_targets([path], inputs, job.force)
     if not dry_run:
-        write_file(path, chunks, inputs, job.force)
-
-
-def _fill_order(
-    model: Model,
-    format: str,
-    profile: ModelPath | None,
-    imatrix: ModelPath | None,
-    layers: int | None,
-) -> Iterable[bytes]:
-    experts = require_experts(model)
-    if not (usage := find_usage(model, profile, imatrix)):
-        raise UsageError(
-            f"{model.path} holds no expert counts",
-            "Give --imatrix, or a --profile made with `ggufkit profile --corpus TEXT --experts`",
-        )
-    return formats.encode(format, experts, warn_if_small(usage, experts), layers)
-
-
-def _imatrix(model: Model, profile: ModelPath | None) -> Iterable[bytes]:
-    if not profile or not (measured := read_profile(Path(profile)).measured):
-        raise UsageError(
-            "an imatrix comes from a calibration",
-            "Give a --profile made with `ggufkit profile --calibrate TEXT`",
-        )
-    found = measured.require_fit(model, profile).imatrix(Path(profile))
-    return encode_imatrix(found, ceil_div(measured.tokens, CONTEXT), min(measured.tokens, CONTEXT))
+        write_file(path, data, inputs, job.force)

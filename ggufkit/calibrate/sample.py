@@ -1,6 +1,7 @@
-"""The tokens that a calibration runs."""
+"""Choosing the tokens of a corpus that the model is run on."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,77 +11,111 @@ from ggufkit.container.model import Model
 from ggufkit.errors import InputError
 from ggufkit.job import Job
 from ggufkit.kernels import Array
-from ggufkit.runner.routing import ChunkSample
 from ggufkit.text.corpus import BREAK, Corpus, as_prompts, read_tokens_and_chats
-from ggufkit.text.tokenizer import Tokenizer
+from ggufkit.text.tokenizer import Tokenizer, Tokens
 from ggufkit.units import number_of
 
-TOKENS = 16384
-LEAST_TOKENS, _FEW_TOKENS = 64, 2048
+CONTEXT = 512  # tokens in a chunk, as in llama-imatrix
+_DEFAULT_TOKENS, _FEW_TOKENS, _LEAST_TOKENS = 16384, 2048, 64
 _PROBES, _PROBE_LENGTH = 12, 128
 _TOKENS_PER_OPENING = 32
 _CHAT_TEMPLATE = "tokenizer.chat_template"
 log = logging.getLogger(__name__)
 
 
+class ChunkSample:
+    """Keeps at most `limit` tokens, as evenly spaced chunks of a stream of unknown length."""
+
+    def __init__(self, limit: int) -> None:
+        self._size = min(CONTEXT, limit)
+        self._most, self._stride, self._seen = limit // self._size, 1, 0
+        self._kept: list[Tokens] = []
+        self._rest = np.empty(0, np.int32)
+
+    def add(self, batch: Tokens) -> None:
+        tokens = np.concatenate([self._rest, batch[batch != BREAK]])
+        whole, self._rest = np.split(tokens, [len(tokens) // self._size * self._size])
+        for chunk in whole.reshape(-1, self._size):
+            if self._seen % self._stride == 0:
+                self._kept.append(chunk.copy())
+            self._seen += 1
+            if len(self._kept) > 2 * self._most:
+                self._kept, self._stride = self._kept[::2], 2 * self._stride
+
+    def tap(self, batches: Iterable[Tokens]) -> Iterator[Tokens]:
+        """Sample the batches and pass them on, so that one reading also serves to count n-grams."""
+        for batch in batches:
+            self.add(batch)
+            yield batch
+
+    def chunks(self, prefix: list[int]) -> Array:
+        """Return the sample as [sequence, token]. A text shorter than a chunk is one sequence."""
+        chunks = as_prompts(
+            _evenly_spaced(np.array(self._kept or [self._rest]), self._most), prefix
+        )
+        # Each half then spans the whole corpus, and the second can be held out.
+        return np.concatenate([chunks[::2], chunks[1::2]])
+
+
 @dataclass(frozen=True)
 class Sample:
-    """All are [sequence, token]."""
+    """The token ids that a calibration runs. Each field is [sequence, token]."""
 
     windows: Array
     # A model builds its attention sink on the first token, by paths that no later token takes, and
-    # the windows have few first tokens. These sequences are one token long.
+    # the windows have few first tokens. So GPTQ also runs these sequences of one token each.
     openings: Array
-    probes: Array  # short windows, which are run again for each kind of noise
+    probes: Array  # a few short windows, which are run again and again with noise in the weights
 
     @property
     def digest(self) -> str:
         return blake3(repr(self.windows.shape).encode() + self.windows.tobytes()).hexdigest()
 
 
-def sample_of(model: Model, corpus: Corpus, limit: int, job: Job) -> Sample:
-    """At most `limit` tokens, from evenly spaced places."""
-    limit = int(number_of("--calibrate-tokens", limit, LEAST_TOKENS))
+def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Sample:
+    """Take at most `limit` tokens from evenly spaced places, and warn if they will serve badly."""
+    limit = _DEFAULT_TOKENS if limit is None else limit
+    limit = int(number_of("--calibrate-tokens", limit, _LEAST_TOKENS))
     tokenizer, taken = Tokenizer(model, corpus.tokenizer_file, job.threads), ChunkSample(limit)
-    flags = ChunkSample(limit)  # from the same places: whether each token is part of a chat
+    in_chat = ChunkSample(limit)  # from the same places: whether each token is part of a chat
     for tokens, chats in read_tokens_and_chats(corpus, tokenizer, job):
         taken.add(tokens)
-        flags.add(chats[tokens != BREAK].astype(np.int32))
+        in_chat.add(chats[tokens != BREAK].astype(np.int32))
     windows, prefix = taken.chunks(tokenizer.prefix), tokenizer.prefix
-    names = ", ".join(map(str, corpus.paths))
-    if windows.size < LEAST_TOKENS:
-        raise InputError(
-            f"{names} has {windows.size} tokens, too few to calibrate on",
-            f"Give {TOKENS:,} or more",
-        )
+
+    names, advice = ", ".join(map(str, corpus.paths)), f"Give {_DEFAULT_TOKENS:,} or more"
+    if windows.size < _LEAST_TOKENS:
+        raise InputError(f"{names} has {windows.size} tokens, too few to calibrate on", advice)
     if windows.size < _FEW_TOKENS:
-        log.warning("%d tokens say little of a model. Give %s or more", windows.size, f"{TOKENS:,}")
-    seen = np.unique(windows[:, len(prefix) :])
-    if _CHAT_TEMPLATE in model.keys and not (flags.chunks([]).any() or _has_turns(tokenizer, seen)):
+        log.warning("%d tokens say little of a model. %s", windows.size, advice)
+    ids = np.unique(windows[:, len(prefix) :])
+    if _CHAT_TEMPLATE in model.keys and not (
+        in_chat.chunks([]).any() or _has_turns(tokenizer, ids)
+    ):
         log.warning(
-            "%s is a chat model, and no chat was among the tokens taken from %s. It may then fail "
-            'to end its turns. Add conversations, as JSON records with "messages"',
-            *(model.path, names),
+            f"{model.path} is a chat model, and no chat was among the tokens taken from {names}. "
+            'It may then fail to end its turns. Add conversations, as JSON records with "messages"'
         )
-    count = 0 if prefix else windows.size // _TOKENS_PER_OPENING
+
+    # With a prefix, such as BOS, the first token is always the same, and the windows have it.
+    openings = _evenly_spaced(ids, 0 if prefix else windows.size // _TOKENS_PER_OPENING)
     length = min(_PROBE_LENGTH, windows.shape[1])
     pieces = windows[:, : windows.shape[1] // length * length].reshape(-1, length)
-    probes = as_prompts(_spread(pieces, _PROBES), prefix)
-    return Sample(windows, _spread(seen, count)[:, None], probes)
+    return Sample(windows, openings[:, None], as_prompts(_evenly_spaced(pieces, _PROBES), prefix))
 
 
-def _spread(items: Array, most: int) -> Array:
+def _evenly_spaced(items: Array, most: int) -> Array:
     count = min(most, len(items))
     return items[np.arange(count) * len(items) // max(count, 1)]
 
 
-def _has_turns(tokenizer: Tokenizer, seen: Array) -> bool:
-    """Whether token ids, or text that was laid out beforehand, hold the marks of a chat's turns.
+def _has_turns(tokenizer: Tokenizer, ids: Array) -> bool:
+    """Return whether the ids include a control token that marks a chat's turns, as they do where
+    the corpus is token ids or text that already went through the template.
 
-    The tokens that stand between any two documents are no such marks, unless the template spells
-    them out, as ChatML's does where `<|im_end|>` is also the EOS.
-    """
+    The tokens that stand between any two documents do not count, unless the template spells them
+    out, as ChatML's does where `<|im_end|>` is also the EOS."""
     template = tokenizer.model.keys.text(_CHAT_TEMPLATE, "")
     between = {tokenizer.special(role) for role in ("bos", "eos", "padding", "unknown")}
     marks = {token for token in tokenizer.controls if token not in between or token in template}
-    return any(tokenizer.vocabulary[i] in marks for i in set(seen.tolist()) - {*tokenizer.prefix})
+    return any(tokenizer.vocabulary[i] in marks for i in set(ids.tolist()) - {*tokenizer.prefix})

@@ -1,245 +1,255 @@
-"""How much KL divergence an error in each matrix causes, found by adding noise to its weights.
+"""Measuring how much KL divergence an error in each matrix causes, by adding noise to its weights.
 
 Following each matrix's noise to the logits would take time as the square of the depth. So two
 things are measured instead: what a matrix's noise does to the output of its own block, and what the
-noise of a whole group does to the logits. A group's divergence is shared out by the first.
+noise of a whole group of matrices does to the logits. A group's divergence is then divided among
+its matrices in proportion to the first. The groups are few, so time grows as the depth.
 
-Rounding guards the columns with outlying inputs, and the paths by which a first token becomes an
+GPTQ protects the columns with outlying inputs, and the paths by which a first token becomes an
 attention sink. So the noise spares both, or a few layers would seem several times as sensitive.
+
+The same pass sums the squares of each matrix's inputs, which makes an imatrix.
 """
 
-import copy
 import functools
-import json
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
-from ggufkit.calibrate.activations import (
-    Inputs,
-    LayerPass,
-    head_of,
-    multiplied,
-    names_in_runner,
-    shares_pool,
-    slabs_in,
-)
-from ggufkit.calibrate.hessian import Moments, hessian_of, moments_of
-from ggufkit.calibrate.rounding import damping_of
+from ggufkit.calibrate.activations import LayerInputs, LayerPass, slab_count, stage_of
+from ggufkit.calibrate.gptq import LayerHessians
 from ggufkit.calibrate.sample import Sample
 from ggufkit.calibrate.work_folder import Arrays
 from ggufkit.container.header import Tensor
-from ggufkit.container.model import Model
+from ggufkit.container.tensors import parts_of
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
 from ggufkit.quant.imatrix import Matrix, Measured
 from ggufkit.quant.policy import TOKENS
 from ggufkit.quant.prior import OUTLYING
-from ggufkit.runner.layer import Step
+from ggufkit.runner.layer import Step, flatten
+from ggufkit.runner.model import Runner
 from ggufkit.runner.weights import Weights
-from ggufkit.table.geometry import has_table
 
-NOISE = 0.15  # of a row's RMS: about the error of a 3-bit type
-BANDS = 6  # of layers. Each makes two groups: its feed-forward matrices, and the others
-_LOGITS_AT_ONCE = 128
-_CLEAN, _LOOKED_UP = "clean", "looked-up"
+_NOISE = 0.15  # of a row's RMS, which is about the error of a 3-bit type
+_BANDS = 6  # of neighbouring blocks
+_LOGITS_AT_ONCE = 128  # tokens
+_CLEAN = "clean"  # the name of the batch that runs without noise
+_Scales = Mapping[str, Floats]  # by tensor, as `_column_scales` gives them
 
 
 class Group(NamedTuple):
-    first: int  # the stage at which its noise begins
+    """Some matrices that get noise together. The probes run once more for each group."""
+
+    name: str
+    first_stage: int
     tensors: list[Tensor]
 
 
-def groups_of(model: Model, layers: int) -> dict[str, Group]:
-    """The last block is like no other, and is a band by itself. What follows it is measured matrix
-    by matrix, and so are the embeddings."""
-    members = defaultdict(list)
-    stages = multiplied(model, model.tensors.values())
-    for name, stage in stages.items():
-        band = BANDS if stage == layers - 1 else stage * BANDS // layers
-        members[f"{band}-{'ffn' in name}" if stage < layers else name].append(model.tensors[name])
-    groups = {key: Group(min(stages[t.name] for t in each), each) for key, each in members.items()}
-    return groups | {_LOOKED_UP: Group(0, [model.tensors[TOKENS]])}
+def groups_of(runner: Runner, matrices: Collection[Tensor]) -> list[Group]:
+    """Make two groups of each band of blocks: its feed-forward matrices, and its others.
+
+    The last block is like no other, and so is a band by itself. Each matrix after it is a group.
+    The last group is the embeddings, in their use as a look-up table."""
+    layers = runner.layers
+    members: dict[object, list[Tensor]] = defaultdict(list)
+    for tensor in matrices:
+        stage = stage_of(tensor, layers)
+        band = _BANDS if stage == layers - 1 else stage * _BANDS // layers
+        members[(band, "ffn" in tensor.name) if stage < layers else tensor.name].append(tensor)
+    groups = [
+        Group(f"group-{number}", min(stage_of(tensor, layers) for tensor in tensors), tensors)
+        for number, tensors in enumerate(members.values())
+    ]
+    return [*groups, Group("embeddings", 0, [runner.weights.tensor(TOKENS)])]
 
 
-@functools.cache
-def _noise() -> Floats:
-    return np.random.default_rng(0).standard_normal(1 << 22, np.float32)
+class _InputSummary(msgspec.Struct):
+    name: str
+    remainder: float  # the share of plain rounding's error that GPTQ leaves, on this input
+    slabs: int
+    data: bytes
+
+    @property
+    def sums(self) -> Floats:
+        return np.frombuffer(self.data, np.float32).reshape(self.slabs, -1)
 
 
-def _sizes_by_column(sums: Array) -> Floats:
-    """[expert, column], from the inputs' sums of squares."""
-    most = OUTLYING * np.median(sums, axis=1, keepdims=True)
-    outlying = (sums > most) & (most > 0)
-    return np.sqrt(np.divide(most, sums, out=np.ones_like(sums), where=outlying))
-
-
-def _with_noise(
-    noisy: Mapping[str, tuple[int, Floats]], name: str, start: int, rows: Floats
-) -> Floats:
-    """`noisy` has, by name, the rows of one expert and `_sizes_by_column`."""
-    if name not in noisy:
-        return rows
-    per_expert, columns = noisy[name]
-    pool, sizes = _noise(), np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
-    first = zlib.crc32(f"{name} {start}".encode()) % len(pool)
-    noise = pool[first : first + rows.size]
-    while len(noise) < rows.size:
-        noise = np.concatenate([noise, pool[: rows.size - len(noise)]])
-    altered: Floats = noise.reshape(rows.shape) * (NOISE * sizes[:, None])
-    altered *= columns[start // per_expert]
-    altered += rows
-    return altered
+class _StageResult(msgspec.Struct):
+    inputs: dict[str, _InputSummary]  # by tensor, for those that multiplied something
+    effects: dict[
+        str, float
+    ]  # the relative squared error that a tensor's noise causes in its block
+    divergences: list[float]  # for each group, after the last stage only
 
 
 class SensitivityPass:
-    def __init__(self, walk: LayerPass, sample: Sample) -> None:
-        self._walk, self._sample, self._model = walk, sample, walk.runner.model
-        self._stages = multiplied(self._model, self._model.tensors.values())
-        self._groups, self._head = groups_of(self._model, walk.last), head_of(self._model)
-        self._columns: dict[str, Floats] = {}  # for the tensors of the present stage
-        if has_table(self._model):
-            walk.runner.weights.table  # noqa: B018 (opened once, for all the copies to share)
+    """Measures all matrices: their inputs on a sample's windows, and their noise on its probes."""
 
-    def run(self, advance: Callable[[int], object]) -> Measured:
-        """`advance` is told how many stages are done."""
-        walk = self._walk
-        for stage in walk.stages():
-            advance(stage)
-            tensors = [self._model.tensors[n] for n, own in self._stages.items() if own == stage]
-            with walk.inputs(stage) as inputs:
-                names, sums, remainders = self._summarise(tensors, inputs, stage)
-            self._columns = {
-                t.name: _sizes_by_column(sums[name][:, 1:])
-                for t, name in zip(tensors, names, strict=True)
-                if name
-            }
-            effects = self._probe(tensors, stage)
-            facts = [
-                [t.name, *rest]
-                for t, *rest in zip(tensors, names, remainders, effects, strict=True)
-            ]
-            divergences = self._divergences() if stage == walk.last else {}
-            walk.finish(stage, {"facts": np.array(json.dumps([facts, divergences])), **sums})
-        return self._result()
+    def __init__(self, layers: LayerPass, sample: Sample, matrices: Collection[Tensor]) -> None:
+        self._pass, self._sample, self._matrices = layers, sample, matrices
+        self._runner, self._map = layers.runner, layers.workers.map
+        self._groups = groups_of(self._runner, matrices)
 
-    def _summarise(
-        self, tensors: list[Tensor], inputs: Inputs, stage: int
-    ) -> tuple[list[str | None], Arrays, list[float]]:
-        """Each tensor's input, those inputs' sums, and what feedback would leave of its error."""
-        names = [inputs.names.get(names_in_runner(self._model, t)[0]) for t in tensors]
-        first = {name: t for name, t in zip(names, tensors, strict=True) if name}
-        pooled = self._walk.pooled(inputs, stage)
+    def run(self) -> Measured:
+        stages = self._pass.run("measuring", self._measure_stage, _StageResult)
+        inputs = {name: each for stage in stages for name, each in stage.inputs.items()}
+        effects = {name: each for stage in stages for name, each in stage.effects.items()}
+        matrices = _sensitivities(
+            self._groups, _StageResult(inputs, effects, stages[-1].divergences)
+        )
+        sums = {each.name: each.sums for each in inputs.values()}
+        return Measured(self._sample.windows.size, matrices, sums)
 
-        def summary(name: str) -> tuple[Array, float]:
-            return _summary(first[name], name, inputs, pooled, damping_of(self._model, first[name]))
+    def _measure_stage(self, stage: int) -> _StageResult:
+        last = self._pass.last
+        tensors = [tensor for tensor in self._matrices if stage_of(tensor, last) == stage]
+        inputs = self._summarise_inputs(stage, tensors)
+        scales = {name: _column_scales(each.sums) for name, each in inputs.items()}
+        effects = self._probe(stage, tensors, scales)
+        return _StageResult(inputs, effects, self._divergences(scales) if stage == last else [])
 
-        found = dict(zip(first, self._walk.workers.map(summary, first), strict=True))
-        remainders = [found[name][1] if name else 1.0 for name in names]
-        return names, {name: sums for name, (sums, _) in found.items()}, remainders
+    def _summarise_inputs(self, stage: int, tensors: list[Tensor]) -> dict[str, _InputSummary]:
+        with self._pass.inputs(stage) as inputs:
+            hessians = LayerHessians(inputs, stage)
+            names = {tensor: name for tensor in tensors if (name := inputs.name_of(tensor))}
+            users = {name: tensor for tensor, name in names.items()}
 
-    def _weights(self, noisy: Sequence[Tensor]) -> Weights:
-        weights = copy.copy(self._walk.runner.weights)
-        known: dict[str, tuple[int, Floats]] = {}
-        for tensor in noisy:
-            columns = self._columns.get(tensor.name, np.ones((slabs_in(tensor), 1), np.float32))
-            known |= dict.fromkeys(names_in_runner(self._model, tensor), (tensor.shape[1], columns))
-        weights.alter = functools.partial(_with_noise, known)
-        return weights
+            def summarise(name: str) -> _InputSummary:
+                sums = _sums_of_squares(inputs, users[name])
+                spans = hessians.of(users[name], _typical_slab(sums[:, 0]))
+                remainder = float(np.mean([span.remainder for span in spans]))
+                return _InputSummary(name, remainder, len(sums), sums.tobytes())
 
-    def _probe(self, tensors: list[Tensor], stage: int) -> list[float]:
-        """Take every group's track through the stage. Returns each tensor's own effect there."""
-        walk = self._walk
+            summaries = {each.name: each for each in self._map(summarise, users)}
+        return {tensor.name: summaries[name] for tensor, name in names.items()}
 
-        def run(noisy: Sequence[Tensor], origin: str) -> tuple[Floats, Arrays]:
-            step = Step(self._weights(noisy), self._sample.probes)
-            return walk.run(stage, step, origin), step.passed
+    def _probe(self, stage: int, tensors: list[Tensor], scales: _Scales) -> dict[str, float]:
+        """Run the probes through a stage: without noise, with each group's, and with that of each
+        tensor alone. Save the states of the first two, and return each tensor's effect."""
 
-        def follow(key: str) -> None:
-            first, members = self._groups[key]
-            x, passed = run([] if key == self._head else members, key if first < stage else _CLEAN)
-            x[:, 0] = clean[:, 0]
-            for name, values in passed.items():
-                values[:, :1] = clean_passed[name][:, :1]
-            walk.keep(stage, key, x, passed)
+        def forward(noisy: Sequence[Tensor], batch: str) -> Arrays:
+            weights = _with_noise(self._runner.weights, noisy, scales)
+            return self._pass.forward(stage, Step(weights, self._sample.probes), batch)
+
+        def follow(group: Group) -> None:
+            state = forward(group.tensors, group.name if group.first_stage < stage else _CLEAN)
+            for name, values in state.items():
+                values[:, :1] = clean[name][:, :1]  # The attention sink stays free of noise.
+            self._pass.save_state(stage, group.name, state)
 
         def effect(tensor: Tensor) -> float:
-            change = run([tensor], _CLEAN)[0] - clean
-            by_token = (*self._sample.probes.shape, -1)
-            noise, signal = (np.square(x.reshape(by_token)).sum(axis=2) for x in (change, clean))
+            if stage == self._pass.last:  # Here each matrix is a whole group.
+                return 1.0
+            change = forward([tensor], _CLEAN)["x"] - clean["x"]
+            noise, signal = (np.square(flatten(x)).sum(axis=2) for x in (change, clean["x"]))
             return float(np.mean((noise / np.maximum(signal, 1e-30))[:, 1:]))
 
-        clean, clean_passed = run([], _CLEAN)
-        walk.keep(stage, _CLEAN, clean, clean_passed)
-        begun = [key for key, group in self._groups.items() if group.first <= stage]
-        list(walk.workers.map(follow, begun))
-        return (
-            list(walk.workers.map(effect, tensors)) if stage < walk.last else [1.0] * len(tensors)
-        )
+        clean = forward([], _CLEAN)
+        self._pass.save_state(stage, _CLEAN, clean)
+        list(self._map(follow, [group for group in self._groups if group.first_stage <= stage]))
+        return dict(zip((each.name for each in tensors), self._map(effect, tensors), strict=True))
 
-    def _divergences(self) -> dict[str, float]:
-        walk, count = self._walk, self._sample.probes.size
-        hidden = {k: walk.state(walk.last, k).reshape(count, -1) for k in (_CLEAN, *self._groups)}
+    def _divergences(self, scales: _Scales) -> list[float]:
+        """Return each group's mean KL divergence from the clean logits."""
+        runner, last, count = self._runner, self._pass.last, self._sample.probes.size
+        hidden = {
+            name: self._pass.load_state(last, name)["x"].reshape(count, -1)
+            for name in (_CLEAN, *(group.name for group in self._groups))
+        }
 
-        def log_probabilities(key: str, start: int) -> Floats:
-            weights = self._weights(self._groups[key].tensors if key == self._head else [])
-            logits = walk.runner.logits_by(weights, hidden[key][start : start + _LOGITS_AT_ONCE])
-            logits -= walk.runner.require_finite(logits).max(axis=1, keepdims=True)
+        def log_probabilities(batch: str, start: int, noisy: Sequence[Tensor]) -> Floats:
+            weights = _with_noise(runner.weights, noisy, scales)
+            logits = runner.logits(hidden[batch][start : start + _LOGITS_AT_ONCE], weights)
+            logits -= runner.require_finite(logits).max(axis=1, keepdims=True)
             logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
             return logits
 
-        def sums(start: int) -> list[float]:
-            clean = log_probabilities(_CLEAN, start)
-            odds = np.exp(clean)
-            changes = (clean - log_probabilities(key, start) for key in self._groups)
-            return [float(np.einsum("tv,tv->t", odds, change).sum()) for change in changes]
+        def sum_divergences(start: int) -> list[float]:
+            clean, totals = log_probabilities(_CLEAN, start, []), []
+            probabilities = np.exp(clean)
+            for name, first_stage, tensors in self._groups:
+                # Tied embeddings are in two groups, and only one of those is the output matrix.
+                noisy = tensors if first_stage == last else []
+                change = clean - log_probabilities(name, start, noisy)
+                totals.append(float(np.einsum("tv,tv->t", probabilities, change).sum()))
+            return totals
 
-        totals = np.sum(list(walk.workers.map(sums, range(0, count, _LOGITS_AT_ONCE))), axis=0)
-        return dict(zip(self._groups, np.maximum(totals / count, 0).tolist(), strict=True))
-
-    def _result(self) -> Measured:
-        facts: dict[str, list[Any]] = {}
-        inputs: Arrays = {}
-        matrices: dict[str, Matrix] = {}
-        for stage in range(self._walk.last + 1):
-            results = self._walk.results(stage)
-            rows, divergences = json.loads(str(results["facts"]))
-            facts |= {name: rest for name, *rest in rows}
-            inputs |= {name: results[name] for _, name, *_ in rows if name}
-        for key, (_, tensors) in self._groups.items():
-            sensitivity = divergences[key] / NOISE**2
-            if key == _LOOKED_UP:  # it comes last, and adds to a head that is the same tensor
-                head = matrices.get(TOKENS, Matrix(tensors[0].shape, 0.0, 1.0))
-                total = head.sensitivity + sensitivity
-                left = (head.sensitivity * head.remainder + sensitivity) / total if total else 1.0
-                matrices[TOKENS] = Matrix(head.shape, total, left, head.input)
-                continue
-            whole = sum(facts[tensor.name][2] for tensor in tensors) or 1.0
-            for tensor in tensors:
-                name, left, effect = facts[tensor.name]
-                if not effect and "indexer." in tensor.name:
-                    effect = whole / len(tensors)  # it chooses only in texts longer than a probe
-                matrices[tensor.name] = Matrix(
-                    tensor.shape, sensitivity * effect / whole, left, name
-                )
-        return Measured(self._sample.windows.size, matrices, inputs)
+        totals = np.sum(list(self._map(sum_divergences, range(0, count, _LOGITS_AT_ONCE))), axis=0)
+        return list(np.maximum(totals / count, 0).tolist())
 
 
-def _summary(
-    tensor: Tensor, name: str, inputs: Inputs, pooled: Moments | None, damping: float
-) -> tuple[Array, float]:
-    """The remainder is that of one expert: the one that the middle token went to, if they are
-    lined up by how busy they are."""
-    sums = np.zeros((slabs_in(tensor), 1 + tensor.width), np.float32)
-    for expert, row in enumerate(sums):
-        for x, _ in inputs.of(name, expert):
+def _sums_of_squares(inputs: LayerInputs, tensor: Tensor) -> Floats:
+    """Return a row for each slab: its number of tokens, and then each column's sum of squares."""
+    sums = np.zeros((slab_count(tensor), 1 + tensor.width), np.float32)
+    for slab, row in enumerate(sums):
+        for x, _ in inputs.read(tensor, slab):
             row[0] += len(x)
             row[1:] += np.einsum("ti,ti->i", x, x)
-    order = np.argsort(sums[:, 0], kind="stable")
-    middle = order[np.searchsorted(np.cumsum(sums[order, 0]), sums[:, 0].sum() / 2)]
-    moments = moments_of(inputs.of(name, int(middle)), tensor.width)
-    spans = hessian_of(moments, pooled if shares_pool(tensor) else None, damping)
-    return sums, float(np.mean([span.remainder for span in spans]))
+    return sums
+
+
+def _typical_slab(tokens: Floats) -> int:
+    """Return the expert that serves the median token, when experts are sorted by their load."""
+    order = np.argsort(tokens, kind="stable")
+    return int(order[np.searchsorted(np.cumsum(tokens[order]), tokens.sum() / 2)])
+
+
+def _column_scales(sums: Array) -> Floats:
+    """Return [slab, column] factors for the noise, which are below 1 for outlying inputs."""
+    squares = sums[:, 1:]
+    most = OUTLYING * np.median(squares, axis=1, keepdims=True)
+    outlying = (squares > most) & (most > 0)
+    return np.sqrt(np.divide(most, squares, out=np.ones_like(squares), where=outlying))
+
+
+@functools.cache
+def _gaussian_pool() -> Floats:
+    return np.random.default_rng(0).standard_normal(1 << 22, np.float32)
+
+
+def _with_noise(weights: Weights, noisy: Sequence[Tensor], scales: _Scales) -> Weights:
+    """Return the weights with Gaussian noise in some tensors. It is the same on every read."""
+    by_part = {part.name: tensor for tensor in noisy for part in parts_of(weights.model, tensor)}
+
+    def add_noise(name: str, start: int, rows: Floats) -> Floats:
+        if not (tensor := by_part.get(name)):
+            return rows
+        pool, rms = _gaussian_pool(), np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
+        first = zlib.crc32(f"{name} {start}".encode()) % len(pool)
+        noise = pool[first : first + rows.size]
+        while len(noise) < rows.size:
+            noise = np.concatenate([noise, pool[: rows.size - len(noise)]])
+        altered: Floats = noise.reshape(rows.shape) * (_NOISE * rms[:, None])
+        if tensor.name in scales:
+            altered *= scales[tensor.name][start // tensor.shape[1]]
+        altered += rows
+        return altered
+
+    return weights.altered(add_noise)
+
+
+def _sensitivities(groups: list[Group], results: _StageResult) -> dict[str, Matrix]:
+    """Divide each group's divergence among its matrices, by their effects on their own blocks."""
+    *by_group, looked_up = (divergence / _NOISE**2 for divergence in results.divergences)
+    matrices = {}
+    for group, sensitivity in zip(groups[:-1], by_group, strict=True):
+        whole = sum(results.effects[tensor.name] for tensor in group.tensors) or 1.0
+        for tensor in group.tensors:
+            effect, seen = results.effects[tensor.name], results.inputs.get(tensor.name)
+            if not effect and "indexer." in tensor.name:  # It chooses only in longer texts.
+                effect = whole / len(group.tensors)
+            remainder, name = (seen.remainder, seen.name) if seen else (1.0, None)
+            matrices[tensor.name] = Matrix(
+                tensor.shape, sensitivity * effect / whole, remainder, name
+            )
+
+    # Looking up adds to the sensitivity of tied embeddings, and GPTQ does not reduce that part.
+    head = matrices.get(TOKENS, Matrix(groups[-1].tensors[0].shape, 0.0, 1.0))
+    total = head.sensitivity + looked_up
+    remainder = (head.sensitivity * head.remainder + looked_up) / total if total else 1.0
+    return matrices | {TOKENS: Matrix(head.shape, total, remainder, head.input)}

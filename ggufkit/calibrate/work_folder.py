@@ -1,4 +1,4 @@
-"""A hidden folder for work in progress, which a killed run finds again."""
+"""The hidden folder that holds a calibration's checkpoints, so that a killed run can resume."""
 
 import contextlib
 import os
@@ -14,33 +14,34 @@ from numpy.typing import NDArray
 from ggufkit import system
 from ggufkit.container.atomic import hidden
 from ggufkit.container.files import File
+from ggufkit.container.model import stem_of
 from ggufkit.errors import ModelError, OutputError, UsageError
 
 Arrays = dict[str, NDArray[Any]]
-MEASURING, ROUNDING = "measuring", "rounding"
-_OWNER = "fingerprint"
+MEASURING, ROUNDING = "measuring", "rounding"  # Each pass has a folder of its own.
+_LOCK_FILE = "fingerprint"
 _PRIVATE = 0o700  # The activations would give back the text.
 # NumPy reads an array's header with `ast`, which two threads cannot use at once in Python 3.11.7.
 _loading = threading.Lock()
 
 
 class WorkFolder:
-    """What another job left in `folder` is thrown away. The folder stays until `clear`, unless the
-    model turns out to be damaged, or beyond the runner. Only its owner may read it."""
+    """Locks a folder of saved arrays, and empties it if a job with another fingerprint left it.
 
-    def __init__(self, folder: Path, fingerprint: str) -> None:
-        self.folder, self._fingerprint = folder, fingerprint.encode()
+    The folder stays until `clear`, unless the model proves to be damaged or beyond the runner."""
+
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        self.path, self._fingerprint = path, fingerprint.encode()
 
     def __enter__(self) -> Self:
-        self.folder.mkdir(_PRIVATE, exist_ok=True)
+        self.path.mkdir(_PRIVATE, exist_ok=True)
         with contextlib.suppress(OSError):  # Some file systems have no permissions.
-            self.folder.chmod(_PRIVATE)
-        self._lock = File(self.folder / _OWNER, writable=True)
+            self.path.chmod(_PRIVATE)
+        self._lock = File(self.path / _LOCK_FILE, writable=True)
         if not system.try_lock(self._lock.fd):
             self._lock.close()
-            raise OutputError(
-                f"another ggufkit is working in {self.folder}", "Wait for it, or choose another -o"
-            )
+            cause = f"another ggufkit is working in {self.path}"
+            raise OutputError(cause, "Wait for it, or choose another -o")
         if self._lock.read(0, self._lock.size) != self._fingerprint:
             self.remove("*.*")
             self._lock.resize(0)
@@ -50,49 +51,51 @@ class WorkFolder:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._lock.close()
         if kind and issubclass(kind, ModelError | UsageError):
-            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def save(self, name: str, **arrays: Any) -> None:
-        """All or nothing. It is not synced, as `load` would notice what a power cut does."""
-        with open(unfinished := self.folder / f"{name}.part", "wb") as file:
+        """Write arrays atomically. They are not synced, as `load` detects a power cut's damage."""
+        with open(unfinished := self.path / f"{name}.part", "wb") as file:
             np.savez(file, **arrays)
-        os.replace(unfinished, self.folder / f"{name}.npz")
+        os.replace(unfinished, self.path / f"{name}.npz")
 
     def load(self, name: str) -> Arrays | None:
-        """None if it is missing, or fails its checksum."""
+        """Return saved arrays, or None if their file is missing or fails its checksum."""
         try:
-            with _loading, open(self.folder / f"{name}.npz", "rb") as file:
+            with _loading, open(self.path / f"{name}.npz", "rb") as file:
                 return dict(np.load(file))
         except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return None
 
     def remove(self, pattern: str) -> None:
-        for path in self.folder.glob(pattern):
+        for path in self.path.glob(pattern):
             path.unlink()
 
 
 def folder_for(output: Path, purpose: str) -> Path:
-    """Beside `output`; or beside its folder, where a ladder began before that was made."""
-    earlier = hidden(output.absolute().parent, purpose) if output.absolute().parent.name else None
-    return (
-        earlier
-        if earlier and (earlier.is_dir() or not output.parent.is_dir())
-        else hidden(output, purpose)
-    )
+    """Return the path of a pass's work folder, which lies beside `output`. If a ladder began before
+    its output folder was made, the work lies beside that folder."""
+    if (parent := output.absolute().parent).name:
+        outer = hidden(parent, purpose)
+        if outer.is_dir() or not parent.is_dir():
+            return outer
+    if output.suffix == ".gguf":  # The number of shards is not known at first.
+        output = output.with_name(f"{stem_of(output)}.gguf")
+    return hidden(output, purpose)
 
 
 def bytes_in(folder: Path) -> int:
-    """The room that an earlier run's work takes. A new run either keeps it or frees it."""
+    """Return the disk that an earlier run's work takes, which a new run either reuses or frees."""
     with contextlib.suppress(FileNotFoundError):
         return sum(map(system.allocated_bytes, folder.iterdir()))
     return 0
 
 
 def clear(output: Path, purposes: tuple[str, ...] = (MEASURING, ROUNDING)) -> None:
-    """Remove the work for `output`, unless some run is busy with it."""
+    """Remove the work folders for `output`, unless another run has locked them."""
     for folder in (folder_for(output, purpose) for purpose in purposes):
-        if (folder / _OWNER).is_file():
-            with File(folder / _OWNER, writable=True) as lock:
+        if (folder / _LOCK_FILE).is_file():
+            with File(folder / _LOCK_FILE, writable=True) as lock:
                 free = system.try_lock(lock.fd)
             if free:
                 shutil.rmtree(folder, ignore_errors=True)

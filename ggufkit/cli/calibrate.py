@@ -1,8 +1,11 @@
+"""The commands `profile`, `export` and `generate`."""
+
 from pathlib import Path
 from typing import Any
 
 import click
 
+import ggufkit
 from ggufkit.cli import options, plan
 from ggufkit.cli.output import say
 from ggufkit.job import Job
@@ -38,9 +41,7 @@ def profile_command(model: Path | None, output: Path, **arguments: Any) -> None:
     Example:
       ggufkit profile model.gguf --corpus calibration.txt --experts -o mine.profile
     """
-    from ggufkit.calibrate.profile import make_profile
-
-    profile = make_profile(model, output, **arguments)
+    profile = ggufkit.make_profile(model, output, **arguments)
     if profile.ngrams:
         say(f"Counted {profile.ngrams:,} n-grams in {profile.tokens:,} tokens.")
     if usage := profile.experts:
@@ -80,9 +81,7 @@ def export_command(model: Path | None, output: Path, force: bool, **arguments: A
     Example:
       ggufkit export model.gguf --profile mine.profile --format strp -o experts.strp
     """
-    from ggufkit.calibrate.profile import export
-
-    export(model, output, job=Job(force=force), **arguments)
+    ggufkit.export(model, output, job=Job(force=force), **arguments)
     say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")
 
 
@@ -92,20 +91,15 @@ def export_command(model: Path | None, output: Path, force: bool, **arguments: A
 @click.option("-n", "--tokens", type=click.IntRange(1), default=32, metavar="N", show_default=True)
 @options.tokenizer
 @options.job
-def generate_command(
-    model: Path | None, prompt: str, tokens: int, tokenizer: Path | None, job: Job
-) -> None:
+def generate_command(model: Path | None, prompt: str, **arguments: Any) -> None:
     """Print greedy text from the reference runner.
 
     \b
     Example:
       ggufkit generate model.gguf -p "It was a very" -n 16
     """
-    from ggufkit.runner.generate import generate
-    from ggufkit.store.locate import find_model
-
-    lead = prompt
-    for piece in generate(find_model(model), prompt, tokens=tokens, tokenizer=tokenizer, job=job):
+    lead = prompt  # It waits for the first piece, so that a refusal prints no text.
+    for piece in ggufkit.generate(model, prompt, **arguments):
         click.echo(printable(lead + piece, keep="\n\t"), nl=False)
         lead = ""
     click.echo()

@@ -1,38 +1,40 @@
-"""The n-gram layers: rows of the table, let into each stream as far as they suit it."""
+"""The layers that look up rows of the n-gram table, and add them to the residual streams.
+
+The streams are [sequence, token, stream, value]. The rows are projected to a value and to a key
+for each stream, and a stream takes the value as far as it matches that key.
+"""
 
 import numpy as np
 
 from ggufkit.errors import UnsupportedError
 from ggufkit.quant import codec
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.layer import Layer, causal_convolution, rms_norm, sigmoid, silu, split_heads
-from ggufkit.table.geometry import Geometry
+from ggufkit.runner.layer import Layer, flatten, rms_norm, sigmoid, silu, split_heads
 from ggufkit.table.hashing import Hasher, rows_of
-from ggufkit.table.reader import Table
 from ggufkit.text.corpus import BREAK
 
 
 def ngram_layer(layer: Layer, streams: Floats) -> Floats:
-    """What qwen4exp adds to [sequence, token, stream, value]."""
-    geometry, table, scale = layer.step.weights.table
-    rows = _rows(layer, geometry, table) * scale
+    """Return what qwen4exp adds to its streams: the gated value, and a convolution of it."""
+    geometry, _, scale = layer.step.weights.table
+    rows = _look_up(layer) * scale
     key = layer.norm("ple_norm_key", layer.linear("ple_key", rows).reshape(streams.shape))
     query = layer.norm("ple_norm_query", streams)
     gated = layer.linear("ple_value", rows)[:, :, None] * _gate(key, query)
-    wide = layer.norm("ple_norm_conv", gated).reshape(*streams.shape[:2], -1)
-    smoothed = silu(causal_convolution(layer, "ple_conv1d", wide, dilation=geometry.ngram_size))
+    wide = flatten(layer.norm("ple_norm_conv", gated))
+    smoothed = silu(layer.convolve("ple_conv1d", wide, dilation=geometry.ngram_size))
     return gated + smoothed.reshape(streams.shape)
 
 
 def engram(layer: Layer, streams: Floats) -> Floats:
-    """What deepseek41 adds. One matrix makes a key for each stream, and then the value."""
-    geometry, table, scale = layer.step.weights.table
+    """Return what deepseek41 adds to its streams. One matrix makes the keys and then the value."""
+    *_, scale = layer.step.weights.table
     if scale != 1:
         raise UnsupportedError("the reference runner lacks a scale for deepseek41's table")
-    module = layer.keys.integers("ple.layers").index(layer.number or 0)
-    made = layer.linear("engram_kv", _rows(layer, geometry, table, module))
-    keys, value = np.split(split_heads(made, streams.shape[-1]), [streams.shape[2]], axis=2)
-    weight = layer.values("engram_gate.weight").reshape(streams.shape[2:])
+    module = layer.keys.integers("ple.layers").index(layer.number)
+    both = layer.linear("engram_kv", _look_up(layer, module))
+    keys, value = np.split(split_heads(both, streams.shape[-1]), [streams.shape[2]], axis=2)
+    weight = layer.vector("engram_gate.weight").reshape(streams.shape[2:])
     return value * _gate(rms_norm(keys, layer.epsilon) * weight, rms_norm(streams, layer.epsilon))
 
 
@@ -41,9 +43,10 @@ def _gate(key: Floats, query: Floats) -> Floats:
     return sigmoid(np.sign(match) * np.sqrt(np.maximum(np.abs(match), 1e-6)))
 
 
-def _rows(layer: Layer, geometry: Geometry, table: Table, module: int = 0) -> Floats:
-    """[sequence, token, the rows of the module's heads end to end]. Only those rows are read."""
-    tokens = layer.step.tokens
+def _look_up(layer: Layer, module: int = 0) -> Floats:
+    """Read just the rows that each token's n-grams hash to, and lay them end to end. Where several
+    layers use the table, `module` says which of them this is, as each has its own heads."""
+    tokens, (geometry, table, _) = layer.step.tokens, layer.step.weights.table
     with_history = layer.with_past("tokens", tokens, keep=geometry.ngram_size - 1, blank=BREAK)
     ids = [rows_of(geometry, Hasher(geometry)(each)[-tokens.shape[1] :]) for each in with_history]
     own = np.split(np.array(ids), geometry.modules, axis=-1)[module]

@@ -1,4 +1,4 @@
-"""Which experts a text uses, found by running the model over a sample of it."""
+# OLD: ChunkSample and CONTEXT are in calibrate.sample, and route is in calibrate.profile.
 
 from collections.abc import Iterable, Iterator
 

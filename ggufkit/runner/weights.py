@@ -1,5 +1,6 @@
-"""A model's weights, decoded when they are used and then let go, so that any size fits."""
+"""A model's weights, decoded when they are used and then dropped, so that any size fits in RAM."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,28 +18,35 @@ from ggufkit.quant.codec import Floats
 from ggufkit.table.geometry import Geometry, read_geometry
 from ggufkit.table.reader import Table, open_table, scale_of
 
-_BLOCK_VALUES = 1 << 22  # of a matrix, decoded at a time
+_DECODED_AT_ONCE = 1 << 22  # values of a matrix
 
 
 @dataclass
 class Weights:
-    """Matrices are [output, input], the reverse of ggml's order of dimensions."""
+    """Reads tensors by name, with fused ones split into their parts, and notes which were used.
+
+    Matrices are [output, input], the reverse of ggml's order of dimensions."""
 
     model: Model
     cache_size: int = 0  # bytes of decoded weights to keep, for generating token by token
     table_from: Model | None = None
     opener: OpenFiles[File] = field(default_factory=plain_opener)
-    used: set[str] = field(default_factory=set)
-    # Given a tensor's name, a row's number and the rows from there on, what to use in their place.
-    alter: Callable[[str, int, Floats], Floats] | None = None
 
     def __post_init__(self) -> None:
         self.tensors = unfused(self.model)
+        self.used: set[str] = set()
         self._cache: dict[tuple[str, int, int], Floats] = {}
+        self._alter: Callable[[str, int, Floats], Floats] = lambda name, start, rows: rows
+
+    def altered(self, alter: Callable[[str, int, Floats], Floats]) -> "Weights":
+        """Return a copy whose rows are replaced by `alter(tensor name, first row, rows)`."""
+        other = copy.copy(self)
+        other._alter = alter
+        return other
 
     @functools.cached_property
     def table(self) -> tuple[Geometry, Table, float]:
-        """The hash, the rows, and what they are multiplied by."""
+        """Open the n-gram table, and return its geometry, its reader and the scale of its rows."""
         geometry = read_geometry(self.model)
         self.used |= {TABLE, TABLE_SCALE}
         holder = self.table_from or self.model
@@ -46,12 +54,17 @@ class Weights:
 
     def tensor(self, name: str) -> Tensor:
         if not (tensor := self.tensors.get(name)):
-            message = f"{self.model.path} lacks the tensor {name}. Convert or download it again"
-            raise ModelError("tensor.missing", message)
+            cause = f"{self.model.path} lacks the tensor {name}"
+            raise ModelError("tensor.missing", cause, "Convert or download it again")
         if not tensor.type.known:
             raise UnsupportedError(f"the runner cannot decode {name}, a fork's {tensor.type.name}")
         self.used.add(name)
         return tensor
+
+    def decode(self, tensor: Tensor, start: int, stop: int) -> Floats:
+        data = np.empty((stop - start) * tensor.row_bytes, np.uint8)
+        self.opener(tensor.path).read_into(data, tensor.offset + start * tensor.row_bytes)
+        return codec.decode(tensor.type, data).reshape(stop - start, tensor.width)
 
     def rows(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         tensor = self.tensor(name)
@@ -59,13 +72,11 @@ class Weights:
         if not 0 <= start <= stop <= tensor.rows:
             raise IndexError(f"{name} has no row {stop - 1}")
         if (values := self._cache.get((name, start, stop))) is None:
-            data = np.empty((stop - start) * tensor.row_bytes, np.uint8)
-            self.opener(tensor.path).read_into(data, tensor.offset + start * tensor.row_bytes)
-            values = codec.decode(tensor.type, data).reshape(stop - start, tensor.width)
+            values = self.decode(tensor, start, stop)
             if values.nbytes <= self.cache_size:
                 self._cache[name, start, stop] = values
                 self.cache_size -= values.nbytes
-        return self.alter(name, start, values) if self.alter else values
+        return self._alter(name, start, values)
 
     def vector(self, name: str) -> Floats:
         return self.rows(name).reshape(-1)
@@ -75,19 +86,29 @@ class Weights:
         found = np.concatenate([self.rows(name, row, row + 1) for row in wanted.tolist()])
         return found[places.reshape(ids.shape)]
 
-    def linear(self, name: str, x: Floats, expert: int | None = None, outputs: int = 0) -> Floats:
-        """x times the matrix `name.weight`, or one expert's slab of it, with any scale and bias.
-        `outputs` counts a slab's rows, where the tensor's shape does not."""
+    def linear(self, name: str, x: Floats, slab: int | None = None, outputs: int = 0) -> Floats:
+        """Multiply `x` by the matrix `name.weight`, or by one expert's or head's slab of it, and
+        apply any scale and bias. `outputs` counts a slab's rows, if the tensor's shape does not."""
         tensor, flat = self.tensor(f"{name}.weight"), x.reshape(-1, x.shape[-1])
-        outputs = outputs or (tensor.rows if expert is None else tensor.shape[1])
-        first, step = (expert or 0) * outputs, max(_BLOCK_VALUES // tensor.width, 1)
+        outputs = outputs or (tensor.rows if slab is None else tensor.shape[1])
+        first, step = (slab or 0) * outputs, max(_DECODED_AT_ONCE // tensor.width, 1)
         y = np.empty((len(flat), outputs), np.float32)
         for start in range(0, outputs, step):
             block = self.rows(tensor.name, first + start, first + min(start + step, outputs))
             np.matmul(flat, block.T, out=y[:, start : start + step])
         if f"{name}.scale" in self.tensors:
             scales = self.vector(f"{name}.scale")
-            y *= scales if expert is None else scales[expert % len(scales)]
+            y *= scales if slab is None else scales[slab % len(scales)]
         if f"{name}.bias" in self.tensors:
-            y += self.rows(f"{name}.bias")[expert or 0]
+            y += self.rows(f"{name}.bias")[slab or 0]
         return y.reshape(*x.shape[:-1], outputs)
+
+
+class UnreadWeights(Weights):
+    """Weights for a quick trial run: no matrix is read, and products are zeros of their shape."""
+
+    def linear(self, name: str, x: Floats, slab: int | None = None, outputs: int = 0) -> Floats:
+        tensor = self.tensor(f"{name}.weight")
+        self.used |= {f"{name}.scale", f"{name}.bias"}
+        outputs = outputs or (tensor.rows if slab is None else tensor.shape[1])
+        return np.zeros((*x.shape[:-1], outputs), np.float32)

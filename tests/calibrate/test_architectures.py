@@ -3,19 +3,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufkit.calibrate import cost
 from ggufkit.calibrate.activations import LayerPass, Workers
+from ggufkit.calibrate.calibration import Calibration
 from ggufkit.calibrate.work_folder import WorkFolder
 from ggufkit.container.model import open_model
 from ggufkit.experts.shape import experts_of
 from ggufkit.job import Job
-from ggufkit.runner.model import ARCHITECTURES, Runner
+from ggufkit.runner.model import RUNNABLE, Runner
 from ggufkit.table.profile import read_profile
+from ggufkit.text.corpus import Corpus
 from oracles import random_models
 from oracles.random_models import RECIPES, deepseek2, deepseek41, gemma3
-from tests.helpers import CALIBRATION, quantized, run
+from tests.helpers import CALIBRATION, HELD_OUT, quantized, run
 
-NAMES = [name for name in RECIPES if name in ARCHITECTURES]
+NAMES = [name for name in RECIPES if name in RUNNABLE]
+QUICK = ("deepseek2", "phi3")
 BRIEFLY = ("--calibrate", CALIBRATION, "--calibrate-tokens", 128)
 
 
@@ -28,7 +30,10 @@ def measured(model):
     return read_profile(Path("p")).measured
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in NAMES],
+)
 def test_every_matrix_is_measured_and_rounded_by_its_own_inputs(name):
     model = model_of(RECIPES[name]())
     found = measured(model)
@@ -51,7 +56,7 @@ def test_every_matrix_is_measured_and_rounded_by_its_own_inputs(name):
 @pytest.mark.parametrize("name", [name for name in NAMES if "expert_count" in RECIPES[name]().keys])
 def test_experts_are_counted_in_the_layers_that_route(name):
     model = model_of(RECIPES[name]())
-    words = ("--corpus", CALIBRATION, "--experts", "--expert-tokens", 256)
+    words = ("--corpus", HELD_OUT, "--experts", "--expert-tokens", 256)
     run("profile", model.path, *words, "-o", "p")
     experts, counts = experts_of(model), read_profile(Path("p")).experts.counts
     expected = [256 * experts.used[b] * (b in experts.routed) for b in range(experts.layers)]
@@ -60,23 +65,27 @@ def test_experts_are_counted_in_the_layers_that_route(name):
 
 def test_every_token_meets_each_head_of_latent_attention_but_not_each_expert():
     model = model_of(deepseek2())
-    found = measured(model)
+    calibration = Calibration(model, Corpus((CALIBRATION,)), 128, Path("p"), Job())
+    found = calibration.measure()
     for name, share, tokens in (("attn_k_b", 1, 4 * 128), ("ffn_up_exps", 3 / 12, 3 * 128)):
         tensor = model.tensors[f"blk.1.{name}.weight"]
         sums = found.inputs[found.matrices[tensor.name].input]
-        assert cost._share(model, tensor) == share and sums[:, 0].sum() == tokens
+        assert calibration.cost.active_share(tensor) == share and sums[:, 0].sum() == tokens
         assert not np.allclose(sums[0, 1:], sums[1, 1:])
 
 
-def test_a_walk_carries_what_blocks_pass_on_beside_their_output():
+def test_a_pass_carries_what_blocks_pass_on_beside_their_output():
     model, tokens = model_of(deepseek41()), np.arange(200).reshape(2, -1)
     runner = Runner(model)
-    with WorkFolder(Path("desk"), "") as desk:
-        walk = LayerPass(runner, Workers(runner, 100, Job()), desk, [tokens])
-        for stage in walk.stages():
-            with walk.inputs(stage) as inputs:
-                seen = [x for x, _ in inputs.of("output.weight")]
-            walk.finish(stage, {})
+    seen = []
+
+    def keep_the_heads_inputs(stage):
+        with layers.inputs(stage) as inputs:
+            seen.extend(x for x, _ in inputs.read(model.tensors["output.weight"]))
+
+    with WorkFolder(Path("work"), "") as folder:
+        layers = LayerPass(runner, Workers(2, 100, 0), folder, [tokens])
+        layers.run("running", keep_the_heads_inputs, type(None))
     assert np.allclose(np.concatenate(seen), runner.hidden(tokens).reshape(200, -1), atol=1e-5)
 
 

@@ -12,7 +12,7 @@ COUNTS = np.array([900, 0, 5000, 40, 3000, 7, 2000, 53])
 
 @pytest.fixture(autouse=True)
 def counted():
-    """Two layers, the second with experts of twice the size, and an MTP block."""
+    """Write m.gguf: two layers, the second with experts of twice the size, and an MTP block."""
     model = moe_model(widths=(64, 128, 64), mtp=1)
     run("repack", model, "--imatrix", imatrix_for(model, counts=COUNTS), "-o", "m.gguf")
 

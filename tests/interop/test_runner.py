@@ -9,9 +9,9 @@ import oracles
 from ggufkit.container.metadata import Kind, Value, u32
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import unfused
-from ggufkit.runner.activations import geglu
 from ggufkit.runner.architectures import gemma3
-from ggufkit.runner.model import ARCHITECTURES, Runner
+from ggufkit.runner.feed_forward import geglu
+from ggufkit.runner.model import RUNNABLE, Runner
 from oracles import exact_gelu, llama_cpp, models, random_models
 from oracles.random_models import RECIPES, deepseek2, deepseek41
 from tests.helpers import (
@@ -25,14 +25,14 @@ from tests.helpers import (
     write_gguf,
 )
 
-CONVERTED = [name for name in ARCHITECTURES if name not in RECIPES]
+CONVERTED = [name for name in RUNNABLE if name not in RECIPES]
 TOKENS = np.random.default_rng(0).integers(random_models.VOCABULARY, size=300)
 
 
 def logits(path, tokens):
     runner = Runner(open_model(Path(path)))
     result = runner.logits(runner.hidden(tokens[None]))[0]
-    assert not runner.unused()
+    runner.require_all_used()
     return result
 
 
@@ -71,7 +71,7 @@ def test_stock_llama_cpps_gelu_is_ours_rounded_to_f16(monkeypatch):
 
 
 def test_the_cache_has_a_tiny_model_of_every_architecture():
-    for name in ARCHITECTURES:
+    for name in RUNNABLE:
         assert open_model(models.tiny() / f"{name}.gguf").architecture == name
 
 

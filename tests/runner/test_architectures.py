@@ -8,8 +8,7 @@ import pytest
 
 from ggufkit.container.model import open_model
 from ggufkit.errors import ModelError, UnsupportedError
-from ggufkit.runner.generate import generate
-from ggufkit.runner.model import ARCHITECTURES, Runner
+from ggufkit.runner.model import RUNNABLE, Runner, generate
 from ggufkit.text.tokenizer import Tokenizer
 from oracles import random_models
 from oracles.random_models import (
@@ -25,7 +24,7 @@ from oracles.random_models import (
 from tests.helpers import cluster, floats, parts_of, run, write_gguf
 
 TOKENS = np.random.default_rng(0).integers(random_models.VOCABULARY, size=(2, 140))
-each_architecture = pytest.mark.parametrize("name", [n for n in RECIPES if n in ARCHITECTURES])
+each_architecture = pytest.mark.parametrize("name", [n for n in RECIPES if n in RUNNABLE])
 
 
 def runner_of(recipe, path="m.gguf"):
@@ -37,12 +36,13 @@ def logits(runner, tokens=TOKENS, **options):
 
 
 @pytest.mark.parametrize(
-    "name", [*(n for n in RECIPES if n in ARCHITECTURES), "deepseek2-unsplit", "phi3-long"]
+    "name", [*(n for n in RECIPES if n in RUNNABLE), "deepseek2-unsplit", "phi3-long"]
 )
 def test_steps_and_batches_change_no_logits(name):
     runner, memory = runner_of(RECIPES[name]()), {}
     whole = logits(runner)
-    assert whole.dtype == np.float32 and not runner.unused()
+    assert whole.dtype == np.float32
+    runner.require_all_used()
     assert np.abs(logits(runner, TOKENS[1:]) - whole[1:]).max() < 1e-4
     runner.context = TOKENS.shape[1]
     for start, stop in itertools.pairwise([0, 1, 2, 3, 50, 51, 52, 140]):
@@ -61,7 +61,7 @@ def test_generate_picks_what_a_run_without_memory_would(name):
     assert prompt + "".join(generate(runner.model, prompt, tokens=5)) == words.decode(tokens)
 
 
-def test_a_window_holds_just_so_many_tokens():
+def test_a_window_holds_exactly_its_size_in_tokens():
     runner, other = runner_of(gemma3(layers=1)), TOKENS.copy()
     other[:, 0] += 1
     moved = np.abs(logits(runner) - logits(runner, other)).max(axis=(0, 2)) > 0

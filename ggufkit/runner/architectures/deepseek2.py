@@ -1,5 +1,10 @@
-"""deepseek2 (DeepSeek-V2 and V3, Kimi K2, GLM-4.7-Flash): latent attention, then a dense network in
-the leading layers and experts in the others."""
+"""deepseek2 (DeepSeek-V2 and V3, Kimi K2, GLM-4.7-Flash): multi-head latent attention (MLA), then a
+dense network in the leading layers and experts in the others.
+
+In MLA, the keys and values of all heads come from one short vector for each token, the latent.
+Each query and key has a part without positions ("nope") and then a part with RoPE ("pe"). The
+key's second part does not go through the latent, and all heads share it.
+"""
 
 from dataclasses import replace
 
@@ -8,50 +13,65 @@ import numpy as np
 from ggufkit.container.model import block_counts
 from ggufkit.errors import UnsupportedError
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.feed_forward import dense, experts, shared_expert
-from ggufkit.runner.latent_attention import attend_to_latents
-from ggufkit.runner.layer import Layer
-from ggufkit.runner.rope import Rope, rope_of, yarn_gain
-from ggufkit.runner.routers import Balanced, Gating
+from ggufkit.runner.attention import Rope, causal, rope_of, softmax_attention, yarn_mscale
+from ggufkit.runner.feed_forward import BiasedRouter, Gating, experts, mlp
+from ggufkit.runner.layer import Layer, flatten, split_heads
 
 _FLASH_LAYERS, _FLASH_VOCABULARY = (47, 48), 154_880
 
 
-def begin(layer: Layer, embeddings: Floats) -> Floats:
-    return embeddings
-
-
 def block(layer: Layer, x: Floats) -> Floats:
-    rope, gain = _rope_and_gain(layer)
-    sharpness = gain**2 * _temperature(layer)
-    x = x + attend_to_latents(layer, layer.norm("attn_norm", x), rope=rope, sharpness=sharpness)
-    normed = layer.norm("ffn_norm", x)
-    if is_leading(layer):
-        return x + dense(layer, normed)
-    return x + experts(layer, normed, Balanced(_gating(layer))) + shared_expert(layer, normed)
+    x = x + _latent_attention(layer, layer.norm("attn_norm", x))
+    return add_feed_forward(layer, x, layer.norm("ffn_norm", x), _default_gating(layer))
 
 
-def end(layer: Layer, x: Floats) -> Floats:
-    return layer.norm("output_norm", x)
+def add_feed_forward(layer: Layer, x: Floats, normed: Floats, gating: Gating) -> Floats:
+    if layer.number < layer.keys.integer("leading_dense_block_count", 0):
+        return x + mlp(layer, normed)
+    return x + experts(layer, normed, BiasedRouter(gating)) + mlp(layer, normed, suffix="_shexp")
 
 
-def is_leading(layer: Layer) -> bool:
-    return (layer.number or 0) < layer.keys.integer("leading_dense_block_count", 0)
+def _latent_attention(layer: Layer, x: Floats) -> Floats:
+    rope, mscale = _rope_and_mscale(layer)
+    mla_size = layer.keys.integer("attention.key_length_mla", 0)
+    size, rank = mla_size or layer.head_size, layer.keys.integer("attention.kv_lora_rank")
+    latent, k_pe = np.split(layer.linear("attn_kv_a_mqa", x)[:, :, None], [rank], axis=-1)
+    latent = layer.norm("attn_kv_a_norm", latent)
+    if layer.has("attn_q"):  # A lite model's queries have no low rank.
+        q = layer.linear("attn_q", x)
+    else:
+        q = layer.linear("attn_q_b", layer.norm("attn_q_a_norm", layer.linear("attn_q_a", x)))
+    q = split_heads(q, size) * (mscale**2 * _temperature(layer) * size**-0.5)[:, None, None]
+    q_nope, q_pe = np.split(q, [size - rope.dims], axis=-1)
+    q_pe, k_pe = (rope.rotate(each, layer.step.positions) for each in (q_pe, k_pe))
+
+    if mla_size:  # attn_k_b takes each query into the latent's space, and attn_v_b the result out.
+        q = np.concatenate([layer.linear_by_head("attn_k_b", q_nope), q_pe], axis=-1)
+        k = layer.with_past("keys", np.concatenate([latent, k_pe], axis=-1))
+        y = softmax_attention(q, k, k[..., : latent.shape[-1]], causal(layer, x))
+        y = layer.linear_by_head("attn_v_b", y)
+    else:  # Older files have one matrix, which makes every head's key and value.
+        both = layer.linear("attn_kv_b", latent).reshape(*q.shape[:3], -1)
+        k_nope, v = np.split(both, [q_nope.shape[-1]], axis=-1)
+        k = np.concatenate([k_nope, np.broadcast_to(k_pe, q_pe.shape)], axis=-1)
+        k, v = layer.with_past("keys", k), layer.with_past("values", v)
+        y = softmax_attention(np.concatenate([q_nope, q_pe], axis=-1), k, v, causal(layer, x))
+    return layer.linear("attn_output", flatten(y))
 
 
-def _rope_and_gain(layer: Layer) -> tuple[Rope, float]:
-    """YaRN's gain covers all of a head here. Where the keys give its slope, the turned part gets no
-    gain of its own."""
-    rope = rope_of(layer, neighbours=True)
-    if rope.stretch != 1 and not rope.yarn_context:
+def _rope_and_mscale(layer: Layer) -> tuple[Rope, float]:
+    """Return the RoPE, and YaRN's factor on queries and keys, which here covers the whole head.
+    Where the keys give that factor's slope, the rotated part gets no factor of its own."""
+    rope = rope_of(layer, interleaved=True)
+    if rope.factor != 1 and not rope.yarn_context:
         raise UnsupportedError("the reference runner lacks latent attention with linear scaling")
     if slope := layer.keys.number("rope.scaling.yarn_log_multiplier", 0.0):
-        rope = replace(rope, magnitude=rope.magnitude / yarn_gain(rope.stretch))
-    return rope, rope.magnitude * yarn_gain(rope.stretch, slope)
+        rope = replace(rope, mscale=rope.mscale / yarn_mscale(rope.factor))
+    return rope, rope.mscale * yarn_mscale(rope.factor, slope)
 
 
 def _temperature(layer: Layer) -> Floats:
-    """Mistral Large's: it grows in steps along the text."""
+    """Return Mistral Large's factor on each query, which grows in steps with the position."""
     keys, positions = layer.keys.under("attention"), layer.step.positions
     slope = keys.number("temperature_scale", 0.0)
     if (length := keys.integer("temperature_length") if slope else 1) < 1:
@@ -59,8 +79,9 @@ def _temperature(layer: Layer) -> Floats:
     return np.asarray(1 + slope * np.log1p(positions // length), np.float32)
 
 
-def _gating(layer: Layer) -> Gating:
-    """The first files of GLM-4.7-Flash name none, and llama.cpp knows them by their sizes."""
+def _default_gating(layer: Layer) -> Gating:
+    """Return the gating function for a file that names none. The first files of GLM-4.7-Flash
+    need the sigmoid, and llama.cpp knows them by their sizes."""
     weights = layer.step.weights
     vocabulary = layer.keys.integer("vocab_size", weights.tensor("token_embd.weight").rows)
     flash = block_counts(weights.model)[1] in _FLASH_LAYERS and vocabulary == _FLASH_VOCABULARY

@@ -1,18 +1,12 @@
-"""llama, qwen2, qwen3, qwen3moe and granitemoe: attention, then a feed-forward block.
+"""llama, qwen2, qwen3, qwen3moe and granitemoe: attention, then a dense network or experts.
 
-They differ in which tensors they have, in how rotation pairs dimensions, and in Granite's scales.
+They differ in which tensors they have, in how RoPE pairs dimensions, and in Granite's scales.
 """
 
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.attention import attend
+from ggufkit.runner.attention import attend, rope_of
 from ggufkit.runner.feed_forward import feed_forward
 from ggufkit.runner.layer import Layer
-from ggufkit.runner.rope import rope_of
-
-
-def _granite_scale(layer: Layer, key: str, default: float = 1.0) -> float:
-    granite = layer.step.weights.model.architecture == "granitemoe"
-    return (layer.keys.number(key, 0.0) if granite else 0.0) or default
 
 
 def begin(layer: Layer, embeddings: Floats) -> Floats:
@@ -20,15 +14,18 @@ def begin(layer: Layer, embeddings: Floats) -> Floats:
 
 
 def block(layer: Layer, x: Floats) -> Floats:
-    neighbours = layer.step.weights.model.architecture in ("llama", "granitemoe")
-    rope, sharpness = (
-        rope_of(layer, neighbours=neighbours),
-        _granite_scale(layer, "attention.scale", 0.0),
-    )
-    scale = _granite_scale(layer, "residual_scale")
-    x = x + scale * attend(layer, layer.norm("attn_norm", x), rope=rope, scale=sharpness)
-    return x + scale * feed_forward(layer, layer.norm("ffn_norm", x))
+    interleaved = layer.step.weights.model.architecture in ("llama", "granitemoe")
+    rope = rope_of(layer, interleaved=interleaved)
+    scale = _granite_scale(layer, "attention.scale", 0.0)
+    residual_scale = _granite_scale(layer, "residual_scale")
+    x = x + residual_scale * attend(layer, layer.norm("attn_norm", x), rope=rope, scale=scale)
+    return x + residual_scale * feed_forward(layer, layer.norm("ffn_norm", x))
 
 
 def end(layer: Layer, x: Floats) -> Floats:
     return layer.norm("output_norm", x) / _granite_scale(layer, "logit_scale")
+
+
+def _granite_scale(layer: Layer, key: str, default: float = 1.0) -> float:
+    granite = layer.step.weights.model.architecture == "granitemoe"
+    return (layer.keys.number(key, 0.0) if granite else 0.0) or default

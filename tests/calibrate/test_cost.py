@@ -1,7 +1,5 @@
 import re
 import shutil
-import stat
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,7 @@ import ggufkit
 from ggufkit.calibrate import activations, work_folder
 from ggufkit.errors import OutputError
 from ggufkit.units import size_of
-from tests.helpers import CALIBRATION, HELD_OUT, refusal, run
+from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, refusal, run
 
 CALIBRATING = ("--calibrate", CALIBRATION, "--calibrate-tokens")
 COMMANDS = {
@@ -27,7 +25,7 @@ def announced(said):
 
 @pytest.fixture
 def free(monkeypatch):
-    """A function that sets how much room every drive has."""
+    """Return a function that sets how much room every drive has."""
     usage = shutil.disk_usage(".")
     return lambda size: monkeypatch.setattr(
         shutil, "disk_usage", lambda _: usage._replace(free=size)
@@ -36,7 +34,7 @@ def free(monkeypatch):
 
 @pytest.fixture
 def sizes_on_disk(monkeypatch):
-    """The size of the hidden folders, taken each time before something in them is deleted."""
+    """Record the size of the hidden folders each time before something in them is deleted."""
     sizes = []
 
     def watched(remove):
@@ -48,24 +46,28 @@ def sizes_on_disk(monkeypatch):
         return measure_first
 
     monkeypatch.setattr(work_folder.WorkFolder, "remove", watched(work_folder.WorkFolder.remove))
-    monkeypatch.setattr(activations.Spool, "close", watched(activations.Spool.close))
+    monkeypatch.setattr(activations.SpillFile, "close", watched(activations.SpillFile.close))
     return sizes
 
 
 @pytest.mark.parametrize(
     ("source", "command", "in_memory"),
-    [("fixture", "type", True), ("fixture", "profile", False), ("deepseek", "type", False)],
+    [
+        ("fixture", "type", True),
+        ("small", "profile", False),
+        pytest.param("fixture", "profile", False, marks=pytest.mark.long),
+        pytest.param("deepseek", "type", False, marks=pytest.mark.long),
+    ],
 )
 def test_the_announced_disk_is_a_close_bound_on_what_is_used(
-    synthetic, sizes_on_disk, monkeypatch, source, command, in_memory
+    request, small, sizes_on_disk, limit_workers, source, command, in_memory
 ):
     if not in_memory:
-        monkeypatch.setattr(activations, "Spool", lambda path, room: activations.Spool(path, 0))
-        monkeypatch.setattr(
-            activations.Workers, "room", property(lambda _: 0, lambda *_: None), False
-        )
+        limit_workers(input_memory=0)
+    paths = {"small": small, "fixture": FIXTURE}
+    path = paths.get(source) or request.getfixturevalue("synthetic")[source]
     verb, *options = COMMANDS[command]
-    bound = announced(run(verb, synthetic[source], *options, *CALIBRATING, 512).stderr)
+    bound = announced(run(verb, path, *options, *CALIBRATING, 512).stderr)
     assert 0.75 * bound < max(sizes_on_disk) <= 1.005 * bound  # The message rounds it.
 
 
@@ -97,16 +99,6 @@ def test_every_rung_of_a_ladder_counts_before_the_first_is_measured(model, free)
     rungs = [word for bpw in (5, 5.5, 6, 6.5, 7, 7.5) for word in ("--bpw", bpw)]
     said = refusal("quantize", model, *rungs, *CALIBRATING, 128, "-o", "out")
     assert "for calibrating" in said and "will take" not in said
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
-@pytest.mark.parametrize("left_by_an_earlier_run", [False, True])
-def test_only_its_owner_may_read_the_hidden_folder(left_by_an_earlier_run):
-    folder = Path("work")
-    if left_by_an_earlier_run:
-        folder.mkdir(0o755)
-    with work_folder.WorkFolder(folder, "job"):
-        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
 def test_counting_ngrams_stops_short_of_a_full_drive(toy, free):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ggufkit.calibrate.hessian import hessian_of, moments_of, spans_of
+from ggufkit.calibrate.gptq import hessians_of, moments_of, spans_of
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
 from ggufkit.quant.gptq import round_rows
@@ -9,8 +9,8 @@ from ggufkit.quant.gptq import round_rows
 WIDTH, KIND = 256, TYPES["IQ3_S"]
 
 
-def world(correlated, seed=0):
-    """Weights, the true covariance of their inputs, and a way to draw those."""
+def weights_and_inputs(correlated, seed=0):
+    """Return weights, the true covariance of their inputs, and a function that draws inputs."""
     random = np.random.default_rng(seed)
     mixing = np.diag(np.exp(random.standard_normal(WIDTH) / 2))
     if correlated:
@@ -29,13 +29,13 @@ def cost(weights, blocks, truth):
     return ((error @ truth) * error).sum()
 
 
-def against_an_imatrix(samples, correlated, pooled=False):
-    weights, truth, draw = world(correlated)
+def against_an_imatrix(samples, correlated, borrowing=False):
+    weights, truth, draw = weights_and_inputs(correlated)
     x = draw(samples)
-    layer = moments_of([(draw(8000), None)], WIDTH) if pooled else None
-    (feedback,) = hessian_of(moments_of([(x, None)] if samples else [], WIDTH), layer)
+    layer = moments_of([(draw(8000), None)], WIDTH) if borrowing else None
+    (hessian,) = hessians_of(moments_of([(x, None)] if samples else [], WIDTH), layer)
     rival = codec.encode(KIND, weights, codec.Importance.of(np.square(x).sum(axis=0)))
-    return cost(weights, round_rows(KIND, weights, feedback), truth) / cost(weights, rival, truth)
+    return cost(weights, round_rows(KIND, weights, hessian), truth) / cost(weights, rival, truth)
 
 
 @pytest.mark.parametrize("correlated", [False, True])
@@ -49,10 +49,10 @@ def test_however_few_the_samples_it_is_no_worse_on_new_inputs_than_their_imatrix
 def test_the_gain_grows_with_the_samples_and_an_idle_expert_borrows_its_layers():
     shares = [against_an_imatrix(samples, True) for samples in (64, 256, 1024, 8000)]
     assert shares == sorted(shares, reverse=True) and shares[-1] < 0.5
-    assert against_an_imatrix(0, True, pooled=True) < 0.8
+    assert against_an_imatrix(0, True, borrowing=True) < 0.8
 
 
-def test_a_token_weighs_as_the_square_of_its_share():
+def test_a_token_counts_as_the_square_of_its_router_weight():
     x = np.eye(32, dtype=np.float32)[:2]
     (products,), _, samples = moments_of([(x, np.float32([0.3, 0.1]))], 32)
     assert products.diagonal()[:2] == pytest.approx([0.9, 0.1]) and 1 < samples < 1.3

@@ -24,7 +24,7 @@ from tests.helpers import (
     run_json,
     skewed_picks,
     toy_model,
-)  # fmt: skip
+)
 
 PICKS = skewed_picks()
 COUNTS = np.array([np.bincount(PICKS[:, layer].ravel(), minlength=8) for layer in range(3)])
@@ -49,7 +49,7 @@ def trace_bytes(form):
         return csv_trace(PICKS).read_bytes()
     group = struct.pack("<6I2d3QI2Q", 0, 8, 3, 0, 1, 2, 1.0, 1.0, 9, 9, 32, 2, 64, 64)
     header = b"MCT1" + struct.pack("<3I", 3, 2, 1) + group
-    return header * (form == "mct1") + b"".join(records(form))
+    return (header if form == "mct1" else b"") + b"".join(records(form))
 
 
 @pytest.mark.parametrize("form", ["mct1", "strata", "csv"])
