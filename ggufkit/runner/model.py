@@ -15,6 +15,7 @@ from ggufkit.container.tensors import block_of, expert_layer, is_table_only
 from ggufkit.errors import ModelError, UnsupportedError, UsageError
 from ggufkit.job import Job
 from ggufkit.kernels import Array
+from ggufkit.llamacpp import architectures
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.layer import Layer, Step
 from ggufkit.runner.weights import UnreadWeights, Weights
@@ -22,12 +23,7 @@ from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.text.tokenizer import Tokenizer
 
 # For each architecture that the runner has, this names its module in `runner.architectures`.
-RUNNABLE = {  # OLD: the rows of llamacpp.architectures
-    **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3moe", "granitemoe"), "llama"),
-    **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), "qwen3next"),
-    **{name: name for name in ("qwen4exp", "deepseek2", "deepseek41", "glm4moe", "gemma3", "phi3")},
-    "gpt-oss": "gpt_oss",
-}
+RUNNABLE = {name: row.runner for name, row in architectures.ARCHITECTURES.items() if row.runner}
 ARCHITECTURES = RUNNABLE  # MOVED
 _LIVE_ACTIVATIONS = 12  # arrays as wide as the widest, that a block holds at its peak
 # Scales for hardware that quantizes activations too, and a router's bias for the tokens of images.
@@ -57,9 +53,8 @@ class Runner:
         self.head = "output" if "output.weight" in model.tensors else "token_embd"
         self.context = 0  # the length that sequences may reach in steps, as llama.cpp's -c
 
-        code = importlib.import_module(
-            f"{__package__}.architectures.{RUNNABLE[model.architecture]}"
-        )
+        module = RUNNABLE[model.architecture]
+        code = importlib.import_module(f"ggufkit.runner.architectures.{module}")
         self._begin: _Part = getattr(code, "begin", lambda layer, embeddings: embeddings)
         self._block: _Part = code.block
         self._end: _Part = getattr(code, "end", lambda layer, x: layer.norm("output_norm", x))
