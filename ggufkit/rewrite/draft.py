@@ -1,57 +1,117 @@
-"""The output so far. It is frozen and reads like a model, so a step sees what earlier ones did."""
+"""Descriptions of tensors, models and files that are yet to be written.
 
-from collections.abc import Iterable, Mapping
+A tensor holds no bytes, only a `Content` that yields them later, such as "copy this range" or
+"these rows as Q4_K". A file is a task for the writer, which streams it from front to back.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
-from ggufkit.container.metadata import Metadata
+from blake3 import blake3
+
+from ggufkit import system
+from ggufkit.container.atomic import check_space, hidden
+from ggufkit.container.files import Buffer, DigestedFile, as_bytes
+from ggufkit.container.header import Tensor, alignment_of, encode_header
+from ggufkit.container.metadata import Metadata, Value, text
 from ggufkit.container.model import Model, Structure
-from ggufkit.experts.usage import Usage
-from ggufkit.plan.placement import Placement
-from ggufkit.rewrite.output.streams import OutTensor
-from ggufkit.store.tasks import Task
-from ggufkit.table.format import Paging
-from ggufkit.table.paged import ReadCurve
+from ggufkit.container.types import TensorType
+from ggufkit.errors import OutputError
+from ggufkit.job import Job
+from ggufkit.store.tasks import PlannedFile, Run, Task
+from ggufkit.units import round_up
+
+if TYPE_CHECKING:
+    from ggufkit.calibrate.calibration import Calibration
+    from ggufkit.calibrate.rounding import RoundingTask
+
+
+class Content(Protocol):
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        """Yield the bytes after the first `skip`, where an earlier run stopped between chunks."""
+
+
+@dataclass(frozen=True)
+class Copied:
+    """A range of an input file."""
+
+    path: Path
+    offset: int
+    size: int
+
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        return run.source(self.path).chunks(self.offset + skip, self.size - skip)
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A few bytes that may depend on what the run has written before them."""
+
+    compute: Callable[[Run], bytes]
+
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        yield self.compute(run)[skip:]
+
+
+def literal(data: bytes) -> Computed:
+    return Computed(lambda run: data)
+
+
+@dataclass(frozen=True)
+class GptqContent:
+    """The bytes of a tensor that GPTQ rounds into a temporary file, before the writing begins."""
+
+    task: "RoundingTask"
+    calibration: "Calibration"
+
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        path, digest, loss = self.calibration.rounded[self.task.name]
+        run.state.losses[self.task.tensor.name] = loss.signal, loss.noise
+        with DigestedFile(path) as file:
+            if file.digest() != digest:
+                raise OutputError(f"{path} was changed while in use", "Run this again")
+            yield from file.chunks(skip, file.size - skip)
+
+
+@dataclass(frozen=True)
+class OutTensor:
+    """A tensor of an output."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
+    nbytes: int
+    content: Content
+    signature: str = ""  # a digest of what its bytes depend on, besides the source
+
+    @classmethod
+    def copy_of(cls, tensor: Tensor) -> Self:
+        content = Copied(tensor.path, tensor.offset, tensor.nbytes)
+        return cls(tensor.name, tensor.shape, tensor.type, tensor.nbytes, content)
 
 
 class Change(NamedTuple):
-    """A tensor that gets other values. Its types are in words, as a table may have two."""
+    """A tensor that gets other values. The types are text, since a paged table may have two."""
 
     tensor: str
-    was: str
-    now: str
-
-
-class NewPages(NamedTuple):
-    """A paged table that is to be written."""
-
-    paging: Paging
-    curve: ReadCurve
-    reordered: bool
+    old_type: str
+    new_type: str
 
 
 @dataclass(frozen=True)
 class Draft(Structure):
+    """The output model so far. Any function that reads a model's header can read a draft too."""
+
     source: Model
     metadata: Metadata
     tensors: Mapping[str, OutTensor]
     changes: tuple[Change, ...] = ()
-    steered: tuple[str, ...] = ()  # edited keys by which the logits may change
-    table_type: str | None = None  # that a mix chose
-    refusal: str = ""  # why it may be planned, but not written
-    choice: Mapping[str, Any] | None = None  # what a budget came to; see `Plan`
-
-    usage: Usage | None = None  # of the experts
-    pages: NewPages | None = None
-    reads: Mapping[str, Any] = field(default_factory=dict)  # of the table, before and after
-    placement: Placement | None = None
-    fitted: Placement | None = None  # on the machine that was its budget
-    cold: frozenset[str] = frozenset()  # the tensors that the placement leaves on storage
-    launch: tuple[str, ...] = ()  # if it is not the usual command
-
-    tasks: tuple[Task, ...] = ()  # that write the files, in order
-    originals: tuple[dict[str, Any], ...] = ()  # what `restore` needs of each source file
+    lossy_keys: tuple[str, ...] = ()  # the edited keys that may change the logits
 
     @classmethod
     def copy_of(cls, source: Model) -> Self:
@@ -60,19 +120,19 @@ class Draft(Structure):
 
     @property
     def path(self) -> Path:
-        """What messages call it."""
+        """The source's path, by which messages name the model."""
         return self.source.path
 
     @property
     def exact(self) -> bool:
-        return not self.changes and not self.steered
+        return not self.changes and not self.lossy_keys
 
     def with_keys(self, keys: Metadata) -> Self:
-        """A key that it has keeps its place, and a new one goes last."""
+        """Set these keys. An existing key keeps its place, and a new one goes last."""
         return replace(self, metadata={**self.metadata, **keys})
 
     def without_keys(self, prefix: str) -> Self:
-        """Less the key `prefix`, and all those under it."""
+        """Remove the key `prefix`, and all keys under it."""
         kept = {k: v for k, v in self.metadata.items() if not f"{k}.".startswith(f"{prefix}.")}
         return replace(self, metadata=kept)
 
@@ -80,5 +140,171 @@ class Draft(Structure):
         by_name = {**self.tensors, **{tensor.name: tensor for tensor in tensors}}
         return replace(self, tensors=by_name, changes=(*self.changes, *changes))
 
-    def with_tasks(self, *tasks: Task) -> Self:
-        return replace(self, tasks=(*self.tasks, *tasks))
+
+_Pieces = Sequence[tuple[int, Content]]  # the parts of a file in order, each with its size
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    """A task that writes one GGUF file."""
+
+    path: Path
+    metadata: Metadata
+    tensors: Sequence[OutTensor]
+    version: int = 3
+    role: str = "shard"
+    folder: Path | None = None  # where the file really goes, if `path` is to be a symlink
+    holds: str = ""  # its contents in words, if it was cut for a machine
+    # To restore a file: the bytes that stand in place of padding or after the end, by offset.
+    gaps: Mapping[int, bytes] = field(default_factory=dict)
+    # These values are computed when the header is written, and replace those in `metadata`.
+    computed_keys: Mapping[str, Callable[[Run], Value]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _pieces(self) -> _Pieces:
+        """The header and each tensor, with a gap after each."""
+        header = encode_header(self.metadata, self.tensors, self.version)
+        copy = replace(self)  # A reference cycle through `self` would keep its inputs mapped.
+        parts: list[tuple[int, Content]] = [(len(header), Computed(copy._header))]
+        parts += [(tensor.nbytes, tensor.content) for tensor in self.tensors]
+        pieces, end, alignment = [], 0, alignment_of(self.metadata)
+        for size, content in parts:
+            end += size
+            gap = self.gaps.get(end, bytes(round_up(end, alignment) - end)) if size else b""
+            pieces += [(size, content), (len(gap), literal(gap))]
+            end += len(gap)
+        return pieces
+
+    def _header(self, run: Run) -> bytes:
+        """Encode the header. The keys that name table files are known once those are written."""
+        late = {key: text(item) for key, item in run.state.late_keys.items()}
+        late |= {key: compute(run) for key, compute in self.computed_keys.items()}
+        metadata = {key: late.get(key, value) for key, value in self.metadata.items()}
+        return encode_header(metadata, self.tensors, self.version)
+
+    @property
+    def files(self) -> tuple[PlannedFile, ...]:
+        return (PlannedFile(self.path, self.work, self.role, folder=self.folder, holds=self.holds),)
+
+    @property
+    def signature(self) -> str:
+        header = encode_header(self.metadata, self.tensors, self.version)
+        return blake3(header + "".join(t.signature for t in self.tensors).encode()).hexdigest()
+
+    @property
+    def work(self) -> int:
+        return sum(size for size, _ in self._pieces)
+
+    def write(self, run: Run) -> None:
+        for _ in self.write_in_steps(run):
+            pass
+
+    def write_in_steps(self, run: Run) -> Iterator[None]:
+        """Write the file, and pause after each chunk."""
+        return _stream(run, self.files[0], self._pieces)
+
+    def unwritten(self, run: Run) -> Iterator[tuple[OutTensor, int]]:
+        """Yield each tensor that `run` has yet to finish, with the bytes of it that are written."""
+        written = run.state.written.get(self.path.name, 0)
+        ends = list(itertools.accumulate(size for size, _ in self._pieces))
+        for tensor, start in zip(self.tensors, ends[1::2], strict=False):
+            if (done := max(written - start, 0)) < tensor.nbytes:
+                yield tensor, done
+
+
+@dataclass(frozen=True)
+class PlainFile:
+    """A task that writes one file from a single content."""
+
+    planned: PlannedFile
+    content: Content
+    signature: str = ""
+
+    @property
+    def files(self) -> tuple[PlannedFile, ...]:
+        return (self.planned,)
+
+    @property
+    def work(self) -> int:
+        return self.planned.size
+
+    def write(self, run: Run) -> None:
+        for _ in _stream(run, self.planned, [(self.planned.size, self.content)]):
+            pass
+
+
+@dataclass(frozen=True)
+class _Link(PlainFile):
+    """A task that gives an input file a second name. Neither name is opened for writing."""
+
+    content: Copied
+
+    def write(self, run: Run) -> None:
+        source, temporary = self.content.path, hidden(self.planned.unfinished)
+        if run.transaction and not self.planned.borrowed:  # The writer makes symlinks last.
+            temporary.unlink(missing_ok=True)
+            mode = run.transaction.mode_of(self.planned.unfinished)
+            if not system.share_file(source.resolve(), temporary, mode):
+                check_space({self.planned.unfinished: self.planned.size})
+                run.state.written.pop(self.planned.path.name, None)
+                return super().write(run)
+        for chunk in self.content.chunks(run, 0):
+            run.advance(len(chunk))
+        run.state.digests[self.planned.path.name] = run.source(source).digest()
+
+
+def copy_file(source: Path, planned: PlannedFile) -> PlainFile:
+    """Return a task that copies all of `source`, whose size `planned` gives."""
+    return PlainFile(planned, Copied(source, 0, planned.size))
+
+
+def link_if_possible(task: Task, job: Job) -> Task:
+    """Turn a task of `copy_file` into a link, where `job.link` and the drives allow one."""
+    if not (isinstance(task, PlainFile) and isinstance(task.content, Copied)):
+        return task
+    source, planned = task.content.path, task.planned
+    # A folder that is yet to be made will be on the drive of its nearest existing parent.
+    home = next(folder for folder in planned.home.absolute().parents if folder.exists())
+    same_drive = home.stat().st_dev == source.stat().st_dev
+    borrowed = source if job.link == "symlink" and not planned.folder else None
+    if borrowed or (job.link == "auto" and same_drive):
+        return _Link(replace(planned, linked=True, borrowed=borrowed), task.content, job.link)
+    return task
+
+
+def _stream(run: Run, planned: PlannedFile, pieces: _Pieces) -> Iterator[None]:
+    """Write and digest the pieces on a second thread, while this one reads or encodes.
+
+    It continues where an interrupted run stopped, and yields after each chunk.
+    """
+    file, hasher = run.output(planned), blake3()
+    offsets = run.state.written
+    offset = offsets.get(planned.path.name, 0)
+    for chunk in file.chunks(0, offset) if file else ():
+        hasher.update(chunk)
+    run.advance(offset)
+
+    def store(data: memoryview, at: int) -> None:
+        hasher.update(data)
+        if file:
+            file.write(data, at)
+
+    with ThreadPoolExecutor(1) as worker:
+        pending: Future[None] = worker.submit(lambda: None)
+        end = 0
+        for size, content in pieces:
+            start, end = end, end + size
+            for chunk in content.chunks(run, offset - start) if offset < end else ():
+                data = as_bytes(chunk)
+                pending.result()
+                pending = worker.submit(store, data, offset)
+                offsets[planned.path.name] = offset = offset + len(data)
+                run.advance(len(data))
+                if run.checkpoint_due():
+                    pending.result()
+                    run.checkpoint()
+                yield
+            assert offset >= end, "a piece is shorter than planned"
+        pending.result()
+    assert offset == planned.size, "a file differs in size from its plan"
+    run.state.digests[planned.path.name] = hasher.hexdigest()

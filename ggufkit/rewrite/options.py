@@ -1,21 +1,42 @@
-"""Everything that `repack` and its relatives can be asked to do."""
+"""The options of `repack`, `quantize`, `split` and `merge`, and which of them go together."""
 
-from dataclasses import dataclass, fields
+import os
+import sys
+from dataclasses import Field, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from ggufkit.plan.machine import Cards
-from ggufkit.rewrite.assignments import file_in
-from ggufkit.store.presets import preset_files
+import msgspec
+
+from ggufkit.decoding import require_encoding
+from ggufkit.errors import OutputError, UsageError, unused
+from ggufkit.plan.machine import Cards, Details, Machine, machine_of
+from ggufkit.quant.policy import KEEP, Rule, TypeRequest
+from ggufkit.store.presets import Layout, load_layout, preset_files
 from ggufkit.text.corpus import Corpus
-from ggufkit.units import amounts, number_of, several, size_of
+from ggufkit.units import amounts, several, size_of
 
-LEAST = "least"  # in place of a size
+LEAST = "least"  # As a size, this asks for the smallest model that can be made.
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
+_TYPE_OPTIONS = (
+    *("type", "tensor_type", "tensor_type_file"),
+    *("output_tensor_type", "token_embedding_type", "leave_output_tensor"),
+)
+_NOT_WITH_TABLE_ONLY = (
+    *_TYPE_OPTIONS,
+    *("imatrix", "profile", "corpus", "public_corpus", "calibrate"),
+    *("max_size", "ram_gib", "size", "bpw", "unset"),
+)
+_NOT_IN_QUANTIZE = ("--corpus", "--text", "--cluster-ngrams", "--set KEY=@FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each field is the command-line option of the same name."""
+    """Everything that changes an output's bytes. Each field is the flag of the same name.
+
+    Paths, sizes and numbers may be given as text, and a repeatable option as one item or a list.
+    """
 
     set: tuple[str, ...] = ()
     unset: tuple[str, ...] = ()
@@ -23,14 +44,14 @@ class Options:
     cluster_ngrams: bool = False
     profile: Path | None = None
     corpus: tuple[Path, ...] = ()
-    text: Path | None = None  # to report the gain on
+    text: Path | None = None  # The gain of a row order is reported on this.
     field: str | None = None
     encoding: str | None = None
     tokenizer: Path | None = None
     public_corpus: bool = False
-    min_count: int | None = None  # None is 2 for private text, and otherwise 1
-    hot_gib: float | None = None
-    max_profiled_rows: int | None = None
+    min_count: _Count | None = None  # None means 2 for private text, and otherwise 1.
+    hot_gib: _Amount | None = None
+    max_profiled_rows: _Count | None = None
 
     table_type: str | None = None
     hot_type: str | None = None
@@ -49,51 +70,62 @@ class Options:
     imatrix: Path | None = None
     target: str | None = None
 
-    size: int | str | None = None  # or "least"
-    bpw: float | None = None
-    fit: bool = False  # `quantize --ram-gib`: the machine is a budget, and nothing is split for it
+    size: int | str | None = None  # bytes, or LEAST
+    bpw: _Amount | None = None
+    fit: bool = False  # With this, `ram_gib` is a budget for the types, and splits nothing.
     calibrate: tuple[Path, ...] = ()
-    calibrate_tokens: int | None = None
+    calibrate_tokens: _Count | None = None
 
     merge: bool = False
     max_size: int | None = None
-    ram_gib: float | None = None
+    ram_gib: _Amount | None = None
     vram_gib: Cards | None = None
     unified: bool = False
-    ram_gb_s: float | None = None
-    vram_gb_s: float | None = None
-    reserve_gib: float | None = None
-    ctx: int | None = None
+    ram_gb_s: _Amount | None = None
+    vram_gb_s: _Amount | None = None
+    reserve_gib: _Amount | None = None
+    ctx: _Count | None = None
     cold_dir: Path | None = None
     layout: str | None = None
 
     trust_source: bool = False
 
     def __post_init__(self) -> None:
-        """A caller may give paths and sizes as text, and one item or a list for a tuple."""
         for each in fields(self):
-            if (value := getattr(self, each.name)) is None:
-                continue
-            if isinstance(each.default, tuple):
-                value = tuple(map(Path if each.type == tuple[Path, ...] else str, several(value)))
-            elif each.name == "size" and value == LEAST:
-                continue
-            elif each.name in ("size", "max_size"):
-                value = size_of(value)
-            elif each.name == "vram_gib":
-                value = cards[0] if len(cards := amounts(each.name, value)) == 1 else cards
-            elif each.type == Path | None:
-                value = Path(value)
-            elif each.type == str | None:
-                value = str(value)
-            elif each.type in (int, int | None, float | None):
-                value = number_of(each.name, value, least=0)
-            object.__setattr__(self, each.name, value)
+            if (value := getattr(self, each.name)) is not None:
+                object.__setattr__(self, each.name, _convert(each, value))
+
+    def given(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults, by name."""
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        return {each.name: value for each, value in values if value != each.default}
 
     @property
-    def touch_table(self) -> bool:
-        wanted = (self.table_type, self.hot_type, self.table_from, self.table_only, self.corpus)
-        return self.cluster_ngrams or any(wanted) or self.hot_gib is not None
+    def has_budget(self) -> bool:
+        return self.size is not None or self.bpw is not None or self.fit
+
+    @property
+    def changes_types(self) -> bool:
+        """Whether new types are asked for: by name, by a target or by a budget."""
+        return self.has_budget or any(getattr(self, name) for name in (*_TYPE_OPTIONS, "target"))
+
+    @property
+    def splits_for_machine(self) -> bool:
+        return self.ram_gib is not None and not self.fit
+
+    @property
+    def drops_rows(self) -> bool:
+        return (self.table_type or "").lower() == "drop"
+
+    @property
+    def new_table_type(self) -> str | None:
+        """The value of --table-type, unless that is `keep` or `drop`."""
+        return None if (self.table_type or "").lower() in (KEEP, "drop") else self.table_type
+
+    @property
+    def declares_source_public(self) -> bool:
+        """Whether --public-corpus can only mean the text that the source was ordered by."""
+        return self.public_corpus and not (self.corpus or self.profile or self.calibrate)
 
     @property
     def reads_text(self) -> bool:
@@ -103,24 +135,124 @@ class Options:
     def corpus_of(self, *paths: Path) -> Corpus:
         return Corpus(paths, self.field, self.tokenizer, self.encoding)
 
-    def inputs(self) -> list[Path]:
-        """The files that these options name."""
-        values = (getattr(self, each.name) for each in fields(self) if each.name != "cold_dir")
+    def input_files(self) -> list[Path]:
+        """Return every file that the options name, so that no output replaces one."""
+        values = (value for name, value in self.given().items() if name != "cold_dir")
         named = [value for value in values if isinstance(value, Path)]
         named += filter(None, map(file_in, self.set))
         named += preset_files(self.layout, self.target)
         return named + self.corpus_of(*self.corpus, *self.calibrate).files()
 
     def for_manifest(self) -> dict[str, Any]:
-        """Return the options that were given, without values of keys or folders of files.
+        """Return the given options as JSON, without the values of keys or the folders of files.
 
-        The writer takes the names of private files out too, as it makes the manifest."""
+        The writer also removes the names of private files, when it makes the manifest.
+        """
+        given = self.given()
+        if self.set:
+            given["set"] = [edit.partition("=")[0] for edit in self.set]
+        return {name: _without_folders(value) for name, value in given.items()}
 
-        def plain(value: Any) -> Any:
-            if isinstance(value, tuple | list):
-                return list(map(plain, value))
-            return value.name if isinstance(value, Path) else value
+    def type_request(self, rules: tuple[Rule, ...]) -> TypeRequest:
+        if self.leave_output_tensor and self.output_tensor_type:
+            cause = "--leave-output-tensor and --output-tensor-type disagree"
+            raise UsageError(cause, "Leave one out")
+        output = KEEP if self.leave_output_tensor else self.output_tensor_type
+        return TypeRequest(self.type, rules, self.pure, self.mix, output, self.token_embedding_type)
 
-        given = (each for each in fields(self) if getattr(self, each.name) != each.default)
-        record = {each.name: plain(getattr(self, each.name)) for each in given}
-        return record | ({"set": [edit.partition("=")[0] for edit in self.set]} if self.set else {})
+    def machine(self, layout: Layout | None) -> Machine | None:
+        """Return the machine that --ram-gib and its companions describe, if any.
+
+        Nothing is taken from this machine, so that the same options give the same bytes.
+        """
+        details = Details(*(getattr(self, name) for name in Details._fields))
+        if self.ram_gib is not None:
+            return machine_of(layout or load_layout("nvme"), self.ram_gib, details)
+        details.refuse_alone(cold_dir=self.cold_dir)
+        return None
+
+    def cold_folder(self, main: Path) -> Path | None:
+        """Return --cold-dir, unless it is the folder of the output `main` anyway."""
+        if self.cold_dir and self.cold_dir.resolve() != main.parent.resolve():
+            return self.cold_dir
+        return None
+
+
+def _convert(field: Field[Any], value: Any) -> Any:
+    """Return `value` in the type that `field` is annotated with."""
+    if field.name in ("size", "max_size"):
+        return value if (field.name, value) == ("size", LEAST) else size_of(value)
+    if field.name == "vram_gib":
+        cards = amounts(field.name, value)
+        return cards[0] if len(cards) == 1 else cards
+    try:
+        items = several(value) if isinstance(field.default, tuple) else value
+        plain = msgspec.to_builtins(items, enc_hook=_to_builtin)
+        return msgspec.convert(plain, field.type, strict=False, dec_hook=lambda _, text: Path(text))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise UsageError(f"{field.name} cannot be {value!r}", str(error)) from None
+
+
+def _to_builtin(item: Any) -> str | float:
+    """Turn a path into text, and a NumPy number into a float."""
+    return os.fsdecode(item) if isinstance(item, os.PathLike) else float(item)
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return list(map(_without_folders, value))
+    return value.name if isinstance(value, Path) else value
+
+
+def key_of(edit: str) -> str:
+    """Return the KEY of `KEY=VALUE` or `KEY:TYPE=VALUE`."""
+    return edit.partition("=")[0].partition(":")[0]
+
+
+def file_in(edit: str) -> Path | None:
+    """Return the FILE of `KEY=@FILE`. A value that itself starts with `@` is written with `@@`."""
+    given = edit.partition("=")[2]
+    return Path(given[1:]) if given.startswith("@") and not given.startswith("@@") else None
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def one_of(command: str, *flags: str) -> str:
+    """Join flags into "A, B or C" for an error message, leaving out those that `command` lacks."""
+    *others, last = (f for f in flags if command != "quantize" or f not in _NOT_IN_QUANTIZE)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_options(options: Options, command: str) -> None:
+    """Refuse options that contradict each other, or that would have no effect on any model."""
+    given = options.given()
+    if options.table_only and (idle := [name for name in _NOT_WITH_TABLE_ONLY if name in given]):
+        raise UsageError(
+            f"--table-only writes nothing but the table, so {flag_of(idle[0])} has no effect",
+            "Leave it out; the table's type goes by --table-type",
+        )
+    if options.calibrate_tokens is not None and not options.calibrate:
+        raise unused("--calibrate-tokens", "--calibrate")
+    if options.calibrate and not options.changes_types:
+        raise unused("--calibrate", "a type or a size")
+    if options.encoding:
+        require_encoding(options.encoding)
+        if not options.reads_text:
+            sources = one_of(command, "--corpus", "--calibrate", "--set KEY=@FILE")
+            raise unused("--encoding", f"text from {sources}")
+    if options.field and not (options.corpus or options.text or options.calibrate):
+        raise unused("--field", one_of(command, "--corpus", "--text", "--calibrate"))
+    if options.declares_source_public and options.text:
+        raise unused("--public-corpus", "--corpus, --profile or --calibrate")
+    if options.fit and options.ram_gib is None:
+        raise unused("fit", "--ram-gib")
+    goals = [name for name in ("type", "size", "bpw", "ram_gib") if name in given]
+    if options.has_budget and len(goals) > 1:
+        first, second = ("a TYPE" if name == "type" else flag_of(name) for name in goals[:2])
+        raise UsageError(f"{first} and {second} cannot both choose one model's types", "Give one")
+    if options.merge and (options.splits_for_machine or options.max_size is not None):
+        raise UsageError("a merge gives one file, and a split several", "Ask for one of them")
+    if options.cold_dir and not options.cold_dir.is_dir():
+        raise OutputError(f"the folder {options.cold_dir} does not exist", "Create it first")

@@ -1,34 +1,41 @@
 """Editing the keys of a whole release: several models, each into its own place in one folder."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import fields, replace
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ggufkit.container.atomic import identity
+from ggufkit.container.files import File
+from ggufkit.container.header import MAGIC
+from ggufkit.container.kinds import kind_of
 from ggufkit.container.metadata import Kind, Metadata
-from ggufkit.container.model import Model, PlannedModel
+from ggufkit.container.model import Model, PlannedModel, first_shard, open_model
+from ggufkit.container.tensors import is_table_only
 from ggufkit.errors import OutputError, UsageError
 from ggufkit.job import Job
-from ggufkit.rewrite.assignments import file_in, key_of, parse_assignments, parse_removals
-from ggufkit.rewrite.materials import Materials
-from ggufkit.rewrite.members import Member, members_of
-from ggufkit.rewrite.options import Options
-from ggufkit.rewrite.output.plan import Plan
+from ggufkit.llamacpp.loader import LANGUAGE_MODELS
+from ggufkit.rewrite.edit import parse_edits
+from ggufkit.rewrite.inputs import SharedInputs
+from ggufkit.rewrite.options import Options, file_in, flag_of, key_of
+from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.repack import plan_output
-from ggufkit.store.locate import ModelPath, distinct_models, find_model
+from ggufkit.store.locate import ModelPath, distinct_models, entries_below, find_model, is_gguf_name
+from ggufkit.store.manifest import role_of
 from ggufkit.units import several
 
-_TAKEN = ("set", "unset", "encoding", "trust_source")
+_RELEASE_OPTIONS = {"set", "unset", "encoding", "trust_source"}
 log = logging.getLogger(__name__)
 
 
 def names_a_release(paths: Sequence[Path], output: str | None, options: Options) -> bool:
-    """Whether a command line asks for `plan_release`. A glob may happen to match one model."""
+    """Tell whether a command line asks for `plan_release`. A glob may happen to match one model."""
     if len(distinct_models(paths)) > 1:
         return True
     into_folder = bool(output and (output.endswith("/") or Path(output).is_dir()))
-    return into_folder and bool(options.set or options.unset) and not _not_taken(options)
+    only_edits = options.given().keys() <= _RELEASE_OPTIONS
+    return into_folder and only_edits and bool(options.set or options.unset)
 
 
 def plan_release(
@@ -37,65 +44,92 @@ def plan_release(
     options: Options,
     job: Job = Job(),
 ) -> list[Plan]:
-    """A plan for each model, for `write_release`. It keeps its name and subfolder in `folder`,
-    which is made if it is not there. Of `options` it takes `set`, `unset`, `encoding` and
-    `trust_source`.
+    """Return a plan for each model, to be given to `write_release`.
 
-    What only serves the models, as a projector does, comes along unedited."""
+    Each model keeps its name and subfolder in `folder`, which is made if it is not there. A file
+    that only serves the models, as a projector does, is copied unedited. The options may be `set`,
+    `unset`, `encoding` and `trust_source`.
+    """
     _require_only_edits(options)
-    home = _require_folder(folder)
-    members = members_of([Path(each) for each in several(models)] or [find_model().path], home)
-    edited = [m.model for m in members if m.is_language_model] or [m.model for m in members]
-    known = {key: value for model in reversed(edited) for key, value in model.metadata.items()}
-    assigned = parse_assignments(options.set, known, options.encoding)
-    parse_removals(options.unset, PlannedModel(home, known, {}), assigned, "no model has the key")
+    if folder is None:
+        cause = "different models were named, and they keep their names"
+        raise UsageError(cause, "Give -o a folder")
+    home = Path(folder)
+    if not home.is_dir() and (home.exists() or home.suffix == ".gguf"):
+        raise UsageError(f"{home} names a file, and different models need a folder", "Give -o one")
+    found = _find_models([Path(each) for each in several(models)] or [find_model().path], home)
+    edited = {place: model for place, model in found.items() if _is_language_model(model)} or found
+    known = {k: v for model in reversed(edited.values()) for k, v in model.metadata.items()}
+    together = PlannedModel(home, known, {})
+    parse_edits(options.set, options.unset, together, options.encoding, "no model has the key")
 
     plans = []
-    for member in members:
-        own = replace(options, set=(), unset=())
-        if any(member.model is model for model in edited):
-            own = _edits_for(member.model, options, edited, known)
+    for place, model in found.items():
+        own, main = replace(options, set=(), unset=()), home / place
+        if place in edited:
+            own = _edits_for(model, options, list(edited.values()), known)
         if options.reads_text and not own.reads_text:
             own = replace(own, encoding=None)
-        plans.append(_plan(member, home, own, job))
-    _require_own_names(plans)
-    # No model's output may replace or retire what another is made from.
+        if identity(main) == identity(model.path):
+            cause = f"{main} is an input, and inputs never change"
+            raise OutputError(cause, "Give -o another folder")
+        plans.append(plan_output(SharedInputs("repack", model, own, {main: own}, job), main, home))
+    _require_distinct_names(plans)
+    # No model's output may replace or delete a file that another is made from.
     inputs = tuple(dict.fromkeys(path for plan in plans for path in plan.source + plan.inputs))
     return [replace(plan, inputs=inputs) for plan in plans]
 
 
-def _not_taken(options: Options) -> list[str]:
-    given = (each.name for each in fields(options) if getattr(options, each.name) != each.default)
-    return [f"--{name.replace('_', '-')}" for name in given if name not in _TAKEN]
-
-
 def _require_only_edits(options: Options) -> None:
-    if flags := _not_taken(options):
+    if others := [name for name in options.given() if name not in _RELEASE_OPTIONS]:
         raise UsageError(
-            f"{flags[0]} is for one model at a time, and different models take only --set and "
-            "--unset",
+            f"{flag_of(others[0])} is for one model at a time, and different models take only "
+            "--set and --unset",
             "Name one model",
         )
     if not (options.set or options.unset):
-        raise UsageError("nothing to change was named. Several models take --set and --unset")
+        raise UsageError("nothing to change was named", "Several models take --set and --unset")
     for path in filter(None, map(file_in, options.set)):
         if path.exists() and not path.is_file():
             raise UsageError(f"--set reads {path} for each model, so it must be a file", "Save it")
 
 
-def _require_folder(folder: ModelPath | None) -> Path:
-    if folder is None:
-        raise UsageError(
-            "different models were named, and they keep their names", "Give -o a folder"
-        )
-    home = Path(folder)
-    if not home.is_dir() and (home.exists() or home.suffix == ".gguf"):
-        raise UsageError(f"{home} names a file, and different models need a folder", "Give -o one")
-    return home
+def _find_models(paths: Sequence[Path], output: Path) -> dict[Path, Model]:
+    """Open each file or set of shards once, by its path below the folder that holds them all."""
+    files = [file for path in paths for file in _gguf_files(path, output)]
+    sets = {identity(first_shard(file)): file for file in reversed(files)}
+    if not (models := [open_model(file) for file in reversed(sets.values())]):
+        cause = f"there is no model in {', '.join(map(str, paths))}"
+        raise UsageError(cause, "Name GGUF files or their folder")
+    named = [Path(os.path.abspath(path)) for path in paths]
+    one_folder = len(paths) == 1 and paths[0].is_dir()
+    top = os.path.commonpath(named if one_folder else [path.parent for path in named])
+    return {Path(os.path.relpath(model.path, top)): model for model in models}
+
+
+def _gguf_files(path: Path, output: Path) -> Iterator[Path]:
+    """Yield the GGUF files that an argument names. A folder names all below it, but `output`."""
+    if path.is_dir():
+        for file in filter(is_gguf_name, entries_below(path)):
+            if output.resolve() not in (f.resolve() for f in file.parents if path in f.parents):
+                yield file
+    elif path.suffix == ".gguf" or not path.is_file():
+        yield path  # Opening it will say what is wrong.
+    elif role_of(path) == "shard":  # Table files, undo files and manifests go with their model.
+        with File(path) as opened:
+            is_gguf = opened.size >= len(MAGIC) and opened.read(0, len(MAGIC)) == MAGIC
+        if is_gguf:
+            yield path
+        else:
+            log.info("leaving out %s, which is no GGUF file", path)
+
+
+def _is_language_model(model: Model) -> bool:
+    return kind_of(model) in LANGUAGE_MODELS and not is_table_only(model)
 
 
 def _edits_for(model: Model, options: Options, edited: list[Model], known: Metadata) -> Options:
-    """Less the keys that it lacks for --unset, and for --set those of another's architecture."""
+    """Return one model's edits: not those of absent keys, nor those for another architecture."""
     others = tuple({f"{each.architecture}." for each in edited} - {f"{model.architecture}."})
     foreign = [e for e in options.set if e.startswith(others) and key_of(e) not in model.metadata]
     for edit in foreign:
@@ -105,29 +139,22 @@ def _edits_for(model: Model, options: Options, edited: list[Model], known: Metad
             log.info("%s has no %s to unset", model.path, key)
     return replace(
         options,
-        set=tuple(_typed(edit, model, known) for edit in options.set if edit not in foreign),
+        set=tuple(_with_type(edit, model, known) for edit in options.set if edit not in foreign),
         unset=tuple(key for key in options.unset if key in model.metadata),
     )
 
 
-def _typed(edit: str, model: Model, known: Metadata) -> str:
-    """A key that is new to this model gets the type that it has in the others."""
+def _with_type(edit: str, model: Model, known: Metadata) -> str:
+    """Give a key that is new to this model the type that it has in the others."""
     name, _, given = edit.partition("=")
     if ":" in name or name in model.metadata or not (value := known.get(name)):
         return edit
-    return f"{name}:{value.item_kind.name.lower()}{'[]' * (value.kind is Kind.ARRAY)}={given}"
+    brackets = "[]" if value.kind is Kind.ARRAY else ""
+    return f"{name}:{value.item_kind.name.lower()}{brackets}={given}"
 
 
-def _plan(member: Member, home: Path, options: Options, job: Job) -> Plan:
-    main = home / member.place
-    if identity(main) == identity(member.model.path):
-        raise OutputError(f"{main} is an input, and inputs never change", "Give -o another folder")
-    materials = Materials(member.model, options, main, job)
-    return plan_output(materials, main, options, "repack", new_folder=True, root=home)
-
-
-def _require_own_names(plans: Sequence[Plan]) -> None:
-    """A file and a set of shards with one stem would share a manifest."""
+def _require_distinct_names(plans: Sequence[Plan]) -> None:
+    """Refuse two outputs with a common file, as a file and a set of one stem share a manifest."""
     owners: dict[Path, Plan] = {}
     for plan in plans:
         for path in plan.targets:

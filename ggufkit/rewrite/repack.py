@@ -1,65 +1,54 @@
-"""From options to a plan: the steps in order, to be written in one pass."""
+"""From options to a plan: `plan_repack`, `plan_ladder`, and the phases that both go through."""
 
-from collections.abc import Callable
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ggufkit.container.model import SPLIT_KINDS, Model
+from ggufkit.container.model import SPLIT_KINDS, Model, stem_of
 from ggufkit.container.tensors import TABLE, group_of
-from ggufkit.errors import ModelError, UsageError
+from ggufkit.errors import UsageError
+from ggufkit.experts.usage import Usage
 from ggufkit.job import Job
+from ggufkit.llamacpp.programs import find_installation
 from ggufkit.llamacpp.targets import checked_use
-from ggufkit.rewrite.draft import Draft
-from ggufkit.rewrite.materials import Materials
-from ggufkit.rewrite.options import Options
-from ggufkit.rewrite.output.plan import Plan
-from ggufkit.rewrite.output.writer import check_output
-from ggufkit.rewrite.request import Request, request_of, require_a_change
-from ggufkit.rewrite.steps import (
-    budget,
-    edits,
-    experts,
-    feedback,
-    fit,
-    privacy,
-    shards,
-    table,
-    target,
-    types,
-    undo,
+from ggufkit.plan.machine import MachineOptions
+from ggufkit.plan.placement import launch_line, plan_keys, require_plannable
+from ggufkit.quant.policy import MODEL_TYPES, TypeRequest
+from ggufkit.rewrite import budget, types
+from ggufkit.rewrite.draft import Draft, link_if_possible
+from ggufkit.rewrite.edit import blame_edits, edit_keys, parse_edits
+from ggufkit.rewrite.inputs import SharedInputs
+from ggufkit.rewrite.layout import Sharding, lay_out_shards, require_within, total_size
+from ggufkit.rewrite.machine import (
+    find_expert_counts,
+    memory_demand,
+    plan_split,
+    with_expert_counts,
+    without_stale_plan,
 )
+from ggufkit.rewrite.options import LEAST, Options, check_options
+from ggufkit.rewrite.plan import Plan, check_output
+from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
+from ggufkit.rewrite.undo import plan_undo
 from ggufkit.store.locate import ModelPath, find_model, output_path
 from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_files
-from ggufkit.table.format import PARTS
-from ggufkit.table.paged import (
+from ggufkit.table.model import (
     RecordedDigest,
+    companion_bytes,
     files_of,
+    format_of,
     is_paged,
-    open_table_files,
     recorded_digests,
 )
 from ggufkit.table.profile import has_private_order
+from ggufkit.units import several
 
-# A step that was not asked for returns the draft as it got it.
-STEPS: tuple[Callable[[Draft, Request], Draft], ...] = (
-    edits.apply,  # so that every other step goes by the edited keys
-    privacy.declare_public,
-    fit.require_suitable,
-    types.convert,
-    experts.find_counts,
-    table.rewrite,  # its hot file gets the RAM that those types and counts leave
-    budget.choose,  # with the bytes that the named types and the table leave
-    target.convert,  # whatever the engine cannot load, new types too
-    feedback.round_with,
-    types.declare,
-    experts.embed_counts,  # the fill order goes by the final sizes
-    fit.place,
-    table.carry,
-    edits.insist,
-    undo.keep_originals,  # by now the keys are final
-    shards.cut,
-    budget.enforce,
-)
+_TYPE_IN_NAME = re.compile(rf"[-._]({'|'.join(MODEL_TYPES)}|FP16|FP32|FP8)$", re.IGNORECASE)
+log = logging.getLogger(__name__)
 
 
 def plan_repack(
@@ -69,112 +58,217 @@ def plan_repack(
     job: Job = Job(),
     command: str = "repack",
 ) -> Plan:
-    """Work out what to write. This reads any corpus. Only for a budget does it read tensors, to
-    sample their errors, and with `calibrate` to measure the model."""
+    """Work out which files to write, and write nothing.
+
+    This reads any corpus. It reads tensors only for a budget: to sample their errors, and with
+    `calibrate` to measure the model.
+    """
     model = find_model(model)
     main = output_path(output, model.path, command)
-    require_a_change(options)
-    return plan_output(Materials(model, options, main, job), main, options, command)
+    if options.given().keys() <= {"trust_source"}:
+        raise UsageError(
+            "nothing to change was named",
+            "Try --cluster-ngrams, --table-type, --type or --set; `ggufkit plan` says which "
+            "would help",
+        )
+    return plan_output(SharedInputs(command, model, options, {main: options}, job), main)
 
 
-def plan_output(
-    materials: Materials,
-    main: Path,
-    options: Options,
-    command: str,
-    new_folder: bool = False,
-    root: Path | None = None,
-) -> Plan:
-    model, job, request = materials.source, materials.job, request_of(options, main, materials)
-    earlier, donor = request.earlier, request.table.donor
-    source = files_of(model) + ([manifest_path(model.path)] if earlier else [])
-    undo_paths = list(undo_files(model, earlier))
-    inputs = (
-        options.inputs() + undo_paths + ([shard.path for shard in donor.shards] if donor else [])
-    )
-    check_output(main, source + inputs, job, new_folder, root)
+def plan_ladder(
+    model: ModelPath | Model | None,
+    types: Sequence[str] = (),
+    folder: ModelPath | None = None,
+    options: Options | None = None,
+    job: Job = Job(),
+    *,
+    size: Sequence[int | str] = (),
+    bpw: Sequence[float] = (),
+    ram_gib: Sequence[float] = (),
+) -> list[Plan]:
+    """Return a plan for each of `types` and for each budget, to be given to `write_ladder`.
 
-    draft = _through_steps(Draft.copy_of(model), request)
-    if draft.originals:
-        source += undo_paths
+    The outputs get the names that publishers use: from `Name-F16.gguf`, Q4_K_M goes to
+    `Name-Q4_K_M.gguf` in `folder`, which is made if it is not there.
+    """
+    model, options = find_model(model), options or Options()
+    # An option that suits only some rungs goes to those.
+    no_machine: dict[str, Any] = MachineOptions()._asdict() if several(ram_gib) else {}
+    for_machine = replace(options, pure=False, mix=None) if several(types) else options
+    for_type, for_size = replace(options, **no_machine), replace(for_machine, **no_machine)
+    labels = {TypeRequest(name, mixes=options.mix).label: name for name in several(types)}
+    rungs = {label: replace(for_type, type=name) for label, name in labels.items()}
+    # The smallest budget of each kind goes first, as it is the one that may be refused.
+    sized = {"".join(str(each).split()): replace(for_size, size=each) for each in several(size)}
+    for label in sorted(sized, key=lambda n: 0 if n == LEAST else int(sized[n].size or 0)):
+        rungs[label] = sized[label]
+    for bits in sorted(map(float, several(bpw))):
+        rungs[f"{bits:g}bpw"] = replace(for_size, bpw=bits)
+    for ram in sorted(map(float, several(ram_gib))):
+        rungs[f"{ram:g}GiB-RAM"] = replace(for_machine, ram_gib=ram, fit=True)
+    if options.type or options.has_budget or not rungs:
+        raise UsageError("a ladder takes its types or sizes as a list, and none among its options")
+    if "" in rungs:
+        raise UsageError("one of the types is empty", "Name it, or leave it out")
 
-    record = {
-        "options": options.for_manifest(),
-        "changed_keys": _changed_keys(draft),
-        "changed_tensors": [change.tensor for change in draft.changes],
-        "errors": _unmeasured_errors(draft),
-        "reads": dict(draft.reads),
-        "history": earlier.steps if earlier else [],
-        "recipe": list(draft.originals),
-    }
+    home = output_path(None, model.path, "quantize").parent if folder is None else Path(folder)
+    if home.is_file() or (home.suffix == ".gguf" and not home.is_dir()):
+        raise UsageError(f"{home} names a file, and several types need a folder", "Give -o one")
+    stem = _TYPE_IN_NAME.sub("", stem_of(model.path))
+    outputs = {home / f"{stem}-{label}.gguf": own for label, own in rungs.items()}
+    for main in outputs:  # The first rung may take hours to plan.
+        check_output(main, [], job, home)
+    inputs = SharedInputs("quantize", model, options, outputs, job)
+    return [plan_output(inputs, main, home) for main in outputs]
+
+
+def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None) -> Plan:
+    """Run the phases for one of a command's outputs. The plan may make the folder `new_folder`."""
+    source, options = inputs.source, inputs.outputs[main]
+    check_options(options, inputs.command)
+    machine, type_request = options.machine(inputs.layout), options.type_request(inputs.rules)
+    edits = parse_edits(options.set, options.unset, source, options.encoding)
+    inputs.check(options)
+    own_files, other_files = _input_files(inputs, options)
+    check_output(main, own_files + other_files, inputs.job, new_folder)
+    one_file = options.merge or options.table_only
+    sharding = Sharding(main, one_file, options.max_size, cold_folder=options.cold_folder(main))
+
+    # Edit first, so that every other phase goes by the edited keys.
+    draft = edit_keys(Draft.copy_of(source), edits)
+    with blame_edits(edits, draft.lossy_keys):
+        if options.declares_source_public:
+            draft = mark_source_public(draft, inputs.command)
+        if machine:
+            instead = "--size or --bpw" if options.fit else "--max-size"
+            require_plannable(draft, f"Give {instead} in place of --ram-gib")
+
+        # The table's hot file gets the RAM that the named types leave, and a budget gets the bytes
+        # that both leave.
+        named = types.apply_named_types(draft, type_request, options, inputs, main.name)
+        usage = find_expert_counts(named.draft, options, inputs)
+        draft, table = plan_table(named.draft, options, inputs, main, named.table_type, usage)
+        choice = placement = None
+        if options.has_budget:
+            candidates = budget.Candidates(draft, type_request, options, inputs)
+            if machine:
+                demand = memory_demand(draft, table, usage, machine)
+                selection = budget.select_for_machine(candidates, demand, machine)
+            else:
+                as_it_is = edits.apply(_finish(draft, table, usage, inputs))
+                size = _size_unchanged(as_it_is, table, sharding, inputs)
+                selection = budget.select_for_size(candidates, options, table, usage, size)
+            draft, choice = budget.apply_selection(candidates, selection, main.name)
+            placement = selection.placement
+        if inputs.target:
+            draft = types.convert_for_target(draft, inputs.target, options, inputs.importance)
+        draft = _finish(draft, table, usage, inputs)
+        if inputs.calibration:
+            types.check_gptq_is_used(draft, inputs, main.name)
+
+        if machine and options.splits_for_machine:
+            split = plan_split(draft, table, usage, machine, options, main)
+            sharding, placement = replace(sharding, split=split), split.placement
+            draft = draft.with_keys(plan_keys(placement))
+        draft = edits.apply(draft)  # An edit stands, even if a later phase set or removed its key.
+        undo = plan_undo(draft, table, options, inputs.manifest, main)
+        for file in (file for task in (*table.tasks, *undo.tasks) for file in task.files):
+            require_within(options.max_size, f"the {file.role} table file", file.size)
+        shards = lay_out_shards(draft, sharding, inputs.table_donor)
+
+    tasks = [link_if_possible(task, inputs.job) for task in (*table.tasks, *undo.tasks, *shards)]
+    if sharding.cold_folder and not any(file.folder for task in tasks for file in task.files):
+        log.warning("everything fits this machine's memory, so nothing goes to --cold-dir")
+    first, launch = min(task.files[0].path for task in shards), table.launch
+    if placement:
+        engine, embedded = find_installation(), not options.fit
+        launch = tuple(launch_line(placement, str(first), is_paged(draft), engine, embedded))
+    if undo.recipe:
+        own_files += undo_files(source, inputs.manifest)
     return Plan(
-        command,
-        kind="paged" if is_paged(draft) else "standard",
-        exact=draft.exact,
-        main=min(f.path for task in draft.tasks for f in task.files if f.role == "shard"),
-        tasks=draft.tasks,
-        source=tuple(source),
-        inputs=tuple(inputs),
-        record=record,
-        launch=draft.launch,
-        placement=draft.placement.to_json() if draft.placement else None,
+        replace(_manifest(draft, table, options, inputs), recipe=undo.recipe),
+        main=first,
+        tasks=tuple(tasks),
+        source=tuple(own_files),
+        inputs=tuple(other_files),
+        input_digests=() if options.trust_source else _recorded_digests(inputs, own_files),
         new_folder=new_folder,
-        seals=() if options.trust_source else _seals(model, earlier, donor, source),
-        refusal=draft.refusal,
-        choice=draft.choice,
-        types=types.of_matrices(draft),
+        refusal=named.refusal,
+        launch=launch,
+        placement=sharding.split.placement if sharding.split else None,
+        choice=choice and budget.with_size(choice, total_size(shards) + table.size, source),
+        types={t.name: t.type.name for t in types.quantizable(draft)} if draft.changes else {},
         use=checked_use(draft),
-        root=root,
         private=has_private_order(draft),
     )
 
 
-def _through_steps(draft: Draft, request: Request) -> Draft:
+def _finish(draft: Draft, table: PlannedTable, usage: Usage | None, inputs: SharedInputs) -> Draft:
+    """Add what depends on the final types: GPTQ, and the keys that describe the output."""
+    if inputs.calibration:
+        draft = types.with_gptq(draft, inputs.calibration)
+    draft = with_expert_counts(types.with_changes_listed(draft), usage)
+    return without_stale_plan(draft, table).with_keys(table.keys)
+
+
+def _size_unchanged(
+    draft: Draft, table: PlannedTable, sharding: Sharding, inputs: SharedInputs
+) -> int:
+    """Return the size of a finished draft's files, or a huge number if its types cannot stay."""
+    if inputs.target:
+        return sys.maxsize
     try:
-        for step in STEPS:
-            draft = step(draft, request)
-    except ModelError as error:
-        if not draft.steered:
-            raise
-        cause = str(error).rpartition(". ")[0]  # its remedy is for a file that came that way
-        flags = sorted({"--unset" if k in request.removals else "--set" for k in draft.steered})
-        raise UsageError(
-            f"with {' and '.join(flags)}, {cause}", f"Check {' and '.join(draft.steered)}"
-        ) from None
-    return draft
+        return total_size(lay_out_shards(draft, sharding, inputs.table_donor)) + table.size
+    except UsageError:  # Some tensor is too large for a shard.
+        return sys.maxsize
 
 
-def _seals(
-    model: Model, manifest: Manifest | None, donor: Model | None, source: list[Path]
-) -> tuple[RecordedDigest, ...]:
-    """Those of the files that the writer reads whole anyway."""
-    seals, read = recorded_digests(model, manifest), set(source)
-    if donor:
-        seals += recorded_digests(donor, manifest_of(donor))
+def _input_files(inputs: SharedInputs, options: Options) -> tuple[list[Path], list[Path]]:
+    """Return the source's own files, and all the other files that must not be overwritten."""
+    source, donor = inputs.source, inputs.table_donor
+    own = files_of(source) + ([manifest_path(source.path)] if inputs.manifest else [])
+    others = [*options.input_files(), *undo_files(source, inputs.manifest)]
+    return own, others + ([shard.path for shard in donor.shards] if donor else [])
+
+
+def _recorded_digests(inputs: SharedInputs, source: list[Path]) -> tuple[RecordedDigest, ...]:
+    """Return the digests on record for those inputs that the writer reads whole anyway."""
+    digests, read = recorded_digests(inputs.source, inputs.manifest), set(source)
+    if donor := inputs.table_donor:
+        digests += recorded_digests(donor, manifest_of(donor))
         read.add(donor.tensors[TABLE].path)
-    return tuple(seal for seal in seals if seal.path in read)
+    return tuple(digest for digest in digests if digest.path in read)
 
 
-def _changed_keys(draft: Draft) -> list[str]:
+def _manifest(
+    draft: Draft, table: PlannedTable, options: Options, inputs: SharedInputs
+) -> Manifest:
+    """Return the manifest, but for the digests and the measured errors that the writer adds."""
     old, new = draft.source.metadata, draft.metadata
-    return [
-        key for key in {**old, **new} if old.get(key) != new.get(key) and key not in SPLIT_KINDS
-    ]
+    changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
+    return Manifest(
+        inputs.command,
+        format_of(draft),
+        draft.exact,
+        files=[],
+        source=[],
+        options=options.for_manifest(),
+        changed_keys=[key for key in changed if key not in SPLIT_KINDS],
+        changed_tensors=[change.tensor for change in draft.changes],
+        errors=_sizes_and_types(draft, table) if draft.changes else {},
+        reads=dict(table.reads),
+        history=inputs.manifest.steps if inputs.manifest else [],
+    )
 
 
-def _unmeasured_errors(draft: Draft) -> dict[str, Any]:
-    """The manifest's `errors`, to which the writer adds what it measures."""
-    if not draft.changes:
-        return {}
-    source = draft.source
+def _sizes_and_types(draft: Draft, table: PlannedTable) -> dict[str, Any]:
+    """Return the sizes of each group and the types of each changed tensor, before and after."""
     sizes = {group: {"before": 0, "after": 0} for group in sorted(map(group_of, draft.tensors))}
-    for side, model in (("before", source), ("after", draft)):
+    for side, model in (("before", draft.source), ("after", draft)):
         for name, tensor in model.tensors.items():
             if group_of(name) in sizes:
                 sizes[group_of(name)][side] += tensor.nbytes
     if "table" in sizes:
-        files = (file for task in draft.tasks for file in task.files)
-        sizes["table"]["before"] += open_table_files(source).nbytes if is_paged(source) else 0
-        sizes["table"]["after"] += sum(file.size for file in files if file.role in PARTS)
-    tensors = {change.tensor: {"from": change.was, "to": change.now} for change in draft.changes}
+        sizes["table"]["before"] += companion_bytes(draft.source)
+        sizes["table"]["after"] += table.size
+    tensors = {name: {"from": old, "to": new} for name, old, new in draft.changes}
     return {"groups": sizes, "tensors": tensors}

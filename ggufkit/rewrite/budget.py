@@ -1,0 +1,273 @@
+"""The types phase, for `--size`, `--bpw` and `quantize --ram-gib`: the least loss in a budget.
+
+The search runs twice. The first run needs only headers, so that a budget that cannot be met is
+refused before the hours of a calibration. The second samples each tensor's real errors.
+"""
+
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, TypedDict
+
+from ggufkit.container.header import alignment_of
+from ggufkit.container.model import Model
+from ggufkit.container.tensors import TABLE, place_in
+from ggufkit.container.types import TensorType
+from ggufkit.errors import UsageError
+from ggufkit.experts.usage import Usage
+from ggufkit.job import ordered_map, progress
+from ggufkit.llamacpp.targets import NEWEST, Target, load_target
+from ggufkit.plan.demand import Demand
+from ggufkit.plan.fitting import Fit, Sizes, least_ram
+from ggufkit.plan.machine import Machine
+from ggufkit.plan.placement import Placement
+from ggufkit.quant import budget, prior
+from ggufkit.quant.budget import Error, Knapsack, Offer
+from ggufkit.quant.cautions import covered, warn_if_too_lossy, warn_of_gaps
+from ggufkit.quant.policy import TypeRequest, left_open, type_for_target
+from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.inputs import SharedInputs
+from ggufkit.rewrite.machine import with_expert_counts
+from ggufkit.rewrite.options import LEAST, Options
+from ggufkit.rewrite.table import PlannedTable, advice_to_shrink, budget_may_retype_table
+from ggufkit.rewrite.types import with_file_type_of_content, with_types
+from ggufkit.store.tasks import not_finite
+from ggufkit.table.geometry import has_table
+from ggufkit.table.model import is_hashed_table, logical_tensors
+from ggufkit.units import KIB, MIB, ceil_div, format_size, round_up
+
+Evidence = Literal["prior", "imatrix", "measured"]
+log = logging.getLogger(__name__)
+
+
+class BudgetChoice(TypedDict):
+    """What a budget came to, as `Plan.choice` gives it."""
+
+    size: int
+    bpw: float
+    cap: int | None  # the budget in bytes; None for a machine
+    kl_divergence: float | None  # None if the file predicts no text
+    evidence: Evidence  # what that prediction rests on
+    table: Literal["counted", "apart"] | None  # whether the n-gram table counts towards the cap
+    table_type: str | None  # the type that the budget gave that table
+    table_in_ram: int | None  # for a machine, the bytes of that table that stay in RAM
+
+
+class Selection(NamedTuple):
+    """The types that meet a budget. There are no offers if the model meets it as it is."""
+
+    offers: Mapping[str, Offer]
+    cap: int | None = None
+    placement: Placement | None = None  # on the machine, if that is the budget
+
+
+class Candidates:
+    """The types that each tensor may get, and the loss that each is predicted to cause.
+
+    A tensor that another option gave a type has that one candidate, so its size and loss count.
+    """
+
+    def __init__(
+        self, draft: Draft, types: TypeRequest, options: Options, inputs: SharedInputs
+    ) -> None:
+        self.draft, self._named, self.inputs = draft, bool(types), inputs
+        self._tensors, target = draft.source.tensors, inputs.target
+        names = [n for n in self._tensors if n in draft.tensors and not is_hashed_table(draft, n)]
+        self.free = left_open(draft, [self._tensors[name] for name in names], types)
+        if budget_may_retype_table(draft, types, options):
+            self.free.append(TABLE)
+        self.types = {name: self._allowed(name, target) for name in self.free}
+        for name in names:
+            planned = draft.tensors[name]
+            kind = type_for_target(planned, target) if target else planned.type
+            if name not in self.types and kind != self._tensors[name].type:
+                self.types[name] = [kind]
+
+    def _allowed(self, name: str, target: Target | None) -> list[TensorType]:
+        weighted = covered(self._tensors[name], self.inputs.importance, self.inputs.calibrated)
+        return budget.candidates(self.draft, self._tensors[name], weighted, target)
+
+    @property
+    def evidence(self) -> Evidence:
+        if self.inputs.saved_measurement or self.inputs.calibration:
+            return "measured"
+        return "imatrix" if self.inputs.imatrix else "prior"
+
+    def ways_to_shrink(self) -> list[str]:
+        """Return a sentence for each option that would allow a smaller model, for an error."""
+        ways, newest = [], load_target(NEWEST)
+        if self.evidence == "prior":
+            ways.append("--imatrix or --calibrate would allow smaller types")
+        if self._named:
+            ways.append("Types that are given by name stay as given")
+        lower = (self._allowed(n, newest)[0].bits < self.types[n][0].bits for n in self.free)
+        if not self.inputs.target and any(lower):
+            ways.append(f"--target {NEWEST} would allow Q2_0, which older builds cannot load")
+        return ways
+
+    def unchanged(self) -> dict[str, Offer]:
+        """Return each tensor's offer for the case that the budget changes nothing."""
+        largest = {name: kinds[-1:] for name, kinds in self.types.items()}
+        if not self.inputs.target:
+            largest |= {name: [self._tensors[name].type] for name in self.free}
+        knapsack = self.from_headers(largest)
+        return knapsack.best(knapsack.most)
+
+    def from_headers(self, types: Mapping[str, Sequence[TensorType]]) -> Knapsack:
+        """Return the offers with guessed losses. Sampling may yet rule out one of the types."""
+        return budget.knapsack_from_headers(self.draft, types, prior.sensitivities(self.draft))
+
+    def from_samples(self) -> Knapsack:
+        """Return the offers with sampled errors. With a calibration, this measures the model."""
+        from ggufkit.quant.convert import NotFiniteError  # These import numba.
+        from ggufkit.quant.sampling import output_sensitivity, sampled_errors
+
+        inputs, calibration = self.inputs, self.inputs.calibration
+        measured = inputs.saved_measurement or calibration and calibration.measure(then_round=True)
+        seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
+
+        def sample(name: str) -> dict[TensorType, Error]:
+            tensor = self._tensors[name]
+            imatrix = seen if name in inputs.calibrated else inputs.importance
+            importance = imatrix.for_tensor(tensor) if imatrix else None
+            try:
+                return sampled_errors(tensor, self.types[name], importance)
+            except NotFiniteError as error:
+                raise not_finite(place_in(tensor, error.row), tensor.path) from None
+
+        keys = {name: (name, *kinds) for name, kinds in self.types.items()}
+        new = [name for name, key in keys.items() if key not in inputs.errors]
+        with progress("sampling", sum(self._tensors[name].nbytes for name in new)) as advance:
+            for name, found in zip(new, ordered_map(sample, new, inputs.job.threads), strict=True):
+                inputs.errors[keys[name]] = found
+                advance(self._tensors[name].nbytes)
+        sensitivities, remainders = prior.sensitivities(self.draft), {}
+        if measured:
+            sensitivities = prior.updated(sensitivities, measured.sensitivities)
+            remainders = {n: m.remainder for n, m in measured.matrices.items() if calibration}
+        else:
+            for name, estimate in output_sensitivity(self.draft.source).items():
+                sensitivities[name] = max(sensitivities[name], estimate)
+        errors = {name: inputs.errors[key] for name, key in keys.items()}
+        return budget.knapsack_of(self.draft, errors, sensitivities, remainders)
+
+
+def select_for_size(
+    candidates: Candidates,
+    options: Options,
+    table: PlannedTable,
+    usage: Usage | None,
+    unchanged: int,
+) -> Selection:
+    """Select the types for --size or --bpw.
+
+    `unchanged` is the output's size if the budget changes no type. It is exact, so that a source
+    of just that size is not encoded again.
+    """
+    draft = candidates.draft
+    weights, reserved = _count_weights(draft.source), _reserved_bytes(candidates, table, usage)
+
+    def cap_for(knapsack: Knapsack) -> int:
+        least = min(reserved + knapsack.least, unchanged)
+        if options.size == LEAST:
+            return least
+        cap = int(options.size or 0) if options.bpw is None else int(options.bpw * weights / 8)
+        if cap >= least:
+            return cap
+        if options.bpw is None:
+            unit, scale = ("MiB", MIB) if least > 100 * MIB else ("KiB", KIB)
+            enough = f"--size {ceil_div(least, scale)}{unit}"
+        else:
+            enough = f"--bpw {math.floor(800 * least / weights + 1) / 100:g}"
+        ways = [*advice_to_shrink(draft, table), *candidates.ways_to_shrink()]
+        raise UsageError(
+            f"no choice of types makes {draft.path} as small as {format_size(cap)}",
+            ". ".join([f"The least that works is {enough}", *ways]),
+        )
+
+    if (cap := cap_for(candidates.from_headers(candidates.types))) >= unchanged:
+        return Selection({}, cap)
+    cap = cap_for(knapsack := candidates.from_samples())
+    return Selection(knapsack.best(cap - reserved) if cap < unchanged else {}, cap)
+
+
+def _reserved_bytes(candidates: Candidates, table: PlannedTable, usage: Usage | None) -> int:
+    """Bound what is written besides the candidates: other tensors, headers and the manifest.
+
+    Laying out the files cannot give this. The manifest is known only after the writing, and the
+    bound must not depend on the chosen types, or a larger budget could leave them less room.
+    """
+    draft, inputs = with_expert_counts(candidates.draft, usage), candidates.inputs
+    alignment, tensors = alignment_of(draft.metadata), draft.tensors.values()
+    size = sum(round_up(t.nbytes, alignment) for t in tensors if t.name not in candidates.types)
+    shards = len(draft.source.shards)
+    if cap := inputs.options.max_size:  # Any two neighbouring shards hold more than the cap.
+        needed = 2 * ceil_div(sum(t.nbytes for t in draft.source.tensors.values()), cap) + 2
+        shards = max(shards, min(needed, len(tensors) + 1))
+    size += table.size + budget.overhead(draft, candidates.types, shards + len(table.files))
+    # The manifest also repeats these, which can be of any length.
+    history = inputs.manifest.steps if inputs.manifest else []
+    return size + len(json.dumps([history, inputs.options.tensor_type, table.reads], indent=2))
+
+
+def select_for_machine(candidates: Candidates, demand: Demand, machine: Machine) -> Selection:
+    """Select the largest types with which the machine keeps all the experts in memory."""
+
+    def largest(knapsack: Knapsack) -> Fit:
+        return Sizes(candidates.draft, demand, knapsack, machine).largest_resident()
+
+    fit = largest(Knapsack({name: [offer] for name, offer in candidates.unchanged().items()}))
+    if fit.resident:
+        return Selection({}, placement=fit.placement)
+    if (fit := largest(candidates.from_headers(candidates.types))).resident:
+        fit = largest(candidates.from_samples())
+    if fit.resident:
+        return Selection(fit.offers, placement=fit.placement)
+    enough = f"The least that works is --ram-gib {least_ram(fit.demand, machine) / 100:g}"
+    raise UsageError(
+        f"no choice of types keeps {candidates.draft.path} in {format_size(machine.ram)} of RAM",
+        ". ".join([enough, *candidates.ways_to_shrink()]),
+    )
+
+
+def apply_selection(
+    candidates: Candidates, selection: Selection, output: str
+) -> tuple[Draft, BudgetChoice]:
+    """Return the draft with the selected types, and a summary that `with_size` completes."""
+    draft, inputs, tensors = candidates.draft, candidates.inputs, candidates.draft.source.tensors
+    offers, cap, placement = selection
+    evidence, loss = candidates.evidence if offers else "prior", None
+    if prior.applies_to(draft):
+        loss = sum(offer.loss for offer in (offers or candidates.unchanged()).values())
+        warn_if_too_lossy(output, loss, measured=evidence == "measured")
+    chosen = {name: offers[name].type for name in candidates.free if name in offers}
+    changed = {name: kind for name, kind in chosen.items() if kind != tensors[name].type}
+    if not changed:
+        log.warning("for %s, the budget changes no type, as it is met without that", output)
+    else:
+        if inputs.importance:
+            warn_of_gaps(inputs.importance, (tensors[name] for name in chosen), inputs.calibrated)
+        wanted = [(tensors[name], kind) for name, kind in changed.items()]
+        draft = with_file_type_of_content(with_types(draft, wanted, inputs.importance))
+    return draft, BudgetChoice(
+        size=0,
+        bpw=0.0,
+        cap=cap,
+        kl_divergence=loss,
+        evidence=evidence,
+        table=("apart" if placement else "counted") if has_table(draft) else None,
+        table_type=changed[TABLE].name if TABLE in changed and has_table(draft) else None,
+        table_in_ram=placement.ram["table"] if placement else None,
+    )
+
+
+def with_size(choice: BudgetChoice, size: int, source: Model) -> BudgetChoice:
+    """Complete a budget's summary, now that the files are laid out to the byte."""
+    if choice["cap"] is not None and size > choice["cap"]:
+        raise RuntimeError(f"the headers take {size - choice['cap']:,} bytes more than reserved")
+    return {**choice, "size": size, "bpw": 8 * size / _count_weights(source)}
+
+
+def _count_weights(model: Model) -> int:
+    return sum(math.prod(tensor.shape) for tensor in logical_tensors(model).values())

@@ -1,0 +1,251 @@
+"""Encoding tensors in new types while they are written. This module imports numba.
+
+`write_in_one_pass` writes several plans side by side. Each chunk of the source is read once, and
+encoded once for each type that some plan wants. Chunks of different tensors share the threads, so
+a single plan gains from this too.
+"""
+
+import contextlib
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from blake3 import blake3
+
+from ggufkit.container.files import CHUNK, Buffer
+from ggufkit.container.header import Tensor
+from ggufkit.container.rows import TensorRows
+from ggufkit.container.tensors import place_in
+from ggufkit.container.types import TensorType
+from ggufkit.job import ordered_map
+from ggufkit.kernels import Array
+from ggufkit.quant import codec
+from ggufkit.quant.codec import EVEN, SAFE_SQUARES, Importance, require_in_range
+from ggufkit.quant.convert import Loss, NotFiniteError, convert_rows
+from ggufkit.quant.imatrix import Imatrix
+from ggufkit.rewrite.draft import Copied, GgufFile, OutTensor
+from ggufkit.rewrite.plan import Plan
+from ggufkit.store.tasks import Run, not_finite, note_loss
+from ggufkit.table.reader import PagedTable, Table
+from ggufkit.units import MIB
+
+CHUNK_VALUES = 1 << 21
+_BATCH_BYTES = 2 * MIB  # Small tensors go to a thread together, up to this much of the source.
+_MEMORY_PER_THREAD = 24 * MIB
+_MEMORY_PER_PLAN = 8 * MIB  # on each thread, for each plan after the first
+_Encoded = tuple[Array, Loss | None]  # A chunk that is only copied has no loss.
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedRows:
+    """The content of a tensor that holds the rows of another, or of a paged table, as `type`."""
+
+    source: Table
+    type: TensorType
+    importance: Array | None = None  # [expert, column]
+
+    @property
+    def rows_per_chunk(self) -> int:
+        return max(CHUNK_VALUES // self.source.width, 1)
+
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        source = self.source
+        held = source.paging.index_bytes if isinstance(source, PagedTable) else 0
+        memory = run.job.spare_memory(held, "the table's index")
+        start, step = skip // self.type.nbytes([source.width]), self.rows_per_chunk
+        chunks = source.scan(run.source, start, step, memory // 2)
+        if self.type == source.row_type:
+            yield from chunks
+            return
+        numbered = zip(range(start, source.rows, step), chunks, strict=True)
+        threads = max(min(run.job.threads, memory // 2 // _MEMORY_PER_THREAD), 1)
+        for encoded, loss in ordered_map(lambda work: self.encode(*work), numbered, threads):
+            note_loss(run, source.name, loss.signal, loss.noise)
+            yield encoded
+
+    def encode(self, first: int, rows: Array) -> tuple[Array, Loss]:
+        """Encode rows that start at row `first`, each by the importance of its own expert."""
+        source, importance = self.source, self.importance
+        per_expert = source.rows // (1 if importance is None else len(importance))
+        out, total = np.empty((len(rows), self.type.nbytes([source.width])), np.uint8), Loss()
+        ends = range(-first % per_expert or per_expert, len(rows), per_expert)
+        for part, target in zip(np.split(rows, ends), np.split(out, ends), strict=True):
+            weights = EVEN if importance is None else Importance.of(importance[first // per_expert])
+            try:
+                _, loss = convert_rows(source.row_type, part, self.type, weights, target)
+            except NotFiniteError as error:
+                row, paged = first + error.row, not isinstance(source, TensorRows)
+                place = f"table row {row:,}" if paged else place_in(source.tensor, row)
+                raise not_finite(place, source.paths[-1]) from None
+            if loss.signal > SAFE_SQUARES:
+                require_in_range(self.type, codec.decode(source.row_type, part), source.name)
+            first, total = first + len(part), total + loss
+        return out, total
+
+
+def encoded_tensor(tensor: Tensor, kind: TensorType, imatrix: Imatrix | None) -> OutTensor:
+    importance = imatrix.for_tensor(tensor) if imatrix and kind.quantized else None
+    content = EncodedRows(TensorRows(tensor), kind, importance)
+    signature = "" if importance is None else blake3(importance.tobytes()).hexdigest()
+    return OutTensor(tensor.name, tensor.shape, kind, kind.nbytes(tensor.shape), content, signature)
+
+
+def write_in_one_pass(plans: Sequence[Plan], runs: Sequence[Run]) -> None:
+    """Carry out the tasks of plans that have one source, which all their runs read together."""
+    writers = list(map(_PlanWriter, plans, runs))
+    consumers: dict[Copied, list[_Consumer]] = defaultdict(list)  # by range of the source
+    for writer in writers:
+        for span, consumer in writer.consumers.items():
+            consumers[span].append(consumer)
+    job = runs[0].job
+    room = job.spare_memory() // 2 // (_MEMORY_PER_THREAD + _MEMORY_PER_PLAN * (len(plans) - 1))
+    spans = _in_source_order(consumers, plans[0])
+    chunks = (chunk for span in spans for chunk in _read_chunks(runs[0], span, consumers[span]))
+    with contextlib.ExitStack() as stack:
+        for writer in writers:
+            stack.callback(writer.steps.close)
+            stack.callback(writer.consumers.clear)  # A cycle would keep the plan's files mapped.
+            next(writer.steps, None)  # Table files come first, and may need all the memory.
+        batches = ordered_map(_encode_batch, _in_batches(chunks), max(min(job.threads, room), 1))
+        for batch in stack.enter_context(contextlib.closing(batches)):
+            for writer, encoded in batch:
+                writer.push(encoded)
+        for writer in writers:
+            for _ in writer.steps:
+                pass
+
+
+@dataclass(frozen=True)
+class _Queued:
+    """The content of a tensor whose chunks the shared pass puts into a queue."""
+
+    queue: deque[_Encoded]
+    size: int
+    name: str
+
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        while skip < self.size:
+            data, loss = self.queue.popleft()
+            if loss is not None:
+                note_loss(run, self.name, loss.signal, loss.noise)
+            skip += len(data)
+            yield data
+
+
+class _PlanWriter:
+    """One plan's tasks, which are carried out as far as the chunks pushed so far allow."""
+
+    def __init__(self, plan: Plan, run: Run) -> None:
+        self._queue: deque[_Encoded] = deque()
+        shards = [t for t in plan.tasks if isinstance(t, GgufFile) and not run.has_done(t)]
+        self.consumers = {
+            span: _Consumer(self, tensor, done)
+            for shard in shards
+            for tensor, done in shard.unwritten(run)
+            if (span := _source_span(tensor)) and span.path in plan.source
+        }
+        if list(self.consumers) != _in_source_order(self.consumers, plan):
+            self.consumers = {}  # A split for a machine has its own order, and reads for itself.
+        self.steps = self._steps(plan, run)
+
+    def push(self, encoded: _Encoded) -> None:
+        self._queue.append(encoded)
+        while self._queue:
+            next(self.steps)
+
+    def _steps(self, plan: Plan, run: Run) -> Generator[None, None, None]:
+        for task in plan.unfinished_tasks(run):
+            if isinstance(task, GgufFile):
+                yield  # Wait for its first chunk, which a resumed run needs at once.
+                if run.transaction:  # Many plans share the limit on open files.
+                    run.transaction.close_oldest(leaving=0)
+                queued = replace(task, tensors=list(map(self._from_queue, task.tensors)))
+                yield from queued.write_in_steps(run)
+            else:
+                task.write(run)
+
+    def _from_queue(self, tensor: OutTensor) -> OutTensor:
+        span = _source_span(tensor)
+        if span not in self.consumers or self.consumers[span].tensor is not tensor:
+            return tensor
+        return replace(tensor, content=_Queued(self._queue, tensor.nbytes, tensor.name))
+
+
+class _Consumer(NamedTuple):
+    """An output tensor that is made from one range of the source."""
+
+    writer: _PlanWriter
+    tensor: OutTensor
+    done: int  # the bytes of it that an interrupted run wrote
+
+    @property
+    def rows(self) -> EncodedRows | None:
+        """How the tensor is encoded, or None if it is a copy."""
+        return self.tensor.content if isinstance(self.tensor.content, EncodedRows) else None
+
+    def offset_of(self, source_offset: int, span: Copied) -> int:
+        """Convert an offset in the source's tensor to one in this tensor."""
+        return source_offset * self.tensor.nbytes // span.size
+
+
+class _SourceChunk(NamedTuple):
+    data: Array
+    offset: int  # within `span`
+    span: Copied
+    consumers: list[_Consumer]
+
+
+def _source_span(tensor: OutTensor) -> Copied | None:
+    """Return the bytes that a tensor is made from, if they are one range of a file."""
+    content = tensor.content
+    if isinstance(content, EncodedRows) and isinstance(content.source, TensorRows):
+        old = content.source.tensor
+        return Copied(old.path, old.offset, old.nbytes) if old.type != content.type else None
+    return content if isinstance(content, Copied) else None
+
+
+def _in_source_order(spans: Iterable[Copied], plan: Plan) -> list[Copied]:
+    files = {path: number for number, path in enumerate(plan.source)}
+    return sorted(spans, key=lambda span: (files[span.path], span.offset, span.size))
+
+
+def _read_chunks(run: Run, span: Copied, consumers: list[_Consumer]) -> Iterator[_SourceChunk]:
+    """Read those chunks of a source tensor that some consumer still lacks."""
+    rows = next((consumer.rows for consumer in consumers if consumer.rows), None)
+    step = rows.rows_per_chunk * rows.source.row_bytes if rows else CHUNK
+    for offset in range(0, span.size, step):
+        end = min(offset + step, span.size)
+        if lacking := [each for each in consumers if each.done < each.offset_of(end, span)]:
+            data = np.empty(end - offset, np.uint8)
+            run.source(span.path).read_into(data, span.offset + offset)
+            yield _SourceChunk(data, offset, span, lacking)
+
+
+def _in_batches(chunks: Iterable[_SourceChunk]) -> Iterator[list[_SourceChunk]]:
+    batch, size = [], 0
+    for chunk in chunks:
+        batch.append(chunk)
+        if (size := size + len(chunk.data)) >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _encode_batch(batch: list[_SourceChunk]) -> list[tuple[_PlanWriter, _Encoded]]:
+    """Encode each chunk once for each distinct type and importance that its consumers have."""
+    results = []
+    for data, offset, span, consumers in batch:
+        encoded: dict[object, _Encoded] = {}
+        for consumer in consumers:
+            key = consumer.tensor.type, consumer.tensor.signature
+            if key not in encoded and (rows := consumer.rows):
+                row_bytes = rows.source.row_bytes
+                blocks, block_loss = rows.encode(offset // row_bytes, data.reshape(-1, row_bytes))
+                encoded[key] = blocks.reshape(-1), block_loss
+            whole, loss = encoded.get(key, (data, None))
+            # An interrupted run may have stopped within a chunk, if that was only copied.
+            written = max(consumer.done - consumer.offset_of(offset, span), 0)
+            results.append((consumer.writer, (whole[written:], loss)))
+    return results

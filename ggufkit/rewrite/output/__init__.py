@@ -1,1 +1,0 @@
-"""Plans of files, and the one streaming writer that carries them out."""

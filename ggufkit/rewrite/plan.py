@@ -1,0 +1,348 @@
+"""The plan that every writing command makes, and the checks that it is safe to carry out.
+
+Writing one model never changes or deletes a file that another model needs.
+"""
+
+import contextlib
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ggufkit.calibrate import work_folder
+from ggufkit.container import atomic
+from ggufkit.container.atomic import identity, link_chain
+from ggufkit.container.files import digest_of, is_bare_name
+from ggufkit.container.header import read_header
+from ggufkit.container.model import first_shard, open_model
+from ggufkit.errors import GgufkitError, ModelError, OutputError, UsageError
+from ggufkit.job import Job
+from ggufkit.llamacpp.targets import Use
+from ggufkit.rewrite.draft import GgufFile, GptqContent
+from ggufkit.store.locate import ModelPath
+from ggufkit.store.manifest import (
+    FileEntry,
+    Manifest,
+    manifest_of,
+    manifest_path,
+    present_owner,
+    read_manifest,
+)
+from ggufkit.store.tasks import PlannedFile, Run, Task
+from ggufkit.table.format import PARTS, PREFIX
+from ggufkit.table.model import RecordedDigest
+from ggufkit.units import as_argument
+
+if TYPE_CHECKING:
+    from ggufkit.calibrate.calibration import Calibration
+    from ggufkit.calibrate.rounding import RoundingTask
+    from ggufkit.plan.placement import Placement
+    from ggufkit.rewrite.budget import BudgetChoice
+
+_MARKER_SUFFIX = ".ggufkit-lent"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The files that a command will write, and how. Nothing is written until `write` gets it."""
+
+    manifest: Manifest  # The writer adds the digests and the measured errors.
+    main: Path  # the file that llama.cpp is given
+    tasks: tuple[Task, ...]
+    source: tuple[Path, ...] = ()  # the files whose digests the manifest keeps
+    inputs: tuple[Path, ...] = ()  # every other file that must not be overwritten
+    input_digests: tuple[RecordedDigest, ...] = ()  # The inputs must have these.
+    output_digests: Mapping[str, str] = field(default_factory=dict)  # by name, when restoring
+    new_folder: Path | None = None  # This folder, and those below it, are made as needed.
+    refusal: UsageError | None = None  # why the plan gives only sizes, and cannot be written
+    launch: tuple[str, ...] = ()  # the command that runs the output, if not the usual one
+    placement: "Placement | None" = None  # on the machine that the output is split for
+    choice: "BudgetChoice | None" = None
+    types: Mapping[str, str] = field(default_factory=dict)  # of the matrices, if any is encoded
+    use: Use = field(default_factory=Use)  # what kind of file it is, and what reads it
+    private: bool = False  # Its table is ordered by private text, so it is not for publishing.
+
+    @property
+    def kind(self) -> str:
+        """`standard` or `paged`."""
+        return self.manifest.kind
+
+    @property
+    def exact(self) -> bool:
+        return self.manifest.exact
+
+    @property
+    def writes_manifest(self) -> bool:
+        """False when restoring, since the source's own manifest is among the restored files."""
+        return not self.output_digests
+
+    @property
+    def files(self) -> list[PlannedFile]:
+        """The files to be written, with the shards first and in order."""
+        files = [file for task in self.tasks for file in task.files]
+        shards = sorted((file for file in files if file.role == "shard"), key=lambda f: f.path)
+        return shards + [file for file in files if file.role != "shard"]
+
+    @property
+    def targets(self) -> list[Path]:
+        """Every name that the plan writes under, the manifest's too."""
+        paths = [path for file in self.files for path in (file.path, file.unfinished)]
+        manifest = [manifest_path(self.main)] if self.writes_manifest else []
+        return list(dict.fromkeys(paths + manifest))
+
+    @property
+    def private_targets(self) -> list[Path]:
+        """The targets that only their owner may read. An undo file always is one."""
+        if self.private:
+            return self.targets
+        return [file.unfinished for file in self.files if file.role == "undo"]
+
+    @property
+    def run_command(self) -> Sequence[str]:
+        if self.launch:
+            return self.launch
+        if self.kind == "paged":
+            return ["ggufkit", "exec", as_argument(self.main), "--", "llama-server", *self.use.mode]
+        return self.use.command(self.main)
+
+    @property
+    def needs_merging(self) -> bool:
+        """Whether the output is in shards, although its reader takes only one file."""
+        return not self.use.takes_shards and sum(f.role == "shard" for f in self.files) > 1
+
+    @property
+    def only_experts_need_bridge(self) -> bool:
+        """Whether the output is a standard model that is planned for streaming its experts."""
+        return bool(self.placement and self.placement.streamed) and self.kind == "standard"
+
+    def unfinished_tasks(self, run: Run) -> Iterator[Task]:
+        """Yield the tasks that `run` has yet to do, and count the others as progress."""
+        for task in self.tasks:
+            if run.has_done(task):
+                run.advance(task.work)
+            else:
+                yield task
+
+
+def write_types(plan: Plan, path: ModelPath, job: Job = Job()) -> None:
+    """Save a plan's types for llama-quantize's --tensor-type-file.
+
+    Every matrix gets a line, so that the type on llama-quantize's command line decides none.
+    """
+    if not plan.types:
+        cause = "no tensor changes its type, so there are no types to save"
+        raise UsageError(cause, "Leave out --write-types")
+    path, inputs = Path(path), plan.source + plan.inputs
+    text = "".join(f"^{re.escape(name)}$={kind.lower()}\n" for name, kind in plan.types.items())
+    if identity(path) in {*map(identity, plan.targets)}.union(*map(link_chain, inputs)):
+        raise UsageError(f"{path} is an input or an output", "Give --write-types another name")
+    # After a dry run or a kill, the same command finds its own file.
+    if path.exists() and not job.force and (path.is_dir() or path.read_bytes() != text.encode()):
+        raise OutputError(f"{path} exists", "Add --force, or give --write-types another name")
+    atomic.write_file(path, [text.encode()], inputs, force=True)
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """The files of a replaced output that no new file takes the place of."""
+
+    deleted: list[Path] = field(default_factory=list)
+    kept: dict[Path, str] = field(default_factory=dict)  # with the reason for each
+
+
+def check_plans(plans: Sequence[Plan], job: Job, dry_run: bool = False) -> list[Leftovers]:
+    """Refuse all that can be refused before a byte is written, and return each plan's leftovers.
+
+    A dry run gets only a warning for a plan's `refusal` or a full drive, so that it can still give
+    the sizes. It also gives up any measurement that a calibration has saved for a rerun.
+    """
+    leftovers = [check_plan(plan, job) for plan in plans]
+    for refusal in filter(None, (plan.refusal for plan in plans)):
+        if not dry_run:
+            raise refusal
+        log.warning("%s", refusal)
+    try:
+        check_space(plans)
+    except (OutputError, UsageError) as error:
+        if not dry_run:
+            raise
+        log.warning("%s", error)
+    if dry_run and any(plan.choice for plan in plans) and "calibrate" in plans[0].manifest.options:
+        work_folder.clear(plans[0].main, (work_folder.MEASURING,))
+        log.info("a dry run keeps no measurement. `ggufkit profile --calibrate` does")
+    return leftovers
+
+
+def check_plan(plan: Plan, job: Job) -> Leftovers:
+    """Check the sizes of the inputs and the names of the outputs."""
+    for digest in plan.input_digests:
+        if digest.size not in (None, digest.path.stat().st_size):
+            raise damaged_input(digest)
+    check_output(plan.main, plan.source + plan.inputs, job, plan.new_folder, plan.targets)
+    return find_leftovers(plan) if plan.main.parent.exists() else Leftovers()
+
+
+def check_output(
+    main: Path,
+    inputs: Sequence[Path],
+    job: Job,
+    new_folder: Path | None,
+    targets: Sequence[Path] = (),
+) -> None:
+    """Refuse a bad name among `targets`. Before planning, only `main` and its manifest are known."""
+    manifest = manifest_path(main)
+    if new_folder and not main.parent.exists():
+        atomic.check_targets([_first_missing_folder(main, new_folder)], (), force=False)
+    else:
+        force = job.force or atomic.interrupted(manifest)
+        atomic.check_targets(targets or [main, manifest], inputs, force)
+
+
+def _first_missing_folder(main: Path, new_folder: Path | None) -> Path:
+    """Return the outermost folder that has to be made for `main`, of those that may be made."""
+    own = (folder for folder in main.parents if folder.is_relative_to(new_folder or main.parent))
+    return [folder for folder in own if not folder.is_dir()][-1]
+
+
+def check_space(plans: Sequence[Plan]) -> None:
+    sizes: Counter[Path] = Counter()
+    for plan in plans:
+        own = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
+        if not plan.main.parent.exists():
+            sizes[_first_missing_folder(plan.main, plan.new_folder)] += sum(own.values())
+        elif not atomic.interrupted(manifest_path(plan.main)):
+            sizes.update(own)
+    for calibration, tasks in gptq_tasks(plans).items():
+        calibration.check_room_to_round(tasks, sizes)
+    atomic.check_space(sizes)
+
+
+def gptq_tasks(plans: Sequence[Plan]) -> dict["Calibration", list["RoundingTask"]]:
+    """Return the tensors that each calibration has to round before these plans are written."""
+    tasks = defaultdict(list)
+    shards = [task for plan in plans for task in plan.tasks if isinstance(task, GgufFile)]
+    for content in (tensor.content for shard in shards for tensor in shard.tensors):
+        if isinstance(content, GptqContent):
+            tasks[content.calibration].append(content.task)
+    return tasks
+
+
+def damaged_input(digest: RecordedDigest) -> ModelError:
+    return ModelError(
+        "manifest.digest",
+        f"{digest.mismatch_message}, so it is damaged or was changed",
+        "Get it again, or if you changed it on purpose, add --trust-source",
+    )
+
+
+def find_leftovers(plan: Plan) -> Leftovers:
+    """Decide which old files go. Refuse a plan that would replace a file of another model."""
+    targets = set(map(identity, plan.targets))
+    old = _old_files(plan, targets)
+    users = _other_users(plan.main.parent, targets | set(map(identity, old)))
+    for file in plan.files:
+        if (user := users.get(identity(file.path))) and not file.named_by_content:
+            remedy = "Choose another -o"
+            if _is_marker(user):
+                remedy += "; or if you no longer need that output, delete that marker"
+            raise OutputError(f"{file.path} is needed by {_describe_user(user)}", remedy)
+
+    inputs = set().union(*map(link_chain, plan.source + plan.inputs))
+    leftovers = Leftovers()
+    for path, entry in old.items():
+        if user := users.get(identity(path)):
+            if identity(path) not in targets:
+                leftovers.kept[path] = f"it is needed by {_describe_user(user)}"
+        elif identity(path) not in inputs:
+            if identity(path) not in targets:
+                leftovers.deleted.append(path)
+            if entry.elsewhere and path.is_symlink():
+                leftovers.kept[path.resolve()] = "a copy of the old model may need it"
+    return leftovers
+
+
+def is_used_by_another(plan: Plan, path: Path, digest: str) -> bool:
+    """Tell whether another model already uses these very bytes under this name."""
+    own = set(map(identity, (path, *plan.targets)))
+    own |= set(map(identity, _old_files(plan, own)))
+    used = path.exists() and identity(path) in _other_users(path.parent, own)
+    return used and digest_of(path) == digest
+
+
+def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
+    """Return the files of the output that a plan replaces, as its manifest lists them.
+
+    There are none if its main file has gone, since the model may live on under another name.
+    """
+    path = manifest_path(plan.main)
+    try:
+        manifest = read_manifest(path)
+    except (FileNotFoundError, ModelError):
+        return {}
+    main = present_owner(path, manifest)
+    if not main or targets.isdisjoint(map(identity, (path, main))):
+        return {}
+    files = {path.with_name(entry.name): entry for entry in manifest.files}
+    files[path] = FileEntry(path.name, path.stat().st_size, "", "manifest")
+    return {
+        file: entry
+        for file, entry in files.items()
+        if (file.stat().st_size == entry.size if file.is_file() else file.is_symlink())
+    }
+
+
+def _other_users(folder: Path, own: Collection[Path]) -> dict[Path, Path]:
+    """Map each of `own` that another file in the folder needs to one such file, by `identity`."""
+    present = any(path.exists() for path in own)  # If none exists, only a symlink can need one.
+    users: dict[Path, Path] = {}
+    for entry in sorted(folder.resolve().iterdir()):
+        if entry in own or (entry.name.startswith(".") and not _is_marker(entry)):
+            continue
+        if (present or entry.is_symlink()) and not _is_alias(entry, own):
+            for needed in (entry, *_companions(entry)):
+                users |= {path: entry for path in link_chain(needed) if path in own}
+    return users
+
+
+def _is_alias(entry: Path, own: Collection[Path]) -> bool:
+    """Tell whether a file is a user's symlink, such as latest.gguf, that should follow the output."""
+    first = first_shard(entry)
+    linked = first.is_symlink() and not link_chain(first).isdisjoint(own)
+    return linked and not _is_marker(entry) and not manifest_path(first).exists()
+
+
+def _companions(entry: Path) -> Iterator[Path]:
+    """Yield the table files and undo files of a model whose first file is `entry`."""
+    if entry != first_shard(entry) or _is_marker(entry) or not entry.is_file():
+        return
+    with contextlib.suppress(GgufkitError, OSError):
+        keys = read_header(entry).keys.under(PREFIX)
+        names = (keys.text(f"{part}_file", "") for part in PARTS)
+        yield from map(entry.with_name, filter(is_bare_name, names))
+        if manifest := manifest_of(open_model(entry)):
+            yield from (entry.with_name(f.name) for f in manifest.files if f.role == "undo")
+
+
+def marker_for(path: Path, digest: str) -> Path:
+    """Make a hidden symlink beside `path`, for an output of --link symlink to point at.
+
+    A link from another folder cannot be seen from the file's own folder, but this marker can. It is
+    named after the file's digest, so that a link that has lost its file never leads to another.
+    """
+    real = path.resolve()
+    marker = atomic.hidden(real.with_name(f"{real.name}.{digest[:8]}"), "lent")
+    with contextlib.suppress(OSError):  # It is there already, or the folder is read-only.
+        marker.symlink_to(real.name)
+    return marker if marker.is_symlink() else real
+
+
+def _is_marker(path: Path) -> bool:
+    return path.name.endswith(_MARKER_SUFFIX)
+
+
+def _describe_user(user: Path) -> str:
+    return f"an output of --link symlink, going by {user.name}" if _is_marker(user) else user.name

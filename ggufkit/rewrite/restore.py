@@ -1,0 +1,201 @@
+"""Undoing one exact step: a plan that rebuilds the source's files from a manifest's recipe."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+import zstandard
+
+from ggufkit.container.files import Buffer
+from ggufkit.container.header import Header, read_header
+from ggufkit.container.model import Model, PlannedModel
+from ggufkit.container.tensors import TABLE, part_names
+from ggufkit.errors import ModelError, UsageError
+from ggufkit.job import Job
+from ggufkit.llamacpp.targets import checked_use
+from ggufkit.rewrite.draft import (
+    Content,
+    Copied,
+    GgufFile,
+    OutTensor,
+    PlainFile,
+    copy_file,
+    link_if_possible,
+    literal,
+)
+from ggufkit.rewrite.encode import EncodedRows
+from ggufkit.rewrite.plan import Plan
+from ggufkit.rewrite.undo import INDEX_CHECKSUM, LIST_CHECKSUM, read_original
+from ggufkit.store.confidential import read_undo_file, unpack
+from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
+from ggufkit.store.tasks import PlannedFile, Run, Task
+from ggufkit.table.format import PARTS, PREFIX, read_paging, stub_for
+from ggufkit.table.geometry import read_geometry
+from ggufkit.table.model import files_of, is_stub, open_table_files
+from ggufkit.table.pager import pager_for
+from ggufkit.table.pages import read_checksums
+from ggufkit.table.profile import has_private_order
+from ggufkit.table.reader import PagedTable, read_index
+from ggufkit.table.writer import TableOutput
+
+_MALFORMED = (
+    *(LookupError, TypeError, ValueError, EOFError),
+    *(msgspec.ValidationError, struct.error, zstandard.ZstdError),
+)
+
+
+def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = Job()) -> Plan:
+    """Plan to rebuild, in `folder`, the files that an exact step made this model from."""
+    model, folder = find_model(model), Path(folder)
+    manifest, path = manifest_of(model), manifest_path(model.path)
+    if manifest is None:
+        raise UsageError(
+            f"there is no manifest for {model.path}, and restoring needs it",
+            f"Put {path.name} beside the model, and keep the model's own name",
+        )
+    if not manifest.recipe:
+        reason = "does not hold all of a source" if manifest.exact else "came from a lossy step"
+        cause = f"{model.path} {reason}, so it cannot be undone"
+        raise UsageError(cause, "Keep or get the original")
+    manifest = _with_undo_files(model, manifest)
+    try:
+        restorer = _Restorer(model, manifest, folder, job)
+        tasks = tuple(link_if_possible(task, job) for task in restorer.tasks())
+    except _MALFORMED as error:
+        raise ModelError(
+            "manifest.recipe",
+            f"what {path} keeps of the source does not fit {model.path} ({error!r})",
+            "Use the manifest that was written with the model",
+        ) from None
+    return Plan(
+        Manifest("restore", "paged" if restorer.table_id else "standard", True, [], []),
+        main=folder / manifest.source[0].name,
+        tasks=tasks,
+        inputs=(*files_of(model), *(path.with_name(entry.name) for entry in manifest.files), path),
+        output_digests={entry.name: entry.blake3 for entry in manifest.source},
+        new_folder=folder,
+        use=checked_use(model),
+        private=has_private_order(restorer.original),
+    )
+
+
+def _with_undo_files(model: Model, manifest: Manifest) -> Manifest:
+    """Complete the recipe from the undo file, and leave out earlier undo files that are absent.
+
+    A download has no undo files, and its last step can be undone if that step wrote none.
+    """
+    recipe, absent = list(manifest.recipe), set()
+    for entry in (entry for entry in manifest.files if entry.role == "undo"):
+        path = model.path.with_name(entry.name)
+        if entry.is_inherited:
+            absent |= set() if path.exists() else {entry.blake3}
+        elif not path.exists():
+            raise UsageError(
+                f"restoring {model.path} needs {entry.name}, which is not published with a model",
+                "If you have it, put it beside the model",
+            )
+        elif path.suffix == ".json":
+            recipe += read_undo_file(path)  # These replace the manifest's placeholders.
+    source = [entry for entry in manifest.source if entry.blake3 not in absent]
+    return replace(manifest, recipe=recipe, source=source)
+
+
+@dataclass(frozen=True)
+class _Fused:
+    """The content of a fused tensor that a target had split into its matrices."""
+
+    parts: Sequence[Copied]
+
+    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+        for part in self.parts:
+            yield from part.chunks(run, min(skip, part.size))
+            skip = max(skip - part.size, 0)
+
+
+class _Restorer:
+    """The tasks that rebuild a source. A recipe that does not fit raises one of `_MALFORMED`."""
+
+    def __init__(self, model: Model, manifest: Manifest, folder: Path, job: Job) -> None:
+        self._model, self._manifest, self._folder, self._job = model, manifest, folder, job
+        self._recipe = {entry["name"]: entry for entry in manifest.recipe}
+        self.original = self._header_of(manifest.source[0])
+        self.table_id = self.original.keys.text(f"{PREFIX}.id", "")  # if the source was paged
+
+    def tasks(self) -> Iterator[Task]:
+        unchanged = {entry.blake3: entry.name for entry in self._manifest.files}
+        for entry in self._manifest.source:
+            path = self._folder / entry.name
+            if entry.blake3 in unchanged:
+                kept = self._model.path.with_name(unchanged[entry.blake3])
+                yield copy_file(kept, PlannedFile(path, kept.stat().st_size, entry.role))
+            elif "bytes" in self._recipe[entry.name]:
+                data = unpack(self._recipe[entry.name]["bytes"])
+                yield PlainFile(PlannedFile(path, len(data), entry.role), literal(data))
+            elif not (part := self._header_of(entry).keys.text(f"{PREFIX}.part", "")):
+                yield self._shard(entry, path)
+            elif part != "cold":  # One task writes both table files.
+                yield self._table_files()
+
+    def _header_of(self, entry: FileEntry) -> PlannedModel:
+        """Return a source file's keys, with the present model's tensors."""
+        metadata = read_original(self._recipe[entry.name], self._model.metadata).metadata
+        return PlannedModel(manifest_path(self._model.path), metadata, self._model.tensors)
+
+    def _shard(self, entry: FileEntry, path: Path) -> Task:
+        old = read_original(self._recipe[entry.name], self._model.metadata)
+        tensors = [
+            OutTensor(name, shape, kind, nbytes, self._content(name, nbytes))
+            for name, shape, kind, nbytes in old.tensors
+        ]
+        shard = GgufFile(path, old.metadata, tensors, old.version, gaps=old.gaps)
+        _require_size(entry.name, shard.work == entry.size)
+        return shard
+
+    def _content(self, name: str, nbytes: int) -> Content:
+        model = self._model
+        if name == TABLE and self.table_id:
+            return literal(stub_for(read_geometry(self.original)).data(self.table_id))
+        if is_stub(model, name):
+            table = PagedTable(open_table_files(model), checked=False)
+            _require_size("the table", table.rows * table.row_bytes == nbytes)
+            return EncodedRows(table, table.row_type)
+        if name not in model.tensors:
+            parts = [model.tensors[part] for part in part_names(name)]
+            _require_size(name, sum(part.nbytes for part in parts) == nbytes)
+            return _Fused([Copied(part.path, part.offset, part.nbytes) for part in parts])
+        tensor = model.tensors[name]  # The size of a fork's type may include padding.
+        _require_size(name, tensor.nbytes == nbytes if tensor.type.known else tensor.nbytes >= nbytes)
+        return Copied(tensor.path, tensor.offset, nbytes)
+
+    def _table_files(self) -> Task:
+        table = PagedTable(open_table_files(self._model), checked=False)
+        old = {entry.role: entry for entry in self._manifest.source if entry.role in PARTS}
+        keys = self._header_of(old["hot"]).keys
+        # The source's row order is the model's own, or else it is in one of the undo files.
+        if table.files.headers[0].keys.integer(INDEX_CHECKSUM) == keys.integer(INDEX_CHECKSUM):
+            index = table.index
+        elif saved := self._undo_file_with(INDEX_CHECKSUM, keys.integer(INDEX_CHECKSUM)):
+            index = read_index(saved)
+        else:
+            raise ValueError("no undo file has the source's order")
+        paging = read_paging(keys)
+        same_rows = (paging.rows, paging.profiled_rows) == (table.rows, len(index.slots))
+        _require_size("the table", same_rows)
+        saved = self._undo_file_with(LIST_CHECKSUM, keys.integer(LIST_CHECKSUM, -1))
+        checksums = read_checksums(saved) if saved else None
+        paths = {part: self._folder / old[part].name for part in PARTS}
+        output = TableOutput(table, index, paging, paths, None, self.table_id, checksums)
+        return pager_for(output, self._job)
+
+    def _undo_file_with(self, key: str, checksum: int) -> Header | None:
+        paths = undo_files(self._model, self._manifest)
+        headers = (read_header(path) for path in paths if path.suffix == ".ngram")
+        return next((h for h in headers if key in h.keys and h.keys.integer(key) == checksum), None)
+
+
+def _require_size(name: str, fits: bool) -> None:
+    if not fits:
+        raise ValueError(f"{name} has another size")

@@ -1,1 +1,0 @@
-"""The steps of `repack`. Each takes a draft and a request, and returns a draft."""

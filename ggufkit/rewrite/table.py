@@ -1,0 +1,347 @@
+"""The table phase: what becomes of the n-gram table, and what the other phases may ask about it.
+
+This module decides, and copies a paged table that does not change. `table_rewrite` plans new table
+data. That needs numba, so it is imported only when an option concerns the table.
+"""
+
+import enum
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ggufkit.container.metadata import Metadata, text
+from ggufkit.container.model import stem_of
+from ggufkit.container.tensors import TABLE
+from ggufkit.container.types import TensorType
+from ggufkit.errors import UsageError, unused
+from ggufkit.experts.usage import Usage
+from ggufkit.llamacpp.targets import Target
+from ggufkit.quant.formats import TRELLIS_BITS, encodable_for_table, in_vain, is_standard
+from ggufkit.quant.policy import TypeRequest
+from ggufkit.rewrite.draft import Draft, copy_file
+from ggufkit.rewrite.inputs import SharedInputs
+from ggufkit.rewrite.options import Options, one_of
+from ggufkit.store.presets import Layout
+from ggufkit.store.tasks import UNKNOWN_ID, PlannedFile, Task
+from ggufkit.table.format import PARTS, PREFIX, VERSION, Paging, binding_keys, lay_out, stub_for
+from ggufkit.table.geometry import (
+    binding_of,
+    faults_of_heads,
+    has_table,
+    read_geometry,
+    require_shape,
+)
+from ggufkit.table.model import ReadCurve, is_paged, open_table_files, paging_of
+from ggufkit.table.profile import (
+    embedded_profile,
+    has_private_order,
+    has_unmarked_order,
+    keys_for,
+    order_keys,
+)
+from ggufkit.units import GIB, PAGE_SIZE
+
+DEFAULT_HOT_BYTES = GIB
+_TABLE_OPTIONS = {
+    *("cluster_ngrams", "corpus", "text", "min_count", "max_profiled_rows"),
+    *("hot_gib", "hot_type", "table_from", "table_only", "upgrade"),
+}
+
+
+@dataclass(frozen=True)
+class PlannedTable:
+    """The result of the table phase. A standard table is in the draft, and has no files here."""
+
+    tasks: tuple[Task, ...] = ()  # They write or copy the hot and the cold file.
+    keys: Metadata = field(default_factory=dict)  # The trunk needs these to find copied files.
+    paging: Paging | None = None
+    new_curve: ReadCurve | None = None  # the expected reads, if the pages are written anew
+    reordered: bool = False
+    reads: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
+    launch: tuple[str, ...] = ()  # the command that uses a table-only file
+
+    @property
+    def files(self) -> list[PlannedFile]:
+        return [file for task in self.tasks for file in task.files]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+def plan_table(
+    draft: Draft,
+    options: Options,
+    inputs: SharedInputs,
+    main: Path,
+    mix_type: str | None,
+    usage: Usage | None,
+) -> tuple[Draft, PlannedTable]:
+    """Plan the table of the output `main`.
+
+    `mix_type` is the type that a mix or a rule chose for it. `usage` has the expert counts, since
+    on a machine the experts compete with the hot file for RAM.
+    """
+    table = PlannedTable()
+    if mix_type or _concerns_table(draft, options, inputs):
+        from ggufkit.rewrite.table_rewrite import rewrite_table  # This imports numba.
+
+        draft, table = rewrite_table(draft, options, inputs, main, mix_type, usage)
+    if table.tasks or not is_paged(draft):
+        return draft, table
+    # An unchanged paged table is copied under the output's name.
+    old, tasks, keys = open_table_files(draft.source), [], {}
+    if options.set or options.unset:
+        keys = binding_keys(binding_of(draft, read_geometry(draft)))
+    for (part, path), header in zip(table_paths(main, old.id).items(), old.headers, strict=True):
+        folder = options.cold_folder(main) if part == "cold" else None
+        planned = PlannedFile(path, header.file_size, part, folder=folder)
+        tasks.append(copy_file(header.path, planned))
+        keys[f"{PREFIX}.{part}_file"] = text(path.name)
+    return draft, replace(table, tasks=tuple(tasks), keys=keys, paging=old.paging)
+
+
+def _concerns_table(draft: Draft, options: Options, inputs: SharedInputs) -> bool:
+    """Tell whether an option may change the table, or has to be checked against it."""
+    if options.given().keys() & _TABLE_OPTIONS or options.new_table_type or options.drops_rows:
+        return True
+    if options.tokenizer and not options.calibrate:
+        return True
+    if options.layout and not options.splits_for_machine:
+        return True
+    if is_paged(draft) and (options.splits_for_machine or options.trust_source):
+        return True
+    return bool(inputs.profile) and has_table(draft)
+
+
+def table_paths(main: Path, table_id: str = UNKNOWN_ID) -> dict[str, Path]:
+    return {part: main.with_name(f"{stem_of(main)}.{table_id[:8]}.{part}.ngram") for part in PARTS}
+
+
+class TableForm(enum.Enum):
+    KEPT = enum.auto()  # as it is
+    STOCK = enum.auto()  # one tensor
+    PAGED = enum.auto()  # a hot and a cold file
+
+
+@dataclass(frozen=True)
+class TableDecision:
+    """What the options mean for one table. It follows from these fields, and reads no file."""
+
+    options: Options
+    width: int
+    rows: int
+    stored_types: tuple[TensorType, TensorType]  # hot and cold, of the rows that will be read
+    rows_missing: bool = False  # whether some of those rows were dropped earlier
+    old: Paging | None = None  # of the model's own table
+    has_new_counts: bool = False  # from a corpus or a profile
+    mix_type: str | None = None
+    layout: Layout | None = None
+    target: Target | None = None
+
+    @functools.cached_property
+    def types(self) -> tuple[TensorType, TensorType]:
+        """The new types of the hot and the cold rows."""
+        hot, cold = self.stored_types
+        if name := self.mix_type or self.options.new_table_type:
+            hot = cold = self._named_type("--table-type", name, cold)
+        if self.options.hot_type:
+            hot = self._named_type("--hot-type", self.options.hot_type, self.stored_types[0])
+        return hot, cold
+
+    def _named_type(self, flag: str, name: str, present: TensorType) -> TensorType:
+        """Parse a type's name. The rows' own type is valid even if ggufkit cannot encode it."""
+        kind = present if name.upper() == present.name else encodable_for_table(name, self.width)
+        if in_vain(present, kind) and (not self.target or self.target.accepts(present)):
+            raise UsageError(
+                f"the table's rows are {present.name} already, so {flag} {name} would add error "
+                "and save nothing",
+                f"Name a smaller type, or {present.name} or F32 to lose nothing, or start from an "
+                "F16 or BF16 release",
+            )
+        return kind
+
+    @property
+    def _asks_for_order(self) -> bool:
+        return self.options.cluster_ngrams or self.options.drops_rows
+
+    @property
+    def _changes_rows(self) -> bool:
+        options = self.options
+        types = self.mix_type or options.new_table_type or options.hot_type
+        return bool(types or options.drops_rows or options.table_from or options.table_only)
+
+    @property
+    def _had_order(self) -> bool:
+        return bool(self.old and self.old.profiled_rows)
+
+    @property
+    def reorder(self) -> bool:
+        """Whether the rows get a new order. Without new counts, an existing order stays."""
+        return self._asks_for_order and (self.has_new_counts or not self._had_order)
+
+    @property
+    def drop(self) -> bool:
+        """Whether only the profiled rows are stored."""
+        return self.options.drops_rows or self.rows_missing
+
+    @property
+    def _clustered(self) -> bool:
+        return self.reorder or (self._had_order and not self.options.table_only)
+
+    @property
+    def _paged(self) -> bool:
+        """Whether the output's table is paged, be that in new files or in the old ones."""
+        standard = is_standard(self.types[1], self.width)
+        return self._clustered or self._asks_for_order or self.drop or not standard
+
+    @property
+    def _new_pages(self) -> bool:
+        return self._paged and (self.reorder or not self.old)
+
+    @property
+    def form(self) -> TableForm:
+        options = self.options
+        recut = options.hot_gib is not None or self.hot_bytes is None
+        others = self._asks_for_order or options.trust_source or options.upgrade or options.text
+        if self._paged and (recut or self._changes_rows or others):
+            return TableForm.PAGED
+        return TableForm.STOCK if self._changes_rows else TableForm.KEPT
+
+    @property
+    def hot_bytes(self) -> int | None:
+        """The size of the hot file, or None if the machine's plan is to choose it."""
+        if self.options.hot_gib is not None:
+            return int(self.options.hot_gib * GIB)
+        old = self.old
+        # Moving the cut between pages of two types would encode rows again, which nobody asked for.
+        may_move = self._changes_rows or not old or old.hot_type == old.cold_type
+        if self.options.splits_for_machine and may_move:
+            return None
+        return replace(old, version=VERSION).hot_size(old.hot_rows) if old else DEFAULT_HOT_BYTES
+
+    @property
+    def max_profiled_rows(self) -> int | None:
+        return self.options.max_profiled_rows or (self.layout and self.layout.max_profiled_rows)
+
+    @property
+    def page_size(self) -> int:
+        """The size of a page. A layout sets it only for new pages: old ones are copied whole."""
+        if self.layout and self._new_pages:
+            return self.layout.page_size
+        return self.old.page_size if self.old else PAGE_SIZE
+
+    def paging(self, profiled_rows: int, hot_bytes: int) -> Paging:
+        return lay_out(
+            width=self.width,
+            page_size=self.page_size,
+            hot_type=self.types[0],
+            cold_type=self.types[1],
+            rows=self.rows,
+            profiled_rows=profiled_rows,
+            hot_budget=hot_bytes,
+            drop=self.drop,
+        )
+
+    def check(self, command: str) -> None:
+        """Refuse what this table cannot become, and options that would have no effect on it."""
+        options, paged, clustered = self.options, self._paged, self._clustered
+        if options.table_only and (paged or options.hot_type):
+            raise UsageError(
+                "llama.cpp's --ple takes only a stock table: one that is not clustered, in a type "
+                f"of its own that fits rows of {self.width}",
+                "Try --table-only --table-type int4",
+            )
+        if self.reorder and self.rows_missing:
+            raise UsageError(
+                "this table has dropped rows, so it cannot take a new order",
+                "Start from the original, or give `ggufkit repack` its rows with --table-from",
+            )
+        if options.hot_type and not clustered:
+            raise UsageError("--hot-type needs to know which rows are hot", "Add --cluster-ngrams")
+        if options.hot_gib is not None and not paged:
+            raise UsageError("--hot-gib applies to a paged table", "Add --cluster-ngrams")
+        if options.upgrade and not (self.old and paged):
+            cause = "--upgrade applies to a table that is paged, and stays so"
+            raise UsageError(cause, "Leave it out")
+        if options.text and not clustered:
+            raise unused("--text", "--cluster-ngrams")
+        tokenizes = options.corpus or options.calibrate or clustered and self.form is TableForm.PAGED
+        if options.tokenizer and not tokenizes:
+            uses = one_of(command, "--corpus", "--calibrate", "--cluster-ngrams")
+            raise unused("--tokenizer", uses)
+        new_order = "a new order, from --cluster-ngrams"
+        if clustered:
+            new_order += " with --corpus or --profile"
+        if options.max_profiled_rows and not self.reorder:
+            raise unused("--max-profiled-rows", new_order)
+        if self.layout and not (self._new_pages or options.splits_for_machine):
+            raise unused("--layout", f"--ram-gib, or {new_order}")
+
+
+def mark_source_public(draft: Draft, command: str) -> Draft:
+    """Mark a row order and an embedded profile as public, if they carry no mark yet."""
+    if has_private_order(draft):
+        raise UsageError(
+            f"{draft.path} was ordered by private text, and --public-corpus cannot change that",
+            "Order it again, with `ggufkit repack --cluster-ngrams --corpus TEXT --public-corpus`",
+        )
+    keys = order_keys(public=True) if has_unmarked_order(draft.source) else {}
+    if (profile := embedded_profile(draft)) and profile.public is None:
+        keys |= keys_for(replace(profile, public=True))
+    if not keys:
+        raise unused("--public-corpus", one_of(command, "--corpus", "--profile", "--calibrate"))
+    return draft.with_keys(keys)
+
+
+def table_faults(draft: Draft) -> Iterator[str]:
+    """Yield or raise whatever keeps the draft's keys from describing its source's table."""
+    if not (has_table(draft) or is_paged(draft)):
+        return
+    geometry = read_geometry(draft)
+    if not (table := draft.source.tensors.get(TABLE)):
+        return
+    if paging := paging_of(draft.source):
+        require_shape(draft, geometry, paging.width, paging.rows)
+        if stub_for(geometry).shape != table.shape:
+            yield "the stub of its paged table was made for other heads"
+    elif table.type.known:
+        require_shape(draft, geometry, table.width, table.rows)
+    yield from faults_of_heads(draft, geometry)
+
+
+def table_type_is_fixed(draft: Draft, options: Options) -> bool:
+    """Tell whether mixes, rules and budgets must leave the n-gram table's type alone."""
+    named = options.table_type and not options.drops_rows
+    return bool(is_paged(draft) or named or options.table_from)
+
+
+def budget_may_retype_table(draft: Draft, types: TypeRequest, options: Options) -> bool:
+    """Tell whether a budget chooses the table's type. A machine can leave the table on storage."""
+    if not has_table(draft) or options.fit or table_type_is_fixed(draft, options):
+        return False
+    if types.rule_for(TABLE) or any(change.tensor == TABLE for change in draft.changes):
+        return False
+    return TABLE in draft.tensors and draft.tensors[TABLE].type.known
+
+
+def advice_to_shrink(draft: Draft, table: PlannedTable) -> list[str]:
+    """Return what the refusal of a size should say about the table, if there is one."""
+    if not has_table(draft):
+        return []
+    counts, paging = "That includes the n-gram table", table.paging
+    kind = paging.cold_type if paging else draft.tensors[TABLE].type
+    if not kind.known or kind.bits < TRELLIS_BITS["TRELLIS3"] or (paging and paging.dropped):
+        return [counts]
+    return [f"{counts}, which --table-type trellis2 would make smaller, in a paged model"]
+
+
+def require_loadable_table(draft: Draft, target: Target) -> None:
+    if is_paged(draft) and not target.paged:
+        cause = f"{target.name} cannot load a paged table"
+        raise UsageError(cause, "Start from the standard model")
+    changed = any(change.tensor == TABLE for change in draft.changes)
+    if changed and not target.accepts(kind := draft.tensors[TABLE].type):
+        raise UsageError(f"{target.name} cannot load {kind.name}", "Choose another --table-type")

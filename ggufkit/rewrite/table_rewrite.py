@@ -1,0 +1,364 @@
+"""Planning new data for the n-gram table: other types, rows from another file, or pages."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ggufkit.container.files import plain_opener
+from ggufkit.container.metadata import Kind, Value, u32
+from ggufkit.container.model import Model
+from ggufkit.container.rows import TensorRows
+from ggufkit.container.tensors import TABLE, TABLE_SCALE
+from ggufkit.container.types import F32
+from ggufkit.errors import InputError, UsageError
+from ggufkit.experts.usage import Usage
+from ggufkit.plan.tables import hot_file_size
+from ggufkit.quant import codec
+from ggufkit.quant.formats import has_encoder, is_trellis
+from ggufkit.rewrite.draft import Change, Computed, Draft, OutTensor, literal
+from ggufkit.rewrite.encode import EncodedRows
+from ggufkit.rewrite.inputs import SharedInputs
+from ggufkit.rewrite.options import Options
+from ggufkit.rewrite.table import PlannedTable, TableDecision, TableForm, table_paths
+from ggufkit.store.manifest import REQUANTIZED_KEY, requantized
+from ggufkit.table import format
+from ggufkit.table.clustering import Clustering
+from ggufkit.table.geometry import Geometry, binding_of, hash_keys, read_geometry
+from ggufkit.table.index import source_order
+from ggufkit.table.model import ReadCurve, is_paged, stored_curve, typical_curve, unpaged_table
+from ggufkit.table.pager import pager_for
+from ggufkit.table.profile import Profile, order_keys, profile_keys
+from ggufkit.table.reader import SCALE_KEY, PagedTable, Table, open_table, scale_of
+from ggufkit.table.writer import TableOutput
+from ggufkit.text.corpus import Corpus
+from ggufkit.units import GIB, as_argument, format_size
+
+_SAMPLED_RUNS, _ROWS_IN_RUN = 8, 64  # of rows, by which a donor's table is compared
+log = logging.getLogger(__name__)
+
+
+def rewrite_table(
+    draft: Draft,
+    options: Options,
+    inputs: SharedInputs,
+    main: Path,
+    mix_type: str | None,
+    usage: Usage | None,
+) -> tuple[Draft, PlannedTable]:
+    """Apply the options that concern the table. The arguments are those of `plan_table`."""
+    try:
+        geometry = read_geometry(draft)
+    except UsageError as error:
+        if inputs.command == "quantize":
+            error.with_remedy(f"Leave out {'--table-type' if options.table_type else '--tokenizer'}")
+        raise
+    own = rows = open_table(draft.source, geometry, checked=False)
+    scale = scale_of(draft.source)
+    if inputs.table_donor:
+        rows, scale = _open_donor(draft, inputs.table_donor, geometry, own)
+        draft = _with_scale(draft, scale)
+    decision = TableDecision(
+        options,
+        rows.width,
+        rows.rows,
+        rows.stored_types,
+        rows_missing=isinstance(rows, PagedTable) and rows.paging.dropped,
+        old=own.paging if isinstance(own, PagedTable) else None,
+        has_new_counts=bool(options.corpus or inputs.ngram_profile),
+        mix_type=mix_type,
+        layout=inputs.layout,
+        target=inputs.target,
+    )
+    decision.check(inputs.command)
+    if options.splits_for_machine and options.hot_gib is None and decision.hot_bytes is not None:
+        log.info("keeping the cut between hot and cold pages, as their types differ")
+
+    def hot_size(trunk: Draft, paging: format.Paging, curve: ReadCurve) -> int:
+        if decision.hot_bytes is not None:
+            return decision.hot_bytes
+        machine = options.machine(inputs.layout)
+        assert machine
+        return hot_file_size(trunk, usage, machine, paging, curve)
+
+    clustering, table = _clustering(draft, geometry, options, inputs, main), PlannedTable()
+    if decision.form is TableForm.PAGED:
+        draft, table = _plan_pages(draft, decision, clustering, own, rows, hot_size, main)
+    elif decision.form is TableForm.STOCK:
+        draft = _as_one_tensor(draft, decision, own, rows)
+    if decision.has_new_counts and not decision.reorder:
+        draft = _with_unused_counts(draft, options, clustering)
+    if options.table_only:
+        return _table_alone(draft, scale, main)
+    return draft, table
+
+
+def _clustering(
+    draft: Draft, geometry: Geometry, options: Options, inputs: SharedInputs, main: Path
+) -> Clustering:
+    # With --calibrate as the only text, --field and --tokenizer are meant for that.
+    only_calibrates = options.calibrate and not (options.corpus or options.text)
+    return Clustering(
+        draft,
+        geometry,
+        corpus=Corpus() if only_calibrates else options.corpus_of(*options.corpus),
+        saved=inputs.ngram_profile,
+        min_count=options.min_count,
+        public_corpus=options.public_corpus,
+        has_text=bool(options.corpus or (options.calibrate and options.public_corpus)),
+        with_trial=options.cluster_ngrams,
+        scratch=main.parent,
+        job=inputs.job,
+    )
+
+
+def _as_one_tensor(draft: Draft, decision: TableDecision, own: Table, rows: Table) -> Draft:
+    kind, shape = decision.types[1], (rows.width, rows.rows)
+    same_values = rows is own and rows.stored_types == (kind, kind)
+    if same_values and not decision.old:
+        return draft
+    tensor = OutTensor(TABLE, shape, kind, kind.nbytes(shape), EncodedRows(rows, kind))
+    changes = [] if same_values else [Change(TABLE, rows.stored_types[1].name, kind.name)]
+    return draft.without_keys(format.PREFIX).with_tensors([tensor], changes)
+
+
+def _plan_pages(
+    draft: Draft,
+    decision: TableDecision,
+    clustering: Clustering,
+    own: Table,
+    rows: Table,
+    hot_size: Callable[[Draft, format.Paging, ReadCurve], int],
+    main: Path,
+) -> tuple[Draft, PlannedTable]:
+    """Plan the row order, the cut between hot and cold, the two files and the trunk's stub.
+
+    `own` is the model's table, and `rows` is the one that is read: the same, or a donor's.
+    """
+    options, geometry, old = decision.options, clustering.geometry, decision.old
+    stub = _checked_stub(draft, geometry, decision, rows)
+    content = Computed(lambda run: stub.data(run.state.table_id))
+    trunk = draft.with_tensors([OutTensor(TABLE, stub.shape, F32, stub.nbytes, content)])
+
+    curve, held_out = typical_curve(rows.rows, geometry.rows_per_token, decision.reorder), None
+    if decision.reorder:
+        # The order depends a little on the hot file's size, and that size on what the order gains.
+        # So the order is made for the size that a typical gain would get.
+        typical = decision.paging(0, hot_size(trunk, decision.paging(0, 0), curve))
+        index, held_out = clustering.new_order(typical, decision.drop, decision.max_profiled_rows)
+        trunk = _with_order_keys(trunk, clustering.profile, geometry)
+    elif isinstance(own, PagedTable):
+        log.info("keeping the row order that %s has", draft.path)
+        index = own.index
+    else:
+        index = source_order(own.rows)
+
+    usual_trial = functools.cache(lambda: held_out or clustering.trial_on(index, None))
+    if index.profiled_rows:  # The curve is embedded, so --text, which only reports, has no say.
+        kept = None if decision.reorder else stored_curve(draft)
+        curve = kept or usual_trial().curve(own, decision.paging(index.profiled_rows, 0))
+    size = hot_size(trunk, decision.paging(index.profiled_rows, 0), curve)
+    paging = decision.paging(index.profiled_rows, size)
+
+    same_pages = old is not None and replace(paging, version=old.version) == old
+    # With --trust-source the pages may have been edited, and so they need a new id.
+    renew = options.trust_source or (options.upgrade and paging != old)
+    unchanged = rows is own and same_pages and not (decision.reorder or renew)
+    reads = {}
+    if index.profiled_rows and (options.text or not unchanged):
+        trial = clustering.trial_on(index, options.text) if options.text else usual_trial()
+        reads = trial.gain(own, decision.paging(trial.order.profiled_rows, size))
+    if unchanged:
+        if options.upgrade:
+            log.info("%s is in the newest paged format already", draft.path)
+        return draft, PlannedTable(reads=reads)
+
+    _comment_on_hot_file(paging, size, decision)
+    output = TableOutput(rows, index, paging, table_paths(main), options.cold_folder(main))
+    keys = format.prefixed({"version": u32(format.VERSION)})
+    keys |= format.binding_keys(binding_of(trunk, geometry)) | output.trunk_keys() | stub.keys
+    keys |= curve.keys if curve.measured else {}
+    trunk = trunk.without_keys(format.PREFIX).with_keys(keys)
+    trunk = trunk.with_tensors([], _changes_of_pages(output, own))
+    task = pager_for(output, clustering.job)
+    return trunk, PlannedTable((task,), {}, paging, curve, decision.reorder, reads)
+
+
+def _checked_stub(
+    draft: Draft, geometry: Geometry, decision: TableDecision, rows: Table
+) -> format.Stub:
+    """Return the stub that replaces the table in the trunk. Refuse a table that cannot be paged."""
+    refusal = f"{draft.path} cannot be paged"
+    if geometry.heads < format.MIN_HEADS:
+        raise UsageError(
+            f"{refusal}: it has {geometry.heads} heads per order, and the bridge needs "
+            f"{format.MIN_HEADS} to recover a hash",
+            "Run it as it is",
+        )
+    stub = format.stub_for(geometry)
+    # Stock llama.cpp refuses the trunk only because the stub has too few rows.
+    pointless = stub.nbytes >= rows.rows * rows.row_bytes and not isinstance(rows, PagedTable)
+    if stub.shape[1] >= geometry.rows_in_use or pointless:
+        raise UsageError(
+            f"{refusal}: its table is no larger than the stub that would replace it "
+            f"({stub.shape[1]:,} rows, {format_size(stub.nbytes)})",
+            "Run it as it is",
+        )
+    fits = all(format.rows_per_page(kind, rows.width, decision.page_size) for kind in decision.types)
+    if not fits or 4 * rows.width < len(format.STUB_MAGIC) + format.ID_BYTES:
+        raise UsageError(f"{refusal}: rows of {rows.width} values do not suit a page")
+    return stub
+
+
+def _comment_on_hot_file(paging: format.Paging, size: int, decision: TableDecision) -> None:
+    if 0 < size < paging.index_bytes:
+        log.warning(
+            "the index alone takes %s, which is over --hot-gib, and it has to be resident. "
+            "--max-profiled-rows or --min-count makes it smaller",
+            format_size(paging.index_bytes),
+        )
+    # A trellis type is often chosen so that the whole table stays in RAM.
+    options = decision.options
+    by_default = options.hot_gib is None and not (options.splits_for_machine or decision.old)
+    if by_default and is_trellis(paging.hot_type) and paging.hot_rows < paging.stored_rows:
+        log.info(
+            "%s of the table will be held in RAM. `ggufkit repack --hot-gib %g` holds all of it, "
+            "and `ggufkit split --ram-gib N` weighs that against the experts",
+            format_size(paging.hot_size(paging.hot_rows)),
+            math.ceil(10 * paging.hot_size(paging.stored_rows) / GIB) / 10,
+        )
+
+
+def _changes_of_pages(output: TableOutput, own: Table) -> list[Change]:
+    """Return the table's change, or none if the pages hold exactly the model's own rows."""
+    paging, rows = output.paging, output.source
+    if paging.dropped and not (isinstance(own, PagedTable) and own.paging.dropped):
+        log.warning(
+            "dropping %.0f%% of the table's rows is lossy: every n-gram that the profile lacks "
+            "will read zeros. Measure the damage on your own text with `ggufkit verify --text`",
+            100 - 100 * paging.profiled_rows / paging.rows,
+        )
+    elif output.exact and rows is own:
+        return []
+    types = [part.type for part in paging.parts if part.pages]
+    odd = [kind for kind in types if not has_encoder(kind) and kind != rows.row_type]
+    if odd and not output.exact:
+        raise UsageError(f"ggufkit cannot encode {odd[0].name}", "Name a type with --table-type")
+    label = "/".join(dict.fromkeys(kind.name for kind in types))
+    old_type = rows.stored_types[1].name
+    return [Change(TABLE, old_type, f"{label} dropped" if paging.dropped else label)]
+
+
+def _with_order_keys(draft: Draft, profile: Profile, geometry: Geometry) -> Draft:
+    """Record whether the new order is public. If it is, embed the hottest part of its profile."""
+    draft = draft.with_keys(order_keys(bool(profile.public)))
+    if not profile.public:
+        return draft.without_keys(format.PROFILE_PREFIX)
+    return draft.with_keys(profile_keys(profile, geometry.rows_in_use, geometry.heads))
+
+
+def _with_unused_counts(draft: Draft, options: Options, clustering: Clustering) -> Draft:
+    """Embed n-gram counts for a later --cluster-ngrams. Private counts are never embedded."""
+    saved, geometry = clustering.saved, clustering.geometry
+    if clustering.public and (profile := clustering.given_profile):
+        return draft.with_keys(profile_keys(profile, geometry.rows_in_use, geometry.heads))
+    has_other_use = saved and (saved.experts or (saved.measured and options.changes_types))
+    if saved and has_other_use and not (options.corpus or options.min_count):
+        log.info("the n-grams of %s are private, so they are not embedded", saved.origin)
+        return draft
+    raise UsageError(
+        "n-gram counts that order no table are only embedded, and anyone could read private text "
+        "back from them",
+        "Use `ggufkit repack --cluster-ngrams`, or add --public-corpus if the text is public",
+    )
+
+
+def _open_donor(draft: Draft, donor: Model, geometry: Geometry, own: Table) -> tuple[Table, float]:
+    """Return the table of --table-from and the scale that it needs, if it is this model's.
+
+    llama.cpp multiplies gathered rows by the model's scale tensor, whatever their type. Published
+    BF16 and Q8_0 tables have that scale folded in, and FP8 tables do not.
+    """
+    if not (tensor := unpaged_table(donor)):
+        cause = f"{donor.path} holds no stock {TABLE}"
+        raise InputError(cause, "Give --table-from a table-only file")
+    table, keys = TensorRows(tensor), hash_keys(draft)
+    old_scale, scale = scale_of(draft.source), scale_of(donor)
+    if scale == 1 and table.row_type.name == "F8_E4M3":
+        scale = old_scale
+    if (table.width, table.rows) != (own.width, own.rows):
+        fault = f"it has {table.rows:,} rows of {table.width}, not {own.rows:,} of {own.width}"
+    elif any(donor.metadata.get(k, value).decode() != value.decode() for k, value in keys.items()):
+        fault = "its hash keys differ"
+    elif not (fault := _compare_rows(own, old_scale, table, scale, geometry)):
+        return table, scale
+    raise InputError(
+        f"the table in {donor.path} belongs to another model: {fault}",
+        f"Use the one published with {draft.path}",
+    )
+
+
+def _compare_rows(old: Table, old_scale: float, new: Table, scale: float, geometry: Geometry) -> str:
+    """Say how a sample of rows differs, if by more than two quants of one table would.
+
+    llama.cpp would run with any table of the right shape.
+    """
+    starts = np.linspace(0, geometry.rows_in_use - _ROWS_IN_RUN, _SAMPLED_RUNS).astype(np.int64)
+    rows = np.maximum(starts[:, None] + np.arange(_ROWS_IN_RUN), 0).ravel()
+    if isinstance(old, PagedTable):  # Dropped rows cannot be compared.
+        rows = rows[old.index.positions(rows, old.paging.tail_start) < old.paging.stored_rows]
+    with plain_opener() as opener:
+        a, b = (
+            codec.decode(table.row_type, table.gather(opener, rows)).astype(np.float64) * factor
+            for table, factor in ((old, old_scale), (new, scale))
+        )
+    if not (size_a := np.linalg.norm(a)) > 0:
+        return ""
+    if not a @ b > 0.7 * size_a * (size_b := np.linalg.norm(b)):
+        return "its rows do not resemble the model's own"
+    if not 0.7 < size_b / size_a < 1.4:
+        return f"its rows are {size_b / size_a:.3g} times the model's own, so an FP8 scale is amiss"
+    return ""
+
+
+def _with_scale(draft: Draft, scale: float) -> Draft:
+    """Give the model the scale tensor that a donor's rows need, or none if they need none."""
+    if scale == scale_of(draft.source):
+        return draft
+    draft = replace(draft, tensors={n: t for n, t in draft.tensors.items() if n != TABLE_SCALE})
+    data = Value.of(Kind.F32, scale).raw
+    tensor = OutTensor(TABLE_SCALE, (1,), F32, len(data), literal(data))
+    return draft if scale == 1 else draft.with_tensors([tensor])
+
+
+def _table_alone(draft: Draft, scale: float, main: Path) -> tuple[Draft, PlannedTable]:
+    """Strip the draft to its table. llama.cpp's --ple takes a file only if that is its one tensor.
+
+    The rows still have to be multiplied by `scale`.
+    """
+    if scale != scale_of(draft.source):
+        raise UsageError(
+            f"the table of --table-from has another FP8 scale than {draft.path}, so with --ple "
+            "that would give wrong answers",
+            "Leave out --table-only, to put the table in the model",
+        )
+    keys = {"general.architecture": draft.metadata["general.architecture"], **hash_keys(draft)}
+    if earlier := requantized(draft).get(TABLE):
+        keys[REQUANTIZED_KEY] = Value.array(Kind.STRING, (f"{TABLE}={t}" for t in earlier))
+    if scale != 1:
+        keys[SCALE_KEY] = Value.of(Kind.F32, scale)
+        log.warning(
+            "these rows are right only for a model whose FP8 scale tensor is %g. "
+            "With --ple on one that lacks it, they would give wrong answers",
+            scale,
+        )
+    model = as_argument(draft.path)
+    if is_paged(draft.source):  # The bridge stops a paged model that is given --ple.
+        log.warning("this table is for other quants of %s, not for --ple on itself", model)
+        model = "MODEL"
+    alone = replace(draft, metadata=keys, tensors={TABLE: draft.tensors[TABLE]})
+    return alone, PlannedTable(launch=("llama-server", "-m", model, "--ple", as_argument(main)))

@@ -1,1 +1,0 @@
-"""What `restore` needs of an exact step, and `restore` itself."""
