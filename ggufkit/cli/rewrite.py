@@ -1,3 +1,8 @@
+"""The commands that write models: repack, quantize, split, merge, restore and synth.
+
+`cli.writing` is imported inside each, so that --help stays quick.
+"""
+
 import contextlib
 import itertools
 import os
@@ -8,8 +13,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from ggufkit.cli import options, writing
+import ggufkit
+from ggufkit.cli import options
 from ggufkit.cli.output import say
+from ggufkit.container.atomic import check_targets
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.store.locate import distinct_models, find_model
@@ -39,21 +46,26 @@ def repack_command(
     Example:
       ggufkit repack --cluster-ngrams model.gguf --corpus calibration.txt --public-corpus
     """
-    from ggufkit.rewrite.options import Options
-    from ggufkit.rewrite.release import names_a_release, plan_release
-    from ggufkit.rewrite.repack import plan_repack
+    from ggufkit.cli import writing
+    from ggufkit.rewrite.release import names_a_release
 
-    wanted = Options(**arguments)
+    wanted = ggufkit.Options(**arguments)
     if names_a_release(models, output, wanted):
-        writing.carry_out_release(plan_release(models, output, wanted, job), dry_run, job)
+        writing.write_release(ggufkit.plan_release(models, output, wanted, job), dry_run, job)
     else:
-        writing.carry_out(plan_repack(options.one_model(models), output, wanted, job), dry_run, job)
+        _write(ggufkit.plan_repack(options.one_model(models), output, wanted, job), dry_run, job)
+
+
+def _write(plan: "ggufkit.Plan", dry_run: bool, job: Job) -> None:
+    from ggufkit.cli import writing
+
+    writing.write_one(plan, dry_run, job)
 
 
 _HELP = """Requantize a model: to a size or a type, or to a ladder of several in one pass.
 
 With --size, --bpw or --ram-gib in place of TYPE, each tensor gets the type that loses least within
-that budget. --calibrate runs the model on your text, to choose better and to round with feedback.
+that budget. --calibrate runs the model on your text, to choose better and to round by GPTQ.
 
 TYPE is any name of llama-quantize, such as Q8_0, Q4_K_M or IQ2_M, and gives each tensor the type
 that it would, the n-gram table too. With --pure, every matrix gets the base type. MXFP4, iq3 and
@@ -109,15 +121,10 @@ def quantize_command(
     words: tuple[str, ...], output: str | None, write_types: Path | None, dry_run: bool, job: Job,
     **arguments: Any,
 ) -> None:  # fmt: skip
-    pass
-    from ggufkit.container.atomic import check_targets
-    from ggufkit.rewrite import type_file
-    from ggufkit.rewrite.ladder import plan_ladder
-    from ggufkit.rewrite.options import Options
-    from ggufkit.rewrite.repack import plan_repack
+    from ggufkit.cli import writing
 
     budgets = {name: given for name in ("size", "bpw", "ram_gib") if (given := arguments.pop(name))}
-    paths, output, types, threads = read_words(words, output, needs_type=not budgets)
+    paths, output, types, threads = _parse_words(words, output, needs_type=not budgets)
     model, job = options.one_model(paths), replace(job, threads=threads or job.threads)
     several = len(types) + sum(map(len, budgets.values())) > 1
     if write_types:
@@ -125,37 +132,37 @@ def quantize_command(
             raise UsageError("--write-types saves one model's types", "Give one TYPE or one budget")
         check_targets([write_types], (), force=True)
     if ladder := several or (output and (output.endswith(("/", os.sep)) or Path(output).is_dir())):
-        plans = plan_ladder(model, types, output, Options(**arguments), job, **budgets)
+        plans = ggufkit.plan_ladder(model, types, output, ggufkit.Options(**arguments), job, **budgets)
     else:
         goal = {name: given[0] for name, given in (budgets or {"type": types}).items()}
-        wanted = Options(**arguments, **goal, fit="ram_gib" in goal)
-        plans = [plan_repack(model, output, wanted, job, "quantize")]
+        wanted = ggufkit.Options(**arguments, **goal, fit="ram_gib" in goal)
+        plans = [ggufkit.plan_repack(model, output, wanted, job, "quantize")]
     if write_types:
-        type_file.write_types(plans[0], write_types, job)
+        ggufkit.write_types(plans[0], write_types, job)
         say(f"Wrote the types to {write_types}")
     if ladder:
-        writing.carry_out_ladder(plans, dry_run, job)
+        writing.write_ladder(plans, dry_run, job)
     else:
-        writing.carry_out(plans[0], dry_run, job)
+        writing.write_one(plans[0], dry_run, job)
 
 
-# Telling apart the arguments of `quantize`: [MODEL...] [OUT.gguf] TYPE... [THREADS].
-
-
-class Words(NamedTuple):
-    model: tuple[Path, ...]  # a glob may give every shard
+class _QuantizeArguments(NamedTuple):
+    model: tuple[Path, ...]  # A glob may give every shard.
     output: str | None
     types: tuple[str, ...]
     threads: int  # 0 if not given
 
 
-def read_words(words: tuple[str, ...], output: str | None, needs_type: bool = True) -> Words:
-    """Whatever cannot be a file is taken for a type, so that a misspelt one is refused as that."""
+def _parse_words(words: tuple[str, ...], output: str | None, needs_type: bool) -> _QuantizeArguments:
+    """Tell apart the arguments of `quantize`: [MODEL...] [OUT.gguf] TYPE... [THREADS].
+
+    Whatever cannot be a file is taken for a type, so that a misspelt one is refused as a type.
+    """
     if not needs_type and all(_is_file(word) or Path(word).is_dir() for word in words):
         paths = tuple(map(Path, words))
         if output is None and paths[1:] and not paths[-1].exists():  # in llama-quantize's order
-            return Words(paths[:-1], words[-1], (), 0)
-        return Words(paths, output, (), 0)
+            return _QuantizeArguments(paths[:-1], words[-1], (), 0)
+        return _QuantizeArguments(paths, output, (), 0)
     if not words:
         raise click.UsageError("Missing argument TYPE. Give one, or --size, --bpw or --ram-gib.")
     threads = 0
@@ -177,7 +184,7 @@ def read_words(words: tuple[str, ...], output: str | None, needs_type: bool = Tr
     paths, types = tuple(map(Path, words[:count])), words[count:]
     if output is None and _ends_with_an_output(paths, types):
         paths, output = paths[:-1], words[count - 1]
-    return Words(paths, output, types, threads)
+    return _QuantizeArguments(paths, output, types, threads)
 
 
 def _looks_like_a_type(word: str) -> bool:
@@ -190,8 +197,10 @@ def _is_file(word: str) -> bool:
 
 
 def _ends_with_an_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> bool:
-    """A shell glob over two models looks the same, so an OUT that exists must be what this very
-    command made."""
+    """Tell whether the last path is OUT.gguf, as in llama-quantize's order of arguments.
+
+    A shell glob over two models looks the same, so an OUT that exists must be this command's own.
+    """
     if len(distinct_models(paths)) != 2 or len(distinct_models(paths[:-1])) != 1:
         return False
     if not paths[-1].is_file():
@@ -222,7 +231,9 @@ def _ends_with_an_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> boo
 @options.transformations
 @options.trust_source
 @options.writing
-def split_command(**arguments: Any) -> None:
+def split_command(
+    model: Path | None, output: Path | None, dry_run: bool, job: Job, **arguments: Any
+) -> None:
     """Cut a model into hot and cold shards for a machine, or by size.
 
     With --ram-gib the plan is embedded, and a launch line printed that follows it. It assumes no
@@ -234,7 +245,8 @@ def split_command(**arguments: Any) -> None:
     """
     if arguments["ram_gib"] is None and arguments["max_size"] is None:
         raise click.UsageError("Give --ram-gib for hot and cold shards, or --max-size.")
-    writing.repack("split", **arguments)
+    wanted = ggufkit.Options(**arguments)
+    _write(ggufkit.plan_repack(model, output, wanted, job, "split"), dry_run, job)
 
 
 @click.command("merge")
@@ -242,14 +254,17 @@ def split_command(**arguments: Any) -> None:
 @options.output
 @options.trust_source
 @options.writing
-def merge_command(**arguments: Any) -> None:
+def merge_command(
+    model: Path | None, output: Path | None, trust_source: bool, dry_run: bool, job: Job
+) -> None:
     """Join a set of shards into one file.
 
     \b
     Example:
       ggufkit merge model-split-00001-of-00003.gguf -o whole.gguf
     """
-    writing.repack("merge", merge=True, **arguments)
+    wanted = ggufkit.Options(merge=True, trust_source=trust_source)
+    _write(ggufkit.plan_repack(model, output, wanted, job, "merge"), dry_run, job)
 
 
 @click.command("restore")
@@ -266,17 +281,14 @@ def restore_command(
     Example:
       ggufkit restore model-repack.gguf -o original
     """
-    from ggufkit.rewrite.output.writer import rehearse
-    from ggufkit.rewrite.undo.restore import plan_restore
-
     if check == bool(output):
         raise click.UsageError("Give either -o DIR or --check.")
-    plan = plan_restore(model, output or ".", job)
+    plan = ggufkit.plan_restore(model, output or ".", job)
     if check:
-        for entry in rehearse(plan, job).files:
+        for entry in ggufkit.rehearse(plan, job).files:
             say(f"{entry.name} can be restored: {entry.blake3}")
     else:
-        writing.carry_out(plan, dry_run, job)
+        _write(plan, dry_run, job)
 
 
 def _rows(text: str) -> int | None:
@@ -313,6 +325,4 @@ def synth_command(output: Path, dry_run: bool, job: Job, **arguments: Any) -> No
     Example:
       ggufkit synth -o synth.gguf --rows-per-head 20000
     """
-    from ggufkit.rewrite.synth import plan_synth
-
-    writing.carry_out(plan_synth(output, **arguments), dry_run, job)
+    _write(ggufkit.plan_synth(output, **arguments), dry_run, job)

@@ -8,7 +8,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, TypedDict
+from typing import NamedTuple
 
 from ggufkit.container.header import alignment_of
 from ggufkit.container.model import Model
@@ -23,13 +23,14 @@ from ggufkit.plan.fitting import Fit, Sizes, least_ram
 from ggufkit.plan.machine import Machine
 from ggufkit.plan.placement import Placement
 from ggufkit.quant import budget, prior
-from ggufkit.quant.budget import Error, Knapsack, Offer
-from ggufkit.quant.cautions import covered, warn_if_too_lossy, warn_of_gaps
-from ggufkit.quant.policy import TypeRequest, left_open, type_for_target
+from ggufkit.quant.budget import Distortion, Knapsack, PricedType
+from ggufkit.quant.cautions import has_importance, warn_if_too_lossy, warn_of_gaps
+from ggufkit.quant.policy import TypeRequest, unassigned_tensors, type_for_target
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.machine import with_expert_counts
 from ggufkit.rewrite.options import LEAST, Options
+from ggufkit.rewrite.plan import BudgetChoice, Evidence
 from ggufkit.rewrite.table import PlannedTable, advice_to_shrink, budget_may_retype_table
 from ggufkit.rewrite.types import with_file_type_of_content, with_types
 from ggufkit.store.tasks import not_finite
@@ -37,27 +38,13 @@ from ggufkit.table.geometry import has_table
 from ggufkit.table.model import is_hashed_table, logical_tensors
 from ggufkit.units import KIB, MIB, ceil_div, format_size, round_up
 
-Evidence = Literal["prior", "imatrix", "measured"]
 log = logging.getLogger(__name__)
-
-
-class BudgetChoice(TypedDict):
-    """What a budget came to, as `Plan.choice` gives it."""
-
-    size: int
-    bpw: float
-    cap: int | None  # the budget in bytes; None for a machine
-    kl_divergence: float | None  # None if the file predicts no text
-    evidence: Evidence  # what that prediction rests on
-    table: Literal["counted", "apart"] | None  # whether the n-gram table counts towards the cap
-    table_type: str | None  # the type that the budget gave that table
-    table_in_ram: int | None  # for a machine, the bytes of that table that stay in RAM
 
 
 class Selection(NamedTuple):
     """The types that meet a budget. There are no offers if the model meets it as it is."""
 
-    offers: Mapping[str, Offer]
+    offers: Mapping[str, PricedType]
     cap: int | None = None
     placement: Placement | None = None  # on the machine, if that is the budget
 
@@ -74,7 +61,7 @@ class Candidates:
         self.draft, self._named, self.inputs = draft, bool(types), inputs
         self._tensors, target = draft.source.tensors, inputs.target
         names = [n for n in self._tensors if n in draft.tensors and not is_hashed_table(draft, n)]
-        self.free = left_open(draft, [self._tensors[name] for name in names], types)
+        self.free = unassigned_tensors(draft, [self._tensors[name] for name in names], types)
         if budget_may_retype_table(draft, types, options):
             self.free.append(TABLE)
         self.types = {name: self._allowed(name, target) for name in self.free}
@@ -85,8 +72,8 @@ class Candidates:
                 self.types[name] = [kind]
 
     def _allowed(self, name: str, target: Target | None) -> list[TensorType]:
-        weighted = covered(self._tensors[name], self.inputs.importance, self.inputs.calibrated)
-        return budget.candidates(self.draft, self._tensors[name], weighted, target)
+        weighted = has_importance(self._tensors[name], self.inputs.importance, self.inputs.calibrated)
+        return budget.candidate_types(self.draft, self._tensors[name], weighted, target)
 
     @property
     def evidence(self) -> Evidence:
@@ -106,7 +93,7 @@ class Candidates:
             ways.append(f"--target {NEWEST} would allow Q2_0, which older builds cannot load")
         return ways
 
-    def unchanged(self) -> dict[str, Offer]:
+    def unchanged(self) -> dict[str, PricedType]:
         """Return each tensor's offer for the case that the budget changes nothing."""
         largest = {name: kinds[-1:] for name, kinds in self.types.items()}
         if not self.inputs.target:
@@ -127,7 +114,7 @@ class Candidates:
         measured = inputs.saved_measurement or calibration and calibration.measure(then_round=True)
         seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
 
-        def sample(name: str) -> dict[TensorType, Error]:
+        def sample(name: str) -> dict[TensorType, Distortion]:
             tensor = self._tensors[name]
             imatrix = seen if name in inputs.calibrated else inputs.importance
             importance = imatrix.for_tensor(tensor) if imatrix else None
@@ -144,13 +131,13 @@ class Candidates:
                 advance(self._tensors[name].nbytes)
         sensitivities, remainders = prior.sensitivities(self.draft), {}
         if measured:
-            sensitivities = prior.updated(sensitivities, measured.sensitivities)
+            sensitivities = prior.with_measurements(sensitivities, measured.sensitivities)
             remainders = {n: m.remainder for n, m in measured.matrices.items() if calibration}
         else:
             for name, estimate in output_sensitivity(self.draft.source).items():
                 sensitivities[name] = max(sensitivities[name], estimate)
         errors = {name: inputs.errors[key] for name, key in keys.items()}
-        return budget.knapsack_of(self.draft, errors, sensitivities, remainders)
+        return budget.build_knapsack(self.draft, errors, sensitivities, remainders)
 
 
 def select_for_size(

@@ -20,9 +20,9 @@ from ggufkit.container.model import Structure
 from ggufkit.decoding import read_text
 from ggufkit.errors import InputError, ModelError, UsageError
 from ggufkit.experts.usage import embedded_usage
-from ggufkit.llamacpp.keys import lost_agreements
+from ggufkit.llamacpp.keys import new_disagreements
 from ggufkit.llamacpp.loader import review
-from ggufkit.llamacpp.vocabulary import text_of
+from ggufkit.llamacpp.keys import text_of
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.options import file_in, key_of
 from ggufkit.rewrite.table import table_faults
@@ -233,7 +233,7 @@ def _new_faults(before: Draft, after: Draft, keys: Sequence[str]) -> Iterator[st
     for fault in new:
         if fault not in old and (not ended_early or _keys_named_in(fault, keys, after)):
             yield fault
-    yield from lost_agreements(before, after)
+    yield from new_disagreements(before, after)
 
 
 def _faults(draft: Draft) -> tuple[list[str], bool]:

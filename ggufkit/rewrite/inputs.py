@@ -15,8 +15,8 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import unused
 from ggufkit.job import Job
 from ggufkit.llamacpp.targets import Target, load_target
-from ggufkit.quant.budget import Error
-from ggufkit.quant.imatrix import Imatrix, Measured, read_imatrix
+from ggufkit.quant.budget import Distortion
+from ggufkit.quant.imatrix import Imatrix, Measurements, read_imatrix
 from ggufkit.quant.policy import Rule, TypeRequest, read_rules
 from ggufkit.rewrite.options import Options
 from ggufkit.store.manifest import Manifest, manifest_of
@@ -40,7 +40,7 @@ class SharedInputs:
     outputs: Mapping[Path, Options]  # each output's main file, and its whole options
     job: Job
     # The errors that a budget has sampled, by a tensor's name and the types that were tried.
-    errors: dict[tuple[object, ...], dict[TensorType, Error]] = field(default_factory=dict)
+    errors: dict[tuple[object, ...], dict[TensorType, Distortion]] = field(default_factory=dict)
 
     def check(self, options: Options) -> None:
         """Refuse an option that would have no effect, given what --profile holds."""
@@ -89,7 +89,7 @@ class SharedInputs:
         return read_imatrix(self.options.imatrix, self.source) if self.options.imatrix else None
 
     @functools.cached_property
-    def saved_measurement(self) -> Measured | None:
+    def saved_measurement(self) -> Measurements | None:
         """The result of an earlier calibration, if the profile holds one."""
         measured = self.profile.measured if self.profile else None
         return measured.require_fit(self.source, self.options.profile) if measured else None

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from ggufkit.calibrate import work_folder
 from ggufkit.container import atomic
@@ -20,7 +20,7 @@ from ggufkit.container.header import read_header
 from ggufkit.container.model import first_shard, open_model
 from ggufkit.errors import GgufkitError, ModelError, OutputError, UsageError
 from ggufkit.job import Job
-from ggufkit.llamacpp.targets import Use
+from ggufkit.llamacpp.kinds import Use
 from ggufkit.rewrite.draft import GgufFile, GptqContent
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import (
@@ -40,10 +40,23 @@ if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
     from ggufkit.calibrate.rounding import RoundingTask
     from ggufkit.plan.placement import Placement
-    from ggufkit.rewrite.budget import BudgetChoice
 
+Evidence = Literal["prior", "imatrix", "measured"]
 _MARKER_SUFFIX = ".ggufkit-lent"
 log = logging.getLogger(__name__)
+
+
+class BudgetChoice(TypedDict):
+    """What a budget came to, as `Plan.choice` gives it."""
+
+    size: int
+    bpw: float
+    cap: int | None  # the budget in bytes; None for a machine
+    kl_divergence: float | None  # None if the file predicts no text
+    evidence: Evidence  # what that prediction rests on
+    table: Literal["counted", "apart"] | None  # whether the n-gram table counts towards the cap
+    table_type: str | None  # the type that the budget gave that table
+    table_in_ram: int | None  # for a machine, the bytes of that table that stay in RAM
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,7 @@ class Plan:
     refusal: UsageError | None = None  # why the plan gives only sizes, and cannot be written
     launch: tuple[str, ...] = ()  # the command that runs the output, if not the usual one
     placement: "Placement | None" = None  # on the machine that the output is split for
-    choice: "BudgetChoice | None" = None
+    choice: BudgetChoice | None = None
     types: Mapping[str, str] = field(default_factory=dict)  # of the matrices, if any is encoded
     use: Use = field(default_factory=Use)  # what kind of file it is, and what reads it
     private: bool = False  # Its table is ordered by private text, so it is not for publishing.

@@ -27,7 +27,7 @@ from ggufkit.rewrite.draft import (
 )
 from ggufkit.rewrite.encode import EncodedRows
 from ggufkit.rewrite.plan import Plan
-from ggufkit.rewrite.undo import INDEX_CHECKSUM, LIST_CHECKSUM, read_original
+from ggufkit.rewrite.recipe import INDEX_CHECKSUM, LIST_CHECKSUM, read_original
 from ggufkit.store.confidential import read_undo_file, unpack
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files

@@ -18,7 +18,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError, unused
 from ggufkit.experts.usage import Usage
 from ggufkit.llamacpp.targets import Target
-from ggufkit.quant.formats import TRELLIS_BITS, encodable_for_table, in_vain, is_standard
+from ggufkit.quant.formats import TRELLIS_BITS, parse_table_type, saves_nothing, is_standard
 from ggufkit.quant.policy import TypeRequest
 from ggufkit.rewrite.draft import Draft, copy_file
 from ggufkit.rewrite.inputs import SharedInputs
@@ -153,8 +153,8 @@ class TableDecision:
 
     def _named_type(self, flag: str, name: str, present: TensorType) -> TensorType:
         """Parse a type's name. The rows' own type is valid even if ggufkit cannot encode it."""
-        kind = present if name.upper() == present.name else encodable_for_table(name, self.width)
-        if in_vain(present, kind) and (not self.target or self.target.accepts(present)):
+        kind = present if name.upper() == present.name else parse_table_type(name, self.width)
+        if saves_nothing(present, kind) and (not self.target or self.target.accepts(present)):
             raise UsageError(
                 f"the table's rows are {present.name} already, so {flag} {name} would add error "
                 "and save nothing",

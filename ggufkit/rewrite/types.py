@@ -16,12 +16,12 @@ from ggufkit.container.metadata import Kind, Value, u32
 from ggufkit.container.tensors import TABLE, block_of, parts_of
 from ggufkit.container.types import TensorType
 from ggufkit.errors import OutputError, UsageError
-from ggufkit.llamacpp.floats import needs_float
+from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.llamacpp.loader import review
 from ggufkit.llamacpp.targets import Target, unknown_names
 from ggufkit.quant import prior
-from ggufkit.quant.cautions import Cautions, covered, warn_if_too_lossy
-from ggufkit.quant.formats import ENCODABLE, file_type_of, in_vain
+from ggufkit.quant.cautions import Cautions, has_importance, warn_if_too_lossy
+from ggufkit.quant.formats import ENCODABLE, file_type_of, saves_nothing
 from ggufkit.quant.imatrix import KEYS_PREFIX, Imatrix
 from ggufkit.quant.policy import (
     Choice,
@@ -53,7 +53,7 @@ class NamedTypes(NamedTuple):
 
     draft: Draft
     table_type: str | None = None  # what they chose for the n-gram table, which its phase applies
-    refusal: str = ""  # why the output can be planned but not written
+    refusal: UsageError | None = None  # why the output can be planned but not written
 
 
 def apply_named_types(
@@ -64,10 +64,10 @@ def apply_named_types(
         return NamedTypes(draft)
     choices = _choose(draft, types, options, inputs)
     cautions = Cautions(draft, types, choices, inputs.importance, inputs.calibrated)
-    cautions.tell()
-    refusal = cautions.lack_of_imatrix()
+    cautions.log_warnings()
+    refusal = cautions.missing_imatrix()
     if not (options.has_budget or inputs.target):  # Those may still change other tensors.
-        refusal = refusal or cautions.lack_of_change()
+        refusal = refusal or cautions.nothing_changes()
     changed = {choice.tensor.name: choice.type for choice in choices if choice.changes}
     if not (refusal or options.has_budget) and prior.applies_to(draft):
         warn_if_too_lossy(output, prior.loss_of_types(draft, changed), measured=False)
@@ -98,7 +98,7 @@ def _choose(
         """llama-imatrix measures nothing outside the blocks, so no imatrix could cover that."""
         if block_of(choice.tensor.name) is not None or not needs_imatrix(choice, types):
             return False
-        return weighted and not covered(choice.tensor, inputs.importance, inputs.calibrated)
+        return weighted and not has_importance(choice.tensor, inputs.importance, inputs.calibrated)
 
     return [
         without_imatrix(choice, inputs.target) if lacks_importance(choice) else choice
@@ -139,7 +139,7 @@ def convert_for_target(
             tensors.append(planned)
             continue
         kind = type_for_target(planned, target)
-        if target.accepts(whole.type) and in_vain(whole.type, kind):
+        if target.accepts(whole.type) and saves_nothing(whole.type, kind):
             kind = whole.type
         tensors += map(OutTensor.copy_of, parts)
         wanted += [(part, kind) for part in parts if kind != part.type]
