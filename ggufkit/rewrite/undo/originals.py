@@ -1,0 +1,1 @@
+from ggufkit.rewrite.recipe import describe_gguf as describe_gguf  # noqa  # MOVED
