@@ -132,7 +132,9 @@ def quantize_command(
             raise UsageError("--write-types saves one model's types", "Give one TYPE or one budget")
         check_targets([write_types], (), force=True)
     if ladder := several or (output and (output.endswith(("/", os.sep)) or Path(output).is_dir())):
-        plans = ggufkit.plan_ladder(model, types, output, ggufkit.Options(**arguments), job, **budgets)
+        plans = ggufkit.plan_ladder(
+            model, types, output, ggufkit.Options(**arguments), job, **budgets
+        )
     else:
         goal = {name: given[0] for name, given in (budgets or {"type": types}).items()}
         wanted = ggufkit.Options(**arguments, **goal, fit="ram_gib" in goal)
@@ -153,7 +155,9 @@ class _QuantizeArguments(NamedTuple):
     threads: int  # 0 if not given
 
 
-def _parse_words(words: tuple[str, ...], output: str | None, needs_type: bool) -> _QuantizeArguments:
+def _parse_words(
+    words: tuple[str, ...], output: str | None, needs_type: bool
+) -> _QuantizeArguments:
     """Tell apart the arguments of `quantize`: [MODEL...] [OUT.gguf] TYPE... [THREADS].
 
     Whatever cannot be a file is taken for a type, so that a misspelt one is refused as a type.

@@ -176,7 +176,9 @@ def _say_budgets(plans: Sequence[Plan], dry_run: bool) -> None:
     say_table([("", "size", "bits per weight", heading), *rows], "<>><")
     if best != "measured" and any(choice["kl_divergence"] for choice in choices.values()):
         say("Nothing was measured, and the loss can be many times that guess.")
-    for line in dict.fromkeys(_table_line(choice) for choice in choices.values() if choice["table"]):
+    for line in dict.fromkeys(
+        _table_line(choice) for choice in choices.values() if choice["table"]
+    ):
         say(line)
     for plan in plans:
         if dry_run and plan.choice and plan.types:

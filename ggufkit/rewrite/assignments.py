@@ -1,1 +1,1 @@
-from ggufkit.rewrite.options import key_of as key_of  # noqa  # MOVED
+from ggufkit.rewrite.options import key_of as key_of  # MOVED

@@ -1,1 +1,1 @@
-from ggufkit.rewrite.synth import DEFAULT_GEOMETRY as DEFAULT_GEOMETRY  # noqa  # MOVED
+from ggufkit.rewrite.synth import DEFAULT_GEOMETRY as DEFAULT_GEOMETRY  # MOVED

@@ -18,14 +18,14 @@ from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import ordered_map, progress
 from ggufkit.llamacpp.targets import NEWEST, Target, load_target
-from ggufkit.plan.demand import Demand
-from ggufkit.plan.fitting import Fit, Sizes, least_ram
 from ggufkit.plan.machine import Machine
+from ggufkit.plan.memory import Demand
 from ggufkit.plan.placement import Placement
+from ggufkit.plan.quants import Fit, QuantSearch, least_ram_gib
 from ggufkit.quant import budget, prior
 from ggufkit.quant.budget import Distortion, Knapsack, PricedType
 from ggufkit.quant.cautions import has_importance, warn_if_too_lossy, warn_of_gaps
-from ggufkit.quant.policy import TypeRequest, unassigned_tensors, type_for_target
+from ggufkit.quant.policy import TypeRequest, type_for_target, unassigned_tensors
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.machine import with_expert_counts
@@ -72,7 +72,9 @@ class Candidates:
                 self.types[name] = [kind]
 
     def _allowed(self, name: str, target: Target | None) -> list[TensorType]:
-        weighted = has_importance(self._tensors[name], self.inputs.importance, self.inputs.calibrated)
+        weighted = has_importance(
+            self._tensors[name], self.inputs.importance, self.inputs.calibrated
+        )
         return budget.candidate_types(self.draft, self._tensors[name], weighted, target)
 
     @property
@@ -111,7 +113,9 @@ class Candidates:
         from ggufkit.quant.sampling import output_sensitivity, sampled_errors
 
         inputs, calibration = self.inputs, self.inputs.calibration
-        measured = inputs.saved_measurement or calibration and calibration.measure(then_round=True)
+        measured = inputs.saved_measurement or (
+            calibration and calibration.measure(then_round=True)
+        )
         seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
 
         def sample(name: str) -> dict[TensorType, Distortion]:
@@ -202,7 +206,7 @@ def select_for_machine(candidates: Candidates, demand: Demand, machine: Machine)
     """Select the largest types with which the machine keeps all the experts in memory."""
 
     def largest(knapsack: Knapsack) -> Fit:
-        return Sizes(candidates.draft, demand, knapsack, machine).largest_resident()
+        return QuantSearch(candidates.draft, demand, knapsack, machine).largest_resident()
 
     fit = largest(Knapsack({name: [offer] for name, offer in candidates.unchanged().items()}))
     if fit.resident:
@@ -211,7 +215,7 @@ def select_for_machine(candidates: Candidates, demand: Demand, machine: Machine)
         fit = largest(candidates.from_samples())
     if fit.resident:
         return Selection(fit.offers, placement=fit.placement)
-    enough = f"The least that works is --ram-gib {least_ram(fit.demand, machine) / 100:g}"
+    enough = f"The least that works is --ram-gib {least_ram_gib(fit.demand, machine):g}"
     raise UsageError(
         f"no choice of types keeps {candidates.draft.path} in {format_size(machine.ram)} of RAM",
         ". ".join([enough, *candidates.ways_to_shrink()]),

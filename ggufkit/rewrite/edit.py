@@ -20,9 +20,8 @@ from ggufkit.container.model import Structure
 from ggufkit.decoding import read_text
 from ggufkit.errors import InputError, ModelError, UsageError
 from ggufkit.experts.usage import embedded_usage
-from ggufkit.llamacpp.keys import new_disagreements
+from ggufkit.llamacpp.keys import new_disagreements, text_of
 from ggufkit.llamacpp.loader import review
-from ggufkit.llamacpp.keys import text_of
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.options import file_in, key_of
 from ggufkit.rewrite.table import table_faults
@@ -124,7 +123,9 @@ def _parse_value(edit: str, metadata: Metadata, encoding: str | None) -> Value:
     if kind is Kind.STRING:
         allowed: tuple[type, ...] = (str,)
     else:
-        allowed = (bool,) if kind is Kind.BOOL else (int,) if kind in INTEGER_KINDS else (int, float)
+        allowed = (
+            (bool,) if kind is Kind.BOOL else (int,) if kind in INTEGER_KINDS else (int, float)
+        )
     with contextlib.suppress(ValueError, TypeError, OverflowError, struct.error):
         if kind is Kind.STRING and not is_array:
             return Value.of(kind, given)
@@ -239,7 +240,7 @@ def _new_faults(before: Draft, after: Draft, keys: Sequence[str]) -> Iterator[st
 def _faults(draft: Draft) -> tuple[list[str], bool]:
     """Return the errors that `validate` would find in the keys, and whether they hid any checks."""
     header = review(draft)
-    faults = [error.cause for error in header.errors]
+    faults = [e.message.rpartition(". ")[0] or e.message for e in header.errors]  # OLD: e.cause
     ended_early = bool(faults and header.unchecked)
     try:
         faults += table_faults(draft)

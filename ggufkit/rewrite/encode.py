@@ -76,13 +76,16 @@ class EncodedRows:
             try:
                 _, loss = convert_rows(source.row_type, part, self.type, weights, target)
             except NotFiniteError as error:
-                row, paged = first + error.row, not isinstance(source, TensorRows)
-                place = f"table row {row:,}" if paged else place_in(source.tensor, row)
-                raise not_finite(place, source.paths[-1]) from None
+                raise not_finite(self._place_of(first + error.row), source.paths[-1]) from None
             if loss.signal > SAFE_SQUARES:
                 require_in_range(self.type, codec.decode(source.row_type, part), source.name)
             first, total = first + len(part), total + loss
         return out, total
+
+    def _place_of(self, row: int) -> str:
+        if isinstance(self.source, TensorRows):
+            return place_in(self.source.tensor, row)
+        return f"table row {row:,}"
 
 
 def encoded_tensor(tensor: Tensor, kind: TensorType, imatrix: Imatrix | None) -> OutTensor:

@@ -1,1 +1,1 @@
-from ggufkit.rewrite.repack import plan_ladder as plan_ladder  # noqa  # MOVED
+from ggufkit.rewrite.repack import plan_ladder as plan_ladder  # MOVED

@@ -83,7 +83,12 @@ class MachineSplit:
 
 
 def plan_split(
-    draft: Draft, table: PlannedTable, usage: Usage | None, machine: Machine, options: Options, main: Path
+    draft: Draft,
+    table: PlannedTable,
+    usage: Usage | None,
+    machine: Machine,
+    options: Options,
+    main: Path,
 ) -> MachineSplit:
     """Place the output `main` on the machine, and log what the user should know of that."""
     found = hardware.storage_class(options.cold_dir or main.parent)

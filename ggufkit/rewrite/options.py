@@ -10,7 +10,7 @@ import msgspec
 
 from ggufkit.decoding import require_encoding
 from ggufkit.errors import OutputError, UsageError, unused
-from ggufkit.plan.machine import Cards, Details, Machine, machine_of
+from ggufkit.plan.machine import Cards, Machine, MachineOptions, machine_of
 from ggufkit.quant.policy import KEEP, Rule, TypeRequest
 from ggufkit.store.presets import Layout, load_layout, preset_files
 from ggufkit.text.corpus import Corpus
@@ -165,10 +165,10 @@ class Options:
 
         Nothing is taken from this machine, so that the same options give the same bytes.
         """
-        details = Details(*(getattr(self, name) for name in Details._fields))
+        details = MachineOptions(*(getattr(self, name) for name in MachineOptions._fields))
         if self.ram_gib is not None:
             return machine_of(layout or load_layout("nvme"), self.ram_gib, details)
-        details.refuse_alone(cold_dir=self.cold_dir)
+        details.require_unset(cold_dir=self.cold_dir)
         return None
 
     def cold_folder(self, main: Path) -> Path | None:

@@ -206,7 +206,7 @@ def check_output(
     new_folder: Path | None,
     targets: Sequence[Path] = (),
 ) -> None:
-    """Refuse a bad name among `targets`. Before planning, only `main` and its manifest are known."""
+    """Refuse a bad name among `targets`, which before planning are `main` and its manifest."""
     manifest = manifest_path(main)
     if new_folder and not main.parent.exists():
         atomic.check_targets([_first_missing_folder(main, new_folder)], (), force=False)
@@ -322,7 +322,7 @@ def _other_users(folder: Path, own: Collection[Path]) -> dict[Path, Path]:
 
 
 def _is_alias(entry: Path, own: Collection[Path]) -> bool:
-    """Tell whether a file is a user's symlink, such as latest.gguf, that should follow the output."""
+    """Tell whether a file is a user's link, such as latest.gguf, that should follow the output."""
     first = first_shard(entry)
     linked = first.is_symlink() and not link_chain(first).isdisjoint(own)
     return linked and not _is_marker(entry) and not manifest_path(first).exists()

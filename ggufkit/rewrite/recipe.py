@@ -79,7 +79,7 @@ def _copy_undo_files(source: Model, manifest: Manifest, main: Path) -> list[Task
 
 def _save_old_index(hot: Header, reordered: bool, maybe_edited: bool, main: Path) -> list[Task]:
     """Save a row order that is replaced, and the checksums that edited pages may no longer have."""
-    keys, names = {}, []
+    keys, names = {}, list[str]()
     if reordered:
         keys[INDEX_CHECKSUM] = hot.metadata[INDEX_CHECKSUM]
         names += INDEX_TENSORS

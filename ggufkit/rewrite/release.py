@@ -9,13 +9,12 @@ from pathlib import Path
 from ggufkit.container.atomic import identity
 from ggufkit.container.files import File
 from ggufkit.container.header import MAGIC
-from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.container.metadata import Kind, Metadata
 from ggufkit.container.model import Model, PlannedModel, first_shard, open_model
 from ggufkit.container.tensors import is_table_only
 from ggufkit.errors import OutputError, UsageError
 from ggufkit.job import Job
-from ggufkit.llamacpp.kinds import LANGUAGE_MODELS
+from ggufkit.llamacpp.kinds import LANGUAGE_MODELS, kind_of
 from ggufkit.rewrite.edit import parse_edits
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options, file_in, flag_of, key_of

@@ -32,8 +32,8 @@ from ggufkit.rewrite.machine import (
 )
 from ggufkit.rewrite.options import LEAST, Options, check_options
 from ggufkit.rewrite.plan import Plan, check_output
-from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
 from ggufkit.rewrite.recipe import plan_undo
+from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
 from ggufkit.store.locate import ModelPath, find_model, output_path
 from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_files
 from ggufkit.table.model import (

@@ -167,7 +167,9 @@ class _Restorer:
             _require_size(name, sum(part.nbytes for part in parts) == nbytes)
             return _Fused([Copied(part.path, part.offset, part.nbytes) for part in parts])
         tensor = model.tensors[name]  # The size of a fork's type may include padding.
-        _require_size(name, tensor.nbytes == nbytes if tensor.type.known else tensor.nbytes >= nbytes)
+        _require_size(
+            name, tensor.nbytes == nbytes if tensor.type.known else tensor.nbytes >= nbytes
+        )
         return Copied(tensor.path, tensor.offset, nbytes)
 
     def _table_files(self) -> Task:

@@ -116,7 +116,9 @@ def _weight(name: str, shape: tuple[int, ...], seed: int) -> OutTensor:
         return _random_tensor(name, shape, F32, seed, rms=0.1, mean=-1.0)
     large = len(shape) > 1 and min(shape[:2]) >= 32
     gain = 1 / _TABLE_RMS if "ple_value" in name or "engram_kv" in name else 1.0
-    return _random_tensor(name, shape, TYPES["Q8_0"] if large else F32, seed, gain / shape[0] ** 0.5)
+    return _random_tensor(
+        name, shape, TYPES["Q8_0"] if large else F32, seed, gain / shape[0] ** 0.5
+    )
 
 
 @dataclass(frozen=True)
@@ -164,8 +166,6 @@ def _random_tensor(
     nbytes = kind.nbytes(shape)
     content = _RandomContent((seed, zlib.crc32(name.encode())), kind, nbytes, rms, mean)
     return OutTensor(name, shape, kind, nbytes, content)
-
-
 
 
 class _Trunk(NamedTuple):

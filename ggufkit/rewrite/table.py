@@ -18,7 +18,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError, unused
 from ggufkit.experts.usage import Usage
 from ggufkit.llamacpp.targets import Target
-from ggufkit.quant.formats import TRELLIS_BITS, parse_table_type, saves_nothing, is_standard
+from ggufkit.quant.formats import TRELLIS_BITS, is_standard, parse_table_type, saves_nothing
 from ggufkit.quant.policy import TypeRequest
 from ggufkit.rewrite.draft import Draft, copy_file
 from ggufkit.rewrite.inputs import SharedInputs
@@ -224,7 +224,8 @@ class TableDecision:
 
     @property
     def max_profiled_rows(self) -> int | None:
-        return self.options.max_profiled_rows or (self.layout and self.layout.max_profiled_rows)
+        of_layout = self.layout.max_profiled_rows if self.layout else None
+        return self.options.max_profiled_rows or of_layout
 
     @property
     def page_size(self) -> int:
@@ -268,7 +269,9 @@ class TableDecision:
             raise UsageError(cause, "Leave it out")
         if options.text and not clustered:
             raise unused("--text", "--cluster-ngrams")
-        tokenizes = options.corpus or options.calibrate or clustered and self.form is TableForm.PAGED
+        tokenizes = (
+            options.corpus or options.calibrate or (clustered and self.form is TableForm.PAGED)
+        )
         if options.tokenizer and not tokenizes:
             uses = one_of(command, "--corpus", "--calibrate", "--cluster-ngrams")
             raise unused("--tokenizer", uses)

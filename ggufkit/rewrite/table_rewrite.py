@@ -55,7 +55,9 @@ def rewrite_table(
         geometry = read_geometry(draft)
     except UsageError as error:
         if inputs.command == "quantize":
-            error.with_remedy(f"Leave out {'--table-type' if options.table_type else '--tokenizer'}")
+            error.with_remedy(
+                f"Leave out {'--table-type' if options.table_type else '--tokenizer'}"
+            )
         raise
     own = rows = open_table(draft.source, geometry, checked=False)
     scale = scale_of(draft.source)
@@ -208,7 +210,9 @@ def _checked_stub(
             f"({stub.shape[1]:,} rows, {format_size(stub.nbytes)})",
             "Run it as it is",
         )
-    fits = all(format.rows_per_page(kind, rows.width, decision.page_size) for kind in decision.types)
+    fits = all(
+        format.rows_per_page(kind, rows.width, decision.page_size) for kind in decision.types
+    )
     if not fits or 4 * rows.width < len(format.STUB_MAGIC) + format.ID_BYTES:
         raise UsageError(f"{refusal}: rows of {rows.width} values do not suit a page")
     return stub
@@ -302,7 +306,9 @@ def _open_donor(draft: Draft, donor: Model, geometry: Geometry, own: Table) -> t
     )
 
 
-def _compare_rows(old: Table, old_scale: float, new: Table, scale: float, geometry: Geometry) -> str:
+def _compare_rows(
+    old: Table, old_scale: float, new: Table, scale: float, geometry: Geometry
+) -> str:
     """Say how a sample of rows differs, if by more than two quants of one table would.
 
     llama.cpp would run with any table of the right shape.

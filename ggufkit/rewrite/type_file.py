@@ -1,1 +1,1 @@
-from ggufkit.rewrite.plan import write_types as write_types  # noqa  # MOVED
+from ggufkit.rewrite.plan import write_types as write_types  # MOVED

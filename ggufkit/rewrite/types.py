@@ -6,19 +6,18 @@ It also holds what follows any choice of types, a budget's too: GPTQ, and the ke
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from ggufkit.container.files import Buffer, DigestedFile
 from ggufkit.container.header import Tensor, TensorShape
 from ggufkit.container.metadata import Kind, Value, u32
 from ggufkit.container.tensors import TABLE, block_of, parts_of
 from ggufkit.container.types import TensorType
-from ggufkit.errors import OutputError, UsageError
-from ggufkit.llamacpp.tensors import needs_float
+from ggufkit.errors import UsageError
 from ggufkit.llamacpp.loader import review
 from ggufkit.llamacpp.targets import Target, unknown_names
+from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.quant import prior
 from ggufkit.quant.cautions import Cautions, has_importance, warn_if_too_lossy
 from ggufkit.quant.formats import ENCODABLE, file_type_of, saves_nothing
@@ -36,7 +35,6 @@ from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.table import require_loadable_table, table_type_is_fixed
 from ggufkit.store.manifest import FEEDBACK_KEY, REQUANTIZED_KEY
-from ggufkit.store.tasks import Run
 from ggufkit.table.model import is_hashed_table, without_hashed_table, without_stub
 
 if TYPE_CHECKING:
@@ -153,8 +151,9 @@ def convert_for_target(
         draft = with_file_type_of_content(draft)
     if errors := review(draft).errors:  # No type can mend a fault of the header.
         more = f" (and for {len(errors) - 1} more, which `validate` lists)" if errors[1:] else ""
-        cause = f"{target.name} would refuse the output for this{more}: {errors[0].cause}"
-        raise UsageError(cause, errors[0].remedy)
+        raise UsageError(
+            f"{target.name} would refuse the output for this{more}: {errors[0].message}"
+        )
     return draft
 
 

@@ -11,7 +11,7 @@ from ggufkit.container.tensors import TABLE
 from oracles import llama_cpp, models
 from tests.helpers import cluster, flip, run
 from tests.interop.programs import BRIDGE
-from tests.rewrite.steps.test_shards import mixed, shards_of
+from tests.rewrite.test_layout import mixed, shards_of
 
 
 @pytest.mark.parametrize(("name", "cap"), [("smollm2", "100M"), ("granite", "1G")])

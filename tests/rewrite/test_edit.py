@@ -56,12 +56,14 @@ def test_a_wrong_edit_is_refused(toy, edit, words):
 def test_the_plan_goes_by_the_edited_keys(model):
     def traffic(*edits):
         options = ggufkit.Options(ram_gib=8, set=edits)
-        return ggufkit.plan_repack(model, "out.gguf", options).placement["forecast"]["ram"]["bytes"]
+        return ggufkit.plan_repack(model, "out.gguf", options).placement.to_json()["forecast"][
+            "ram"
+        ]["bytes"]
 
     edit = "qwen4exp.expert_used_count=8"
     run("repack", model, "--set", edit, "-o", "edited.gguf")
     two_steps = ggufkit.plan_repack("edited.gguf", "out.gguf", ggufkit.Options(ram_gib=8))
-    assert traffic() < traffic(edit) == two_steps.placement["forecast"]["ram"]["bytes"]
+    assert traffic() < traffic(edit) == two_steps.placement.to_json()["forecast"]["ram"]["bytes"]
 
 
 def test_a_key_that_steers_the_model_is_no_exact_change_and_can_be_undone(model):

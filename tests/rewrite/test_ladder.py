@@ -11,11 +11,11 @@ from ggufkit import system
 from ggufkit.container import atomic
 from ggufkit.container.model import open_model
 from ggufkit.quant import codec
-from ggufkit.rewrite.output import conversion
+from ggufkit.rewrite import encode
 from ggufkit.units import format_size
 from tests.descriptors import open_here
 from tests.helpers import contents, imatrix_for, moe_model, refusal, run, types_of
-from tests.rewrite.output.test_writer import Killed, with_fault
+from tests.rewrite.test_write import Killed, with_fault
 
 RUNGS = ("Q8_0", "Q4_K_M", "Q4_K_S", "IQ2_M")
 
@@ -50,9 +50,9 @@ def test_the_rungs_pass_the_check_that_it_suggests(source):
 
 
 def test_the_source_is_read_once_and_a_shared_tensor_encoded_once(source, monkeypatch):
-    read, encoded, read_at, encode = [], [], system.read_at, codec.encode
+    read, encoded, read_at, real = [], [], system.read_at, codec.encode
     monkeypatch.setattr(system, "read_at", lambda *a: read.append(read_at(*a)) or read[-1])
-    monkeypatch.setattr(codec, "encode", lambda *a: encoded.append(a[1].size) or encode(*a))
+    monkeypatch.setattr(codec, "encode", lambda *a: encoded.append(a[1].size) or real(*a))
     options = ggufkit.Options(imatrix="imatrix.gguf")
     ggufkit.write_ladder(ggufkit.plan_ladder(source, RUNGS, "out", options))
     assert sum(read) == source.stat().st_size
@@ -126,7 +126,7 @@ def test_plans_for_different_models_are_no_ladder(source):
 def test_after_a_fault_anywhere_a_rerun_resumes_and_completes_it(monkeypatch, fault):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     monkeypatch.setattr(atomic, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(conversion, "_CHUNK_VALUES", 1 << 16)
+    monkeypatch.setattr(encode, "CHUNK_VALUES", 1 << 16)
     job, options = ggufkit.Job(force=True, threads=2), ggufkit.Options(max_size="2M")
     plans = ggufkit.plan_ladder(moe_model(), ["Q4_K_M", "Q4_K_S", "F16"], "out", options, job)
 

@@ -8,7 +8,7 @@ from ggufkit import system
 from ggufkit.container.metadata import text
 from ggufkit.container.model import open_model, shard_paths, split_keys
 from ggufkit.container.tensors import TABLE, group_of
-from ggufkit.rewrite.output import shard_ids
+from ggufkit.rewrite import layout
 from tests.helpers import (
     HELD_OUT,
     cluster,
@@ -153,7 +153,7 @@ def test_a_release_keeps_its_shard_count_so_that_its_table_is_linked(model):
 
 def test_the_table_is_read_once(model, monkeypatch):
     ram, real, sizes = tight(model), system.read_at, []
-    monkeypatch.setattr(shard_ids, "SAMPLE_BYTES", 1 << 17)  # as small a share as of a real model
+    monkeypatch.setattr(layout, "SAMPLE_BYTES", 1 << 17)  # as small a share as of a real model
     monkeypatch.setattr(system, "read_at", lambda *a: sizes.append(real(*a)) or sizes[-1])
     out, _ = split(model, ram)
     sampled = sum(min(tensor.nbytes, 1 << 16) for tensor in out.tensors.values())

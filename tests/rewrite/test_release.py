@@ -23,7 +23,7 @@ from tests.helpers import (
     with_changes,
     write_gguf,
 )
-from tests.rewrite.output.test_writer import Killed, with_fault
+from tests.rewrite.test_write import Killed, with_fault
 
 EDITS = ("--set", "general.license=mit", "--unset", "general.url")
 URL = {"general.url": text("https://example.org")}

@@ -2,49 +2,54 @@ from dataclasses import replace
 
 import pytest
 
+from ggufkit import Options
 from ggufkit.container.types import TYPES
-from ggufkit.rewrite.request import TableRequest
-from ggufkit.rewrite.table.decision import DEFAULT_HOT_BYTES, Form, Situation, decide
+from ggufkit.rewrite.table import DEFAULT_HOT_BYTES, TableDecision, TableForm
 from ggufkit.store.presets import Layout
+from ggufkit.units import GIB
 
 Q8 = TYPES["Q8_0"]
-STOCK = Situation(width=160, rows=100_000, types=(Q8, Q8))
-OLD = decide(TableRequest(cluster=True), STOCK).paging(profiled_rows=9000, hot_bytes=500_000)
+CLUSTER = {"cluster_ngrams": True}
+STOCK = TableDecision(Options(**CLUSTER), width=160, rows=100_000, stored_types=(Q8, Q8))
+OLD = STOCK.paging(profiled_rows=9000, hot_bytes=500_000)
 CLUSTERED = replace(STOCK, old=OLD)
 
 
+def decide(table, **options):
+    return replace(table, options=Options(**options))
+
+
 @pytest.mark.parametrize(
-    ("asked", "now", "form", "reorder"),
+    ("options", "table", "form", "reorder"),
     [
-        ({}, STOCK, Form.KEPT, False),
-        ({"type": "int4"}, STOCK, Form.STOCK, False),
-        ({"type": "iq3"}, STOCK, Form.PAGED, False),
-        ({"cluster": True}, STOCK, Form.PAGED, True),
-        ({"drop": True}, STOCK, Form.PAGED, True),
-        ({}, CLUSTERED, Form.KEPT, False),
-        ({"type": "int4"}, CLUSTERED, Form.PAGED, False),
-        ({"alone": True}, CLUSTERED, Form.STOCK, False),
-        ({"cluster": True}, CLUSTERED, Form.PAGED, False),
-        ({"cluster": True}, replace(CLUSTERED, counted=True), Form.PAGED, True),
+        ({}, STOCK, TableForm.KEPT, False),
+        ({"table_type": "int4"}, STOCK, TableForm.STOCK, False),
+        ({"table_type": "iq3"}, STOCK, TableForm.PAGED, False),
+        (CLUSTER, STOCK, TableForm.PAGED, True),
+        ({"table_type": "drop"}, STOCK, TableForm.PAGED, True),
+        ({}, CLUSTERED, TableForm.KEPT, False),
+        ({"table_type": "int4"}, CLUSTERED, TableForm.PAGED, False),
+        ({"table_only": True}, CLUSTERED, TableForm.STOCK, False),
+        (CLUSTER, CLUSTERED, TableForm.PAGED, False),
+        (CLUSTER, replace(CLUSTERED, has_new_counts=True), TableForm.PAGED, True),
     ],
 )
-def test_a_table_is_paged_for_an_order_or_for_a_type_that_does_not_fit(asked, now, form, reorder):
-    decision = decide(TableRequest(**asked), now)
+def test_a_table_is_paged_for_an_order_or_a_type_that_does_not_fit(options, table, form, reorder):
+    decision = decide(table, **options)
     assert (decision.form, decision.reorder) == (form, reorder)
 
 
 def test_the_hot_size_is_the_users_or_the_machines_or_the_old_one_or_the_default():
-    def size(now, **asked):
-        return decide(TableRequest(cluster=True, **asked), now).hot_bytes
+    def size(table, **options):
+        return decide(table, **CLUSTER, **options).hot_bytes
 
-    machine = replace(CLUSTERED, for_machine=True)
-    assert (size(machine, hot_bytes=7), size(machine)) == (7, None)
+    assert (size(CLUSTERED, ram_gib=8, hot_gib=7), size(CLUSTERED, ram_gib=8)) == (7 * GIB, None)
     assert (size(CLUSTERED), size(STOCK)) == (OLD.hot_size(OLD.hot_rows), DEFAULT_HOT_BYTES)
-    mixed = replace(OLD, cold_type=TYPES["IQ3_S"])  # with fewer cold pages, so fewer checksums
-    assert size(replace(machine, old=mixed)) == mixed.hot_size(OLD.hot_rows)
+    mixed = replace(OLD, cold_type=TYPES["IQ3_S"])  # It has fewer cold pages, so fewer checksums.
+    assert size(replace(STOCK, old=mixed), ram_gib=8) == mixed.hot_size(OLD.hot_rows)
 
 
 def test_a_layout_sizes_only_pages_that_are_made_anew():
-    now = replace(CLUSTERED, layout=Layout("big", page_size=65536), for_machine=True)
-    assert decide(TableRequest(), now).page_size == 4096
-    assert decide(TableRequest(cluster=True), replace(now, counted=True)).page_size == 65536
+    table = replace(CLUSTERED, layout=Layout("big", page_size=65536))
+    assert decide(table, ram_gib=8).page_size == 4096
+    assert decide(replace(table, has_new_counts=True), ram_gib=8, **CLUSTER).page_size == 65536

@@ -207,7 +207,7 @@ def test_a_held_out_window_reads_what_it_would_if_the_corpus_had_never_held_it(s
 
     def after(**options):
         options = ggufkit.Options(cluster_ngrams=True, hot_gib=0, min_count=1, **options)
-        return ggufkit.plan_repack(model, "out.gguf", options).record["reads"]["after"]
+        return ggufkit.plan_repack(model, "out.gguf", options).manifest.reads["after"]
 
     unseen, counted = (after(corpus=[name], text="one.npy") for name in ("rest.npy", "all.npy"))
     estimate = after(corpus=["all.npy"])

@@ -56,7 +56,7 @@ def test_it_needs_no_clustering_and_is_always_paged(name, width, per_page, error
     toy = toy_model("toy.gguf", 400, width=width)
     said = repack(toy, "--table-type", name)
     assert "a paged model" in said and "is lossy" in said
-    assert table_files("out.gguf").paging.sections[0].rows_per_page == per_page
+    assert table_files("out.gguf").paging.hot.rows_per_page == per_page
     assert errors(values_of(toy), "out.gguf").mean() == pytest.approx(error, abs=0.01)
     assert list(run_json("inspect", "out.gguf")["groups"]["table"]["types"]) == [name.upper()]
     run("verify", toy, "out.gguf", *NO_RUN)

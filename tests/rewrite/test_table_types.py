@@ -78,7 +78,7 @@ def test_the_output_is_standard_where_the_type_fits_and_paged_where_not(
 
 def test_59_rows_of_160_fill_a_page_of_iq3(wide):
     cluster(wide, "out.gguf", "--table-type", "iq3")
-    assert table_files("out.gguf").paging.sections[1].rows_per_page == 59
+    assert table_files("out.gguf").paging.cold.rows_per_page == 59
     assert errors(wide, "out.gguf").mean() < 0.14
     verify(wide, "out.gguf")
 

@@ -1,1 +1,1 @@
-from ggufkit.rewrite.plan import Plan as Plan  # noqa  # MOVED
+from ggufkit.rewrite.plan import Plan as Plan  # MOVED

@@ -1,1 +1,1 @@
-from ggufkit.rewrite.recipe import describe_gguf as describe_gguf  # noqa  # MOVED
+from ggufkit.rewrite.recipe import describe_gguf as describe_gguf  # MOVED

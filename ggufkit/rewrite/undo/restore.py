@@ -1,1 +1,1 @@
-from ggufkit.rewrite.restore import plan_restore as plan_restore  # noqa  # MOVED
+from ggufkit.rewrite.restore import plan_restore as plan_restore  # MOVED
