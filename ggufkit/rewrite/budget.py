@@ -113,9 +113,9 @@ class Candidates:
         from ggufkit.quant.sampling import output_sensitivity, sampled_errors
 
         inputs, calibration = self.inputs, self.inputs.calibration
-        measured = inputs.saved_measurement or (
-            calibration and calibration.measure(then_round=True)
-        )
+        measured = inputs.saved_measurement
+        if calibration and not measured:
+            measured = calibration.measure(then_round=True)
         seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
 
         def sample(name: str) -> dict[TensorType, Distortion]:
