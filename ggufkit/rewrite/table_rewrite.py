@@ -20,6 +20,7 @@ from ggufkit.experts.usage import Usage
 from ggufkit.plan.tables import hot_file_size
 from ggufkit.quant import codec
 from ggufkit.quant.formats import has_encoder, is_trellis
+from ggufkit.rewrite.clustering import Clustering
 from ggufkit.rewrite.draft import Change, Computed, Draft, OutTensor, literal
 from ggufkit.rewrite.encode import EncodedRows
 from ggufkit.rewrite.inputs import SharedInputs
@@ -27,7 +28,6 @@ from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.table import PlannedTable, TableDecision, TableForm, table_paths
 from ggufkit.store.manifest import REQUANTIZED_KEY, requantized
 from ggufkit.table import format
-from ggufkit.table.clustering import Clustering
 from ggufkit.table.geometry import Geometry, binding_of, hash_keys, read_geometry
 from ggufkit.table.index import source_order
 from ggufkit.table.model import ReadCurve, is_paged, stored_curve, typical_curve, unpaged_table
