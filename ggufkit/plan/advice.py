@@ -3,7 +3,6 @@
 The gain of each remedy is found by planning again with it. Nothing is written.
 """
 
-import contextlib
 import logging
 import os
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from ggufkit.llamacpp.programs import Installation, find_installation, require_p
 from ggufkit.llamacpp.targets import use_of
 from ggufkit.plan import tables
 from ggufkit.plan.machine import Cards, Machine, MachineOptions, detect_machine, find_drive
-from ggufkit.plan.memory import TooLittleRamError, model_demand, paged_table_demand
+from ggufkit.plan.memory import Demand, TooLittleRamError, model_demand, paged_table_demand
 from ggufkit.plan.placement import (
     WORTHWHILE,
     Placement,
@@ -31,6 +30,7 @@ from ggufkit.plan.placement import (
     obstacle_to_planning,
     place,
     require_plannable,
+    try_to_place,
 )
 from ggufkit.plan.quants import DECENT_LOSS, Quant, SmallerQuants
 from ggufkit.plan.ranking import Candidate, check_rankable, likely_loss, rank
@@ -172,10 +172,6 @@ class _Advisor:
         placement = place(self.demand, self.machine, streamed=True)
         return placement if placement.is_cold("experts") else None
 
-    @cached_property
-    def table(self) -> tables.HashedTable | None:
-        return tables.hashed_table(self.model, self.paging, self.curve)
-
     def advice(self) -> Advice:
         model = self.model
         try:
@@ -217,8 +213,7 @@ class _Advisor:
         cause, remedy, least = f"{self.model.path}: {error.cause}", error.remedy, error.least
         if self.paging and self.curve:
             table = paged_table_demand(self.paging, rows_per_token(self.model), self.curve)
-            with contextlib.suppress(TooLittleRamError):
-                place(replace(self.demand, table=table), self.machine)
+            if try_to_place(replace(self.demand, table=table), self.machine):
                 remedy += ". A smaller hot file would fit"
                 return TooLittleRamError(cause, remedy, least, self._command("split"))
         if not (quant := self._quants().best_that_runs()):
@@ -253,15 +248,10 @@ class _Advisor:
         model that waits for nothing. What only trades quality for speed comes last.
         """
         # Of the remedies that gain alike, the one that loses less comes first.
-        sources = [self._hold_experts(), self._smaller_quants()]
-        if table := self.table:
-            sources += [self._resize_hot_file(table), self._cluster(table), self._local_table()]
-            sources += [self._smaller_table(table), self._resident_table(table)]
-            sources += [self._standard_table(table)]
-        found: list[Remedy] = []
-        for source in sources:
-            with contextlib.suppress(TooLittleRamError):
-                found += (remedy for remedy in source if remedy.gain >= WORTHWHILE)
+        found = [*self._expert_remedies(), *self._quant_remedies()]
+        if table := tables.hashed_table(self.model, self.paging, self.curve):
+            found += [*self._exact_table_remedies(table), *self._lossy_table_remedies(table)]
+        found = [remedy for remedy in found if remedy.gain >= WORTHWHILE]
         if not found:
             return [
                 Remedy("nothing", "Nothing: no change would gain as much as 5%", 1.0, False, [])
@@ -271,7 +261,7 @@ class _Advisor:
             found.append(Remedy("nothing", summary, 1.0, False, []))
         return sorted(found, key=lambda r: (r.id != "stream", r.id == FOR_SPEED, -round(r.gain, 2)))
 
-    def _hold_experts(self) -> Iterator[Remedy]:
+    def _expert_remedies(self) -> Iterator[Remedy]:
         if self.no_bridge:
             pinned = place(self.demand, self.machine, pinned=True)
             commands = self._command("pin"), self._launch(pinned)
@@ -280,7 +270,7 @@ class _Advisor:
             summary = "Stream the experts. It is exact, and writes nothing"
             yield self._remedy("stream", summary, self.streamed, self._launch(self.streamed))
 
-    def _smaller_quants(self) -> Iterator[Remedy]:
+    def _quant_remedies(self) -> Iterator[Remedy]:
         """Offer the largest quant that fits, and the smallest decent one, which is the quickest.
 
         The second is the same on every machine, so more RAM never ends in slower advice.
@@ -309,78 +299,66 @@ class _Advisor:
         if quickest and quickest.placement.gain_over(baseline) >= WORTHWHILE:
             yield remedy(FOR_SPEED, quickest, "gives a token fewer bytes to read")
 
-    def _resize_hot_file(self, table: tables.HashedTable) -> Iterator[Remedy]:
-        if demand := table.with_any_hot_size(self.demand):
-            then = place(demand, self.machine)
-            summary = f"Cut the table's hot file at {format_size(then.ram['table'])}"
-            yield self._remedy("split", summary, then, self._command("split"))
-
-    def _cluster(self, table: tables.HashedTable) -> Iterator[Remedy]:
-        if self.paging and self.paging.profiled_rows:
-            return
-        if demand := table.as_paged(self.demand, self.machine, table.type, cluster=True):
-            then, command = place(demand, self.machine), self._command("split", "--cluster-ngrams")
-            rows_share_blocks = bool(self.paging and not table.type.fits(self.paging.width))
+    def _exact_table_remedies(self, table: tables.HashedTable) -> Iterator[Remedy]:
+        """Offer to resize the hot file, to cluster the table, and to move it to a local drive."""
+        demand, paging = self.demand, self.paging
+        summary = "Cut the table's hot file at {hot}"
+        yield from self._split("split", summary, table.with_any_hot_size(demand))
+        if not (paging and paging.profiled_rows):
             summary = "Cluster the table. A --corpus of text like your own gains more"
-            yield self._remedy("cluster", summary, then, command, lossy=rows_share_blocks)
+            clustered = table.as_paged(demand, self.machine, table.type, cluster=True)
+            lossy = bool(paging and not table.type.fits(paging.width))  # if rows share blocks
+            yield from self._split("cluster", summary, clustered, "--cluster-ngrams", lossy=lossy)
 
-    def _local_table(self) -> Iterator[Remedy]:
         home = os.path.expanduser("~")  # It is the likeliest folder to be on a local drive.
-        then = place(self.demand, replace(self.machine, table_layout=load_layout("nvme")))
-        if self.paging:
+        then = place(demand, replace(self.machine, table_layout=load_layout("nvme")))
+        if paging:
             summary = "Keep the table's cold file on a local NVMe drive, behind a symlink"
             commands = [self._command("split", "--cold-dir", home, layout="nvme")]
-        elif self.installation.takes(TABLE_FILE):
+        else:
             summary = "Keep a copy of the table on a local NVMe drive"
             copy = f"{home}/{stem_of(self.model.path)}-table.gguf"
             commands = [["ggufkit", "repack", self.path, "--table-only", "-o", copy]]
             commands.append([*self._launch(then), TABLE_FILE.name, copy])
-        else:
-            return
-        summary += ". If your home is on none, change the folder"
-        yield self._remedy("local-table", summary, then, *commands)
+        if paging or self.installation.takes(TABLE_FILE):
+            summary += ". If your home is on none, change the folder"
+            yield self._remedy("local-table", summary, then, *commands)
 
-    def _smaller_table(self, table: tables.HashedTable) -> Iterator[Remedy]:
-        name, width = "int4" if table.type.bits > 6 else "iq3", table.geometry.width
-        if (
-            not self.stock.is_cold("table")
-            or (kind := parse_type(name, width)).bits >= table.type.bits
-        ):
-            return
-        if table.paging or not kind.fits(width):
-            demand = table.as_paged(self.demand, self.machine, kind)
-        else:
-            demand = table.as_stock(self.demand, kind)
-        if demand:
-            then, command = (
-                place(demand, self.machine),
-                self._command("split", "--table-type", name),
-            )
-            summary = f"A smaller table: {_table_size(then)} as {kind.name}"
-            yield self._remedy("table-type", summary, then, command, lossy=True)
+    def _lossy_table_remedies(self, table: tables.HashedTable) -> Iterator[Remedy]:
+        """Offer a table of a smaller type, one that stays whole in RAM, and a small stock one."""
+        demand, width, is_cold = self.demand, table.geometry.width, self.stock.is_cold("table")
+        name = "int4" if table.type.bits > 6 else "iq3"
+        if is_cold and (kind := parse_type(name, width)).bits < table.type.bits:
+            summary = f"A smaller table: {{size}} as {kind.name}"
+            then = table.as_type(demand, self.machine, kind)
+            yield from self._split("table-type", summary, then, "--table-type", name, lossy=True)
 
-    def _resident_table(self, table: tables.HashedTable) -> Iterator[Remedy]:
         before = self.streamed or self.stock
-        if not self.no_bridge and (best := tables.recommend_resident(table, self.demand, before)):
+        if not self.no_bridge and (best := tables.recommend_resident(table, demand, before)):
             summary = f"Keep the whole table in RAM: {best.description}"
             if before.streamed:
                 summary += ". The gain is on top of streaming's"
             command = self._command("split", *best.option)
             yield Remedy("resident-table", summary, best.gain, True, [command])
 
-    def _standard_table(self, table: tables.HashedTable) -> Iterator[Remedy]:
         kind = TYPES["Q2_0"]
-        if table.paging or not kind.fits(table.geometry.width) or not self.stock.is_cold("table"):
-            return
-        if table.type.bits >= kind.bits + tables.LEAST_SAVING:
-            then = place(table.as_stock(self.demand, kind), self.machine)
+        saves_enough = table.type.bits >= kind.bits + tables.LEAST_SAVING
+        if is_cold and saves_enough and not table.paging and kind.fits(width):
             summary = (
-                f"A small table that needs no bridge: {_table_size(then)} as {kind.name}, with a "
-                f"relative error of about {TYPICAL_ERRORS[kind.name] ** 0.5:.2f}"
+                f"A small table that needs no bridge: {{size}} as {kind.name}, with a relative "
+                f"error of about {TYPICAL_ERRORS[kind.name] ** 0.5:.2f}"
             )
-            command = self._command("split", "--table-type", kind.name)
-            yield self._remedy("standard-table", summary, then, command, lossy=True)
+            then, option = table.as_type(demand, self.machine, kind), ("--table-type", kind.name)
+            yield from self._split("standard-table", summary, then, *option, lossy=True)
 
+    def _split(
+        self, name: str, summary: str, demand: Demand | None, *options: str, lossy: bool = False
+    ) -> Iterator[Remedy]:
+        """Offer `ggufkit split` with options that give `demand`, if that exists and would run.
 
-def _table_size(placement: Placement) -> str:
-    return format_size(sum(placement.bytes["table"].values()))
+        In `summary`, {size} stands for the size of the new table and {hot} for its part in RAM.
+        """
+        if demand and (then := try_to_place(demand, self.machine)):
+            hot, size = then.ram["table"], sum(then.bytes["table"].values())
+            summary = summary.format(hot=format_size(hot), size=format_size(size))
+            yield self._remedy(name, summary, then, self._command("split", *options), lossy=lossy)

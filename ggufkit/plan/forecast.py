@@ -5,8 +5,7 @@ This module also estimates how many bytes of experts miss the RAM, and words a f
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,16 +34,14 @@ class Traffic:
     seconds: float = 0.0
 
 
-class Uncertainty(NamedTuple):
-    """The factors by which the reads from storage may be above or below the estimate."""
+def read_uncertainty(traced: bool, counted: bool, measured_table: bool) -> dict[str, float]:
+    """Return the factors by which the reads from storage may be above or below the estimate.
 
-    experts: float
-    table: float
-
-
-def uncertainty_of(traced: bool, counted: bool, measured_table: bool) -> Uncertainty:
-    """Return factors that cover the runs in docs/benchmarks.md, for the evidence at hand."""
-    return Uncertainty(1.5 if traced else 2.5 if counted else 3.0, 1.5 if measured_table else 2.0)
+    They cover the runs in docs/benchmarks.md. `traced` is for experts that are held by held-out hit
+    rates, and `counted` for those that have only counts.
+    """
+    experts = 1.5 if traced else 2.5 if counted else 3.0
+    return {"experts": experts, "table": 1.5 if measured_table else 2.0}
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Forecast:
     ram: Traffic  # includes what storage has delivered to it
     experts: Traffic  # from storage
     table: Traffic  # from storage
-    uncertainty: Uncertainty
+    uncertainty: dict[str, float]
 
     @property
     def tokens_per_second(self) -> float:
@@ -78,7 +75,7 @@ class Forecast:
     def to_json(self) -> dict[str, Any]:
         return {
             **{part: asdict(getattr(self, part)) for part in ("gpu", "ram", "experts", "table")},
-            "doubt": self.uncertainty._asdict(),
+            "doubt": self.uncertainty,
             "memory_share": _MEMORY_SHARE,
             "tokens_per_second": self.tokens_per_second,
             "range": list(self.range),
@@ -87,8 +84,8 @@ class Forecast:
 
     def _speed(self, memory_share: float, uncertainty_power: int) -> float:
         seconds = (self.gpu.seconds + self.ram.seconds) / memory_share
-        seconds += self.experts.seconds * self.uncertainty.experts**uncertainty_power
-        seconds += self.table.seconds * self.uncertainty.table**uncertainty_power
+        seconds += self.experts.seconds * self.uncertainty["experts"] ** uncertainty_power
+        seconds += self.table.seconds * self.uncertainty["table"] ** uncertainty_power
         return 1 / max(seconds, 1e-12)
 
 
@@ -106,6 +103,7 @@ class ExpertMisses:
         self._usage, self._hit_rates = usage, usage.hit_rates if usage else None
         self._picks = rates_of(experts, usage)[self.order]  # per token
         self._sizes = sizes_of(experts)[self.order]
+        self.bytes_per_token = float((self._picks * self._sizes).sum())
         self.largest_layer = int(self._sizes.max()) * experts.count
         slabs = [experts.slabs(block) for block in range(experts.blocks)]
         blocks = self.order // experts.count
@@ -115,10 +113,6 @@ class ExpertMisses:
         # Index k has the bytes of the first k experts of the order, and of the pages they touch.
         self.held = np.cumsum(np.append(0, self._sizes))
         self.footprint = np.cumsum(np.append(0, pages[blocks]))
-
-    @cached_property
-    def bytes_per_token(self) -> float:
-        return float((self._picks * self._sizes).sum())
 
     def pinned(self, held: Floats) -> Floats:
         """Return the share that is missed if the first `held` bytes of the order are pinned."""

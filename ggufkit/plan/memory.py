@@ -6,8 +6,9 @@ A `Demand` is what a model asks of memory. `offload` moves what it can to the GP
 
 import math
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Model, Structure, block_counts
@@ -17,7 +18,6 @@ from ggufkit.experts.shape import Experts, experts_of
 from ggufkit.experts.usage import Usage
 from ggufkit.llamacpp.context import checkpoint_bytes, context_bytes
 from ggufkit.llamacpp.server import SLOTS
-from ggufkit.llamacpp.targets import use_of
 from ggufkit.plan.forecast import ExpertMisses
 from ggufkit.plan.machine import GPU_RESERVE, Machine
 from ggufkit.table.format import Paging
@@ -25,6 +25,8 @@ from ggufkit.table.geometry import rows_per_token
 from ggufkit.table.model import ReadCurve, table_of, typical_curve
 from ggufkit.units import GIB, PAGE_SIZE, format_size, round_up
 
+_EMBEDDINGS = "token_embd.weight"
+ROW_LOOKUPS = (_EMBEDDINGS, TABLE)  # A token reads only a few rows of these, and they stay in RAM.
 _GPU_ALIGNMENT = 256  # of a tensor in a GPU's buffer
 _NEEDS_IN_WORDS = {
     "dense": "dense weights",
@@ -96,24 +98,44 @@ def table_demand(
 
 @dataclass(frozen=True)
 class Demand:
-    """What a model asks of memory, as sizes and rates of use."""
+    """What a model asks of memory. To plan for other types, replace its `model` or its `table`."""
 
-    dense: list[list[TensorShape]]  # by block, and then the output's
-    embeddings: TensorShape | None  # A token reads only one row of these.
-    tied: bool  # whether the embeddings serve as the output matrix too
-    idle: list[TensorShape]  # of MTP blocks, which run only for speculative decoding
+    model: Structure
+    usage: Usage | None  # how often each expert is picked
+    table: TableDemand | None
     context: list[int]  # the bytes of KV cache and recurrent state, by block
     extra_slots: int  # the bytes that llama-server's default slots add to the context
     checkpoint: int  # the bytes of one of llama-server's checkpoints
-    experts: Experts | None
-    usage: Usage | None
-    table: TableDemand | None
-    mode: tuple[str, ...]  # llama-server's flags for this kind of model
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        return experts_of(self.model)
+
+    @cached_property
+    def routed(self) -> list[TensorShape]:
+        """The tensors from which every token picks experts."""
+        experts = self.experts
+        return [t for block in experts.routed for t in experts.tensors[block]] if experts else []
+
+    @cached_property
+    def idle(self) -> list[TensorShape]:
+        """The tensors of MTP blocks, which run only for speculative decoding."""
+        (blocks, layers), tensors = block_counts(self.model), self.model.tensors
+        return [t for name, t in tensors.items() if block_of(name) in range(layers, blocks)]
+
+    @cached_property
+    def dense(self) -> list[TensorShape]:
+        """The tensors that have to be in memory. A paged table's stub is one of them."""
+        apart = {tensor.name for tensor in (*self.routed, *self.idle)}
+        if self.table and not self.table.paged:
+            apart.add(TABLE)
+        return [tensor for name, tensor in self.model.tensors.items() if name not in apart]
 
     @property
-    def dense_tensors(self) -> list[TensorShape]:
-        dense = [tensor for block in self.dense for tensor in block]
-        return [*dense, self.embeddings] if self.embeddings else dense
+    def tied_output(self) -> TensorShape | None:
+        """The embeddings, if they serve as the output matrix too."""
+        tensors = self.model.tensors
+        return None if "output.weight" in tensors else tensors.get(_EMBEDDINGS)
 
 
 def demand_of(
@@ -123,32 +145,10 @@ def demand_of(
     context: int,
     sequences: int = 1,
 ) -> Demand:
-    """Sort a model's tensors by how they are used, and size a context of so many tokens."""
-    (blocks, layers), experts = block_counts(model), experts_of(model)
-    apart = {t.name for b in experts.routed for t in experts.tensors[b]} if experts else set()
-    if table and not table.paged:  # A paged table's stub counts as a dense weight.
-        apart.add(TABLE)
-    tensors = {name: tensor for name, tensor in model.tensors.items() if name not in apart}
-    embeddings = tensors.pop("token_embd.weight", None)
-    dense: list[list[TensorShape]] = [[] for _ in range(blocks + 1)]
-    idle: list[TensorShape] = []
-    for name, tensor in tensors.items():
-        block = blocks if (own := block_of(name)) is None else min(own, blocks)
-        (idle if layers <= block < blocks else dense[block]).append(tensor)
+    """Return the demand of a model whose sequences share a context of so many tokens."""
     cache = context_bytes(model, context, sequences)
-    return Demand(
-        dense=dense,
-        embeddings=embeddings,
-        tied="output.weight" not in tensors,
-        idle=idle,
-        context=cache,
-        extra_slots=max(sum(context_bytes(model, context, SLOTS)) - sum(cache), 0),
-        checkpoint=checkpoint_bytes(model),
-        experts=experts,
-        usage=usage,
-        table=table,
-        mode=use_of(model).mode,
-    )
+    extra_slots = max(sum(context_bytes(model, context, SLOTS)) - sum(cache), 0)
+    return Demand(model, usage, table, cache, extra_slots, checkpoint_bytes(model))
 
 
 def model_demand(model: Model, usage: Usage | None, context: int, sequences: int = 1) -> Demand:
@@ -176,19 +176,24 @@ def offload(demand: Demand, gpus: Sequence[int], with_experts: bool = True) -> O
     free, blocks = [size - GPU_RESERVE for size in gpus], len(demand.context)
     total, names = sum(free), set[str]()
 
-    def take(tensors: Iterable[TensorShape], extra: int = 0) -> bool:
+    def take(tensors: Sequence[TensorShape], extra: int = 0) -> bool:
         """Put all the tensors on the first GPU that has room, and tell whether one had."""
-        movable = [tensor for tensor in tensors if tensor.name != TABLE]  # A stub stays in RAM.
-        needed = extra + sum(tensor.nbytes + _GPU_ALIGNMENT for tensor in movable)
+        needed = extra + sum(tensor.nbytes + _GPU_ALIGNMENT for tensor in tensors)
         gpu = next((i for i, room in enumerate(free) if needed <= room), None)
         if gpu is not None:
-            names.update(tensor.name for tensor in movable)
+            names.update(tensor.name for tensor in tensors)
             free[gpu] -= needed
         return gpu is not None
 
-    extras = [*demand.context, demand.embeddings.nbytes if demand.embeddings and demand.tied else 0]
+    # The output counts as a last block, whose extra is a copy of any tied embeddings.
+    extras = [*demand.context, demand.tied_output.nbytes if demand.tied_output else 0]
+    dense: list[list[TensorShape]] = [[] for _ in extras]
+    for tensor in demand.dense if gpus else ():
+        if tensor.name not in ROW_LOOKUPS:
+            block = block_of(tensor.name)
+            dense[blocks if block is None else min(block, blocks)].append(tensor)
     layers = 0
-    while layers <= blocks and take(demand.dense[blocks - layers], extras[blocks - layers]):
+    while layers <= blocks and take(dense[blocks - layers], extras[blocks - layers]):
         layers += 1
     cpu_expert_layers = blocks
     if demand.experts and with_experts and layers > blocks:
@@ -249,7 +254,7 @@ class MemoryBudget:
 
 def memory_budget(demand: Demand, machine: Machine, gpu: Offload) -> MemoryBudget:
     """Work out what has to be in the machine's RAM, given what lies on its GPUs."""
-    dense = (tensor for tensor in demand.dense_tensors if tensor.name not in gpu.tensors)
+    dense = (tensor for tensor in demand.dense if tensor.name not in gpu.tensors)
     needs = {
         "reserve": machine.reserved,
         "context": sum(demand.context) - gpu.context,

@@ -8,7 +8,6 @@ import contextlib
 import json
 import logging
 import shlex
-from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
@@ -17,15 +16,16 @@ import numpy as np
 from ggufkit.container.header import TensorShape
 from ggufkit.container.metadata import Value, text
 from ggufkit.container.model import Model, Structure
-from ggufkit.container.tensors import PLAN_KEY, TABLE
+from ggufkit.container.tensors import PLAN_KEY
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.usage import Pairs, embedded_usage
 from ggufkit.llamacpp import flags, server
 from ggufkit.llamacpp.programs import Installation
 from ggufkit.llamacpp.targets import use_of
-from ggufkit.plan.forecast import Floats, Forecast, Traffic, uncertainty_of
+from ggufkit.plan.forecast import Floats, Forecast, Traffic, read_uncertainty
 from ggufkit.plan.machine import PLAN_VERSION, SERVER_SHARE, Machine, embedded_machine
 from ggufkit.plan.memory import (
+    ROW_LOOKUPS,
     Demand,
     Offload,
     TableDemand,
@@ -102,6 +102,13 @@ def place(
     return placement
 
 
+def try_to_place(demand: Demand, machine: Machine) -> Placement | None:
+    """Place a model for stock llama.cpp, or return None if the machine has too little RAM."""
+    with contextlib.suppress(TooLittleRamError):
+        return place(demand, machine)
+    return None
+
+
 def _divide_ram(
     demand: Demand, machine: Machine, gpu: Offload, pinned: bool, streamed: bool
 ) -> Placement:
@@ -150,9 +157,9 @@ def _divide_ram(
             ram=_memory_traffic(demand, gpu, False, machine.layout.ram_gb_s),
             experts=Traffic(*(float(missed[best]) * each for each in astuple(all_missed))),
             table=Traffic(reads * table.page_size, reads, float(table_time[best])),
-            uncertainty=uncertainty_of(traced, bool(demand.usage), table.measured),
+            uncertainty=read_uncertainty(traced, bool(demand.usage), table.measured),
         ),
-        mode=demand.mode,
+        mode=use_of(demand.model).mode,
     )
 
 
@@ -183,19 +190,17 @@ def _table_seconds(table: TableDemand, reads: Floats, layout: Layout) -> Floats:
 
 def _memory_traffic(demand: Demand, gpu: Offload, on_gpu: bool, gb_s: float) -> Traffic:
     """Return what a token reads from the GPUs' memory, or else from RAM."""
-
-    def here(tensors: Iterable[TensorShape]) -> list[TensorShape]:
-        return [t for t in tensors if (t.name in gpu.tensors) == on_gpu and t.name != TABLE]
-
-    whole = [tensor for block in demand.dense for tensor in here(block)]
-    if demand.embeddings and demand.tied and (gpu.layers > 0) == on_gpu:
-        whole.append(demand.embeddings)
+    here = (t for t in demand.dense if (t.name in gpu.tensors) == on_gpu)
+    whole = [tensor for tensor in here if tensor.name not in ROW_LOOKUPS]
+    if demand.tied_output and (gpu.layers > 0) == on_gpu:
+        whole.append(demand.tied_output)
     size, reads = float(sum(tensor.nbytes for tensor in whole)), len(whole)
     if experts := demand.experts:
         for block in experts.routed:
-            for tensor in here(experts.tensors[block]):
-                size += tensor.nbytes * experts.used[block] / experts.count
-                reads += experts.used[block]
+            if (block >= gpu.cpu_expert_layers) == on_gpu:
+                for tensor in experts.tensors[block]:
+                    size += tensor.nbytes * experts.used[block] / experts.count
+                    reads += experts.used[block]
     if demand.table and not on_gpu:
         size += demand.table.rows_per_token * demand.table.row_bytes
         reads += demand.table.rows_per_token
@@ -209,10 +214,9 @@ def _bytes_by_tier(
         on_gpu = sum(tensor.nbytes for tensor in tensors if tensor.name in gpu.tensors)
         return on_gpu, sum(tensor.nbytes for tensor in tensors) - on_gpu - cold, cold
 
-    sizes = {"dense": by_tier(demand.dense_tensors)}
-    if experts := demand.experts:
-        routed = [tensor for block in experts.routed for tensor in experts.tensors[block]]
-        sizes["experts"] = by_tier(routed, cold_experts)
+    sizes = {"dense": by_tier(demand.dense)}
+    if demand.experts:
+        sizes["experts"] = by_tier(demand.routed, cold_experts)
     if demand.table:
         sizes["table"] = 0, hot_table, demand.table.size - hot_table
     if demand.idle:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from ggufkit.container.header import TensorSpec, alignment_of, encode_header
 from ggufkit.container.model import Model, PlannedModel, Structure
 from ggufkit.plan.machine import Machine
-from ggufkit.plan.memory import Demand, TooLittleRamError, demand_of
-from ggufkit.plan.placement import Placement, place
+from ggufkit.plan.memory import Demand
+from ggufkit.plan.placement import Placement, try_to_place
 from ggufkit.quant import budget, prior
 from ggufkit.quant.budget import Knapsack, PricedType
 from ggufkit.quant.policy import TypeRequest, unassigned_tensors
@@ -66,8 +66,8 @@ class QuantSearch:
         for name, offer in offers.items():
             tensors[name] = TensorSpec(name, tensors[name].shape, offer.type)
         model = PlannedModel(self.model.path, self.model.metadata, tensors)
-        demand = demand_of(model, self.demand.usage, self.demand.table, self.machine.context)
-        return Fit(offers, demand, _try_to_place(demand, self.machine))
+        demand = replace(self.demand, model=model)
+        return Fit(offers, demand, try_to_place(demand, self.machine))
 
 
 def least_ram_gib(demand: Demand, machine: Machine) -> float:
@@ -75,16 +75,9 @@ def least_ram_gib(demand: Demand, machine: Machine) -> float:
 
     def is_enough(hundredths: int) -> bool:
         larger = replace(machine, ram=int(hundredths / 100 * GIB))
-        return _holds_all_experts(_try_to_place(demand, larger))
+        return _holds_all_experts(try_to_place(demand, larger))
 
     return bisect.bisect_left(range(1 << 27), True, key=is_enough) / 100
-
-
-def _try_to_place(demand: Demand, machine: Machine) -> Placement | None:
-    try:
-        return place(demand, machine)
-    except TooLittleRamError:
-        return None
 
 
 def _holds_all_experts(placement: Placement | None) -> bool:

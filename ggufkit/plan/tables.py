@@ -43,15 +43,16 @@ def hot_file_size(
 class HashedTable:
     """A model's n-gram table. Each method turns the model's demand into that for another form."""
 
-    model: Structure
     geometry: Geometry
     rows: int
     type: TensorType  # of the cold rows, if there are two types
     paging: Paging | None
     curve: ReadCurve
 
-    def as_stock(self, demand: Demand, kind: TensorType) -> Demand:
-        """Return the demand if a table that is not paged had another type."""
+    def as_type(self, demand: Demand, machine: Machine, kind: TensorType) -> Demand | None:
+        """Return the demand with a table of another type, which is paged only if it has to be."""
+        if self.paging or not kind.fits(self.geometry.width):
+            return self.as_paged(demand, machine, kind)
         tensor = TensorSpec(TABLE, (self.geometry.width, self.rows), kind)
         return replace(demand, table=stock_table_demand(tensor, self.geometry.rows_per_token))
 
@@ -66,7 +67,7 @@ class HashedTable:
         self, demand: Demand, machine: Machine, kind: TensorType, cluster: bool = False
     ) -> Demand | None:
         """Return the demand after `split` has paged the table in `kind`, or None if it cannot."""
-        old, geometry, model = self.paging, self.geometry, self.model
+        old, geometry, model = self.paging, self.geometry, demand.model
         page_size = old.page_size if old and not cluster else machine.layout.page_size
         if not self._can_be_paged() or not rows_per_page(kind, geometry.width, page_size):
             return None
@@ -87,7 +88,7 @@ class HashedTable:
         stub = TensorSpec(TABLE, stub_for(geometry).shape, F32)
         trunk = PlannedModel(model.path, model.metadata, {**model.tensors, TABLE: stub})
         table = paged_table_demand(paging, geometry.rows_per_token, curve)
-        return demand_of(trunk, demand.usage, table, machine.context)
+        return replace(demand, model=trunk, table=table)
 
     def _can_be_paged(self) -> bool:
         # The bridge must be able to recover a hash, and the stub must be smaller than the table.
@@ -95,8 +96,6 @@ class HashedTable:
             return False
         stub, size = stub_for(self.geometry), self.rows * self.geometry.width * self.type.bits / 8
         return stub.shape[1] < self.geometry.rows_in_use and stub.nbytes < size
-
-    in_pages = as_paged  # OLD: as_paged
 
 
 def hashed_table(
@@ -107,10 +106,10 @@ def hashed_table(
         return None
     tensor, geometry = model.tensors[TABLE], read_geometry(model)
     if paging:
-        return HashedTable(model, geometry, paging.rows, paging.cold_type, paging, curve)
+        return HashedTable(geometry, paging.rows, paging.cold_type, paging, curve)
     rows, kind = tensor.shape[-1], tensor.type
     curve = typical_curve(rows, geometry.rows_per_token, clustered=False)
-    return HashedTable(model, geometry, rows, kind, None, curve) if kind.known else None
+    return HashedTable(geometry, rows, kind, None, curve) if kind.known else None
 
 
 @dataclass(frozen=True)

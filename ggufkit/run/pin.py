@@ -152,7 +152,7 @@ def hot_set(
 
 
 def _hot_ranges(model: Model, demand: Demand, placement: Placement) -> list[Range]:
-    names = [tensor.name for tensor in demand.dense_tensors]
+    names = [tensor.name for tensor in demand.dense]
     if demand.table and not placement.is_cold("table"):
         names.append(TABLE)
     tensors = (model.tensors[name] for name in names if name not in placement.offload.tensors)
