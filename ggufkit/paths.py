@@ -1,4 +1,4 @@
-"""Finding local paths in text, and taking them out of documents that people share.
+"""Find local paths in text, and take them out of documents that people share.
 
 An absolute path tells a reader the user's name and what else they work on.
 """
@@ -81,6 +81,7 @@ def with_relative_paths(document: Any) -> Any:
 
 
 def absolute_paths_in(document: Any) -> list[str]:
+    """Return the strings in a JSON document that are absolute paths on this system."""
     texts: list[str] = []
     _with_each_text(document, texts.append)
     return list(filter(os.path.isabs, texts))

@@ -108,11 +108,10 @@ class _Sizer:
                 return False, False
             case Recurrence.UNMIXED | Recurrence.HEADLESS:
                 recurs = not self.kv_heads[block]
-            case Recurrence.SPACED if marks := self._listed("attention.recurrent_layers"):
-                recurs = bool(marks[block])
             case Recurrence.SPACED:
-                interval = self.keys.integer("full_attention_interval", self.row.interval)
-                recurs = (block + 1) % max(interval, 1) != 0
+                interval = max(self.keys.integer("full_attention_interval", self.row.interval), 1)
+                marks = self._listed("attention.recurrent_layers")
+                recurs = bool(marks[block] if marks else (block + 1) % interval)
             case Recurrence.PURE:
                 recurs = True
         return not recurs, recurs

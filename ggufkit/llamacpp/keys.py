@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ggufkit.container.metadata import Kind, Value
 from ggufkit.container.model import Structure, lenient
 from ggufkit.container.tensors import block_of
-from ggufkit.errors import Finding, ModelError
+from ggufkit.errors import ModelError
 from ggufkit.llamacpp.architectures import architecture_of, hyperparameters_of
 from ggufkit.llamacpp.hyperparameters import COMMON_LIMITS, Hyperparameters
 
@@ -63,16 +63,8 @@ _WIDESPREAD = {
     KeyType("u64[]", items=(Kind.U64,)): """ple.layer_multipliers ple.head_offsets
         ple.head_vocab_sizes""",
 }
-# These types hold for the architectures whose rows name the keys. Others may want other types.
+# These types hold only where an architecture's row names the key. Any other such key is a u32.
 _PARTICULAR = {
-    U32: """vocab_size expert_shared_feed_forward_length expert_shared_count expert_gating_func
-        leading_dense_block_count full_attention_interval hash_layer_count attention.sliding_window
-        attention.q_lora_rank attention.kv_lora_rank attention.key_length_mla
-        attention.value_length_mla attention.temperature_length attention.output_group_count
-        attention.output_lora_rank attention.indexer.head_count attention.indexer.key_length
-        attention.indexer.top_k attention.indexer.candidate_top_k_blocks
-        attention.indexer.candidate_block_size hyper_connection.sinkhorn_iterations
-        ple.image_token_id engram.pad_token_id""",
     KeyType("i32", Kind.I32): "attention.indexer.candidate_source_layer",
     F32: """logit_scale residual_scale embedding_scale final_logit_softcapping expert_weights_scale
         attention.scale attention.temperature_scale attention.compress_rope_freq_base
@@ -87,6 +79,8 @@ _PARTICULAR = {
         attention.compress_ratios""",
     KeyType("i32[]", Kind.I32, _COUNTS, 4): "rope.dimension_sections",
 }
+# llama.cpp computes with these keys too, beside those under the architecture's name.
+_GRAPH_KEYS = ("general.architecture", "adapter.", "xielu.", "prism.", "lilicorr.")
 _CHOICES = {
     "rope.scaling.type": ("none", "linear", "yarn", "longrope"),
     "rope.section_order": ("tyxz", "zyxt"),
@@ -94,11 +88,26 @@ _CHOICES = {
 }
 
 
-def finding(
+@dataclass(frozen=True)
+class Fault:
+    """One broken rule. What llama.cpp refuses or aborts on is an error, and what it loads and may
+    then get wrong is mostly a warning."""
+
+    rule: str  # the id that `validate` reports
+    cause: str
+    remedy: str = SET_KEY
+    severity: str = "error"
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause}. {self.remedy}"
+
+
+def fault_in(
     model: Structure, rule: str, cause: str, remedy: str = SET_KEY, severity: str = "error"
-) -> Finding:
-    """Return a finding whose message names the model's file, the cause and the remedy."""
-    return Finding(rule, f"{model.path}: {cause}. {remedy}", severity)
+) -> Fault:
+    """Return a fault whose cause starts with the name of the model's file."""
+    return Fault(rule, f"{model.path}: {cause}", remedy, severity)
 
 
 def text_of(model: Structure, key: str) -> str:
@@ -116,15 +125,15 @@ def types_by_key(*tables: KeyTable) -> dict[str, KeyType]:
     return {key: kind for table in tables for kind, keys in table.items() for key in keys.split()}
 
 
-def check_present(model: Structure, keys: Iterable[str], prefix: str = "") -> Iterator[Finding]:
+def check_present(model: Structure, keys: Iterable[str], prefix: str = "") -> Iterator[Fault]:
     for key in keys:
         if prefix + key not in model.metadata:
-            yield Finding("key.missing", f"{model.path} lacks the key {prefix}{key}. {SET_KEY}")
+            yield Fault("key.missing", f"{model.path} lacks the key {prefix}{key}")
 
 
 def check_types(
     model: Structure, types: Mapping[str, KeyType], prefix: str = "", severity: str = "error"
-) -> Iterator[Finding]:
+) -> Iterator[Fault]:
     """Report each of these keys that is present with the wrong type, or as too long or short an
     array. An array with an item for each block is held to the `block_count` under `prefix`."""
     for name, wanted in types.items():
@@ -135,20 +144,20 @@ def check_types(
             length, reason = u32_of(model, f"{prefix}block_count"), ", one for each block"
         if not wanted.fits(value):
             cause = f"{key} is {value.type_name}, and must be {wanted.name}"
-            yield finding(model, "key.type", cause, severity=severity)
+            yield fault_in(model, "key.type", cause, severity=severity)
         elif value.kind is Kind.ARRAY and length not in (None, value.count):
             cause = f"{key} has {value.count:,} items, and must have {length:,}{reason}"
-            yield finding(model, "key.length", cause, severity=severity)
+            yield fault_in(model, "key.length", cause, severity=severity)
 
 
-def check_choice(model: Structure, key: str, allowed: tuple[str, ...]) -> Iterator[Finding]:
+def check_choice(model: Structure, key: str, allowed: tuple[str, ...]) -> Iterator[Fault]:
     value = model.metadata.get(key)
     if value and STRING.fits(value) and value.decode() not in allowed:
         cause = f"{key} is {value.brief()!r}, and must be one of {', '.join(allowed)}"
-        yield finding(model, "key.value", cause)
+        yield fault_in(model, "key.value", cause)
 
 
-def check_architecture_keys(model: Structure) -> Iterator[Finding]:
+def check_architecture_keys(model: Structure) -> Iterator[Fault]:
     """Check that the keys under the architecture's name are present and have the right types."""
     prefix, row = f"{model.architecture}.", architecture_of(model)
     read = widespread = types_by_key(_WIDESPREAD)
@@ -156,7 +165,7 @@ def check_architecture_keys(model: Structure) -> Iterator[Finding]:
         required = f"attention.layer_norm_rms_epsilon {row.required_keys}"
         named = " ".join((required, row.optional_keys, *row.keys_required_if))
         known = types_by_key(_WIDESPREAD, _PARTICULAR)
-        read = {key: known[key] for key in named.split()}
+        read = {key: known.get(key, U32) for key in named.split()}
         unread = {key: kind for key, kind in widespread.items() if key not in read}
         yield from check_present(model, required.split(), prefix)
         yield from check_types(model, unread, prefix, "warning")
@@ -166,20 +175,30 @@ def check_architecture_keys(model: Structure) -> Iterator[Finding]:
         yield from check_choice(model, prefix + key, allowed)
 
 
-def check_conditional_keys(model: Structure) -> Iterator[Finding]:
+def check_conditional_keys(model: Structure) -> Iterator[Fault]:
     """Report the missing keys that llama.cpp needs only because of another key's value."""
     for keys, applies in architecture_of(model).keys_required_if.items():
         if applies(hyperparameters_of(model)):
             yield from check_present(model, keys.split(), f"{model.architecture}.")
 
 
-def check_limits(model: Structure) -> Iterator[Finding]:
+def check_limits(model: Structure) -> Iterator[Fault]:
     """Report the first limit that the keys break. The later tests cannot be run after that."""
     hp = hyperparameters_of(model)
     for words, holds in (COMMON_LIMITS | architecture_of(model).limits).items():
         if not holds(hp):
-            yield finding(model, "model.shapes", f"among the keys of {model.architecture}, {words}")
+            yield fault_in(
+                model, "model.shapes", f"among the keys of {model.architecture}, {words}"
+            )
             return
+
+
+def changed_graph_keys(before: Structure, after: Structure, keys: Iterable[str]) -> list[str]:
+    """Return those of `keys` that differ between two models and that llama.cpp builds its graph
+    from. With other values in them, the same tensors may give other logits."""
+    prefixes = (*_GRAPH_KEYS, f"{before.architecture}.", f"{after.architecture}.")
+    changed = (key for key in keys if before.metadata.get(key) != after.metadata.get(key))
+    return [key for key in changed if key.startswith(prefixes)]
 
 
 def _integer_key(name: str) -> Callable[[Hyperparameters], int]:

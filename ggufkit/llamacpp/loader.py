@@ -15,7 +15,7 @@ from ggufkit.container.types import F32
 from ggufkit.errors import Finding
 from ggufkit.llamacpp import keys, tensors
 from ggufkit.llamacpp.architectures import architecture_of, hyperparameters_of
-from ggufkit.llamacpp.keys import STRING, U32, KeyType, check_present, check_types, finding
+from ggufkit.llamacpp.keys import STRING, U32, Fault, KeyType, check_present, check_types, fault_in
 from ggufkit.llamacpp.kinds import LANGUAGE_MODELS as LANGUAGE_MODELS  # MOVED
 from ggufkit.llamacpp.kinds import RANK_POOLING, kind_of
 from ggufkit.llamacpp.vocabulary import check_vocabulary
@@ -48,12 +48,16 @@ _VISION_BLOCK = re.compile(r"v\.blk\.(\d+)\.attn_out\.weight")
 class Review:
     """What llama.cpp would find wrong with a header."""
 
-    findings: list[Finding]
+    faults: list[Fault]
     unchecked: str = ""  # why the tensors' shapes were not checked, if they were not
 
     @property
-    def errors(self) -> list[Finding]:
-        return [each for each in self.findings if each.severity == "error"]
+    def findings(self) -> list[Finding]:
+        return [Finding(each.rule, each.message, each.severity) for each in self.faults]
+
+    @property
+    def errors(self) -> list[Fault]:
+        return [each for each in self.faults if each.severity == "error"]
 
 
 def review(model: Structure) -> Review:
@@ -81,7 +85,7 @@ def review(model: Structure) -> Review:
             unchecked = "it is made for a program whose rules ggufkit lacks"
         case _:
             own = _review_language_model(model)
-            return Review(found + own.findings, own.unchecked)
+            return Review(found + own.faults, own.unchecked)
     return Review(found, unchecked)
 
 
@@ -93,7 +97,7 @@ def _review_language_model(model: Structure) -> Review:
     found += tensors.check_any_architecture(model)
     for check in (keys.check_architecture_keys, keys.check_conditional_keys, keys.check_limits):
         stage = Review(list(check(model)))
-        found += stage.findings
+        found += stage.faults
         if stage.errors or not has_vocabulary:
             return Review(found, "the keys that give their shapes are not sound")
     found += _check_pooling(model)
@@ -105,12 +109,12 @@ def _review_language_model(model: Structure) -> Review:
     return Review([*found, *tensors.check_names(model)], unchecked)
 
 
-def _check_pooling(model: Structure) -> Iterator[Finding]:
+def _check_pooling(model: Structure) -> Iterator[Fault]:
     """Check the keys and tensors by which an embedder or a reranker makes one result of a text."""
     key, pooling = f"{model.architecture}.pooling_type", hyperparameters_of(model)["pooling_type"]
     if pooling > RANK_POOLING and pooling != _UNSPECIFIED_POOLING:
         cause = f"{key} is {pooling:,}, and can be at most {RANK_POOLING}"
-        yield finding(model, "key.value", cause)
+        yield fault_in(model, "key.value", cause)
     if pooling == RANK_POOLING and not any(name.startswith("cls.") for name in model.tensors):
         yield tensors.missing_tensor(model, f"cls.output.weight, by which {key} ranks", "warning")
     labels = model.parameters.texts("classifier.output_labels", [])
@@ -120,7 +124,7 @@ def _check_pooling(model: Structure) -> Iterator[Finding]:
             yield tensors.wrong_shape(model, head, (*head.shape[:1], len(labels)))
 
 
-def _check_adapter(model: Structure) -> Iterator[Finding]:
+def _check_adapter(model: Structure) -> Iterator[Fault]:
     yield from check_present(model, (_ARCHITECTURE, "adapter.type"))
     yield from check_types(model, _ADAPTER_KEYS)
     yield from keys.check_choice(model, "adapter.type", ("lora",))
@@ -128,7 +132,7 @@ def _check_adapter(model: Structure) -> Iterator[Finding]:
     for name in model.tensors:
         if not name.endswith((".lora_a", ".lora_b", "_norm.weight")):
             cause = f"{name} is no half of a LoRA pair, so llama.cpp refuses the adapter"
-            yield finding(model, "tensor.unused", cause, remedy)
+            yield fault_in(model, "tensor.unused", cause, remedy)
     pairs, unpaired = _pair_up(model, ".lora_a", ".lora_b")
     yield from unpaired
     for stem, (a, b) in pairs.items():
@@ -136,17 +140,16 @@ def _check_adapter(model: Structure) -> Iterator[Finding]:
         rank_a = (*a.shape, 1, 1)[0 if stem.endswith("token_embd.weight") else 1]
         if rank_a != (rank_b := (*b.shape, 1)[0]):
             cause = f"the halves of {stem} have the ranks {rank_a} and {rank_b}"
-            yield finding(model, "model.shapes", cause, remedy)
+            yield fault_in(model, "model.shapes", cause, remedy)
 
 
-def _check_projector(model: Structure) -> Iterator[Finding]:
+def _check_projector(model: Structure) -> Iterator[Fault]:
     if mistyped := list(check_types(model, dict.fromkeys(_ENCODERS, keys.BOOL))):
         yield from mistyped
         return
     encoders = [each for flag, each in _ENCODERS.items() if model.keys.flag(flag, False)]
     if not encoders:
-        cause = f"{model.path} sets none of {', '.join(_ENCODERS)}"
-        yield Finding("key.missing", f"{cause}. {keys.SET_KEY}")
+        yield Fault("key.missing", f"{model.path} sets none of {', '.join(_ENCODERS)}")
     for prefix, own_keys in encoders:
         required = keys.types_by_key(_ENCODER_KEYS, own_keys)
         yield from check_present(model, required, prefix)
@@ -160,7 +163,7 @@ def _check_projector(model: Structure) -> Iterator[Finding]:
         yield tensors.missing_tensor(model, f"v.blk.{first_absent}.attn_out.weight")
 
 
-def _check_imatrix(model: Structure) -> Iterator[Finding]:
+def _check_imatrix(model: Structure) -> Iterator[Fault]:
     yield from check_types(model, {"imatrix.chunk_count": U32, "imatrix.chunk_size": U32})
     pairs, unpaired = _pair_up(model, ".in_sum2", ".counts")
     yield from unpaired
@@ -169,14 +172,12 @@ def _check_imatrix(model: Structure) -> Iterator[Finding]:
         sums, counts = (math.prod(each.shape) for each in pair)
         if not counts or sums % counts:
             cause = f"{stem} has {sums:,} sums, which do not suit its {counts:,} counts"
-            yield finding(model, "model.shapes", cause, "Make it again with llama-imatrix")
+            yield fault_in(model, "model.shapes", cause, "Make it again with llama-imatrix")
 
 
-def _pair_up(
-    model: Structure, *suffixes: str
-) -> tuple[dict[str, list[TensorShape]], list[Finding]]:
+def _pair_up(model: Structure, *suffixes: str) -> tuple[dict[str, list[TensorShape]], list[Fault]]:
     """Return the pairs of tensors whose names differ only in two suffixes, by their common stem,
-    and a finding for each half that is missing. A file must have at least one pair."""
+    and a fault for each half that is missing. A file must have at least one pair."""
     stems = dict.fromkeys(n.rpartition(".")[0] for n in model.tensors if n.endswith(suffixes))
     pairs, unpaired = {}, []
     for stem in stems or ["*"]:

@@ -13,8 +13,7 @@ from ggufkit.llamacpp.kinds import Use as Use  # MOVED
 from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.llamacpp.kinds import use_of as use_of  # MOVED
 from ggufkit.llamacpp.vocabulary import pre_tokenizer_of
-from ggufkit.store.locate import ModelPath
-from ggufkit.store.presets import checked, read_preset
+from ggufkit.presets import PresetName, convert_fields, read_preset
 
 # The newest llama.cpp that ggufkit knows, and one as old as those in Ollama and other programs.
 NEWEST, OLDER = "llama.cpp", "llama.cpp-b9222"
@@ -40,10 +39,10 @@ class Target:
         return listed and kind.name not in self.rejected_types
 
 
-def load_target(name: ModelPath) -> Target:
+def load_target(name: PresetName) -> Target:
     """Load a target that ships with ggufkit by its name, or the user's own by its path."""
     path, fields = read_preset(name, "target")
-    target = checked(Target, path, {"name": path.stem} | fields)
+    target = convert_fields(Target, path, {"name": path.stem} | fields)
     try:
         types = tuple(type_by_name(each).name for each in target.types)
         rejected = tuple(type_by_name(each).name for each in target.rejected_types)

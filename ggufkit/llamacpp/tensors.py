@@ -10,10 +10,9 @@ from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Structure
 from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.container.types import F32, INTEGER_TYPES
-from ggufkit.errors import Finding
 from ggufkit.llamacpp.architectures import Quirk, architecture_of, hyperparameters_of
 from ggufkit.llamacpp.hyperparameters import Hyperparameters
-from ggufkit.llamacpp.keys import finding, u32_of
+from ggufkit.llamacpp.keys import Fault, fault_in, u32_of
 from ggufkit.llamacpp.kinds import has_unknown_tensor_names, is_adapter
 from ggufkit.llamacpp.shapes import Reshaped, Shapes
 
@@ -77,41 +76,41 @@ def needs_float(tensor: TensorShape, model: Structure, *, mixed: bool = False) -
     return any(pattern and re.search(pattern, name) for pattern in patterns)
 
 
-def missing_tensor(model: Structure, name: str, severity: str = "error") -> Finding:
-    return Finding("tensor.missing", f"{model.path} lacks the tensor {name}. {_DOWNLOAD}", severity)
+def missing_tensor(model: Structure, name: str, severity: str = "error") -> Fault:
+    return Fault("tensor.missing", f"{model.path} lacks the tensor {name}", _DOWNLOAD, severity)
 
 
-def wrong_shape(model: Structure, tensor: TensorShape, shape: tuple[int, ...]) -> Finding:
+def wrong_shape(model: Structure, tensor: TensorShape, shape: tuple[int, ...]) -> Fault:
     found, wanted = (" x ".join(map(str, each)) or "1" for each in (tensor.shape, shape))
     cause = f"{tensor.name} is {found}, where the keys call for {wanted}"
-    return finding(model, "model.shapes", cause, "Correct the keys, or convert it again")
+    return fault_in(model, "model.shapes", cause, "Correct the keys, or convert it again")
 
 
-def wrong_type(model: Structure, tensor: TensorShape, wanted: str) -> Finding:
+def wrong_type(model: Structure, tensor: TensorShape, wanted: str) -> Fault:
     cause = f"{tensor.name} is {tensor.type.name}, and must be {wanted}"
-    return finding(model, "tensor.needs-float", cause, "Convert the model again")
+    return fault_in(model, "tensor.needs-float", cause, "Convert the model again")
 
 
-def _unused_tensor(model: Structure, name: str) -> Finding:
+def _unused_tensor(model: Structure, name: str) -> Fault:
     remedy = "Check the keys that size the model, or convert it again"
     if _OF_A_PROJECTOR.match(name):
         remedy = "It belongs in a projector file of its own, which the converter's --mmproj writes"
     cause = f"{model.architecture} has no use for {name}, so llama.cpp refuses the file"
-    return finding(model, "tensor.unused", cause, remedy)
+    return fault_in(model, "tensor.unused", cause, remedy)
 
 
-def check_any_architecture(model: Structure) -> Iterator[Finding]:
+def check_any_architecture(model: Structure) -> Iterator[Fault]:
     """Check what holds for the tensors of every architecture. This needs no key to be sound."""
     blocks = u32_of(model, key := f"{model.architecture}.block_count")
     for name, tensor in model.tensors.items():
         if (block := block_of(name)) is not None and blocks is not None and block >= blocks:
             cause = f"{name} lies beyond the {blocks} blocks of {key}"
-            yield finding(model, "tensor.unused", cause)
+            yield fault_in(model, "tensor.unused", cause)
         if tensor.type.quantized and _NEVER_QUANTIZED.search(name):
             yield wrong_type(model, tensor, "F32")
 
 
-def check_shapes(model: Structure) -> Iterator[Finding]:
+def check_shapes(model: Structure) -> Iterator[Fault]:
     """Check every tensor of a model whose architecture's row has `block_tensors`."""
     hp = hyperparameters_of(model)
     shapes, optional = _expected_tensors(hp)
@@ -170,9 +169,7 @@ def _scale_tensors(hp: Hyperparameters, names: list[str]) -> Shapes:
     return scales
 
 
-def _check_tensor(
-    model: Structure, tensor: TensorShape, shape: tuple[int, ...]
-) -> Iterator[Finding]:
+def _check_tensor(model: Structure, tensor: TensorShape, shape: tuple[int, ...]) -> Iterator[Fault]:
     if isinstance(shape, Reshaped):
         fits = math.prod(tensor.shape) == math.prod(shape)
     else:
@@ -215,7 +212,7 @@ def may_have(architecture: str, name: str) -> bool:
     return any(stem in listed or _WIDELY_ALLOWED.fullmatch(stem) for stem in stems)
 
 
-def check_names(model: Structure) -> Iterator[Finding]:
+def check_names(model: Structure) -> Iterator[Fault]:
     """Check what can be checked of a model whose architecture's row has no `block_tensors`."""
     row, hp = architecture_of(model), hyperparameters_of(model)
     for name in model.tensors:
@@ -233,7 +230,7 @@ def check_names(model: Structure) -> Iterator[Finding]:
         yield from _check_blocks_alike(model, hp.layers)
 
 
-def _check_blocks_alike(model: Structure, layers: int) -> Iterator[Finding]:
+def _check_blocks_alike(model: Structure, layers: int) -> Iterator[Fault]:
     """Report empty blocks, and a block that differs from all the others only by what it lacks."""
     parts: list[set[str]] = [set() for _ in range(layers)]
     for name in model.tensors:
@@ -243,7 +240,7 @@ def _check_blocks_alike(model: Structure, layers: int) -> Iterator[Finding]:
     for block, own in enumerate(parts):
         if holders and not own:
             cause = f"{model.path} has no tensor of block {block}, and counts {layers} blocks"
-            yield Finding("tensor.missing", f"{cause}. {_DOWNLOAD}")
+            yield Fault("tensor.missing", cause, _DOWNLOAD)
         elif 0 < block < layers - 1 and all(holders[part] > 1 for part in own):
             for part in sorted(holders.keys() - own):
                 if holders[part] == layers - 1:

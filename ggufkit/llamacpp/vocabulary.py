@@ -8,12 +8,11 @@ from collections.abc import Iterator
 
 from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure
-from ggufkit.errors import Finding
 from ggufkit.llamacpp import keys
 from ggufkit.llamacpp.architectures import Quirk, architecture_of
 from ggufkit.llamacpp.hyperparameters import NO_VOCABULARY
 from ggufkit.llamacpp.jinja import syntax_error
-from ggufkit.llamacpp.keys import SET_KEY, KeyType, finding
+from ggufkit.llamacpp.keys import SET_KEY, Fault, KeyType, fault_in
 from ggufkit.llamacpp.keys import text_of as text_of  # MOVED
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
@@ -44,8 +43,8 @@ def pre_tokenizer_of(model: Structure) -> str:
     return text_of(model, f"{_PREFIX}pre") if uses_one else ""
 
 
-def check_vocabulary(model: Structure) -> tuple[list[Finding], bool]:
-    """Return the findings, and whether the tokenizer's keys are sound enough to be read."""
+def check_vocabulary(model: Structure) -> tuple[list[Fault], bool]:
+    """Return the faults, and whether the tokenizer's keys are sound enough to be read."""
     unreadable = list(_check_keys(model))
     found = [*unreadable, *_check_spelling(model), *_check_templates(model)]
     if not unreadable:
@@ -53,7 +52,7 @@ def check_vocabulary(model: Structure) -> tuple[list[Finding], bool]:
     return found, not unreadable
 
 
-def _check_keys(model: Structure) -> Iterator[Finding]:
+def _check_keys(model: Structure) -> Iterator[Fault]:
     kind, required = text_of(model, f"{_PREFIX}model"), ["model"]
     if kind not in NO_VOCABULARY:
         required.append("tokens")
@@ -65,18 +64,18 @@ def _check_keys(model: Structure) -> Iterator[Finding]:
     yield from keys.check_choice(model, f"{_PREFIX}metaspace.prepend_scheme", schemes)
 
 
-def _check_spelling(model: Structure) -> Iterator[Finding]:
+def _check_spelling(model: Structure) -> Iterator[Fault]:
     """Warn of a key that is nearly a known one. llama.cpp would ignore it, and use a default."""
     names = (name for name in keys.types_by_key(_KEYS) if not name.endswith("_token_id"))
     known = [_TEMPLATE, *(_PREFIX + name for name in names)]
     for key in model.metadata:
         if key.startswith("tokenizer.") and key not in known and key != f"{_TEMPLATE}s":
             for near in difflib.get_close_matches(key, known, 1, cutoff=0.955):
-                cause = f"{model.path}: llama.cpp ignores the key {key}. Was {near} meant?"
-                yield Finding("key.misspelt", f"{cause} {SET_KEY}", "warning")
+                cause, remedy = f"llama.cpp ignores the key {key}", f"Was {near} meant? {SET_KEY}"
+                yield fault_in(model, "key.misspelt", cause, remedy, "warning")
 
 
-def _check_templates(model: Structure) -> Iterator[Finding]:
+def _check_templates(model: Structure) -> Iterator[Fault]:
     """llama.cpp stops at a broken default template, but goes on without a broken named one."""
     for key, value in model.metadata.items():
         if key != _TEMPLATE and not key.startswith(f"{_TEMPLATE}."):
@@ -84,14 +83,14 @@ def _check_templates(model: Structure) -> Iterator[Finding]:
         remedy = f"Replace it with `ggufkit repack --set {key}=@FILE`"
         if value.kind is not Kind.STRING:
             cause = f"{key} is {value.type_name}, so no chat is laid out by it"
-            yield finding(model, "key.type", cause, remedy, "warning")
+            yield fault_in(model, "key.type", cause, remedy, "warning")
         elif error := syntax_error(value.decode()):
             cause = f"llama.cpp cannot parse {key}: {error}"
             severity = "error" if key == _TEMPLATE else "warning"
-            yield finding(model, "template.syntax", cause, remedy, severity)
+            yield fault_in(model, "template.syntax", cause, remedy, severity)
 
 
-def _check_contents(model: Structure) -> Iterator[Finding]:
+def _check_contents(model: Structure) -> Iterator[Fault]:
     if (kind := model.keys.text(f"{_PREFIX}model")) in NO_VOCABULARY:
         return
     tokens = model.keys.texts(f"{_PREFIX}tokens")
@@ -101,15 +100,15 @@ def _check_contents(model: Structure) -> Iterator[Finding]:
         yield from _check_merges(model, set(tokens))
     if kind in _PRE_TOKENIZED and not pre_tokenizer_of(model):
         cause = f"{model.path} lacks {_PREFIX}pre, so llama.cpp may split text unlike the original"
-        yield Finding("vocabulary.pre-tokenizer", f"{cause}. {SET_KEY}", "warning")
+        yield Fault("vocabulary.pre-tokenizer", cause, severity="warning")
 
 
-def _check_sizes(model: Structure, count: int) -> Iterator[Finding]:
+def _check_sizes(model: Structure, count: int) -> Iterator[Fault]:
     """Check the matrices, arrays and special ids that must agree with the number of tokens."""
 
-    def wrong_size(name: str, size: int, severity: str) -> Finding:
+    def wrong_size(name: str, size: int, severity: str) -> Fault:
         cause = f"{name} is for {size:,} tokens, of {count:,}"
-        return finding(model, "vocabulary.size", cause, _CONVERT, severity)
+        return fault_in(model, "vocabulary.size", cause, _CONVERT, severity)
 
     for name, excuses in (
         ("token_embd.weight", Quirk.PADDED_VOCABULARY),
@@ -126,12 +125,12 @@ def _check_sizes(model: Structure, count: int) -> Iterator[Finding]:
         if re.fullmatch(r"(tokenizer\.ggml|\w+\.ple)\.\w+_token_id", key):
             if (token := keys.u32_of(model, key)) is not None and token >= count:
                 cause = f"{key} is {token:,}, beyond the vocabulary"
-                yield finding(model, "vocabulary.id", cause, severity="warning")
+                yield fault_in(model, "vocabulary.id", cause, severity="warning")
 
 
-def _check_tokens(model: Structure, kind: str, tokens: list[str]) -> Iterator[Finding]:
-    def bad_tokens(cause: str, remedy: str = _CONVERT, severity: str = "error") -> Finding:
-        return finding(model, "vocabulary.tokens", cause, remedy, severity)
+def _check_tokens(model: Structure, kind: str, tokens: list[str]) -> Iterator[Fault]:
+    def bad_tokens(cause: str, remedy: str = _CONVERT, severity: str = "error") -> Fault:
+        return fault_in(model, "vocabulary.tokens", cause, remedy, severity)
 
     # llama.cpp reads a token up to its first zero byte, and gives each empty one a name.
     counts = Counter(token.partition("\0")[0] for token in tokens)
@@ -155,7 +154,7 @@ def _check_tokens(model: Structure, kind: str, tokens: list[str]) -> Iterator[Fi
                 yield bad_tokens(cause, SET_KEY)
 
 
-def _check_merges(model: Structure, tokens: set[str]) -> Iterator[Finding]:
+def _check_merges(model: Structure, tokens: set[str]) -> Iterator[Fault]:
     """A merge is two tokens and a space between them, though the first may start with a space."""
     merges = model.keys.texts(f"{_PREFIX}merges")
     bad = [m for m in merges if " " not in m[1:] or m[0] + m[1:].replace(" ", "", 1) not in tokens]
@@ -164,4 +163,4 @@ def _check_merges(model: Structure, tokens: set[str]) -> Iterator[Finding]:
         if bad:
             cause = f"{len(bad):,} of {_PREFIX}merges make no token, such as {bad[0][:80]!r}"
         cause += ", so text is split unlike the original"
-        yield finding(model, "vocabulary.merges", cause, _CONVERT, "warning")
+        yield fault_in(model, "vocabulary.merges", cause, _CONVERT, "warning")

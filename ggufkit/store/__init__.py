@@ -1,1 +1,1 @@
-"""Models as they lie in folders: finding them, their manifests and history, and preset files."""
+"""Finding models on a disk or a server, and reading the manifests that lie beside them."""

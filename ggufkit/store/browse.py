@@ -1,4 +1,7 @@
-"""What `inspect` and `plan` are pointed at: models of which only the headers need be at hand."""
+"""Find the models that `inspect` and `plan` are pointed at, of which they need only the headers.
+
+So besides whole files they take unfinished downloads, folders of several quants, and addresses.
+"""
 
 import contextlib
 import functools
@@ -20,18 +23,20 @@ from ggufkit.units import as_argument, several
 if TYPE_CHECKING:
     from ggufkit.store.servers import Remote
 
-Target = ModelPath | Model | Sequence[ModelPath | Model] | None
+ModelSources = ModelPath | Model | Sequence[ModelPath | Model] | None
 _NAMES = "[!.]*.gguf"
 _FIRST_PIECE = re.compile(r".*\.gguf\.part0*1of\d+")
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Entry:
-    name: str  # that would pick it alone
+class FoundModel:
+    """A model that was found, or the error that opening it raised."""
+
+    name: str  # a path or an address that names this model alone
     found: Model | Exception
     origin: str = ""  # the folder or repository in which it was found, unless it was named itself
-    is_published: bool = False  # A repository's listing has said which of its files exist.
+    is_published: bool = False  # whether a repository's listing has said which of its files exist
 
     @property
     def model(self) -> Model:
@@ -39,64 +44,59 @@ class Entry:
             raise self.found
         return self.found
 
-
-def browse(target: Target) -> list[Entry]:
-    """The models at paths and addresses. Among several, projectors and the like are left out."""
-    given = [target] if target is None or isinstance(target, Model) else several(target) or [None]
-    addresses = [each for each in given if is_address(each)]
-    paths = [
-        final_name(Path(each or "."))
-        for each in given
-        if not (isinstance(each, Model) or each in addresses)
-    ]
-    entries = [Entry(str(each.path), each) for each in given if isinstance(each, Model)]
-    entries += [entry for path in distinct_models(paths) for entry in _at_path(path)]
-    entries += [entry for address in addresses for entry in _at_address(str(address))]
-    return [
-        each
-        for each in entries
-        if isinstance(each.found, Exception) or not is_accessory(each.found)
-    ] or entries
+    @property
+    def is_accessory(self) -> bool:
+        return isinstance(self.found, Model) and is_accessory(self.found)
 
 
-def browse_one(target: Target) -> Model:
-    first, *others = entries = browse(target)
-    if others:
-        names = ", ".join(entry.name for entry in entries)
-        raise UsageError(
-            f"here are several models: {names}",
-            "Name one of them, or rank them with `ggufkit plan`",
-        )
-    return first.model
+def browse(sources: ModelSources) -> list[FoundModel]:
+    """Return the models at these paths and addresses, by default in the current folder.
+
+    Projectors and other accessories are left out, unless there is nothing else.
+    """
+    given = [sources] if isinstance(sources, Model) else several(sources) or ["."]
+    models = [each for each in given if isinstance(each, Model)]
+    names = [each for each in given if not isinstance(each, Model)]
+    paths = [final_name(Path(name or ".")) for name in names if not is_address(name)]
+    found = [FoundModel(str(model.path), model) for model in models]
+    found += [each for path in distinct_models(paths) for each in _at_path(path)]
+    found += [each for name in names if is_address(name) for each in _at_address(str(name))]
+    return [each for each in found if not each.is_accessory] or found
 
 
-def no_ranking(cause: object, at_hand: Sequence[str]) -> InputError:
-    """A model that could not be read may be the best. `at_hand` names those that can be read."""
-    message = f"there is no ranking with a file missing, and {cause}"
-    if at_hand:
-        message += f". To go on with what is at hand, run: {plan_command(at_hand)}"
-    return InputError(message)
+def browse_one(sources: ModelSources) -> Model:
+    found = browse(sources)
+    if len(found) > 1:
+        cause = f"here are several models: {', '.join(each.name for each in found)}"
+        raise UsageError(cause, "Name one of them, or rank them with `ggufkit plan`")
+    return found[0].model
+
+
+def no_ranking_error(cause: object, at_hand: Sequence[str]) -> InputError:
+    """Return the error that refuses a ranking, since a model that was not read may be the best.
+
+    `at_hand` names the models that can be read.
+    """
+    remedy = f"To go on with what is at hand, run: {plan_command(at_hand)}" if at_hand else ""
+    return InputError(f"there is no ranking with a file missing, and {cause}", remedy)
 
 
 def plan_command(names: Sequence[ModelPath]) -> str:
     return shlex.join(["ggufkit", "plan", *map(as_argument, names)])
 
 
-def _entry(name: str, opener: Callable[[Path], Model], path: Path) -> Entry:
+def _try_opening(name: str, opener: Callable[[Path], Model], path: Path) -> FoundModel:
     try:
-        return Entry(name, opener(path))
+        return FoundModel(name, opener(path))
     except (GgufkitError, OSError) as error:
-        return Entry(name, error)
+        return FoundModel(name, error)
 
 
-def _open_unfinished(path: Path) -> Model:
-    return open_model(path, PartialDownloads())
-
-
-def _at_path(path: Path) -> list[Entry]:
+def _at_path(path: Path) -> list[FoundModel]:
+    """Return the model at a path, or a folder's one model, or else all in it and a level below."""
+    opener = functools.cache(lambda file: open_model(file, PartialDownloads()))
     if not path.is_dir():
-        return [_entry(str(path), _open_unfinished, path)]
-    opener = functools.cache(_open_unfinished)
+        return [_try_opening(str(path), opener, path)]
     # Large quants usually have a folder each.
     paths = distinct_models(downloads_in(path, _NAMES) + downloads_in(path, f"[!.]*/{_NAMES}"))
     with contextlib.suppress(GgufkitError, OSError):
@@ -104,51 +104,54 @@ def _at_path(path: Path) -> list[Entry]:
         if others := [each for each in paths if each.parent != path or not each.exists()]:
             command = plan_command([model.path, *others])
             log.info("for subfolders and unfinished downloads too, run: %s", command)
-        return [Entry(str(model.path), model)]
+        return [FoundModel(str(model.path), model)]
     for folder in {*path.glob("[!.]*/")} - {path / "lost+found"}:
-        os.listdir(folder)  # A glob passes over a folder that cannot be read, and this does not.
-    entries = [replace(_entry(str(each), opener, each), origin=str(path)) for each in paths]
-    if all(isinstance(each.found, Model) and is_accessory(each.found) for each in entries):
-        model_in(path, opener)  # which says that there is none
-    return entries
+        os.listdir(folder)  # This raises for an unreadable folder, which a glob passes over.
+    found = [replace(_try_opening(str(each), opener, each), origin=str(path)) for each in paths]
+    if all(each.is_accessory for each in found):
+        model_in(path, opener)  # This raises the error that the folder has no model.
+    return found
 
 
-def _at_address(address: str) -> list[Entry]:
+def _at_address(address: str) -> list[FoundModel]:
     from ggufkit.store.servers import Repository, location_at
 
-    shelf, origin = location_at(address), masked(address)
-    if not (files := shelf.listed()):
-        raise shelf.missing(shelf.named)
-    if files != [shelf.named] and not (files := list(filter(_is_model_file, files))):
+    location, origin = location_at(address), masked(address)
+    if not (files := location.listed()):
+        raise location.missing(location.named)
+    if files != [location.named] and not (files := list(filter(_is_model_file, files))):
         raise UsageError(f"{origin} holds no GGUF file", "Name a repository of quants")
     paths = distinct_models(files)
     try:
-        shelf.fetch([file for file in files if not shelf.cached(file)])
+        location.fetch([file for file in files if not location.cached(file)])
     except InputError as error:
         if len(paths) == 1:
             raise
-        raise no_ranking(error, [shelf.address(p) for p in paths if shelf.cached(p)]) from None
-    opener = functools.partial(_open_remote, shelf=shelf)
-    entries = (_entry(shelf.address(path), opener, path) for path in paths)
-    is_published = isinstance(shelf, Repository)
+        raise no_ranking_error(
+            error, [location.address(p) for p in paths if location.cached(p)]
+        ) from None
+    opener = functools.partial(_open_remote, location=location)
+    entries = (_try_opening(location.address(path), opener, path) for path in paths)
+    is_published = isinstance(location, Repository)
     return [replace(each, origin=origin, is_published=is_published) for each in entries]
 
 
 def _is_model_file(path: Path) -> bool:
-    """A quant that was cut up for upload counts, so that a ranking says why it is left out."""
+    """Count a quant that was cut up for upload too, so that a ranking says why it is left out."""
     return path.suffix == ".gguf" or bool(_FIRST_PIECE.fullmatch(path.name))
 
 
-def _open_remote(path: Path, shelf: "Remote") -> Model:
-    """A model that the cache has whole is taken from there, and needs no download."""
-    if copy := shelf.cached(path):
+def _open_remote(path: Path, location: "Remote") -> Model:
+    """Open a model on a server, or its copy in the hub's cache if that has all of its files."""
+    if copy := location.cached(path):
         with contextlib.suppress(ModelError):
             model = open_model(copy)
-            if all((copy.parent / name).exists() for name in _table_files(model)):
+            tables = (key for key in model.metadata if key.endswith((".hot_file", ".cold_file")))
+            if all((copy.parent / model.keys.text(key)).exists() for key in tables):
                 return model
-    return open_model(path, shelf)
+    return open_model(path, location)
 
 
-def _table_files(model: Model) -> list[str]:
-    names = (key for key in model.metadata if key.endswith((".hot_file", ".cold_file")))
-    return list(map(model.keys.text, names))
+Target = ModelSources  # MOVED
+Entry = FoundModel  # MOVED
+no_ranking = no_ranking_error  # MOVED

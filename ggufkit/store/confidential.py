@@ -1,4 +1,4 @@
-"""What a manifest must not hold, since it is published with its model.
+"""Keep private facts out of a manifest, since it is published with its model.
 
 The names of a user's files are left out altogether. What `restore` needs of removed or changed
 values goes into an undo file instead, which stays with the owner.
@@ -8,7 +8,7 @@ import base64
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,34 +19,17 @@ import zstandard
 from ggufkit.container.header import ALIGNMENT_KEY, MAX_HEADER_BYTES
 from ggufkit.container.model import stem_of
 from ggufkit.errors import ModelError
+from ggufkit.presets import PRESETS
 from ggufkit.store.manifest import MAX_BYTES, Manifest, decode_manifest
-from ggufkit.store.presets import PRESETS
 from ggufkit.units import MIB
 
-# Bytes inside JSON, as base64 of a zstd frame.
-
-
-UNPACKING_ERRORS = (ValueError, TypeError, zstandard.ZstdError)
-
-
-def pack(data: bytes | bytearray) -> str:
-    return base64.b64encode(zstandard.compress(data)).decode()
-
-
-def unpack(text: str) -> bytes:
-    """Return no more than a header may hold, whatever the frame would expand to."""
-    with zstandard.ZstdDecompressor().stream_reader(base64.b64decode(text)) as reader:
-        blocks = iter(functools.partial(reader.read, MIB), b"")
-        return b"".join(itertools.islice(blocks, MAX_HEADER_BYTES // MIB))
-
-
-Entry = dict[str, Any]  # What `restore` needs of one source file; see rewrite/undo/originals.py.
+RecipeEntry = dict[str, Any]  # what `restore` needs in order to rebuild one source file
 
 UNDO_FORMAT, UNDO_VERSION = "ggufkit-undo", 1
 IN_UNDO_FILE = "in_undo_file"
 UNNAMED = "(private)"  # This stands in a manifest where a file's name would be.
-GIVEN_TEXT = "the text that was given"
 
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 _TEXT_OPTIONS = ("corpus", "calibrate")
 _PRESET_OPTIONS = ("target", "layout")
 _FILE_OPTIONS = (
@@ -67,7 +50,19 @@ _LAYOUT_KEYS = (
 )
 
 
-def options_without_names(options: Mapping[str, Any]) -> dict[str, Any]:
+def pack(data: bytes | bytearray) -> str:
+    """Return bytes as text for a recipe: the base64 of a zstd frame."""
+    return base64.b64encode(zstandard.compress(data)).decode()
+
+
+def unpack(text: str) -> bytes:
+    """Undo `pack`, but return no more than a header may hold, whatever the frame expands to."""
+    with zstandard.ZstdDecompressor().stream_reader(base64.b64decode(text)) as reader:
+        blocks = iter(functools.partial(reader.read, MIB), b"")
+        return b"".join(itertools.islice(blocks, MAX_HEADER_BYTES // MIB))
+
+
+def _options_without_names(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return a step's options, with only the names of public text and of shipped presets left."""
 
     def shown(option: str, value: Any) -> Any:
@@ -75,46 +70,28 @@ def options_without_names(options: Mapping[str, Any]) -> dict[str, Any]:
             return [shown(option, each) for each in value]
         if option in _TEXT_OPTIONS and options.get("public_corpus"):
             return value
-        is_shipped = option in _PRESET_OPTIONS and str(value).lower() in _shipped_presets()
+        shipped = (path.stem for path in PRESETS.glob("*.toml"))
+        is_shipped = option in _PRESET_OPTIONS and str(value).lower() in shipped
         return value if is_shipped else UNNAMED
 
     return {k: shown(k, v) if k in _FILE_OPTIONS else v for k, v in options.items()}
 
 
-def _shipped_presets() -> set[str]:
-    return {path.stem for path in PRESETS.glob("*.toml")}
-
-
-def _history_without_names(steps: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        {**step, "options": options_without_names(step["options"])}
-        if isinstance(step.get("options"), dict)
-        else dict(step)
-        for step in steps
-    ]
-
-
 def without_names(manifest: Manifest) -> Manifest:
     """Return the manifest with no name of a file other than the model's and its sources'."""
-    measured_on_text = "text" in manifest.options and "text" in manifest.reads
-    return replace(
-        manifest,
-        options=options_without_names(manifest.options),
-        history=_history_without_names(manifest.history),
-        reads={**manifest.reads, "text": GIVEN_TEXT} if measured_on_text else manifest.reads,
-    )
-
-
-def is_publishable(manifest: Manifest) -> bool:
-    return not (names_files(manifest) or any(map(is_confidential, manifest.recipe)))
+    history, reads = list(map(dict, manifest.history)), dict(manifest.reads)
+    for step in history:
+        if isinstance(step.get("options"), dict):
+            step["options"] = _options_without_names(step["options"])
+    if "text" in manifest.options and "text" in reads:
+        reads["text"] = "the text that was given"
+    options = _options_without_names(manifest.options)
+    return replace(manifest, options=options, history=history, reads=reads)
 
 
 def names_files(manifest: Manifest) -> bool:
-    cleaned = without_names(manifest)
-    return any(
-        json.dumps(getattr(cleaned, part)) != json.dumps(getattr(manifest, part))
-        for part in ("options", "history", "reads")
-    )
+    """Tell whether the manifest holds a name that `without_names` would remove."""
+    return without_names(manifest) != manifest
 
 
 def is_confidential(entry: Mapping[str, Any]) -> bool:
@@ -123,19 +100,20 @@ def is_confidential(entry: Mapping[str, Any]) -> bool:
     An entry that cannot be read counts as confidential.
     """
     try:
-        if "bytes" in entry:  # The source's own manifest is judged by the same rules.
-            return not is_publishable(decode_manifest(unpack(entry["bytes"]), Path(entry["name"])))
+        if "bytes" in entry:  # The source's own manifest is held to the same rules.
+            manifest = decode_manifest(unpack(entry["bytes"]), Path(entry["name"]))
+            return names_files(manifest) or any(map(is_confidential, manifest.recipe))
         removed = (key for key, *value in entry.get("keys", ()) if value)
-        has_odd_bytes = any(any(unpack(gap)) for _, gap in entry.get("gaps", ()))
-        return has_odd_bytes or not all(key.startswith(_LAYOUT_KEYS) for key in removed)
-    except (*UNPACKING_ERRORS, ModelError, KeyError, AttributeError, RecursionError):
+        has_nonzero_padding = any(any(unpack(gap)) for _, gap in entry.get("gaps", ()))
+        return has_nonzero_padding or not all(key.startswith(_LAYOUT_KEYS) for key in removed)
+    except (*_MALFORMED, ModelError, zstandard.ZstdError):
         return True
 
 
-def split_recipe(recipe: Sequence[Entry]) -> tuple[list[Entry], bytes | None]:
+def split_recipe(recipe: Sequence[RecipeEntry]) -> tuple[list[RecipeEntry], bytes | None]:
     """Return the recipe for the manifest, and the contents of the undo file if one is needed."""
-    published: list[Entry] = []
-    withheld: list[Entry] = []
+    published: list[RecipeEntry] = []
+    withheld: list[RecipeEntry] = []
     for entry in recipe:
         if is_confidential(entry):
             withheld.append(entry)
@@ -152,18 +130,18 @@ def undo_path(main: Path) -> Path:
 class _UndoFile(msgspec.Struct):
     format: str
     version: int
-    recipe: list[Entry]
+    recipe: list[RecipeEntry]
 
 
-def read_undo_file(path: Path) -> list[Entry]:
+def read_undo_file(path: Path) -> list[RecipeEntry]:
     """Return the entries that `split_recipe` withheld from a manifest."""
     try:
         with open(path, "rb") as file:
             stored = msgspec.convert(json.loads(file.read(MAX_BYTES)), _UndoFile)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        message = f"{path} is damaged ({error}). Use the undo file that was written with the model"
-        raise ModelError("manifest.recipe", message) from None
+        remedy = "Use the undo file that was written with the model"
+        raise ModelError("manifest.recipe", f"{path} is damaged ({error})", remedy) from None
     if (stored.format, stored.version) != (UNDO_FORMAT, UNDO_VERSION):
-        message = f"{path} is in version {stored.version} of {stored.format}. Upgrade ggufkit"
-        raise ModelError("manifest.recipe", message)
+        cause = f"{path} is in version {stored.version} of {stored.format}"
+        raise ModelError("manifest.recipe", cause, "Upgrade ggufkit")
     return stored.recipe

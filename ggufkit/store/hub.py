@@ -1,5 +1,9 @@
-"""What an address on the hub names, in the hub's spellings and in llama.cpp's."""
+"""Turn an address on the Hugging Face hub into a list of a repository's files.
 
+The list comes from the hub, or from its cache on this machine when the hub gives no answer.
+"""
+
+import functools
 import logging
 import re
 import shlex
@@ -21,30 +25,56 @@ from ggufkit.store.http import LOG_IN, PATIENCE, Request, UnavailableError, get
 from ggufkit.units import MIB
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
-# It matches ORG/REPO[@REVISION]:QUANT, which may have a kind of repository before it.
+# This matches ORG/REPO[@REVISION]:QUANT, which may have a kind of repository before it.
 _WITH_QUANT = re.compile(r"((?:datasets/|models/|spaces/)?[^/:]+/[^/:]+):([^/:@]+)/?")
 # llama.cpp's -hf takes no file with one of these in its name as the model.
 _NOT_MODELS = ("imatrix", "mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
+_LARGEST_LISTING = 64 * MIB
+_PATIENCE_WITH_CACHE = 3  # seconds, which allow two retries
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class HubAddress:
-    uri: hub.HfUri
-    quant: str = ""  # what follows the colon in llama.cpp's -hf ORG/REPO:QUANT
+class Listing:
+    """The files of one commit of a repository."""
 
-    def __str__(self) -> str:
-        return spelled(self.uri) + (f":{self.quant}" if self.quant else "")
+    uri: hub.HfUri  # Its path is the file or folder that was asked for.
+    commit: str
+    names: list[str]
+    is_whole: bool = True  # If not, the names are only those of the files in the cache.
+
+    @property
+    def wanted(self) -> list[str]:
+        """The names at or under the path that was asked for, or that match it if it has a `*`."""
+        path = Path(self.uri.path_in_repo)
+        if "*" in path.name:
+            return [name for name in self.names if Path("/", name).match(f"/{path.as_posix()}")]
+        return [name for name in self.names if Path(name).is_relative_to(path)]
+
+    def narrow_to(self, name: str) -> "Listing":
+        return replace(self, uri=replace(self.uri, path_in_repo=name))
 
 
-def spelled(uri: hub.HfUri) -> str:
-    return uri.to_uri().replace("//models/", "//", 1)
+class _RepositoryFile(msgspec.Struct):
+    rfilename: str
 
 
-def hub_address(address: str) -> HubAddress | None:
-    """Parses an hf:// address or that of a page on the hub. It gives None for any other URL."""
-    if address.startswith(constants.HF_PROTOCOL):
-        prefix = constants.HF_PROTOCOL
+class _RepositoryInfo(msgspec.Struct):
+    sha: str
+    siblings: list[_RepositoryFile] = []
+
+
+def format_address(uri: hub.HfUri, quant: str = "") -> str:
+    """Return the short hf:// form of an address, as a user would type it."""
+    return uri.to_uri().replace("//models/", "//", 1) + (f":{quant}" if quant else "")
+
+
+def parse_address(address: str) -> tuple[hub.HfUri, str] | None:
+    """Parse an hf:// address or the URL of a page on the hub. Return None for any other URL.
+
+    The second result is what follows the colon in llama.cpp's spelling, ORG/REPO:QUANT, or "".
+    """
+    if address.startswith(prefix := constants.HF_PROTOCOL):
         location, *queries = re.split(r"\?(?=[\w-]+=)", address.removeprefix(prefix), maxsplit=1)
         query = "".join(queries)
     else:
@@ -66,11 +96,11 @@ def hub_address(address: str) -> HubAddress | None:
             f"{masked(address)} names no repository",
             "Write it as hf://ORG/REPO, hf://ORG/REPO/FILE or hf://ORG/REPO:QUANT",
         )
-    return HubAddress(uri, quant)
+    return uri, quant
 
 
 def _page_on_hub(url: SplitResult) -> str | None:
-    """Gives the URL's path below the hub or its mirror, if it is a page there."""
+    """Return the URL's path below the hub or its mirror, if it is a page there."""
     mirror = urlsplit(constants.ENDPOINT)
     on_mirror = (url.hostname, url.port) == (mirror.hostname, mirror.port)
     if on_mirror and url.path.startswith(f"{mirror.path}/"):
@@ -84,165 +114,114 @@ def _page_on_hub(url: SplitResult) -> str | None:
     return None if page.endswith(".gguf") and not is_page else page.lstrip("/")
 
 
-def models_among(names: Sequence[str], quant: str = "") -> list[str]:
-    """Gives the files that llama.cpp takes for models by their names, one for each shard set.
-
-    With `quant`, it gives only those that have it as a word of their path, in any case.
-    """
-    word = rf"(?i)(^|[-./]){re.escape(quant)}[.-]" if quant else ""
-    paths = {name: Path(name) for name in names if re.search(word, name)}
-    return [
-        name
-        for name, path in paths.items()
-        if path.suffix == ".gguf"
-        and path == first_shard(path)
-        and not any(each in path.name for each in _NOT_MODELS)
-    ]
-
-
-def file_of_quant(address: HubAddress, names: Sequence[str]) -> str:
-    """Picks the file that llama.cpp's -hf does, which is the first that matches."""
-    if not (matches := models_among(names, address.quant)):
-        models = ", ".join(models_among(names)) or "it has none"
-        raise UsageError(
-            f"{address} matches none of the repository's models ({models})",
-            f"Name one of them, or rank them all: ggufkit plan {spelled(address.uri)}",
-        )
-    if len(matches) > 1:
-        others = ", ".join(matches[1:])
-        log.info("%s is %s, as for llama.cpp. It also matches %s", address, matches[0], others)
-    return matches[0]
-
-
-# Which files a repository has: from the hub, or from its cache when the hub gives no answer.
-
-
-_LARGEST = 64 * MIB
-_PATIENCE_WITH_CACHE = 3  # seconds, which allow two retries
-
-
-@dataclass(frozen=True)
-class Listing:
-    uri: hub.HfUri  # Its path is the file or folder that was asked for.
-    commit: str
-    names: list[str]
-
-    @property
-    def wanted(self) -> list[str]:
-        """These are the names at or under the path, or that match it if it has a `*`."""
-        path = Path(self.uri.path_in_repo)
-        if "*" in path.name:
-            return [name for name in self.names if Path("/", name).match(f"/{path.as_posix()}")]
-        return [name for name in self.names if Path(name).is_relative_to(path)]
-
-
-@dataclass(frozen=True)
-class _Cache:
-    """What the hub's cache on this machine has of one revision."""
-
-    folder: Path
-    listing: Listing
-    is_whole: bool  # `snapshot_download` stores the listing. Else it is of the cached files alone.
-
-
-class _File(msgspec.Struct):
-    rfilename: str
-
-
-class _Info(msgspec.Struct):
-    sha: str
-    siblings: list[_File] = []
-
-
 def credentials() -> dict[str, str]:
-    """Gives the headers of a request to the hub, which hold the user's token."""
+    """Return the headers for a request to the hub, which hold the user's token."""
     headers = build_hf_headers(library_name="ggufkit")
     if not all(value.isascii() and value.isprintable() for value in headers.values()):
-        raise InputError(
-            "the hub's token has characters that no token has", f"Copy it anew: {LOG_IN}"
-        )
+        cause = "the hub's token has characters that no token has"
+        raise InputError(cause, f"Copy it anew: {LOG_IN}")
     return headers
 
 
-def listing_of(address: HubAddress) -> Listing:
-    """The hub is waited for less long where the cache has all that was asked for."""
-    cache = _cache_of(address.uri)
-    is_enough = cache and _has_all(cache, address.quant)
+def list_repository(uri: hub.HfUri, quant: str) -> Listing:
+    """List a repository. With `quant`, want only the file that llama.cpp's -hf would download."""
+    listing = _list_hub_or_cache(uri, quant)
+    if not quant:
+        return listing
+    address, matches = format_address(uri, quant), _models_among(listing.names, quant)
+    if not matches:
+        models = ", ".join(_models_among(listing.names)) or "it has none"
+        raise UsageError(
+            f"{address} matches none of the repository's models ({models})",
+            f"Name one of them, or rank them all: ggufkit plan {format_address(uri)}",
+        )
+    first, *others = matches
+    if others:
+        log.info(
+            "%s is %s, as for llama.cpp. It also matches %s", address, first, ", ".join(others)
+        )
+    return listing.narrow_to(first)
+
+
+def _models_among(names: Sequence[str], quant: str = "") -> list[str]:
+    """Return the files that llama.cpp takes for models by their names, one for each shard set.
+
+    With `quant`, return only those that have it as a word of their path, in upper or lower case.
+    """
+    word = rf"(?i)(^|[-./]){re.escape(quant)}[.-]" if quant else ""
+
+    def is_model(path: Path) -> bool:
+        is_other = any(mark in path.name for mark in _NOT_MODELS)
+        return path.suffix == ".gguf" and path == first_shard(path) and not is_other
+
+    return [name for name in names if re.search(word, name) and is_model(Path(name))]
+
+
+def _list_hub_or_cache(uri: hub.HfUri, quant: str) -> Listing:
+    """Ask the hub, and fall back on its cache: soon, if that has all that was asked for."""
+    if not (folder := _snapshot_folder(uri)):
+        return _list_hub(uri, PATIENCE)
+    cached = _list_cache(uri, folder)
+    models = _models_among(cached.wanted, quant)
+    if cached.is_whole:
+        is_enough = bool(models) and all((folder / name).is_file() for name in models)
+    else:
+        is_enough = len(models) == 1
     try:
-        listing = _from_hub(address.uri, _PATIENCE_WITH_CACHE if is_enough else PATIENCE)
+        return _list_hub(uri, _PATIENCE_WITH_CACHE if is_enough else PATIENCE)
     except UnavailableError as error:
-        if not cache:
-            raise
-        listing = cache.listing if cache.is_whole else _one_model_of(cache, address, error)
-        log.warning("%s. Meanwhile, this goes by the hub's cache: %s", error, cache.folder)
-    if address.quant:
-        return _narrowed(listing, file_of_quant(address, listing.names))
-    return listing
+        # The files that happen to be cached can stand for one model, but never for a ranking.
+        if not (cached.is_whole or uri.path_in_repo in cached.names or (quant and models)):
+            cached = cached.narrow_to(_only_cached_model(uri, folder, models, error))
+        log.warning("%s. Meanwhile, this goes by the hub's cache: %s", error, folder)
+        return cached
 
 
-def _narrowed(listing: Listing, name: str) -> Listing:
-    return replace(listing, uri=replace(listing.uri, path_in_repo=name))
-
-
-def _from_hub(uri: hub.HfUri, patience: float) -> Listing:
-    url = f"{constants.ENDPOINT}/api/{uri.type}s/{uri.id}"
-    if uri.revision:
-        url += f"/revision/{quote(uri.revision, safe='')}"
-    reply = get(Request(url, credentials(), spelled(uri)), _LARGEST, threading.Event(), patience)
-    try:
-        info = msgspec.json.decode(reply.body, type=_Info)
-    except msgspec.DecodeError:
-        raise UnavailableError(
-            f"{masked(constants.ENDPOINT)} does not answer as the hub does, and may ask you to "
-            "sign in",
-            "Check the network, and HF_ENDPOINT",
-        ) from None
-    return Listing(uri, info.sha, [file.rfilename for file in info.siblings])
-
-
-def _cache_of(uri: hub.HfUri) -> _Cache | None:
-    try:
-        folder = Path(
-            hub.snapshot_download(
-                uri.id, repo_type=uri.type, revision=uri.revision, local_files_only=True,
-                allow_patterns=[],
-            )
-        )  # fmt: skip
-    except errors.LocalEntryNotFoundError:
-        return None
-    try:
-        tree = hub.get_cached_repo_tree(uri.id, repo_type=uri.type, revision=folder.name)
-    except errors.CachedRepoTreeNotFoundError:
-        files = sorted(path for path in folder.rglob("*") if path.is_file())
-        names = [path.relative_to(folder).as_posix() for path in files]
-        return _Cache(folder, Listing(uri, folder.name, names), is_whole=False)
-    return _Cache(folder, Listing(uri, folder.name, [file.path for file in tree]), is_whole=True)
-
-
-def _has_all(cache: _Cache, quant: str) -> bool:
-    models = models_among(cache.listing.wanted, quant)
-    if not cache.is_whole:
-        return len(models) == 1
-    return bool(models) and all((cache.folder / name).is_file() for name in models)
-
-
-def _one_model_of(cache: _Cache, address: HubAddress, error: UnavailableError) -> Listing:
-    """The files that happen to be cached can stand for one model, but never for a ranking."""
-    listing = cache.listing
-    if address.uri.path_in_repo in listing.names:
-        return listing
-    if not (models := models_among(listing.wanted, address.quant)):
+def _only_cached_model(uri: hub.HfUri, folder: Path, models: list[str], error: InputError) -> str:
+    if not models:
         raise error
-    if address.quant:
-        return listing
     if len(models) > 1:
-        command = shlex.join(["ggufkit", "plan", *(str(cache.folder / name) for name in models)])
+        command = shlex.join(["ggufkit", "plan", *(str(folder / name) for name in models)])
         raise InputError(
             f"{error}. The hub's cache has {len(models)} of its models, and there may be more, so "
             "it cannot be ranked",
             f"To rank only those, run: {command}",
         )
-    log.warning(
-        "%s is the only model of %s that is cached, and may not be its best", *models, address
-    )
-    return _narrowed(listing, models[0])
+    message = "%s is the only model of %s that is cached, and may not be its best"
+    log.warning(message, models[0], format_address(uri))
+    return models[0]
+
+
+def _list_hub(uri: hub.HfUri, patience: float) -> Listing:
+    url = f"{constants.ENDPOINT}/api/{uri.type}s/{uri.id}"
+    if uri.revision:
+        url += f"/revision/{quote(uri.revision, safe='')}"
+    request = Request(url, credentials(), format_address(uri))
+    _, body = get(request, _LARGEST_LISTING, threading.Event(), patience)
+    try:
+        info = msgspec.json.decode(body, type=_RepositoryInfo)
+    except msgspec.DecodeError:
+        server = masked(constants.ENDPOINT)
+        cause = f"{server} does not answer as the hub does, and may ask you to sign in"
+        raise UnavailableError(cause, "Check the network, and HF_ENDPOINT") from None
+    return Listing(uri, info.sha, [file.rfilename for file in info.siblings])
+
+
+def _snapshot_folder(uri: hub.HfUri) -> Path | None:
+    """Return the folder in which the hub's cache keeps this revision, if it has any of it."""
+    find = functools.partial(hub.snapshot_download, local_files_only=True, allow_patterns=[])
+    try:
+        return Path(find(uri.id, repo_type=uri.type, revision=uri.revision))
+    except errors.LocalEntryNotFoundError:
+        return None
+
+
+def _list_cache(uri: hub.HfUri, folder: Path) -> Listing:
+    """Return the listing that `hf download ORG/REPO` stores, or else one of the cached files."""
+    try:
+        tree = hub.get_cached_repo_tree(uri.id, repo_type=uri.type, revision=folder.name)
+    except errors.CachedRepoTreeNotFoundError:
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        names = [path.relative_to(folder).as_posix() for path in files]
+        return Listing(uri, folder.name, names, is_whole=False)
+    return Listing(uri, folder.name, [file.path for file in tree])

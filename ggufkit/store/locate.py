@@ -1,4 +1,4 @@
-"""From what a user typed, or did not, to a model and to the name of an output."""
+"""Find the model that a user means by a file or a folder, and choose the name of an output."""
 
 import contextlib
 import logging
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ggufkit.container import diagnose
-from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Model, first_shard, open_model, stem_of
 from ggufkit.container.tensors import TABLE
 from ggufkit.errors import ModelError, UsageError
+from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.store.manifest import manifest_of
 
 ModelPath = str | os.PathLike[str]
@@ -25,15 +25,16 @@ def find_model(path: ModelPath | Model | None = None) -> Model:
     return model_in(path) if path.is_dir() else open_model(path)
 
 
-def existing(path: ModelPath) -> Path:
-    """For the gates, to which a wrong name is bad usage, and anything unreadable a defect."""
+def require_existing(path: ModelPath) -> Path:
+    """Refuse a path that names nothing. To `verify` and `validate` that is bad usage, whereas a
+    file that exists and cannot be read is a defect."""
     if not os.path.lexists(path):
         raise diagnose.missing(Path(path))
     return Path(path)
 
 
 def distinct_models(paths: Sequence[Path]) -> list[Path]:
-    """One path for each model, so that a shell glob over a shard set counts once."""
+    """Return one path for each model, so that a shell glob over a shard set counts once."""
     return list({first_shard(path): path for path in reversed(paths)}.values())[::-1]
 
 
@@ -45,7 +46,7 @@ def entries_below(folder: Path) -> Iterator[Path]:
     """
     entered: set[Path] = set()
 
-    def walk(here: Path) -> Iterator[Path]:
+    def entries_of(here: Path) -> Iterator[Path]:
         entered.add(here.resolve())
         entries = sorted(here.iterdir())
         inner = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
@@ -53,9 +54,9 @@ def entries_below(folder: Path) -> Iterator[Path]:
         for each in sorted(inner, key=Path.is_symlink):
             real = each.resolve()
             if real not in entered and not here.resolve().is_relative_to(real):
-                yield from walk(each)
+                yield from entries_of(each)
 
-    return walk(folder)
+    return entries_of(folder)
 
 
 def is_gguf_name(path: Path) -> bool:
@@ -65,7 +66,8 @@ def is_gguf_name(path: Path) -> bool:
 def models_in(folder: Path) -> list[Path]:
     """Return a path for each GGUF file or set of shards in a folder and all its subfolders.
 
-    Models come before the files that serve them."""
+    Models come before accessories, such as projectors.
+    """
 
     def comes_later(path: Path) -> bool:
         with contextlib.suppress(ModelError, OSError):
@@ -82,16 +84,13 @@ def models_in(folder: Path) -> list[Path]:
     return sorted(paths, key=comes_later)
 
 
-def _sets_in(folder: Path) -> list[Path]:
-    return distinct_models(sorted(folder.glob("[!.]*.gguf")))
-
-
 def _no_model(folder: Path) -> UsageError:
     return UsageError(f"there is no model in {folder.resolve()}", "Name a GGUF file or its folder")
 
 
 def is_accessory(model: Model) -> bool:
-    """A projector, importance matrix, adapter, bare table or vocabulary, or a draft."""
+    """Tell whether a file only serves a model: a projector, an imatrix, an adapter, a table, a
+    vocabulary, or a draft, which may be just the last blocks of a model."""
     blocks = any(name.startswith("blk.") for name in model.tensors)
     return (
         kind_of(model) in ("adapter", "projector", "imatrix", "draft")
@@ -101,17 +100,16 @@ def is_accessory(model: Model) -> bool:
 
 
 def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Model:
-    """The only one, or the latest of several that were made from each other."""
-    found = map(opener, _sets_in(folder))
+    """Return a folder's only model, or the latest of several that were made from each other."""
+    found = map(opener, distinct_models(sorted(folder.glob("[!.]*.gguf"))))
     if not (models := [model for model in found if not is_accessory(model)]):
         raise _no_model(folder)
     ancestors = set()
     for model in models:
         with contextlib.suppress(ModelError):
             if manifest := manifest_of(model):
-                ancestors |= {str(step.get("source")) for step in manifest.steps} - {
-                    model.path.name
-                }
+                sources = {str(step.get("source")) for step in manifest.steps}
+                ancestors |= sources - {model.path.name}
     latest = [model for model in models if model.path.name not in ancestors]
     if len(latest) != 1:
         names = ", ".join(model.path.name for model in latest or models)
@@ -124,6 +122,7 @@ def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Mode
 def output_path(
     output: ModelPath | None, source: Path, command: str, suffix: str = ".gguf"
 ) -> Path:
+    """Return the path that -o gave, or else a name in the current folder after the source's."""
     if output is not None:
         if not Path(output).name:
             raise UsageError(f"{output} is a folder", "Give -o the name of a file")
@@ -135,3 +134,6 @@ def output_path(
             "Name an output outside it with -o",
         )
     return Path(f"{stem_of(source)}-{command}{suffix}")
+
+
+existing = require_existing  # MOVED

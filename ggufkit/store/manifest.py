@@ -1,8 +1,11 @@
-"""The manifest beside each output: what it is, what it came from, and how to undo it."""
+"""The records of what ggufkit did to a model.
+
+A manifest is a JSON file beside each output, which says what it is, what it came from and how to
+undo it. The model's own keys list the lossy changes too, so that those are known without it.
+"""
 
 import json
 import os
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,10 @@ from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-manifest", 2  # From version 2 on, it may defer to an undo file.
 MAX_BYTES = 128 * MIB
+
+REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
+GPTQ_KEY = "ggufkit.feedback"  # a tensor's name for each time that it was rounded by GPTQ
+IMATRIX_KEY = "quantize.imatrix.file"  # as llama-quantize sets it
 
 
 @dataclass(frozen=True)
@@ -36,18 +43,18 @@ class FileEntry:
 @dataclass(frozen=True)
 class Manifest:
     command: str
-    kind: str
-    exact: bool
+    kind: str  # standard or paged
+    exact: bool  # whether the output gives the same logits as its source
     files: list[FileEntry]
     source: list[FileEntry]
     tool: str = __version__
     options: dict[str, Any] = field(default_factory=dict)
     changed_keys: list[str] = field(default_factory=list)
     changed_tensors: list[str] = field(default_factory=list)
-    errors: dict[str, Any] = field(default_factory=dict)
-    reads: dict[str, Any] = field(default_factory=dict)
+    errors: dict[str, Any] = field(default_factory=dict)  # of quantizing, as measured
+    reads: dict[str, Any] = field(default_factory=dict)  # of a paged table, as measured
     history: list[dict[str, Any]] = field(default_factory=list)  # earlier steps, oldest first
-    recipe: list[dict[str, Any]] = field(default_factory=list)  # see rewrite/undo/originals.py
+    recipe: list[dict[str, Any]] = field(default_factory=list)  # how to rebuild each source file
 
     def encode(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **asdict(self)}
@@ -56,12 +63,13 @@ class Manifest:
 
     @property
     def steps(self) -> list[dict[str, Any]]:
-        """The whole history, this step included."""
+        """The whole history of the model, with this step last."""
         own = {name: getattr(self, name) for name in ("command", "options", "exact", "tool")}
         return [*self.history, {**own, "source": self.source[0].name if self.source else None}]
 
 
 def role_of(path: Path) -> str:
+    """Return what a file of a model is, by its name: shard, hot, cold, undo or manifest."""
     endings = {f".{role}.ngram": role for role in ("hot", "cold", "undo")}
     endings |= {".undo.json": "undo", ".manifest.json": "manifest"}
     return next((role for end, role in endings.items() if path.name.endswith(end)), "shard")
@@ -72,24 +80,24 @@ def manifest_path(main: Path) -> Path:
 
 
 def present_owner(path: Path, manifest: Manifest) -> Path | None:
-    """The main file that the manifest at `path` lists, if it is there and still has that stem."""
+    """Return the model that the manifest at `path` lists, if it lies there under the same stem."""
     main = path.with_name(manifest.files[0].name)
     return main if manifest_path(main) == path and os.path.lexists(main) else None
 
 
 def undo_files(model: Model, manifest: Manifest | None) -> dict[Path, FileEntry]:
-    """Those that the manifest lists, and that are there: running the model needs none."""
+    """Return the undo files that the manifest lists and that exist. A model runs without them."""
     entries = (entry for entry in manifest.files if entry.role == "undo") if manifest else ()
     return {path: e for e in entries if (path := model.path.with_name(e.name)).exists()}
 
 
 def manifest_of(model: Model) -> Manifest | None:
-    """The manifest beside the model, unless it describes another model of the same stem.
+    """Return the manifest beside a model, unless it describes another model of the same stem.
 
-    If the model and its manifest were renamed, it lists the files under their present names.
+    If the model and its manifest were renamed, the result lists the files by their present names.
     """
     path = manifest_path(model.path)
-    if model.shelf.remote or not path.exists():
+    if model.location.remote or not path.exists():
         return None
     manifest = read_manifest(path)
     listed = path.with_name(manifest.files[0].name)
@@ -113,11 +121,11 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def decode_manifest(data: bytes, path: Path) -> Manifest:
-    """`path` is what messages call it."""
+    """Parse and check the bytes of a manifest. `path` only names it in messages."""
 
     def damaged(cause: object) -> ModelError:
-        message = f"{path} is damaged ({cause}). Download it again, or delete it"
-        return ModelError("manifest.format", message)
+        remedy = "Download it again, or delete it"
+        return ModelError("manifest.format", f"{path} is damaged ({cause})", remedy)
 
     if len(data) > MAX_BYTES:
         raise damaged(f"it is over {MAX_BYTES // MIB} MiB")
@@ -126,8 +134,8 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
         if document["format"] != FORMAT:
             raise damaged("another program wrote it")
         if (version := document["version"]) not in range(1, VERSION + 1):
-            message = f"{path} is a version {version} manifest. Upgrade ggufkit"
-            raise ModelError("manifest.format", message)
+            cause = f"{path} is a version {version} manifest"
+            raise ModelError("manifest.format", cause, "Upgrade ggufkit")
         manifest = msgspec.convert(document, Manifest)
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
         raise damaged(repr(error)) from None
@@ -137,18 +145,11 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
     return manifest
 
 
-# What a model's own keys say was done to it.
+def requantized_types(model: Structure, skip: int = 0) -> dict[str, list[str]]:
+    """Return the types that ggufkit has given each tensor in turn, by its unfused name.
 
-
-REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
-FEEDBACK_KEY = "ggufkit.feedback"  # the name of each tensor every time that it got feedback
-IMATRIX_KEY = "quantize.imatrix.file"  # as llama-quantize sets it
-# Beside those under the architecture's name, the keys that llama.cpp computes with.
-_STEERING = ("general.architecture", "adapter.", "xielu.", "prism.", "lilicorr.")
-
-
-def requantized(model: Structure, skip: int = 0) -> dict[str, list[str]]:
-    """By unfused name, the types that ggufkit gave each tensor in turn, after `skip` entries."""
+    The first `skip` changes are left out.
+    """
     steps: dict[str, list[str]] = {}
     for entry in model.keys.texts(REQUANTIZED_KEY, [])[skip:]:
         name, _, type_name = entry.rpartition("=")
@@ -156,10 +157,8 @@ def requantized(model: Structure, skip: int = 0) -> dict[str, list[str]]:
     return steps
 
 
-def steering_keys(before: Structure, after: Structure, keys: Iterable[str]) -> list[str]:
-    """Those of `keys` that differ, and that an engine builds its graph from. With other values
-    there, the same tensors may give other logits."""
-    own = (*_STEERING, f"{before.architecture}.", f"{after.architecture}.")
-    return [
-        k for k in keys if k.startswith(own) and before.metadata.get(k) != after.metadata.get(k)
-    ]
+FEEDBACK_KEY = GPTQ_KEY  # MOVED
+requantized = requantized_types  # MOVED
+from ggufkit.llamacpp.keys import changed_graph_keys as changed_graph_keys  # noqa  # MOVED
+
+steering_keys = changed_graph_keys  # MOVED

@@ -1,4 +1,8 @@
-"""A server's files as a shelf. Each goes by the path that its download command gives it."""
+"""Locations that read a model's headers from a web server or from the Hugging Face hub.
+
+Each remote file goes by the local path that it will have once it is downloaded, so that a plan made
+from an address names the same files as one made after the download.
+"""
 
 import abc
 import logging
@@ -18,49 +22,52 @@ from ggufkit.container.header import Header
 from ggufkit.container.model import Location, stem_of
 from ggufkit.errors import GgufkitError, ModelError, UsageError
 from ggufkit.store.http import AbsentError, Request, fetch_header, invalid_address
-from ggufkit.store.hub import Listing, credentials, hub_address, listing_of, spelled
+from ggufkit.store.hub import Listing, credentials, format_address, list_repository, parse_address
 from ggufkit.store.manifest import manifest_path
 from ggufkit.units import as_argument
 
-_AT_ONCE = 12  # files
+_FILES_AT_ONCE = 12
 log = logging.getLogger(__name__)
 
 
 class Remote(Location, abc.ABC):
-    """`folder` is where downloads go, and `named` the file or folder in it that was asked for."""
+    """The files on a server. `named` is the local path of the file or folder that was asked for."""
 
     remote = True
 
-    def __init__(self, folder: Path, named: Path) -> None:
-        self.folder, self.named = folder, named
+    def __init__(self, named: Path) -> None:
+        self.named = named
         self._fetched: dict[Path, Future[Header]] = {}
 
     @abc.abstractmethod
     def address(self, path: Path) -> str:
-        """Gives what a user would call the file, with no secret in it."""
+        """Return what a user would call the file, with no secret in it."""
 
     @abc.abstractmethod
     def request(self, path: Path) -> Request:
-        """Gives the request that fetches the file."""
+        """Return the request that fetches the file."""
 
     def listed(self) -> list[Path]:
-        """The files at or under `named`."""
+        """Return the files at or under `named`."""
         return [self.named]
 
     def cached(self, path: Path) -> Path | None:
-        """A whole copy that is on this machine already."""
+        """Return a whole copy of the file that is on this machine already, if there is one."""
         return None
 
     def fetch(self, paths: Sequence[Path]) -> None:
-        """That a file is damaged or absent is kept for whoever asks for its header. Any other
-        failure is raised at once, and the remaining requests are given up."""
+        """Fetch the headers of these files in parallel.
+
+        The error for a damaged or absent file is kept until its header is asked for. Any other
+        failure is raised at once, and the remaining requests are given up.
+        """
         cancel = threading.Event()
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             try:
                 started = {
                     path: pool.submit(fetch_header, self.request(path), path, cancel)
                     for path in paths
-                    if path not in self._fetched and self._may_have(path)
+                    if path not in self._fetched
                 }
                 for path, future in started.items():
                     if not isinstance(future.exception(), ModelError | AbsentError):
@@ -79,12 +86,9 @@ class Remote(Location, abc.ABC):
     def beside(self, path: Path, name: str) -> Path | None:
         return path.with_name(name) if self.has(path.with_name(name)) else None
 
-    def _may_have(self, path: Path) -> bool:
-        return True
-
 
 class Site(Remote):
-    """One file on any server, and its siblings by name. No token is sent there."""
+    """One file on any web server, and the files beside it. The hub's token is not sent there."""
 
     def __init__(self, url: str) -> None:
         self._url = urlsplit(url)
@@ -94,8 +98,7 @@ class Site(Remote):
                 f"{masked(url)} names no file, and only the hub's folders can be listed",
                 "Give the address of a GGUF file, or hf://ORG/REPO",
             )
-        folder = Path(stem_of(Path(name)))
-        super().__init__(folder, folder / name)
+        super().__init__(Path(stem_of(Path(name)), name))
 
     def address(self, path: Path) -> str:
         return masked(self._url_of(path))
@@ -109,11 +112,8 @@ class Site(Remote):
 
     def download(self, paths: Sequence[Path]) -> list[str]:
         if MASK in self.address(self.named):
-            log.info(
-                "the address's password or query is not shown. To download the model, put it back "
-                "in place of %s",
-                MASK,
-            )
+            remedy = f"To download the model, put it back in place of {MASK}"
+            log.info("the address's password or query is not shown. %s", remedy)
         files = (word for path in paths for word in ("-o", as_argument(path), self.address(path)))
         return ["curl", "-fLg", "-C", "-", "--create-dirs", *files]
 
@@ -128,14 +128,14 @@ class Repository(Remote):
     """One commit of a repository on the hub."""
 
     def __init__(self, listing: Listing) -> None:
-        folder = Path(listing.uri.id.rpartition("/")[2])
-        super().__init__(folder, folder / listing.uri.path_in_repo)
+        self._folder = Path(listing.uri.id.rpartition("/")[2])
+        super().__init__(self._folder / listing.uri.path_in_repo)
         self._uri, self._commit, self._wanted = listing.uri, listing.commit, listing.wanted
-        self._names = {folder / name: name for name in listing.names}
+        self._names = {self._folder / name: name for name in listing.names}
         self._credentials = credentials()
 
     def address(self, path: Path) -> str:
-        return spelled(replace(self._uri, path_in_repo="/".join(path.parts[1:])))
+        return format_address(replace(self._uri, path_in_repo="/".join(path.parts[1:])))
 
     def request(self, path: Path) -> Request:
         where = {"repo_type": self._uri.type, "revision": self._commit}
@@ -145,10 +145,11 @@ class Repository(Remote):
     def has(self, path: Path) -> bool:
         return path in self._names
 
-    _may_have = has
+    def fetch(self, paths: Sequence[Path]) -> None:
+        super().fetch(list(filter(self.has, paths)))
 
     def listed(self) -> list[Path]:
-        return sorted(self.folder / name for name in self._wanted)
+        return sorted(self._folder / name for name in self._wanted)
 
     def cached(self, path: Path) -> Path | None:
         found = hub.try_to_load_from_cache(
@@ -157,23 +158,24 @@ class Repository(Remote):
         return Path(found) if isinstance(found, str) else None
 
     def download(self, paths: Sequence[Path]) -> list[str]:
-        """With the manifest, by which `validate` checks what arrived."""
+        """Return the download command. It gets the manifest too, which `validate` checks by."""
         uri, wanted = self._uri, filter(self.has, [*paths, manifest_path(paths[0])])
         # An install by pipx or uv keeps this program off the PATH.
         own = None if shutil.which("hf") else shutil.which("hf", path=sysconfig.get_path("scripts"))
         names = [self._names[path] for path in wanted]
         flags = [] if uri.type == "model" else ["--repo-type", uri.type]
         flags += ["--revision", uri.revision] if uri.revision else []
-        flags += ["--local-dir", as_argument(self.folder)]
+        flags += ["--local-dir", as_argument(self._folder)]
         dashed = any(name.startswith("-") for name in names)
         words = [*flags, "--", *names] if dashed else [*names, *flags]
         return [own or "hf", "download", uri.id, *words]
 
 
 def location_at(address: str) -> Remote:
+    """Return the location of a URL or an hf:// address. A repository is listed at once."""
     try:
-        if not (on_hub := hub_address(address)):
+        if not (on_hub := parse_address(address)):
             return Site(address)
     except ValueError:  # This is how `urlsplit` refuses a host or a port.
         raise invalid_address(masked(address)) from None
-    return Repository(listing_of(on_hub))
+    return Repository(list_repository(*on_hub))

@@ -18,7 +18,7 @@ from ggufkit.llamacpp.tensors import may_have
 from oracles import llama_cpp, models
 from tests.check.test_validate_kinds import adapter, reranker
 from tests.helpers import FIXTURE, dense_parts, parts_of, run, run_json, with_changes, write_gguf
-from tests.llamacpp.test_template import PARSED, REFUSED
+from tests.llamacpp.test_jinja import PARSED, REFUSED
 
 WITH_SHAPES = [name for name, row in ARCHITECTURES.items() if row.block_tensors]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ggufkit.llamacpp.targets import load_target
-from ggufkit.store.presets import PRESETS, load_layout
+from ggufkit.presets import PRESETS, load_layout
 from tests.helpers import refusal, run, run_json
 
 LAYOUT = (
