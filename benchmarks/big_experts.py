@@ -9,11 +9,10 @@ import math
 import numpy as np
 
 from benchmarks.common import WORK
-from ggufkit.container.header import encode_header
+from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model, shard_paths, split_keys
 from ggufkit.container.types import TYPES
-from ggufkit.table.format import Slab
 from oracles import models
 from scripts.qwen_shapes import TRUNKS
 
@@ -66,7 +65,9 @@ def big_model():
     shapes = dict.fromkeys(("token_embd", "output"), ("Q8_0", HIDDEN, words))
     shapes["output_norm"] = ("F32", HIDDEN)
     shapes |= {f"blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in LAYER.items()}
-    tensors = [Slab(f"{n}.weight", tuple(shape), TYPES[t]) for n, (t, *shape) in shapes.items()]
+    tensors = [
+        TensorSpec(f"{n}.weight", tuple(shape), TYPES[t]) for n, (t, *shape) in shapes.items()
+    ]
     random = np.random.Generator(np.random.SFC64(0))
     with open(second, "wb") as file:
         file.write(encode_header(split_keys(1, 2, len(tensors)), tensors))

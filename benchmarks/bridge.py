@@ -21,7 +21,7 @@ from benchmarks.common import GGUFKIT, WORK, drop_cache, full_model, held_out_te
 from ggufkit.container.model import open_model
 from ggufkit.table.geometry import read_geometry
 from ggufkit.table.hashing import Hasher, rows_of
-from ggufkit.table.paged import files_of
+from ggufkit.table.model import files_of
 from ggufkit.table.reader import open_table
 from ggufkit.text.corpus import Corpus, first_tokens
 from ggufkit.text.tokenizer import Tokenizer

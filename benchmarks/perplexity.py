@@ -16,6 +16,8 @@ from benchmarks.common import WORK
 from ggufkit.container.model import open_model
 from ggufkit.runner.model import Runner
 from ggufkit.text.chat import ChatTemplate
+from ggufkit.text.losses import Losses
+from ggufkit.text.messages import Conversation
 from ggufkit.text.tokenizer import Tokenizer
 from oracles import llama_cpp, run, samples
 
@@ -26,8 +28,14 @@ KNOWN = WORK / "perplexities.json"  # by a digest of the file
 def windows_of(model, kind, purpose="judging", count=WINDOWS):
     tokenizer = Tokenizer(model)
     if kind == "chat":
-        render = ChatTemplate(tokenizer).render
-        texts = [render(chat, None, "") for chat in samples.chats(purpose, count, turns=6)]
+        template, bos = (
+            ChatTemplate(tokenizer),
+            tokenizer.special("bos") if tokenizer.prefix else "",
+        )
+        texts = [
+            template.apply(Conversation(chat), "", Losses()).decode().removeprefix(bos)
+            for chat in samples.chats(purpose, count, turns=6)
+        ]
     else:
         texts = samples.texts(kind, purpose, count)
     return np.array([[*tokenizer.prefix, *tokenizer.encode(t)][:WINDOW] for t in texts], np.int32)

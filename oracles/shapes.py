@@ -7,11 +7,10 @@ import os
 import re
 from pathlib import Path
 
-from ggufkit.container.header import encode_header
+from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
 from ggufkit.container.types import TYPES
-from ggufkit.table.format import Slab
 from oracles import llama_cpp
 from scripts import qwen_shapes
 
@@ -150,7 +149,7 @@ def _keys(architecture, blocks, hidden, heads, groups, experts, **more):
 
 def _hollow(path, metadata, shapes):
     tensors = [
-        Slab(name, shape, TYPES["F32" if "gate_inp" in name or not shape[1:] else "F16"])
+        TensorSpec(name, shape, TYPES["F32" if "gate_inp" in name or not shape[1:] else "F16"])
         for name, shape in shapes.items()
     ]
     size = path.write_bytes(encode_header(metadata, tensors))

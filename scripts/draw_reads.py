@@ -7,9 +7,9 @@ from benchmarks.common import full_profile, held_out_texts, hollow_model
 from ggufkit import Options, plan_repack
 from ggufkit.container.header import Header
 from ggufkit.container.model import Model
-from ggufkit.plan.demand import paged_table
+from ggufkit.plan.memory import paged_table_demand
 from ggufkit.reports import charts
-from ggufkit.table.paged import stored_curve
+from ggufkit.table.model import stored_curve
 from oracles import REPOSITORY
 
 if __name__ == "__main__":
@@ -18,7 +18,7 @@ if __name__ == "__main__":
     )
     pager, trunk = plan_repack(hollow_model(), "unwritten.gguf", options).tasks
     curve = stored_curve(Model((Header(trunk.path, 3, trunk.metadata, (), 0, 0),)))
-    table = paged_table(pager.output.paging, 16, curve)
+    table = paged_table_demand(pager.output.paging, 16, curve)
     stock = (0, table.size - table.least), (curve.stock, 0)
     chart = charts.reads_against_ram(stock, (table.resident, table.reads), "clustered", None)
     (REPOSITORY / "docs" / "reads.svg").write_bytes(chart)

@@ -15,13 +15,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ggufkit.container.header import encode_header
+from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import Kind, Value, u32
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
-from ggufkit.rewrite.blueprints import DEFAULT_GEOMETRY
-from ggufkit.rewrite.synth import plan_synth
-from ggufkit.table.format import Slab
+from ggufkit.rewrite.synth import DEFAULT_GEOMETRY, plan_synth
 
 VOCABULARY, STREAMS = 248_320, 4
 KEYS = {
@@ -94,7 +92,9 @@ def write(path, geometry=DEFAULT_GEOMETRY, experts_type=None, keys=None):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
     if experts_type:
         shapes |= {n: (experts_type, *each[1:]) for n, each in shapes.items() if "_exps" in n}
-    tensors = [Slab(f"{n}.weight", tuple(shape), TYPES[t]) for n, (t, *shape) in shapes.items()]
+    tensors = [
+        TensorSpec(f"{n}.weight", tuple(shape), TYPES[t]) for n, (t, *shape) in shapes.items()
+    ]
     tensors += [tensor for tensor in donor.tensors if tensor.name == TABLE]
     return write_hollow(path, metadata | (keys or {}), tensors)
 

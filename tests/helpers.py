@@ -8,14 +8,14 @@ import numpy as np
 from click.testing import CliRunner
 
 from ggufkit.cli.main import cli
-from ggufkit.container.header import alignment_of, encode_header
+from ggufkit.container.header import TensorSpec, alignment_of, encode_header
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.rewrite.synth import BUILT_IN_VOCABULARY
-from ggufkit.table.format import Slab, primes_from
-from ggufkit.table.paged import open_table_files
+from ggufkit.table.format import primes_from
+from ggufkit.table.model import open_table_files
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 FIXTURE = FIXTURES / "tiny-qwen4exp.gguf"
@@ -63,7 +63,7 @@ def contents(folder=".", pattern="*"):
 
 def write_gguf(path, metadata, tensors):
     """`tensors` maps names to (type name, shape, bytes)."""
-    slabs = [Slab(name, shape, TYPES[kind]) for name, (kind, shape, _) in tensors.items()]
+    slabs = [TensorSpec(name, shape, TYPES[kind]) for name, (kind, shape, _) in tensors.items()]
     data = bytearray(encode_header(metadata, slabs))
     for part in (b"", *(bytes(each[2]) for each in tensors.values())):
         data += part

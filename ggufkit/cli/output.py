@@ -15,7 +15,7 @@ from ggufkit.paths import absolute_paths_in, folders_of, without_folders
 from ggufkit.units import printable
 
 if TYPE_CHECKING:
-    from ggufkit.llamacpp.targets import Use
+    from ggufkit.llamacpp.kinds import Use
 
 log = logging.getLogger(__name__)
 
