@@ -30,12 +30,13 @@ from ggufkit.container.types import INTEGER_TYPES
 from ggufkit.errors import OutputError
 from ggufkit.job import ordered_map, progress
 from ggufkit.kernels import Array
-from ggufkit.llamacpp.floats import needs_float
+from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.quant.codec import Floats
 from ggufkit.quant.policy import OUTPUT, TOKENS
 from ggufkit.quant.tiles import SUB_BLOCK
 from ggufkit.runner.layer import Routed, Step
 from ggufkit.runner.model import Runner
+from ggufkit.table.geometry import has_table
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -98,7 +99,8 @@ class LayerInputs:
 
     def __init__(self, model: Model, store: Callable[[Floats], Loader]) -> None:
         self.model, self._store = model, store
-        self._names: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # by matrix, the name of its input
+        # By input and slab, each batch's number, the loader of its tokens and any router weights.
         self._stored: dict[tuple[str | None, int], list[tuple[int, Loader, Floats | None]]] = {}
 
     def recorder(self, batch: int) -> Callable[[str, Floats, Routed | None], None]:
@@ -164,6 +166,8 @@ class LayerPass:
         self, runner: Runner, workers: Workers, folder: WorkFolder, sequences: Sequence[Array]
     ) -> None:
         self.runner, self.workers, self.folder, self.last = runner, workers, folder, runner.layers
+        if has_table(runner.model):
+            runner.weights.table  # noqa: B018 (It is opened once, for all threads to share.)
         self._batches: list[Array] = []
         for each in sequences:
             step = workers.batch_tokens // each.shape[1]

@@ -30,7 +30,7 @@ from ggufkit.errors import OutputError
 from ggufkit.job import Job, progress
 from ggufkit.quant.codec import Floats
 from ggufkit.quant.convert import Loss
-from ggufkit.quant.imatrix import Measured
+from ggufkit.quant.imatrix import Measurements
 from ggufkit.runner.model import Runner
 from ggufkit.table.model import files_of
 from ggufkit.text.corpus import Corpus
@@ -69,10 +69,10 @@ class Calibration:
         self.matrices = matrices_of(model)
         self.cost = Cost(self._runner, self.sample, self.matrices.values(), job)
         self.rounded: dict[str, Rounded] = {}  # by the name of the task, within `rounding`
-        self._measured: Measured | None = None
+        self._measured: Measurements | None = None
         self._announced_disk = 0
 
-    def measure(self, then_round: bool = False) -> Measured:
+    def measure(self, then_round: bool = False) -> Measurements:
         """Return every matrix's sensitivity and imatrix entry. They also stay in the work folder,
         so that a later failure does not cost a second measuring."""
         if self._measured:
@@ -82,11 +82,11 @@ class Calibration:
         with folder, self._runner.weights.opener:
             layers = LayerPass(self._runner, self.cost.workers, folder, [self.sample.windows])
             if not layers.finished:
-                time = format_duration(self.cost.seconds_to_measure())
+                duration = format_duration(self.cost.seconds_to_measure())
                 if then_round:
                     seconds = self.cost.seconds_to_round(self.matrices.values())
-                    time += f", and rounding {format_duration(seconds)}"
-                log.info(f"measuring on {self.sample.windows.size:,} tokens will take {time}")
+                    duration += f", and rounding {format_duration(seconds)}"
+                log.info(f"measuring on {self.sample.windows.size:,} tokens will take {duration}")
             self._measured = SensitivityPass(layers, self.sample, self.matrices.values()).run()
         return self._measured
 

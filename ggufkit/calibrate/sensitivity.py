@@ -28,15 +28,15 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.tensors import parts_of
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
-from ggufkit.quant.imatrix import Matrix, Measured
+from ggufkit.quant.imatrix import MatrixStats, Measurements
 from ggufkit.quant.policy import TOKENS
-from ggufkit.quant.prior import OUTLYING
+from ggufkit.quant.prior import MAX_IMPORTANCE
 from ggufkit.runner.layer import Step, flatten
 from ggufkit.runner.model import Runner
 from ggufkit.runner.weights import Weights
 
 _NOISE = 0.15  # of a row's RMS, which is about the error of a 3-bit type
-_BANDS = 6  # of neighbouring blocks
+_BANDS = 6  # The blocks are cut into this many runs of neighbours.
 _LOGITS_AT_ONCE = 128  # tokens
 _CLEAN = "clean"  # the name of the batch that runs without noise
 _Scales = Mapping[str, Floats]  # by tensor, as `_column_scales` gives them
@@ -51,7 +51,7 @@ class Group(NamedTuple):
 
 
 def groups_of(runner: Runner, matrices: Collection[Tensor]) -> list[Group]:
-    """Make two groups of each band of blocks: its feed-forward matrices, and its others.
+    """Make two groups of each band of neighbouring blocks: its feed-forward matrices, and the rest.
 
     The last block is like no other, and so is a band by itself. Each matrix after it is a group.
     The last group is the embeddings, in their use as a look-up table."""
@@ -69,6 +69,8 @@ def groups_of(runner: Runner, matrices: Collection[Tensor]) -> list[Group]:
 
 
 class _InputSummary(msgspec.Struct):
+    """What is kept of the input of some matrices. `data` holds its `_sums_of_squares`."""
+
     name: str
     remainder: float  # the share of plain rounding's error that GPTQ leaves, on this input
     slabs: int
@@ -81,9 +83,7 @@ class _InputSummary(msgspec.Struct):
 
 class _StageResult(msgspec.Struct):
     inputs: dict[str, _InputSummary]  # by tensor, for those that multiplied something
-    effects: dict[
-        str, float
-    ]  # the relative squared error that a tensor's noise causes in its block
+    effects: dict[str, float]  # by tensor, the relative squared error in its block's output
     divergences: list[float]  # for each group, after the last stage only
 
 
@@ -95,15 +95,13 @@ class SensitivityPass:
         self._runner, self._map = layers.runner, layers.workers.map
         self._groups = groups_of(self._runner, matrices)
 
-    def run(self) -> Measured:
+    def run(self) -> Measurements:
         stages = self._pass.run("measuring", self._measure_stage, _StageResult)
         inputs = {name: each for stage in stages for name, each in stage.inputs.items()}
         effects = {name: each for stage in stages for name, each in stage.effects.items()}
-        matrices = _sensitivities(
-            self._groups, _StageResult(inputs, effects, stages[-1].divergences)
-        )
+        whole = _StageResult(inputs, effects, stages[-1].divergences)
         sums = {each.name: each.sums for each in inputs.values()}
-        return Measured(self._sample.windows.size, matrices, sums)
+        return Measurements(self._sample.windows.size, _sensitivities(self._groups, whole), sums)
 
     def _measure_stage(self, stage: int) -> _StageResult:
         last = self._pass.last
@@ -202,7 +200,7 @@ def _typical_slab(tokens: Floats) -> int:
 def _column_scales(sums: Array) -> Floats:
     """Return [slab, column] factors for the noise, which are below 1 for outlying inputs."""
     squares = sums[:, 1:]
-    most = OUTLYING * np.median(squares, axis=1, keepdims=True)
+    most = MAX_IMPORTANCE * np.median(squares, axis=1, keepdims=True)
     outlying = (squares > most) & (most > 0)
     return np.sqrt(np.divide(most, squares, out=np.ones_like(squares), where=outlying))
 
@@ -233,7 +231,7 @@ def _with_noise(weights: Weights, noisy: Sequence[Tensor], scales: _Scales) -> W
     return weights.altered(add_noise)
 
 
-def _sensitivities(groups: list[Group], results: _StageResult) -> dict[str, Matrix]:
+def _sensitivities(groups: list[Group], results: _StageResult) -> dict[str, MatrixStats]:
     """Divide each group's divergence among its matrices, by their effects on their own blocks."""
     *by_group, looked_up = (divergence / _NOISE**2 for divergence in results.divergences)
     matrices = {}
@@ -241,15 +239,14 @@ def _sensitivities(groups: list[Group], results: _StageResult) -> dict[str, Matr
         whole = sum(results.effects[tensor.name] for tensor in group.tensors) or 1.0
         for tensor in group.tensors:
             effect, seen = results.effects[tensor.name], results.inputs.get(tensor.name)
-            if not effect and "indexer." in tensor.name:  # It chooses only in longer texts.
+            if not effect and "indexer." in tensor.name:  # Probes are too short to test it.
                 effect = whole / len(group.tensors)
             remainder, name = (seen.remainder, seen.name) if seen else (1.0, None)
-            matrices[tensor.name] = Matrix(
-                tensor.shape, sensitivity * effect / whole, remainder, name
-            )
+            own = sensitivity * effect / whole
+            matrices[tensor.name] = MatrixStats(tensor.shape, own, remainder, name)
 
     # Looking up adds to the sensitivity of tied embeddings, and GPTQ does not reduce that part.
-    head = matrices.get(TOKENS, Matrix(groups[-1].tensors[0].shape, 0.0, 1.0))
+    head = matrices.get(TOKENS, MatrixStats(groups[-1].tensors[0].shape, 0.0, 1.0))
     total = head.sensitivity + looked_up
     remainder = (head.sensitivity * head.remainder + looked_up) / total if total else 1.0
-    return matrices | {TOKENS: Matrix(head.shape, total, remainder, head.input)}
+    return matrices | {TOKENS: MatrixStats(head.shape, total, remainder, head.input)}
