@@ -12,9 +12,9 @@ from benchmarks.common import hollow_model
 from benchmarks.page_reads import RESIDENT_GIB, clustered_pages
 from ggufkit.container.model import open_model
 from ggufkit.table import reads
+from ggufkit.table.counting import starter_profile
 from ggufkit.table.geometry import binding_of, read_geometry
 from ggufkit.table.hashing import Hasher, rows_of
-from ggufkit.table.profiling import starter_profile
 from ggufkit.table.reader import open_table
 from ggufkit.text.corpus import BREAK
 from ggufkit.text.tokenizer import Tokenizer

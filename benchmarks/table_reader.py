@@ -20,10 +20,10 @@ from ggufkit.container.model import open_model
 from ggufkit.job import Job
 from ggufkit.quant.formats import encodable_for_table
 from ggufkit.table import format, reads
+from ggufkit.table.counting import starter_profile
 from ggufkit.table.geometry import binding_of, read_geometry
 from ggufkit.table.model import open_table_files
 from ggufkit.table.order import build_index
-from ggufkit.table.profiling import starter_profile
 from ggufkit.table.reader import open_table
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import GIB, PAGE_SIZE

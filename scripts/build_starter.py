@@ -17,10 +17,9 @@ from ggufkit.container.model import open_model
 from ggufkit.job import Job
 from ggufkit.rewrite.output.writer import write
 from ggufkit.rewrite.synth import plan_synth
-from ggufkit.table.counting import Counter
+from ggufkit.table.counting import STARTER, NgramCounter
 from ggufkit.table.geometry import binding_of, read_geometry
 from ggufkit.table.hashing import Hasher
-from ggufkit.table.profiling import STARTER
 from ggufkit.text.corpus import BREAK
 from ggufkit.text.tokenizer import Tokenizer
 from oracles import llama_cpp
@@ -49,7 +48,7 @@ def counted(model, tokenizer, scratch):
     parts = [(kind, files) for source in SOURCES for kind, files in source.parts.items()]
     for kind, files in sorted(parts, key=lambda part: list(WEIGHTS).index(part[0])):
         documents = tokenizer.encode_all([text for each in files for text in each.documents()])
-        counter = Counter(binding_of(model, geometry), geometry, scratch, Job())
+        counter = NgramCounter(binding_of(model, geometry), geometry, scratch, Job())
         counter.add_hashes(Hasher(geometry)(np.insert(ids, 0, BREAK)) for ids in documents)
         entries = np.concatenate(list(counter.finish(kind).entries()))
         yield kind, np.concatenate(documents), entries

@@ -1,1 +1,1 @@
-"""GGUF bytes: the header, the type table, shard sets and atomic files."""
+"""GGUF files as bytes: headers, tensor types, shard sets, and reading and writing them safely."""

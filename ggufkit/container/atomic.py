@@ -22,29 +22,33 @@ from ggufkit.units import format_size
 CHECKPOINT_SECONDS = 15.0
 
 
-def hidden(path: Path, suffix: str = "part") -> Path:
+def hidden_path(path: Path, suffix: str = "part") -> Path:
     return path.with_name(f".{path.name}.ggufkit-{suffix}")
 
 
-def identity(path: Path) -> Path:
-    """The directory entry that `path` names: folders resolved, a final symlink not."""
+def directory_entry(path: Path) -> Path:
+    """Resolve the folders of a path, but not a symlink at its end."""
     return path.parent.resolve() / path.name
 
 
 def link_chain(path: Path) -> set[Path]:
-    """`path`, and every entry that it leads through to its target."""
-    chain = {entry := identity(path)}
-    while entry.is_symlink() and (entry := identity(entry.parent / entry.readlink())) not in chain:
+    """Return the directory entry of a path, and those of all symlinks and the file it leads to."""
+    chain = {entry := directory_entry(path)}
+    while (
+        entry.is_symlink()
+        and (entry := directory_entry(entry.parent / entry.readlink())) not in chain
+    ):
         chain.add(entry)
     return chain
 
 
 def check_targets(targets: Iterable[Path], inputs: Collection[Path], force: bool) -> None:
+    """Refuse targets that are inputs or folders, or that exist and may not be replaced."""
     protected = set().union(*map(link_chain, inputs))
     for target in targets:
         if not target.parent.is_dir():
             raise OutputError(f"the folder {target.parent} does not exist", "Create it first")
-        if identity(target) in protected:
+        if directory_entry(target) in protected:
             raise OutputError(f"{target} is an input, and inputs never change", "Choose another -o")
         if target.is_dir():
             raise OutputError(f"{target} is a folder", "Give -o the name of a file")
@@ -58,7 +62,7 @@ def check_space(sizes: Mapping[Path, int]) -> None:
     for path in sizes:
         drives.setdefault(path.parent.stat().st_dev, []).append(path)
     for paths in drives.values():
-        begun = [hidden(path) for path in paths if hidden(path).exists()]
+        begun = [hidden_path(path) for path in paths if hidden_path(path).exists()]
         needed = sum(sizes[path] for path in paths) - sum(map(system.allocated_bytes, begun))
         if needed > (free := shutil.disk_usage(paths[0].parent).free):
             raise OutputError(
@@ -68,8 +72,18 @@ def check_space(sizes: Mapping[Path, int]) -> None:
             )
 
 
+def require_room(folder: Path, size: int, purpose: str, remedy: str) -> None:
+    """Refuse to write `size` more bytes to `folder`, unless its drive has room for them."""
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OutputError(
+            f"{folder.resolve()} has {format_size(free)} free, and {purpose} needs "
+            f"{format_size(size)} more",
+            remedy,
+        )
+
+
 def stamp_of(path: Path | str) -> str:
-    """Changes when the file is written, and not when it is renamed or linked."""
+    """Return a file's size and time, which writing changes and renaming or linking does not."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -77,24 +91,25 @@ def stamp_of(path: Path | str) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def interrupted(anchor: Path) -> bool:
-    """Whether a run that was aimed at `anchor` died while it renamed its files."""
+def died_while_renaming(anchor: Path) -> bool:
+    """Tell whether a run that was aimed at `anchor` died while it renamed its files."""
     return "renames" in _read_journal(anchor)
 
 
 def _read_journal(anchor: Path) -> dict[str, Any]:
     try:
-        journal = json.loads(hidden(anchor, "journal").read_bytes())
+        journal = json.loads(hidden_path(anchor, "journal").read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
     return journal if isinstance(journal, dict) else {}
 
 
 class Transaction:
-    """One run's claim on an output. `state` is whatever it needs to resume; it must be JSON.
+    """Writes a set of files under a lock. `state` is the JSON that a run needs to resume.
 
     `anchor` is a name that every run aimed at this output shares, and `targets` are the files
-    that this one will write. Only their owner may read those that are also in `private`.
+    that this one will write. Only their owner may read those that are also in `private`. The run
+    resumes an earlier one if that had the same `fingerprint`, and its files are still there.
     """
 
     def __init__(
@@ -105,7 +120,7 @@ class Transaction:
         private: Collection[Path] = (),
     ) -> None:
         self._anchor, self._fingerprint, self._private = anchor, fingerprint, private
-        self._temporaries = [hidden(target) for target in targets]
+        self._temporaries = [hidden_path(target) for target in targets]
         self._files: dict[Path, File] = {}
         self._saved_at = time.monotonic()
         self._resumable = False
@@ -116,12 +131,12 @@ class Transaction:
         self._lock = self._take_lock()
         journal = _read_journal(self._anchor)
         kept = [Path(name) for name in journal.get("begun", [])]
-        whole = all(map(os.path.lexists, kept))
+        intact = all(map(os.path.lexists, kept))
         if "renames" in journal:
-            whole = all(
+            intact = all(
                 stamp in (stamp_of(old), stamp_of(new)) for old, new, stamp in journal["renames"]
             )
-        if journal.get("fingerprint") == self._fingerprint and whole:
+        if journal.get("fingerprint") == self._fingerprint and intact:
             self.state, self._resumable = journal["state"], True
             self._pending = {key: journal[key] for key in ("renames", "retired") if key in journal}
         else:
@@ -153,11 +168,12 @@ class Transaction:
         return 0o600 if target in self._private else 0o666
 
     def open(self, target: Path) -> File:
+        """Return the temporary file that becomes `target` when the transaction commits."""
         if target not in self._files:
             self.close_oldest(leaving=OPEN_FILES - 1)
             with contextlib.suppress(FileExistsError):  # A resumed run finds the file there.
-                hidden(target).touch(self.mode_of(target), exist_ok=False)
-            self._files[target] = File(hidden(target), writable=True)
+                hidden_path(target).touch(self.mode_of(target), exist_ok=False)
+            self._files[target] = File(hidden_path(target), writable=True)
         return self._files[target]
 
     def close_oldest(self, leaving: int) -> None:
@@ -171,6 +187,7 @@ class Transaction:
         return self._resumable
 
     def due(self) -> bool:
+        """Tell whether it is time for another checkpoint."""
         return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
 
     def checkpoint(self, state: dict[str, Any]) -> None:
@@ -178,13 +195,13 @@ class Transaction:
         self.state = state
         for file in self._files.values():
             file.sync()
-        begun = [str(identity(path)) for path in self._temporaries if os.path.lexists(path)]
+        begun = [str(directory_entry(path)) for path in self._temporaries if os.path.lexists(path)]
         journal = {"fingerprint": self._fingerprint, "state": self.state, "begun": begun}
-        with File(hidden(self._anchor, "journal-part"), writable=True) as file:
+        with File(hidden_path(self._anchor, "journal-part"), writable=True) as file:
             file.resize(0)
             file.write(json.dumps(journal | self._pending).encode(), 0)
             file.sync()
-        os.replace(file.path, hidden(self._anchor, "journal"))
+        os.replace(file.path, hidden_path(self._anchor, "journal"))
         system.sync_folder(self._anchor.parent)
         self._saved_at, self._resumable = time.monotonic(), True
 
@@ -192,19 +209,23 @@ class Transaction:
         self, state: dict[str, Any], names: Mapping[Path, Path], retired: Iterable[Path]
     ) -> None:
         """Give each target its final name, the first one last, and delete `retired` files."""
-        renames = [(hidden(identity(target)), identity(name)) for target, name in names.items()]
+        renames = [
+            (hidden_path(directory_entry(target)), directory_entry(name))
+            for target, name in names.items()
+        ]
         self._pending = {
             "renames": [[str(old), str(new), stamp_of(old)] for old, new in renames],
-            "retired": [str(identity(path)) for path in retired],
+            "retired": [str(directory_entry(path)) for path in retired],
         }
         self.checkpoint(state)
         self.finish()
 
     def finish(self) -> None:
+        """Do the renames and deletions of a commit. It is safe to repeat after a crash."""
         for file in self._files.values():
             file.close()
         main, *companions = [(Path(old), Path(new)) for old, new, _ in self._pending["renames"]]
-        aside = hidden(main[1], "old")
+        aside = hidden_path(main[1], "old")
         if os.path.lexists(main[0]):
             if companions and os.path.lexists(main[1]):
                 os.replace(main[1], aside)
@@ -220,7 +241,7 @@ class Transaction:
 
     def _take_lock(self) -> File:
         while True:
-            lock = File(hidden(self._anchor, "lock"), writable=True)
+            lock = File(hidden_path(self._anchor, "lock"), writable=True)
             if not system.try_lock(lock.fd):
                 lock.close()
                 raise OutputError(
@@ -233,7 +254,7 @@ class Transaction:
             lock.close()
 
     def _discard(self, others: Iterable[Path]) -> None:
-        journals = [hidden(self._anchor, name) for name in ("journal", "journal-part")]
+        journals = [hidden_path(self._anchor, name) for name in ("journal", "journal-part")]
         for path in (*journals, *self._temporaries, *others):
             path.unlink(missing_ok=True)
 
@@ -259,14 +280,6 @@ def write_file(
         system.sync_folder(path.parent)
 
 
-# Room on disk for files that last only as long as some work does.
-
-
-def require_room(folder: Path, size: int, purpose: str, remedy: str) -> None:
-    """Refuse to write `size` more bytes to `folder`, unless its drive has room for them."""
-    if size > (free := shutil.disk_usage(folder).free):
-        raise OutputError(
-            f"{folder.resolve()} has {format_size(free)} free, and {purpose} needs "
-            f"{format_size(size)} more",
-            remedy,
-        )
+hidden = hidden_path  # MOVED
+identity = directory_entry  # MOVED
+interrupted = died_while_renaming  # MOVED

@@ -1,4 +1,7 @@
-"""Positioned reads and writes that are whole or fail by name, and file digests."""
+"""Reading and writing files at offsets, and taking their digests on the way.
+
+Each read or write either completes or raises an error that names the file.
+"""
 
 import contextlib
 import functools
@@ -54,11 +57,12 @@ class File:
     def read_into(self, buffer: Buffer, offset: int) -> None:
         view = as_bytes(buffer)
         while view:
-            done = self._named(system.read_at, view, offset)
+            done = self._call(system.read_at, view, offset)
             if not done:
                 raise ModelError(
                     "file.truncated",
-                    f"{self.path} ends at byte {offset:,}, too early. Was it changed meanwhile?",
+                    f"{self.path} ends at byte {offset:,}, too early",
+                    "Was it changed meanwhile?",
                 )
             view, offset = view[done:], offset + done
 
@@ -75,18 +79,19 @@ class File:
         view = as_bytes(data)
         start, size = offset, len(view)
         while view:
-            done = self._named(system.write_at, view, offset)
+            done = self._call(system.write_at, view, offset)
             view, offset = view[done:], offset + done
         if size >= MIB:  # start the disk now, rather than at the next sync
             system.advise(self.fd, "DONTNEED", start, size)
 
     def resize(self, size: int) -> None:
-        self._named(os.ftruncate, size)
+        self._call(os.ftruncate, size)
 
     def sync(self) -> None:
-        self._named(os.fsync)
+        self._call(os.fsync)
 
-    def _named(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Make a system call on the descriptor, and add the path to any error."""
         try:
             return call(self.fd, *arguments)
         except OSError as error:
@@ -94,7 +99,7 @@ class File:
 
 
 class _Digest:
-    """Of a file's first `size` bytes."""
+    """The running digest of a file's first `size` bytes."""
 
     def __init__(self) -> None:
         self._hasher, self.size, self._lock = blake3(), 0, threading.Lock()
@@ -123,11 +128,12 @@ class DigestedFile(File):
         self._digest.add(as_bytes(buffer)[self._digest.size - offset :])
 
     def digest(self, size: int | None = None) -> str:
-        """Of the whole file; or, before any later byte is read, of its first `size`."""
+        """Return the digest of the file, or of its first `size` bytes if no more were read yet."""
         self._catch_up(self.size if size is None else size)
         return self._digest.so_far()[1]
 
     def _catch_up(self, offset: int) -> None:
+        """Read the bytes before `offset` that were skipped, so that the digest has no gaps."""
         for _ in self.chunks(self._digest.size, offset - self._digest.size):
             pass
 
@@ -137,17 +143,20 @@ _closing: ContextVar[contextlib.ExitStack] = ContextVar("closing")
 
 @contextlib.contextmanager
 def closing_files() -> Iterator[None]:
-    """Close, when this ends, every `OpenFiles` that was made within it. As a decorator, it keeps an
-    operation from leaving files to the garbage collector, whether it returns or raises."""
+    """On leaving this context, close every `OpenFiles` that was made within it.
+
+    As a decorator, it keeps an operation from leaving open files to the garbage collector.
+    """
     with contextlib.ExitStack() as stack:
         stack.callback(_closing.reset, _closing.set(stack))
         yield
 
 
 class OpenFiles(Generic[F]):
-    """Opens files by path, and keeps the latest ones open until `close`. It may be used again then.
+    """Opens files by path, and keeps the most recently used ones open until `close`.
 
-    An older file stays open only for as long as one of its readers holds it."""
+    An older file stays open only while a reader holds it. After `close`, files are opened anew.
+    """
 
     def __init__(self, open_file: Callable[[Path], F]) -> None:
         opened: weakref.WeakSet[F] = weakref.WeakSet()
@@ -184,7 +193,7 @@ class InputFiles(OpenFiles[DigestedFile]):
         super().__init__(lambda path: DigestedFile(path, digests[path]))
 
     def so_far(self) -> dict[Path, tuple[int, str]]:
-        """For each input, the size and digest of a start that holds all that was read of it."""
+        """Return how many bytes of each input have been digested, and their digest."""
         return {path: digest.so_far() for path, digest in list(self._digests.items())}
 
 
@@ -199,11 +208,11 @@ Opener = Callable[[Path], File]
 
 
 def plain_opener() -> OpenFiles[File]:
-    """An opener that takes no digests."""
+    """Return an opener of files that takes no digests."""
     return OpenFiles(File)
 
 
 def is_bare_name(name: object) -> bool:
-    """Whether a name read from a file stays inside the folder that it is joined to."""
+    """Tell whether a name read from a file stays inside the folder that it is joined to."""
     marks = "/\0\\:" if os.name == "nt" else "/\0"
     return isinstance(name, str) and name not in ("", ".", "..") and set(name).isdisjoint(marks)

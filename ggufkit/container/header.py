@@ -1,4 +1,4 @@
-"""One GGUF file's header: read without touching tensor data, and written back.
+"""Reading and writing the header of one GGUF file. Tensor data is never touched.
 
 "GGUF" | u32 version | u64 tensors | u64 keys
 for each key:     string name | u32 kind | value
@@ -103,7 +103,7 @@ class Header:
     version: int
     metadata: Metadata
     tensors: tuple[Tensor, ...]
-    size: int  # without padding
+    size: int  # of the header, without padding
     file_size: int
 
     @property
@@ -122,7 +122,7 @@ def alignment_of(metadata: Metadata) -> int:
 
 
 def encode_header(metadata: Metadata, tensors: Sequence[TensorShape], version: int = 3) -> bytes:
-    """The header, without padding, of a file that holds `tensors` in this order."""
+    """Return the header, without padding, of a file that holds `tensors` in this order."""
     parts = [MAGIC, struct.pack("<IQQ", version, len(tensors), len(metadata))]
     for key, value in metadata.items():
         parts += [encode_string(key), _U32.pack(value.kind), value.raw]
@@ -140,14 +140,15 @@ class MoreNeededError(Exception):
 
 
 def parse_header(path: Path, start: bytes, file_size: int) -> Header:
-    """From the first bytes of a GGUF file of that size."""
+    """Parse a header from the first bytes of a file, or raise MoreNeededError."""
     return _Parser(path, start, file_size).parse()
 
 
 def read_header(path: Path, as_finished: Path | None = None) -> Header:
     """Parse a header and check it against the rules that every reader enforces.
 
-    With `as_finished` the data may be cut off, and the header is that of the whole file there.
+    For an unfinished download, `as_finished` is its final path. The data may then be cut off, and
+    the header describes the file as it will be.
     """
     with open(path, "rb") as file:
         file_size = os.fstat(file.fileno()).st_size
@@ -159,12 +160,13 @@ def read_header(path: Path, as_finished: Path | None = None) -> Header:
         after_padding = file.read(4)
         file.seek(header.size)
         if after_padding == MAGIC or (not header.tensors and file.read(4) == MAGIC):
-            raise diagnose.joined_shards(path)
+            raise diagnose.joined_shards_error(path)
     return header
 
 
 def require_llama_cpps_limits(tensor: Tensor) -> None:
-    if _length(tensor.name) > MAX_NAME_BYTES:
+    """Refuse a tensor whose name is too long, or that has too many dimensions, for llama.cpp."""
+    if _utf8_length(tensor.name) > MAX_NAME_BYTES:
         rule, cause = "tensor.name", f"has a name of over {MAX_NAME_BYTES} bytes"
     elif len(tensor.shape) > MAX_DIMS:
         rule, cause = "tensor.shape", f"has {len(tensor.shape)} dimensions, over {MAX_DIMS}"
@@ -177,7 +179,7 @@ def require_llama_cpps_limits(tensor: Tensor) -> None:
     )
 
 
-def _length(name: str) -> int:
+def _utf8_length(name: str) -> int:
     return len(name.encode(errors="surrogateescape"))
 
 
@@ -185,6 +187,8 @@ _Entry = tuple[str, tuple[int, ...], TensorType, int]  # name, shape, type, offs
 
 
 class _Parser:
+    """Reads a header front to back. Every count is held to a limit before it is used."""
+
     def __init__(
         self, path: Path, data: mmap.mmap | bytes, file_size: int, whole: bool = True
     ) -> None:
@@ -194,29 +198,31 @@ class _Parser:
 
     def parse(self) -> Header:
         version = self.number(_U32)
-        n_tensors = self.limited(self.number(_U64), MAX_TENSORS, "tensors")
+        n_tensors = self.require_at_most(self.number(_U64), MAX_TENSORS, "tensors")
         metadata: dict[str, Value] = {}
-        for _ in range(self.limited(self.number(_U64), MAX_KEYS, "keys")):
+        for _ in range(self.require_at_most(self.number(_U64), MAX_KEYS, "keys")):
             key = self.string()
             if not key or key in metadata:
-                raise self.broken("key.name", f"the key {key!r} is empty or occurs twice")
+                raise self.damage_error("key.name", f"the key {key!r} is empty or occurs twice")
             metadata[key] = self.value(key)
         entries = [self.entry() for _ in range(n_tensors)]
-        tensors = self.place(entries, alignment := self.alignment(metadata))
+        tensors = self.locate(entries, alignment := self.alignment(metadata))
         size = self.file_size
         if tensors and tensors[-1].end > size:
             if self.whole:
-                raise diagnose.cut_off(self.path, size, tensors[-1].end)
+                raise diagnose.truncated_error(self.path, size, tensors[-1].end)
             size = round_up(tensors[-1].end, alignment)
-        self.limited(size, MAX_FILE_BYTES, "bytes")
+        self.require_at_most(size, MAX_FILE_BYTES, "bytes")
         return Header(self.path, version, metadata, tensors, self.at, size)
 
-    def broken(self, rule: str, cause: str) -> ModelError:
+    def damage_error(self, rule: str, cause: str) -> ModelError:
         return ModelError(rule, f"{self.path} is damaged: {cause}", "Download or convert it again")
 
-    def limited(self, count: int, limit: int, what: str) -> int:
+    def require_at_most(self, count: int, limit: int, what: str) -> int:
         if count > limit:
-            raise self.broken("file.limit", f"it claims {count:,} {what}; the limit is {limit:,}")
+            raise self.damage_error(
+                "file.limit", f"it claims {count:,} {what}; the limit is {limit:,}"
+            )
         return count
 
     def skip(self, size: int) -> int:
@@ -224,9 +230,9 @@ class _Parser:
         start, self.at = self.at, self.at + size
         if self.at > MAX_HEADER_BYTES:
             limit = format_size(MAX_HEADER_BYTES)
-            raise self.broken("file.limit", f"its header runs past the limit of {limit}")
+            raise self.damage_error("file.limit", f"its header runs past the limit of {limit}")
         if self.at > self.file_size:
-            raise diagnose.cut_off(self.path, self.file_size, None)
+            raise diagnose.truncated_error(self.path, self.file_size, None)
         if self.at > len(self.data):
             raise MoreNeededError
         return start
@@ -241,7 +247,9 @@ class _Parser:
     def kind(self, key: str) -> Kind:
         number = self.number(_U32)
         if number > max(Kind):
-            raise self.broken("key.type", f"the key {key!r} has the unknown value type {number}")
+            raise self.damage_error(
+                "key.type", f"the key {key!r} has the unknown value type {number}"
+            )
         return Kind(number)
 
     def value(self, key: str) -> Value:
@@ -250,7 +258,7 @@ class _Parser:
         if kind is Kind.ARRAY:
             item_kind, count = self.kind(key), self.number(_U64)
         if item_kind is Kind.ARRAY:
-            raise self.broken("key.type", f"the key {key!r} is an array of arrays")
+            raise self.damage_error("key.type", f"the key {key!r} is an array of arrays")
         if item_kind is Kind.STRING:
             self.skip_strings(count)
         else:
@@ -258,7 +266,7 @@ class _Parser:
         return Value(kind, self.data[start : self.at])
 
     def skip_strings(self, count: int) -> None:
-        self.strings = self.limited(self.strings + count, MAX_STRINGS, "strings")
+        self.strings = self.require_at_most(self.strings + count, MAX_STRINGS, "strings")
         at, data, length = self.at, self.data, _U64.unpack_from
         try:
             for _ in range(count):  # the one hot loop of opening a model
@@ -269,41 +277,54 @@ class _Parser:
 
     def alignment(self, metadata: Metadata) -> int:
         if ALIGNMENT_KEY in metadata and metadata[ALIGNMENT_KEY].kind is not Kind.U32:
-            raise self.broken("file.alignment", f"{ALIGNMENT_KEY} is not a u32")
+            raise self.damage_error("file.alignment", f"{ALIGNMENT_KEY} is not a u32")
         alignment = alignment_of(metadata)
         if alignment.bit_count() != 1:
-            raise self.broken("file.alignment", f"its alignment {alignment} is no power of two")
-        return self.limited(alignment, MAX_ALIGNMENT, "bytes of alignment")
+            raise self.damage_error(
+                "file.alignment", f"its alignment {alignment} is no power of two"
+            )
+        return self.require_at_most(alignment, MAX_ALIGNMENT, "bytes of alignment")
 
     def entry(self) -> _Entry:
         name = self.string()
-        if _length(name) > _MAX_FOREIGN_NAME_BYTES:
-            raise self.broken("tensor.name", f"the name {name[:80]!r} has {_length(name):,} bytes")
+        if _utf8_length(name) > _MAX_FOREIGN_NAME_BYTES:
+            raise self.damage_error(
+                "tensor.name", f"the name {name[:80]!r} has {_utf8_length(name):,} bytes"
+            )
         dims = self.number(_U32)
         if dims > _MAX_FOREIGN_DIMS:
-            raise self.broken("tensor.shape", f"{name} has {dims:,} dimensions")
+            raise self.damage_error("tensor.shape", f"{name} has {dims:,} dimensions")
         shape = tuple(self.number(_U64) for _ in range(dims))
         if math.prod(max(extent, 1) for extent in shape) >= 1 << 63:
-            raise self.broken("tensor.shape", f"{name} has an impossible shape")
+            raise self.damage_error("tensor.shape", f"{name} has an impossible shape")
         tensor_type = type_by_id(self.number(_U32))
         if tensor_type.known and not tensor_type.fits(shape[0] if shape else 1):
             cause = f"the rows of {name} are not whole blocks of {tensor_type.name}"
-            raise self.broken("tensor.shape", cause)
+            raise self.damage_error("tensor.shape", cause)
         return name, shape, tensor_type, self.number(_U64)
 
-    def place(self, entries: list[_Entry], alignment: int) -> tuple[Tensor, ...]:
-        """The layout rule: tensors follow each other in table order, each one padded."""
+    def locate(self, entries: list[_Entry], alignment: int) -> tuple[Tensor, ...]:
+        """Place the tensors in the file, checking that each follows the last one's padding."""
         data_start = round_up(self.at, alignment)
         if entries and entries[0][3] != 0:
-            raise self.broken("tensor.offset", f"there is a gap before {entries[0][0]}")
+            raise self.damage_error("tensor.offset", f"there is a gap before {entries[0][0]}")
         tensors: dict[str, Tensor] = {}
         for i, (name, shape, tensor_type, offset) in enumerate(entries):
             if name in tensors:
-                raise self.broken("tensor.name", f"the tensor {name} occurs twice")
+                raise self.damage_error("tensor.name", f"the tensor {name} occurs twice")
             last = i == len(entries) - 1
             room = (self.file_size - data_start if last else entries[i + 1][3]) - offset
             nbytes = tensor_type.nbytes(shape) if tensor_type.known else max(room, 0)
             if not last and room != round_up(nbytes, alignment):
-                raise diagnose.wrong_size(self.path, name, tensor_type.name, nbytes, room)
+                raise self.offset_error(name, tensor_type, nbytes, room)
             tensors[name] = Tensor(name, shape, tensor_type, nbytes, self.path, data_start + offset)
         return tuple(tensors.values())
+
+    def offset_error(self, name: str, kind: TensorType, nbytes: int, room: int) -> ModelError:
+        if room < 0:
+            cause = f"{name} is not followed by the next tensor in the list"
+        else:
+            effect = "overlaps the next tensor" if room < nbytes else "leaves a gap"
+            cause = f"{name} takes {nbytes:,} bytes as {kind.name} but has {room:,}, and {effect}"
+        remedy = "This may be a fork's file: use that fork's tools, or a stock release"
+        return ModelError("tensor.offset", f"{self.path}: {cause}", remedy)

@@ -2,7 +2,8 @@
 
 import re
 
-from ggufkit.container.model import Structure, foreign_kind, lenient
+from ggufkit.container.metadata import value_or
+from ggufkit.container.model import Structure, foreign_kind
 from ggufkit.container.tensors import block_of, is_table_only
 
 # Each kind, and what a sentence calls it.
@@ -29,8 +30,8 @@ _CLASSIFIERS = ("cls.weight", "cls.output.weight")
 
 def kind_of(model: Structure) -> str:
     """One of `KINDS`. It never raises. A damaged model is still a model, as is a paged trunk."""
-    architecture = lenient(model.metadata, "general.architecture", "")
-    declared = lenient(model.metadata, "general.type", "model")
+    architecture = value_or(model.metadata, "general.architecture", "")
+    declared = value_or(model.metadata, "general.type", "model")
     if declared in _BY_GENERAL_TYPE:
         return _BY_GENERAL_TYPE[declared]
     if is_table_only(model):
@@ -43,7 +44,7 @@ def kind_of(model: Structure) -> str:
         return "other"
     if architecture in _DRAFTS or _has_only_mtp_blocks(model, architecture):
         return "draft"
-    pooling = lenient(model.metadata, f"{architecture}.pooling_type", 0)
+    pooling = value_or(model.metadata, f"{architecture}.pooling_type", 0)
     if not (pooling in (*_POOLED, _RANKED) or _ENCODERS.fullmatch(architecture)):
         return "model"  # It generates text, even if it also has a classifier.
     ranks = pooling == _RANKED or any(name in model.tensors for name in _CLASSIFIERS)
@@ -53,6 +54,6 @@ def kind_of(model: Structure) -> str:
 def _has_only_mtp_blocks(model: Structure, architecture: str) -> bool:
     """The blocks that predict further tokens come last, and keep their numbers when cut out."""
     blocks = {block for name in model.tensors if (block := block_of(name)) is not None}
-    extra = lenient(model.metadata, f"{architecture}.nextn_predict_layers", 0)
-    first_extra = lenient(model.metadata, f"{architecture}.block_count", 0) - extra
+    extra = value_or(model.metadata, f"{architecture}.nextn_predict_layers", 0)
+    first_extra = value_or(model.metadata, f"{architecture}.block_count", 0) - extra
     return bool(extra and blocks and min(blocks) >= first_extra)

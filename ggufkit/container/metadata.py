@@ -1,4 +1,7 @@
-"""Metadata values. They stay as the file's bytes, and are decoded only when asked for."""
+"""Metadata values, and typed access to them by key.
+
+A value stays as the file's bytes until it is asked for, so copying it changes nothing.
+"""
 
 import enum
 import struct
@@ -11,6 +14,8 @@ from ggufkit.errors import ModelError
 
 
 class Kind(enum.IntEnum):
+    """The type of a metadata value, as GGUF numbers it."""
+
     U8 = 0
     I8 = 1
     U16 = 2
@@ -33,7 +38,7 @@ _ARRAY_HEAD = struct.Struct("<IQ")
 
 
 def to_text(raw: bytes) -> str:
-    """Files may hold invalid UTF-8. `encode_string` gives such bytes back unchanged."""
+    """Decode UTF-8 in such a way that `encode_string` restores even invalid bytes."""
     return raw.decode(errors="surrogateescape")
 
 
@@ -77,7 +82,7 @@ class Value:
         return f"{name}[{self.count}]" if self.kind is Kind.ARRAY else name
 
     def decode(self) -> Any:
-        """A number, a bool, a str, or a list of them."""
+        """Return the value as a number, a bool, a str, or a list of those."""
         start = _ARRAY_HEAD.size if self.kind is Kind.ARRAY else 0
         if self.item_kind is Kind.STRING:
             items = []
@@ -91,7 +96,7 @@ class Value:
         return items if self.kind is Kind.ARRAY else items[0]
 
     def brief(self) -> Any:
-        """The value if it is short, or else words that describe it."""
+        """Return the decoded value if it is short, or else its type and size, for display."""
         if len(self.raw) <= 600:
             return self.decode()
         return f"<{self.type_name}, {len(self.raw):,} bytes>"
@@ -112,12 +117,21 @@ def u64(item: int) -> Value:
     return Value.of(Kind.U64, item)
 
 
-# Typed access to metadata, so that a missing or mistyped key is an error with a name.
+def value_or(metadata: Metadata, key: str, default: object) -> Any:
+    """Return a key's value, or `default` if the key is absent or has another type than that.
+
+    It never raises, since a key of the wrong type is for `validate` to report.
+    """
+    value = metadata[key].decode() if key in metadata else default
+    return value if type(value) is type(default) else default
 
 
 @dataclass(frozen=True)
 class Keys:
-    """The keys under `prefix`. A getter with no default requires its key."""
+    """Typed getters for the keys under `prefix`.
+
+    Each raises ModelError if the key has another type, or is missing and no default was given.
+    """
 
     path: Path
     metadata: Metadata
@@ -152,7 +166,7 @@ class Keys:
         return list(self._get(key, default, (Kind.STRING,), "an array of strings", array=True))
 
     def per_layer(self, key: str, layers: int, default: int | None = None) -> list[int]:
-        """A key that holds one integer for all layers, or an array with one for each."""
+        """Return an integer for each layer, from a key that holds one for all or an array."""
         value = self.metadata.get(self.prefix + key)
         if value is None or value.kind is not Kind.ARRAY:
             return [self.integer(key, default)] * layers
@@ -165,13 +179,14 @@ class Keys:
         value = self.metadata.get(name)
         if value is None:
             if default is None:
-                message = f"{self.path} lacks the key {name}. Get a complete copy of the model"
-                raise ModelError("key.missing", message)
+                cause = f"{self.path} lacks the key {name}"
+                raise ModelError("key.missing", cause, "Get a complete copy of the model", key=name)
             return default
         if value.item_kind not in kinds or array != (value.kind is Kind.ARRAY):
             raise ModelError(
                 "key.type",
                 f"{self.path}: the key {name} is {value.type_name}, not {wanted}",
                 "Convert the model again, or correct the key with `ggufkit repack --set`",
+                key=name,
             )
         return value.decode()

@@ -1,4 +1,7 @@
-"""A model: one GGUF file, or a numbered set of shards."""
+"""Opening a model, which is one GGUF file or a numbered set of shards, from its headers.
+
+The shards are checked to belong together. A `Location` says where the headers are read from.
+"""
 
 import functools
 import logging
@@ -6,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ggufkit.container import diagnose
 from ggufkit.container.header import (
@@ -16,48 +19,24 @@ from ggufkit.container.header import (
     read_header,
     require_llama_cpps_limits,
 )
-from ggufkit.container.metadata import Keys, Kind, Metadata, Value
+from ggufkit.container.metadata import Keys, Kind, Metadata, Value, value_or
 from ggufkit.errors import GgufkitError, ModelError
 from ggufkit.units import format_size
 
-# GGUF files that were made for other programs, which llama.cpp's limits do not bind.
-
-
+MAX_BLOCKS = 1 << 12  # Real models reach 100.
+# Each shard after the first has an id for its tensors, and the first has a weighted sum of those.
+SHARD_ID, SHARD_ID_BYTES = "ggufkit.split.id", 5
+_WEIGHT, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64  # Shard n's weight is _WEIGHT to the nth.
+_COUNTING = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
+SPLIT_KINDS = {**_COUNTING, SHARD_ID: Kind.U64}
+_SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 # Image and video models. Some converters name the architecture, and some write no keys at all.
 _DIFFUSERS = re.compile(r"aura|cosmos|flux|hidream|hyvid|ltxv|lumina|qwen_image|sd[\dx]|wan")
 _DIFFUSER_TENSORS = re.compile(
     r"(^|\.)(diffusion_model|first_stage_model|(double|single|joint|input)_blocks"
     r"|time_embed(ding)?|time_text_embed|t_embedder)\."
 )
-_OUR_TENSORS = re.compile(r"blk\.|(per_layer_)?token_embd\.weight$")
-
-
-def foreign_kind(metadata: Metadata, tensors: Collection[str]) -> str | None:
-    """`diffusion` or `other`; None for a file of llama.cpp's. Any one sign of that will do, so
-    that a model that lost a key is not excused as a foreign file."""
-    architecture = lenient(metadata, "general.architecture", "")
-    declared = lenient(metadata, "general.type", "")
-    if (
-        declared in ("adapter", "mmproj", "imatrix")
-        or architecture == "clip"
-        or f"{architecture}.block_count" in metadata
-        or "tokenizer.ggml.model" in metadata
-        or any(map(_OUR_TENSORS.match, tensors))
-    ):
-        return None
-    named = _DIFFUSERS.match(architecture) or declared == "diffusion"
-    return "diffusion" if named or any(map(_DIFFUSER_TENSORS.search, tensors)) else "other"
-
-
-def lenient(metadata: Metadata, key: str, default: object) -> Any:
-    """A key of the wrong type is for the gates to report. Here it counts as absent."""
-    value = metadata[key].decode() if key in metadata else default
-    return value if type(value) is type(default) else default
-
-
-# Where a model's headers are read from: whole files, unfinished downloads, or a server.
-
-
+_LLAMA_CPP_TENSORS = re.compile(r"blk\.|(per_layer_)?token_embd\.weight$")
 # What browsers and download programs add to a name until the file is whole.
 _UNFINISHED = (".part", ".partial", ".crdownload", ".downloadInProgress")
 log = logging.getLogger(__name__)
@@ -72,32 +51,33 @@ class Location:
         return path.exists()
 
     def missing(self, path: Path) -> GgufkitError:
-        return diagnose.missing(path)
+        """Return the error for a file that is not there."""
+        return diagnose.missing_error(path)
 
     def fetch(self, paths: Sequence[Path]) -> None:
-        """These will be asked for, and a slow location may get them all at once."""
+        """Prefetch the headers of these files, if that is faster than reading them one by one."""
 
     def header(self, path: Path) -> Header:
         return read_header(path)
 
     def beside(self, path: Path, name: str) -> Path | None:
-        """Next to the file as it was named, or else next to the file that it links to."""
+        """Find the file `name` next to `path`, or else next to the file that `path` links to."""
         places = (path.with_name(name), path.resolve().with_name(name))
         return next(filter(self.has, places), None)
 
     def download(self, paths: Sequence[Path]) -> list[str]:
-        """The command that brings these files here, if they need one."""
+        """Return the command that downloads these files, or nothing if they are here."""
         return []
 
 
 class PartialDownloads(Location):
-    """Files of which only the header need have arrived. Each goes by its final name and size."""
+    """Reads the headers of unfinished downloads, and gives each file its final name and size."""
 
     def has(self, path: Path) -> bool:
-        return _so_far(path).exists()
+        return _download_file(path).exists()
 
     def header(self, path: Path) -> Header:
-        header = read_header(present := _so_far(path), as_finished=path)
+        header = read_header(present := _download_file(path), as_finished=path)
         if (size := present.stat().st_size) < header.file_size:
             log.warning(
                 "%s is cut off, at %s of %s. This goes by its header: finish the download before "
@@ -108,19 +88,19 @@ class PartialDownloads(Location):
 
 
 def final_name(path: Path) -> Path:
-    """Of a download, once it is finished."""
+    """Return the name that a download will have once it is finished."""
     stem = path.with_name(path.stem) if path.suffix in _UNFINISHED else path
-    return stem if stem.suffix == ".gguf" and _so_far(stem) == path else path
+    return stem if stem.suffix == ".gguf" and _download_file(stem) == path else path
 
 
 def downloads_in(folder: Path, pattern: str) -> list[Path]:
-    """The final names of the files that match, whether they are finished or not."""
+    """Return the final names of the files that match, be their download finished or not."""
     found = (path for suffix in ("", *_UNFINISHED) for path in folder.glob(pattern + suffix))
     return sorted({final_name(path) for path in found if not path.is_dir()})
 
 
-def _so_far(path: Path) -> Path:
-    """Firefox keeps the final name with an empty file."""
+def _download_file(path: Path) -> Path:
+    """Find the file that holds a download's bytes. Firefox leaves an empty one at `path`."""
     unfinished = (path.with_name(path.name + suffix) for suffix in _UNFINISHED)
     begun = path.is_file() and path.stat().st_size
     return path if begun else next(filter(Path.exists, unfinished), path)
@@ -129,17 +109,8 @@ def _so_far(path: Path) -> Path:
 DISK = Location()
 
 
-# Each shard after the first has an id for its tensors, and the first has a weighted sum of those.
-SHARD_ID, SHARD_ID_BYTES = "ggufkit.split.id", 5
-_WEIGHT, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64  # Shard n's weight is _WEIGHT to the nth.
-MAX_BLOCKS = 1 << 12  # Real models reach 100.
-_COUNTING = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
-SPLIT_KINDS = {**_COUNTING, SHARD_ID: Kind.U64}
-_SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
-
-
 class Structure:
-    """What headers say of a model. It may be on disk, or only planned."""
+    """A model's metadata and the shapes of its tensors. It may be on disk, or only planned."""
 
     if TYPE_CHECKING:
 
@@ -166,7 +137,7 @@ class Structure:
 
 @dataclass(frozen=True)
 class PlannedModel(Structure):
-    """A model as it would be."""
+    """A model that has not been written."""
 
     path: Path
     metadata: Metadata
@@ -175,6 +146,8 @@ class PlannedModel(Structure):
 
 @dataclass(frozen=True)
 class Model(Structure):
+    """A model whose files exist."""
+
     shards: tuple[Header, ...]
     location: Location = field(default=DISK, compare=False, repr=False)
 
@@ -197,20 +170,20 @@ class Model(Structure):
 
 
 def stem_of(path: Path) -> str:
-    """The name without `.gguf` and without a shard number."""
+    """Return a file's name without `.gguf` and without a shard number."""
     match = _SHARD_NAME.fullmatch(path.name)
     return match[1] if match else path.name.removesuffix(".gguf")
 
 
 def shard_paths(main: Path, count: int) -> list[Path]:
-    """The files of a model of `count` shards that is named after `main`."""
+    """Return the paths of a model of `count` shards that is named after `main`."""
     if count == 1:
         return [main]
     return [main.with_name(f"{stem_of(main)}-{i + 1:05}-of-{count:05}.gguf") for i in range(count)]
 
 
 def first_shard(path: Path) -> Path:
-    """By its name alone, the first shard of the set that `path` belongs to."""
+    """Return the first shard of the set that a file belongs to, going by its name alone."""
     match = _SHARD_NAME.fullmatch(path.name)
     return shard_paths(path, int(match[3]))[0] if match and int(match[3]) else path
 
@@ -221,16 +194,17 @@ def split_keys(number: int, count: int, tensors: int) -> dict[str, Value]:
 
 
 def shard_id(shard: Header) -> int:
-    """The id that ggufkit gave a shard, or 0 if it gave none.
+    """Return the id that ggufkit gave a shard, or 0 if it gave none.
 
     llama.cpp's tools copy the first shard's keys into a set of their own, and then append the
-    `split.` keys. So an id that stands before those was left over from another set."""
+    `split.` keys. So an id that stands before those was left over from another set.
+    """
     keys = [key for key in shard.metadata if key in ("split.count", SHARD_ID)]
     return shard.keys.integer(SHARD_ID) if keys == ["split.count", SHARD_ID] else 0
 
 
 def sum_of_ids(ids: Iterable[int]) -> int:
-    """What the first shard holds, given the ids of the later ones in order."""
+    """Return the id that the first shard holds, given the ids of the later shards in order."""
     return sum(each * pow(_WEIGHT, n, _MODULUS) for n, each in enumerate(ids, 1)) % _MODULUS
 
 
@@ -287,8 +261,11 @@ def _check_set(model: Model) -> None:
 
 
 def _check_ids(model: Model) -> None:
-    """If just one shard is foreign, the sum is off by its weight times a difference of two ids.
-    That is a small number, and so it shows which shard that is."""
+    """Refuse shards that were not written together, and name the odd one if there is just one.
+
+    The sum is then off by that shard's weight times a difference of two ids. Such a difference is
+    small, so dividing by each weight in turn shows which shard it is.
+    """
     first, *others = map(shard_id, model.shards)
     if not (excess := (sum_of_ids(others) - first) % _MODULUS):
         return
@@ -305,11 +282,33 @@ def _check_ids(model: Model) -> None:
     )
 
 
+def foreign_kind(metadata: Metadata, tensors: Collection[str]) -> str | None:
+    """Return `diffusion` or `other` for a file that was made for another program than llama.cpp.
+
+    Any one sign of llama.cpp gives None, so that a model that lost a key is not taken for foreign.
+    """
+    architecture = value_or(metadata, "general.architecture", "")
+    declared = value_or(metadata, "general.type", "")
+    if (
+        declared in ("adapter", "mmproj", "imatrix")
+        or architecture == "clip"
+        or f"{architecture}.block_count" in metadata
+        or "tokenizer.ggml.model" in metadata
+        or any(map(_OUR_TENSORS.match, tensors))
+    ):
+        return None
+    named = _DIFFUSERS.match(architecture) or declared == "diffusion"
+    return "diffusion" if named or any(map(_DIFFUSER_TENSORS.search, tensors)) else "other"
+
+
 def block_counts(model: Structure) -> tuple[int, int]:
-    """All blocks, and those that are not for multi-token prediction."""
+    """Return the number of all blocks, and of those that are not for multi-token prediction."""
     blocks = model.parameters.integer("block_count", 0)
     layers = blocks - model.parameters.integer("nextn_predict_layers", 0)
     if not 0 <= layers <= blocks <= MAX_BLOCKS:
-        message = f"{model.path} claims {blocks:,} blocks and {layers:,} layers. Download it again"
-        raise ModelError("file.limit", message)
+        cause = f"{model.path} claims {blocks:,} blocks and {layers:,} layers"
+        raise ModelError("file.limit", cause, "Download it again")
     return blocks, layers
+
+
+lenient = value_or  # MOVED

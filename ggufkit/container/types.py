@@ -9,7 +9,7 @@ from ggufkit.errors import UsageError
 
 @dataclass(frozen=True)
 class TensorType:
-    """Values are stored in blocks: `block` values in `size` bytes. Both are 0 for a fork's type."""
+    """A ggml type, which stores `block` values in `size` bytes. Both are 0 for a fork's type."""
 
     id: int
     name: str
@@ -29,7 +29,7 @@ class TensorType:
         return 8 * self.size / self.block
 
     def fits(self, width: int) -> bool:
-        """Whether a row of `width` values is a whole number of blocks."""
+        """Tell whether a row of `width` values is a whole number of blocks."""
         return width % self.block == 0
 
     def nbytes(self, shape: Sequence[int]) -> int:
@@ -87,4 +87,4 @@ def type_by_id(type_id: int) -> TensorType:
 def type_by_name(name: str) -> TensorType:
     if found := TYPES.get({"FP8": "F8_E4M3"}.get(name.upper(), name.upper())):
         return found
-    raise UsageError(f"{name!r} is not a tensor type. The types are {', '.join(TYPES)}")
+    raise UsageError(f"{name!r} is not a tensor type", f"The types are {', '.join(TYPES)}")

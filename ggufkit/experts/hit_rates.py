@@ -1,31 +1,46 @@
-"""From a trace to counts, and to what a fill order and LRU would have found resident.
+"""Counting the picks in a routing trace, and simulating a pinned fill order and an LRU cache on it.
 
-The end of the trace is held out: half of it, or 4 million picks if that is less. The order is made
-from what comes before, and LRU is warmed up on it.
+The hit rates are taken on the end of the trace: half of it, or 4 million picks if that is less.
+The fill order is made from what comes before, and the LRU cache is warmed up on that.
 """
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufkit.container.model import Model
 from ggufkit.errors import InputError
-from ggufkit.experts.shape import Experts
-from ggufkit.experts.usage import SHARES, HitRates, Pairs, Usage, fill_order, rounded, sizes_of
+from ggufkit.experts.shape import Experts, RecordedModel, require_experts
+from ggufkit.experts.traces import recorded_trace
+from ggufkit.experts.usage import (
+    SHARES,
+    Choice,
+    HitRates,
+    Pairs,
+    Usage,
+    fill_order,
+    round_curve,
+    sizes_of,
+)
 from ggufkit.kernels import Array, kernel
 
 _KEPT = 1 << 23  # picks from the end of a trace
+_NAME_BYTES = 32  # of an architecture, in a recording
 
 
 def from_trace(batches: Iterable[Pairs], experts: Experts, origin: object) -> Usage:
-    def counted(pairs: Pairs) -> NDArray[np.int64]:
+    """Count the picks in a trace, and add hit rates if it is long enough to hold some out."""
+
+    def count_picks(pairs: Pairs) -> NDArray[np.int64]:
         shape = experts.layers, experts.count
         return np.bincount(pairs, minlength=shape[0] * shape[1]).reshape(shape)
 
     kept: list[Pairs] = []
-    counts = counted(np.empty(0, np.int64))
+    counts = count_picks(np.empty(0, np.int64))
     for batch in batches:
-        counts += counted(batch)
+        counts += count_picks(batch)
         kept.append(batch)
         while sum(map(len, kept[1:])) >= _KEPT:
             del kept[0]
@@ -33,23 +48,42 @@ def from_trace(batches: Iterable[Pairs], experts: Experts, origin: object) -> Us
         raise InputError(f"{origin} holds no picks of experts", "Record a longer trace")
     tail = np.concatenate(kept)[-_KEPT:]
     earlier, held_out = np.split(tail, [(len(tail) + 1) // 2])
-    tokens = len(held_out) and Usage(experts.binding, counted(held_out)).tokens(experts)
+    tokens = len(held_out) and Usage(experts.binding, count_picks(held_out)).tokens(experts)
     if not tokens:
         return Usage(experts.binding, counts)
 
     sizes = sizes_of(experts)
-    order = fill_order(experts, Usage(experts.binding, counts - counted(held_out)))
+    order = fill_order(experts, Usage(experts.binding, counts - count_picks(held_out)))
     # A runtime traces only the layers that it does not hold on the GPU.
     order = order[np.isin(order // experts.count, np.flatnonzero(counts.any(axis=1)))]
     capacities, wanted = np.array(SHARES) * sizes[order].sum(), sizes[held_out].sum()
     static = [missed_by_order(order, sizes, held_out, each) for each in capacities]
     lru = [missed_by_lru(tail, sizes, each, len(earlier)) for each in capacities[:-1]]
-    hits = (rounded(1 - np.array(missed) / wanted) for missed in (static, [*lru, 0]))
+    hits = (round_curve(1 - np.array(missed) / wanted) for missed in (static, [*lru, 0]))
     return Usage(experts.binding, counts, HitRates(tokens, SHARES, *hits))
 
 
+def recorded_usage(
+    recorded: RecordedModel, choices: Iterator[Choice], model: Model, origin: str
+) -> Usage | None:
+    """Count the picks in a recording that was made with `model`. Return None if it has none."""
+    if not (first := next(choices, None)):
+        return None
+    experts = require_experts(model)
+    name = model.architecture.encode(errors="replace")[:_NAME_BYTES]
+    vocabulary = len(model.keys.texts("tokenizer.ggml.tokens", []))
+    if recorded != (name, experts.blocks, experts.count, vocabulary):
+        raise InputError(
+            f"{origin} was recorded with another model: its experts or tokenizer differ from "
+            f"those of {model.path}",
+            "Record this one with `ggufkit exec --record`",
+        )
+    trace = recorded_trace(itertools.chain([first], choices), experts, origin)
+    return from_trace(trace, experts, origin)
+
+
 def missed_by_order(order: Pairs, sizes: Array, trace: Pairs, capacity: float) -> int:
-    """The bytes that `trace` reads from storage if the start of `order` is pinned."""
+    """Return the bytes that a trace reads from storage, with `capacity` bytes of `order` pinned."""
     cold = sizes.copy()
     cold[order[np.cumsum(sizes[order]) <= capacity]] = 0
     return int(cold[trace].sum())
@@ -57,7 +91,7 @@ def missed_by_order(order: Pairs, sizes: Array, trace: Pairs, capacity: float) -
 
 @kernel
 def missed_by_lru(trace: Pairs, sizes: Array, capacity: float, warm_up: int) -> int:
-    """As above, for a cache that starts empty, and leaving out the first `warm_up` picks.
+    """Return the bytes that a trace reads through an LRU cache, after its first `warm_up` picks.
 
     The trace itself is the queue: the entry to evict is the oldest that is its pair's last use.
     """

@@ -1,7 +1,12 @@
-"""A model's routed experts. A *pair* is one block's expert, numbered block * count + expert."""
+"""The routed experts of a model, as its header describes them.
+
+A *pair* is one expert of one block, numbered block * count + expert. A *slab* is one expert's part
+of a tensor.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -20,7 +25,7 @@ class Experts:
     count: int  # in each block that has any
     used: tuple[int, ...]  # by one token, in each block
     tensors: Mapping[int, tuple[TensorShape, ...]]  # by block; experts have equal parts of each
-    binding: str  # what counts belong to; every quant of a model has the same
+    binding: str  # a digest that ties counts to a model; every quant of it has the same
 
     @property
     def routed(self) -> list[int]:
@@ -28,12 +33,21 @@ class Experts:
         return [block for block in sorted(self.tensors) if block < self.layers]
 
     def slabs(self, block: int) -> list[int]:
-        """The bytes of one expert in each of a block's tensors."""
+        """Return the bytes of one expert in each of a block's tensors."""
         return [tensor.nbytes // self.count for tensor in self.tensors.get(block, ())]
 
 
-def _follows(tensor: TensorShape, count: int) -> bool:
-    """Whether the feed-forward router, with `count` experts, picks the tensor's slabs.
+class RecordedModel(NamedTuple):
+    """What a recording says of the model that it was made with. All quants of it agree in this."""
+
+    architecture: bytes
+    blocks: int
+    experts: int
+    vocabulary: int
+
+
+def _is_routed(tensor: TensorShape, count: int) -> bool:
+    """Tell whether the feed-forward router, with `count` experts, picks the tensor's slabs.
 
     Neighbouring experts share each slab of `ffn_*_chexps`, and so each has a part of it.
     `attn_v_exps` has a router of its own, which no profile counts, and llama.cpp's --n-cpu-moe
@@ -46,12 +60,12 @@ def _follows(tensor: TensorShape, count: int) -> bool:
 
 
 def experts_of(model: Structure) -> Experts | None:
-    """None for a dense model."""
+    """Describe a model's routed experts, or return None for a dense model."""
     count, (blocks, layers) = model.parameters.integer("expert_count", 0), block_counts(model)
     by_block: dict[int, tuple[TensorShape, ...]] = {}
     for tensor in model.tensors.values():
         block = expert_layer(tensor.name)
-        if block is not None and block < blocks and tensor.nbytes and _follows(tensor, count):
+        if block is not None and block < blocks and tensor.nbytes and _is_routed(tensor, count):
             by_block[block] = (*by_block.get(block, ()), tensor)
     if not any(block < layers for block in by_block):
         return None
@@ -70,5 +84,6 @@ def require_experts(model: Structure) -> Experts:
         return experts
     raise UsageError(
         f"{model.path} is a {model.architecture} model with no routed experts, so there are none "
-        "to count or rank. `ggufkit plan` says what would help it"
+        "to count or rank",
+        "`ggufkit plan` says what would help it",
     )

@@ -1,4 +1,6 @@
-"""Routing traces of other runtimes, as a stream of pairs in the order that they were used.
+"""Reading routing traces, as a stream of pairs (see shape.py) in the order that they were used.
+
+A trace comes from a recording of `exec`, or from another runtime in one of these formats:
 
 llama.cpp:  "MCT1" | u32 layers | u32 used | u32 groups | the groups
             records of  i32 layer | i32 used | i32 n | i32 id[n]
@@ -14,7 +16,7 @@ import logging
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from gzip import BadGzipFile
 from pathlib import Path
@@ -27,16 +29,19 @@ from ggufkit.container.model import MAX_BLOCKS
 from ggufkit.decoding import is_text, open_text
 from ggufkit.errors import InputError
 from ggufkit.experts.shape import Experts
-from ggufkit.experts.usage import Pairs
+from ggufkit.experts.usage import Choice, Pairs
 from ggufkit.job import progress
 from ggufkit.text import streams
 
-# A routing trace as a table of pos,layer,id,id,..., however a script or a spreadsheet saved it.
-
+_MAX_IDS = 1 << 20  # in one record
+_BATCH = 1 << 18  # pairs
+_NO_EXPERT = 0xFFFF  # in a recording
+_DAMAGE = (EOFError, zlib.error, BadGzipFile, zstandard.ZstdError, struct.error)
+_Record = tuple[int, tuple[int, ...]]  # a layer, and experts of it
 
 _MAX_LINE = 1 << 16
 _MOST_TITLE_LINES = 8
-_DELIMITERS = "\t;|, "  # a comma may also stand inside a number, and a space beside any of them
+_DELIMITERS = "\t;|, "  # in this order: a comma may be inside a number, and a space anywhere
 _POSITION = re.compile(r"pos|tok|step")
 _LAYER = re.compile(r"layer|block|blk|il$")
 _EXPERT = re.compile(r"(ids?|e|top|k|pick)[\W\d_]*$|.*expert(?!.*(weight|score|prob|count))")
@@ -48,18 +53,122 @@ _ABSENT = ("", "nan", "na", "n/a", "null", "none")  # as rows of unequal length 
 log = logging.getLogger(__name__)
 
 
+def read_trace(path: Path, experts: Experts, encoding: str | None = None) -> Iterator[Pairs]:
+    """Yield the pairs of a trace file in batches, without those of MTP blocks.
+
+    The format is told from the content, and gzip and zstd are unpacked.
+    """
+    if not path.is_file():
+        raise InputError(f"{path} is not a file", "Name a routing trace: MCT1, Strata or CSV")
+    pairs: list[int] = []
+    routed = set(experts.routed)
+    with open(path, "rb") as file, progress("reading a trace", path.stat().st_size) as advance:
+        try:
+            stream = streams.decompressed(streams.Peekable(file, advance))
+            for layer, ids in _records(stream, experts, path, encoding):
+                if not 0 <= layer < experts.blocks or (layer < experts.layers) != (layer in routed):
+                    raise ValueError(f"it routes in block {layer}, which has no experts")
+                if stray := [each for each in ids if not 0 <= each < experts.count]:
+                    raise ValueError(f"it picks expert {stray[0]}, and there are {experts.count}")
+                if layer in routed:
+                    pairs += [layer * experts.count + each for each in ids]
+                if len(pairs) >= _BATCH:
+                    yield np.array(pairs, np.int64)
+                    pairs = []
+        except _DAMAGE as error:
+            raise InputError(f"{path} is damaged or cut off ({error})", "Get it again") from None
+        except ValueError as error:
+            raise InputError(
+                f"{path} is not a routing trace of this model: {error}",
+                "Record one with this model, in MCT1, Strata or CSV form",
+            ) from None
+    yield np.array(pairs, np.int64)
+
+
+def recorded_trace(choices: Iterable[Choice], experts: Experts, origin: str) -> Iterator[Pairs]:
+    """Yield the pairs of a recording in batches, ordered token by token as in generation.
+
+    A prompt is evaluated block by block, and in that order a cache would seem far better than it is.
+    """
+    batch, size, blocks = [np.empty(0, np.int64)], 0, list(experts.tensors)
+    for step in _steps(choices):
+        picks = np.concatenate([each for _, each in step], axis=1)
+        block = np.repeat([block for block, _ in step], [each.shape[1] for _, each in step])
+        made = picks != _NO_EXPERT
+        if (picks[made] >= experts.count).any() or not np.isin(block, blocks).all():
+            raise InputError(f"{origin} is damaged", "Copy or record it again")
+        batch.append((block * experts.count + picks)[made & (block < experts.layers)])
+        if (size := size + len(batch[-1])) >= _BATCH:
+            yield np.concatenate(batch)
+            batch, size = batch[:1], 0
+    yield np.concatenate(batch)
+
+
+def _steps(choices: Iterable[Choice]) -> Iterator[list[Choice]]:
+    """Group choices into forward passes, in which blocks rise and see the same number of tokens.
+
+    The last block may see fewer tokens of a prompt, and then forms a group of its own.
+    """
+    step: list[Choice] = []
+    for block, picks in choices:
+        if step and (block <= step[-1][0] or len(picks) != len(step[-1][1])):
+            yield step
+            step = []
+        step.append((block, picks))
+    yield step
+
+
+def _records(
+    stream: streams.Peekable, experts: Experts, path: Path, encoding: str | None
+) -> Iterator[_Record]:
+    if stream.head.startswith(b"MCT1"):
+        return _mct1_records(io.BufferedReader(stream), experts)
+    if is_text(stream.head, encoding):
+        return csv_records(open_text(io.BufferedReader(stream), path, encoding), path)
+    return _strata_records(io.BufferedReader(stream))
+
+
+def _integers(file: IO[bytes], count: int) -> tuple[int, ...] | None:
+    """Read `count` 32-bit integers, or return None if the file ends first."""
+    if not 0 <= count <= _MAX_IDS:
+        raise ValueError(f"a record claims {count:,} numbers")
+    data = file.read(4 * count)
+    return struct.unpack(f"<{count}i", data) if len(data) == 4 * count else None
+
+
+def _mct1_records(file: IO[bytes], experts: Experts) -> Iterator[_Record]:
+    *_, groups = struct.unpack("<4sIII", file.read(16))
+    if groups > MAX_BLOCKS:
+        raise ValueError(f"it claims {groups:,} groups of layers")
+    for _ in range(groups):
+        _, count, layers = struct.unpack("<III", file.read(12))
+        if count != experts.count:
+            raise ValueError(f"it has {count} experts in a layer, not {experts.count}")
+        _integers(file, layers)
+        (tensors,) = struct.unpack("<40xI", file.read(44))  # after two shares and three sizes
+        _integers(file, 2 * tensors)
+    while (head := _integers(file, 3)) and (ids := _integers(file, head[2])) is not None:
+        yield head[0], ids
+
+
+def _strata_records(file: IO[bytes]) -> Iterator[_Record]:
+    while (head := _integers(file, 2)) and (both := _integers(file, 2 * head[1])) is not None:
+        yield head[0], both[: head[1]]
+
+
 @dataclass(frozen=True)
 class _Columns:
+    """Which columns of a CSV trace hold what."""
+
     delimiter: str
     position: int = 0
     layer: int = 1
     others: frozenset[int] = frozenset()  # that hold no ids
 
-    def record(self, line: str) -> tuple[int, tuple[int, ...]]:
+    def parse(self, line: str) -> _Record:
         cells = _cells(line, self.delimiter)
-        if len(cells) <= max(self.position, self.layer):
-            raise ValueError(line)
-        if not _NUMERIC.fullmatch(cells[self.position]):
+        too_short = len(cells) <= max(self.position, self.layer)
+        if too_short or not _NUMERIC.fullmatch(cells[self.position]):
             raise ValueError(line)
         skipped = self.others | {self.position, self.layer}
         ids = [cell for i, cell in enumerate(cells) if i not in skipped]
@@ -67,15 +176,19 @@ class _Columns:
             return int(cells[self.layer]), tuple(map(int, ids))
         except ValueError:
             pass
-        # One cell may hold a list of them.
+        # The ids may be floats, or a list in one cell.
         inner = r"[\s,\[\]]" if self.delimiter == "," else r",?\s|[\[\]]"
         words = (word for cell in ids for word in re.split(inner, cell))
         present = (word for word in words if word.lower() not in _ABSENT)
-        return _whole(cells[self.layer]), tuple(map(_whole, present))
+        return _parse_integer(cells[self.layer]), tuple(map(_parse_integer, present))
 
 
-def csv_records(text: IO[str], name: object) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """A layer and its experts for each row. Raises ValueError with the cause."""
+def csv_records(text: IO[str], name: object) -> Iterator[_Record]:
+    """Yield the layer and the experts of each row, however a script or a spreadsheet saved them.
+
+    The file may have `# ` comments, and a header with a title above it. Any other line raises
+    ValueError, unless it is the last one and was cut off.
+    """
     columns: _Columns | None = None
     header, titles, unfinished = "", list[ValueError](), None
     for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE), ""), 1):
@@ -88,16 +201,14 @@ def csv_records(text: IO[str], name: object) -> Iterator[tuple[int, tuple[int, .
             continue
         if not columns:
             delimiter = next((each for each in _DELIMITERS if each in row.strip()), ",")
-            if columns := _named_columns(row, delimiter, name):
+            if columns := _parse_header(row, delimiter, name):
                 header = row
                 continue
             if _COMMENT.match(row) or row.startswith("sep="):
                 continue
-            if (
-                not _NUMERIC.fullmatch(_cells(row, delimiter)[0])
-                and len(titles) < _MOST_TITLE_LINES
-            ):
-                titles.append(_not_a_row(number, row))
+            is_title = not _NUMERIC.fullmatch(_cells(row, delimiter)[0])
+            if is_title and len(titles) < _MOST_TITLE_LINES:
+                titles.append(_row_error(number, row))
                 continue
             columns = _Columns(delimiter)
             if titles:  # a header that is not understood may name the columns in another order
@@ -105,21 +216,25 @@ def csv_records(text: IO[str], name: object) -> Iterator[tuple[int, tuple[int, .
         if _COMMENT.match(row):
             continue
         try:
-            yield columns.record(row)
+            yield columns.parse(row)
         except ValueError:
-            unfinished = _not_a_row(number, row)
+            unfinished = _row_error(number, row)
             if line.endswith("\n") or number == 1:
                 raise unfinished from None
     if titles and not columns:
         raise titles[0]
 
 
-def _not_a_row(number: int, row: str) -> ValueError:
+def _row_error(number: int, row: str) -> ValueError:
     return ValueError(f"line {number:,} is not pos,layer,id,id,... in whole numbers ({row[:40]!r})")
 
 
-def _named_columns(row: str, delimiter: str, name: object) -> _Columns | None:
-    """None unless the row is a header."""
+def _parse_header(row: str, delimiter: str, name: object) -> _Columns | None:
+    """Read a header, or return None if the row does not name a position and a layer.
+
+    The columns may come in any order. If some are named as experts (id1, e0, expert_2), the rest
+    are left out with a warning.
+    """
     names = [cell.lower().lstrip("# ") for cell in _cells(row.lstrip("# "), delimiter)]
     position, layer = (
         next((i for i, each in enumerate(names) if pattern.match(each)), None)
@@ -150,83 +265,10 @@ def _cells(row: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _whole(cell: str) -> int:
-    """A column with gaps is saved as floats, and numpy.savetxt gives every number an exponent."""
+def _parse_integer(cell: str) -> int:
+    """Parse an integer, also as 3.0 (from a column with gaps) or 3.0e+00 (from numpy.savetxt)."""
     if _EXPONENT.fullmatch(cell) and float(cell).is_integer():
         return int(float(cell))
     if not (match := _WHOLE.fullmatch(cell)):
         raise ValueError(cell)
     return int(match[1])
-
-
-_MAX_IDS = 1 << 20  # in one record
-_BATCH = 1 << 18
-_DAMAGE = (EOFError, zlib.error, BadGzipFile, zstandard.ZstdError, struct.error)
-_Record = tuple[int, tuple[int, ...]]  # a layer, and experts of it
-
-
-def read_trace(path: Path, experts: Experts, encoding: str | None = None) -> Iterator[Pairs]:
-    """The format goes by content, and gzip and zstd are unpacked. MTP blocks are left out."""
-    if not path.is_file():
-        raise InputError(f"{path} is not a file", "Name a routing trace: MCT1, Strata or CSV")
-    pairs: list[int] = []
-    routed = set(experts.routed)
-    with open(path, "rb") as file, progress("reading a trace", path.stat().st_size) as advance:
-        try:
-            stream = streams.decompressed(streams.Peekable(file, advance))
-            for layer, ids in _records(stream, experts, path, encoding):
-                if not 0 <= layer < experts.blocks or (layer < experts.layers) != (layer in routed):
-                    raise ValueError(f"it routes in block {layer}, which has no experts")
-                if stray := [each for each in ids if not 0 <= each < experts.count]:
-                    raise ValueError(f"it picks expert {stray[0]}, and there are {experts.count}")
-                if layer in routed:
-                    pairs += [layer * experts.count + each for each in ids]
-                if len(pairs) >= _BATCH:
-                    yield np.array(pairs, np.int64)
-                    pairs = []
-        except _DAMAGE as error:
-            raise InputError(f"{path} is damaged or cut off ({error})", "Get it again") from None
-        except ValueError as error:
-            raise InputError(
-                f"{path} is not a routing trace of this model: {error}",
-                "Record one with this model, in MCT1, Strata or CSV form",
-            ) from None
-    yield np.array(pairs, np.int64)
-
-
-def _records(
-    stream: streams.Peekable, experts: Experts, path: Path, encoding: str | None
-) -> Iterator[_Record]:
-    if stream.head.startswith(b"MCT1"):
-        return _llama_cpp(io.BufferedReader(stream), experts)
-    if is_text(stream.head, encoding):
-        return csv_records(open_text(io.BufferedReader(stream), path, encoding), path)
-    return _strata(io.BufferedReader(stream))
-
-
-def _integers(file: IO[bytes], count: int) -> tuple[int, ...] | None:
-    """None at the end of the file."""
-    if not 0 <= count <= _MAX_IDS:
-        raise ValueError(f"a record claims {count:,} numbers")
-    data = file.read(4 * count)
-    return struct.unpack(f"<{count}i", data) if len(data) == 4 * count else None
-
-
-def _llama_cpp(file: IO[bytes], experts: Experts) -> Iterator[_Record]:
-    *_, groups = struct.unpack("<4sIII", file.read(16))
-    if groups > MAX_BLOCKS:
-        raise ValueError(f"it claims {groups:,} groups of layers")
-    for _ in range(groups):
-        _, count, layers = struct.unpack("<III", file.read(12))
-        if count != experts.count:
-            raise ValueError(f"it has {count} experts in a layer, not {experts.count}")
-        _integers(file, layers)
-        (tensors,) = struct.unpack("<40xI", file.read(44))  # after two shares and three sizes
-        _integers(file, 2 * tensors)
-    while (head := _integers(file, 3)) and (ids := _integers(file, head[2])) is not None:
-        yield head[0], ids
-
-
-def _strata(file: IO[bytes]) -> Iterator[_Record]:
-    while (head := _integers(file, 2)) and (both := _integers(file, 2 * head[1])) is not None:
-        yield head[0], both[: head[1]]

@@ -1,4 +1,9 @@
-"""How often each expert was picked, as profiles and a model's metadata keep it."""
+"""How often each expert is picked, and the fill order that follows from that.
+
+The *fill order* ranks all experts of all layers by use per byte, so any prefix of it is the set to
+keep in that much memory. The counts are stored in profiles and in a model's metadata, and the order
+can be exported for other runtimes. docs/format.md describes each form.
+"""
 
 import json
 import struct
@@ -12,20 +17,30 @@ from numpy.typing import NDArray
 
 from ggufkit.container.metadata import Kind, Value, u32, u64
 from ggufkit.container.model import MAX_BLOCKS, Structure
-from ggufkit.container.tensors import EXPERTS_PREFIX, same_input
+from ggufkit.container.tensors import EXPERTS_PREFIX, names_with_same_input
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.shape import MAX_PAIRS, Experts, experts_of
 from ggufkit.quant.imatrix import Imatrix
+from ggufkit.units import ceil_div
 
+VERSION = 1  # of the keys in a model
 SHARES = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 MAX_COUNT = 1 << 48
 _LEAST_TOKENS, _LEAST_PICKS = 2048, 50  # to trust a sample: in all, and for the average expert
+_CURVES = ("shares", "fill_order", "lru")
+_CSV_TOKENS = 1 << 14  # An exported CSV trace is scaled down to this length.
+
+Pairs = NDArray[np.int64]  # shape.py says how experts are numbered.
+Choice = tuple[int, NDArray[np.uint16]]  # a block, and its picks in one step as [token, pick]
 
 
 @dataclass(frozen=True)
 class HitRates:
-    """The share of wanted bytes that was resident, on tokens that the order was not made from,
-    with each of `shares` of the experts' bytes in memory. Chance is that share itself."""
+    """The share of the wanted bytes that was found in memory, on held-out tokens.
+
+    Each curve has a point for each of `shares`, the share of the experts' bytes that fits in
+    memory. A random choice of experts would hit just that share.
+    """
 
     tokens: int
     shares: tuple[float, ...]
@@ -43,7 +58,9 @@ class HitRates:
 
 @dataclass(frozen=True, eq=False)
 class Usage:
-    binding: str
+    """How many times each expert was picked."""
+
+    binding: str  # as in `Experts`
     counts: NDArray[np.int64]  # [layer, expert]; a layer that was not observed is all zeros
     hit_rates: HitRates | None = None  # only a trace gives them
 
@@ -55,6 +72,7 @@ class Usage:
             raise ValueError("an expert count is out of range")
 
     def tokens(self, experts: Experts) -> int:
+        """Return how many tokens were counted, going by the block that saw the most."""
         return max(int(self.counts[block].sum()) // experts.used[block] for block in experts.routed)
 
     def to_json(self) -> dict[str, Any]:
@@ -65,17 +83,19 @@ class Usage:
     def from_json(cls, facts: dict[str, Any]) -> "Usage":
         rates = None
         if stored := facts["hit_rates"]:
-            curves = (tuple(map(float, stored[name])) for name in ("shares", "fill_order", "lru"))
+            curves = (tuple(map(float, stored[name])) for name in _CURVES)
             rates = HitRates(int(stored["tokens"]), *curves)
         return cls(str(facts["binding"]), np.array(facts["counts"], np.int64), rates)
 
 
 def tokens_to_trust(experts: Experts) -> int:
+    """Return how many tokens must be counted for the ranking of experts to be reliable."""
     fewest = min(experts.used[block] for block in experts.routed)
     return max(_LEAST_TOKENS, _LEAST_PICKS * experts.count // fewest)
 
 
 def require_fit(usage: Usage, experts: Experts | None, origin: object, model: Path) -> Usage:
+    """Return `usage`, or refuse it if it was counted on another model."""
     shape = experts and (experts.binding, (experts.layers, experts.count))
     if (usage.binding, usage.counts.shape) != shape:
         raise InputError(
@@ -87,10 +107,15 @@ def require_fit(usage: Usage, experts: Experts | None, origin: object, model: Pa
 
 
 def from_imatrix(imatrix: Imatrix, experts: Experts) -> Usage | None:
-    """None for a legacy file, or one converted from it, whose counts are single or all alike."""
+    """Take the counts of experts from an imatrix.
+
+    Return None for a legacy imatrix, or one converted from it, which cannot tell experts apart.
+    """
     counts = np.zeros((experts.layers, experts.count), np.int64)
     for block in experts.routed:
-        names = (name for tensor in experts.tensors[block] for name in same_input(tensor.name))
+        names = (
+            name for tensor in experts.tensors[block] for name in names_with_same_input(tensor.name)
+        )
         own = map(imatrix.counts.get, names)
         row = next((row for row in own if row is not None and len(row) == experts.count), None)
         if row is not None:
@@ -100,15 +125,15 @@ def from_imatrix(imatrix: Imatrix, experts: Experts) -> Usage | None:
     return Usage(experts.binding, counts) if np.ptp(counts, axis=1).any() else None
 
 
-def added(parts: Sequence[Usage]) -> Usage:
-    """Counts add up. Hit rates are averaged, weighted by the tokens that each was taken on."""
+def sum_usage(parts: Sequence[Usage]) -> Usage:
+    """Add up counts, and average the hit rates, weighted by the tokens that each was taken on."""
     rates, traced = None, [part.hit_rates for part in parts if part.hit_rates]
     if traced:
         weights = [each.tokens for each in traced]
 
         def mean(name: str) -> tuple[float, ...]:
             curves = [np.interp(SHARES, each.shares, getattr(each, name)) for each in traced]
-            return rounded(np.average(curves, axis=0, weights=weights))
+            return round_curve(np.average(curves, axis=0, weights=weights))
 
         rates = HitRates(min(sum(weights), MAX_COUNT), SHARES, mean("fill_order"), mean("lru"))
     try:
@@ -117,21 +142,13 @@ def added(parts: Sequence[Usage]) -> Usage:
         raise InputError("together these count over 2^48 picks of experts", "Merge fewer") from None
 
 
-def rounded(curve: Sequence[float] | NDArray[np.float64]) -> tuple[float, ...]:
-    """Never falling, and to four places, which an f32 key keeps."""
+def round_curve(curve: Sequence[float] | NDArray[np.float64]) -> tuple[float, ...]:
+    """Round a curve to the four places that an f32 key keeps, and stop it from falling."""
     return tuple(np.maximum.accumulate(np.round(curve, 4)).tolist())
 
 
-# The fill order: all experts of all layers, ranked by use per byte.
-#
-# Any prefix of it is the set to keep in memory with that many bytes.
-
-
-Pairs = NDArray[np.int64]
-
-
 def rates_of(experts: Experts, usage: Usage | None) -> NDArray[np.float64]:
-    """By pair, the chance that a token picks it. A layer with no counts is used evenly."""
+    """Return each expert's chance of being picked by a token. Without counts, all are equal."""
     rates = np.zeros((experts.blocks, experts.count))
     for block in experts.routed:
         # One is added, since an expert that a sample missed is rare, and not unused.
@@ -141,13 +158,13 @@ def rates_of(experts: Experts, usage: Usage | None) -> NDArray[np.float64]:
 
 
 def sizes_of(experts: Experts) -> NDArray[np.int64]:
-    """By pair, its bytes; 0 in a block that has no experts."""
+    """Return each expert's size in bytes, by pair. It is 0 in a block that has no experts."""
     sizes = [sum(experts.slabs(block)) for block in range(experts.blocks)]
     return np.repeat(np.array(sizes, np.int64), experts.count)
 
 
 def fill_order(experts: Experts, usage: Usage | None) -> Pairs:
-    """Ties go round the layers, so that each gets its part. MTP blocks come last."""
+    """Rank experts by use per byte. Ties rotate through the layers, and MTP blocks come last."""
     sizes = sizes_of(experts)
     pairs = np.flatnonzero(sizes)
     worth = rates_of(experts, usage)[pairs] / sizes[pairs]
@@ -155,7 +172,7 @@ def fill_order(experts: Experts, usage: Usage | None) -> Pairs:
 
 
 def share_served(experts: Experts, usage: Usage, share: float) -> float:
-    """The skew: how much of the counted traffic the hottest `share` of the bytes served."""
+    """Return the share of the counted traffic that the hottest `share` of the bytes served."""
     order, rates = fill_order(experts, usage), rates_of(experts, usage)
     order = order[rates[order] > 0]
     sizes = sizes_of(experts)[order]
@@ -163,14 +180,8 @@ def share_served(experts: Experts, usage: Usage, share: float) -> float:
     return float(np.interp(share * held[-1], held, served) / served[-1])
 
 
-# Expert counts and the fill order, as arrays in a model's metadata. See docs/format.md.
-
-
-VERSION = 1
-_CURVES = ("shares", "fill_order", "lru")
-
-
 def usage_keys(experts: Experts, usage: Usage) -> dict[str, Value]:
+    """Return the keys that embed counts, their fill order and any hit rates in a model."""
     keys = {
         "version": u32(VERSION),
         "counts": Value.array(Kind.U64, usage.counts.ravel().tolist()),
@@ -195,33 +206,32 @@ def embedded_usage(model: Structure) -> Usage | None:
         counts = np.array(keys.integers("counts"), np.int64).reshape(experts.layers, experts.count)
         rates, held_out = None, keys.under("held_out")
         if "tokens" in held_out:
-            curves = (rounded(held_out.numbers(name)) for name in _CURVES)
+            curves = (round_curve(held_out.numbers(name)) for name in _CURVES)
             rates = HitRates(held_out.integer("tokens"), *curves)
         return Usage(experts.binding, counts, rates)
     except (ValueError, OverflowError) as error:
-        message = f"{origin} is damaged ({error}). Replace it with `ggufkit repack --profile`"
-        raise InputError(message) from None
+        remedy = "Replace it with `ggufkit repack --profile`"
+        raise InputError(f"{origin} is damaged ({error})", remedy) from None
 
 
-# The fill order in the forms that other runtimes read. docs/format.md describes each.
+def encode_fill_order(
+    name: str, experts: Experts, usage: Usage, layers: int | None = None
+) -> Iterator[bytes]:
+    """Export the fill order in the format called `name`, for another runtime.
 
-
-_CSV_TOKENS = 1 << 14  # longer counts are scaled down to this
-
-
-def encode(name: str, experts: Experts, usage: Usage, layers: int | None = None) -> Iterator[bytes]:
-    """`layers` is STRP's n_layers. By default it leaves out the MTP blocks, as Strata does."""
+    `layers` is STRP's n_layers. By default it leaves out the MTP blocks, as Strata does.
+    """
     if name == "strp":
-        return _strp(experts, usage, experts.layers if layers is None else layers)
-    writers = {"ds4": _ds4, "csv": _csv, "json": _json}
+        return _as_strp(experts, usage, experts.layers if layers is None else layers)
+    writers = {"ds4": _as_ds4, "csv": _as_csv, "json": _as_json}
     if name not in writers:
-        raise UsageError(f"{name!r} is not a format. The formats are strp, {', '.join(writers)}")
+        raise UsageError(f"{name!r} is not a format", f"The formats are strp, {', '.join(writers)}")
     if layers is not None:
         raise UsageError("--layers sets a field that only STRP has", "Leave it out")
     return (text.encode() for text in writers[name](experts, usage))
 
 
-def _strp(experts: Experts, usage: Usage, layers: int) -> Iterator[bytes]:
+def _as_strp(experts: Experts, usage: Usage, layers: int) -> Iterator[bytes]:
     if not experts.layers <= layers <= MAX_BLOCKS or experts.count > 0xFFFF:
         raise UsageError(
             f"STRP cannot hold this model in {layers:,} layers: it has {experts.layers}, or "
@@ -237,8 +247,8 @@ def _strp(experts: Experts, usage: Usage, layers: int) -> Iterator[bytes]:
     return iter((head, pairs.tobytes(), ranks.tobytes()))
 
 
-def _ranked(experts: Experts, usage: Usage) -> Iterator[tuple[int, int, int, float, int]]:
-    """Layer, expert, count, picks per token and bytes."""
+def _ranked_rows(experts: Experts, usage: Usage) -> Iterator[tuple[int, int, int, float, int]]:
+    """Yield each expert's layer, number, count, picks per token and bytes, in fill order."""
     rates, sizes = rates_of(experts, usage), sizes_of(experts)
     for pair in fill_order(experts, usage).tolist():
         layer, expert = divmod(pair, experts.count)
@@ -246,23 +256,23 @@ def _ranked(experts: Experts, usage: Usage) -> Iterator[tuple[int, int, int, flo
             yield layer, expert, int(usage.counts[layer, expert]), rates[pair], int(sizes[pair])
 
 
-def _ds4(experts: Experts, usage: Usage) -> Iterator[str]:
-    rows = (row for row in _ranked(experts, usage) if row[2])
+def _as_ds4(experts: Experts, usage: Usage) -> Iterator[str]:
+    rows = (row for row in _ranked_rows(experts, usage) if row[2])
     yield "# ds4 expert hotlist v1\n# layer expert hits weight\n"
     yield "".join(f"{layer} {expert} {hits} {rate:.6g}\n" for layer, expert, hits, rate, _ in rows)
 
 
-def _csv(experts: Experts, usage: Usage) -> Iterator[str]:
-    """A made-up trace with the same counts, since its reader takes nothing else."""
+def _as_csv(experts: Experts, usage: Usage) -> Iterator[str]:
+    """Write a made-up trace with the same counts, for a runtime that reads only traces."""
     scale = min(_CSV_TOKENS / max(usage.tokens(experts), 1), 1)
     for layer in experts.routed:
         counts = np.ceil(usage.counts[layer] * scale).astype(np.int64)
         ids = np.repeat(np.arange(experts.count), counts).astype(str)
-        rows = -(-len(ids) // min(experts.used[layer], 512))  # lines stay under 4,096 bytes
+        rows = ceil_div(len(ids), min(experts.used[layer], 512))  # lines stay under 4,096 bytes
         yield "".join(f"{row},{layer},{','.join(ids[row::rows])}\n" for row in range(rows))
 
 
-def _json(experts: Experts, usage: Usage) -> Iterator[str]:
+def _as_json(experts: Experts, usage: Usage) -> Iterator[str]:
     document = {
         "format": "ggufkit-fill-order",
         "version": 1,
@@ -272,7 +282,12 @@ def _json(experts: Experts, usage: Usage) -> Iterator[str]:
         "hit_rates": usage.to_json()["hit_rates"],
         "fill_order": [
             {"layer": layer, "expert": expert, "count": count, "size": size}
-            for layer, expert, count, _, size in _ranked(experts, usage)
+            for layer, expert, count, _, size in _ranked_rows(experts, usage)
         ],
     }
     yield json.dumps(document) + "\n"
+
+
+added = sum_usage  # MOVED
+
+encode = encode_fill_order  # MOVED

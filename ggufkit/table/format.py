@@ -1,4 +1,10 @@
-"""The paged format: its keys, its page arithmetic and its stub. See docs/format.md."""
+"""The paged format: its keys, its page arithmetic and its stub. docs/format.md specifies it.
+
+A paged model keeps its table in two files of pages: a *hot* file that stays in RAM, and a *cold*
+file that is read on demand. The remaining GGUF, the *trunk*, has a small *stub* in the table's
+place. A row's *position* counts through the hot file and then the cold one. The rows that a profile
+ranked come first, and all others follow in row order, as the *tail*.
+"""
 
 import bisect
 import itertools
@@ -6,7 +12,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ggufkit.container.header import TensorSpec
+from ggufkit.container.header import ALIGNMENT_KEY, TensorSpec
 from ggufkit.container.metadata import Keys, Kind, Value, text, u32, u64
 from ggufkit.container.types import TYPES, TensorType
 from ggufkit.errors import ModelError
@@ -14,14 +20,14 @@ from ggufkit.quant.formats import table_type_by_id
 from ggufkit.table.geometry import MAX_ROWS, Binding, Geometry
 from ggufkit.units import MAX_PAGE_SIZE, PAGE_SIZE, ceil_div, round_up
 
-VERSION = 2  # which is written. Version 1 lacks page checksums and the trellis types
+VERSION = 2  # Version 1 lacks page checksums and the trellis types.
 PREFIX = "ggufkit.table"
 PROFILE_PREFIX = "ggufkit.ngram_profile"
 PARTS = ("hot", "cold")
 INDEX_TENSORS = ("index.marks", "index.ranks", "index.slots")
 CHECKSUMS_TENSOR, PAGES_TENSOR = "checksums", "pages"
-RANK_STRIDE = 256
-MIN_HEADS = 4
+RANK_STRIDE = 256  # rows for each entry of index.ranks
+MIN_HEADS = 4  # in a band, for the bridge to recover a hash from the stub's rows
 STUB_MAGIC = b"GKSTUB01"
 ID_BYTES = 16
 _NAN = b"\x00\x00\xc0\x7f"
@@ -33,19 +39,20 @@ def index_bytes(rows: int, profiled_rows: int) -> int:
 
 
 def rows_per_page(page_type: TensorType, width: int, page_size: int) -> int:
-    """Rows lie end to end in whole blocks, so a block may serve two rows."""
+    """Count the rows that fit in a page. They lie end to end, so two rows may share a block."""
     return page_size // page_type.size * page_type.block // width
 
 
 @dataclass(frozen=True)
 class TablePart:
-    """The pages of one table file, which hold the positions from `start` up to `stop`."""
+    """The pages of the hot or the cold file, which hold the positions from `start` up to `stop`."""
 
-    part: str
+    name: str  # one of PARTS
     type: TensorType
     start: int
     stop: int
     rows_per_page: int
+    first_checksum: int  # where its pages begin in the list of checksums
 
     @property
     def pages(self) -> int:
@@ -54,45 +61,39 @@ class TablePart:
 
 @dataclass(frozen=True)
 class Paging:
-    """How a table lies in pages. Positions run through the hot file, then the cold file."""
+    """How a table is divided into pages and files. A table's id is a digest of these fields too."""
 
     width: int
     page_size: int
     hot_type: TensorType
     cold_type: TensorType
     rows: int
-    profiled_rows: int  # at positions from 0, in the index's order
+    profiled_rows: int  # They have the positions from 0, in the order that the index gives.
     tail_start: int  # the position of the first unprofiled row
     stored_rows: int  # positions in all; a row whose position is beyond them reads as zeros
     hot_rows: int
     version: int = VERSION
 
     @property
-    def sections(self) -> tuple[TablePart, TablePart]:
-        def section(part: str, kind: TensorType, start: int, stop: int) -> TablePart:
-            return TablePart(
-                part, kind, start, stop, rows_per_page(kind, self.width, self.page_size)
-            )
-
-        return (
-            section("hot", self.hot_type, 0, self.hot_rows),
-            section("cold", self.cold_type, self.hot_rows, self.stored_rows),
-        )
-
-    @property
     def hot(self) -> TablePart:
-        return self.sections[0]
+        per_page = rows_per_page(self.hot_type, self.width, self.page_size)
+        return TablePart("hot", self.hot_type, 0, self.hot_rows, per_page, 0)
 
     @property
     def cold(self) -> TablePart:
-        return self.sections[1]
+        per_page = rows_per_page(self.cold_type, self.width, self.page_size)
+        start, stop = self.hot_rows, self.stored_rows
+        return TablePart("cold", self.cold_type, start, stop, per_page, self.hot.pages)
 
     @property
     def parts(self) -> tuple[TablePart, TablePart]:
-        return self.sections  # OLD: `sections` becomes `parts`
+        return self.hot, self.cold
+
+    sections = parts  # OLD: parts
 
     @property
     def dropped(self) -> bool:
+        """Whether the unprofiled rows were left out of the files."""
         return self.stored_rows - self.tail_start < self.rows - self.profiled_rows
 
     @property
@@ -100,38 +101,39 @@ class Paging:
         return index_bytes(self.rows, self.profiled_rows)
 
     @property
-    def checked_pages(self) -> int:
-        """Those that have a checksum."""
-        return sum(section.pages for section in self.sections) if self.version > 1 else 0
+    def checksum_count(self) -> int:
+        return self.hot.pages + self.cold.pages if self.version > 1 else 0
 
-    def page_number(self, section: TablePart, page: int) -> int:
-        """In the list of checksums, of a section's `page`."""
-        return page + (self.sections[0].pages if section.part == "cold" else 0)
-
-    def rows_in(self, section: TablePart) -> int:
-        """Its positions, less those before the tail that belong to no row."""
-        gap = min(section.stop, self.tail_start) - max(section.start, self.profiled_rows)
-        return section.stop - section.start - max(gap, 0)
+    def rows_in(self, part: TablePart) -> int:
+        """Count the rows in one file. The positions that pad the start of the tail hold none."""
+        padding = min(part.stop, self.tail_start) - max(part.start, self.profiled_rows)
+        return part.stop - part.start - max(padding, 0)
 
     def hot_size(self, rows: int) -> int:
-        """The bytes of a hot file that holds `rows`: a page of header, and its tensors."""
-        slabs = replace(self, hot_rows=rows).slabs("hot")
-        return self.page_size + sum(round_up(slab.nbytes, self.page_size) for slab in slabs)
+        """Return the bytes that the hot file would take if it held `rows` positions."""
+        tensors = replace(self, hot_rows=rows).tensors("hot")
+        return self.page_size + sum(round_up(each.nbytes, self.page_size) for each in tensors)
 
-    def slabs(self, part: str) -> list[TensorSpec]:
-        pages = self.sections[PARTS.index(part)].pages
+    def tensors(self, part: str) -> list[TensorSpec]:
+        """List the tensors of the hot or the cold file, in their order there."""
+        if part == "cold":
+            return [TensorSpec(PAGES_TENSOR, (self.page_size, self.cold.pages), TYPES["I8"])]
+        marks, ranks, slots = INDEX_TENSORS
         strides = ceil_div(self.rows, RANK_STRIDE)
-        shapes = ((strides * RANK_STRIDE // 64,), (strides,), (self.profiled_rows,))
-        kinds = (TYPES["I64"], TYPES["I32"], TYPES["I32"])
-        index = list(map(TensorSpec, INDEX_TENSORS, shapes, kinds)) if part == "hot" else []
-        if part == "hot" and self.version > 1:
-            index.append(TensorSpec(CHECKSUMS_TENSOR, (self.checked_pages,), TYPES["I32"]))
-        return [*index, TensorSpec(PAGES_TENSOR, (self.page_size, pages), TYPES["I8"])]
+        tensors = [
+            TensorSpec(marks, (strides * RANK_STRIDE // 64,), TYPES["I64"]),
+            TensorSpec(ranks, (strides,), TYPES["I32"]),
+            TensorSpec(slots, (self.profiled_rows,), TYPES["I32"]),
+        ]
+        if self.version > 1:
+            tensors.append(TensorSpec(CHECKSUMS_TENSOR, (self.checksum_count,), TYPES["I32"]))
+        return [*tensors, TensorSpec(PAGES_TENSOR, (self.page_size, self.hot.pages), TYPES["I8"])]
 
     def file_keys(
-        self, part: str, table_id: str, checksum: int, list_checksum: int = 0
+        self, part: str, table_id: str, index_checksum: int, list_checksum: int
     ) -> dict[str, Value]:
-        own = {
+        """Return the metadata of the hot or the cold file."""
+        keys = {
             "version": u32(self.version),
             "id": text(table_id),
             "part": text(part),
@@ -139,11 +141,11 @@ class Paging:
             "hot_type": u32(self.hot_type.id),
             "cold_type": u32(self.cold_type.id),
             **{name: u64(getattr(self, name)) for name in _COUNTS},
-            "index_checksum": u64(checksum),
+            "index_checksum": u64(index_checksum),
         }
         if self.version > 1:
-            own["list_checksum"] = u32(list_checksum)
-        return {"general.alignment": u32(self.page_size), **prefixed(own)}
+            keys["list_checksum"] = u32(list_checksum)
+        return {ALIGNMENT_KEY: u32(self.page_size), **prefixed(keys)}
 
 
 def prefixed(keys: dict[str, Value]) -> dict[str, Value]:
@@ -165,12 +167,12 @@ def lay_out(
     hot_budget: int,
     drop: bool = False,
 ) -> Paging:
-    """The paging whose hot file is the largest within `hot_budget` bytes, or just the index."""
-    hot_per_page, cold_per_page = (
-        rows_per_page(t, width, page_size) for t in (hot_type, cold_type)
-    )
+    """Page a table with the largest hot file that fits in `hot_budget` bytes.
+
+    The hot file always holds the index, even if that alone is over the budget.
+    """
     # Cutting where pages of both types end lets a later cut elsewhere copy pages as they are.
-    step = math.lcm(hot_per_page, cold_per_page)
+    step = math.lcm(*(rows_per_page(kind, width, page_size) for kind in (hot_type, cold_type)))
     tail_start = profiled_rows if drop else round_up(profiled_rows, step)
     stored_rows = tail_start + (0 if drop else rows - profiled_rows)
     paging = Paging(
@@ -178,48 +180,44 @@ def lay_out(
     )
     if paging.hot_size(stored_rows) <= hot_budget:
         return replace(paging, hot_rows=stored_rows)
-    cuts = range(0, stored_rows, step)
-    fitting = bisect.bisect(cuts, hot_budget, key=paging.hot_size)
+    fitting = bisect.bisect(range(0, stored_rows, step), hot_budget, key=paging.hot_size)
     return replace(paging, hot_rows=max(fitting - 1, 0) * step)
 
 
 def require_version(keys: Keys) -> int:
     if not 1 <= (version := keys.under(PREFIX).integer("version")) <= VERSION:
-        message = f"{keys.path} is in version {version} of the paged format. Upgrade ggufkit"
-        raise ModelError("paged.version", message)
+        cause = f"{keys.path} is in version {version} of the paged format"
+        raise ModelError("paged.version", cause, "Upgrade ggufkit")
     return version
 
 
+def damage_error(rule: str, path: object, cause: str) -> ModelError:
+    return ModelError(rule, f"{path} is damaged: {cause}", "Download it again")
+
+
 def read_paging(file_keys: Keys) -> Paging:
+    """Read the paging from the keys of a hot or a cold file, and check that it is possible."""
     version, keys = require_version(file_keys), file_keys.under(PREFIX)
-    p = Paging(
-        width := keys.integer("width"),
-        file_keys.integer("general.alignment"),
-        table_type_by_id(keys.integer("hot_type"), width),
-        table_type_by_id(keys.integer("cold_type"), width),
-        **{name: keys.integer(name) for name in _COUNTS},
-        version=version,
-    )
-    sound = (
-        p.width > 0
-        and PAGE_SIZE <= p.page_size <= MAX_PAGE_SIZE
-        and all(
-            t.known and rows_per_page(t, p.width, p.page_size) for t in (p.hot_type, p.cold_type)
-        )
-        and 0 <= p.profiled_rows <= min(p.rows, p.tail_start)
-        and 0 < p.rows <= MAX_ROWS
-        and p.stored_rows - p.tail_start in (0, p.rows - p.profiled_rows)
-        and 0 <= p.hot_rows <= p.stored_rows
-    )
-    if not sound:
-        message = f"{keys.path} is damaged: its keys contradict each other. Download it again"
-        raise ModelError("paged.header", message)
-    return p
+    width, page_size = keys.integer("width"), file_keys.integer(ALIGNMENT_KEY)
+    hot, cold = (table_type_by_id(keys.integer(f"{part}_type"), width) for part in PARTS)
+    counts = {name: keys.integer(name) for name in _COUNTS}
+    paging = Paging(width, page_size, hot, cold, **counts, version=version)
+    if not (
+        width > 0
+        and PAGE_SIZE <= page_size <= MAX_PAGE_SIZE
+        and all(kind.known and rows_per_page(kind, width, page_size) for kind in (hot, cold))
+        and 0 <= paging.profiled_rows <= min(paging.rows, paging.tail_start)
+        and 0 < paging.rows <= MAX_ROWS
+        and paging.stored_rows - paging.tail_start in (0, paging.rows - paging.profiled_rows)
+        and 0 <= paging.hot_rows <= paging.stored_rows
+    ):
+        raise damage_error("paged.header", keys.path, "its keys contradict each other")
+    return paging
 
 
 @dataclass(frozen=True)
 class Stub:
-    """What stands in for the table in the trunk. Row 0 names the table; the rest is NaN."""
+    """The F32 tensor in the table's place in the trunk. It holds the table's id, and then NaN."""
 
     width: int
     sizes: tuple[int, ...]  # the moduli that the bridge gives llama.cpp in place of head sizes
@@ -248,9 +246,12 @@ def primes_from(start: int) -> Iterator[int]:
 
 
 def stub_for(geometry: Geometry) -> Stub:
-    """Each band gets primes whose product exceeds 2^64, so its residues determine the hash."""
-    moduli = tuple(itertools.islice(primes_from(2 ** ceil_div(64, geometry.heads)), geometry.heads))
-    sizes = moduli * geometry.bands
+    """Make a stub whose head sizes are primes with a product over 2^64 in each band.
+
+    By the Chinese remainder theorem, the rows that llama.cpp asks for then give away the hash.
+    """
+    primes = primes_from(2 ** ceil_div(64, geometry.heads))
+    sizes = tuple(itertools.islice(primes, geometry.heads)) * geometry.bands
     return Stub(geometry.width, sizes, tuple(itertools.accumulate(sizes[:-1], initial=1)))
 
 

@@ -1,7 +1,8 @@
 """The hash constants of a model's n-gram table, read from its keys and checked.
 
-A *band* is the heads that share one hash: those of one module and one n-gram order. Bands are
-numbered module by module, shortest order first, and heads band by band.
+The model hashes the last few tokens, and each *head* looks that hash up in its own range of the
+table's rows. A *band* is the heads that share one hash: those of one module and one n-gram length.
+Bands are numbered module by module, shortest n-gram first, and heads band by band.
 """
 
 import itertools
@@ -28,14 +29,14 @@ _FORK_TABLE = re.compile(r"ple_ngram_embd\.\d+\.weight|blk\.\d+\.engram_embd\.we
 class Geometry:
     architecture: str
     width: int  # values in a row
-    modules: int
-    ngram_size: int
+    modules: int  # the layers that read the table, each with its own hashes
+    ngram_size: int  # the longest n-gram; the shortest has two tokens
     heads: int  # in each band
     multipliers: tuple[int, ...]
     head_sizes: tuple[int, ...]
     head_offsets: tuple[int, ...]
     filler_token: int  # stands in for a missing predecessor: Qwen's EOS, or DeepSeek's padding
-    token_map: Value | None  # DeepSeek only
+    token_map: Value | None  # DeepSeek maps each token through this array before hashing.
 
     @property
     def bands(self) -> int:
@@ -52,15 +53,18 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Binding:
-    """What a profile belongs to. Every quant of a model has the same binding."""
+    """Digests of a model's hash constants and tokenizer. A profile fits models that share both."""
 
     hash: str
     tokenizer: str
 
 
 def has_table(model: Structure) -> bool:
-    """Going by architecture and keys, since Gemma uses the tensor's name for something else. A
-    file that is only a table lacks some of those keys, and does not count."""
+    """Tell whether a model has a hashed n-gram table in a form that ggufkit reads.
+
+    The tensor's name is no proof, since Gemma uses it for something else. A file that is only a
+    table lacks some of the hash keys, and does not count.
+    """
     return (
         model.architecture in ARCHITECTURES
         and not is_table_only(model)
@@ -71,11 +75,11 @@ def has_table(model: Structure) -> bool:
 
 def read_geometry(model: Structure) -> Geometry:
     if not has_table(model):
-        raise UsageError(_why_no_table(model))
+        raise _no_table_error(model)
     keys = model.parameters
     deepseek = model.architecture == "deepseek41"
     if deepseek:
-        keys.integers("engram.token_map")
+        keys.integers("engram.token_map")  # This raises if the key is missing or mistyped.
     geometry = Geometry(
         architecture=model.architecture,
         width=keys.integer("embedding_length_per_layer_input"),
@@ -89,11 +93,11 @@ def read_geometry(model: Structure) -> Geometry:
         token_map=model.metadata[f"{keys.prefix}engram.token_map"] if deepseek else None,
     )
     if cause := _inconsistency(geometry):
-        raise misfit(model, cause)
+        raise keys_mismatch_error(model, cause)
     return geometry
 
 
-def misfit(model: Structure, cause: str) -> ModelError:
+def keys_mismatch_error(model: Structure, cause: str) -> ModelError:
     return ModelError(
         "table.keys",
         f"the hash keys of {model.path} do not fit its table: {cause}",
@@ -104,13 +108,17 @@ def misfit(model: Structure, cause: str) -> ModelError:
 def require_shape(model: Structure, geometry: Geometry, width: int, rows: int) -> None:
     """Refuse a table of `rows` rows of `width` values, unless the heads can be read from it."""
     if width != geometry.width:
-        raise misfit(model, f"rows are {width} wide, and the keys say {geometry.width}")
+        raise keys_mismatch_error(
+            model, f"rows are {width} wide, and the keys say {geometry.width}"
+        )
     if not geometry.rows_in_use <= rows <= MAX_ROWS:
-        raise misfit(model, f"the heads span {geometry.rows_in_use:,} rows, of {rows:,}")
+        raise keys_mismatch_error(
+            model, f"the heads span {geometry.rows_in_use:,} rows, of {rows:,}"
+        )
 
 
-def faults_of_heads(model: Structure, geometry: Geometry) -> Iterator[str]:
-    """Words for what keeps a model from using its table, though the rows can be read."""
+def head_defects(model: Structure, geometry: Geometry) -> Iterator[str]:
+    """Describe each way in which the heads would keep the model from using a readable table."""
     spans = sorted(zip(geometry.head_offsets, geometry.head_sizes, strict=True))
     if any(sum(a) > b[0] for a, b in itertools.pairwise(spans)):
         yield "the rows of two heads overlap"
@@ -133,6 +141,7 @@ def binding_of(model: Structure, geometry: Geometry) -> Binding:
 
 
 def _inconsistency(g: Geometry) -> str | None:
+    """Describe the first constant that contradicts the others or llama.cpp's limits."""
     if g.ngram_size < 2 or g.heads < 1 or g.width < 1:
         return "the n-gram size, the heads per order or the row width is too small"
     if g.architecture == "qwen4exp" and g.modules != 1:
@@ -150,35 +159,40 @@ def _inconsistency(g: Geometry) -> str | None:
 
 
 def _fork_layout(model: Structure) -> str | None:
+    """Describe how the table is stored, if that is in a way that only a fork of llama.cpp reads."""
     if TABLE in model.tensors:
         return "rows wrapped as integers" if model.tensors[TABLE].type in INTEGER_TYPES else None
     return next(filter(_FORK_TABLE.fullmatch, model.tensors), None)
 
 
-def _why_no_table(model: Structure) -> str:
+def _no_table_error(model: Structure) -> UsageError:
     if is_table_only(model):
-        return (
-            f"{model.path} is only a table, for llama.cpp's --ple. Name the model instead; "
-            f"repack puts this table in it with --table-from {as_argument(model.path)}"
+        return UsageError(
+            f"{model.path} is only a table, for llama.cpp's --ple",
+            "Name the model instead; repack puts this table in it with --table-from "
+            + as_argument(model.path),
         )
     if layout := _fork_layout(model):
-        return (
-            f"{model.path} holds its n-gram table in a fork's layout ({layout}). "
-            "Use a release made for upstream llama.cpp"
+        return UsageError(
+            f"{model.path} holds its n-gram table in a fork's layout ({layout})",
+            "Use a release made for upstream llama.cpp",
         )
     by_token = f" (its {TABLE} is indexed by token)" if TABLE in model.tensors else ""
-    return (
-        f"{model.path} is a {model.architecture} model with no hashed n-gram table{by_token}. "
+    return UsageError(
+        f"{model.path} is a {model.architecture} model with no hashed n-gram table{by_token}",
         "For such a model, repack can requantize (--type), embed an expert fill order "
-        "(--imatrix) and edit keys (--set)"
+        "(--imatrix) and edit keys (--set)",
     )
 
 
 def rows_per_token(model: Structure) -> int:
-    """Gemma's table is indexed by token, and so is read one row at a time."""
+    """Count the table rows that a token reads. In Gemma's table, which has no hash, it is one."""
     return read_geometry(model).rows_per_token if has_table(model) else 1
 
 
 def hash_keys(model: Structure) -> dict[str, Value]:
     prefix = f"{model.architecture}.ple."
     return {key: value for key, value in model.metadata.items() if key.startswith(prefix)}
+
+
+faults_of_heads = head_defects  # MOVED

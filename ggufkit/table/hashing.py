@@ -17,7 +17,7 @@ Hashes = NDArray[np.uint64]  # [token, band]
 
 
 class Hasher:
-    """Hashes one stream of tokens, remembering the predecessors between calls."""
+    """Hashes one stream of tokens piece by piece, keeping the last few tokens between calls."""
 
     def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
@@ -30,14 +30,15 @@ class Hasher:
             self._filler = int(self._map[geometry.filler_token])
 
     def __call__(self, tokens: Tokens) -> Hashes:
-        """One row of hashes for each token that is not BREAK."""
+        """Return each band's hash at each token. BREAK separates documents, and gets no hashes."""
         g, back = self._geometry, len(self._history)
         stream = np.concatenate([self._history, tokens])
         self._history = stream[len(tokens) :]
+        # Once an n-gram reaches back to a stop, that token and all before it become the filler.
         if self._map is None:
             values = stream.astype(np.int64)
             stops = (values == BREAK) | (values == g.filler_token)
-            blocked = np.zeros(len(tokens), bool)  # being EOS does not cut a token's own context
+            blocked = np.zeros(len(tokens), bool)  # Qwen's EOS does not cut its own context.
         else:
             values = self._map[np.minimum(stream, len(self._map) - 1)]
             stops = values == BREAK
@@ -57,14 +58,14 @@ class Hasher:
 
 
 def rows_of(geometry: Geometry, hashes: Hashes) -> NDArray[np.int64]:
-    """[token, head] row numbers."""
+    """Return the row that each head reads for each token, as [token, head]."""
     sizes = np.array(geometry.head_sizes, np.uint64)
     residues = np.repeat(hashes, geometry.heads, axis=1) % sizes
     return residues.astype(np.int64) + np.array(geometry.head_offsets, np.int64)
 
 
 def in_batches(parts: Iterable[Hashes], size: int) -> Iterator[Hashes]:
-    """The same hashes, `size` tokens at a time; only the last batch may be shorter."""
+    """Regroup a stream of hashes into batches of `size` tokens. Only the last may be shorter."""
     held: list[Hashes] = []
     count = 0
     for part in parts:

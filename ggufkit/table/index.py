@@ -1,24 +1,26 @@
-"""The index: which rows are profiled, and the slot of each.
+"""The index of a paged table, which gives the position at which each row is stored.
 
-marks  one bit for each row, set if it is profiled
+marks  one bit for each row, set if the row is profiled
 ranks  for each 256 rows, the number of profiled rows before them
-slots  for each profiled row, in row order, its position in the paged table
+slots  for each profiled row, in row order, its position
+
+An unprofiled row needs no entry, because those rows are stored in row order.
 """
 
 import bisect
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from ggufkit.container.header import Header
 from ggufkit.kernels import Array, kernel, popcount
-from ggufkit.table.format import RANK_STRIDE
+from ggufkit.table.format import PREFIX, RANK_STRIDE, damage_error
 from ggufkit.units import ceil_div
 
-_WORDS = RANK_STRIDE // 64
-_STEP = 1 << 22
+_WORDS_PER_RANK = RANK_STRIDE // 64
+_WORDS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,20 +34,16 @@ class Index:
         return self.marks, self.ranks, self.slots
 
     @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
-
-    @property
     def profiled_rows(self) -> int:
         return len(self.slots)
 
     def positions(self, rows: NDArray[np.int64], tail_start: int) -> NDArray[np.int64]:
-        """Where each row is stored. Unprofiled rows follow `tail_start`, in row order."""
+        """Return where each row is stored, given the position of the first unprofiled row."""
         found = _positions(self.marks, self.ranks, self.slots, rows.ravel(), tail_start)
         return found.reshape(rows.shape)
 
     def row_at(self, position: int, tail_start: int) -> int:
-        """The inverse of `positions`, by bisection; for messages."""
+        """Find the row that is stored at a position. It is slow, and meant for error messages."""
         profiled = position < tail_start
         nth = int(np.argmax(self.slots == position)) if profiled else position - tail_start
 
@@ -56,11 +54,13 @@ class Index:
         return bisect.bisect_right(range(len(self.ranks) * RANK_STRIDE), nth, key=alike_up_to)
 
     def profiled_before(self, row: int) -> int:
+        """Count the profiled rows whose number is below `row`."""
         if row >= len(self.ranks) * RANK_STRIDE:
             return len(self.slots)
         return _rank(self.marks, self.ranks, row)
 
-    def profiled(self, start: int, stop: int) -> NDArray[np.bool_]:
+    def profiled_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Tell for each row from `start` up to `stop` whether it is profiled."""
         bits = self.marks.view(np.uint8)[start // 8 : ceil_div(stop, 8)]
         return np.unpackbits(bits, bitorder="little")[start % 8 :][: stop - start].view(bool)
 
@@ -71,59 +71,72 @@ class Index:
         return hasher.hexdigest()
 
     def checksum(self) -> int:
-        """The sum of word[i] * (2i + 1), mod 2^64, over the 32-bit words of the three arrays.
+        """Sum word[i] * (2i + 1), modulo 2^64, over the 32-bit words of the three arrays.
 
-        Unlike a digest, it takes a runtime three lines and no noticeable time.
+        A runtime can check this in three lines and no noticeable time, unlike a digest.
         """
-        total = start = 0
-        for words in self._words():
-            odd = np.arange(2 * start + 1, 2 * (start + len(words)), 2, dtype=np.uint64)
-            total += int(odd @ words)
-            start += len(words)
+        total = done = 0
+        for array in self.arrays:
+            for start in range(0, array.nbytes // 4, _WORDS_AT_ONCE):
+                words = array.view(np.uint32)[start : start + _WORDS_AT_ONCE]
+                odd = np.arange(2 * done + 1, 2 * (done + len(words)), 2, dtype=np.uint64)
+                total += int(odd @ words)
+                done += len(words)
         return total % (1 << 64)
 
     def in_range(self) -> bool:
-        """Whether following the index can never leave its arrays or the clustered pages."""
-        ranks, profiled = _rank_directory(self.marks)
+        """Tell whether every lookup stays inside the arrays and gives a profiled position."""
+        ranks, profiled = _count_marks(self.marks)
         return (
             profiled == len(self.slots)
             and np.array_equal(ranks, self.ranks)
             and (not profiled or self.slots.max() < profiled)
         )
 
-    def _words(self) -> Iterator[Array]:
-        for array in self.arrays:
-            words = array.view(np.uint32)
-            yield from (words[start : start + _STEP] for start in range(0, len(words), _STEP))
 
-
-def source_order(rows: int) -> Index:
-    """The index of a table that is paged but not clustered."""
-    marks = np.zeros(ceil_div(rows, RANK_STRIDE) * _WORDS, np.uint64)
-    return Index(marks, _rank_directory(marks)[0], np.empty(0, np.uint32))
+def unclustered_index(rows: int) -> Index:
+    """Return the index of a table whose rows are paged in their original order."""
+    marks = np.zeros(ceil_div(rows, RANK_STRIDE) * _WORDS_PER_RANK, np.uint64)
+    return Index(marks, _count_marks(marks)[0], np.empty(0, np.uint32))
 
 
 def index_of_order(marks: Array, order: Array) -> Index:
-    """`order` lists the marked rows by slot."""
-    ranks, _ = _rank_directory(marks)
+    """Build the index that stores row `order[i]` at position i. `marks` has those rows set."""
+    ranks, _ = _count_marks(marks)
     return Index(marks, ranks, _slots(marks, ranks, order))
 
 
-def _rank_directory(marks: Array) -> tuple[NDArray[np.uint32], int]:
-    counts = np.bitwise_count(marks).reshape(-1, _WORDS).sum(axis=1, dtype=np.uint32)
+def read_index(header: Header) -> Index:
+    """Mmap the index that a hot file or an undo file starts with, and check it."""
+    arrays: list[Array] = [
+        np.asarray(np.memmap(header.path, dtype, "r", tensor.offset, tensor.shape))
+        if tensor.nbytes
+        else np.empty(0, dtype)
+        for tensor, dtype in zip(header.tensors, ("<u8", "<u4", "<u4"), strict=False)
+    ]
+    index = Index(*arrays)
+    if index.checksum() != header.keys.integer(f"{PREFIX}.index_checksum") or not index.in_range():
+        raise damage_error("paged.index", header.path, "its index fails its checksum")
+    return index
+
+
+def _count_marks(marks: Array) -> tuple[NDArray[np.uint32], int]:
+    """Return the `ranks` array that belongs to these marks, and how many marks are set."""
+    counts = np.bitwise_count(marks).reshape(-1, _WORDS_PER_RANK).sum(axis=1, dtype=np.uint32)
     return np.cumsum(counts, dtype=np.uint32) - counts, int(counts.sum())
 
 
 @kernel
 def bit_of(row: int) -> np.uint64:
+    """Return the mask of a row's bit in the word `marks[row >> 6]`."""
     return np.uint64(1) << np.uint64(row & 63)
 
 
 @kernel
 def _rank(marks: Array, ranks: Array, row: int) -> int:
-    """The number of profiled rows before `row`."""
+    """Count the profiled rows before `row`."""
     rank = ranks[row // RANK_STRIDE] + popcount(marks[row >> 6] & (bit_of(row) - np.uint64(1)))
-    for word in range(row // RANK_STRIDE * _WORDS, row >> 6):
+    for word in range(row // RANK_STRIDE * _WORDS_PER_RANK, row >> 6):
         rank += popcount(marks[word])
     return int(rank)
 
@@ -131,7 +144,7 @@ def _rank(marks: Array, ranks: Array, row: int) -> int:
 @kernel
 def _slots(marks: Array, ranks: Array, order: Array) -> Array:
     slots = np.empty(len(order), np.uint32)
-    found = np.empty(4096, np.int64)  # ranks, then stores, so that cache misses overlap
+    found = np.empty(4096, np.int64)  # Ranking a batch before storing it overlaps cache misses.
     for start in range(0, len(order), len(found)):
         count = min(len(found), len(order) - start)
         for i in range(count):
@@ -148,3 +161,6 @@ def _positions(marks: Array, ranks: Array, slots: Array, rows: Array, tail_start
         rank = _rank(marks, ranks, row)
         positions[i] = slots[rank] if marks[row >> 6] & bit_of(row) else tail_start + row - rank
     return positions
+
+
+source_order = unclustered_index  # MOVED

@@ -1,4 +1,8 @@
-"""Finding a paged model's table files, and checking that they belong to its trunk."""
+"""A model's tensors and files, as code outside this package sees them.
+
+A standard model holds its table as one tensor. A paged model has a stub there, and two companion
+files. These functions hide that difference. They read only headers, and do not import numba.
+"""
 
 import contextlib
 import itertools
@@ -10,50 +14,22 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ggufkit.container.files import is_bare_name
-from ggufkit.container.header import Header, Tensor, TensorShape
+from ggufkit.container.header import Header, Tensor, TensorShape, TensorSpec
 from ggufkit.container.metadata import Kind, Value
 from ggufkit.container.model import Model, Structure
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.errors import ModelError
 from ggufkit.store.manifest import Manifest, manifest_path, read_manifest
-from ggufkit.table.format import (
-    ID_BYTES,
-    PARTS,
-    PREFIX,
-    Paging,
-    prefixed,
-    read_paging,
-    require_version,
-)
+from ggufkit.table import format
+from ggufkit.table.format import ID_BYTES, PARTS, PREFIX, Paging, damage_error, read_paging
 from ggufkit.table.geometry import has_table, rows_per_token
 
 _CHECKSUM_KEYS = (f"{PREFIX}.index_checksum", f"{PREFIX}.list_checksum")
-
-
-@dataclass(frozen=True)
-class TableFiles:
-    id: str
-    paging: Paging
-    headers: tuple[Header, ...]  # hot, then cold
-
-    @property
-    def paths(self) -> list[Path]:
-        return [header.path for header in self.headers]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(header.file_size for header in self.headers)
-
-
-@dataclass(frozen=True)
-class LogicalTensor:
-    """A tensor as the model computes with it, wherever its bytes are stored."""
-
-    name: str
-    shape: tuple[int, ...]
-    type: TensorType
-    nbytes: int
+# Where no reads were measured, figures for English prose are used: those of a stock table from
+# benchmarks/page_reads.py, and the least gain of the starter profile from benchmarks/starter.py.
+_DISTINCT_PAGES = 0.8  # for each row that a token uses, in a stock table
+_STARTER_GAINS = {0.0: 1.45, 1 / 27: 1.6, 4 / 27: 1.75}  # by the share of rows resident
 
 
 def is_paged(model: Structure) -> bool:
@@ -65,26 +41,18 @@ def format_of(model: Structure) -> Literal["standard", "paged"]:
 
 
 def paging_of(model: Model) -> Paging | None:
-    """Return how the model's table lies in pages, or None for a standard model."""
+    """Return how the model's table is divided into pages, or None for a standard model."""
     return open_table_files(model).paging if is_paged(model) else None
 
 
-def companion_files(model: Model) -> tuple[Header, ...]:
-    """Return the headers of the hot and the cold file. A standard model has neither."""
-    return open_table_files(model).headers if is_paged(model) else ()
+@dataclass(frozen=True)
+class LogicalTensor:
+    """A paged table, or one file's share of it, described as if it were a tensor."""
 
-
-def companion_bytes(model: Model) -> int:
-    return sum(header.file_size for header in companion_files(model))
-
-
-def headers_of(model: Model) -> list[Header]:
-    """Return the header of every file that running the model needs."""
-    return [*model.shards, *companion_files(model)]
-
-
-def files_of(model: Model) -> list[Path]:
-    return [header.path for header in headers_of(model)]
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
+    nbytes: int
 
 
 def logical_tensors(model: Model) -> dict[str, TensorShape]:
@@ -100,9 +68,9 @@ def logical_tensors(model: Model) -> dict[str, TensorShape]:
 
 
 def stored_tensors(model: Model) -> list[TensorShape]:
-    """Return a model's tensors with one entry for each type that they are stored in.
+    """List a model's tensors so that their sizes can be summed by type.
 
-    So a paged table appears twice, with the rows, type and size of its hot and of its cold file.
+    A paged table appears twice, with the rows, type and size of its hot and of its cold file.
     """
     tensors = without_stub(model)
     if paging := paging_of(model):
@@ -131,24 +99,57 @@ def without_hashed_table(model: Structure) -> list[TensorShape]:
 
 
 def unpaged_table(model: Model) -> Tensor | None:
-    """Return the table that llama.cpp itself would map, hashed or Gemma's, if there is one."""
+    """Return the table that llama.cpp itself would mmap, hashed or Gemma's, if there is one."""
     return None if is_paged(model) else model.tensors.get(TABLE)
 
 
+def companion_files(model: Model) -> tuple[Header, ...]:
+    """Return the headers of the hot and the cold file. A standard model has neither."""
+    return open_table_files(model).headers if is_paged(model) else ()
+
+
+def companion_bytes(model: Model) -> int:
+    return sum(header.file_size for header in companion_files(model))
+
+
+def headers_of(model: Model) -> list[Header]:
+    """Return the header of every file that running the model needs."""
+    return [*model.shards, *companion_files(model)]
+
+
+def files_of(model: Model) -> list[Path]:
+    return [header.path for header in headers_of(model)]
+
+
+@dataclass(frozen=True)
+class TableFiles:
+    id: str
+    paging: Paging
+    headers: tuple[Header, ...]  # hot, then cold
+
+    @property
+    def paths(self) -> list[Path]:
+        return [header.path for header in self.headers]
+
+    @property
+    def nbytes(self) -> int:  # OLD: companion_bytes(model)
+        return sum(header.file_size for header in self.headers)
+
+
 def open_table_files(model: Model) -> TableFiles:
+    """Find a paged model's hot and cold file, and check that they belong to its trunk."""
     if f"{PREFIX}.part" in model.metadata:
-        message = f"{model.path} is a table file. Name the .gguf file that it belongs to"
-        raise ModelError("paged.trunk", message)
-    require_version(model.keys)
+        remedy = "Name the .gguf file that it belongs to"
+        raise ModelError("paged.trunk", f"{model.path} is a table file", remedy)
+    format.require_version(model.keys)
     keys = model.keys.under(PREFIX)
-    names = [keys.text(f"{part}_file") for part in PARTS]
-    table_id = keys.text("id")
+    names, table_id = [keys.text(f"{part}_file") for part in PARTS], keys.text("id")
     if not all(map(is_bare_name, names)) or not re.fullmatch("[0-9a-f]" * 2 * ID_BYTES, table_id):
         cause = "its table's id is malformed, or a table file's name is a path"
-        raise ModelError("paged.trunk", f"{model.path} is damaged: {cause}", "Download it again")
-    paths = [_beside(model, name) for name in names]
-    headers = tuple(map(model.location.header, paths))
-    paging = read_paging(headers[0].keys)
+        raise damage_error("paged.trunk", model.path, cause)
+    paths = [_find_table_file(model, name) for name in names]
+    hot, _ = headers = tuple(map(model.location.header, paths))
+    paging = read_paging(hot.keys)
     for part, header in zip(PARTS, headers, strict=True):
         own = header.keys.under(PREFIX)
         if (own.text("id", ""), own.text("part", "")) != (table_id, part):
@@ -157,16 +158,16 @@ def open_table_files(model: Model) -> TableFiles:
                 f"{header.path} is not the {part} table file that {model.path} was made with",
                 "Download all of the model's files from one release",
             )
-        found = [(tensor.name, tensor.shape, tensor.type) for tensor in header.tensors]
-        wanted = [(slab.name, slab.shape, slab.type) for slab in paging.slabs(part)]
-        agrees = all(header.metadata.get(k) == headers[0].metadata.get(k) for k in _CHECKSUM_KEYS)
-        if found != wanted or read_paging(header.keys) != paging or not agrees:
-            message = f"{header.path} is damaged: it does not fit its keys. Download it again"
-            raise ModelError("paged.header", message)
+        if (
+            [TensorSpec(t.name, t.shape, t.type) for t in header.tensors] != paging.tensors(part)
+            or read_paging(header.keys) != paging
+            or any(header.metadata.get(key) != hot.metadata.get(key) for key in _CHECKSUM_KEYS)
+        ):
+            raise damage_error("paged.header", header.path, "it does not fit its keys")
     return TableFiles(table_id, paging, headers)
 
 
-def _beside(trunk: Model, name: str) -> Path:
+def _find_table_file(trunk: Model, name: str) -> Path:
     if path := trunk.location.beside(trunk.path, name):
         return path
     raise ModelError(
@@ -176,13 +177,12 @@ def _beside(trunk: Model, name: str) -> Path:
     )
 
 
-# The digests on record for a model's files: in its manifest, and in a paged model's trunk.
-
-
 class RecordedDigest(NamedTuple):
+    """The digest that a file should have, according to a manifest or a paged model's trunk."""
+
     path: Path
     blake3: str
-    listed_in: str  # the name of the file that gives the digest
+    listed_in: str  # the name of that manifest or trunk
     size: int | None = None
 
     @property
@@ -199,45 +199,36 @@ class RecordedDigest(NamedTuple):
 
 
 def recorded_digests(model: Model, manifest: Manifest | None) -> list[RecordedDigest]:
-    """Of the files that are there."""
-    seals = []
-    if is_paged(model):
-        for part, path in zip(PARTS, open_table_files(model).paths, strict=True):
-            seals.append(
-                RecordedDigest(path, model.keys.text(f"{PREFIX}.{part}_blake3"), model.path.name)
-            )
-    if not manifest:
-        seals += (seal for shard in model.shards for seal in _behind_symlink(shard.path))
-    own = {path.name: path for path in files_of(model)}
-    for entry in manifest.files if manifest else ():
-        if (path := own.get(entry.name, model.path.with_name(entry.name))).exists():
-            seals.append(
-                RecordedDigest(path, entry.blake3, manifest_path(model.path).name, entry.size)
-            )
-    return list({(seal.path, seal.blake3): seal for seal in seals}.values())
+    """List the digests on record for those of a model's files that exist, without repeats."""
+    found = []
+    for part, header in zip(PARTS, companion_files(model), strict=False):
+        digest = model.keys.text(f"{PREFIX}.{part}_blake3")
+        found.append(RecordedDigest(header.path, digest, model.path.name))
+    if manifest:
+        own, listed_in = {path.name: path for path in files_of(model)}, manifest_path(model.path)
+        for entry in manifest.files:
+            if (path := own.get(entry.name, model.path.with_name(entry.name))).exists():
+                found.append(RecordedDigest(path, entry.blake3, listed_in.name, entry.size))
+    else:
+        for shard in model.shards:
+            found += _digests_of_link_target(shard.path)
+    return list({(each.path, each.blake3): each for each in found}.values())
 
 
-def _behind_symlink(path: Path) -> Iterator[RecordedDigest]:
-    """A second name, such as latest.gguf, has no manifest, but the file that it leads to may."""
+def _digests_of_link_target(path: Path) -> Iterator[RecordedDigest]:
+    """Look in the manifest of a symlink's target, since a name such as latest.gguf has none."""
     if path.is_symlink():
         with contextlib.suppress(ModelError, OSError):
-            keeper = manifest_path(real := path.resolve())
-            for entry in read_manifest(keeper).files:
-                if entry.name == real.name:
-                    yield RecordedDigest(path, entry.blake3, keeper.name, entry.size)
-
-
-# Reads per token against resident rows. A paged trunk keeps the curve that was measured for it.
-
-
-# Where nothing was measured, figures for English prose stand in: the stock table's from
-# benchmarks/page_reads.py, and the least gain of benchmarks/starter.py.
-_DISTINCT_PAGES = 0.8  # for each row that a token uses, in a stock table
-_STARTER_GAINS = {0.0: 1.45, 1 / 27: 1.6, 4 / 27: 1.75}  # by the share of rows resident
+            listed_in = manifest_path(target := path.resolve())
+            for entry in read_manifest(listed_in).files:
+                if entry.name == target.name:
+                    yield RecordedDigest(path, entry.blake3, listed_in.name, entry.size)
 
 
 @dataclass(frozen=True)
 class ReadCurve:
+    """How many pages a token reads from storage, as more of the table's rows are kept in RAM."""
+
     stock: float  # reads per token in stock order, with nothing resident
     rows: tuple[int, ...]  # resident, from none to all
     reads: tuple[float, ...]
@@ -245,16 +236,16 @@ class ReadCurve:
 
     @property
     def keys(self) -> dict[str, Value]:
-        return prefixed(
-            {
-                "curve_stock": Value.of(Kind.F32, self.stock),
-                "curve_rows": Value.array(Kind.U64, self.rows),
-                "curve_reads": Value.array(Kind.F32, self.reads),
-            }
-        )
+        keys = {
+            "curve_stock": Value.of(Kind.F32, self.stock),
+            "curve_rows": Value.array(Kind.U64, self.rows),
+            "curve_reads": Value.array(Kind.F32, self.reads),
+        }
+        return format.prefixed(keys)
 
 
 def typical_curve(rows: int, rows_per_token: int, clustered: bool) -> ReadCurve:
+    """Estimate the read curve of a table for which none was measured."""
     stock = _DISTINCT_PAGES * rows_per_token
     gains = _STARTER_GAINS if clustered else {0.0: 1.0}
     points = {round(share * rows): stock / gain for share, gain in gains.items()} | {rows: 0.0}
@@ -262,25 +253,30 @@ def typical_curve(rows: int, rows_per_token: int, clustered: bool) -> ReadCurve:
 
 
 def stored_curve(model: Structure) -> ReadCurve | None:
+    """Return the read curve that was measured when the table was ordered, if the trunk has one."""
     keys = model.keys.under(PREFIX)
     if "curve_rows" not in keys:
         return None
     stock = keys.number("curve_stock")
     rows, reads = keys.integers("curve_rows"), keys.numbers("curve_reads")
-    points = list(zip(rows, reads, strict=False))
+    points = zip(rows, reads, strict=False)
     falling = all(a[0] < b[0] and a[1] >= b[1] >= 0 for a, b in itertools.pairwise(points))
     if not (falling and len(rows) == len(reads) > 1 and 0 < stock + reads[0] < math.inf):
-        message = f"{model.path} is damaged: its curve of reads does not fall. Download it again"
-        raise ModelError("paged.trunk", message)
+        raise damage_error("paged.trunk", model.path, "its curve of reads does not fall")
     return ReadCurve(stock, tuple(rows), tuple(reads), measured=True)
 
 
-def table_of(model: Model) -> tuple[Paging | None, ReadCurve | None]:
-    """How the model's table lies now, and what it costs to read."""
+def paging_and_curve(model: Model) -> tuple[Paging | None, ReadCurve | None]:
+    """Return a table's paging, if it is paged, and its measured or else its typical read curve.
+
+    Both are None for a model with no table.
+    """
     if TABLE not in model.tensors:
         return None, None
-    if not is_paged(model):
+    if not (paging := paging_of(model)):
         return None, typical_curve(model.tensors[TABLE].rows, rows_per_token(model), False)
-    paging = open_table_files(model).paging
     typical = typical_curve(paging.stored_rows, rows_per_token(model), bool(paging.profiled_rows))
     return paging, stored_curve(model) or typical
+
+
+table_of = paging_and_curve  # MOVED

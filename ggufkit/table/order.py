@@ -1,4 +1,4 @@
-"""From a profile to a row order.
+"""Choosing the order of a table's rows from a profile, so that a text reads few pages.
 
 The rows of one n-gram are always read together, so n-grams are ranked, not rows. There are three
 steps, each worth a few percent fewer reads than plain order by count:
@@ -19,22 +19,22 @@ from ggufkit.kernels import Array, kernel, popcount
 from ggufkit.table.counting import tag_of
 from ggufkit.table.format import index_bytes
 from ggufkit.table.geometry import Geometry
-from ggufkit.table.index import Index, bit_of, index_of_order, source_order
+from ggufkit.table.index import Index, bit_of, index_of_order, unclustered_index
 from ggufkit.table.profile import Profile
 
-MAX_PROFILED_ROWS = 1 << 27  # by default: the index then takes half of the default hot budget
+MAX_PROFILED_ROWS = 1 << 27  # The index then takes half of the default hot budget.
 _BYTES_PER_NGRAM = 48  # at the peak
-_PARENT_RATIO = 64  # a parent that is more common than this many times its child stays alone
+_PARENT_RATIO = 64  # A child does not join a parent that is over this many times as common.
 _COMMON = 256  # windows; an n-gram inside one this common is as likely to recur as any
-_GAP = 6  # a gap takes at most one part in this many of a page
+_GAP = 6  # A gap takes at most one part in this many of a page.
 _NONE = -1
 
 
 class _Ngrams(NamedTuple):
     hashes: Array
     bands: Array
-    windows: Array
-    parents: Array  # places in these arrays, always earlier ones
+    windows: Array  # how many windows of text used each n-gram
+    parents: Array  # indices into these arrays, always earlier ones
 
 
 def build_index(
@@ -47,31 +47,35 @@ def build_index(
     limit: int = MAX_PROFILED_ROWS,
     job: Job,
 ) -> Index:
-    """At most `limit` rows are profiled. The first `resident_rows` positions will be hot."""
-    most, profile, held = _extent(geometry, rows, profile, limit)
+    """Order up to `limit` of a table's rows by a profile, and return the index of that order.
+
+    The first `resident_rows` positions will be in RAM, so page boundaries do not matter there.
+    """
+    most, profile, held = _trim_to_limit(geometry, rows, profile, limit)
     job.spare_memory(held, f"an index of {most:,} profiled rows")
     sizes, offsets = (
         np.array(numbers, np.uint64).reshape(geometry.bands, geometry.heads)
         for numbers in (geometry.head_sizes, geometry.head_offsets)
     )
-    ngrams, marks = _load(profile), source_order(rows).marks
-    by_promise = np.argsort(_discounted_tiers(ngrams), kind="stable").astype(np.int32)
-    claims, spare = _claim(ngrams, by_promise, sizes, offsets, marks, most)
-    del by_promise
-    order = _lay_out(ngrams, claims, sizes, offsets, most, spare, rows_per_page, resident_rows)
+    ngrams, marks = _load_ngrams(profile), unclustered_index(rows).marks
+    likeliest_first = np.argsort(_discounted_tiers(ngrams), kind="stable").astype(np.int32)
+    claims, spare = _claim_rows(ngrams, likeliest_first, sizes, offsets, marks, most)
+    del likeliest_first
+    order = _assign_slots(ngrams, claims, sizes, offsets, most, spare, rows_per_page, resident_rows)
     del ngrams, claims
     _fill_gaps(marks, order, rows)
     return index_of_order(marks, order)
 
 
 def memory_to_order(geometry: Geometry, rows: int, profile: Profile, limit: int) -> int:
-    return _extent(geometry, rows, profile, limit)[2]
+    """Return the bytes that `build_index` holds at its peak."""
+    return _trim_to_limit(geometry, rows, profile, limit)[2]
 
 
-def _extent(
+def _trim_to_limit(
     geometry: Geometry, rows: int, profile: Profile, limit: int
 ) -> tuple[int, Profile, int]:
-    """The most rows that get a slot, the n-grams that it takes, and the memory at the peak."""
+    """Return the most rows that get a slot, the n-grams needed to fill them, and peak memory."""
     most = min(limit, geometry.rows_in_use, profile.ngrams * geometry.heads * _GAP // (_GAP - 1))
     # Later n-grams find many of their rows taken, so it takes more of them to fill the slots.
     profile = profile.hottest(most * 3 // (2 * geometry.heads) + 1)
@@ -79,7 +83,7 @@ def _extent(
     return most, profile, held
 
 
-def _load(profile: Profile) -> _Ngrams:
+def _load_ngrams(profile: Profile) -> _Ngrams:
     count = profile.ngrams
     ngrams = _Ngrams(
         *(np.empty(count, kind) for kind in (np.uint64, np.uint8, np.uint32, np.int32))
@@ -87,15 +91,21 @@ def _load(profile: Profile) -> _Ngrams:
     by_tag, start = np.full(1 << (count + count // 2).bit_length(), _NONE, np.int32), 0
     with progress("ordering rows", count, " n-grams") as advance:
         for entries in profile.entries():
-            _add(ngrams, start, entries, by_tag, profile.bands - 1)
+            _add_entries(ngrams, start, entries, by_tag, profile.bands - 1)
             start += len(entries)
             advance(len(entries))
     return ngrams
 
 
 @kernel
-def _add(ngrams: _Ngrams, start: int, entries: Array, by_tag: Array, last_band: int) -> None:
-    """A profile lists an n-gram after those inside it. `by_tag` is an open-addressing table."""
+def _add_entries(
+    ngrams: _Ngrams, start: int, entries: Array, by_tag: Array, last_band: int
+) -> None:
+    """Append a profile's entries to `ngrams`, and link each to its parent.
+
+    A profile lists an n-gram after the shorter ones inside it, so those are already in `by_tag`,
+    which is an open-addressing hash table.
+    """
     hashes, bands, windows, parents = ngrams
     mask = len(by_tag) - 1
     for i in range(start, start + len(entries)):
@@ -120,8 +130,10 @@ def _add(ngrams: _Ngrams, start: int, entries: Array, by_tag: Array, last_band: 
 
 @kernel
 def _discounted_tiers(ngrams: _Ngrams) -> Array:
-    """Lowest first. A count overstates how often an n-gram will recur, by between 0.1 and 0.9:
-    the more, the rarer its parent."""
+    """Give each n-gram a tier, which is lower the likelier it is to recur.
+
+    A count overstates how often an n-gram will recur by 0.1 to 0.9: more so with a rare parent.
+    """
     _, _, windows, parents = ngrams
     tiers = np.empty(len(windows), np.int8)
     for i in range(len(windows)):
@@ -133,16 +145,19 @@ def _discounted_tiers(ngrams: _Ngrams) -> Array:
 
 
 @kernel
-def _claim(
-    ngrams: _Ngrams, turns: Array, sizes: Array, offsets: Array, marks: Array, most: int
+def _claim_rows(
+    ngrams: _Ngrams, ranking: Array, sizes: Array, offsets: Array, marks: Array, most: int
 ) -> tuple[Array, int]:
-    """For each n-gram, a bit for each head whose row it got; and how many slots are left."""
-    claims = np.zeros(len(turns), np.uint64)
-    for i in turns:
+    """Give each row to the first n-gram in `ranking` that uses it, until `most` rows are marked.
+
+    Return, for each n-gram, a bit for each head whose row it got, and the number of slots left.
+    """
+    claims = np.zeros(len(ranking), np.uint64)
+    for i in ranking:
         band, claim = ngrams.bands[i], np.uint64(0)
         for head in range(min(sizes.shape[1], most)):
             row = int(np.int64(ngrams.hashes[i] % sizes[band, head] + offsets[band, head]))
-            free = 1 - popcount(marks[row >> 6] & bit_of(row))  # a branch would stall on memory
+            free = 1 - popcount(marks[row >> 6] & bit_of(row))  # A branch would stall on memory.
             claim |= np.uint64(free) << np.uint64(head)
             marks[row >> 6] |= bit_of(row)
         claims[i] = claim
@@ -151,8 +166,8 @@ def _claim(
 
 
 @kernel
-def _families(ngrams: _Ngrams) -> Array:
-    """The n-grams in the order of their slots: each is followed by its children, and theirs."""
+def _family_order(ngrams: _Ngrams) -> Array:
+    """List the n-grams so that each is followed by its children, and each child by its own."""
     _, _, windows, parents = ngrams
     sizes = np.ones(len(parents), np.int32)  # of each family; later, its next free place
     for i in range(len(parents) - 1, -1, -1):
@@ -172,7 +187,7 @@ def _families(ngrams: _Ngrams) -> Array:
 
 
 @kernel
-def _lay_out(
+def _assign_slots(
     ngrams: _Ngrams,
     claims: Array,
     sizes: Array,
@@ -182,9 +197,9 @@ def _lay_out(
     rows_per_page: int,
     resident_rows: int,
 ) -> Array:
-    """The row in each slot, with gaps left open."""
+    """List the row in each slot. A gap that keeps an n-gram within one page holds _NONE."""
     order, placed = np.empty(most, np.int32), 0
-    for i in _families(ngrams):
+    for i in _family_order(ngrams):
         gap = -placed % rows_per_page
         recurs_in_cold = ngrams.windows[i] > 1 and placed >= resident_rows
         if (
@@ -204,7 +219,7 @@ def _lay_out(
 
 @kernel
 def _fill_gaps(marks: Array, order: Array, rows: int) -> None:
-    """There are enough unmarked rows, because `order` is no longer than the table."""
+    """Put unmarked rows in the gaps. There are enough, as `order` is no longer than the table."""
     row = rows - 1
     for slot in range(len(order)):
         if order[slot] == _NONE:

@@ -1,87 +1,161 @@
-"""Writing a table's rows to pages, in bounded memory and without reading at random.
+"""The tasks that write a table's pages, in bounded memory, resumably, and with no random reads.
 
-A new order takes two passes. The first reads the source in row order, appends unprofiled rows to
-the tail, and deals profiled rows out to their regions. The second sorts each region by slot.
+A table that keeps its order is rewritten front to back. A new order takes an external sort. The
+positions of the profiled rows are cut into *regions* that fit in memory. The first pass reads the
+source in row order, appends unprofiled rows to the tail, and *stages* each profiled row with the
+others of its region. The second pass sorts one region at a time, and writes its pages.
+
+A region's rows are staged inside the output files, just past the place of its own finished pages:
+
+    finished   |  region 0  |  region 1  |  region 2  |
+    staged                  |  region 0  |  region 1  |  region 2  |
+
+So finishing a region overwrites only rows that are no longer needed, and can be repeated after a
+crash. What does not fit before the tail lies past the end of the cold file for a while.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ggufkit.container.files import Buffer, File, as_bytes
 from ggufkit.job import Job, ordered_map, prefetched
 from ggufkit.kernels import Array, copy_row, kernel
-from ggufkit.store.tasks import PagerState, PlannedFile, Run
-from ggufkit.table.format import PARTS, Paging, TablePart
+from ggufkit.store.tasks import PagerState, Run, Task
+from ggufkit.table.format import Paging, TablePart
 from ggufkit.table.reader import PagedTable
-from ggufkit.table.writer import Repager, TableOutput
+from ggufkit.table.writer import TableOutput
 from ggufkit.units import MIB, ceil_div
 
-# Where profiled rows wait between being read in row order and being written in slot order.
-#
-# The clustered pages are cut into regions that fit in memory. A region's rows are staged inside
-# the output files themselves, just past the place of its own finished pages:
-#
-#     finished   |  region 0  |  region 1  |  region 2  |
-#     staged                  |  region 0  |  region 1  |  region 2  |
-#
-# So finishing a region overwrites only rows that are no longer needed, and can be repeated after a
-# crash. What does not fit in the clustered pages lies past the end of the cold file for a while.
+MAX_CHUNK = 30 * MIB  # of source rows that are read at a time
+MAX_REGION = 256 * MIB
+
+
+def pager_for(output: TableOutput, job: Job) -> Task:
+    """Return the task that writes the pages of `output`."""
+    if output.keeps_order and isinstance(output.source, PagedTable):
+        return SameOrderPager(output, output.source, job)
+    return NewOrderPager(output, job)
+
+
+class SameOrderPager:
+    """Rewrites a paged table with another cut between hot and cold, other types, or no tail."""
+
+    def __init__(self, output: TableOutput, source: PagedTable, job: Job) -> None:
+        self._output, self._source, self._job = output, source, job
+        self.files, self.work = output.files, 2 * output.size
+
+    @property
+    def signature(self) -> str:
+        return self._output.signature
+
+    def write(self, run: Run) -> None:
+        output, reached = self._output, run.state.repaged
+        for part in output.paging.parts:
+            for start, stop in self._chunks(part, reached.get(part.name, part.start)):
+                count = ceil_div(stop - start, part.rows_per_page)
+                if old := self._part_with_same_pages(part, start, stop):
+                    first = (start - old.start) // old.rows_per_page
+                    pages = self._source.read_pages(run.source, old, first, count)
+                    output.write_pages(run, part, start, pages)
+                else:
+                    output.write_rows(run, part, start, self._read_rows(run, start, stop))
+                reached[part.name] = stop
+                run.advance(count * output.paging.page_size)
+                if run.checkpoint_due():
+                    run.checkpoint()
+        output.finish(run)
+
+    def _chunks(self, part: TablePart, start: int) -> Iterator[tuple[int, int]]:
+        """Yield ranges of positions in whole pages, also cut where the source's hot file ends."""
+        paging, cut = self._output.paging, self._source.paging.hot_rows
+        memory = min(self._job.spare_memory(paging.index_bytes) // 8, MAX_CHUNK)
+        step = _rows_within(memory, paging, part, self._source.row_bytes)
+        while start < part.stop:
+            stop = min(start + step, part.stop)
+            if start < cut < stop and (cut - start) % part.rows_per_page == 0:
+                stop = cut
+            yield start, stop
+            start = stop
+
+    def _part_with_same_pages(self, part: TablePart, start: int, stop: int) -> TablePart | None:
+        """Find the source file that holds these very pages, if one does.
+
+        Copying whole pages loses nothing, even where rows share blocks.
+        """
+        new, old = self._output.paging, self._source.paging
+        same_positions = (new.tail_start, new.stored_rows) == (old.tail_start, old.stored_rows)
+        if same_positions and new.page_size == old.page_size:
+            for other in old.parts:
+                aligned = (start - other.start) % other.rows_per_page == 0
+                inside = other.start <= start and stop <= other.stop
+                if other.type == part.type and aligned and inside:
+                    return other
+        return None
+
+    def _read_rows(self, run: Run, start: int, stop: int) -> Array:
+        """Read the rows for some positions of the output, whose tail may have moved."""
+        new, old = self._output.paging, self._source.paging
+        rows = np.zeros((stop - start, self._source.row_bytes), np.uint8)
+        spans = ((0, new.profiled_rows, 0), (new.tail_start, stop, old.tail_start - new.tail_start))
+        for low, high, shift in spans:
+            if (low := max(low, start)) < (high := min(high, stop)):
+                found = self._source.read_positions(run.source, low + shift, high + shift)
+                rows[low - start : high - start] = found
+        return rows
+
+
+def _rows_within(memory: int, paging: Paging, part: TablePart, row_bytes: int) -> int:
+    """Count the rows of as many pages as fit in `memory`, both before and after encoding."""
+    page_bytes = max(part.rows_per_page * row_bytes, paging.page_size)
+    return max(memory // page_bytes, 1) * part.rows_per_page
 
 
 @dataclass(frozen=True)
-class Region:
-    section: TablePart
+class _Region:
+    part: TablePart
     start: int  # positions
     stop: int
-    staged_at: int  # in the staging area
+    staged_at: int  # bytes, in the staging area
     staged_size: int
 
 
-def clustered_bytes(paging: Paging, section: TablePart) -> int:
-    rows = max(min(section.stop, paging.tail_start) - section.start, 0)
-    return ceil_div(rows, section.rows_per_page) * paging.page_size
-
-
-def regions_of(paging: Paging, row_bytes: int, memory: int) -> list[Region]:
-    """`row_bytes` is the size of a row as it is staged."""
+def _cut_into_regions(paging: Paging, row_bytes: int, memory: int) -> list[_Region]:
     regions = []
-    finished = staged = 0
-    for section in paging.sections:
-        page_cost = max(section.rows_per_page * row_bytes, paging.page_size)
-        step = max(memory // page_cost, 1) * section.rows_per_page
-        last = min(section.stop, paging.tail_start)
-        for start in range(section.start, last, step):
+    finished_end = staged_end = 0
+    for part in paging.parts:
+        step = _rows_within(memory, paging, part, row_bytes)
+        last = min(part.stop, paging.tail_start)
+        for start in range(part.start, last, step):
             stop = min(start + step, last)
-            finished += ceil_div(stop - start, section.rows_per_page) * paging.page_size
+            finished_end += ceil_div(stop - start, part.rows_per_page) * paging.page_size
             size = max(min(stop, paging.profiled_rows) - start, 0) * row_bytes
-            regions.append(Region(section, start, stop, max(staged, finished), size))
-            staged = max(staged, finished) + size
+            regions.append(_Region(part, start, stop, max(staged_end, finished_end), size))
+            staged_end = regions[-1].staged_at + size
     return regions
 
 
-def overflow_of(paging: Paging, regions: Sequence[Region]) -> int:
-    end = regions[-1].staged_at + regions[-1].staged_size if regions else 0
-    return end - sum(clustered_bytes(paging, section) for section in paging.sections)
+def _bytes_before_tail(paging: Paging, part: TablePart) -> int:
+    rows = max(min(part.stop, paging.tail_start) - part.start, 0)
+    return ceil_div(rows, part.rows_per_page) * paging.page_size
 
 
 @dataclass(frozen=True)
-class StagingArea:
-    """Stretches of files, as one run of bytes."""
+class _StagingArea:
+    """Several ranges of files, addressed as one run of bytes."""
 
     extents: Sequence[tuple[File, int, int]]  # a file, an offset and a size
 
     def write(self, data: Buffer, at: int) -> None:
-        for file, part, offset in self._parts(data, at):
-            file.write(part, offset)
+        for file, piece, offset in self._pieces(data, at):
+            file.write(piece, offset)
 
     def read_into(self, buffer: Buffer, at: int) -> None:
-        for file, part, offset in self._parts(buffer, at):
-            file.read_into(part, offset)
+        for file, piece, offset in self._pieces(buffer, at):
+            file.read_into(piece, offset)
 
-    def _parts(self, data: Buffer, at: int) -> Iterator[tuple[File, memoryview, int]]:
+    def _pieces(self, data: Buffer, at: int) -> Iterator[tuple[File, memoryview, int]]:
         view = as_bytes(data)
         for file, offset, size in self.extents:
             if view and at < size:
@@ -90,92 +164,62 @@ class StagingArea:
             at = max(at - size, 0)
 
 
-_MAX_CHUNK, _MAX_REGION = 30 * MIB, 256 * MIB
+class NewOrderPager:
+    """Writes the source's rows in a new order, in the two passes that this module describes."""
 
-
-@dataclass(frozen=True)
-class Pager:
-    """Puts the source's rows in a new order."""
-
-    output: TableOutput
-    job: Job
-
-    @functools.cached_property
-    def _memory(self) -> int:
-        source = self.output.source
-        held = self.output.index.nbytes
+    def __init__(self, output: TableOutput, job: Job) -> None:
+        self._output, source, paging = output, output.source, output.paging
+        held = paging.index_bytes
         held += source.paging.index_bytes if isinstance(source, PagedTable) else 0
-        return self.job.spare_memory(held, "the table's index")
-
-    @property
-    def _row_cost(self) -> int:
-        """The larger of a row's sizes before and after."""
-        paging = self.output.paging
-        return max(
-            self.output.source.row_bytes,
-            *(paging.page_size // s.rows_per_page for s in paging.sections),
-        )
-
-    @functools.cached_property
-    def _regions(self) -> list[Region]:
-        size = min(self._memory // 10, _MAX_REGION)
-        return regions_of(self.output.paging, self.output.source.row_bytes, size)
-
-    @property
-    def files(self) -> tuple[PlannedFile, ...]:
-        return self.output.planned(overflow_of(self.output.paging, self._regions))
+        self._memory = job.spare_memory(held, "the table's index")
+        region_bytes = min(self._memory // 10, MAX_REGION)
+        self._regions = _cut_into_regions(paging, source.row_bytes, region_bytes)
+        staged = max((each.staged_at + each.staged_size for each in self._regions), default=0)
+        overflow = staged - sum(_bytes_before_tail(paging, part) for part in paging.parts)
+        hot, cold = output.files
+        self.files = hot, replace(cold, scratch=overflow)
+        self.work = (source.rows + paging.profiled_rows) * source.row_bytes + output.size
 
     @property
     def signature(self) -> str:
-        return self.output.signature
-
-    @property
-    def work(self) -> int:
-        source = self.output.source
-        return (
-            source.rows + self.output.paging.profiled_rows
-        ) * source.row_bytes + self.output.size
+        return self._output.signature
 
     def write(self, run: Run) -> None:
-        out, files = self.output, self.output.open(run)
-        extents = [
-            (
-                files[section.part],
-                out.offsets(section.part)[-2],
-                clustered_bytes(out.paging, section),
-            )
-            for section in out.paging.sections
+        output, paging, files = self._output, self._output.paging, self._output.open(run)
+        before_tail = [
+            (files[part.name], output.offsets[part.name][-2], _bytes_before_tail(paging, part))
+            for part in paging.parts
         ]
-        staging = StagingArea(
-            [*extents, (files["cold"], self.files[1].size, self.files[1].scratch)]
-        )
+        past_the_end = files["cold"], self.files[1].size, self.files[1].scratch
+        staging = _StagingArea([*before_tail, past_the_end])
         cursors = [region.staged_at for region in self._regions]
-        state = run.state.pager = run.state.pager or PagerState(cursors, out.paging.tail_start)
-        self._deal(run, state, staging)
-        self._sort(run, state, staging)
-        out.seal(run)
+        state = run.state.pager = run.state.pager or PagerState(cursors, paging.tail_start)
+        self._stage_rows(run, state, staging)
+        self._sort_regions(run, state, staging)
+        output.finish(run)
 
-    def _deal(self, run: Run, state: PagerState, staging: StagingArea) -> None:
-        source, index, regions = self.output.source, self.output.index, self._regions
+    def _stage_rows(self, run: Run, state: PagerState, staging: _StagingArea) -> None:
+        source, index, paging = self._output.source, self._output.index, self._output.paging
+        stops = np.array([region.stop for region in self._regions], np.int64)
+        encoded_bytes = (paging.page_size // part.rows_per_page for part in paging.parts)
+        row_bytes = max(source.row_bytes, *encoded_bytes)
+        step = max(min(self._memory // 16, MAX_CHUNK) // (row_bytes + 8), 1)
         start = state.rows_read
-        stops = np.array([region.stop for region in regions], np.int64)
-        step = max(min(self._memory // 16, _MAX_CHUNK) // (self._row_cost + 8), 1)
 
-        def split(work: tuple[int, Array]) -> tuple[Array, Array]:
-            first, rows = work
-            if not regions:
+        def group(first: int, rows: Array) -> tuple[Array, Array]:
+            if not self._regions:
                 return rows, stops
+            profiled = index.profiled_mask(first, first + len(rows))
             slots = index.slots[index.profiled_before(first) :]
-            return _by_region(rows, index.profiled(first, first + len(rows)), slots, stops)
+            return _group_by_region(rows, profiled, slots, stops)
 
         run.advance(start * source.row_bytes)
         chunks = source.scan(run.source, start, step, self._memory // 2)
-        numbered = zip(range(start, source.rows, step), chunks, strict=True)
-        for rows, ends in prefetched(map(split, numbered)):
-            *staged, unprofiled = np.split(rows, ends)
-            for i, part in enumerate(staged):
-                staging.write(part, state.cursors[i])
-                state.cursors[i] += part.nbytes
+        for rows, ends in prefetched(map(group, range(start, source.rows, step), chunks)):
+            *by_region, unprofiled = np.split(rows, ends)
+            for i, own in enumerate(by_region):
+                staging.write(own, state.cursors[i])
+                state.cursors[i] += own.nbytes
             self._append_to_tail(run, state, unprofiled)
             state.rows_read += len(rows)
             run.advance(rows.nbytes)
@@ -183,54 +227,50 @@ class Pager:
                 run.checkpoint()
 
     def _append_to_tail(self, run: Run, state: PagerState, rows: Array) -> None:
-        """Takes rows for consecutive positions, and writes each page once it is full."""
-        paging = self.output.paging
+        """Write the pages that these unprofiled rows fill, and keep the other rows in `state`."""
+        paging = self._output.paging
         held = np.frombuffer(state.tail_rows, np.uint8).reshape(-1, rows.shape[1])
         while (position := state.tail_position) < paging.stored_rows:
-            section = paging.sections[PARTS.index("hot" if position < paging.hot_rows else "cold")]
-            count = min(len(held) + len(rows), section.stop - position)
-            if len(held):  # one page by itself, so that the others need no copying
-                count = min(count, section.rows_per_page)
-            if position + count < section.stop:
-                count -= count % section.rows_per_page
+            part = paging.hot if position < paging.hot_rows else paging.cold
+            count = min(len(held) + len(rows), part.stop - position)
+            if len(held):  # Finish that page by itself, so that the other rows need no copying.
+                count = min(count, part.rows_per_page)
+            if position + count < part.stop:
+                count -= count % part.rows_per_page
             if not count:
                 state.tail_rows = held.tobytes() + rows.tobytes()
                 return
             ready, rows = np.split(rows, [count - len(held)])
-            ready, held = np.concatenate([held, ready]) if len(held) else ready, held[:0]
-            self.output.write_rows(run, section, position, ready)
+            if len(held):
+                ready, held = np.concatenate([held, ready]), held[:0]
+            self._output.write_rows(run, part, position, ready)
             state.tail_position, state.tail_rows = position + count, b""
 
-    def _sort(self, run: Run, state: PagerState, staging: StagingArea) -> None:
-        done, row_bytes = state.regions_sorted, self.output.source.row_bytes
+    def _sort_regions(self, run: Run, state: PagerState, staging: _StagingArea) -> None:
+        done, row_bytes = state.regions_sorted, self._output.source.row_bytes
 
-        def in_slot_order(region: Region) -> tuple[Region, Array]:
+        def sort(region: _Region) -> tuple[_Region, Array]:
             staged = np.empty((region.staged_size // row_bytes, row_bytes), np.uint8)
             staging.read_into(staged, region.staged_at)
             rows = np.zeros((region.stop - region.start, row_bytes), np.uint8)
-            _by_slot(rows, staged, self.output.index.slots, region.start)
+            _copy_to_slots(rows, staged, self._output.index.slots, region.start)
             return region, rows
 
         run.advance(sum(region.staged_size for region in self._regions[:done]))
-        for region, rows in ordered_map(in_slot_order, self._regions[done:], 1):
-            # These pages overwrite rows that the last checkpoint may still count on.
-            if run.checkpoint_due() or (run.transaction and run.transaction.resumable):
+        for region, rows in ordered_map(sort, self._regions[done:], 1):
+            # These pages overwrite staged rows that the last checkpoint may still count on.
+            if run.checkpoint_due() or run.resumable:
                 run.checkpoint()
-            self.output.write_rows(run, region.section, region.start, rows)
+            self._output.write_rows(run, region.part, region.start, rows)
             state.regions_sorted += 1
             run.advance(region.staged_size)
 
 
-def pager_for(output: TableOutput, job: Job) -> Pager | Repager:
-    source = output.source
-    if output.keeps_order and isinstance(source, PagedTable):
-        return Repager(output, source, job)
-    return Pager(output, job)
-
-
 @kernel
-def _by_region(rows: Array, profiled: Array, slots: Array, stops: Array) -> tuple[Array, Array]:
-    """A stable sort of rows by region, the unprofiled ones last; and where each region ends."""
+def _group_by_region(
+    rows: Array, profiled: Array, slots: Array, stops: Array
+) -> tuple[Array, Array]:
+    """Sort rows stably by region, with the unprofiled last. Also return where each region ends."""
     region = np.full(len(rows), len(stops), np.int32)
     for rank, row in enumerate(np.flatnonzero(profiled)):
         low, size = 0, len(stops)
@@ -250,11 +290,14 @@ def _by_region(rows: Array, profiled: Array, slots: Array, stops: Array) -> tupl
 
 
 @kernel
-def _by_slot(rows: Array, staged: Array, slots: Array, start: int) -> None:
-    """Rows were staged in row order, which is also the order of `slots`."""
+def _copy_to_slots(rows: Array, staged: Array, slots: Array, start: int) -> None:
+    """Copy the staged rows of the region that begins at position `start` to their places in it.
+
+    They were staged in row order, which is also the order of `slots`.
+    """
     targets, count = np.empty(len(staged) + 1, np.uint32), 0
     for slot in slots:
         targets[count] = slot - start
-        count += int(np.uint64(slot - start) < np.uint64(len(staged)))
+        count += int(np.uint64(slot - start) < np.uint64(len(staged)))  # Keep it if it is inside.
     for i in range(len(staged)):
         copy_row(rows, targets[i], staged, i)

@@ -1,6 +1,7 @@
-"""A profile: how many windows of text used each n-gram, and how many tokens each expert.
+"""Profiles, which record how a body of text uses a model: their file, their keys, their privacy.
 
-Its file is one zstd frame. The expert counts are in the JSON.
+A profile counts the windows of text that used each n-gram, and the tokens that picked each expert.
+It may hold a calibration too. Its file is one zstd frame, with the expert counts in the JSON:
 
     "GKPROFIL" | u32 version | u32 n | n bytes of JSON
     f32[], the inputs of a calibration, if the JSON gives their shapes
@@ -13,6 +14,7 @@ Its file is one zstd frame. The expert counts are in the JSON.
 
 import base64
 import binascii
+import contextlib
 import functools
 import io
 import json
@@ -36,7 +38,7 @@ from ggufkit.experts.usage import Usage
 from ggufkit.quant.imatrix import Measured
 from ggufkit.table.format import PROFILE_PREFIX
 from ggufkit.table.geometry import Binding, Geometry
-from ggufkit.table.model import is_paged, open_table_files
+from ggufkit.table.model import paging_of
 from ggufkit.table.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.table.recording import Recording
 from ggufkit.text.streams import ZstdReader
@@ -47,21 +49,24 @@ MAGIC = b"GKPROFIL"
 MAX_JSON = 16 * MIB
 MAX_NGRAMS = 1 << 33
 MAX_TOKENS = 1 << 48
-BLOCK = 1 << 18
+BLOCK = 1 << 18  # entries
 WINDOW = 2048  # tokens; a repeat inside one is served from the page cache, and counts once
+MAX_EMBEDDED = 200_000  # n-grams in a model's metadata, which take about 3 MiB
+PRIVATE_ORDER_KEY = "ggufkit.private_order"
+PRIVATE_MIN_COUNT = 2  # By default, an order leaves out private n-grams that one window used.
 
 _TAGS = (("suffix", "<u4"), ("prefix", "<u4"))
 _COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"), *_TAGS)
 ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4"), *_TAGS])
 Entries = NDArray[np.void]
-_NONSENSE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
-_Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
 _OPENING = struct.Struct("<8sII")
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Profile:
-    """`entries()` streams the n-grams, hottest first, so a profile may be larger than memory."""
+    """Counts of a text. `entries()` streams the n-grams, most used first, so they need no RAM."""
 
     origin: str  # where it came from, in words
     binding: Binding | None  # of the n-grams; None if it counts only experts
@@ -76,10 +81,12 @@ class Profile:
 
     @property
     def counts_ngrams(self) -> bool:
-        """False for one that was made for its other parts."""
+        """False for a profile that was made only to count experts or to hold a calibration."""
         return bool(self.bands or not (self.experts or self.measured))
 
     def hottest(self, count: int) -> "Profile":
+        """Return a profile with only the `count` most used n-grams, and nothing of experts."""
+
         def entries() -> Iterator[Entries]:
             left = count
             for block in self.entries():
@@ -101,24 +108,25 @@ class Profile:
             return filter(len, blocks)
 
         if not (ngrams := sum(map(len, entries()))):
-            raise nothing_left(self.origin, windows)
+            raise no_ngrams_error(self.origin, windows)
         return replace(self, ngrams=ngrams, entries=entries)
 
 
-def nothing_left(origin: str, min_count: int) -> InputError:
+def no_ngrams_error(origin: str, min_count: int) -> InputError:
     return InputError(
         f"no n-gram of {origin} occurs in {min_count} windows of {WINDOW:,} tokens",
         "Give more text, or a lower --min-count",
     )
 
 
-def without_ngrams(origin: str) -> Profile:
+def empty_profile(origin: str) -> Profile:
     return Profile(origin, None, 0, 0, 0, lambda: iter(()))
 
 
 def require_binding(
     profile: Profile | Recording, binding: Binding | None, geometry: Geometry | None, model: Path
 ) -> None:
+    """Refuse counts that were made with another hash or tokenizer than this model's."""
     if profile.binding == binding and profile.bands == (geometry.bands if geometry else 0):
         return
     same_hash = profile.binding and binding and profile.binding.hash == binding.hash
@@ -130,7 +138,7 @@ def require_binding(
 
 
 def encode_profile(profile: Profile) -> Iterator[bytes]:
-    facts = {
+    header = {
         "binding": profile.binding and asdict(profile.binding),
         "bands": profile.bands,
         "tokens": profile.tokens,
@@ -140,7 +148,7 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
         "min_count": profile.min_count,
     }
     measured = profile.measured
-    text = json.dumps(facts | ({"measured": measured.to_json()} if measured else {})).encode()
+    text = json.dumps(header | ({"measured": measured.to_json()} if measured else {})).encode()
     frame = zstandard.ZstdCompressor(level=1, write_checksum=True, threads=1).compressobj()
     yield frame.compress(_OPENING.pack(MAGIC, VERSION, len(text)) + text)
     yield from map(frame.compress, measured.data() if measured else ())
@@ -155,7 +163,7 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
 
 
 def _in_blocks(parts: Iterable[Entries]) -> Iterator[Entries]:
-    """Blocks of one size, so that the file does not depend on how memory was divided."""
+    """Regroup entries into blocks of one size, so that the file is the same at any memory limit."""
     rest = np.empty(0, ENTRY)
     for part in parts:
         for start in range(0, len(part), BLOCK):
@@ -171,116 +179,113 @@ def _in_blocks(parts: Iterable[Entries]) -> Iterator[Entries]:
 def read_profile(path: Path) -> Profile:
     if not path.is_file():
         raise InputError(f"{path} is not a file", "Make a profile with `ggufkit profile`")
-    return _Decoder(str(path), lambda: open(path, "rb")).profile()
+    return _StoredProfile(str(path), lambda: open(path, "rb")).load()
 
 
-def decode_profile(data: bytes, origin: str) -> Profile:
-    return _Decoder(origin, lambda: io.BytesIO(data)).profile()
+class _ProfileHeader(msgspec.Struct):
+    binding: Binding | None
+    bands: int
+    tokens: int
+    ngrams: int
+    experts: Any = None
+    measured: Any = None
+    public: bool | None = None
+    min_count: Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)] | None = None
 
 
 @dataclass(frozen=True)
-class _Decoder:
+class _StoredProfile:
+    """An encoded profile, which is opened again for each pass over its n-grams."""
+
     origin: str
-    opener: Callable[[], IO[bytes]]
+    open_file: Callable[[], IO[bytes]]
 
-    def damaged(self, cause: object) -> InputError:
-        return InputError(f"{self.origin} is damaged ({cause})", "Copy or make the profile again")
-
-    def read(self, stream: ZstdReader, size: int) -> bytes:
-        try:
-            data = stream.read(size)
-        except (zstandard.ZstdError, EOFError) as error:
-            raise self.damaged(error) from None
-        if len(data) < size:
-            raise self.damaged("it ends early")
-        return data
-
-    def facts(self, file: IO[bytes]) -> tuple[ZstdReader, Any]:
-        foreign = InputError(f"{self.origin} is not a profile", "Make one with `ggufkit profile`")
-        if (start := file.read(8)) == RECORDING_MAGIC:
-            raise InputError(
-                f"{self.origin} is a recording", "Give it to `ggufkit profile --merge`"
-            )
-        if not start.startswith(zstandard.FRAME_HEADER):
-            raise foreign
-        file.seek(0)
-        stream = ZstdReader(file)
-        magic, version, size = _OPENING.unpack(self.read(stream, _OPENING.size))
-        if magic != MAGIC:
-            raise foreign
-        if not 1 <= version <= VERSION:
-            raise InputError(f"{self.origin} is a version {version} profile", "Upgrade ggufkit")
-        if size > MAX_JSON:
-            raise self.damaged("its header is over the limit")
-        return stream, self.read(stream, size)
-
-    def profile(self) -> Profile:
-        with self.opener() as file:
-            stream, text = self.facts(file)
+    def load(self) -> Profile:
+        with self._open() as (stream, text):
             try:
-                facts = json.loads(text)
-                binding = Binding(**facts["binding"]) if facts["binding"] else None
-                bands, tokens, ngrams = (int(facts[name]) for name in ("bands", "tokens", "ngrams"))
-                experts = Usage.from_json(facts["experts"]) if facts.get("experts") else None
-                public = msgspec.convert(facts.get("public"), bool | None)
-                min_count = msgspec.convert(facts.get("min_count"), _Count | None)
-                measured, skipped = None, 0
-                if own := facts.get("measured"):
-                    skipped = Measured.size_of_data(own)
-                    measured = Measured.from_json(own, self.read(stream, skipped))
-            except (*_NONSENSE, msgspec.ValidationError):
-                raise self.damaged("its header cannot be read") from None
+                header = msgspec.convert(json.loads(text), _ProfileHeader)
+                experts = Usage.from_json(header.experts) if header.experts else None
+                measured, size = None, 0
+                if header.measured:
+                    size = Measured.size_of_data(header.measured)
+                    measured = Measured.from_json(header.measured, self._read(stream, size))
+            except (*_MALFORMED, msgspec.ValidationError):
+                raise self._damage_error("its header cannot be read") from None
+        bands, tokens, ngrams = header.bands, header.tokens, header.ngrams
         if not (0 <= tokens <= MAX_TOKENS and 0 <= ngrams <= min(MAX_NGRAMS, bands * tokens)):
-            raise self.damaged(f"{ngrams:,} n-grams in {tokens:,} tokens is over the limit")
-        entries = functools.partial(self.blocks, skipped, bands, tokens, ngrams)
+            raise self._damage_error(f"{ngrams:,} n-grams in {tokens:,} tokens is over the limit")
+        entries = functools.partial(self._blocks, header, size)
         if measured or not ngrams:
-            deque(entries(), maxlen=0)  # or else nothing might test the checksum
-        counts = Profile(self.origin, binding, bands, tokens, ngrams, entries, experts, measured)
-        return replace(counts, public=public, min_count=min_count)
+            deque(entries(), maxlen=0)  # Otherwise nothing might reach the checksum at the end.
+        counts = Profile(self.origin, header.binding, bands, tokens, ngrams, entries, experts)
+        return replace(counts, measured=measured, public=header.public, min_count=header.min_count)
 
-    def blocks(self, skipped: int, bands: int, tokens: int, left: int) -> Iterator[Entries]:
-        with self.opener() as file:
-            stream, _ = self.facts(file)
-            for start in range(0, skipped, MIB):
-                self.read(stream, min(MIB, skipped - start))
-            if not left:
-                self.require_end(stream)
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[tuple[ZstdReader, bytes]]:
+        """Yield the JSON and the stream that follows it, and report zstd's errors as damage."""
+        name = self.origin
+        foreign = InputError(f"{name} is not a profile", "Make one with `ggufkit profile`")
+        with self.open_file() as file:
+            if (start := file.read(8)) == RECORDING_MAGIC:
+                raise InputError(f"{name} is a recording", "Give it to `ggufkit profile --merge`")
+            if not start.startswith(zstandard.FRAME_HEADER):
+                raise foreign
+            file.seek(0)
+            try:
+                stream = ZstdReader(file)
+                magic, version, size = _OPENING.unpack(self._read(stream, _OPENING.size))
+                if magic != MAGIC:
+                    raise foreign
+                if not 1 <= version <= VERSION:
+                    raise InputError(f"{name} is a version {version} profile", "Upgrade ggufkit")
+                if size > MAX_JSON:
+                    raise self._damage_error("its header is over the limit")
+                yield stream, self._read(stream, size)
+            except (zstandard.ZstdError, EOFError) as error:
+                raise self._damage_error(error) from None
+
+    def _blocks(self, header: _ProfileHeader, calibration_bytes: int) -> Iterator[Entries]:
+        with self._open() as (stream, _):
+            for start in range(0, calibration_bytes, MIB):
+                self._read(stream, min(MIB, calibration_bytes - start))
+            if not (left := header.ngrams):
+                self._require_end(stream)
             while left:
-                count = int.from_bytes(self.read(stream, 4), "little")
+                count = int.from_bytes(self._read(stream, 4), "little")
                 if not 0 < count <= min(left, BLOCK):
-                    raise self.damaged("a block has an impossible size")
+                    raise self._damage_error("a block has an impossible size")
                 block = np.empty(count, ENTRY)
                 for name, dtype in _COLUMNS:
                     size = count * np.dtype(dtype).itemsize
-                    block[name] = np.frombuffer(self.read(stream, size), dtype)
+                    block[name] = np.frombuffer(self._read(stream, size), dtype)
                 block["first"] = np.cumsum(block["first"])
-                if block["band"].max() >= bands or block["first"].max() >= tokens:
-                    raise self.damaged("an n-gram is out of range")
-                if not (left := left - count):
-                    self.require_end(stream)
+                if block["band"].max() >= header.bands or block["first"].max() >= header.tokens:
+                    raise self._damage_error("an n-gram is out of range")
+                if not (left := left - count):  # The caller may not ask again after this block.
+                    self._require_end(stream)
                 yield block
 
-    def require_end(self, stream: ZstdReader) -> None:
-        """Reading on to the frame's end makes zstd test its checksum."""
-        try:
-            if stream.read(1):
-                raise self.damaged("data follows its last block")
-        except (zstandard.ZstdError, EOFError) as error:
-            raise self.damaged(error) from None
+    def _read(self, stream: ZstdReader, size: int) -> bytes:
+        if len(data := stream.read(size)) < size:
+            raise self._damage_error("it ends early")
+        return data
 
+    def _require_end(self, stream: ZstdReader) -> None:
+        """Read on to the end of the frame, which makes zstd test its checksum."""
+        if stream.read(1):
+            raise self._damage_error("data follows its last block")
 
-# The hottest part of a public profile, kept in a model's metadata as base64 text.
-
-
-MAX_EMBEDDED = 200_000  # n-grams, which take about 3 MiB
+    def _damage_error(self, cause: object) -> InputError:
+        return InputError(f"{self.origin} is damaged ({cause})", "Copy or make the profile again")
 
 
 def profile_keys(profile: Profile, rows_in_use: int, heads: int) -> dict[str, Value]:
-    return keys_for(profile.hottest(max(min(MAX_EMBEDDED, rows_in_use // heads), 1)))
+    """Return the keys that embed a profile's most used n-grams in a model, for a later order."""
+    return keys_embedding(profile.hottest(max(min(MAX_EMBEDDED, rows_in_use // heads), 1)))
 
 
-def keys_for(profile: Profile) -> dict[str, Value]:
-    """Return the keys that embed the whole of a profile."""
+def keys_embedding(profile: Profile) -> dict[str, Value]:
+    """Return the keys that embed the whole of a profile, as base64 text."""
     assert profile.public, "a private profile is never embedded"
     data = base64.b64encode(b"".join(encode_profile(profile))).decode()
     return {
@@ -296,21 +301,10 @@ def embedded_profile(model: Structure) -> Profile | None:
         return None
     origin = f"the profile embedded in {model.path}"
     try:
-        return decode_profile(base64.b64decode(keys.text("data").encode(errors="replace")), origin)
+        data = base64.b64decode(keys.text("data").encode(errors="replace"))
     except binascii.Error:
         raise InputError(f"{origin} is damaged", "Give --profile or --corpus instead") from None
-
-
-# Whether the text behind a profile or a row order may be published.
-#
-# A profile's hashes and positions give its text back word for word. A row order alone lets anyone
-# test a guess, and so extend a phrase token by token. No threshold hides a secret that a chat log
-# repeats in every request, so all text is private unless `--public-corpus` says otherwise.
-
-
-PRIVATE_ORDER_KEY = "ggufkit.private_order"
-PRIVATE_MIN_COUNT = 2  # By default, an order leaves out private n-grams that one window used.
-log = logging.getLogger(__name__)
+    return _StoredProfile(origin, lambda: io.BytesIO(data)).load()
 
 
 def order_keys(public: bool) -> dict[str, Value]:
@@ -324,13 +318,16 @@ def has_private_order(model: Structure) -> bool:
 
 def has_unmarked_order(model: Model) -> bool:
     """Tell whether the table was ordered by a release that did not record the kind of text."""
-    if PRIVATE_ORDER_KEY in model.metadata or not is_paged(model):
-        return False
-    return open_table_files(model).paging.profiled_rows > 0
+    paging = None if PRIVATE_ORDER_KEY in model.metadata else paging_of(model)
+    return bool(paging and paging.profiled_rows)
 
 
 def sum_is_public(has_text: bool, others: Sequence[Profile | Recording], declared: bool) -> bool:
     """Tell whether the counts of some new text and of `others` may be published together.
+
+    A profile's hashes and positions give its text back word for word. A row order alone lets anyone
+    test a guess, and so extend a phrase token by token. No threshold hides a secret that a chat log
+    repeats in every request, so all text is private unless `--public-corpus` says otherwise.
 
     `declared` is `--public-corpus`. It speaks for the new text if there is any, and otherwise for
     profiles that carry no mark. Nothing makes a recording or a private profile public.
@@ -342,11 +339,15 @@ def sum_is_public(has_text: bool, others: Sequence[Profile | Recording], declare
                 "Leave it out, or count the text again with `ggufkit profile --public-corpus`",
             )
         return True
-    doubtful = [other.origin for other in others if not other.public]
-    if declared and doubtful:
+    not_public = [other.origin for other in others if not other.public]
+    if declared and not_public:
         log.warning(
             "--public-corpus speaks for the new text alone. %s is not known to be public, so the "
             "output is private",
-            doubtful[0],
+            not_public[0],
         )
-    return (declared or not has_text) and not doubtful
+    return (declared or not has_text) and not not_public
+
+
+keys_for = keys_embedding  # MOVED
+without_ngrams = empty_profile  # MOVED

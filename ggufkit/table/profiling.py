@@ -1,28 +1,23 @@
-"""Making a profile for a model, from a corpus and from profiles and recordings to merge."""
+# OLD: table/clustering.py and table/reads.py; only rewrite/table/order.py uses this module
 
-import io
-import json
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-import zstandard
 
 from ggufkit.container.atomic import require_room
-from ggufkit.container.model import Structure
 from ggufkit.job import Job
 from ggufkit.kernels import Array
-from ggufkit.table.counting import NO_ROOM, Counter, tags_of
-from ggufkit.table.geometry import Binding, Geometry, binding_of
-from ggufkit.table.hashing import Hasher, Hashes, in_batches
-from ggufkit.table.profile import ENTRY, Entries, Profile, require_binding
-from ggufkit.table.reads import WINDOW, RowOrder
-from ggufkit.table.recording import Recording
-from ggufkit.text.corpus import BREAK, Corpus, read_tokens
+from ggufkit.table import reads
+from ggufkit.table.counting import NO_ROOM
+from ggufkit.table.geometry import Geometry
+from ggufkit.table.hashing import Hasher, Hashes
+from ggufkit.table.reads import RowOrder
+from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 from ggufkit.units import ceil_div
 
@@ -66,31 +61,12 @@ class TokenSpool:
             yield np.frombuffer(self._file.read(4 * _STRETCH), np.int32)
 
 
-class WindowPicker:
-    """Takes up to 32 evenly spaced windows out of a stream whose length is not known."""
-
-    def __init__(self, one_in: int = ONE_IN) -> None:
-        self._stride, self._first = one_in, one_in // 2
-        self.picked: list[Hashes] = []
-
-    def others(self, parts: Iterable[Hashes]) -> Iterator[Hashes]:
-        """Yield every window that is not picked."""
-        for number, window in enumerate(in_batches(parts, WINDOW)):
-            if number % self._stride != self._first:
-                yield window
-                continue
-            self.picked.append(window.copy())
-            if len(self.picked) > MAX_WINDOWS:
-                yield from self.picked[1::2]
-                self.picked, self._stride = self.picked[::2], 2 * self._stride
+class WindowPicker(reads.WindowPicker):
+    def __init__(self) -> None:
+        super().__init__(ONE_IN)
 
 
-def windows_of(parts: Iterable[Hashes]) -> list[Hashes]:
-    """Of a text that no profile has counted."""
-    picker = WindowPicker(1)
-    for _ in picker.others(parts):
-        pass
-    return picker.picked
+windows_of = reads.windows_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,81 +94,5 @@ def hash_corpus(
     return map(Hasher(geometry), read_tokens(corpus, tokenizer, job))
 
 
-def count_ngrams(
-    model: Structure,
-    geometry: Geometry,
-    tokens: Iterable[Tokens] | None,
-    *,
-    origin: str,
-    merge: Sequence[Profile | Recording] = (),
-    min_count: int = 1,
-    scratch: Path,
-    job: Job,
-    hold_out: WindowPicker | None = None,
-) -> Profile:
-    """Ties go to the text, then to `merge` in order. `scratch` is a folder for the sort."""
-    binding = binding_of(model, geometry)
-    for other in merge:
-        require_binding(other, binding, geometry, model.path)
-    counter = Counter(binding, geometry, scratch, job)
-    if tokens is not None:
-        hashes = map(Hasher(geometry), tokens)
-        counter.add_hashes(hold_out.others(hashes) if hold_out else hashes)
-    for other in merge:
-        if isinstance(other, Recording):
-            counter.add_hashes(other.hashes())
-        else:
-            counter.add_profile(other)
-    return counter.finish(origin, min_count)
-
-
-# The starter profile: common phrases of open text and code, tokenized for the model at hand.
-#
-# The file is zstd-compressed JSON Lines, hottest first. Each line holds a number of `windows`, and
-# the `pieces` of text whose n-grams were used in about that many. scripts/build_starter.py makes
-# it.
-
-
-STARTER = Path(__file__).with_name("data") / "starter.jsonl.zst"
-ORIGIN = "the starter profile"
-
-
-def _lines() -> Iterator[tuple[int, list[str]]]:
-    with open(STARTER, "rb") as file:
-        for line in io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(file)):
-            record = json.loads(line)
-            yield record["windows"], record["pieces"]
-
-
-def starter_profile(geometry: Geometry, binding: Binding, tokenizer: Tokenizer) -> Profile:
-    parts: list[Entries] = []
-    tokens = 0
-    for windows, pieces in _lines():
-        encoded = tokenizer.encode_all(pieces)
-        lengths = np.array([len(ids) for ids in encoded])
-        starts = np.cumsum(lengths) - lengths
-        hashes = Hasher(geometry)(np.insert(np.concatenate(encoded), starts, BREAK))
-        # Keep the n-grams that lie wholly inside a piece.
-        predecessors = np.arange(len(hashes)) - np.repeat(starts, lengths)
-        needed = np.arange(geometry.bands) % (geometry.ngram_size - 1) + 1
-        position, bands = np.nonzero(predecessors[:, None] >= needed)
-        part = np.zeros(len(position), ENTRY)
-        part["hash"], part["band"] = hashes[position, bands], bands
-        part["first"], part["windows"] = tokens + position, windows
-        longer = needed[bands] > 1  # these name the two inside them, to be placed next to one
-        at, shorter = position[longer], bands[longer] - 1
-        part["suffix"][longer] = tags_of(hashes[at, shorter])
-        part["prefix"][longer] = tags_of(hashes[at - 1, shorter])
-        parts.append(part)
-        tokens += len(hashes)
-        if tokens > geometry.rows_in_use:  # a toy table is full long before the end
-            break
-    entries = np.concatenate(parts)
-    first_sightings = []
-    for band in range(geometry.bands):
-        members = np.flatnonzero(entries["band"] == band)
-        first_sightings.append(members[np.unique(entries["hash"][members], return_index=True)[1]])
-    entries = entries.take(np.sort(np.concatenate(first_sightings)))
-    return Profile(
-        ORIGIN, binding, geometry.bands, tokens, len(entries), lambda: iter([entries]), public=True
-    )
+from ggufkit.table.counting import count_ngrams as count_ngrams  # noqa  # MOVED
+from ggufkit.table.counting import starter_profile as starter_profile  # noqa  # MOVED

@@ -1,4 +1,4 @@
-"""Reading a table's rows, whether it is stored in stock form or in pages."""
+"""Reading a table's rows by row number, whether it is one tensor or two files of pages."""
 
 import functools
 from collections.abc import Iterator
@@ -7,30 +7,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit.container.files import Opener
-from ggufkit.container.header import Header
 from ggufkit.container.model import Model
-from ggufkit.container.rows import TensorRows as TensorRows  # MOVED
-from ggufkit.container.rows import read_array
+from ggufkit.container.rows import TensorRows, read_array
 from ggufkit.container.tensors import TABLE, TABLE_SCALE
 from ggufkit.container.types import F32
 from ggufkit.errors import ModelError
-from ggufkit.kernels import Array
+from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.table import pages
-from ggufkit.table import pages as checksums
-from ggufkit.table.format import PREFIX, TablePart
-from ggufkit.table.geometry import Geometry, misfit, require_shape
-from ggufkit.table.index import Index
+from ggufkit.table.format import PARTS, TablePart
+from ggufkit.table.geometry import Geometry, keys_mismatch_error, require_shape
+from ggufkit.table.index import Index, read_index
 from ggufkit.table.model import TableFiles, is_paged, open_table_files
 from ggufkit.units import MIB, ceil_div
 
 SCALE_KEY = "ggufkit.table_scale"  # in a table-only file, which can hold no second tensor
-_SWEEP = 16 * MIB  # the unit in which wanted pages are read in file order
-_SPARSE = 16  # pages are read singly if fewer than one in this many is wanted
+_SPAN_BYTES = 16 * MIB  # Scattered rows are read in spans of this size, in file order.
+_SPARSE = 16  # A span's pages are read singly if fewer than one in this many is wanted.
 
 
 class PagedTable:
-    """A hot and a cold file. Pages are `checked` as they are read, unless the caller is going to
-    hold both files to their digests, or was told to trust them."""
+    """A reader for the rows in a hot and a cold file, with the interface of `TensorRows`.
+
+    Each page is tested against its checksum as it is read. A caller turns `checked` off if it will
+    test the digests of both files, or was told to trust them.
+    """
 
     name = TABLE
 
@@ -40,11 +40,9 @@ class PagedTable:
         self.width, self.rows = self.paging.width, self.paging.rows
         self.stored_types = self.paging.hot_type, self.paging.cold_type
         # Rows that share blocks, or differ in type, are handed out as floats.
-        types = {section.type for section in self.paging.sections if section.pages}
-        self.row_type = min(types, key=lambda kind: kind.id, default=F32)
-        self.holds_rows_whole = len(types) <= 1 and self.row_type.fits(self.width)
-        if not self.holds_rows_whole:
-            self.row_type = F32
+        types = {part.type for part in self.paging.parts if part.pages} or {F32}
+        self.gives_stored_bytes = len(types) == 1 and all(kind.fits(self.width) for kind in types)
+        self.row_type = types.pop() if self.gives_stored_bytes else F32
         self.row_bytes = self.row_type.nbytes([self.width])
 
     @functools.cached_property
@@ -53,37 +51,40 @@ class PagedTable:
 
     @functools.cached_property
     def _checksums(self) -> Array | None:
-        return checksums.read_checksums(self.files.headers[0]) if self._checked else None
+        return pages.read_checksums(self.files.headers[0]) if self._checked else None
 
     def scan(self, opener: Opener, start: int, step: int, memory: int) -> Iterator[Array]:
-        """As `TensorRows.scan`. Each `memory` bytes of profiled rows cost one sweep of the
-        clustered pages; nothing is read at random."""
-        index, batch = self.index, max(memory // (self.row_bytes + 32), step)
+        """Yield the rows from `start` on, in row order and `step` at a time.
+
+        Nothing is read at random: each `memory` bytes of profiled rows cost one sequential pass
+        over the pages that hold profiled rows.
+        """
+        index, tail = self.index, self.paging.tail_start
+        batch = max(memory // (self.row_bytes + 32), step)
         held, held_from = np.empty((0, self.row_bytes), np.uint8), 0
         for first in range(start, self.rows, step):
             stop = min(first + step, self.rows)
             low, high = index.profiled_before(first), index.profiled_before(stop)
             if high > held_from + len(held):
                 del held
-                held, held_from = self._collect(opener, index.slots[low : low + batch]), low
-            tail = self.paging.tail_start
-            plain = self.read_positions(opener, tail + first - low, tail + stop - high)
+                held, held_from = self._read_scattered(opener, index.slots[low : low + batch]), low
+            unprofiled = self.read_positions(opener, tail + first - low, tail + stop - high)
             chunk = np.empty((stop - first, self.row_bytes), np.uint8)
-            profiled = index.profiled(first, stop)
-            pages.scatter_rows(chunk, np.flatnonzero(profiled), held[low - held_from :])
-            pages.scatter_rows(chunk, np.flatnonzero(~profiled), plain)
+            _interleave(
+                chunk, index.profiled_mask(first, stop), held[low - held_from :], unprofiled
+            )
             yield chunk
 
     def gather(self, opener: Opener, rows: NDArray[np.int64]) -> Array:
-        return self._collect(opener, self.index.positions(rows, self.paging.tail_start))
+        """Return the rows with these numbers."""
+        return self._read_scattered(opener, self.index.positions(rows, self.paging.tail_start))
 
-    def read_pages(self, opener: Opener, section: TablePart, first: int, count: int) -> Array:
-        tensor = self.files.headers[section.part == "cold"].tensors[-1]
-        size = self.paging.page_size
+    def read_pages(self, opener: Opener, part: TablePart, first: int, count: int) -> Array:
+        tensor, size = self.files.headers[PARTS.index(part.name)].tensors[-1], self.paging.page_size
         data = read_array(opener(tensor.path), tensor.offset + first * size, count, size)
         if self._checksums is not None:
-            due = self._checksums[self.paging.page_number(section, first) :][:count]
-            if len(damaged := np.flatnonzero(checksums.of_pages(data) != due)):
+            expected = self._checksums[part.first_checksum + first :][:count]
+            if len(damaged := np.flatnonzero(pages.page_checksums(data) != expected)):
                 raise ModelError(
                     "paged.page",
                     f"page {first + damaged[0]:,} of {tensor.path} fails its checksum: the file "
@@ -93,28 +94,28 @@ class PagedTable:
         return data
 
     def read_positions(self, opener: Opener, start: int, stop: int) -> Array:
-        parts = []
-        for section in self.paging.sections:
-            low, high = (min(max(p, section.start), section.stop) for p in (start, stop))
+        """Return the rows stored at the positions from `start` up to `stop`. Dropped rows are 0."""
+        pieces = []
+        for part in self.paging.parts:
+            low, high = max(start, part.start), min(stop, part.stop)
             if low < high:
-                first, skip = divmod(low - section.start, section.rows_per_page)
-                count = ceil_div(skip + high - low, section.rows_per_page)
-                data = self.read_pages(opener, section, first, count)
-                rows = pages.unpack(data, section, self.paging, self.row_type)
-                parts.append(rows[skip : skip + high - low])
-        if missing := stop - start - sum(map(len, parts)):  # dropped rows
-            parts.append(np.zeros((missing, self.row_bytes), np.uint8))
-        if len(parts) == 1:
-            return parts[0]
-        return np.concatenate([np.empty((0, self.row_bytes), np.uint8), *parts])
+                first, skip = divmod(low - part.start, part.rows_per_page)
+                count = ceil_div(skip + high - low, part.rows_per_page)
+                data = self.read_pages(opener, part, first, count)
+                rows = pages.unpack(data, part, self.paging, self.row_type)
+                pieces.append(rows[skip : skip + high - low])
+        if (dropped := stop - start - sum(map(len, pieces))) or not pieces:
+            pieces.append(np.zeros((dropped, self.row_bytes), np.uint8))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    def _collect(self, opener: Opener, positions: Array) -> Array:
-        """The rows at `positions`, read in file order."""
+    def _read_scattered(self, opener: Opener, positions: Array) -> Array:
+        """Return the rows at positions that come in any order, reading the files front to back."""
         found = np.empty((len(positions), self.row_bytes), np.uint8)
-        span = max(_SWEEP // self.row_bytes, ceil_div(self.paging.tail_start + self.rows, 1 << 16))
-        sweeps = (positions // span).astype(np.uint16)  # which NumPy sorts by radix
-        order, ends = np.argsort(sweeps, kind="stable"), np.cumsum(np.bincount(sweeps))
-        per_page = self.paging.sections[1].rows_per_page
+        end = self.paging.tail_start + self.rows
+        span = max(_SPAN_BYTES // self.row_bytes, ceil_div(end, 1 << 16))
+        spans = (positions // span).astype(np.uint16)  # NumPy sorts 16-bit numbers by radix.
+        order, ends = np.argsort(spans, kind="stable"), np.cumsum(np.bincount(spans))
+        per_page = self.paging.cold.rows_per_page
         for members in filter(len, np.split(order, ends[:-1])):
             wanted = positions[members].astype(np.int64)
             low, high = int(wanted.min()), int(wanted.max()) + 1
@@ -122,43 +123,46 @@ class PagedTable:
                 for i, position in zip(members, wanted.tolist(), strict=True):
                     found[i] = self.read_positions(opener, position, position + 1)[0]
             else:
-                pages.move_rows(
-                    found, members, self.read_positions(opener, low, high), wanted - low
-                )
+                _copy_rows(found, members, self.read_positions(opener, low, high), wanted - low)
         return found
 
 
 Table = TensorRows | PagedTable
 
 
-def read_index(header: Header) -> Index:
-    """The index that a file starts with, mapped rather than read, and checked."""
-    arrays: list[Array] = [
-        np.asarray(np.memmap(header.path, dtype, "r", tensor.offset, tensor.shape))
-        if tensor.nbytes
-        else np.empty(0, dtype)
-        for tensor, dtype in zip(header.tensors, ("<u8", "<u4", "<u4"), strict=False)
-    ]
-    index = Index(*arrays)
-    if index.checksum() != header.keys.integer(f"{PREFIX}.index_checksum") or not index.in_range():
-        message = f"{header.path} is damaged: its index fails its checksum. Download it again"
-        raise ModelError("paged.index", message)
-    return index
+def open_table(model: Model, geometry: Geometry, checked: bool = True) -> Table:
+    """Return a reader for a model's hashed table, after checking its shape against the keys."""
+    if not (tensor := model.tensors.get(TABLE)):
+        raise keys_mismatch_error(model, f"there is no tensor {TABLE}")
+    table = PagedTable(open_table_files(model), checked) if is_paged(model) else TensorRows(tensor)
+    require_shape(model, geometry, table.width, table.rows)
+    return table
 
 
 def scale_of(model: Model) -> float:
-    """What llama.cpp multiplies this model's rows by."""
+    """Return the factor that llama.cpp multiplies the table's rows by. An FP8 table has one."""
     if tensor := model.tensors.get(TABLE_SCALE):
         if tensor.type != F32 or tensor.nbytes != 4:
-            raise misfit(model, f"{TABLE_SCALE} is not one F32")
+            raise keys_mismatch_error(model, f"{TABLE_SCALE} is not one F32")
         return float(np.fromfile(tensor.path, "<f4", 1, offset=tensor.offset)[0])
     return model.keys.number(SCALE_KEY, 1.0)
 
 
-def open_table(model: Model, geometry: Geometry, checked: bool = True) -> Table:
-    if TABLE not in model.tensors:
-        raise misfit(model, f"there is no tensor {TABLE}")
-    stock, paged = model.tensors[TABLE], is_paged(model)
-    table = PagedTable(open_table_files(model), checked) if paged else TensorRows(stock)
-    require_shape(model, geometry, table.width, table.rows)
-    return table
+@kernel
+def _copy_rows(target: Array, to: Array, source: Array, start: Array) -> None:
+    """Do `target[to] = source[start]` with no copy in between, several times faster than NumPy."""
+    for i in range(len(to)):
+        copy_row(target, to[i], source, start[i])
+
+
+@kernel
+def _interleave(rows: Array, mask: Array, where_set: Array, elsewhere: Array) -> None:
+    """Fill `rows` from two arrays, taking the next row of one or the other as the mask says."""
+    for i, row in enumerate(np.flatnonzero(mask)):
+        copy_row(rows, row, where_set, i)
+    for i, row in enumerate(np.flatnonzero(~mask)):
+        copy_row(rows, row, elsewhere, i)
+
+
+from ggufkit.container.rows import TensorRows as TensorRows  # noqa  # MOVED
+from ggufkit.table.index import read_index as read_index  # noqa  # MOVED

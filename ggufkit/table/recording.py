@@ -1,4 +1,9 @@
-"""Recordings, which `exec --record` has the bridge write. docs/format.md has both versions."""
+"""Reading recordings: the n-gram hashes and expert picks that `exec --record` logs during a run.
+
+Version 1 holds only n-gram records. Version 2 holds chunks of those records and of expert picks.
+docs/format.md has both layouts. A process that is killed leaves its last step incomplete, and that
+step is left out.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -10,28 +15,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit.errors import InputError
-from ggufkit.experts.recorded import Choice, RecordedModel
+from ggufkit.experts.shape import RecordedModel
+from ggufkit.experts.usage import Choice
 from ggufkit.table.geometry import Binding
 
 MAGIC, VERSION = b"GKRECORD", 2
 _HEADER = struct.Struct("<8sII32s32s")
-_MODEL = struct.Struct("<32sIII")  # from version 2 on, like the chunks
+_MODEL = struct.Struct("<32sIII")  # from version 2 on
 _CHUNK, _NGRAMS, _MAX_CHUNK = struct.Struct("<III"), 0xFFFFFFFF, 1 << 26
 _RECORD_BYTES, _RECORDS_AT_ONCE = 16, 1 << 20
 
 
 @dataclass(frozen=True)
 class Recording:
-    """A process that is killed leaves its last step incomplete, and that is left out."""
-
-    origin: str
+    origin: str  # its path
     binding: Binding
     bands: int  # 0 if the model had no paged table
     model: RecordedModel | None = None  # None in version 1, which holds no experts
     public: ClassVar[bool] = False  # It is a log of prompts.
 
     def hashes(self) -> Iterator[NDArray[np.uint64]]:
-        """[token, band]"""
+        """Yield the hashes as [token, band]. Each record holds a band's number and one hash."""
         waiting = [np.empty(0, np.uint64)] * self.bands
         for data in self._ngram_records():
             whole = len(data) // _RECORD_BYTES
@@ -39,11 +43,12 @@ class Recording:
             waiting = [np.append(old, hashes[band == i]) for i, old in enumerate(waiting)]
             tokens = min(map(len, waiting))
             if (band >= self.bands).any() or max(map(len, waiting)) - tokens > _RECORDS_AT_ONCE:
-                raise self._damaged()
+                raise self._damage_error()
             yield np.stack([each[:tokens] for each in waiting], axis=1)
             waiting = [each[tokens:] for each in waiting]
 
     def choices(self) -> Iterator[Choice]:
+        """Yield the experts that each block picked in each step."""
         with open(self.origin, "rb") as file:
             for block, tokens, data in self._chunks(file) if self.model else ():
                 if block != _NGRAMS:
@@ -64,21 +69,22 @@ class Recording:
         yield bytes(gathered)
 
     def _chunks(self, file: IO[bytes]) -> Iterator[tuple[int, int, bytes]]:
+        """Yield each whole chunk's block (or _NGRAMS), its number of tokens and its data."""
         file.seek(_HEADER.size + _MODEL.size)
         while len(head := file.read(_CHUNK.size)) == _CHUNK.size:
             block, tokens, size = _CHUNK.unpack(head)
             unit = _RECORD_BYTES if block == _NGRAMS else 2 * tokens
             if not 0 < unit <= size <= _MAX_CHUNK or size % unit:
-                raise self._damaged()
+                raise self._damage_error()
             if len(data := file.read(size)) == size:
                 yield block, tokens, data
 
-    def _damaged(self) -> InputError:
+    def _damage_error(self) -> InputError:
         return InputError(f"{self.origin} is damaged", "Copy or record it again")
 
 
 def read_recording(path: Path) -> Recording | None:
-    """None if the file is something else."""
+    """Read the header of a recording. Return None if the file is not a recording."""
     if not path.is_file():
         return None
     with open(path, "rb") as file:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
-from ggufkit.table.counting import WINDOW, Counter
+from ggufkit.table.counting import WINDOW, NgramCounter
 from ggufkit.table.geometry import Geometry, binding_of, read_geometry
 from ggufkit.table.hashing import Hasher, rows_of
 from ggufkit.table.order import build_index
@@ -61,7 +61,7 @@ def test_a_trigram_lies_next_to_the_rarer_bigram_inside_it(synthetic):
     tokens[9000:9004] = (7, 4, 1, 7)
     tokens[12000:12004] = (7, 4, 1, 7)
     hashes = Hasher(geometry)(tokens)
-    counter = Counter(binding_of(model, geometry), geometry, Path(), Job())
+    counter = NgramCounter(binding_of(model, geometry), geometry, Path(), Job())
     counter.add_hashes([hashes])
     rows = geometry.rows_in_use
     index = build_index(

@@ -4,7 +4,7 @@ import re
 import pytest
 import zstandard
 
-from ggufkit.table.profiling import STARTER
+from ggufkit.table.counting import STARTER
 from oracles.texts import unseen
 from oracles.texts.open_sources import SOURCES
 from scripts.build_starter import WEIGHTS
