@@ -294,7 +294,7 @@ def foreign_kind(metadata: Metadata, tensors: Collection[str]) -> str | None:
         or architecture == "clip"
         or f"{architecture}.block_count" in metadata
         or "tokenizer.ggml.model" in metadata
-        or any(map(_OUR_TENSORS.match, tensors))
+        or any(map(_LLAMA_CPP_TENSORS.match, tensors))
     ):
         return None
     named = _DIFFUSERS.match(architecture) or declared == "diffusion"

@@ -88,7 +88,7 @@ def read_trace(path: Path, experts: Experts, encoding: str | None = None) -> Ite
 def recorded_trace(choices: Iterable[Choice], experts: Experts, origin: str) -> Iterator[Pairs]:
     """Yield the pairs of a recording in batches, ordered token by token as in generation.
 
-    A prompt is evaluated block by block, and in that order a cache would seem far better than it is.
+    A prompt is evaluated block by block, and in that order a cache would seem far too good.
     """
     batch, size, blocks = [np.empty(0, np.int64)], 0, list(experts.tensors)
     for step in _steps(choices):

@@ -14,7 +14,7 @@ So finishing a region overwrites only rows that are no longer needed, and can be
 crash. What does not fit before the tail lies past the end of the cold file for a while.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,6 +30,7 @@ from ggufkit.units import MIB, ceil_div
 
 MAX_CHUNK = 30 * MIB  # of source rows that are read at a time
 MAX_REGION = 256 * MIB
+_Staging = list[tuple[File, int, int]]  # ranges of files (offset, size), used as one run of bytes
 
 
 def pager_for(output: TableOutput, job: Job) -> Task:
@@ -141,27 +142,14 @@ def _bytes_before_tail(paging: Paging, part: TablePart) -> int:
     return ceil_div(rows, part.rows_per_page) * paging.page_size
 
 
-@dataclass(frozen=True)
-class _StagingArea:
-    """Several ranges of files, addressed as one run of bytes."""
-
-    extents: Sequence[tuple[File, int, int]]  # a file, an offset and a size
-
-    def write(self, data: Buffer, at: int) -> None:
-        for file, piece, offset in self._pieces(data, at):
-            file.write(piece, offset)
-
-    def read_into(self, buffer: Buffer, at: int) -> None:
-        for file, piece, offset in self._pieces(buffer, at):
-            file.read_into(piece, offset)
-
-    def _pieces(self, data: Buffer, at: int) -> Iterator[tuple[File, memoryview, int]]:
-        view = as_bytes(data)
-        for file, offset, size in self.extents:
-            if view and at < size:
-                yield file, view[: size - at], offset + at
-                view = view[size - at :]
-            at = max(at - size, 0)
+def _locate(staging: _Staging, data: Buffer, at: int) -> Iterator[tuple[File, memoryview, int]]:
+    """Cut a buffer into the pieces, with their files and offsets, that lie from `at` in staging."""
+    view = as_bytes(data)
+    for file, offset, size in staging:
+        if view and at < size:
+            yield file, view[: size - at], offset + at
+            view = view[size - at :]
+        at = max(at - size, 0)
 
 
 class NewOrderPager:
@@ -191,14 +179,14 @@ class NewOrderPager:
             for part in paging.parts
         ]
         past_the_end = files["cold"], self.files[1].size, self.files[1].scratch
-        staging = _StagingArea([*before_tail, past_the_end])
+        staging = [*before_tail, past_the_end]
         cursors = [region.staged_at for region in self._regions]
         state = run.state.pager = run.state.pager or PagerState(cursors, paging.tail_start)
         self._stage_rows(run, state, staging)
         self._sort_regions(run, state, staging)
         output.finish(run)
 
-    def _stage_rows(self, run: Run, state: PagerState, staging: _StagingArea) -> None:
+    def _stage_rows(self, run: Run, state: PagerState, staging: _Staging) -> None:
         source, index, paging = self._output.source, self._output.index, self._output.paging
         stops = np.array([region.stop for region in self._regions], np.int64)
         encoded_bytes = (paging.page_size // part.rows_per_page for part in paging.parts)
@@ -218,7 +206,8 @@ class NewOrderPager:
         for rows, ends in prefetched(map(group, range(start, source.rows, step), chunks)):
             *by_region, unprofiled = np.split(rows, ends)
             for i, own in enumerate(by_region):
-                staging.write(own, state.cursors[i])
+                for file, piece, offset in _locate(staging, own, state.cursors[i]):
+                    file.write(piece, offset)
                 state.cursors[i] += own.nbytes
             self._append_to_tail(run, state, unprofiled)
             state.rows_read += len(rows)
@@ -246,12 +235,13 @@ class NewOrderPager:
             self._output.write_rows(run, part, position, ready)
             state.tail_position, state.tail_rows = position + count, b""
 
-    def _sort_regions(self, run: Run, state: PagerState, staging: _StagingArea) -> None:
+    def _sort_regions(self, run: Run, state: PagerState, staging: _Staging) -> None:
         done, row_bytes = state.regions_sorted, self._output.source.row_bytes
 
         def sort(region: _Region) -> tuple[_Region, Array]:
             staged = np.empty((region.staged_size // row_bytes, row_bytes), np.uint8)
-            staging.read_into(staged, region.staged_at)
+            for file, piece, offset in _locate(staging, staged, region.staged_at):
+                file.read_into(piece, offset)
             rows = np.zeros((region.stop - region.start, row_bytes), np.uint8)
             _copy_to_slots(rows, staged, self._output.index.slots, region.start)
             return region, rows

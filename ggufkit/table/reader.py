@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from ggufkit.container.files import Opener
 from ggufkit.container.model import Model
-from ggufkit.container.rows import TensorRows, read_array
+from ggufkit.container.rows import TensorRows as TensorRows  # OLD: import it from container.rows
+from ggufkit.container.rows import read_array
 from ggufkit.container.tensors import TABLE, TABLE_SCALE
 from ggufkit.container.types import F32
 from ggufkit.errors import ModelError
@@ -16,7 +17,8 @@ from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.table import pages
 from ggufkit.table.format import PARTS, TablePart
 from ggufkit.table.geometry import Geometry, keys_mismatch_error, require_shape
-from ggufkit.table.index import Index, read_index
+from ggufkit.table.index import Index
+from ggufkit.table.index import read_index as read_index  # OLD: import it from table.index
 from ggufkit.table.model import TableFiles, is_paged, open_table_files
 from ggufkit.units import MIB, ceil_div
 
@@ -162,7 +164,3 @@ def _interleave(rows: Array, mask: Array, where_set: Array, elsewhere: Array) ->
         copy_row(rows, row, where_set, i)
     for i, row in enumerate(np.flatnonzero(~mask)):
         copy_row(rows, row, elsewhere, i)
-
-
-from ggufkit.container.rows import TensorRows as TensorRows  # noqa  # MOVED
-from ggufkit.table.index import read_index as read_index  # noqa  # MOVED

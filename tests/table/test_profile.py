@@ -8,7 +8,6 @@ import zstandard
 from ggufkit.container.metadata import Kind, Value
 from ggufkit.container.model import open_model
 from ggufkit.table import counting
-from ggufkit.table import counting as sorting
 from ggufkit.table.geometry import read_geometry
 from ggufkit.table.hashing import Hasher
 from ggufkit.table.profile import read_profile
@@ -43,9 +42,9 @@ def counted_plainly(model, tokens):
 @pytest.mark.parametrize("spill", [False, True])
 def test_counts_and_order_are_exact_even_through_the_external_sort(toy, monkeypatch, spill):
     if spill:
-        monkeypatch.setattr(counting, "_BATCH", counting.WINDOW)
-        monkeypatch.setattr(sorting, "_RUN", 1000)
-        monkeypatch.setattr(sorting, "_BLOCK", 100)
+        monkeypatch.setattr(counting, "BATCH_TOKENS", counting.WINDOW)
+        monkeypatch.setattr(counting, "RUN_ENTRIES", 1000)
+        monkeypatch.setattr(counting, "READ_ENTRIES", 100)
     tokens = random_tokens("a.npy", 20_000, 1)
     run("profile", toy, "--corpus", "a.npy", "-o", "p")
     assert counts("p") == counted_plainly(toy, tokens)

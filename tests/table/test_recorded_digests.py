@@ -21,15 +21,15 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("keeper", ["out.manifest.json", "out.gguf"])
+@pytest.mark.parametrize("listed_in", ["out.manifest.json", "out.gguf"])
 @pytest.mark.parametrize("step", STEPS)
-def test_zeroed_cold_pages_are_refused_by_every_step(paged, step, keeper):
+def test_zeroed_cold_pages_are_refused_by_every_step(paged, step, listed_in):
     cold = table_files(paged).paths[1]
     patch(cold, 8192, bytes(40_000))
-    if keeper == "out.gguf":
+    if listed_in == "out.gguf":
         Path("out.manifest.json").unlink()
     message = refusal(*STEPS[step], paged, "-o", "next.gguf")
-    assert f"{cold} does not have the digest that {keeper} gives" in message
+    assert f"{cold} does not have the digest that {listed_in} gives" in message
 
 
 def test_a_damaged_shard_is_refused_in_the_one_pass_that_reads_it(model, monkeypatch):
