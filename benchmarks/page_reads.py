@@ -14,12 +14,11 @@ from ggufkit.job import Job
 from ggufkit.table import reads
 from ggufkit.table.format import lay_out, rows_per_page
 from ggufkit.table.geometry import read_geometry
-from ggufkit.table.hashing import rows_of
+from ggufkit.table.hashing import Hasher, rows_of
 from ggufkit.table.order import build_index
 from ggufkit.table.profile import read_profile
-from ggufkit.table.profiling import hash_corpus
 from ggufkit.table.reader import open_table
-from ggufkit.text.corpus import Corpus
+from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import GIB, PAGE_SIZE
 from oracles import corpus
@@ -29,7 +28,9 @@ TARGETS = {0: 2.4, 4: 3.5}
 
 
 def sample(path, tokenizer, geometry):
-    hashes = np.concatenate(list(hash_corpus(Corpus((path,)), tokenizer, geometry)))
+    hashes = np.concatenate(
+        list(map(Hasher(geometry), read_tokens(Corpus((path,)), tokenizer, Job())))
+    )
     step = len(hashes) // 32
     starts = range(step // 2 if "--tuning" in sys.argv else 0, 32 * step, step)
     return reads.ReadSample(path.name, [rows_of(geometry, hashes[s : s + 4096]) for s in starts])
