@@ -100,7 +100,7 @@ def trials(name, makers, folder, tuned=False):
     metadata, tensors = excerpt(models.gguf(name), _BLOCKS[name])
     clean = write_gguf(folder / "clean.gguf", metadata, tensors)
     imatrix = write_gguf(folder / "imatrix.gguf", *excerpt(models.imatrix(name), _BLOCKS[name]))
-    victims = victims_of(tensors, [*DEFECTS, *[TUNED] * tuned])
+    victims = victims_of(tensors, [*DEFECTS, TUNED] if tuned else DEFECTS)
     other = excerpt(models.base_of(name), _BLOCKS[name])[1] if tuned else {}
     damage = {
         victim: other[victim] if defect == TUNED else planted(tensors[victim], DEFECTS[defect])
@@ -116,7 +116,9 @@ def trials(name, makers, folder, tuned=False):
             messages = messages_about(clean, output)
             for tensor in open_model(output).tensors.values():
                 defect = victims.get(tensor.name)
-                place = f"{tensor.name}," + f" expert {EXPERT}," * ("expert" in (defect or ""))
+                place = f"{tensor.name},"
+                if defect and "expert" in defect:
+                    place += f" expert {EXPERT},"
                 named = any(message.startswith(place) for message in messages)
                 if tensor.type.quantized:
                     yield Trial(maker, tensor.type.name, tensor.type.bits, defect, named)

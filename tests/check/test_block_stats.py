@@ -1,4 +1,4 @@
-"""The test of a calibrated block tells a wreck from the errors that GPTQ places on purpose."""
+"""The test of a calibrated block tells damage from the errors that GPTQ places on purpose."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ def test_sound_blocks_of_both_kinds_pass_in_one_piece(rounded):
 
 @pytest.mark.parametrize("factor", [0, -1, 10, np.nan])
 @pytest.mark.parametrize("start", [256 + 32, 2 * 256 + 64], ids=["a huge weight's", "ordinary"])
-def test_a_wrecked_block_among_them_is_the_one_that_is_named(rounded, start, factor):
+def test_a_damaged_block_among_them_is_the_one_that_is_named(rounded, start, factor):
     old, new = rounded
     new.ravel()[start : start + 32] = factor * old.ravel()[start : start + 32]
     assert list(np.flatnonzero(calibrated_shares(old, new, Q4_0) > 1)) == [start // 32]

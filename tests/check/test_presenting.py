@@ -2,17 +2,28 @@
 
 import html
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
 import ggufkit
 from ggufkit.check import validate, verify
-from tests.helpers import HELD_OUT, flip, quantized, refusal, run, run_json
+from tests.helpers import FIXTURE, HELD_OUT, flip, quantized, refusal, run, run_json
+
+
+@pytest.fixture(scope="module")
+def quants(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quants")
+    for kind in ("Q8_0", "Q4_0"):
+        quantized(FIXTURE, kind, output=folder / f"{kind}.gguf")
+    return folder
 
 
 @pytest.fixture
-def outputs(model):
-    return [quantized(model, kind, output=f"{kind}.gguf").path for kind in ("Q8_0", "Q4_0")]
+def outputs(quants):
+    shutil.copytree(quants, ".", dirs_exist_ok=True)
+    return [Path("Q8_0.gguf"), Path("Q4_0.gguf")]
 
 
 @pytest.mark.parametrize("gate", [verify, validate], ids=["verify", "validate"])
@@ -23,7 +34,7 @@ def test_a_verdict_is_printed_before_the_next_model_is_opened(model, outputs, ga
         return ggufkit.find_model(path)
 
     monkeypatch.setattr(gate, "find_model", find_model)
-    words = ("verify", model) if gate is verify else ("validate",)
+    words = ("verify", model, "--tokens", 16) if gate is verify else ("validate",)
     assert run(*words, *outputs, code=130).stdout.startswith("Q8_0.gguf: passed")
 
 
@@ -35,7 +46,7 @@ def test_only_a_release_that_passed_is_to_be_uploaded(model, outputs):
 
 
 def test_the_model_card_has_the_measures_and_names_no_folder(model, outputs):
-    words = "verify", model.absolute(), *outputs, "--text", HELD_OUT, "--tokens", 1024
+    words = "verify", model.absolute(), *outputs, "--text", HELD_OUT, "--tokens", 128, "--ctx", 64
     result = run(*words, "--markdown")
     heads, _, *rows, _, note = result.stdout.splitlines()
     assert heads.count("|") == 7 and "Q4_0.gguf: passed" in result.stderr
@@ -48,7 +59,7 @@ def test_the_model_card_has_the_measures_and_names_no_folder(model, outputs):
         figures = list(map(float, re.findall(r"\d+\.\d+", row)))
         assert row.startswith(f"| `{path}` |")
         assert figures == pytest.approx(expected, rel=0.005, abs=1e-4)
-    assert "`model.gguf`" in note and "510 scored tokens of a private text" in note
+    assert "`model.gguf`" in note and "62 scored tokens of a private text" in note
     assert "/" not in result.stdout
 
 

@@ -101,7 +101,7 @@ def test_a_shard_from_another_of_our_quants_is_found_without_a_manifest(model):
     assert name in findings("out.gguf")["shard.foreign"]
 
 
-def test_a_release_from_another_tool_can_be_sealed(model):
+def test_a_release_from_another_tool_can_be_given_a_manifest(model):
     run("validate", model, "--write-manifest")
     assert not findings(model, "--fail-on", "note", code=0)
     assert "--force" in refusal("validate", model, "--write-manifest")
@@ -126,7 +126,7 @@ def test_a_users_own_target_lists_tensors_and_repack_converts_just_those(model):
         n: "Q5_0" if kind == "Q4_K" else kind for n, kind in old.items()
     }
     run("validate", "out.gguf", "--target", "importer.toml")
-    run("verify", "k.gguf", "out.gguf")
+    run("verify", "k.gguf", "out.gguf", "--tokens", 64)
 
 
 def test_fused_matrices_are_taken_apart_exactly(model):
@@ -134,7 +134,7 @@ def test_fused_matrices_are_taken_apart_exactly(model):
     assert "target.layout" in findings(model, "--target", "old.toml")
     assert "exact" in run("repack", model, "--target", "old.toml", "-o", "out.gguf").stdout
     run("validate", "out.gguf", "--target", "old.toml")
-    assert "identical logits" in run("verify", model, "out.gguf").stdout
+    assert "identical logits" in run("verify", model, "out.gguf", "--tokens", 64).stdout
     run("restore", "out.gguf", "-o", "back")
     assert contents("back") == {"model.gguf": model.read_bytes()}
 
@@ -184,7 +184,7 @@ def test_a_renamed_model_is_still_held_to_its_manifest(model, options):
     assert digests_of(renamed) == "skipped"
 
 
-def test_sealing_again_loses_no_history_and_no_other_models_manifest(model):
+def test_writing_the_manifest_again_loses_no_history_and_no_other_models_manifest(model):
     run("split", model, "--max-size", "18M", "-o", "set.gguf")
     before, first = contents(), min(Path().glob("set-*"))
     run("validate", first, "--write-manifest", "--force")

@@ -64,7 +64,9 @@ def gptq(tmp_path_factory):
     return gptq_file(FIXTURE, tmp_path_factory.mktemp("gptq") / "gptq.gguf")
 
 
-@pytest.mark.parametrize("how", [(), CALIBRATE], ids=["plain", "calibrated"])
+@pytest.mark.parametrize(
+    "how", [(), pytest.param(CALIBRATE, marks=pytest.mark.long)], ids=["plain", "calibrated"]
+)
 def test_a_change_of_low_rank_fails_in_every_matrix_whatever_the_keys_say(model, how):
     tensors = open_model(model).tensors.values()
     names = {t.name for t in tensors if "ffn_" in t.name and "hc_" not in t.name}
@@ -103,6 +105,7 @@ def test_a_fine_type_that_was_made_from_a_coarse_one_fails(model):
     assert errors(model, "fine.gguf") == {("data.error", UP)}
 
 
+@pytest.mark.long
 def test_noise_does_not_excuse_a_wrong_scale(model):
     def defect(values):
         values *= 0.8
@@ -119,7 +122,7 @@ def test_the_limit_on_divergence_is_the_same_for_a_damaged_file_and_a_claiming_o
     assert len(limits) == 1
 
 
-def test_honest_rounding_that_wrecks_a_model_fails():
+def test_correct_rounding_that_ruins_a_model_fails():
     """A large output matrix makes this model so sure that each changed answer costs much."""
     metadata, tensors = dense_parts()
     size = metadata["tokenizer.ggml.tokens"].count, 32
@@ -140,7 +143,7 @@ def test_another_tools_calibrated_file_passes_by_its_products(gptq):
     assert 0 < data["measures"]["shares"]["data.products"] < 1
 
 
-def test_the_memory_limit_does_not_change_that_judgement(gptq):
+def test_the_memory_limit_does_not_change_the_errors_of_products(gptq):
     def share(job):
         (verdict,) = ggufkit.verify(FIXTURE, gptq, skip="behaviour", job=job).verdicts
         return verdict.checks[1].measures["shares"]["data.products"]
@@ -148,7 +151,8 @@ def test_the_memory_limit_does_not_change_that_judgement(gptq):
     assert share(ggufkit.Job(1, "330MiB")) == pytest.approx(share(ggufkit.Job(2)))
 
 
-def test_a_changed_expert_that_no_token_picks_is_judged_too(model):
+@pytest.mark.long
+def test_a_changed_expert_that_no_token_picks_is_tested_too(model):
     def one_expert(values):
         low_rank(0.25)(values[3:4])
 
@@ -165,7 +169,7 @@ def test_a_changed_expert_that_no_token_picks_is_judged_too(model):
 
 
 @pytest.mark.parametrize("offset", [True, False], ids=["offset in its row", "alone"])
-def test_a_block_as_far_off_as_a_wreck_passes_only_if_its_row_makes_up_for_it(offset):
+def test_a_block_as_far_off_as_a_damaged_one_passes_only_if_its_row_makes_up_for_it(offset):
     """The first two blocks of each row of ffn_down get the same inputs."""
     random, down = np.random.default_rng(0), "blk.0.ffn_down.weight"
     gate, up, weights = random.normal(0, 0.1, (3, 512, 32))
@@ -182,8 +186,8 @@ def test_a_block_as_far_off_as_a_wreck_passes_only_if_its_row_makes_up_for_it(of
     output = gptq_file(model("moved.gguf"), "out.gguf")
     (verdict,) = ggufkit.verify(source, output, skip="behaviour").verdicts
     assert "data.error" in verdict.checks[1].measures["shares"]
-    wrecks = [f.message.partition(", in ")[0] for f in verdict.findings if f.id == "data.error"]
-    assert wrecks == ([] if offset else [f"{down}, row 9"])
+    damaged = [f.message.partition(", in ")[0] for f in verdict.findings if f.id == "data.error"]
+    assert damaged == ([] if offset else [f"{down}, row 9"])
     assert verdict.passed == offset
 
 

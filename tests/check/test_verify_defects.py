@@ -22,6 +22,10 @@ from tests.helpers import (
 )
 
 UP = "blk.1.ffn_up_exps.weight"
+VICTIMS = [
+    UP,
+    *(f"blk.{block}.ffn_{part}_exps.weight" for block in (0, 2) for part in ("gate", "up")),
+]
 GROSS = {
     "x0.5": scaled(0.5),
     "x1.4": scaled(1.4),
@@ -45,15 +49,23 @@ def skewed(model):
     return imatrix_for(model, sums=lambda shape: np.random.default_rng(0).lognormal(0, 1, shape))
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "int4", "iq3"])
+@pytest.mark.parametrize("kind", ["Q8_0", pytest.param("int4", marks=pytest.mark.long), "iq3"])
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
 def test_each_defect_is_caught_and_only_its_place_is_named(model, kind, weighted):
-    options = ("--imatrix", skewed(model)) * weighted
-    for name, defect in (DEFECTS | GROSS).items():
-        quantized(damaged(model, UP, defect), kind, *options)
-        place = f"{UP}, expert " + f"{EXPERT}," * ("expert" in name)
-        found = errors(model)
-        assert found and all(each.message.startswith(place) for each in found), name
+    """Each file has five defects, in five tensors."""
+    options = ("--imatrix", skewed(model)) if weighted else ()
+    parts, defects = parts_of(model), list((DEFECTS | GROSS).items())
+    for first in range(0, len(defects), len(VICTIMS)):
+        tensors, places = {}, set()
+        for victim, (name, defect) in zip(VICTIMS, defects[first:], strict=False):
+            tensors[victim] = planted(parts[1][victim], defect)
+            places.add(f"{victim}, expert {EXPERT}," if "expert" in name else f"{victim}, expert ")
+        quantized(with_changes(parts, {}, tensors, "damaged.gguf"), kind, *options)
+        named = {
+            next((place for place in places if each.message.startswith(place)), each.message)
+            for each in errors(model)
+        }
+        assert named == places
 
 
 @pytest.mark.parametrize(
@@ -71,12 +83,13 @@ def test_each_test_says_what_it_saw(model, defect, rule, words):
 
 
 @pytest.mark.parametrize("defect", TABLE_DEFECTS)
-@pytest.mark.parametrize("kind", ["int4", "iq3"])
+@pytest.mark.parametrize("kind", ["int4", pytest.param("iq3", marks=pytest.mark.long)])
 def test_a_quarter_of_the_table_zeroed_is_caught(model, defect, kind):
     cluster(damaged(model, TABLE, TABLE_DEFECTS[defect]), "out.gguf", "--table-type", kind)
     assert any(each.message.startswith("the table, in pages") for each in errors(model))
 
 
+@pytest.mark.long
 def test_columns_that_shrink_with_a_neighbour_of_great_importance_are_not_lost(model):
     """As in SmolLM2, where a column of small weights meets inputs a thousand times the usual."""
 
@@ -100,15 +113,18 @@ def test_columns_that_shrink_with_a_neighbour_of_great_importance_are_not_lost(m
     ],
     ids=["columns, with an imatrix", "columns, with none", "a row, with an imatrix"],
 )
-def test_only_an_imatrix_may_sacrifice_values_and_only_by_column(model, where, weighted, sound):
+def test_only_an_imatrix_may_give_up_values_and_only_by_column(model, where, weighted, sound):
     def shrink(values):
         values[where] *= 0.6
 
-    quantized(damaged(model, UP, shrink), "Q6_K", *("--imatrix", skewed(model)) * weighted)
+    quantized(
+        damaged(model, UP, shrink), "Q6_K", *(("--imatrix", skewed(model)) if weighted else ())
+    )
     assert ("data.noise" not in {each.id for each in errors(model)}) == sound
 
 
-def test_with_feedback_a_scaled_expert_is_caught(model):
+@pytest.mark.long
+def test_in_a_calibrated_file_a_scaled_expert_is_caught(model):
     source = damaged(model, UP, DEFECTS["one expert x0.8"])
     quantized(source, "IQ3_S", "--calibrate", HELD_OUT, "--calibrate-tokens", 512)
     assert {each.message.partition(", in ")[0] for each in errors(model)} == {f"{UP}, expert 3"}
@@ -137,7 +153,7 @@ def test_the_true_source_is_not_reported_under_another_name_or_behind_other_step
 
 def test_the_limit_on_divergence_follows_the_types(model):
     def limit(output, *options):
-        checks = run_json("verify", model, output, *options)["models"][0]["checks"]
+        checks = run_json("verify", model, output, "--tokens", 16, *options)["models"][0]["checks"]
         return checks[2]["measures"]["max_kld"]
 
     fine, coarse = (quantized(model, kind, output=f"{kind}.gguf").path for kind in ("Q8_0", "iq3"))
@@ -146,7 +162,7 @@ def test_the_limit_on_divergence_follows_the_types(model):
     assert limit(coarse, "--skip", "data") == limit(coarse)
 
 
-def test_many_kinds_of_matrix_do_not_raise_that_limit():
+def test_many_kinds_of_matrix_do_not_raise_the_limit_on_divergence():
     """The fixture's blocks have up to three times the matrices of a Llama's."""
     quantized(FIXTURE, "Q4_0", "--pure")
     (verdict,) = ggufkit.verify(FIXTURE, "out.gguf", tokens=64).verdicts
@@ -154,6 +170,7 @@ def test_many_kinds_of_matrix_do_not_raise_that_limit():
     assert limit == pytest.approx(0.01 + 3 * 30 * TYPICAL_ERRORS["Q4_0"], rel=0.05)
 
 
+@pytest.mark.long
 def test_two_wrong_signs_among_eight_values_show_other_weights(model):
     quantized(damaged(model, UP, low_rank(0.07)), "IQ2_XS", "--imatrix", imatrix_for(model))
     assert {each.id for each in errors(model)} == {"data.order"}

@@ -1,5 +1,7 @@
-"""The gate can fail, and names the place: with the manifest, and without it."""
+"""`verify` names the place where an exact output is damaged, with its manifest and without."""
 
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,19 +10,37 @@ import pytest
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import TABLE
 from ggufkit.table.reader import PagedTable
-from tests.helpers import cluster, flip, parts_of, patch, run, run_json, table_files, write_gguf
+from tests.helpers import (
+    FIXTURE,
+    cluster,
+    flip,
+    parts_of,
+    patch,
+    run,
+    run_json,
+    table_files,
+    write_gguf,
+)
+
+
+@pytest.fixture(scope="module")
+def clustered(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clustered")
+    source = shutil.copy(FIXTURE, folder / "model.gguf")
+    cluster(source, folder / "out.gguf", "--hot-gib", 0.002, "--max-profiled-rows", 100_000)
+    return folder
 
 
 @pytest.fixture(params=["with manifest", "without"])
-def output(request, model):
-    cluster(model, "out.gguf", "--hot-gib", 0.002, "--max-profiled-rows", 100_000)
+def output(request, clustered):
+    shutil.copytree(clustered, ".", copy_function=os.link, dirs_exist_ok=True)
     if request.param == "without":
         Path("out.manifest.json").unlink()
     return Path("out.gguf")
 
 
 def failure(output="out.gguf"):
-    return run("verify", "model.gguf", output, code=1).stdout
+    return run("verify", "model.gguf", output, "--tokens", 16, code=1).stdout
 
 
 def row_at(trunk, position):
@@ -105,7 +125,8 @@ def test_other_sharding_order_and_declared_keys_pass(model):
     metadata, tensors = parts_of(model)
     write_gguf("reversed.gguf", metadata, dict(reversed(tensors.items())))
     run("split", model, "--max-size", "11M", "--set", "general.name=Mine", "-o", "cut.gguf")
-    report = run_json("verify", model, "reversed.gguf", *sorted(Path().glob("cut-*.gguf")))
+    shards = sorted(Path().glob("cut-*.gguf"))
+    report = run_json("verify", model, "reversed.gguf", *shards, "--tokens", 16)
     assert [each["passed"] for each in report["models"]] == [True, True]
     Path("cut.manifest.json").unlink()
-    assert "general.name" in failure(sorted(Path().glob("cut-*.gguf"))[0])
+    assert "general.name" in failure(shards[0])

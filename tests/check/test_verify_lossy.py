@@ -25,6 +25,7 @@ from tests.helpers import (
 )  # fmt: skip
 
 UP = "blk.1.ffn_up_exps.weight"
+FEW = "--tokens", 64
 
 
 def behaviour(*words, code=0):
@@ -36,48 +37,58 @@ def failure(*options):
     return run("verify", "model.gguf", "out.gguf", *options, code=1).stdout
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q6_K", "Q4_K", "IQ4_NL", "IQ3_S", "IQ3_XXS"])
-@pytest.mark.parametrize("wreck", ["zeros", "noise"])
-@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
-def test_one_wrecked_block_is_found_and_a_sound_model_passes(model, kind, wreck, weighted):
-    skewed = imatrix_for(model, sums=lambda shape: np.random.default_rng(0).lognormal(0, 4, shape))
-    if not weighted and kind == "IQ3_XXS":  # which needs an imatrix, so it gets an even one
-        weighted, skewed = True, imatrix_for(model)
-    tensor = quantized(model, kind, *("--imatrix", skewed) * weighted).tensors[UP]
-    run("verify", model, "out.gguf", "--skip", "behaviour")
-    size = tensor.type.size
-    damage = bytes(size) if wreck == "zeros" else np.random.default_rng(0).bytes(size - 8)
-    patch(
-        "out.gguf",
-        tensor.offset + (3 * 32 + 9) * tensor.row_bytes + (size - len(damage)) // 2,
-        damage,
+def long(*cases):
+    return [pytest.param(case, marks=pytest.mark.long) for case in cases]
+
+
+def skewed(model, spread):
+    return imatrix_for(
+        model, sums=lambda shape: np.random.default_rng(0).lognormal(0, spread, shape)
     )
-    assert f"[data.error] {UP}, expert 3, row 9, in out.gguf," in failure("--skip", "behaviour")
 
 
+def assert_passes_until_a_block_is_damaged(output):
+    """One block gets random bytes, and then zeros."""
+    tensor = output.tensors[UP]
+    run("verify", "model.gguf", "out.gguf", "--skip", "behaviour")
+    row, size = tensor.offset + (3 * 32 + 9) * tensor.row_bytes, tensor.type.size
+    for damage in (np.random.default_rng(0).bytes(size - 8), bytes(size)):
+        patch("out.gguf", row + (size - len(damage)) // 2, damage)
+        report = failure("--skip", "behaviour")
+        assert f"[data.error] {UP}, expert 3, row 9, in out.gguf," in report
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", *long("Q6_K", "IQ4_NL", "IQ3_S", "IQ3_XXS")])
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
+def test_one_damaged_block_is_found_and_a_sound_model_passes(model, kind, weighted):
+    options = ("--imatrix", skewed(model, 4)) if weighted else ()
+    if not weighted and kind == "IQ3_XXS":  # It needs an imatrix, so it gets an even one.
+        options = "--imatrix", imatrix_for(model)
+    assert_passes_until_a_block_is_damaged(quantized(model, kind, *options))
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
-    "name",
-    "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_M Q2_0 Q2_K Q3_K MXFP4 Q4_1 Q5_K Q5_1".split(),
+    "kind", "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_M Q2_0 Q2_K Q3_K MXFP4 Q4_1 Q5_K Q5_1".split()
 )
-@pytest.mark.parametrize("wreck", ["zeros", "noise"])
-def test_so_it_is_in_the_types_that_mixes_use(model, name, wreck):
-    skewed = imatrix_for(model, sums=lambda shape: np.random.default_rng(0).lognormal(0, 3, shape))
-    tensor = quantized(model, name, "--pure", "--imatrix", skewed).tensors[UP]
-    run("verify", model, "out.gguf", "--skip", "behaviour")
-    size = tensor.type.size
-    damage = bytes(size) if wreck == "zeros" else np.random.default_rng(0).bytes(size - 8)
-    row = tensor.offset + (3 * 32 + 9) * tensor.row_bytes
-    patch("out.gguf", row + (size - len(damage)) // 2, damage)
-    assert f"[data.error] {UP}, expert 3, row 9, in out.gguf," in failure("--skip", "behaviour")
+def test_one_damaged_block_is_found_in_each_type_that_mixes_use(model, kind):
+    output = quantized(model, kind, "--pure", "--imatrix", skewed(model, 3))
+    assert_passes_until_a_block_is_damaged(output)
+
+
+@pytest.mark.parametrize("kind", ["Q5_0", *long("IQ2_M")])
+def test_one_damaged_block_is_found_in_a_calibrated_file(model, kind):
+    output = quantized(model, kind, "--calibrate", HELD_OUT, "--calibrate-tokens", 512)
+    assert_passes_until_a_block_is_damaged(output)
 
 
 def test_the_manifest_catches_damage_that_is_within_a_types_error(model):
     flip("out.gguf", quantized(model, "Q8_0").tensors[UP].offset + 5, 1)
-    assert "[manifest.digest] out.gguf" in run("verify", model, "out.gguf", code=1).stdout
+    assert "[manifest.digest] out.gguf" in run("verify", model, "out.gguf", *FEW, code=1).stdout
 
 
 @pytest.mark.parametrize("small", [False, True], ids=["one sweep", "many"])
-def test_a_wrecked_block_in_a_packed_page_is_found(model, small, monkeypatch):
+def test_a_damaged_block_in_a_packed_page_is_found(model, small, monkeypatch):
     if small:
         real = table_rows.compare_rounded
         monkeypatch.setattr(
@@ -101,7 +112,7 @@ def test_a_router_that_no_longer_matches_its_experts_fails_both_levels(model):
             np.roll(bytearray(stored), len(stored) // 8),
         )
     write_gguf("out.gguf", metadata, tensors)
-    report = failure("--max-kld", 0.002)
+    report = failure("--max-kld", 0.002, *FEW)
     assert f"[data.error] {UP}, expert" in report and "[behaviour.kld]" in report
 
 
@@ -110,7 +121,7 @@ def test_a_shard_from_another_quant_fails(model):
     shard = Path("a-00002-of-00003.gguf")
     run("repack", shard, "--table-type", "Q8_0", "-o", "b.gguf")
     Path("b-00002-of-00003.gguf").replace(shard)
-    assert "[shard.foreign]" in run("verify", model, shard, code=1).stdout
+    assert "[shard.foreign]" in run("verify", model, shard, *FEW, code=1).stdout
 
 
 def test_a_type_that_no_key_declares_is_named(model):
@@ -121,21 +132,25 @@ def test_a_type_that_no_key_declares_is_named(model):
 
 def test_behaviour_is_measured_and_held_to_the_limit(model):
     run("repack", model, "--tensor-type", r"blk\.[12]=iq3", "-o", "out.gguf")
-    found = behaviour(model, "out.gguf", "--text", HELD_OUT)["measures"]
+    text = "--text", HELD_OUT, "--tokens", 512, "--ctx", 128
+    found = behaviour(model, "out.gguf", *text)["measures"]
     assert 0 < found["mean_kld"] < found["p99_kld"] and found["mean_kld"] < found["max_kld"]
     assert 0.7 < found["top1_agreement"] < 1 and 0.95 < found["perplexity_ratio"] < 1.1
-    assert (found["first_diverging_layer"], found["layer_errors"][0], found["tokens"]) == (
-        1,
-        0,
-        4 * 255,
-    )
-    assert "[behaviour.kld]" in failure("--max-kld", found["mean_kld"] / 2, "--text", HELD_OUT)
+    assert (found["first_diverging_layer"], found["layer_errors"][0]) == (1, 0)
+    assert found["tokens"] == 4 * 63
+    assert "[behaviour.kld]" in failure("--max-kld", found["mean_kld"] / 2, *text)
+
+
+@pytest.mark.long
+def test_by_default_the_second_halves_of_four_contexts_of_512_tokens_are_scored(model):
+    found = behaviour(model, quantized(model, "Q8_0").path, "--text", HELD_OUT)["measures"]
+    assert (found["tokens"], found["context"]) == (4 * 255, 512)
 
 
 def test_an_exact_output_must_agree_exactly(model):
-    assert "identical logits" in behaviour(model, cluster(model))["summary"]
+    assert "identical logits" in behaviour(model, cluster(model), *FEW)["summary"]
     flip("out.gguf", open_model(Path("out.gguf")).tensors["blk.2.attn_q_norm.weight"].offset, 0x40)
-    assert "an exact output computes other values, from layer 2" in failure("--skip", "data")
+    assert "an exact output computes other values, from layer 2" in failure("--skip", "data", *FEW)
 
 
 def test_a_changed_output_matrix_shows_although_every_layer_agrees(model):
@@ -144,7 +159,7 @@ def test_a_changed_output_matrix_shows_although_every_layer_agrees(model):
     write_gguf("untied.gguf", metadata, tensors | {"output.weight": (kind, shape, stored)})
     changed = kind, shape, bytes(64) + stored[64:]
     write_gguf("out.gguf", metadata, tensors | {"output.weight": changed})
-    report = run("verify", "untied.gguf", "out.gguf", "--skip", "data", code=1).stdout
+    report = run("verify", "untied.gguf", "out.gguf", "--skip", "data", *FEW, code=1).stdout
     assert "an exact output computes other values, at the output" in report
 
 
@@ -155,7 +170,7 @@ def test_the_original_is_run_once_for_all_outputs(model, monkeypatch):
     monkeypatch.setattr(
         Runner, "hidden", lambda self, *a, **k: runs.append(self) or real(self, *a, **k)
     )
-    report = ggufkit.verify(model, [*outputs, "table.gguf"])
+    report = ggufkit.verify(model, [*outputs, "table.gguf"], tokens=64)
     assert report.passed and len(runs) == len(set(runs)) == 4
     assert all(verdict.checks[2].measures["mean_kld"] > 0 for verdict in report.verdicts)
 
@@ -177,18 +192,3 @@ def test_bad_usage_is_not_a_defect(model):
     assert "but not all" in refusal(
         "verify", model, "out.gguf", *("--skip=structure", "--skip=data", "--skip=behaviour")
     )
-
-
-def calibrated(model, kind):
-    return quantized(model, kind, "--calibrate", HELD_OUT, "--calibrate-tokens", 512)
-
-
-@pytest.mark.parametrize("kind", ["Q5_0", "IQ2_M"])
-def test_in_a_calibrated_file_a_wrecked_block_is_still_found(model, kind):
-    tensor = calibrated(model, kind).tensors[UP]
-    run("verify", model, "out.gguf", "--skip", "behaviour")
-    size = tensor.type.size
-    for damage in (np.random.default_rng(0).bytes(size - 8), bytes(size)):
-        at = tensor.offset + (3 * 32 + 9) * tensor.row_bytes + (size - len(damage)) // 2
-        patch("out.gguf", at, damage)
-        assert f"[data.error] {UP}, expert 3, row 9," in failure("--skip", "behaviour")

@@ -33,12 +33,12 @@ def test_from_three_bits_up_every_defect_is_named_and_nothing_else(name, tmp_pat
     assert_just_the_defects_are_named(list(defects.trials(name, MAKERS[name], tmp_path)))
 
 
-def test_so_it_is_for_the_table(tmp_path):
+def test_every_defect_in_the_table_is_named_and_nothing_else(tmp_path):
     assert_just_the_defects_are_named(list(defects.table_trials(tmp_path)))
 
 
 @pytest.mark.slow
-def test_a_sound_codebook_with_no_imatrix_passes_and_an_honest_q2_0_does_not(tmp_path):
+def test_a_sound_codebook_with_no_imatrix_passes_and_a_correct_q2_0_does_not(tmp_path):
     source = models.gguf("smollm2")
     defects.quantize("llama-quantize", ["IQ3_S"], source, None, tmp_path)
     run("quantize", source, "Q2_0", "-o", "Q2_0.gguf")

@@ -1,4 +1,4 @@
-"""`--engine`: the user's llama.cpp as the judge."""
+"""With `--engine`, the user's llama.cpp loads and measures the models."""
 
 from pathlib import Path
 

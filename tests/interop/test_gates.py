@@ -24,10 +24,8 @@ NEED_IMATRIX = ["IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS"]
 
 
 def their_quant(source, kind, imatrix=None):
-    path, given = (
-        Path(f"{kind}{'-imatrix' * bool(imatrix)}.gguf"),
-        ("--imatrix", imatrix) * bool(imatrix),
-    )
+    path = Path(f"{kind}-imatrix.gguf" if imatrix else f"{kind}.gguf")
+    given = ("--imatrix", imatrix) if imatrix else ()
     oracles.run(llama_cpp.tool("quantize"), *given, source, path, kind)
     return path
 

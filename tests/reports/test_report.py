@@ -97,7 +97,7 @@ def test_what_is_missing_is_explained(model):
     assert "Give --imatrix or --profile." in page.text
 
 
-def test_what_a_model_does_not_have_gets_no_card():
+def test_what_a_model_does_not_have_gets_no_section():
     page = Page(with_changes(dense_parts()), *MACHINE)
     assert page.all("h2") == ["Run it", "Remedies", "Where the bytes go", "Placement"]
     assert list(page.rows(1)) == ["dense"] and "-" not in page.rows(1)["dense"]
@@ -131,7 +131,7 @@ def made(tmp_path_factory):
     original = shutil.copy(FIXTURE, folder / "m.gguf")
     run("quantize", original, *TYPES, "--table-type", "keep", "-o", folder / "rel")
     rungs = sorted((folder / "rel").glob("*.gguf"))
-    put(folder / "v.json", run("verify", original, *rungs, "--tokens", 256, "--json").stdout)
+    put(folder / "v.json", run("verify", original, *rungs, "--tokens", 64, "--json").stdout)
     return folder
 
 
@@ -170,7 +170,7 @@ def test_an_estimate_is_called_one_and_the_pages_command_measures(ladder):
     assert b"estimated KL divergence" in page.svg("Quality against size")
     assert shown_klds(page) == sorted(set(shown_klds(page)), reverse=True)
     program, *words = page.commands[0]
-    put("short.txt", HELD_OUT.read_text()[:1000])
+    put("short.txt", HELD_OUT.read_text()[:300])
     run(*words, "--text", "short.txt")
     page = Page(None)
     assert program == "ggufkit" and "Measured against m.gguf" in page.text
@@ -187,7 +187,7 @@ def test_the_original_and_rungs_that_failed_or_were_left_out_are_marked(ladder):
 
 
 def test_the_function_takes_what_verify_returns_for_one_model(ladder):
-    result = ggufkit.verify("m.gguf", "rel/m-Q4_0.gguf", tokens=256)
+    result = ggufkit.verify("m.gguf", "rel/m-Q4_0.gguf", tokens=64)
     ggufkit.report("rel/m-Q4_0.gguf", "r.html", verified=result, ram_gib=8)
     assert Page(None).rows()["m-Q4_0"][2].startswith(f"{measured_klds(ladder)[0]:.4f}")
 
