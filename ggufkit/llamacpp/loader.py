@@ -1,6 +1,7 @@
 """Predict whether llama.cpp will load a file, by the rules for its kind of file.
 
-The rules read only the header, so they also serve a model that is planned and not yet written.
+The rules are those of llama.cpp at commit f5e6915c2. They read only the header, so they also serve
+a model that is planned and not yet written.
 """
 
 import math

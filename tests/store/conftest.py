@@ -39,7 +39,7 @@ def hub(monkeypatch):
 def quants(hub):
     """Serves three quants of one model, and gives their names."""
     names = [f"moe-{quant}.gguf" for quant in ("Q4_K_M", "Q6_K", "Q8_0")]
-    model = moe_model()
+    model = moe_model(widths=(16, 16))
     for name in names:
         shutil.copy(model, f"served/{name}")
     return names

@@ -19,9 +19,10 @@ _DECOYS = ("a-IQ2_K", "a-Q4_K_M_L", "a-imatrix-Q4_K_M", "a-mmproj-F16", "a-mtp-Q
 
 
 def publish_names(folder):
-    model = moe_model()
+    model = moe_model(widths=(1, 1))
     Path(folder, "Q8_0").mkdir(parents=True)
-    run("split", model, "--max-size", "3MiB", "-o", f"{folder}/Q8_0/m-Q8_0.gguf")
+    run("split", model, "--max-size", "50KiB", "-o", f"{folder}/Q8_0/m-Q8_0.gguf")
+    assert Path(folder, PICKS["Q8_0"]).exists()
     for name in (*PICKS.values(), *(f"{each}.gguf" for each in _DECOYS)):
         if not Path(folder, name).exists():
             shutil.copy(model, Path(folder, name))

@@ -10,10 +10,10 @@ from tests.store.picks import PICKS, publish_names
 MACHINE = ("--ram-gib", 8, "--vram-gib", 0, "--layout", "nvme")
 
 
-@pytest.mark.parametrize(("quant", "name"), PICKS.items())
-def test_a_quant_after_a_colon_picks_the_file_that_llama_cpp_does(hub, quant, name):
+def test_a_quant_after_a_colon_picks_the_file_that_llama_cpp_does(hub):
     publish_names("served")
-    assert ggufkit.inspect(f"hf://org/repo:{quant}")["model"] == f"repo/{name}"
+    picked = {quant: ggufkit.inspect(f"hf://org/repo:{quant}")["model"] for quant in PICKS}
+    assert picked == {quant: f"repo/{name}" for quant, name in PICKS.items()}
 
 
 def test_a_quant_that_several_files_have_or_none_names_them(hub):
@@ -43,7 +43,7 @@ def test_a_quant_that_several_files_have_or_none_names_them(hub):
 )
 def test_each_spelling_of_a_file_on_the_hub_names_it(hub, only_to_the_hub, address):
     Path("served/in").mkdir()
-    shutil.copy(moe_model("served/m-Q4_0.gguf"), "served/in/a b-Q8_0.gguf")
+    shutil.copy(moe_model("served/m-Q4_0.gguf", widths=(1,)), "served/in/a b-Q8_0.gguf")
     assert ggufkit.inspect(address.replace("MIRROR", hub.url))["model"] == "repo/in/a b-Q8_0.gguf"
 
 

@@ -10,16 +10,14 @@ import pytest
 from huggingface_hub import constants
 
 import ggufkit
-from ggufkit.container.header import encode_header
+from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
 from ggufkit.container.types import F32
 from ggufkit.store import http
-from ggufkit.table.format import Slab
-from ggufkit.table.paged import headers_of
+from ggufkit.table.model import headers_of
 from ggufkit.units import MIB, format_size
 from tests.helpers import (
-    FIXTURE,
     cluster,
     contents,
     moe_model,
@@ -40,17 +38,27 @@ TIGHT = ("--ram-gib", 0.011, "--vram-gib", 0, "--reserve-gib", 0, "--ctx", 16, "
 def publish(kind):
     """Returns the name of the file to ask for."""
     if kind == "shards":
-        run("split", FIXTURE, "--max-size", "17MiB", "-o", "served/m.gguf")
+        run("split", moe_model(widths=(128, 128)), "--max-size", "3MiB", "-o", "served/m.gguf")
         return max(Path("served").glob("*.gguf")).name
     if kind == "paged":
         return cluster(toy_model("toy.gguf"), "served/m.gguf").name
     words = {"test.words": Value.array(Kind.STRING, [f"{i:09}" for i in range(150_000)])}
-    with_changes(parts_of(FIXTURE), words, path="served/m.gguf")  # a header of several ranges
+    parts = parts_of(moe_model(widths=(192, 192)))
+    with_changes(parts, words, path="served/m.gguf")  # a header of several ranges
     return "m.gguf"
 
 
-@pytest.mark.parametrize("kind", ["single", "shards", "paged"])
-@pytest.mark.parametrize("start", ["hf://org/repo", "{}/files"])
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [
+        ("{}/files", "single"),
+        ("{}/files", "shards"),
+        ("{}/files", "paged"),
+        ("hf://org/repo", "shards"),
+        pytest.param("hf://org/repo", "single", marks=pytest.mark.long),
+        pytest.param("hf://org/repo", "paged", marks=pytest.mark.long),
+    ],
+)
 def test_a_plan_from_an_address_is_that_of_the_files_which_its_command_downloads(hub, kind, start):
     address = f"{start.format(hub.url)}/{publish(kind)}"
     plan = run_json("plan", address, *TIGHT)
@@ -70,9 +78,9 @@ def test_a_plan_from_an_address_is_that_of_the_files_which_its_command_downloads
 
 
 def test_a_repository_is_ranked_as_its_folder_is(hub):
-    run("quantize", moe_model(widths=(256, 256)), "Q8_0", "Q4_0", "-o", "served")
+    run("quantize", moe_model(widths=(32, 32)), "Q8_0", "Q4_0", "-o", "served")
     Path("served/big").mkdir()
-    run("split", "moe.gguf", "--max-size", "5MiB", "-o", "served/big/moe-F32.gguf")
+    run("split", "moe.gguf", "--max-size", "700KiB", "-o", "served/big/moe-F32.gguf")
     put("served/broken.gguf", "<html>")
     with_changes(parts_of("moe.gguf"), {"general.type": text("mmproj")}, path="served/mmproj.gguf")
     remote, local = (run_json("plan", each, *MACHINE) for each in ("hf://org/repo", "served"))
@@ -88,7 +96,7 @@ def test_a_repository_is_ranked_as_its_folder_is(hub):
 
 
 def test_the_token_goes_to_the_hub_and_to_nobody_else(hub):
-    shutil.copy(FIXTURE, "served/m.gguf")
+    toy_model("served/m.gguf")
     with serving("served") as other:
         hub.token, hub.storage = "secret", other
         assert ggufkit.inspect("hf://org/repo")["architecture"] == "qwen4exp"
@@ -185,6 +193,7 @@ def test_unfinished_shards_are_one_model_by_a_glob_by_their_folder_and_behind_pl
     assert run_json("plan", parts[0], *TIGHT) == run_json("plan", plan["model"], *TIGHT) == plan
 
 
+@pytest.mark.long
 def test_a_name_that_starts_with_a_dash_can_be_downloaded(hub):
     shutil.copy(toy_model("toy.gguf"), "served/-b.gguf")
     subprocess.run(run_json("plan", "hf://org/repo", *MACHINE)["download"], check=True)
@@ -203,8 +212,8 @@ def test_sizes_in_a_plan_are_those_of_the_files_to_download(hub, kind):
 
 def test_a_quant_that_the_repository_has_only_in_part_is_said_not_to_run(hub):
     Path("served", publish("shards")).unlink()
-    shutil.copy(FIXTURE, "served/whole.gguf")
-    shutil.copy(FIXTURE, "served/big.gguf.part1of2")
+    toy_model("served/whole.gguf")
+    toy_model("served/big.gguf.part1of2")
     put("served/empty.gguf", "")
     ranking = run_json("plan", "hf://org/repo", *MACHINE)["ranking"]
     whole, pieces, empty, shards = (each["problem"] for each in ranking)
@@ -212,7 +221,7 @@ def test_a_quant_that_the_repository_has_only_in_part_is_said_not_to_run(hub):
 
 
 def test_one_of_a_repositorys_checkpoints_is_ranked_by_the_command_that_is_offered(hub):
-    parts = parts_of(moe_model())
+    parts = parts_of(moe_model(widths=(1, 1)))
     for tune in ("base", "chat"):
         for quant in ("F16", "Q8_0"):
             keys = {"general.finetune": text(tune)}
@@ -230,7 +239,7 @@ def test_beside_a_folders_one_model_its_subfolders_are_pointed_out(toy):
 
 
 def test_a_header_that_claims_more_than_any_drive_holds_is_no_download():
-    Path("m.gguf").write_bytes(encode_header({}, [Slab("a", (1 << 30, 1 << 30), F32)]))
+    Path("m.gguf").write_bytes(encode_header({}, [TensorSpec("a", (1 << 30, 1 << 30), F32)]))
     assert "is damaged: it claims" in refusal("plan", "m.gguf")
 
 
@@ -242,7 +251,7 @@ def test_a_download_that_ends_inside_its_header_is_refused(toy):
 def test_a_subfolder_that_cannot_be_listed_stops_a_ranking(monkeypatch):
     for folder in ("quants/Q4", "quants/Q8"):
         Path(folder).mkdir(parents=True)
-    shutil.copy(FIXTURE, "quants/Q4/m.gguf")
+    toy_model("quants/Q4/m.gguf")
     listdir = os.listdir
 
     def guarded(folder):

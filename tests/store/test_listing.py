@@ -86,6 +86,7 @@ def test_one_failure_of_the_api_is_retried_before_the_cache_is_used(hub, quants)
     assert len(ggufkit.advise("hf://org/repo", **MACHINE).ranking) == 3
 
 
+@pytest.mark.long
 def test_a_long_pause_is_skipped_only_where_the_cache_has_the_model(hub, quants):
     (path,) = download(hub, quants[0])
     hub.fail("/api/models/org/repo", [429], {"Retry-After": 300})

@@ -8,12 +8,13 @@ from huggingface_hub import constants
 
 import ggufkit
 from ggufkit.store import http
-from tests.helpers import FIXTURE, refusal, run, run_json
+from tests.helpers import FIXTURE, moe_model, refusal, run, run_json
 from tests.hub import SocksProxy, running, serving
 
 MACHINE = ("--ram-gib", 8, "--vram-gib", 0, "--layout", "nvme")
 LISTING = "/api/models/org/repo"
-FAULTS = [408, 429, 500, 502, 503, 504, "hang up", "cut"]
+FAULTS = [408, 429, 503, "hang up", "cut"]
+FAULTS += [pytest.param(status, marks=pytest.mark.long) for status in (500, 502, 504)]
 
 
 def plan(*addresses):
@@ -48,8 +49,8 @@ def test_a_file_that_cannot_be_fetched_leaves_no_ranking(hub, quants, fault, wor
 
 
 def test_a_shard_that_cannot_be_fetched_leaves_no_ranking_of_plain_addresses(hub):
-    shutil.copy(FIXTURE, "served/whole.gguf")
-    run("split", FIXTURE, "--max-size", "17MiB", "-o", "served/m.gguf")
+    whole = moe_model("served/whole.gguf", widths=(1, 1))
+    run("split", whole, "--max-size", "50KiB", "-o", "served/m.gguf")
     first, *_, last, whole = sorted(path.name for path in Path("served").glob("*.gguf"))
     for fault in (503, 404):
         hub.fail(last, itertools.repeat(fault))
@@ -94,6 +95,7 @@ def test_a_server_that_drips_meets_a_deadline(hub, quants, monkeypatch, start, h
     assert "is too slow" in message
 
 
+@pytest.mark.long
 def test_a_slow_line_may_take_longer_than_the_deadline_in_all(hub, quants, monkeypatch):
     expected = plan(address := f"{hub.url}/files/{quants[0]}")
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)

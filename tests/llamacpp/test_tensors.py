@@ -1,3 +1,5 @@
+"""Which tensors stay in float when their model is quantized."""
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ from ggufkit.container.metadata import text, u32
 from tests.helpers import floats, refusal, run, types_of, write_gguf
 
 MATRIX, KERNEL = np.ones((4, 64)), np.ones((64, 3))
+TOKENIZER = {"tokenizer.ggml.model": text("gpt2")}
 ADAPTER = {"general.type": text("adapter")}
 
 
@@ -34,6 +37,7 @@ def blocks(architecture):
         ("llama", ADAPTER, "blk.0.ffn_gate_inp.weight.lora_a", MATRIX, "F32"),
         ("hyvid", {}, "cond_type_embedding.weight", MATRIX, "F32"),
         ("hyvid", {}, "blocks.0.proj.weight", MATRIX, "Q8_0"),
+        ("qwen3asr", TOKENIZER, "audio.conv_out.weight", MATRIX, "F32"),
     ],
 )
 def test_what_stays_in_float_goes_by_architecture_and_kind(architecture, keys, name, values, kind):
@@ -41,7 +45,7 @@ def test_what_stays_in_float_goes_by_architecture_and_kind(architecture, keys, n
     write_gguf("m.gguf", metadata, {name: floats(values), "other.weight": floats(MATRIX)})
     said = run("quantize", "m.gguf", "Q8_0", "-o", "out.gguf").stderr
     assert types_of("out.gguf") == {name: kind, "other.weight": "Q8_0"}
-    assert ("is no llama.cpp model" in said) == (architecture == "hyvid")
+    assert ("is no llama.cpp model" in said) == (architecture in ("hyvid", "qwen3asr"))
 
 
 @pytest.mark.parametrize(
