@@ -160,9 +160,11 @@ def _plan_pages(
         index = source_order(own.rows)
 
     usual_trial = functools.cache(lambda: held_out or clustering.trial_on(index, None))
-    if index.profiled_rows:  # The curve is embedded, so --text, which only reports, has no say.
-        kept = None if decision.reorder else stored_curve(draft)
-        curve = kept or usual_trial().curve(own, decision.paging(index.profiled_rows, 0))
+    if index.profiled_rows and not decision.reorder and (kept := stored_curve(draft)):
+        curve = kept
+    elif index.profiled_rows:  # The curve is embedded, so --text, which only reports, has no say.
+        trial = usual_trial()
+        curve = trial.curve(own, decision.paging(trial.order.profiled_rows, 0))
     size = hot_size(trunk, decision.paging(index.profiled_rows, 0), curve)
     paging = decision.paging(index.profiled_rows, size)
 
