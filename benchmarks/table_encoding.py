@@ -14,7 +14,7 @@ from ggufkit.quant import codec
 from ggufkit.quant.convert import loss_between
 from ggufkit.quant.formats import encodable_for_table
 from ggufkit.store.manifest import manifest_of
-from ggufkit.table.model import open_table_files
+from ggufkit.table.model import companion_bytes
 from ggufkit.units import GIB
 
 
@@ -36,7 +36,7 @@ def encoded(source, name, most_gib=None):
     output = WORK / "encoded.gguf"
     drop_cache(source)
     whole = timed(*GGUFKIT, "repack", source, "--table-type", name, "-o", output, "--force")
-    size = open_table_files(open_model(output)).nbytes / GIB
+    size = companion_bytes(open_model(output)) / GIB
     error = manifest_of(open_model(output)).errors["groups"]["table"]["error"]
     print(f"{source.name} to {name}: {whole}, {size:.2f} GiB, RMS error {error}")
     if most_gib:

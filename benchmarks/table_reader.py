@@ -62,9 +62,10 @@ def cold_reads():
         old = paged("old", hot_gib=0)
     tables = [open_table_files(open_model(path)) for path in (old, paged("new", hot_gib=0))]
     assert [each.paging.version for each in tables] == [1, 2]
-    parts = ("paged_table", "table_header", "checksum", "trellis")
-    sources = [Path(__file__).with_name("cold_reads.c"), *(SOURCES / f"table/{p}.c" for p in parts)]
-    run("cc", "-std=c11", "-O2", f"-I{SOURCES}", *sources, "-o", program := WORK / "reader-cold")
+    parts = ("table/paged_table.c", "table/format.c", "linux.c")
+    sources = [Path(__file__).with_name("cold_reads.c"), *(SOURCES / part for part in parts)]
+    program = WORK / "reader-cold"
+    run("cc", "-std=c11", "-O2", "-pthread", f"-I{SOURCES}", *sources, "-o", program)
     files = [word for each in tables for word in (*each.paths, each.id)]
     for phase, at_once in (("decode", 16), ("prompt", 4096)):
         runs = []

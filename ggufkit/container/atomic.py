@@ -33,12 +33,11 @@ def directory_entry(path: Path) -> Path:
 
 def link_chain(path: Path) -> set[Path]:
     """Return the directory entry of a path, and those of all symlinks and the file it leads to."""
-    chain = {entry := directory_entry(path)}
-    while (
-        entry.is_symlink()
-        and (entry := directory_entry(entry.parent / entry.readlink())) not in chain
-    ):
+    chain, entry = set(), directory_entry(path)
+    while entry not in chain:
         chain.add(entry)
+        if entry.is_symlink():
+            entry = directory_entry(entry.parent / entry.readlink())
     return chain
 
 
@@ -123,7 +122,7 @@ class Transaction:
         self._temporaries = [hidden_path(target) for target in targets]
         self._files: dict[Path, File] = {}
         self._saved_at = time.monotonic()
-        self._resumable = False
+        self.resumable = False  # whether a checkpoint exists, on which a later run would rely
         self._pending: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
 
@@ -137,7 +136,7 @@ class Transaction:
                 stamp in (stamp_of(old), stamp_of(new)) for old, new, stamp in journal["renames"]
             )
         if journal.get("fingerprint") == self._fingerprint and intact:
-            self.state, self._resumable = journal["state"], True
+            self.state, self.resumable = journal["state"], True
             self._pending = {key: journal[key] for key in ("renames", "retired") if key in journal}
         else:
             self._discard(path for path in kept if path.name.endswith(".ggufkit-part"))
@@ -147,7 +146,7 @@ class Transaction:
         for file in self._files.values():
             file.close()
         worth_resuming = kind is not None and issubclass(kind, OSError | KeyboardInterrupt)
-        if not (self._resumable and worth_resuming):
+        if not (self.resumable and worth_resuming):
             self._discard([])
         with contextlib.suppress(OSError):
             self._lock.path.unlink()
@@ -161,7 +160,7 @@ class Transaction:
     def start_again(self) -> None:
         """Forget what an earlier run left."""
         self._discard([])
-        self.state, self._pending, self._resumable = {}, {}, False
+        self.state, self._pending, self.resumable = {}, {}, False
 
     def mode_of(self, target: Path) -> int:
         """Return the permissions to create a target with, before the umask applies."""
@@ -177,14 +176,10 @@ class Transaction:
         return self._files[target]
 
     def close_oldest(self, leaving: int) -> None:
+        """Sync and close the files that were opened first, until only `leaving` are open."""
         while len(self._files) > leaving:
             with self._files.pop(next(iter(self._files))) as oldest:
                 oldest.sync()
-
-    @property
-    def resumable(self) -> bool:
-        """Whether a checkpoint exists, on which a later run would rely."""
-        return self._resumable
 
     def due(self) -> bool:
         """Tell whether it is time for another checkpoint."""
@@ -203,7 +198,7 @@ class Transaction:
             file.sync()
         os.replace(file.path, hidden_path(self._anchor, "journal"))
         system.sync_folder(self._anchor.parent)
-        self._saved_at, self._resumable = time.monotonic(), True
+        self._saved_at, self.resumable = time.monotonic(), True
 
     def commit(
         self, state: dict[str, Any], names: Mapping[Path, Path], retired: Iterable[Path]

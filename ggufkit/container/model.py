@@ -160,10 +160,6 @@ class Model(Structure):
     def metadata(self) -> Metadata:
         return self.shards[0].metadata
 
-    @property
-    def shelf(self) -> Location:  # OLD: location
-        return self.location
-
     @functools.cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         return {tensor.name: tensor for shard in self.shards for tensor in shard.tensors}

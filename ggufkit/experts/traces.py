@@ -15,15 +15,12 @@ import io
 import logging
 import re
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from gzip import BadGzipFile
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-import zstandard
 
 from ggufkit.container.model import MAX_BLOCKS
 from ggufkit.decoding import is_text, open_text
@@ -31,12 +28,11 @@ from ggufkit.errors import InputError
 from ggufkit.experts.shape import Experts
 from ggufkit.experts.usage import Choice, Pairs
 from ggufkit.job import progress
-from ggufkit.text import streams
+from ggufkit.text.files import decompress
 
 _MAX_IDS = 1 << 20  # in one record
 _BATCH = 1 << 18  # pairs
 _NO_EXPERT = 0xFFFF  # in a recording
-_DAMAGE = (EOFError, zlib.error, BadGzipFile, zstandard.ZstdError, struct.error)
 _Record = tuple[int, tuple[int, ...]]  # a layer, and experts of it
 
 _MAX_LINE = 1 << 16
@@ -51,38 +47,6 @@ _NUMERIC = re.compile(rf"[-+]?\d[\d.,'\s]*|{_EXPONENT.pattern}")
 _COMMENT = re.compile(r"#+(\s|$)")  # but not #N/A
 _ABSENT = ("", "nan", "na", "n/a", "null", "none")  # as rows of unequal length are filled
 log = logging.getLogger(__name__)
-
-
-def read_trace(path: Path, experts: Experts, encoding: str | None = None) -> Iterator[Pairs]:
-    """Yield the pairs of a trace file in batches, without those of MTP blocks.
-
-    The format is told from the content, and gzip and zstd are unpacked.
-    """
-    if not path.is_file():
-        raise InputError(f"{path} is not a file", "Name a routing trace: MCT1, Strata or CSV")
-    pairs: list[int] = []
-    routed = set(experts.routed)
-    with open(path, "rb") as file, progress("reading a trace", path.stat().st_size) as advance:
-        try:
-            stream = streams.decompressed(streams.Peekable(file, advance))
-            for layer, ids in _records(stream, experts, path, encoding):
-                if not 0 <= layer < experts.blocks or (layer < experts.layers) != (layer in routed):
-                    raise ValueError(f"it routes in block {layer}, which has no experts")
-                if stray := [each for each in ids if not 0 <= each < experts.count]:
-                    raise ValueError(f"it picks expert {stray[0]}, and there are {experts.count}")
-                if layer in routed:
-                    pairs += [layer * experts.count + each for each in ids]
-                if len(pairs) >= _BATCH:
-                    yield np.array(pairs, np.int64)
-                    pairs = []
-        except _DAMAGE as error:
-            raise InputError(f"{path} is damaged or cut off ({error})", "Get it again") from None
-        except ValueError as error:
-            raise InputError(
-                f"{path} is not a routing trace of this model: {error}",
-                "Record one with this model, in MCT1, Strata or CSV form",
-            ) from None
-    yield np.array(pairs, np.int64)
 
 
 def recorded_trace(choices: Iterable[Choice], experts: Experts, origin: str) -> Iterator[Pairs]:
@@ -118,14 +82,53 @@ def _steps(choices: Iterable[Choice]) -> Iterator[list[Choice]]:
     yield step
 
 
+def read_trace(path: Path, experts: Experts, encoding: str | None = None) -> Iterator[Pairs]:
+    """Yield the pairs of a trace file in batches, without those of MTP blocks.
+
+    The format is told from the content, and gzip and zstd are unpacked.
+    """
+    if not path.is_file():
+        raise InputError(f"{path} is not a file", "Name a routing trace: MCT1, Strata or CSV")
+    with (
+        open(path, "rb") as file,
+        progress("reading a trace", path.stat().st_size) as advance,
+        decompress(file, path, advance) as stream,
+    ):
+        try:
+            yield from _pairs(_records(stream, experts, path, encoding), experts)
+        except struct.error as error:
+            raise InputError(f"{path} is damaged or cut off ({error})", "Get it again") from None
+        except ValueError as error:
+            raise InputError(
+                f"{path} is not a routing trace of this model: {error}",
+                "Record one with this model, in MCT1, Strata or CSV form",
+            ) from None
+
+
+def _pairs(records: Iterable[_Record], experts: Experts) -> Iterator[Pairs]:
+    pairs: list[int] = []
+    routed = set(experts.routed)
+    for layer, ids in records:
+        if not 0 <= layer < experts.blocks or (layer < experts.layers) != (layer in routed):
+            raise ValueError(f"it routes in block {layer}, which has no experts")
+        if stray := [each for each in ids if not 0 <= each < experts.count]:
+            raise ValueError(f"it picks expert {stray[0]}, and there are {experts.count}")
+        if layer in routed:
+            pairs += [layer * experts.count + each for each in ids]
+        if len(pairs) >= _BATCH:
+            yield np.array(pairs, np.int64)
+            pairs = []
+    yield np.array(pairs, np.int64)
+
+
 def _records(
-    stream: streams.Peekable, experts: Experts, path: Path, encoding: str | None
+    stream: io.BufferedReader, experts: Experts, path: Path, encoding: str | None
 ) -> Iterator[_Record]:
-    if stream.head.startswith(b"MCT1"):
-        return _mct1_records(io.BufferedReader(stream), experts)
-    if is_text(stream.head, encoding):
-        return csv_records(open_text(io.BufferedReader(stream), path, encoding), path)
-    return _strata_records(io.BufferedReader(stream))
+    if stream.peek().startswith(b"MCT1"):
+        return _mct1_records(stream, experts)
+    if is_text(stream.peek(), encoding):
+        return csv_records(open_text(stream, path, encoding), path)
+    return _strata_records(stream)
 
 
 def _integers(file: IO[bytes], count: int) -> tuple[int, ...] | None:

@@ -18,9 +18,9 @@ from ggufkit.container.model import Structure
 from ggufkit.container.tensors import TABLE, is_table_only
 from ggufkit.container.types import INTEGER_TYPES
 from ggufkit.errors import ModelError, UsageError
+from ggufkit.llamacpp.architectures import architecture_of
 from ggufkit.units import as_argument
 
-ARCHITECTURES = ("qwen4exp", "deepseek41")
 MAX_MULTIPLIERS, MAX_HEADS, MAX_ROWS = 8, 64, (1 << 31) - 1  # llama.cpp's limits
 _FORK_TABLE = re.compile(r"ple_ngram_embd\.\d+\.weight|blk\.\d+\.engram_embd\.weight")
 
@@ -66,7 +66,7 @@ def has_table(model: Structure) -> bool:
     table lacks some of the hash keys, and does not count.
     """
     return (
-        model.architecture in ARCHITECTURES
+        architecture_of(model).ngram_table
         and not is_table_only(model)
         and bool(model.parameters.integers("ple.layers", []))
         and _fork_layout(model) is None

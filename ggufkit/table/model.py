@@ -189,14 +189,6 @@ class RecordedDigest(NamedTuple):
     def mismatch_message(self) -> str:
         return f"{self.path} does not have the digest that {self.listed_in} gives"
 
-    @property
-    def complaint(self) -> str:  # OLD: mismatch_message
-        return self.mismatch_message
-
-    @property
-    def keeper(self) -> str:  # OLD: listed_in
-        return self.listed_in
-
 
 def recorded_digests(model: Model, manifest: Manifest | None) -> list[RecordedDigest]:
     """List the digests on record for those of a model's files that exist, without repeats."""

@@ -41,7 +41,7 @@ from ggufkit.table.geometry import Binding, Geometry
 from ggufkit.table.model import paging_of
 from ggufkit.table.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.table.recording import Recording
-from ggufkit.text.streams import ZstdReader
+from ggufkit.text.files import zstd
 from ggufkit.units import MIB
 
 VERSION = 3  # Version 2 added calibrations, and version 3 the mark of public text.
@@ -208,7 +208,8 @@ class _StoredProfile:
                 measured, size = None, 0
                 if header.measured:
                     size = Measured.size_of_data(header.measured)
-                    measured = Measured.from_json(header.measured, self._read(stream, size))
+                    data = b"".join(self._read_in_pieces(stream, size))
+                    measured = Measured.from_json(header.measured, data)
             except (*_MALFORMED, msgspec.ValidationError):
                 raise self._damage_error("its header cannot be read") from None
         bands, tokens, ngrams = header.bands, header.tokens, header.ngrams
@@ -221,7 +222,7 @@ class _StoredProfile:
         return replace(counts, measured=measured, public=header.public, min_count=header.min_count)
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[ZstdReader, bytes]]:
+    def _open(self) -> Iterator[tuple[zstd.ZstdFile, bytes]]:
         """Yield the JSON and the stream that follows it, and report zstd's errors as damage."""
         name = self.origin
         foreign = InputError(f"{name} is not a profile", "Make one with `ggufkit profile`")
@@ -232,7 +233,7 @@ class _StoredProfile:
                 raise foreign
             file.seek(0)
             try:
-                stream = ZstdReader(file)
+                stream = zstd.ZstdFile(file)
                 magic, version, size = _OPENING.unpack(self._read(stream, _OPENING.size))
                 if magic != MAGIC:
                     raise foreign
@@ -241,13 +242,12 @@ class _StoredProfile:
                 if size > MAX_JSON:
                     raise self._damage_error("its header is over the limit")
                 yield stream, self._read(stream, size)
-            except (zstandard.ZstdError, EOFError) as error:
+            except (zstd.ZstdError, EOFError) as error:
                 raise self._damage_error(error) from None
 
     def _blocks(self, header: _ProfileHeader, calibration_bytes: int) -> Iterator[Entries]:
         with self._open() as (stream, _):
-            for start in range(0, calibration_bytes, MIB):
-                self._read(stream, min(MIB, calibration_bytes - start))
+            deque(self._read_in_pieces(stream, calibration_bytes), maxlen=0)
             if not (left := header.ngrams):
                 self._require_end(stream)
             while left:
@@ -265,12 +265,16 @@ class _StoredProfile:
                     self._require_end(stream)
                 yield block
 
-    def _read(self, stream: ZstdReader, size: int) -> bytes:
+    def _read(self, stream: zstd.ZstdFile, size: int) -> bytes:
         if len(data := stream.read(size)) < size:
             raise self._damage_error("it ends early")
         return data
 
-    def _require_end(self, stream: ZstdReader) -> None:
+    def _read_in_pieces(self, stream: zstd.ZstdFile, size: int) -> Iterator[bytes]:
+        """Read a size that the header claims, without allocating it before the data is seen."""
+        return (self._read(stream, min(MIB, size - start)) for start in range(0, size, MIB))
+
+    def _require_end(self, stream: zstd.ZstdFile) -> None:
         """Read on to the end of the frame, which makes zstd test its checksum."""
         if stream.read(1):
             raise self._damage_error("data follows its last block")

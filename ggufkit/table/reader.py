@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from ggufkit.container.files import Opener
 from ggufkit.container.model import Model
-from ggufkit.container.rows import TensorRows as TensorRows  # OLD: import it from container.rows
-from ggufkit.container.rows import read_array
+from ggufkit.container.rows import TensorRows, read_array
 from ggufkit.container.tensors import TABLE, TABLE_SCALE
 from ggufkit.container.types import F32
 from ggufkit.errors import ModelError

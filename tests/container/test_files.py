@@ -1,4 +1,5 @@
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -20,16 +21,24 @@ def test_a_script_may_end_with_a_model_open():
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_a_model_may_have_more_shards_than_a_process_may_open_files():
+@pytest.fixture
+def few_descriptors():
+    """Let this process open about 120 more files."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 120, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_model_may_have_more_shards_than_a_process_may_open_files(few_descriptors):
     tensors = {f"part{i}.weight": floats(np.full((8, 32), i + 1)) for i in range(300)}
     model = write_gguf("m.gguf", {"general.architecture": text("toy")}, tensors)
-    script = """ulimit -n 128 &&
-        "$@" split m.gguf --max-size 1300 -o set.gguf && "$@" validate set-00001-* &&
-        "$@" merge set-00001-* -o whole.gguf && "$@" verify set-00001-* whole.gguf &&
-        "$@" restore whole.gguf -o back"""
-    command = ["bash", "-c", script, "-", sys.executable, "-m", "ggufkit"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run("split", model, "--max-size", 1300, "-o", "set.gguf")
+    first = "set-00001-of-00300.gguf"
+    run("validate", first)
+    run("merge", first, "-o", "whole.gguf")
+    run("verify", first, "whole.gguf")
+    run("restore", "whole.gguf", "-o", "back")
     assert Path("whole.gguf").read_bytes() == model.read_bytes()
     assert len(contents("back")) == 301 and contents("back") == contents(".", "set*")
 

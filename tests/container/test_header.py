@@ -4,7 +4,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ggufkit.container.header import encode_header, read_header
@@ -57,8 +57,13 @@ def test_any_header_reads_back_as_written(model):
     assert list(read_header(path).metadata) == list(keys | alignment)
 
 
-@given(models, st.integers(0, 4000), st.binary(max_size=3))
-def test_any_model_survives_split_merge_and_restore(model, slack, trailer):
+@pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.long)])
+def test_any_model_survives_split_merge_and_restore(examples):
+    cases = given(models, st.integers(0, 4000), st.binary(max_size=3))
+    settings(max_examples=examples)(cases(split_merge_and_restore))()
+
+
+def split_merge_and_restore(model, slack, trailer):
     keys, alignment, parts = model
     path = write_gguf("any.gguf", keys | alignment, parts)
     plain = path.read_bytes()

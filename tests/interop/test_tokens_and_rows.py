@@ -5,7 +5,6 @@ import re
 import subprocess
 import sysconfig
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,9 +15,8 @@ from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.table.geometry import read_geometry
 from ggufkit.table.hashing import Hasher, rows_of
-from ggufkit.text import corpus
-from ggufkit.text.splitting import SPLITTINGS
-from ggufkit.text.tokenizer import Tokenizer
+from ggufkit.text.tokenizer import PIECE, Tokenizer
+from ggufkit.text.vocabulary import PRE_TOKENIZERS
 from oracles import llama_cpp, models
 from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, parts_of, write_gguf
 
@@ -65,8 +63,7 @@ def assert_same_ids(path, words, tokenizer=None, piece=500):
     """Whole, and read in pieces as a corpus is. `piece` characters must always hold a seam."""
     tokenizer, theirs = tokenizer or Tokenizer(open_model(path)), llama_cpp.tokenize(path, words)
     np.testing.assert_array_equal(tokenizer.encode(words), theirs)
-    with mock.patch.object(corpus, "_PIECE", piece):
-        pieces = list(corpus._cut(io.StringIO(words, newline=""), tokenizer.seams))
+    pieces = list(tokenizer.read_pieces(io.StringIO(words, newline=""), piece))
     np.testing.assert_array_equal(np.concatenate(tokenizer.encode_all(pieces)), theirs)
 
 
@@ -83,7 +80,7 @@ def test_token_ids_equal_llama_cpps_on_its_own_cases_and_on_varied_text(name, va
     tokenizer = Tokenizer(open_model(path))
     for case, ids in cases_of(name) if name in WITH_CASES else ():
         assert tokenizer.encode(case).tolist() == list(map(int, ids.split())), case
-    if name == "nomic-bert-moe":  # the limit that docs/recipes.md states for Unigram
+    if name == "nomic-bert-moe":  # a known limit of the Unigram tokenizer
         varied = varied.replace("\u200d", "")
     assert_same_ids(path, varied, tokenizer)
 
@@ -91,7 +88,7 @@ def test_token_ids_equal_llama_cpps_on_its_own_cases_and_on_varied_text(name, va
 @pytest.mark.parametrize("name", ["qwen35", "llama-spm", "smollm2", "granite", "fixture"])
 def test_token_ids_equal_llama_cpps_on_a_megabyte(name, megabyte):
     finder = models.gguf if name in models.HUB_NAMES else llama_cpp.vocabulary
-    assert_same_ids(FIXTURE if name == "fixture" else finder(name), megabyte, piece=corpus._PIECE)
+    assert_same_ids(FIXTURE if name == "fixture" else finder(name), megabyte, piece=PIECE)
 
 
 @pytest.mark.parametrize("like", ["gemma3", "a model with no tokenizer.model"])
@@ -130,7 +127,7 @@ def telltale(varied):
     }
 
 
-@pytest.mark.parametrize("family", sorted(SPLITTINGS))
+@pytest.mark.parametrize("family", sorted(PRE_TOKENIZERS))
 def test_each_pre_tokenizer_cuts_where_llama_cpps_does(family, telltale, varied):
     path = write_gguf("vocabulary.gguf", telltale | {"tokenizer.ggml.pre": text(family)}, {})
     assert_same_ids(path, varied)

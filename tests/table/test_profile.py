@@ -77,7 +77,7 @@ def test_a_profile_from_another_model_is_refused(toy):
     assert "tokenizer differs" in refusal("profile", "third.gguf", "--merge", "p", "-o", "q")
 
 
-@pytest.mark.parametrize("damage", ["flip", "cut", "foreign", "newer"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "cut checksum", "trailer", "foreign", "newer"])
 def test_a_damaged_profile_is_refused(toy, damage):
     run("profile", toy, "--corpus", CALIBRATION, "-o", "p")
     data, path = Path("p").read_bytes(), Path("p")
@@ -86,7 +86,8 @@ def test_a_damaged_profile_is_refused(toy, damage):
     elif damage == "newer":
         path.write_bytes(zstandard.compress(b"GKPROFIL\x04" + bytes(7)))
     else:
-        path.write_bytes(data[:-5] if damage == "cut" else b"hello")
+        changed = {"cut": data[:-5], "cut checksum": data[:-2], "trailer": data + b"more data"}
+        path.write_bytes(changed.get(damage, b"hello"))
     words = {"foreign": "not a profile", "newer": "Upgrade"}.get(damage, "damaged")
     assert words in refusal("repack", toy, "--cluster-ngrams", "--profile", "p")
 
