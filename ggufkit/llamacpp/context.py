@@ -3,6 +3,7 @@
 All of it follows from a model's header and from its architecture's row.
 """
 
+import functools
 from dataclasses import dataclass
 
 from ggufkit.container.metadata import Kind
@@ -90,7 +91,7 @@ class _Sizer:
             kv_heads += 1
         pool, ratio, state = self._pools(block)
         if is_recurrent:
-            state += self._recurrent_state() + self._ngram_history(block)
+            state += self._recurrent_state + self._ngram_history(block)
         index = self._index(block) if attends else 0
         kv = kv_heads * self._kv_per_head(window)
         return _BlockMemory(kv, window, index, pool, ratio, state, self._passes(block))
@@ -173,8 +174,9 @@ class _Sizer:
             return with_index, ratio, 2 * (2 * ratio) * (2 * with_index)
         return with_index if sources else self.key_dim, ratio, 2 * ratio * self.key_dim
 
+    @functools.cached_property
     def _recurrent_state(self) -> int:
-        """Return the numbers that a recurrent block carries from one token to the next.
+        """The numbers that a recurrent block carries from one token to the next.
 
         Each kind of block keeps a short history of its inputs, and most keep a matrix for each
         head as well. The result is 0 if the keys describe no state.

@@ -164,8 +164,9 @@ def _scale_tensors(hp: Hyperparameters, names: list[str]) -> Shapes:
     if hp.block is not None:
         scales = {f"blk.{hp.block}.attn_{part}.{part}_scale": (1,) for part in "kv"}
     for name in filter(_SCALED.fullmatch, names):
-        stem, count = name.removesuffix("weight"), hp.experts if "_exps" in name else 1
-        scales[f"{stem}scale"] = scales[f"{stem}input_scale"] = (count,)
+        stem = name.removesuffix(".weight")
+        count = hp.experts if "_exps" in name else 1
+        scales[f"{stem}.scale"] = scales[f"{stem}.input_scale"] = (count,)
     return scales
 
 

@@ -114,6 +114,7 @@ def _at_path(path: Path) -> list[FoundModel]:
 
 
 def _at_address(address: str) -> list[FoundModel]:
+    """Return the model at an address, or all the models in the repository or folder there."""
     from ggufkit.store.servers import Repository, location_at
 
     location, origin = location_at(address), masked(address)
@@ -127,13 +128,12 @@ def _at_address(address: str) -> list[FoundModel]:
     except InputError as error:
         if len(paths) == 1:
             raise
-        raise no_ranking_error(
-            error, [location.address(p) for p in paths if location.cached(p)]
-        ) from None
+        at_hand = [location.address(path) for path in paths if location.cached(path)]
+        raise no_ranking_error(error, at_hand) from None
     opener = functools.partial(_open_remote, location=location)
-    entries = (_try_opening(location.address(path), opener, path) for path in paths)
+    found = (_try_opening(location.address(path), opener, path) for path in paths)
     is_published = isinstance(location, Repository)
-    return [replace(each, origin=origin, is_published=is_published) for each in entries]
+    return [replace(each, origin=origin, is_published=is_published) for each in found]
 
 
 def _is_model_file(path: Path) -> bool:
