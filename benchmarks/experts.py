@@ -8,13 +8,14 @@ import numpy as np
 
 import ggufkit
 from benchmarks.common import WORK, held_out_texts, remove, verdict
+from ggufkit.calibrate.profile import route
+from ggufkit.calibrate.sample import CONTEXT, ChunkSample
 from ggufkit.container.model import open_model
 from ggufkit.experts.hit_rates import missed_by_lru, missed_by_order
 from ggufkit.experts.shape import experts_of
 from ggufkit.experts.usage import Usage, fill_order, sizes_of
 from ggufkit.plan.forecast import ExpertMisses
 from ggufkit.runner.model import Runner
-from ggufkit.runner.routing import CONTEXT, ChunkSample, route
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import MIB

@@ -262,6 +262,7 @@ class _Advisor:
         return sorted(found, key=lambda r: (r.id != "stream", r.id == FOR_SPEED, -round(r.gain, 2)))
 
     def _expert_remedies(self) -> Iterator[Remedy]:
+        """Offer to stream the experts, or to pin them where the bridge cannot run."""
         if self.no_bridge:
             pinned = place(self.demand, self.machine, pinned=True)
             commands = self._command("pin"), self._launch(pinned)

@@ -162,9 +162,6 @@ class ExpertMisses:
 
 def describe_machine(machine: Json) -> str:
     """Put `Machine.to_json()` into words."""
-    if "gpus" in machine:  # OLD: pass Machine.to_json(), and not asdict(machine)
-        sizes = machine["gpus"]
-        machine = {**machine, "vram": sum(sizes), "cards": sizes if sizes[1:] else ()}
     if machine["unified"]:
         gpus = f"a GPU that may have {format_size(machine['vram'])} of it"
     elif machine["cards"]:

@@ -104,9 +104,6 @@ class MachineOptions(NamedTuple):
             if value is not None and value is not False:
                 raise UsageError(f"--{name.replace('_', '-')} needs --ram-gib", "Add it")
 
-    def refuse_alone(self, **others: Any) -> None:  # OLD: require_unset
-        self.require_unset(**others)
-
 
 def machine_of(layout: Layout, ram_gib: float, options: MachineOptions) -> Machine:
     """Build the machine that the options describe. Nothing is detected."""
@@ -224,6 +221,3 @@ def embedded_machine(model: Model) -> Machine | None:
         raise InputError(f"{origin} is damaged", "Run `ggufkit split --ram-gib` again") from None
     gpus = old.cards or ((old.vram,) if old.vram else ())
     return Machine(old.ram, layout, gpus, old.reserve, old.context, old.unified, old.stated)
-
-
-Details = MachineOptions  # MOVED

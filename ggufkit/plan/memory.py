@@ -47,7 +47,7 @@ class TableDemand:
     rows_per_token: int = 0
     row_bytes: int = 0
     resident: tuple[int, ...] = (0,)  # bytes, rising
-    reads: tuple[float, ...] = (0.0,)  # per token, with each of those amounts resident
+    reads: tuple[float, ...] = (0.0,)  # per token from a cold cache, with each amount resident
     measured: bool = False
     paged: bool = False
     page_size: int = PAGE_SIZE

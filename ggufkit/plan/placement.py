@@ -1,7 +1,8 @@
 """The planner: what goes on the GPUs, in RAM and on storage, and the command that runs it so.
 
 Experts and table pages share the RAM that the memory budget leaves. Every division between the two
-is timed and the quickest is taken, so more RAM never makes the forecast worse.
+is timed and the quickest is taken, so more RAM never makes the forecast worse. Experts are
+never reordered in a file: that gains nothing, and would break LoRAs and importance matrices.
 """
 
 import contextlib
@@ -140,6 +141,7 @@ def _divide_ram(
     ram = budget.needs | {"table": int(table_ram[best]), "experts": int(footprint[hot])}
     ram["cold reads"] = int(expert_room[best] + table_room[best])
     ram["unused"] = machine.ram - sum(ram.values())
+    # The server may have its share of the RAM, within half the reserve, and all that is unused.
     for_server = min(machine.ram // SERVER_SHARE, machine.reserved // 2) + ram["unused"]
     cold = int(misses.held[-1] - misses.held[hot]) if misses else 0
     traced = (streamed or pinned) and bool(demand.usage and demand.usage.hit_rates)
@@ -338,12 +340,3 @@ def note_assumptions(demand: Demand, placement: Placement) -> None:
         )
     if placement.is_cold("table") and demand.table and not demand.table.measured:
         log.info("table reads are those typical of prose. `ggufkit bench` measures your own")
-
-
-from ggufkit.plan.forecast import describe_assumptions as describe_assumptions  # noqa  # MOVED
-from ggufkit.plan.forecast import describe_machine as describe_machine  # noqa  # MOVED
-from ggufkit.plan.forecast import describe_speed as describe_speed  # noqa  # MOVED
-
-assumptions_in_words = describe_assumptions  # MOVED
-machine_in_words = describe_machine  # MOVED
-range_in_words = describe_speed  # MOVED

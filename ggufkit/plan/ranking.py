@@ -1,7 +1,8 @@
 """Ranking the quants of a model for one machine, after checking that they are of one checkpoint.
 
-The best quant loses least among those that are quick enough. That speed does not depend on the
-RAM, so more RAM never gets a quant that loses more.
+The best quant loses least among those that are quick enough. Quick enough is 30 tokens per second,
+or half of what the quickest would reach with unlimited RAM. That does not depend on the RAM, so
+more RAM never gets a quant that loses more. Ruined quants are set aside, unless no other runs.
 """
 
 import glob

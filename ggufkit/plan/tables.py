@@ -141,9 +141,6 @@ class ResidentTable:
             f"{self.error}. It displaces {experts} experts"
         )
 
-    in_words = description  # OLD: description
-    held = property(lambda self: self.placement)  # OLD: placement
-
 
 def compare_resident(table: HashedTable, demand: Demand, now: Placement) -> list[ResidentTable]:
     """Compare each trellis type that shrinks the table, the finer first, with the best placement

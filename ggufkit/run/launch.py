@@ -22,7 +22,7 @@ from ggufkit.llamacpp.flags import Command, Settings
 from ggufkit.llamacpp.programs import Installation, installation_of, require_preloadable
 from ggufkit.llamacpp.server import mmap_settings, server_limits
 from ggufkit.plan.machine import DEFAULT_CONTEXT, SERVER_SHARE, Machine, find_gpus
-from ggufkit.plan.memory import MemoryBudget, memory_budget, model_demand, offload
+from ggufkit.plan.memory import memory_budget, model_demand, offload
 from ggufkit.plan.placement import Placement, embedded_placement
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.presets import Layout
@@ -50,6 +50,18 @@ class _Streaming:
     reason: str = ""
     cache_bytes: int = 0
     limits: Settings = field(default_factory=dict)  # that hold llama.cpp to the memory budget
+
+
+@dataclass(frozen=True)
+class _Room:
+    """What a command leaves for experts of the RAM that is available. Sizes are in bytes."""
+
+    available: int
+    experts: int  # those that stay off the GPU
+    fits: bool  # whether they all fit, with the command as it is
+    for_cache: int
+    needs: str  # what comes before the cache, in words
+    limits: Settings  # that hold llama.cpp to those needs
 
 
 def plan_launch(
@@ -197,38 +209,38 @@ def _fit_to_memory(model: Model, command: Command, mode: str, asked: int) -> _St
         if mode == "cache" and not asked:
             raise UsageError("this system does not say how much memory is free", "Give --cache-gib")
     plan = _embedded_plan(model)
-    usual_context = plan.machine.context if plan else DEFAULT_CONTEXT
-    machine = _machine_now(model, command, available or 0, usual_context)
-    budget, limits, fits = _streaming_budget(model, command, machine)
-    experts = int(budget.experts.footprint[-1]) if budget.experts else 0
-    room = min(max(budget.spare, 0), experts)
-    free, needs, reason = format_size(machine.ram), budget.describe_needs(), "as asked"
+    context = plan.machine.context if plan else DEFAULT_CONTEXT
+    room = _room_for(model, command, _machine_now(model, command, available or 0, context))
+    experts, free, reason = format_size(room.experts), format_size(room.available), "as asked"
     if mode == "auto":
-        if fits:
-            reason = f"they fit: {format_size(experts)} of them, and {free} is available"
-            return _Streaming("off", reason)
-        reason = f"{format_size(experts)} of them do not fit in the {free} available"
+        if room.fits:
+            return _Streaming("off", f"they fit: {experts} of them, and {free} is available")
+        reason = f"{experts} of them do not fit in the {free} available"
         if flag := command.whole_load_flag():
             return _Streaming("off", f"{flag} forbids it, although {reason}")
-        if obstacle := _obstacle_to_cache(model, command, room < min(_LEAST_CACHE, experts), needs):
+        if obstacle := _obstacle_to_cache(model, command, room):
             mode, reason = "hints", f"{reason}, and {obstacle}"
     if mode == "hints":
-        return _Streaming("hints", reason, 0, limits)
+        return _Streaming("hints", reason, 0, room.limits)
+    size, origin = _cache_size(room, plan, asked)
+    return _Streaming("cache", f"{reason}. The size is {origin}", size, room.limits)
 
-    left = format_size(room)
+
+def _cache_size(room: _Room, plan: Placement | None, asked: int) -> tuple[int, str]:
+    """Return the cache's bytes, and words for where that figure comes from."""
+    left = format_size(room.for_cache)
     if asked:
-        if available and min(asked, experts) > room:
+        if room.available and min(asked, room.experts) > room.for_cache:
             log.warning(f"there seems to be room for only {left}. The cache will take what is free")
-        size, origin = asked, "that of --cache-gib"
-    elif plan and plan.is_cold("experts") and 0 < plan.ram["experts"] <= room:
-        size = plan.ram["experts"]
-        origin = f"the plan's for {format_size(plan.machine.ram)}; there is room for {left}"
-    elif room:
-        size, origin = room, f"what is left after {needs}"
-    else:
-        cause = f"of the {free} available, nothing is left for a cache after {needs}"
+        return asked, "that of --cache-gib"
+    if plan and plan.is_cold("experts") and 0 < plan.ram["experts"] <= room.for_cache:
+        ram = format_size(plan.machine.ram)
+        return plan.ram["experts"], f"the plan's for {ram}; there is room for {left}"
+    if not room.for_cache:
+        free = format_size(room.available)
+        cause = f"of the {free} available, nothing is left for a cache after {room.needs}"
         raise UsageError(cause, "Lower -c, close other programs, or use --stream hints")
-    return _Streaming("cache", f"{reason}. The size is {origin}", size, limits)
+    return room.for_cache, f"what is left after {room.needs}"
 
 
 def _embedded_plan(model: Model) -> Placement | None:
@@ -239,11 +251,11 @@ def _embedded_plan(model: Model) -> Placement | None:
         return None
 
 
-def _obstacle_to_cache(model: Model, command: Command, is_short: bool, needs: str) -> str | None:
+def _obstacle_to_cache(model: Model, command: Command, room: _Room) -> str | None:
     if command.number(flags.GPU_CACHE):
         return "--moe-cache-mib reads them past any cache of ours"
-    if is_short:
-        return f"nothing is left for a cache after {needs}"
+    if room.for_cache < min(_LEAST_CACHE, room.experts):
+        return f"nothing is left for a cache after {room.needs}"
     for shard in model.shards:
         if shard.tensors and not system.reads_directly(shard.path):
             return f"the file system of {shard.path} makes no direct reads"
@@ -272,11 +284,8 @@ def _gpus_of(command: Command) -> tuple[int, ...]:
     return () if unified else tuple(gpus)
 
 
-def _streaming_budget(
-    model: Model, command: Command, machine: Machine
-) -> tuple[MemoryBudget, Settings, bool]:
-    """Return the budget while experts stream, the settings that hold llama.cpp to it, and whether
-    the experts would all fit with no such settings."""
+def _room_for(model: Model, command: Command, machine: Machine) -> _Room:
+    """Apply the planner's memory budget to a command, whose own flags take precedence."""
     demand = model_demand(model, None, machine.context, command.slots or 1)
     gpu = offload(demand, () if command.number(flags.GPU_LAYERS) == 0 else machine.gpus)
     on_cpu = command.number(flags.CPU_EXPERT_LAYERS) or 0
@@ -286,16 +295,20 @@ def _streaming_budget(
     budget = memory_budget(demand, machine, gpu)
     needs = budget.needs | {"other files": command.other_files_size()}
     default_slots = demand.extra_slots if command.serves and not command.slots else 0
-    left = machine.ram - sum(needs.values()) - default_slots
-    fits = not budget.experts or budget.experts.footprint[-1] <= left
+    experts = int(budget.experts.footprint[-1]) if budget.experts else 0
+    fits = experts <= max(machine.ram - sum(needs.values()) - default_slots, 0)
 
+    # A cache is private memory, so while experts stream, all else has to be held to a size.
     needs["prompts on the GPU"] = budget.cold_read_room(streamed=True)
+    # Left to itself, llama.cpp would size the context without regard to the cache.
     limits: Settings = {flags.CONTEXT: machine.context} if command.generates else {}
     if command.serves:
-        room = machine.ram // SERVER_SHARE
-        server = server_limits(room, demand.extra_slots, demand.checkpoint, command)
+        share = machine.ram // SERVER_SHARE
+        server = server_limits(share, demand.extra_slots, demand.checkpoint, command)
         needs["the server's slots and caches"] = server.size
         limits |= server.settings
         if not demand.checkpoint:
             del limits[flags.CHECKPOINTS]
-    return replace(budget, needs=needs), limits, bool(fits)
+    budget = replace(budget, needs=needs)
+    for_cache = min(max(budget.spare, 0), experts)
+    return _Room(machine.ram, experts, fits, for_cache, budget.describe_needs(), limits)

@@ -27,12 +27,13 @@ def form_of(model):
     ("options", "expected"),
     [
         ("--table-type int4", "standard IQ4_NL"),
-        ("--table-type Q2_0", "standard Q2_0"),
-        ("--table-type iq3 --hot-gib 0.001", "paged IQ3_S"),
         ("--table-type trellis2", "paged TRELLIS2"),
-        (
+        pytest.param("--table-type Q2_0", "standard Q2_0", marks=pytest.mark.long),
+        pytest.param("--table-type iq3 --hot-gib 0.001", "paged IQ3_S", marks=pytest.mark.long),
+        pytest.param(
             "--table-type trellis3 --hot-type Q4_1 --hot-gib 0.001 --cluster-ngrams",
             "paged Q4_1 TRELLIS3",
+            marks=pytest.mark.long,
         ),
     ],
 )
@@ -60,6 +61,7 @@ def test_a_q4_1_sidecar_gives_the_rows_of_a_trellis_table(qwen):
     assert donated.read_bytes()[PAGE_SIZE:] == direct.read_bytes()[PAGE_SIZE:]  # past the header
 
 
+@pytest.mark.long
 def test_clustering_splitting_and_merging_are_exact_and_can_be_undone(qwen):
     run("profile", qwen, "--corpus", HELD_OUT, "--experts", "--expert-tokens", 32, "-o", "p")
     paged = cluster(qwen, "paged.gguf", "--profile", "p")

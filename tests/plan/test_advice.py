@@ -8,7 +8,6 @@ import pytest
 import ggufkit
 from ggufkit.plan.placement import WORTHWHILE
 from ggufkit.units import GIB
-from scripts import qwen_shapes
 from tests.helpers import (
     cluster,
     csv_trace,
@@ -19,14 +18,9 @@ from tests.helpers import (
     run_json,
     skewed_picks,
     toy_model,
-)  # fmt: skip
+)
 
 BARE = ("--vram-gib", 0, "--reserve-gib", 0, "--ctx", 16)
-
-
-@pytest.fixture
-def qwen():
-    return qwen_shapes.write("qwen.gguf")
 
 
 def advice(model, ram, layout="nvme", *options):
@@ -47,15 +41,26 @@ def test_the_real_shapes_are_short_of_experts_then_of_table_then_of_nothing(qwen
     assert listing() == before
 
 
-@pytest.mark.parametrize(("layout", "vram"), [("nvme", 0), ("hdd", 0), ("sata", 24)])
-def test_more_ram_never_ends_in_slower_advice(qwen, layout, vram):
+EVERY_RAM = (16, 32, 48, 56, 64, 72, 88, 128)
+
+
+@pytest.mark.parametrize(
+    ("layout", "vram", "rams"),
+    [
+        ("nvme", 0, (56, 72, 88)),
+        pytest.param("nvme", 0, EVERY_RAM, marks=pytest.mark.long),
+        pytest.param("hdd", 0, EVERY_RAM, marks=pytest.mark.long),
+        pytest.param("sata", 24, EVERY_RAM, marks=pytest.mark.long),
+    ],
+)
+def test_more_ram_never_ends_in_slower_advice(qwen, layout, vram, rams):
     def ends(ram):
         advice = ggufkit.advise(qwen, ram_gib=ram, vram_gib=vram, layout=layout)
         now, exact = advice.placement.forecast.tokens_per_second, [1.0]
         exact += [each.gain for each in advice.remedies if not each.lossy]
         return now * max(exact), now * max(each.gain for each in advice.remedies)
 
-    speeds = np.array([ends(ram) for ram in (16, 32, 48, 56, 64, 72, 88, 128)])
+    speeds = np.array([ends(ram) for ram in rams])
     # A gain below the worthwhile one is not offered.
     assert (speeds * WORTHWHILE >= np.maximum.accumulate(speeds)).all()
 
@@ -76,13 +81,13 @@ def test_counts_narrow_the_forecast_and_stay_within_its_range():
 
 
 def test_several_cards_hold_more_than_the_largest_and_less_than_one_of_their_sum(qwen):
-    plans = [run_json("plan", qwen, "--ram-gib", 32, "--vram-gib", n) for n in (24, "24,12", 36)]
-    one, two, pooled = (plan["bytes"]["experts"]["gpu"] for plan in plans)
-    assert one + 8 * GIB < two < pooled and plans[1]["machine"]["cards"] == [24 * GIB, 12 * GIB]
-    assert "--vram-gib 24,12" in shlex.join(plans[1]["remedies"][1]["commands"][0])
-    assert (
-        ggufkit.advise(qwen, ram_gib=32, vram_gib="24,12").to_json()["bytes"] == plans[1]["bytes"]
-    )
+    plan = run_json("plan", qwen, "--ram-gib", 32, "--vram-gib", "24,12")
+    placements = [ggufkit.hot_set(qwen, ram_gib=32, vram_gib=n).placement for n in (24, 36)]
+    one, pooled = (each.bytes["experts"]["gpu"] for each in placements)
+    assert one + 8 * GIB < plan["bytes"]["experts"]["gpu"] < pooled
+    assert plan["machine"]["cards"] == [24 * GIB, 12 * GIB]
+    assert "--vram-gib 24,12" in shlex.join(plan["remedies"][1]["commands"][0])
+    assert ggufkit.advise(qwen, ram_gib=32, vram_gib="24,12").to_json()["bytes"] == plan["bytes"]
 
 
 def test_a_gpu_in_the_ram_counts_it_once_and_takes_experts_only_if_they_all_fit(qwen):
@@ -121,13 +126,16 @@ def test_a_split_keeps_every_detail_of_its_machine(model):
     assert "--unified needs --ram-gib" in refusal("split", model, "--max-size", "1G", "--unified")
 
 
-def test_assumptions_are_stated(qwen):
-    result = run("plan", qwen, "--ram-gib", 32)
+def test_assumptions_are_stated():
+    result = run("plan", moe_model(), "--ram-gib", 0.002, *BARE)
     assert "as uneven as is typical" in result.stderr and "reserve for the system" in result.stdout
 
 
 def test_too_little_ram_is_refused_with_the_least_and_a_quant_that_would_run(qwen):
-    message = refusal("plan", qwen, "--ram-gib", 6, "--vram-gib", 0)
+    with pytest.raises(ggufkit.UsageError) as caught:
+        ggufkit.advise(qwen, ram_gib=6, vram_gib=0)
+    message = str(caught.value)
+    assert message.endswith(shlex.join(caught.value.command))
     assert (
         "The least that works is --ram-gib" in message and "ggufkit quantize qwen.gguf" in message
     )

@@ -1,4 +1,5 @@
 import shlex
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -7,15 +8,9 @@ from hypothesis import strategies as st
 import ggufkit
 from ggufkit.llamacpp.server import SLOTS, server_limits
 from ggufkit.units import GIB, MIB
-from scripts import qwen_shapes
 from tests.helpers import run
 
 OLD = "-c, --ctx-size N; -ngl N; --n-cpu-moe N; --no-repack"
-
-
-@pytest.fixture
-def qwen():
-    return qwen_shapes.write("qwen.gguf")
 
 
 def lines(model, ram, vram):
@@ -24,7 +19,9 @@ def lines(model, ram, vram):
     return [shlex.join(words) for words in commands if "-c" in words]
 
 
-@pytest.mark.parametrize("vram", [0, 8, "24,12"])
+@pytest.mark.parametrize(
+    "vram", [8, *(pytest.param(n, marks=pytest.mark.long) for n in (0, "24,12"))]
+)
 def test_layers_are_left_to_llama_cpp_whatever_gpu_was_seen(qwen, vram):
     found = lines(qwen, 32, vram)
     assert len(found) > 1 and not any("-ngl" in line or "-moe" in line for line in found)
@@ -47,6 +44,13 @@ def test_the_one_program_of_the_installer_is_named_in_every_line(model, install)
     assert lines(model, 8, 0)[0].startswith("llama serve -m model.gguf")
     assert "llama serve -m" in run("split", model, "--ram-gib", 8).stdout
     assert "llama serve -m" in run("repack", model, "--set", "general.name=x").stdout
+
+
+def test_the_installed_program_is_asked_for_its_flags_once(model, install):
+    install("llama", f"echo \"$*\" >> asked; echo '{OLD}'")
+    run("split", model, "--ram-gib", 8, "--dry-run")
+    run("plan", model, "--ram-gib", 8, "--vram-gib", 0)
+    assert Path("asked").read_text() == "serve --help\n"
 
 
 def test_another_program_called_llama_is_passed_over(model, install):

@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 import ggufkit
-from scripts import qwen_shapes
 from tests.helpers import (
     CALIBRATION,
     dense_parts,
@@ -20,11 +19,11 @@ RAMS = (6, 12, 18, 20, 24, 32, 256)
 
 
 @pytest.fixture
-def ladder():
+def ladder(shapes):
     """Qwen4-35B-A3B's shapes, whose experts take 6 to 60 GiB."""
     Path("rel").mkdir()
     for kind in KINDS:
-        qwen_shapes.write(f"rel/{kind}.gguf", "qwen4-35b", kind)
+        shapes(Path(f"rel/{kind}.gguf"), "qwen4-35b", kind)
 
 
 def order(*machine, models=("rel",)):
@@ -33,10 +32,18 @@ def order(*machine, models=("rel",)):
     return {Path(each["model"]).stem: each for each in plan["ranking"]}
 
 
-@pytest.mark.parametrize(("layout", "vram"), [("nvme", 0), ("hdd", 0), ("nvme", 12)])
-def test_more_ram_never_gets_a_quant_that_loses_more(ladder, layout, vram):
+@pytest.mark.parametrize(
+    ("layout", "vram", "rams"),
+    [
+        ("hdd", 0, (18, 24, 256)),
+        pytest.param("nvme", 0, RAMS, marks=pytest.mark.long),
+        pytest.param("hdd", 0, RAMS, marks=pytest.mark.long),
+        pytest.param("nvme", 12, RAMS, marks=pytest.mark.long),
+    ],
+)
+def test_more_ram_never_gets_a_quant_that_loses_more(ladder, layout, vram, rams):
     before, models = listing(), list(map(ggufkit.find_model, Path("rel").iterdir()))
-    machines = ({"ram_gib": n, "vram_gib": vram, "layout": layout} for n in RAMS)
+    machines = ({"ram_gib": n, "vram_gib": vram, "layout": layout} for n in rams)
     bests = [ggufkit.advise(models, **machine).ranking[0] for machine in machines]
     losses = [each.loss for each in bests]
     assert losses == sorted(losses, reverse=True) and losses[0] > losses[-1]
@@ -63,9 +70,9 @@ def test_a_ruined_quant_is_not_the_best_merely_because_it_fits(ladder):
     assert best["streamed"] and not ruined["streamed"] and ruined["loss"] > 0.5 > best["loss"]
 
 
-def test_each_row_is_that_models_own_plan_or_the_reason_for_none(ladder):
+def test_each_row_is_that_models_own_plan_or_the_reason_for_none(ladder, shapes):
     machine = ("--ram-gib", 6, "--vram-gib", 0)
-    files = [*Path("rel").iterdir(), qwen_shapes.write("large.gguf")]
+    files = [*Path("rel").iterdir(), shapes(Path("large.gguf"))]
     ranking = order(*machine, models=files)
     assert "The least that works is --ram-gib" in ranking["large"]["problem"]
     alone = run_json("plan", "rel/Q4_K.gguf", "--layout", "nvme", *machine)

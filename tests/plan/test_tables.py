@@ -14,7 +14,6 @@ from ggufkit.plan.tables import best_resident, compare_resident, hashed_table
 from ggufkit.store.presets import load_layout
 from ggufkit.table.model import table_of
 from ggufkit.units import GIB, MIB
-from scripts import qwen_shapes
 from tests.helpers import cluster, parts_of, run, run_json, table_files, toy_model, with_changes
 
 BARE = ("--vram-gib", 0, "--reserve-gib", 0, "--ctx", 16, "--layout", "hdd")
@@ -22,8 +21,8 @@ TIGHT = ("--ram-gib", 7 * MIB / GIB, *BARE)  # room for `small` in trellis3, and
 
 
 @pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
-    return open_model(qwen_shapes.write(tmp_path_factory.mktemp("shapes") / "q.gguf", "qwen4-35b"))
+def qwen(shapes, tmp_path_factory):
+    return open_model(shapes(tmp_path_factory.mktemp("qwen") / "q.gguf", "qwen4-35b"))
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tests.helpers import cluster, imatrix_for, moe_model, refusal, run, run_jso
 
 MACHINE = ("--ram-gib", 0.004, "--reserve-gib", 0, "--ctx", 16)
 _MADV_PAGEOUT = 21
+_TRIES = 40
 
 
 @pytest.fixture
@@ -26,14 +28,26 @@ def shards():
     return open_model(min(Path().glob("m-*.gguf")))
 
 
-def evict(model):
-    """As memory pressure would, with the files mapped as a runtime maps them."""
-    for shard in model.shards:
-        with File(shard.path) as file:
-            with mmap.mmap(file.fd, 0, prot=mmap.PROT_READ) as mapping:
-                mapping[:: mmap.PAGESIZE]
-                mapping.madvise(_MADV_PAGEOUT)
-            system.drop_cache(file.fd, 0, file.size)
+def evict(model, locked=frozenset()):
+    """Press on the page cache, with the files mapped as a runtime maps them, until no expert is
+    left but the `locked` ones. The kernel passes over pages that are busy, so one try may not do.
+    Return the experts that are resident in the end."""
+    for _ in range(_TRIES):
+        for shard in model.shards:
+            with File(shard.path) as file:
+                with mmap.mmap(file.fd, 0, prot=mmap.PROT_READ) as mapping:
+                    mapping[:: mmap.PAGESIZE]
+                    mapping.madvise(_MADV_PAGEOUT)
+                system.drop_cache(file.fd, 0, file.size)
+        if (left := resident_experts(model)) <= locked:
+            break
+        time.sleep(0.05)
+    return left
+
+
+def require_eviction(model):
+    if evict(model):
+        pytest.skip("the temporary folder's file system does not give up its pages")
 
 
 def resident_experts(model):
@@ -55,34 +69,34 @@ def test_pinned_ranges_are_locked_and_survive_an_eviction_that_removes_the_other
     hot = ggufkit.hot_set(shards)
     assert planned_experts(hot) >= {(layer, expert) for layer in range(8) for expert in (2, 5)}
     assert hot.size <= hot.placement.ram["dense"] + hot.placement.ram["experts"]
-    evict(shards)
+    require_eviction(shards)
     command = [sys.executable, "-m", "ggufkit", "pin", shards.path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert any(line.startswith("Pinned") for line in process.stdout)
             status = Path(f"/proc/{process.pid}/status").read_text()
             assert int(re.search(r"VmLck:\s+(\d+)", status)[1]) * 1024 == hot.size
-            evict(shards)
-            assert resident_experts(shards) == planned_experts(hot)
+            assert evict(shards, planned_experts(hot)) == planned_experts(hot)
             groups = run_json("pin", shards.path, "--status")["groups"]
             assert groups["dense"]["resident"] == groups["dense"]["size"]
             assert 0.25 <= groups["experts"]["resident"] / groups["experts"]["size"] < 0.6
         finally:
             process.send_signal(signal.SIGTERM)
     assert process.returncode == 0
-    evict(shards)
-    assert not resident_experts(shards)
+    assert not evict(shards)
 
 
 def test_warming_reads_the_hot_set_and_locks_nothing(shards):
     hot = ggufkit.hot_set(shards)
-    evict(shards)
-    hot.warm()
-    assert resident_experts(shards) == planned_experts(hot)
+    for _ in range(_TRIES):  # Pages that are not locked may be reclaimed at any moment.
+        require_eviction(shards)
+        hot.warm()
+        if (found := resident_experts(shards)) >= planned_experts(hot):
+            break
+    assert found == planned_experts(hot)
     assert "into the page cache" in run("pin", shards.path, "--warm").stdout
     assert "blk.0.ffn_up_exps.weight" in run("pin", shards.path, "--status", "--tensors").stdout
-    evict(shards)
-    assert not resident_experts(shards)
+    assert not evict(shards)
 
 
 def test_a_file_that_was_never_split_is_planned_on_the_spot_less_what_the_gpu_holds():

@@ -42,7 +42,7 @@ def test_a_larger_vocabulary_is_another_checkpoint():
     assert "the shapes of their tensors" in refusal("plan", "repo", *MACHINE)
 
 
-def test_the_ways_in_which_publishers_quants_of_one_model_differ_raise_no_doubt():
+def test_the_ways_in_which_publishers_quants_of_one_model_differ_give_no_warning():
     publish("Bell-8B-Q4_K_M", {"general.name": "Bell 8B", TEMPLATE: "old"})
     publish("Bell-8B-UD-Q4_K_XL", {"general.name": "bell-8b-GGUF", TEMPLATE: "mended"})
     publish("bell-8b.i1-IQ2_XXS", {"general.name": "Bell 8B IQ2_XXS", "general.version": "v1"})

@@ -9,10 +9,19 @@ import pytest
 
 import ggufkit
 from ggufkit import hardware, system
-from ggufkit.container.metadata import text, u32
+from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.units import GIB, MIB
 from scripts import qwen_shapes
-from tests.helpers import dense_parts, moe_model, parts_of, refusal, run, with_changes, write_gguf
+from tests.helpers import (
+    dense_parts,
+    moe_model,
+    parts_of,
+    put,
+    refusal,
+    run,
+    with_changes,
+    write_gguf,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +40,8 @@ def machine(monkeypatch, caplog):
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     """70 GiB of experts, 4.3 of dense weights, recurrent layers and a stock table."""
-    return qwen_shapes.write(tmp_path_factory.mktemp("shapes") / "qwen.gguf")
+    few_tokens = {"tokenizer.ggml.tokens": Value.array(Kind.STRING, map(str, range(4096)))}
+    return qwen_shapes.write(tmp_path_factory.mktemp("shapes") / "qwen.gguf", keys=few_tokens)
 
 
 def launch(model, line="llama-server", **options):
@@ -115,6 +125,30 @@ def test_a_gpu_takes_its_part_unless_the_command_keeps_it_out(qwen, machine):
     machine(60, vram_gib=24)
     assert launch(qwen).stream == "off"
     assert {launch(qwen, f"llama-server {f}").stream for f in ("-cmoe", "-ncmoe 46")} == {"cache"}
+
+
+def test_a_gpu_that_the_program_cannot_use_frees_no_ram(qwen, machine):
+    alone = launch(qwen).cache_bytes
+    machine(30, vram_gib=24)
+    with_gpu = launch(qwen).cache_bytes
+    for devices, expected in (("", alone), ("  CUDA0: A (24576 MiB, 9 MiB free)", with_gpu)):
+        put("bin/llama-server", f"#!/bin/sh\necho 'Available devices:'; echo '{devices}'\n")
+        Path("bin/llama-server").chmod(0o755)
+        assert launch(qwen, "bin/llama-server").cache_bytes == expected
+
+
+def test_with_little_memory_the_server_keeps_one_slot_unless_the_user_says_otherwise(qwen, machine):
+    machine(10)
+    one, default = launch(qwen), launch(qwen, "llama-server -np -1")
+    assert "--parallel 1 --ctx-checkpoints 4" in flags(one) and "--parallel" not in flags(default)
+    assert abs(one.cache_bytes - default.cache_bytes) < MIB  # Both keep to the server's share.
+
+
+def test_a_system_that_gives_no_figure_streams_only_by_a_given_size(qwen, machine, caplog):
+    machine(None)
+    assert launch(qwen).stream == "off" and "does not say how much" in caplog.text
+    assert "Give --cache-gib" in refusal("exec", qwen, "--stream", "cache", "--", "llama-server")
+    assert launch(qwen, cache_gib=2).cache_bytes == 2 * GIB
 
 
 def test_hints_serve_where_a_cache_cannot(qwen, machine, monkeypatch, caplog):

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ggufkit.plan.placement import launch_line as launch_line  # MOVED

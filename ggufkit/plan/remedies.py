@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ggufkit.plan.advice import Remedy as Remedy  # MOVED
