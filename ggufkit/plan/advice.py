@@ -252,12 +252,9 @@ class _Advisor:
         if table := tables.hashed_table(self.model, self.paging, self.curve):
             found += [*self._exact_table_remedies(table), *self._lossy_table_remedies(table)]
         found = [remedy for remedy in found if remedy.gain >= WORTHWHILE]
-        if not found:
-            return [
-                Remedy("nothing", "Nothing: no change would gain as much as 5%", 1.0, False, [])
-            ]
         if all(each.id == FOR_SPEED for each in found):
-            summary = "Nothing: it fits, and only a loss of quality would gain as much as 5%"
+            why = "it fits, and only a loss of quality" if found else "no change"
+            summary = f"Nothing: {why} would gain as much as 5%"
             found.append(Remedy("nothing", summary, 1.0, False, []))
         return sorted(found, key=lambda r: (r.id != "stream", r.id == FOR_SPEED, -round(r.gain, 2)))
 
@@ -293,9 +290,8 @@ class _Advisor:
                 baseline = largest.placement
             elif quickest:
                 cold = quickest.placement.is_cold("experts")
-                yield remedy(
-                    "quantize", quickest, "would still not all fit" if cold else "would fit"
-                )
+                effect = "would still not all fit" if cold else "would fit"
+                yield remedy("quantize", quickest, effect)
                 return
         if quickest and quickest.placement.gain_over(baseline) >= WORTHWHILE:
             yield remedy(FOR_SPEED, quickest, "gives a token fewer bytes to read")
