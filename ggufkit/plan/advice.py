@@ -17,8 +17,8 @@ from ggufkit.container.model import Model, stem_of
 from ggufkit.container.types import TYPES
 from ggufkit.errors import BridgeError, GgufkitError
 from ggufkit.llamacpp.flags import TABLE_FILE
+from ggufkit.llamacpp.kinds import use_of
 from ggufkit.llamacpp.programs import Installation, find_installation, require_preloadable
-from ggufkit.llamacpp.targets import use_of
 from ggufkit.plan import tables
 from ggufkit.plan.machine import Cards, Machine, MachineOptions, detect_machine, find_drive
 from ggufkit.plan.memory import Demand, TooLittleRamError, model_demand, paged_table_demand
@@ -34,10 +34,10 @@ from ggufkit.plan.placement import (
 )
 from ggufkit.plan.quants import DECENT_LOSS, Quant, SmallerQuants
 from ggufkit.plan.ranking import Candidate, check_rankable, likely_loss, rank
+from ggufkit.presets import load_layout
 from ggufkit.quant.formats import TYPICAL_ERRORS, parse_type
-from ggufkit.store.browse import Entry, Target, browse
+from ggufkit.store.browse import FoundModel, ModelSources, browse
 from ggufkit.store.locate import ModelPath
-from ggufkit.store.presets import load_layout
 from ggufkit.table.geometry import rows_per_token
 from ggufkit.table.model import files_of, headers_of, table_of
 from ggufkit.table.profile import read_profile
@@ -82,7 +82,7 @@ class Advice:
 
 
 def advise(
-    model: Target = None,
+    model: ModelSources = None,
     *,
     ram_gib: float | None = None,
     vram_gib: Cards | None = None,
@@ -115,7 +115,7 @@ def advise(
     if len(entries) == 1:
         return advisor_for(first).advice()
 
-    def candidate(entry: Entry) -> Candidate:
+    def candidate(entry: FoundModel) -> Candidate:
         try:
             return advisor_for(entry.model).as_candidate(entry.name)
         except (GgufkitError, OSError) as error:  # One model's fault must not hide the others.

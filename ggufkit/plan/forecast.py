@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ggufkit.experts.shape import Experts
 from ggufkit.experts.usage import Usage, fill_order, rates_of, sizes_of
-from ggufkit.store.presets import Layout
+from ggufkit.presets import Layout
 from ggufkit.units import KIB, PAGE_SIZE, format_size, round_up
 
 Floats = NDArray[np.float64]

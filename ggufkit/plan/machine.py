@@ -17,8 +17,8 @@ from ggufkit.container.model import Model
 from ggufkit.container.tensors import PLAN_KEY
 from ggufkit.errors import InputError, UsageError, unused
 from ggufkit.llamacpp.programs import Installation
+from ggufkit.presets import Layout, layout_from, load_layout
 from ggufkit.store.locate import ModelPath
-from ggufkit.store.presets import Layout, layout_from, load_layout
 from ggufkit.table.model import files_of
 from ggufkit.units import GIB, KIB, amounts, as_argument, format_size
 

@@ -21,8 +21,8 @@ from ggufkit.container.tensors import PLAN_KEY
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.usage import Pairs, embedded_usage
 from ggufkit.llamacpp import flags, server
+from ggufkit.llamacpp.kinds import use_of
 from ggufkit.llamacpp.programs import Installation
-from ggufkit.llamacpp.targets import use_of
 from ggufkit.plan.forecast import Floats, Forecast, Traffic, read_uncertainty
 from ggufkit.plan.machine import PLAN_VERSION, SERVER_SHARE, Machine, embedded_machine
 from ggufkit.plan.memory import (
@@ -35,7 +35,7 @@ from ggufkit.plan.memory import (
     model_demand,
     offload,
 )
-from ggufkit.store.presets import CUSTOM, Layout
+from ggufkit.presets import CUSTOM, Layout
 from ggufkit.units import GIB, as_argument, format_size
 
 TIERS = ("gpu", "ram", "storage")

@@ -18,7 +18,7 @@ from typing import Any
 
 from ggufkit.container.diagnose import PlaceholderError
 from ggufkit.container.header import TensorShape
-from ggufkit.container.model import Model, Structure, lenient, stem_of
+from ggufkit.container.model import Model, Structure, stem_of, value_or
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.errors import GgufkitError, ModelError, UsageError
@@ -26,7 +26,7 @@ from ggufkit.plan.placement import TIERS, Placement, obstacle_to_planning
 from ggufkit.quant import prior
 from ggufkit.quant.budget import TOO_LOSSY
 from ggufkit.quant.formats import TYPICAL_ERRORS
-from ggufkit.store.browse import Entry, no_ranking, plan_command
+from ggufkit.store.browse import FoundModel, no_ranking_error, plan_command
 from ggufkit.table.format import Paging
 from ggufkit.table.model import headers_of
 
@@ -105,7 +105,7 @@ def likely_loss(model: Structure, paging: Paging | None = None) -> float:
     return lost + sum(sensitivities[name] * error(t) for name, t in model.tensors.items())
 
 
-def check_rankable(entries: Sequence[Entry]) -> list[Entry]:
+def check_rankable(entries: Sequence[FoundModel]) -> list[FoundModel]:
     """Read all the headers of each model, and refuse a set that has no true ranking.
 
     A model that was read and is damaged is returned with its error, as one that does not run. One
@@ -123,12 +123,12 @@ def check_rankable(entries: Sequence[Entry]) -> list[Entry]:
         cause: object = unread.found
         if isinstance(cause, OSError):
             cause = f"{cause.filename or unread.name} cannot be read: {cause.strerror}"
-        raise no_ranking(cause, [each.name for each in sound])
+        raise no_ranking_error(cause, [each.name for each in sound])
     _require_one_checkpoint([each for each in sound if not obstacle_to_planning(each.model)])
     return checked
 
 
-def _is_unread(entry: Entry) -> bool:
+def _is_unread(entry: FoundModel) -> bool:
     if not isinstance(error := entry.found, ModelError):
         return isinstance(error, Exception)
     is_incomplete = isinstance(error, PlaceholderError) or error.rule in _INCOMPLETE
@@ -142,14 +142,16 @@ class _Identity:
     in the names that its keys and its files give it, or in its chat template.
     """
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: FoundModel) -> None:
         model, folder, stem = entry.model, Path(entry.name).parent, stem_of(entry.model.path)
-        blocks = lenient(model.metadata, f"{model.architecture}.block_count", 0)
-        mtp_blocks = lenient(model.metadata, f"{model.architecture}.nextn_predict_layers", 0)
+        blocks = value_or(model.metadata, f"{model.architecture}.block_count", 0)
+        mtp_blocks = value_or(model.metadata, f"{model.architecture}.nextn_predict_layers", 0)
         self.entry, self.structure = entry, (model.architecture, blocks - mtp_blocks)
         self.sizes = {n: math.prod(t.shape) for n, t in model.tensors.items() if n != TABLE}
-        self.names = {key: _without_quant(lenient(model.metadata, key, "")) for key in _NAMING_KEYS}
-        self.template = lenient(model.metadata, "tokenizer.chat_template", "")
+        self.names = {
+            key: _without_quant(value_or(model.metadata, key, "")) for key in _NAMING_KEYS
+        }
+        self.template = value_or(model.metadata, "tokenizer.chat_template", "")
         self.title = _without_quant(stem) if _QUANT.search(stem) else ""
         self.folder = folder.parent if _QUANT.search(folder.name) else folder
 
@@ -182,7 +184,7 @@ def _without_quant(name: str) -> str:
     return re.sub(r"[\W_]", "", _METHOD.sub("", _QUANT.sub("", name))).casefold()
 
 
-def _require_one_checkpoint(entries: Sequence[Entry]) -> None:
+def _require_one_checkpoint(entries: Sequence[FoundModel]) -> None:
     """Refuse a folder or repository of several checkpoints, since their losses do not compare.
 
     Only warn where the user has named the models one by one, or where the signs disagree.
@@ -207,7 +209,7 @@ def _require_one_checkpoint(entries: Sequence[Entry]) -> None:
         log.warning(warning)
 
 
-def _group_by_checkpoint(identities: Sequence[_Identity]) -> list[list[Entry]]:
+def _group_by_checkpoint(identities: Sequence[_Identity]) -> list[list[FoundModel]]:
     groups: list[list[_Identity]] = []
     for new in identities:
         for group in groups:
@@ -219,7 +221,7 @@ def _group_by_checkpoint(identities: Sequence[_Identity]) -> list[list[Entry]]:
     return [[each.entry for each in group] for group in groups]
 
 
-def _command_for(group: Sequence[Entry], entries: Sequence[Entry]) -> str:
+def _command_for(group: Sequence[FoundModel], entries: Sequence[FoundModel]) -> str:
     """Return the command that plans a group. On the hub, a pattern may stand for its names."""
     names = [entry.name for entry in group]
     start = os.path.commonprefix(names)  # noqa: RUF071 (A pattern may end within a name.)

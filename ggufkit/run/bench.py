@@ -23,8 +23,8 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
 from ggufkit.job import Job, progress
+from ggufkit.presets import CUSTOM, Layout, layout_text
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.store.presets import CUSTOM, Layout, layout_text
 from ggufkit.table.geometry import read_geometry
 from ggufkit.table.model import files_of, format_of
 from ggufkit.units import KIB, MIB, PAGE_SIZE, format_size

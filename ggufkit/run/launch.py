@@ -24,8 +24,8 @@ from ggufkit.llamacpp.server import mmap_settings, server_limits
 from ggufkit.plan.machine import DEFAULT_CONTEXT, SERVER_SHARE, Machine, find_gpus
 from ggufkit.plan.memory import memory_budget, model_demand, offload
 from ggufkit.plan.placement import Placement, embedded_placement
+from ggufkit.presets import Layout
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.store.presets import Layout
 from ggufkit.table.model import files_of, is_paged, unpaged_table
 from ggufkit.units import GIB, MIB, as_argument, format_size
 

@@ -26,8 +26,8 @@ from ggufkit.plan.placement import (
     place,
     require_plannable,
 )
+from ggufkit.presets import load_layout
 from ggufkit.store.locate import ModelPath, find_model
-from ggufkit.store.presets import load_layout
 from ggufkit.table.model import companion_files, files_of, is_paged, is_stub
 from ggufkit.units import GIB, format_size, round_up
 

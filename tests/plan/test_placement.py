@@ -16,7 +16,7 @@ from ggufkit.experts.usage import HitRates, Usage, sizes_of
 from ggufkit.plan.machine import GPU_RESERVE, Machine
 from ggufkit.plan.memory import TooLittleRamError, demand_of, paged_table_demand, stock_table_demand
 from ggufkit.plan.placement import place
-from ggufkit.store.presets import Layout
+from ggufkit.presets import Layout
 from ggufkit.table.format import lay_out
 from ggufkit.table.model import typical_curve
 from ggufkit.units import GIB, MIB

@@ -11,7 +11,7 @@ from ggufkit.plan.machine import MachineOptions, machine_of
 from ggufkit.plan.memory import model_demand
 from ggufkit.plan.placement import best_placement
 from ggufkit.plan.tables import best_resident, compare_resident, hashed_table
-from ggufkit.store.presets import load_layout
+from ggufkit.presets import load_layout
 from ggufkit.table.model import table_of
 from ggufkit.units import GIB, MIB
 from tests.helpers import cluster, parts_of, run, run_json, table_files, toy_model, with_changes
