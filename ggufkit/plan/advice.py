@@ -39,7 +39,7 @@ from ggufkit.quant.formats import TYPICAL_ERRORS, parse_type
 from ggufkit.store.browse import FoundModel, ModelSources, browse
 from ggufkit.store.locate import ModelPath
 from ggufkit.table.geometry import rows_per_token
-from ggufkit.table.model import files_of, headers_of, table_of
+from ggufkit.table.model import files_of, headers_of, paging_and_curve
 from ggufkit.table.profile import read_profile
 from ggufkit.units import as_argument, format_size
 
@@ -150,7 +150,7 @@ class _Advisor:
         model, profile, imatrix = self.model, self.profile, self.imatrix
         usage = usage_for_plan(model, profile, imatrix)
         self.demand = model_demand(model, usage, self.machine.context)
-        self.paging, self.curve = table_of(model)
+        self.paging, self.curve = paging_and_curve(model)
         self.path = as_argument(model.path)
         self.size = sum(header.file_size for header in headers_of(model))
         given = (("--profile", profile), ("--imatrix", imatrix))

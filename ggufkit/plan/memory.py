@@ -22,7 +22,7 @@ from ggufkit.plan.forecast import ExpertMisses
 from ggufkit.plan.machine import GPU_RESERVE, Machine
 from ggufkit.table.format import Paging
 from ggufkit.table.geometry import rows_per_token
-from ggufkit.table.model import ReadCurve, table_of, typical_curve
+from ggufkit.table.model import ReadCurve, paging_and_curve, typical_curve
 from ggufkit.units import GIB, PAGE_SIZE, format_size, round_up
 
 _EMBEDDINGS = "token_embd.weight"
@@ -153,7 +153,9 @@ def demand_of(
 
 def model_demand(model: Model, usage: Usage | None, context: int, sequences: int = 1) -> Demand:
     """Return the demand of a model whose files exist, with its table as it is."""
-    return demand_of(model, usage, table_demand(model, *table_of(model)), context, sequences)
+    return demand_of(
+        model, usage, table_demand(model, *paging_and_curve(model)), context, sequences
+    )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from typing import Any
 
 from ggufkit.container.diagnose import PlaceholderError
 from ggufkit.container.header import TensorShape
-from ggufkit.container.model import Model, Structure, stem_of, value_or
+from ggufkit.container.metadata import value_or
+from ggufkit.container.model import Model, Structure, stem_of
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.errors import GgufkitError, ModelError, UsageError
@@ -148,9 +149,8 @@ class _Identity:
         mtp_blocks = value_or(model.metadata, f"{model.architecture}.nextn_predict_layers", 0)
         self.entry, self.structure = entry, (model.architecture, blocks - mtp_blocks)
         self.sizes = {n: math.prod(t.shape) for n, t in model.tensors.items() if n != TABLE}
-        self.names = {
-            key: _without_quant(value_or(model.metadata, key, "")) for key in _NAMING_KEYS
-        }
+        names = {key: value_or(model.metadata, key, "") for key in _NAMING_KEYS}
+        self.names = {key: bare for key, name in names.items() if (bare := _without_quant(name))}
         self.template = value_or(model.metadata, "tokenizer.chat_template", "")
         self.title = _without_quant(stem) if _QUANT.search(stem) else ""
         self.folder = folder.parent if _QUANT.search(folder.name) else folder
@@ -164,15 +164,10 @@ class _Identity:
             return "their architecture or depth", True
         if any(other.sizes.get(name, size) != size for name, size in self.sizes.items()):
             return "the shapes of their tensors", True
-        if keys := [
-            k for k, name in self.names.items() if name and other.names[k] not in (name, "")
-        ]:
+        if keys := [key for key, name in self.names.items() if other.names.get(key, name) != name]:
             # A converter takes these keys from a folder's name, which may vary between two runs.
-            published_as_one = self.title and (self.title, self.folder) == (
-                other.title,
-                other.folder,
-            )
-            return " and ".join(keys), not published_as_one
+            same_file_name = (self.title, self.folder) == (other.title, other.folder)
+            return " and ".join(keys), not (self.title and same_file_name)
         if not self.title or other.title in (self.title, ""):
             return "", False
         if self.template != other.template:
@@ -189,7 +184,7 @@ def _require_one_checkpoint(entries: Sequence[FoundModel]) -> None:
 
     Only warn where the user has named the models one by one, or where the signs disagree.
     """
-    identities, warning = list(map(_Identity, entries)), None
+    identities, warning = list(map(_Identity, entries)), ""
     for one, other in itertools.combinations(identities, 2):
         what, is_certain = one.difference(other)
         words = f"{one.entry.name} and {other.entry.name} differ in {what}"
@@ -202,11 +197,11 @@ def _require_one_checkpoint(entries: Sequence[FoundModel]) -> None:
                 f"Choose the model: {commands}",
             )
         if what and not warning:
-            warning = (
-                f"{words}. If these are not all quants of one model, their losses do not compare"
-            )
+            warning = words
     if warning:
-        log.warning(warning)
+        log.warning(
+            f"{warning}. If these are not all quants of one model, their losses do not compare"
+        )
 
 
 def _group_by_checkpoint(identities: Sequence[_Identity]) -> list[list[FoundModel]]:

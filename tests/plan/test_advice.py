@@ -148,13 +148,13 @@ def test_a_dense_model_gets_a_ceiling_from_its_size(toy):
 
 @pytest.mark.parametrize(("stickiness", "recommended"), [(0, True), (0.9, False)])
 def test_pinning_is_recommended_only_without_the_bridge_and_where_it_beats_the_page_cache(
-    stickiness, recommended, monkeypatch
+    stickiness, recommended, remove_bridge
 ):
     trace = csv_trace(skewed_picks(layers=12, stickiness=stickiness))
     run("profile", moe_model(widths=(64,) * 12), "--trace", trace, "-o", "p")
     _, remedies = advice("moe.gguf", 0.005, "sata", "--profile", "p", *BARE)
     assert "stream" in remedies and "pin" not in remedies
-    monkeypatch.setattr("ggufkit.bridge.library.obstacle", lambda: "no compiler")
+    remove_bridge()
     _, remedies = advice("moe.gguf", 0.005, "sata", "--profile", "p", *BARE)
     assert "stream" not in remedies and ("pin" in remedies) == recommended
     if recommended:

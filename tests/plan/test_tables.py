@@ -12,7 +12,7 @@ from ggufkit.plan.memory import model_demand
 from ggufkit.plan.placement import best_placement
 from ggufkit.plan.tables import best_resident, compare_resident, hashed_table
 from ggufkit.presets import load_layout
-from ggufkit.table.model import table_of
+from ggufkit.table.model import paging_and_curve
 from ggufkit.units import GIB, MIB
 from tests.helpers import cluster, parts_of, run, run_json, table_files, toy_model, with_changes
 
@@ -35,7 +35,7 @@ def small(tmp_path_factory):
 def compared(model, ram, layout, **drive):
     demand = model_demand(model, None, 8192)
     machine = machine_of(replace(load_layout(layout), **drive), ram, MachineOptions())
-    table = hashed_table(model, *table_of(model))
+    table = hashed_table(model, *paging_and_curve(model))
     return compare_resident(table, demand, best_placement(demand, machine))
 
 
@@ -109,8 +109,8 @@ def test_it_is_not_offered_for_a_table_that_is_dropped_or_cannot_be_paged(small)
         assert compared(open_model(model), 8, "hdd") == []
 
 
-def test_without_the_bridge_only_the_standard_table_is_offered(small, monkeypatch):
-    monkeypatch.setattr("ggufkit.bridge.library.obstacle", lambda: "no compiler")
+def test_without_the_bridge_only_the_standard_table_is_offered(small, remove_bridge):
+    remove_bridge()
     found = remedies(small, *TIGHT)
     assert "resident-table" not in found and "0.37" in found["standard-table"]["summary"]
     run(*found["standard-table"]["commands"][0][1:])
