@@ -34,7 +34,7 @@ MAKERS = {
     "llama-quantize+imatrix": ALL,
     "ggufkit": PLAIN,
     "ggufkit+imatrix": ALL,
-    "ggufkit+feedback": ("Q6_K", "Q5_K", "Q4_K", "IQ4_XS", "Q3_K", "IQ3_XXS", "IQ2_M"),
+    "ggufkit+calibrate": ("Q6_K", "Q5_K", "Q4_K", "IQ4_XS", "Q3_K", "IQ3_XXS", "IQ2_M"),
     "gptq": ("Q4_0",),
 }
 TUNED = "another fine-tune"
@@ -80,7 +80,7 @@ def victims_of(tensors, defects):
 def quantize(maker, kinds, source, imatrix, folder, *options):
     program, _, aid = maker.partition("+")
     aids = {"imatrix": ("--imatrix", imatrix)}
-    aids["feedback"] = "--calibrate", CALIBRATION, "--calibrate-tokens", 4096
+    aids["calibrate"] = "--calibrate", CALIBRATION, "--calibrate-tokens", 4096
     options += aids.get(aid, ())
     if program == "ggufkit":
         timed(*GGUFKIT, "quantize", source, *kinds, *options, "-o", f"{folder}/")

@@ -22,7 +22,7 @@ MAKERS = {
     "llama-quantize+imatrix": ALL,
     "ggufkit": PLAIN,
     "ggufkit+imatrix": ALL,
-    "ggufkit+feedback": ("Q5_K_M", "Q4_K_M", "Q3_K_M", "IQ2_M"),
+    "ggufkit+calibrate": ("Q5_K_M", "Q4_K_M", "Q3_K_M", "IQ2_M"),
     "gptq": ("Q4_0",),
 }
 FOR_THE_FIXTURE = {"llama-quantize+imatrix": PLAIN[1:-1]}  # it refuses the lower types there

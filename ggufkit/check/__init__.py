@@ -1,1 +1,1 @@
-"""The release gates. `verify` compares outputs with their original, and `validate` needs none."""
+"""`verify` compares outputs with their original, and `validate` checks a release by itself."""

@@ -1,4 +1,4 @@
-"""The behaviour level of `verify`, which runs the original and each output on the same text.
+"""The behaviour level of `verify` runs the original and each output on the same text.
 
 The reference runner does that if it can, and otherwise the user's llama-perplexity. The runner cuts
 and scores the text as that program does, so their figures are comparable: in chunks of one context,
@@ -63,7 +63,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SampleText:
-    """The text that `verify` runs. It is tokenized once, and only if some level needs it."""
+    """This is the text that `verify` runs. It is tokenized once, and only if a level needs it."""
 
     original: Model
     corpus: Corpus
@@ -142,8 +142,8 @@ def default_max_kld(original: Model, new_types: Mapping[str, TensorType]) -> flo
 
 
 class BehaviourComparison:
-    """Compares outputs with one original. It refuses a bad text at once, but it runs the original
-    only when the first output needs that."""
+    """Compare the predictions of outputs with those of one original. A bad text is refused at
+    once, but the original is not run until the first output needs that."""
 
     def __init__(
         self, text: SampleText, tools: ToolFolder | None, max_kld: float | None, policy: Policy
@@ -168,15 +168,17 @@ class BehaviourComparison:
         except (UsageError, ModelError, OSError) as error:
             found = [Finding("behaviour.run", str(error))]
             return self._policy.check("behaviour", "it cannot be run", found)
-        limit, found = None if exact else self._max_kld, []
-        if exact and not identical:
-            message = f"an exact output computes other values, {_where(measures)}"
-            found.append(Finding("behaviour.differs", message))
+        limit, found = None, []
         if not exact:
-            limit = default_max_kld(self._text.original, new_types) if limit is None else limit
+            limit = self._max_kld
+            if limit is None:
+                limit = default_max_kld(self._text.original, new_types)
             if not (identical or (kld := measures["mean_kld"]) <= limit):
                 message = f"the mean KL divergence {kld:.4f} is over --max-kld {limit:.4g}"
                 found.append(Finding("behaviour.kld", message))
+        elif not identical:
+            message = f"an exact output computes other values, {_first_difference(measures)}"
+            found.append(Finding("behaviour.differs", message))
         measures |= {"max_kld": limit, "text": self._text.name, "judge": baseline.name}
         return self._policy.check("behaviour", _summary(identical, measures), found, **measures)
 
@@ -219,7 +221,7 @@ class BehaviourComparison:
         return self._policy.partial_check("behaviour", summary, found)
 
 
-def _where(measures: Mapping[str, Any]) -> str:
+def _first_difference(measures: Mapping[str, Any]) -> str:
     layer = measures["first_diverging_layer"]
     return "at the output" if layer is None else f"from layer {layer}"
 
@@ -228,7 +230,7 @@ def _summary(identical: bool, m: Mapping[str, Any]) -> str:
     by_runner = m["judge"] == _RunnerBaseline.name
     if by_runner and identical:
         return f"identical logits on {m['tokens']:,} tokens; perplexity {m['perplexity']:.2f}"
-    how = f"diverges {_where(m)}" if by_runner else f"by {m['judge']}"
+    how = f"diverges {_first_difference(m)}" if by_runner else f"by {m['judge']}"
     return (
         f"KLD mean {m['mean_kld']:.4f}, p99 {m['p99_kld']:.4f}; top-1 {m['top1_agreement']:.1%}; "
         f"perplexity x{m['perplexity_ratio']:.4f}; {how}; {m['tokens']:,} tokens"
@@ -236,7 +238,7 @@ def _summary(identical: bool, m: Mapping[str, Any]) -> str:
 
 
 class _EngineBaseline:
-    """The original's probabilities from llama-perplexity, which shows nothing of the layers."""
+    """Compare outputs with the original in llama-perplexity, which shows nothing of the layers."""
 
     name = "llama-perplexity"
 
@@ -253,6 +255,7 @@ class _EngineBaseline:
         self._program.save_base(self._original.path, is_paged(self._original))
 
     def compare(self, output: Model) -> tuple[bool, dict[str, Any]]:
+        """Return whether the output is as close as this program can tell, and the measures."""
         model, table = (self._original, output.path) if is_table_only(output) else (output, None)
         measures = self._program.compare(model.path, is_paged(model), table)
         measures |= {"first_diverging_layer": None, "layer_errors": []}
@@ -260,7 +263,7 @@ class _EngineBaseline:
 
 
 class _RunnerBaseline:
-    """The original's activations from the reference runner."""
+    """Keep the original's activations from the reference runner, and compare outputs with them."""
 
     name = "the reference runner"
 
@@ -331,7 +334,7 @@ class _RunnerBaseline:
     def _score_logits(
         self, runner: Runner, old_hidden: Floats, hidden: Floats, targets: Array
     ) -> Iterator[tuple[bool, list[Array]]]:
-        """Yield, for as many tokens as fit in memory, whether the logits are equal, and scores."""
+        """Compute both models' logits in parts. Yield whether they are equal, and the scores."""
         vocabulary = self._original.weights.tensor("token_embd.weight").rows
         # Three arrays of f32 logits may take half of the memory.
         step = max(self._job.spare_memory() // 2 // (3 * 4 * vocabulary), 1)

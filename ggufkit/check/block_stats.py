@@ -91,7 +91,7 @@ def calibrated_shares(old: Array, new: Array, kind: TensorType) -> Array:
 
 
 class MatrixStats(NamedTuple):
-    """Statistics in which all blocks count equally, so that a few huge values cannot dominate."""
+    """All blocks count equally in these statistics, so that a few huge values cannot dominate."""
 
     blocks: int  # Those that an f16 scale can resolve. The others are left out.
     error: float  # The blocks' mean of squared error over squared value.

@@ -1,4 +1,4 @@
-"""The data level of `verify`, which compares every tensor and table row with the original's.
+"""The data level of `verify` compares every tensor and table row with the original's.
 
 A tensor that keeps its type must keep its bytes. In one that was requantized, each piece must be a
 correct rounding (see `rounding`), or calibrated weights that compute about as well (`products`).
@@ -22,7 +22,7 @@ from ggufkit.check.stored_table import StoredTable
 from ggufkit.container.files import CHUNK, InputFiles, Opener, plain_opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, TABLE_SCALE, expert_layer, group_of, place_in, unfused
+from ggufkit.container.tensors import TABLE, describe_row, expert_layer, group_of, unfused_tensors
 from ggufkit.errors import Finding, ModelError, UsageError
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array
@@ -42,7 +42,7 @@ _NO_INPUTS = "It was made from other weights, or calibrated. Only real inputs co
 
 
 class DataComparison:
-    """The comparison of one output with its original.
+    """Compare the data of one output with its original's, and keep totals for the report.
 
     `original_files` may serve several comparisons, so that the original is digested only once."""
 
@@ -80,13 +80,11 @@ class DataComparison:
 
     def _compare(self, names: Iterable[str], lossy: Collection[str]) -> Iterator[Finding]:
         original, output = self._original, self._output
-        olds, news = unfused(original), unfused(output)
+        olds, news = unfused_tensors(original), unfused_tensors(output)
         paged = is_paged(original) or is_paged(output)
         total = sum(path.stat().st_size for path in files_of(original) + files_of(output))
         with progress("comparing", total) as self._advance:
             for name in names:
-                if name == TABLE_SCALE and TABLE in lossy:
-                    continue  # The comparison of the table's rows takes it into account.
                 if name == TABLE and (paged or (name in lossy and has_table(original))):
                     yield from self._compare_tables(name in lossy)
                 elif name in lossy:
@@ -113,7 +111,7 @@ class DataComparison:
             if before != after and before.rstrip(b"\0") != after.rstrip(b"\0"):
                 a, b = (np.frombuffer(x.ljust(count, b"\0"), np.uint8) for x in (before, after))
                 at = start + int((a != b).argmax())
-                place = place_in(new, at // new.row_bytes) if new.type.known else new.name
+                place = describe_row(new, at // new.row_bytes) if new.type.known else new.name
                 message = f"{place} differs, at byte {new.offset + at:,} of {new.path}"
                 yield Finding("data.bytes", message)
                 return
@@ -175,14 +173,16 @@ class DataComparison:
         return self._report_failures()
 
     def _test_products(self, text: SampleText) -> None:
-        """Decide whether the pieces that are no plain rounding are calibrated or damaged."""
+        """Decide whether the pieces that are no plain rounding are calibrated or damaged.
+
+        This runs the original on a little text, even if the behaviour level is skipped."""
         errors, obstacle = {}, "the reference runner multiplies no inputs by it"
         try:
             runner, windows = Runner(self._original), text.windows()
             errors = product_errors(runner, self._output, self._unresolved, windows, self._job)
         except (UsageError, ModelError) as error:
             obstacle = str(error)
-        calibrated, tensors = calibrated_pieces(errors), unfused(self._output)
+        calibrated, tensors = calibrated_pieces(errors), unfused_tensors(self._output)
         self._calibrated = len({piece.tensor for piece in calibrated})
         for piece in self._unresolved:
             if piece in calibrated:
@@ -253,7 +253,7 @@ def _split_into_pieces(tensor: Tensor) -> Iterator[tuple[range, str]]:
 
 def _place_of_block(tensor: Tensor, rows: range, at: int) -> str:
     """Name, for a message, the block that starts `at` values into a piece."""
-    return f"{place_in(tensor, rows.start + at // tensor.width)}, in {tensor.path},"
+    return f"{describe_row(tensor, rows.start + at // tensor.width)}, in {tensor.path},"
 
 
 def _undeclared_type(name: str, old: str, new: str, path: object) -> Finding:

@@ -1,4 +1,4 @@
-"""The reports of `verify` and `validate`, and their JSON and JUnit forms.
+"""Define the reports of `verify` and `validate`, and write them as JSON or JUnit XML.
 
 A report has a verdict for each model, which has checks, which list findings. docs/gates.md has the
 findings' ids.
@@ -51,7 +51,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Policy:
-    """The least severity that fails a check, and the ids of the findings to leave out."""
+    """A policy gives the least severity that fails a check, and the ids of findings to ignore."""
 
     fail_on: str = "error"
     ignore: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ from ggufkit.check.stored_table import PageBatch, StoredTable
 from ggufkit.container.files import File, InputFiles, Opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, expert_layer, place_in
+from ggufkit.container.tensors import TABLE, describe_row, expert_layer
 from ggufkit.container.types import F32, INTEGER_TYPES
 from ggufkit.errors import Finding
 from ggufkit.job import Job, ordered_map, progress
@@ -125,7 +125,7 @@ def _check_tensor(
     nonzero: set[int] = set()
     for bad, found in ordered_map(search, map(read, range(0, tensor.rows, step)), job.threads):
         if bad is not None:
-            yield _not_finite(f"{place_in(tensor, bad)}, in {tensor.path},")
+            yield _not_finite(f"{describe_row(tensor, bad)}, in {tensor.path},")
             return
         nonzero.update(found)
     zeroed = [expert for expert in range(tensor.rows // slab) if expert not in nonzero]

@@ -142,7 +142,7 @@ def _private_text(model: Model) -> Iterator[Finding]:
 
 def _is_the_starter(profile: Profile, model: Model) -> bool:
     """Tell whether this is the public starter profile, which older versions did not mark so."""
-    from ggufkit.table.profiling import starter_profile  # Only old files need these.
+    from ggufkit.table.counting import starter_profile  # Only old files need these.
     from ggufkit.text.tokenizer import Tokenizer
 
     try:

@@ -44,7 +44,7 @@ _CANCELS_BELOW, _BY_CHANCE = 0.98, 0.12
 
 @dataclass(frozen=True)
 class ProductErrors:
-    """Sums of the squared errors in a piece's products."""
+    """These are sums of the squared errors in a piece's products with its inputs."""
 
     actual: float = 0.0
     plain: float = 0.0  # With the plain encoding in the piece's place.
@@ -121,7 +121,7 @@ def product_errors(
 
 
 class _ProductMeter:
-    """Gathers the pieces' inputs, and measures their products whenever its memory is full."""
+    """Gather the pieces' inputs from the runner, and measure products whenever memory is full."""
 
     def __init__(self, old: Weights, new: Weights, pieces: Collection[ComparedPiece], job: Job):
         self._old, self._new, self._threads = old, new, job.threads

@@ -33,12 +33,14 @@ from ggufkit.quant import codec
 from ggufkit.quant.formats import TYPICAL_ERRORS, Keeps, has_encoder, row_of
 
 BLOCK_RULE = "data.error"
-_LEAST_BLOCKS, _LEAST_ROWS = 16, 16  # With fewer, the statistics of a piece or a column say little.
+# Statistics need this much. A piece with fewer blocks gets only the test of each block.
+_LEAST_BLOCKS, _LEAST_ROWS = 16, 16
 _SAMPLED_VALUES = 1 << 13
 # A piece may have this many times the squared error of ggufkit's plain encoding. An imatrix accepts
 # more error in some columns for less in others.
 _MAX_NOISE, _MAX_NOISE_WITH_IMATRIX = 2.0, 5.0
-_MAX_SLOPE_ERROR = 0.06  # Five standard errors are allowed on top.
+# Five standard errors are allowed on top of this, and for shrinking, half the type's usual error.
+_MAX_SLOPE_ERROR = 0.06
 _MAX_VIOLATIONS, _SPARE_VIOLATIONS = 5e-4, 4  # A share of all pairs, and a count for small pieces.
 _MAX_LOST_ENERGY = 0.02  # The share of a piece's energy that may lie in columns that vanished.
 _MAX_OUTLIERS = 0.01  # The share of a calibrated piece's blocks that may be over their limit.
@@ -65,7 +67,7 @@ class RoundingResult(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ComparedPiece:
-    """The result for one piece, with the words that name it and its worst block in a finding."""
+    """This holds a piece's result, and how a message names the piece and its worst block."""
 
     tensor: str
     place: str
@@ -132,7 +134,7 @@ def _favours_a_column(kind: TensorType, old: Array, new: Array) -> bool:
 
 
 class RoundingTests:
-    """The tests for values that were rounded to `kind`, with an imatrix or without.
+    """Test values that are said to be rounded to `kind`, with an imatrix or without.
 
     `also` lists other types whose rounding error may be part of the difference."""
 

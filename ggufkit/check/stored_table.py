@@ -1,4 +1,4 @@
-"""A second reader of n-gram tables for `verify` and `validate`, written from docs/format.md.
+"""This is a second reader of n-gram tables, written from docs/format.md for the gates.
 
 It shares no addressing code with the writer, and works the other way round: the writer asks where
 a row goes, and this asks which row is at each position. A mistake in either shows as a difference.
@@ -20,8 +20,8 @@ from ggufkit.errors import Finding, ModelError
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
 from ggufkit.quant.formats import table_type_by_id
-from ggufkit.table import pages as checksums
 from ggufkit.table.model import companion_files, is_paged
+from ggufkit.table.pages import page_checksums, read_checksums
 from ggufkit.table.reader import scale_of
 from ggufkit.units import ceil_div
 
@@ -31,7 +31,7 @@ _RUNS_NAMED = 12  # A finding lists at most this many runs of damaged pages.
 
 
 class PageFile(NamedTuple):
-    """The pages in a hot or a cold file. A stock table counts as pages of one row each."""
+    """This describes the pages of a hot or a cold file. A stock table has one row to a page."""
 
     tensor: Tensor
     type: TensorType
@@ -64,7 +64,7 @@ class PageBatch(NamedTuple):
 
 
 class StoredTable:
-    """A stock or a paged table, which can only be scanned in file order."""
+    """Scan a stock or a paged table in file order, and tell which row lies at each position."""
 
     def __init__(self, model: Model, opener: Opener) -> None:
         self._opener, self.paged, self.scale = opener, is_paged(model), scale_of(model)
@@ -99,7 +99,7 @@ class StoredTable:
             count = (pages.width // kind.size) * kind.block // self.width
             if positions:
                 self._files.append(PageFile(pages, kind, pages.width, count, positions, first_page))
-        self._checksums = checksums.read_checksums(self._hot)
+        self._checksums = read_checksums(self._hot)
         self._damaged = np.zeros(0 if self._checksums is None else len(self._checksums), bool)
         self.memory = 4 * self.profiled + self.rows // 7 + 5 * len(self._damaged)
 
@@ -117,7 +117,7 @@ class StoredTable:
                 source.read_into(pages, file.tensor.offset + first * file.page_size)
                 if self._checksums is not None:
                     own = slice(file.first_page + first, file.first_page + first + len(pages))
-                    self._damaged[own] = checksums.of_pages(pages) != self._checksums[own]
+                    self._damaged[own] = page_checksums(pages) != self._checksums[own]
                 if not self.paged:
                     held = np.arange(position, position + count)
                 while len(held) < count:

@@ -1,4 +1,4 @@
-"""The `validate` command, which checks that a release is sound with no original at hand.
+"""The `validate` command checks that a release is sound with no original at hand.
 
 The rules of llama.cpp's loader are in `llamacpp.loader`, and this adds ggufkit's own rules for
 headers. `integrity` reads the data, and `leaks` looks for what must not be published.
@@ -17,7 +17,7 @@ from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import InputFiles, closing_files, digest_of
 from ggufkit.container.header import DEFAULT_ALIGNMENT, alignment_of
 from ggufkit.container.model import SPLIT_KINDS, Model
-from ggufkit.container.tensors import TABLE, unfused
+from ggufkit.container.tensors import TABLE, unfused_tensors
 from ggufkit.errors import Finding, InputError, ModelError, OutputError
 from ggufkit.experts.usage import embedded_usage
 from ggufkit.job import Job
@@ -32,7 +32,7 @@ from ggufkit.store import manifest as manifests
 from ggufkit.store.confidential import split_recipe, undo_path, without_names
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path
-from ggufkit.table.geometry import faults_of_heads, has_table, read_geometry
+from ggufkit.table.geometry import has_table, head_defects, read_geometry
 from ggufkit.table.model import files_of, format_of, is_paged, stored_curve
 from ggufkit.table.profile import embedded_profile, has_private_order
 from ggufkit.table.reader import open_table, scale_of
@@ -60,7 +60,7 @@ def validate(
     loaded_target = load_target(target) if target else None
     if tools := ToolFolder(Path(engine), job.threads) if engine else None:
         tools.require("completion")
-    given = list(map(locate.existing, several(models) or ["."]))
+    given = list(map(locate.require_existing, several(models) or ["."]))
     folders, files = [p for p in given if p.is_dir()], [p for p in given if not p.is_dir()]
     paths = [each for p in given for each in (locate.models_in(p) if p.is_dir() else [p])]
 
@@ -169,8 +169,8 @@ def _check_embedded_data(model: Model) -> Iterator[Finding]:
 
 
 def _check_types(model: Model) -> Iterator[Finding]:
-    listed = manifests.requantized(model)
-    for name, tensor in unfused(model).items():
+    listed = manifests.requantized_types(model)
+    for name, tensor in unfused_tensors(model).items():
         if not tensor.type.known:
             yield Finding("tensor.type", f"{name} has a fork's {tensor.type.name}", "warning")
         if name != TABLE and name in listed and listed[name][-1] != tensor.type.name:
@@ -190,7 +190,7 @@ def _check_table(model: Model) -> Iterator[Finding]:
         return
     if table.type.known:
         open_table(model, geometry)  # This refuses a table that does not fit the hash keys.
-    for cause in faults_of_heads(model, geometry):
+    for cause in head_defects(model, geometry):
         yield Finding("table.keys", f"{model.path}: {cause}")
     if model.architecture == "qwen4exp" and table.type.name == "F8_E4M3" and scale_of(model) == 1:
         yield Finding("table.scale", f"{model.path}: its FP8 table has no scale", "warning")

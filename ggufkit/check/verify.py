@@ -1,11 +1,12 @@
-"""The `verify` command, which compares outputs with their original in three levels.
+"""The `verify` command compares outputs with their original in three levels.
 
 The structure level, which is here, compares keys and the names and shapes of tensors. The other two
 are in `data` and `behaviour`.
 
 Every limit follows from the original and from the types that the output's tensors have. What the
 output's keys and manifest say only tells a deliberate change from an accident, such as a shard from
-another quant. A file that was quantized twice is held to its last type.
+another quant. A file that was quantized twice is held to its last type, so it must be verified step
+by step, unless the first type was as fine as Q8_0.
 """
 
 import contextlib
@@ -24,22 +25,17 @@ from ggufkit.check.findings import Check, Policy, Report, Verdict, guarded, unre
 from ggufkit.check.integrity import check_stub
 from ggufkit.container.files import InputFiles, closing_files
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_table_only, unfused
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_table_only, unfused_tensors
 from ggufkit.container.types import TensorType
 from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused
 from ggufkit.job import Job
+from ggufkit.llamacpp.keys import changed_graph_keys
 from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.llamacpp.tools import ToolFolder
-from ggufkit.rewrite.assignments import key_of
+from ggufkit.rewrite.options import key_of
 from ggufkit.runner.model import require_runnable
-from ggufkit.store.locate import ModelPath, existing, find_model
-from ggufkit.store.manifest import (
-    REQUANTIZED_KEY,
-    Manifest,
-    manifest_of,
-    requantized,
-    steering_keys,
-)
+from ggufkit.store.locate import ModelPath, find_model, require_existing
+from ggufkit.store.manifest import REQUANTIZED_KEY, Manifest, manifest_of, requantized_types
 from ggufkit.table.model import files_of, is_paged, logical_tensors, paging_of
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
 from ggufkit.text.tokenizer import Tokenizer
@@ -89,12 +85,15 @@ def verify(
     if {"behaviour", "data"} <= set(skip) and (text or tokenizer):
         log.warning("--text and --tokenizer serve only the levels that are skipped")
 
-    model, paths = find_model(original), list(map(existing, several(outputs)))
+    model, paths = find_model(original), list(map(require_existing, several(outputs)))
     files_of(model)  # This refuses an original whose table files are missing or foreign.
     tokenizer_file = Path(tokenizer) if tokenizer else None
     corpus = Corpus((Path(text or SAMPLE_TEXT),), field, tokenizer_file, encoding)
     sample = SampleText(model, corpus, tokens, context, public_corpus, job)
     original_files, behaviour = InputFiles(), None
+    if "behaviour" not in skip:
+        tools = ToolFolder(Path(engine), job.threads) if engine else None
+        behaviour = BehaviourComparison(sample, tools, max_kld, policy)
 
     def verdict_on(path: Path) -> Verdict:
         try:
@@ -107,20 +106,15 @@ def verify(
         bits = 8 * output.size / max(sum(map(math.prod, output.shapes.values())), 1)
         checks["structure"].measures.update(bytes=output.size, bits_per_weight=bits)
         if "data" not in skip:
-            before, after = _shapes_of(model), output.shapes
-            names = [name for name in unfused(output.model) if before.get(name) == after[name]]
             data = DataComparison(model, output.model, output.manifest, original_files, job)
+            names = _comparable(model, output)
             checks["data"] = data.check(names, output.new_types, sample, policy)
         if behaviour:
             checks["behaviour"] = behaviour.check(output.model, output.exact, output.new_types)
         return Verdict(str(output.model.path), list(checks.values()), output.files)
 
     verdicts = []
-    with contextlib.ExitStack() as stack:
-        if "behaviour" not in skip:
-            tools = ToolFolder(Path(engine), job.threads) if engine else None
-            behaviour = BehaviourComparison(sample, tools, max_kld, policy)
-            stack.callback(behaviour.close)
+    with contextlib.closing(behaviour) if behaviour else contextlib.nullcontext():
         for verdict in map(verdict_on, paths):
             verdicts.append(verdict)
             if on_verdict:
@@ -149,7 +143,7 @@ def suggest_options(
     options = ["--tokenizer", str(tokenizer)] if tokenizer else []
     for output in (_open_output(original, path) for path in outputs):
         paging = paging_of(output.model)
-        if output.steering_keys or (TABLE in output.new_types and paging and paging.dropped):
+        if output.graph_keys or (TABLE in output.new_types and paging and paging.dropped):
             return [*options, "--max-kld", f"{HIGHEST_MAX_KLD:g}"], (
                 "The default --max-kld allows for rounding, and not for this change. Set it to "
                 "what you will accept."
@@ -159,7 +153,7 @@ def suggest_options(
 
 @dataclass(frozen=True)
 class _Output:
-    """An output, and the changes that it declares."""
+    """This holds an opened output, and the changes that its keys and manifest declare."""
 
     model: Model
     files: list[str]
@@ -168,11 +162,11 @@ class _Output:
     manifest: Manifest | None
     new_types: dict[str, TensorType]  # For each tensor whose values may differ, by unfused name.
     edited_keys: set[str]  # The manifest says that these were set or unset.
-    steering_keys: list[str]  # Those of the edited keys that llama.cpp computes with.
+    graph_keys: list[str]  # Those of the edited keys that llama.cpp computes with.
 
     @property
     def exact(self) -> bool:
-        return not self.new_types and not self.steering_keys
+        return not self.new_types and not self.graph_keys
 
 
 def _open_output(original: Model, path: Path) -> _Output:
@@ -187,9 +181,9 @@ def _open_output(original: Model, path: Path) -> _Output:
     all_ours = manifest and manifest.steps[0].get("source") == original.path.name
     new_types = _new_types(original, model, ignored_keys=edited if all_ours else set())
     present = edited & model.metadata.keys() if is_table_only(model) else edited
-    steering = steering_keys(original, model, sorted(present))
+    graph_keys = changed_graph_keys(original, model, sorted(present))
     size = sum(map(os.path.getsize, files))
-    return _Output(model, files, size, _shapes_of(model), manifest, new_types, edited, steering)
+    return _Output(model, files, size, _shapes_of(model), manifest, new_types, edited, graph_keys)
 
 
 def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[str, TensorType]:
@@ -199,15 +193,15 @@ def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[s
     `quantize.*`, and may have changed any tensor's type."""
     earlier = len(original.keys.texts(REQUANTIZED_KEY, []))
     if is_table_only(output):  # Such a file lists only the table's changes.
-        earlier = len(requantized(original).get(TABLE, []))
-    listed = requantized(output, skip=earlier)
+        earlier = len(requantized_types(original).get(TABLE, []))
+    listed = requantized_types(output, skip=earlier)
     by_another_tool = not (listed or is_table_only(output)) and any(
         original.metadata.get(key) != output.metadata.get(key)
         for key in {*original.metadata, *output.metadata} - ignored_keys
         if key == "general.file_type" or key.startswith("quantize.")
     )
-    before, types = unfused(original), {}
-    for name, tensor in unfused(output).items():
+    before, types = unfused_tensors(original), {}
+    for name, tensor in unfused_tensors(output).items():
         if not (old := before.get(name)) or not (tensor.type.known and old.type.known):
             continue
         if name == TABLE and name in listed:
@@ -249,16 +243,26 @@ def _compare_shapes(original: Model, output: _Output) -> Iterator[Finding]:
         if name not in after:
             yield Finding("structure.tensor", f"{model.path} lacks the tensor {name}")
         elif name not in before:
-            yield Finding("structure.tensor", f"{unfused(model)[name].path} adds the tensor {name}")
+            yield Finding(
+                "structure.tensor", f"{unfused_tensors(model)[name].path} adds the tensor {name}"
+            )
         elif before[name] != after[name]:
             message = f"{name} is {list(after[name])}, and in the original {list(before[name])}"
             yield Finding("structure.shape", message)
 
 
+def _comparable(original: Model, output: _Output) -> list[str]:
+    """Return the tensors whose data can be compared. The structure level reports the others."""
+    before, names = _shapes_of(original), list(unfused_tensors(output.model))
+    if TABLE in output.new_types and TABLE_SCALE in names:
+        names.remove(TABLE_SCALE)  # The comparison of the table's rows takes it into account.
+    return [name for name in names if before.get(name) == output.shapes[name]]
+
+
 def _shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
     """Return the unfused tensors' shapes, without the trailing 1s that llama-quantize drops."""
     shapes = {}
-    for name, tensor in unfused(model).items():
+    for name, tensor in unfused_tensors(model).items():
         shape = tensor.shape
         while shape[-1:] == (1,):
             shape = shape[:-1]

@@ -1,4 +1,4 @@
-"""The `verify` and `validate` commands."""
+"""Define the `verify` and `validate` commands, and print their verdicts."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""The `inspect` and `report` commands."""
+"""Define the `inspect` and `report` commands, and print what `inspect` finds."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 class ToolFolder:
-    """A folder of llama.cpp's programs, or the installation or source tree above it."""
+    """Find and run llama.cpp's programs in a folder, an installation or a source tree."""
 
     def __init__(self, folder: Path, threads: int) -> None:
         self._folder, self._threads = folder, threads
@@ -82,7 +82,7 @@ class ToolFolder:
 
 
 class Perplexity:
-    """llama-perplexity on one text. It saves one model's probabilities, and scores others on them.
+    """Run llama-perplexity on a text, to save one model's probabilities and score others on them.
 
     `source` is the text's name for messages, and `vocabulary` the number of tokens in the model."""
 

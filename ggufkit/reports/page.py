@@ -1,4 +1,4 @@
-"""The `report` command, which writes one HTML page that loads nothing and runs no script."""
+"""The `report` command writes one HTML page that loads nothing and runs no script."""
 
 import base64
 import contextlib
@@ -23,10 +23,10 @@ from ggufkit.plan.advice import Advice, advise
 from ggufkit.plan.machine import Cards, MachineOptions, embedded_machine
 from ggufkit.plan.memory import TooLittleRamError
 from ggufkit.plan.placement import obstacle_to_planning
+from ggufkit.presets import load_layout, preset_files
 from ggufkit.reports.quality import read_report, size_on_disk
 from ggufkit.store.locate import ModelPath, find_model, is_accessory, models_in
 from ggufkit.store.manifest import manifest_path
-from ggufkit.store.presets import load_layout, preset_files
 from ggufkit.table.model import files_of, is_paged
 from ggufkit.units import GIB, as_argument, printable, several
 from ggufkit.version import __version__
@@ -195,7 +195,7 @@ def _command(models: Sequence[Model], output: Path, options: Mapping[str, Any]) 
 
 
 def _shareable(parts: list[dict[str, Any]], folders: list[Path], names: Mapping[str, str]) -> Any:
-    """Remove local folders, as a page may be published. `names` replaces private files' paths."""
+    """Remove local folders, and put `names` for private files, since a page may be published."""
     for step in (step for part in parts for step in part["steps"]):
         step["commands"] = [[names.get(word, word) for word in each] for each in step["commands"]]
     return without_folders(parts, folders)

@@ -19,7 +19,7 @@ _MARKUP = re.compile(r"[`|<>&\\]")  # Not every renderer keeps these inside a co
 
 
 class Measures(msgspec.Struct):
-    """The figures that are shown. They are None if a level was skipped, or if JSON had NaN."""
+    """These figures of `verify` are shown. Each is None if it was skipped, or is null in JSON."""
 
     bytes: int | None = None
     bits_per_weight: float | None = None
@@ -91,7 +91,7 @@ class SavedVerdict(msgspec.Struct):
 
 
 class SavedReport(msgspec.Struct):
-    """The part of `verify --json` that the HTML report shows."""
+    """This is the part of `verify --json` that the HTML report shows."""
 
     format: Literal["ggufkit-check"]
     version: Literal[1]

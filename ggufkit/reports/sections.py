@@ -21,7 +21,7 @@ from ggufkit.reports.quality import Measures, SavedReport, size_on_disk
 from ggufkit.reports.summary import bytes_by_group
 from ggufkit.store.manifest import manifest_of
 from ggufkit.table.geometry import has_table, rows_per_token
-from ggufkit.table.model import paging_of, table_of, typical_curve
+from ggufkit.table.model import paging_and_curve, paging_of, typical_curve
 from ggufkit.units import as_argument, format_size
 
 Outcome = Advice | TooLittleRamError  # What the planner says of a model on the machine.
@@ -39,7 +39,7 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Section:
-    """A box on the page. One that has only a caption is shown as a footnote."""
+    """A section is a box on the page, or a footnote if it has nothing but a caption."""
 
     title: str
     caption: str
@@ -130,7 +130,7 @@ def _placement(placement: Placement) -> Section:
 
 
 def _table_reads(model: Model) -> Iterator[Section]:
-    paging, curve = table_of(model)
+    paging, curve = paging_and_curve(model)
     if not curve or not has_table(model):
         return
     per_token = rows_per_token(model)
@@ -157,7 +157,7 @@ def _table_reads(model: Model) -> Iterator[Section]:
 
 def _resident_table(model: Model, usage: Usage | None, placement: Placement) -> Iterator[Section]:
     """Yield a section on keeping the whole table in RAM, if a trellis type would shrink it."""
-    table = hashed_table(model, *table_of(model))
+    table = hashed_table(model, *paging_and_curve(model))
     demand = model_demand(model, usage, placement.machine.context)
     if not table or not (found := compare_resident(table, demand, placement)):
         return
@@ -235,7 +235,9 @@ def measured_quality(models: Sequence[Model], saved: SavedReport) -> Section:
 
 
 def estimated_quality(models: Sequence[Model], command: Sequence[str]) -> Section:
-    """Return the section that stands in for measurements. `command` is what writes this report."""
+    """Return a section with the KL divergence that each model's types suggest.
+
+    `command` is the one that writes this report, and the section shows it with --original."""
     rows, points = [("", "size", "bits", "estimated KL divergence")], []
     for name, model in _short_names(models):
         estimate = f"under {charts.LEAST_KLD:g}"

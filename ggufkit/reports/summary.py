@@ -1,4 +1,4 @@
-"""The `inspect` command, which says what a model is and where its bytes go, from its headers."""
+"""The `inspect` command says what a model is and where its bytes go, from its headers."""
 
 import logging
 import math

@@ -13,7 +13,7 @@ import pytest
 
 from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
-from ggufkit.rewrite.undo.originals import describe_gguf
+from ggufkit.rewrite.recipe import describe_gguf
 from ggufkit.table.profile import embedded_profile, encode_profile
 from tests.helpers import (
     FIXTURE,

@@ -8,7 +8,7 @@ import pytest
 import ggufkit
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.tensors import TABLE, unfused
+from ggufkit.container.tensors import TABLE, unfused_tensors
 from tests.defects import low_rank, planted, scaled
 from tests.gptq import gptq_file
 from tests.helpers import (
@@ -38,7 +38,7 @@ def changed(model, defect, names):
 
 def with_claims(path, kind):
     """A copy whose keys claim calibration, an imatrix, and a coarse type on the way."""
-    names = [name for name in unfused(open_model(Path(path))) if name != TABLE]
+    names = [name for name in unfused_tensors(open_model(Path(path))) if name != TABLE]
     steps = (f"{name}={step}" for name in names for step in ("IQ1_S", kind))
     claims = {
         "ggufkit.feedback": Value.array(Kind.STRING, names),

@@ -7,7 +7,7 @@ import pytest
 
 import ggufkit
 from ggufkit.container.tensors import TABLE
-from ggufkit.quant.prior import TYPICAL_ERRORS
+from ggufkit.quant.formats import TYPICAL_ERRORS
 from tests.defects import DEFECTS, EXPERT, TABLE_DEFECTS, low_rank, planted, scaled, zeroed
 from tests.helpers import (
     FIXTURE,

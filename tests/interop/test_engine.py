@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ggufkit.container.metadata import text
-from ggufkit.runner.model import ARCHITECTURES
+from ggufkit.runner.model import RUNNABLE
 from oracles import llama_cpp, models
 from tests.check.test_validate_kinds import adapter, reranker
 from tests.defects import planted, scaled
@@ -70,12 +70,12 @@ def test_it_measures_a_paged_model_and_a_table_by_itself(model, form, engine, mo
     kind = "iq3" if form == "--cluster-ngrams" else "int4"
     run("repack", model, form, "--table-type", kind, "-o", "out.gguf")
     by_runner = last_check("verify", model, "out.gguf", *TEXT)
-    monkeypatch.delitem(ARCHITECTURES, "qwen4exp")
+    monkeypatch.delitem(RUNNABLE, "qwen4exp")
     assert_alike(last_check("verify", model, "out.gguf", *TEXT, *engine), by_runner)
 
 
 def test_it_passes_an_exact_output_and_fails_a_harmed_one(model, engine, monkeypatch):
-    monkeypatch.delitem(ARCHITECTURES, "qwen4exp")
+    monkeypatch.delitem(RUNNABLE, "qwen4exp")
     assert last_check("verify", model, cluster(model), *engine)["status"] == "passed"
     parts, name = parts_of(model), "blk.0.ffn_down_exps.weight"
     harmed = with_changes(parts, {}, {name: planted(parts[1][name], scaled(-4))}, "harmed.gguf")
