@@ -7,7 +7,7 @@ import pytest
 
 from ggufkit.container.model import open_model
 from ggufkit.llamacpp.targets import load_target
-from ggufkit.store.presets import load_layout
+from ggufkit.presets import load_layout
 from ggufkit.table.profile import embedded_profile, read_profile
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import FIXTURE, FIXTURES, parts_of, run, run_json, table_files
