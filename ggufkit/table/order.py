@@ -1,7 +1,10 @@
 """Choosing the order of a table's rows from a profile, so that a text reads few pages.
 
-The rows of one n-gram are always read together, so n-grams are ranked, not rows. There are three
-steps, each worth a few percent fewer reads than plain order by count:
+The rows of one n-gram are always read together, so n-grams are ranked, not rows. Each one's rows
+are laid side by side, so any prefix of the order is the set to keep hot in that many bytes. An
+n-gram that the profile never saw still costs a read for each row.
+
+There are three steps, each worth a few percent fewer reads than plain order by count:
 
 1. N-grams that share a row compete for it. The one likelier to recur claims it.
 2. A long n-gram is never read without the two shorter ones inside it, so it goes next to the rarer
