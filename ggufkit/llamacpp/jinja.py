@@ -38,7 +38,7 @@ def syntax_error(source: str) -> str | None:
     """Describe the first place at which llama.cpp fails to parse a template, or return None."""
     source = source.partition("\0")[0]
     try:
-        _Parser(source).template()
+        _TemplateParser(source).template()
     except _ParseError as error:
         line = source.count("\n", 0, error.at) + 1
         return f"line {line} {error}"
@@ -76,7 +76,7 @@ def _why_no_token(rest: str) -> str:
     return f"has a stray {rest[0]!r}" if rest else "ends inside a tag"
 
 
-class _Parser:
+class _TemplateParser:
     """A recursive descent parser. Each method consumes one piece of the grammar, or raises."""
 
     def __init__(self, source: str) -> None:
