@@ -141,7 +141,7 @@ class MoreNeededError(Exception):
 
 def parse_header(path: Path, start: bytes, file_size: int) -> Header:
     """Parse a header from the first bytes of a file, or raise MoreNeededError."""
-    return _Parser(path, start, file_size).parse()
+    return _HeaderParser(path, start, file_size).parse()
 
 
 def read_header(path: Path, as_finished: Path | None = None) -> Header:
@@ -155,7 +155,9 @@ def read_header(path: Path, as_finished: Path | None = None) -> Header:
         diagnose.require_gguf(path, file.read(512))
         length = min(file_size, MAX_HEADER_BYTES)
         with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as data:
-            header = _Parser(as_finished or path, data, file_size, whole=not as_finished).parse()
+            header = _HeaderParser(
+                as_finished or path, data, file_size, whole=not as_finished
+            ).parse()
         file.seek(min(header.end, file_size))
         after_padding = file.read(4)
         file.seek(header.size)
@@ -186,7 +188,7 @@ def _utf8_length(name: str) -> int:
 _Entry = tuple[str, tuple[int, ...], TensorType, int]  # name, shape, type, offset in the data
 
 
-class _Parser:
+class _HeaderParser:
     """Reads a header front to back. Every count is held to a limit before it is used."""
 
     def __init__(
