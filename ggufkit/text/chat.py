@@ -8,16 +8,15 @@ import contextlib
 import datetime
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 from ggufkit.confinement import Confined, OutOfMemory, OverLimit
 from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure
 from ggufkit.errors import Finding, InputError
 from ggufkit.job import Job
+from ggufkit.text.documents import record_memory, rendering_memory
 from ggufkit.text.losses import Losses
 from ggufkit.text.messages import Conversation, tool_call
-from ggufkit.text.records import BYTES_PER_CHARACTER, record_memory
 from ggufkit.text.rendering import Rendered, Renderer
 from ggufkit.text.tokenizer import ESCAPE, Tokenizer
 from ggufkit.units import MIB
@@ -25,7 +24,7 @@ from ggufkit.units import MIB
 DAY = datetime.date(2025, 1, 1)  # a profile must not depend on the day that it is made
 RESERVE_SECONDS = 3.0  # of CPU time, beyond what each chat is given for its size
 
-_SECONDS_PER_MESSAGE, _SECONDS_PER_CHARACTER = 0.02, 1e-6
+_SECONDS_PER_MESSAGE, _SECONDS_PER_MIB = 0.02, 0.2
 _BASE_MEMORY, _BASE_OUTPUT = 32 * MIB, MIB // 4  # bytes, beyond those for the chat's size
 # Compiling takes these for each character of a template, up to the longest that is provided for.
 _COMPILING_BYTES, _COMPILING_SECONDS, _LONGEST_SOURCE = 1024, 5e-5, 1 << 18
@@ -48,12 +47,6 @@ class ChatTemplate:
         renderer = Renderer(source, DAY, for_tools, bos, eos, tokenizer.control_pattern, ESCAPE)
         self._renderer = _ConfinedRenderer(renderer, job)
         self.close = self._renderer.close
-        self._bos = bos if tokenizer.prefix else ""  # OLD: goes with render
-
-    def render(self, messages: list[Any], tools: object, place: str) -> str:  # OLD: apply
-        return (
-            self.apply(Conversation([*messages]), place, Losses()).decode().removeprefix(self._bos)
-        )
 
     def apply(self, chat: Conversation, place: str, losses: Losses) -> bytearray:
         """Return the chat's prompt in UTF-8, or nothing if the template rejects every form of it.
@@ -92,10 +85,9 @@ class _ConfinedRenderer:
         self.close = self._process.close
 
     def render(self, chat: Conversation) -> Rendered:
-        length = len(repr(chat))  # about that of its JSON
-        size = BYTES_PER_CHARACTER * length
+        size = rendering_memory([chat.messages, chat.tools, chat.variables])
         memory = min(self._base_memory + 2 * size, self._max_memory)
-        seconds = _SECONDS_PER_MESSAGE * len(chat.messages) + _SECONDS_PER_CHARACTER * length
+        seconds = _SECONDS_PER_MESSAGE * len(chat.messages) + _SECONDS_PER_MIB * size / MIB
         self._process.start_call(chat, _BASE_OUTPUT + size, memory=memory, seconds=seconds)
         chat.messages.clear()
         try:

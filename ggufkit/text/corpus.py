@@ -21,12 +21,12 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufkit.compression import decompress
 from ggufkit.decoding import is_text, open_text, peek_text, require_encoding
 from ggufkit.errors import InputError
 from ggufkit.job import Job, progress
 from ggufkit.text import records
 from ggufkit.text.documents import Prompt, Record, read_documents
-from ggufkit.text.files import decompress, list_folder
 from ggufkit.text.losses import Losses
 from ggufkit.text.token_ids import PaddingRemover, read_rows
 from ggufkit.text.tokenizer import Tokenizer, Tokens
@@ -73,13 +73,46 @@ class Corpus:
             if path != STDIN and not path.exists():
                 remedy = "Name a text file, a folder, or - for stdin"
                 raise InputError(f"{path} does not exist", remedy)
-            found, skipped = list_folder(path) if path.is_dir() else ([path], {})
+            found, skipped = _list_folder(path) if path.is_dir() else ([path], {})
             files += found
             for description, paths in skipped.items() if warn else ():
                 names = ", ".join(map(str, paths[:_MAX_NAMED]))
                 more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
                 log.warning("skipped %s: %s%s", description, names, more)
         return files
+
+
+def _list_folder(root: Path) -> tuple[list[Path], dict[str, list[Path]]]:
+    """Return the files below a folder, and the paths that are skipped, by their description.
+
+    Each folder's files come in name order, and then its subfolders. Links are followed, but a
+    folder that several of them lead to is listed once. An unreadable folder raises OSError.
+    """
+    files = []
+    skipped: dict[str, list[Path]] = {}
+    seen, pending = {root.resolve(), *root.resolve().parents}, [root]
+    while pending:
+        folder, subfolders = pending.pop(), []
+        for path in (folder / name for name in sorted(os.listdir(folder))):
+            if description := _why_skipped(path, seen):
+                skipped.setdefault(description, []).append(path)
+            elif path.is_dir():
+                seen.add(path.resolve())
+                subfolders.append(path)
+            else:
+                files.append(path)
+        pending += reversed(subfolders)
+    return files, skipped
+
+
+def _why_skipped(path: Path, seen: set[Path]) -> str | None:
+    if path.name.startswith("."):
+        return "hidden files and folders"
+    if not path.exists():
+        return "links that lead nowhere"
+    if path.is_dir():
+        return "further ways into a folder" if path.resolve() in seen else None
+    return None if path.is_file() else "pipes, sockets and devices"
 
 
 def read_tokens(corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()) -> Iterator[Tokens]:
@@ -206,7 +239,7 @@ class _Reader:
         if head.startswith(b"\x93NUMPY"):
             return self._read_token_ids(stream, name)
         if head.startswith(b"PAR1") and b"\0" in head and path != STDIN:
-            return self._read_records(records.parquet_records(path, self._corpus.field, self._job))
+            return self._read_records(records.parquet_records(path, self._corpus.field))
         if is_text(head, self._corpus.encoding):
             return self._read_text(path, open_text(stream, name, self._corpus.encoding))
         if path in self._named:
@@ -230,9 +263,9 @@ class _Reader:
         return self._read_document(text, form)
 
     def _read_records(self, source: Iterable[Record]) -> Iterator[_Piece]:
-        if not self._corpus.field:
+        if not (field := self._corpus.field):
             source = records.join_streamed_replies(source, self._job)
-        for place, document in read_documents(source, self._corpus.field, self._losses):
+        for place, document in read_documents(source, field, self._losses, self._job):
             if isinstance(document, str):
                 # JSON can spell half of a surrogate pair, which no tokenizer takes. It becomes "?".
                 utf8 = io.BytesIO(document.encode(errors="replace"))
@@ -242,6 +275,7 @@ class _Reader:
                 form = _Form.CHAT
             else:
                 continue
+            del document  # its UTF-8 is often smaller
             with io.TextIOWrapper(utf8, "utf-8", newline="") as text:
                 yield from self._read_document(text, form)
 

@@ -4,11 +4,13 @@ A record holds a text, a request to a model, a reply, or a request with its repl
 lists the forms. Whatever is read is removed from the record, so that the rest can be reported.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ggufkit.errors import InputError
+from ggufkit.job import INTERPRETER_MEMORY, Job
 from ggufkit.text.losses import Losses, prose_length
 from ggufkit.text.messages import (
     Conversation,
@@ -20,6 +22,7 @@ from ggufkit.text.messages import (
     parse_if_json,
     take_chatgpt_messages,
 )
+from ggufkit.units import MIB, format_size
 
 Record = tuple[str, Any]  # its place, such as "log.jsonl, line 3", and its JSON value
 
@@ -34,6 +37,39 @@ _MAX_DEPTH = 3
 _TASK_FIELDS = ("instruction", "question", "prompt", "input")
 _ANSWER_FIELDS = ("output", "response", "answer")
 _NOT_APPENDED = ("role", "id", "type", "name", "finish_reason")  # a stream's chunks repeat these
+_MAX_HELD = 32 * MIB  # a larger request is not kept in memory for a reply that may follow
+
+
+def record_memory(job: Job) -> int:
+    """Return the bytes that one record may take. Sorting and tokenizing need the other 3/8."""
+    return max(job.max_memory - INTERPRETER_MEMORY, 64 * MIB) * 5 // 8
+
+
+def require_record_memory(size: float, place: str, job: Job) -> None:
+    if size > record_memory(job):
+        cause = f"the record is too large to read within --max-memory {format_size(job.max_memory)}"
+        raise InputError(f"{place}: {cause}", "Raise that, or split the record")
+
+
+def rendering_memory(record: object) -> int:
+    """Estimate the bytes that it takes to turn a parsed record into a prompt.
+
+    By measurement there are two copies of each string, and six of each message as it is converted.
+    A template makes three more of the longest string, as it trims that and adds to it.
+    """
+    total = longest = 0
+    pending = [record]
+    while pending:
+        size = sys.getsizeof(value := pending.pop())
+        if isinstance(value, str):
+            total, longest = total + 2 * size, max(longest, size)
+        elif isinstance(value, dict):
+            total += 6 * size
+            pending += value.values()
+        else:
+            total += size
+            pending += value if isinstance(value, list) else ()
+    return total + 3 * longest
 
 
 class Prompt(str):
@@ -68,7 +104,7 @@ class _Exchange:
 
 
 def read_documents(
-    records: Iterable[Record], field: str | None, losses: Losses
+    records: Iterable[Record], field: str | None, losses: Losses, job: Job
 ) -> Iterator[tuple[str, str | Conversation]]:
     """Yield each text or conversation, with the place where it starts.
 
@@ -78,6 +114,7 @@ def read_documents(
     place = start = ""
     try:
         for place, record in records:
+            require_record_memory(size := rendering_memory(record), place, job)
             exchange = _take_exchange(record, field, losses)
             if held and exchange.request is None and exchange.reply is not None:
                 exchange.request = held.request
@@ -85,9 +122,10 @@ def read_documents(
                 if held:
                     yield start, held.document(losses)
                 start = place
-            held = exchange if exchange.awaits_reply() else None
+            held = exchange if exchange.awaits_reply() and size <= _MAX_HELD else None
             if not held:
                 yield start, exchange.document(losses)
+            del record, exchange  # before the next is parsed
         if held:
             yield start, held.document(losses)
     except MalformedRecord as error:
@@ -336,11 +374,12 @@ def _join_if_stream(value: object) -> object:
     if isinstance(value, str) and value.lstrip().startswith("data:"):
         events = (line[5:].strip() for line in value.lstrip().split("\n") if line[:5] == "data:")
         chunks = [parse_if_json(event) for event in events if event != "[DONE]"]
-    is_stream = isinstance(chunks, list) and any(map(_choices_of, chunks))
-    return join_chunks(chunks) if is_stream else value
+    if isinstance(chunks, list) and any(map(_choices_of, chunks)):
+        return join_chunks(chunks)
+    return value
 
 
-def join_chunks(chunks: Any) -> Json:
+def join_chunks(chunks: Iterable[object]) -> Json:
     """Join the chunks of a streamed reply of Chat Completions into the whole reply."""
     reply: Json = {"object": "chat.completion", "other events": []}
     for chunk in chunks:

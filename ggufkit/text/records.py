@@ -1,6 +1,6 @@
 """Read the records of JSON files, Parquet files and llama-server's log, one at a time.
 
-A record is parsed and rendered whole, so its length is limited to keep within --max-memory.
+A record is parsed whole, so one that would not fit within --max-memory is refused beforehand.
 """
 
 import itertools
@@ -12,42 +12,45 @@ from pathlib import Path
 from typing import IO, Any
 
 from ggufkit.errors import InputError
-from ggufkit.job import INTERPRETER_MEMORY, Job
-from ggufkit.text.documents import USUAL_FIELDS, Record, holds_text, join_chunks
+from ggufkit.job import Job
+from ggufkit.text.documents import (
+    USUAL_FIELDS,
+    Record,
+    holds_text,
+    join_chunks,
+    require_record_memory,
+)
 from ggufkit.text.losses import Losses
 from ggufkit.text.messages import parse_if_json
-from ggufkit.units import MIB, format_size
+from ggufkit.units import MIB
 
 MAX_RECORD = 32 * MIB  # characters of JSON, however much memory there is
-# The memory that a character of a record may take on its way to the tokenizer, in all its copies.
-# The worst cases are chats of one-word messages, and long texts with an emoji in them.
-BYTES_PER_CHARACTER = 40
 
+_BLOCK = 1 << 18  # characters
 _PARQUET_ROWS = 64
+_BYTES_PER_VALUE = 72  # once parsed; an object takes three times as many
+# Python stores a whole string in as many bytes for each character as its widest one needs.
+_WIDE_CHARACTERS = {4: re.compile("[\U00010000-\U0010ffff]"), 2: re.compile("[\u0100-\uffff]")}
+_WIDE_ESCAPES = {4: re.compile(r"\\u[dD][89abAB]"), 2: re.compile(r"\\u(?!00)")}
 _SEPARATORS = re.compile(r"[\s,]*")
 _decode = json.JSONDecoder(strict=False).raw_decode
 log = logging.getLogger(__name__)
 
 
-def record_memory(job: Job) -> int:
-    """Return the bytes that one record may take. Sorting and tokenizing need the other 3/8."""
-    return max(job.max_memory - INTERPRETER_MEMORY, 64 * MIB) * 5 // 8
-
-
-def _longest_record(job: Job) -> int:
-    return min(record_memory(job) // BYTES_PER_CHARACTER, MAX_RECORD)
-
-
-def _require_memory(length: int, place: str, job: Job) -> None:
-    if length * BYTES_PER_CHARACTER > record_memory(job):
-        cause = f"the record is too large to read within --max-memory {format_size(job.max_memory)}"
-        raise InputError(f"{place}: {cause}", "Raise that, or split the record")
-
-
-def _require_length(length: int, place: str, job: Job) -> None:
-    if length > MAX_RECORD:
+def _require_room_to_parse(texts: list[str], place: str, job: Job) -> None:
+    """Refuse the JSON in `texts` if it is too long, or if parsing it may take too much memory."""
+    if (length := sum(map(len, texts))) > MAX_RECORD:
         raise InputError(f"{place}: over {MAX_RECORD // MIB} MiB long", "Split or remove it")
-    _require_memory(length, place, job)
+    width = _width([text for text in texts if not text.isascii()], _WIDE_CHARACTERS)
+    parsed_width = max(width, _width(texts, _WIDE_ESCAPES))
+    values = sum(3 * text.count("{") + text.count("[") + text.count(",") for text in texts)
+    # The text stays while it is parsed, and the parser builds strings with a quarter to spare.
+    size = length * (width + 1.25 * parsed_width) + _BYTES_PER_VALUE * values
+    require_record_memory(size, place, job)
+
+
+def _width(texts: list[str], signs: dict[int, re.Pattern[str]]) -> int:
+    return next((width for width, sign in signs.items() if any(map(sign.search, texts))), 1)
 
 
 def looks_like_records(head: str, field: str | None) -> bool:
@@ -78,8 +81,8 @@ def json_records(stream: IO[str], name: str, job: Job, arrays: bool = False) -> 
             value, at = _decode(text, start)
         except (ValueError, RecursionError) as error:
             text, at = text[start:], 0
-            if _needs_more_text(error) and (more := _read_more(stream, len(text), place, job)):
-                text += more
+            if _needs_more_text(error) and (more := _read_more(stream, text, place, job)):
+                text, more = text + more, ""
                 continue
             if not text and not in_array:
                 return
@@ -90,6 +93,7 @@ def json_records(stream: IO[str], name: str, job: Job, arrays: bool = False) -> 
         if at > len(text) // 2:  # free the text of a long record before it is rendered
             text, at = text[at:], 0
         yield place, value
+        del value  # before the next is parsed
 
 
 def _needs_more_text(error: Exception) -> bool:
@@ -99,13 +103,15 @@ def _needs_more_text(error: Exception) -> bool:
     return error.msg.startswith("Unterminated") or error.pos + len("-Infinity") >= len(error.doc)
 
 
-def _read_more(stream: IO[str], held: int, place: str, job: Job) -> str:
-    """Read on after `held` characters of a record. They are doubled, so that retries stay few."""
-    _require_length(held + 1, place, job)
-    return stream.read(min(max(held, MIB), _longest_record(job) - held))
+def _read_more(stream: IO[str], text: str, place: str, job: Job) -> str:
+    """Read on after the start of a record. A long one grows by half, so that retries stay few."""
+    room = max(MAX_RECORD - len(text), 1)  # one character more shows that it is too long
+    more = stream.read(min(max(len(text) // 2, _BLOCK), room))
+    _require_room_to_parse([text, more], place, job)
+    return more
 
 
-def parquet_records(path: Path, field: str | None, job: Job) -> Iterator[Record]:
+def parquet_records(path: Path, field: str | None) -> Iterator[Record]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -126,9 +132,7 @@ def parquet_records(path: Path, field: str | None, job: Job) -> Iterator[Record]
         columns = [column.name for column in file.schema_arrow if is_wanted(column)]
         batches = file.iter_batches(batch_size=_PARQUET_ROWS, columns=columns or None)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            place = f"{path}, row {number}"
-            _require_memory(len(repr(row)), place, job)
-            yield place, row
+            yield f"{path}, row {number}", row
     except UnicodeDecodeError:
         cause = f"{path} holds text that is not UTF-8, as Parquet demands"
         raise InputError(cause, "Write the file again") from None
@@ -144,16 +148,19 @@ def join_streamed_replies(records: Iterable[Record], job: Job) -> Iterator[Recor
         is_chunk = isinstance(value, dict) and value.get("object") == "chat.completion.chunk"
         return (value.get("id"),) if is_chunk else None
 
-    for stream, run in itertools.groupby(records, stream_id):
+    def chunks(run: Iterable[Record], start: str) -> Iterator[object]:
+        size = 0
+        for _, chunk in run:
+            require_record_memory(size := size + len(repr(chunk)), start, job)
+            yield chunk
+
+    for stream, group in itertools.groupby(records, stream_id):
+        run = iter(group)
         if stream is None:
             yield from run
-            continue
-        start, chunks, length = "", [], 0
-        for place, chunk in run:
-            start, length = start or place, length + len(repr(chunk))
-            _require_memory(length, start, job)
-            chunks.append(chunk)
-        yield start, join_chunks(chunks)
+        else:
+            start, first = next(run)
+            yield start, join_chunks(itertools.chain([first], chunks(run, start)))
 
 
 # `llama-server --verbose` prints requests and replies like this, or as JSON with --log-jsonl:
@@ -214,15 +221,23 @@ def server_records(
 
 def _plain_log_entries(stream: IO[str], name: str, job: Job) -> Iterator[Record]:
     """Yield each entry's text. A request is printed as it was sent, which may be on many lines."""
-    start, lines, length = "", list[str](), 0
-    longest = _longest_record(job)
-    for number, line in enumerate(iter(lambda: stream.readline(longest + 1), ""), 1):
-        if lines and line[0] not in ' \t"{}[]':
-            yield start, "".join(lines)
-            lines, length = [], 0
-        start = start if lines else f"{name}, line {number}"
-        lines.append(line)
-        length += len(line)
-        _require_length(length, start, job)
-    if lines:
-        yield start, "".join(lines)
+    start, pieces, number = "", list[str](), 0
+    length, next_check = 0, _BLOCK
+    while piece := stream.readline(_BLOCK):
+        if not pieces or pieces[-1].endswith("\n"):  # the piece starts a line
+            number += 1
+            if pieces and piece[0] not in ' \t"{}[]':
+                yield start, _join_entry(pieces, start, job)
+                pieces, length, next_check = [], 0, _BLOCK
+            start = start if pieces else f"{name}, line {number}"
+        pieces.append(piece)
+        length += len(piece)
+        if length > next_check:
+            pieces, next_check = [_join_entry(pieces, start, job)], length * 3 // 2
+    if pieces:
+        yield start, _join_entry(pieces, start, job)
+
+
+def _join_entry(pieces: list[str], place: str, job: Job) -> str:
+    _require_room_to_parse(pieces, place, job)
+    return "".join(pieces)

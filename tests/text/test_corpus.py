@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 import pytest
-import zstandard
 
+from ggufkit.compression import zstd
 from ggufkit.container.model import open_model
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
@@ -46,7 +46,7 @@ TEXT_FORMS = {
     "utf-32": PROSE.encode("utf-32"),
     "latin-1": PROSE.encode("latin-1"),
     "gzip": gzip.compress(PROSE.encode()),
-    "zstd in two frames": b"".join(zstandard.compress(p.encode()) for p in (PROSE[:9], PROSE[9:])),
+    "zstd in two frames": b"".join(zstd.compress(p.encode()) for p in (PROSE[:9], PROSE[9:])),
 }
 RECORD_FORMS = {
     "a.jsonl": LINES,
@@ -54,7 +54,7 @@ RECORD_FORMS = {
     "blank lines.jsonl": "\n" + LINES.replace("}\n", "}\r\n\r\n"),
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "utf16.jsonl": LINES.encode("utf-16"),
-    "a.jsonl.zst": zstandard.compress(LINES.encode()),
+    "a.jsonl.zst": zstd.compress(LINES.encode()),
     "array.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2),
     "array.jsonl": json.dumps([{"content": text} for text in DOCUMENTS]),
     "as Python saves it.json": json.dumps(
@@ -167,7 +167,7 @@ def test_a_subfolder_that_cannot_be_listed_stops_the_command(toy, monkeypatch):
     assert "texts/locked" in refusal("profile", toy, "--corpus", "texts", "-o", "p")
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstandard.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstd.compress])
 def test_a_late_legacy_text_reads_right_from_a_pipe_and_from_packed_files(toy, pack):
     text = "plain " * 60_000 + "Le café est déjà prêt, à côté de la fenêtre. " * 9
     run("profile", toy, "--corpus", "-", "-o", "a", stdin=pack(text.encode("cp1252")))
@@ -271,7 +271,7 @@ def npy(array):
         ("a.json", lambda: "[" * 100_000, "record 1: not valid JSON"),
         ("a.json.gz", lambda: gzip.compress(json.dumps(["a"] * 50_000).encode())[:-9], "cut off"),
         ("a.gz", lambda: gzip.compress(PROSE.encode())[:-9], "cut off"),
-        ("a.zst", lambda: zstandard.compress(PROSE.encode())[:-9], "cut off"),
+        ("a.zst", lambda: zstd.compress(PROSE.encode())[:-9], "cut off"),
         ("a.npy", lambda: npy(np.array([1, 99999])), "token id 99999"),
         ("a.npy", lambda: npy(np.array([1.5])), "integers"),
         ("a.npy", lambda: npy(np.arange(99))[:-8], "cut off"),

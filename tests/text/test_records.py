@@ -18,13 +18,13 @@ from tests.text.conversations import said
 from tests.text.logs import CHUNKS, WHOLE
 from tests.text.reading import BARE, documents, lines, tokenizer_with
 
-SMALL = Job(max_memory=INTERPRETER_MEMORY + 64 * MIB)  # a record may have 1 Mi characters
+SMALL = Job(max_memory=INTERPRETER_MEMORY + 64 * MIB)
 ALLOWED = 40 * MIB
 TOO_LARGE = "the record is too large to read within --max-memory"
 CHATS = {
-    "one long message": lambda scale: [said("user", "a word " * 149_000 * scale)],
-    "wide characters": lambda scale: [said("user", "😀" + "a word " * 149_000 * scale)],
-    "many messages": lambda scale: [said("user", "a")] * 30_000 * scale,
+    "one long message": lambda scale: [said("user", "a word " * 1_100_000 * scale)],
+    "wide characters": lambda scale: [said("user", "😀" + "a word " * 270_000 * scale)],
+    "many messages": lambda scale: [said("user", f"word {i}") for i in range(28_000 * scale)],
 }
 
 
@@ -69,29 +69,33 @@ def test_an_array_that_is_cut_off_anywhere_is_refused():
             values_in(io.StringIO(whole[:end]), arrays=True)
 
 
-@pytest.mark.parametrize(
-    ("job", "limit", "cause"), [(SMALL, MIB, TOO_LARGE), (Job(), MAX_RECORD, "over 32 MiB")]
-)
-def test_a_record_at_the_limit_is_read_and_a_longer_one_is_refused(job, limit, cause):
-    longest = "a" * (limit - len('""'))
+def test_a_record_at_the_limit_is_read_and_a_longer_one_is_refused():
+    longest = "a" * (MAX_RECORD - len('""'))
     stream = io.TextIOWrapper(io.BytesIO(f'"{longest}"\n"{longest}a"\n'.encode()))
-    records = json_records(stream, "a", job)
+    records = json_records(stream, "a", Job())
     assert len(next(records)[1]) == len(longest)
-    with pytest.raises(InputError, match=f"line 2: {cause}"):
+    with pytest.raises(InputError, match="line 2: over 32 MiB"):
         next(records)
 
 
 def test_the_limit_is_for_each_record_of_an_array_and_not_for_all_of_them():
-    texts = ["word " * 100_000] * 5
-    assert values_in(io.StringIO(json.dumps(texts)), SMALL, arrays=True) == texts
+    texts = ["😀" + "word " * 200_000] * 6
+    assert (
+        values_in(io.StringIO(json.dumps(texts, ensure_ascii=False)), SMALL, arrays=True) == texts
+    )
     with pytest.raises(InputError, match=f"record 2: {TOO_LARGE}"):
-        values_in(io.StringIO(json.dumps(["a", "".join(texts)])), SMALL, arrays=True)
+        values_in(
+            io.StringIO(json.dumps(["a", "".join(texts)], ensure_ascii=False)), SMALL, arrays=True
+        )
 
 
 def test_parquet_rows_streamed_replies_and_entries_of_a_servers_log_have_the_limit_too():
-    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "a" * MIB]}), "a.parquet")
-    lines(WHOLE, *CHUNKS * 2000, name="chunks.jsonl")
-    put("server.log", "srv    load_model: loading\nsrv  log: request: {\n" + " word\n" * 200_000)
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "a" * 9 * MIB]}), "a.parquet")
+    lines(WHOLE, *[CHUNKS[1] | {"padding": "a" * MIB}] * 42, name="chunks.jsonl")
+    put(
+        "server.log",
+        "srv    load_model: loading\nsrv  log: request: {\n" + f" {'[],' * 999}\n" * 600,
+    )
     for name, place in (
         ("a.parquet", "row 2"),
         ("chunks.jsonl", "line 2"),
@@ -123,7 +127,11 @@ def peak_to_read(path):
 
 @pytest.mark.parametrize(
     "form",
-    ["one long message", "wide characters", pytest.param("many messages", marks=pytest.mark.long)],
+    [
+        "wide characters",
+        pytest.param("one long message", marks=pytest.mark.long),
+        pytest.param("many messages", marks=pytest.mark.long),
+    ],
 )
 @pytest.mark.parametrize("scale", [1, 4])
 def test_a_record_is_read_or_refused_within_its_share_of_memory(form, scale):
@@ -143,6 +151,6 @@ def test_a_record_is_read_or_refused_within_its_share_of_memory(form, scale):
     ids=lambda words: words[0] + words[-1],
 )
 def test_every_command_holds_a_record_to_max_memory(model, words):
-    log = lines({"messages": CHATS["wide characters"](4)})
+    log = lines({"messages": CHATS["wide characters"](8)})
     message = refusal(words[0], model, *words[1:], log, "--max-memory", "400MiB")
     assert f"line 1: {TOO_LARGE}" in message

@@ -48,7 +48,7 @@ def test_a_runaway_template_is_stopped_with_its_cause(name):
 
 def test_a_template_that_runs_away_on_one_chat_only_is_held_to_max_memory():
     source = "{% if 'word' in messages[0].content %}{{ 'a' * 1200000000 }}{% endif %}" + BARE
-    log = lines(ASKED, {"messages": [said("user", "word " * 150_000)]})
+    log = lines(ASKED, {"messages": [said("user", "word " * 1_500_000)]})
     with pytest.raises(InputError, match=r"line 2: it needs over 40\.0 MiB .* --max-memory"):
         documents(log, source, job=Job(max_memory=INTERPRETER_MEMORY + 64 * MIB))
 
