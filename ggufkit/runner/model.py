@@ -24,7 +24,6 @@ from ggufkit.text.tokenizer import Tokenizer
 
 # For each architecture that the runner has, this names its module in `runner.architectures`.
 RUNNABLE = {name: row.runner for name, row in architectures.ARCHITECTURES.items() if row.runner}
-ARCHITECTURES = RUNNABLE  # MOVED
 _LIVE_ACTIVATIONS = 12  # arrays as wide as the widest, that a block holds at its peak
 # Scales for hardware that quantizes activations too, and a router's bias for the tokens of images.
 _FOR_OTHER_USES = (".input_scale", ".exp_probs_b_vl.bias")

@@ -1,1 +1,0 @@
-from ggufkit.runner.model import generate as generate  # MOVED
