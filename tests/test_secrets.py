@@ -16,10 +16,10 @@ from click.testing import CliRunner
 from ggufkit.cli.main import cli
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
-from ggufkit.store.presets import PRESETS
+from ggufkit.presets import PRESETS
 from ggufkit.table.geometry import read_geometry
 from ggufkit.table.hashing import Hasher, rows_of
-from ggufkit.table.paged import is_paged
+from ggufkit.table.model import is_paged
 from ggufkit.table.reader import open_table
 from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import (
@@ -138,7 +138,7 @@ def test_the_search_finds_each_secret_where_it_is_known_to_lie(home):
     assert VALUE in search.in_bytes(Path("clean.undo.json").read_bytes())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
 def test_nothing_that_validate_lists_for_upload_holds_a_secret(home, seed):
     chance, search, seen = random.Random(seed), Eavesdropper(), Counter()
     metadata, tensors = parts_of(FIXTURE)

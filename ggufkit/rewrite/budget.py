@@ -12,14 +12,13 @@ from typing import NamedTuple
 
 from ggufkit.container.header import alignment_of
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, place_in
+from ggufkit.container.tensors import TABLE, describe_row
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import ordered_map, progress
 from ggufkit.llamacpp.targets import NEWEST, Target, load_target
 from ggufkit.plan.machine import Machine
-from ggufkit.plan.memory import Demand
 from ggufkit.plan.placement import Placement
 from ggufkit.plan.quants import Fit, QuantSearch, least_ram_gib
 from ggufkit.quant import budget, prior
@@ -28,12 +27,12 @@ from ggufkit.quant.cautions import has_importance, warn_if_too_lossy, warn_of_ga
 from ggufkit.quant.policy import TypeRequest, type_for_target, unassigned_tensors
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.inputs import SharedInputs
-from ggufkit.rewrite.machine import with_expert_counts
+from ggufkit.rewrite.machine import memory_demand, with_expert_counts
 from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.plan import BudgetChoice, Evidence
 from ggufkit.rewrite.table import PlannedTable, advice_to_shrink, budget_may_retype_table
 from ggufkit.rewrite.types import with_file_type_of_content, with_types
-from ggufkit.store.tasks import not_finite
+from ggufkit.store.tasks import not_finite_error
 from ggufkit.table.geometry import has_table
 from ggufkit.table.model import is_hashed_table, logical_tensors
 from ggufkit.units import KIB, MIB, ceil_div, format_size, round_up
@@ -125,7 +124,7 @@ class Candidates:
             try:
                 return sampled_errors(tensor, self.types[name], importance)
             except NotFiniteError as error:
-                raise not_finite(place_in(tensor, error.row), tensor.path) from None
+                raise not_finite_error(describe_row(tensor, error.row), tensor.path) from None
 
         keys = {name: (name, *kinds) for name, kinds in self.types.items()}
         new = [name for name, key in keys.items() if key not in inputs.errors]
@@ -202,8 +201,11 @@ def _reserved_bytes(candidates: Candidates, table: PlannedTable, usage: Usage | 
     return size + len(json.dumps([history, inputs.options.tensor_type, table.reads], indent=2))
 
 
-def select_for_machine(candidates: Candidates, demand: Demand, machine: Machine) -> Selection:
+def select_for_machine(
+    candidates: Candidates, table: PlannedTable, usage: Usage | None, machine: Machine
+) -> Selection:
     """Select the largest types with which the machine keeps all the experts in memory."""
+    demand = memory_demand(candidates.draft, table, usage, machine)
 
     def largest(knapsack: Knapsack) -> Fit:
         return QuantSearch(candidates.draft, demand, knapsack, machine).largest_resident()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 from blake3 import blake3
 
 from ggufkit import system
-from ggufkit.container.atomic import check_space, hidden
+from ggufkit.container.atomic import check_space, hidden_path
 from ggufkit.container.files import Buffer, DigestedFile, as_bytes
 from ggufkit.container.header import Tensor, alignment_of, encode_header
 from ggufkit.container.metadata import Metadata, Value, text
@@ -28,7 +28,7 @@ from ggufkit.units import round_up
 
 if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
-    from ggufkit.calibrate.rounding import RoundingTask
+    from ggufkit.calibrate.gptq import RoundingTask
 
 
 class Content(Protocol):
@@ -240,7 +240,7 @@ class _Link(PlainFile):
     content: Copied
 
     def write(self, run: Run) -> None:
-        source, temporary = self.content.path, hidden(self.planned.unfinished)
+        source, temporary = self.content.path, hidden_path(self.planned.unfinished)
         if run.transaction and not self.planned.borrowed:  # The writer makes symlinks last.
             temporary.unlink(missing_ok=True)
             mode = run.transaction.mode_of(self.planned.unfinished)

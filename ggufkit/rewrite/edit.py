@@ -20,12 +20,11 @@ from ggufkit.container.model import Structure
 from ggufkit.decoding import read_text
 from ggufkit.errors import InputError, ModelError, UsageError
 from ggufkit.experts.usage import embedded_usage
-from ggufkit.llamacpp.keys import new_disagreements, text_of
+from ggufkit.llamacpp.keys import changed_graph_keys, new_disagreements, text_of
 from ggufkit.llamacpp.loader import review
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.options import file_in, key_of
 from ggufkit.rewrite.table import table_faults
-from ggufkit.store.manifest import steering_keys
 from ggufkit.table.format import PROFILE_PREFIX
 
 _RESERVED = ("split.", "ggufkit.", ALIGNMENT_KEY)  # These describe the files, not the model.
@@ -59,7 +58,7 @@ def edit_keys(draft: Draft, edits: KeyEdits) -> Draft:
     edited = edits.apply(draft)
     if edits.keys:
         _require_no_new_fault(draft, edited, edits)
-    lossy = steering_keys(draft, edited, edits.keys)
+    lossy = changed_graph_keys(draft, edited, edits.keys)
     for how, keys in (("with a new", edits.values), ("without", edits.removals)):
         if named := [key for key in lossy if key in keys]:
             log.info("the model may compute other logits %s %s", how, " and ".join(named))
@@ -240,7 +239,7 @@ def _new_faults(before: Draft, after: Draft, keys: Sequence[str]) -> Iterator[st
 def _faults(draft: Draft) -> tuple[list[str], bool]:
     """Return the errors that `validate` would find in the keys, and whether they hid any checks."""
     header = review(draft)
-    faults = [e.message.rpartition(". ")[0] or e.message for e in header.errors]  # OLD: e.cause
+    faults = [error.cause for error in header.errors]
     ended_early = bool(faults and header.unchecked)
     try:
         faults += table_faults(draft)

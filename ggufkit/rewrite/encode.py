@@ -17,7 +17,7 @@ from blake3 import blake3
 from ggufkit.container.files import CHUNK, Buffer
 from ggufkit.container.header import Tensor
 from ggufkit.container.rows import TensorRows
-from ggufkit.container.tensors import place_in
+from ggufkit.container.tensors import describe_row
 from ggufkit.container.types import TensorType
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
@@ -27,7 +27,7 @@ from ggufkit.quant.convert import Loss, NotFiniteError, convert_rows
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.rewrite.draft import Copied, GgufFile, OutTensor
 from ggufkit.rewrite.plan import Plan
-from ggufkit.store.tasks import Run, not_finite, note_loss
+from ggufkit.store.tasks import Run, not_finite_error, note_loss
 from ggufkit.table.reader import PagedTable, Table
 from ggufkit.units import MIB
 
@@ -76,7 +76,9 @@ class EncodedRows:
             try:
                 _, loss = convert_rows(source.row_type, part, self.type, weights, target)
             except NotFiniteError as error:
-                raise not_finite(self._place_of(first + error.row), source.paths[-1]) from None
+                raise not_finite_error(
+                    self._place_of(first + error.row), source.paths[-1]
+                ) from None
             if loss.signal > SAFE_SQUARES:
                 require_in_range(self.type, codec.decode(source.row_type, part), source.name)
             first, total = first + len(part), total + loss
@@ -84,7 +86,7 @@ class EncodedRows:
 
     def _place_of(self, row: int) -> str:
         if isinstance(self.source, TensorRows):
-            return place_in(self.source.tensor, row)
+            return describe_row(self.source.tensor, row)
         return f"table row {row:,}"
 
 

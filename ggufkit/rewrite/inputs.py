@@ -5,23 +5,23 @@ All the rungs of a ladder share one `SharedInputs`, and so they share one calibr
 
 import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufkit.container.model import Model, open_model
+from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.errors import unused
 from ggufkit.job import Job
-from ggufkit.llamacpp.targets import Target, load_target
+from ggufkit.llamacpp.targets import load_target
+from ggufkit.presets import load_layout
 from ggufkit.quant.budget import Distortion
 from ggufkit.quant.imatrix import Imatrix, Measurements, read_imatrix
 from ggufkit.quant.policy import Rule, TypeRequest, read_rules
-from ggufkit.rewrite.options import Options
-from ggufkit.store.manifest import Manifest, manifest_of
-from ggufkit.store.presets import Layout, load_layout
-from ggufkit.table.profile import Profile, read_profile
+from ggufkit.rewrite.options import Options, check_options
+from ggufkit.store.manifest import manifest_of, manifest_path, undo_files
+from ggufkit.table.model import RecordedDigest, files_of, recorded_digests
+from ggufkit.table.profile import read_profile
 from ggufkit.units import GIB, several
 
 if TYPE_CHECKING:
@@ -30,21 +30,35 @@ if TYPE_CHECKING:
 _LEAST_BITS = 2  # for each weight, at `--size least`
 
 
-@dataclass
 class SharedInputs:
-    """What the outputs of one command have in common. A file is read when it is first needed."""
+    """What the outputs of one command have in common.
 
-    command: str
-    source: Model
-    options: Options  # For a ladder, these lack each rung's own type or budget.
-    outputs: Mapping[Path, Options]  # each output's main file, and its whole options
-    job: Job
-    # The errors that a budget has sampled, by a tensor's name and the types that were tried.
-    errors: dict[tuple[object, ...], dict[TensorType, Distortion]] = field(default_factory=dict)
+    `outputs` has each output's main file and its options. `options` are those that they all share:
+    for a ladder, these lack each rung's own type or budget.
+    """
 
-    def check(self, options: Options) -> None:
-        """Refuse an option that would have no effect, given what --profile holds."""
-        if (profile := self.profile) and not options.changes_types:
+    def __init__(
+        self, command: str, source: Model, options: Options, outputs: dict[Path, Options], job: Job
+    ) -> None:
+        for each in outputs.values():
+            check_options(each, command)
+        self.command, self.source, self.job = command, source, job
+        self.options, self.outputs = options, outputs
+        self.manifest = manifest_of(source)
+        self.layout = load_layout(options.layout) if options.layout else None
+        self.target = load_target(options.target) if options.target else None
+        self.table_donor = open_model(options.table_from) if options.table_from else None
+        self.rules = tuple(map(Rule.parse, options.tensor_type))
+        if options.tensor_type_file:
+            self.rules += read_rules(options.tensor_type_file, options.encoding)
+        self.imatrix = read_imatrix(options.imatrix, source) if options.imatrix else None
+        self.profile = profile = read_profile(options.profile) if options.profile else None
+        # A profile may hold only expert counts or a calibration.
+        self.ngram_profile = profile if profile and profile.counts_ngrams else None
+        # The errors that a budget has sampled, by a tensor's name and the types that were tried.
+        self.errors: dict[tuple[object, ...], dict[TensorType, Distortion]] = {}
+
+        if profile and not any(each.changes_types for each in outputs.values()):
             if self.imatrix and profile.experts:
                 raise unused("--imatrix", "--type, where --profile counts the experts")
             if not (profile.counts_ngrams or profile.experts):
@@ -52,41 +66,21 @@ class SharedInputs:
         if options.min_count and not (options.corpus or self.ngram_profile):
             raise unused("--min-count", "n-grams from --corpus or --profile")
 
-    @functools.cached_property
-    def manifest(self) -> Manifest | None:
-        """The source's own manifest."""
-        return manifest_of(self.source)
+    def files(self) -> tuple[list[Path], list[Path]]:
+        """Return the source's own files, and all the other files that must not be overwritten."""
+        own = files_of(self.source) + ([manifest_path(self.source.path)] if self.manifest else [])
+        others = [*self.options.input_files(), *undo_files(self.source, self.manifest)]
+        return own, others + [s.path for s in (self.table_donor.shards if self.table_donor else ())]
 
-    @functools.cached_property
-    def layout(self) -> Layout | None:
-        return load_layout(self.options.layout) if self.options.layout else None
-
-    @functools.cached_property
-    def target(self) -> Target | None:
-        return load_target(self.options.target) if self.options.target else None
-
-    @functools.cached_property
-    def table_donor(self) -> Model | None:
-        return open_model(self.options.table_from) if self.options.table_from else None
-
-    @functools.cached_property
-    def rules(self) -> tuple[Rule, ...]:
-        file = self.options.tensor_type_file
-        from_file = read_rules(file, self.options.encoding) if file else ()
-        return (*map(Rule.parse, self.options.tensor_type), *from_file)
-
-    @functools.cached_property
-    def profile(self) -> Profile | None:
-        return read_profile(self.options.profile) if self.options.profile else None
-
-    @property
-    def ngram_profile(self) -> Profile | None:
-        """The profile, if it counts n-grams. It may hold only expert counts or a calibration."""
-        return self.profile if self.profile and self.profile.counts_ngrams else None
-
-    @functools.cached_property
-    def imatrix(self) -> Imatrix | None:
-        return read_imatrix(self.options.imatrix, self.source) if self.options.imatrix else None
+    def recorded_digests(self, own_files: list[Path]) -> tuple[RecordedDigest, ...]:
+        """Return the digests that the inputs must have, for those that the writer reads whole."""
+        if self.options.trust_source:
+            return ()
+        digests, read = recorded_digests(self.source, self.manifest), set(own_files)
+        if donor := self.table_donor:
+            digests += recorded_digests(donor, manifest_of(donor))
+            read.add(donor.tensors[TABLE].path)
+        return tuple(digest for digest in digests if digest.path in read)
 
     @functools.cached_property
     def saved_measurement(self) -> Measurements | None:

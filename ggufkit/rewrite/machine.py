@@ -20,7 +20,7 @@ from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.table import PlannedTable
 from ggufkit.table.geometry import has_table
-from ggufkit.table.model import ReadCurve, is_paged, table_of
+from ggufkit.table.model import ReadCurve, is_paged, paging_and_curve
 from ggufkit.units import format_size
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def memory_demand(
 
 
 def _read_curve(draft: Draft, table: PlannedTable) -> ReadCurve | None:
-    return table.new_curve or table_of(draft.source)[1]
+    return table.new_curve or paging_and_curve(draft.source)[1]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import msgspec
 from ggufkit.decoding import require_encoding
 from ggufkit.errors import OutputError, UsageError, unused
 from ggufkit.plan.machine import Cards, Machine, MachineOptions, machine_of
+from ggufkit.presets import Layout, load_layout, preset_files
 from ggufkit.quant.policy import KEEP, Rule, TypeRequest
-from ggufkit.store.presets import Layout, load_layout, preset_files
 from ggufkit.text.corpus import Corpus
 from ggufkit.units import amounts, several, size_of
 

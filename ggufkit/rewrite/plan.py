@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict
 
 from ggufkit.calibrate import work_folder
 from ggufkit.container import atomic
-from ggufkit.container.atomic import identity, link_chain
+from ggufkit.container.atomic import directory_entry, link_chain
 from ggufkit.container.files import digest_of, is_bare_name
 from ggufkit.container.header import read_header
 from ggufkit.container.model import first_shard, open_model
@@ -38,7 +38,7 @@ from ggufkit.units import as_argument
 
 if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
-    from ggufkit.calibrate.rounding import RoundingTask
+    from ggufkit.calibrate.gptq import RoundingTask
     from ggufkit.plan.placement import Placement
 
 Evidence = Literal["prior", "imatrix", "measured"]
@@ -151,7 +151,9 @@ def write_types(plan: Plan, path: ModelPath, job: Job = Job()) -> None:
         raise UsageError(cause, "Leave out --write-types")
     path, inputs = Path(path), plan.source + plan.inputs
     text = "".join(f"^{re.escape(name)}$={kind.lower()}\n" for name, kind in plan.types.items())
-    if identity(path) in {*map(identity, plan.targets)}.union(*map(link_chain, inputs)):
+    if directory_entry(path) in {*map(directory_entry, plan.targets)}.union(
+        *map(link_chain, inputs)
+    ):
         raise UsageError(f"{path} is an input or an output", "Give --write-types another name")
     # After a dry run or a kill, the same command finds its own file.
     if path.exists() and not job.force and (path.is_dir() or path.read_bytes() != text.encode()):
@@ -211,7 +213,7 @@ def check_output(
     if new_folder and not main.parent.exists():
         atomic.check_targets([_first_missing_folder(main, new_folder)], (), force=False)
     else:
-        force = job.force or atomic.interrupted(manifest)
+        force = job.force or atomic.died_while_renaming(manifest)
         atomic.check_targets(targets or [main, manifest], inputs, force)
 
 
@@ -227,7 +229,7 @@ def check_space(plans: Sequence[Plan]) -> None:
         own = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
         if not plan.main.parent.exists():
             sizes[_first_missing_folder(plan.main, plan.new_folder)] += sum(own.values())
-        elif not atomic.interrupted(manifest_path(plan.main)):
+        elif not atomic.died_while_renaming(manifest_path(plan.main)):
             sizes.update(own)
     for calibration, tasks in gptq_tasks(plans).items():
         calibration.check_room_to_round(tasks, sizes)
@@ -254,11 +256,11 @@ def damaged_input(digest: RecordedDigest) -> ModelError:
 
 def find_leftovers(plan: Plan) -> Leftovers:
     """Decide which old files go. Refuse a plan that would replace a file of another model."""
-    targets = set(map(identity, plan.targets))
+    targets = set(map(directory_entry, plan.targets))
     old = _old_files(plan, targets)
-    users = _other_users(plan.main.parent, targets | set(map(identity, old)))
+    users = _other_users(plan.main.parent, targets | set(map(directory_entry, old)))
     for file in plan.files:
-        if (user := users.get(identity(file.path))) and not file.named_by_content:
+        if (user := users.get(directory_entry(file.path))) and not file.named_by_content:
             remedy = "Choose another -o"
             if _is_marker(user):
                 remedy += "; or if you no longer need that output, delete that marker"
@@ -267,11 +269,11 @@ def find_leftovers(plan: Plan) -> Leftovers:
     inputs = set().union(*map(link_chain, plan.source + plan.inputs))
     leftovers = Leftovers()
     for path, entry in old.items():
-        if user := users.get(identity(path)):
-            if identity(path) not in targets:
+        if user := users.get(directory_entry(path)):
+            if directory_entry(path) not in targets:
                 leftovers.kept[path] = f"it is needed by {_describe_user(user)}"
-        elif identity(path) not in inputs:
-            if identity(path) not in targets:
+        elif directory_entry(path) not in inputs:
+            if directory_entry(path) not in targets:
                 leftovers.deleted.append(path)
             if entry.elsewhere and path.is_symlink():
                 leftovers.kept[path.resolve()] = "a copy of the old model may need it"
@@ -280,9 +282,9 @@ def find_leftovers(plan: Plan) -> Leftovers:
 
 def is_used_by_another(plan: Plan, path: Path, digest: str) -> bool:
     """Tell whether another model already uses these very bytes under this name."""
-    own = set(map(identity, (path, *plan.targets)))
-    own |= set(map(identity, _old_files(plan, own)))
-    used = path.exists() and identity(path) in _other_users(path.parent, own)
+    own = set(map(directory_entry, (path, *plan.targets)))
+    own |= set(map(directory_entry, _old_files(plan, own)))
+    used = path.exists() and directory_entry(path) in _other_users(path.parent, own)
     return used and digest_of(path) == digest
 
 
@@ -297,7 +299,7 @@ def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
     except (FileNotFoundError, ModelError):
         return {}
     main = present_owner(path, manifest)
-    if not main or targets.isdisjoint(map(identity, (path, main))):
+    if not main or targets.isdisjoint(map(directory_entry, (path, main))):
         return {}
     files = {path.with_name(entry.name): entry for entry in manifest.files}
     files[path] = FileEntry(path.name, path.stat().st_size, "", "manifest")
@@ -309,7 +311,7 @@ def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
 
 
 def _other_users(folder: Path, own: Collection[Path]) -> dict[Path, Path]:
-    """Map each of `own` that another file in the folder needs to one such file, by `identity`."""
+    """Map each of `own` that another file in the folder needs to one such file, by `directory_entry`."""
     present = any(path.exists() for path in own)  # If none exists, only a symlink can need one.
     users: dict[Path, Path] = {}
     for entry in sorted(folder.resolve().iterdir()):
@@ -347,7 +349,7 @@ def marker_for(path: Path, digest: str) -> Path:
     named after the file's digest, so that a link that has lost its file never leads to another.
     """
     real = path.resolve()
-    marker = atomic.hidden(real.with_name(f"{real.name}.{digest[:8]}"), "lent")
+    marker = atomic.hidden_path(real.with_name(f"{real.name}.{digest[:8]}"), "lent")
     with contextlib.suppress(OSError):  # It is there already, or the folder is read-only.
         marker.symlink_to(real.name)
     return marker if marker.is_symlink() else real

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ggufkit.container.atomic import identity
+from ggufkit.container.atomic import directory_entry
 from ggufkit.container.files import File
 from ggufkit.container.header import MAGIC
 from ggufkit.container.metadata import Kind, Metadata
@@ -69,7 +69,7 @@ def plan_release(
             own = _edits_for(model, options, list(edited.values()), known)
         if options.reads_text and not own.reads_text:
             own = replace(own, encoding=None)
-        if identity(main) == identity(model.path):
+        if directory_entry(main) == directory_entry(model.path):
             cause = f"{main} is an input, and inputs never change"
             raise OutputError(cause, "Give -o another folder")
         plans.append(plan_output(SharedInputs("repack", model, own, {main: own}, job), main, home))
@@ -96,7 +96,7 @@ def _require_only_edits(options: Options) -> None:
 def _find_models(paths: Sequence[Path], output: Path) -> dict[Path, Model]:
     """Open each file or set of shards once, by its path below the folder that holds them all."""
     files = [file for path in paths for file in _gguf_files(path, output)]
-    sets = {identity(first_shard(file)): file for file in reversed(files)}
+    sets = {directory_entry(first_shard(file)): file for file in reversed(files)}
     if not (models := [open_model(file) for file in reversed(sets.values())]):
         cause = f"there is no model in {', '.join(map(str, paths))}"
         raise UsageError(cause, "Name GGUF files or their folder")
@@ -157,7 +157,7 @@ def _require_distinct_names(plans: Sequence[Plan]) -> None:
     owners: dict[Path, Plan] = {}
     for plan in plans:
         for path in plan.targets:
-            if (other := owners.setdefault(identity(path), plan)) is not plan:
+            if (other := owners.setdefault(directory_entry(path), plan)) is not plan:
                 raise UsageError(
                     f"{other.source[0]} and {plan.source[0]} would both write {path}",
                     "Leave one out, or move it to a subfolder",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufkit.container.model import SPLIT_KINDS, Model, stem_of
-from ggufkit.container.tensors import TABLE, group_of
+from ggufkit.container.tensors import group_of
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import Job
@@ -18,32 +18,18 @@ from ggufkit.llamacpp.targets import checked_use
 from ggufkit.plan.machine import MachineOptions
 from ggufkit.plan.placement import launch_line, plan_keys, require_plannable
 from ggufkit.quant.policy import MODEL_TYPES, TypeRequest
-from ggufkit.rewrite import budget, types
+from ggufkit.rewrite import budget, machine, types
 from ggufkit.rewrite.draft import Draft, link_if_possible
 from ggufkit.rewrite.edit import blame_edits, edit_keys, parse_edits
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.layout import Sharding, lay_out_shards, require_within, total_size
-from ggufkit.rewrite.machine import (
-    find_expert_counts,
-    memory_demand,
-    plan_split,
-    with_expert_counts,
-    without_stale_plan,
-)
-from ggufkit.rewrite.options import LEAST, Options, check_options
+from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.plan import Plan, check_output
 from ggufkit.rewrite.recipe import plan_undo
 from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
 from ggufkit.store.locate import ModelPath, find_model, output_path
-from ggufkit.store.manifest import Manifest, manifest_of, manifest_path, undo_files
-from ggufkit.table.model import (
-    RecordedDigest,
-    companion_bytes,
-    files_of,
-    format_of,
-    is_paged,
-    recorded_digests,
-)
+from ggufkit.store.manifest import Manifest, undo_files
+from ggufkit.table.model import companion_bytes, format_of, is_paged
 from ggufkit.table.profile import has_private_order
 from ggufkit.units import several
 
@@ -124,11 +110,9 @@ def plan_ladder(
 def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None) -> Plan:
     """Run the phases for one of a command's outputs. The plan may make the folder `new_folder`."""
     source, options = inputs.source, inputs.outputs[main]
-    check_options(options, inputs.command)
-    machine, type_request = options.machine(inputs.layout), options.type_request(inputs.rules)
+    host, type_request = options.machine(inputs.layout), options.type_request(inputs.rules)
     edits = parse_edits(options.set, options.unset, source, options.encoding)
-    inputs.check(options)
-    own_files, other_files = _input_files(inputs, options)
+    own_files, other_files = inputs.files()
     check_output(main, own_files + other_files, inputs.job, new_folder)
     one_file = options.merge or options.table_only
     sharding = Sharding(main, one_file, options.max_size, cold_folder=options.cold_folder(main))
@@ -138,24 +122,23 @@ def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None
     with blame_edits(edits, draft.lossy_keys):
         if options.declares_source_public:
             draft = mark_source_public(draft, inputs.command)
-        if machine:
+        if host:
             instead = "--size or --bpw" if options.fit else "--max-size"
             require_plannable(draft, f"Give {instead} in place of --ram-gib")
 
         # The table's hot file gets the RAM that the named types leave, and a budget gets the bytes
         # that both leave.
         named = types.apply_named_types(draft, type_request, options, inputs, main.name)
-        usage = find_expert_counts(named.draft, options, inputs)
+        usage = machine.find_expert_counts(named.draft, options, inputs)
         draft, table = plan_table(named.draft, options, inputs, main, named.table_type, usage)
         choice = placement = None
         if options.has_budget:
             candidates = budget.Candidates(draft, type_request, options, inputs)
-            if machine:
-                demand = memory_demand(draft, table, usage, machine)
-                selection = budget.select_for_machine(candidates, demand, machine)
+            if host:
+                selection = budget.select_for_machine(candidates, table, usage, host)
             else:
-                as_it_is = edits.apply(_finish(draft, table, usage, inputs))
-                size = _size_unchanged(as_it_is, table, sharding, inputs)
+                unchanged = edits.apply(_finish(draft, table, usage, inputs))
+                size = _exact_size(unchanged, table, sharding, inputs)
                 selection = budget.select_for_size(candidates, options, table, usage, size)
             draft, choice = budget.apply_selection(candidates, selection, main.name)
             placement = selection.placement
@@ -165,8 +148,8 @@ def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None
         if inputs.calibration:
             types.check_gptq_is_used(draft, inputs, main.name)
 
-        if machine and options.splits_for_machine:
-            split = plan_split(draft, table, usage, machine, options, main)
+        if host and options.splits_for_machine:
+            split = machine.plan_split(draft, table, usage, host, options, main)
             sharding, placement = replace(sharding, split=split), split.placement
             draft = draft.with_keys(plan_keys(placement))
         draft = edits.apply(draft)  # An edit stands, even if a later phase set or removed its key.
@@ -190,7 +173,7 @@ def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None
         tasks=tuple(tasks),
         source=tuple(own_files),
         inputs=tuple(other_files),
-        input_digests=() if options.trust_source else _recorded_digests(inputs, own_files),
+        input_digests=inputs.recorded_digests(own_files),
         new_folder=new_folder,
         refusal=named.refusal,
         launch=launch,
@@ -206,13 +189,11 @@ def _finish(draft: Draft, table: PlannedTable, usage: Usage | None, inputs: Shar
     """Add what depends on the final types: GPTQ, and the keys that describe the output."""
     if inputs.calibration:
         draft = types.with_gptq(draft, inputs.calibration)
-    draft = with_expert_counts(types.with_changes_listed(draft), usage)
-    return without_stale_plan(draft, table).with_keys(table.keys)
+    draft = machine.with_expert_counts(types.with_changes_listed(draft), usage)
+    return machine.without_stale_plan(draft, table).with_keys(table.keys)
 
 
-def _size_unchanged(
-    draft: Draft, table: PlannedTable, sharding: Sharding, inputs: SharedInputs
-) -> int:
+def _exact_size(draft: Draft, table: PlannedTable, sharding: Sharding, inputs: SharedInputs) -> int:
     """Return the size of a finished draft's files, or a huge number if its types cannot stay."""
     if inputs.target:
         return sys.maxsize
@@ -220,23 +201,6 @@ def _size_unchanged(
         return total_size(lay_out_shards(draft, sharding, inputs.table_donor)) + table.size
     except UsageError:  # Some tensor is too large for a shard.
         return sys.maxsize
-
-
-def _input_files(inputs: SharedInputs, options: Options) -> tuple[list[Path], list[Path]]:
-    """Return the source's own files, and all the other files that must not be overwritten."""
-    source, donor = inputs.source, inputs.table_donor
-    own = files_of(source) + ([manifest_path(source.path)] if inputs.manifest else [])
-    others = [*options.input_files(), *undo_files(source, inputs.manifest)]
-    return own, others + ([shard.path for shard in donor.shards] if donor else [])
-
-
-def _recorded_digests(inputs: SharedInputs, source: list[Path]) -> tuple[RecordedDigest, ...]:
-    """Return the digests on record for those inputs that the writer reads whole anyway."""
-    digests, read = recorded_digests(inputs.source, inputs.manifest), set(source)
-    if donor := inputs.table_donor:
-        digests += recorded_digests(donor, manifest_of(donor))
-        read.add(donor.tensors[TABLE].path)
-    return tuple(digest for digest in digests if digest.path in read)
 
 
 def _manifest(

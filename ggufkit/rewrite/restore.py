@@ -34,11 +34,12 @@ from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_pa
 from ggufkit.store.tasks import PlannedFile, Run, Task
 from ggufkit.table.format import PARTS, PREFIX, read_paging, stub_for
 from ggufkit.table.geometry import read_geometry
+from ggufkit.table.index import read_index
 from ggufkit.table.model import files_of, is_stub, open_table_files
 from ggufkit.table.pager import pager_for
 from ggufkit.table.pages import read_checksums
 from ggufkit.table.profile import has_private_order
-from ggufkit.table.reader import PagedTable, read_index
+from ggufkit.table.reader import PagedTable
 from ggufkit.table.writer import TableOutput
 
 _MALFORMED = (

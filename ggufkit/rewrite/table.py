@@ -5,7 +5,6 @@ data. That needs numba, so it is imported only when an option concerns the table
 """
 
 import enum
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,29 +17,17 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError, unused
 from ggufkit.experts.usage import Usage
 from ggufkit.llamacpp.targets import Target
+from ggufkit.presets import Layout
 from ggufkit.quant.formats import TRELLIS_BITS, is_standard, parse_table_type, saves_nothing
 from ggufkit.quant.policy import TypeRequest
 from ggufkit.rewrite.draft import Draft, copy_file
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options, one_of
-from ggufkit.store.presets import Layout
 from ggufkit.store.tasks import UNKNOWN_ID, PlannedFile, Task
+from ggufkit.table import geometry, profile
 from ggufkit.table.format import PARTS, PREFIX, VERSION, Paging, binding_keys, lay_out, stub_for
-from ggufkit.table.geometry import (
-    binding_of,
-    faults_of_heads,
-    has_table,
-    read_geometry,
-    require_shape,
-)
+from ggufkit.table.geometry import binding_of, has_table, read_geometry
 from ggufkit.table.model import ReadCurve, is_paged, open_table_files, paging_of
-from ggufkit.table.profile import (
-    embedded_profile,
-    has_private_order,
-    has_unmarked_order,
-    keys_for,
-    order_keys,
-)
 from ggufkit.units import GIB, PAGE_SIZE
 
 DEFAULT_HOT_BYTES = GIB
@@ -126,7 +113,7 @@ class TableForm(enum.Enum):
     PAGED = enum.auto()  # a hot and a cold file
 
 
-@dataclass(frozen=True)
+@dataclass
 class TableDecision:
     """What the options mean for one table. It follows from these fields, and reads no file."""
 
@@ -141,15 +128,51 @@ class TableDecision:
     layout: Layout | None = None
     target: Target | None = None
 
-    @functools.cached_property
-    def types(self) -> tuple[TensorType, TensorType]:
-        """The new types of the hot and the cold rows."""
+    def __post_init__(self) -> None:
+        options, old, layout = self.options, self.old, self.layout
         hot, cold = self.stored_types
-        if name := self.mix_type or self.options.new_table_type:
+        if name := self.mix_type or options.new_table_type:
             hot = cold = self._named_type("--table-type", name, cold)
-        if self.options.hot_type:
-            hot = self._named_type("--hot-type", self.options.hot_type, self.stored_types[0])
-        return hot, cold
+        if options.hot_type:
+            hot = self._named_type("--hot-type", options.hot_type, self.stored_types[0])
+        self.types = hot, cold
+        self.drop = options.drops_rows or self.rows_missing  # Only profiled rows are stored.
+        from_elsewhere = options.table_from or options.table_only
+        changes_rows = name or options.hot_type or options.drops_rows or from_elsewhere
+
+        # Without new counts, an order that the table already has stays.
+        wants_order = options.cluster_ngrams or options.drops_rows
+        had_order = bool(old and old.profiled_rows)
+        self.reorder = wants_order and (self.has_new_counts or not had_order)
+        self._clustered = self.reorder or (had_order and not options.table_only)
+        self._paged = (
+            self._clustered or wants_order or self.drop or not is_standard(cold, self.width)
+        )
+
+        # Pages in an order that stays can be copied as they are, so a layout does not resize them.
+        self._new_pages = self._paged and (self.reorder or not old)
+        self.page_size = old.page_size if old else PAGE_SIZE
+        if layout and self._new_pages:
+            self.page_size = layout.page_size
+        of_layout = layout.max_profiled_rows if layout else None
+        self.max_profiled_rows = options.max_profiled_rows or of_layout
+
+        # A machine's plan may choose the hot file's size, and then this is None. But moving the cut
+        # between pages of two types would encode rows again, which nobody asked for.
+        self.hot_bytes: int | None = DEFAULT_HOT_BYTES
+        may_move_cut = changes_rows or not old or old.hot_type == old.cold_type
+        if options.hot_gib is not None:
+            self.hot_bytes = int(options.hot_gib * GIB)
+        elif options.splits_for_machine and may_move_cut:
+            self.hot_bytes = None
+        elif old:
+            self.hot_bytes = replace(old, version=VERSION).hot_size(old.hot_rows)
+
+        recut = options.hot_gib is not None or self.hot_bytes is None
+        others = wants_order or options.trust_source or options.upgrade or options.text
+        self.form = TableForm.STOCK if changes_rows else TableForm.KEPT
+        if self._paged and (recut or changes_rows or others):
+            self.form = TableForm.PAGED
 
     def _named_type(self, flag: str, name: str, present: TensorType) -> TensorType:
         """Parse a type's name. The rows' own type is valid even if ggufkit cannot encode it."""
@@ -162,77 +185,6 @@ class TableDecision:
                 "F16 or BF16 release",
             )
         return kind
-
-    @property
-    def _asks_for_order(self) -> bool:
-        return self.options.cluster_ngrams or self.options.drops_rows
-
-    @property
-    def _changes_rows(self) -> bool:
-        options = self.options
-        types = self.mix_type or options.new_table_type or options.hot_type
-        return bool(types or options.drops_rows or options.table_from or options.table_only)
-
-    @property
-    def _had_order(self) -> bool:
-        return bool(self.old and self.old.profiled_rows)
-
-    @property
-    def reorder(self) -> bool:
-        """Whether the rows get a new order. Without new counts, an existing order stays."""
-        return self._asks_for_order and (self.has_new_counts or not self._had_order)
-
-    @property
-    def drop(self) -> bool:
-        """Whether only the profiled rows are stored."""
-        return self.options.drops_rows or self.rows_missing
-
-    @property
-    def _clustered(self) -> bool:
-        return self.reorder or (self._had_order and not self.options.table_only)
-
-    @property
-    def _paged(self) -> bool:
-        """Whether the output's table is paged, be that in new files or in the old ones."""
-        standard = is_standard(self.types[1], self.width)
-        return self._clustered or self._asks_for_order or self.drop or not standard
-
-    @property
-    def _new_pages(self) -> bool:
-        return self._paged and (self.reorder or not self.old)
-
-    @property
-    def form(self) -> TableForm:
-        options = self.options
-        recut = options.hot_gib is not None or self.hot_bytes is None
-        others = self._asks_for_order or options.trust_source or options.upgrade or options.text
-        if self._paged and (recut or self._changes_rows or others):
-            return TableForm.PAGED
-        return TableForm.STOCK if self._changes_rows else TableForm.KEPT
-
-    @property
-    def hot_bytes(self) -> int | None:
-        """The size of the hot file, or None if the machine's plan is to choose it."""
-        if self.options.hot_gib is not None:
-            return int(self.options.hot_gib * GIB)
-        old = self.old
-        # Moving the cut between pages of two types would encode rows again, which nobody asked for.
-        may_move = self._changes_rows or not old or old.hot_type == old.cold_type
-        if self.options.splits_for_machine and may_move:
-            return None
-        return replace(old, version=VERSION).hot_size(old.hot_rows) if old else DEFAULT_HOT_BYTES
-
-    @property
-    def max_profiled_rows(self) -> int | None:
-        of_layout = self.layout.max_profiled_rows if self.layout else None
-        return self.options.max_profiled_rows or of_layout
-
-    @property
-    def page_size(self) -> int:
-        """The size of a page. A layout sets it only for new pages: old ones are copied whole."""
-        if self.layout and self._new_pages:
-            return self.layout.page_size
-        return self.old.page_size if self.old else PAGE_SIZE
 
     def paging(self, profiled_rows: int, hot_bytes: int) -> Paging:
         return lay_out(
@@ -286,14 +238,14 @@ class TableDecision:
 
 def mark_source_public(draft: Draft, command: str) -> Draft:
     """Mark a row order and an embedded profile as public, if they carry no mark yet."""
-    if has_private_order(draft):
+    if profile.has_private_order(draft):
         raise UsageError(
             f"{draft.path} was ordered by private text, and --public-corpus cannot change that",
             "Order it again, with `ggufkit repack --cluster-ngrams --corpus TEXT --public-corpus`",
         )
-    keys = order_keys(public=True) if has_unmarked_order(draft.source) else {}
-    if (profile := embedded_profile(draft)) and profile.public is None:
-        keys |= keys_for(replace(profile, public=True))
+    keys = profile.order_keys(public=True) if profile.has_unmarked_order(draft.source) else {}
+    if (embedded := profile.embedded_profile(draft)) and embedded.public is None:
+        keys |= profile.keys_embedding(replace(embedded, public=True))
     if not keys:
         raise unused("--public-corpus", one_of(command, "--corpus", "--profile", "--calibrate"))
     return draft.with_keys(keys)
@@ -303,16 +255,16 @@ def table_faults(draft: Draft) -> Iterator[str]:
     """Yield or raise whatever keeps the draft's keys from describing its source's table."""
     if not (has_table(draft) or is_paged(draft)):
         return
-    geometry = read_geometry(draft)
+    hashing = read_geometry(draft)
     if not (table := draft.source.tensors.get(TABLE)):
         return
     if paging := paging_of(draft.source):
-        require_shape(draft, geometry, paging.width, paging.rows)
-        if stub_for(geometry).shape != table.shape:
+        geometry.require_shape(draft, hashing, paging.width, paging.rows)
+        if stub_for(hashing).shape != table.shape:
             yield "the stub of its paged table was made for other heads"
     elif table.type.known:
-        require_shape(draft, geometry, table.width, table.rows)
-    yield from faults_of_heads(draft, geometry)
+        geometry.require_shape(draft, hashing, table.width, table.rows)
+    yield from geometry.head_defects(draft, hashing)
 
 
 def table_type_is_fixed(draft: Draft, options: Options) -> bool:

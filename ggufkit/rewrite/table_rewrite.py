@@ -20,16 +20,16 @@ from ggufkit.experts.usage import Usage
 from ggufkit.plan.tables import hot_file_size
 from ggufkit.quant import codec
 from ggufkit.quant.formats import has_encoder, is_trellis
-from ggufkit.rewrite.clustering import Clustering
 from ggufkit.rewrite.draft import Change, Computed, Draft, OutTensor, literal
 from ggufkit.rewrite.encode import EncodedRows
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.table import PlannedTable, TableDecision, TableForm, table_paths
-from ggufkit.store.manifest import REQUANTIZED_KEY, requantized
+from ggufkit.store.manifest import REQUANTIZED_KEY, requantized_types
 from ggufkit.table import format
+from ggufkit.table.clustering import Clustering
 from ggufkit.table.geometry import Geometry, binding_of, hash_keys, read_geometry
-from ggufkit.table.index import source_order
+from ggufkit.table.index import unclustered_index
 from ggufkit.table.model import ReadCurve, is_paged, stored_curve, typical_curve, unpaged_table
 from ggufkit.table.pager import pager_for
 from ggufkit.table.profile import Profile, order_keys, profile_keys
@@ -157,7 +157,7 @@ def _plan_pages(
         log.info("keeping the row order that %s has", draft.path)
         index = own.index
     else:
-        index = source_order(own.rows)
+        index = unclustered_index(own.rows)
 
     usual_trial = functools.cache(lambda: held_out or clustering.trial_on(index, None))
     if index.profiled_rows and not decision.reorder and (kept := stored_curve(draft)):
@@ -355,7 +355,7 @@ def _table_alone(draft: Draft, scale: float, main: Path) -> tuple[Draft, Planned
             "Leave out --table-only, to put the table in the model",
         )
     keys = {"general.architecture": draft.metadata["general.architecture"], **hash_keys(draft)}
-    if earlier := requantized(draft).get(TABLE):
+    if earlier := requantized_types(draft).get(TABLE):
         keys[REQUANTIZED_KEY] = Value.array(Kind.STRING, (f"{TABLE}={t}" for t in earlier))
     if scale != 1:
         keys[SCALE_KEY] = Value.of(Kind.F32, scale)

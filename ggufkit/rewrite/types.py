@@ -34,7 +34,7 @@ from ggufkit.rewrite.draft import Change, Draft, GptqContent, OutTensor
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.table import require_loadable_table, table_type_is_fixed
-from ggufkit.store.manifest import FEEDBACK_KEY, REQUANTIZED_KEY
+from ggufkit.store.manifest import GPTQ_KEY, REQUANTIZED_KEY
 from ggufkit.table.model import is_hashed_table, without_hashed_table, without_stub
 
 if TYPE_CHECKING:
@@ -151,9 +151,8 @@ def convert_for_target(
         draft = with_file_type_of_content(draft)
     if errors := review(draft).errors:  # No type can mend a fault of the header.
         more = f" (and for {len(errors) - 1} more, which `validate` lists)" if errors[1:] else ""
-        raise UsageError(
-            f"{target.name} would refuse the output for this{more}: {errors[0].message}"
-        )
+        cause = f"{target.name} would refuse the output for this{more}: {errors[0].cause}"
+        raise UsageError(cause, errors[0].remedy)
     return draft
 
 
@@ -187,9 +186,9 @@ def quantizable(draft: Draft) -> list[TensorShape]:
 
 def with_gptq(draft: Draft, calibration: "Calibration") -> Draft:
     """Have GPTQ round each matrix that gets a new type below 8 bits. Finer types gain nothing."""
-    from ggufkit.calibrate.rounding import RoundingTask  # This imports numba.
+    from ggufkit.calibrate.gptq import RoundingTask  # This imports numba.
 
-    tensors, names = [], draft.keys.texts(FEEDBACK_KEY, [])
+    tensors, names = [], draft.keys.texts(GPTQ_KEY, [])
     for whole in calibration.matrices.values():
         for old in [whole] if whole.name in draft.tensors else parts_of(draft.source, whole):
             new = draft.tensors[old.name]
@@ -199,7 +198,7 @@ def with_gptq(draft: Draft, calibration: "Calibration") -> Draft:
                 names += [part.name for part in parts_of(draft.source, old)]
     if not tensors:
         return draft
-    return draft.with_tensors(tensors).with_keys({FEEDBACK_KEY: Value.array(Kind.STRING, names)})
+    return draft.with_tensors(tensors).with_keys({GPTQ_KEY: Value.array(Kind.STRING, names)})
 
 
 def check_gptq_is_used(draft: Draft, inputs: SharedInputs, output: str) -> None:

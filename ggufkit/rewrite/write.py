@@ -108,7 +108,7 @@ def _begin(plan: Plan, job: Job) -> atomic.Transaction:
     """Return a plan's transaction, which resumes a checkpoint only if it is of this very work."""
     plan.main.parent.mkdir(parents=True, exist_ok=True)
     inputs = [(str(path.resolve()), stamp) for path, stamp in _input_stamps(plan).items()]
-    outputs = [(str(atomic.identity(file.unfinished)), file.size) for file in plan.files]
+    outputs = [(str(atomic.directory_entry(file.unfinished)), file.size) for file in plan.files]
     facts = [__version__, list(vars(Checkpoint())), job.max_memory, plan.manifest.options]
     facts += [inputs, outputs, *(task.signature for task in plan.tasks)]
     fingerprint = blake3(json.dumps(facts).encode()).hexdigest()
@@ -270,7 +270,7 @@ def _add_symlinks(plan: Plan, run: Run) -> dict[Path, Path]:
         if file.borrowed:
             destination = marker_for(file.borrowed, digest)
         else:
-            destination = atomic.identity(names[file.unfinished])
-        atomic.hidden(file.path).unlink(missing_ok=True)
-        atomic.hidden(file.path).symlink_to(destination)
+            destination = atomic.directory_entry(names[file.unfinished])
+        atomic.hidden_path(file.path).unlink(missing_ok=True)
+        atomic.hidden_path(file.path).symlink_to(destination)
     return names

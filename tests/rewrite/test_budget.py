@@ -71,7 +71,7 @@ def test_a_size_holds_every_byte_that_is_written_and_is_nearly_filled(model):
     found = types_of("out/model-6MiB.gguf")
     assert f"The n-gram table counts, and becomes {found[TABLE]}" in said
     assert not NEED_IMATRIX.intersection(found.values())
-    run("verify", model, "out/model-6MiB.gguf")
+    run("verify", model, "out/model-6MiB.gguf", "--tokens", 64)
 
 
 def test_a_size_too_small_for_the_table_is_refused_with_a_way_to_shrink_that(model):
@@ -268,6 +268,21 @@ def test_bits_go_to_the_tensor_whose_important_columns_are_rounded_worst():
     assert TYPES[types[names[0]]].bits > TYPES[types[names[1]]].bits + 1
 
 
+def test_for_a_machine_a_gpu_makes_room_for_larger_types_with_the_experts_resident():
+    source, sizes = moe_model(widths=(256,) * 4), []
+    for vram in (0, 2.001):
+        machine = {"ram_gib": 0.0025, "vram_gib": vram, "reserve_gib": 0, "ctx": 1}
+        plan = planned(source, fit=True, **machine)
+        header = qwen_shapes.write_hollow(
+            f"{vram}.gguf", plan.tasks[0].metadata, plan.tasks[0].tensors
+        )
+        assert not ggufkit.advise(header, layout="nvme", **machine).placement.is_cold("experts")
+        assert len(plan.files) == 1 and "llama-server" in plan.launch
+        sizes.append(plan.choice["size"])
+    assert 0.85 * 0.0025 * 2**30 < sizes[0] < sizes[1]
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("vram", [0, 12])
 def test_for_a_machine_it_is_the_largest_whose_experts_the_planner_keeps_resident(vram):
     qwen_shapes.write("qwen.gguf")
@@ -319,7 +334,8 @@ def test_a_dry_run_prints_the_choice_and_writes_only_the_types():
     assert types_of("a.gguf") == types_of("b.gguf")
 
 
-def test_what_makes_no_sense_is_refused(model):
+def test_what_makes_no_sense_is_refused():
+    model = moe_model(widths=(8,))
     assert "Missing argument TYPE" in refusal("quantize")
     assert "is not a size" in refusal("quantize", "--size", "big")
     assert "needs --ram-gib" in refusal("quantize", "--size", "3M", "--vram-gib", 8)

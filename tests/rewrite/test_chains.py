@@ -13,10 +13,11 @@ import ggufkit
 from ggufkit.cli.main import cli
 from ggufkit.container.model import open_model, stem_of
 from ggufkit.store.manifest import manifest_of, manifest_path, undo_files
-from ggufkit.table.paged import files_of
+from ggufkit.table.model import files_of
 from tests.helpers import HELD_OUT, contents, run, toy_model
 
-SEEDS, MOVES = range(12), 45
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 12))]
+MOVES = 45
 CANNOT_RUN = ggufkit.Policy(ignore=("key.missing", "tensor.missing"))  # a toy is only a table
 MACHINE = ("--ram-gib", 0.0005, "--reserve-gib", 0, "--ctx", 16, "--layout", "hdd")
 STEPS = [
@@ -126,7 +127,7 @@ class World:
         with_manifest = manifest_of(model) and self.random.random() < 0.7
         if moving and any(kept.main.parent.glob(f".{old}*-lent")):
             return  # the user would break a symlinked output, and not ggufkit
-        for path in paths + [manifest_path(kept.main)] * bool(with_manifest):
+        for path in paths + ([manifest_path(kept.main)] if with_manifest else []):
             new = path.with_name(path.name.replace(old, stem, 1))
             path.rename(new) if moving else shutil.copy(path, new)
         if moving:

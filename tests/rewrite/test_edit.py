@@ -125,7 +125,7 @@ def test_a_misspelt_key_that_llama_cpp_reads_is_refused_unless_it_has_a_type(toy
     said = run("repack", toy, "--set", edit, "--dry-run").stderr
     warnings = [line for line in said.splitlines() if "Did you mean" in line]
     expected = f"warning: --set adds the unknown key {key}. Did you mean {meant}?"
-    assert warnings == [expected] * bool(meant)
+    assert warnings == ([expected] if meant else [])
 
 
 def test_unset_removes_just_its_keys_and_is_exact_and_undone_to_the_byte(model):

@@ -46,7 +46,7 @@ def test_each_rung_is_what_a_run_of_its_own_writes(source, more):
 def test_the_rungs_pass_the_check_that_it_suggests(source):
     line = ladder(source).stdout.splitlines()[-1]
     assert line.count("out/Tiny-") == len(RUNGS)
-    run(*line.split()[3:])
+    run(*line.split()[3:], "--tokens", 64)
 
 
 def test_the_source_is_read_once_and_a_shared_tensor_encoded_once(source, monkeypatch):
@@ -79,7 +79,7 @@ def test_a_sharded_source_and_a_rung_that_changes_nothing(source):
     run("quantize", first, "F16", "q4_k_m", "Q3_K", "Q3_K_M", "-o", "out")
     mains = sorted(Path("out").glob("*-00001-of-*.gguf"))
     assert [path.name.split("-")[1] for path in mains] == ["F16", "Q3_K_M", "Q4_K_M"]
-    run("verify", first, *mains)
+    run("verify", first, *mains, "--tokens", 64)
 
 
 def test_finished_shards_are_closed(monkeypatch):
@@ -122,7 +122,7 @@ def test_plans_for_different_models_are_no_ladder(source):
         ggufkit.write_ladder(plans)
 
 
-@pytest.mark.parametrize("fault", [Killed, KeyboardInterrupt])
+@pytest.mark.parametrize("fault", [Killed, pytest.param(KeyboardInterrupt, marks=pytest.mark.long)])
 def test_after_a_fault_anywhere_a_rerun_resumes_and_completes_it(monkeypatch, fault):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     monkeypatch.setattr(atomic, "CHECKPOINT_SECONDS", 0)

@@ -61,13 +61,13 @@ def test_a_name_means_the_same_alone_in_a_ladder_and_in_repack(model):
 )
 def test_a_mix_gives_the_table_a_type_unless_it_is_told_another(model, options, kind):
     assert quantized(model, "Q4_K_M", *options).tensors[TABLE].type.name == kind
-    run("verify", model, "out.gguf")
+    run("verify", model, "out.gguf", "--tokens", 64)
 
 
 def test_a_mix_leaves_a_paged_table_alone(model):
     quantized(paged := cluster(model), "Q4_K_M", output="new.gguf")
     assert TABLE not in read_manifest(Path("new.manifest.json")).changed_tensors
-    run("verify", paged, "new.gguf")
+    run("verify", paged, "new.gguf", "--tokens", 64)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

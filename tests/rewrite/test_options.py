@@ -1,8 +1,9 @@
+import re
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import HELD_OUT, refusal, run
+from tests.helpers import HELD_OUT, moe_model, refusal, run
 
 LAYOUT = "latency_ms = 1\nqueue_depth = 1\nbandwidth_mb_s = 9"
 
@@ -52,6 +53,31 @@ def test_an_option_that_would_have_no_effect_is_refused(toy, options, unused):
 )
 def test_what_would_be_passed_over_on_a_clustered_model_is_refused(paged, options, words):
     assert words in refusal("repack", paged, *options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--field", "body"),
+        ("--encoding", "gbk"),
+        ("--public-corpus",),
+        ("--tokenizer", HELD_OUT),
+        ("--profile", "private.profile"),
+    ],
+    ids=lambda options: options[0],
+)
+def test_a_refusal_from_quantize_names_only_flags_that_it_has(toy, options):
+    run("profile", toy, "--corpus", HELD_OUT, "-o", "private.profile")
+    message = re.sub("`ggufkit .*?`", "", refusal("quantize", toy, "Q8_0", *options))
+    flags = set(re.findall(r"--[\w-]+", message))
+    assert flags and flags <= set(
+        re.findall(r"(?m)^  (--[\w-]+)", run("quantize", "--help").stdout)
+    )
+
+
+def test_quantize_says_to_leave_out_a_table_type_for_a_model_without_a_table():
+    said = refusal("quantize", moe_model(), "Q8_0", "--table-type", "Q8_0")
+    assert said.endswith("table. Leave out --table-type\n")
 
 
 def test_an_option_that_turns_out_idle_is_pointed_out(toy):

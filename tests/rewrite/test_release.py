@@ -197,7 +197,7 @@ def test_the_drive_must_have_room_for_all_that_is_not_linked(release, monkeypatc
     assert "Free some space" in refusal("repack", *release, "--set", "a=b", "-o", "out")
 
 
-@pytest.mark.parametrize("fault", [Killed, KeyboardInterrupt])
+@pytest.mark.parametrize("fault", [Killed, pytest.param(KeyboardInterrupt, marks=pytest.mark.long)])
 def test_after_a_fault_anywhere_a_rerun_completes_it_without_force(monkeypatch, fault):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     monkeypatch.setattr(atomic, "CHECKPOINT_SECONDS", 10**6)

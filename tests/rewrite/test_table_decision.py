@@ -4,8 +4,8 @@ import pytest
 
 from ggufkit import Options
 from ggufkit.container.types import TYPES
+from ggufkit.presets import Layout
 from ggufkit.rewrite.table import DEFAULT_HOT_BYTES, TableDecision, TableForm
-from ggufkit.store.presets import Layout
 from ggufkit.units import GIB
 
 Q8 = TYPES["Q8_0"]

@@ -14,7 +14,7 @@ from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import TABLE, TABLE_SCALE
 from ggufkit.store.manifest import read_manifest
-from ggufkit.table import pager, profiling
+from ggufkit.table import clustering, pager
 from ggufkit.table.reader import PagedTable
 from ggufkit.text.tokenizer import Tokenizer
 from tests.by_the_document import rows_by_the_document
@@ -46,7 +46,7 @@ def test_clustering_verifies_and_restores_byte_for_byte(synthetic, name):
     source = synthetic[name]
     output = cluster(source, "out.gguf", "--hot-gib", 0.002)
     assert 0 < table_files(output).paging.hot_rows < table_files(output).paging.profiled_rows
-    assert ggufkit.verify(source, [output]).verdicts[0].checks[1].status == "passed"
+    assert ggufkit.verify(source, [output], tokens=16).verdicts[0].checks[1].status == "passed"
     assert_restores(output, *source.parent.glob(f"{source.stem}.*"))
     assert (TABLE_SCALE in open_model(output).tensors) == (name == "qwen-fp8")
 
@@ -68,8 +68,8 @@ def test_a_reader_written_from_the_document_finds_every_row(synthetic, name):
     st.integers(3000, 200_000),
 )
 def test_any_paging_holds_the_same_rows(monkeypatch, row, hot_gib, profiled, buffer):
-    monkeypatch.setattr(pager, "_MAX_CHUNK", buffer * 3)
-    monkeypatch.setattr(pager, "_MAX_REGION", buffer)
+    monkeypatch.setattr(pager, "MAX_CHUNK", buffer * 3)
+    monkeypatch.setattr(pager, "MAX_REGION", buffer)
     toy = toy_model("toy.gguf", 2300, *row)
     cluster(toy, "out.gguf", "--hot-gib", hot_gib, "--max-profiled-rows", profiled, "--force")
     run("verify", toy, "out.gguf")
@@ -216,7 +216,7 @@ def test_a_held_out_window_reads_what_it_would_if_the_corpus_had_never_held_it(s
 
 def test_the_trial_of_a_large_corpus_takes_a_part_of_it_and_says_so(model, monkeypatch):
     command = ("repack", model, "--cluster-ngrams", *("--corpus", CALIBRATION) * 2, "--dry-run")
-    monkeypatch.setattr(profiling, "MAX_TRIAL_TOKENS", 1 << 16)
+    monkeypatch.setattr(clustering, "MAX_TRIAL_TOKENS", 1 << 16)
     assert re.search(r"held out of \d\d% of the corpus \(4,096 tokens", run(*command).stdout)
 
 

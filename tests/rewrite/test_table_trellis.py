@@ -1,11 +1,14 @@
 """Trellis tables, through every step and gate."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import ggufkit
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import TABLE
+from ggufkit.table.model import companion_bytes
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import (
     CALIBRATION,
@@ -142,4 +145,6 @@ def test_a_real_table_is_run_verified_and_replayed():
     assert report.passed and 0 < report.verdicts[0].checks[2].measures["mean_kld"] < 0.1
     assert ggufkit.validate(["out.gguf"]).passed
     assert ggufkit.bench("out.gguf", HELD_OUT, tokens=64).prefill.reads_per_token > 0
-    assert open_model(FIXTURE).tensors[TABLE].nbytes > 2 * table_files("out.gguf").nbytes
+    assert open_model(FIXTURE).tensors[TABLE].nbytes > 2 * companion_bytes(
+        open_model(Path("out.gguf"))
+    )

@@ -15,7 +15,7 @@ from ggufkit.container import atomic
 from ggufkit.container.model import open_model
 from ggufkit.errors import GgufkitError
 from ggufkit.table import pager
-from ggufkit.table.paged import files_of
+from ggufkit.table.model import files_of
 from tests.helpers import (
     HELD_OUT,
     contents,
@@ -76,8 +76,8 @@ def loadable():
 @pytest.fixture
 def plans(monkeypatch):
     """Two plans for one output: three shards, one of them linked, and two table files."""
-    monkeypatch.setattr(pager, "_MAX_CHUNK", 150_000)
-    monkeypatch.setattr(pager, "_MAX_REGION", 60_000)
+    monkeypatch.setattr(pager, "MAX_CHUNK", 150_000)
+    monkeypatch.setattr(pager, "MAX_REGION", 60_000)
     Path("out").mkdir()
 
     def plan(seed):
@@ -100,8 +100,15 @@ def fresh(plan=None):
     return loadable(), contents("out")
 
 
-@pytest.mark.parametrize("fault", [Killed, KeyboardInterrupt, OSError])
-@pytest.mark.parametrize("mode", ["new", "force", "checkpoints"])
+@pytest.mark.parametrize(
+    ("fault", "mode"),
+    [
+        pytest.param(*case, marks=() if case == (Killed, "force") else pytest.mark.long)
+        for case in itertools.product(
+            [Killed, KeyboardInterrupt, OSError], ["new", "force", "checkpoints"]
+        )
+    ],
+)
 def test_after_any_fault_there_is_the_old_model_the_new_or_none_and_a_rerun_completes(
     plans, monkeypatch, fault, mode
 ):

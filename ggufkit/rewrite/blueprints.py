@@ -1,1 +1,0 @@
-from ggufkit.rewrite.synth import DEFAULT_GEOMETRY as DEFAULT_GEOMETRY  # MOVED

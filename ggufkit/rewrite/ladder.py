@@ -1,1 +1,0 @@
-from ggufkit.rewrite.repack import plan_ladder as plan_ladder  # MOVED

@@ -1,1 +1,0 @@
-from ggufkit.rewrite.plan import Plan as Plan  # MOVED

@@ -1,1 +1,0 @@
-from ggufkit.rewrite.plan import write_types as write_types  # MOVED
