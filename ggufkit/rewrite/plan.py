@@ -311,7 +311,7 @@ def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
 
 
 def _other_users(folder: Path, own: Collection[Path]) -> dict[Path, Path]:
-    """Map each of `own` that another file in the folder needs to one such file, by `directory_entry`."""
+    """Map each directory entry in `own` that another file in the folder needs to such a file."""
     present = any(path.exists() for path in own)  # If none exists, only a symlink can need one.
     users: dict[Path, Path] = {}
     for entry in sorted(folder.resolve().iterdir()):
