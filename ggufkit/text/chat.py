@@ -14,8 +14,8 @@ from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure
 from ggufkit.errors import Finding, InputError
 from ggufkit.job import Job
-from ggufkit.text.documents import record_memory, rendering_memory
 from ggufkit.text.losses import Losses
+from ggufkit.text.memory import record_memory, rendering_memory
 from ggufkit.text.messages import Conversation, tool_call
 from ggufkit.text.rendering import Rendered, Renderer
 from ggufkit.text.tokenizer import ESCAPE, Tokenizer

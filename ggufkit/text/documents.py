@@ -4,14 +4,14 @@ A record holds a text, a request to a model, a reply, or a request with its repl
 lists the forms. Whatever is read is removed from the record, so that the rest can be reported.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ggufkit.errors import InputError
-from ggufkit.job import INTERPRETER_MEMORY, Job
+from ggufkit.job import Job
 from ggufkit.text.losses import Losses, prose_length
+from ggufkit.text.memory import rendering_memory, require_record_memory
 from ggufkit.text.messages import (
     Conversation,
     Json,
@@ -22,7 +22,7 @@ from ggufkit.text.messages import (
     parse_if_json,
     take_chatgpt_messages,
 )
-from ggufkit.units import MIB, format_size
+from ggufkit.units import MIB
 
 Record = tuple[str, Any]  # its place, such as "log.jsonl, line 3", and its JSON value
 
@@ -38,38 +38,6 @@ _TASK_FIELDS = ("instruction", "question", "prompt", "input")
 _ANSWER_FIELDS = ("output", "response", "answer")
 _NOT_APPENDED = ("role", "id", "type", "name", "finish_reason")  # a stream's chunks repeat these
 _MAX_HELD = 32 * MIB  # a larger request is not kept in memory for a reply that may follow
-
-
-def record_memory(job: Job) -> int:
-    """Return the bytes that one record may take. Sorting and tokenizing need the other 3/8."""
-    return max(job.max_memory - INTERPRETER_MEMORY, 64 * MIB) * 5 // 8
-
-
-def require_record_memory(size: float, place: str, job: Job) -> None:
-    if size > record_memory(job):
-        cause = f"the record is too large to read within --max-memory {format_size(job.max_memory)}"
-        raise InputError(f"{place}: {cause}", "Raise that, or split the record")
-
-
-def rendering_memory(record: object) -> int:
-    """Estimate the bytes that it takes to turn a parsed record into a prompt.
-
-    By measurement there are two copies of each string, and six of each message as it is converted.
-    A template makes three more of the longest string, as it trims that and adds to it.
-    """
-    total = longest = 0
-    pending = [record]
-    while pending:
-        size = sys.getsizeof(value := pending.pop())
-        if isinstance(value, str):
-            total, longest = total + 2 * size, max(longest, size)
-        elif isinstance(value, dict):
-            total += 6 * size
-            pending += value.values()
-        else:
-            total += size
-            pending += value if isinstance(value, list) else ()
-    return total + 3 * longest
 
 
 class Prompt(str):

@@ -1,7 +1,4 @@
-"""Read the records of JSON files, Parquet files and llama-server's log, one at a time.
-
-A record is parsed whole, so one that would not fit within --max-memory is refused beforehand.
-"""
+"""Read the records of JSON files, Parquet files and llama-server's log, one at a time."""
 
 import itertools
 import json
@@ -13,44 +10,16 @@ from typing import IO, Any
 
 from ggufkit.errors import InputError
 from ggufkit.job import Job
-from ggufkit.text.documents import (
-    USUAL_FIELDS,
-    Record,
-    holds_text,
-    join_chunks,
-    require_record_memory,
-)
+from ggufkit.text.documents import USUAL_FIELDS, Record, holds_text, join_chunks
 from ggufkit.text.losses import Losses
+from ggufkit.text.memory import MAX_RECORD, require_record_memory, require_room_to_parse
 from ggufkit.text.messages import parse_if_json
-from ggufkit.units import MIB
-
-MAX_RECORD = 32 * MIB  # characters of JSON, however much memory there is
 
 _BLOCK = 1 << 18  # characters
 _PARQUET_ROWS = 64
-_BYTES_PER_VALUE = 72  # once parsed; an object takes three times as many
-# Python stores a whole string in as many bytes for each character as its widest one needs.
-_WIDE_CHARACTERS = {4: re.compile("[\U00010000-\U0010ffff]"), 2: re.compile("[\u0100-\uffff]")}
-_WIDE_ESCAPES = {4: re.compile(r"\\u[dD][89abAB]"), 2: re.compile(r"\\u(?!00)")}
 _SEPARATORS = re.compile(r"[\s,]*")
 _decode = json.JSONDecoder(strict=False).raw_decode
 log = logging.getLogger(__name__)
-
-
-def _require_room_to_parse(texts: list[str], place: str, job: Job) -> None:
-    """Refuse the JSON in `texts` if it is too long, or if parsing it may take too much memory."""
-    if (length := sum(map(len, texts))) > MAX_RECORD:
-        raise InputError(f"{place}: over {MAX_RECORD // MIB} MiB long", "Split or remove it")
-    width = _width([text for text in texts if not text.isascii()], _WIDE_CHARACTERS)
-    parsed_width = max(width, _width(texts, _WIDE_ESCAPES))
-    values = sum(3 * text.count("{") + text.count("[") + text.count(",") for text in texts)
-    # The text stays while it is parsed, and the parser builds strings with a quarter to spare.
-    size = length * (width + 1.25 * parsed_width) + _BYTES_PER_VALUE * values
-    require_record_memory(size, place, job)
-
-
-def _width(texts: list[str], signs: dict[int, re.Pattern[str]]) -> int:
-    return next((width for width, sign in signs.items() if any(map(sign.search, texts))), 1)
 
 
 def looks_like_records(head: str, field: str | None) -> bool:
@@ -107,7 +76,7 @@ def _read_more(stream: IO[str], text: str, place: str, job: Job) -> str:
     """Read on after the start of a record. A long one grows by half, so that retries stay few."""
     room = max(MAX_RECORD - len(text), 1)  # one character more shows that it is too long
     more = stream.read(min(max(len(text) // 2, _BLOCK), room))
-    _require_room_to_parse([text, more], place, job)
+    require_room_to_parse([text, more], place, job)
     return more
 
 
@@ -122,9 +91,8 @@ def parquet_records(path: Path, field: str | None) -> Iterator[Record]:
     def is_wanted(column: Any) -> bool:
         """Leave out columns of images and sound, which are large."""
         kind = str(column.type)
-        return column.name in names or (
-            "binary" not in kind and ("string" in kind or "json" in kind)
-        )
+        is_text = "binary" not in kind and ("string" in kind or "json" in kind)
+        return is_text or column.name in names
 
     names = (field, field.partition(".")[0]) if field else USUAL_FIELDS
     try:
@@ -232,12 +200,12 @@ def _plain_log_entries(stream: IO[str], name: str, job: Job) -> Iterator[Record]
             start = start if pieces else f"{name}, line {number}"
         pieces.append(piece)
         length += len(piece)
-        if length > next_check:
+        if length > next_check:  # refuse a long entry before all of it has been read
             pieces, next_check = [_join_entry(pieces, start, job)], length * 3 // 2
     if pieces:
         yield start, _join_entry(pieces, start, job)
 
 
 def _join_entry(pieces: list[str], place: str, job: Job) -> str:
-    _require_room_to_parse(pieces, place, job)
+    require_room_to_parse(pieces, place, job)
     return "".join(pieces)

@@ -11,7 +11,8 @@ import pytest
 from ggufkit.errors import InputError
 from ggufkit.job import INTERPRETER_MEMORY, Job
 from ggufkit.text.corpus import Corpus, read_tokens
-from ggufkit.text.records import MAX_RECORD, json_records
+from ggufkit.text.memory import MAX_RECORD
+from ggufkit.text.records import json_records
 from ggufkit.units import MIB
 from tests.helpers import FIXTURE, put, refusal
 from tests.text.conversations import said
