@@ -51,7 +51,7 @@ def exec_command(
     model: tuple[Path, ...],
     print_env: bool,
     build_bridge: Path | None,
-    **rest: Any,
+    **choices: Any,
 ) -> None:
     """Run a llama.cpp program with the bridge, which streams experts and serves paged tables.
 
@@ -70,7 +70,7 @@ def exec_command(
         return say(str(ggufkit.build_bridge(build_bridge)))
     if not program and not print_env:
         raise click.UsageError("Name the program after --, as in: exec model.gguf -- llama-server")
-    launch = ggufkit.plan_launch(options.one_model(model), () if print_env else program, **rest)
+    launch = ggufkit.plan_launch(options.one_model(model), () if print_env else program, **choices)
     if not print_env:
         replace_process(launch.command, launch.variables)
     for name, value in launch.variables.items():

@@ -17,6 +17,8 @@ _LEAST_CHECKPOINTS = 2  # With fewer in a slot, every turn of a chat reads its p
 
 @dataclass(frozen=True)
 class ServerLimits:
+    """How much llama-server may keep beside the model."""
+
     slots: int
     checkpoints: int  # for each slot
     prompt_cache_mib: int

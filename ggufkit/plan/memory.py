@@ -153,9 +153,8 @@ def demand_of(
 
 def model_demand(model: Model, usage: Usage | None, context: int, sequences: int = 1) -> Demand:
     """Return the demand of a model whose files exist, with its table as it is."""
-    return demand_of(
-        model, usage, table_demand(model, *paging_and_curve(model)), context, sequences
-    )
+    table = table_demand(model, *paging_and_curve(model))
+    return demand_of(model, usage, table, context, sequences)
 
 
 @dataclass(frozen=True)
@@ -239,6 +238,7 @@ class MemoryBudget:
         return self.experts.largest_layer if self.experts and is_needed else 0
 
     def describe_needs(self) -> str:
+        """List the needs for a message. One that a caller has added is named by its key."""
         words = _NEEDS_IN_WORDS | {key: key for key in self.needs if key not in _NEEDS_IN_WORDS}
         needs = ((self.needs.get(key), purpose) for key, purpose in words.items())
         return ", ".join(f"{format_size(size)} for {purpose}" for size, purpose in needs if size)

@@ -294,6 +294,7 @@ def _room_for(model: Model, command: Command, machine: Machine) -> _Room:
     gpu = replace(gpu, cpu_expert_layers=max(gpu.cpu_expert_layers, on_cpu))
     budget = memory_budget(demand, machine, gpu)
     needs = budget.needs | {"other files": command.other_files_size()}
+    needs["buffers and a margin"] = needs.pop("reserve")  # `exec` has no --reserve-gib.
     default_slots = demand.extra_slots if command.serves and not command.slots else 0
     experts = int(budget.experts.footprint[-1]) if budget.experts else 0
     fits = experts <= max(machine.ram - sum(needs.values()) - default_slots, 0)
