@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import zstandard
 
+from ggufkit.compression import zstd
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
 from ggufkit.rewrite.output.writer import write
@@ -109,7 +109,7 @@ def main():
         model = open_model(path)
         tokenizer = Tokenizer(model)
         parts = list(counted(model, tokenizer, Path(folder)))
-        data = zstandard.compress("".join(lines(parts, tokenizer)).encode(), 19)
+        data = zstd.compress("".join(lines(parts, tokenizer)).encode(), 19)
     assert len(data) <= MAX_BYTES, len(data)
     STARTER.write_bytes(data)
     for kind in WEIGHTS:

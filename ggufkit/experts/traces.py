@@ -22,13 +22,13 @@ from typing import IO
 
 import numpy as np
 
+from ggufkit.compression import decompress
 from ggufkit.container.model import MAX_BLOCKS
 from ggufkit.decoding import is_text, open_text
 from ggufkit.errors import InputError
 from ggufkit.experts.shape import Experts
 from ggufkit.experts.usage import Choice, Pairs
 from ggufkit.job import progress
-from ggufkit.text.files import decompress
 
 _MAX_IDS = 1 << 20  # in one record
 _BATCH = 1 << 18  # pairs

@@ -4,7 +4,6 @@ The counts may come from text, recordings and other profiles, and may exceed mem
 sort by hash adds them up, and a second one ranks them. The starter profile is made here too.
 """
 
-import io
 import json
 import tempfile
 import weakref
@@ -13,9 +12,9 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import zstandard
 from numpy.typing import NDArray
 
+from ggufkit.compression import zstd
 from ggufkit.container.atomic import require_room
 from ggufkit.container.model import Structure
 from ggufkit.errors import InputError
@@ -104,7 +103,8 @@ class NgramCounter:
         for band, sorter in enumerate(self._sorters):
             hashes, entries = batch[:, band].copy(), np.empty(len(batch), ENTRY)
             shorter = batch[:, band - 1].copy() if band % self._bands_per_module else hashes[:0]
-            sorter.add(entries[: _count_windows(hashes, shorter, band, self._tokens, entries)])
+            found = _count_windows(hashes, shorter, band, self._tokens, entries)
+            sorter.add(_keep_first(entries, found))
         self._tokens += len(batch)
 
     def add_profile(self, profile: Profile) -> None:
@@ -267,9 +267,18 @@ def _count_windows(hashes: Array, shorter: Array, band: int, start: int, entries
     return found
 
 
+def _keep_first(entries: Entries, count: int) -> Entries:
+    """Return the first entries. A few are copied, since a view would keep the whole array alive."""
+    return entries[:count].copy() if count < len(entries) // 4 else entries[:count]
+
+
+def _sum_equal_hashes(entries: Entries) -> Entries:
+    return _keep_first(entries, _fold_equal_hashes(entries))
+
+
 @kernel
-def _sum_equal_hashes(entries: Array) -> Array:
-    """Fold neighbours with equal hashes, in place, into the one that occurred first."""
+def _fold_equal_hashes(entries: Array) -> int:
+    """Fold neighbours with equal hashes into the one that occurred first, and count the rest."""
     kept = 0
     for i in range(len(entries)):
         if kept and entries[kept - 1]["hash"] == entries[i]["hash"]:
@@ -281,7 +290,7 @@ def _sum_equal_hashes(entries: Array) -> Array:
         else:
             entries[kept] = entries[i]
             kept += 1
-    return entries[:kept]
+    return kept
 
 
 def starter_profile(geometry: Geometry, binding: Binding, tokenizer: Tokenizer) -> Profile:
@@ -291,8 +300,7 @@ def starter_profile(geometry: Geometry, binding: Binding, tokenizer: Tokenizer) 
     a number of `windows`, and the `pieces` of text whose n-grams were used in about that many.
     """
     parts, tokens = [], 0
-    with open(STARTER, "rb") as file:
-        lines = io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(file))
+    with zstd.open(STARTER) as lines:
         for record in map(json.loads, lines):
             pieces = tokenizer.encode_all(record["pieces"])
             parts.append(_entries_of_pieces(geometry, pieces, record["windows"], tokens))

@@ -28,9 +28,9 @@ from typing import IO, Annotated, Any
 
 import msgspec
 import numpy as np
-import zstandard
 from numpy.typing import NDArray
 
+from ggufkit.compression import ZSTD_MAGIC, zstd
 from ggufkit.container.metadata import Kind, Value, text, u64
 from ggufkit.container.model import Model, Structure
 from ggufkit.errors import InputError, UsageError
@@ -41,7 +41,6 @@ from ggufkit.table.geometry import Binding, Geometry
 from ggufkit.table.model import paging_of
 from ggufkit.table.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.table.recording import Recording
-from ggufkit.text.files import zstd
 from ggufkit.units import MIB
 
 VERSION = 3  # Version 2 added calibrations, and version 3 the mark of public text.
@@ -60,6 +59,11 @@ _COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"
 ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4"), *_TAGS])
 Entries = NDArray[np.void]
 _OPENING = struct.Struct("<8sII")
+_ZSTD_OPTIONS: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+    zstd.CompressionParameter.nb_workers: 1,
+}
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 log = logging.getLogger(__name__)
 
@@ -149,7 +153,7 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
     }
     measured = profile.measured
     text = json.dumps(header | ({"measured": measured.to_json()} if measured else {})).encode()
-    frame = zstandard.ZstdCompressor(level=1, write_checksum=True, threads=1).compressobj()
+    frame = zstd.ZstdCompressor(options=_ZSTD_OPTIONS)
     yield frame.compress(_OPENING.pack(MAGIC, VERSION, len(text)) + text)
     yield from map(frame.compress, measured.data() if measured else ())
     for block in _in_blocks(profile.entries()):
@@ -229,7 +233,7 @@ class _StoredProfile:
         with self.open_file() as file:
             if (start := file.read(8)) == RECORDING_MAGIC:
                 raise InputError(f"{name} is a recording", "Give it to `ggufkit profile --merge`")
-            if not start.startswith(zstandard.FRAME_HEADER):
+            if not start.startswith(ZSTD_MAGIC):
                 raise foreign
             file.seek(0)
             try:

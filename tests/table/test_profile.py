@@ -1,16 +1,19 @@
 import collections
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
-import zstandard
 
+from ggufkit.compression import zstd
 from ggufkit.container.metadata import Kind, Value
 from ggufkit.container.model import open_model
+from ggufkit.job import Job
 from ggufkit.table import counting
-from ggufkit.table.geometry import read_geometry
+from ggufkit.table.geometry import binding_of, read_geometry
 from ggufkit.table.hashing import Hasher
 from ggufkit.table.profile import read_profile
+from ggufkit.units import MIB
 from tests.helpers import CALIBRATION, HELD_OUT, flip, parts_of, refusal, run, toy_model, write_gguf
 
 
@@ -50,6 +53,18 @@ def test_counts_and_order_are_exact_even_through_the_external_sort(toy, monkeypa
     assert counts("p") == counted_plainly(toy, tokens)
 
 
+def test_memory_does_not_grow_with_a_text_that_repeats_itself(toy):
+    geometry = read_geometry(model := open_model(toy))
+    counter = counting.NgramCounter(binding_of(model, geometry), geometry, Path(), Job())
+    batch = Hasher(geometry)(np.resize(np.arange(3, 50, dtype=np.int32), counting.BATCH_TOKENS))
+    counter.add_hashes([batch])
+    tracemalloc.start()
+    counter.add_hashes([batch] * 10)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 4 * MIB
+
+
 def test_profiles_from_many_machines_add_up_and_min_count_applies_last(toy):
     for name, seed in (("a", 1), ("b", 2)):
         random_tokens(f"{name}.npy", 3 * counting.WINDOW, seed)
@@ -84,7 +99,7 @@ def test_a_damaged_profile_is_refused(toy, damage):
     if damage == "flip":
         flip(path, len(data) // 3)
     elif damage == "newer":
-        path.write_bytes(zstandard.compress(b"GKPROFIL\x04" + bytes(7)))
+        path.write_bytes(zstd.compress(b"GKPROFIL\x04" + bytes(7)))
     else:
         changed = {"cut": data[:-5], "cut checksum": data[:-2], "trailer": data + b"more data"}
         path.write_bytes(changed.get(damage, b"hello"))

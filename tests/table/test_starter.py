@@ -2,8 +2,8 @@ import json
 import re
 
 import pytest
-import zstandard
 
+from ggufkit.compression import zstd
 from ggufkit.table.counting import STARTER
 from oracles.texts import unseen
 from oracles.texts.open_sources import SOURCES
@@ -16,7 +16,7 @@ PERMITTED = {"public domain", "Apache-2.0", "BSD-3-Clause", "MIT", "PostgreSQL",
 @pytest.fixture(scope="module")
 def hottest():
     """The pieces in the file's first two million bytes."""
-    with zstandard.open(STARTER) as file:
+    with zstd.open(STARTER) as file:
         lines = file.read(2_000_000).split(b"\n")[:-1]
     return "\0".join(piece for line in lines for piece in json.loads(line)["pieces"])
 
