@@ -49,7 +49,7 @@ def test_a_paged_model_is_sound_and_its_manifests_restore_each_step(samples):
 def test_trellis_rows_still_stand_for_the_same_floats(samples):
     trunk = samples / "trellis" / "trellis.gguf"
     run("validate", trunk, *UNPUBLISHED_TOY)
-    assert all(section.pages for section in table_files(trunk).paging.sections)
+    assert all(section.pages for section in table_files(trunk).paging.parts)
     run("repack", trunk, "--table-only", "--table-type", "F32", "-o", "floats.gguf")
     _, shape, data = parts_of("floats.gguf")[1]["per_layer_token_embd.weight"]
     for rows in (np.frombuffer(data, np.float32).reshape(shape[::-1]), rows_by_the_document(trunk)):

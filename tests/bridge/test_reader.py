@@ -64,7 +64,7 @@ def test_every_row_is_served_and_each_cold_page_is_read_once(program, toy, hot_g
     files = table_files(cluster(toy, "out.gguf", "--hot-gib", hot_gib, "--max-profiled-rows", 9999))
     rows, (hot_hits, pages) = gather(program, files)
     assert np.array_equal(rows, rows_by_the_document("out.gguf"))
-    assert pages == files.paging.sections[1].pages
+    assert pages == files.paging.cold.pages
     assert hot_hits == 2 * min(files.paging.hot_rows, files.paging.rows)
 
 
