@@ -131,10 +131,6 @@ class TableFiles:
     def paths(self) -> list[Path]:
         return [header.path for header in self.headers]
 
-    @property
-    def nbytes(self) -> int:  # OLD: companion_bytes(model)
-        return sum(header.file_size for header in self.headers)
-
 
 def open_table_files(model: Model) -> TableFiles:
     """Find a paged model's hot and cold file, and check that they belong to its trunk."""

@@ -16,8 +16,7 @@ from ggufkit.kernels import Array, copy_row, kernel
 from ggufkit.table import pages
 from ggufkit.table.format import PARTS, TablePart
 from ggufkit.table.geometry import Geometry, keys_mismatch_error, require_shape
-from ggufkit.table.index import Index
-from ggufkit.table.index import read_index as read_index  # OLD: import it from table.index
+from ggufkit.table.index import Index, read_index
 from ggufkit.table.model import TableFiles, is_paged, open_table_files
 from ggufkit.units import MIB, ceil_div
 

@@ -127,6 +127,3 @@ def windows_of(parts: Iterable[Hashes]) -> list[Hashes]:
     for _ in picker.others(parts):
         pass
     return picker.picked
-
-
-Order = RowOrder  # MOVED
