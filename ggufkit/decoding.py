@@ -36,8 +36,6 @@ _MOJIBAKE = re.compile(r"\xc3[\xa0-\xbf]|\xe2\u20ac|[\xc0-\xff]{6}|([^\W\0-\x7f]
 _NAME_IT = "Name its encoding with --encoding, or save it as UTF-8"
 log = logging.getLogger(__name__)
 
-Undecodable = InputError  # OLD: InputError
-
 
 def require_encoding(name: str) -> None:
     try:

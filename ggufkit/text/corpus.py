@@ -173,13 +173,6 @@ def as_prompts(chunks: NDArray[np.int32], prefix: list[int]) -> NDArray[np.int32
     return chunks
 
 
-_PIECE = 1 << 16  # OLD: tokenizer.PIECE
-
-
-def _cut(stream: IO[str], seams: Tokenizer) -> Iterator[str]:  # OLD: Tokenizer.read_pieces
-    return seams.read_pieces(stream, _PIECE)
-
-
 def _name_of(path: Path) -> str:
     return "standard input" if path == STDIN else str(path)
 

@@ -46,7 +46,6 @@ class Tokenizer(TokenizerSpec):
     ) -> None:
         super().__init__(model)
         self._file, self._threads = file, threads
-        self.seams = self  # OLD: read_pieces
         self._splits_words = self.family not in ("llama", "gemma4")
 
     def encode(self, text: str) -> Tokens:

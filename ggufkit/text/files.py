@@ -1,2 +1,0 @@
-from ggufkit.compression import decompress as decompress  # MOVED
-from ggufkit.compression import zstd as zstd  # MOVED

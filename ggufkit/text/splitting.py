@@ -1,1 +1,0 @@
-from ggufkit.text.vocabulary import PRE_TOKENIZERS as SPLITTINGS  # noqa  # MOVED
