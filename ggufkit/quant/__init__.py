@@ -1,1 +1,1 @@
-"""Encoding and decoding tensor types: one module for each block format."""
+"""Encoding and decoding tensors, and choosing a type for each."""

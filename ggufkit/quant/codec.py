@@ -1,10 +1,9 @@
-"""Floats to blocks and back, for any type and any number of whole blocks."""
+"""Encoding floats as blocks of any type, decoding them, and measuring what was lost."""
 
 import functools
 import importlib
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,60 +12,44 @@ from numpy.typing import NDArray
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
-from ggufkit.kernels import Array
-from ggufkit.quant import trellis
-from ggufkit.quant.formats import FORMATS, is_trellis
+from ggufkit.kernels import Array, kernel
+from ggufkit.quant import simd as v
+from ggufkit.quant.formats import FORMATS, TYPICAL_ERRORS, is_trellis, row_of
+from ggufkit.quant.layout import Kernels
 from ggufkit.quant.simd import LANES
 from ggufkit.quant.tiles import MAX_HALF, TILE
-
-# Decoders for the types that ggufkit does not encode: the gguf package's, and those it lacks.
-
-
-_PLAIN = {"I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "F64": "<f8"}
-
-
-def decode_other(kind: TensorType, data: Array) -> Array:
-    """`data` is a byte vector of whole blocks."""
-    if kind.name in _PLAIN:
-        return data.view(_PLAIN[kind.name]).astype(np.float32)
-    blocks = data.reshape(-1, kind.size)
-    scale_size = 4 if kind.name == "Q8_K" else 2
-    d = blocks[:, :scale_size].view(f"<f{scale_size}")
-    match kind.name:
-        case "Q8_1" | "Q8_K":  # the scale, in Q8_1 a sum, then signed bytes
-            levels = blocks[:, 4 : 4 + kind.block].view(np.int8)
-        case "Q1_0":  # the scale, then a bit for each value: -1 or 1
-            levels = 2 * np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.int8) - 1
-        case _:
-            import gguf
-
-            return gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id))
-    values: Array = d.astype(np.float32) * levels
-    return values
-
+from ggufkit.quant.types import trellis
 
 Floats = NDArray[np.float32]
+SLICE = 1 << 17  # values to convert at a time, so that they stay in the processor's cache
+SAFE_SQUARES = MAX_HALF**2  # values whose squares add up to no more fit every type
 _LEAST_IMPORTANCE = 1e-4  # of the mean; a value that no text reached still counts a little
+_PLAIN_TYPES = {"I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "F64": "<f8"}
+_SUMMED_AS_F32 = 1024  # values, before their sum is added to one in double precision
+_STRETCH = 0.8  # of a type's typical squared error
+_HEAVY = 3.0  # times the median importance: a column that gets half the stretch
+_SAFE_EXPONENT = 10  # of a value that every type can hold
+_MUCH_WORSE = 2.0  # times the squared error
 
 
 @functools.cache
-def _kernel(verb: str, type_name: str) -> Callable[..., None]:
-    row = FORMATS[type_name]
-    module = importlib.import_module(f"{__package__}.{row.module}")
-    suffix = "_" + row.name.lower().replace("8_e4m3", "p8") if row.module == "floats" else ""
-    found: Callable[..., None] = getattr(module, verb + suffix)
-    return found
+def kernels_of(type_name: str) -> Kernels:
+    """Import the module that a type's row names, and return the type's kernels."""
+    module = importlib.import_module(f"ggufkit.quant.types.{FORMATS[type_name].module}")
+    kernels: Kernels = getattr(module, type_name)
+    return kernels
 
 
 @dataclass(frozen=True)
 class Importance:
-    """How much each value of a row matters, laid out for the encoders."""
+    """How much each column's error matters, laid out for the encoders."""
 
-    weights: Floats  # whole rows and whole tiles
+    weights: Floats  # repeated to fill whole tiles, with a mean of 1
     even: bool
 
     @classmethod
     def of(cls, row: Array) -> "Importance":
+        """Prepare one row of an imatrix, or the diagonal of a Hessian."""
         mean = row.mean(dtype=np.float64)
         if not mean > 0 or row.min() == row.max():
             return EVEN
@@ -80,8 +63,8 @@ EVEN = Importance(np.ones(TILE, np.float32), even=True)
 def encode(
     kind: TensorType, values: Floats, importance: Importance = EVEN, out: Array | None = None
 ) -> Array:
-    """`values` starts at the start of a row. Those beyond the type's range saturate, and NaN and
-    Inf give finite nonsense, so check for them."""
+    """Encode whole blocks of values, which start at the start of a row, as a flat byte array.
+    Values beyond the type's range saturate, and NaN and Inf give finite nonsense."""
     values = values.reshape(-1)
     if out is None:
         out = np.empty(kind.nbytes(values.shape), np.uint8)
@@ -89,7 +72,8 @@ def encode(
     if is_trellis(kind):
         trellis.encode(kind, values, out)
         return out
-    encoder, whole = _kernel("encode", kind.name), len(values) // TILE * TILE
+    encoder, whole = kernels_of(kind.name).encode, len(values) // TILE * TILE
+    assert encoder
     weights, cut = importance.weights, kind.nbytes([whole])
     encoder(values[:whole], weights, not importance.even, out[:cut])
     if whole < len(values):
@@ -101,7 +85,7 @@ def encode(
 
 
 def decode(kind: TensorType, data: Array, out: Floats | None = None) -> Floats:
-    """`data` holds whole blocks, as bytes. The result is flat."""
+    """Decode the bytes of whole blocks as a flat array of floats."""
     data = np.ascontiguousarray(data).reshape(-1)
     count = len(data) // kind.size * kind.block
     if out is None:
@@ -112,9 +96,9 @@ def decode(kind: TensorType, data: Array, out: Floats | None = None) -> Floats:
         return out
     if kind.name not in FORMATS:
         with np.errstate(all="ignore"):
-            out[:] = decode_other(kind, data).reshape(-1) if count else 0
+            out[:] = _decode_without_kernel(kind, data).reshape(-1) if count else 0
         return out
-    decoder, whole = _kernel("decode", kind.name), count // LANES * LANES
+    decoder, whole = kernels_of(kind.name).decode, count // LANES * LANES
     decoder(data[: kind.nbytes([whole])], out[:whole])
     if whole < count:
         padded, last = np.zeros(kind.nbytes([LANES]), np.uint8), np.empty(LANES, np.float32)
@@ -124,20 +108,145 @@ def decode(kind: TensorType, data: Array, out: Floats | None = None) -> Floats:
     return out
 
 
-# Finding values that are too large for a type.
-#
-# Most types store their scales as F16, and an encoder clamps a scale that overflows. How large a
-# value that allows depends on the type, and on the other values in the block. But rounding is alike
-# at every power of two, so a block is out of range if a smaller copy of it is rounded much better.
+def _decode_without_kernel(kind: TensorType, data: Array) -> Array:
+    """Decode a type that has no row: by the gguf package, or with NumPy where that lacks it."""
+    if kind.name in _PLAIN_TYPES:
+        return data.view(_PLAIN_TYPES[kind.name]).astype(np.float32)
+    blocks = data.reshape(-1, kind.size)
+    scale_size = 4 if kind.name == "Q8_K" else 2
+    d = blocks[:, :scale_size].view(f"<f{scale_size}")
+    match kind.name:
+        case "Q8_1" | "Q8_K":  # the scale, in Q8_1 a sum, then signed bytes
+            levels = blocks[:, 4 : 4 + kind.block].view(np.int8)
+        case "Q1_0":  # the scale, then a bit for each value: -1 or 1
+            levels = 2 * np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.int8) - 1
+        case _:
+            import gguf
+
+            return gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id))
+    return np.asarray(d.astype(np.float32) * levels)
 
 
-SAFE_SQUARES = MAX_HALF**2  # values whose squares add up to no more fit every type
-_SAFE_EXPONENT = 10  # of the largest value in a smaller copy
-_MUCH_WORSE = 2.0  # times the squared error
+# ---- Converting, with the error measured ----
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums of squares: of the values, and of what encoding changed."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(self.signal + other.signal, self.noise + other.noise)
+
+
+class NotFiniteError(Exception):
+    """A row of a matrix holds NaN or Inf. Callers add their own offset, and name the tensor."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+def require_finite(rows: Floats, first_row: int = 0) -> None:
+    if not (finite := np.isfinite(rows).all(axis=1)).all():
+        raise NotFiniteError(first_row + int(finite.argmin()))
+
+
+def convert_rows(
+    source: TensorType,
+    rows: Array,
+    target: TensorType,
+    importance: Importance = EVEN,
+    out: Array | None = None,
+) -> tuple[Array, Loss]:
+    """Re-encode [row, byte] of one type as [row, byte] of another. Raise NotFiniteError for NaN
+    or Inf."""
+    width = rows.shape[1] // source.size * source.block
+    if out is None:
+        out = np.empty((len(rows), target.nbytes([width])), np.uint8)
+    step, loss = max(SLICE // width // LANES, 1) * LANES, Loss()
+    stretched = row_of(target).stretched and not importance.even
+    stretch = stretch_of(target, importance.weights[:width]) if stretched else None
+    for start in range(0, len(rows), step):
+        values, place = decode(source, rows[start : start + step]), out[start : start + step]
+        measured = encode_measured(target, values, place.ravel(), importance, stretch)
+        if measured is None:
+            require_finite(values.reshape(-1, width), start)
+        loss += measured or Loss()
+    return out, loss
+
+
+def stretch_of(kind: TensorType, importance: Array) -> Array:
+    """Return a factor for each column, which makes up for the way that coarse types shrink values.
+
+    The rounding with the least error is shorter than its source, by about its own squared error.
+    That bias has one sign in every layer, so it adds up where noise would cancel. The columns that
+    matter most are rounded closely and do not shrink, so only the others are stretched.
+
+    On SmolLM2 with an imatrix, this takes 5 to 8% off the KL divergence of the IQ2 types, and none
+    off that of others. With GPTQ it takes off 12 to 14%, and 3% at IQ3_S.
+    """
+    heavy = _HEAVY * np.median(importance)
+    extra = _STRETCH * TYPICAL_ERRORS[kind.name] / (1 + importance / heavy)
+    return np.asarray(1 + extra, np.float32)
+
+
+def encode_measured(
+    kind: TensorType,
+    values: Floats,
+    out: Array,
+    importance: Importance = EVEN,
+    stretch: Array | None = None,
+) -> Loss | None:
+    """Encode values into `out` and return the loss, or None if any value is NaN or Inf."""
+    values = values.reshape(-1)
+    aimed_at = values if stretch is None else values.reshape(-1, len(stretch)) * stretch
+    loss = loss_between(values, decode(kind, encode(kind, aimed_at, importance, out)))
+    return loss if np.isfinite(loss.signal) else None
+
+
+def loss_between(values: Floats, decoded: Floats) -> Loss:
+    signal, noise = _sums_of_squares(values, decoded)
+    if np.isfinite(signal + noise):
+        return Loss(signal, noise)
+    with np.errstate(invalid="ignore"):
+        wide = values.astype(np.float64)  # they may be finite, but too large to square in 32 bits
+        return Loss(float(wide @ wide), float(np.square(wide - decoded).sum()))
+
+
+@kernel
+def _sums_of_squares(values: Array, decoded: Array) -> tuple[float, float]:
+    signal = noise = 0.0
+    whole = len(values) // LANES * LANES
+    for start in range(0, whole, _SUMMED_AS_F32):
+        xx, ee = v.floats(0.0), v.floats(0.0)
+        for i in range(start, min(start + _SUMMED_AS_F32, whole), LANES):
+            x = v.load(values, i)
+            error = x - v.load(decoded, i)
+            xx, ee = xx + x * x, ee + error * error
+        signal, noise = signal + v.total(xx), noise + v.total(ee)
+    for i in range(whole, len(values)):
+        signal += values[i] ** 2
+        noise += (values[i] - decoded[i]) ** 2
+    return signal, noise
+
+
+# ---- Values that are too large for a type ----
+
+
+def surely_in_range(values: Floats) -> bool:
+    """Tell quickly that values are finite and fit every type. False means that they may not."""
+    return bool(_sums_of_squares(values, values)[0] <= SAFE_SQUARES)
 
 
 def out_of_range(kind: TensorType, values: Floats) -> float | None:
-    """Returns the largest finite value that `kind` cannot hold, if there is one."""
+    """Return the largest finite value that a type cannot hold, if there is one.
+
+    An encoder clamps a scale that overflows its f16. How large a value that allows depends on the
+    type, and on the other values in the block. But rounding is alike at every power of two, so a
+    block is out of range if a smaller copy of it is rounded much better.
+    """
     blocks = values.reshape(-1, kind.block)
     peaks = np.abs(blocks).max(axis=1)
     large = (peaks > MAX_HALF) & np.isfinite(peaks)
@@ -151,21 +260,21 @@ def out_of_range(kind: TensorType, values: Floats) -> float | None:
     return None if sound.all() else float(peaks[~sound].max())
 
 
+def _squared_errors(kind: TensorType, blocks: Floats) -> Array:
+    decoded = decode(kind, encode(kind, blocks)).reshape(blocks.shape)
+    return np.asarray(np.square(decoded.astype(np.float64) - blocks).sum(axis=1))
+
+
 def require_in_range(kind: TensorType, values: Floats, name: str) -> None:
-    """Raises UsageError if some of these values of the tensor `name` do not fit `kind`."""
+    """Raise UsageError if some of these values of the tensor `name` are too large for a type."""
     if (value := out_of_range(kind, values)) is not None:
         raise beyond_range(name, kind.name, f"holds a value of size {value:.3g}, which is")
 
 
 def beyond_range(name: str, type_name: str, finding: str) -> UsageError:
+    """Return the error for a tensor that a type cannot hold. `finding` follows its name."""
     keep = "--table-type keep" if name == TABLE else f"--tensor-type '^{re.escape(name)}$=keep'"
     return UsageError(
         f"{name} {finding} beyond the range of {type_name}",
         f"Keep its type with {keep}, or choose BF16 or F32, which hold any value",
     )
-
-
-def _squared_errors(kind: TensorType, blocks: Floats) -> Array:
-    decoded = decode(kind, encode(kind, blocks)).reshape(blocks.shape)
-    errors: Array = np.square(decoded.astype(np.float64) - blocks).sum(axis=1)
-    return errors

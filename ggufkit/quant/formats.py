@@ -13,54 +13,61 @@ from ggufkit.errors import UsageError
 from ggufkit.units import ceil_div
 
 
-class Keeps(enum.IntEnum):
-    """What rounding to a type keeps of two neighbouring values, whatever scale it picks."""
+class Preserves(enum.IntEnum):
+    """What rounding to a type preserves of two neighbouring values, whatever scale it picks."""
 
     NOTHING = 0
     ORDER = 1  # each goes to its nearest level, so the smaller cannot end up the larger
     SIGNS = 2  # a codebook holds the magnitudes, and every value has a bit for its sign
-    ONE_SIGN = 3  # eight values have seven such bits, so that one of the eight may be wrong
+    SEVEN_SIGNS = 3  # eight values have seven such bits, so that one of the eight may be wrong
+
+
+NOTHING, ORDER, SIGNS, SEVEN_SIGNS = Preserves
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    module: str  # in quant/types/, which defines the type's `Kernels` under the type's name
+    module: str  # in quant/types/, with a `Kernels` of the type's name, unless it is a trellis
     file_type: int | None  # `general.file_type`; None if a whole model cannot get this type
     error: float | None  # mean squared error over mean squared weight, as measured on SmolLM2
     fallback: str = ""  # what llama-quantize takes where a row is no whole number of blocks
-    keeps: Keeps = Keeps.ORDER
+    preserves: Preserves = ORDER
     needs_imatrix: bool = False  # it loses too much without one, so llama-quantize refuses it
     stretched: bool = False  # with an imatrix, its input is scaled up: see `codec.stretch_of`
     float_limit: float = 1e-7  # the relative RMS error that `verify` allows a float type
 
+    @property
+    def keeps(self) -> Preserves:  # OLD: preserves
+        return self.preserves
+
 
 # From the fewest bits to the most.
 _ROWS = (
-    Format("IQ1_S", "iq1_s", 24, 0.22, "IQ4_NL", Keeps.NOTHING, needs_imatrix=True),
-    Format("IQ1_M", "iq1_m", 31, 0.19, "IQ4_NL", Keeps.NOTHING, needs_imatrix=True),
-    Format("IQ2_XXS", "iq2_xxs", 19, 0.114, "IQ4_NL", Keeps.ONE_SIGN, True, stretched=True),
-    Format("TRELLIS2", "trellis", None, 0.083, keeps=Keeps.NOTHING),
+    Format("IQ1_S", "iq1", 24, 0.22, "IQ4_NL", NOTHING, needs_imatrix=True),
+    Format("IQ1_M", "iq1", 31, 0.19, "IQ4_NL", NOTHING, needs_imatrix=True),
+    Format("IQ2_XXS", "iq2", 19, 0.114, "IQ4_NL", SEVEN_SIGNS, needs_imatrix=True, stretched=True),
+    Format("TRELLIS2", "trellis", None, 0.083, preserves=NOTHING),
     Format("Q2_0", "q2_0", 41, 0.138, "Q4_0"),
-    Format("IQ2_XS", "iq2_xs", 20, 0.087, "IQ4_NL", Keeps.ONE_SIGN, True, stretched=True),
-    Format("IQ2_S", "iq2_s", 28, 0.064, "IQ4_NL", Keeps.SIGNS, True, stretched=True),
-    Format("Q2_K", "q2_k", 10, 0.072, "Q4_0"),
-    Format("IQ3_XXS", "iq3_xxs", 23, 0.033, "IQ4_NL", Keeps.ONE_SIGN, needs_imatrix=True),
-    Format("TRELLIS3", "trellis", None, 0.0226, keeps=Keeps.NOTHING),
-    Format("IQ3_S", "iq3_s", 26, 0.018, "IQ4_NL", Keeps.SIGNS),
-    Format("Q3_K", "q3_k", 11, 0.024, "Q4_0"),
-    Format("IQ4_XS", "iq4_xs", 30, 0.0059, "IQ4_NL"),
+    Format("IQ2_XS", "iq2", 20, 0.087, "IQ4_NL", SEVEN_SIGNS, needs_imatrix=True, stretched=True),
+    Format("IQ2_S", "iq2", 28, 0.064, "IQ4_NL", SIGNS, needs_imatrix=True, stretched=True),
+    Format("Q2_K", "k_quants", 10, 0.072, "Q4_0"),
+    Format("IQ3_XXS", "iq3", 23, 0.033, "IQ4_NL", SEVEN_SIGNS, needs_imatrix=True),
+    Format("TRELLIS3", "trellis", None, 0.0226, preserves=NOTHING),
+    Format("IQ3_S", "iq3", 26, 0.018, "IQ4_NL", SIGNS),
+    Format("Q3_K", "k_quants", 11, 0.024, "Q4_0"),
+    Format("IQ4_XS", "iq4", 30, 0.0059, "IQ4_NL"),
     Format("MXFP4", "mxfp4", 38, 0.013, "F16"),
-    Format("IQ4_NL", "iq4_nl", 25, 0.0058, "F16"),
-    Format("Q4_0", "q4_0", 2, 0.0074, "F16"),
-    Format("Q4_K", "q4_k", 14, 0.0052, "Q5_0"),
-    Format("Q4_1", "q4_1", 3, 0.0059, "F16"),
-    Format("Q5_0", "q5_0", 8, 0.0019, "F16"),
-    Format("Q5_K", "q5_k", 16, 0.0013, "Q5_1"),
-    Format("Q5_1", "q5_1", 9, 0.0014, "F16"),
-    Format("Q6_K", "q6_k", 18, 3.1e-4, "Q8_0"),
+    Format("IQ4_NL", "iq4", 25, 0.0058, "F16"),
+    Format("Q4_0", "legacy", 2, 0.0074, "F16"),
+    Format("Q4_K", "k_quants", 14, 0.0052, "Q5_0"),
+    Format("Q4_1", "legacy", 3, 0.0059, "F16"),
+    Format("Q5_0", "legacy", 8, 0.0019, "F16"),
+    Format("Q5_K", "k_quants", 16, 0.0013, "Q5_1"),
+    Format("Q5_1", "legacy", 9, 0.0014, "F16"),
+    Format("Q6_K", "k_quants", 18, 3.1e-4, "Q8_0"),
     Format("F8_E4M3", "floats", None, None, float_limit=0.13),  # it is only decoded
-    Format("Q8_0", "q8_0", 7, 3.2e-5, "F16"),
+    Format("Q8_0", "legacy", 7, 3.2e-5, "F16"),
     Format("F16", "floats", 1, 4e-8, float_limit=1e-3),
     Format("BF16", "floats", 32, 2.7e-6, float_limit=8e-3),
     Format("F32", "floats", 0, 0.0),
@@ -171,4 +178,5 @@ furthest = gptq_error_limit  # MOVED
 in_vain = saves_nothing  # MOVED
 encodable = parse_type  # MOVED
 format_of = row_of  # MOVED
+Keeps = Preserves  # MOVED
 encodable_for_table = parse_table_type  # MOVED

@@ -1,22 +1,28 @@
-"""The nearest code to a value, or to eight, when the scale is given. Each lane is one row."""
+"""Rounding to a type's nearest code when the scale is given, as GPTQ does column by column.
 
-import functools
+Each SIMD lane is one row of the matrix, and the values have already been divided by the scale.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
 from ggufkit.kernels import Array
-from ggufkit.quant import codebook, octets
+from ggufkit.quant import codebooks
 from ggufkit.quant import simd as v
-from ggufkit.quant.fields import FIELDS
-from ggufkit.quant.grids import grid_of
+from ggufkit.quant.layout import BitLayout
 from ggufkit.quant.simd import LANES, Lanes, step
 
-EVEN, UNEVEN, QUADS, OCTETS = range(4)  # kinds of alphabet: levels, or words of 4 or 8 magnitudes
+# The kinds of quantizer: evenly spaced levels, 16 others, or codewords of 4 or 8 magnitudes.
+UNIFORM, NONUNIFORM, CODEWORDS_OF_4, CODEWORDS_OF_8 = range(4)
+_CELLS_OF_4, _CELLS_OF_8 = 16, 3  # along each axis: see `codebooks.neighbours_of`
 
 
-class Alphabet(NamedTuple):
-    """Level n is `first + n * gap`, and the top one has `bonus` more, unless they are UNEVEN."""
+class Quantizer(NamedTuple):
+    """The values that a type's codes stand for, in a form that one kernel takes for all types.
+
+    Unless they are NONUNIFORM, level n is `first + n * gap`, and the top one has `bonus` more.
+    """
 
     kind: int
     first: float = 0.0
@@ -25,67 +31,72 @@ class Alphabet(NamedTuple):
     bonus: float = 0.0
     levels: Array = np.zeros(0, np.int8)  # rising
     borders: Array = np.zeros(0, np.float32)  # between those
-    listed: Array = np.zeros(0, np.uint32)  # by cell, the words near it
-    numbers: Array = np.zeros(0, np.uint16)  # by word or by n, the code
-    word_bits: int = 0
-    even_signs: bool = False  # seven are stored, and the eighth makes their number even
+    neighbours: Array = np.zeros(0, np.uint32)  # by cell, two codewords to an item
+    codes: Array = np.zeros(0, np.uint16)  # by codeword or by n, what a block stores
+    index_bits: int = 0
+    seven_signs: bool = False  # seven are stored, and the eighth makes their number even
 
 
-@functools.cache
-def alphabet_of(type_name: str) -> Alphabet:
-    fields = FIELDS[type_name]
-    if (levels := fields.levels) is not None:
-        if (np.diff(levels) == 1).all():
-            return Alphabet(EVEN, float(levels[0]), top=len(levels) - 1.0)
-        order = np.argsort(levels, kind="stable").astype(np.uint16)
-        borders = (levels[order][1:] + levels[order][:-1].astype(np.float32)) / 2
-        return Alphabet(UNEVEN, levels=levels[order], borders=borders, numbers=order)
-    grid = grid_of(type_name)
+def quantizer_of(layout: BitLayout) -> Quantizer:
+    if isinstance(levels := layout.levels, str):
+        return _codebook_quantizer(levels, layout.codes.shape[1])
+    if (np.diff(levels) == 1).all():
+        return Quantizer(UNIFORM, float(levels[0]), top=len(levels) - 1.0)
+    order = np.argsort(levels, kind="stable").astype(np.uint16)
+    borders = (levels[order][1:] + levels[order][:-1].astype(np.float32)) / 2
+    return Quantizer(NONUNIFORM, levels=levels[order], borders=borders, codes=order)
+
+
+def _codebook_quantizer(name: str, bits_for_eight: int) -> Quantizer:
+    grid = codebooks.grid_of(name)
     first, second, *_, last = magnitudes = np.unique(grid).tolist()
     gap, top = second - first, len(magnitudes) - 1.0
-    if type_name.startswith("IQ3"):
-        book = codebook.codebook_of(type_name, True)
-        kind, words, listed, numbers = QUADS, 2, book.choices, book.numbers
-    else:
-        kind, words, (listed, numbers) = OCTETS, 1, octets.book_of(type_name)
-    word_bits = (len(grid) * words // 8 - 1).bit_length()
-    return Alphabet(
-        kind, first, gap, top, last - first - top * gap, listed=listed, numbers=numbers,
-        word_bits=word_bits, even_signs=fields.codes.shape[1] - words * word_bits == 7,
-    )  # fmt: skip
+    axes, index_bits = grid.shape[1], (len(grid) - 1).bit_length()
+    kind, cells = (CODEWORDS_OF_8, _CELLS_OF_8) if axes == 8 else (CODEWORDS_OF_4, _CELLS_OF_4)
+    return Quantizer(
+        kind,
+        first,
+        gap,
+        top,
+        bonus=last - first - top * gap,
+        neighbours=codebooks.neighbours_of(name, cells, 2 * axes).view(np.uint32),
+        codes=codebooks.indices_of(name),
+        index_bits=index_bits,
+        seven_signs=bits_for_eight - 8 // axes * index_bits == 7,
+    )
 
 
 @step
-def nearest_level(y: Lanes, alphabet: Alphabet) -> tuple[Lanes, Lanes]:
-    """The level, and its number from the lowest."""
-    if alphabet.kind == EVEN:
-        n = v.rounded(v.clamp(y - alphabet.first, 0.0, alphabet.top))
-        return n + alphabet.first, v.ints(n)
+def nearest_level(y: Lanes, quantizer: Quantizer) -> tuple[Lanes, Lanes]:
+    """Return the nearest level, and its number counted from the lowest."""
+    if quantizer.kind == UNIFORM:
+        n = v.rounded(v.clamp(y - quantizer.first, 0.0, quantizer.top))
+        return n + quantizer.first, v.ints(n)
     n = v.ints(0)
     for border in range(15):
-        n += v.select(y > alphabet.borders[border], 1, 0)
-    return v.floats(v.look_up(alphabet.levels, n)), n
+        n += v.select(y > quantizer.borders[border], 1, 0)
+    return v.floats(v.look_up(quantizer.levels, n)), n
 
 
 @step
-def nearest_eight(y: Array, weights: Array, at: int, alphabet: Alphabet) -> Lanes:
-    """Replace the eight values in `y` by levels, and return their code. Their errors weigh as
-    much as the `weights` from `at` on."""
+def nearest_eight(y: Array, weights: Array, at: int, quantizer: Quantizer) -> Lanes:
+    """Replace the eight vectors in `y` by the nearest signed codewords, and return their indices
+    and signs as one code. The error is weighted by the `weights` from `at` on."""
     signs, odd, least, cheapest = v.ints(0), v.ints(0), v.floats(np.inf), v.ints(0)
     for i in range(8):
         negative = v.reinterpret(v.load(y, i * LANES)) >> 31
         signs, odd = signs | negative << i, odd ^ negative
         cost = v.absolute(v.load(y, i * LANES)) * weights[at + i]
         cheapest, least = v.select(cost < least, 1 << i, cheapest), v.minimum(cost, least)
-    if alphabet.even_signs:
+    if quantizer.seven_signs:
         signs ^= v.select(cheapest == 0, 1, cheapest) * odd
     _flip(y, signs)
-    if alphabet.kind == OCTETS:
-        code = _nearest_word(y, 0, weights, at, alphabet, 8) | signs << alphabet.word_bits
+    if quantizer.kind == CODEWORDS_OF_8:
+        code = _nearest_codeword(y, 0, weights, at, quantizer, 8) | signs << quantizer.index_bits
     else:
-        code = _nearest_word(y, 0, weights, at, alphabet, 4)
-        code |= _nearest_word(y, 4, weights, at + 4, alphabet, 4) << alphabet.word_bits
-        code |= signs << 2 * alphabet.word_bits
+        code = _nearest_codeword(y, 0, weights, at, quantizer, 4)
+        code |= _nearest_codeword(y, 4, weights, at + 4, quantizer, 4) << quantizer.index_bits
+        code |= signs << 2 * quantizer.index_bits
     _flip(y, signs)
     return code
 
@@ -97,35 +108,37 @@ def _flip(y: Array, signs: Lanes) -> None:
 
 
 @step
-def _level(word: Lanes, axis: int, alphabet: Alphabet, size: int) -> Lanes:
-    n = v.floats(word >> 2 * axis & 3 if size == 8 else word >> 3 * axis & 7)
-    level = n * alphabet.gap + alphabet.first
-    return v.select(n == alphabet.top, level + alphabet.bonus, level)
+def _level(codeword: Lanes, axis: int, quantizer: Quantizer, axes: int) -> Lanes:
+    n = v.floats(codeword >> 2 * axis & 3 if axes == 8 else codeword >> 3 * axis & 7)
+    level = n * quantizer.gap + quantizer.first
+    return v.select(n == quantizer.top, level + quantizer.bonus, level)
 
 
 @step
-def _nearest_word(
-    y: Array, first: int, weights: Array, at: int, alphabet: Alphabet, size: int
+def _nearest_codeword(
+    y: Array, first: int, weights: Array, at: int, quantizer: Quantizer, axes: int
 ) -> Lanes:
-    """The cells and their lists are those of `octets` and `codebook`."""
+    """Replace 4 or 8 magnitudes in `y` by the best of their cell's neighbours; return its index."""
     cell = v.ints(0)
-    for axis in range(size - 1, -1, -1):
+    for axis in range(axes - 1, -1, -1):
         x = v.load(y, (first + axis) * LANES)
-        if size == 8:
-            n = v.rounded(v.clamp((x - alphabet.first) * (1 / alphabet.gap), 0.0, 2.0))
-            cell = cell * 3 + v.ints(n)
+        if axes == 8:
+            n = v.clamp((x - quantizer.first) * (1 / quantizer.gap), 0.0, _CELLS_OF_8 - 1.0)
+            cell = cell * _CELLS_OF_8 + v.ints(v.rounded(n))
         else:
-            cell = cell * 16 + v.ints(v.clamp(x * (1 / alphabet.first), 0.0, 15.0))
+            n = v.clamp(x * (1 / quantizer.first), 0.0, _CELLS_OF_4 - 1.0)
+            cell = cell * _CELLS_OF_4 + v.ints(n)
     least, best = v.floats(np.inf), v.ints(0)
-    for part in range(size // 4):
-        pairs = v.gather_quads(alphabet.listed, cell * (size // 4) + part)
+    for part in range(axes // 4):
+        pairs = v.gather_quads(quantizer.neighbours, cell * (axes // 4) + part)
         for pair in range(4):
-            for word in (pairs[pair] & 0xFFFF, pairs[pair] >> 16):
+            for codeword in (pairs[pair] & 0xFFFF, pairs[pair] >> 16):
                 error = v.floats(0.0)
-                for axis in range(size):
-                    miss = v.load(y, (first + axis) * LANES) - _level(word, axis, alphabet, size)
+                for axis in range(axes):
+                    x = v.load(y, (first + axis) * LANES)
+                    miss = x - _level(codeword, axis, quantizer, axes)
                     error += miss * miss * weights[at + axis]
-                best, least = v.select(error < least, word, best), v.minimum(error, least)
-    for axis in range(size):
-        v.store(y, (first + axis) * LANES, _level(best, axis, alphabet, size))
-    return v.gather(alphabet.numbers, best)
+                best, least = v.select(error < least, codeword, best), v.minimum(error, least)
+    for axis in range(axes):
+        v.store(y, (first + axis) * LANES, _level(best, axis, quantizer, axes))
+    return v.gather(quantizer.codes, best)

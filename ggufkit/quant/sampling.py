@@ -17,8 +17,14 @@ from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec, prior
 from ggufkit.quant.budget import Distortion
-from ggufkit.quant.codec import EVEN, Floats, Importance, out_of_range
-from ggufkit.quant.convert import NotFiniteError, require_finite
+from ggufkit.quant.codec import (
+    EVEN,
+    Floats,
+    Importance,
+    NotFiniteError,
+    out_of_range,
+    require_finite,
+)
 from ggufkit.quant.formats import TYPICAL_ERRORS
 from ggufkit.quant.policy import OUTPUT, TOKENS
 from ggufkit.quant.prior import MAX_IMPORTANCE

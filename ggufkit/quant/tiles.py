@@ -1,198 +1,223 @@
-"""What the encoders share. They work on tiles of 16 sub-blocks, one sub-block to a lane:
+"""The steps that all block encoders share: loading values, fitting scales and packing codes.
 
-    tile[i * 16 + lane] is value i of sub-block `lane`
+A sub-block is a run of 16 or 32 values that share a scale. An encoder works on a tile of 16
+sub-blocks, one to each SIMD lane, so a search that reads like one sub-block's runs on 16 at once:
 
-so a search that reads like one sub-block's runs on 16 at once.
+    tile.values[i * 16 + lane] is value i of sub-block `lane`
+
+Throughout, x is a value, w its weight in the error, and q the level that it is rounded to. `xq` and
+`qq` are the sums of w * x * q and w * q * q over a sub-block.
 """
+
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ggufkit.kernels import Array
 from ggufkit.quant import simd as v
-from ggufkit.quant.halves import from_half, to_half
 from ggufkit.quant.simd import LANES, Lanes, step
 
-SUB_BLOCK = 32
+SUB_BLOCK = 32  # the larger of the two sizes
 TILE = LANES * SUB_BLOCK
 MIN_HALF, MAX_HALF = 2.0**-24, 65504.0
 _MAX_VALUE = 1e9  # beyond every block type's range, and small enough to square
 _NEGLIGIBLE = 1e-15  # below the smallest f16 scale by far
 
 
-@step
-def new_tile() -> Array:
-    return np.empty(TILE, np.float32)
+class Tile(NamedTuple):
+    """An encoder's scratch memory. Each array is [value, lane]."""
+
+    size: int  # of a sub-block
+    values: Array
+    weights: Array
+    importance: Array  # of the columns, where that is not the weight itself
+    codes: Array
+
+
+@partial(step, allocates=True)
+def new_tile(size: int) -> Tile:
+    values, weights = np.empty(TILE, np.float32), np.empty(TILE, np.float32)
+    return Tile(size, values, weights, np.empty(TILE, np.float32), np.empty(TILE, np.int32))
 
 
 @step
-def load_tile(tile: Array, source: Array, start: int, size: int) -> None:
-    """Take 16 sub-blocks of `size` values. NaN and Inf become finite, to keep look-ups safe."""
-    for column in range(0, size, LANES):
-        v.transpose(tile, column * LANES, source, start + column, size)
-    for i in range(size):
-        v.store(tile, i * LANES, v.clamp(v.load(tile, i * LANES), -_MAX_VALUE, _MAX_VALUE))
+def load_values(tile: Tile, values: Array, start: int) -> None:
+    """Fill a tile from `start` on. NaN and Inf become finite, to keep table look-ups safe."""
+    for column in range(0, tile.size, LANES):
+        v.transpose(tile.values, column * LANES, values, start + column, tile.size)
+    for i in range(0, tile.size * LANES, LANES):
+        v.store(tile.values, i, v.clamp(v.load(tile.values, i), -_MAX_VALUE, _MAX_VALUE))
 
 
 @step
-def load_weights(tile: Array, importance: Array, start: int, size: int) -> None:
-    """`importance` repeats along the values. If it is one tile long, it is loaded only once."""
-    if start == 0 or len(importance) != size * LANES:
-        for column in range(0, size, LANES):
-            v.transpose(tile, column * LANES, importance, start % len(importance) + column, size)
+def load(tile: Tile, values: Array, importance: Array, start: int, favour_large: bool) -> None:
+    """Fill a tile's values and weights. `importance` repeats along the values."""
+    load_values(tile, values, start)
+    if start == 0 or len(importance) != tile.size * LANES:  # or else it is as for the last tile
+        target = tile.importance if favour_large else tile.weights
+        for column in range(0, tile.size, LANES):
+            at = start % len(importance) + column
+            v.transpose(target, column * LANES, importance, at, tile.size)
+    if favour_large:
+        _favour_large(tile)
 
 
 @step
-def ratio(top: Lanes, bottom: Lanes) -> Lanes:
-    """top / bottom, or 0 where bottom is as good as 0."""
-    return v.select(v.absolute(bottom) > _NEGLIGIBLE, top / bottom, 0.0)
-
-
-@step
-def as_half(scale: Lanes) -> Lanes:
-    """The nearest value that an f16 holds."""
-    return from_half(to_half(v.clamp(scale, -MAX_HALF, MAX_HALF)))
-
-
-@step
-def half_at_least(scale: Lanes) -> Lanes:
-    """As `as_half`, but rounded away from zero among the subnormals, which are so coarse that
-    rounding down would clip the largest values."""
-    nudge = v.select(scale < 0.0, -0.49 * MIN_HALF, 0.49 * MIN_HALF)
-    return as_half(v.select(v.absolute(scale) < 1024 * MIN_HALF, scale + nudge, scale))
-
-
-@step
-def larger_magnitude(x: Lanes, y: Lanes) -> Lanes:
-    """Ties go to the greater, so that the order of the arguments does not matter."""
-    high, low = v.maximum(x, y), v.minimum(x, y)
-    return v.select(high + low < 0.0, low, high)
-
-
-@step
-def block_sum(x: Lanes, size: int) -> Lanes:
-    """Each lane gets the sum over its block of 256, whose sub-blocks have `size` values."""
-    return v.sum_of_8(x if size == SUB_BLOCK else x + v.swap_8(x))
-
-
-@step
-def block_max(x: Lanes, size: int) -> Lanes:
-    return v.max_of_8(x if size == SUB_BLOCK else v.maximum(x, v.swap_8(x)))
-
-
-@step
-def fit_d(multiple: Lanes, xq: Lanes, qq: Lanes, size: int) -> Lanes:
-    """By least squares over a block whose sub-blocks have the scale `d * multiple`, and rounded as
-    it will be stored. The sums are as in `keep_better`."""
-    top, bottom = block_sum(multiple * xq, size), block_sum(multiple * multiple * qq, size)
-    return as_half(ratio(top, bottom))
-
-
-@step
-def favour_large(weights: Array, columns: Array, tile: Array, size: int) -> None:
-    """A value's weight is its column's importance, raised if the value is large for its block.
+def _favour_large(tile: Tile) -> None:
+    """Weigh each value by its column's importance, and more if it is large for its block.
 
     Large values also matter to inputs that the calibration seldom had. Without this, Granite at
     IQ3_XXS fails to form its attention sink on one first token in seven.
     """
     squares = v.floats(0.0)
-    for i in range(0, size * LANES, LANES):
-        squares += v.load(tile, i) * v.load(tile, i)
-    inverse = ratio(v.floats(256 / 2), block_sum(squares, size))
-    for i in range(0, size * LANES, LANES):
-        x = v.load(tile, i)
-        v.store(weights, i, v.load(columns, i) * v.square_root(1.0 + x * x * inverse))
+    for i in range(0, tile.size * LANES, LANES):
+        squares += v.load(tile.values, i) * v.load(tile.values, i)
+    inverse = ratio(v.floats(256 / 2), block_sum(squares, tile))  # of twice the mean square
+    for i in range(0, tile.size * LANES, LANES):
+        x = v.load(tile.values, i)
+        v.store(tile.weights, i, v.load(tile.importance, i) * v.square_root(1.0 + x * x * inverse))
+
+
+# ---- Fitting scales ----
 
 
 @step
-def block_extreme(x: Lanes, size: int) -> Lanes:
-    return larger_magnitude(block_max(x, size), 0.0 - block_max(0.0 - x, size))
+def ratio(top: Lanes, bottom: Lanes) -> Lanes:
+    """Divide, giving 0 where the divisor is as good as 0."""
+    return v.select(v.absolute(bottom) > _NEGLIGIBLE, top / bottom, 0.0)
 
 
 @step
-def span(tile: Array, size: int) -> tuple[Lanes, Lanes]:
-    """The least and greatest value of each sub-block, with 0 counted among them."""
+def reciprocal(x: Lanes) -> Lanes:
+    return ratio(v.floats(1.0), x)
+
+
+@step
+def as_half(scale: Lanes) -> Lanes:
+    """Round to the nearest value that an f16 holds."""
+    return v.from_half(v.to_half(v.clamp(scale, -MAX_HALF, MAX_HALF)))
+
+
+@step
+def half_at_least(scale: Lanes) -> Lanes:
+    """Round to an f16, but away from zero among the subnormals. Those are so coarse that rounding
+    a scale down would clip the largest values."""
+    nudge = v.select(scale < 0.0, -0.49 * MIN_HALF, 0.49 * MIN_HALF)
+    return as_half(v.select(v.absolute(scale) < 1024 * MIN_HALF, scale + nudge, scale))
+
+
+@step
+def block_sum(x: Lanes, tile: Tile) -> Lanes:
+    """Give each lane the sum over the sub-blocks of its block of 256 values."""
+    return v.sum_of_8(x if tile.size == SUB_BLOCK else x + v.swap_8(x))
+
+
+@step
+def block_max(x: Lanes, tile: Tile) -> Lanes:
+    return v.max_of_8(x if tile.size == SUB_BLOCK else v.maximum(x, v.swap_8(x)))
+
+
+@step
+def span(tile: Tile) -> tuple[Lanes, Lanes]:
+    """Return the least and greatest value of each sub-block, with 0 counted among them."""
     low = high = v.floats(0.0)
-    for i in range(size):
-        x = v.load(tile, i * LANES)
+    for i in range(0, tile.size * LANES, LANES):
+        x = v.load(tile.values, i)
         low, high = v.minimum(x, low), v.maximum(x, high)
     return low, high
 
 
 @step
-def extreme(tile: Array, size: int) -> Lanes:
-    """Each sub-block's value of largest magnitude, with its sign."""
-    low, high = span(tile, size)
+def larger_magnitude(x: Lanes, y: Lanes) -> Lanes:
+    """Return the value that is further from 0. A tie goes to the positive one."""
+    high, low = v.maximum(x, y), v.minimum(x, y)
+    return v.select(high + low < 0.0, low, high)
+
+
+@step
+def extreme(tile: Tile) -> Lanes:
+    """Return each sub-block's value of largest magnitude, with its sign."""
+    low, high = span(tile)
     return larger_magnitude(low, high)
 
 
 @step
 def keep_better(best: tuple[Lanes, Lanes], xq: Lanes, qq: Lanes) -> tuple[Lanes, Lanes]:
-    """`best` is a gain and a scale. For levels q, with xq = sum(w x q) and qq = sum(w q q), the
-    least-squares scale is xq / qq, and it takes xq^2 / qq off the error."""
+    """Update `best`, a gain and a scale, with one more trial's sums. The least-squares scale of a
+    trial is xq / qq, and its gain is xq^2 / qq: that much is taken off the squared error."""
     scale = ratio(xq, qq)
     better = scale * xq > best[0]
     return v.select(better, scale * xq, best[0]), v.select(better, scale, best[1])
 
 
 @step
-def fit_even_levels(tile: Array, weights: Array, size: int, reach: float, trials: Array) -> Lanes:
-    """The best scale for the integers from -reach to reach - 1. Each trial says at which level,
-    before rounding, the extreme value falls."""
-    unit = ratio(v.floats(1.0), extreme(tile, size))
-    best = v.floats(0.0), v.floats(0.0)
+def signed_level(x: Lanes, reach: float) -> Lanes:
+    """Round to the nearest integer from -reach to reach - 1."""
+    return v.rounded(v.clamp(x, -reach, reach - 1))
+
+
+@step
+def level_sums(tile: Tile, inverse: Lanes, low: float, high: float) -> tuple[Lanes, Lanes]:
+    """Return xq and qq for values that are multiplied by `inverse`, and rounded to integers."""
+    xq, qq = v.floats(0.0), v.floats(0.0)
+    for i in range(0, tile.size * LANES, LANES):
+        x = v.load(tile.values, i)
+        q = v.rounded(v.clamp(x * inverse, low, high))
+        weighted = v.load(tile.weights, i) * q
+        xq += weighted * x
+        qq += weighted * q
+    return xq, qq
+
+
+@step
+def fit_scale(tile: Tile, reach: float, trials: Array) -> Lanes:
+    """Find the best scale for the levels from -reach to reach - 1. Each trial says at which level,
+    before rounding, a sub-block's extreme value falls."""
+    unit, best = reciprocal(extreme(tile)), (v.floats(0.0), v.floats(0.0))
     for trial in trials:
-        inverse, xq, qq = unit * trial, v.floats(0.0), v.floats(0.0)
-        for i in range(size):
-            x = v.load(tile, i * LANES)
-            q = v.rounded(v.clamp(x * inverse, -reach, reach - 1))
-            weighted = v.load(weights, i * LANES) * q
-            xq += weighted * x
-            qq += weighted * q
+        xq, qq = level_sums(tile, unit * trial, -reach, reach - 1)
         best = keep_better(best, xq, qq)
     return best[1]
 
 
 @step
-def even_codes(codes: Array, tile: Array, scale: Lanes, reach: float) -> None:
-    """Codes from 0 to 2 * reach - 1, for level `code - reach`."""
-    inverse = ratio(v.floats(1.0), scale)
-    for i in range(SUB_BLOCK):
-        level = v.rounded(v.clamp(v.load(tile, i * LANES) * inverse, -reach, reach - 1))
-        v.store(codes, i * LANES, v.ints(level + reach))
+def quantize_scales(scale: Lanes, tile: Tile, reach: float) -> tuple[Lanes, Lanes]:
+    """Write the sub-blocks' scales as d * s, where a block of 256 shares the f16 d, and each s is
+    an integer from -reach to reach - 1."""
+    largest = larger_magnitude(block_max(scale, tile), 0.0 - block_max(0.0 - scale, tile))
+    d = half_at_least(largest / -reach)
+    return d, signed_level(ratio(scale, d), reach)
 
 
 @step
-def word_of(codes: Array, first: int, mask: int) -> Lanes:
-    """Four consecutive codes, a byte for each."""
-    word = v.ints(0)
+def fit_d(multiple: Lanes, xq: Lanes, qq: Lanes, tile: Tile) -> Lanes:
+    """Fit the f16 d of a block by least squares, given its sub-blocks' scales `d * multiple`."""
+    top, bottom = block_sum(multiple * xq, tile), block_sum(multiple * multiple * qq, tile)
+    return as_half(ratio(top, bottom))
+
+
+# ---- Packing and unpacking ----
+
+
+@step
+def four_codes(tile: Tile, first: int, mask: int) -> Lanes:
+    """Pack four consecutive codes of each sub-block into 32 bits, a byte for each."""
+    packed = v.ints(0)
     for i in range(4):
-        word |= (v.load(codes, (first + i) * LANES) & mask) << 8 * i
-    return word
+        packed |= (v.load(tile.codes, (first + i) * LANES) & mask) << 8 * i
+    return packed
 
 
 @step
-def put_nibbles(out: Array, base: int, places: Lanes, codes: Array) -> None:
-    """16 bytes: byte j holds the low 4 bits of code j, and above them those of code j + 16."""
+def put_nibbles(out: Array, base: int, places: Lanes, tile: Tile) -> None:
+    """Write 16 bytes for each sub-block. Byte j has the low 4 bits of codes j and j + 16."""
     for j in range(0, 16, 4):
-        v.put_u32(out, base + j, places, word_of(codes, j, 15) | word_of(codes, j + 16, 15) << 4)
-
-
-@step
-def fifth_bits(codes: Array) -> Lanes:
-    """Bit i is bit 4 of code i."""
-    bits = v.ints(0)
-    for i in range(SUB_BLOCK):
-        bits |= v.load(codes, i * LANES) >> 4 << i
-    return bits
-
-
-@step
-def five_bit_codes(blocks: Array, at: int, half: int) -> Lanes:
-    """16 of the 32 codes, from their `fifth_bits` at `at` and the nibbles that follow those."""
-    high = v.u16_at(blocks, at + 2 * half) >> v.lane_numbers() & 1
-    return v.load(blocks, at + 4) >> 4 * half & 15 | high << 4
+        pairs = four_codes(tile, j, 15) | four_codes(tile, j + 16, 15) << 4
+        v.put_u32(out, base + j, places, pairs)
 
 
 @step
 def half_at(blocks: Array, at: int) -> Lanes:
-    return from_half(v.u16_at(blocks, at))
+    """Read one f16 into every lane."""
+    return v.from_half(v.u16_at(blocks, at))

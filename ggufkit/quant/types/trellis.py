@@ -5,51 +5,61 @@
     subset = path[i - 2] + 2 * (path[i] ^ path[i - 1] ^ path[i - 3])
     value  = scale * LEVELS[subset + 4 * choice]
 
-There are twice the levels that the bits could name, dealt into four subsets. Ungerboeck's code of
+There are twice the levels that the bits could name, divided into four subsets. Ungerboeck's code of
 8 states says which subsets may follow each other, and Viterbi's search finds the nearest path. The
 first state stands for the three path bits before the row. Leaving it free gains as much as 32
 states would, and the scale can spare the bits: it is an F32's exponent and 5 bits of its fraction.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
-from ggufkit.quant.formats import TRELLIS_BITS
-from ggufkit.quant.formats import TRELLIS_HEAD_BYTES as HEAD_BYTES
+from ggufkit.quant.formats import TRELLIS_BITS, TRELLIS_HEAD_BYTES
 from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.units import round_up
 
 # Trained on Gaussian rows by Lloyd's method. The upper halves; the lower ones mirror them.
 _UPPER = {2: (13, 41, 73, 127), 3: (6, 16, 27, 39, 53, 69, 92, 127)}
 _RMS = {2: 68.0, 3: 51.5}  # of the rows that they suit
-LEVELS = {bits: np.array([*(-n for n in up[::-1]), *up], np.int8) for bits, up in _UPPER.items()}
-_SUBSETS, _STATE_BITS, _WORD = 4, 3, 32
+_LEVELS = {bits: np.array([*(-n for n in up[::-1]), *up], np.int8) for bits, up in _UPPER.items()}
+_SUBSETS, _STATE_BITS = 4, 3
+_WORD = 32  # bits of a plane that are written at a time
 _FRACTION, _DROPPED = 23, 18  # bits of an F32, and those of them that a scale lacks
 _MAX_SCALE = 2.0**121  # with which the largest level is still finite
 _MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
+class _Tables(NamedTuple):
+    rms: float
+    costs: Array  # for each level q, the factors of -2 q x + q^2
+    levels: Array
+    borders: Array  # between each level and the next of its subset
+
+
 def encode(kind: TensorType, values: Array, out: Array) -> None:
     bits, width = TRELLIS_BITS[kind.name], kind.block
-    levels = LEVELS[bits].astype(np.float32)
+    levels = _LEVELS[bits].astype(np.float32)
     borders = np.resize(np.rint((levels[:-_SUBSETS] + levels[_SUBSETS:]) / 2), LANES)
-    tables = np.stack([np.resize(levels, LANES), borders]).astype(np.int8)
     costs = np.stack([-2 * levels, levels * levels])
+    tables = _Tables(_RMS[bits], costs, np.resize(_LEVELS[bits], LANES), borders.astype(np.int8))
     # A tile is loaded 16 columns at a time, and so past its end: the last rows go by a copy.
     whole = max(len(values) - LANES, 0) // (LANES * width) * LANES
-    _encode(values, whole, width, bits, _RMS[bits], costs, tables, out)
+    _encode(values, whole, width, bits, tables, out)
     rest = values[whole * width :]
-    rows = -(-len(rest) // (LANES * width)) * LANES
+    rows = round_up(len(rest) // width, LANES)
     padded, last = np.zeros(rows * width + LANES, np.float32), np.empty(rows * kind.size, np.uint8)
     padded[: len(rest)] = rest
-    _encode(padded, rows, width, bits, _RMS[bits], costs, tables, last)
+    _encode(padded, rows, width, bits, tables, last)
     out[whole * kind.size :] = last[: len(out) - whole * kind.size]
 
 
 def decode(kind: TensorType, data: Array, out: Array) -> None:
     bits, width = TRELLIS_BITS[kind.name], kind.block
-    levels = np.resize(LEVELS[bits], LANES)
+    levels = np.resize(_LEVELS[bits], LANES)
     # Likewise, a row is read and written up to the next multiple of 16 values.
     whole = max(len(out) - LANES, 0) // width
     _decode(data, whole, width, bits, levels, out)
@@ -61,8 +71,8 @@ def decode(kind: TensorType, data: Array, out: Array) -> None:
 
 @step
 def _load_rows(tile: Array, values: Array, start: int, width: int) -> tuple[Lanes, Lanes]:
-    """Each row is divided by a power of two near its largest value, so that rows of any size can
-    be squared. Returns that power, and the RMS of the result. NaN and Inf become finite."""
+    """Load 16 rows, each divided by a power of two near its largest value so that it can be
+    squared. Return that power, and the RMS of the result. NaN and Inf become finite."""
     for column in range(0, width, LANES):
         v.transpose(tile, column * LANES, values, start + column, width)
     peak, squares = v.floats(0.0), v.floats(0.0)
@@ -79,7 +89,7 @@ def _load_rows(tile: Array, values: Array, start: int, width: int) -> tuple[Lane
 
 @step
 def _cost(x: Lanes, costs: Array, level: int) -> Lanes:
-    """The squared distance, less the x^2 that all levels share."""
+    """Return the squared distance to a level, less the x^2 that all levels share."""
     return x * costs[0, level] + costs[1, level]
 
 
@@ -90,8 +100,8 @@ def _cheaper(first: Lanes, second: Lanes, turns: Lanes, state: int) -> tuple[Lan
 
 
 @step
-def _search(tile: Array, gain: Lanes, width: int, costs: Array, turns: Array) -> Lanes:
-    """Viterbi's forward pass, which returns the best last state. A state is the last three path
+def _viterbi(tile: Array, gain: Lanes, width: int, costs: Array, turns: Array) -> Lanes:
+    """Run Viterbi's forward pass, and return the best last state. A state is the last three path
     bits, the newest lowest. Bit s of a value's `turns` is the bit that left on the way into s."""
     c0 = c1 = c2 = c3 = c4 = c5 = c6 = c7 = v.floats(0.0)
     for i in range(0, width * LANES, LANES):
@@ -128,19 +138,15 @@ def _put_bits(out: Array, at: int, places: Lanes, word: Lanes, count: int) -> No
 
 
 @kernel
-def _encode(
-    values: Array, rows: int, width: int, bits: int, rms: float, costs: Array, tables: Array,
-    out: Array,
-) -> None:  # fmt: skip
-    """`tables` are the levels, and the border between each and the next of its subset."""
+def _encode(values: Array, rows: int, width: int, bits: int, tables: _Tables, out: Array) -> None:
     plane = (width + 7) // 8
-    size, (levels, borders) = HEAD_BYTES + bits * plane, (tables[0], tables[1])
+    size, (rms, costs, levels, borders) = TRELLIS_HEAD_BYTES + bits * plane, tables
     tile = np.empty((width + LANES) * LANES, np.float32)
     turns, places = np.empty(width * LANES, np.int32), v.lane_numbers() * size
     for row in range(0, rows, LANES):
         power, own_rms = _load_rows(tile, values, row * width, width)
         gain = v.select(own_rms > 0.0, rms / own_rms, 0.0)
-        state, xq, qq = _search(tile, gain, width, costs, turns), v.floats(0.0), v.floats(0.0)
+        state, xq, qq = _viterbi(tile, gain, width, costs, turns), v.floats(0.0), v.floats(0.0)
         for first in range((width - 1) // _WORD * _WORD, -1, -_WORD):  # back along the best path
             path = low = high = v.ints(0)
             for i in range(min(first + _WORD, width) - 1, first - 1, -1):
@@ -153,7 +159,7 @@ def _encode(
                 xq, qq, state = xq + x * q, qq + q * q, window >> 1
                 path, low = path << 1 | window & 1, low << 1 | code >> 2 & 1
                 high = high << 1 | code >> 3
-            at = row * size + HEAD_BYTES + first // 8
+            at = row * size + TRELLIS_HEAD_BYTES + first // 8
             _put_bits(out, at, places, path, width - first)
             _put_bits(out, at + plane, places, low, width - first)
             if bits == 3:
@@ -168,11 +174,11 @@ def _encode(
 def _decode(data: Array, rows: int, width: int, bits: int, levels: Array, out: Array) -> None:
     plane, lane = (width + 7) // 8, v.lane_numbers()
     for row in range(rows):
-        start = row * (HEAD_BYTES + bits * plane)
+        start = row * (TRELLIS_HEAD_BYTES + bits * plane)
         head = v.u16_at(data, start)
         scale, before = v.reinterpret(v.ints(head >> _STATE_BITS << _DROPPED)), head & 7
         for i in range(0, width, LANES):
-            at = start + HEAD_BYTES + i // 8
+            at = start + TRELLIS_HEAD_BYTES + i // 8
             path = before | v.u16_at(data, at) << _STATE_BITS  # bit j is that of value i + j - 3
             code = (path >> 1 >> lane & 1) | ((path ^ path >> 2 ^ path >> 3) >> lane & 1) << 1
             for k in range(1, bits):

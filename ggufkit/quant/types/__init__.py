@@ -1,0 +1,1 @@
+"""The kernels and bit layouts of the tensor types. A row in quant/formats.py names each module."""
