@@ -10,7 +10,7 @@ import numpy as np
 from ggufkit.kernels import Array
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
-from ggufkit.quant.simd import Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import Tile
 
 # The changes to a sub-block's rounded scale and offset that are tried.

@@ -87,6 +87,8 @@ class Knapsack:
                 for option in self._options[name]
                 if 0 < (cost := ceil_div(option.size - now.size, cell_size)) <= cells
             ]
+            if not affordable:
+                continue
             before, picks = saved.copy(), np.full(cells + 1, -1)
             for number, (cost, option) in enumerate(affordable):
                 then = before[:-cost] + (now.loss - option.loss)
@@ -141,13 +143,6 @@ def candidate_types(
     return list(filter(engine.accepts, [*smaller, own])) or [own]
 
 
-def typical_errors(  # OLD: knapsack_from_headers
-    tensor: TensorShape, kinds: Sequence[TensorType]
-) -> dict[TensorType, Distortion]:
-    """Guess the error that each type would add to a tensor, without reading its values."""
-    return {k: Distortion(0.0 if k == tensor.type else TYPICAL_ERRORS[k.name]) for k in kinds}
-
-
 def build_knapsack(
     model: Structure,
     errors: Mapping[str, Mapping[TensorType, Distortion]],
@@ -172,7 +167,11 @@ def knapsack_from_headers(
     sensitivities: Mapping[str, float],
 ) -> Knapsack:
     """Price each tensor's candidate types by their typical errors, without reading any values."""
-    errors = {name: typical_errors(model.tensors[name], own) for name, own in candidates.items()}
+
+    def guess(name: str, kind: TensorType) -> Distortion:
+        return Distortion(0.0 if kind == model.tensors[name].type else TYPICAL_ERRORS[kind.name])
+
+    errors = {name: {kind: guess(name, kind) for kind in own} for name, own in candidates.items()}
     return build_knapsack(model, errors, sensitivities, {})
 
 
@@ -201,10 +200,3 @@ def overhead(model: Structure, changed: Collection[str], files: int) -> int:
 
 def _bytes_in(name: str) -> int:
     return len(name.encode(errors="surrogateescape"))  # A name need not be valid UTF-8.
-
-
-Error = Distortion  # MOVED
-Offer = PricedType  # MOVED
-in_words = grade_of  # MOVED
-candidates = candidate_types  # MOVED
-knapsack_of = build_knapsack  # MOVED

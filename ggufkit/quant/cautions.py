@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from ggufkit.container.header import TensorShape
-from ggufkit.container.kinds import kind_of
 from ggufkit.container.model import Structure
 from ggufkit.errors import UsageError
-from ggufkit.llamacpp.floats import has_foreign_names
+from ggufkit.llamacpp.kinds import has_unknown_tensor_names, kind_of
 from ggufkit.quant.budget import TOO_LOSSY
 from ggufkit.quant.formats import quantized_already
 from ggufkit.quant.imatrix import Imatrix
@@ -37,7 +36,8 @@ class Cautions:
         """Log what did not go as asked. Raise UsageError for a --tensor-type that matches none."""
         self._check_rules()
         self._log_notes()
-        if self._changed and has_foreign_names(self.model) and kind_of(self.model) != "table":
+        unknown = has_unknown_tensor_names(self.model) and kind_of(self.model) != "table"
+        if unknown and self._changed:
             log.warning(
                 "%s is no llama.cpp model, so only their names say which tensors must stay in "
                 "float. If its program refuses one, keep that with --tensor-type NAME=keep",
@@ -82,14 +82,6 @@ class Cautions:
             log.warning("%s", self._with_label("no tensor changes its type"))
             return None
         return UsageError(self._with_label(f"nothing would change: {cause}"), remedy)
-
-    tell = log_warnings  # OLD: log_warnings
-
-    def lack_of_imatrix(self) -> str:  # OLD: missing_imatrix
-        return str(self.missing_imatrix() or "")
-
-    def lack_of_change(self) -> str:  # OLD: nothing_changes
-        return str(self.nothing_changes() or "")
 
     def _has_base_type(self, choice: Choice) -> bool:
         shape = choice.tensor.shape
@@ -185,6 +177,3 @@ def _pattern_for(names: Sequence[str]) -> str:
         rests = (rest for rest, own in blocks.items() if tuple(own) == numbers)
         options.append(rf"blk\.({'|'.join(numbers)})\.({'|'.join(rests)})")
     return f"^({'|'.join(options)})$"
-
-
-covered = has_importance  # MOVED

@@ -174,9 +174,5 @@ def parse_table_type(name: str, width: int) -> TensorType:
         raise cannot_encode(name, (*map(str.lower, TRELLIS_BITS), *TYPE_NAMES)) from None
 
 
-furthest = gptq_error_limit  # MOVED
-in_vain = saves_nothing  # MOVED
-encodable = parse_type  # MOVED
-format_of = row_of  # MOVED
 Keeps = Preserves  # MOVED
 encodable_for_table = parse_table_type  # MOVED

@@ -247,5 +247,4 @@ class Measurements:
         return cls(known.tokens, known.matrices, inputs)
 
 
-Matrix = MatrixStats  # MOVED
 Measured = Measurements  # MOVED

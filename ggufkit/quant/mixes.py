@@ -12,6 +12,7 @@ from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Structure
 from ggufkit.container.tensors import block_of
 from ggufkit.container.types import TYPES, TensorType
+from ggufkit.llamacpp.architectures import architecture_of
 from ggufkit.quant.formats import ENCODABLE, FILE_TYPES
 
 
@@ -128,7 +129,6 @@ _RULES = (
     ("down", "Q4_0", "imatrix first_eighth", "Q4_1"),
     ("down", "Q5_0", "imatrix first_eighth", "Q5_1"),
 )
-_BLOCKS_AT_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 
 def mixed_types(
@@ -182,7 +182,7 @@ def _model_conditions(model: Structure) -> dict[str, bool]:
     heads_per_group = heads // groups if groups else 0
     experts = keys.integer("expert_count", 0)
     # llama.cpp tells a 70B model by its count of blocks. Llama at 65B has as many, but no groups.
-    is_70b = keys.integer("block_count", 0) == _BLOCKS_AT_70B.get(architecture)
+    is_70b = keys.integer("block_count", 0) == architecture_of(model).blocks_at_70b
     lookalike = architecture == "llama" and (heads_per_group == 1 or experts == 8)
     return {
         "grouped": heads_per_group >= 4,

@@ -15,8 +15,9 @@ from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import INTEGER_TYPES, TYPES, TensorType
 from ggufkit.decoding import read_text
 from ggufkit.errors import InputError, UsageError, unused
-from ggufkit.llamacpp.floats import is_adapter, needs_float
+from ggufkit.llamacpp.kinds import is_adapter
 from ggufkit.llamacpp.targets import Target
+from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.quant import formats
 from ggufkit.quant.formats import ENCODABLE, NEED_IMATRIX, TYPE_NAMES, parse_type
 from ggufkit.quant.mixes import MIXES, Mix, mixed_types
@@ -247,6 +248,3 @@ def type_for_target(tensor: TensorShape, target: Target) -> TensorType:
         )
     usable = [kind for kind in usable if kind.name in _FOR_CONVERTING] or usable
     return next((kind for kind in usable if kind.bits > tensor.type.bits), usable[-1])
-
-
-left_open = unassigned_tensors  # MOVED

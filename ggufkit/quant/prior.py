@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from ggufkit.container.model import Structure
 from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.container.types import TensorType
-from ggufkit.llamacpp.floats import has_foreign_names, is_adapter
-from ggufkit.quant.formats import TYPICAL_ERRORS as TYPICAL_ERRORS  # MOVED
+from ggufkit.llamacpp.architectures import architecture_of
+from ggufkit.llamacpp.kinds import has_unknown_tensor_names, is_adapter
+from ggufkit.quant.formats import TYPICAL_ERRORS
 from ggufkit.quant.policy import OUTPUT, TOKENS
 
 # A prediction caps each column's importance at this many times the median. One that is larger still
@@ -45,7 +46,8 @@ _ATTENTION = {0.0: 1.4, 1.0: 0.6}
 
 def applies_to(model: Structure) -> bool:
     """Tell whether a KL divergence can be predicted: an adapter or a projector has no logits."""
-    return not (is_adapter(model) or has_foreign_names(model) or model.architecture == "clip")
+    is_projector = architecture_of(model).role == "projector"
+    return not (is_adapter(model) or is_projector or has_unknown_tensor_names(model))
 
 
 def sensitivities(model: Structure) -> dict[str, float]:
@@ -115,7 +117,3 @@ def with_measurements(
         name: max(measured.get(name, scale * each), _LEAST_SHARE * scale * each)
         for name, each in usual.items()
     }
-
-
-OUTLYING = MAX_IMPORTANCE  # MOVED
-updated = with_measurements  # MOVED

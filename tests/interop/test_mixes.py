@@ -30,7 +30,7 @@ def theirs(source, name, *options):
 
 def ours(source, names, **options):
     plans = ggufkit.plan_ladder(source, names, "out", ggufkit.Options(**options))
-    changes = (plan.record["errors"].get("tensors", {}) for plan in plans)
+    changes = (plan.manifest.errors.get("tensors", {}) for plan in plans)
     return [types_of(source) | {name: to["to"] for name, to in each.items()} for each in changes]
 
 

@@ -4,19 +4,20 @@ import pytest
 
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.codec import Importance
-from ggufkit.quant.convert import NotFiniteError, convert_rows
-from ggufkit.quant.formats import ENCODABLE
+from ggufkit.quant.codec import Importance, NotFiniteError, convert_rows
+from ggufkit.quant.formats import ENCODABLE, TYPICAL_ERRORS
 
 RANDOM = np.random.default_rng(0)
 GAUSSIAN = RANDOM.standard_normal(256 * 64, np.float32)
 UNEVEN = Importance.of(RANDOM.lognormal(0, 1.5, 256))
-# Relative RMS error on Gaussian values. ggml's own encoders do no better; see tests/interop.
+# Relative RMS error on Gaussian values. tests/interop compares the encoders with ggml's.
 ERRORS = {"IQ3_XXS": 0.215, "IQ3_S": 0.137, "IQ4_XS": 0.077, "IQ4_NL": 0.076, "Q4_0": 0.086,
           "Q4_K": 0.072, "Q5_0": 0.043, "Q6_K": 0.018, "Q8_0": 0.0055, "F16": 3e-4, "BF16": 2e-3,
           "F32": 0, "IQ1_S": 0.46, "IQ1_M": 0.425, "IQ2_XXS": 0.335, "IQ2_XS": 0.295,
           "IQ2_S": 0.251, "Q2_0": 0.36, "Q2_K": 0.265, "Q3_K": 0.15, "MXFP4": 0.112, "Q4_1": 0.075,
           "Q5_K": 0.035, "Q5_1": 0.037}  # fmt: skip
+# A type that is not listed there is held to the error that its row gives.
+ERRORS = {name: error**0.5 for name, error in TYPICAL_ERRORS.items()} | ERRORS
 each_type = pytest.mark.parametrize("kind", ENCODABLE, ids=lambda kind: kind.name)
 
 
@@ -50,7 +51,7 @@ def error(values, decoded, weights=1):
 
 
 @each_type
-def test_error_is_no_more_than_ggmls(kind):
+def test_gaussian_values_lose_no_more_than_expected(kind):
     assert error(GAUSSIAN, round_trip(kind, GAUSSIAN)) <= ERRORS[kind.name]
 
 

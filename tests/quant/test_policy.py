@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 
 import ggufkit
+from ggufkit.container.header import TensorSpec
 from ggufkit.container.metadata import u32
 from ggufkit.container.model import PlannedModel
 from ggufkit.container.types import TYPES
 from ggufkit.llamacpp.targets import load_target
 from ggufkit.quant.formats import ENCODABLE, file_type_of
 from ggufkit.quant.policy import Rule, TypeRequest, choose_types, type_for_target
-from ggufkit.table.format import Slab
 from ggufkit.units import parse_size
 from tests.helpers import cluster, imatrix_for, moe_model, run
 
 F16 = TYPES["F16"]
 TENSORS = [
-    Slab("token_embd.weight", (256, 9), F16),
-    Slab("blk.0.attn_norm.weight", (256,), F16),
-    Slab("blk.0.attn_q.weight", (96, 9), F16),
-    Slab("blk.0.ffn_up.weight", (256, 9), F16),
+    TensorSpec("token_embd.weight", (256, 9), F16),
+    TensorSpec("blk.0.attn_norm.weight", (256,), F16),
+    TensorSpec("blk.0.attn_q.weight", (96, 9), F16),
+    TensorSpec("blk.0.ffn_up.weight", (256, 9), F16),
 ]
 
 
@@ -83,6 +83,6 @@ def test_plan_counts_on_the_types_that_need_an_imatrix_only_with_one():
 
 
 def test_a_target_gets_no_type_that_needs_an_imatrix():
-    tensor = Slab("blk.0.ffn_up.weight", (256, 9), TYPES["Q1_0"])
+    tensor = TensorSpec("blk.0.ffn_up.weight", (256, 9), TYPES["Q1_0"])
     target = dataclasses.replace(load_target("llama.cpp"), rejected_types=("Q1_0",))
     assert type_for_target(tensor, target).name == "IQ3_S"

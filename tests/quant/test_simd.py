@@ -9,7 +9,6 @@ import pytest
 
 from ggufkit.kernels import kernel
 from ggufkit.quant import simd as v
-from ggufkit.quant.halves import _portable_from_half, _portable_to_half
 from tests.helpers import FIXTURE, run
 
 EVERY_HALF = np.arange(1 << 16, dtype=np.uint16)
@@ -18,13 +17,13 @@ EVERY_HALF = np.arange(1 << 16, dtype=np.uint16)
 @kernel
 def widen(halves, out):
     for i in range(0, len(halves), v.LANES):
-        v.store(out, i, _portable_from_half(v.load(halves, i)))
+        v.store(out, i, v.portable_from_half(v.load(halves, i)))
 
 
 @kernel
 def narrow(values, out):
     for i in range(0, len(values), v.LANES):
-        v.store(out, i, _portable_to_half(v.load(values, i)))
+        v.store(out, i, v.portable_to_half(v.load(values, i)))
 
 
 def assert_same(ours, numpys):
@@ -48,6 +47,7 @@ def test_every_tie_its_neighbours_and_random_floats_narrow_as_in_numpy():
         assert_same(halves.view(np.float16), values.astype(np.float16))
 
 
+@pytest.mark.long
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it names an x86 processor")
 def test_a_processor_without_half_floats_quantizes_and_validates():
     old = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}

@@ -2,18 +2,17 @@ import gguf
 import numpy as np
 import pytest
 
-from ggufkit.check.bounds import calibrated_shares
+from ggufkit.check.block_stats import calibrated_shares
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.convert import convert_rows, stretch_of
-from ggufkit.quant.fields import FIELDS
+from ggufkit.quant.codec import convert_rows, stretch_of
 from ggufkit.quant.formats import GPTQ_TYPES
-from ggufkit.quant.gptq import Hessian, _with_feedback, round_rows
+from ggufkit.quant.gptq import Hessian, round_rows, round_unchecked
 
 WIDTH = 512
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.standard_normal((40, WIDTH), np.float32) * 0.02
-each_type = pytest.mark.parametrize("kind", [TYPES[name] for name in FIELDS], ids=list(FIELDS))
+each_type = pytest.mark.parametrize("kind", GPTQ_TYPES, ids=lambda kind: kind.name)
 
 
 def correlated(width=WIDTH):
@@ -34,30 +33,30 @@ def plain(kind, covariance, weights=WEIGHTS):
     return codec.encode(kind, weights, codec.Importance.of(covariance.diagonal()))
 
 
-def test_every_type_of_2_to_6_bits_has_fields_that_cover_its_block_once():
-    assert FIELDS.keys() == {kind.name for kind in GPTQ_TYPES}
-    for name, fields in FIELDS.items():
-        factors = [each for each in (fields.scale, fields.offset) if each]
-        halves = [8 * each.times + np.arange(16) for each in factors if each.times is not None]
-        bits = np.concatenate([fields.codes, *(each.bits for each in factors), *halves], axis=None)
-        assert sorted(bits) == list(range(8 * TYPES[name].size)), name
+@each_type
+def test_the_bit_layout_covers_its_block_once(kind):
+    layout = codec.kernels_of(kind.name).layout
+    factors = [each for each in (layout.scale, layout.offset) if each]
+    halves = [8 * each.times + np.arange(16) for each in factors if each.times is not None]
+    bits = np.concatenate([layout.codes, *(each.bits for each in factors), *halves], axis=None)
+    assert sorted(bits) == list(range(8 * kind.size))
 
 
 def test_the_factors_multiply_back_to_the_covariance():
-    feedback = Hessian.of(COVARIANCE)
-    order = (32 * feedback.order[:, None] + np.arange(32)).ravel()
-    again = feedback.lower.T @ (feedback.costs[:, None] * feedback.lower)
+    hessian = Hessian.of(COVARIANCE)
+    order = (32 * hessian.order[:, None] + np.arange(32)).ravel()
+    again = hessian.lower.T @ (hessian.costs[:, None] * hessian.lower)
     assert np.allclose(again, COVARIANCE[order][:, order], atol=1e-3 * COVARIANCE.max())
-    assert np.allclose(np.triu(feedback.lower), np.eye(WIDTH))
+    assert np.allclose(np.triu(hessian.lower), np.eye(WIDTH))
 
 
 @each_type
 def test_it_leaves_about_the_share_of_the_cost_that_the_factors_promise(kind):
-    feedback = Hessian.of(COVARIANCE)
-    own = cost(kind, round_rows(kind, WEIGHTS, feedback), COVARIANCE)
+    hessian = Hessian.of(COVARIANCE)
+    own = cost(kind, round_rows(kind, WEIGHTS, hessian), COVARIANCE)
     share = own / cost(kind, plain(kind, COVARIANCE), COVARIANCE)
-    assert feedback.remainder < 0.35
-    assert share < feedback.remainder * (1.3 if kind.bits > 3 else 1.8)
+    assert hessian.remainder < 0.35
+    assert share < hessian.remainder * (1.3 if kind.bits > 3 else 1.8)
 
 
 @each_type
@@ -77,12 +76,12 @@ def test_zeros_stay_zeros_and_extreme_rows_stay_finite_and_alone(kind):
         weights[2] * 1e9,
         3e38,
     )
-    feedback = Hessian.of(COVARIANCE)
+    hessian = Hessian.of(COVARIANCE)
     with np.errstate(all="ignore"):
-        blocks = round_rows(kind, weights, feedback)
+        blocks = round_rows(kind, weights, hessian)
     values = codec.decode(kind, blocks).reshape(weights.shape)
     assert np.isfinite(values).all() and np.abs(values[0]).max() < 1e-5
-    assert np.array_equal(blocks[4:16], round_rows(kind, WEIGHTS[:19], feedback)[4:16])
+    assert np.array_equal(blocks[4:16], round_rows(kind, WEIGHTS[:19], hessian)[4:16])
 
 
 @pytest.mark.parametrize("width", [32, 96])
@@ -101,12 +100,12 @@ def test_no_block_is_taken_further_than_the_gate_allows():
     blocks = round_rows(kind, weights, Hessian.of(covariance))
     decoded = codec.decode(kind, blocks).reshape(weights.shape)
     assert calibrated_shares(weights, decoded, kind).max() <= 1
-    unguarded = _with_feedback(kind, FIELDS[kind.name], weights, Hessian.of(covariance))
+    unguarded = round_unchecked(kind, weights, Hessian.of(covariance))
     assert not np.array_equal(blocks, unguarded)
 
 
 @pytest.mark.parametrize("name", ["IQ2_XXS", "IQ2_XS", "IQ2_S"])
-def test_the_coarsest_types_hardly_shrink_with_feedback_or_with_an_imatrix(name):
+def test_the_coarsest_types_hardly_shrink_with_gptq_or_with_an_imatrix(name):
     def slope(blocks):
         return codec.decode(kind, blocks) @ WEIGHTS.ravel() / np.square(WEIGHTS).sum()
 

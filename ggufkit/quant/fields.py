@@ -1,0 +1,3 @@
+from ggufkit.quant.formats import GPTQ_TYPES
+
+FIELDS = [kind.name for kind in GPTQ_TYPES]  # OLD: formats.GPTQ_TYPES
