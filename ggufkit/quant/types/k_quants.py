@@ -28,7 +28,8 @@ _I, _K = np.arange(256), np.arange(16)  # the numbers of a block's values, and o
 
 
 def _two_bits(byte: int) -> Array:
-    """Place 2-bit codes. In each half of a block, values j, j + 32, j + 64, j + 96 share a byte."""
+    """Return the bit positions of 256 codes of 2 bits. In each half of a block, values j, j + 32,
+    j + 64 and j + 96 share a byte."""
     return bits_at(byte + _I // 128 * 32 + _I % 32, _I // 32 % 4 * 2, 2)
 
 
@@ -38,7 +39,7 @@ def _two_bits_at(blocks: Array, at: int, sub: int) -> Lanes:
 
 
 def _one_bit(byte: int) -> Array:
-    """Place one bit of each code. Values j, j + 32, j + 64 and so on share a byte."""
+    """Return the positions of one bit of each code. Values j, j + 32 and so on share a byte."""
     return bits_at(byte + _I % 32, _I // 32, 1)
 
 
@@ -238,7 +239,7 @@ def _decode_q4_k_or_q5_k(bits: int, blocks: Array, out: Array) -> None:
 
 
 def _six_bits(byte: int, nibble: int) -> Array:
-    """Place the eight scales or offsets. The last four have their low bits in one `nibble`."""
+    """Return the bit positions of the eight scales or offsets, as the diagram above has them."""
     k = np.arange(4)
     late = joined(bits_at(12 + k, 4 * nibble, 4), bits_at(byte + k, 6, 2))
     return np.concatenate([bits_at(byte + k, 0, 6), late])

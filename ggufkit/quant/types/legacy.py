@@ -61,15 +61,17 @@ def _put_codes(out: Array, at: int, places: Lanes, tile: Tile, bits: int) -> Non
 
 
 @step
-def _codes_at(blocks: Array, at: int, half: int, bits: int) -> Lanes:
-    """Read the first or the second half of a block's codes."""
+def _codes_at(blocks: Array, at: int, bits: int) -> tuple[Lanes, Lanes]:
+    """Read the first and the second half of a block's codes."""
     if bits == 4:
-        return v.load(blocks, at) >> 4 * half & 15
-    fifths = v.u16_at(blocks, at + 2 * half) >> v.lane_numbers() & 1
-    return v.load(blocks, at + 4) >> 4 * half & 15 | fifths << 4
+        return v.load(blocks, at) & 15, v.load(blocks, at) >> 4
+    pairs, lane = v.load(blocks, at + 4), v.lane_numbers()
+    first, second = v.u16_at(blocks, at) >> lane & 1, v.u16_at(blocks, at + 2) >> lane & 1
+    return pairs & 15 | first << 4, pairs >> 4 | second << 4
 
 
 def _code_bits(byte: int, bits: int) -> Array:
+    """Return the bit positions of a block's codes, for its `BitLayout`."""
     if bits == 4:
         return layout.nibbles_at(byte)
     return layout.joined(layout.nibbles_at(byte + 4), layout.bits_at(byte, np.arange(32), 1))
@@ -103,10 +105,9 @@ def _decode_symmetric(bits: int, blocks: Array, out: Array) -> None:
     size, middle = (18, 8) if bits == 4 else (22, 16)
     for block in range(len(out) // 32):
         base = block * size
-        d = tiles.half_at(blocks, base)
-        for half in range(2):
-            level = _codes_at(blocks, base + 2, half, bits) - middle
-            v.store(out, block * 32 + half * LANES, d * level)
+        d, (first, second) = tiles.half_at(blocks, base), _codes_at(blocks, base + 2, bits)
+        v.store(out, block * 32, d * (first - middle))
+        v.store(out, block * 32 + LANES, d * (second - middle))
 
 
 def _symmetric(bits: int, trials: list[float], weighted_trials: Array, stride: int) -> Kernels:
@@ -140,9 +141,9 @@ def _decode_affine(bits: int, blocks: Array, out: Array) -> None:
     for block in range(len(out) // 32):
         base = block * (20 if bits == 4 else 24)
         d, m = tiles.half_at(blocks, base), tiles.half_at(blocks, base + 2)
-        for half in range(2):
-            q = _codes_at(blocks, base + 4, half, bits)
-            v.store(out, block * 32 + half * LANES, d * q + m)
+        first, second = _codes_at(blocks, base + 4, bits)
+        v.store(out, block * 32, d * first + m)
+        v.store(out, block * 32 + LANES, d * second + m)
 
 
 def _affine(bits: int, span: float, weighted_spans: Array, stride: int) -> Kernels:

@@ -41,6 +41,7 @@ class _Tables(NamedTuple):
 
 
 def encode(kind: TensorType, values: Array, out: Array) -> None:
+    """Encode whole rows of a trellis type, whose block is one row, into the bytes of `out`."""
     bits, width = TRELLIS_BITS[kind.name], kind.block
     levels = _LEVELS[bits].astype(np.float32)
     borders = np.resize(np.rint((levels[:-_SUBSETS] + levels[_SUBSETS:]) / 2), LANES)
@@ -95,6 +96,7 @@ def _cost(x: Lanes, costs: Array, level: int) -> Lanes:
 
 @step
 def _cheaper(first: Lanes, second: Lanes, turns: Lanes, state: int) -> tuple[Lanes, Lanes]:
+    """Return the cheaper of the two ways into a state, and `turns` with that choice noted."""
     took = second < first
     return v.select(took, second, first), v.select(took, turns | 1 << state, turns)
 
