@@ -173,7 +173,9 @@ _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 _Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 
 
-class MatrixStats(msgspec.Struct, frozen=True):
+class MeasuredMatrix(msgspec.Struct, frozen=True):
+    """What calibration found for one weight matrix."""
+
     shape: tuple[int, ...]
     sensitivity: _Amount  # KL divergence for each unit of relative squared error
     remainder: _Amount  # the share of that which rounding by GPTQ leaves
@@ -182,7 +184,7 @@ class MatrixStats(msgspec.Struct, frozen=True):
 
 class _Summary(msgspec.Struct):
     tokens: _Count
-    matrices: dict[str, MatrixStats]
+    matrices: dict[str, MeasuredMatrix]
     inputs: dict[str, tuple[_Count, _Count]]  # experts, and columns
 
 
@@ -191,7 +193,7 @@ class Measurements:
     """What running a model over a text showed of its matrices. A profile can store it."""
 
     tokens: int
-    matrices: Mapping[str, MatrixStats]
+    matrices: Mapping[str, MeasuredMatrix]
     # [expert, 1 + column]: a count of tokens, and then the sums of their squares
     inputs: Mapping[str, NDArray[np.float32]]
 
@@ -248,3 +250,4 @@ class Measurements:
 
 
 Measured = Measurements  # MOVED
+MatrixStats = MeasuredMatrix  # MOVED
