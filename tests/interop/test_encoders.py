@@ -9,7 +9,8 @@ from ggufkit.container.model import open_model
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import INTEGER_TYPES, TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.formats import ENCODABLE
+from ggufkit.quant.formats import ENCODABLE, GPTQ_TYPES
+from ggufkit.quant.gptq import Hessian, round_rows
 from ggufkit.quant.imatrix import read_imatrix
 from oracles import ggml, llama_cpp, models
 from tests.by_the_document import rows_by_the_document
@@ -21,9 +22,10 @@ from tests.helpers import (
     quantized,
     run,
     write_gguf,
-)  # fmt: skip
+)
 from tests.interop.test_bridge import BRIDGE
 from tests.quant.test_codec import UNEVEN, awkward_values, by_the_gguf_package, error
+from tests.quant.test_gptq import COVARIANCE, WEIGHTS
 
 QUANTIZED = [kind for kind in ENCODABLE if kind.quantized]
 # ggml has no decoder for the plain types, or for Q8_1, which holds intermediate results.
@@ -62,6 +64,12 @@ def test_our_blocks_decode_to_the_same_floats_in_ggml_and_gguf(kind, importance)
     ours = codec.decode(kind, blocks)
     assert np.array_equal(ours, ggml.decode(kind, blocks))
     assert np.array_equal(ours, by_the_gguf_package(kind, blocks))
+
+
+@pytest.mark.parametrize("kind", GPTQ_TYPES, ids=names)
+def test_ggml_decodes_blocks_with_gptq_as_we_do(kind):
+    blocks = round_rows(kind, WEIGHTS, Hessian.of(COVARIANCE)).ravel()
+    assert np.allclose(ggml.decode(kind, blocks), codec.decode(kind, blocks), rtol=1e-5, atol=1e-8)
 
 
 @pytest.mark.parametrize("kind", QUANTIZED, ids=names)
