@@ -98,8 +98,9 @@ def estimate_output_sensitivity(
 
 
 def loss_of_types(model: Structure, kinds: Mapping[str, TensorType]) -> float:
-    """Guess the KL divergence of giving these tensors these types, from headers alone. More
-    matrices in a block share its sensitivity, so no model is taken to be frailer than SmolLM2."""
+    """Guess the KL divergence of giving these tensors these types, from headers alone. The sum
+    of sensitivities is capped at SmolLM2's, since more matrices in a block only share the block's.
+    """
     found = sensitivities(model)
     whole = sum(found[name] for name, tensor in model.tensors.items() if tensor.shape[1:])
     loss = sum(found[name] * TYPICAL_ERRORS[kind.name] for name, kind in kinds.items())

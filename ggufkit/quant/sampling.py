@@ -17,14 +17,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec, prior
 from ggufkit.quant.budget import Distortion
-from ggufkit.quant.codec import (
-    EVEN,
-    Floats,
-    Importance,
-    NotFiniteError,
-    out_of_range,
-    require_finite,
-)
+from ggufkit.quant.codec import EVEN, Floats, Importance, NotFiniteError
 from ggufkit.quant.formats import TYPICAL_ERRORS
 from ggufkit.quant.policy import OUTPUT, TOKENS
 from ggufkit.quant.prior import MAX_IMPORTANCE
@@ -61,7 +54,7 @@ def sampled_errors(
         importance = Importance(np.resize(weights, round_up(len(weights), TILE)), even=False)
     weights = weights.clip(max=MAX_IMPORTANCE * np.median(weights))
     weights /= weights.mean()
-    inputs = {block: _input_error(weights, block) for block in _PEAKS if tensor.width % block == 0}
+    input_errors = {n: _input_error(weights, n) for n in _PEAKS if tensor.width % n == 0}
 
     # A huge value is no part of the signal, or it would make every error look small. Its own error
     # counts as that of a value at the limit would.
@@ -69,7 +62,7 @@ def sampled_errors(
     huge = squares > limit**2
     signal = float(squares[~huge] @ shares[~huge])
     shares[huge] *= limit**2 / squares[huge]
-    fitting = [k for k in kinds if k == tensor.type or out_of_range(k, values) is None]
+    fitting = [k for k in kinds if k == tensor.type or codec.out_of_range(k, values) is None]
     errors = {}
     for kind in fitting or kinds:
         error = 0.0
@@ -77,9 +70,8 @@ def sampled_errors(
             miss = values - codec.decode(kind, codec.encode(kind, values, importance))
             noise = float(np.square(miss, dtype=np.float64) @ (weights * shares))
             error = noise / signal if signal else TYPICAL_ERRORS[kind.name]
-        errors[kind] = Distortion(
-            error, inputs.get(32 if 1 < kind.block < 256 else kind.block, 0.0)
-        )
+        input_block = 32 if 1 < kind.block < 256 else kind.block
+        errors[kind] = Distortion(error, input_errors.get(input_block, 0.0))
     return errors
 
 
@@ -87,9 +79,7 @@ def output_sensitivity(model: Model) -> dict[str, float]:
     """Estimate the sensitivity of the matrix that gives the logits, from the norm before it."""
     matrix = model.tensors.get(OUTPUT) or model.tensors.get(TOKENS)
     norm = model.tensors.get(_OUTPUT_NORM)
-    if not (
-        matrix and norm and matrix.type.known and norm.type.known and matrix.rows and norm.rows
-    ):
+    if not matrix or not norm or not all(t.type.known and t.rows for t in (matrix, norm)):
         return {}
     gains = _read_rows(norm, [0])
     sizes = np.mean(np.square(_read_rows(matrix, _spread_rows(matrix)), dtype=np.float64), axis=1)
@@ -132,7 +122,8 @@ def _rows_with_huge_values(tensor: Tensor, limit: float) -> tuple[list[int], int
             values = codec.decode(tensor.type, np.frombuffer(data, np.uint8))
             if -limit <= float(values.min()) and float(values.max()) <= limit:  # NaN is neither
                 continue
-            require_finite(values := values.reshape(-1, tensor.width), first)
+            values = values.reshape(-1, tensor.width)
+            codec.require_finite(values, first)
             peaks = np.abs(values).max(axis=1)
             rows = np.flatnonzero(peaks > np.float64(limit))
             found = zip(peaks[rows].tolist(), (first + rows).tolist(), strict=True)
@@ -164,4 +155,5 @@ def _input_error(weights: Floats, block: int) -> float:
     """Return the error from llama.cpp rounding the inputs to 8 bits, in blocks as long as the
     weights' own. Where a few inputs are large, it is as much as that of 6-bit weights."""
     blocks = weights.reshape(-1, block)
-    return float(np.mean(_PEAKS[block] * blocks.mean(axis=1) + blocks.max(axis=1))) / 127**2 / 12
+    peak = float(np.mean(_PEAKS[block] * blocks.mean(axis=1) + blocks.max(axis=1)))  # squared
+    return peak / 127**2 / 12  # rounding leaves a twelfth of a squared step
