@@ -89,8 +89,6 @@ class Paging:
     def parts(self) -> tuple[TablePart, TablePart]:
         return self.hot, self.cold
 
-    sections = parts  # OLD: parts
-
     @property
     def dropped(self) -> bool:
         """Whether the unprofiled rows were left out of the files."""
