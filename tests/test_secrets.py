@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import zstandard
 from click.testing import CliRunner
 
 from ggufkit.cli.main import cli
+from ggufkit.compression import ZSTD_MAGIC, zstd
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import open_model
 from ggufkit.presets import PRESETS
@@ -50,14 +50,12 @@ class Eavesdropper:
     def layers(self, data):
         """The bytes, and all that is packed inside them, at any depth."""
         yield data
-        packed = [data] if data.startswith(zstandard.FRAME_HEADER) else []
+        packed = [data] if data.startswith(ZSTD_MAGIC) else []
         for word in re.findall(rb"KLUv/[\w+/]+=*", data):  # A zstd frame starts so in base64.
             packed.append(base64.b64decode(word + b"=="[: -len(word) % 4], validate=False))
         for frame in packed:
-            with contextlib.suppress(zstandard.ZstdError):
-                yield from self.layers(
-                    zstandard.ZstdDecompressor().decompressobj().decompress(frame)
-                )
+            with contextlib.suppress(zstd.ZstdError):
+                yield from self.layers(zstd.ZstdDecompressor().decompress(frame))
 
     def in_bytes(self, data):
         found = set()

@@ -1,6 +1,6 @@
 """The commands that write models: repack, quantize, split, merge, restore and synth.
 
-`cli.writing` is imported inside each, so that --help stays quick.
+Each imports what it needs when it runs, so that --help stays quick.
 """
 
 import contextlib
@@ -16,11 +16,8 @@ import click
 import ggufkit
 from ggufkit.cli import options
 from ggufkit.cli.output import say
-from ggufkit.container.atomic import check_targets
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
-from ggufkit.store.locate import distinct_models, find_model
-from ggufkit.store.manifest import manifest_of
 
 
 @click.command("repack")
@@ -122,6 +119,7 @@ def quantize_command(
     **arguments: Any,
 ) -> None:  # fmt: skip
     from ggufkit.cli import writing
+    from ggufkit.container.atomic import check_targets
 
     budgets = {name: given for name in ("size", "bpw", "ram_gib") if (given := arguments.pop(name))}
     paths, output, types, threads = _parse_words(words, output, needs_type=not budgets)
@@ -205,6 +203,9 @@ def _ends_with_an_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> boo
 
     A shell glob over two models looks the same, so an OUT that exists must be this command's own.
     """
+    from ggufkit.store.locate import distinct_models, find_model
+    from ggufkit.store.manifest import manifest_of
+
     if len(distinct_models(paths)) != 2 or len(distinct_models(paths[:-1])) != 1:
         return False
     if not paths[-1].is_file():

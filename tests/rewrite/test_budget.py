@@ -49,12 +49,18 @@ def size_of(path):
     return Path(path).stat().st_size
 
 
-@settings(max_examples=15)
-@given(
+SIZES_AND_OPTIONS = (
     st.lists(st.integers(5_800_000, 15_000_000), min_size=2, max_size=4, unique=True).map(sorted),
     st.sampled_from([{}, {"max_size": "11M"}, {"target": "t.toml"}, {"tensor_type": "attn=Q8_0"}]),
 )
-def test_the_cap_holds_and_a_larger_budget_never_predicts_a_worse_model(sizes, options):
+
+
+@pytest.mark.parametrize("examples", [3, pytest.param(15, marks=pytest.mark.long)])
+def test_the_cap_holds_and_a_larger_budget_never_predicts_a_worse_model(examples):
+    settings(max_examples=examples)(given(*SIZES_AND_OPTIONS)(check_sizes))()
+
+
+def check_sizes(sizes, options):
     put("t.toml", "fused = false")
     plans = ggufkit.plan_ladder(
         FIXTURE, folder="out", options=ggufkit.Options(**options), size=sizes
@@ -109,7 +115,10 @@ def test_bits_per_weight_are_of_the_whole_file():
     assert 4.05 < 8 * size_of("o.gguf") / weights <= 4.2
 
 
-@pytest.mark.parametrize(("flag", "more"), [("--size", ()), ("--bpw", ()), ("--ram-gib", BARE)])
+@pytest.mark.parametrize(
+    ("flag", "more"),
+    [("--size", ()), ("--bpw", ()), pytest.param("--ram-gib", BARE, marks=pytest.mark.long)],
+)
 def test_a_budget_that_cannot_be_met_is_refused_with_the_least_that_can(flag, more):
     if flag == "--ram-gib":
         qwen_shapes.write("moe.gguf")
@@ -118,6 +127,17 @@ def test_a_budget_that_cannot_be_met_is_refused_with_the_least_that_can(flag, mo
     least = re.search(rf"works is {flag} (\d+(?:\.\d+)?)(\w*)", refusal("quantize", flag, 1, *more))
     run("quantize", flag, least[1] + least[2], *more, "--dry-run")
     refusal("quantize", flag, f"{0.99 * float(least[1]):.2f}{least[2]}", *more)
+
+
+def test_too_little_ram_is_refused_with_the_least_that_works():
+    said = refusal("quantize", moe_model(), "--ram-gib", 0.0001, *BARE)
+    run(
+        "quantize",
+        "--ram-gib",
+        re.search(r"works is --ram-gib ([\d.]*\d)", said)[1],
+        *BARE,
+        "--dry-run",
+    )
 
 
 def test_the_least_size_has_a_name_and_a_loss_too_large_gets_a_warning():

@@ -96,7 +96,7 @@ def other_values(value):
     return []
 
 
-@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("paged", [pytest.param(False, marks=pytest.mark.long), True])
 def test_whatever_edit_of_a_size_is_accepted_passes_validate(model, paged):
     source = cluster(model, "paged.gguf") if paged else model
     accepted = refused = 0

@@ -31,7 +31,9 @@ def ladder(source, *more):
 
 
 @pytest.mark.parametrize(
-    "more", [(), ("--max-size", "6M"), ("--table-type", "iq3")], ids=["whole", "shards", "paged"]
+    "more",
+    [(), ("--max-size", "6M"), pytest.param(("--table-type", "iq3"), marks=pytest.mark.long)],
+    ids=["whole", "shards", "paged"],
 )
 def test_each_rung_is_what_a_run_of_its_own_writes(source, more):
     ladder(source, *more)

@@ -53,7 +53,12 @@ def test_a_manifest_cannot_name_files_outside_its_folder(paged):
 
 
 @pytest.mark.parametrize(
-    "last", [("repack", "--set", "a=b"), ("merge",), ("split", "--ram-gib", 8)]
+    "last",
+    [
+        ("split", "--ram-gib", 8),
+        pytest.param(("repack", "--set", "a=b"), marks=pytest.mark.long),
+        pytest.param(("merge",), marks=pytest.mark.long),
+    ],
 )
 def test_a_chain_is_undone_from_its_last_output_alone(toy, last):
     orders = [("--corpus", text) for text in (HELD_OUT, CALIBRATION, HELD_OUT, CALIBRATION)]

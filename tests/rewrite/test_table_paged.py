@@ -51,7 +51,7 @@ def test_clustering_verifies_and_restores_byte_for_byte(synthetic, name):
     assert (TABLE_SCALE in open_model(output).tensors) == (name == "qwen-fp8")
 
 
-@pytest.mark.parametrize("name", ["fixture", "qwen"])
+@pytest.mark.parametrize("name", ["small-qwen", pytest.param("fixture", marks=pytest.mark.long)])
 def test_a_reader_written_from_the_document_finds_every_row(synthetic, name):
     output = cluster(synthetic[name], "out.gguf", "--hot-gib", 0.002)
     table = next(t for t in gguf.GGUFReader(synthetic[name]).tensors if t.name == TABLE)
@@ -60,14 +60,20 @@ def test_a_reader_written_from_the_document_finds_every_row(synthetic, name):
     )
 
 
-@settings(max_examples=25)
-@given(
+PAGINGS = (
     st.sampled_from([("F32", 8), ("F16", 50), ("Q8_0", 96), ("IQ4_NL", 160), ("Q4_K", 256)]),
     st.floats(0, 0.004),
     st.integers(1, 40_000),
     st.integers(3000, 200_000),
 )
-def test_any_paging_holds_the_same_rows(monkeypatch, row, hot_gib, profiled, buffer):
+
+
+@pytest.mark.parametrize("examples", [4, pytest.param(25, marks=pytest.mark.long)])
+def test_any_paging_holds_the_same_rows(monkeypatch, examples):
+    settings(max_examples=examples)(given(*PAGINGS)(check_paging))(monkeypatch)
+
+
+def check_paging(monkeypatch, row, hot_gib, profiled, buffer):
     monkeypatch.setattr(pager, "MAX_CHUNK", buffer * 3)
     monkeypatch.setattr(pager, "MAX_REGION", buffer)
     toy = toy_model("toy.gguf", 2300, *row)

@@ -58,12 +58,12 @@ def verify(old, new):
 @pytest.mark.parametrize(
     ("name", "kind", "stored", "paged"),
     [
-        ("qwen", "int4", "IQ4_NL", False),
-        ("qwen", "mxfp4", "MXFP4", False),
-        ("qwen", "iq3", "IQ3_S", True),
-        ("qwen", "IQ3_XXS", "IQ3_XXS", True),
-        ("deepseek", "iq3", "IQ3_S", False),
+        ("small-qwen", "int4", "IQ4_NL", False),
+        ("small-qwen", "mxfp4", "MXFP4", False),
+        ("small-qwen", "iq3", "IQ3_S", True),
+        ("small-qwen", "IQ3_XXS", "IQ3_XXS", True),
         ("deepseek", "int4", "IQ4_XS", False),
+        pytest.param("deepseek", "iq3", "IQ3_S", False, marks=pytest.mark.long),
         ("qwen-fp8", "int4", "IQ4_NL", False),
     ],
 )
