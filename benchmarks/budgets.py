@@ -32,7 +32,7 @@ def show(label, found):
 
 
 def compare(name):
-    """By way of quantizing, the points of its curve."""
+    """Return each way of quantizing with the points of its curve: size, loss and label."""
     source, theirs = models.gguf(name), {mix: peers.figures(name, mix) for mix in peers.MIXES[name]}
     sizes = [word for each in theirs.values() for word in ("--size", each["size"])]
     ways = {"imatrix": peers.imatrix(name)[0], "calibrate": samples.calibration()}

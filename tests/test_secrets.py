@@ -39,7 +39,7 @@ VALUE, PLACE = "value-0f-th3-key", "pl4ce-of-work"
 
 
 class Eavesdropper:
-    """Looks for the secrets in every form in which ggufkit stores anything."""
+    """A search for the secrets in every form in which ggufkit stores anything."""
 
     def __init__(self):
         model = open_model(FIXTURE)
@@ -48,7 +48,7 @@ class Eavesdropper:
         self.hashes = Hasher(self.geometry)(ids)[3:]
 
     def layers(self, data):
-        """The bytes, and all that is packed inside them, at any depth."""
+        """Yield the bytes, and all that is compressed inside them, at any depth."""
         yield data
         packed = [data] if data.startswith(ZSTD_MAGIC) else []
         for word in re.findall(rb"KLUv/[\w+/]+=*", data):  # A zstd frame starts so in base64.
@@ -136,7 +136,8 @@ def test_the_search_finds_each_secret_where_it_is_known_to_lie(home):
     assert VALUE in search.in_bytes(Path("clean.undo.json").read_bytes())
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4))
 def test_nothing_that_validate_lists_for_upload_holds_a_secret(home, seed):
     chance, search, seen = random.Random(seed), Eavesdropper(), Counter()
     metadata, tensors = parts_of(FIXTURE)
@@ -161,6 +162,15 @@ def test_nothing_that_validate_lists_for_upload_holds_a_secret(home, seed):
             assert search.in_files(listed) == ({VALUE} if still_set else set()), words
             seen["published after the key was removed"] += not still_set
     assert len(+seen) == 3, seen
+
+
+def test_a_removed_key_and_a_replaced_private_order_are_not_listed_for_upload(home):
+    private = ("--cluster-ngrams", "--corpus", home / f"{PLACE}.txt", "--set", f"a={VALUE}")
+    run("repack", home / "model.gguf", *private, "-o", "private.gguf")
+    public = ("--cluster-ngrams", "--corpus", "public.txt", "--public-corpus", "--unset", "a")
+    run("repack", "private.gguf", *public, "-o", "out.gguf")
+    listed = run_json("validate", "out.gguf")["models"][0]["files"]
+    assert listed and Eavesdropper().in_files(listed) == set()
 
 
 def test_no_report_card_or_json_holds_a_local_path_or_the_name_of_a_private_file(home):

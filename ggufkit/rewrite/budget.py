@@ -108,7 +108,7 @@ class Candidates:
 
     def from_samples(self) -> Knapsack:
         """Return the offers with sampled errors. With a calibration, this measures the model."""
-        from ggufkit.quant.convert import NotFiniteError  # These import numba.
+        from ggufkit.quant.codec import NotFiniteError  # These import numba.
         from ggufkit.quant.sampling import output_sensitivity, sampled_errors
 
         inputs, calibration = self.inputs, self.inputs.calibration

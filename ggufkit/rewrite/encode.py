@@ -22,8 +22,15 @@ from ggufkit.container.types import TensorType
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
-from ggufkit.quant.codec import EVEN, SAFE_SQUARES, Importance, require_in_range
-from ggufkit.quant.convert import Loss, NotFiniteError, convert_rows
+from ggufkit.quant.codec import (
+    EVEN,
+    SAFE_SQUARES,
+    Importance,
+    Loss,
+    NotFiniteError,
+    convert_rows,
+    require_in_range,
+)
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.rewrite.draft import Copied, GgufFile, OutTensor
 from ggufkit.rewrite.plan import Plan

@@ -257,7 +257,10 @@ def _id_value(number: int) -> Value:
 
 
 def _digest_sample(tensors: Sequence[Tensor]) -> str:
-    """Digest a sample that covers the start of every tensor, whichever files those lie in."""
+    """Digest a sample that covers the start of every tensor, whichever files those lie in.
+
+    Only a manifest tells apart two sets whose sources differ nowhere in the sample.
+    """
     stride = _PIECE_BYTES * max(ceil_div(sum(t.nbytes for t in tensors), SAMPLE_BYTES), 1)
     digests = []
     with plain_opener() as opener:

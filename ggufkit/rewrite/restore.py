@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+import zstandard
 
 from ggufkit.container.files import Buffer
 from ggufkit.container.header import Header, read_header
@@ -27,7 +28,7 @@ from ggufkit.rewrite.draft import (
 from ggufkit.rewrite.encode import EncodedRows
 from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.recipe import INDEX_CHECKSUM, LIST_CHECKSUM, read_original
-from ggufkit.store.confidential import UNPACKING_ERRORS, read_undo_file, unpack
+from ggufkit.store.confidential import read_undo_file, unpack
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
 from ggufkit.store.tasks import PlannedFile, Run, Task
@@ -41,7 +42,10 @@ from ggufkit.table.profile import has_private_order
 from ggufkit.table.reader import PagedTable
 from ggufkit.table.writer import TableOutput
 
-_MALFORMED = (LookupError, EOFError, msgspec.ValidationError, struct.error, *UNPACKING_ERRORS)
+_MALFORMED = (
+    *(LookupError, TypeError, ValueError, EOFError),
+    *(msgspec.ValidationError, struct.error, zstandard.ZstdError),
+)
 
 
 def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = Job()) -> Plan:

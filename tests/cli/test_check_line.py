@@ -33,7 +33,7 @@ OTHER_KINDS = {
 
 
 def checked(*words):
-    """Runs a command and the check that it prints. Returns that check's options and its report."""
+    """Run a command and the check that it prints. Return that check's options and its report."""
     (line,) = re.findall(r"^Check \w+: +ggufkit (.*)", run(*words).stdout, re.MULTILINE)
     return line.partition(" --")[2], run(*shlex.split(line), "--tokens", 64).stdout
 
@@ -49,7 +49,7 @@ def test_a_file_that_predicts_no_text_passes_by_its_data_and_only_if_sound(kind)
     assert "[data.slope]" in run("verify", source, "bad.gguf", code=1).stdout
 
 
-def test_so_does_a_table_by_itself(model):
+def test_a_table_by_itself_passes_with_no_level_skipped(model):
     run("repack", model, "--table-only", "-o", "table.gguf")
     assert not checked("quantize", "table.gguf", "Q8_0", "-o", "out.gguf")[0]
 

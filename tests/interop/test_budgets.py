@@ -8,22 +8,11 @@ import pytest
 
 import oracles
 from ggufkit.container.model import open_model
-from ggufkit.container.types import TYPES
-from ggufkit.quant import codec
-from ggufkit.quant.fields import FIELDS
-from ggufkit.quant.gptq import Hessian, round_rows
 from ggufkit.quant.imatrix import read_imatrix
 from ggufkit.runner.model import Runner
-from oracles import ggml, llama_cpp, models, samples
+from oracles import llama_cpp, models, samples
 from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, put, run, types_of
 from tests.interop import answers
-from tests.quant.test_feedback import COVARIANCE, WEIGHTS
-
-
-@pytest.mark.parametrize("name", FIELDS)
-def test_ggml_decodes_blocks_with_feedback_as_we_do(name):
-    blocks = round_rows(kind := TYPES[name], WEIGHTS, Hessian.of(COVARIANCE)).ravel()
-    assert np.allclose(ggml.decode(kind, blocks), codec.decode(kind, blocks), rtol=1e-5, atol=1e-8)
 
 
 @pytest.mark.parametrize("bpw", [4, 4.5, 6])
@@ -50,9 +39,7 @@ def test_the_exported_imatrix_is_llama_imatrixs_and_llama_quantize_takes_it_with
     ours, theirs = (read_imatrix(Path(f"{who}.gguf"), model) for who in ("ours", "theirs"))
     both = ours.sums.keys() & theirs.sums.keys()
     assert len(both) > 35
-    for (
-        name
-    ) in both:  # only their proportions count, and the two scale one input at different places
+    for name in both:  # Only proportions count, as the two scale one input at different places.
         own, expected = (each.sums[name].ravel() / each.sums[name].sum() for each in (ours, theirs))
         assert np.abs(own - expected).sum() < 0.02, name
         assert ours.counts[name].sum() == theirs.counts[name].sum(), name

@@ -149,7 +149,7 @@ def test_the_least_size_has_a_name_and_a_loss_too_large_gets_a_warning():
 
 
 def narrow_model(architecture):
-    """Its rows of 64 fit no type between Q2_0 and four bits."""
+    """Write a model whose rows of 64 fit no type between Q2_0 and four bits."""
     metadata, _ = dense_parts(architecture)
     random = np.random.default_rng(0)
     names = (f"blk.{block}.ffn_up.weight" for block in range(8))

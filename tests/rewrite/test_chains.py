@@ -59,7 +59,7 @@ def data_of(main):
 
 
 def whole(main):
-    """With its manifest and undo files."""
+    """Return the bytes of a model's files, with its manifest and undo files, by name."""
     model = open_model(main)
     manifest = manifest_of(model)
     extras = [manifest_path(main), *undo_files(model, manifest)] if manifest else []
@@ -87,7 +87,7 @@ class World:
         self.models[main.parent, stem_of(main)] = Kept(main, data_of(main), earlier)
 
     def any_model(self):
-        """Often the latest, so that chains grow long."""
+        """Pick a model. It is often the latest, so that chains grow long."""
         models = list(self.models.values())
         return self.random.choice([models[-1], self.random.choice(models)])
 
@@ -119,7 +119,7 @@ class World:
                     self.models[Path(new), stem] = replace(kept, main=Path(new, kept.main.name))
 
     def rename(self):
-        """Or copy. The table files keep their names, and the manifest may stay behind."""
+        """Rename or copy a model. Table files keep their names, and the manifest may stay."""
         kept, stem = self.any_model(), f"kept{self.random.getrandbits(24)}"
         old, moving = stem_of(kept.main), self.random.random() < 0.5
         model = open_model(kept.main)

@@ -60,7 +60,7 @@ def shards_of(stem):
 
 
 def mixed(first, others):
-    """A folder with a copy of one set's first shard, and symlinks to another's later shards."""
+    """Put a copy of one set's first shard beside symlinks to another set's later shards."""
     Path("mixed").mkdir()
     shutil.copy(first[0], "mixed")
     for own, other in zip(first[1:], others[1:], strict=True):
@@ -108,7 +108,7 @@ def test_sets_from_one_source_do_not_mix_if_their_tensors_differ(differing):
 
 
 def without_ids(shards, stale=False):
-    """Rewrites them as llama-gguf-split would, which may copy an id from the model that it cuts."""
+    """Rewrite shards as llama-gguf-split would. That may copy an id from the model it cuts."""
     for path in shards:
         header = read_header(path)
         keys = {key: value for key, value in header.metadata.items() if key != SHARD_ID}

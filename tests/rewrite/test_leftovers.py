@@ -26,8 +26,8 @@ TIGHT = ("--ram-gib", 0.0006, "--reserve-gib", 0, "--ctx", 16, "--layout", "hdd"
 ANOTHER_ORDER = ("--corpus", CALIBRATION, "--force")
 
 
-def sealed(folder):
-    """Whether the model in `folder` has every byte that its manifest lists."""
+def is_intact(folder):
+    """Tell whether the model in `folder` has every byte that its manifest lists."""
     checks = ggufkit.validate([folder]).verdicts[0].checks
     return [check.status for check in checks if check.name == "digests"] == ["passed"]
 
@@ -54,7 +54,7 @@ def test_a_copy_of_a_model_keeps_its_cold_files_when_the_other_copy_is_replaced(
     shutil.copytree("a", "b", symlinks=True, dirs_exist_ok=True)
     (cold,) = contents("nas")
     assert f"{cold}: a copy" in run(*command, *ANOTHER_ORDER, "-o", "b/p.gguf").stdout
-    assert sealed("a") and sealed("b") and len(contents("nas")) == 2
+    assert is_intact("a") and is_intact("b") and len(contents("nas")) == 2
 
 
 @pytest.mark.parametrize("keep", [os.rename, shutil.copy])
@@ -88,7 +88,7 @@ def test_a_table_file_that_another_model_uses_does_not_become_a_symlink(toy, way
     else:
         run("merge", "a", "--link", "symlink", "-o", "p.gguf", "--force")
     new = min(Path().glob("p*.gguf"))
-    assert table_files(new).id == table_files("keep.gguf").id and sealed(new)
+    assert table_files(new).id == table_files("keep.gguf").id and is_intact(new)
     shutil.rmtree(way)
     run("verify", toy, "keep.gguf")
 
@@ -109,7 +109,7 @@ def test_two_models_with_one_name_share_a_cold_folder():
     for seed, folder in enumerate("ab"):
         toy = toy_model(f"{folder}.gguf", 3000, seed=seed)
         run("split", toy, *TIGHT, "--cold-dir", "nas", "-o", f"{folder}/model.gguf")
-    assert len(contents("nas")) == 2 and sealed("a") and sealed("b")
+    assert len(contents("nas")) == 2 and is_intact("a") and is_intact("b")
 
 
 def test_the_source_of_a_symlinked_output_is_not_replaced_unless_that_is_given_up():
@@ -122,13 +122,13 @@ def test_the_source_of_a_symlinked_output_is_not_replaced_unless_that_is_given_u
     assert max(Path("a").glob("t-*")).resolve() == last.resolve()
     other = moe_model("other.gguf")
     other.write_bytes(other.read_bytes()[:-4] + bytes(4))
-    assert "an output of --link symlink" in refusal(*split(other)) and sealed("a")
+    assert "an output of --link symlink" in refusal(*split(other)) and is_intact("a")
 
     for marker in Path().glob(".*.ggufkit-lent"):
         marker.unlink()
     run(*split(other))
     run("repack", first, "--set", "a=b", "--link", "symlink", "-o", "b/t.gguf")
-    assert "Missing: t-" in refusal("inspect", "a") and sealed("b")
+    assert "Missing: t-" in refusal("inspect", "a") and is_intact("b")
 
 
 def test_a_users_own_symlink_follows_the_output(toy, paged):

@@ -37,7 +37,7 @@ def groups_by_shard(model):
 
 
 def tight(model):
-    """RAM for the dense weights and a little more."""
+    """Return the GiB of RAM that hold the dense weights and a little more."""
     ram = run_json("plan", model, "--ram-gib", 1, "--vram-gib", 0, *BARE)["ram"]
     return (ram["dense"] + ram["context"] + 1_200_000) / 2**30
 

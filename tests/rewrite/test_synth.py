@@ -1,12 +1,14 @@
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 
 import ggufkit
+from ggufkit.container.model import open_model
 from ggufkit.container.tensors import TABLE
 from ggufkit.errors import UsageError
-from tests.helpers import FIXTURE, contents, refusal, run
+from tests.helpers import FIXTURE, contents, refusal, run, tensor_bytes
 
 
 def test_the_real_geometry_is_qwens():
@@ -53,8 +55,8 @@ def test_a_seed_gives_one_model_at_any_thread_count():
 )
 def test_rows_are_about_as_large_as_real_ones(kind):
     run("synth", "-o", "m.gguf", "--arch", "deepseek41", "--rows-per-head", 2, "--table-type", kind)
-    table = next(t for t in gguf.GGUFReader("m.gguf").tensors if t.name == TABLE)
-    rows = gguf.dequantize(table.data, table.tensor_type)
+    data = np.frombuffer(tensor_bytes(open_model(Path("m.gguf")).tensors[TABLE]), np.uint8)
+    rows = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
     assert 0.007 < rows.std() < 0.014 and abs(rows.mean()) < 0.001
 
 

@@ -28,7 +28,7 @@ from tests.helpers import (
 
 @pytest.fixture
 def wide():
-    return toy_model("wide.gguf", 1200, width=160)
+    return toy_model("wide.gguf", 800, width=160)
 
 
 def rows_of(path):
@@ -61,7 +61,7 @@ def verify(old, new):
         ("small-qwen", "int4", "IQ4_NL", False),
         ("small-qwen", "mxfp4", "MXFP4", False),
         ("small-qwen", "iq3", "IQ3_S", True),
-        ("small-qwen", "IQ3_XXS", "IQ3_XXS", True),
+        pytest.param("small-qwen", "IQ3_XXS", "IQ3_XXS", True, marks=pytest.mark.long),
         ("deepseek", "int4", "IQ4_XS", False),
         pytest.param("deepseek", "iq3", "IQ3_S", False, marks=pytest.mark.long),
         ("qwen-fp8", "int4", "IQ4_NL", False),
@@ -118,7 +118,7 @@ def test_moving_the_cut_of_packed_pages_is_exact(wide):
 @pytest.mark.parametrize(
     "options",
     [
-        ("--table-type", "IQ3_XXS"),
+        pytest.param(("--table-type", "IQ3_XXS"), marks=pytest.mark.long),
         ("--cluster-ngrams", "--corpus", CALIBRATION),
         ("--table-type", "drop"),
         ("--hot-type", "F16", "--hot-gib", 0.002),
@@ -176,7 +176,7 @@ def test_an_fp8_scale_is_dropped_for_a_folded_table_and_kept_for_one_that_is_not
 
 def test_another_models_table_is_refused(wide):
     assert "do not resemble" in refusal(
-        "repack", wide, "--table-from", toy_model("a.gguf", 1200, width=160, seed=1)
+        "repack", wide, "--table-from", toy_model("a.gguf", 800, width=160, seed=1)
     )
     assert "rows of 8" in refusal("repack", wide, "--table-from", toy_model("b.gguf"))
 

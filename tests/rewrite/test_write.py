@@ -36,7 +36,7 @@ class Killed(BaseException):
 
 
 def with_fault(monkeypatch, step, fault, work):
-    """Fail the `step`th call. Returns how many calls there were, or None if the fault struck."""
+    """Fail the `step`th call. Return how many calls there were, or None if the fault struck."""
     counter = itertools.count()
 
     def faulty(real):
@@ -65,7 +65,7 @@ def with_fault(monkeypatch, step, fault, work):
 
 
 def loadable():
-    """The bytes of the output's files, if they open as a model."""
+    """Return the bytes of the output's files, if they open as a model."""
     try:
         model = open_model(next(iter(sorted(Path("out").glob("m*.gguf"))), Path("none")))
         return {path.name: path.read_bytes() for path in files_of(model)}
@@ -151,7 +151,7 @@ def test_work_left_by_another_job_is_not_resumed(plans, monkeypatch):
 
 
 def overwrite(path, data):
-    """In place, and with the size and time that it had."""
+    """Replace a file's bytes in place, keeping its size and its modification time."""
     status = os.stat(path)
     Path(path).write_bytes(data)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -1,1 +1,0 @@
-from ggufkit.rewrite.options import key_of as key_of  # MOVED

@@ -1,1 +1,0 @@
-from ggufkit.rewrite.recipe import describe_gguf as describe_gguf  # MOVED
