@@ -28,7 +28,7 @@ from tests.helpers import (
 
 @pytest.fixture
 def wide():
-    return toy_model("wide.gguf", 800, width=160)
+    return toy_model("wide.gguf", 1200, width=160)
 
 
 def rows_of(path):
@@ -176,7 +176,7 @@ def test_an_fp8_scale_is_dropped_for_a_folded_table_and_kept_for_one_that_is_not
 
 def test_another_models_table_is_refused(wide):
     assert "do not resemble" in refusal(
-        "repack", wide, "--table-from", toy_model("a.gguf", 800, width=160, seed=1)
+        "repack", wide, "--table-from", toy_model("a.gguf", 1200, width=160, seed=1)
     )
     assert "rows of 8" in refusal("repack", wide, "--table-from", toy_model("b.gguf"))
 
