@@ -11,8 +11,8 @@ from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.job import Job, ordered_map
 from ggufkit.quant import codec
-from ggufkit.quant.convert import loss_between
-from ggufkit.quant.formats import encodable_for_table
+from ggufkit.quant.codec import loss_between
+from ggufkit.quant.formats import parse_table_type
 from ggufkit.store.manifest import manifest_of
 from ggufkit.table.model import companion_bytes
 from ggufkit.units import GIB
@@ -50,7 +50,7 @@ def gaussian_errors():
     for (name, most), width in itertools.product(
         (("trellis2", 29.2), ("trellis3", 15.3)), (160, 128)
     ):
-        kind = encodable_for_table(name, width)
+        kind = parse_table_type(name, width)
         rows = np.random.default_rng(2026).standard_normal(100_000 * width, np.float32)
         loss = loss_between(rows, codec.decode(kind, codec.encode(kind, rows)))
         error = 100 * (loss.noise / loss.signal) ** 0.5

@@ -10,7 +10,7 @@ from benchmarks.common import WORK, remove
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.formats import encodable_for_table
+from ggufkit.quant.formats import parse_table_type
 from ggufkit.units import MIB
 from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, floats, parts_of, write_gguf
 
@@ -33,7 +33,7 @@ def rescaled(name, rule):
     """Scaling a decoded block is the same as scaling its d."""
     metadata, tensors = parts_of(FIXTURE)
     stored, shape, data = tensors[TABLE]
-    kind = encodable_for_table(name, shape[0])
+    kind = parse_table_type(name, shape[0])
     values = codec.decode(TYPES[stored], np.frombuffer(data, np.uint8))
     x = np.pad(values, (0, -len(values) % kind.block)).reshape(-1, kind.block)
     y = codec.decode(kind, codec.encode(kind, x)).reshape(x.shape)

@@ -18,7 +18,7 @@ from benchmarks.page_reads import sample
 from ggufkit.bridge.library import SOURCES
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
-from ggufkit.quant.formats import encodable_for_table
+from ggufkit.quant.formats import parse_table_type
 from ggufkit.table import format, reads
 from ggufkit.table.counting import starter_profile
 from ggufkit.table.geometry import binding_of, read_geometry
@@ -84,7 +84,7 @@ def page_reads():
     text, rows = sample(corpus.unseen(), tokenizer, geometry), open_table(model, geometry).rows
     profile = starter_profile(geometry, binding_of(model, geometry), tokenizer)
     for name in ("IQ4_NL", "trellis2"):
-        kind = encodable_for_table(name, geometry.width)
+        kind = parse_table_type(name, geometry.width)
         per_page = format.rows_per_page(kind, geometry.width, PAGE_SIZE)
         sizes = {"rows_per_page": per_page, "resident_rows": GIB // PAGE_SIZE * per_page}
         index = build_index(geometry, rows, profile, **sizes, job=Job())

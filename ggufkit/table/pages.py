@@ -11,8 +11,15 @@ from ggufkit.container.types import F32, TensorType
 from ggufkit.errors import ModelError
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import codec
-from ggufkit.quant.codec import SAFE_SQUARES, require_in_range
-from ggufkit.quant.convert import SLICE, Loss, encode_measured, require_finite, surely_in_range
+from ggufkit.quant.codec import (
+    SAFE_SQUARES,
+    SLICE,
+    Loss,
+    encode_measured,
+    require_finite,
+    require_in_range,
+    surely_in_range,
+)
 from ggufkit.table.format import CHECKSUMS_TENSOR, PREFIX, Paging, TablePart
 from ggufkit.units import ceil_div, round_up
 

@@ -35,7 +35,7 @@ from ggufkit.container.metadata import Kind, Value, text, u64
 from ggufkit.container.model import Model, Structure
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.usage import Usage
-from ggufkit.quant.imatrix import Measured
+from ggufkit.quant.imatrix import Measurements
 from ggufkit.table.format import PROFILE_PREFIX
 from ggufkit.table.geometry import Binding, Geometry
 from ggufkit.table.model import paging_of
@@ -79,7 +79,7 @@ class Profile:
     ngrams: int
     entries: Callable[[], Iterator[Entries]]
     experts: Usage | None = None
-    measured: Measured | None = None
+    measured: Measurements | None = None
     public: bool | None = False  # None if it was stored before profiles were marked.
     min_count: int | None = None  # The --min-count that it was made with, if one was given.
 
@@ -211,9 +211,9 @@ class _StoredProfile:
                 experts = Usage.from_json(header.experts) if header.experts else None
                 measured, size = None, 0
                 if header.measured:
-                    size = Measured.size_of_data(header.measured)
+                    size = Measurements.size_of_data(header.measured)
                     data = b"".join(self._read_in_pieces(stream, size))
-                    measured = Measured.from_json(header.measured, data)
+                    measured = Measurements.from_json(header.measured, data)
             except (*_MALFORMED, msgspec.ValidationError):
                 raise self._damage_error("its header cannot be read") from None
         bands, tokens, ngrams = header.bands, header.tokens, header.ngrams

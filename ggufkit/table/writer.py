@@ -19,7 +19,7 @@ from ggufkit.container.tensors import TABLE
 from ggufkit.errors import UsageError
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
-from ggufkit.quant.convert import Loss, NotFiniteError
+from ggufkit.quant.codec import Loss, NotFiniteError
 from ggufkit.store.tasks import PlannedFile, Run, not_finite_error, note_loss
 from ggufkit.table import pages
 from ggufkit.table.format import ID_BYTES, INDEX_TENSORS, PARTS, PREFIX, Paging, TablePart
