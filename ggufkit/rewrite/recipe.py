@@ -9,7 +9,7 @@ undo file.
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -20,14 +20,16 @@ from ggufkit.container.model import SPLIT_KINDS, Model, stem_of
 from ggufkit.container.types import TensorType, type_by_id
 from ggufkit.errors import UsageError
 from ggufkit.rewrite.draft import Draft, GgufFile, OutTensor, PlainFile, copy_file, literal
-from ggufkit.rewrite.options import Options
-from ggufkit.rewrite.table import PlannedTable
 from ggufkit.store.confidential import pack, split_recipe, undo_path, unpack
 from ggufkit.store.manifest import Manifest, manifest_path, undo_files
 from ggufkit.store.tasks import PlannedFile, Task
 from ggufkit.table.format import CHECKSUMS_TENSOR, INDEX_TENSORS, PREFIX
 from ggufkit.table.model import companion_files, format_of
 from ggufkit.units import MIB, format_size, round_up
+
+if TYPE_CHECKING:
+    from ggufkit.rewrite.options import Options
+    from ggufkit.rewrite.table import PlannedTable
 
 INDEX_CHECKSUM, LIST_CHECKSUM = f"{PREFIX}.index_checksum", f"{PREFIX}.list_checksum"
 _MAX_TRAILER = 16 * MIB
@@ -40,7 +42,7 @@ class PlannedUndo(NamedTuple):
 
 
 def plan_undo(
-    draft: Draft, table: PlannedTable, options: Options, earlier: Manifest | None, main: Path
+    draft: Draft, table: "PlannedTable", options: "Options", earlier: Manifest | None, main: Path
 ) -> PlannedUndo:
     """Plan what `restore` needs, unless a tensor loses something. Edited keys can be undone.
 

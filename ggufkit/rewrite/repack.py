@@ -126,8 +126,8 @@ def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None
             instead = "--size or --bpw" if options.fit else "--max-size"
             require_plannable(draft, f"Give {instead} in place of --ram-gib")
 
-        # The table's hot file gets the RAM that the named types leave, and a budget gets the bytes
-        # that both leave.
+        # Choose the types, and plan the table in between: its hot file gets the RAM that the named
+        # types leave, and a budget gets the bytes that both leave.
         named = types.apply_named_types(draft, type_request, options, inputs, main.name)
         usage = machine.find_expert_counts(named.draft, options, inputs)
         draft, table = plan_table(named.draft, options, inputs, main, named.table_type, usage)
@@ -148,6 +148,7 @@ def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None
         if inputs.calibration:
             types.check_gptq_is_used(draft, inputs, main.name)
 
+        # Lay the finished model out in files.
         if host and options.splits_for_machine:
             split = machine.plan_split(draft, table, usage, host, options, main)
             sharding, placement = replace(sharding, split=split), split.placement
@@ -158,6 +159,7 @@ def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None
             require_within(options.max_size, f"the {file.role} table file", file.size)
         shards = lay_out_shards(draft, sharding, inputs.table_donor)
 
+    # Describe the result. Linking looks at the drives, so it is no part of the pure layout.
     tasks = [link_if_possible(task, inputs.job) for task in (*table.tasks, *undo.tasks, *shards)]
     if sharding.cold_folder and not any(file.folder for task in tasks for file in task.files):
         log.warning("everything fits this machine's memory, so nothing goes to --cold-dir")

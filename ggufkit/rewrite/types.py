@@ -93,7 +93,7 @@ def _choose(
     weighted = bool(inputs.importance or inputs.calibrated)
 
     def lacks_importance(choice: Choice) -> bool:
-        """llama-imatrix measures nothing outside the blocks, so no imatrix could cover that."""
+        # llama-imatrix measures nothing outside the blocks, so no imatrix could cover those.
         if block_of(choice.tensor.name) is not None or not needs_imatrix(choice, types):
             return False
         return weighted and not has_importance(choice.tensor, inputs.importance, inputs.calibrated)

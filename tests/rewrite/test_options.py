@@ -1,8 +1,11 @@
+import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from ggufkit import Options, UsageError
 from tests.helpers import HELD_OUT, moe_model, refusal, run
 
 LAYOUT = "latency_ms = 1\nqueue_depth = 1\nbandwidth_mb_s = 9"
@@ -85,3 +88,16 @@ def test_an_option_that_turns_out_idle_is_pointed_out(toy):
     assert "nothing goes to" in run("split", toy, "--ram-gib", 8, "--cold-dir", "nas").stderr
     skipped = ("--skip", "behaviour", "--max-kld", 0)
     assert "is skipped" in run("verify", toy, *Path().glob("toy-split-*"), *skipped).stderr
+
+
+def test_options_take_numpy_numbers_and_names_that_are_not_utf_8():
+    odd = "a\udcff"
+    options = Options(ram_gib=np.float32(8), ctx=np.int64(16), set=f"k={odd}", corpus=[odd])
+    assert (options.ram_gib, options.ctx) == (8, 16)
+    assert (options.set, options.corpus) == ((f"k={odd}",), (Path(odd),))
+
+
+@pytest.mark.parametrize("number", [-1, math.inf, math.nan, "many", object()])
+def test_options_refuse_what_is_no_amount(number):
+    with pytest.raises(UsageError, match="hot_gib cannot be"):
+        Options(hot_gib=number)
