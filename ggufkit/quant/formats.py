@@ -175,4 +175,3 @@ def parse_table_type(name: str, width: int) -> TensorType:
 
 
 Keeps = Preserves  # MOVED
-encodable_for_table = parse_table_type  # MOVED

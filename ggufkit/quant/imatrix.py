@@ -249,5 +249,4 @@ class Measurements:
         return cls(known.tokens, known.matrices, inputs)
 
 
-Measured = Measurements  # MOVED
 MatrixStats = MeasuredMatrix  # MOVED
