@@ -61,7 +61,7 @@ class Finding:
     severity: str = "error"
 
 
-def unused(option: str, lacking: str) -> UsageError:
+def unused_option(option: str, lacking: str) -> UsageError:
     """Return the error for an option that would have no effect, since none may be ignored."""
     return UsageError(
         f"{option} has no effect without {lacking}", f"Add that, or leave {option} out"

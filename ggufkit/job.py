@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ggufkit.errors import UsageError
-from ggufkit.units import GIB, MIB, ceil_div, format_size, number_of, require_choice, size_of
+from ggufkit.units import GIB, MIB, as_number, as_size, ceil_div, format_size, require_choice
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -35,8 +35,8 @@ class Job:
     link: str = "auto"  # It says whether an unchanged file is copied or linked.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "threads", number_of("threads", self.threads, least=1))
-        object.__setattr__(self, "max_memory", size_of(self.max_memory))
+        object.__setattr__(self, "threads", as_number("threads", self.threads, least=1))
+        object.__setattr__(self, "max_memory", as_size(self.max_memory))
         require_choice("link", self.link, LINKS)
 
     def spare_memory(self, held: int = 0, purpose: str = "this job") -> int:

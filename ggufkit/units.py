@@ -63,16 +63,16 @@ def as_argument(path: str | os.PathLike[str]) -> str:
 # A caller of the Python API may give an argument in any form that the command line takes.
 
 
-def several(items: Any) -> tuple[Any, ...]:
+def as_tuple(items: Any) -> tuple[Any, ...]:
     """Return a repeatable option as a tuple, whether one item was given, or several, or None."""
     return (items,) if isinstance(items, str | os.PathLike | int | float) else tuple(items or ())
 
 
-def size_of(size: int | str) -> int:
+def as_size(size: int | str) -> int:
     return parse_size(size) if isinstance(size, str) else size
 
 
-def number_of(name: str, value: float | str, least: int) -> float:
+def as_number(name: str, value: float | str, least: int) -> float:
     with contextlib.suppress(ValueError):
         number = float(value) if isinstance(value, str) else value
         if least <= number < math.inf:
@@ -80,10 +80,10 @@ def number_of(name: str, value: float | str, least: int) -> float:
     raise UsageError(f"{name} is {value!r}, and must be a number of at least {least}")
 
 
-def amounts(name: str, value: Any) -> tuple[float, ...]:
+def as_numbers(name: str, value: Any) -> tuple[float, ...]:
     """Return one number or several as a tuple. In text they are separated by commas."""
-    items = value.split(",") if isinstance(value, str) else several(value)
-    return tuple(number_of(name, item, least=0) for item in items)
+    items = value.split(",") if isinstance(value, str) else as_tuple(value)
+    return tuple(as_number(name, item, least=0) for item in items)
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

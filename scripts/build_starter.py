@@ -15,8 +15,8 @@ import numpy as np
 from ggufkit.compression import zstd
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
-from ggufkit.rewrite.output.writer import write
 from ggufkit.rewrite.synth import plan_synth
+from ggufkit.rewrite.write import write
 from ggufkit.table.counting import STARTER, NgramCounter
 from ggufkit.table.geometry import binding_of, read_geometry
 from ggufkit.table.hashing import Hasher

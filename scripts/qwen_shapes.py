@@ -6,7 +6,7 @@
 For Qwen3.8-Flash-Next the table, experts, hidden size, layers and vocabulary are the real model's.
 Attention and hyper-connections are sized as in transformers' default configuration for the
 architecture. For Qwen4-35B-A3B the layers, hidden size and counts of experts are as reported. Its
-table and its experts' width are inferred (see `ggufkit.synth.blueprints`), the rest is Qwen3.8's
+table and its experts' width are inferred (see `ggufkit.rewrite.synth`), the rest is Qwen3.8's
 at that hidden size, and its MTP block is left out.
 """
 

@@ -11,10 +11,10 @@ import struct
 from pathlib import Path
 
 import pytest
-import zstandard
 from click.testing import CliRunner
 
 from ggufkit.cli.main import cli
+from ggufkit.compression import zstd
 from ggufkit.container.header import read_header
 from ggufkit.container.metadata import INTEGER_KINDS, Kind, Value, text
 from ggufkit.errors import GgufkitError
@@ -127,9 +127,9 @@ def test_keys_of_a_model_that_runs():
 def test_ngram_profiles(toy):
     Path("short.txt").write_text(HELD_OUT.read_text()[:300])
     run("profile", toy, "--corpus", "short.txt", "-o", "p")
-    plain, results = zstandard.decompress(Path("p").read_bytes(), 1 << 20), set()
+    plain, results = zstd.decompress(Path("p").read_bytes()), set()
     for mutant in mutants(plain, 60):
-        Path("x").write_bytes(zstandard.compress(mutant))
+        Path("x").write_bytes(zstd.compress(mutant))
         results.add(outcome("profile", toy, "--merge", "x", *OUT))
         results.add(
             outcome(
@@ -148,11 +148,9 @@ def test_ngram_profiles(toy):
 
 def test_expert_profiles():
     model, results = profiled_moe(), set()
-    for facts in json_mutants(
-        json.loads(zstandard.decompress(Path("p").read_bytes(), 1 << 20)[16:]), 150
-    ):
+    for facts in json_mutants(json.loads(zstd.decompress(Path("p").read_bytes())[16:]), 150):
         Path("x").write_bytes(
-            zstandard.compress(struct.pack("<8sII", b"GKPROFIL", 1, len(facts)) + facts.encode())
+            zstd.compress(struct.pack("<8sII", b"GKPROFIL", 1, len(facts)) + facts.encode())
         )
         results.add(outcome("plan", model, "--profile", "x", "--ram-gib=0.0001", "--reserve-gib=0"))
         results.add(outcome("export", model, "--profile", "x", "--format=csv", *OUT))

@@ -28,8 +28,7 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.errors import OutputError
 from ggufkit.job import Job, progress
-from ggufkit.quant.codec import Floats
-from ggufkit.quant.convert import Loss
+from ggufkit.quant.codec import Floats, Loss
 from ggufkit.quant.imatrix import Measurements
 from ggufkit.runner.model import Runner
 from ggufkit.table.model import files_of

@@ -22,8 +22,7 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
-from ggufkit.quant.codec import Floats, require_in_range
-from ggufkit.quant.convert import Loss, loss_between
+from ggufkit.quant.codec import Floats, Loss, loss_between, require_in_range
 from ggufkit.quant.gptq import Hessian, round_rows
 from ggufkit.quant.policy import TOKENS
 from ggufkit.units import ceil_div

@@ -13,33 +13,32 @@ from ggufkit.calibrate.sample import CONTEXT, ChunkSample
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import closing_files
 from ggufkit.container.model import Model
-from ggufkit.errors import InputError, UsageError, unused
+from ggufkit.errors import InputError, UsageError, unused_option
 from ggufkit.experts import usage as formats
-from ggufkit.experts.hit_rates import from_trace
-from ggufkit.experts.recorded import recorded_usage
+from ggufkit.experts.hit_rates import from_trace, recorded_usage
 from ggufkit.experts.shape import Experts, experts_of, require_experts
 from ggufkit.experts.traces import read_trace
-from ggufkit.experts.usage import Pairs, Usage, added, from_imatrix, require_fit
+from ggufkit.experts.usage import Pairs, Usage, from_imatrix, require_fit, sum_usage
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.quant.imatrix import encode_imatrix
 from ggufkit.runner.model import Runner
 from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.table.counting import count_ngrams
 from ggufkit.table.geometry import has_table, read_geometry
 from ggufkit.table.model import files_of
 from ggufkit.table.profile import (
     Profile,
+    empty_profile,
     encode_profile,
     read_profile,
     sum_is_public,
-    without_ngrams,
 )
-from ggufkit.table.profiling import count_ngrams
 from ggufkit.table.reader import open_table
 from ggufkit.table.recording import Recording, read_recording
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
-from ggufkit.units import ceil_div, several
+from ggufkit.units import as_tuple, ceil_div
 
 EXPERT_TOKENS = 8192
 
@@ -72,21 +71,21 @@ def make_profile(
     its text is public, the profile is marked as private, and only its owner may read the file.
     """
     model, path = find_model(model), Path(output)
-    corpus, calibrate, trace, merge = map(several, (corpus, calibrate, trace, merge))
+    corpus, calibrate, trace, merge = map(as_tuple, (corpus, calibrate, trace, merge))
     has_text = bool(corpus or calibrate)
     _check_sources(model, bool(corpus), experts, bool(imatrix or trace or merge or calibrate))
     if calibrate_tokens is not None and not calibrate:
-        raise unused("--calibrate-tokens", "--calibrate")
+        raise unused_option("--calibrate-tokens", "--calibrate")
     if expert_tokens != EXPERT_TOKENS and not experts:
-        raise unused("--expert-tokens", "--experts")
+        raise unused_option("--expert-tokens", "--experts")
     if min_count and not (has_table(model) and (corpus or merge)):
-        raise unused("--min-count", "n-grams from --corpus or --merge")
+        raise unused_option("--min-count", "n-grams from --corpus or --merge")
     if (field or tokenizer) and not has_text:
-        raise unused("--field" if field else "--tokenizer", "--corpus")
+        raise unused_option("--field" if field else "--tokenizer", "--corpus")
     if encoding and not (has_text or trace):
-        raise unused("--encoding", "--corpus, --calibrate or --trace")
+        raise unused_option("--encoding", "--corpus, --calibrate or --trace")
     if public_corpus and not (has_text or merge):
-        raise unused("--public-corpus", "--corpus, --calibrate or --merge")
+        raise unused_option("--public-corpus", "--corpus, --calibrate or --merge")
     text = Corpus(tuple(map(Path, corpus)), field, Path(tokenizer) if tokenizer else None, encoding)
     calibration_text = replace(text, paths=tuple(map(Path, calibrate)))
     named = [Path(each) for each in (imatrix, tokenizer, *trace, *merge) if each]
@@ -122,7 +121,7 @@ def make_profile(
         if not usages and (counted := experts_of(model)):
             usages += filter(None, [from_imatrix(measured.imatrix(path), counted)])
 
-    usage = warn_if_small(added(usages), require_experts(model)) if usages else None
+    usage = warn_if_small(sum_usage(usages), require_experts(model)) if usages else None
     profile = replace(profile, public=public, min_count=min_count, measured=measured, experts=usage)
     if not dry_run:
         write_file(path, encode_profile(profile), inputs, job.force, private=not public)
@@ -187,7 +186,7 @@ def _count_ngrams(
     if not merge and not (tokens and has_table(model)):
         for _ in tokens or ():  # Reading them takes the sample for --experts.
             pass
-        return without_ngrams(origin)
+        return empty_profile(origin)
     geometry = read_geometry(model)
     open_table(model, geometry)  # It refuses a table that does not fit its keys.
     return count_ngrams(
@@ -246,7 +245,9 @@ def export(
                 "Give --imatrix, or a --profile made with "
                 "`ggufkit profile --corpus TEXT --experts`",
             )
-        data = formats.encode(format.lower(), experts, warn_if_small(usage, experts), layers)
+        data = formats.encode_fill_order(
+            format.lower(), experts, warn_if_small(usage, experts), layers
+        )
     inputs = files_of(model) + [Path(each) for each in (profile, imatrix) if each]
     check_targets([path], inputs, job.force)
     if not dry_run:

@@ -13,7 +13,7 @@ from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.text.corpus import BREAK, Corpus, as_prompts, read_tokens_and_chats
 from ggufkit.text.tokenizer import Tokenizer, Tokens
-from ggufkit.units import number_of
+from ggufkit.units import as_number
 
 CONTEXT = 512  # tokens in a chunk, as in llama-imatrix
 _DEFAULT_TOKENS, _FEW_TOKENS, _LEAST_TOKENS = 16384, 2048, 64
@@ -75,7 +75,7 @@ class Sample:
 def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Sample:
     """Take at most `limit` tokens from evenly spaced places, and warn if they will serve badly."""
     limit = _DEFAULT_TOKENS if limit is None else limit
-    limit = int(number_of("--calibrate-tokens", limit, _LEAST_TOKENS))
+    limit = int(as_number("--calibrate-tokens", limit, _LEAST_TOKENS))
     tokenizer, taken = Tokenizer(model, corpus.tokenizer_file, job.threads), ChunkSample(limit)
     in_chat = ChunkSample(limit)  # from the same places: whether each token is part of a chat
     for tokens, chats in read_tokens_and_chats(corpus, tokenizer, job):

@@ -28,7 +28,7 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.tensors import parts_of
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
-from ggufkit.quant.imatrix import MatrixStats, Measurements
+from ggufkit.quant.imatrix import MeasuredMatrix, Measurements
 from ggufkit.quant.policy import TOKENS
 from ggufkit.quant.prior import MAX_IMPORTANCE
 from ggufkit.runner.layer import Step, flatten
@@ -231,7 +231,7 @@ def _with_noise(weights: Weights, noisy: Sequence[Tensor], scales: _Scales) -> W
     return weights.altered(add_noise)
 
 
-def _sensitivities(groups: list[Group], results: _StageResult) -> dict[str, MatrixStats]:
+def _sensitivities(groups: list[Group], results: _StageResult) -> dict[str, MeasuredMatrix]:
     """Divide each group's divergence among its matrices, by their effects on their own blocks."""
     *by_group, looked_up = (divergence / _NOISE**2 for divergence in results.divergences)
     matrices = {}
@@ -243,10 +243,10 @@ def _sensitivities(groups: list[Group], results: _StageResult) -> dict[str, Matr
                 effect = whole / len(group.tensors)
             remainder, name = (seen.remainder, seen.name) if seen else (1.0, None)
             own = sensitivity * effect / whole
-            matrices[tensor.name] = MatrixStats(tensor.shape, own, remainder, name)
+            matrices[tensor.name] = MeasuredMatrix(tensor.shape, own, remainder, name)
 
     # Looking up adds to the sensitivity of tied embeddings, and GPTQ does not reduce that part.
-    head = matrices.get(TOKENS, MatrixStats(groups[-1].tensors[0].shape, 0.0, 1.0))
+    head = matrices.get(TOKENS, MeasuredMatrix(groups[-1].tensors[0].shape, 0.0, 1.0))
     total = head.sensitivity + looked_up
     remainder = (head.sensitivity * head.remainder + looked_up) / total if total else 1.0
-    return matrices | {TOKENS: MatrixStats(head.shape, total, remainder, head.input)}
+    return matrices | {TOKENS: MeasuredMatrix(head.shape, total, remainder, head.input)}

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufkit import system
-from ggufkit.container.atomic import hidden
+from ggufkit.container.atomic import hidden_path
 from ggufkit.container.files import File
 from ggufkit.container.model import stem_of
 from ggufkit.errors import ModelError, OutputError, UsageError
@@ -76,12 +76,12 @@ def folder_for(output: Path, purpose: str) -> Path:
     """Return the path of a pass's work folder, which lies beside `output`. If a ladder began before
     its output folder was made, the work lies beside that folder."""
     if (parent := output.absolute().parent).name:
-        outer = hidden(parent, purpose)
+        outer = hidden_path(parent, purpose)
         if outer.is_dir() or not parent.is_dir():
             return outer
     if output.suffix == ".gguf":  # The number of shards is not known at first.
         output = output.with_name(f"{stem_of(output)}.gguf")
-    return hidden(output, purpose)
+    return hidden_path(output, purpose)
 
 
 def bytes_in(folder: Path) -> int:

@@ -32,7 +32,7 @@ from ggufkit.llamacpp.kinds import KINDS, kind_of
 from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.llamacpp.tools import KLD_RESOLUTION, Perplexity, ToolFolder
 from ggufkit.quant.codec import Floats
-from ggufkit.quant.formats import Keeps, row_of
+from ggufkit.quant.formats import Preserves, row_of
 from ggufkit.quant.prior import sensitivities
 from ggufkit.runner.model import Runner
 from ggufkit.table.model import is_paged
@@ -135,7 +135,7 @@ def default_max_kld(original: Model, new_types: Mapping[str, TensorType]) -> flo
             total += sensitivity
         for part in parts_of(original, tensor):
             if kind := new_types.get(part.name):
-                factor = 1 if row_of(kind).keeps == Keeps.ORDER else _CODEBOOK_FACTOR
+                factor = 1 if row_of(kind).preserves == Preserves.ORDER else _CODEBOOK_FACTOR
                 predicted += sensitivity * part.rows / tensor.rows * (usual_error(kind) * factor)
     allowed = _KLD_MARGIN * predicted * _TOTAL_SENSITIVITY / max(total, _TOTAL_SENSITIVITY)
     return min(_LEAST_MAX_KLD + allowed, HIGHEST_MAX_KLD)

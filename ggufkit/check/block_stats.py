@@ -13,7 +13,7 @@ import numpy as np
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
-from ggufkit.quant.formats import Keeps, gptq_error_limit, is_trellis, row_of
+from ggufkit.quant.formats import Preserves, gptq_error_limit, is_trellis, row_of
 from ggufkit.quant.simd import LANES
 from ggufkit.units import round_up
 
@@ -26,7 +26,7 @@ _SHORTEST, _SHORTEST_OF_32, _LONGEST = 1 / 4, 1 / 32, 4.0
 _SMALLEST_F16 = 2.0**-24
 # A value under this share of its rounded size may have lost its sign in an earlier Q8_0 copy.
 _NEAR_ZERO = 0.1
-_ORDER, _SIGNS = int(Keeps.ORDER), int(Keeps.SIGNS)  # The kernels take plain numbers.
+_ORDER, _SIGNS = int(Preserves.ORDER), int(Preserves.SIGNS)  # The kernels take plain numbers.
 
 
 class BlockLimit(NamedTuple):
@@ -100,7 +100,7 @@ class MatrixStats(NamedTuple):
     columns: Array  # [3, column]: the sums of old^2, old x new and new^2.
 
 
-def matrix_stats(old: Array, new: Array, block: int, floor: float, rule: Keeps) -> MatrixStats:
+def matrix_stats(old: Array, new: Array, block: int, floor: float, rule: Preserves) -> MatrixStats:
     """Compare two matrices, leaving out the blocks whose RMS value is under `floor`."""
     columns = np.zeros((3, old.shape[1]), np.float32)
     blocks, errors, slopes, violations = _matrix_sums(

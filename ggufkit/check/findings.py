@@ -15,7 +15,7 @@ import msgspec
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.errors import Finding, InputError, ModelError, OutputError
 from ggufkit.paths import folders_of, without_folders
-from ggufkit.units import printable, require_choice, several
+from ggufkit.units import as_tuple, printable, require_choice
 from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-check", 1
@@ -58,7 +58,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         require_choice("fail_on", self.fail_on, SEVERITIES)
-        object.__setattr__(self, "ignore", several(self.ignore))
+        object.__setattr__(self, "ignore", as_tuple(self.ignore))
 
     def check(self, name: str, summary: str, found: Iterable[Finding], **measures: Any) -> Check:
         """Return the check that these findings make, without repeats and grouped by id."""

@@ -30,7 +30,7 @@ from ggufkit.check.block_stats import (
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
-from ggufkit.quant.formats import TYPICAL_ERRORS, Keeps, has_encoder, row_of
+from ggufkit.quant.formats import TYPICAL_ERRORS, Preserves, has_encoder, row_of
 
 BLOCK_RULE = "data.error"
 # Statistics need this much. A piece with fewer blocks gets only the test of each block.
@@ -144,11 +144,11 @@ class RoundingTests:
         self._inherited_error = sum(map(usual_error, also))
         # Values near the resolution of an f16 scale are rounded worse than their type suggests.
         self._floor = 4 * self.limit.absolute
-        self._keeps = row_of(kind).keeps
+        self._keeps = row_of(kind).preserves
         # Through a second type, unless it is as fine as Q8_0, only the order can survive.
         coarse = [each for each in also if each.quantized and each.name != "Q8_0"]
-        if coarse and any(row_of(each).keeps != Keeps.ORDER for each in (kind, *coarse)):
-            self._keeps = Keeps.NOTHING
+        if coarse and any(row_of(each).preserves != Preserves.ORDER for each in (kind, *coarse)):
+            self._keeps = Preserves.NOTHING
 
     def run(self, old: Array, new: Array) -> RoundingResult:
         """Compare two matrices. For a float type, the limit on blocks is tight enough by itself."""

@@ -37,7 +37,7 @@ from ggufkit.table.model import files_of, format_of, is_paged, stored_curve
 from ggufkit.table.profile import embedded_profile, has_private_order
 from ggufkit.table.reader import open_table, scale_of
 from ggufkit.text.chat import check_template_limits
-from ggufkit.units import format_size, several
+from ggufkit.units import as_tuple, format_size
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def validate(
     loaded_target = load_target(target) if target else None
     if tools := ToolFolder(Path(engine), job.threads) if engine else None:
         tools.require("completion")
-    given = list(map(locate.require_existing, several(models) or ["."]))
+    given = list(map(locate.require_existing, as_tuple(models) or ["."]))
     folders, files = [p for p in given if p.is_dir()], [p for p in given if not p.is_dir()]
     paths = [each for p in given for each in (locate.models_in(p) if p.is_dir() else [p])]
 

@@ -27,7 +27,7 @@ from ggufkit.container.files import InputFiles, closing_files
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_table_only, unfused_tensors
 from ggufkit.container.types import TensorType
-from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused
+from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused_option
 from ggufkit.job import Job
 from ggufkit.llamacpp.keys import changed_graph_keys
 from ggufkit.llamacpp.kinds import kind_of
@@ -39,7 +39,7 @@ from ggufkit.store.manifest import REQUANTIZED_KEY, Manifest, manifest_of, requa
 from ggufkit.table.model import files_of, is_paged, logical_tensors, paging_of
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
 from ggufkit.text.tokenizer import Tokenizer
-from ggufkit.units import several
+from ggufkit.units import as_tuple
 
 LEVELS = ("structure", "data", "behaviour")
 # These keys may differ: they describe the files and not the model, or quantizers rewrite them.
@@ -73,19 +73,19 @@ def verify(
     A defect in an output is a finding, but an unusable original or text raises an error. `engine`
     is a folder of llama.cpp's programs. `on_verdict` is called with each verdict as it is reached.
     The report names `text` only with `public_corpus`."""
-    skip = several(skip)
+    skip = as_tuple(skip)
     if not set(skip) < set(LEVELS):
         raise UsageError(f"--skip takes some of {', '.join(LEVELS)}, but not all")
     about_text = {"--field": field, "--encoding": encoding, "--public-corpus": public_corpus}
     for option, given in about_text.items():
         if given and not text:
-            raise unused(option, "--text")
+            raise unused_option(option, "--text")
     if "behaviour" in skip and (engine or max_kld is not None):
         log.warning("--engine and --max-kld serve only the level that is skipped")
     if {"behaviour", "data"} <= set(skip) and (text or tokenizer):
         log.warning("--text and --tokenizer serve only the levels that are skipped")
 
-    model, paths = find_model(original), list(map(require_existing, several(outputs)))
+    model, paths = find_model(original), list(map(require_existing, as_tuple(outputs)))
     files_of(model)  # This refuses an original whose table files are missing or foreign.
     tokenizer_file = Path(tokenizer) if tokenizer else None
     corpus = Corpus((Path(text or SAMPLE_TEXT),), field, tokenizer_file, encoding)

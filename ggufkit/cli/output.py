@@ -53,7 +53,7 @@ _READERS = {
 }
 
 
-def described(use: "Use", paged: bool) -> str:
+def describe_file(use: "Use", paged: bool) -> str:
     """Return a phrase that says what kind of file this is, and which programs load it."""
     if use.fork_types:
         noun = "a paged model" if paged else use.noun
@@ -96,7 +96,7 @@ _LEAST_GOOD_GAIN = 1.5  # A corpus that is like the text cuts the reads by a fac
 _MORE = "10 MB or more of text like it"
 
 
-def advise(text: str, stock: float, clustered: float, *, had_corpus: bool) -> None:
+def warn_of_little_gain(text: str, stock: float, clustered: float, *, had_corpus: bool) -> None:
     """Warn if a table's row order saves few reads on the user's text. The figures are per token."""
     if stock >= _LEAST_GOOD_GAIN * clustered:
         return

@@ -40,7 +40,7 @@ def inspect_command(model: tuple[str, ...], keys: bool, tensors: bool, as_json: 
     say(f"{facts['name'] or facts['model']}: {_headline(facts, use)}")
     output.say_download(facts["download"])
     if use.fork_types:
-        say(f"It is {output.described(use, facts['kind'] == 'paged')}.")
+        say(f"It is {output.describe_file(use, facts['kind'] == 'paged')}.")
     elif use.kind != "model" and (use.takes_shards or len(found.shards) == 1):
         output.say_command(use, use.command(found.path))
     _section("Files", [(f["path"], format_size(f["size"])) for f in facts["files"]], "<>")

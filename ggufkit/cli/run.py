@@ -170,7 +170,7 @@ def bench_command(
     results = [ggufkit.bench(m, **arguments) for m in ([against, model] if against else [model])]
     if [result.kind for result in results] == ["standard", "paged"]:
         stock, paged = (result.decode.reads_per_token for result in results)
-        output.advise(arguments["text"].name, stock, paged, had_corpus=False)
+        output.warn_of_little_gain(arguments["text"].name, stock, paged, had_corpus=False)
     if as_json:
         other = results[0].to_json() if against else None
         return say_json({"version": 1, **results[-1].to_json(), "against": other})

@@ -13,7 +13,7 @@ import click
 
 import ggufkit
 from ggufkit.bridge import library
-from ggufkit.cli.output import advise, described, say, say_command, say_table
+from ggufkit.cli.output import describe_file, say, say_command, say_table, warn_of_little_gain
 from ggufkit.cli.plan import say_placement
 from ggufkit.container.tensors import TABLE
 from ggufkit.job import Job
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 def write_one(plan: Plan, dry_run: bool, job: Job) -> None:
     leftovers = check_plans([plan], job, dry_run)
     change = f" The change is {'exact' if plan.exact else 'lossy'}." if plan.source else ""
-    say(f"{_verb(dry_run)} {described(plan.use, plan.kind == 'paged')}.{change}")
+    say(f"{_verb(dry_run)} {describe_file(plan.use, plan.kind == 'paged')}.{change}")
     _warn_without_bridge(plan)
     rows = [(f.home, format_size(f.size), _notes(f.holds, f.linked)) for f in plan.files]
     _say_privacy([plan])
@@ -75,7 +75,7 @@ def write_ladder(plans: list[Plan], dry_run: bool, job: Job) -> None:
         say(f"Paged, and so to be run through `ggufkit exec`: {', '.join(paged)}")
     for plan in plans:
         if plan.use.too_new or plan.use.kind != "model":
-            say(f"{plan.main.name} is {described(plan.use, plan.kind == 'paged')}.")
+            say(f"{plan.main.name} is {describe_file(plan.use, plan.kind == 'paged')}.")
     _say_privacy(plans)
     _say_budgets(plans, dry_run)
     _say_leftovers(leftovers, dry_run)
@@ -245,7 +245,9 @@ def _say_reads(reads: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     say_table(rows, "<><")
     if "text" in options:  # With no rows resident, the whole gain is the order's.
         had_corpus = "corpus" in options and "cluster_ngrams" in options
-        advise(reads["text"], reads["stock"], reads["after_none_resident"], had_corpus=had_corpus)
+        warn_of_little_gain(
+            reads["text"], reads["stock"], reads["after_none_resident"], had_corpus=had_corpus
+        )
 
 
 def _say_verify_command(plans: Sequence[Plan]) -> None:

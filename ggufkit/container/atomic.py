@@ -273,8 +273,3 @@ def write_file(
         file.close()
         os.replace(file.path, path)
         system.sync_folder(path.parent)
-
-
-hidden = hidden_path  # MOVED
-identity = directory_entry  # MOVED
-interrupted = died_while_renaming  # MOVED

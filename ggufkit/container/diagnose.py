@@ -129,7 +129,3 @@ def truncated_error(path: Path, actual: int, expected: int | None) -> ModelError
         f"{path} is cut off: it has {actual:,} bytes, and {wanted}",
         "Finish or repeat the download",
     )
-
-
-masked = mask_secrets  # MOVED
-missing = missing_error  # MOVED

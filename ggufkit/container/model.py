@@ -305,6 +305,3 @@ def block_counts(model: Structure) -> tuple[int, int]:
         cause = f"{model.path} claims {blocks:,} blocks and {layers:,} layers"
         raise ModelError("file.limit", cause, "Download it again")
     return blocks, layers
-
-
-lenient = value_or  # MOVED

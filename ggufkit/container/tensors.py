@@ -103,8 +103,3 @@ def unfused_tensors(model: Model) -> dict[str, Tensor]:
     return {
         part.name: part for tensor in model.tensors.values() for part in parts_of(model, tensor)
     }
-
-
-unfused = unfused_tensors  # MOVED
-place_in = describe_row  # MOVED
-same_input = names_with_same_input  # MOVED

@@ -286,8 +286,3 @@ def _as_json(experts: Experts, usage: Usage) -> Iterator[str]:
         ],
     }
     yield json.dumps(document) + "\n"
-
-
-added = sum_usage  # MOVED
-
-encode = encode_fill_order  # MOVED

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, Flag, auto
 from typing import Literal
 
-from ggufkit.container.metadata import Keys
-from ggufkit.container.model import Structure, lenient
+from ggufkit.container.metadata import Keys, value_or
+from ggufkit.container.model import Structure
 from ggufkit.llamacpp import shapes
 from ggufkit.llamacpp.hyperparameters import (
     ALL_ROTATED,
@@ -409,7 +409,7 @@ _ENCODER_NAMES = re.compile(r".*bert.*|gemma-embedding\d*")
 
 def architecture_of(model: Structure) -> Architecture:
     """Return the row of a model's architecture, or a cautious default if it has none."""
-    name = lenient(model.metadata, "general.architecture", "")
+    name = value_or(model.metadata, "general.architecture", "")
     return ARCHITECTURES.get(name, _UNKNOWN_ENCODER if _ENCODER_NAMES.fullmatch(name) else _UNKNOWN)
 
 

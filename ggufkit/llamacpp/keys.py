@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ggufkit.container.metadata import Kind, Value
-from ggufkit.container.model import Structure, lenient
+from ggufkit.container.metadata import Kind, Value, value_or
+from ggufkit.container.model import Structure
 from ggufkit.container.tensors import block_of
 from ggufkit.errors import ModelError
 from ggufkit.llamacpp.architectures import architecture_of, hyperparameters_of
@@ -112,7 +112,7 @@ def fault_in(
 
 def text_of(model: Structure, key: str) -> str:
     """Return a string key, or "" if it is absent or has another type, which is reported apart."""
-    return str(lenient(model.metadata, key, ""))
+    return str(value_or(model.metadata, key, ""))
 
 
 def u32_of(model: Structure, key: str) -> int | None:
@@ -254,6 +254,3 @@ def new_disagreements(before: Structure, after: Structure) -> Iterator[str]:
         for name, tensor in before.tensors.items():
             if names.fullmatch(name) and tensor.shape[axis : axis + 1] == (old,):
                 yield f"{name} has a size of {old:,}, where the keys call for {new:,}"
-
-
-lost_agreements = new_disagreements  # MOVED

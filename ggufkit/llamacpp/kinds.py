@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufkit.container.model import Structure, foreign_kind, lenient
+from ggufkit.container.metadata import value_or
+from ggufkit.container.model import Structure, foreign_kind
 from ggufkit.container.tensors import block_of, is_table_only
 from ggufkit.llamacpp.architectures import architecture_of
 from ggufkit.units import as_argument
@@ -40,7 +41,7 @@ _ACCESSORY_COMMANDS = {
 def kind_of(model: Structure) -> str:
     """Return one of `KINDS`. It never raises: a damaged model is a model, as is a paged trunk."""
     role = architecture_of(model).role
-    if declared := _BY_GENERAL_TYPE.get(lenient(model.metadata, "general.type", "model")):
+    if declared := _BY_GENERAL_TYPE.get(value_or(model.metadata, "general.type", "model")):
         return declared
     if is_table_only(model):
         return "table"
@@ -61,8 +62,8 @@ def kind_of(model: Structure) -> str:
 
 def _integer(model: Structure, key: str) -> int:
     """Return a key under the architecture's name, or 0 if it is absent or no integer."""
-    architecture = lenient(model.metadata, "general.architecture", "")
-    return int(lenient(model.metadata, f"{architecture}.{key}", 0))
+    architecture = value_or(model.metadata, "general.architecture", "")
+    return int(value_or(model.metadata, f"{architecture}.{key}", 0))
 
 
 def _has_only_mtp_blocks(model: Structure) -> bool:

@@ -17,7 +17,6 @@ from ggufkit.errors import Finding
 from ggufkit.llamacpp import keys, tensors
 from ggufkit.llamacpp.architectures import architecture_of, hyperparameters_of
 from ggufkit.llamacpp.keys import STRING, U32, Fault, KeyType, check_present, check_types, fault_in
-from ggufkit.llamacpp.kinds import LANGUAGE_MODELS as LANGUAGE_MODELS  # MOVED
 from ggufkit.llamacpp.kinds import RANK_POOLING, kind_of
 from ggufkit.llamacpp.vocabulary import check_vocabulary
 

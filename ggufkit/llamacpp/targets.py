@@ -9,9 +9,7 @@ from ggufkit.container.tensors import part_names, parts_of
 from ggufkit.container.types import TensorType, type_by_name
 from ggufkit.errors import InputError, UsageError
 from ggufkit.llamacpp.keys import text_of
-from ggufkit.llamacpp.kinds import Use as Use  # MOVED
-from ggufkit.llamacpp.kinds import kind_of
-from ggufkit.llamacpp.kinds import use_of as use_of  # MOVED
+from ggufkit.llamacpp.kinds import Use, kind_of, use_of
 from ggufkit.llamacpp.vocabulary import pre_tokenizer_of
 from ggufkit.presets import PresetName, convert_fields, read_preset
 

@@ -12,8 +12,7 @@ from ggufkit.llamacpp import keys
 from ggufkit.llamacpp.architectures import Quirk, architecture_of
 from ggufkit.llamacpp.hyperparameters import NO_VOCABULARY
 from ggufkit.llamacpp.jinja import syntax_error
-from ggufkit.llamacpp.keys import SET_KEY, Fault, KeyType, fault_in
-from ggufkit.llamacpp.keys import text_of as text_of  # MOVED
+from ggufkit.llamacpp.keys import SET_KEY, Fault, KeyType, fault_in, text_of
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _CONVERT = "Convert the model again, with its own tokenizer files"

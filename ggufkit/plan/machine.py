@@ -15,12 +15,12 @@ import msgspec
 from ggufkit import hardware
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import PLAN_KEY
-from ggufkit.errors import InputError, UsageError, unused
+from ggufkit.errors import InputError, UsageError, unused_option
 from ggufkit.llamacpp.programs import Installation
 from ggufkit.presets import Layout, layout_from, load_layout
 from ggufkit.store.locate import ModelPath
 from ggufkit.table.model import files_of
-from ggufkit.units import GIB, KIB, amounts, as_argument, format_size
+from ggufkit.units import GIB, KIB, as_argument, as_numbers, format_size
 
 DEFAULT_CONTEXT = 8192
 PLAN_VERSION = 1
@@ -108,7 +108,7 @@ class MachineOptions(NamedTuple):
 def machine_of(layout: Layout, ram_gib: float, options: MachineOptions) -> Machine:
     """Build the machine that the options describe. Nothing is detected."""
     ram = int(ram_gib * GIB)
-    gpus = tuple(int(gib * GIB) for gib in amounts("--vram-gib", options.vram_gib) if gib)
+    gpus = tuple(int(gib * GIB) for gib in as_numbers("--vram-gib", options.vram_gib) if gib)
     if options.unified:
         if options.vram_gib is None:
             gpus = (ram * 2 // 3 if ram <= _SMALL_MAC else ram * 3 // 4,)
@@ -119,7 +119,7 @@ def machine_of(layout: Layout, ram_gib: float, options: MachineOptions) -> Machi
             )
         layout = replace(layout, vram_gb_s=options.ram_gb_s or layout.ram_gb_s)
     if options.vram_gb_s and not gpus:
-        raise unused("--vram-gb-s", "--vram-gib")
+        raise unused_option("--vram-gb-s", "--vram-gib")
     rates = {name: rate for name in ("ram_gb_s", "vram_gb_s") if (rate := getattr(options, name))}
     reserve = None if options.reserve_gib is None else int(options.reserve_gib * GIB)
     layout, context = replace(layout, **rates), options.ctx or DEFAULT_CONTEXT

@@ -37,10 +37,6 @@ class Format:
     stretched: bool = False  # with an imatrix, its input is scaled up: see `codec.stretch_of`
     float_limit: float = 1e-7  # the relative RMS error that `verify` allows a float type
 
-    @property
-    def keeps(self) -> Preserves:  # OLD: preserves
-        return self.preserves
-
 
 # From the fewest bits to the most.
 _ROWS = (
@@ -172,6 +168,3 @@ def parse_table_type(name: str, width: int) -> TensorType:
         return parse_type(name, width)
     except UsageError:
         raise cannot_encode(name, (*map(str.lower, TRELLIS_BITS), *TYPE_NAMES)) from None
-
-
-Keeps = Preserves  # MOVED

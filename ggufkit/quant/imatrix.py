@@ -28,9 +28,9 @@ from ggufkit.container.header import (
     encode_header,
     read_header,
 )
-from ggufkit.container.metadata import Kind, Metadata, Value, text, u32
-from ggufkit.container.model import Model, Structure, lenient
-from ggufkit.container.tensors import same_input
+from ggufkit.container.metadata import Kind, Metadata, Value, text, u32, value_or
+from ggufkit.container.model import Model, Structure
+from ggufkit.container.tensors import names_with_same_input
 from ggufkit.container.types import F32
 from ggufkit.errors import InputError, ModelError
 from ggufkit.store.manifest import IMATRIX_KEY
@@ -69,7 +69,9 @@ class Imatrix:
     def for_tensor(self, tensor: TensorShape) -> Array | None:
         """Return a tensor's sums as [expert, column], or None if there are none. They may be those
         of another tensor with the same input, such as one that this is fused with."""
-        name = next((name for name in same_input(tensor.name) if name in self.sums), None)
+        name = next(
+            (name for name in names_with_same_input(tensor.name) if name in self.sums), None
+        )
         if name is None:
             return None
         sums, sizes = self.sums[name], _sizes_for(tensor)
@@ -97,7 +99,7 @@ def read_imatrix(path: Path, model: Model) -> Imatrix:
     sizes = {
         (name, size)
         for tensor in model.tensors.values()
-        for name in same_input(tensor.name)
+        for name in names_with_same_input(tensor.name)
         for size in _sizes_for(tensor)
     }
     fitting = [sums for name, sums in imatrix.sums.items() if (name, len(sums)) in sizes]
@@ -132,7 +134,7 @@ def _from_gguf(path: Path, data: Array) -> Imatrix:
                 entries[tensor.name.removesuffix(suffix)] = values
     if not sums:
         raise ValueError("it is another kind of GGUF file")
-    chunks = lenient(header.metadata, "imatrix.chunk_count", 0)
+    chunks = value_or(header.metadata, "imatrix.chunk_count", 0)
     return Imatrix(path, sums, counts, chunks if 0 < chunks < 1 << 32 else 0)
 
 
@@ -247,6 +249,3 @@ class Measurements:
         if any(each.input and each.input not in inputs for each in known.matrices.values()):
             raise ValueError("a matrix has no input")
         return cls(known.tokens, known.matrices, inputs)
-
-
-MatrixStats = MeasuredMatrix  # MOVED

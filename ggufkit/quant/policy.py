@@ -14,7 +14,7 @@ from ggufkit.container.model import Structure
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import INTEGER_TYPES, TYPES, TensorType
 from ggufkit.decoding import read_text
-from ggufkit.errors import InputError, UsageError, unused
+from ggufkit.errors import InputError, UsageError, unused_option
 from ggufkit.llamacpp.kinds import is_adapter
 from ggufkit.llamacpp.targets import Target
 from ggufkit.llamacpp.tensors import needs_float
@@ -96,7 +96,7 @@ class TypeRequest:
             require_choice("mix", self.mixes, MIX_CHOICES)
         if not self.type:
             if self.pure or self.mixes:
-                raise unused("--pure" if self.pure else "--mix", "a TYPE or --type")
+                raise unused_option("--pure" if self.pure else "--mix", "a TYPE or --type")
         elif self.type.upper() not in map(str.upper, MODEL_TYPES):
             raise formats.cannot_encode(self.type, MODEL_TYPES)
         elif self.mixes and not self.mix:

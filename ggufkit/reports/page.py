@@ -15,7 +15,7 @@ from ggufkit.calibrate.expert_counts import usage_for_plan
 from ggufkit.check.findings import Report
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model, first_shard, open_model
-from ggufkit.errors import GgufkitError, UsageError, unused
+from ggufkit.errors import GgufkitError, UsageError, unused_option
 from ggufkit.job import Job
 from ggufkit.llamacpp.kinds import use_of
 from ggufkit.paths import folders_of, without_folders
@@ -28,7 +28,7 @@ from ggufkit.reports.quality import read_report, size_on_disk
 from ggufkit.store.locate import ModelPath, find_model, is_accessory, models_in
 from ggufkit.store.manifest import manifest_path
 from ggufkit.table.model import files_of, is_paged
-from ggufkit.units import GIB, as_argument, printable, several
+from ggufkit.units import GIB, as_argument, as_tuple, printable
 from ggufkit.version import __version__
 
 Models = ModelPath | Model | Sequence[ModelPath | Model] | None
@@ -65,7 +65,7 @@ def report(
     if verified and original:
         raise UsageError("--verified reads what --original would measure", "Give one of them")
     if text and not original:
-        raise unused("--text", "--original")
+        raise unused_option("--text", "--original")
     models, path = _find_models(model), Path(output)
     source = find_model(original) if original else None
     evidence = verified if verified is None or isinstance(verified, Report) else Path(verified)
@@ -190,7 +190,7 @@ def _command(models: Sequence[Model], output: Path, options: Mapping[str, Any]) 
     words = ["ggufkit", "report", *(as_argument(model.path) for model in models)]
     for name, value in {"output": output, **options}.items():
         flag = f"--{name.replace('_', '-')}"
-        words += [flag] if value is True else [flag, ",".join(map(str, several(value)))]
+        words += [flag] if value is True else [flag, ",".join(map(str, as_tuple(value)))]
     return words
 
 

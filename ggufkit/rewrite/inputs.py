@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ggufkit.container.model import Model, open_model
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TensorType
-from ggufkit.errors import unused
+from ggufkit.errors import unused_option
 from ggufkit.job import Job
 from ggufkit.llamacpp.targets import load_target
 from ggufkit.presets import load_layout
@@ -22,7 +22,7 @@ from ggufkit.rewrite.options import Options, check_options
 from ggufkit.store.manifest import manifest_of, manifest_path, undo_files
 from ggufkit.table.model import RecordedDigest, files_of, recorded_digests
 from ggufkit.table.profile import read_profile
-from ggufkit.units import GIB, several
+from ggufkit.units import GIB, as_tuple
 
 if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
@@ -60,11 +60,11 @@ class SharedInputs:
 
         if profile and not any(each.changes_types for each in outputs.values()):
             if self.imatrix and profile.experts:
-                raise unused("--imatrix", "--type, where --profile counts the experts")
+                raise unused_option("--imatrix", "--type, where --profile counts the experts")
             if not (profile.counts_ngrams or profile.experts):
-                raise unused("--profile", "a type or a size, as it holds only a calibration")
+                raise unused_option("--profile", "a type or a size, as it holds only a calibration")
         if options.min_count and not (options.corpus or self.ngram_profile):
-            raise unused("--min-count", "n-grams from --corpus or --profile")
+            raise unused_option("--min-count", "n-grams from --corpus or --profile")
 
     def files(self) -> tuple[list[Path], list[Path]]:
         """Return the source's own files, and all the other files that must not be overwritten."""
@@ -122,5 +122,5 @@ def _estimate_size(source: Model, options: Options) -> int:
     elif options.size or options.bpw:
         size = (options.bpw or _LEAST_BITS) * weights / 8
     elif options.fit:
-        size = sum(several(options.vram_gib), options.ram_gib or 0) * GIB
+        size = sum(as_tuple(options.vram_gib), options.ram_gib or 0) * GIB
     return int(min(size, present))

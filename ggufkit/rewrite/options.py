@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import msgspec
 
 from ggufkit.decoding import require_encoding
-from ggufkit.errors import OutputError, UsageError, unused
+from ggufkit.errors import OutputError, UsageError, unused_option
 from ggufkit.plan.machine import Cards, Machine, MachineOptions, machine_of
 from ggufkit.presets import Layout, load_layout, preset_files
 from ggufkit.quant.policy import KEEP, Rule, TypeRequest
 from ggufkit.text.corpus import Corpus
-from ggufkit.units import amounts, several, size_of
+from ggufkit.units import as_numbers, as_size, as_tuple
 
 LEAST = "least"  # As a size, this asks for the smallest model that can be made.
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -181,12 +181,12 @@ class Options:
 def _convert(field: Field[Any], value: Any) -> Any:
     """Return `value` in the type that `field` is annotated with."""
     if field.name in ("size", "max_size"):
-        return value if (field.name, value) == ("size", LEAST) else size_of(value)
+        return value if (field.name, value) == ("size", LEAST) else as_size(value)
     if field.name == "vram_gib":
-        cards = amounts(field.name, value)
+        cards = as_numbers(field.name, value)
         return cards[0] if len(cards) == 1 else cards
     try:
-        items = several(value) if isinstance(field.default, tuple) else value
+        items = as_tuple(value) if isinstance(field.default, tuple) else value
         plain = msgspec.to_builtins(items, enc_hook=_to_builtin)
         return msgspec.convert(plain, field.type, strict=False, dec_hook=lambda _, text: Path(text))
     except (msgspec.ValidationError, TypeError) as error:
@@ -234,20 +234,20 @@ def check_options(options: Options, command: str) -> None:
             "Leave it out; the table's type goes by --table-type",
         )
     if options.calibrate_tokens is not None and not options.calibrate:
-        raise unused("--calibrate-tokens", "--calibrate")
+        raise unused_option("--calibrate-tokens", "--calibrate")
     if options.calibrate and not options.changes_types:
-        raise unused("--calibrate", "a type or a size")
+        raise unused_option("--calibrate", "a type or a size")
     if options.encoding:
         require_encoding(options.encoding)
         if not options.reads_text:
             sources = one_of(command, "--corpus", "--calibrate", "--set KEY=@FILE")
-            raise unused("--encoding", f"text from {sources}")
+            raise unused_option("--encoding", f"text from {sources}")
     if options.field and not (options.corpus or options.text or options.calibrate):
-        raise unused("--field", one_of(command, "--corpus", "--text", "--calibrate"))
+        raise unused_option("--field", one_of(command, "--corpus", "--text", "--calibrate"))
     if options.declares_source_public and options.text:
-        raise unused("--public-corpus", "--corpus, --profile or --calibrate")
+        raise unused_option("--public-corpus", "--corpus, --profile or --calibrate")
     if options.fit and options.ram_gib is None:
-        raise unused("fit", "--ram-gib")
+        raise unused_option("fit", "--ram-gib")
     goals = [name for name in ("type", "size", "bpw", "ram_gib") if name in given]
     if options.has_budget and len(goals) > 1:
         first, second = ("a TYPE" if name == "type" else flag_of(name) for name in goals[:2])

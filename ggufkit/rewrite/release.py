@@ -22,7 +22,7 @@ from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.repack import plan_output
 from ggufkit.store.locate import ModelPath, distinct_models, entries_below, find_model, is_gguf_name
 from ggufkit.store.manifest import role_of
-from ggufkit.units import several
+from ggufkit.units import as_tuple
 
 _RELEASE_OPTIONS = {"set", "unset", "encoding", "trust_source"}
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def plan_release(
     home = Path(folder)
     if not home.is_dir() and (home.exists() or home.suffix == ".gguf"):
         raise UsageError(f"{home} names a file, and different models need a folder", "Give -o one")
-    found = _find_models([Path(each) for each in several(models)] or [find_model().path], home)
+    found = _find_models([Path(each) for each in as_tuple(models)] or [find_model().path], home)
     edited = {place: model for place, model in found.items() if _is_language_model(model)} or found
     known = {k: v for model in reversed(edited.values()) for k, v in model.metadata.items()}
     together = PlannedModel(home, known, {})

@@ -31,7 +31,7 @@ from ggufkit.store.locate import ModelPath, find_model, output_path
 from ggufkit.store.manifest import Manifest, undo_files
 from ggufkit.table.model import companion_bytes, format_of, is_paged
 from ggufkit.table.profile import has_private_order
-from ggufkit.units import several
+from ggufkit.units import as_tuple
 
 _TYPE_IN_NAME = re.compile(rf"[-._]({'|'.join(MODEL_TYPES)}|FP16|FP32|FP8)$", re.IGNORECASE)
 log = logging.getLogger(__name__)
@@ -78,18 +78,18 @@ def plan_ladder(
     """
     model, options = find_model(model), options or Options()
     # An option that suits only some rungs goes to those.
-    no_machine: dict[str, Any] = MachineOptions()._asdict() if several(ram_gib) else {}
-    for_machine = replace(options, pure=False, mix=None) if several(types) else options
+    no_machine: dict[str, Any] = MachineOptions()._asdict() if as_tuple(ram_gib) else {}
+    for_machine = replace(options, pure=False, mix=None) if as_tuple(types) else options
     for_type, for_size = replace(options, **no_machine), replace(for_machine, **no_machine)
-    labels = {TypeRequest(name, mixes=options.mix).label: name for name in several(types)}
+    labels = {TypeRequest(name, mixes=options.mix).label: name for name in as_tuple(types)}
     rungs = {label: replace(for_type, type=name) for label, name in labels.items()}
     # The smallest budget of each kind goes first, as it is the one that may be refused.
-    sized = {"".join(str(each).split()): replace(for_size, size=each) for each in several(size)}
+    sized = {"".join(str(each).split()): replace(for_size, size=each) for each in as_tuple(size)}
     for label in sorted(sized, key=lambda n: 0 if n == LEAST else int(sized[n].size or 0)):
         rungs[label] = sized[label]
-    for bits in sorted(map(float, several(bpw))):
+    for bits in sorted(map(float, as_tuple(bpw))):
         rungs[f"{bits:g}bpw"] = replace(for_size, bpw=bits)
-    for ram in sorted(map(float, several(ram_gib))):
+    for ram in sorted(map(float, as_tuple(ram_gib))):
         rungs[f"{ram:g}GiB-RAM"] = replace(for_machine, ram_gib=ram, fit=True)
     if options.type or options.has_budget or not rungs:
         raise UsageError("a ladder takes its types or sizes as a list, and none among its options")

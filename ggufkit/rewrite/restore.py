@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
-import zstandard
 
+from ggufkit.compression import zstd
 from ggufkit.container.files import Buffer
 from ggufkit.container.header import Header, read_header
 from ggufkit.container.model import Model, PlannedModel
@@ -44,7 +44,7 @@ from ggufkit.table.writer import TableOutput
 
 _MALFORMED = (
     *(LookupError, TypeError, ValueError, EOFError),
-    *(msgspec.ValidationError, struct.error, zstandard.ZstdError),
+    *(msgspec.ValidationError, struct.error, zstd.ZstdError, EOFError),
 )
 
 

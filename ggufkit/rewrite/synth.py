@@ -24,7 +24,7 @@ from ggufkit.store.manifest import Manifest
 from ggufkit.store.tasks import Run
 from ggufkit.table.format import primes_from
 from ggufkit.table.geometry import MAX_ROWS
-from ggufkit.units import number_of, round_up
+from ggufkit.units import as_number, round_up
 
 BUILT_IN_VOCABULARY = Path(__file__).with_name("vocabulary.gguf")
 _TABLE_RMS = 0.01  # as in the real tables
@@ -74,7 +74,7 @@ def plan_synth(
     heads = trunk.bands * _HEADS
     least = trunk.real_rows_per_head
     if rows_per_head is not None and rows_per_head != "real":
-        least = int(number_of("--rows-per-head", rows_per_head, least=2))
+        least = int(as_number("--rows-per-head", rows_per_head, least=2))
     if not 2 <= least <= 0.99 * MAX_ROWS / heads:
         raise UsageError(f"--rows-per-head must lie between 2 and {0.99 * MAX_ROWS // heads:,.0f}")
     sizes = list(itertools.islice(primes_from(least), heads))

@@ -14,7 +14,7 @@ from ggufkit.container.metadata import Metadata, text
 from ggufkit.container.model import stem_of
 from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TensorType
-from ggufkit.errors import UsageError, unused
+from ggufkit.errors import UsageError, unused_option
 from ggufkit.experts.usage import Usage
 from ggufkit.llamacpp.targets import Target
 from ggufkit.presets import Layout
@@ -220,20 +220,20 @@ class TableDecision:
             cause = "--upgrade applies to a table that is paged, and stays so"
             raise UsageError(cause, "Leave it out")
         if options.text and not clustered:
-            raise unused("--text", "--cluster-ngrams")
+            raise unused_option("--text", "--cluster-ngrams")
         tokenizes = (
             options.corpus or options.calibrate or (clustered and self.form is TableForm.PAGED)
         )
         if options.tokenizer and not tokenizes:
             uses = one_of(command, "--corpus", "--calibrate", "--cluster-ngrams")
-            raise unused("--tokenizer", uses)
+            raise unused_option("--tokenizer", uses)
         new_order = "a new order, from --cluster-ngrams"
         if clustered:
             new_order += " with --corpus or --profile"
         if options.max_profiled_rows and not self.reorder:
-            raise unused("--max-profiled-rows", new_order)
+            raise unused_option("--max-profiled-rows", new_order)
         if self.layout and not (self._new_pages or options.splits_for_machine):
-            raise unused("--layout", f"--ram-gib, or {new_order}")
+            raise unused_option("--layout", f"--ram-gib, or {new_order}")
 
 
 def mark_source_public(draft: Draft, command: str) -> Draft:
@@ -247,7 +247,9 @@ def mark_source_public(draft: Draft, command: str) -> Draft:
     if (embedded := profile.embedded_profile(draft)) and embedded.public is None:
         keys |= profile.keys_embedding(replace(embedded, public=True))
     if not keys:
-        raise unused("--public-corpus", one_of(command, "--corpus", "--profile", "--calibrate"))
+        raise unused_option(
+            "--public-corpus", one_of(command, "--corpus", "--profile", "--calibrate")
+        )
     return draft.with_keys(keys)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ggufkit.container.files import File, OpenFiles, plain_opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, TABLE_SCALE, unfused
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, unfused_tensors
 from ggufkit.errors import ModelError, UnsupportedError
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
@@ -33,7 +33,7 @@ class Weights:
     opener: OpenFiles[File] = field(default_factory=plain_opener)
 
     def __post_init__(self) -> None:
-        self.tensors = unfused(self.model)
+        self.tensors = unfused_tensors(self.model)
         self.used: set[str] = set()
         self._cache: dict[tuple[str, int, int], Floats] = {}
         self._alter: Callable[[str, int, Floats], Floats] = lambda name, start, rows: rows

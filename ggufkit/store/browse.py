@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ggufkit.container.diagnose import is_address, masked
+from ggufkit.container.diagnose import is_address, mask_secrets
 from ggufkit.container.model import Model, PartialDownloads, downloads_in, final_name, open_model
 from ggufkit.errors import GgufkitError, InputError, ModelError, UsageError
 from ggufkit.store.locate import ModelPath, distinct_models, is_accessory, model_in
-from ggufkit.units import as_argument, several
+from ggufkit.units import as_argument, as_tuple
 
 if TYPE_CHECKING:
     from ggufkit.store.servers import Remote
@@ -54,7 +54,7 @@ def browse(sources: ModelSources) -> list[FoundModel]:
 
     Projectors and other accessories are left out, unless there is nothing else.
     """
-    given = [sources] if isinstance(sources, Model) else several(sources) or ["."]
+    given = [sources] if isinstance(sources, Model) else as_tuple(sources) or ["."]
     models = [each for each in given if isinstance(each, Model)]
     names = [each for each in given if not isinstance(each, Model)]
     paths = [final_name(Path(name or ".")) for name in names if not is_address(name)]
@@ -117,7 +117,7 @@ def _at_address(address: str) -> list[FoundModel]:
     """Return the model at an address, or all the models in the repository or folder there."""
     from ggufkit.store.servers import Repository, location_at
 
-    location, origin = location_at(address), masked(address)
+    location, origin = location_at(address), mask_secrets(address)
     if not (files := location.listed()):
         raise location.missing(location.named)
     if files != [location.named] and not (files := list(filter(_is_model_file, files))):
@@ -150,8 +150,3 @@ def _open_remote(path: Path, location: "Remote") -> Model:
             if all((copy.parent / model.keys.text(key)).exists() for key in tables):
                 return model
     return open_model(path, location)
-
-
-Target = ModelSources  # MOVED
-Entry = FoundModel  # MOVED
-no_ranking = no_ranking_error  # MOVED

@@ -6,6 +6,7 @@ values goes into an undo file instead, which stays with the owner.
 
 import base64
 import functools
+import io
 import itertools
 import json
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import zstandard
 
+from ggufkit.compression import zstd
 from ggufkit.container.header import ALIGNMENT_KEY, MAX_HEADER_BYTES
 from ggufkit.container.model import stem_of
 from ggufkit.errors import ModelError
@@ -52,12 +53,12 @@ _LAYOUT_KEYS = (
 
 def pack(data: bytes | bytearray) -> str:
     """Return bytes as text for a recipe: the base64 of a zstd frame."""
-    return base64.b64encode(zstandard.compress(data)).decode()
+    return base64.b64encode(zstd.compress(data)).decode()
 
 
 def unpack(text: str) -> bytes:
     """Undo `pack`, but return no more than a header may hold, whatever the frame expands to."""
-    with zstandard.ZstdDecompressor().stream_reader(base64.b64decode(text)) as reader:
+    with zstd.ZstdFile(io.BytesIO(base64.b64decode(text))) as reader:
         blocks = iter(functools.partial(reader.read, MIB), b"")
         return b"".join(itertools.islice(blocks, MAX_HEADER_BYTES // MIB))
 
@@ -106,7 +107,7 @@ def is_confidential(entry: Mapping[str, Any]) -> bool:
         removed = (key for key, *value in entry.get("keys", ()) if value)
         has_nonzero_padding = any(any(unpack(gap)) for _, gap in entry.get("gaps", ()))
         return has_nonzero_padding or not all(key.startswith(_LAYOUT_KEYS) for key in removed)
-    except (*_MALFORMED, ModelError, zstandard.ZstdError):
+    except (*_MALFORMED, ModelError, zstd.ZstdError, EOFError):
         return True
 
 

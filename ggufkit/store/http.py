@@ -98,7 +98,7 @@ def _fetch_range(
     if response.status_code == _PAST_THE_END:
         return b"", 0, ""  # The file is empty, or has shrunk.
     if response.history and response.headers.get("Content-Type", "").startswith("text/html"):
-        page = diagnose.masked(str(response.url.copy_with(query=None)))
+        page = diagnose.mask_secrets(str(response.url.copy_with(query=None)))
         raise InputError(
             f"{request.name} redirects to a web page, {page}, which may ask you to sign in",
             "Give the address of the file itself, or download it and name that",

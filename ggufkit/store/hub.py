@@ -18,7 +18,7 @@ import msgspec
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers
 
-from ggufkit.container.diagnose import masked
+from ggufkit.container.diagnose import mask_secrets
 from ggufkit.container.model import first_shard
 from ggufkit.errors import InputError, UsageError
 from ggufkit.store.http import LOG_IN, PATIENCE, Request, UnavailableError, get
@@ -93,7 +93,7 @@ def parse_address(address: str) -> tuple[hub.HfUri, str] | None:
         uri = None
     if not uri or uri.is_bucket:
         raise UsageError(
-            f"{masked(address)} names no repository",
+            f"{mask_secrets(address)} names no repository",
             "Write it as hf://ORG/REPO, hf://ORG/REPO/FILE or hf://ORG/REPO:QUANT",
         )
     return uri, quant
@@ -201,7 +201,7 @@ def _list_hub(uri: hub.HfUri, patience: float) -> Listing:
     try:
         info = msgspec.json.decode(body, type=_RepositoryInfo)
     except msgspec.DecodeError:
-        server = masked(constants.ENDPOINT)
+        server = mask_secrets(constants.ENDPOINT)
         cause = f"{server} does not answer as the hub does, and may ask you to sign in"
         raise UnavailableError(cause, "Check the network, and HF_ENDPOINT") from None
     return Listing(uri, info.sha, [file.rfilename for file in info.siblings])

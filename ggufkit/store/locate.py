@@ -29,7 +29,7 @@ def require_existing(path: ModelPath) -> Path:
     """Refuse a path that names nothing. To `verify` and `validate` that is bad usage, whereas a
     file that exists and cannot be read is a defect."""
     if not os.path.lexists(path):
-        raise diagnose.missing(Path(path))
+        raise diagnose.missing_error(Path(path))
     return Path(path)
 
 
@@ -134,6 +134,3 @@ def output_path(
             "Name an output outside it with -o",
         )
     return Path(f"{stem_of(source)}-{command}{suffix}")
-
-
-existing = require_existing  # MOVED

@@ -155,10 +155,3 @@ def requantized_types(model: Structure, skip: int = 0) -> dict[str, list[str]]:
         name, _, type_name = entry.rpartition("=")
         steps.setdefault(name, []).append(type_name)
     return steps
-
-
-FEEDBACK_KEY = GPTQ_KEY  # MOVED
-requantized = requantized_types  # MOVED
-from ggufkit.llamacpp.keys import changed_graph_keys as changed_graph_keys  # noqa  # MOVED
-
-steering_keys = changed_graph_keys  # MOVED

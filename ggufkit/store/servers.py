@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import huggingface_hub as hub
 
-from ggufkit.container.diagnose import MASK, masked
+from ggufkit.container.diagnose import MASK, mask_secrets
 from ggufkit.container.header import Header
 from ggufkit.container.model import Location, stem_of
 from ggufkit.errors import GgufkitError, ModelError, UsageError
@@ -95,13 +95,13 @@ class Site(Remote):
         name = PurePosixPath(unquote(self._url.path)).name
         if not name or name == ".." or self._url.path.endswith("/"):
             raise UsageError(
-                f"{masked(url)} names no file, and only the hub's folders can be listed",
+                f"{mask_secrets(url)} names no file, and only the hub's folders can be listed",
                 "Give the address of a GGUF file, or hf://ORG/REPO",
             )
         super().__init__(Path(stem_of(Path(name)), name))
 
     def address(self, path: Path) -> str:
-        return masked(self._url_of(path))
+        return mask_secrets(self._url_of(path))
 
     def request(self, path: Path) -> Request:
         return Request(self._url_of(path), {}, self.address(path))
@@ -177,5 +177,5 @@ def location_at(address: str) -> Remote:
         if not (on_hub := parse_address(address)):
             return Site(address)
     except ValueError:  # This is how `urlsplit` refuses a host or a port.
-        raise invalid_address(masked(address)) from None
+        raise invalid_address(mask_secrets(address)) from None
     return Repository(list_repository(*on_hub))

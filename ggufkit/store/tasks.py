@@ -170,6 +170,3 @@ def note_loss(run: Run, tensor: str, signal: float, noise: float) -> None:
 def not_finite_error(place: str, path: object) -> ModelError:
     remedy = "The file is damaged: download or convert it again"
     return ModelError("tensor.not-finite", f"{place} holds NaN or Inf, in {path}", remedy)
-
-
-not_finite = not_finite_error  # MOVED

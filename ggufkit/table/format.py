@@ -251,6 +251,3 @@ def stub_for(geometry: Geometry) -> Stub:
     primes = primes_from(2 ** ceil_div(64, geometry.heads))
     sizes = tuple(itertools.islice(primes, geometry.heads)) * geometry.bands
     return Stub(geometry.width, sizes, tuple(itertools.accumulate(sizes[:-1], initial=1)))
-
-
-Slab = TensorSpec  # MOVED

@@ -193,6 +193,3 @@ def rows_per_token(model: Structure) -> int:
 def hash_keys(model: Structure) -> dict[str, Value]:
     prefix = f"{model.architecture}.ple."
     return {key: value for key, value in model.metadata.items() if key.startswith(prefix)}
-
-
-faults_of_heads = head_defects  # MOVED

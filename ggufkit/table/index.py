@@ -161,6 +161,3 @@ def _positions(marks: Array, ranks: Array, slots: Array, rows: Array, tail_start
         rank = _rank(marks, ranks, row)
         positions[i] = slots[rank] if marks[row >> 6] & bit_of(row) else tail_start + row - rank
     return positions
-
-
-source_order = unclustered_index  # MOVED

@@ -265,6 +265,3 @@ def paging_and_curve(model: Model) -> tuple[Paging | None, ReadCurve | None]:
         return None, typical_curve(model.tensors[TABLE].rows, rows_per_token(model), False)
     typical = typical_curve(paging.stored_rows, rows_per_token(model), bool(paging.profiled_rows))
     return paging, stored_curve(model) or typical
-
-
-table_of = paging_and_curve  # MOVED

@@ -126,6 +126,3 @@ def _weighted_sums(words: Array) -> Array:
             total += np.uint64(own[i]) * np.uint64(2 * i + 1)
         sums[page] = total % _PRIME
     return sums
-
-
-of_pages = page_checksums  # MOVED

@@ -355,7 +355,3 @@ def sum_is_public(has_text: bool, others: Sequence[Profile | Recording], declare
             not_public[0],
         )
     return (declared or not has_text) and not not_public
-
-
-keys_for = keys_embedding  # MOVED
-without_ngrams = empty_profile  # MOVED

@@ -7,7 +7,7 @@ import pytest
 import ggufkit
 from ggufkit.calibrate import activations, work_folder
 from ggufkit.errors import OutputError
-from ggufkit.units import size_of
+from ggufkit.units import as_size
 from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, refusal, run
 
 CALIBRATING = ("--calibrate", CALIBRATION, "--calibrate-tokens")
@@ -20,7 +20,7 @@ COMMANDS = {
 
 
 def announced(said):
-    return max(map(size_of, re.findall(r"calibrating takes up to (.+) of disk", said)))
+    return max(map(as_size, re.findall(r"calibrating takes up to (.+) of disk", said)))
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import termios
 from pathlib import Path
 
 import pytest
-import zstandard
 from click.testing import CliRunner
 
 from ggufkit.cli.main import COMMANDS, cli
+from ggufkit.compression import zstd
 from ggufkit.container.metadata import text, u32
 from ggufkit.reports import summary
 from tests.helpers import HELD_OUT, floats, parts_of, refusal, run, write_gguf
@@ -106,7 +106,7 @@ def test_a_printed_line_can_be_pasted_when_a_name_starts_with_a_dash(toy, step):
 
 def bomb(start):
     """A gigabyte of zeros after `start`, in a few kilobytes."""
-    frame = zstandard.ZstdCompressor(level=1).compressobj()
+    frame = zstd.ZstdCompressor(1)
     parts = (start, *[bytes(1 << 24)] * 64)
     return b"".join(map(frame.compress, parts)) + frame.flush()
 

@@ -8,7 +8,7 @@ import pytest
 import oracles
 from ggufkit.container.metadata import Kind, Value, u32
 from ggufkit.container.model import open_model
-from ggufkit.container.tensors import unfused
+from ggufkit.container.tensors import unfused_tensors
 from ggufkit.runner.architectures import gemma3
 from ggufkit.runner.feed_forward import geglu
 from ggufkit.runner.model import RUNNABLE, Runner
@@ -125,7 +125,8 @@ def test_separate_and_fused_forms_and_an_mtp_block_give_the_same_logits():
     path, tokens, expected = golden("qwen4exp")
     metadata, fused = parts_of(path)
     tensors = {
-        n: (t.type.name, t.shape, tensor_bytes(t)) for n, t in unfused(open_model(path)).items()
+        n: (t.type.name, t.shape, tensor_bytes(t))
+        for n, t in unfused_tensors(open_model(path)).items()
     }
     assert len(tensors) > len(fused)
     for layer in range(3):  # and the reverse: gate and up as one

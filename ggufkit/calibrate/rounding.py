@@ -1,1 +1,0 @@
-from ggufkit.calibrate.gptq import RoundingTask as RoundingTask  # MOVED

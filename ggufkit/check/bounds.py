@@ -1,1 +1,0 @@
-from ggufkit.check.block_stats import calibrated_shares as calibrated_shares  # MOVED

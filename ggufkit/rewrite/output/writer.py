@@ -1,1 +1,0 @@
-from ggufkit.rewrite.write import write as write  # MOVED

@@ -1,1 +1,0 @@
-from ggufkit.table.counting import count_ngrams as count_ngrams  # MOVED
