@@ -17,6 +17,8 @@ from tests.helpers import HELD_OUT, run
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *DOCS.glob("*.md"), ROOT / "fixtures" / "README.md"]
+FOLDERS = ("ggufkit", "tests", "benchmarks", "scripts", "oracles", "fixtures")
+SOURCES = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.*")]
 
 
 def test_the_command_reference_is_up_to_date():
@@ -95,5 +97,7 @@ def test_links_modules_and_make_targets_exist(page):
         assert not anchor or anchor in anchors_of(linked), f"{target}#{anchor}"
     for module in re.findall(r"python -m ((?:benchmarks|scripts|fixtures)\.\w+)", text):
         assert (ROOT / f"{module.replace('.', '/')}.py").exists(), module
+    for name in re.findall(r"`([a-z0-9_/]+\.(?:py|c|h))`", text):
+        assert any(path.match(name) for path in SOURCES), name
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
