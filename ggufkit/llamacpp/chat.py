@@ -1,10 +1,11 @@
-"""Run a chat template as llama-server runs it.
+"""Render a chat template exactly as llama-server does.
 
 Templates are written for llama.cpp's dialect of Jinja, and many fail in plain jinja2. llama.cpp
-also reshapes the messages to suit the template: it finds out what a template accepts by running it
-on small chats, and it has special cases for some families of models.
+also adapts the messages to the template: it detects what a template accepts by rendering small test
+chats, and it has special cases for some model families.
 
-A template can take any amount of time and memory, so use this module in a confined process.
+A template can use unbounded time and memory, so call this module only in a subprocess with resource
+limits (see `ggufkit.confinement`).
 """
 
 import contextlib
@@ -28,42 +29,43 @@ from ggufkit.confinement import OverLimit
 
 Json = dict[str, Any]
 
-_PROBE = "Probe7"  # a word that no template prints by itself
+_MARKER = "Probe7"  # put into test chats and searched for in the output; no template contains it
 _QUESTION = {"role": "user", "content": "Question"}
 
 
 class Template:
-    """A compiled chat template, with what it was found to accept."""
+    """A compiled chat template, which adapts messages to the formats that it accepts."""
 
     def __init__(self, source: str, bos: str, eos: str, day: datetime.date) -> None:
-        self._family = next(family for family in _FAMILIES if family.matches(source))
-        self.source = self._family.patch_source(source)
+        self._special_case = next(case for case in _SPECIAL_CASES if case.matches(source))
+        self.source = self._special_case.patch_source(source)
         self._program = _compile(self.source, bos, eos, day)
-        self._thinks = True  # until the last probe below has been run
-        parts = self._probe([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
-        self._takes_parts = _PROBE in parts and not re.search(f"text.: .{_PROBE}", parts)
-        self._takes_strings = _PROBE in self._probe([{"role": "user", "content": _PROBE}])
-        system = [{"role": "system", "content": _PROBE}, _QUESTION]
-        self._takes_system = _PROBE in self._probe(list(map(self._adapt_content, system)))
-        self._takes_objects = self._prints_object_arguments()
-        self._thinks = self._supports_reasoning()
+        self._enable_thinking = True  # a provisional value for the test chats below
+        # Content is a string or a list of parts. A template that expects a string dumps the list.
+        parts = self._try_render([{"role": "user", "content": [{"type": "text", "text": _MARKER}]}])
+        self._accepts_parts = _MARKER in parts and not re.search(f"text.: .{_MARKER}", parts)
+        self._accepts_strings = _MARKER in self._try_render([{"role": "user", "content": _MARKER}])
+        system = [{"role": "system", "content": _MARKER}, _QUESTION]
+        self._accepts_system = _MARKER in self._try_render(list(map(self._adapt_content, system)))
+        self._wants_object_arguments = self._prints_object_arguments()
+        self._enable_thinking = self._supports_reasoning()
 
     def generate(self, messages: list[Json], tools: list[Json], variables: Json) -> Iterator[str]:
-        """Yield the prompt in pieces. A template is a program, and can raise any exception.
+        """Yield the rendered prompt in pieces. A template is a program, and can raise anything.
 
-        Messages and tools have the form of OpenAI's Chat Completions, with only text as content.
+        Messages and tools are in OpenAI's Chat Completions format, with text-only content.
         """
         messages = [self._adapt(message) for message in messages]
-        if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
+        if not self._accepts_system and len(messages) > 1 and messages[0]["role"] == "system":
             both = "\n".join(_plain_content(message) for message in messages[:2])
             messages[:2] = [self._adapt_content({**messages[1], "content": both})]
         return self._run(messages, tools, variables)
 
     def _run(self, messages: list[Json], tools: list[Json], variables: Json) -> Iterator[str]:
-        # By llama-server's defaults a model thinks if it can, and earlier reasoning stays.
+        # llama-server enables thinking where supported, and keeps the reasoning of earlier turns.
         keep = variables.get("preserve_reasoning", True)
         context = {
-            "enable_thinking": self._thinks,
+            "enable_thinking": self._enable_thinking,
             "preserve_reasoning": keep,
             "preserve_thinking": keep,
             "clear_thinking": not keep,
@@ -76,32 +78,32 @@ class Template:
         if tools:
             context["tools"] = tools
         context["messages"] = messages
-        self._family.edit_context(context)
+        self._special_case.edit_context(context)
         return self._program.generate(context)
 
     def _adapt(self, message: Json) -> Json:
         """Return a copy of the message in the form that this template accepts."""
-        adapted = self._adapt_content(_trim(message) if self._family.trims else message)
-        if adapted["role"] == "developer" and not self._family.has_developer_role:
+        adapted = self._adapt_content(_trim(message) if self._special_case.trims else message)
+        if adapted["role"] == "developer" and not self._special_case.has_developer_role:
             adapted["role"] = "system"
-        if self._takes_objects and "tool_calls" in adapted:
+        if self._wants_object_arguments and "tool_calls" in adapted:
             adapted["tool_calls"] = list(map(_parse_arguments, adapted["tool_calls"]))
         return adapted
 
     def _adapt_content(self, message: Json) -> Json:
         content = message["content"]
-        if not self._takes_parts:
+        if not self._accepts_parts:
             content = _plain_content(message)
-        elif not self._takes_strings and isinstance(content, str):
+        elif not self._accepts_strings and isinstance(content, str):
             content = [{"type": "text", "text": content}]
         return {**message, "content": content}
 
     def _prints_object_arguments(self) -> bool:
-        """Return whether the template wants a call's arguments as an object, and not as JSON text.
+        """Tell whether the template expects tool-call arguments as an object, not a JSON string.
 
-        One that wants text gives itself away by printing the object in Python's spelling.
+        Given an object, a template that expects a string prints its Python repr.
         """
-        arguments = {"key": _PROBE}
+        arguments = {"key": _MARKER}
         function = {"name": "probe", "arguments": arguments}
         call = {"type": "function", "function": function, "id": "probe0001"}
         schema = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}}
@@ -114,28 +116,30 @@ class Template:
             _QUESTION,
         ]
         messages = list(map(self._adapt_content, chat))
-        text = self._probe(messages, {"type": "function", "function": definition})
-        return _PROBE in text and str(arguments) not in text
+        text = self._try_render(messages, {"type": "function", "function": definition})
+        return _MARKER in text and str(arguments) not in text
 
     def _supports_reasoning(self) -> bool:
-        """Return whether the template prints reasoning, or opens an answer otherwise to think."""
+        """Tell whether the template prints reasoning, or `enable_thinking` changes its prompt."""
 
-        def opening(thinks: bool) -> str:
+        def generation_prompt(thinks: bool) -> str:
             question = self._adapt_content(_QUESTION)
-            text = self._probe([question], add_generation_prompt=True, enable_thinking=thinks)
+            text = self._try_render([question], add_generation_prompt=True, enable_thinking=thinks)
             return text.rpartition("Question")[2]
 
-        answer = {"role": "assistant", "content": "Answer", "reasoning_content": _PROBE}
+        answer = {"role": "assistant", "content": "Answer", "reasoning_content": _MARKER}
         chat = [self._adapt_content(_QUESTION), self._adapt_content(answer)]
-        return opening(True) != opening(False) or _PROBE in self._probe(chat)
+        return generation_prompt(True) != generation_prompt(False) or _MARKER in self._try_render(
+            chat
+        )
 
-    def _probe(self, messages: list[Json], *tools: Json, **variables: Any) -> str:
-        """Return what the template prints for a small chat, or nothing if it rejects the chat."""
+    def _try_render(self, messages: list[Json], *tools: Json, **variables: Any) -> str:
+        """Render a small test chat, or return "" if the template rejects it."""
         try:
             return "".join(self._run(messages, list(tools), variables))
         except MemoryError:
             raise
-        except (OverflowError, RecursionError) as error:  # so small a chat cannot be the cause
+        except (OverflowError, RecursionError) as error:  # The chat is tiny, so blame the template.
             raise OverLimit(f"it goes on without bound ({error})") from None
         except Exception:
             return ""
@@ -147,9 +151,9 @@ def _plain_content(message: Json) -> str:
 
 
 def _parse_arguments(call: Json) -> Json:
-    """Return the call with its arguments as an object.
+    """Return a tool call with its JSON arguments parsed into a dict.
 
-    Anything else, such as code or JSON that was cut off, becomes the argument `input`.
+    Arguments that are not a JSON object, such as code or truncated JSON, become `{"input": ...}`.
     """
     text = call["function"]["arguments"]
     arguments = text if text.strip() else {}
@@ -175,16 +179,16 @@ def _trim(message: Json) -> Json:
 
 
 @dataclass(frozen=True)
-class _Family:
-    """Templates that llama.cpp knows by strings in their source, and what it does for them."""
+class _SpecialCase:
+    """llama.cpp's workarounds for one model family, recognized by substrings of its template."""
 
     contains: tuple[str, ...] = ()
     lacks: tuple[str, ...] = ()
-    # It changes the template's variables in place. The messages among them are copies.
+    # Edits the template's variables in place. The messages in them are copies, so this is safe.
     edit_context: Callable[[Json], None] = lambda context: None
     patch_source: Callable[[str], str] = lambda source: source
     has_developer_role: bool = False
-    trims: bool = False  # whether white space is stripped from each text
+    trims: bool = False  # whether whitespace is stripped from content and reasoning
 
     def matches(self, source: str) -> bool:
         has_all = all(string in source for string in self.contains)
@@ -192,9 +196,9 @@ class _Family:
 
 
 def _patch_gpt_oss(source: str) -> str:
-    """Let an answer spell out its channels, and close the last answer as the others are closed.
+    """Patch gpt-oss's template to allow channel tags in content, and to end turns with <|end|>.
 
-    The original closes it with <|return|>, which ends a generation and so is never read.
+    The original ends the last turn with <|return|>, which stops generation and so is never input.
     """
     source = re.sub(r'"<\|channel\|>\w+<\|message\|>" in message\.content', "false", source)
     return source.replace("<|return|>", "<|end|>")
@@ -206,8 +210,8 @@ def _copy_reasoning_to_thinking(context: Json) -> None:
             message["thinking"] = message["reasoning_content"]
 
 
-def _put_thinking_before_calls(context: Json) -> None:
-    """Keep only the reasoning of a turn with tool calls, as gpt-oss refuses content beside it."""
+def _adapt_gpt_oss_messages(context: Json) -> None:
+    """Drop `content` from turns with reasoning and tool calls, as gpt-oss's template requires."""
     _copy_reasoning_to_thinking(context)
     for message in context["messages"]:
         if "thinking" in message and "tool_calls" in message:
@@ -232,6 +236,7 @@ def _add_empty_reasoning(context: Json) -> None:
 
 
 def _sort_results_by_call(context: Json) -> None:
+    """Sort consecutive tool results into the order of the tool calls that precede them."""
     ordered: list[Json] = []
     ranks: dict[object, int] = {}
     for are_results, run in itertools.groupby(context["messages"], lambda m: m["role"] == "tool"):
@@ -251,36 +256,36 @@ def _add_language_codes(context: Json) -> None:
             message["content"] = [{"type": "text", "text": _plain_content(message), **codes}]
 
 
-# The first that matches applies.
-_FAMILIES = (
+# The first matching entry applies.
+_SPECIAL_CASES = (
     # Ministral 3
-    _Family(
+    _SpecialCase(
         ("[SYSTEM_PROMPT]", "[TOOL_CALLS]", "[ARGS]"),
         lacks=("[CALL_ID]",),
         edit_context=_move_reasoning_into_parts,
     ),
     # Harmony with calls in XML
-    _Family(("<|channel|>", "<|constrain|>xml"), has_developer_role=True),
+    _SpecialCase(("<|channel|>", "<|constrain|>xml"), has_developer_role=True),
     # gpt-oss and LLM-jp
-    _Family(
+    _SpecialCase(
         ("<|channel|>",),
-        edit_context=_put_thinking_before_calls,
+        edit_context=_adapt_gpt_oss_messages,
         patch_source=_patch_gpt_oss,
         has_developer_role=True,
     ),
     # K2 Horizon
-    _Family(("<|ifm|im_start|>", "<ifm|tool_calls>"), edit_context=_add_empty_reasoning),
+    _SpecialCase(("<|ifm|im_start|>", "<ifm|tool_calls>"), edit_context=_add_empty_reasoning),
     # LFM2 and LFM2.5
-    _Family(("<|tool_list_start|>",), edit_context=_copy_reasoning_to_thinking),
-    _Family(("List of tools: ",), edit_context=_copy_reasoning_to_thinking),
+    _SpecialCase(("<|tool_list_start|>",), edit_context=_copy_reasoning_to_thinking),
+    _SpecialCase(("List of tools: ",), edit_context=_copy_reasoning_to_thinking),
     # DeepSeek V4
-    _Family(("DSML",), lacks=("function_calls",), edit_context=_sort_results_by_call),
+    _SpecialCase(("DSML",), lacks=("function_calls",), edit_context=_sort_results_by_call),
     # TranslateGemma
-    _Family(("[source_lang_code]", "[target_lang_code]"), edit_context=_add_language_codes),
+    _SpecialCase(("[source_lang_code]", "[target_lang_code]"), edit_context=_add_language_codes),
     # StepFun
-    _Family(("You have access to the following functions in JSONSchema",), trims=True),
+    _SpecialCase(("You have access to the following functions in JSONSchema",), trims=True),
     # All others
-    _Family(),
+    _SpecialCase(),
 )
 
 
@@ -309,13 +314,13 @@ def _compile(source: str, bos: str, eos: str, day: datetime.date) -> jinja2.Temp
 
 
 class _Environment(SandboxedEnvironment):
-    """A sandbox in which any value can be added to a string, and a missing value adds nothing."""
+    """A sandbox in which `+` concatenates any value with a string, and None counts as empty."""
 
     intercepted_binops = frozenset("+")
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, str) or isinstance(right, str):
-            # `+` would escape the text beside a string that is marked as safe.
+            # Python's `+` would HTML-escape one side if the other is marked as safe.
             return "".join(_to_string(side) for side in (left, right) if side is not None)
         return left + right
 
@@ -342,14 +347,14 @@ class _GenerationBlock(Extension):
 
 
 def _printable(value: object) -> object:
-    """Return what `{{ value }}` prints: a list's items in a row, and nothing for None or a dict."""
+    """Print `{{ value }}` as llama.cpp does: lists are concatenated, None and dicts are empty."""
     if isinstance(value, list | tuple):
         return "".join(str(_printable(item)) for item in value)
     return "" if value is None or isinstance(value, dict) else value
 
 
 def _to_string(value: object) -> str:
-    """Convert a value as `str` does, but escape a nested string only if it has an apostrophe."""
+    """Like `str`, but as in llama.cpp a nested string is escaped only if it has an apostrophe."""
     if isinstance(value, list):
         return f"[{', '.join(map(_quote, value))}]"
     if isinstance(value, dict):

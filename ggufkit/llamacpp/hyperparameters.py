@@ -1,6 +1,6 @@
-"""A model's sizes as llama.cpp reads them from its keys, and the limits that it holds them to.
+"""A model's hyperparameters as llama.cpp reads them, and the constraints that it puts on them.
 
-The keys must already be known to have the right types; `keys.py` checks that.
+Reading a metadata key of the wrong type raises ModelError, so `keys.py` checks the types first.
 """
 
 from collections.abc import Callable
@@ -10,16 +10,16 @@ from typing import Self
 from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure
 
-NO_VOCABULARY = ("none", "no_vocab")  # values of tokenizer.ggml.model
+NO_TOKENIZER = ("none", "no_vocab")  # values of tokenizer.ggml.model
 _MAX_BLOCKS, _MAX_EXPERTS = 512, 1024
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """The sizes of a model, as seen from one of its blocks or from outside them.
+    """A view of a model's integer metadata, for the whole model or, after `at`, for one block.
 
-    `hp[key]` is an integer key under the architecture's name, or 0 if it is absent. Of an array it
-    is the first item, since llama.cpp shapes the tensors of all blocks by that.
+    `hp[key]` is the value of `<architecture>.<key>`, or 0 if the key is absent. For an array it is
+    the first element, which llama.cpp uses to size the tensors of every block.
     """
 
     model: Structure
@@ -30,10 +30,10 @@ class Hyperparameters:
         return self.get(key, 0)
 
     def get(self, key: str, default: int) -> int:
-        return next(iter(self.items(key)), default)
+        return next(iter(self.array(key)), default)
 
-    def items(self, key: str) -> list[int]:
-        """Return a key's array, or its one value once for each block, or [] if it is absent."""
+    def array(self, key: str) -> list[int]:
+        """Return a key's value as a list: a scalar is repeated per block, and no key gives []."""
         if not (value := self.model.metadata.get(f"{self.model.architecture}.{key}")):
             return []
         if value.kind is Kind.ARRAY:
@@ -43,21 +43,21 @@ class Hyperparameters:
     def at(self, block: int) -> Self:
         return replace(self, block=block)
 
-    def full_name(self, name: str) -> str:
+    def tensor_name(self, name: str) -> str:
         """Turn a short tensor name, such as `attn_q`, into `blk.N.attn_q.weight`."""
         if name.rpartition(".")[2] not in ("bias", "ssm_a", "scale"):
             name += ".weight"
         return name if self.block is None else f"blk.{self.block}.{name}"
 
     def has_tensor(self, name: str) -> bool:
-        return self.full_name(name) in self.model.tensors
+        return self.tensor_name(name) in self.model.tensors
 
-    def has_table(self) -> bool:
-        return bool(self.items("ple.layers"))
+    def has_ngram_table(self) -> bool:
+        return bool(self.array("ple.layers"))
 
     def is_listed_in(self, key: str) -> bool:
-        """Tell whether this block is one of those whose numbers the key lists."""
-        return self.block in self.items(key)
+        """Tell whether this block's index is in the array that the metadata key holds."""
+        return self.block in self.array(key)
 
     @property
     def blocks(self) -> int:
@@ -65,15 +65,15 @@ class Hyperparameters:
 
     @property
     def layers(self) -> int:
-        """The number of blocks before those for multi-token prediction (MTP)."""
+        """The number of blocks, excluding the trailing multi-token prediction (MTP) blocks."""
         count = self.blocks - self["nextn_predict_layers"]
         if self.mtp_may_be_absent and not self.at(count).has_tensor("nextn.eh_proj"):
             return self.blocks
         return count
 
     @property
-    def vocabulary(self) -> int:
-        if self.model.keys.text("tokenizer.ggml.model") in NO_VOCABULARY:
+    def vocab_size(self) -> int:
+        if self.model.keys.text("tokenizer.ggml.model") in NO_TOKENIZER:
             return self["vocab_size"]
         return self.model.metadata["tokenizer.ggml.tokens"].count
 
@@ -121,20 +121,21 @@ class Hyperparameters:
 
     @property
     def is_mla(self) -> bool:
-        """Whether the KV cache holds latent vectors. Older files expand them into heads first."""
+        """Whether latent attention caches latent vectors. Older files cache expanded heads."""
         return bool(self["attention.key_length_mla"] and self["attention.value_length_mla"])
 
     @property
     def is_lite(self) -> bool:
-        """Whether a deepseek2 model lacks the low-rank query. llama.cpp tells that by its depth."""
-        vocabulary = self["vocab_size"] or self.vocabulary
+        """Whether a deepseek2 model lacks the low-rank query, which llama.cpp infers from size."""
+        vocabulary = self["vocab_size"] or self.vocab_size
         return self.layers in (26, 27) or (self.layers, vocabulary) == (48, 128256)
 
     @property
     def is_recurrent(self) -> bool:
+        """Whether this block of a hybrid model has a recurrent state instead of attention."""
         block = self.block or 0
-        if marks := self.items("attention.recurrent_layers"):
-            return bool(marks[block])
+        if per_block := self.array("attention.recurrent_layers"):
+            return bool(per_block[block])
         return block < self.layers and (block + 1) % self.get("full_attention_interval", 4) != 0
 
     @property
@@ -142,11 +143,12 @@ class Hyperparameters:
         return (self.block or 0) >= self["leading_dense_block_count"]
 
 
-# Past a limit, llama.cpp refuses a model or aborts on it. Each table of limits maps the words for
-# the user to the test that must hold. A test may rely on those before it.
-Limits = dict[str, Callable[[Hyperparameters], object]]
+Condition = Callable[[Hyperparameters], object]  # It holds if the result is truthy.
+# llama.cpp rejects or aborts on a model that violates a limit. Each dict maps an error message to
+# the condition that must hold. They are tested in order, so a condition may assume earlier ones.
+Limits = dict[str, Condition]
 
-_SQRT_SOFTPLUS = 4  # the last value of expert_gating_func
+_SQRT_SOFTPLUS = 4  # the highest value of expert_gating_func
 _RATIOS = "attention.compress_ratios"
 _CACHE_SOURCES, _INDEX_SOURCES = "attention.kv_source_layers", "attention.indexer.source_layers"
 _CANDIDATES = "attention.indexer.candidate_source_layer"
@@ -154,37 +156,40 @@ _USED_EXPERTS = "expert_used_count must be from 1 to expert_count, or else both 
 
 
 def _positive(keys: str) -> Limits:
-    def test_of(key: str) -> Callable[[Hyperparameters], object]:
+    def is_positive(key: str) -> Condition:
         return lambda hp: hp.get(key, 1) > 0
 
-    return {f"{key} must be above 0": test_of(key) for key in keys.split()}
+    return {f"{key} must be above 0": is_positive(key) for key in keys.split()}
 
 
-def _used_experts_fit(hp: Hyperparameters) -> bool:
-    return min(hp.experts, 1) <= max(hp.items("expert_used_count"), default=0) <= hp.experts
+def _used_experts_valid(hp: Hyperparameters) -> bool:
+    return min(hp.experts, 1) <= max(hp.array("expert_used_count"), default=0) <= hp.experts
 
 
-def _expert_groups_fit(hp: Hyperparameters) -> bool:
+def _expert_groups_valid(hp: Hyperparameters) -> bool:
     groups, used = hp["expert_group_count"], hp["expert_group_used_count"]
     if groups >= max(hp.experts, 1):
         return False
     return groups <= 1 or (hp.experts % groups == 0 and 0 < used < groups)
 
 
-def _mla_sizes_fit(hp: Hyperparameters) -> bool:
+def _mla_sizes_valid(hp: Hyperparameters) -> bool:
     wanted = (1, hp["attention.kv_lora_rank"], hp.value_dim + hp.rope_dim)
     return not hp.is_mla or (hp.kv_heads, hp.value_dim, hp.key_dim) == wanted
 
 
 def _has_one_ratio(hp: Hyperparameters) -> bool:
-    ratios, top_k = set(hp.items(_RATIOS)) - {0}, hp["attention.indexer.top_k"]
+    ratios, top_k = set(hp.array(_RATIOS)) - {0}, hp["attention.indexer.top_k"]
     return len(ratios) <= 1 and all(ratio > 1 and top_k % ratio == 0 for ratio in ratios)
 
 
-def _sources_fit(hp: Hyperparameters) -> bool:
-    """A compressed block reads the KV cache and the index of the last source blocks up to it."""
-    ratios = hp.items(_RATIOS)[: hp.layers]
-    caches, indexes = hp.items(_CACHE_SOURCES), hp.items(_INDEX_SOURCES)
+def _sources_valid(hp: Hyperparameters) -> bool:
+    """Check that each compressed block has a KV cache and an index of its own compression ratio.
+
+    A block reads each of the two from the nearest source block at or before it.
+    """
+    ratios = hp.array(_RATIOS)[: hp.layers]
+    caches, indexes = hp.array(_CACHE_SOURCES), hp.array(_INDEX_SOURCES)
     if not all(0 <= block < hp.layers and ratios[block] for block in caches + indexes):
         return False
     for block, ratio in enumerate(ratios):
@@ -195,9 +200,9 @@ def _sources_fit(hp: Hyperparameters) -> bool:
     return True
 
 
-def _candidates_fit(hp: Hyperparameters) -> bool:
-    first, indexes = hp.get(_CANDIDATES, -1), hp.items(_INDEX_SOURCES)
-    ratios = {hp.items(_RATIOS)[block] for block in indexes if block >= first}
+def _candidate_source_valid(hp: Hyperparameters) -> bool:
+    first, indexes = hp.get(_CANDIDATES, -1), hp.array(_INDEX_SOURCES)
+    ratios = {hp.array(_RATIOS)[block] for block in indexes if block >= first}
     return first < 0 or (first in indexes and len(ratios) == 1)
 
 
@@ -207,12 +212,12 @@ COMMON_LIMITS: Limits = {
         hp["nextn_predict_layers"] <= hp.blocks
     ),
     f"expert_count must not exceed {_MAX_EXPERTS:,}": lambda hp: hp.experts <= _MAX_EXPERTS,
-    _USED_EXPERTS: _used_experts_fit,
+    _USED_EXPERTS: _used_experts_valid,
     "expert_group_count must divide expert_count, lie below it, and exceed "
-    "expert_group_used_count": _expert_groups_fit,
+    "expert_group_used_count": _expert_groups_valid,
 }
-# This replaces the common limit, for a dense model whose keys may count one expert.
-DUMMY_EXPERT: Limits = {_USED_EXPERTS: lambda hp: hp.experts <= 1 or _used_experts_fit(hp)}
+# This overrides the common limit, for a dense model whose metadata may declare one expert.
+DUMMY_EXPERT: Limits = {_USED_EXPERTS: lambda hp: hp.experts <= 1 or _used_experts_valid(hp)}
 EXPERTS: Limits = {"expert_count must be above 0": lambda hp: hp.experts}
 GATING: Limits = {
     f"expert_gating_func must not exceed {_SQRT_SOFTPLUS}": lambda hp: (
@@ -227,29 +232,29 @@ _ATTENTION: Limits = _positive("context_length embedding_length") | {
         hp.rope_dim % 2 == 0 and hp.rope_dim <= hp.key_dim
     ),
 }
-EQUAL_HEADS: Limits = _ATTENTION | {
+EQUAL_KEY_AND_VALUE: Limits = _ATTENTION | {
     "attention.key_length and attention.value_length must be equal": lambda hp: (
         hp.key_dim == hp.value_dim
     ),
 }
-ALL_ROTATED: Limits = EQUAL_HEADS | {
+FULL_ROPE: Limits = EQUAL_KEY_AND_VALUE | {
     "rope.dimension_count must equal attention.key_length": lambda hp: hp.rope_dim == hp.key_dim,
 }
-FULL_WIDTH: Limits = {
+HEADS_FILL_EMBEDDING: Limits = {
     "attention.head_count times attention.key_length must equal embedding_length": lambda hp: (
         hp.heads * hp.key_dim == hp.hidden
     ),
 }
-SECTIONS: Limits = {
+ROPE_SECTIONS: Limits = {
     "rope.dimension_sections must have a section above 0 among its first three": lambda hp: any(
-        section > 0 for section in hp.items("rope.dimension_sections")[:3]
+        section > 0 for section in hp.array("rope.dimension_sections")[:3]
     ),
 }
 DELTA_NET: Limits = {
-    **EQUAL_HEADS,
+    **EQUAL_KEY_AND_VALUE,
     **_positive("ssm.conv_kernel ssm.state_size ssm.time_step_rank ssm.group_count"),
     "full_attention_interval must be above 0": lambda hp: (
-        hp.items("attention.recurrent_layers") or hp.get("full_attention_interval", 1)
+        hp.array("attention.recurrent_layers") or hp.get("full_attention_interval", 1)
     ),
     "ssm.inner_size must be ssm.state_size times ssm.time_step_rank": lambda hp: (
         hp["ssm.inner_size"] == hp["ssm.state_size"] * hp["ssm.time_step_rank"]
@@ -258,32 +263,32 @@ DELTA_NET: Limits = {
         hp["ssm.time_step_rank"] % hp["ssm.group_count"] == 0
     ),
 }
-LATENT: Limits = _ATTENTION | {
+MLA: Limits = _ATTENTION | {
     "a head's key must be longer than rope.dimension_count": lambda hp: (
         (hp["attention.key_length_mla"] if hp.is_mla else hp.key_dim) > hp.rope_dim
     ),
     "with attention.key_length_mla, attention.head_count_kv must be 1, attention.value_length "
     "attention.kv_lora_rank, and attention.key_length that plus rope.dimension_count": (
-        _mla_sizes_fit
+        _mla_sizes_valid
     ),
 }
 _INDEXER = _positive(
     "attention.indexer.head_count attention.indexer.key_length attention.indexer.top_k"
 )
-SPARSE: Limits = {
+QWEN4EXP: Limits = {
     **_INDEXER,
     **_positive("hyper_connection.low_rank ple.conv_kernel"),
     "hyper_connection.count must be above 1": lambda hp: hp.streams > 1,
     f"{_RATIOS} must have an item for each block": lambda hp: (
-        len(hp.items(_RATIOS)) in (0, hp.blocks)
+        len(hp.array(_RATIOS)) in (0, hp.blocks)
     ),
     f"{_RATIOS} must hold only 0 and one ratio above 1 that divides "
     "attention.indexer.top_k": _has_one_ratio,
     "ple.layers must name a block that has a recurrent state": lambda hp: all(
-        0 <= block < hp.blocks and hp.at(block).is_recurrent for block in hp.items("ple.layers")
+        0 <= block < hp.blocks and hp.at(block).is_recurrent for block in hp.array("ple.layers")
     ),
 }
-COMPRESSED: Limits = {
+DEEPSEEK41: Limits = {
     **_ATTENTION,
     **_INDEXER,
     **_positive("attention.output_group_count hyper_connection.count"),
@@ -291,13 +296,13 @@ COMPRESSED: Limits = {
         hp["expert_gating_func"] == _SQRT_SOFTPLUS
     ),
     f"{_RATIOS} must have a ratio of 0, 1 or 2 for each block": lambda hp: (
-        len(hp.items(_RATIOS)) >= hp.blocks and set(hp.items(_RATIOS)[: hp.layers]) <= {0, 1, 2}
+        len(hp.array(_RATIOS)) >= hp.blocks and set(hp.array(_RATIOS)[: hp.layers]) <= {0, 1, 2}
     ),
     f"each compressed block needs a source of its own ratio in {_CACHE_SOURCES} and "
-    f"{_INDEX_SOURCES}": _sources_fit,
+    f"{_INDEX_SOURCES}": _sources_valid,
     f"{_CANDIDATES} must be a source of the index, with the ratio of all later "
-    "ones": _candidates_fit,
+    "ones": _candidate_source_valid,
     "ple.layers must name blocks in rising order": lambda hp: (
-        hp.items("ple.layers") == sorted(set(hp.items("ple.layers")) & set(range(hp.layers)))
+        hp.array("ple.layers") == sorted(set(hp.array("ple.layers")) & set(range(hp.layers)))
     ),
 }

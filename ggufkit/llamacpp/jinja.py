@@ -1,8 +1,8 @@
-"""Check that a chat template is in the dialect of Jinja that llama.cpp parses.
+"""Check that a chat template is valid in llama.cpp's dialect of Jinja.
 
-The jinja2 package cannot tell that. llama.cpp has `generation` blocks and lets commas be left out
-of lists, but it lacks `raw`, `include`, `with`, `{%+`, powers and most escapes. Nothing is built or
-run here, so the precedence of operators does not matter.
+The jinja2 package accepts a different grammar. llama.cpp has `generation` blocks and allows lists
+without commas, but it lacks `raw`, `include`, `with`, `{%+`, `**` and most string escapes. This
+parser builds no tree, so it can ignore operator precedence.
 """
 
 import re
@@ -13,25 +13,23 @@ _TAG = re.compile(r"\{[{%]-?|\{#")
 _TOKEN = re.compile(
     r"""\s*(?:(?P<number>\d+(?:\.\d+)?)|(?P<word>\w+)
     |(?P<string>(?P<quote>['"])(?:(?!(?P=quote))[^\\]|\\[ntrbfv\\'"]|\\x[\da-fA-F]{2})*+(?P=quote))
-    |(?P<mark>-?%\}|-?\}\}|\{[{%]|[<>=!]=|\*\*|//|[-+~*/%<>=(){}\[\],.:|]))""",
+    |(?P<punctuation>-?%\}|-?\}\}|\{[{%]|[<>=!]=|\*\*|//|[-+~*/%<>=(){}\[\],.:|]))""",
     re.ASCII | re.VERBOSE,
 )
 _OPERATORS = ("+", "-", "~", "*", "/", "//", "%", "<", ">", "<=", ">=", "==", "!=", "in")
 _BARE_STATEMENTS = ("break", "continue", "generation", "endgeneration")
-# The statements that may come next inside each kind of block, apart from its end.
+# The branch statements that each kind of block allows before its end tag.
 _BRANCHES = {"if": ("elif", "else"), "for": ("else",)}
 
 
 class _ParseError(Exception):
-    def __init__(self, at: int, cause: str) -> None:
-        super().__init__(cause)
-        self.at = at
+    """A syntax error, whose `args` are its offset in the template and its description."""
 
 
 class _Token(NamedTuple):
-    kind: str
+    kind: str  # the name of a group in _TOKEN, or "end"
     text: str
-    at: int
+    offset: int
 
 
 def syntax_error(source: str) -> str | None:
@@ -40,15 +38,16 @@ def syntax_error(source: str) -> str | None:
     try:
         _TemplateParser(source).template()
     except _ParseError as error:
-        line = source.count("\n", 0, error.at) + 1
-        return f"line {line} {error}"
+        offset, description = error.args
+        line = source.count("\n", 0, offset) + 1
+        return f"line {line} {description}"
     except RecursionError:
         return "it is nested too deeply"
     return None
 
 
 def _tokens(source: str) -> Iterator[_Token]:
-    """Yield the tokens of all tags, with their delimiters. Plain text can hold no error."""
+    """Yield the tokens of all tags, including their delimiters. Text outside tags is skipped."""
     at = 0
     while tag := _TAG.search(source, at):
         if tag[0] == "{#":
@@ -56,21 +55,22 @@ def _tokens(source: str) -> Iterator[_Token]:
                 raise _ParseError(tag.start(), "opens a comment that never ends")
             at = end + 2
             continue
-        yield _Token("mark", tag[0][:2], tag.start())
+        yield _Token("punctuation", tag[0][:2], tag.start())
         at, braces, text = tag.end(), 0, ""
         while text not in ("%}", "}}"):
             if not (match := _TOKEN.match(source, at)):
-                raise _ParseError(at, _why_no_token(source[at:].lstrip()))
+                raise _ParseError(at, _describe_lexing_error(source[at:].lstrip()))
             text, at = match[0].lstrip(), match.end()
             if text == "}}" and braces:  # The first of the two braces ends a dictionary.
                 text, at = "}", at - 1
-            text = text[1:] if text in ("-%}", "-}}") else text
+            if text in ("-%}", "-}}"):  # The minus sign only controls whitespace.
+                text = text[1:]
             braces += (text == "{") - (text == "}")
             yield _Token(match.lastgroup or "", text, at)
     yield _Token("end", "", len(source))
 
 
-def _why_no_token(rest: str) -> str:
+def _describe_lexing_error(rest: str) -> str:
     if rest[:1] in ("'", '"'):
         return "has a string that never ends, or an escape that llama.cpp lacks"
     return f"has a stray {rest[0]!r}" if rest else "ends inside a tag"
@@ -99,7 +99,7 @@ class _TemplateParser:
     def fail(self, wanted: str, token: _Token | None = None) -> NoReturn:
         token = token or self.next
         found = f"has {token.text[:40]!r}" if token.text else "ends"
-        raise _ParseError(token.at, f"{found} where {wanted} belongs")
+        raise _ParseError(token.offset, f"{found} where {wanted} belongs")
 
     def template(self) -> None:
         blocks: list[tuple[str, tuple[str, ...]]] = []  # each open block's end tag and branches
@@ -109,21 +109,25 @@ class _TemplateParser:
                 self.expect("}}")
                 continue
             self.expect("{%")
-            name, (end, branches) = self.advance(), blocks[-1] if blocks else (None, ())
-            if name.text == end:
+            name = self.advance()
+            end, branches = blocks[-1] if blocks else ("", ())
+            if end and name.text == end:
                 blocks.pop()
             elif name.text in branches and name.text == "elif":
                 self.expression()
-            elif name.text in branches:
-                blocks[-1] = blocks[-1][0], ()
+            elif name.text in branches:  # No further branch may follow `else`.
+                blocks[-1] = end, ()
             elif self.statement(name, end):
                 blocks.append((f"end{name.text}", _BRANCHES.get(name.text, ())))
             self.expect("%}")
         if blocks:
             self.fail(repr(blocks[-1][0]))
 
-    def statement(self, name: _Token, end: str | None) -> bool:
-        """Parse the rest of a statement, and tell whether it opens a block."""
+    def statement(self, name: _Token, end: str) -> bool:
+        """Parse a statement after its name, and tell whether it opens a block.
+
+        `end` is the enclosing block's end tag, if any, for the error message.
+        """
         if name.text in _BARE_STATEMENTS:
             return False
         if name.text == "set":
@@ -202,6 +206,7 @@ class _TemplateParser:
         self.suffixes()
 
     def suffixes(self) -> None:
+        """Parse any calls, attribute accesses and subscripts after a value."""
         while self.next.text in ("(", ".", "["):
             if self.accept("."):
                 self.atom()

@@ -1,4 +1,4 @@
-"""What kind of file a GGUF is, going by its header, and the command that puts it to use."""
+"""Classify a GGUF file (model, adapter, projector, ...), and give the command that uses it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from ggufkit.container.tensors import block_of, is_table_only
 from ggufkit.llamacpp.architectures import architecture_of
 from ggufkit.units import as_argument
 
-# Each kind, and what a sentence calls it.
+# Each kind of file, and its description in messages.
 KINDS = {
     "model": "a model",
     "adapter": "an adapter",
@@ -23,23 +23,26 @@ KINDS = {
     "other": "a GGUF file that is no language model",
 }
 LANGUAGE_MODELS = ("model", "draft", "reranker", "embedder")
-RANK_POOLING = 4  # the last value of pooling_type. Before it are none, mean, first and last token
+RANK_POOLING = 4  # the highest pooling_type; 0 to 3 are none, mean, first token and last token
 _BY_GENERAL_TYPE = {"adapter": "adapter", "mmproj": "projector", "imatrix": "imatrix"}
 
-# In these commands, _FILE stands for the file itself and _OTHER for the model that it serves.
-_FILE, _OTHER = "FILE", "MODEL.gguf"
-_SERVE, _SERVE_OTHER = ("llama-server", "-m", _FILE), ("llama-server", "-m", _OTHER)
+# In these commands, _FILE stands for the file itself, and _BASE_MODEL for the model it goes with.
+_FILE, _BASE_MODEL = "FILE", "MODEL.gguf"
+_SERVE, _SERVE_BASE = ("llama-server", "-m", _FILE), ("llama-server", "-m", _BASE_MODEL)
 _SERVER_MODES = {"model": (), "reranker": ("--reranking",), "embedder": ("--embedding",)}
-_ACCESSORY_COMMANDS = {
-    "adapter": (*_SERVE_OTHER, "--lora", _FILE),
-    "projector": (*_SERVE_OTHER, "--mmproj", _FILE),
-    "table": (*_SERVE_OTHER, "--ple", _FILE),
-    "imatrix": ("ggufkit", "quantize", _OTHER, "Q4_K_M", "--imatrix", _FILE),
+_COMPANION_COMMANDS = {
+    "adapter": (*_SERVE_BASE, "--lora", _FILE),
+    "projector": (*_SERVE_BASE, "--mmproj", _FILE),
+    "table": (*_SERVE_BASE, "--ple", _FILE),
+    "imatrix": ("ggufkit", "quantize", _BASE_MODEL, "Q4_K_M", "--imatrix", _FILE),
 }
 
 
 def kind_of(model: Structure) -> str:
-    """Return one of `KINDS`. It never raises: a damaged model is a model, as is a paged trunk."""
+    """Return the file's kind, a key of `KINDS`. This never raises.
+
+    A damaged model counts as a "model", and so does the trunk (main GGUF) of a paged model.
+    """
     role = architecture_of(model).role
     if declared := _BY_GENERAL_TYPE.get(value_or(model.metadata, "general.type", "model")):
         return declared
@@ -49,7 +52,7 @@ def kind_of(model: Structure) -> str:
         return "projector"
     if foreign := foreign_kind(model.metadata, model.tensors):
         return foreign
-    if not model.tensors:  # a vocabulary
+    if not model.tensors:  # a vocabulary-only file
         return "other"
     if role == "draft" or _has_only_mtp_blocks(model):
         return "draft"
@@ -61,13 +64,16 @@ def kind_of(model: Structure) -> str:
 
 
 def _integer(model: Structure, key: str) -> int:
-    """Return a key under the architecture's name, or 0 if it is absent or no integer."""
+    """Return the value of `<architecture>.<key>`, or 0 if it is absent or not an integer."""
     architecture = value_or(model.metadata, "general.architecture", "")
     return int(value_or(model.metadata, f"{architecture}.{key}", 0))
 
 
 def _has_only_mtp_blocks(model: Structure) -> bool:
-    """MTP blocks come last in a model, and keep their numbers in a file of their own."""
+    """Tell whether the file holds only a model's trailing multi-token prediction (MTP) blocks.
+
+    Such a file keeps the block numbers and the `block_count` of the whole model.
+    """
     blocks = {block for name in model.tensors if (block := block_of(name)) is not None}
     count = _integer(model, "nextn_predict_layers")
     return bool(count and blocks and min(blocks) >= _integer(model, "block_count") - count)
@@ -78,10 +84,11 @@ def is_adapter(model: Structure) -> bool:
 
 
 def has_unknown_tensor_names(model: Structure) -> bool:
-    """Tell whether llama.cpp's rules for tensor names may not hold, since no key counts blocks.
+    """Tell whether the file may name its tensors differently from llama.cpp.
 
-    That is so for every foreign file, and also for another program's file that only borrows
-    llama.cpp's tokenizer keys or `blk.N.` names, which `kind_of` takes for a damaged model.
+    The sign is a missing `block_count`, except in a projector or an adapter. This also catches
+    another program's file that borrows llama.cpp's tokenizer keys or `blk.N.` names, which
+    `kind_of` classifies as a damaged model.
     """
     counts_blocks = "block_count" in model.parameters
     return not (counts_blocks or architecture_of(model).role == "projector" or is_adapter(model))
@@ -89,18 +96,19 @@ def has_unknown_tensor_names(model: Structure) -> bool:
 
 @dataclass(frozen=True)
 class Use:
-    """What a file is good for, and what a program needs in order to load it."""
+    """How a GGUF file is meant to be used, and which llama.cpp builds can load it."""
 
-    kind: str = "model"  # one of `KINDS`
-    noun: str = KINDS["model"]
-    template: tuple[str, ...] = _SERVE  # the command that uses the file, if one is known
-    fork_types: tuple[str, ...] = ()  # the tensor types that stock llama.cpp does not know
-    too_new: tuple[str, ...] | None = None  # what llama.cpp b9222 lacks of it; None if not checked
-    unknown: tuple[str, ...] = ()  # what the newest llama.cpp that ggufkit knows lacks too
+    kind: str = "model"  # a key of `KINDS`
+    noun: str = KINDS["model"]  # its description in messages
+    template: tuple[str, ...] = _SERVE  # argv that uses the file, or () if no command is known
+    fork_types: tuple[str, ...] = ()  # its tensor types that only forks of llama.cpp support
+    # Its features that the older build b9222 cannot load: () if none, and None if not checked.
+    too_new: tuple[str, ...] | None = None
+    unknown: tuple[str, ...] = ()  # its features that even the newest known build cannot load
 
     @property
     def served(self) -> bool:
-        """Whether llama-server runs the file as its model."""
+        """Whether llama-server loads the file as its main model, with -m."""
         return self.template[: len(_SERVE)] == _SERVE
 
     @property
@@ -114,22 +122,23 @@ class Use:
         return self.kind in LANGUAGE_MODELS
 
     def command(self, path: Path) -> list[str]:
-        return [as_argument(path) if word == _FILE else word for word in self.template]
+        return [as_argument(path) if argument == _FILE else argument for argument in self.template]
 
 
 def use_of(model: Structure) -> Use:
-    kind, row = kind_of(model), architecture_of(model)
-    noun, template = KINDS[kind], _ACCESSORY_COMMANDS.get(kind, ())
+    """Return the file's intended use. `targets.checked_use` also checks which builds load it."""
+    kind, arch = kind_of(model), architecture_of(model)
+    noun, template = KINDS[kind], _COMPANION_COMMANDS.get(kind, ())
     if kind == "draft":
-        template = (*_SERVE_OTHER, "-md", _FILE, "--spec-type", row.spec_type)
-    elif kind in _SERVER_MODES and row.role == "diffusion":
+        template = (*_SERVE_BASE, "-md", _FILE, "--spec-type", arch.spec_type)
+    elif kind in _SERVER_MODES and arch.role == "diffusion":
         noun, template = "a diffusion language model", ("llama-diffusion-cli", "-m", _FILE)
-    elif kind in _SERVER_MODES and row.role == "speech":
+    elif kind in _SERVER_MODES and arch.role == "speech":
         noun = "a speech model"
     elif kind in _SERVER_MODES:
         template = (*_SERVE, *_SERVER_MODES[kind])
-    elif kind == "other" and row.role == "control vector":
-        noun, template = "a control vector", (*_SERVE_OTHER, "--control-vector", _FILE)
+    elif kind == "other" and arch.role == "control vector":
+        noun, template = "a control vector", (*_SERVE_BASE, "--control-vector", _FILE)
     elif kind == "other" and not model.tensors and "tokenizer.ggml.tokens" in model.metadata:
         noun = "a vocabulary"
     fork_types = {tensor.type.name for tensor in model.tensors.values() if not tensor.type.known}

@@ -4,6 +4,7 @@ The rules are those of llama.cpp at commit f5e6915c2. They read only the header,
 a model that is planned and not yet written.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -28,12 +29,12 @@ _ADAPTER_KEYS = {
     "adapter.lora.alpha": keys.F32,
     "adapter.alora.invocation_tokens": KeyType("u32[]", items=(Kind.U32,)),
 }
-_ENCODER_KEYS = {
+_PROJECTOR_ENCODER_KEYS = {
     U32: "embedding_length feed_forward_length block_count projection_dim attention.head_count",
     keys.F32: "attention.layer_norm_epsilon",
 }
-# By the flag that announces each of a projector's encoders: its keys' prefix, and its further keys.
-_ENCODERS: dict[str, tuple[str, keys.KeyTable]] = {
+# Maps the bool key that enables each encoder to the prefix of its keys, and its additional keys.
+_PROJECTOR_ENCODERS: dict[str, tuple[str, keys.KeyTable]] = {
     "clip.has_vision_encoder": (
         "clip.vision.",
         {U32: "image_size patch_size", KeyType("f32[]", items=(Kind.F32,)): "image_mean image_std"},
@@ -46,10 +47,10 @@ _VISION_BLOCK = re.compile(r"v\.blk\.(\d+)\.attn_out\.weight")
 
 @dataclass(frozen=True)
 class Review:
-    """What llama.cpp would find wrong with a header."""
+    """The faults that llama.cpp's loader would find in a GGUF header."""
 
     faults: list[Fault]
-    unchecked: str = ""  # why the tensors' shapes were not checked, if they were not
+    unchecked: str = ""  # the reason that tensor shapes were not checked, or "" if they were
 
     @property
     def findings(self) -> list[Finding]:
@@ -63,7 +64,7 @@ class Review:
 def review(model: Structure) -> Review:
     """Check a header as llama.cpp's loader would."""
     found, unchecked = list(check_types(model, _GENERAL_KEYS)), ""
-    if _ARCHITECTURE in model.metadata and not STRING.fits(model.metadata[_ARCHITECTURE]):
+    if _ARCHITECTURE in model.metadata and not STRING.accepts(model.metadata[_ARCHITECTURE]):
         return Review(found, "its architecture is unreadable")
     match kind_of(model):
         case "adapter":
@@ -84,33 +85,33 @@ def review(model: Structure) -> Review:
             found += check_present(model, [_ARCHITECTURE])
             unchecked = "it is made for a program whose rules ggufkit lacks"
         case _:
-            own = _review_language_model(model)
-            return Review(found + own.faults, own.unchecked)
+            language_model = _review_language_model(model)
+            return Review(found + language_model.faults, language_model.unchecked)
     return Review(found, unchecked)
 
 
 def _review_language_model(model: Structure) -> Review:
-    """Check in stages, of which each reads only the keys that those before it have found sound."""
+    """Check in stages, and stop after one with errors, since later stages read the same keys."""
     if missing := list(check_present(model, [_ARCHITECTURE])):
         return Review(missing, "it has no architecture")
-    found, has_vocabulary = check_vocabulary(model)
+    found, tokenizer_is_readable = check_vocabulary(model)
     found += tensors.check_any_architecture(model)
     for check in (keys.check_architecture_keys, keys.check_conditional_keys, keys.check_limits):
         stage = Review(list(check(model)))
         found += stage.faults
-        if stage.errors or not has_vocabulary:
+        if stage.errors or not tokenizer_is_readable:
             return Review(found, "the keys that give their shapes are not sound")
     found += _check_pooling(model)
     if architecture_of(model).block_tensors:
         return Review([*found, *tensors.check_shapes(model)])
     name = model.architecture
-    checked = "only their names were" if tensors.listed_names(name) else "few rules were"
+    checked = "only their names were" if tensors.gguf_package_tensors(name) else "few rules were"
     unchecked = f"ggufkit lacks the shapes of {name}'s tensors, so {checked} checked"
     return Review([*found, *tensors.check_names(model)], unchecked)
 
 
 def _check_pooling(model: Structure) -> Iterator[Fault]:
-    """Check the keys and tensors by which an embedder or a reranker makes one result of a text."""
+    """Check the pooling type and the classifier head, which embedders and rerankers use."""
     key, pooling = f"{model.architecture}.pooling_type", hyperparameters_of(model)["pooling_type"]
     if pooling > RANK_POOLING and pooling != _UNSPECIFIED_POOLING:
         cause = f"{key} is {pooling:,}, and can be at most {RANK_POOLING}"
@@ -136,7 +137,7 @@ def _check_adapter(model: Structure) -> Iterator[Fault]:
     pairs, unpaired = _pair_up(model, ".lora_a", ".lora_b")
     yield from unpaired
     for stem, (a, b) in pairs.items():
-        # The embeddings' pair is looked up and not multiplied, so its first half is transposed.
+        # For the embeddings, lora_a is indexed rather than multiplied, so it is transposed.
         rank_a = (*a.shape, 1, 1)[0 if stem.endswith("token_embd.weight") else 1]
         if rank_a != (rank_b := (*b.shape, 1)[0]):
             cause = f"the halves of {stem} have the ranks {rank_a} and {rank_b}"
@@ -144,22 +145,22 @@ def _check_adapter(model: Structure) -> Iterator[Fault]:
 
 
 def _check_projector(model: Structure) -> Iterator[Fault]:
-    if mistyped := list(check_types(model, dict.fromkeys(_ENCODERS, keys.BOOL))):
+    if mistyped := list(check_types(model, dict.fromkeys(_PROJECTOR_ENCODERS, keys.BOOL))):
         yield from mistyped
         return
-    encoders = [each for flag, each in _ENCODERS.items() if model.keys.flag(flag, False)]
+    encoders = [each for flag, each in _PROJECTOR_ENCODERS.items() if model.keys.flag(flag, False)]
     if not encoders:
-        yield Fault("key.missing", f"{model.path} sets none of {', '.join(_ENCODERS)}")
-    for prefix, own_keys in encoders:
-        required = keys.types_by_key(_ENCODER_KEYS, own_keys)
+        yield Fault("key.missing", f"{model.path} sets none of {', '.join(_PROJECTOR_ENCODERS)}")
+    for prefix, extra_keys in encoders:
+        required = keys.types_by_key(_PROJECTOR_ENCODER_KEYS, extra_keys)
         yield from check_present(model, required, prefix)
         yield from check_types(model, required, prefix)
         if not keys.text_of(model, f"{prefix}projector_type"):
             yield from check_present(model, ["clip.projector_type"])
     yield from check_types(model, {"clip.projector_type": STRING})
-    held = {int(match[1]) for match in map(_VISION_BLOCK.fullmatch, model.tensors) if match}
-    first_absent = min(set(range(len(held) + 1)) - held)
-    if held and first_absent < (keys.u32_of(model, "clip.vision.block_count") or 0):
+    blocks = {int(match[1]) for match in map(_VISION_BLOCK.fullmatch, model.tensors) if match}
+    first_absent = next(block for block in itertools.count() if block not in blocks)
+    if blocks and first_absent < (keys.u32_or_none(model, "clip.vision.block_count") or 0):
         yield tensors.missing_tensor(model, f"v.blk.{first_absent}.attn_out.weight")
 
 
@@ -176,8 +177,11 @@ def _check_imatrix(model: Structure) -> Iterator[Fault]:
 
 
 def _pair_up(model: Structure, *suffixes: str) -> tuple[dict[str, list[TensorShape]], list[Fault]]:
-    """Return the pairs of tensors whose names differ only in two suffixes, by their common stem,
-    and a fault for each half that is missing. A file must have at least one pair."""
+    """Group the tensors that end in either of two suffixes into pairs, keyed by the common stem.
+
+    Also return a fault for each missing half. If there are no such tensors, the stem `*` is
+    reported as missing.
+    """
     stems = dict.fromkeys(n.rpartition(".")[0] for n in model.tensors if n.endswith(suffixes))
     pairs, unpaired = {}, []
     for stem in stems or ["*"]:

@@ -1,4 +1,4 @@
-"""The llama.cpp that the user has installed: its flags, its GPUs, and starting its programs."""
+"""Find the installed llama.cpp, query its flags and GPUs, and start its programs."""
 
 import functools
 import mmap
@@ -17,30 +17,31 @@ from ggufkit.hardware import output_of
 from ggufkit.llamacpp.flags import SUBCOMMANDS, Command, Flag
 from ggufkit.units import MIB
 
-_SERVERS = (("llama-server",), ("llama", "serve"))  # The second is the installer's one program.
-# llama.cpp's names for GPUs that have no memory of their own.
+_SERVERS = (("llama-server",), ("llama", "serve"))  # llama.cpp's installer provides only `llama`.
+# Matches the device names of integrated GPUs, which share system RAM.
 _INTEGRATED = re.compile(
     r"Apple M\d|Intel.*(HD|Iris\S*( Xe| Plus)?|Arc\S*|Intel\(R\)) Graphics|Arc\S* 1\d0[TV]"
     r"|Radeon\S* (Vega \d+ )?Graphics|Radeon\S* (\d{3}M|80\d0S)|GB10|Orin|Thor|Tegra|Mali|Adreno"
     r"|llvmpipe"
 )
 _PT_INTERP = 3  # the ELF segment that names a dynamic loader
-_STATIC_GGML = (b"gguf_init_from_file", b"invalid magic characters")  # only in gguf.cpp itself
+# A binary contains both of these strings only if ggml's gguf.cpp is linked into it.
+_GGML_STRINGS = (b"gguf_init_from_file", b"invalid magic characters")
 
 
 @dataclass(frozen=True)
 class Installation:
-    """A build of llama.cpp. With no path, it stands for a current one that is not installed yet."""
+    """An installed llama.cpp. If `path` is None, none was found and a current build is assumed."""
 
-    server: tuple[str, ...] = _SERVERS[0]  # the words that start it
+    server: tuple[str, ...] = _SERVERS[0]  # argv that starts it
     path: str | None = None
-    flags: frozenset[str] | None = None  # as its --help lists them
+    flags: frozenset[str] | None = None  # those in its --help; None assumes that it has all flags
 
     def takes(self, flag: Flag) -> bool:
         return self.flags is None or flag.name in self.flags
 
     def lacks(self, architecture: str) -> bool:
-        """Tell whether its libllama can be found, and nowhere spells the architecture's name."""
+        """Tell whether libllama was found and does not contain the architecture's name."""
         name = f"{architecture}\0".encode(errors="replace")
         return self._library is not None and name not in self._library
 
@@ -51,7 +52,7 @@ class Installation:
         return Path(found[1]).read_bytes() if found else None
 
     def devices(self) -> list[tuple[int, bool]] | None:
-        """Return each GPU's bytes and whether it is integrated, or None if it cannot be asked."""
+        """Return (memory in bytes, is integrated) per GPU, or None if --list-devices fails."""
         if not self.path or not self.takes(Flag("--list-devices")):
             return None
         answer = output_of(self.path, *self.server[1:], "--list-devices")
@@ -74,12 +75,12 @@ def find_installation() -> Installation:
 
 @functools.cache
 def _listed_flags(server: tuple[str, ...], version: tuple[int, int]) -> frozenset[str]:
-    """Run --help, once for each `version` of the program's file."""
+    """Return the flags in --help. `version` is only a cache key, so an upgrade is noticed."""
     return frozenset(re.findall(r"(?<![\w-])--?[a-z][\w-]*", output_of(*server, "--help")))
 
 
 def installation_of(command: Command) -> Installation | None:
-    """Return the build that a command would run, if that is one of llama.cpp's generators."""
+    """Return the build that a command runs, if it is llama-server, -cli or -completion."""
     if not (command.words and command.generates and (path := shutil.which(command.words[0]))):
         return None
     return Installation(tuple(command.words[: 2 if Path(path).name == "llama" else 1]), path)
@@ -87,15 +88,15 @@ def installation_of(command: Command) -> Installation | None:
 
 def as_installed(command: Sequence[str]) -> list[str]:
     """Replace `llama-server` in a command with `llama serve`, if that is what the user has."""
-    words = list(command)
-    if "llama-server" in words and not shutil.which("llama-server"):
-        at = words.index("llama-server")
-        words[at : at + 1] = find_installation().server
-    return words
+    argv = list(command)
+    if "llama-server" in argv and not shutil.which("llama-server"):
+        index = argv.index("llama-server")
+        argv[index : index + 1] = find_installation().server
+    return argv
 
 
 def require_preloadable(command: Sequence[str]) -> None:
-    """Refuse a statically linked program, into which the bridge cannot be preloaded."""
+    """Raise BridgeError if the program links ggml statically, which defeats LD_PRELOAD."""
     if command and (program := shutil.which(command[0])) and _is_static(program):
         origin = ", as llama.cpp's installer gives it" if Path(program).name == "llama" else ""
         raise BridgeError(
@@ -106,24 +107,29 @@ def require_preloadable(command: Sequence[str]) -> None:
 
 
 def _is_static(program: str) -> bool:
-    """Tell whether a 64-bit ELF program has no dynamic loader, or holds ggml's own code."""
+    """Tell whether a 64-bit ELF program has no dynamic loader, or has ggml linked into it."""
     try:
         with open(program, "rb") as f, mmap.mmap(f.fileno(), 0, access=mmap.ACCESS_READ) as elf:
             if elf[:6] != b"\x7fELF\x02\x01":
                 return False
+            # The ELF header's e_phoff, e_phentsize and e_phnum locate the program headers.
             table, stride, count = struct.unpack_from("<32xQ14xHH", elf)
             segments = [struct.unpack_from("<I", elf, table + i * stride)[0] for i in range(count)]
-            return _PT_INTERP not in segments or all(elf.find(text) >= 0 for text in _STATIC_GGML)
+            return _PT_INTERP not in segments or all(elf.find(text) >= 0 for text in _GGML_STRINGS)
     except (OSError, ValueError, struct.error):
-        return False  # Let the system try it. Without the bridge, a paged model is refused anyway.
+        return False  # Running it is safe: without the bridge, llama.cpp rejects a paged model.
 
 
 def replace_process(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
-    """Replace this process with `command`, so that signals, stdin and the exit code are its own."""
+    """Exec `command` with extra environment variables, so it gets signals and stdin directly."""
     program = shutil.which(command[0])
     if not program:
-        words = SUBCOMMANDS.get(command[0])
-        other = f". If you have the one program `llama`, run `llama {words[0]}`" if words else ""
+        subcommands = SUBCOMMANDS.get(command[0])
+        other = (
+            f". If you have the one program `llama`, run `llama {subcommands[0]}`"
+            if subcommands
+            else ""
+        )
         raise BridgeError(
             f"{command[0]} was not found, or is not executable",
             f"Install llama.cpp, or give the program's full path{other}",

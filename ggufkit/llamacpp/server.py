@@ -1,7 +1,7 @@
-"""The settings that hold llama-server to a memory budget, for printed launch lines and `exec`.
+"""Choose the flags that keep llama-server within a memory budget, for `plan` and `exec`.
 
-Beside the model, the server keeps several slots, checkpoints of each slot, and a cache of prompts.
-By default it gives them 8 GiB and more, which would push experts out of memory.
+In addition to the model, the server keeps several slots, checkpoints of each slot, and a prompt
+cache. By default these take 8 GiB or more, which would evict experts from memory.
 """
 
 from dataclasses import dataclass
@@ -12,21 +12,21 @@ from ggufkit.units import MIB
 
 SLOTS, CHECKPOINTS, PROMPT_CACHE_MIB = 4, 32, 8192  # the server's defaults
 DEFAULTS: Settings = {flags.CHECKPOINTS: CHECKPOINTS, flags.PROMPT_CACHE: PROMPT_CACHE_MIB}
-_LEAST_CHECKPOINTS = 2  # With fewer in a slot, every turn of a chat reads its prompt again.
+_MIN_CHECKPOINTS = 2  # per slot. With fewer, every turn of a chat reprocesses the whole prompt.
 
 
 @dataclass(frozen=True)
 class ServerLimits:
-    """How much llama-server may keep beside the model."""
+    """Limits on llama-server's slots, checkpoints and prompt cache, and the memory they use."""
 
     slots: int
     checkpoints: int  # for each slot
     prompt_cache_mib: int
-    size: int  # the bytes of all three, apart from slots that are counted as context
+    size: int  # total bytes, excluding the slots that are already budgeted as context
 
     @property
     def settings(self) -> Settings:
-        # The default slots share the context. Asked for by number, they would divide it.
+        # Omit --parallel at its default: the slots then share the context instead of dividing it.
         slots: Settings = {} if self.slots == SLOTS else {flags.SLOTS: self.slots}
         return {
             **slots,
@@ -40,33 +40,38 @@ def server_limits(
 ) -> ServerLimits:
     """Divide `room` bytes between the server's slots, checkpoints and prompt cache.
 
-    `extra_slots` is the bytes that the default slots take beyond the first, and `checkpoint` is the
-    bytes of one checkpoint. What the user's `command` sets stands, even if it exceeds the room.
+    `extra_slots` is the bytes that the default slots need in addition to the first slot, and
+    `checkpoint` is the bytes of one checkpoint. Values that the user's `command` sets are kept,
+    even if they exceed `room`.
     """
-    slots, count, prompts = (
+    slots, count, cache_mib = (
         command.number(flag) if command else None
         for flag in (flags.SLOTS, flags.CHECKPOINTS, flags.PROMPT_CACHE)
     )
     size = 0
-    if slots is None and extra_slots + SLOTS * _LEAST_CHECKPOINTS * checkpoint > room:
+    if slots is None and extra_slots + SLOTS * _MIN_CHECKPOINTS * checkpoint > room:
         slots = 1
     elif slots is None or slots <= 0:  # To llama.cpp, -1 means the default.
         slots, size = SLOTS, extra_slots
     if count is None and checkpoint:
-        most = max(room - size, 0) // (slots * checkpoint)
-        count = min(max(most // 2, _LEAST_CHECKPOINTS), most, CHECKPOINTS)
+        # Use about half of the remaining room, and leave the rest to the prompt cache.
+        affordable = max(room - size, 0) // (slots * checkpoint)
+        count = min(max(affordable // 2, _MIN_CHECKPOINTS), affordable, CHECKPOINTS)
     elif count is None:
         count = CHECKPOINTS
     size += slots * count * checkpoint
-    if prompts is None:
-        prompts = min(max(room - size, 0) // MIB, PROMPT_CACHE_MIB)
-    elif prompts < 0:  # This means no limit, and is budgeted as the default.
-        prompts = PROMPT_CACHE_MIB
-    return ServerLimits(slots, count, prompts, size + prompts * MIB)
+    if cache_mib is None:
+        cache_mib = min(max(room - size, 0) // MIB, PROMPT_CACHE_MIB)
+    elif cache_mib < 0:  # This means no limit, and is budgeted as the default.
+        cache_mib = PROMPT_CACHE_MIB
+    return ServerLimits(slots, count, cache_mib, size + cache_mib * MIB)
 
 
 def mmap_settings(*, experts: bool, table: bool, stock_table: bool) -> Settings:
-    """Return the settings that leave the experts, the table, or both, in their mapped files."""
+    """Return the flags that leave the experts, the n-gram table, or both, memory-mapped.
+
+    `stock_table` says that the model has a table stored as an ordinary tensor, and not paged.
+    """
     settings: Settings = {}
     if experts or table:  # With some GPUs, llama.cpp does not map the files unless told to.
         settings[flags.LOAD_MODE] = "mmap"

@@ -1,8 +1,8 @@
-"""The tensors that llama.cpp's loader wants of each architecture, and their shapes.
+"""The tensors that llama.cpp's loader expects for each architecture, and their shapes.
 
-Each function returns tensors by their short names, which leave out `blk.N.` and `.weight`. A name
-that ends in `?` is optional. Shapes are in ggml's order, with the length of a row first. The parts
-come first here, and then the blocks that the rows of `architectures.py` name.
+Each function returns a dict from tensor name, without `blk.N.` and `.weight`, to shape. A name that
+ends in `?` is optional. Shapes are in ggml's order, row length first. A function named after an
+architecture describes one block, and `*_outer` describes the tensors outside the blocks.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from ggufkit.container.tensors import TABLE
 from ggufkit.llamacpp.hyperparameters import Hyperparameters
 
 Shapes = dict[str, tuple[int, ...]]
-Recipe = Callable[[Hyperparameters], Shapes]
+ShapesOf = Callable[[Hyperparameters], Shapes]
 
 
-class Reshaped(tuple[int, ...]):
-    """llama.cpp reshapes a tensor of this shape, so any shape with as many values will do."""
+class Reshapable(tuple[int, ...]):
+    """A shape that llama.cpp applies on loading, so any tensor with as many elements is valid."""
 
 
 def _norms(hp: Hyperparameters, *names: str) -> Shapes:
@@ -30,8 +30,8 @@ def _biases(matrices: Shapes) -> Shapes:
     return {f"{name}.bias": shape[1:] for name, shape in matrices.items()}
 
 
-def _fused_or_apart(hp: Hyperparameters, fused: str, width: int, **rows: int) -> Shapes:
-    """Return the one tensor `fused` if the file has it, or else a matrix for each of `rows`."""
+def _fused_or_separate(hp: Hyperparameters, fused: str, width: int, **rows: int) -> Shapes:
+    """Return a matrix per name in `rows`, or one with all their rows if the file has `fused`."""
     if fused and hp.has_tensor(fused):
         return {fused: (width, sum(rows.values()))}
     return {name: (width, count) for name, count in rows.items()}
@@ -41,12 +41,13 @@ def _fused_or_apart(hp: Hyperparameters, fused: str, width: int, **rows: int) ->
 
 
 def _embeddings(hp: Hyperparameters, *, may_tie: bool = True) -> Shapes:
+    """With `may_tie`, the output matrix is optional, since it can be tied to the embeddings."""
     output = "output?" if may_tie else "output"
-    return dict.fromkeys(("token_embd", output), (hp.hidden, hp.vocabulary))
+    return dict.fromkeys(("token_embd", output), (hp.hidden, hp.vocab_size))
 
 
-def ends(hp: Hyperparameters, *, may_tie: bool = True) -> Shapes:
-    """Return the usual tensors before the first block and after the last."""
+def outer(hp: Hyperparameters, *, may_tie: bool = True) -> Shapes:
+    """Return the token embeddings, the output norm and the output matrix."""
     return _embeddings(hp, may_tie=may_tie) | _norms(hp, "output_norm")
 
 
@@ -61,14 +62,17 @@ def projection(hp: Hyperparameters, name: str) -> Shapes:
 
 
 def ngram_table(hp: Hyperparameters) -> Shapes:
-    """The table is optional, as --ple can supply it. Its row count is checked by the hash keys."""
-    if not hp.has_table():
+    """Return the n-gram embedding table, which is optional because --ple can supply it.
+
+    Any row count passes here. It is checked elsewhere, against the metadata of the n-gram hashes.
+    """
+    if not hp.has_ngram_table():
         return {}
     rows = hp.model.tensors[TABLE].shape[1:2] if TABLE in hp.model.tensors else ()
     return {"per_layer_token_embd?": (hp["embedding_length_per_layer_input"], *rows)}
 
 
-# Attention, and what takes its place
+# Attention, and its recurrent replacements
 
 
 def _attention(hp: Hyperparameters, *, gated: bool = False) -> Shapes:
@@ -78,7 +82,7 @@ def _attention(hp: Hyperparameters, *, gated: bool = False) -> Shapes:
         "attn_k": hp.kv_heads * hp.key_dim,
         "attn_v": hp.kv_heads * hp.value_dim,
     }
-    shapes = _fused_or_apart(hp, "attn_qkv", hp.hidden, **rows)
+    shapes = _fused_or_separate(hp, "attn_qkv", hp.hidden, **rows)
     if hp.has_tensor("attn_qkv") and hp.has_tensor("attn_qkv.bias"):
         shapes |= _biases(shapes)
     else:
@@ -121,7 +125,7 @@ def _compressed_attention(hp: Hyperparameters) -> Shapes:
         "attn_sinks": (hp.heads,),
         "attn_kv": (hp.hidden, hp.key_dim),
         "attn_kv_a_norm": (hp.key_dim,),
-        "attn_output_a": Reshaped((hp.heads * hp.key_dim // groups, rank, groups)),
+        "attn_output_a": Reshapable((hp.heads * hp.key_dim // groups, rank, groups)),
         "attn_output_b": (groups * rank, hp.hidden),
     }
     if hp.is_listed_in("attention.kv_source_layers"):
@@ -129,7 +133,7 @@ def _compressed_attention(hp: Hyperparameters) -> Shapes:
         shapes["attn_compressor_norm"] = (hp.key_dim,)
         shapes["indexer.attn_k"] = (hp.key_dim, size)
         shapes["indexer.k_norm"] = (size,)
-        if hp.items("attention.compress_ratios")[hp.block or 0] > 1:
+        if hp.array("attention.compress_ratios")[hp.block or 0] > 1:
             shapes["attn_compressor_gate"] = (hp.hidden, hp.key_dim)
     if hp.is_listed_in("attention.indexer.source_layers"):
         shapes["indexer.attn_q_b"] = (hp["attention.q_lora_rank"], heads * size)
@@ -137,15 +141,20 @@ def _compressed_attention(hp: Hyperparameters) -> Shapes:
     return shapes
 
 
-def _delta_net_or_attention(hp: Hyperparameters, inputs: str = "", rates: str = "") -> Shapes:
-    """`inputs` and `rates` name the fused tensors that may each replace two of a delta net's."""
+def _delta_net_or_attention(
+    hp: Hyperparameters, qkv_gate: str = "", beta_alpha: str = ""
+) -> Shapes:
+    """Return a gated delta net for a recurrent block, and gated attention for any other block.
+
+    `qkv_gate` and `beta_alpha` are the names of tensors that may each fuse two of the delta net's.
+    """
     if not hp.is_recurrent:
         return _attention(hp, gated=True) | _qk_norms(hp)
     head, heads = hp["ssm.state_size"], hp["ssm.time_step_rank"]
     channels = head * (2 * hp["ssm.group_count"] + heads)
     return {
-        **_fused_or_apart(hp, inputs, hp.hidden, attn_qkv=channels, attn_gate=head * heads),
-        **_fused_or_apart(hp, rates, hp.hidden, ssm_beta=heads, ssm_alpha=heads),
+        **_fused_or_separate(hp, qkv_gate, hp.hidden, attn_qkv=channels, attn_gate=head * heads),
+        **_fused_or_separate(hp, beta_alpha, hp.hidden, ssm_beta=heads, ssm_alpha=heads),
         "ssm_conv1d": (hp["ssm.conv_kernel"], channels),
         "ssm_dt.bias": (heads,),
         "ssm_a": (heads,),
@@ -188,29 +197,32 @@ def _qwen_experts(hp: Hyperparameters) -> Shapes:
 
 
 def _low_rank_mixer(hp: Hyperparameters, name: str, *, injects: bool = False) -> Shapes:
-    wide, rank = hp.hidden * hp.streams, hp["hyper_connection.low_rank"]
-    shapes: Shapes = {f"{name}_norm": Reshaped((hp.hidden, hp.streams)), f"{name}_up": (rank, wide)}
+    total_width, rank = hp.hidden * hp.streams, hp["hyper_connection.low_rank"]
+    shapes: Shapes = {
+        f"{name}_norm": Reshapable((hp.hidden, hp.streams)),
+        f"{name}_up": (rank, total_width),
+    }
     if not injects:
-        return shapes | {f"{name}_down": (wide, rank)}
+        return shapes | {f"{name}_down": (total_width, rank)}
     rows = {f"{name}_down": rank, f"{name}_inject": hp.streams}
-    return shapes | _fused_or_apart(hp, f"{name}_down_inject", wide, **rows)
+    return shapes | _fused_or_separate(hp, f"{name}_down_inject", total_width, **rows)
 
 
 def _sinkhorn_mixer(hp: Hyperparameters, name: str) -> Shapes:
-    wide, mixes = hp.hidden * hp.streams, (2 + hp.streams) * hp.streams
-    return {f"{name}_fn": (wide, mixes), f"{name}_base": (mixes,), f"{name}_scale": (3,)}
+    total_width, mixes = hp.hidden * hp.streams, (2 + hp.streams) * hp.streams
+    return {f"{name}_fn": (total_width, mixes), f"{name}_base": (mixes,), f"{name}_scale": (3,)}
 
 
 # The architectures
 
 
 def mtp(hp: Hyperparameters) -> Shapes:
-    """Return what a block for multi-token prediction has besides a usual block's tensors."""
+    """Return the tensors that a multi-token prediction block has in addition to a normal block."""
     return {
         "nextn.eh_proj": (2 * hp.hidden, hp.hidden),
         **_norms(hp, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm?"),
-        "nextn.embed_tokens?": (hp.hidden, hp.vocabulary),
-        "nextn.shared_head_head?": (hp.hidden, hp.vocabulary),
+        "nextn.embed_tokens?": (hp.hidden, hp.vocab_size),
+        "nextn.shared_head_head?": (hp.hidden, hp.vocab_size),
     }
 
 
@@ -223,9 +235,9 @@ def llama(hp: Hyperparameters, shared_width: int = 0) -> Shapes:
     return shapes
 
 
-def llama_ends(hp: Hyperparameters) -> Shapes:
+def llama_outer(hp: Hyperparameters) -> Shapes:
     scaling = hp.model.parameters.text("rope.scaling.type", "")
-    return ends(hp) | rope_factors(hp, long=scaling == "longrope")
+    return outer(hp) | rope_factors(hp, long=scaling == "longrope")
 
 
 def qwen2(hp: Hyperparameters) -> Shapes:
@@ -236,9 +248,9 @@ def qwen3(hp: Hyperparameters) -> Shapes:
     return qwen2(hp) | _qk_norms(hp)
 
 
-def qwen3_ends(hp: Hyperparameters) -> Shapes:
+def qwen3_outer(hp: Hyperparameters) -> Shapes:
     labels = hp.model.parameters.texts("classifier.output_labels", [])
-    return ends(hp) | {"cls.output?": (hp.hidden, len(labels) or 1)} | projection(hp, "dense_2")
+    return outer(hp) | {"cls.output?": (hp.hidden, len(labels) or 1)} | projection(hp, "dense_2")
 
 
 def qwen3moe(hp: Hyperparameters) -> Shapes:
@@ -249,7 +261,7 @@ def qwen3moe(hp: Hyperparameters) -> Shapes:
 def qwen3next(hp: Hyperparameters) -> Shapes:
     shapes = _delta_net_or_attention(hp, "ssm_in")
     if hp.is_recurrent:
-        if hp.has_tensor("attn_qkv"):  # Given both forms, llama.cpp loads both and runs this one.
+        if hp.has_tensor("attn_qkv"):  # If ssm_in is present too, llama.cpp loads but ignores it.
             shapes |= _delta_net_or_attention(hp)
         del shapes["ssm_beta"], shapes["ssm_alpha"]
         shapes["ssm_ba"] = (hp.hidden, 2 * hp["ssm.time_step_rank"])
@@ -257,13 +269,13 @@ def qwen3next(hp: Hyperparameters) -> Shapes:
 
 
 def qwen35(hp: Hyperparameters) -> Shapes:
-    mixing = _delta_net_or_attention(hp, "attn_qkv_gate", "ssm_beta_alpha")
-    return _norms(hp, "attn_norm", "post_attention_norm") | mixing | _ffn(hp, hp.ffn_dim)
+    attention = _delta_net_or_attention(hp, "attn_qkv_gate", "ssm_beta_alpha")
+    return _norms(hp, "attn_norm", "post_attention_norm") | attention | _ffn(hp, hp.ffn_dim)
 
 
 def qwen35moe(hp: Hyperparameters) -> Shapes:
-    mixing = _delta_net_or_attention(hp)
-    return _norms(hp, "attn_norm", "post_attention_norm") | mixing | _qwen_experts(hp)
+    attention = _delta_net_or_attention(hp)
+    return _norms(hp, "attn_norm", "post_attention_norm") | attention | _qwen_experts(hp)
 
 
 def qwen4exp(hp: Hyperparameters) -> Shapes:
@@ -279,12 +291,12 @@ def qwen4exp(hp: Hyperparameters) -> Shapes:
         shapes["ple_value"] = (hp.hidden, hp.hidden)
         shapes["ple_conv1d"] = (hp["ple.conv_kernel"], hp.hidden * hp.streams)
         for name in ("ple_norm_key", "ple_norm_query", "ple_norm_conv"):
-            shapes[name] = Reshaped((hp.hidden, hp.streams))
+            shapes[name] = Reshapable((hp.hidden, hp.streams))
     return shapes | _low_rank_mixer(hp, "hc_ffn", injects=True) | _qwen_experts(hp)
 
 
-def qwen4exp_ends(hp: Hyperparameters) -> Shapes:
-    scale: Shapes = {"per_layer_token_embd.scale?": (1,)} if hp.has_table() else {}
+def qwen4exp_outer(hp: Hyperparameters) -> Shapes:
+    scale: Shapes = {"per_layer_token_embd.scale?": (1,)} if hp.has_ngram_table() else {}
     return _embeddings(hp) | _low_rank_mixer(hp, "output_hc") | ngram_table(hp) | scale
 
 
@@ -292,7 +304,7 @@ def qwen4exp_mtp(hp: Hyperparameters) -> Shapes:
     return {
         "nextn.eh_proj": (2 * hp.hidden, hp.hidden),
         "nextn.enorm": (hp.hidden,),
-        "nextn.hnorm": Reshaped((hp.hidden, hp.streams)),
+        "nextn.hnorm": Reshapable((hp.hidden, hp.streams)),
         **_low_rank_mixer(hp, "nextn.hc_head"),
     }
 

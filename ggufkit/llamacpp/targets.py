@@ -1,4 +1,4 @@
-"""Targets: presets that list what one build of llama.cpp, or another engine, can load."""
+"""Check a model against a target: a preset that lists what one inference engine can load."""
 
 import functools
 from collections.abc import Iterator
@@ -13,32 +13,36 @@ from ggufkit.llamacpp.kinds import Use, kind_of, use_of
 from ggufkit.llamacpp.vocabulary import pre_tokenizer_of
 from ggufkit.presets import PresetName, convert_fields, read_preset
 
-# The newest llama.cpp that ggufkit knows, and one as old as those in Ollama and other programs.
+# The newest llama.cpp that ggufkit knows, and a build as old as those bundled in Ollama and others.
 NEWEST, OLDER = "llama.cpp", "llama.cpp-b9222"
 
 
 @dataclass(frozen=True)
 class Target:
-    """What an engine can load. An empty list of types, architectures or tokenizers allows all."""
+    """What an engine can load.
+
+    An empty list of architectures or tokenizers allows all. An empty `types` allows every tensor
+    type of mainline llama.cpp.
+    """
 
     name: str
     description: str = ""
     types: tuple[str, ...] = ()
     rejected_types: tuple[str, ...] = ()
     rejected_architectures: tuple[str, ...] = ()
-    fused: bool = True  # whether it loads two matrices stored as one
-    paged: bool = False
+    fused: bool = True  # whether it loads fused tensors, which store two matrices as one
+    paged: bool = False  # whether it loads an n-gram table in ggufkit's paged format
     architectures: tuple[str, ...] = ()
     tokenizers: tuple[str, ...] = ()
     pre_tokenizers: tuple[str, ...] = ()
 
-    def accepts(self, kind: TensorType) -> bool:
-        listed = kind.name in self.types if self.types else kind.known
-        return listed and kind.name not in self.rejected_types
+    def accepts(self, tensor_type: TensorType) -> bool:
+        listed = tensor_type.name in self.types if self.types else tensor_type.known
+        return listed and tensor_type.name not in self.rejected_types
 
 
 def load_target(name: PresetName) -> Target:
-    """Load a target that ships with ggufkit by its name, or the user's own by its path."""
+    """Load a built-in target by name, or a user's target by path."""
     path, fields = read_preset(name, "target")
     target = convert_fields(Target, path, {"name": path.stem} | fields)
     try:
@@ -53,19 +57,23 @@ _shipped_target = functools.cache(load_target)
 
 
 def oldest_engine_for(model: Structure) -> Target:
-    """Return the older llama.cpp, unless only the newest has the model's architecture."""
+    """Return the target for llama.cpp b9222, or the newest if b9222 predates the architecture."""
     older, newest = _shipped_target(OLDER), _shipped_target(NEWEST)
     is_new = model.architecture in {*newest.architectures} - {*older.architectures}
     return newest if is_new else older
 
 
 def checked_use(model: Structure) -> Use:
-    """Return the model's `Use`, with what each of the two llama.cpp builds lacks to load it."""
+    """Return `use_of(model)`, plus the model's features that b9222 and the newest build lack."""
     older, newest = _shipped_target(OLDER), _shipped_target(NEWEST)
-    return replace(use_of(model), too_new=_lacks(older, model), unknown=_lacks(newest, model))
+    return replace(
+        use_of(model),
+        too_new=_unsupported_features(older, model),
+        unknown=_unsupported_features(newest, model),
+    )
 
 
-def _lacks(target: Target, model: Structure) -> tuple[str, ...]:
+def _unsupported_features(target: Target, model: Structure) -> tuple[str, ...]:
     tensors = model.tensors.values()
     found = [f"the {noun} {name}" for noun, name, _ in _unknown_names(target, model)]
     found += sorted({tensor.type.name for tensor in tensors if not target.accepts(tensor.type)})
@@ -75,7 +83,7 @@ def _lacks(target: Target, model: Structure) -> tuple[str, ...]:
 
 
 def _unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str, str]]:
-    """Yield each name in the keys that the target lacks: what it names, the name, and its key."""
+    """Yield (noun, name, metadata key) for each architecture or tokenizer that `target` lacks."""
     if kind_of(model) == "imatrix":  # It belongs to no architecture.
         return
     name = text_of(model, "general.architecture") or "unknown"
@@ -91,9 +99,9 @@ def _unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str,
 
 
 def unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str]]:
-    """Yield a category and a message for an architecture or tokenizer that the target lacks.
+    """Yield (category, message) if the target lacks the model's architecture or tokenizer.
 
-    No conversion of tensors can help with those.
+    Unlike other obstacles, these cannot be removed by converting tensors.
     """
     for noun, name, key in _unknown_names(target, model):
         remedy = f"Use a newer engine or another program, or correct {key} in {model.path}"
@@ -101,7 +109,7 @@ def unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str]]
 
 
 def obstacles(target: Target, model: Model, paged: bool) -> Iterator[tuple[str, str]]:
-    """Yield a category and a message for each part of the model that the target cannot load."""
+    """Yield (category, message) for everything that stops the target from loading the model."""
     yield from unknown_names(target, model)
     if paged and not target.paged:
         yield "layout", f"{target.name} cannot load a paged table"

@@ -1,4 +1,4 @@
-"""What llama.cpp demands of a model's tensors: their names, their shapes, and which are floats."""
+"""Check a model's tensors against llama.cpp's rules, and tell which must not be quantized."""
 
 import functools
 import math
@@ -12,11 +12,11 @@ from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.container.types import F32, INTEGER_TYPES
 from ggufkit.llamacpp.architectures import Quirk, architecture_of, hyperparameters_of
 from ggufkit.llamacpp.hyperparameters import Hyperparameters
-from ggufkit.llamacpp.keys import Fault, fault_in, u32_of
+from ggufkit.llamacpp.keys import Fault, fault_in, u32_or_none
 from ggufkit.llamacpp.kinds import has_unknown_tensor_names, is_adapter
-from ggufkit.llamacpp.shapes import Reshaped, Shapes
+from ggufkit.llamacpp.shapes import Reshapable, Shapes
 
-_SMALLEST_BLOCK = 32  # values, in any quantized type
+_SMALLEST_BLOCK = 32  # the fewest elements in a block of any quantized type
 # llama-quantize never quantizes these, in any architecture. The last two lines are for projectors.
 _QUANTIZER_FLOATS = (
     r"(_norm|ffn_gate_inp|ffn_gate_tid2eid|engram_gate|attn_rel_b|shortconv\.conv)\.weight"
@@ -28,46 +28,46 @@ _QUANTIZER_FLOATS = (
 )
 # llama.cpp's converter writes these in float too, even when it is asked for Q8_0.
 _CONVERTER_FLOATS = r"norm|conv1d|gate_inp|router|indexer\.proj|hc_\w+_fn|pos(ition)?_embd"
-# Other programs load lookup tables and convolution kernels without decoding them.
+# Programs other than llama.cpp cannot dequantize lookup tables and convolution kernels.
 _OTHER_PROGRAMS_FLOATS = r"embed|conv|patch_|codebook|modulation|scale_shift"
 # No architecture runs with these quantized.
 _NEVER_QUANTIZED = re.compile(r"norm\w*\.bias|norm(_\d)?\.weight|(ssm|ple)_conv1d")
-# The CPU adds these to activations, or multiplies by them value by value, only as F32.
+# These are elementwise operands, which llama.cpp's CPU backend supports only in F32.
 _ELEMENTWISE = re.compile(
     r"norm(_\w+)?\.weight$|\.(bias|scale|[kv]_scale|ssm_a)$|^rope_"
     r"|(ssm_conv1d|attn_sinks|hc_\w+_(base|scale))\.weight$"
 )
-# These matrices may have scale tensors beside them, for themselves and for their inputs.
-_SCALED = re.compile(
+# These matrices may come with `.scale` and `.input_scale` tensors.
+_MAY_HAVE_SCALES = re.compile(
     r"(output|blk\.\d+\.(attn_([qkv]|qkv|output|gate)|ffn_(gate|up|gate_up|down)(_exps|_shexp)?"
     r"|ssm_(in|out|alpha|beta)|nextn\.(eh_proj|shared_head_head)))\.weight"
 )
-# llama.cpp takes these in more architectures than the `gguf` package lists them for.
+# llama.cpp accepts these in more architectures than the `gguf` package lists them for.
 _WIDELY_ALLOWED = re.compile(
     r"rope_\w+|cls(\.\w+)?|dense_\d|output|token_types"
     r"|blk\.N\.(nextn\.\w+|attn_([qkv]|qkv)|exp_probs_b|post_attention_norm|layer_output_norm"
     r"|ffn\.act|ffn_(gate_inp|norm_ada_\w+|latent_\w+|(gate|up|gate_up|down)(_exps|_shexp)?))"
 )
-_OF_A_PROJECTOR = re.compile(r"(v|a|mm|resampler)\.")
-_DOWNLOAD = "Convert or download it again"
+_PROJECTOR_PREFIX = re.compile(r"(v|a|mm|resampler)\.")
+_DOWNLOAD_REMEDY = "Convert or download it again"
 
 
 def needs_float(tensor: TensorShape, model: Structure, *, mixed: bool = False) -> bool:
-    """Tell whether a tensor keeps its type when its model is quantized.
+    """Tell whether a tensor must be left unquantized when its model is quantized.
 
-    With `mixed`, the model is to get one of llama-quantize's mixes, type for type. A tensor that
-    only llama.cpp's converter would keep in float is then quantized.
+    Pass `mixed` to reproduce one of llama-quantize's mixes, such as Q4_K_M, exactly. Tensors that
+    only llama.cpp's converter keeps in float are then quantized.
     """
-    row, name = architecture_of(model), tensor.name
+    arch, name = architecture_of(model), tensor.name
     if is_adapter(model):
         name = re.sub(r"\.lora_[ab]$", "", name)
-    patterns = [_QUANTIZER_FLOATS, row.floats]
+    patterns = [_QUANTIZER_FLOATS, arch.float_tensors]
     if not mixed:
-        patterns += [_CONVERTER_FLOATS, row.converter_floats]
+        patterns += [_CONVERTER_FLOATS, arch.converter_float_tensors]
     if has_unknown_tensor_names(model):
         patterns += [_CONVERTER_FLOATS, _OTHER_PROGRAMS_FLOATS]
     # In a projector, only convolution kernels and stacked matrices have more than two dimensions.
-    if row.role == "projector" and math.prod(tensor.shape[2:]) > 1:
+    if arch.role == "projector" and math.prod(tensor.shape[2:]) > 1:
         if not re.search(r"_exps\.|^a\.gen\.code\.", tensor.name):
             return True
     is_matrix = math.prod(tensor.shape[1:]) > 1 and name.endswith("weight")
@@ -77,7 +77,9 @@ def needs_float(tensor: TensorShape, model: Structure, *, mixed: bool = False) -
 
 
 def missing_tensor(model: Structure, name: str, severity: str = "error") -> Fault:
-    return Fault("tensor.missing", f"{model.path} lacks the tensor {name}", _DOWNLOAD, severity)
+    return Fault(
+        "tensor.missing", f"{model.path} lacks the tensor {name}", _DOWNLOAD_REMEDY, severity
+    )
 
 
 def wrong_shape(model: Structure, tensor: TensorShape, shape: tuple[int, ...]) -> Fault:
@@ -93,15 +95,15 @@ def wrong_type(model: Structure, tensor: TensorShape, wanted: str) -> Fault:
 
 def _unused_tensor(model: Structure, name: str) -> Fault:
     remedy = "Check the keys that size the model, or convert it again"
-    if _OF_A_PROJECTOR.match(name):
+    if _PROJECTOR_PREFIX.match(name):
         remedy = "It belongs in a projector file of its own, which the converter's --mmproj writes"
     cause = f"{model.architecture} has no use for {name}, so llama.cpp refuses the file"
     return fault_in(model, "tensor.unused", cause, remedy)
 
 
 def check_any_architecture(model: Structure) -> Iterator[Fault]:
-    """Check what holds for the tensors of every architecture. This needs no key to be sound."""
-    blocks = u32_of(model, key := f"{model.architecture}.block_count")
+    """Check the tensor rules that apply to every architecture, even if the metadata is invalid."""
+    blocks = u32_or_none(model, key := f"{model.architecture}.block_count")
     for name, tensor in model.tensors.items():
         if (block := block_of(name)) is not None and blocks is not None and block >= blocks:
             cause = f"{name} lies beyond the {blocks} blocks of {key}"
@@ -111,7 +113,7 @@ def check_any_architecture(model: Structure) -> Iterator[Fault]:
 
 
 def check_shapes(model: Structure) -> Iterator[Fault]:
-    """Check every tensor of a model whose architecture's row has `block_tensors`."""
+    """Check the names, shapes and types of all tensors. The architecture needs `block_tensors`."""
     hp = hyperparameters_of(model)
     shapes, optional = _expected_tensors(hp)
     for name, shape in shapes.items():
@@ -122,48 +124,49 @@ def check_shapes(model: Structure) -> Iterator[Fault]:
     for name in model.tensors:
         if name not in shapes and (block_of(name) or 0) < hp.blocks:
             yield _unused_tensor(model, name)
-    # llama.cpp runs on without an optional tensor, even if only one block has lost it.
-    parts = {name: part for name in optional if (part := _part_of_layer(name, hp.layers))}
-    held = {part for name, part in parts.items() if name in model.tensors}
+    # Warn of an optional tensor that only some blocks have. llama.cpp silently runs without it.
+    parts = {name: part for name in optional if (part := _name_in_layer(name, hp.layers))}
+    present = {part for name, part in parts.items() if name in model.tensors}
     for name, part in parts.items():
-        if part in held and name not in model.tensors:
+        if part in present and name not in model.tensors:
             yield missing_tensor(model, f"{name}, which other blocks have", "warning")
 
 
-def _expected_tensors(hp: Hyperparameters) -> tuple[Shapes, Shapes]:
-    """Return all the tensors that llama.cpp looks for, and those of them that are optional."""
-    row = architecture_of(hp.model)
-    assert row.block_tensors
-    # A file may hold only the MTP blocks, as a draft does, or none of them.
-    held = {block_of(name) for name in hp.model.tensors} - {None}
+def _expected_tensors(hp: Hyperparameters) -> tuple[Shapes, list[str]]:
+    """Return the shapes of all tensors that llama.cpp looks for, and the optional ones' names."""
+    arch = architecture_of(hp.model)
+    assert arch.block_tensors
+    # The multi-token prediction (MTP) blocks may be absent, or be all that a draft file has.
+    present = {block_of(name) for name in hp.model.tensors} - {None}
     mtp_blocks = range(hp.layers, hp.blocks)
-    is_draft = bool(row.mtp_tensors and held and held <= set(mtp_blocks))
-    groups = [(hp, row.outer_tensors(hp))]
+    is_draft = bool(arch.mtp_tensors and present and present <= set(mtp_blocks))
+    groups = [(hp, arch.outer_tensors(hp))]
     if not is_draft:
-        groups += [(block, row.block_tensors(block)) for block in map(hp.at, range(hp.layers))]
-    if row.mtp_tensors and not held.isdisjoint(mtp_blocks):
+        groups += [(block, arch.block_tensors(block)) for block in map(hp.at, range(hp.layers))]
+    if arch.mtp_tensors and not present.isdisjoint(mtp_blocks):
         for block in map(hp.at, mtp_blocks):
-            groups.append((block, row.block_tensors(block) | row.mtp_tensors(block)))
+            groups.append((block, arch.block_tensors(block) | arch.mtp_tensors(block)))
     shapes: Shapes = {}
-    optional: Shapes = {}
-    for place, group in groups:
-        named = {place.full_name(name.removesuffix("?")): name for name in group}
-        for name, short in named.items():
-            shapes[name] = group[short]
-            if short.endswith("?") or (is_draft and "output_hc" in name):
-                optional[name] = group[short]
-        scales = _scale_tensors(place, list(named))
+    optional: list[str] = []
+    for view, group in groups:
+        for short_name, shape in group.items():
+            name = view.tensor_name(short_name.removesuffix("?"))
+            shapes[name] = shape
+            if short_name.endswith("?") or (is_draft and "output_hc" in name):
+                optional.append(name)
+        scales = _scale_tensors(view, group)
         shapes |= scales
-        optional |= scales
+        optional += scales
     return shapes, optional
 
 
-def _scale_tensors(hp: Hyperparameters, names: list[str]) -> Shapes:
-    """Return the scales that a block may have for its KV cache, and beside these tensors."""
+def _scale_tensors(hp: Hyperparameters, group: Shapes) -> Shapes:
+    """Return the optional scale tensors of a block's KV cache, and of the matrices in `group`."""
+    names = (hp.tensor_name(name.removesuffix("?")) for name in group)
     scales: Shapes = {}
     if hp.block is not None:
         scales = {f"blk.{hp.block}.attn_{part}.{part}_scale": (1,) for part in "kv"}
-    for name in filter(_SCALED.fullmatch, names):
+    for name in filter(_MAY_HAVE_SCALES.fullmatch, names):
         stem = name.removesuffix(".weight")
         count = hp.experts if "_exps" in name else 1
         scales[f"{stem}.scale"] = scales[f"{stem}.input_scale"] = (count,)
@@ -171,10 +174,10 @@ def _scale_tensors(hp: Hyperparameters, names: list[str]) -> Shapes:
 
 
 def _check_tensor(model: Structure, tensor: TensorShape, shape: tuple[int, ...]) -> Iterator[Fault]:
-    if isinstance(shape, Reshaped):
+    if isinstance(shape, Reshapable):
         fits = math.prod(tensor.shape) == math.prod(shape)
     else:
-        fits = (*tensor.shape, 1, 1, 1, 1)[:4] == (*shape, 1, 1, 1, 1)[:4]
+        fits = (*tensor.shape, 1, 1, 1, 1)[:4] == (*shape, 1, 1, 1, 1)[:4]  # as ggml pads shapes
     if not fits:
         yield wrong_shape(model, tensor, shape)
     if _ELEMENTWISE.search(tensor.name) and tensor.type.known and tensor.type != F32:
@@ -183,8 +186,8 @@ def _check_tensor(model: Structure, tensor: TensorShape, shape: tuple[int, ...])
         yield wrong_type(model, tensor, "float or quantized")
 
 
-def _part_of_layer(name: str, layers: int) -> str | None:
-    """Return a name without its `blk.N.`, or None for a scale or a tensor outside the layers."""
+def _name_in_layer(name: str, layers: int) -> str | None:
+    """Strip `blk.N.` from a name. Return None for a scale, or unless N is below `layers`."""
     block = block_of(name)
     if block is None or block >= layers or name.endswith("scale"):
         return None
@@ -192,58 +195,61 @@ def _part_of_layer(name: str, layers: int) -> str | None:
 
 
 @functools.cache
-def listed_names(architecture: str) -> frozenset[str]:
-    """Return the tensors that the `gguf` package lists for an architecture, with N for numbers.
+def gguf_package_tensors(architecture: str) -> frozenset[str]:
+    """Return the `gguf` package's tensor names for an architecture, with N for each index.
 
-    The package trails llama.cpp, so it lists none for a new architecture.
+    The package lags behind llama.cpp, so the set is empty for a new architecture.
     """
     import gguf
 
-    kinds = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    tensors = (tensor for kind in kinds for tensor in gguf.MODEL_TENSORS.get(kind, ()))
+    ids = (arch_id for arch_id, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    tensors = (tensor for arch_id in ids for tensor in gguf.MODEL_TENSORS.get(arch_id, ()))
     return frozenset(re.sub(r"\{\w+\}", "N", gguf.TENSOR_NAMES[tensor]) for tensor in tensors)
 
 
 def may_have(architecture: str, name: str) -> bool:
-    """Tell whether llama.cpp might load a tensor of this name, going by the `gguf` package."""
-    if not (listed := listed_names(architecture)):
-        return not _OF_A_PROJECTOR.match(name)
+    """Tell whether the architecture may have a tensor of this name, based on the `gguf` package."""
+    if not (listed := gguf_package_tensors(architecture)):
+        return not _PROJECTOR_PREFIX.match(name)
     pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "N", name)
     stems = (pattern, pattern.rpartition(".")[0])
     return any(stem in listed or _WIDELY_ALLOWED.fullmatch(stem) for stem in stems)
 
 
 def check_names(model: Structure) -> Iterator[Fault]:
-    """Check what can be checked of a model whose architecture's row has no `block_tensors`."""
-    row, hp = architecture_of(model), hyperparameters_of(model)
+    """Check tensor names and the embedding width, for an architecture without `block_tensors`."""
+    arch, hp = architecture_of(model), hyperparameters_of(model)
     for name in model.tensors:
         if not may_have(model.architecture, name):
             yield _unused_tensor(model, name)
-    if not listed_names(model.architecture):
+    if not gguf_package_tensors(model.architecture):
         return
     if embeddings := model.tensors.get("token_embd.weight"):
         shape = (hp.hidden, *embeddings.shape[1:])
-        if embeddings.shape != shape and not row.has(Quirk.OTHER_EMBEDDING_WIDTH):
+        if embeddings.shape != shape and Quirk.OTHER_EMBEDDING_WIDTH not in arch.quirks:
             yield wrong_shape(model, embeddings, shape)
-    elif not row.has(Quirk.NO_EMBEDDINGS):
+    elif Quirk.NO_EMBEDDINGS not in arch.quirks:
         yield missing_tensor(model, "token_embd.weight")
-    if not row.has(Quirk.EMPTY_BLOCKS):
-        yield from _check_blocks_alike(model, hp.layers)
+    if Quirk.EMPTY_BLOCKS not in arch.quirks:
+        yield from _check_blocks_complete(model, hp.layers)
 
 
-def _check_blocks_alike(model: Structure, layers: int) -> Iterator[Fault]:
-    """Report empty blocks, and a block that differs from all the others only by what it lacks."""
+def _check_blocks_complete(model: Structure, layers: int) -> Iterator[Fault]:
+    """Report empty blocks, and warn if one block lacks a tensor that all other blocks have.
+
+    The warning skips the first and last blocks, and any block that has a tensor unique to it.
+    """
     parts: list[set[str]] = [set() for _ in range(layers)]
     for name in model.tensors:
-        if (part := _part_of_layer(name, layers)) is not None:
+        if (part := _name_in_layer(name, layers)) is not None:
             parts[block_of(name) or 0].add(part)
-    holders = Counter(part for own in parts for part in own)
-    for block, own in enumerate(parts):
-        if holders and not own:
+    occurrences = Counter(part for block_parts in parts for part in block_parts)
+    for block, block_parts in enumerate(parts):
+        if occurrences and not block_parts:
             cause = f"{model.path} has no tensor of block {block}, and counts {layers} blocks"
-            yield Fault("tensor.missing", cause, _DOWNLOAD)
-        elif 0 < block < layers - 1 and all(holders[part] > 1 for part in own):
-            for part in sorted(holders.keys() - own):
-                if holders[part] == layers - 1:
+            yield Fault("tensor.missing", cause, _DOWNLOAD_REMEDY)
+        elif 0 < block < layers - 1 and all(occurrences[part] > 1 for part in block_parts):
+            for part in sorted(occurrences.keys() - block_parts):
+                if occurrences[part] == layers - 1:
                     name = f"blk.{block}.{part}, which other blocks have"
                     yield missing_tensor(model, name, "warning")

@@ -1,7 +1,7 @@
-"""Run the llama.cpp programs that `--engine DIR` names, and read what they print.
+"""Run the llama.cpp programs in the directory given by `--engine`, and parse their output.
 
-`validate` has one of them load a model. `verify` takes its figures from llama-perplexity when the
-reference runner cannot run the model.
+`validate` uses one to test that a model loads. `verify` measures KL divergence with
+llama-perplexity when ggufkit's own runner cannot run the model.
 """
 
 import logging
@@ -19,20 +19,21 @@ from ggufkit.container.atomic import require_room
 from ggufkit.errors import InputError, ModelError, OutputError
 from ggufkit.llamacpp.programs import require_preloadable
 
-# For each kind of file, the program and arguments that load it, run it briefly, and end. Given no
-# probabilities to compare with, llama-perplexity ends after warming up, and so it suits the kinds
-# that predict no token.
+# For each kind of file, the program and arguments that load it, run it briefly, and exit. Without a
+# file of base probabilities, llama-perplexity exits after its warmup, which suits models that do
+# not generate tokens.
 LOAD_COMMANDS = {
     "model": ("completion", "-c", "256", "-p", "a", "-n", "1", "-no-cnv"),
     "embedder": ("perplexity", "-b", "512", "--kl-divergence"),
     "reranker": ("perplexity", "-b", "512", "--kl-divergence"),
 }
 KLD_RESOLUTION = 1e-4  # llama-perplexity keeps the original's probabilities in 16 bits.
-_SUBFOLDERS = (".", "bin", "build/bin")  # Those of a release, an installation and a source tree.
+_SUBFOLDERS = (".", "bin", "build/bin")  # in a release archive, an install prefix, a source tree
 _ERROR_LINE = re.compile(r"error|failed|assert|what\(\)|^[\d.]+ E ", re.IGNORECASE)
-_LEAST_SCORED = 100  # llama-perplexity gives no statistics for fewer tokens.
-_BASE_HEADER = struct.Struct("<8s3i")  # A magic word, the context, the vocabulary and the chunks.
-_FIGURES = {
+_MIN_SCORED_TOKENS = 100  # llama-perplexity gives no statistics for fewer tokens.
+# The header of a --kl-divergence-base file: magic, context length, vocabulary size, chunk count.
+_BASE_HEADER = struct.Struct("<8s3i")
+_STATISTICS = {
     "mean_kld": r"Mean\s+KLD:\s*(\S+)",
     "kld_error": r"Mean\s+KLD:\s*\S+ \S+\s*(\S+)",
     "p99_kld": r"99\.0%\s+KLD:\s*(\S+)",
@@ -51,7 +52,7 @@ class ToolFolder:
         self._folder, self._threads = folder, threads
 
     def require(self, name: str) -> str:
-        """Return the path of the program llama-`name`, or refuse a folder that lacks it."""
+        """Return the path of the program llama-`name`, or raise InputError if it is missing."""
         places = os.pathsep.join(str((self._folder / each).absolute()) for each in _SUBFOLDERS)
         if not (found := shutil.which(f"llama-{name}", path=places)):
             raise InputError(
@@ -61,9 +62,9 @@ class ToolFolder:
         return found
 
     def run(self, model: Path, paged: bool, name: str, *arguments: object) -> str:
-        """Run a program on a model, through the bridge if it is paged, and return its output."""
-        words = self.require(name), "-m", model.absolute(), "-t", self._threads, *arguments
-        command = [*map(str, words), "--no-repack"]  # Repacking would need RAM for all weights.
+        """Run llama-`name` on a model, preloading the bridge if `paged`, and return its output."""
+        argv = self.require(name), "-m", model.absolute(), "-t", self._threads, *arguments
+        command = [*map(str, argv), "--no-repack"]  # Repacking would need RAM for all weights.
         if paged:
             require_preloadable(command)
         done = subprocess.run(
@@ -82,9 +83,12 @@ class ToolFolder:
 
 
 class Perplexity:
-    """Run llama-perplexity on a text, to save one model's probabilities and score others on them.
+    """Measure the KL divergence between models with llama-perplexity.
 
-    `source` is the text's name for messages, and `vocabulary` the number of tokens in the model."""
+    `save_base` stores the original model's probabilities in a temporary directory, and `compare`
+    scores another model against them. `source` names the text in messages, `tokens` is how much of
+    it to use, and `vocabulary` is the vocabulary size.
+    """
 
     def __init__(
         self, tools: ToolFolder, text: str, source: Path, tokens: int, context: int, vocabulary: int
@@ -109,13 +113,14 @@ class Perplexity:
             chunks = self._tokens // self._context
             return self._run(model, paged, "-f", self._text, "--chunks", chunks)
 
-        printed = run()
-        if short := re.search(r"tokenizes to only (\d+)", printed):  # It wants two whole contexts.
+        output = run()
+        # llama-perplexity needs two full contexts of text, so retry a short text with less context.
+        if short := re.search(r"tokenizes to only (\d+)", output):
             self._context = int(short[1]) // 2
             self._count_scored(2, self._context)
-            printed = run()
+            output = run()
         if not (self._base.exists() and self._base.stat().st_size >= _BASE_HEADER.size):
-            raise ModelError("engine.refused", f"llama-perplexity failed: {_first_error(printed)}")
+            raise ModelError("engine.refused", f"llama-perplexity failed: {_first_error(output)}")
         with self._base.open("rb") as file:
             _, context, vocabulary, chunks = _BASE_HEADER.unpack(file.read(_BASE_HEADER.size))
         self._scored = self._count_scored(chunks, context)
@@ -126,30 +131,30 @@ class Perplexity:
             )
 
     def compare(self, model: Path, paged: bool, table: Path | None = None) -> dict[str, Any]:
-        """Return a model's divergence from the base. `table` is a file to pass with --ple."""
-        own_table = ("--ple", table.absolute()) if table else ()
-        printed = self._run(model, paged, "--kl-divergence", *own_table)
-        matches = {name: re.search(pattern, printed) for name, pattern in _FIGURES.items()}
-        figures = {name: float(match[1]) for name, match in matches.items() if match}
-        if len(figures) < len(_FIGURES) or "inconsistent vocabulary" in printed:
-            cause = _first_error(printed)
+        """Return KL divergence and perplexity statistics. `table` is a file to pass with --ple."""
+        table_flag = ("--ple", table.absolute()) if table else ()
+        output = self._run(model, paged, "--kl-divergence", *table_flag)
+        matches = {name: re.search(pattern, output) for name, pattern in _STATISTICS.items()}
+        statistics = {name: float(match[1]) for name, match in matches.items() if match}
+        if len(statistics) < len(_STATISTICS) or "inconsistent vocabulary" in output:
+            cause = _first_error(output)
             raise ModelError("engine.refused", f"llama-perplexity did not score it: {cause}")
-        figures["top1_agreement"] /= 100
-        return {"tokens": self._scored, "context": self._context, **figures}
+        statistics["top1_agreement"] /= 100
+        return {"tokens": self._scored, "context": self._context, **statistics}
 
     def _run(self, model: Path, paged: bool, *arguments: object) -> str:
         log.info("running %s in llama-perplexity", model)
-        # With a larger batch than one chunk, it would hold the logits of 2,048 tokens at once.
+        # Limit the batch to one chunk. Otherwise the logits of 2,048 tokens are kept in memory.
         sizes = "-c", self._context, "-b", min(self._context, 2048)
         base = "--kl-divergence-base", self._base
         return self._tools.run(model, paged, "perplexity", *sizes, *base, *arguments)
 
     def _count_scored(self, chunks: int, context: int) -> int:
-        """Return how many tokens it scores, in each chunk's second half, and refuse too few."""
-        if (scored := chunks * max(context - 1 - context // 2, 0)) < _LEAST_SCORED:
+        """Count the scored tokens, which are each chunk's second half. Raise if too few."""
+        if (scored := chunks * max(context - 1 - context // 2, 0)) < _MIN_SCORED_TOKENS:
             raise InputError(
                 f"only {scored} tokens of {self._source} would be scored, and llama-perplexity "
-                f"needs {_LEAST_SCORED}",
+                f"needs {_MIN_SCORED_TOKENS}",
                 "Give a longer --text, or more --tokens",
             )
         return scored
