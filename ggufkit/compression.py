@@ -15,7 +15,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd as zstd
 
-_HEAD = 1 << 16
+_BUFFER_BYTES = 1 << 16
 GZIP_MAGIC, ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
@@ -23,17 +23,18 @@ GZIP_MAGIC, ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 def decompress(
     file: Any, name: object, advance: Callable[[int], object]
 ) -> Iterator[io.BufferedReader]:
-    """Give a buffered file's bytes, unpacked if they are gzip or zstd. Damage raises InputError.
+    """Yield a reader of a binary file's contents, decompressed if the file is gzip or zstd.
 
-    At the start, `peek` returns the first 64 KiB, even from a pipe. `advance` is called with the
-    number of bytes that each read takes from the file.
+    The reader's first `peek` returns up to 64 KiB, even from a pipe. `advance` is called with the
+    number of bytes of each read from `file`. Corrupt data raises an InputError that mentions
+    `name`.
     """
     try:
-        stream: Any = io.BufferedReader(_ProgressReader(file, advance), _HEAD)
+        stream: Any = io.BufferedReader(_ProgressReader(file, advance), _BUFFER_BYTES)
         if stream.peek().startswith(GZIP_MAGIC):
-            stream = io.BufferedReader(gzip.GzipFile(fileobj=stream), _HEAD)
+            stream = io.BufferedReader(gzip.GzipFile(fileobj=stream), _BUFFER_BYTES)
         elif stream.peek().startswith(ZSTD_MAGIC):
-            stream = io.BufferedReader(zstd.ZstdFile(stream), _HEAD)
+            stream = io.BufferedReader(zstd.ZstdFile(stream), _BUFFER_BYTES)
         yield stream
     except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
         raise InputError(f"{name} is damaged or cut off ({error})", "Get it again") from None

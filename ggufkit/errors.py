@@ -1,4 +1,4 @@
-"""The failures that a user can cause, and the findings that the gates report."""
+"""The exceptions that a user can cause, and the findings that `verify` and `validate` report."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -29,11 +29,11 @@ class UsageError(GgufkitError):
 
 
 class UnsupportedError(UsageError):
-    """The model may be sound, but the reference runner cannot run it."""
+    """The model may be valid, but ggufkit's own NumPy runner cannot run it."""
 
 
 class InputError(GgufkitError):
-    """A corpus, profile, layout or other side input cannot be used."""
+    """An input other than a model, such as a corpus, a profile or a server, cannot be used."""
 
 
 class OutputError(GgufkitError):
@@ -41,11 +41,11 @@ class OutputError(GgufkitError):
 
 
 class BridgeError(GgufkitError):
-    """The bridge cannot be built, or cannot be preloaded into this program."""
+    """The library that `exec` preloads into llama.cpp cannot be built or preloaded."""
 
 
 class ModelError(GgufkitError):
-    """A model's files are damaged or incomplete. `rule` is the id that the gates report."""
+    """A model's files are damaged or incomplete. `rule` is the id of the matching `Finding`."""
 
     def __init__(self, rule: str, cause: str, remedy: str = "", *, key: str | None = None) -> None:
         super().__init__(cause, remedy, key=key)
@@ -62,7 +62,7 @@ class Finding:
 
 
 def unused_option(option: str, lacking: str) -> UsageError:
-    """Return the error for an option that would have no effect, since none may be ignored."""
+    """Return the error for an option that has no effect unless `lacking` is given too."""
     return UsageError(
         f"{option} has no effect without {lacking}", f"Add that, or leave {option} out"
     )

@@ -1,4 +1,4 @@
-"""What all long work shares: its limits, its threads and its progress bars."""
+"""Resource limits, worker threads and progress bars for long-running commands."""
 
 import contextlib
 import itertools
@@ -16,23 +16,18 @@ U = TypeVar("U")
 
 INTERPRETER_MEMORY = 256 * MIB  # Python with NumPy, numba and a tokenizer loaded
 LINKS = ("auto", "copy", "symlink")
+_CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 show_progress = False  # The command line turns it on when stderr is a terminal.
-
-
-def available_threads() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
 class Job:
     """The settings for how work is done. None of them changes the bytes of a model."""
 
-    threads: int = available_threads()
+    threads: int = _CPUS
     max_memory: int = 4 * GIB
     force: bool = False
-    link: str = "auto"  # It says whether an unchanged file is copied or linked.
+    link: str = "auto"  # whether an unchanged file is copied or linked; one of LINKS
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "threads", as_number("threads", self.threads, least=1))
@@ -40,7 +35,10 @@ class Job:
         require_choice("link", self.link, LINKS)
 
     def spare_memory(self, held: int = 0, purpose: str = "this job") -> int:
-        """Return the bytes left for buffers once `held` are taken, or refuse if too few are."""
+        """Return the bytes of --max-memory left for buffers after the interpreter and `held` bytes.
+
+        Raise UsageError if that is less than 64 MiB.
+        """
         least = INTERPRETER_MEMORY + held + 64 * MIB
         if self.max_memory < least:
             raise UsageError(
@@ -67,7 +65,9 @@ def ordered_map(
 
 
 def prefetched(items: Iterable[T]) -> Iterator[T]:
-    """Yield the same items, making each on a worker thread while the one before it is in use."""
+    """Yield the same items, computing the next one on a worker thread while one is in use."""
+    # Each item is boxed in a list: None can then mark the end, and `pop` drops the box's reference,
+    # so that a large item is freed as soon as the caller is done with it.
     iterator = ([item] for item in items)
     for box in ordered_map(lambda _: next(iterator, None), itertools.count(), 1):
         if box is None:

@@ -1,6 +1,6 @@
-"""Find local paths in text, and take them out of documents that people share.
+"""Detect local paths in strings, and shorten them in reports and JSON that people may share.
 
-An absolute path tells a reader the user's name and what else they work on.
+An absolute path reveals the user's name and what else they work on.
 """
 
 import contextlib
@@ -12,43 +12,48 @@ from typing import Any
 
 from ggufkit.units import as_argument
 
-_START = r"(?<![^\s\"'`=(\[,;])"  # A path starts a text, or follows a space, a quote or the like.
+# A path can begin at the start of the string, or after whitespace or one of " ' ` = ( [ , ;
+_START = r"(?<![^\s\"'`=(\[,;])"
+# One component of a path. It ends at a slash, whitespace, a quote or one of , ; ) ]
 _NAME = r"[^\s\"'`/\\,;)\]]+"
-_FOLDERS = re.compile(
+# The folder part of an absolute path, up to but not including the last component.
+_ABSOLUTE_FOLDER = re.compile(
     rf"""{_START} (?:
-        (?: file:// )? (?! /v\d/ | /api/ ) / (?: {_NAME} / )+       # POSIX, but no web route
-      | ~ [\w.-]* / (?: {_NAME} / )*                                # below a home folder
+        (?: file:// )? (?! /v\d/ | /api/ ) / (?: {_NAME} / )+       # /a/b/, but not /v1/ or /api/
+      | ~ [\w.-]* / (?: {_NAME} / )*                                # ~/a/ or ~user/a/
       | (?: file:/// )? [A-Za-z] : [/\\]+ (?: {_NAME} [/\\]+ )*     # on a Windows drive
-      | \\\\ (?: {_NAME} \\ )+                                      # on a Windows share
+      | \\\\ (?: {_NAME} \\ )+                                      # on a Windows network share
     ) (?= {_NAME} )""",
     re.VERBOSE,
 )
 
 
 def has_local_path(text: str) -> bool:
-    """Tell whether the text is or contains an absolute path, of any system."""
-    return bool(_FOLDERS.search(text) or re.match(r"/[^/\n]+/|\.\.?[/\\]", text))
+    """Tell whether a string contains an absolute POSIX or Windows path, or starts with ./ or ../"""
+    return bool(_ABSOLUTE_FOLDER.search(text) or re.match(r"/[^/\n]+/|\.\.?[/\\]", text))
 
 
 def folders_of(files: Sequence[str | Path]) -> list[Path]:
-    """Return the folders whose removal leaves these files with short names that still differ."""
+    """Choose the folder prefixes that `without_folders` should strip from these paths.
+
+    If the file names all differ, these are the files' parents, so that bare names remain. Otherwise
+    it is the files' common ancestor, so that a/m.gguf and b/m.gguf can still be told apart.
+    """
     paths = list(dict.fromkeys(map(Path, files)))
     if len({path.name for path in paths}) == len(paths):
         return [path.parent for path in paths]
     common = Path(os.path.commonpath([os.path.abspath(path.parent) for path in paths]))
-    return [
-        folder
-        for path in paths
-        for folder in path.parents
-        if Path(os.path.abspath(folder)) == common
-    ]
+    # Return that ancestor as each path spells it, which may be relative.
+    ancestors = (folder for path in paths for folder in path.parents)
+    return [folder for folder in ancestors if Path(os.path.abspath(folder)) == common]
 
 
 def without_folders(document: Any, folders: Iterable[Path] = ()) -> Any:
-    """Return a copy of a text or a JSON document in which paths no longer start with `folders`.
+    """Return a copy of a string or JSON document with the folders stripped from its paths.
 
-    Any other absolute path is cut down to its last name. That alone would not do, since a pattern
-    cannot tell where a name with spaces ends.
+    Each of `folders` is removed where it starts a path. Any absolute path that remains is found by
+    a regex and reduced to its last component. The regex stops at whitespace, so pass the folders
+    that are known: their names may contain spaces.
     """
     spellings = {
         os.path.join(form, "")
@@ -59,37 +64,40 @@ def without_folders(document: Any, folders: Iterable[Path] = ()) -> Any:
     known = re.compile(f"{_START}(?:{'|'.join(map(re.escape, longest_first))})(?=\\S)")
 
     def strip(text: str) -> str:
-        short = _FOLDERS.sub("", known.sub("", text))
+        short = _ABSOLUTE_FOLDER.sub("", known.sub("", text))
+        # If the whole string was a path such as /a/-b.gguf, keep it from looking like an option.
         return text if short == text else as_argument(short)
 
-    return _with_each_text(document, strip)
+    return _map_strings(document, strip)
 
 
 def with_relative_paths(document: Any) -> Any:
-    """Return a copy of a JSON document whose absolute paths lead from the current folder instead.
+    """Return a copy of a JSON document with its absolute paths made relative to the current folder.
 
-    This is for commands, which would not run without their files' folders.
+    Use this where the document contains command lines, which bare file names would break.
     """
 
     def relative(text: str) -> str:
-        with contextlib.suppress(ValueError):  # On Windows, no path leads to another drive.
+        with contextlib.suppress(ValueError):  # Windows has no relative path to another drive.
             if os.path.isabs(text):
                 return as_argument(os.path.relpath(text))
         return text
 
-    return _with_each_text(document, relative)
+    return _map_strings(document, relative)
 
 
 def absolute_paths_in(document: Any) -> list[str]:
     """Return the strings in a JSON document that are absolute paths on this system."""
-    texts: list[str] = []
-    _with_each_text(document, texts.append)
-    return list(filter(os.path.isabs, texts))
+    if isinstance(document, dict):
+        document = list(document.values())
+    if isinstance(document, list | tuple):
+        return [path for item in document for path in absolute_paths_in(item)]
+    return [document] if isinstance(document, str) and os.path.isabs(document) else []
 
 
-def _with_each_text(item: Any, change: Callable[[str], object]) -> Any:
+def _map_strings(item: Any, change: Callable[[str], str]) -> Any:
     if isinstance(item, dict):
-        return {key: _with_each_text(value, change) for key, value in item.items()}
+        return {key: _map_strings(value, change) for key, value in item.items()}
     if isinstance(item, list | tuple):
-        return [_with_each_text(each, change) for each in item]
+        return [_map_strings(each, change) for each in item]
     return change(item) if isinstance(item, str) else item

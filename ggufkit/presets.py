@@ -1,7 +1,7 @@
-"""Presets: TOML files that ship with ggufkit, or the user's own.
+"""Load presets, which are TOML files that are built into ggufkit or written by the user.
 
-A preset is of one of two kinds: a storage layout, which describes a drive, or a target, which
-describes an engine and is read by llamacpp/targets.py.
+There are two kinds. A *layout* (kind "storage") describes a drive's speed. A *target* lists what an
+inference engine can load, and is interpreted by llamacpp/targets.py.
 """
 
 import os
@@ -19,34 +19,34 @@ from ggufkit.decoding import read_text
 from ggufkit.errors import InputError
 from ggufkit.units import MAX_PAGE_SIZE, MIB, PAGE_SIZE
 
-PresetName = str | os.PathLike[str]  # the name of a shipped preset, or the path of a file
+PresetName = str | os.PathLike[str]  # the name of a built-in preset, or the path of a file
 T = TypeVar("T")
 
 VERSION = 1
-CUSTOM = "custom"  # Plans and reports get published, so they call a user's own layout this.
+CUSTOM = "custom"  # Replaces the name of a user's layout file, since plans get published.
 _PACKAGE = Path(__file__).parent
-# In a wheel the presets lie inside the package, and in a checkout beside it.
+# In a wheel the presets are inside the package, and in a checkout next to it.
 PRESETS = _PACKAGE / "layouts" if (_PACKAGE / "layouts").is_dir() else _PACKAGE.parent / "layouts"
-_REWRITE = f"Write it like those in {PRESETS}"
+_FORMAT_REMEDY = f"Write it like those in {PRESETS}"
 
 Count = Annotated[int, Meta(ge=1, le=10**9)]
-Rate = Count | Annotated[float, Meta(ge=1e-6, le=1e9)]  # A whole number stays one, in a plan too.
+Rate = Count | Annotated[float, Meta(ge=1e-6, le=1e9)]  # An int stays an int in a plan's JSON.
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The speed of a class of storage, and of the memory above it. The defaults are NVMe's."""
+    """The speeds of a drive, RAM and VRAM, used to forecast tokens/s. The defaults are for NVMe."""
 
     name: str
     description: str = ""
     latency_ms: Rate = 0.08  # of one small read
-    queue_depth: Count = 32  # reads that it serves in that time
+    queue_depth: Count = 32  # concurrent reads that the drive serves at that latency
     bandwidth_mb_s: Rate = 3000.0
-    page_size: int = PAGE_SIZE  # for a table that is paged for it
-    max_profiled_rows: Annotated[int, Meta(ge=0)] = 0  # 0 sets no cap of its own
+    page_size: int = PAGE_SIZE  # in bytes, of a paged table that is written for this drive
+    max_profiled_rows: Annotated[int, Meta(ge=0)] = 0  # rows to cluster; 0 sets no limit
     ram_gb_s: Rate = 50.0
     vram_gb_s: Rate = 400.0
-    readahead_kib: Annotated[int, Meta(ge=0, le=1 << 22)] = 128  # around a page fault
+    readahead_kib: Annotated[int, Meta(ge=0, le=1 << 22)] = 128  # read at each page fault
 
 
 def load_layout(name: PresetName) -> Layout:
@@ -74,21 +74,21 @@ def layout_text(layout: Layout) -> str:
 
 
 def preset_files(*names: PresetName | None) -> list[Path]:
-    """Return those of these names that are the user's own files, and so are inputs."""
+    """Return those of the given presets that are paths of existing files."""
     return [Path(name) for name in names if name and Path(name).is_file()]
 
 
 def read_preset(name: PresetName, kind: str) -> tuple[Path, dict[str, Any]]:
-    """Return the file that a preset's name stands for, and its fields but for version and kind."""
+    """Read a preset by name or path. Return its path and its fields, without version and kind."""
     noun = "storage layout" if kind == "storage" else kind
     files = {file: tomllib.loads(file.read_text("utf-8")) for file in PRESETS.glob("*.toml")}
-    shipped = {file.stem: file for file in sorted(files) if files[file]["kind"] == kind}
-    path, choices = shipped.get(str(name).lower(), Path(name)), ", ".join(shipped)
+    built_in = {file.stem: file for file in sorted(files) if files[file]["kind"] == kind}
+    path, choices = built_in.get(str(name).lower(), Path(name)), ", ".join(built_in)
     if not path.is_file():
         raise InputError(f"{name} is no file, and no {noun} that ggufkit has: {choices}")
     fields = files.get(path) or _read_users_file(path)
     if (version := fields.pop("version", VERSION)) != VERSION:
-        remedy = "Upgrade ggufkit" if isinstance(version, int) else _REWRITE
+        remedy = "Upgrade ggufkit" if isinstance(version, int) else _FORMAT_REMEDY
         raise InputError(f"{path} says version {version!r}, and not {VERSION}", remedy)
     if (found := fields.pop("kind", kind)) != kind:
         raise InputError(f"{path} is of kind {found!r}, not a {noun}", f"Try one of {choices}")
@@ -96,24 +96,22 @@ def read_preset(name: PresetName, kind: str) -> tuple[Path, dict[str, Any]]:
 
 
 def convert_fields(preset: type[T], origin: object, fields: Mapping[str, Any]) -> T:
-    """Make a dataclass of a preset's fields. A misspelt field is refused, and not passed over."""
+    """Build the dataclass `preset` from TOML fields, refusing unknown fields and invalid values."""
     if unknown := [key for key in fields if key not in preset.__annotations__]:
-        known = ", ".join(preset.__annotations__)
-        raise InputError(
-            f"{origin} has the unknown field {unknown[0]!r}", f"The fields are {known}"
-        )
+        remedy = f"The fields are {', '.join(preset.__annotations__)}"
+        raise InputError(f"{origin} has the unknown field {unknown[0]!r}", remedy)
     try:
         return msgspec.convert(fields, preset)
     except msgspec.ValidationError as error:
-        raise InputError(f"{origin}: {error}", _REWRITE) from None
+        raise InputError(f"{origin}: {error}", _FORMAT_REMEDY) from None
 
 
 def _read_users_file(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MIB:
-        raise InputError(f"{path} is not a small text file", _REWRITE)
+        raise InputError(f"{path} is not a small text file", _FORMAT_REMEDY)
     try:
         return tomllib.loads(re.sub("\r\n?", "\n", read_text(path)))
     except InputError as error:
         raise error.with_remedy("Save it as UTF-8, as TOML demands") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}", _REWRITE) from None
+        raise InputError(f"{path} is not valid TOML: {error}", _FORMAT_REMEDY) from None

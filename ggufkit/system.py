@@ -1,4 +1,4 @@
-"""Every call that differs between Linux, macOS and Windows."""
+"""Portable wrappers for the system calls that differ between Linux, macOS and Windows."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,8 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ggufkit.units import MIB, ceil_div
+
 if sys.platform == "win32":
     import msvcrt
 else:
@@ -22,26 +24,27 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
 O_BINARY = getattr(os, "O_BINARY", 0)
-OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF  # a return code
-_WINDOWS_INTERPRETER = 32 << 20  # bytes that Python has committed once it has started
-_FICLONE = 0x40049409
-_MLOCK_ONFAULT = 1
-_seek_lock = threading.Lock()
+# The `returncode` of a subprocess that `limit_time` has killed.
+OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF
+_FICLONE = 0x40049409  # Linux's ioctl that makes a reflink
+_MLOCK_ONFAULT = 1  # mlock2's flag to lock pages only once they are touched
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # mallopt's parameter ids, from malloc.h
+_seek_mutex = threading.Lock()  # Windows has no pread or pwrite, so threads share a file position.
 
 
 def read_at(fd: int, buffer: "WriteableBuffer", offset: int) -> int:
-    """Read into `buffer` from an offset, and return the count of bytes, which may be short."""
+    """Read into `buffer` like pread, and return the number of bytes read, which may be fewer."""
     if sys.platform == "win32":
-        with _seek_lock, open(fd, "rb", buffering=0, closefd=False) as file:
+        with _seek_mutex, open(fd, "rb", buffering=0, closefd=False) as file:
             file.seek(offset)
             return file.readinto(buffer)
     return os.preadv(fd, [buffer], offset)
 
 
 def write_at(fd: int, data: "ReadableBuffer", offset: int) -> int:
-    """Write at an offset, and return the count of bytes, which may be short."""
+    """Write like pwrite, and return the number of bytes written, which may be fewer than given."""
     if sys.platform == "win32":
-        with _seek_lock:
+        with _seek_mutex:
             os.lseek(fd, offset, os.SEEK_SET)
             return os.write(fd, data)
     return os.pwrite(fd, data, offset)
@@ -62,7 +65,7 @@ def advise(fd: int, advice: str, offset: int = 0, size: int = 0) -> bool:
 
 
 def reads_directly(path: Path) -> bool:
-    """Tell whether the file can be read with O_DIRECT, past the page cache."""
+    """Tell whether the file can be read with O_DIRECT, which bypasses the page cache."""
     if sys.platform != "linux":
         return False
     try:
@@ -87,7 +90,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def try_lock(fd: int) -> bool:
-    """Take an exclusive lock that dies with the process. Return False if another has it."""
+    """Take an exclusive file lock (flock), or return False at once if another process holds it."""
     if sys.platform == "win32":
         try:
             msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
@@ -102,9 +105,9 @@ def try_lock(fd: int) -> bool:
 
 
 def share_file(source: Path, target: Path, mode: int = 0o666) -> bool:
-    """Make `target` a reflink to `source`, or else a hard link, and return whether either worked.
+    """Create `target` as a reflink to `source`, or else a hard link. Return whether either worked.
 
-    A reflink is created with `mode`. A hard link has the permissions of `source`.
+    A reflink (a copy-on-write clone) is created with `mode`. A hard link keeps the source's mode.
     """
     if sys.platform == "linux":
         target.touch(mode, exist_ok=False)
@@ -148,7 +151,7 @@ def _libc() -> Any:
 
 
 def lock_limit() -> int | None:
-    """Raise the memlock limit as far as allowed, and return it; None if there is none."""
+    """Raise the soft RLIMIT_MEMLOCK to the hard limit. Return it in bytes, or None if unlimited."""
     if sys.platform == "win32":
         return 0
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
@@ -157,7 +160,10 @@ def lock_limit() -> int | None:
 
 
 def may_lock_beyond(limit: int) -> bool:
-    """Tell whether this process is exempt from the memlock limit, without using any memory."""
+    """Tell whether this process may mlock more than `limit` bytes, as with CAP_IPC_LOCK.
+
+    It tries to lock an untouched mapping of that size, which uses no physical memory.
+    """
     if sys.platform != "linux":
         return False
     with mmap.mmap(-1, limit + mmap.PAGESIZE) as area:
@@ -166,7 +172,10 @@ def may_lock_beyond(limit: int) -> bool:
 
 
 class Mapping:
-    """A read-only mapping of part of a file, for the calls that `mmap.mmap` lacks. POSIX only."""
+    """A read-only mmap of part of a file, with the mlock and mincore that `mmap.mmap` lacks.
+
+    It works only on POSIX systems.
+    """
 
     def __init__(self, fd: int, offset: int, size: int) -> None:
         self._start = offset // mmap.PAGESIZE * mmap.PAGESIZE
@@ -179,14 +188,17 @@ class Mapping:
         self._call("munmap", self._address, self._size)
 
     def lock(self) -> None:
-        """Hold the pages in the page cache, for every process, until this mapping is closed."""
+        """Pin the pages in the page cache with mlock, until this mapping is closed."""
         self._call("madvise", self._address, self._size, mmap.MADV_RANDOM)  # no read-ahead
         self._call("mlock", self._address, self._size)
 
     def resident_pages(self) -> int:
-        flags = ctypes.create_string_buffer(-(-self._size // mmap.PAGESIZE))
+        flags = ctypes.create_string_buffer(ceil_div(self._size, mmap.PAGESIZE))
         self._call("mincore", self._address, self._size, ctypes.addressof(flags))
-        return flags.raw.translate(bytes(value & 1 for value in range(256))).count(1)
+        # mincore gives a byte per page, whose lowest bit means resident. A lookup table masks off
+        # the other bits, since a Python loop over millions of pages would be slow.
+        lowest_bit = bytes(value & 1 for value in range(256))
+        return flags.raw.translate(lowest_bit).count(1)
 
     def _call(self, name: str, *arguments: int) -> int:
         result = int(getattr(_libc(), name)(*map(ctypes.c_ssize_t, arguments)))
@@ -197,7 +209,7 @@ class Mapping:
 
 
 def resident_bytes(fd: int, offset: int, size: int) -> int | None:
-    """Return how much of a file's range is in the page cache, or None if that cannot be asked."""
+    """Return how many bytes of a file's range are in the page cache, or None on Windows."""
     if sys.platform == "win32":
         return None
     if not size:
@@ -207,25 +219,23 @@ def resident_bytes(fd: int, offset: int, size: int) -> int | None:
 
 
 def drop_cache(fd: int, offset: int, size: int) -> bool:
-    """Evict a file from the page cache, and return whether the given range is really gone."""
+    """Evict a whole file from the page cache. Return whether at most 0.1% of the range remains."""
     with contextlib.suppress(OSError):
         os.fsync(fd)  # dirty pages would stay
     return advise(fd, "DONTNEED") and (resident_bytes(fd, offset, size) or 0) <= size // 1000
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse buffers of a few MiB, rather than fault fresh pages in for each one."""
-    if sys.platform == "linux":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            mallopt(mmap_threshold, 32 << 20)
-            mallopt(trim_threshold, 64 << 20)
+    """Make glibc's malloc reuse freed buffers of up to 32 MiB, which saves page faults."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # Smaller buffers come from the heap, not from mmap.
+        mallopt(_M_TRIM_THRESHOLD, 64 * MIB)  # The heap keeps this much free memory.
 
 
 def limit_time(seconds: float) -> None:
-    """End this process with `OUT_OF_TIME` after that much more CPU time, whatever it is doing.
+    """Kill this process after `seconds` more of CPU time, even inside native code.
 
-    Zero lifts the limit. Windows counts the time on the clock instead.
+    Zero removes the limit. Windows counts wall-clock time instead.
     """
     if sys.platform == "win32":
         import faulthandler
@@ -239,20 +249,28 @@ def limit_time(seconds: float) -> None:
 
 
 def limit_memory(size: int) -> None:
-    """Make allocations fail once this process has grown by `size` since the first such call."""
+    """Make allocations fail once this process uses `size` bytes more than its baseline.
+
+    The baseline is its virtual memory at the first call. On Windows it is a fixed 32 MiB, which is
+    what Python has committed once it has started.
+    """
     if sys.platform == "win32":
-        # A JOBOBJECT_EXTENDED_LIMIT_INFORMATION with JOB_OBJECT_LIMIT_PROCESS_MEMORY.
-        limits = struct.pack("=16xI92xQ24x", 0x100, _WINDOWS_INTERPRETER + size)
-        if not ctypes.windll.kernel32.SetInformationJobObject(_own_job(), 9, limits, len(limits)):
+        # This is a JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with LimitFlags and ProcessMemoryLimit.
+        limit_process_memory, extended_limit_class = 0x100, 9  # from winnt.h
+        limits = struct.pack("=16xI92xQ24x", limit_process_memory, 32 * MIB + size)
+        set_information = ctypes.windll.kernel32.SetInformationJobObject
+        if not set_information(_job_object(), extended_limit_class, limits, len(limits)):
             raise ctypes.WinError()
     else:
-        wanted, hard = _first_address_space() + size, resource.getrlimit(resource.RLIMIT_AS)[1]
+        _, hard = resource.getrlimit(resource.RLIMIT_AS)
+        wanted = _baseline_virtual_memory() + size
         soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
 @functools.cache
-def _first_address_space() -> int:
+def _baseline_virtual_memory() -> int:
+    """Return this process's virtual memory in bytes, as it was at the first call."""
     import psutil
 
     return int(psutil.Process().memory_info().vms)
@@ -261,7 +279,8 @@ def _first_address_space() -> int:
 if sys.platform == "win32":
 
     @functools.cache
-    def _own_job() -> Any:
+    def _job_object() -> Any:
+        """Put this process into a new Windows job object, through which limits are set."""
         kernel = ctypes.windll.kernel32
         job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
         if not kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1)):  # this process

@@ -1,4 +1,4 @@
-"""Reading sizes and numbers from arguments, and making text that is safe to show and to paste."""
+"""Parse and format sizes and numbers, and escape strings for terminals and command lines."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ from typing import Any
 from ggufkit.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-PAGE_SIZE = 4096  # This is the page of storage, and the default and least page of a paged table.
+PAGE_SIZE = 4096  # a drive's page in bytes, and the default and minimum page of a paged table
 MAX_PAGE_SIZE = MIB
 
 
@@ -31,18 +31,18 @@ def format_size(size: float) -> str:
 
 
 def size_at_least(size: int) -> str:
-    """Format a size the way that an option takes it, rounding up."""
-    unit, scale = next((p for p in (("GiB", GIB), ("MiB", MIB)) if size >= p[1]), ("KiB", KIB))
+    """Format a size as a command-line value such as `1.5GiB`, rounding up."""
+    unit, scale = ("GiB", GIB) if size >= GIB else ("MiB", MIB) if size >= MIB else ("KiB", KIB)
     return f"{ceil_div(10 * size, scale) / 10:g}{unit}"
 
 
 def printable(text: object, keep: str = "") -> str:
     """Escape control characters, other than those in `keep`, and bytes that were not UTF-8."""
-    words = str(text)
-    if words.isprintable():
-        return words
+    string = str(text)
+    if string.isprintable():
+        return string
     return "".join(
-        c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in words
+        c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in string
     )
 
 
@@ -60,7 +60,7 @@ def as_argument(path: str | os.PathLike[str]) -> str:
     return os.path.join(os.curdir, name) if name.startswith("-") else name
 
 
-# A caller of the Python API may give an argument in any form that the command line takes.
+# The functions below let the Python API accept arguments in the same forms as the command line.
 
 
 def as_tuple(items: Any) -> tuple[Any, ...]:
@@ -73,6 +73,7 @@ def as_size(size: int | str) -> int:
 
 
 def as_number(name: str, value: float | str, least: int) -> float:
+    """Convert the option `name` to a finite number of at least `least`, or raise UsageError."""
     with contextlib.suppress(ValueError):
         number = float(value) if isinstance(value, str) else value
         if least <= number < math.inf:
@@ -81,7 +82,7 @@ def as_number(name: str, value: float | str, least: int) -> float:
 
 
 def as_numbers(name: str, value: Any) -> tuple[float, ...]:
-    """Return one number or several as a tuple. In text they are separated by commas."""
+    """Convert a number, a list or a comma-separated string to a tuple of non-negative numbers."""
     items = value.split(",") if isinstance(value, str) else as_tuple(value)
     return tuple(as_number(name, item, least=0) for item in items)
 

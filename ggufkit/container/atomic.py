@@ -1,8 +1,9 @@
-"""Replacing a set of files so that no mix of old and new can load, and resuming after a crash.
+"""Replace a set of files atomically, and resume writing them after a crash.
 
-Files are written under hidden names. A journal beside them records the job's fingerprint and its
-last checkpoint; a lock file keeps a second run out. Committing moves the old main file aside,
-renames the companions, and renames the new main file last.
+Each target is first written to a hidden temporary file. A journal records the job's fingerprint and
+its last checkpoint, and a lock file keeps a second process out. A commit moves the old main file
+(the GGUF that llama.cpp is given) out of the way, renames the other files, and renames the new main
+file last. So llama.cpp can never load a mix of old and new files.
 """
 
 import contextlib
@@ -23,16 +24,17 @@ CHECKPOINT_SECONDS = 15.0
 
 
 def hidden_path(path: Path, suffix: str = "part") -> Path:
+    """Return the path of a hidden file next to `path`, by default its temporary file."""
     return path.with_name(f".{path.name}.ggufkit-{suffix}")
 
 
 def directory_entry(path: Path) -> Path:
-    """Resolve the folders of a path, but not a symlink at its end."""
+    """Make a path absolute and resolve its parent, but do not follow a symlink at its end."""
     return path.parent.resolve() / path.name
 
 
 def link_chain(path: Path) -> set[Path]:
-    """Return the directory entry of a path, and those of all symlinks and the file it leads to."""
+    """Return the absolute paths of `path`, of each symlink it goes through, and of the target."""
     chain, entry = set(), directory_entry(path)
     while entry not in chain:
         chain.add(entry)
@@ -42,7 +44,7 @@ def link_chain(path: Path) -> set[Path]:
 
 
 def check_targets(targets: Iterable[Path], inputs: Collection[Path], force: bool) -> None:
-    """Refuse targets that are inputs or folders, or that exist and may not be replaced."""
+    """Refuse an output path that is an input or a folder, or that exists without `force`."""
     protected = set().union(*map(link_chain, inputs))
     for target in targets:
         if not target.parent.is_dir():
@@ -56,13 +58,16 @@ def check_targets(targets: Iterable[Path], inputs: Collection[Path], force: bool
 
 
 def check_space(sizes: Mapping[Path, int]) -> None:
-    """Refuse unless each drive has room for the files about to be written to it."""
+    """Raise OutputError unless each drive has room for these files, given as {path: bytes}.
+
+    Space that an interrupted job's temporary files already occupy is not counted again.
+    """
     drives: dict[int, list[Path]] = {}
     for path in sizes:
         drives.setdefault(path.parent.stat().st_dev, []).append(path)
     for paths in drives.values():
-        begun = [hidden_path(path) for path in paths if hidden_path(path).exists()]
-        needed = sum(sizes[path] for path in paths) - sum(map(system.allocated_bytes, begun))
+        partial = filter(Path.exists, map(hidden_path, paths))
+        needed = sum(sizes[path] for path in paths) - sum(map(system.allocated_bytes, partial))
         if needed > (free := shutil.disk_usage(paths[0].parent).free):
             raise OutputError(
                 f"{paths[0].parent.resolve()} has {format_size(free)} free, and the output needs "
@@ -82,7 +87,10 @@ def require_room(folder: Path, size: int, purpose: str, remedy: str) -> None:
 
 
 def stamp_of(path: Path | str) -> str:
-    """Return a file's size and time, which writing changes and renaming or linking does not."""
+    """Return a file's size and mtime as a string, or "" if the file does not exist.
+
+    Writing changes the stamp, but renaming and linking do not.
+    """
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -91,7 +99,7 @@ def stamp_of(path: Path | str) -> str:
 
 
 def died_while_renaming(anchor: Path) -> bool:
-    """Tell whether a run that was aimed at `anchor` died while it renamed its files."""
+    """Tell whether the journal next to `anchor` shows a `Transaction` that died mid-commit."""
     return "renames" in _read_journal(anchor)
 
 
@@ -104,11 +112,12 @@ def _read_journal(anchor: Path) -> dict[str, Any]:
 
 
 class Transaction:
-    """Writes a set of files under a lock. `state` is the JSON that a run needs to resume.
+    """A context manager that writes a set of files all or nothing, with resumable checkpoints.
 
-    `anchor` is a name that every run aimed at this output shares, and `targets` are the files
-    that this one will write. Only their owner may read those that are also in `private`. The run
-    resumes an earlier one if that had the same `fingerprint`, and its files are still there.
+    The lock file and the journal are named after `anchor`, so every job for one output must pass
+    the same path. `targets` are the files to write; those also in `private` get mode 0600. If an
+    interrupted job had the same `fingerprint` and its temporary files still exist, it is resumed:
+    `state` is then the JSON that it passed to its last `checkpoint`.
     """
 
     def __init__(
@@ -119,48 +128,47 @@ class Transaction:
         private: Collection[Path] = (),
     ) -> None:
         self._anchor, self._fingerprint, self._private = anchor, fingerprint, private
-        self._temporaries = [hidden_path(target) for target in targets]
+        self._temporary_paths = [hidden_path(target) for target in targets]
         self._files: dict[Path, File] = {}
         self._saved_at = time.monotonic()
-        self.resumable = False  # whether a checkpoint exists, on which a later run would rely
-        self._pending: dict[str, Any] = {}
+        self._commit_record: dict[str, Any] = {}  # the renames and deletions, once a commit begins
+        self.resumable = False  # whether a checkpoint is on disk
         self.state: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         self._lock = self._take_lock()
         journal = _read_journal(self._anchor)
-        kept = [Path(name) for name in journal.get("begun", [])]
-        intact = all(map(os.path.lexists, kept))
-        if "renames" in journal:
-            intact = all(
-                stamp in (stamp_of(old), stamp_of(new)) for old, new, stamp in journal["renames"]
-            )
+        partial = [Path(name) for name in journal.get("begun", [])]
+        if renames := journal.get("renames"):  # Each file may have either of its two names.
+            intact = all(stamp in (stamp_of(old), stamp_of(new)) for old, new, stamp in renames)
+        else:
+            intact = all(map(os.path.lexists, partial))
         if journal.get("fingerprint") == self._fingerprint and intact:
             self.state, self.resumable = journal["state"], True
-            self._pending = {key: journal[key] for key in ("renames", "retired") if key in journal}
+            self._commit_record = {k: journal[k] for k in ("renames", "retired") if k in journal}
         else:
-            self._discard(path for path in kept if path.name.endswith(".ggufkit-part"))
+            self._discard(path for path in partial if path.name.endswith(".ggufkit-part"))
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, raised: type[BaseException] | None, *details: object) -> None:
         for file in self._files.values():
             file.close()
-        worth_resuming = kind is not None and issubclass(kind, OSError | KeyboardInterrupt)
+        worth_resuming = raised and issubclass(raised, OSError | KeyboardInterrupt)
         if not (self.resumable and worth_resuming):
-            self._discard([])
+            self._discard()
         with contextlib.suppress(OSError):
             self._lock.path.unlink()
         self._lock.close()
 
     @property
     def committing(self) -> bool:
-        """Whether an earlier run wrote everything, and only `finish` is left to do."""
-        return bool(self._pending)
+        """Whether the resumed job had begun to commit, so that only `finish` is left to call."""
+        return bool(self._commit_record)
 
     def start_again(self) -> None:
-        """Forget what an earlier run left."""
-        self._discard([])
-        self.state, self._pending, self.resumable = {}, {}, False
+        """Delete the checkpoint and the temporary files of the interrupted job."""
+        self._discard()
+        self.state, self._commit_record, self.resumable = {}, {}, False
 
     def mode_of(self, target: Path) -> int:
         """Return the permissions to create a target with, before the umask applies."""
@@ -170,7 +178,7 @@ class Transaction:
         """Return the temporary file that becomes `target` when the transaction commits."""
         if target not in self._files:
             self.close_oldest(leaving=OPEN_FILES - 1)
-            with contextlib.suppress(FileExistsError):  # A resumed run finds the file there.
+            with contextlib.suppress(FileExistsError):  # It exists if the job was resumed.
                 hidden_path(target).touch(self.mode_of(target), exist_ok=False)
             self._files[target] = File(hidden_path(target), writable=True)
         return self._files[target]
@@ -186,15 +194,15 @@ class Transaction:
         return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
 
     def checkpoint(self, state: dict[str, Any]) -> None:
-        """Make everything written so far durable, and then `state`."""
+        """Sync the open files to disk, and then atomically save `state` in the journal."""
         self.state = state
         for file in self._files.values():
             file.sync()
-        begun = [str(directory_entry(path)) for path in self._temporaries if os.path.lexists(path)]
+        begun = [str(directory_entry(p)) for p in self._temporary_paths if os.path.lexists(p)]
         journal = {"fingerprint": self._fingerprint, "state": self.state, "begun": begun}
         with File(hidden_path(self._anchor, "journal-part"), writable=True) as file:
             file.resize(0)
-            file.write(json.dumps(journal | self._pending).encode(), 0)
+            file.write(json.dumps(journal | self._commit_record).encode(), 0)
             file.sync()
         os.replace(file.path, hidden_path(self._anchor, "journal"))
         system.sync_folder(self._anchor.parent)
@@ -203,12 +211,15 @@ class Transaction:
     def commit(
         self, state: dict[str, Any], names: Mapping[Path, Path], retired: Iterable[Path]
     ) -> None:
-        """Give each target its final name, the first one last, and delete `retired` files."""
+        """Rename the temporary files into place, and delete the `retired` files.
+
+        `names` maps each target to its final path. Its first entry must be the main file.
+        """
         renames = [
             (hidden_path(directory_entry(target)), directory_entry(name))
             for target, name in names.items()
         ]
-        self._pending = {
+        self._commit_record = {
             "renames": [[str(old), str(new), stamp_of(old)] for old, new in renames],
             "retired": [str(directory_entry(path)) for path in retired],
         }
@@ -219,20 +230,21 @@ class Transaction:
         """Do the renames and deletions of a commit. It is safe to repeat after a crash."""
         for file in self._files.values():
             file.close()
-        main, *companions = [(Path(old), Path(new)) for old, new, _ in self._pending["renames"]]
-        aside = hidden_path(main[1], "old")
-        if os.path.lexists(main[0]):
-            if companions and os.path.lexists(main[1]):
-                os.replace(main[1], aside)
-                system.sync_folder(aside.parent)
-            for batch in (companions, [main]):
+        renames = [(Path(old), Path(new)) for old, new, _ in self._commit_record["renames"]]
+        (main_temporary, main_path), *companions = renames
+        old_main = hidden_path(main_path, "old")
+        if os.path.lexists(main_temporary):  # It is renamed last, so otherwise all are done.
+            if companions and os.path.lexists(main_path):
+                os.replace(main_path, old_main)
+                system.sync_folder(old_main.parent)
+            for batch in (companions, renames[:1]):
                 for old, new in batch:
                     if os.path.lexists(old):
                         os.replace(old, new)
                 for folder in {new.parent for _, new in batch}:
                     system.sync_folder(folder)
-        for path in (aside, *map(Path, self._pending["retired"])):
-            path.unlink(missing_ok=True)
+        for path in (old_main, *self._commit_record["retired"]):
+            Path(path).unlink(missing_ok=True)
 
     def _take_lock(self) -> File:
         while True:
@@ -243,14 +255,15 @@ class Transaction:
                     f"another ggufkit is writing {self._anchor}",
                     "Wait for it, or choose another -o",
                 )
-            with contextlib.suppress(FileNotFoundError):  # its last holder has just deleted it
+            # The previous holder may have deleted the file since it was opened here. If so, retry.
+            with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(lock.fd), lock.path.stat()):
                     return lock
             lock.close()
 
-    def _discard(self, others: Iterable[Path]) -> None:
+    def _discard(self, others: Iterable[Path] = ()) -> None:
         journals = [hidden_path(self._anchor, name) for name in ("journal", "journal-part")]
-        for path in (*journals, *self._temporaries, *others):
+        for path in (*journals, *self._temporary_paths, *others):
             path.unlink(missing_ok=True)
 
 
@@ -263,7 +276,7 @@ def write_file(
 ) -> None:
     """Write one small file, such as a profile or a report, all or nothing."""
     check_targets([path], inputs, force)
-    fingerprint = os.urandom(8).hex()  # No later run resumes this one.
+    fingerprint = os.urandom(8).hex()  # Being random, it is never resumed.
     with Transaction(path, [path], fingerprint, [path] if private else []) as transaction:
         file, offset = transaction.open(path), 0
         for chunk in chunks:

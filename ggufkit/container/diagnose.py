@@ -1,4 +1,4 @@
-"""Errors for paths that do not lead to a GGUF model, which say what was found and what to do."""
+"""Explain why a path is not a usable GGUF file, and hide the secrets in URLs for messages."""
 
 import glob
 import os
@@ -9,15 +9,13 @@ from pathlib import Path
 from ggufkit.errors import GgufkitError, ModelError, UsageError
 from ggufkit.units import as_argument, format_size
 
-_PIECE = re.compile(r"(.+)\.part\d+of\d+")
-_SCHEME = "(hf|(?i:https?)):"
-_HUB_HOST = r"(www\.)?(huggingface|hf)\.co/"
-# The second form is a password with a /, ? or # in it, which shows by not being a port.
+# This matches USER:PASSWORD@ in a URL. The second alternative is for a password that contains
+# /, ? or #. It would pass for HOST:PORT/PATH, except that no port number follows the colon.
 _CREDENTIALS = re.compile(r"(?<=://)([^/?#]*|[^/?#:\[]*:(?!\d*([/?#]|$)).*)@")
-_SWITCHES = re.compile(r"([\w-]+=(true|false|0|1)(&|$))*")  # such as download=true
+_HARMLESS_QUERY = re.compile(r"([\w-]+=(true|false|0|1)(&|$))*")  # such as download=true
 MASK = "***"
-_LEGACY_MAGICS = (b"tjgg", b"fmgg", b"lmgg", b"algg")
-_CONVERT = "Convert the original with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
+_LEGACY_MAGICS = (b"tjgg", b"fmgg", b"lmgg", b"algg")  # GGJT, GGMF, GGML and GGLA, little-endian
+_CONVERT_REMEDY = "Convert the original with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
 
 
 class PlaceholderError(ModelError):
@@ -25,24 +23,27 @@ class PlaceholderError(ModelError):
 
 
 def is_address(name: object) -> bool:
-    """Tell whether a name is a URL. One on Hugging Face may lack its scheme, if it is no file."""
+    """Tell whether `name` is an http(s):// or hf:// URL, rather than a local path.
+
+    `huggingface.co/...` without a scheme counts too, unless a local file has that name.
+    """
     if not isinstance(name, str):
         return False
-    is_on_hub = re.match(_HUB_HOST, name) and not os.path.lexists(name)
-    return bool(is_on_hub or re.match(rf"{_SCHEME}//", name))
+    is_on_hub = re.match(r"(www\.)?(huggingface|hf)\.co/", name) and not os.path.lexists(name)
+    return bool(is_on_hub or re.match(r"(hf|(?i:https?))://", name))
 
 
 def mask_secrets(address: str) -> str:
-    """Hide an address's user, password and query, which may be secrets, and drop its fragment."""
+    """Replace a URL's user, password and query with ***, and drop its fragment."""
     address = _CREDENTIALS.sub(f"{MASK}@", address, count=1).partition("#")[0]
     place, _, query = address.partition("?")
-    return address if _SWITCHES.fullmatch(query) else f"{place}?{MASK}"
+    return address if _HARMLESS_QUERY.fullmatch(query) else f"{place}?{MASK}"
 
 
 def require_gguf(path: Path | str, start: bytes) -> None:
-    """Raise unless `start`, the file's first bytes, opens a GGUF file that we can read."""
-    if _PIECE.fullmatch(Path(path).name):
-        raise _unjoined_error(path if isinstance(path, Path) else Path(Path(path).name))
+    """Raise ModelError unless `start`, a file's first bytes, is little-endian GGUF v2 or v3."""
+    if re.fullmatch(r".+\.part\d+of\d+", name := Path(path).name):
+        raise _unjoined_error(path if isinstance(path, Path) else Path(name))  # A str is a URL.
     if not start.startswith(b"GGUF"):
         raise _not_gguf_error(path, start)
     version = int.from_bytes(start[4:8], "little")
@@ -51,11 +52,14 @@ def require_gguf(path: Path | str, start: bytes) -> None:
     if int.from_bytes(start[4:8], "big") in (1, 2, 3):
         cause, remedy = "is a big-endian GGUF file", "Download the little-endian one"
     else:
-        cause, remedy = f"is GGUF version {version}, and only 2 and 3 are supported", _CONVERT
+        cause = f"is GGUF version {version}, and only 2 and 3 are supported"
+        remedy = _CONVERT_REMEDY
     raise ModelError("file.version", f"{path} {cause}", remedy)
 
 
 def _not_gguf_error(path: Path | str, start: bytes) -> ModelError:
+    """Return an error that says what the file is instead, judging by its first bytes."""
+
     def error(what: str, remedy: str, kind: type[ModelError] = ModelError) -> ModelError:
         return kind("file.not-gguf", f"{path} {what}", remedy)
 
@@ -73,13 +77,14 @@ def _not_gguf_error(path: Path | str, start: bytes) -> ModelError:
         remedy = "Download it by its /resolve/ link, not /blob/"
         return error("is a web page, not the model", remedy)
     if start[:4] in _LEGACY_MAGICS:
-        return error("is in the old GGML/GGJT format", _CONVERT)
+        return error("is in the old GGML/GGJT format", _CONVERT_REMEDY)
     if start[8:10] == b'{"':
-        return error("is a safetensors file", _CONVERT)
+        return error("is a safetensors file", _CONVERT_REMEDY)
     return error("is not a GGUF file", "Name the model's .gguf file, or its folder")
 
 
 def _unjoined_error(piece: Path) -> ModelError:
+    """Return the error for NAME.gguf.part1of2 and the like, which must be joined with cat."""
     whole = shlex.quote(as_argument(piece.with_suffix("")))
     return ModelError(
         "file.unjoined",
@@ -90,7 +95,7 @@ def _unjoined_error(piece: Path) -> ModelError:
 
 def missing_error(path: Path) -> GgufkitError:
     """Return the error for a model's path that does not exist, with a guess at what was meant."""
-    # A path has lost one of the two slashes that followed the scheme.
+    # `Path` turns the // of a URL into /, so put the second slash back.
     typed = re.sub(r"^(\w\w+):/", r"\1://", path.as_posix())
     if is_address(typed):
         address = shlex.quote(mask_secrets(typed))
@@ -105,27 +110,9 @@ def missing_error(path: Path) -> GgufkitError:
         )
     if pieces := sorted(path.parent.glob(f"{glob.escape(path.name)}.part*of*")):
         return _unjoined_error(pieces[0])
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+:\w+", typed):
-        return UsageError(
-            f"{path} does not exist", f"For a repository on the hub, write hf://{typed}"
-        )
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+:\w+", typed):  # llama.cpp's ORG/REPO:QUANT
+        remedy = f"For a repository on the hub, write hf://{typed}"
+        return UsageError(f"{path} does not exist", remedy)
     if path.is_symlink():
         return UsageError(f"{path} links to {path.readlink()}, which is gone", "Download it again")
     return UsageError(f"{path} does not exist", "Name a GGUF file or the folder that holds it")
-
-
-def joined_shards_error(path: Path) -> ModelError:
-    return ModelError(
-        "file.joined",
-        f"{path} is several shards joined with cat, but each shard is a GGUF file of its own",
-        "Keep the original shards and name the first, or join them with `ggufkit merge`",
-    )
-
-
-def truncated_error(path: Path, actual: int, expected: int | None) -> ModelError:
-    wanted = "it ends inside its header" if expected is None else f"it should have {expected:,}"
-    return ModelError(
-        "file.truncated",
-        f"{path} is cut off: it has {actual:,} bytes, and {wanted}",
-        "Finish or repeat the download",
-    )

@@ -1,4 +1,4 @@
-"""Reading and writing files at offsets, and taking their digests on the way.
+"""Read and write files at given offsets, and compute the BLAKE3 digests of inputs while reading.
 
 Each read or write either completes or raises an error that names the file.
 """
@@ -21,14 +21,14 @@ from ggufkit.errors import ModelError
 from ggufkit.units import MIB
 
 CHUNK = 4 * MIB  # large enough for a hard disk, small enough for the allocator to reuse
-OPEN_FILES = 32  # of a kind at once; a model may have more shards than a process may open
+OPEN_FILES = 32  # per cache of open files; a model may have more shards than a process may open
 Buffer = Any  # bytes, a bytearray, or a contiguous array
 F = TypeVar("F", bound="File")
 
 
 def as_bytes(data: Buffer) -> memoryview:
     view = memoryview(data)
-    return view.cast("B") if view.nbytes else memoryview(b"")
+    return view.cast("B") if view.nbytes else memoryview(b"")  # `cast` rejects empty arrays.
 
 
 class File:
@@ -59,11 +59,8 @@ class File:
         while view:
             done = self._call(system.read_at, view, offset)
             if not done:
-                raise ModelError(
-                    "file.truncated",
-                    f"{self.path} ends at byte {offset:,}, too early",
-                    "Was it changed meanwhile?",
-                )
+                cause = f"{self.path} ends at byte {offset:,}, too early"
+                raise ModelError("file.truncated", cause, "Was it changed meanwhile?")
             view, offset = view[done:], offset + done
 
     def read(self, offset: int, size: int) -> bytearray:
@@ -81,7 +78,7 @@ class File:
         while view:
             done = self._call(system.write_at, view, offset)
             view, offset = view[done:], offset + done
-        if size >= MIB:  # start the disk now, rather than at the next sync
+        if size >= MIB:  # Start the writeback now, rather than at the next sync.
             system.advise(self.fd, "DONTNEED", start, size)
 
     def resize(self, size: int) -> None:
@@ -99,7 +96,7 @@ class File:
 
 
 class _Digest:
-    """The running digest of a file's first `size` bytes."""
+    """The BLAKE3 digest of a file's first `size` bytes, which is extended as the file is read."""
 
     def __init__(self) -> None:
         self._hasher, self.size, self._lock = blake3(), 0, threading.Lock()
@@ -110,12 +107,15 @@ class _Digest:
             self.size += len(data)
 
     def so_far(self) -> tuple[int, str]:
-        with self._lock:  # a checkpoint asks while another thread reads ahead
+        with self._lock:  # A checkpoint may call this while a prefetching thread calls `add`.
             return self.size, self._hasher.hexdigest()
 
 
 class DigestedFile(File):
-    """An input whose BLAKE3 digest is taken along the way. Read it from one thread at a time."""
+    """An input file that is hashed as it is read, to save a second pass over it.
+
+    Reads may come in any order, but only from one thread at a time.
+    """
 
     def __init__(self, path: Path, digest: _Digest | None = None) -> None:
         super().__init__(path)
@@ -125,10 +125,13 @@ class DigestedFile(File):
     def read_into(self, buffer: Buffer, offset: int) -> None:
         self._catch_up(offset)
         super().read_into(buffer, offset)
-        self._digest.add(as_bytes(buffer)[self._digest.size - offset :])
+        self._digest.add(as_bytes(buffer)[self._digest.size - offset :])  # only the new bytes
 
     def digest(self, size: int | None = None) -> str:
-        """Return the digest of the file, or of its first `size` bytes if no more were read yet."""
+        """Return the whole file's digest, or that of its first `size` bytes.
+
+        A `size` has its effect only if no byte beyond it has been read yet.
+        """
         self._catch_up(self.size if size is None else size)
         return self._digest.so_far()[1]
 
@@ -143,9 +146,9 @@ _closing: ContextVar[contextlib.ExitStack] = ContextVar("closing")
 
 @contextlib.contextmanager
 def closing_files() -> Iterator[None]:
-    """On leaving this context, close every `OpenFiles` that was made within it.
+    """On leaving this context, close every `OpenFiles` cache that was created within it.
 
-    As a decorator, it keeps an operation from leaving open files to the garbage collector.
+    Use it as a decorator, so that a function does not leave open files to the garbage collector.
     """
     with contextlib.ExitStack() as stack:
         stack.callback(_closing.reset, _closing.set(stack))
@@ -153,19 +156,19 @@ def closing_files() -> Iterator[None]:
 
 
 class OpenFiles(Generic[F]):
-    """Opens files by path, and keeps the most recently used ones open until `close`.
+    """An LRU cache of open files: call it with a path to get the `File`.
 
-    An older file stays open only while a reader holds it. After `close`, files are opened anew.
+    An evicted file is closed once nothing refers to it. The cache can be used again after `close`.
     """
 
     def __init__(self, open_file: Callable[[Path], F]) -> None:
         opened: weakref.WeakSet[F] = weakref.WeakSet()
 
-        def open_and_note(path: Path) -> F:
+        def open_and_track(path: Path) -> F:
             opened.add(file := open_file(path))
             return file
 
-        self._opened, self._open = opened, functools.lru_cache(OPEN_FILES)(open_and_note)
+        self._opened, self._open = opened, functools.lru_cache(OPEN_FILES)(open_and_track)
         if stack := _closing.get(None):
             stack.enter_context(self)
 
@@ -185,9 +188,10 @@ class OpenFiles(Generic[F]):
 
 
 class InputFiles(OpenFiles[DigestedFile]):
-    """Opens inputs so that all reads of one count towards one digest."""
+    """An LRU cache of `DigestedFile`s, whose digests survive when a file is closed and reopened."""
 
     def __init__(self) -> None:
+        # The lambda must not capture `self`: that cycle would delay the closing of files.
         digests: dict[Path, _Digest] = defaultdict(_Digest)
         self._digests = digests
         super().__init__(lambda path: DigestedFile(path, digests[path]))
@@ -198,6 +202,7 @@ class InputFiles(OpenFiles[DigestedFile]):
 
 
 def digest_of(path: Path, advance: Callable[[int], object] = lambda size: None) -> str:
+    """Return a file's BLAKE3 digest in hex, calling `advance` with the size of each chunk read."""
     with DigestedFile(path) as file:
         for chunk in file.chunks(0, file.size):
             advance(len(chunk))
@@ -208,11 +213,11 @@ Opener = Callable[[Path], File]
 
 
 def plain_opener() -> OpenFiles[File]:
-    """Return an opener of files that takes no digests."""
+    """Return an LRU cache of open files that, unlike `InputFiles`, computes no digests."""
     return OpenFiles(File)
 
 
 def is_bare_name(name: object) -> bool:
-    """Tell whether a name read from a file stays inside the folder that it is joined to."""
+    """Tell whether an untrusted name is a plain file name, which cannot escape from its folder."""
     marks = "/\0\\:" if os.name == "nt" else "/\0"
     return isinstance(name, str) and name not in ("", ".", "..") and set(name).isdisjoint(marks)

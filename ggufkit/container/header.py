@@ -1,8 +1,8 @@
-"""Reading and writing the header of one GGUF file. Tensor data is never touched.
+"""Parse, check and encode the header of one GGUF file. Tensor data is never touched.
 
-"GGUF" | u32 version | u64 tensors | u64 keys
-for each key:     string name | u32 kind | value
-for each tensor:  string name | u32 dims | u64 extent[dims] | u32 type | u64 offset
+"GGUF" | u32 version | u64 tensor count | u64 key count
+for each key:     string name | u32 value type | value
+for each tensor:  string name | u32 dims | u64 shape[dims] | u32 ggml type | u64 offset
 zeros up to the alignment | each tensor's data, padded to the alignment
 """
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ggufkit.container import diagnose
+from ggufkit.container.diagnose import require_gguf
 from ggufkit.container.metadata import (
     STRUCT_CODES,
     Keys,
@@ -38,13 +38,13 @@ MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 17
 MAX_STRINGS = 1 << 23  # in all arrays together
 MAX_ALIGNMENT = 16 * MIB
-MAX_NAME_BYTES, MAX_DIMS = 63, 4  # in llama.cpp. Diffusion models exceed both
-_MAX_FOREIGN_NAME_BYTES, _MAX_FOREIGN_DIMS = 1024, 8
+MAX_NAME_BYTES, MAX_DIMS = 1024, 8  # above llama.cpp's limits, which diffusion models exceed
+_LLAMA_CPP_NAME_BYTES, _LLAMA_CPP_DIMS = 63, 4
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 
 
 class TensorShape(Protocol):
-    """What a header says of a tensor, apart from where it lies."""
+    """A tensor's name, shape, type and size in bytes, whether or not it is in a file yet."""
 
     @property
     def name(self) -> str: ...
@@ -58,7 +58,7 @@ class TensorShape(Protocol):
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor that is not in any file yet."""
+    """The name, shape and type of a tensor that has not been written yet."""
 
     name: str
     shape: tuple[int, ...]
@@ -76,7 +76,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     type: TensorType
-    nbytes: int  # for a fork's type, the distance to the next tensor
+    nbytes: int  # for a type that only a fork of llama.cpp has, the distance to the next tensor
     path: Path
     offset: int  # from the start of the file
 
@@ -103,7 +103,7 @@ class Header:
     version: int
     metadata: Metadata
     tensors: tuple[Tensor, ...]
-    size: int  # of the header, without padding
+    size: int  # of the header in bytes, without padding
     file_size: int
 
     @property
@@ -112,7 +112,7 @@ class Header:
 
     @property
     def end(self) -> int:
-        """Where the last tensor and its padding end. llama.cpp ignores what follows."""
+        """The offset at which the last tensor's padding ends. llama.cpp ignores any later bytes."""
         last = self.tensors[-1].end if self.tensors else self.size
         return round_up(last, alignment_of(self.metadata))
 
@@ -136,7 +136,7 @@ def encode_header(metadata: Metadata, tensors: Sequence[TensorShape], version: i
 
 
 class MoreNeededError(Exception):
-    """The header goes on beyond the bytes that were given."""
+    """The header is longer than the bytes given to `parse_header`, so more must be fetched."""
 
 
 def parse_header(path: Path, start: bytes, file_size: int) -> Header:
@@ -145,33 +145,38 @@ def parse_header(path: Path, start: bytes, file_size: int) -> Header:
 
 
 def read_header(path: Path, as_finished: Path | None = None) -> Header:
-    """Parse a header and check it against the rules that every reader enforces.
+    """Read a GGUF file's header, and raise ModelError if it is malformed or the file is cut off.
 
-    For an unfinished download, `as_finished` is its final path. The data may then be cut off, and
-    the header describes the file as it will be.
+    For an unfinished download, pass its final path as `as_finished`. Missing tensor data is then
+    allowed, and the result has the path and size of the complete file.
     """
     with open(path, "rb") as file:
         file_size = os.fstat(file.fileno()).st_size
-        diagnose.require_gguf(path, file.read(512))
+        require_gguf(path, file.read(512))
         length = min(file_size, MAX_HEADER_BYTES)
         with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as data:
-            header = _HeaderParser(
-                as_finished or path, data, file_size, whole=not as_finished
-            ).parse()
+            parser = _HeaderParser(as_finished or path, data, file_size)
+            header = parser.parse(allow_missing_data=bool(as_finished))
+        # Look for a second GGUF header. A file with no tensors may have no padding before it.
         file.seek(min(header.end, file_size))
         after_padding = file.read(4)
         file.seek(header.size)
         if after_padding == MAGIC or (not header.tensors and file.read(4) == MAGIC):
-            raise diagnose.joined_shards_error(path)
+            raise ModelError(
+                "file.joined",
+                f"{path} is several shards joined with cat, but each shard is a GGUF file of its "
+                "own",
+                "Keep the original shards and name the first, or join them with `ggufkit merge`",
+            )
     return header
 
 
 def require_llama_cpps_limits(tensor: Tensor) -> None:
     """Refuse a tensor whose name is too long, or that has too many dimensions, for llama.cpp."""
-    if _utf8_length(tensor.name) > MAX_NAME_BYTES:
-        rule, cause = "tensor.name", f"has a name of over {MAX_NAME_BYTES} bytes"
-    elif len(tensor.shape) > MAX_DIMS:
-        rule, cause = "tensor.shape", f"has {len(tensor.shape)} dimensions, over {MAX_DIMS}"
+    if _utf8_length(tensor.name) > _LLAMA_CPP_NAME_BYTES:
+        rule, cause = "tensor.name", f"has a name of over {_LLAMA_CPP_NAME_BYTES} bytes"
+    elif len(tensor.shape) > _LLAMA_CPP_DIMS:
+        rule, cause = "tensor.shape", f"has {len(tensor.shape)} dimensions, over {_LLAMA_CPP_DIMS}"
     else:
         return
     raise ModelError(
@@ -185,57 +190,58 @@ def _utf8_length(name: str) -> int:
     return len(name.encode(errors="surrogateescape"))
 
 
-_Entry = tuple[str, tuple[int, ...], TensorType, int]  # name, shape, type, offset in the data
+_TensorInfo = tuple[str, tuple[int, ...], TensorType, int]  # name, shape, type, offset in the data
 
 
 class _HeaderParser:
-    """Reads a header front to back. Every count is held to a limit before it is used."""
+    """Parses a header front to back, checking every count against a limit before it is used."""
 
-    def __init__(
-        self, path: Path, data: mmap.mmap | bytes, file_size: int, whole: bool = True
-    ) -> None:
-        self.path, self.data, self.file_size, self.whole = path, data, file_size, whole
-        self.at = len(MAGIC)
-        self.strings = 0
+    def __init__(self, path: Path, data: mmap.mmap | bytes, file_size: int) -> None:
+        self.path, self.data, self.file_size = path, data, file_size
+        self.position = len(MAGIC)
+        self.strings_seen = 0
 
-    def parse(self) -> Header:
+    def parse(self, allow_missing_data: bool = False) -> Header:
         version = self.number(_U32)
-        n_tensors = self.require_at_most(self.number(_U64), MAX_TENSORS, "tensors")
+        n_tensors = self.at_most(self.number(_U64), MAX_TENSORS, "tensors")
         metadata: dict[str, Value] = {}
-        for _ in range(self.require_at_most(self.number(_U64), MAX_KEYS, "keys")):
+        for _ in range(self.at_most(self.number(_U64), MAX_KEYS, "keys")):
             key = self.string()
             if not key or key in metadata:
-                raise self.damage_error("key.name", f"the key {key!r} is empty or occurs twice")
+                raise self.damaged("key.name", f"the key {key!r} is empty or occurs twice")
             metadata[key] = self.value(key)
-        entries = [self.entry() for _ in range(n_tensors)]
-        tensors = self.locate(entries, alignment := self.alignment(metadata))
+        infos = [self.tensor_info() for _ in range(n_tensors)]
+        alignment = self.alignment(metadata)
+        tensors = self.place_tensors(infos, alignment)
         size = self.file_size
         if tensors and tensors[-1].end > size:
-            if self.whole:
-                raise diagnose.truncated_error(self.path, size, tensors[-1].end)
+            if not allow_missing_data:
+                raise self.truncated(f"it should have {tensors[-1].end:,}")
             size = round_up(tensors[-1].end, alignment)
-        self.require_at_most(size, MAX_FILE_BYTES, "bytes")
-        return Header(self.path, version, metadata, tensors, self.at, size)
+        self.at_most(size, MAX_FILE_BYTES, "bytes")
+        return Header(self.path, version, metadata, tensors, self.position, size)
 
-    def damage_error(self, rule: str, cause: str) -> ModelError:
+    def damaged(self, rule: str, cause: str) -> ModelError:
         return ModelError(rule, f"{self.path} is damaged: {cause}", "Download or convert it again")
 
-    def require_at_most(self, count: int, limit: int, what: str) -> int:
+    def truncated(self, detail: str) -> ModelError:
+        cause = f"{self.path} is cut off: it has {self.file_size:,} bytes, and {detail}"
+        return ModelError("file.truncated", cause, "Finish or repeat the download")
+
+    def at_most(self, count: int, limit: int, what: str) -> int:
         if count > limit:
-            raise self.damage_error(
-                "file.limit", f"it claims {count:,} {what}; the limit is {limit:,}"
-            )
+            raise self.damaged("file.limit", f"it claims {count:,} {what}; the limit is {limit:,}")
         return count
 
     def skip(self, size: int) -> int:
-        """Step over `size` bytes, and return where they start."""
-        start, self.at = self.at, self.at + size
-        if self.at > MAX_HEADER_BYTES:
+        """Advance by `size` bytes, checking the bounds, and return the previous position."""
+        start, self.position = self.position, self.position + size
+        if self.position > MAX_HEADER_BYTES:
             limit = format_size(MAX_HEADER_BYTES)
-            raise self.damage_error("file.limit", f"its header runs past the limit of {limit}")
-        if self.at > self.file_size:
-            raise diagnose.truncated_error(self.path, self.file_size, None)
-        if self.at > len(self.data):
+            raise self.damaged("file.limit", f"its header runs past the limit of {limit}")
+        if self.position > self.file_size:
+            raise self.truncated("it ends inside its header")
+        if self.position > len(self.data):
             raise MoreNeededError
         return start
 
@@ -244,89 +250,82 @@ class _HeaderParser:
 
     def string(self) -> str:
         start = self.skip(self.number(_U64))
-        return to_text(self.data[start : self.at])
+        return to_text(self.data[start : self.position])
 
     def kind(self, key: str) -> Kind:
-        number = self.number(_U32)
-        if number > max(Kind):
-            raise self.damage_error(
-                "key.type", f"the key {key!r} has the unknown value type {number}"
-            )
+        if (number := self.number(_U32)) > max(Kind):
+            raise self.damaged("key.type", f"the key {key!r} has the unknown value type {number}")
         return Kind(number)
 
     def value(self, key: str) -> Value:
         kind = item_kind = self.kind(key)
-        start, count = self.at, 1
+        start, count = self.position, 1
         if kind is Kind.ARRAY:
             item_kind, count = self.kind(key), self.number(_U64)
         if item_kind is Kind.ARRAY:
-            raise self.damage_error("key.type", f"the key {key!r} is an array of arrays")
+            raise self.damaged("key.type", f"the key {key!r} is an array of arrays")
         if item_kind is Kind.STRING:
             self.skip_strings(count)
         else:
             self.skip(count * struct.calcsize(f"<{STRUCT_CODES[item_kind]}"))
-        return Value(kind, self.data[start : self.at])
+        return Value(kind, self.data[start : self.position])
 
     def skip_strings(self, count: int) -> None:
-        self.strings = self.require_at_most(self.strings + count, MAX_STRINGS, "strings")
-        at, data, length = self.at, self.data, _U64.unpack_from
+        self.strings_seen = self.at_most(self.strings_seen + count, MAX_STRINGS, "strings")
+        # This is the one hot loop of opening a model, so bounds are checked only at its end.
+        end, data, read_length = self.position, self.data, _U64.unpack_from
         try:
-            for _ in range(count):  # the one hot loop of opening a model
-                at += 8 + length(data, at)[0]
+            for _ in range(count):
+                end += 8 + read_length(data, end)[0]
         except (struct.error, OverflowError):
-            at += 8
-        self.skip(at - self.at)
+            end += 8  # A length field is out of bounds. Include it, so that `skip` raises.
+        self.skip(end - self.position)
 
     def alignment(self, metadata: Metadata) -> int:
         if ALIGNMENT_KEY in metadata and metadata[ALIGNMENT_KEY].kind is not Kind.U32:
-            raise self.damage_error("file.alignment", f"{ALIGNMENT_KEY} is not a u32")
+            raise self.damaged("file.alignment", f"{ALIGNMENT_KEY} is not a u32")
         alignment = alignment_of(metadata)
         if alignment.bit_count() != 1:
-            raise self.damage_error(
-                "file.alignment", f"its alignment {alignment} is no power of two"
-            )
-        return self.require_at_most(alignment, MAX_ALIGNMENT, "bytes of alignment")
+            raise self.damaged("file.alignment", f"its alignment {alignment} is no power of two")
+        return self.at_most(alignment, MAX_ALIGNMENT, "bytes of alignment")
 
-    def entry(self) -> _Entry:
+    def tensor_info(self) -> _TensorInfo:
         name = self.string()
-        if _utf8_length(name) > _MAX_FOREIGN_NAME_BYTES:
-            raise self.damage_error(
-                "tensor.name", f"the name {name[:80]!r} has {_utf8_length(name):,} bytes"
-            )
-        dims = self.number(_U32)
-        if dims > _MAX_FOREIGN_DIMS:
-            raise self.damage_error("tensor.shape", f"{name} has {dims:,} dimensions")
+        if (length := _utf8_length(name)) > MAX_NAME_BYTES:
+            raise self.damaged("tensor.name", f"the name {name[:80]!r} has {length:,} bytes")
+        if (dims := self.number(_U32)) > MAX_DIMS:
+            raise self.damaged("tensor.shape", f"{name} has {dims:,} dimensions")
         shape = tuple(self.number(_U64) for _ in range(dims))
         if math.prod(max(extent, 1) for extent in shape) >= 1 << 63:
-            raise self.damage_error("tensor.shape", f"{name} has an impossible shape")
+            raise self.damaged("tensor.shape", f"{name} has an impossible shape")
         tensor_type = type_by_id(self.number(_U32))
         if tensor_type.known and not tensor_type.fits(shape[0] if shape else 1):
             cause = f"the rows of {name} are not whole blocks of {tensor_type.name}"
-            raise self.damage_error("tensor.shape", cause)
+            raise self.damaged("tensor.shape", cause)
         return name, shape, tensor_type, self.number(_U64)
 
-    def locate(self, entries: list[_Entry], alignment: int) -> tuple[Tensor, ...]:
-        """Place the tensors in the file, checking that each follows the last one's padding."""
-        data_start = round_up(self.at, alignment)
-        if entries and entries[0][3] != 0:
-            raise self.damage_error("tensor.offset", f"there is a gap before {entries[0][0]}")
+    def place_tensors(self, infos: list[_TensorInfo], alignment: int) -> tuple[Tensor, ...]:
+        """Give the tensors their file offsets, checking that there are no gaps or overlaps."""
+        data_start = round_up(self.position, alignment)
+        offsets = [offset for *_, offset in infos] + [self.file_size - data_start]
+        if infos and offsets[0] != 0:
+            raise self.damaged("tensor.offset", f"there is a gap before {infos[0][0]}")
         tensors: dict[str, Tensor] = {}
-        for i, (name, shape, tensor_type, offset) in enumerate(entries):
+        for i, (name, shape, tensor_type, offset) in enumerate(infos):
             if name in tensors:
-                raise self.damage_error("tensor.name", f"the tensor {name} occurs twice")
-            last = i == len(entries) - 1
-            room = (self.file_size - data_start if last else entries[i + 1][3]) - offset
+                raise self.damaged("tensor.name", f"the tensor {name} occurs twice")
+            room = offsets[i + 1] - offset
             nbytes = tensor_type.nbytes(shape) if tensor_type.known else max(room, 0)
-            if not last and room != round_up(nbytes, alignment):
-                raise self.offset_error(name, tensor_type, nbytes, room)
+            if i < len(infos) - 1 and room != round_up(nbytes, alignment):
+                raise self.offset_error(name, tensor_type.name, nbytes, room)
             tensors[name] = Tensor(name, shape, tensor_type, nbytes, self.path, data_start + offset)
         return tuple(tensors.values())
 
-    def offset_error(self, name: str, kind: TensorType, nbytes: int, room: int) -> ModelError:
+    def offset_error(self, name: str, type_name: str, nbytes: int, room: int) -> ModelError:
         if room < 0:
             cause = f"{name} is not followed by the next tensor in the list"
         else:
             effect = "overlaps the next tensor" if room < nbytes else "leaves a gap"
-            cause = f"{name} takes {nbytes:,} bytes as {kind.name} but has {room:,}, and {effect}"
+            cause = f"{name} takes {nbytes:,} bytes as {type_name} but has {room:,}, and {effect}"
         remedy = "This may be a fork's file: use that fork's tools, or a stock release"
         return ModelError("tensor.offset", f"{self.path}: {cause}", remedy)

@@ -1,6 +1,6 @@
-"""Metadata values, and typed access to them by key.
+"""GGUF metadata values, and typed access to them by key.
 
-A value stays as the file's bytes until it is asked for, so copying it changes nothing.
+A value is kept as the file's raw bytes and decoded on demand, so a copy is always byte-exact.
 """
 
 import enum
@@ -31,10 +31,10 @@ class Kind(enum.IntEnum):
     F64 = 12
 
 
-STRUCT_CODES = dict(zip(Kind, "BbHhIif?  Qqd", strict=True))
-del STRUCT_CODES[Kind.STRING], STRUCT_CODES[Kind.ARRAY]
+_FIXED_SIZE_KINDS = [kind for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)]
+STRUCT_CODES = dict(zip(_FIXED_SIZE_KINDS, "BbHhIif?Qqd", strict=True))  # for `struct.pack`
 INTEGER_KINDS = frozenset(STRUCT_CODES) - {Kind.F32, Kind.F64, Kind.BOOL}
-_ARRAY_HEAD = struct.Struct("<IQ")
+_ARRAY_HEAD = struct.Struct("<IQ")  # the items' type, and their count
 
 
 def to_text(raw: bytes) -> str:
@@ -50,7 +50,7 @@ def encode_string(text: str) -> bytes:
 @dataclass(frozen=True)
 class Value:
     kind: Kind
-    raw: bytes  # what follows the kind in the file
+    raw: bytes  # the bytes that follow the value's type in the file
 
     @classmethod
     def of(cls, kind: Kind, item: Any) -> "Value":
@@ -69,7 +69,7 @@ class Value:
 
     @property
     def item_kind(self) -> Kind:
-        """The kind of an array's items, or of a scalar itself."""
+        """The type of an array's items. For a scalar, this is the same as `kind`."""
         return Kind(_ARRAY_HEAD.unpack_from(self.raw)[0]) if self.kind is Kind.ARRAY else self.kind
 
     @property
@@ -118,9 +118,9 @@ def u64(item: int) -> Value:
 
 
 def value_or(metadata: Metadata, key: str, default: object) -> Any:
-    """Return a key's value, or `default` if the key is absent or has another type than that.
+    """Return a key's value, or `default` if the key is absent or its type is not `default`'s.
 
-    It never raises, since a key of the wrong type is for `validate` to report.
+    Unlike `Keys`, this never raises, which leaves a key of the wrong type for `validate` to report.
     """
     value = metadata[key].decode() if key in metadata else default
     return value if type(value) is type(default) else default
@@ -128,9 +128,9 @@ def value_or(metadata: Metadata, key: str, default: object) -> Any:
 
 @dataclass(frozen=True)
 class Keys:
-    """Typed getters for the keys under `prefix`.
+    """Typed getters for the metadata keys that start with `prefix`.
 
-    Each raises ModelError if the key has another type, or is missing and no default was given.
+    Each raises ModelError if the key has the wrong type, or is missing and no default was given.
     """
 
     path: Path
@@ -166,7 +166,7 @@ class Keys:
         return list(self._get(key, default, (Kind.STRING,), "an array of strings", array=True))
 
     def per_layer(self, key: str, layers: int, default: int | None = None) -> list[int]:
-        """Return an integer for each layer, from a key that holds one for all or an array."""
+        """Return one integer per layer. A scalar is repeated, and a short array is zero-padded."""
         value = self.metadata.get(self.prefix + key)
         if value is None or value.kind is not Kind.ARRAY:
             return [self.integer(key, default)] * layers

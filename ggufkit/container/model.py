@@ -1,6 +1,7 @@
-"""Opening a model, which is one GGUF file or a numbered set of shards, from its headers.
+"""Open a model, which is one GGUF file or a numbered set of shards, by reading its headers.
 
-The shards are checked to belong together. A `Location` says where the headers are read from.
+Opening checks that the shards belong together. The headers come from a `Location`: the local disk,
+an unfinished download, or a server (see store/servers.py).
 """
 
 import functools
@@ -24,26 +25,30 @@ from ggufkit.errors import GgufkitError, ModelError
 from ggufkit.units import format_size
 
 MAX_BLOCKS = 1 << 12  # Real models reach 100.
-# Each shard after the first has an id for its tensors, and the first has a weighted sum of those.
+# This key detects shards from different sets. In each shard but the first it is a short digest of
+# the tensors' source. In the first it is a weighted sum of the other shards' ids.
 SHARD_ID, SHARD_ID_BYTES = "ggufkit.split.id", 5
 _WEIGHT, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64  # Shard n's weight is _WEIGHT to the nth.
-_COUNTING = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
-SPLIT_KINDS = {**_COUNTING, SHARD_ID: Kind.U64}
+_SPLIT_KEYS = {"split.no": Kind.U16, "split.count": Kind.U16, "split.tensors.count": Kind.I32}
+SPLIT_KINDS = {**_SPLIT_KEYS, SHARD_ID: Kind.U64}
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
-# Image and video models. Some converters name the architecture, and some write no keys at all.
-_DIFFUSERS = re.compile(r"aura|cosmos|flux|hidream|hyvid|ltxv|lumina|qwen_image|sd[\dx]|wan")
-_DIFFUSER_TENSORS = re.compile(
+# These recognize image and video models. Some converters write no keys, so tensor names count too.
+_DIFFUSION_ARCHS = re.compile(r"aura|cosmos|flux|hidream|hyvid|ltxv|lumina|qwen_image|sd[\dx]|wan")
+_DIFFUSION_TENSORS = re.compile(
     r"(^|\.)(diffusion_model|first_stage_model|(double|single|joint|input)_blocks"
     r"|time_embed(ding)?|time_text_embed|t_embedder)\."
 )
 _LLAMA_CPP_TENSORS = re.compile(r"blk\.|(per_layer_)?token_embd\.weight$")
-# What browsers and download programs add to a name until the file is whole.
+# The suffixes that browsers and download programs give a file until it is complete.
 _UNFINISHED = (".part", ".partial", ".crdownload", ".downloadInProgress")
 log = logging.getLogger(__name__)
 
 
 class Location:
-    """Reads headers from whole files on this machine. Subclasses have no tensor data to read."""
+    """Where a model's headers are read from. This base class reads complete local files.
+
+    The subclasses, for unfinished downloads and servers, provide headers but no tensor data.
+    """
 
     remote = False
 
@@ -66,7 +71,7 @@ class Location:
         return next(filter(self.has, places), None)
 
     def download(self, paths: Sequence[Path]) -> list[str]:
-        """Return the command that downloads these files, or nothing if they are here."""
+        """Return the argv of a command that downloads these files, or [] if they are local."""
         return []
 
 
@@ -74,10 +79,10 @@ class PartialDownloads(Location):
     """Reads the headers of unfinished downloads, and gives each file its final name and size."""
 
     def has(self, path: Path) -> bool:
-        return _download_file(path).exists()
+        return _file_on_disk(path).exists()
 
     def header(self, path: Path) -> Header:
-        header = read_header(present := _download_file(path), as_finished=path)
+        header = read_header(present := _file_on_disk(path), as_finished=path)
         if (size := present.stat().st_size) < header.file_size:
             log.warning(
                 "%s is cut off, at %s of %s. This goes by its header: finish the download before "
@@ -89,28 +94,26 @@ class PartialDownloads(Location):
 
 def final_name(path: Path) -> Path:
     """Return the name that a download will have once it is finished."""
-    stem = path.with_name(path.stem) if path.suffix in _UNFINISHED else path
-    return stem if stem.suffix == ".gguf" and _download_file(stem) == path else path
+    final = path.with_name(path.stem) if path.suffix in _UNFINISHED else path
+    return final if final.suffix == ".gguf" and _file_on_disk(final) == path else path
 
 
 def downloads_in(folder: Path, pattern: str) -> list[Path]:
-    """Return the final names of the files that match, be their download finished or not."""
+    """Glob a folder, including unfinished downloads, which are listed under their final names."""
     found = (path for suffix in ("", *_UNFINISHED) for path in folder.glob(pattern + suffix))
     return sorted({final_name(path) for path in found if not path.is_dir()})
 
 
-def _download_file(path: Path) -> Path:
-    """Find the file that holds a download's bytes. Firefox leaves an empty one at `path`."""
+def _file_on_disk(path: Path) -> Path:
+    """Return the file that holds the bytes downloaded so far: `path`, `path`.part or the like."""
+    if path.is_file() and path.stat().st_size:  # Firefox keeps an empty placeholder at `path`.
+        return path
     unfinished = (path.with_name(path.name + suffix) for suffix in _UNFINISHED)
-    begun = path.is_file() and path.stat().st_size
-    return path if begun else next(filter(Path.exists, unfinished), path)
-
-
-DISK = Location()
+    return next(filter(Path.exists, unfinished), path)
 
 
 class Structure:
-    """A model's metadata and the shapes of its tensors. It may be on disk, or only planned."""
+    """The base of `Model` and `PlannedModel`, for code that needs only metadata and shapes."""
 
     if TYPE_CHECKING:
 
@@ -131,13 +134,13 @@ class Structure:
 
     @property
     def parameters(self) -> Keys:
-        """The keys under the architecture's name."""
+        """The hyperparameters: the keys that start with the architecture's name, as in `llama.`."""
         return self.keys.under(self.architecture)
 
 
 @dataclass(frozen=True)
 class PlannedModel(Structure):
-    """A model that has not been written."""
+    """The metadata and tensor shapes of an output that has not been written yet."""
 
     path: Path
     metadata: Metadata
@@ -146,14 +149,14 @@ class PlannedModel(Structure):
 
 @dataclass(frozen=True)
 class Model(Structure):
-    """A model whose files exist."""
+    """An existing model, as the parsed headers of its shards."""
 
     shards: tuple[Header, ...]
-    location: Location = field(default=DISK, compare=False, repr=False)
+    location: Location = field(default_factory=Location, compare=False, repr=False)
 
     @property
     def path(self) -> Path:
-        """The file to hand to llama.cpp."""
+        """The path of the first shard, which is the file to give to llama.cpp."""
         return self.shards[0].path
 
     @property
@@ -172,28 +175,29 @@ def stem_of(path: Path) -> str:
 
 
 def shard_paths(main: Path, count: int) -> list[Path]:
-    """Return the paths of a model of `count` shards that is named after `main`."""
+    """Return the paths NAME-00001-of-0000N.gguf and so on, or just `main` if `count` is 1."""
     if count == 1:
         return [main]
     return [main.with_name(f"{stem_of(main)}-{i + 1:05}-of-{count:05}.gguf") for i in range(count)]
 
 
 def first_shard(path: Path) -> Path:
-    """Return the first shard of the set that a file belongs to, going by its name alone."""
+    """Return the path of the first shard of a file's set, based only on the file's name."""
     match = _SHARD_NAME.fullmatch(path.name)
     return shard_paths(path, int(match[3]))[0] if match and int(match[3]) else path
 
 
 def split_keys(number: int, count: int, tensors: int) -> dict[str, Value]:
-    items = zip(_COUNTING.items(), (number, count, tensors), strict=True)
+    """Return llama.cpp's `split.*` keys for shard `number` (from 0) of `count`."""
+    items = zip(_SPLIT_KEYS.items(), (number, count, tensors), strict=True)
     return {key: Value.of(kind, item) for (key, kind), item in items}
 
 
 def shard_id(shard: Header) -> int:
-    """Return the id that ggufkit gave a shard, or 0 if it gave none.
+    """Return a shard's `ggufkit.split.id`, or 0 if it is absent or stale.
 
-    llama.cpp's tools copy the first shard's keys into a set of their own, and then append the
-    `split.` keys. So an id that stands before those was left over from another set.
+    llama.cpp's tools copy the first shard's keys into any set that they write, and append the
+    `split.*` keys afterwards. So an id that comes before `split.count` belongs to another set.
     """
     keys = [key for key in shard.metadata if key in ("split.count", SHARD_ID)]
     return shard.keys.integer(SHARD_ID) if keys == ["split.count", SHARD_ID] else 0
@@ -204,23 +208,26 @@ def sum_of_ids(ids: Iterable[int]) -> int:
     return sum(each * pow(_WEIGHT, n, _MODULUS) for n, each in enumerate(ids, 1)) % _MODULUS
 
 
-def open_model(path: Path, location: Location = DISK) -> Model:
-    """Open the model that `path` is a file of. Siblings go by name, with symlinks unresolved."""
-    model = _open_set(path, location)
+def open_model(path: Path, location: Location | None = None) -> Model:
+    """Open a model, given any of its shards. The others are found by name in the same folder.
+
+    Symlinks are not resolved first, so shards in the Hugging Face cache find each other.
+    """
+    model = _open_shards(path, location or Location())
     if not foreign_kind(model.metadata, model.tensors):
         for tensor in model.tensors.values():
             require_llama_cpps_limits(tensor)
     return model
 
 
-def _open_set(path: Path, location: Location) -> Model:
+def _open_shards(path: Path, location: Location) -> Model:
     if not location.has(path):
         raise location.missing(path)
     given = location.header(path)
     count = given.keys.integer("split.count", 0)
     if count <= 1:
         return Model((given,), location)
-    if count > 0xFFFF:
+    if count > 0xFFFF:  # llama.cpp stores it as a u16.
         raise ModelError("shard.keys", f"{path} claims {count} shards", "Download it again")
     paths = shard_paths(path, count)
     location.fetch(paths)
@@ -234,11 +241,11 @@ def _open_set(path: Path, location: Location) -> Model:
         )
     shards = (given if each == path else location.header(each) for each in paths)
     model = Model(tuple(shards), location)
-    _check_set(model)
+    _check_shards(model)
     return model
 
 
-def _check_set(model: Model) -> None:
+def _check_shards(model: Model) -> None:
     remedy = "The shards are mixed up: download the whole set again"
     seen: set[str] = set()
     for number, shard in enumerate(model.shards):
@@ -253,14 +260,15 @@ def _check_set(model: Model) -> None:
     if (declared := model.keys.integer("split.tensors.count")) != len(seen):
         cause = f"{model.path} declares {declared} tensors, but its shards hold {len(seen)}"
         raise ModelError("shard.tensors", cause, remedy)
-    _check_ids(model)
+    _check_shard_ids(model)
 
 
-def _check_ids(model: Model) -> None:
-    """Refuse shards that were not written together, and name the odd one if there is just one.
+def _check_shard_ids(model: Model) -> None:
+    """Refuse shards that were not written together. If only one is foreign, name it.
 
-    The sum is then off by that shard's weight times a difference of two ids. Such a difference is
-    small, so dividing by each weight in turn shows which shard it is.
+    The first shard stores sum(id[n] * weight[n]) mod 2^64. If only shard n was replaced, that sum
+    is off by weight[n] * (new id - old id). Ids have just 40 bits, so dividing the discrepancy by
+    each weight in turn gives a small number only for shard n.
     """
     first, *others = map(shard_id, model.shards)
     if not (excess := (sum_of_ids(others) - first) % _MODULUS):
@@ -268,7 +276,7 @@ def _check_ids(model: Model) -> None:
     which, remedy = f"the shards of {model.path}", "Download or write the whole set again"
     for number, shard in enumerate(model.shards[1:], 1):
         difference = excess * pow(_WEIGHT, -number, _MODULUS) % _MODULUS
-        if min(difference, _MODULUS - difference) < 1 << 8 * SHARD_ID_BYTES:
+        if min(difference, _MODULUS - difference) < 1 << (8 * SHARD_ID_BYTES):
             which, remedy = f"{shard.path} and {model.path.name}", "Get both from one release"
     raise ModelError(
         "shard.foreign",
@@ -279,9 +287,10 @@ def _check_ids(model: Model) -> None:
 
 
 def foreign_kind(metadata: Metadata, tensors: Collection[str]) -> str | None:
-    """Return `diffusion` or `other` for a file that was made for another program than llama.cpp.
+    """Return "diffusion" or "other" for a GGUF file not meant for llama.cpp, and otherwise None.
 
-    Any one sign of llama.cpp gives None, so that a model that lost a key is not taken for foreign.
+    One typical key or tensor name is enough for None, so that a damaged model is not taken for
+    another program's file.
     """
     architecture = value_or(metadata, "general.architecture", "")
     declared = value_or(metadata, "general.type", "")
@@ -293,12 +302,12 @@ def foreign_kind(metadata: Metadata, tensors: Collection[str]) -> str | None:
         or any(map(_LLAMA_CPP_TENSORS.match, tensors))
     ):
         return None
-    named = _DIFFUSERS.match(architecture) or declared == "diffusion"
-    return "diffusion" if named or any(map(_DIFFUSER_TENSORS.search, tensors)) else "other"
+    named = _DIFFUSION_ARCHS.match(architecture) or declared == "diffusion"
+    return "diffusion" if named or any(map(_DIFFUSION_TENSORS.search, tensors)) else "other"
 
 
 def block_counts(model: Structure) -> tuple[int, int]:
-    """Return the number of all blocks, and of those that are not for multi-token prediction."""
+    """Return `block_count`, and that count without the multi-token prediction (MTP) blocks."""
     blocks = model.parameters.integer("block_count", 0)
     layers = blocks - model.parameters.integer("nextn_predict_layers", 0)
     if not 0 <= layers <= blocks <= MAX_BLOCKS:

@@ -1,4 +1,4 @@
-"""Reading the rows of a tensor from its GGUF file, as arrays of bytes."""
+"""Read the rows of a tensor from its GGUF file, as arrays of raw (still quantized) bytes."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ RowBytes = NDArray[np.uint8]  # [row, byte]
 
 
 class TensorRows:
-    """A reader for the rows of any tensor. The reader of a paged table has the same interface."""
+    """Reads a GGUF tensor's raw rows, with the same interface as `table.reader.PagedTable`."""
 
     def __init__(self, tensor: Tensor) -> None:
         if not tensor.type.known:
@@ -28,14 +28,14 @@ class TensorRows:
         self.stored_types = tensor.type, tensor.type  # A paged table has a hot and a cold type.
 
     def scan(self, opener: Opener, start: int, step: int, memory: int) -> Iterator[RowBytes]:
-        """Yield the rows from `start` on, `step` at a time. Only a paged table needs `memory`."""
+        """Yield the rows from `start` on, `step` rows at a time. `memory` is ignored here."""
         file = opener(self.tensor.path)
         for first in range(start, self.rows, step):
             offset = self.tensor.offset + first * self.row_bytes
             yield read_array(file, offset, min(step, self.rows - first), self.row_bytes)
 
     def gather(self, opener: Opener, rows: NDArray[np.int64]) -> RowBytes:
-        """Return the rows with these numbers, which are read in file order."""
+        """Return the rows at these indices, in the order given. The reads go in file order."""
         file, found = opener(self.tensor.path), np.empty((len(rows), self.row_bytes), np.uint8)
         for i in np.argsort(rows):
             file.read_into(found[i], self.tensor.offset + int(rows[i]) * self.row_bytes)
@@ -43,7 +43,7 @@ class TensorRows:
 
 
 def read_array(file: File, offset: int, rows: int, row_bytes: int) -> RowBytes:
-    """Read consecutive rows in pieces, so that each piece is still in cache when it is hashed."""
+    """Read consecutive rows, in chunks that are still in the CPU cache when `file` hashes them."""
     data = np.empty(rows * row_bytes, np.uint8)
     for start in range(0, len(data), CHUNK):
         file.read_into(data[start : start + CHUNK], offset + start)

@@ -1,4 +1,4 @@
-"""What a tensor is for, going by its name, and the parts of fused tensors."""
+"""Classify tensors by their names, and split fused tensors into their parts."""
 
 import re
 from dataclasses import replace
@@ -6,14 +6,14 @@ from dataclasses import replace
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model, Structure
 
-TABLE = "per_layer_token_embd.weight"
+TABLE = "per_layer_token_embd.weight"  # the hashed n-gram embeddings
 TABLE_SCALE = "per_layer_token_embd.scale"
-PLAN_KEY = "ggufkit.plan"
-EXPERTS_PREFIX = "ggufkit.experts"  # of the keys that hold counts and the fill order
+PLAN_KEY = "ggufkit.plan"  # records the machine that a model was split for
+EXPERTS_PREFIX = "ggufkit.experts"  # of the keys that hold the experts' use counts and fill order
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 _EXPERTS = re.compile(r"blk\.(\d+)\.(?:ffn_(?!norm_)\w+_(?:ch)?exps|attn_v_exps)\.weight")
 # Matrices that newer converters store as one tensor, [first; second], to save a multiplication.
-# Each fused name has its two parts, and the key that counts the second part's rows.
+# fused name: (first part, second part, the metadata key that gives the second part's row count)
 _FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
@@ -21,8 +21,8 @@ _FUSED = {
     "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject", "hyper_connection.count"),
 }
 _FUSED_NAME = re.compile(rf"(blk\.\d+\.)({'|'.join(_FUSED)})\.weight")
-# These are joined too, though no engine needs them apart.
-_JOINED = {name: parts[:2] for name, parts in _FUSED.items()} | {
+# All concatenated matrices and their parts, including two that no engine needs to have split.
+_CONCATENATED = {name: parts[:2] for name, parts in _FUSED.items()} | {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
@@ -41,7 +41,7 @@ def expert_layer(name: str) -> int | None:
 
 
 def is_table_only(model: Structure) -> bool:
-    """Tell whether a file holds only an n-gram table, as llama.cpp's --ple takes it."""
+    """Tell whether a file holds only an n-gram table, like those for llama.cpp's --ple option."""
     return list(model.tensors) == [TABLE]
 
 
@@ -53,7 +53,7 @@ def group_of(name: str) -> str:
 
 
 def describe_row(tensor: Tensor, row: int) -> str:
-    """Name a row of a tensor for a message, with its expert if it has one."""
+    """Return "NAME, row R" for a message, or "NAME, expert E, row R" for a tensor of experts."""
     if expert_layer(tensor.name) is not None and len(tensor.shape) == 3:
         expert, row = divmod(row, tensor.shape[1])
         return f"{tensor.name}, expert {expert}, row {row:,}"
@@ -67,13 +67,13 @@ def names_with_same_input(name: str) -> list[str]:
     """
     if not (match := re.fullmatch(r"(blk\.\d+\.)(\w+)\.weight", name)):
         return [name]
-    wholes = [whole for whole, parts in _JOINED.items() if match[2] in parts]
-    others = [*_JOINED.get(match[2], ()), *wholes]
+    wholes = [whole for whole, parts in _CONCATENATED.items() if match[2] in parts]
+    others = [*_CONCATENATED.get(match[2], ()), *wholes]
     return [name, *(f"{match[1]}{other}.weight" for other in others)]
 
 
 def part_names(name: str) -> list[str]:
-    """Return the names of the two parts of a fused tensor, and none for any other tensor."""
+    """Return the names of the two parts of a fused tensor, or [] for any other tensor."""
     match = _FUSED_NAME.fullmatch(name)
     return [f"{match[1]}{part}.weight" for part in _FUSED[match[2]][:2]] if match else []
 
@@ -82,20 +82,16 @@ def parts_of(model: Structure, tensor: Tensor) -> list[Tensor]:
     """Split a fused tensor into its two parts. Return any other tensor by itself."""
     if not (match := _FUSED_NAME.fullmatch(tensor.name)) or not tensor.type.known:
         return [tensor]
-    names, key = part_names(tensor.name), _FUSED[match[2]][2]
-    cut = tensor.rows - model.parameters.integer(key, 0)
+    *_, second_rows_key = _FUSED[match[2]]
+    cut = tensor.rows - model.parameters.integer(second_rows_key, 0)
     if not 0 < cut < tensor.rows:
         return [tensor]
-    return [
-        replace(
-            tensor,
-            name=name,
-            shape=(tensor.width, len(rows)),
-            nbytes=len(rows) * tensor.row_bytes,
-            offset=tensor.offset + rows.start * tensor.row_bytes,
-        )
-        for name, rows in zip(names, (range(cut), range(cut, tensor.rows)), strict=True)
-    ]
+    parts, offset = [], tensor.offset
+    for name, rows in zip(part_names(tensor.name), (cut, tensor.rows - cut), strict=True):
+        shape, nbytes = (tensor.width, rows), rows * tensor.row_bytes
+        parts.append(replace(tensor, name=name, shape=shape, nbytes=nbytes, offset=offset))
+        offset += nbytes
+    return parts
 
 
 def unfused_tensors(model: Model) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""The tensor types of llama.cpp, as rows of a table."""
+"""The ggml tensor types: the id, name and block size of each."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,10 @@ from ggufkit.errors import UsageError
 
 @dataclass(frozen=True)
 class TensorType:
-    """A ggml type, which stores `block` values in `size` bytes. Both are 0 for a fork's type."""
+    """A ggml type, which stores each block of `block` values in `size` bytes.
+
+    Both are 0 for an id that is not `known`, which means that only a fork of llama.cpp has it.
+    """
 
     id: int
     name: str
@@ -36,7 +39,7 @@ class TensorType:
         return math.prod(shape) // self.block * self.size
 
 
-_ROWS = (
+_DEFINITIONS = (  # id, name, values per block, bytes per block
     (0, "F32", 1, 4),
     (1, "F16", 1, 2),
     (2, "Q4_0", 32, 18),
@@ -74,7 +77,7 @@ _ROWS = (
     (42, "Q2_0", 64, 18),
     (43, "F8_E4M3", 1, 1),
 )
-TYPES = {row[1]: TensorType(*row) for row in _ROWS}
+TYPES = {row[1]: TensorType(*row) for row in _DEFINITIONS}
 INTEGER_TYPES = frozenset(TYPES[name] for name in ("I8", "I16", "I32", "I64"))
 F32 = TYPES["F32"]
 _BY_ID = {each.id: each for each in TYPES.values()}

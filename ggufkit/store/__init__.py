@@ -1,1 +1,1 @@
-"""Finding models on a disk or a server, and reading the manifests that lie beside them."""
+"""Find models on a disk or a server, and read the manifests that are stored next to them."""

@@ -1,6 +1,7 @@
-"""Find the models that `inspect` and `plan` are pointed at, of which they need only the headers.
+"""Find the models named in the arguments of `inspect` and `plan`.
 
-So besides whole files they take unfinished downloads, folders of several quants, and addresses.
+These commands read only headers. So in addition to complete files they accept unfinished downloads,
+folders of several quants, URLs and hf:// addresses.
 """
 
 import contextlib
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
     from ggufkit.store.servers import Remote
 
 ModelSources = ModelPath | Model | Sequence[ModelPath | Model] | None
-_NAMES = "[!.]*.gguf"
-_FIRST_PIECE = re.compile(r".*\.gguf\.part0*1of\d+")
+_GGUF_GLOB = "[!.]*.gguf"
+# A quant that was cut into .partNofM pieces is listed too, so a ranking can say why it is left out.
+_REMOTE_MODEL_NAME = re.compile(r".+\.gguf|.*\.gguf\.part0*1of\d+", re.DOTALL)
 log = logging.getLogger(__name__)
 
 
@@ -33,10 +35,10 @@ log = logging.getLogger(__name__)
 class FoundModel:
     """A model that was found, or the error that opening it raised."""
 
-    name: str  # a path or an address that names this model alone
+    name: str  # a path or URL that identifies just this model
     found: Model | Exception
-    origin: str = ""  # the folder or repository in which it was found, unless it was named itself
-    is_published: bool = False  # whether a repository's listing has said which of its files exist
+    origin: str = ""  # the folder or address that was searched; empty for a file named directly
+    is_published: bool = False  # whether it is in a Hugging Face repository, whose files are known
 
     @property
     def model(self) -> Model:
@@ -59,8 +61,8 @@ def browse(sources: ModelSources) -> list[FoundModel]:
     names = [each for each in given if not isinstance(each, Model)]
     paths = [final_name(Path(name or ".")) for name in names if not is_address(name)]
     found = [FoundModel(str(model.path), model) for model in models]
-    found += [each for path in distinct_models(paths) for each in _at_path(path)]
-    found += [each for name in names if is_address(name) for each in _at_address(str(name))]
+    found += [each for path in distinct_models(paths) for each in _models_at_path(path)]
+    found += [each for name in names if is_address(name) for each in _models_at_address(str(name))]
     return [each for each in found if not each.is_accessory] or found
 
 
@@ -72,12 +74,12 @@ def browse_one(sources: ModelSources) -> Model:
     return found[0].model
 
 
-def no_ranking_error(cause: object, at_hand: Sequence[str]) -> InputError:
-    """Return the error that refuses a ranking, since a model that was not read may be the best.
+def no_ranking_error(cause: object, readable: Sequence[str]) -> InputError:
+    """Return the error for a ranking that cannot be made because one candidate is unreadable.
 
-    `at_hand` names the models that can be read.
+    That candidate might be the best. The remedy is a command that ranks only the `readable` models.
     """
-    remedy = f"To go on with what is at hand, run: {plan_command(at_hand)}" if at_hand else ""
+    remedy = f"To go on with what is at hand, run: {plan_command(readable)}" if readable else ""
     return InputError(f"there is no ranking with a file missing, and {cause}", remedy)
 
 
@@ -92,13 +94,19 @@ def _try_opening(name: str, opener: Callable[[Path], Model], path: Path) -> Foun
         return FoundModel(name, error)
 
 
-def _at_path(path: Path) -> list[FoundModel]:
-    """Return the model at a path, or a folder's one model, or else all in it and a level below."""
+def _models_at_path(path: Path) -> list[FoundModel]:
+    """Return the model in a file, or the models in a folder.
+
+    If a folder has one obvious model (see `model_in`), only that is returned. Otherwise all the
+    models in the folder and its direct subfolders are.
+    """
     opener = functools.cache(lambda file: open_model(file, PartialDownloads()))
     if not path.is_dir():
         return [_try_opening(str(path), opener, path)]
     # Large quants usually have a folder each.
-    paths = distinct_models(downloads_in(path, _NAMES) + downloads_in(path, f"[!.]*/{_NAMES}"))
+    paths = distinct_models(
+        downloads_in(path, _GGUF_GLOB) + downloads_in(path, f"[!.]*/{_GGUF_GLOB}")
+    )
     with contextlib.suppress(GgufkitError, OSError):
         model = model_in(path, opener)
         if others := [each for each in paths if each.parent != path or not each.exists()]:
@@ -106,21 +114,23 @@ def _at_path(path: Path) -> list[FoundModel]:
             log.info("for subfolders and unfinished downloads too, run: %s", command)
         return [FoundModel(str(model.path), model)]
     for folder in {*path.glob("[!.]*/")} - {path / "lost+found"}:
-        os.listdir(folder)  # This raises for an unreadable folder, which a glob passes over.
+        os.listdir(folder)  # This raises for an unreadable folder, which a glob silently skips.
     found = [replace(_try_opening(str(each), opener, each), origin=str(path)) for each in paths]
     if all(each.is_accessory for each in found):
         model_in(path, opener)  # This raises the error that the folder has no model.
     return found
 
 
-def _at_address(address: str) -> list[FoundModel]:
+def _models_at_address(address: str) -> list[FoundModel]:
     """Return the model at an address, or all the models in the repository or folder there."""
     from ggufkit.store.servers import Repository, location_at
 
     location, origin = location_at(address), mask_secrets(address)
     if not (files := location.listed()):
         raise location.missing(location.named)
-    if files != [location.named] and not (files := list(filter(_is_model_file, files))):
+    if files != [location.named]:
+        files = [file for file in files if _REMOTE_MODEL_NAME.fullmatch(file.name)]
+    if not files:
         raise UsageError(f"{origin} holds no GGUF file", "Name a repository of quants")
     paths = distinct_models(files)
     try:
@@ -128,21 +138,16 @@ def _at_address(address: str) -> list[FoundModel]:
     except InputError as error:
         if len(paths) == 1:
             raise
-        at_hand = [location.address(path) for path in paths if location.cached(path)]
-        raise no_ranking_error(error, at_hand) from None
+        readable = [location.address(path) for path in paths if location.cached(path)]
+        raise no_ranking_error(error, readable) from None
     opener = functools.partial(_open_remote, location=location)
     found = (_try_opening(location.address(path), opener, path) for path in paths)
     is_published = isinstance(location, Repository)
     return [replace(each, origin=origin, is_published=is_published) for each in found]
 
 
-def _is_model_file(path: Path) -> bool:
-    """Count a quant that was cut up for upload too, so that a ranking says why it is left out."""
-    return path.suffix == ".gguf" or bool(_FIRST_PIECE.fullmatch(path.name))
-
-
 def _open_remote(path: Path, location: "Remote") -> Model:
-    """Open a model on a server, or its copy in the hub's cache if that has all of its files."""
+    """Open a model on a server, or its copy in the Hugging Face cache if that is complete."""
     if copy := location.cached(path):
         with contextlib.suppress(ModelError):
             model = open_model(copy)

@@ -1,7 +1,8 @@
-"""Keep private facts out of a manifest, since it is published with its model.
+"""Keep private information out of a manifest, since the manifest is published with its model.
 
-The names of a user's files are left out altogether. What `restore` needs of removed or changed
-values goes into an undo file instead, which stays with the owner.
+The names of the user's files are replaced with a placeholder. The manifest's *recipe* tells
+`restore` how to rebuild each source file, and so may contain metadata that the user removed. Such
+recipe entries go into an *undo file* instead, which the user does not publish.
 """
 
 import base64
@@ -27,9 +28,6 @@ from ggufkit.units import MIB
 RecipeEntry = dict[str, Any]  # what `restore` needs in order to rebuild one source file
 
 UNDO_FORMAT, UNDO_VERSION = "ggufkit-undo", 1
-IN_UNDO_FILE = "in_undo_file"
-UNNAMED = "(private)"  # This stands in a manifest where a file's name would be.
-
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 _TEXT_OPTIONS = ("corpus", "calibrate")
 _PRESET_OPTIONS = ("target", "layout")
@@ -38,8 +36,8 @@ _FILE_OPTIONS = (
     *_PRESET_OPTIONS,
     *("text", "profile", "imatrix", "tokenizer", "tensor_type_file", "table_from", "cold_dir"),
 )
-# The old values of these keys describe only how files were laid out. Keeping them in the manifest
-# lets anyone who downloads a model undo its splitting or its clustering.
+# Keys with these prefixes describe only how the files were laid out, so their old values stay in
+# the manifest. That lets anyone who downloads a model undo its splitting or its clustering.
 _LAYOUT_KEYS = (
     ALIGNMENT_KEY,
     "split.",
@@ -52,34 +50,34 @@ _LAYOUT_KEYS = (
 
 
 def pack(data: bytes | bytearray) -> str:
-    """Return bytes as text for a recipe: the base64 of a zstd frame."""
+    """Compress bytes with zstd and encode them as base64, to be stored in a JSON recipe."""
     return base64.b64encode(zstd.compress(data)).decode()
 
 
 def unpack(text: str) -> bytes:
-    """Undo `pack`, but return no more than a header may hold, whatever the frame expands to."""
+    """Undo `pack`. The result is truncated to MAX_HEADER_BYTES, against decompression bombs."""
     with zstd.ZstdFile(io.BytesIO(base64.b64decode(text))) as reader:
         blocks = iter(functools.partial(reader.read, MIB), b"")
         return b"".join(itertools.islice(blocks, MAX_HEADER_BYTES // MIB))
 
 
 def _options_without_names(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a step's options, with only the names of public text and of shipped presets left."""
+    """Redact the file names in a command's options, except public corpora and built-in presets."""
 
-    def shown(option: str, value: Any) -> Any:
+    def redact(option: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [shown(option, each) for each in value]
+            return [redact(option, each) for each in value]
         if option in _TEXT_OPTIONS and options.get("public_corpus"):
             return value
-        shipped = (path.stem for path in PRESETS.glob("*.toml"))
-        is_shipped = option in _PRESET_OPTIONS and str(value).lower() in shipped
-        return value if is_shipped else UNNAMED
+        built_in = (path.stem for path in PRESETS.glob("*.toml"))
+        is_built_in = option in _PRESET_OPTIONS and str(value).lower() in built_in
+        return value if is_built_in else "(private)"
 
-    return {k: shown(k, v) if k in _FILE_OPTIONS else v for k, v in options.items()}
+    return {k: redact(k, v) if k in _FILE_OPTIONS else v for k, v in options.items()}
 
 
 def without_names(manifest: Manifest) -> Manifest:
-    """Return the manifest with no name of a file other than the model's and its sources'."""
+    """Return a copy of the manifest with the names of corpora, profiles and the like redacted."""
     history, reads = list(map(dict, manifest.history)), dict(manifest.reads)
     for step in history:
         if isinstance(step.get("options"), dict):
@@ -96,14 +94,16 @@ def names_files(manifest: Manifest) -> bool:
 
 
 def is_confidential(entry: Mapping[str, Any]) -> bool:
-    """Tell whether an entry of a recipe holds anything that a step took out of the model.
+    """Tell whether a recipe entry contains data that was removed from the model.
 
-    An entry that cannot be read counts as confidential.
+    That is the old value of a metadata key, non-zero padding, or a source manifest that is itself
+    private. An entry that cannot be parsed counts as confidential.
     """
     try:
-        if "bytes" in entry:  # The source's own manifest is held to the same rules.
+        if "bytes" in entry:  # This entry is a copy of the source model's manifest.
             manifest = decode_manifest(unpack(entry["bytes"]), Path(entry["name"]))
             return names_files(manifest) or any(map(is_confidential, manifest.recipe))
+        # Each item is [key] if the value is unchanged, and otherwise has the old value too.
         removed = (key for key, *value in entry.get("keys", ()) if value)
         has_nonzero_padding = any(any(unpack(gap)) for _, gap in entry.get("gaps", ()))
         return has_nonzero_padding or not all(key.startswith(_LAYOUT_KEYS) for key in removed)
@@ -112,13 +112,16 @@ def is_confidential(entry: Mapping[str, Any]) -> bool:
 
 
 def split_recipe(recipe: Sequence[RecipeEntry]) -> tuple[list[RecipeEntry], bytes | None]:
-    """Return the recipe for the manifest, and the contents of the undo file if one is needed."""
+    """Move a recipe's confidential entries into an undo file, leaving placeholders.
+
+    Return the recipe to publish, and the undo file's contents, or None if no entry was moved.
+    """
     published: list[RecipeEntry] = []
     withheld: list[RecipeEntry] = []
     for entry in recipe:
         if is_confidential(entry):
             withheld.append(entry)
-            entry = {"name": entry.get("name"), IN_UNDO_FILE: True}
+            entry = {"name": entry.get("name"), "in_undo_file": True}
         published.append(entry)
     document = {"format": UNDO_FORMAT, "version": UNDO_VERSION, "recipe": withheld}
     return published, f"{json.dumps(document)}\n".encode() if withheld else None

@@ -1,11 +1,11 @@
 """HTTP requests with retries and a deadline, and the fetching of a GGUF header by byte ranges.
 
-A failed request raises an `InputError` that gives the cause and a remedy, and that shows no
-password or signature. It says nothing about the file: one that arrived damaged raises `ModelError`.
+A failed request raises `InputError`, whose message never shows a password or a URL's signature.
+`ModelError` is raised only when the request succeeded and the file itself is damaged.
 
-Requests go through huggingface_hub's client, which follows the variables for proxies and
-certificates. They are retried on the schedule of that library's `http_backoff`, but not by that
-function: it logs each URL with its password and signature, gives up on a body that breaks off, and
+Requests use huggingface_hub's client, which honours the environment variables for proxies and
+certificates. Retries follow the schedule of that library's `http_backoff`. The function itself is
+not used, because it logs URLs with their secrets, does not retry a body that is cut short, and
 closes the client that other threads are using.
 """
 
@@ -33,29 +33,29 @@ from ggufkit.errors import InputError, ModelError
 from ggufkit.units import KIB
 
 PAUSES = (1, 2, 4, 8, 8)  # seconds before each retry, unless the server asks for more
-PATIENCE = 360  # seconds of pauses in all. The hub's rate limits last up to five minutes
+MAX_TOTAL_WAIT = 360  # seconds, over all retries. Hugging Face's rate limits last up to 5 minutes.
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
-# A server must send this many bytes in each such span of seconds. One silence counts for only a
-# little of the span, since a line may stall, and HF_HUB_DOWNLOAD_TIMEOUT says for how long.
-_LEAST_BYTES, _SPAN, _MOST_FOR_A_SILENCE = 8 * KIB, 20, 2
-# Each range is as long as all before it plus this, so at most twice a header and this is fetched.
+# A request is abandoned as too slow unless _MIN_BYTES arrive every _INTERVAL_SECONDS. A single
+# stall counts as at most _STALL_SECONDS of that, since HF_HUB_DOWNLOAD_TIMEOUT limits stalls.
+_MIN_BYTES, _INTERVAL_SECONDS, _STALL_SECONDS = 8 * KIB, 20, 2
+# The byte ranges double from this size, so at most twice the header's size plus this is fetched.
 _FIRST_RANGE = 512 * KIB
 _PAST_THE_END = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
-_TRY_LATER = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-_DOWNLOAD = "Download the file, and name that: its first 32 MiB will do"
+_RETRY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_DOWNLOAD_REMEDY = "Download the file, and name that: its first 32 MiB will do"
 log = logging.getLogger(__name__)
 
 
 class AbsentError(InputError):
-    """The server has no such file."""
+    """The server answered 404: it has no such file."""
 
 
 class UnavailableError(InputError):
-    """The server did not answer the request, so a cache may stand in for it."""
+    """The server gave no usable reply, so the caller may fall back on a local cache."""
 
 
 class _TransientError(UnavailableError):
-    """The same request may succeed later. `wait` is the seconds that the server asked for."""
+    """A failure that is worth retrying. `wait` is the server's requested delay, in seconds."""
 
     def __init__(self, name: str, event: str, remedy: str, wait: int = 0) -> None:
         super().__init__(f"the server of {name} {event}", remedy)
@@ -65,7 +65,7 @@ class _TransientError(UnavailableError):
 class Request(NamedTuple):
     url: str
     headers: Mapping[str, str]  # A redirect to another server is followed without credentials.
-    name: str  # what messages call the URL, with no secret in it
+    name: str  # the URL as shown in messages, with its secrets masked
 
 
 def fetch_header(request: Request, path: Path, cancel: threading.Event) -> Header:
@@ -91,7 +91,7 @@ def fetch_header(request: Request, path: Path, cancel: threading.Event) -> Heade
 def _fetch_range(
     request: Request, start: int, end: int, cancel: threading.Event
 ) -> tuple[bytes, int, str]:
-    """Return some or all of the bytes in a range, and the whole file's size and ETag."""
+    """Fetch bytes [start, end), or a prefix of them. Also return the file's size and ETag."""
     headers = {**request.headers, "Range": f"bytes={start}-{end - 1}"}
     headers["Accept-Encoding"] = "identity"
     response, body = get(request._replace(headers=headers), end - start, cancel)
@@ -106,28 +106,31 @@ def _fetch_range(
     sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", response.headers.get("Content-Range", ""))
     if sent and body:
         return body, int(sent[1]), response.headers.get("ETag", "")
-    # A reply that is no range may come from a proxy or a portal, so it cannot fault the file.
+    # A reply without a range may come from a proxy or a captive portal, so do not blame the file.
     try:
         diagnose.require_gguf(f"what the server sends for {request.name}", body)
     except ModelError as error:
         raise InputError(error.cause, error.remedy) from None
-    raise InputError(f"the server of {request.name} does not send parts of a file", _DOWNLOAD)
+    raise InputError(
+        f"the server of {request.name} does not send parts of a file", _DOWNLOAD_REMEDY
+    )
 
 
 def get(
-    request: Request, limit: int, cancel: threading.Event, patience: float = PATIENCE
+    request: Request, limit: int, cancel: threading.Event, max_wait: float = MAX_TOTAL_WAIT
 ) -> tuple[httpx2.Response, bytes]:
-    """Return the response to a GET and the first `limit` bytes of its body, retrying if need be.
+    """Return the response to a GET and the first `limit` bytes of its body, with retries.
 
-    A range that breaks off is returned as far as it came, so that the caller asks for the rest.
-    A range that lies beyond the file's end is returned with no body.
+    The pauses between retries add up to at most `max_wait` seconds. If a range is cut short, the
+    part that arrived is returned, and the caller asks for the rest. A range beyond the end of the
+    file gives status 416 and an empty body.
     """
     for pause in PAUSES:
         try:
             return _Attempt(request, limit, cancel).result()
         except _TransientError as error:
             wait = max(pause, error.wait)
-            if (patience := patience - wait) < 0:
+            if (max_wait := max_wait - wait) < 0:
                 raise
             log.info("the server %s. Trying again in %g s", error.event, wait)
         cancel.wait(wait)
@@ -135,14 +138,14 @@ def get(
 
 
 class _Attempt:
-    """One try at a request. It runs in a thread, so that it can be given up when it is too slow.
+    """One attempt at a request, run in a thread so that it can be abandoned if it is too slow.
 
-    A socket's timeout would not do for that, since each byte that arrives restarts it.
+    A socket timeout cannot catch a server that trickles data, since each byte restarts the timeout.
     """
 
     def __init__(self, request: Request, limit: int, cancel: threading.Event) -> None:
         self._request, self._limit, self._cancel = request, limit, cancel
-        self._arrivals: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # sizes, and then None
+        self._chunk_sizes: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # None at the end
         self._response: httpx2.Response | None = None
         self._body = bytearray()
         self._error: Exception | None = None
@@ -156,11 +159,11 @@ class _Attempt:
         try:
             if not self._ends_in_time():
                 cause = f"the server of {name} is too slow, and sends only a few bytes a second"
-                raise UnavailableError(cause, _check_the_network())
+                raise UnavailableError(cause, _network_remedy())
         finally:
             self._abandoned = True
         status = self._response and self._response.status_code
-        is_usable_part = status == HTTPStatus.PARTIAL_CONTENT and len(self._body) >= _LEAST_BYTES
+        is_usable_part = status == HTTPStatus.PARTIAL_CONTENT and len(self._body) >= _MIN_BYTES
         if self._error and not is_usable_part:
             raise _explain_failure(name, self._error) from None
         assert self._response
@@ -175,21 +178,21 @@ class _Attempt:
             with client.stream("GET", url, headers=headers, timeout=timeout) as self._response:
                 for chunk in self._response.iter_bytes() if self._response.is_success else ():
                     self._body += chunk
-                    self._arrivals.put(len(chunk))
+                    self._chunk_sizes.put(len(chunk))
                     if self._abandoned or len(self._body) > self._limit:
                         break
         except Exception as error:
             self._error = error
-        self._arrivals.put(None)
+        self._chunk_sizes.put(None)
 
     def _ends_in_time(self) -> bool:
-        """Wait for the request to end, but return False once it falls below the least rate."""
-        silence = 2 * constants.HF_HUB_DOWNLOAD_TIMEOUT  # for a redirect, and then for the reply
+        """Wait for the request to end, but return False once it falls below the minimum rate."""
+        max_stall = 2 * constants.HF_HUB_DOWNLOAD_TIMEOUT  # one for a redirect, one for the reply
         received, seconds = 0, 0.0
-        while seconds < min(_SPAN, silence):
+        while seconds < min(_INTERVAL_SECONDS, max_stall):
             began = time.monotonic()
             try:
-                size = self._arrivals.get(timeout=silence)
+                size = self._chunk_sizes.get(timeout=max_stall)
             except queue.Empty:
                 return False
             if self._cancel.is_set():
@@ -197,22 +200,22 @@ class _Attempt:
             if size is None:
                 return True
             received += size
-            seconds += min(time.monotonic() - began, _MOST_FOR_A_SILENCE)
-            if received >= _LEAST_BYTES:
+            seconds += min(time.monotonic() - began, _STALL_SECONDS)
+            if received >= _MIN_BYTES:
                 received, seconds = 0, 0.0
         return False
 
 
 def _client(name: str) -> httpx2.Client:
-    """Return the shared client, or say which variable of the environment prevents making one."""
+    """Return the shared HTTP client, or raise an error that names the faulty variable."""
     try:
         return get_session()
     except OSError as error:
         cause, remedy = f"SSL_CERT_FILE cannot be used ({error.strerror})", "Set it to a PEM file"
     except ImportError:
-        cause, remedy = f"{_proxies()} needs SOCKS support", "Run `pip install socksio`"
+        cause, remedy = f"{_proxy_variables()} needs SOCKS support", "Run `pip install socksio`"
     except (ValueError, httpx2.InvalidURL):
-        cause = f"the proxy in {_proxies()} cannot be used"
+        cause = f"the proxy in {_proxy_variables()} cannot be used"
         remedy = (
             "Write it as [USER:PASSWORD@]HOST:PORT after http://, https://, socks5:// or socks5h://"
         )
@@ -220,7 +223,7 @@ def _client(name: str) -> httpx2.Client:
 
 
 def _explain_failure(name: str, error: Exception) -> Exception:
-    """Return the error for a request that got no whole reply, or `error` if its kind is unknown."""
+    """Turn a transport error into a user-facing one. Return an unknown error unchanged."""
     match error:
         case errors.OfflineModeIsEnabled():
             cause = f"{name} cannot be fetched, since HF_HUB_OFFLINE is set"
@@ -229,18 +232,18 @@ def _explain_failure(name: str, error: Exception) -> Exception:
             remedy = "Try again, or allow it more seconds with HF_HUB_DOWNLOAD_TIMEOUT"
             return _TransientError(name, "did not answer in time", remedy)
         case httpx2.ProxyError() | socksio.ProtocolError():
-            return _refused_by_proxy(name, str(error))
-        case httpx2.ConnectError() if reason := _certificate_fault(error):
+            return _proxy_error(name, str(error))
+        case httpx2.ConnectError() if reason := _certificate_problem(error):
             return UnavailableError(
                 f"the certificate of the server of {name} is not trusted ({reason})",
                 "If a proxy or your organization signs it, set SSL_CERT_FILE to that authority's "
                 "certificate",
             )
         case httpx2.ConnectError():
-            remedy = f"Check the address, the network and {_proxies()}, or name a file"
+            remedy = f"Check the address, the network and {_proxy_variables()}, or name a file"
             return _TransientError(name, f"cannot be reached ({error})", remedy)
         case httpx2.NetworkError() | httpx2.RemoteProtocolError() | httpx2.DecodingError():
-            return _TransientError(name, "broke off or garbled its reply", _check_the_network())
+            return _TransientError(name, "broke off or garbled its reply", _network_remedy())
         case httpx2.TooManyRedirects():
             remedy = "Give the address of the file itself"
             return InputError(f"{name} redirects without end", remedy)
@@ -250,14 +253,14 @@ def _explain_failure(name: str, error: Exception) -> Exception:
 
 
 def _explain_status(name: str, response: httpx2.Response) -> InputError:
-    """Return the error for a response whose status is no success."""
+    """Turn an HTTP error status into a user-facing error."""
     code, status = response.status_code, f"{response.status_code} {response.reason_phrase}"
-    if code in _TRY_LATER or response.is_server_error:
+    if code in _RETRY_STATUSES or response.is_server_error:
         wait = _seconds_to_wait(response)
         remedy = f"Try again in {wait:,} s" if wait else "Try again later"
         return _TransientError(name, f"answers {status}", remedy, wait)
     if code == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
-        return _refused_by_proxy(name, status)
+        return _proxy_error(name, status)
     try:
         hf_raise_for_status(response)
     except errors.GatedRepoError:
@@ -269,7 +272,7 @@ def _explain_status(name: str, response: httpx2.Response) -> InputError:
     if code == HTTPStatus.NOT_FOUND:
         return AbsentError(f"{name} does not exist", "Check the address")
     is_on_hub = name.startswith(constants.HF_PROTOCOL)
-    remedy = f"Check that you have access, and {LOG_IN}" if is_on_hub else _DOWNLOAD
+    remedy = f"Check that you have access, and {LOG_IN}" if is_on_hub else _DOWNLOAD_REMEDY
     return InputError(f"the server of {name} answers {status}", remedy)
 
 
@@ -289,25 +292,25 @@ def _seconds_to_wait(response: httpx2.Response) -> int:
     return int(seconds) if seconds.isdecimal() else 0
 
 
-def _refused_by_proxy(name: str, reason: str) -> UnavailableError:
+def _proxy_error(name: str, reason: str) -> UnavailableError:
     return UnavailableError(
         f"the proxy does not let {name} through ({reason.rstrip('.')})",
-        f"Check the kind, user and password of {_proxies()}, or add the server to NO_PROXY",
+        f"Check the kind, user and password of {_proxy_variables()}, or add the server to NO_PROXY",
     )
 
 
-def _check_the_network() -> str:
-    return f"Try again later, or check the network and {_proxies()}"
+def _network_remedy() -> str:
+    return f"Try again later, or check the network and {_proxy_variables()}"
 
 
-def _proxies() -> str:
-    """Return the names of the variables that set a proxy. Their values may hold a password."""
+def _proxy_variables() -> str:
+    """List the proxy variables that are set, by name only: their values may hold a password."""
     variables = ("ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY")
     names = [key for key, value in os.environ.items() if value and key.upper() in variables]
     return " or ".join(sorted(names)) or "the system's proxy settings"
 
 
-def _certificate_fault(error: BaseException | None) -> str | None:
+def _certificate_problem(error: BaseException | None) -> str | None:
     """Return the reason why a certificate was rejected, if that is what caused the error."""
     while error:
         if isinstance(error, ssl.SSLCertVerificationError):

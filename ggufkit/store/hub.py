@@ -1,6 +1,6 @@
-"""Turn an address on the Hugging Face hub into a list of a repository's files.
+"""Parse a Hugging Face address, and list the files of the repository that it names.
 
-The list comes from the hub, or from its cache on this machine when the hub gives no answer.
+The list comes from the hub's API, or from the local Hugging Face cache if the hub is unreachable.
 """
 
 import functools
@@ -21,16 +21,16 @@ from huggingface_hub.utils import build_hf_headers
 from ggufkit.container.diagnose import mask_secrets
 from ggufkit.container.model import first_shard
 from ggufkit.errors import InputError, UsageError
-from ggufkit.store.http import LOG_IN, PATIENCE, Request, UnavailableError, get
+from ggufkit.store.http import LOG_IN, MAX_TOTAL_WAIT, Request, UnavailableError, get
 from ggufkit.units import MIB
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
-# This matches ORG/REPO[@REVISION]:QUANT, which may have a kind of repository before it.
+# This matches ORG/REPO[@REVISION]:QUANT, optionally preceded by the repository's type.
 _WITH_QUANT = re.compile(r"((?:datasets/|models/|spaces/)?[^/:]+/[^/:]+):([^/:@]+)/?")
-# llama.cpp's -hf takes no file with one of these in its name as the model.
-_NOT_MODELS = ("imatrix", "mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
-_LARGEST_LISTING = 64 * MIB
-_PATIENCE_WITH_CACHE = 3  # seconds, which allow two retries
+# llama.cpp's -hf never chooses a file with one of these in its name as the model.
+_NON_MODEL_MARKERS = ("imatrix", "mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
+_MAX_LISTING_BYTES = 64 * MIB
+_MAX_WAIT_IF_CACHED = 3  # seconds, which allow two retries
 log = logging.getLogger(__name__)
 
 
@@ -41,11 +41,11 @@ class Listing:
     uri: hub.HfUri  # Its path is the file or folder that was asked for.
     commit: str
     names: list[str]
-    is_whole: bool = True  # If not, the names are only those of the files in the cache.
+    is_complete: bool = True  # If not, the names are only those of the files in the cache.
 
     @property
     def wanted(self) -> list[str]:
-        """The names at or under the path that was asked for, or that match it if it has a `*`."""
+        """The file names at or below the requested path, or matching it if it contains a `*`."""
         path = Path(self.uri.path_in_repo)
         if "*" in path.name:
             return [name for name in self.names if Path("/", name).match(f"/{path.as_posix()}")]
@@ -70,9 +70,9 @@ def format_address(uri: hub.HfUri, quant: str = "") -> str:
 
 
 def parse_address(address: str) -> tuple[hub.HfUri, str] | None:
-    """Parse an hf:// address or the URL of a page on the hub. Return None for any other URL.
+    """Parse an hf:// address or the URL of a Hugging Face page. Return None for any other URL.
 
-    The second result is what follows the colon in llama.cpp's spelling, ORG/REPO:QUANT, or "".
+    The result is (uri, quant), where quant is the QUANT of llama.cpp's ORG/REPO:QUANT, or "".
     """
     if address.startswith(prefix := constants.HF_PROTOCOL):
         location, *queries = re.split(r"\?(?=[\w-]+=)", address.removeprefix(prefix), maxsplit=1)
@@ -100,7 +100,7 @@ def parse_address(address: str) -> tuple[hub.HfUri, str] | None:
 
 
 def _page_on_hub(url: SplitResult) -> str | None:
-    """Return the URL's path below the hub or its mirror, if it is a page there."""
+    """Return the URL's path relative to the hub or its HF_ENDPOINT mirror, or None if elsewhere."""
     mirror = urlsplit(constants.ENDPOINT)
     on_mirror = (url.hostname, url.port) == (mirror.hostname, mirror.port)
     if on_mirror and url.path.startswith(f"{mirror.path}/"):
@@ -109,7 +109,8 @@ def _page_on_hub(url: SplitResult) -> str | None:
         page = url.path
     else:
         return None
-    # A mirror's server may hold plain files too, and a file's own password is sent as it is.
+    # A .gguf is fetched as a plain URL if it is outside the hub's routes, since a mirror may serve
+    # other files too, or if the URL has a password, which must be sent instead of the hub's token.
     is_page = re.search("/(resolve|blob|tree|raw)/", page) and not url.password
     return None if page.endswith(".gguf") and not is_page else page.lstrip("/")
 
@@ -124,7 +125,7 @@ def credentials() -> dict[str, str]:
 
 
 def list_repository(uri: hub.HfUri, quant: str) -> Listing:
-    """List a repository. With `quant`, want only the file that llama.cpp's -hf would download."""
+    """List a repository. With `quant`, select only the file that llama.cpp's -hf would download."""
     listing = _list_hub_or_cache(uri, quant)
     if not quant:
         return listing
@@ -144,40 +145,44 @@ def list_repository(uri: hub.HfUri, quant: str) -> Listing:
 
 
 def _models_among(names: Sequence[str], quant: str = "") -> list[str]:
-    """Return the files that llama.cpp takes for models by their names, one for each shard set.
+    """Return the file names that llama.cpp would treat as models, one per set of shards.
 
-    With `quant`, return only those that have it as a word of their path, in upper or lower case.
+    With `quant`, keep only paths that contain it as a delimited word, ignoring case.
     """
     word = rf"(?i)(^|[-./]){re.escape(quant)}[.-]" if quant else ""
 
     def is_model(path: Path) -> bool:
-        is_other = any(mark in path.name for mark in _NOT_MODELS)
+        is_other = any(mark in path.name for mark in _NON_MODEL_MARKERS)
         return path.suffix == ".gguf" and path == first_shard(path) and not is_other
 
     return [name for name in names if re.search(word, name) and is_model(Path(name))]
 
 
 def _list_hub_or_cache(uri: hub.HfUri, quant: str) -> Listing:
-    """Ask the hub, and fall back on its cache: soon, if that has all that was asked for."""
+    """List a repository through the API, or from the local cache if the hub is unreachable.
+
+    The hub is retried only briefly if the cache has everything that was asked for.
+    """
     if not (folder := _snapshot_folder(uri)):
-        return _list_hub(uri, PATIENCE)
+        return _list_hub(uri, MAX_TOTAL_WAIT)
     cached = _list_cache(uri, folder)
     models = _models_among(cached.wanted, quant)
-    if cached.is_whole:
+    if cached.is_complete:
         is_enough = bool(models) and all((folder / name).is_file() for name in models)
     else:
         is_enough = len(models) == 1
     try:
-        return _list_hub(uri, _PATIENCE_WITH_CACHE if is_enough else PATIENCE)
+        return _list_hub(uri, _MAX_WAIT_IF_CACHED if is_enough else MAX_TOTAL_WAIT)
     except UnavailableError as error:
-        # The files that happen to be cached can stand for one model, but never for a ranking.
-        if not (cached.is_whole or uri.path_in_repo in cached.names or (quant and models)):
+        # An incomplete listing can supply one model, but a ranking of it might miss the best.
+        if not (cached.is_complete or uri.path_in_repo in cached.names or (quant and models)):
             cached = cached.narrow_to(_only_cached_model(uri, folder, models, error))
         log.warning("%s. Meanwhile, this goes by the hub's cache: %s", error, folder)
         return cached
 
 
 def _only_cached_model(uri: hub.HfUri, folder: Path, models: list[str], error: InputError) -> str:
+    """Return the only cached model, with a warning. Raise if there are none or several."""
     if not models:
         raise error
     if len(models) > 1:
@@ -192,12 +197,12 @@ def _only_cached_model(uri: hub.HfUri, folder: Path, models: list[str], error: I
     return models[0]
 
 
-def _list_hub(uri: hub.HfUri, patience: float) -> Listing:
+def _list_hub(uri: hub.HfUri, max_wait: float) -> Listing:
     url = f"{constants.ENDPOINT}/api/{uri.type}s/{uri.id}"
     if uri.revision:
         url += f"/revision/{quote(uri.revision, safe='')}"
     request = Request(url, credentials(), format_address(uri))
-    _, body = get(request, _LARGEST_LISTING, threading.Event(), patience)
+    _, body = get(request, _MAX_LISTING_BYTES, threading.Event(), max_wait)
     try:
         info = msgspec.json.decode(body, type=_RepositoryInfo)
     except msgspec.DecodeError:
@@ -208,7 +213,7 @@ def _list_hub(uri: hub.HfUri, patience: float) -> Listing:
 
 
 def _snapshot_folder(uri: hub.HfUri) -> Path | None:
-    """Return the folder in which the hub's cache keeps this revision, if it has any of it."""
+    """Return this revision's folder in the local Hugging Face cache, or None if it has none."""
     find = functools.partial(hub.snapshot_download, local_files_only=True, allow_patterns=[])
     try:
         return Path(find(uri.id, repo_type=uri.type, revision=uri.revision))
@@ -217,11 +222,11 @@ def _snapshot_folder(uri: hub.HfUri) -> Path | None:
 
 
 def _list_cache(uri: hub.HfUri, folder: Path) -> Listing:
-    """Return the listing that `hf download ORG/REPO` stores, or else one of the cached files."""
+    """Return the full listing that `hf download ORG/REPO` caches, or else list the cached files."""
     try:
         tree = hub.get_cached_repo_tree(uri.id, repo_type=uri.type, revision=folder.name)
     except errors.CachedRepoTreeNotFoundError:
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         names = [path.relative_to(folder).as_posix() for path in files]
-        return Listing(uri, folder.name, names, is_whole=False)
+        return Listing(uri, folder.name, names, is_complete=False)
     return Listing(uri, folder.name, [file.path for file in tree])

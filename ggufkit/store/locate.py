@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def find_model(path: ModelPath | Model | None = None) -> Model:
-    """Open a GGUF file, any shard of a set, or the one model in a folder (by default, this one)."""
+    """Open a GGUF file, any shard of a set, or the one model in a folder (by default, `.`)."""
     if isinstance(path, Model):
         return path
     path = Path(path or ".")
@@ -26,8 +26,11 @@ def find_model(path: ModelPath | Model | None = None) -> Model:
 
 
 def require_existing(path: ModelPath) -> Path:
-    """Refuse a path that names nothing. To `verify` and `validate` that is bad usage, whereas a
-    file that exists and cannot be read is a defect."""
+    """Return the path, or raise the appropriate error if nothing exists there.
+
+    `verify` and `validate` call this first, so that a mistyped path is a usage error, whereas an
+    unreadable file is reported as a finding.
+    """
     if not os.path.lexists(path):
         raise diagnose.missing_error(Path(path))
     return Path(path)
@@ -35,14 +38,16 @@ def require_existing(path: ModelPath) -> Path:
 
 def distinct_models(paths: Sequence[Path]) -> list[Path]:
     """Return one path for each model, so that a shell glob over a shard set counts once."""
-    return list({first_shard(path): path for path in reversed(paths)}.values())[::-1]
+    # Iterating backwards makes the first path of each set the one that is kept.
+    by_set = {first_shard(path): path for path in reversed(paths)}
+    return list(reversed(by_set.values()))
 
 
 def entries_below(folder: Path) -> Iterator[Path]:
     """Yield the files in a folder and then those in its subfolders, at any depth.
 
-    Hidden folders are yielded and not entered. Symlinks are followed, but no folder is entered
-    twice, nor one that leads back to a folder above. One that cannot be read raises an error.
+    A hidden folder is yielded itself instead of being entered. Symlinks are followed, except to an
+    ancestor or to a folder that was already visited. An unreadable folder raises OSError.
     """
     entered: set[Path] = set()
 
@@ -69,28 +74,31 @@ def models_in(folder: Path) -> list[Path]:
     Models come before accessories, such as projectors.
     """
 
-    def comes_later(path: Path) -> bool:
+    def holds_accessory(path: Path) -> bool:
         with contextlib.suppress(ModelError, OSError):
             return is_accessory(open_model(path))
         return False
 
     files = list(filter(is_gguf_name, entries_below(folder)))
-    # A shard in --cold-dir lies apart from its set, and is reached by a symlink from there.
+    # Skip a shard that --cold-dir stored away from its set, which has a symlink to it.
     linked = {file.resolve() for file in files if file.is_symlink()}
-    apart = {f for f in files if not f.is_symlink() and not os.path.lexists(first_shard(f))}
-    files = [file for file in files if not (file in apart and file.resolve() in linked)]
+    stray = {f for f in files if not f.is_symlink() and not os.path.lexists(first_shard(f))}
+    files = [file for file in files if not (file in stray and file.resolve() in linked)]
     if not (paths := distinct_models(files)):
-        raise _no_model(folder)
-    return sorted(paths, key=comes_later)
+        raise _no_model_error(folder)
+    return sorted(paths, key=holds_accessory)
 
 
-def _no_model(folder: Path) -> UsageError:
+def _no_model_error(folder: Path) -> UsageError:
     return UsageError(f"there is no model in {folder.resolve()}", "Name a GGUF file or its folder")
 
 
 def is_accessory(model: Model) -> bool:
-    """Tell whether a file only serves a model: a projector, an imatrix, an adapter, a table, a
-    vocabulary, or a draft, which may be just the last blocks of a model."""
+    """Tell whether a GGUF file accompanies a model rather than being one.
+
+    Accessories are projectors, imatrix files, adapters, n-gram tables, vocabularies and draft
+    models. A file that has blocks but no block 0 is a draft made of a model's last blocks.
+    """
     blocks = any(name.startswith("blk.") for name in model.tensors)
     return (
         kind_of(model) in ("adapter", "projector", "imatrix", "draft")
@@ -100,10 +108,13 @@ def is_accessory(model: Model) -> bool:
 
 
 def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Model:
-    """Return a folder's only model, or the latest of several that were made from each other."""
+    """Return a folder's only model, ignoring accessories, or raise UsageError.
+
+    Of several models, those that a manifest lists as another's source are ignored too.
+    """
     found = map(opener, distinct_models(sorted(folder.glob("[!.]*.gguf"))))
     if not (models := [model for model in found if not is_accessory(model)]):
-        raise _no_model(folder)
+        raise _no_model_error(folder)
     ancestors = set()
     for model in models:
         with contextlib.suppress(ModelError):
@@ -122,7 +133,7 @@ def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Mode
 def output_path(
     output: ModelPath | None, source: Path, command: str, suffix: str = ".gguf"
 ) -> Path:
-    """Return the path that -o gave, or else a name in the current folder after the source's."""
+    """Return the path given with -o, or else SOURCE-COMMAND.gguf in the current folder."""
     if output is not None:
         if not Path(output).name:
             raise UsageError(f"{output} is a folder", "Give -o the name of a file")

@@ -1,7 +1,8 @@
-"""The records of what ggufkit did to a model.
+"""Read and write manifests, which record what ggufkit did to a model.
 
-A manifest is a JSON file beside each output, which says what it is, what it came from and how to
-undo it. The model's own keys list the lossy changes too, so that those are known without it.
+A manifest is a JSON file next to each output. It lists the files with their digests, the source,
+and how to undo the step. Lossy changes are also recorded in the model's GGUF metadata, so that they
+are known even without the manifest.
 """
 
 import json
@@ -18,11 +19,11 @@ from ggufkit.errors import ModelError
 from ggufkit.units import MIB
 from ggufkit.version import __version__
 
-FORMAT, VERSION = "ggufkit-manifest", 2  # From version 2 on, it may defer to an undo file.
+FORMAT, VERSION = "ggufkit-manifest", 2  # Version 2 added undo files.
 MAX_BYTES = 128 * MIB
 
 REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
-GPTQ_KEY = "ggufkit.feedback"  # a tensor's name for each time that it was rounded by GPTQ
+GPTQ_KEY = "ggufkit.feedback"  # the names of tensors quantized with GPTQ, repeated for each time
 IMATRIX_KEY = "quantize.imatrix.file"  # as llama-quantize sets it
 
 
@@ -31,17 +32,19 @@ class FileEntry:
     name: str
     size: int
     blake3: str
-    role: str = "shard"
+    role: str = "shard"  # see `role_of`
     elsewhere: bool = False  # it was written to another folder, and is reached by a symlink
 
     @property
     def is_inherited(self) -> bool:
-        """Whether it is an earlier step's undo file, which is named after its digest."""
+        """Whether this is an undo file carried over from an earlier step, and named by digest."""
         return self.role == "undo" and f".{self.blake3[:8]}.undo." in self.name
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The record of one command's output, by which it can be checked, traced and undone."""
+
     command: str
     kind: str  # standard or paged
     exact: bool  # whether the output gives the same logits as its source
@@ -51,25 +54,27 @@ class Manifest:
     options: dict[str, Any] = field(default_factory=dict)
     changed_keys: list[str] = field(default_factory=list)
     changed_tensors: list[str] = field(default_factory=list)
-    errors: dict[str, Any] = field(default_factory=dict)  # of quantizing, as measured
-    reads: dict[str, Any] = field(default_factory=dict)  # of a paged table, as measured
+    errors: dict[str, Any] = field(default_factory=dict)  # the measured quantization errors
+    reads: dict[str, Any] = field(default_factory=dict)  # a paged table's page reads per token
     history: list[dict[str, Any]] = field(default_factory=list)  # earlier steps, oldest first
     recipe: list[dict[str, Any]] = field(default_factory=list)  # how to rebuild each source file
 
     def encode(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **asdict(self)}
-        recipe = ",\n  ".join(map(json.dumps, document.pop("recipe")))  # long, and not for people
+        # The recipe is long and not meant for people, so it comes last, with one line per entry.
+        # It replaces the closing "\n}" of the indented JSON.
+        recipe = ",\n  ".join(map(json.dumps, document.pop("recipe")))
         return f'{json.dumps(document, indent=1)[:-2]},\n "recipe": [{recipe}]\n}}\n'.encode()
 
     @property
     def steps(self) -> list[dict[str, Any]]:
         """The whole history of the model, with this step last."""
-        own = {name: getattr(self, name) for name in ("command", "options", "exact", "tool")}
-        return [*self.history, {**own, "source": self.source[0].name if self.source else None}]
+        step = {name: getattr(self, name) for name in ("command", "options", "exact", "tool")}
+        return [*self.history, {**step, "source": self.source[0].name if self.source else None}]
 
 
 def role_of(path: Path) -> str:
-    """Return what a file of a model is, by its name: shard, hot, cold, undo or manifest."""
+    """Classify a model's file by its name: shard, hot or cold (table files), undo or manifest."""
     endings = {f".{role}.ngram": role for role in ("hot", "cold", "undo")}
     endings |= {".undo.json": "undo", ".manifest.json": "manifest"}
     return next((role for end, role in endings.items() if path.name.endswith(end)), "shard")
@@ -80,21 +85,24 @@ def manifest_path(main: Path) -> Path:
 
 
 def present_owner(path: Path, manifest: Manifest) -> Path | None:
-    """Return the model that the manifest at `path` lists, if it lies there under the same stem."""
+    """Return the path of the model that the manifest at `path` describes, or None if it is gone.
+
+    The model must be in the manifest's folder and have the same stem.
+    """
     main = path.with_name(manifest.files[0].name)
     return main if manifest_path(main) == path and os.path.lexists(main) else None
 
 
 def undo_files(model: Model, manifest: Manifest | None) -> dict[Path, FileEntry]:
-    """Return the undo files that the manifest lists and that exist. A model runs without them."""
+    """Return those of the manifest's undo files that exist. Only `restore` needs them."""
     entries = (entry for entry in manifest.files if entry.role == "undo") if manifest else ()
     return {path: e for e in entries if (path := model.path.with_name(e.name)).exists()}
 
 
 def manifest_of(model: Model) -> Manifest | None:
-    """Return the manifest beside a model, unless it describes another model of the same stem.
+    """Return the manifest next to a model, or None if there is none or it is another model's.
 
-    If the model and its manifest were renamed, the result lists the files by their present names.
+    If the model and its manifest were renamed, the result lists the files by their current names.
     """
     path = manifest_path(model.path)
     if model.location.remote or not path.exists():
@@ -146,9 +154,9 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
 
 
 def requantized_types(model: Structure, skip: int = 0) -> dict[str, list[str]]:
-    """Return the types that ggufkit has given each tensor in turn, by its unfused name.
+    """Return, for each tensor, the types that ggufkit has quantized it to, oldest first.
 
-    The first `skip` changes are left out.
+    The parts of a fused tensor are listed separately. The model's first `skip` changes are omitted.
     """
     steps: dict[str, list[str]] = {}
     for entry in model.keys.texts(REQUANTIZED_KEY, [])[skip:]:

@@ -1,7 +1,7 @@
-"""Locations that read a model's headers from a web server or from the Hugging Face hub.
+"""Read a model's headers from a web server or from the Hugging Face hub.
 
-Each remote file goes by the local path that it will have once it is downloaded, so that a plan made
-from an address names the same files as one made after the download.
+Each remote file is identified by the local path that it will have once it is downloaded. So a plan
+made from a URL names the same files as a plan made after the download.
 """
 
 import abc
@@ -26,12 +26,12 @@ from ggufkit.store.hub import Listing, credentials, format_address, list_reposit
 from ggufkit.store.manifest import manifest_path
 from ggufkit.units import as_argument
 
-_FILES_AT_ONCE = 12
+_PARALLEL_FETCHES = 12
 log = logging.getLogger(__name__)
 
 
 class Remote(Location, abc.ABC):
-    """The files on a server. `named` is the local path of the file or folder that was asked for."""
+    """A `Location` on a server. `named` is the future local path of what the user asked for."""
 
     remote = True
 
@@ -41,7 +41,7 @@ class Remote(Location, abc.ABC):
 
     @abc.abstractmethod
     def address(self, path: Path) -> str:
-        """Return what a user would call the file, with no secret in it."""
+        """Return the file's URL or hf:// address for display, with its secrets masked."""
 
     @abc.abstractmethod
     def request(self, path: Path) -> Request:
@@ -52,17 +52,17 @@ class Remote(Location, abc.ABC):
         return [self.named]
 
     def cached(self, path: Path) -> Path | None:
-        """Return a whole copy of the file that is on this machine already, if there is one."""
+        """Return the path of a complete local copy of the file, if there is one."""
         return None
 
     def fetch(self, paths: Sequence[Path]) -> None:
         """Fetch the headers of these files in parallel.
 
-        The error for a damaged or absent file is kept until its header is asked for. Any other
-        failure is raised at once, and the remaining requests are given up.
+        The error for a damaged or absent file is deferred until `header` is called for it. Any
+        other failure is raised at once, and the remaining requests are cancelled.
         """
         cancel = threading.Event()
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_PARALLEL_FETCHES) as pool:
             try:
                 started = {
                     path: pool.submit(fetch_header, self.request(path), path, cancel)
@@ -87,8 +87,8 @@ class Remote(Location, abc.ABC):
         return path.with_name(name) if self.has(path.with_name(name)) else None
 
 
-class Site(Remote):
-    """One file on any web server, and the files beside it. The hub's token is not sent there."""
+class WebServer(Remote):
+    """A file at any URL, and the files in the same folder. The Hugging Face token is never sent."""
 
     def __init__(self, url: str) -> None:
         self._url = urlsplit(url)
@@ -114,7 +114,7 @@ class Site(Remote):
         if MASK in self.address(self.named):
             remedy = f"To download the model, put it back in place of {MASK}"
             log.info("the address's password or query is not shown. %s", remedy)
-        files = (word for path in paths for word in ("-o", as_argument(path), self.address(path)))
+        files = (arg for path in paths for arg in ("-o", as_argument(path), self.address(path)))
         return ["curl", "-fLg", "-C", "-", "--create-dirs", *files]
 
     def _url_of(self, path: Path) -> str:
@@ -158,24 +158,25 @@ class Repository(Remote):
         return Path(found) if isinstance(found, str) else None
 
     def download(self, paths: Sequence[Path]) -> list[str]:
-        """Return the download command. It gets the manifest too, which `validate` checks by."""
+        """Return the `hf download` command for these files and their manifest, if there is one."""
         uri, wanted = self._uri, filter(self.has, [*paths, manifest_path(paths[0])])
-        # An install by pipx or uv keeps this program off the PATH.
-        own = None if shutil.which("hf") else shutil.which("hf", path=sysconfig.get_path("scripts"))
         names = [self._names[path] for path in wanted]
         flags = [] if uri.type == "model" else ["--repo-type", uri.type]
         flags += ["--revision", uri.revision] if uri.revision else []
         flags += ["--local-dir", as_argument(self._folder)]
-        dashed = any(name.startswith("-") for name in names)
-        words = [*flags, "--", *names] if dashed else [*names, *flags]
-        return [own or "hf", "download", uri.id, *words]
+        looks_like_flag = any(name.startswith("-") for name in names)
+        arguments = [*flags, "--", *names] if looks_like_flag else [*names, *flags]
+        program = "hf"
+        if not shutil.which("hf"):  # pipx and uv install it next to ggufkit, but not on the PATH.
+            program = shutil.which("hf", path=sysconfig.get_path("scripts")) or "hf"
+        return [program, "download", uri.id, *arguments]
 
 
 def location_at(address: str) -> Remote:
-    """Return the location of a URL or an hf:// address. A repository is listed at once."""
+    """Return the `Remote` for a URL or hf:// address. A repository's file list is fetched now."""
     try:
         if not (on_hub := parse_address(address)):
-            return Site(address)
+            return WebServer(address)
     except ValueError:  # This is how `urlsplit` refuses a host or a port.
         raise invalid_address(mask_secrets(address)) from None
     return Repository(list_repository(*on_hub))

@@ -1,6 +1,7 @@
-"""What the tasks that write a model's files share: the planned files, and the state of the run.
+"""The interface between the writer of a model and the tasks that each produce some of its files.
 
-The state is saved at checkpoints, so that a run that was killed can resume.
+A `Task` declares its `PlannedFile`s and writes them through a `Run`. It keeps its progress in a
+`Checkpoint`, which is saved regularly so that an interrupted command can resume.
 """
 
 import os
@@ -18,62 +19,67 @@ from ggufkit.container.files import File, InputFiles
 from ggufkit.errors import ModelError
 from ggufkit.job import Job
 
-UNKNOWN_ID = "x" * 8  # in a file's name, for a table's id or a digest that is not yet known
+UNKNOWN_ID = "x" * 8  # placeholder in a file name, until the table id or digest there is computed
 
 
 @dataclass
 class PagerState:
-    """How far table/pager.py has come with putting rows in a new order."""
+    """The progress of the external sort that reorders a table's rows (see table/pager.py)."""
 
-    cursors: list[int]  # for each region, where its next row is staged
-    tail_position: int  # of the next page of unprofiled rows
-    tail_rows: bytes = b""  # too few yet to fill that page
+    cursors: list[int]  # for each region of the sort, the byte offset for its next unsorted row
+    tail_position: int  # the output row at which the next page of unprofiled rows starts
+    tail_rows: bytes = b""  # unprofiled rows that do not yet fill that page
     rows_read: int = 0
     regions_sorted: int = 0
 
 
 @dataclass
 class Checkpoint:
-    """How far a run has come. Outputs are keyed by planned name, and inputs by real path."""
+    """The progress of writing a model, which is saved as JSON so that the command can resume."""
 
-    written: dict[str, int] = field(default_factory=dict)  # bytes, from the front
-    digests: dict[str, str] = field(default_factory=dict)  # of finished outputs
-    read: dict[str, tuple[int, str]] = field(default_factory=dict)  # see InputFiles.so_far
-    losses: dict[str, tuple[float, float]] = field(default_factory=dict)  # squares: signal, noise
+    written: dict[str, int] = field(default_factory=dict)  # planned file name: bytes written
+    digests: dict[str, str] = field(default_factory=dict)  # planned file name: digest, once done
+    read: dict[str, tuple[int, str]] = field(default_factory=dict)  # input path: (bytes, digest)
+    losses: dict[str, tuple[float, float]] = field(default_factory=dict)  # see `note_loss`
     pager: PagerState | None = None
-    repaged: dict[str, int] = field(default_factory=dict)  # by part, the next position
-    table_id: str = ""  # once the table files are written
-    late_keys: dict[str, str] = field(default_factory=dict)  # the trunk's keys that name them
+    repaged: dict[str, int] = field(default_factory=dict)  # "hot" or "cold": next row to rewrite
+    table_id: str = ""  # set once the table files are written
+    late_keys: dict[str, str] = field(default_factory=dict)  # metadata naming those table files
 
 
 @dataclass(frozen=True)
 class PlannedFile:
-    path: Path  # beside the main file
+    """An output file's name, size and location, which are known before it is written."""
+
+    path: Path  # in the folder of the output model
     size: int
     role: str  # shard, hot, cold, undo or manifest
-    linked: bool = False  # shares an input's blocks, and so takes no space
-    scratch: int = 0  # bytes past its end that it needs while it is written
-    folder: Path | None = None  # where it really lies, if `path` is only a symlink
-    holds: str = ""  # in words, for a shard that was cut for a machine
-    borrowed: Path | None = None  # the input that it is a symlink to
+    linked: bool = False  # whether it is a link to an input, and so takes no disk space
+    scratch: int = 0  # extra bytes that it occupies only while it is being written
+    folder: Path | None = None  # if set, the file is stored there and `path` is a symlink to it
+    holds: str = ""  # a description of the contents, if the model was split for a machine
+    borrowed: Path | None = None  # if set, `path` is a symlink to this input
 
     @property
     def named_by_content(self) -> bool:
-        """Whether the name has a table's id or a digest in it, which fixes the file's bytes."""
+        """Whether the name contains a table id or digest, so that equal names mean equal bytes."""
         return bool(re.search(r"\.[0-9a-fx]{8}\.(\w+\.ngram|undo\.json)\Z", self.path.name))
 
     @property
     def home(self) -> Path:
-        """The path at which the file will really lie.
+        """The path at which the bytes will be stored: `path`, or a file in `folder`.
 
-        Other models may share `folder`, and nothing there tells which. So a name there starts with
-        the file's digest, and always means the same bytes.
+        Several models may share `folder`, and none can tell which files the others use. So a name
+        there starts with the file's digest, and is never reused for different bytes.
         """
         return self.folder / f"{UNKNOWN_ID}.{self.path.name}" if self.folder else self.path
 
     @property
     def unfinished(self) -> Path:
-        """The path that its temporary file is named after. No run for another output has it."""
+        """The path to give the `Transaction`, from which the temporary file's name is derived.
+
+        In a shared `folder` it starts with a hash of `path`, so that two outputs cannot collide.
+        """
         if not self.folder:
             return self.path
         owner = blake3(os.fsencode(directory_entry(self.path))).hexdigest(4)
@@ -81,7 +87,10 @@ class PlannedFile:
 
 
 class Run:
-    """The inputs, outputs and state that tasks share. Without a transaction nothing is written."""
+    """The context in which tasks write a model: its input files, output files and progress.
+
+    With no `transaction` it is a dry run, which computes everything and writes nothing.
+    """
 
     def __init__(
         self,
@@ -98,8 +107,8 @@ class Run:
         return all(file.path.name in self.state.digests for file in task.files)
 
     def final_path(self, planned: Path) -> Path:
-        """Put the table's id into a planned name that has a placeholder for it."""
-        stem, *ending = planned.name.rsplit(".", 3)
+        """Replace the UNKNOWN_ID placeholder in a planned file name with the table's id."""
+        stem, *ending = planned.name.rsplit(".", 3)  # as in STEM.xxxxxxxx.hot.ngram
         if ending[:1] == [UNKNOWN_ID] and self.state.table_id:
             return planned.with_name(".".join([stem, self.state.table_id[:8], *ending[1:]]))
         return planned
@@ -112,11 +121,12 @@ class Run:
         return file.folder / f"{self.state.digests[file.path.name][:8]}.{path.name}"
 
     def output(self, file: PlannedFile) -> File | None:
+        """Open the temporary file for a planned file, or return None in a dry run."""
         return self.transaction.open(file.unfinished) if self.transaction else None
 
     @property
     def resumable(self) -> bool:
-        """Whether a checkpoint exists, on which a later run would rely."""
+        """Whether a checkpoint is on disk, from which the command could be resumed."""
         return bool(self.transaction and self.transaction.resumable)
 
     def checkpoint_due(self) -> bool:
@@ -133,9 +143,10 @@ class Run:
         return saved
 
     def reads_the_same(self, inputs: Iterable[Path]) -> bool:
-        """Tell whether the bytes that an interrupted run read from its inputs are unchanged.
+        """Tell whether the input bytes that were read before the checkpoint are still the same.
 
-        Sizes and times cannot prove that, and the whole source has to be digested anyway.
+        They are hashed again, since sizes and mtimes prove nothing. That costs no extra reading,
+        because the manifest needs the digest of the whole source anyway.
         """
         named = {str(path.resolve()): path for path in reversed(list(inputs))}
         return all(
@@ -145,24 +156,24 @@ class Run:
 
 
 class Task(Protocol):
-    """Writes some of a plan's files, and leaves their digests in `run.state.digests`."""
+    """A unit of work that writes some output files and puts their digests in `run.state`."""
 
     @property
     def files(self) -> tuple[PlannedFile, ...]: ...
 
     @property
     def signature(self) -> str:
-        """A text that differs between tasks that write different bytes from the same inputs."""
+        """A string that identifies the task's settings, so that only an identical task resumes."""
 
     @property
     def work(self) -> int:
-        """The total that the task reports through `run.advance`, for the progress bar."""
+        """The sum of the amounts that the task will pass to `run.advance`, for the progress bar."""
 
     def write(self, run: Run) -> None: ...
 
 
 def note_loss(run: Run, tensor: str, signal: float, noise: float) -> None:
-    """Add to a tensor's sums of squared values and of squared encoding errors."""
+    """Add to a tensor's sums of squared weights (`signal`) and squared errors (`noise`)."""
     before = run.state.losses.get(tensor, (0.0, 0.0))
     run.state.losses[tensor] = float(before[0] + signal), float(before[1] + noise)
 

@@ -80,7 +80,7 @@ def test_a_pause_of_an_hour_is_reported_and_not_waited_for(hub, quants):
 
 def test_one_refusal_ends_the_pauses_of_the_other_files(hub, quants):
     hub.fail(quants[0], [403])
-    hub.fail(quants[1], [429], {"Retry-After": http.PATIENCE})
+    hub.fail(quants[1], [429], {"Retry-After": http.MAX_TOTAL_WAIT})
     assert "403" in refusal("plan", "hf://org/repo")
     assert sum(path.endswith(quants[1]) for path in hub.requests) <= 1
 
