@@ -8,12 +8,12 @@ class GgufkitError(Exception):
     """The base of all failures that are not bugs.
 
     `cause` names the file and says what is wrong, and `remedy` says what to do about it. Each is
-    one or more sentences, without the last full stop. `key` is the metadata key at fault, if any.
+    one or more sentences, without the last full stop.
     """
 
-    def __init__(self, cause: str, remedy: str = "", *, key: str | None = None) -> None:
+    def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(cause)
-        self.cause, self.remedy, self.key = cause, remedy, key
+        self.cause, self.remedy = cause, remedy
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.remedy}" if self.remedy else self.cause
@@ -47,8 +47,8 @@ class BridgeError(GgufkitError):
 class ModelError(GgufkitError):
     """A model's files are damaged or incomplete. `rule` is the id of the matching `Finding`."""
 
-    def __init__(self, rule: str, cause: str, remedy: str = "", *, key: str | None = None) -> None:
-        super().__init__(cause, remedy, key=key)
+    def __init__(self, rule: str, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
         self.rule = rule
 
 

@@ -31,7 +31,7 @@ class Kind(enum.IntEnum):
     F64 = 12
 
 
-_FIXED_SIZE_KINDS = [kind for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)]
+_FIXED_SIZE_KINDS: list[Kind] = [kind for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)]
 STRUCT_CODES = dict(zip(_FIXED_SIZE_KINDS, "BbHhIif?Qqd", strict=True))  # for `struct.pack`
 INTEGER_KINDS = frozenset(STRUCT_CODES) - {Kind.F32, Kind.F64, Kind.BOOL}
 _ARRAY_HEAD = struct.Struct("<IQ")  # the items' type, and their count
@@ -180,13 +180,12 @@ class Keys:
         if value is None:
             if default is None:
                 cause = f"{self.path} lacks the key {name}"
-                raise ModelError("key.missing", cause, "Get a complete copy of the model", key=name)
+                raise ModelError("key.missing", cause, "Get a complete copy of the model")
             return default
         if value.item_kind not in kinds or array != (value.kind is Kind.ARRAY):
             raise ModelError(
                 "key.type",
                 f"{self.path}: the key {name} is {value.type_name}, not {wanted}",
                 "Convert the model again, or correct the key with `ggufkit repack --set`",
-                key=name,
             )
         return value.decode()

@@ -130,9 +130,7 @@ def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Mode
     return latest[0]
 
 
-def output_path(
-    output: ModelPath | None, source: Path, command: str, suffix: str = ".gguf"
-) -> Path:
+def output_path(output: ModelPath | None, source: Path, command: str) -> Path:
     """Return the path given with -o, or else SOURCE-COMMAND.gguf in the current folder."""
     if output is not None:
         if not Path(output).name:
@@ -144,4 +142,4 @@ def output_path(
             f"{here} is inside the Hugging Face cache, which other programs prune",
             "Name an output outside it with -o",
         )
-    return Path(f"{stem_of(source)}-{command}{suffix}")
+    return Path(f"{stem_of(source)}-{command}.gguf")
