@@ -121,7 +121,8 @@ class Command:
         return named + [value for _, value in self._occurrences(OTHER_MODELS)]
 
     def with_model(self, model: str) -> "Command":
-        """Append a model, as --model if -m is already in use, as in `python -m`."""
+        """Append `-m model`, or `--model model` if -m already means something else (`python
+        -m`)."""
         return Command([*self.words, "--model" if self._occurrences(MODEL) else "-m", model])
 
     def other_files_size(self) -> int:

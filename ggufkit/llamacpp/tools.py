@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 
 
 class ToolFolder:
-    """Find and run llama.cpp's programs in a folder, an installation or a source tree."""
+    """Finds and runs llama.cpp's programs in a release, install prefix or source directory."""
 
     def __init__(self, folder: Path, threads: int) -> None:
         self._folder, self._threads = folder, threads

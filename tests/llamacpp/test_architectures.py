@@ -1,4 +1,4 @@
-"""One row is all that an architecture needs, and one with no row gets a default."""
+"""One entry is all that an architecture needs, and one with no entry gets a default."""
 
 import importlib.util
 from pathlib import Path
@@ -13,29 +13,29 @@ from ggufkit.llamacpp.targets import NEWEST, load_target
 from tests.helpers import dense_parts, with_changes
 
 
-def row_of(name):
+def entry_of(name):
     return architecture_of(PlannedModel(Path("m.gguf"), {"general.architecture": text(name)}, {}))
 
 
-def test_every_row_is_of_an_architecture_that_llama_cpp_has():
+def test_every_entry_is_of_an_architecture_that_llama_cpp_has():
     assert set(ARCHITECTURES) <= set(load_target(NEWEST).architectures)
 
 
-def test_every_runner_that_a_row_names_is_a_module():
-    for runner in {row.runner for row in ARCHITECTURES.values()} - {""}:
+def test_every_runner_that_an_entry_names_is_a_module():
+    for runner in {entry.runner for entry in ARCHITECTURES.values()} - {""}:
         assert importlib.util.find_spec(f"ggufkit.runner.architectures.{runner}"), runner
 
 
 @pytest.mark.parametrize(("name", "role"), [("novel", "text"), ("xlm-roberta", "encoder")])
 def test_an_unknown_architecture_has_no_runner_and_a_role_by_its_name(name, role):
-    row = row_of(name)
-    assert (row.runner, row.block_tensors, row.role) == ("", None, role)
+    entry = entry_of(name)
+    assert (entry.runner, entry.block_tensors, entry.role) == ("", None, role)
 
 
-def test_a_row_with_a_runner_needs_no_shapes(monkeypatch):
+def test_an_entry_with_a_runner_needs_no_shapes(monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, "novel", Architecture(runner="llama"))
     found = review(open_model(with_changes(dense_parts("novel"))))
-    assert row_of("novel").runner == "llama"
+    assert entry_of("novel").runner == "llama"
     assert not found.errors and "lacks the shapes of novel's tensors" in found.unchecked
 
 
