@@ -1,6 +1,7 @@
-"""Run a function in a child process, with hard limits on its time and memory.
+"""Run a function in a subprocess, with hard limits on its CPU time and memory.
 
-Nothing inside an interpreter can stop `"a" * 10**10` or a loop in C, so the system has to.
+Python cannot interrupt `"a" * 10**10` or a loop in C code, so the operating system enforces the
+limits. Calls and results are pickled through the subprocess's stdin and stdout.
 """
 
 import contextlib
@@ -17,22 +18,23 @@ from ggufkit import system
 from ggufkit.errors import GgufkitError
 from ggufkit.units import format_size
 
-_OUT_OF_MEMORY = 3  # the child's exit code
+_OUT_OF_MEMORY_EXIT_CODE = 3
 
 
 class OverLimit(Exception):
-    """The confined function was stopped. The message says why, as in "it needs over 1 GiB"."""
+    """A confined call was stopped. The message is a clause, such as "it needs over 1 GiB"."""
 
 
 class OutOfMemory(OverLimit):
-    """The confined function was stopped by its limit on memory."""
+    """A confined call was stopped by its memory limit."""
 
 
 class Confined:
-    """A child process that calls one function on request, and ends when a call meets a limit.
+    """A subprocess that calls one function on request, and exits when a call exceeds a limit.
 
-    The function keeps its state between calls, and may raise only `OverLimit` and `MemoryError`.
-    It must be picklable, as must its arguments and results.
+    The function may be an object that keeps state between calls. It may raise only `OverLimit` and
+    `MemoryError`, and it, its arguments and its results must be picklable. `reserve_seconds` is
+    spare CPU time: a slow call draws on it, and a quick call refills it.
     """
 
     def __init__(self, function: Callable[..., Any], reserve_seconds: float) -> None:
@@ -45,7 +47,7 @@ class Confined:
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        self.close = weakref.finalize(self, _kill, self._process, self._requests, self._replies)
+        self.close = weakref.finalize(self, _kill, self._process)
         self._memory = 0
         _write(self._requests, (function, reserve_seconds))
         if not self._replies.read(1):
@@ -53,23 +55,25 @@ class Confined:
             raise GgufkitError(f"{sys.executable} cannot run ggufkit", "Install ggufkit again")
 
     def start_call(self, *arguments: object, memory: int, seconds: float) -> None:
-        """Start a call, so that the caller can free the arguments before it waits for the result.
+        """Start a call without waiting, so that the caller can free its copy of the arguments.
 
-        The call may use `memory` bytes, or an earlier call's limit if that was higher. CPU time
-        beyond `seconds` comes out of a reserve that all calls share.
+        The call may use `memory` bytes, or an earlier call's limit if that was higher. It may take
+        `seconds` of CPU time, plus whatever is left of the reserve.
         """
         self._memory = max(self._memory, memory)
         _write(self._requests, (self._memory, seconds), arguments)
 
     def result(self) -> Any:
+        """Wait for the call's return value. Raise `OverLimit` if the subprocess was stopped."""
         try:
             result = pickle.load(self._replies)
         except (EOFError, pickle.UnpicklingError):
-            causes = {
+            needs = f"it needs over {format_size(self._memory)} of memory"
+            errors = {
                 system.OUT_OF_TIME: OverLimit("it does not finish in time"),
-                _OUT_OF_MEMORY: OutOfMemory(f"it needs over {format_size(self._memory)} of memory"),
+                _OUT_OF_MEMORY_EXIT_CODE: OutOfMemory(needs),
             }
-            result = causes.get(self._process.wait(), OverLimit("it crashes the interpreter"))
+            result = errors.get(self._process.wait(), OverLimit("it crashes the interpreter"))
         if isinstance(result, OverLimit):
             self.close()
             raise result
@@ -77,7 +81,7 @@ class Confined:
 
 
 def serve() -> None:
-    """Answer calls in the child, until the parent closes the pipe or dies, which gives EOFError."""
+    """Run the subprocess's loop of calls. It ends with EOFError when the parent closes stdin."""
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
     function, full_reserve = pickle.load(requests)
     replies.write(b"\n")  # tells the parent that the imports have worked
@@ -93,7 +97,7 @@ def serve() -> None:
         except OverLimit as error:
             _write(replies, error)
         except MemoryError:
-            os._exit(_OUT_OF_MEMORY)
+            os._exit(_OUT_OF_MEMORY_EXIT_CODE)
         system.limit_time(0)
         reserve = min(max(deadline - time.process_time(), 0), full_reserve)
 
@@ -105,9 +109,6 @@ def _write(pipe: IO[bytes], *values: object) -> None:
         pipe.flush()
 
 
-def _kill(process: "subprocess.Popen[bytes]", *pipes: IO[bytes]) -> None:
-    process.kill()
-    process.wait()
-    for pipe in pipes:
-        with contextlib.suppress(OSError):
-            pipe.close()
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError), process:  # Leaving `process` closes its pipes, and waits.
+        process.kill()

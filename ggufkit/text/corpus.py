@@ -1,8 +1,8 @@
-"""Read a corpus as a stream of token ids, in bounded memory, from files, folders or stdin.
+"""Read a corpus from files, folders or stdin as a stream of token ids, in bounded memory.
 
-A file's format is told from its first bytes. JSON, Parquet and logs are split into records
-(`records.py`), in which `documents.py` finds texts and conversations, and `chat.py` turns each
-conversation into a prompt. All text is then cut into pieces, which are tokenized in batches.
+A file's format is detected from its first bytes. JSON, Parquet and server logs are split into
+records (`records.py`). `documents.py` extracts each record's text or conversation, and `chat.py`
+renders a conversation as a prompt. All text is then cut into pieces and tokenized in batches.
 """
 
 import contextlib
@@ -28,46 +28,50 @@ from ggufkit.job import Job, progress
 from ggufkit.text import records
 from ggufkit.text.documents import Prompt, Record, read_documents
 from ggufkit.text.losses import Losses
+from ggufkit.text.messages import Conversation
 from ggufkit.text.token_ids import PaddingRemover, read_rows
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
 if TYPE_CHECKING:
     from ggufkit.text.chat import ChatTemplate
 
-BREAK = -1  # stands before each document: what follows has no predecessor
+BREAK = -1  # a pseudo-token before each document, so that no n-gram or context spans two
 STDIN = Path("-")
 SAMPLE_TEXT = Path(__file__).with_name("data") / "sample.txt"
 
-_BATCH = 1 << 21  # characters
+_BATCH_CHARACTERS = 1 << 21
 _LOGGED_PROMPT = re.compile(r"\d{12}\.txt")  # as --log-prompts-dir names its files
-_MAX_NAMED = 3  # skipped paths in one warning
+_JSON_LINES = (".jsonl", ".ndjson")
+_MAX_LISTED = 3  # the most skipped paths that one warning names
 log = logging.getLogger(__name__)
 
 
-class _Form(enum.Enum):
-    PLAIN = enum.auto()  # the spelling of a control token is only text
-    PROMPT = enum.auto()  # control tokens are parsed
-    CHAT = enum.auto()  # a prompt that is known to be a conversation
+class _Mode(enum.Enum):
+    """How a document is tokenized."""
+
+    PLAIN = enum.auto()  # Text that spells a control token, such as </s>, stays ordinary text.
+    PROMPT = enum.auto()  # Control tokens are parsed.
+    CHAT = enum.auto()  # As PROMPT, and the tokens are flagged as a conversation's.
 
 
-_Piece = tuple[str | Tokens, _Form]
+_Piece = tuple[str | Tokens, _Mode]  # part of a document, as text or as token ids
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """The paths that text comes from, with the options for reading it."""
+    """The files or folders of a user's text, with the options for reading them."""
 
     paths: tuple[Path, ...] = ()
-    field: str | None = None  # of JSON and Parquet records; dots lead to a nested one
-    tokenizer_file: Path | None = None
-    encoding: str | None = None  # for text whose encoding cannot be told from its bytes
+    field: str | None = None  # the field to read from JSON or Parquet records, such as log.text
+    tokenizer_file: Path | None = None  # a tokenizer.json to use instead of the model's tokenizer
+    encoding: str | None = None  # for text that is not UTF-8 and has no byte-order mark
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
             require_encoding(self.encoding)
 
     def files(self, warn: bool = False) -> list[Path]:
-        """Return the files to read. With `warn`, name what is skipped inside folders."""
+        """Return the files to read, with folders expanded. `warn` logs the skipped paths."""
         files = []
         for path in self.paths:
             if path != STDIN and not path.exists():
@@ -76,17 +80,17 @@ class Corpus:
             found, skipped = _list_folder(path) if path.is_dir() else ([path], {})
             files += found
             for description, paths in skipped.items() if warn else ():
-                names = ", ".join(map(str, paths[:_MAX_NAMED]))
-                more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
+                names = ", ".join(map(str, paths[:_MAX_LISTED]))
+                more = f" and {len(paths) - _MAX_LISTED:,} more" if len(paths) > _MAX_LISTED else ""
                 log.warning("skipped %s: %s%s", description, names, more)
         return files
 
 
 def _list_folder(root: Path) -> tuple[list[Path], dict[str, list[Path]]]:
-    """Return the files below a folder, and the paths that are skipped, by their description.
+    """Return the files under a folder, and the skipped paths grouped by why they were skipped.
 
-    Each folder's files come in name order, and then its subfolders. Links are followed, but a
-    folder that several of them lead to is listed once. An unreadable folder raises OSError.
+    Each folder's files come in name order, before its subfolders. Symlinks are followed, but no
+    folder is listed twice. An unreadable folder raises OSError.
     """
     files = []
     skipped: dict[str, list[Path]] = {}
@@ -116,9 +120,10 @@ def _why_skipped(path: Path, seen: set[Path]) -> str | None:
 
 
 def read_tokens(corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()) -> Iterator[Tokens]:
-    """Yield the corpus's tokens in batches, with BREAK before each document.
+    """Yield the corpus's token ids in batches, with BREAK before each document.
 
-    Warnings count what a file holds and the model does not get. An empty corpus is refused.
+    Content that is omitted, such as images, is reported in warnings. An empty corpus raises
+    InputError.
     """
     return (tokens for tokens, _ in read_tokens_and_chats(corpus, tokenizer, job))
 
@@ -126,7 +131,7 @@ def read_tokens(corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()) -> Itera
 def read_tokens_and_chats(
     corpus: Corpus, tokenizer: Tokenizer, job: Job = Job()
 ) -> Iterator[tuple[Tokens, NDArray[np.bool_]]]:
-    """Yield the batches of `read_tokens`, each with flags for the tokens of conversations."""
+    """Yield each batch of `read_tokens` with a mask of the tokens that belong to conversations."""
     files = corpus.files(warn=True)
     size = sum(map(os.path.getsize, files)) if all(file.is_file() for file in files) else None
     empty = True
@@ -136,7 +141,7 @@ def read_tokens_and_chats(
     ):
         for batch in _batches(piece for file in files for piece in reader.read(file, advance)):
             arrays = _tokenize(batch, tokenizer)
-            chats = np.array([form is _Form.CHAT for _, form in batch])
+            chats = np.array([mode is _Mode.CHAT for _, mode in batch])
             yield np.concatenate(arrays), np.repeat(chats, list(map(len, arrays)))
             empty = False
     if empty and reader.first_rejection:
@@ -152,7 +157,7 @@ def read_tokens_and_chats(
 
 
 def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int, job: Job = Job()) -> Tokens:
-    """Return the first `limit` tokens as one sequence, as if the documents were one text."""
+    """Return the corpus's first `limit` token ids, with no BREAK between its documents."""
     parts: list[Tokens] = []
     for batch in read_tokens(corpus, tokenizer, job):
         parts.append(batch[batch != BREAK])
@@ -162,9 +167,10 @@ def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int, job: Job = Jo
 
 
 def as_prompts(chunks: NDArray[np.int32], prefix: list[int]) -> NDArray[np.int32]:
-    """Make each row start with the tokenizer's prefix, in place of its first token.
+    """Overwrite the first token of each row of `chunks` with the BOS in `prefix`, if there is one.
 
-    A row whose second token is a document's BOS is rotated, so that it does not start with two.
+    A row whose second token is already BOS is first rotated left, so that it does not start with
+    two. `chunks` is changed in place, and returned.
     """
     if prefix and chunks.shape[1] > 1:
         doubled = chunks[:, 1] == prefix[0]
@@ -182,7 +188,7 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     for piece in pieces:
         batch.append(piece)
         size += len(piece[0]) + 64  # each piece also costs a few Python objects
-        if size >= _BATCH:
+        if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:
@@ -190,44 +196,44 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _tokenize(batch: list[_Piece], tokenizer: Tokenizer) -> list[Tokens]:
-    """Return each piece's tokens, with one call of the tokenizer for each form of text."""
+    """Return each piece's token ids, calling the tokenizer once for each mode."""
     encoded = {}
-    for wanted in _Form:
-        texts = [part for part, form in batch if form is wanted and isinstance(part, str)]
-        encoded[wanted] = iter(tokenizer.encode_all(texts, plain=wanted is _Form.PLAIN))
-    return [next(encoded[form]) if isinstance(part, str) else part for part, form in batch]
+    for wanted in _Mode:
+        texts = [part for part, mode in batch if mode is wanted and isinstance(part, str)]
+        encoded[wanted] = iter(tokenizer.encode_all(texts, plain=wanted is _Mode.PLAIN))
+    return [next(encoded[mode]) if isinstance(part, str) else part for part, mode in batch]
 
 
 class _Reader:
-    """A reader of the files of one corpus, which yields pieces of text and arrays of token ids."""
+    """Reads a corpus's files in any supported format, and yields their documents in pieces."""
 
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, job: Job) -> None:
         self._corpus, self._tokenizer, self._job = corpus, tokenizer, job
-        self._named = set(corpus.paths)  # as opposed to found in a folder
-        self._opening = np.array([BREAK, *tokenizer.prefix], np.int32)
+        self._explicit_paths = set(corpus.paths)  # named by the user, not found in a folder
+        self._document_start = np.array([BREAK, *tokenizer.prefix], np.int32)
         self._bos = tokenizer.special("bos") if tokenizer.prefix else ""
         self._template: ChatTemplate | None = None
-        self._losses = Losses()  # of the file that is being read
-        self.first_rejection = ""  # the first chat that the template rejected, with the cause
+        self._omitted = Losses()  # of the file that is being read
+        self.first_rejection = ""  # the location and cause of the first chat that failed to render
 
     def close(self) -> None:
         if self._template:
             self._template.close()
 
     def read(self, path: Path, advance: Callable[[int], object]) -> Iterator[_Piece]:
-        self._losses = losses = Losses()
+        self._omitted = omitted = Losses()
         opened = contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb")
         with opened as file, decompress(file, _name_of(path), advance) as stream:
-            # A caller may stop early, and must still hear of the losses in the part that was read.
+            # If the caller stops early, still report the omissions in the part that was read.
             with contextlib.suppress(GeneratorExit):
-                for part, form in self._read_any(path, stream):
+                for part, mode in self._read_stream(path, stream):
                     if isinstance(part, str):
-                        losses.replacement_characters += part.count("\ufffd")
-                    yield part, form
-        losses.report(_name_of(path))
-        self.first_rejection = self.first_rejection or losses.rejected.first
+                        omitted.replacement_characters += part.count("\ufffd")
+                    yield part, mode
+        omitted.report(_name_of(path))
+        self.first_rejection = self.first_rejection or omitted.rejected.first
 
-    def _read_any(self, path: Path, stream: io.BufferedReader) -> Iterator[_Piece]:
+    def _read_stream(self, path: Path, stream: io.BufferedReader) -> Iterator[_Piece]:
         name, head = _name_of(path), stream.peek()
         if head.startswith(b"\x93NUMPY"):
             return self._read_token_ids(stream, name)
@@ -235,7 +241,7 @@ class _Reader:
             return self._read_records(records.parquet_records(path, self._corpus.field))
         if is_text(head, self._corpus.encoding):
             return self._read_text(path, open_text(stream, name, self._corpus.encoding))
-        if path in self._named:
+        if path in self._explicit_paths:
             raise InputError(f"{name} is a binary file", "Extract its text, or name its --encoding")
         log.warning("skipped %s, which is not text", name)
         return iter(())
@@ -243,62 +249,61 @@ class _Reader:
     def _read_text(self, path: Path, text: IO[str]) -> Iterator[_Piece]:
         name, head, field = _name_of(path), peek_text(text), self._corpus.field
         if not field and records.is_server_log(head):
-            is_json = head.lstrip().startswith("{")
-            logged = records.server_records(text, name, self._job, self._losses, is_json)
-            return self._read_records(logged)
+            return self._read_records(records.server_records(text, name, self._job, self._omitted))
         suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
-        # Inside a folder, a .json file without known fields is source code like any other.
-        named_json = suffix in (".jsonl", ".ndjson") or (suffix == ".json" and path in self._named)
-        if named_json or records.looks_like_records(head, field):
+        # A .json file in a folder is read as plain text, like source code, unless it has records.
+        is_named_json = suffix == ".json" and path in self._explicit_paths
+        if is_named_json or suffix in _JSON_LINES or records.looks_like_records(head, field):
             arrays = head.lstrip().startswith("[")
             return self._read_records(records.json_records(text, name, self._job, arrays))
-        form = _Form.CHAT if _LOGGED_PROMPT.fullmatch(path.name) else None
-        return self._read_document(text, form)
+        mode = _Mode.CHAT if _LOGGED_PROMPT.fullmatch(path.name) else None
+        return self._read_document(text, mode)
 
     def _read_records(self, source: Iterable[Record]) -> Iterator[_Piece]:
         if not (field := self._corpus.field):
             source = records.join_streamed_replies(source, self._job)
-        for place, document in read_documents(source, field, self._losses, self._job):
+        for location, document in read_documents(source, field, self._omitted, self._job):
             if isinstance(document, str):
-                # JSON can spell half of a surrogate pair, which no tokenizer takes. It becomes "?".
+                # JSON can spell half of a surrogate pair, which tokenizers reject. It becomes "?".
                 utf8 = io.BytesIO(document.encode(errors="replace"))
-                form = _Form.PROMPT if isinstance(document, Prompt) else None
+                mode = _Mode.PROMPT if isinstance(document, Prompt) else None
             elif document.messages:
-                utf8 = io.BytesIO(self._chat_template().apply(document, place, self._losses))
-                form = _Form.CHAT
+                utf8 = io.BytesIO(self._render(document, location))
+                mode = _Mode.CHAT
             else:
                 continue
-            del document  # its UTF-8 is often smaller
+            del document  # Only the UTF-8 copy is needed, and that is often smaller.
             with io.TextIOWrapper(utf8, "utf-8", newline="") as text:
-                yield from self._read_document(text, form)
+                yield from self._read_document(text, mode)
 
-    def _chat_template(self) -> "ChatTemplate":
-        from ggufkit.text.chat import ChatTemplate  # brings in jinja2
+    def _render(self, chat: Conversation, location: str) -> bytearray:
+        from ggufkit.text.chat import ChatTemplate  # This imports jinja2.
 
         self._template = self._template or ChatTemplate(self._tokenizer, self._job)
-        return self._template
+        return self._template.apply(chat, location, self._omitted)
 
-    def _read_document(self, text: IO[str], form: _Form | None) -> Iterator[_Piece]:
-        """Yield BREAK, the prefix and the text's pieces, or nothing if the text is blank.
+    def _read_document(self, text: IO[str], mode: _Mode | None) -> Iterator[_Piece]:
+        """Yield BREAK, any BOS, and the text in pieces. A blank text yields nothing.
 
-        With no `form`, the text is a prompt if it starts like one.
+        If `mode` is None, it is PROMPT for a text that starts with a control token as a rendered
+        chat does, and otherwise PLAIN.
         """
         pieces = self._tokenizer.read_pieces(text)
         start = list(itertools.islice(pieces, 2))
         if len(start) < 2 and not "".join(start).strip():
             return
-        if form is None:
-            form = _Form.PROMPT if self._tokenizer.starts_like_prompt(start[0]) else _Form.PLAIN
-        while self._bos and start[0].startswith(self._bos):  # the prefix has one
+        if mode is None:
+            mode = _Mode.PROMPT if self._tokenizer.starts_like_prompt(start[0]) else _Mode.PLAIN
+        while self._bos and start[0].startswith(self._bos):  # BOS is added below.
             start[0] = start[0].removeprefix(self._bos)
-        yield self._opening, form
+        yield self._document_start, mode
         for piece in itertools.chain(start, pieces):
-            yield piece, form
+            yield piece, mode
 
     def _read_token_ids(self, stream: IO[bytes], name: str) -> Iterator[_Piece]:
-        padding = PaddingRemover(self._tokenizer, name, self._losses)
+        padding = PaddingRemover(self._tokenizer, name, self._omitted)
         for row in read_rows(stream, name):
             for number, ids in enumerate(padding.remove(row)):
                 if number == 0:
-                    yield np.array([BREAK], np.int32), _Form.PROMPT
-                yield ids, _Form.PROMPT
+                    yield np.array([BREAK], np.int32), _Mode.PROMPT
+                yield ids, _Mode.PROMPT

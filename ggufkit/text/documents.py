@@ -1,7 +1,8 @@
-"""Find the texts and conversations in the records of a data set or a log.
+"""Extract the texts and conversations from the JSON records of a data set or an API log.
 
-A record holds a text, a request to a model, a reply, or a request with its reply. docs/corpora.md
-lists the forms. Whatever is read is removed from the record, so that the rest can be reported.
+A record holds a text, a request to a model, a reply, or a request with its reply; docs/corpora.md
+lists the forms. The `_take_*` functions remove what they read from the record, so that the fields
+that are left can be reported as unread.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -19,34 +20,36 @@ from ggufkit.text.messages import (
     convert_messages,
     convert_tools,
     is_chatgpt_export,
+    nesting_error,
     parse_if_json,
     take_chatgpt_messages,
 )
 from ggufkit.units import MIB
 
-Record = tuple[str, Any]  # its place, such as "log.jsonl, line 3", and its JSON value
+Record = tuple[str, Any]  # its location, such as "log.jsonl, line 3", and its JSON value
 
 _TEXT_FIELDS = ("text", "content")
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
-USUAL_FIELDS = _TEXT_FIELDS + _CHAT_FIELDS
+DEFAULT_FIELDS = _TEXT_FIELDS + _CHAT_FIELDS
 # A log may wrap a request or a reply in up to `_MAX_DEPTH` of these keys.
 _REQUEST_KEYS = ("request", "request_body", "body", "kwargs", "input", "inputs", "payload")
 _REPLY_KEYS = ("response", "response_body", "body", "output", "outputs", "completion", "message")
 _MAX_DEPTH = 3
-# The fields of instruction sets: Alpaca's, Dolly's, OpenOrca's, GSM8K's and those made like them.
+# The fields of instruction-tuning data sets such as Alpaca, Dolly, OpenOrca and GSM8K.
 _TASK_FIELDS = ("instruction", "question", "prompt", "input")
 _ANSWER_FIELDS = ("output", "response", "answer")
-_NOT_APPENDED = ("role", "id", "type", "name", "finish_reason")  # a stream's chunks repeat these
-_MAX_HELD = 32 * MIB  # a larger request is not kept in memory for a reply that may follow
+# Every chunk of a streamed reply repeats these keys' values.
+_NOT_APPENDED = ("role", "id", "type", "name", "finish_reason")
+_MAX_PENDING_BYTES = 32 * MIB  # A larger request is not kept to wait for its reply.
 
 
 class Prompt(str):
-    """Text that was sent to a model as it stands, so that its control tokens are parsed."""
+    """A raw completion prompt. Unlike in plain text, the control tokens in it are parsed."""
 
 
 @dataclass
 class _Exchange:
-    """What one record holds. A plain text counts as a request."""
+    """The request and the reply found in one record. Plain text is stored as a request."""
 
     request: str | Conversation | None = None
     reply: str | list[Any] | None = None  # a completion's text, or messages
@@ -56,55 +59,56 @@ class _Exchange:
             return False
         return bool(self.request.messages) and self.request.messages[-1]["role"] != "assistant"
 
-    def document(self, losses: Losses) -> str | Conversation:
-        """Join the request and the reply. The result is a conversation if either has messages."""
+    def document(self, omitted: Losses) -> str | Conversation:
+        """Join the request and reply, as a conversation if either has messages, else as text."""
         request, reply = self.request, self.reply
         if not isinstance(request, Conversation):
             if not isinstance(reply, list):
                 text = (request or "") + (reply or "")
                 return Prompt(text) if isinstance(request, Prompt) else text
-            losses.lone_replies += request is None
+            omitted.lone_replies += request is None
             request = Conversation([{"role": "user", "content": request or ""}])
         if reply:
             turn = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
-            request.messages.extend(convert_messages(turn, losses))
+            request.messages.extend(convert_messages(turn, omitted))
         return request
 
 
 def read_documents(
-    records: Iterable[Record], field: str | None, losses: Losses, job: Job
+    records: Iterable[Record], field: str | None, omitted: Losses, job: Job
 ) -> Iterator[tuple[str, str | Conversation]]:
-    """Yield each text or conversation, with the place where it starts.
+    """Yield the location and the text or conversation of each document in `records`.
 
-    A request without a reply is held back, since the next record may be its reply.
+    `field` is the value of --field, or None to detect each record's form. A request with no reply
+    is joined with the next record if that is a reply with no request.
     """
-    held: _Exchange | None = None
-    place = start = ""
+    pending: _Exchange | None = None
+    location = start = ""
     try:
-        for place, record in records:
-            require_record_memory(size := rendering_memory(record), place, job)
-            exchange = _take_exchange(record, field, losses)
-            if held and exchange.request is None and exchange.reply is not None:
-                exchange.request = held.request
+        for location, record in records:
+            require_record_memory(size := rendering_memory(record), location, job)
+            exchange = _take_exchange(record, field, omitted)
+            if pending and exchange.request is None and exchange.reply is not None:
+                exchange.request = pending.request
             else:
-                if held:
-                    yield start, held.document(losses)
-                start = place
-            held = exchange if exchange.awaits_reply() and size <= _MAX_HELD else None
-            if not held:
-                yield start, exchange.document(losses)
-            del record, exchange  # before the next is parsed
-        if held:
-            yield start, held.document(losses)
+                if pending:
+                    yield start, pending.document(omitted)
+                start = location
+            pending = exchange if exchange.awaits_reply() and size <= _MAX_PENDING_BYTES else None
+            if not pending:
+                yield start, exchange.document(omitted)
+            del record, exchange  # Free them before the next record is parsed.
+        if pending:
+            yield start, pending.document(omitted)
     except MalformedRecord as error:
-        raise InputError(f"{place}: {error.cause}", error.remedy) from None
+        raise InputError(f"{location}: {error.cause}", error.remedy) from None
     except RecursionError:
-        raise InputError(f"{place}: it is nested too deeply", "Correct or remove it") from None
+        raise nesting_error(location) from None
 
 
-def holds_text(record: Json, field: str | None) -> bool:
-    """Return whether a JSON object is a record of a known form. This may take the object apart."""
-    if record.keys() & ([field] if field else USUAL_FIELDS):
+def is_known_record(record: Json, field: str | None) -> bool:
+    """Return whether `read_documents` can read a JSON object. This may remove fields from it."""
+    if record.keys() & ([field] if field else DEFAULT_FIELDS):
         return True
     try:
         exchange = _take_exchange(record, field, Losses())
@@ -113,7 +117,8 @@ def holds_text(record: Json, field: str | None) -> bool:
     return bool(field) or exchange != _Exchange()
 
 
-def _take_exchange(record: object, field: str | None, losses: Losses) -> _Exchange:
+def _take_exchange(record: object, field: str | None, omitted: Losses) -> _Exchange:
+    """Read one record, and count its unread fields. Raise MalformedRecord if it has no text."""
     if isinstance(record, str):
         return _Exchange(record)
     if isinstance(record, list) and not field and all(isinstance(each, dict) for each in record):
@@ -121,78 +126,86 @@ def _take_exchange(record: object, field: str | None, losses: Losses) -> _Exchan
     keys = []
     if isinstance(record, dict):
         keys = list(record)[:8]
-        exchange = _take_field(record, field, losses) if field else _take_any(record, losses)
+        exchange = _take_field(record, field, omitted) if field else _take_any_form(record, omitted)
         if exchange:
             for key, value in record.items():
-                losses.unread.add(f'the field "{key[:40]}"', prose_length(value))
+                omitted.unread.add(f'the field "{key[:40]}"', prose_length(value))
             return exchange
-    cause = f"the record has no text under {field or ' or '.join(USUAL_FIELDS)}"
+    cause = f"the record has no text under {field or ' or '.join(DEFAULT_FIELDS)}"
     cause += f"; it has {', '.join(keys)}" if keys else ""
     raise MalformedRecord(cause, "Name the text's field with --field, with dots if it is nested")
 
 
-def _take_field(holder: Any, path: str, losses: Losses) -> _Exchange | None:
-    """Read the value at a dotted path. A key that has the dots in its name is preferred."""
-    step, _, rest = (path, "", "") if path in holder else path.partition(".")
-    key: Any = int(step) if isinstance(holder, list) and step.isdecimal() else step
+def _take_field(parent: Any, path: str, omitted: Losses) -> _Exchange | None:
+    """Read the value at a path such as `turns.0.text`, or return None if there is no such text.
+
+    A key that is the whole path, dots included, takes precedence over nested keys.
+    """
+    step, _, rest = (path, "", "") if path in parent else path.partition(".")
+    key: Any = int(step) if isinstance(parent, list) and step.isdecimal() else step
     try:
-        value = holder[key]
+        value = parent[key]
     except (KeyError, IndexError, TypeError):
         return None
     if value is None:
         return _Exchange()
     if rest:
-        holder[key] = value = parse_if_json(value)
-        return _take_field(value, rest, losses) if isinstance(value, dict | list) else None
+        parent[key] = value = parse_if_json(value)
+        return _take_field(value, rest, omitted) if isinstance(value, dict | list) else None
     if isinstance(value, dict):
-        return _take_any(value, losses, wrapped=True)
+        return _take_any_form(value, omitted, wrapped=True)
     if not isinstance(value, str | list):
         return None
-    holder[key] = None
+    parent[key] = None
     if isinstance(value, str):
         messages = parse_if_json(value) if value.startswith("[") else None
         if not _are_messages(messages):
             return _Exchange(value)
         value = messages
-    return _Exchange(_take_conversation(value, holder if isinstance(holder, dict) else {}, losses))
+    return _Exchange(_take_conversation(value, parent if isinstance(parent, dict) else {}, omitted))
 
 
-def _take_any(record: Json, losses: Losses, wrapped: bool = False) -> _Exchange | None:
-    """Read a record of any known form, or return None if it has none of them.
+def _take_any_form(record: Json, omitted: Losses, wrapped: bool = False) -> _Exchange | None:
+    """Read a record in any of the supported forms, or return None if it matches none.
 
-    A data set may use the keys of requests and replies for other things. So an object needs clearer
-    signs to pass for one, unless it is `wrapped` in a key such as "request" or named by --field.
+    A data set may use keys such as "prompt" or "output" for other things, so an object needs
+    further evidence, such as a "model" key, to count as an API request or reply. That is waived if
+    it is `wrapped`: found under a key such as "request", or named by --field.
     """
     if is_chatgpt_export(record):
-        return _Exchange(Conversation(take_chatgpt_messages(record, losses)))
-    if "tokens_predicted" in record and isinstance(record.get("prompt"), str):  # llama-server's
+        return _Exchange(Conversation(take_chatgpt_messages(record, omitted)))
+    if "tokens_predicted" in record and isinstance(record.get("prompt"), str):
+        # This is a reply from llama-server's /completion, which repeats the prompt.
         return _Exchange(Prompt(record.pop("prompt")), str(record.pop("content", "")))
     if _is_structured_message(record):
         message = _take_all(record)
         if message["role"] == "assistant":
             return _Exchange(reply=[message])
-        return _Exchange(Conversation(convert_messages([message], losses)))
+        return _Exchange(Conversation(convert_messages([message], omitted)))
     for field in _TEXT_FIELDS:
         if isinstance(record.get(field), str | list):
-            return _take_field(record, field, losses)
-    return _take_instruction(record, losses, wrapped) or _take_logged(record, losses, wrapped)
+            return _take_field(record, field, omitted)
+    return _take_instruction(record, omitted, wrapped) or _take_api_call(record, omitted, wrapped)
 
 
 def _is_structured_message(record: Json) -> bool:
-    """Return whether a record is one message with parts, calls or reasoning. Others are text."""
+    """Return whether a record is a single message with content parts, tool calls or reasoning.
+
+    A message with only a role and a string is read as plain text instead.
+    """
     if not isinstance(record.get("role"), str) or record.keys() & {"text", *_CHAT_FIELDS}:
         return False
     extras = ("tool_calls", "function_call", "reasoning_content", "reasoning")
     return isinstance(record.get("content"), list) or any(map(record.get, extras))
 
 
-def _take_instruction(record: Json, losses: Losses, wrapped: bool) -> _Exchange | None:
-    """Read a record of an instruction set: a task, what it is to work on, and its answer."""
+def _take_instruction(record: Json, omitted: Losses, wrapped: bool) -> _Exchange | None:
+    """Read an instruction-tuning record (task, optional input, answer), or return None."""
     strings = {key for key, value in record.items() if isinstance(value, str)}
-    if "instruction" not in strings:  # then a logged request or reply comes first
-        if wrapped or _find(record, _REQUEST_KEYS, _is_request):
+    if "instruction" not in strings:  # The other field names may belong to an API log instead.
+        if wrapped or _find_nested(record, _REQUEST_KEYS, _is_request):
             return None
-        if _find(record, _REPLY_KEYS, _is_reply):
+        if _find_nested(record, _REPLY_KEYS, _is_reply):
             return None
     if {"prompt", "completion"} <= strings:
         return _Exchange(record.pop("prompt"), record.pop("completion"))
@@ -210,53 +223,59 @@ def _take_instruction(record: Json, losses: Losses, wrapped: bool) -> _Exchange 
         items += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
     if "system_prompt" in strings and not record.get("system"):
         record["system"] = record.pop("system_prompt")
-    return _Exchange(_take_conversation(items, record, losses))
+    return _Exchange(_take_conversation(items, record, omitted))
 
 
-def _take_logged(record: Json, losses: Losses, wrapped: bool) -> _Exchange | None:
-    """Read a record that is, or wraps, a request to an API, its reply, or both."""
+def _take_api_call(record: Json, omitted: Losses, wrapped: bool) -> _Exchange | None:
+    """Read a logged API request, its reply, or both. Return None if the record has neither."""
 
     def failed() -> bool:
-        return bool(_find(record, _REPLY_KEYS, lambda value, _: bool(value.get("error"))))
+        return bool(_find_nested(record, _REPLY_KEYS, lambda value, _: bool(value.get("error"))))
 
     exchange = _Exchange()
-    if request := _find(record, _REQUEST_KEYS, _is_request, wrapped):
-        exchange.request = _take_request(request, losses)
-    if reply := _find(record, _REPLY_KEYS, _is_reply, wrapped):
+    if request := _find_nested(record, _REQUEST_KEYS, _is_request, wrapped):
+        exchange.request = _take_request(request, omitted)
+    if reply := _find_nested(record, _REPLY_KEYS, _is_reply, wrapped):
         exchange.reply = _take_reply(reply)
     elif request is not None and isinstance(record.get("response"), str) and not failed():
         exchange.reply = record.pop("response")
     if exchange != _Exchange():
         return exchange
     if failed() or {"request", "response"} <= record.keys():
-        losses.not_text.add("request that failed or has no text")
+        omitted.not_text.add("request that failed or has no text")
         return exchange
-    is_null = any(field in record and record[field] is None for field in USUAL_FIELDS)
+    is_null = any(field in record and record[field] is None for field in DEFAULT_FIELDS)
     return exchange if is_null else None
 
 
-def _find(
+def _find_nested(
     value: Json,
     keys: tuple[str, ...],
-    test: Callable[[Json, bool], bool],
+    test: Callable[[Json, bool], bool],  # takes an object, and whether it is wrapped
     wrapped: bool = False,
     depth: int = 0,
 ) -> Json | None:
-    """Return the object that passes `test`: this one, or one that it wraps under any of `keys`."""
+    """Return `value` if it passes `test`, or else the first object nested under `keys` that does.
+
+    If the object was stored as a JSON string or as a stream of chunks, the parsed object replaces
+    that in its parent.
+    """
     if test(value, wrapped):
         return value
     for key in keys:
         if key in value and depth < _MAX_DEPTH:
             inner = _join_if_stream(parse_if_json(value[key]))
-            if isinstance(inner, dict) and (found := _find(inner, keys, test, True, depth + 1)):
+            found = isinstance(inner, dict) and _find_nested(inner, keys, test, True, depth + 1)
+            if found:
                 value[key] = inner
                 return found
     return None
 
 
-def _take_all(holder: Json) -> Json:
-    taken = dict(holder)
-    holder.clear()
+def _take_all(parent: Json) -> Json:
+    """Return a copy of an object and clear the original, to mark all its fields as read."""
+    taken = dict(parent)
+    parent.clear()
     return taken
 
 
@@ -276,24 +295,24 @@ def _are_messages(value: object) -> bool:
     )
 
 
-def _take_request(request: Json, losses: Losses) -> str | Conversation | None:
+def _take_request(request: Json, omitted: Losses) -> str | Conversation | None:
     for field in _CHAT_FIELDS:
         if isinstance(request.get(field), str | list):
-            if exchange := _take_field(request, field, losses):
+            if exchange := _take_field(request, field, omitted):
                 return exchange.request
     if isinstance(request.get("prompt"), str):
         return Prompt(request.pop("prompt"))
     given = request.pop("input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    return _take_conversation(items, request, losses)
+    return _take_conversation(items, request, omitted)
 
 
-def _take_conversation(items: Any, request: Json, losses: Losses) -> Conversation:
-    """Make a conversation of `items`, with the request's system prompt, tools and variables."""
+def _take_conversation(items: Any, request: Json, omitted: Losses) -> Conversation:
+    """Build a conversation from messages and their request's system prompt, tools and options."""
     for key in ("system", "instructions"):
         if isinstance(request.get(key), str | list) and (system := request.pop(key)):
             items = [{"role": "system", "content": system}, *items]
-    tools = convert_tools(request.pop("tools", None) or request.pop("functions", None), losses)
+    tools = convert_tools(request.pop("tools", None) or request.pop("functions", None), omitted)
     variables = {}
     if isinstance(given := parse_if_json(request.pop("chat_template_kwargs", None)), dict):
         variables = {name: value for name, value in given.items() if value is not None}
@@ -304,7 +323,7 @@ def _take_conversation(items: Any, request: Json, losses: Losses) -> Conversatio
         variables["enable_thinking"] = False
     elif effort:
         variables["reasoning_effort"] = effort
-    return Conversation(convert_messages(items, losses), tools, variables)
+    return Conversation(convert_messages(items, omitted), tools, variables)
 
 
 # Replies
@@ -323,7 +342,7 @@ def _is_reply(value: Json, wrapped: bool) -> bool:
 
 
 def _take_reply(reply: Json) -> str | list[Any]:
-    """Remove and return a reply's text or messages. Choices after the first stay behind."""
+    """Remove and return a reply's text or messages. Only the first of its `choices` is read."""
     reply.pop("__verbose", None)  # llama-server's copy of the prompt and the reply
     if choices := reply.get("choices"):
         message = choices[0].pop("message", None) or choices[0].pop("delta", None)
@@ -337,7 +356,7 @@ def _take_reply(reply: Json) -> str | list[Any]:
 
 
 def _join_if_stream(value: object) -> object:
-    """Join server-sent events, or a list of their chunks, into one reply. Return all else as is."""
+    """Join server-sent events or a list of chunks into one reply. Return other values unchanged."""
     chunks = value
     if isinstance(value, str) and value.lstrip().startswith("data:"):
         events = (line[5:].strip() for line in value.lstrip().split("\n") if line[:5] == "data:")
@@ -348,13 +367,13 @@ def _join_if_stream(value: object) -> object:
 
 
 def join_chunks(chunks: Iterable[object]) -> Json:
-    """Join the chunks of a streamed reply of Chat Completions into the whole reply."""
+    """Join the chunks of a streamed Chat Completions reply into the complete reply."""
     reply: Json = {"object": "chat.completion", "other events": []}
     for chunk in chunks:
         if choices := _choices_of(chunk):
             _merge_delta(reply, {"choices": choices})
         else:
-            reply["other events"].append(chunk)
+            reply["other events"].append(chunk)  # kept only to be reported as unread
     return reply
 
 
@@ -366,7 +385,7 @@ def _choices_of(chunk: object) -> list[Json]:
 
 
 def _merge_delta(whole: Json, delta: Json) -> None:
-    """Append the delta's strings to those in `whole`, matching the items of lists by `index`."""
+    """Merge a streamed delta into `whole`: append strings, and match list items by "index"."""
     for key, value in delta.items():
         earlier = whole.get(key)
         if not earlier or key == "logprobs":

@@ -1,19 +1,19 @@
-"""Count and report what a corpus file holds that does not reach the model."""
+"""Count the content of a corpus file that never reaches the model, and warn about it."""
 
 import logging
 import re
 from collections import Counter
 from dataclasses import dataclass
 
-# An id, a name, an address or a date.
+# A string that is no prose: an id, a one-word name, a URL or a date.
 _LABEL = re.compile(r"[\w.,:;/+=@?&%#~-]*|[\d\s.,:/+-]*", re.ASCII)
 _MEDIA = ("image", "audio", "video", "file", "document")
-_MAX_KINDS = 12
+_MAX_CATEGORIES = 12
 log = logging.getLogger(__name__)
 
 
 def prose_length(value: object) -> int:
-    """Count the characters of the strings in a JSON value, except those that are mere labels."""
+    """Count the characters in the strings of a JSON value, leaving out ids, URLs and dates."""
     if isinstance(value, str):
         return 0 if _LABEL.fullmatch(value) else len(value)
     if isinstance(value, dict):
@@ -21,54 +21,58 @@ def prose_length(value: object) -> int:
     return sum(map(prose_length, value)) if isinstance(value, list) else 0
 
 
-class Tally(Counter[str]):
-    """Counts by kind. A file can name any number of kinds, so later ones count as "others"."""
+class BoundedCounter(Counter[str]):
+    """A counter that lumps new categories together as "others" once it has 12.
 
-    def add(self, kind: str, amount: int = 1) -> None:
+    Categories may be field names from a user's file, and a warning lists them all.
+    """
+
+    def add(self, category: str, amount: int = 1) -> None:
         if amount:
-            self[kind if kind in self or len(self) < _MAX_KINDS else "others"] += amount
+            has_room = category in self or len(self) < _MAX_CATEGORIES
+            self[category if has_room else "others"] += amount
 
 
 @dataclass
-class Rejections:
-    """The number of conversations on which a template failed, with the first place and cause."""
+class TemplateFailures:
+    """Counts the chats that a template failed on, and keeps the first failure for a warning."""
 
     count: int = 0
-    first: str = ""
+    first: str = ""  # its location and cause
 
-    def add(self, place: str, cause: str) -> None:
+    def add(self, location: str, cause: str) -> None:
         self.count += 1
-        self.first = self.first or f"{place} ({' '.join(cause.split())[:200]})"
+        self.first = self.first or f"{location} ({' '.join(cause.split())[:200]})"
 
 
 class Losses:
-    """What has been left out of one file so far."""
+    """Collects what is omitted while one corpus file is read, so that `report` can warn once."""
 
     def __init__(self) -> None:
-        self.by_template = Tally()  # characters that the chat template does not print
-        self.unread = Tally()  # characters in fields that are not read
-        self.not_text = Tally()  # images, padding tokens and the like
-        self.simplified = Rejections()  # chats that the template accepts only in a simpler form
-        self.rejected = Rejections()  # chats that it accepts in no form
-        self.lone_replies = 0
+        self.by_template = BoundedCounter()  # characters that the chat template does not print
+        self.unread = BoundedCounter()  # characters in fields that are not read
+        self.not_text = BoundedCounter()  # counts of images, padding tokens and the like
+        self.simplified = TemplateFailures()  # chats that render only in a simpler form
+        self.rejected = TemplateFailures()  # chats that render in no form
+        self.lone_replies = 0  # replies that were logged without their request
         self.replacement_characters = 0  # U+FFFD in the file itself
 
-    def add_part(self, kind: str, part: object) -> None:
-        """Count a part of a message that is not text. `kind` is its `type`."""
-        medium = next((each for each in _MEDIA if each in kind), None)
-        self.not_text.add(medium or kind[:40])
+    def add_part(self, part_type: str, part: object) -> None:
+        """Count a content part of a message, such as an image, that is skipped as not text."""
+        medium = next((each for each in _MEDIA if each in part_type), None)
+        self.not_text.add(medium or part_type[:40])
         if not medium:
             self.unread.add("parts of other types", prose_length(part))
 
     def report(self, name: str) -> None:
-        """Log a warning for each kind of loss in the file `name`."""
-        for tally, heading in (
+        """Log a warning for each kind of omission from the file `name`."""
+        for counts, heading in (
             (self.by_template, "the model's chat template leaves out {:,} characters"),
             (self.unread, "{:,} characters are not counted"),
             (self.not_text, "what is not text is left out, {:,} in all"),
         ):
-            if total := tally.total():
-                kinds = ", ".join(f"{kind}: {count:,}" for kind, count in (+tally).most_common())
+            if total := counts.total():
+                kinds = ", ".join(f"{kind}: {count:,}" for kind, count in (+counts).most_common())
                 log.warning(f"{name}: {heading.format(total)} ({kinds})")
         for chats, heading in (
             (self.simplified, "the model's chat template takes {} only in a simpler form"),

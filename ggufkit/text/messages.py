@@ -1,9 +1,9 @@
-"""Convert messages and tools from the forms that clients write to the form that templates get.
+"""Convert chat messages and tool definitions from clients' formats to a chat template's input.
 
-The forms read are OpenAI's Chat Completions and Responses, Anthropic's Messages, ShareGPT, and
-ChatGPT's export. The form written is:
+The formats read are OpenAI's Chat Completions and Responses, Anthropic's Messages, ShareGPT, and
+ChatGPT's export. The result is a subset of Chat Completions:
 
-    message: role, content, and maybe reasoning_content, name, tool_call_id, tool_calls
+    message: role, content, and optionally reasoning_content, name, tool_call_id, tool_calls
     content: a string, or a list of {"type": "text", "text": ...}
     call:    {"type": "function", "function": {"name": ..., "arguments": a string}, "id": ...}
 """
@@ -29,27 +29,30 @@ _KNOWN_KEYS = {
     *("role", "from", "content", "value", "refusal", "name", "images", "audio"),
     *("tool_call_id", "tool_calls", "function_call", "reasoning_details", *_REASONING_KEYS),
 }
-_CORRECT_IT = "Correct or remove the record"
+_MALFORMED_REMEDY = "Correct or remove the record"
 
 
 class MalformedRecord(InputError):
     """A record cannot be read. The code that catches this adds the record's file and line."""
 
 
+def nesting_error(location: str) -> InputError:
+    return InputError(f"{location}: it is nested too deeply", "Correct or remove it")
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Json]
     tools: list[Json] = field(default_factory=list)
-    variables: Json = field(default_factory=dict)  # for the template
+    variables: Json = field(default_factory=dict)  # for the template, such as enable_thinking
 
 
 def text_of(content: str | list[Json]) -> str:
-    """Return a message's content as one string."""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def parse_if_json(value: Any) -> Any:
-    """Parse a string that holds a JSON object or list, as in many logs. Return all else as is."""
+    """Parse a string that holds a JSON object or array. Return any other value unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
@@ -58,19 +61,20 @@ def parse_if_json(value: Any) -> Any:
 
 def tool_call(name: object, arguments: object, identifier: object) -> Json:
     if not isinstance(name, str):
-        raise MalformedRecord('a tool call has no "name"', _CORRECT_IT)
+        raise MalformedRecord('a tool call has no "name"', _MALFORMED_REMEDY)
     if not isinstance(arguments, str):
         arguments = _to_json({} if arguments is None else arguments)
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {**call, "id": str(identifier)} if identifier else call
 
 
-def convert_tools(tools: object, losses: Losses) -> list[Json]:
+def convert_tools(tools: object, omitted: Losses) -> list[Json]:
+    """Convert a request's function definitions, and count any other tools as omitted."""
     converted = []
     for tool in _as_list(parse_if_json(tools)):
         function = (tool.get("function") or tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            losses.unread.add("tools that are not functions", len(_to_json(tool)))
+            omitted.unread.add("tools that are not functions", len(_to_json(tool)))
             continue
         schema = function.get("parameters") or function.get("input_schema")
         definition = {
@@ -84,32 +88,32 @@ def convert_tools(tools: object, losses: Losses) -> list[Json]:
     return converted
 
 
-def convert_messages(items: list[Any], losses: Losses) -> list[Json]:
-    """Convert a request's messages, or its items of the Responses API."""
+def convert_messages(items: list[Any], omitted: Losses) -> list[Json]:
+    """Convert a request's messages, or its Responses API items, to a chat template's messages."""
     messages: list[Json] = []
     for number, item in enumerate(items, 1):
         if isinstance(item, dict) and isinstance(item.get("role") or item.get("from"), str):
-            _add_message(messages, item, losses)
+            _add_message(messages, item, omitted)
         elif isinstance(item, dict) and isinstance(item.get("type"), str):
-            _add_responses_item(messages, item, losses)
+            _add_responses_item(messages, item, omitted)
         else:
             cause = 'the model\'s chat template needs a "role" in each message'
-            raise MalformedRecord(f"{cause}, and message {number} has none", _CORRECT_IT)
+            raise MalformedRecord(f"{cause}, and message {number} has none", _MALFORMED_REMEDY)
     return messages
 
 
-def _add_message(messages: list[Json], item: Json, losses: Losses) -> None:
-    """Append a message, after any tool results that it carries as parts."""
+def _add_message(messages: list[Json], item: Json, omitted: Losses) -> None:
+    """Append a converted message. Its `tool_result` parts become tool messages before it."""
     logged_role = item.get("role") or item["from"]
     role = logged_role.strip().lower()
     content = item.get("value") if item.get("content") is None else item["content"]
     calls = _as_list(parse_if_json(item.get("tool_calls"))) + _as_list(item.get("function_call"))
-    if role == "function_call":  # ShareGPT puts the call in place of the content
+    if role == "function_call":  # ShareGPT stores the call as the message's content.
         if isinstance(call := parse_if_json(content), dict) and "name" in call:
             calls, content = [call], None
-    parts = _Parts(losses, _reasoning_of(item, losses), list(map(_convert_call, calls)))
+    parts = _ContentReader(omitted, _reasoning_of(item, omitted), list(map(_convert_call, calls)))
     message: Json = {"role": _ROLES.get(role, logged_role)}
-    # A tool may answer 0 or false.
+    # A tool's result may be 0 or false, which is not empty.
     message["content"] = parts.read(content if content or content == 0 else item.get("refusal"))
     if reasoning := "\n".join(parts.reasoning):
         message["reasoning_content"] = reasoning
@@ -117,22 +121,22 @@ def _add_message(messages: list[Json], item: Json, losses: Losses) -> None:
     if parts.calls:
         message["tool_calls"] = parts.calls
 
-    losses.not_text.add("image", len(_as_list(item.get("images"))))
-    losses.not_text.add("audio", len(_as_list(item.get("audio"))))
+    omitted.not_text.add("image", len(_as_list(item.get("images"))))
+    omitted.not_text.add("audio", len(_as_list(item.get("audio"))))
     unread = [item[key] for key in item.keys() - _KNOWN_KEYS] + [content and item.get("refusal")]
-    losses.unread.add("other fields of messages", prose_length(unread))
+    omitted.unread.add("other fields of messages", prose_length(unread))
 
     messages += parts.results
     if item.get("type") == "message" and message["role"] == "assistant":
         _extend_turn(messages, message)
-    elif not parts.results or message["content"] or len(message) > 2:  # it had more than results
-        messages.append(message)
+    elif not parts.results or message["content"] or message.keys() - {"role", "content"}:
+        messages.append(message)  # A message that only carried tool results is dropped.
 
 
-def _reasoning_of(item: Json, losses: Losses) -> list[str]:
-    """Return a message's reasoning just once, though gateways repeat it under several names."""
+def _reasoning_of(item: Json, omitted: Losses) -> list[str]:
+    """Return a message's distinct reasoning texts. Gateways repeat them under several keys."""
     found = [item[key] for key in _REASONING_KEYS if item.get(key)] or item.get("reasoning_details")
-    texts = (_Parts(losses).read_text(each) for each in _as_list(found))
+    texts = (_ContentReader(omitted).read_text(each) for each in _as_list(found))
     return list(dict.fromkeys(filter(None, texts)))
 
 
@@ -144,28 +148,29 @@ def _convert_call(call: object) -> Json:
     return tool_call(inner.get("name"), arguments, outer.get("call_id") or outer.get("id"))
 
 
-def _add_responses_item(messages: list[Json], item: Json, losses: Losses) -> None:
-    """Append an item of the Responses API, which spreads one turn over several items."""
-    parts, turn = _Parts(losses), {"role": "assistant", "content": ""}
+def _add_responses_item(messages: list[Json], item: Json, omitted: Losses) -> None:
+    """Append a Responses API item. That API splits one assistant turn into several items."""
+    parts, turn = _ContentReader(omitted), {"role": "assistant", "content": ""}
     if item["type"] in ("function_call", "custom_tool_call"):
         _extend_turn(messages, {**turn, "tool_calls": [_convert_call(item)]})
     elif item["type"] in ("function_call_output", "custom_tool_call_output"):
         messages.append(parts.read_result(item.get("output"), item.get("call_id")))
     elif item["type"] == "reasoning":
         if item.get("content"):
-            losses.unread.add("summaries of reasoning", prose_length(item.get("summary")))
+            omitted.unread.add("summaries of reasoning", prose_length(item.get("summary")))
         if reasoning := parts.read_text(item.get("content") or item.get("summary")):
             _extend_turn(messages, {**turn, "reasoning_content": reasoning})
         else:
-            losses.not_text.add("hidden reasoning")
+            omitted.not_text.add("hidden reasoning")
     else:
-        losses.add_part(item["type"], item)
+        omitted.add_part(item["type"], item)
 
 
 def _extend_turn(messages: list[Json], more: Json) -> None:
-    """Add to the assistant's last turn, or start another if `more` cannot follow what that holds.
+    """Merge `more` into the last message if it continues that assistant turn, or else append it.
 
-    A turn is reasoning, then content, then tool calls.
+    A turn is reasoning, then content, then tool calls. So after content or a call, only further
+    calls continue it.
     """
     last = messages[-1] if messages else {}
     answered = last.get("content") or last.get("tool_calls")
@@ -180,10 +185,10 @@ def _extend_turn(messages: list[Json], more: Json) -> None:
 
 
 @dataclass
-class _Parts:
-    """A reader of a message's content, which collects the parts that are not its text."""
+class _ContentReader:
+    """Extracts the text of a message's content, and collects its reasoning and tool parts."""
 
-    losses: Losses
+    omitted: Losses
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     results: list[Json] = field(default_factory=list)
@@ -191,8 +196,8 @@ class _Parts:
     def read(self, content: object) -> str | list[Json]:
         if content is None or isinstance(content, str):
             return content or ""
-        if content == 0 or not all(map(_is_part, _as_list(content))):  # data, as a tool may answer
-            return _to_json(content)
+        if content == 0 or not all(map(_is_part, _as_list(content))):
+            return _to_json(content)  # A tool's result may be any JSON value.
         texts = map(self._read_part, _as_list(content))
         return [{"type": "text", "text": text} for text in texts if text is not None] or ""
 
@@ -204,6 +209,7 @@ class _Parts:
         return {**message, "tool_call_id": str(call_id)} if call_id else message
 
     def _read_part(self, part: str | Json) -> str | None:
+        """Return a content part's text, or collect or count a part of another type."""
         if isinstance(part, str):
             return part
         kind = part.get("type")
@@ -216,7 +222,7 @@ class _Parts:
         elif isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             return text
         else:
-            self.losses.add_part(str(kind), part)
+            self.omitted.add_part(str(kind), part)
         return None
 
 
@@ -235,7 +241,7 @@ def _to_json(value: object) -> str:
 
 
 # In ChatGPT's export, a conversation's `mapping` is a tree, which branches where a question was
-# edited or an answer made again. `current_node` is the end of the branch that was on the screen.
+# edited or an answer regenerated. `current_node` is the leaf of the branch that was displayed.
 
 
 def is_chatgpt_export(record: Json) -> bool:
@@ -245,7 +251,7 @@ def is_chatgpt_export(record: Json) -> bool:
     return "current_node" in record or any("message" in node for node in nodes.values())
 
 
-def take_chatgpt_messages(record: Json, losses: Losses) -> list[Json]:
+def take_chatgpt_messages(record: Json, omitted: Losses) -> list[Json]:
     """Remove the tree from an exported conversation, and return its current branch's messages."""
     nodes = record.pop("mapping")
     try:
@@ -256,18 +262,18 @@ def take_chatgpt_messages(record: Json, losses: Losses) -> list[Json]:
             branch.append(node.get("message"))
             key = node.get("parent")
         others = [(node.get("message") or {}).get("content") for node in nodes.values()]
-        losses.unread.add("branches that were abandoned", prose_length(others))
+        omitted.unread.add("branches that were abandoned", prose_length(others))
         items, calls = [], 0
         for message in filter(None, reversed(branch)):
-            if item := _chatgpt_item(message, losses):
+            if item := _chatgpt_item(message, omitted):
                 calls += item["type"] == "function_call"
                 if calls and item["type"].startswith("function_call"):
                     item["call_id"] = f"call{calls:05}"
                 items.append(item)
     except (AttributeError, KeyError, TypeError):
         cause = 'its "mapping" is not that of a ChatGPT export'
-        raise MalformedRecord(cause, _CORRECT_IT) from None
-    return convert_messages(items, losses)
+        raise MalformedRecord(cause, _MALFORMED_REMEDY) from None
+    return convert_messages(items, omitted)
 
 
 def _newest_leaf(nodes: dict[str, Json]) -> str | None:
@@ -278,14 +284,14 @@ def _newest_leaf(nodes: dict[str, Json]) -> str | None:
     return max((key for key in reversed(nodes) if key not in parents), key=time, default=None)
 
 
-def _chatgpt_item(message: Json, losses: Losses) -> Json | None:
-    """Convert an exported message to an item of the Responses API, or to None if it is empty."""
+def _chatgpt_item(message: Json, omitted: Losses) -> Json | None:
+    """Convert a ChatGPT export's message to a Responses API item, or to None if it is empty."""
     role, content = message["author"]["role"], message.get("content") or {}
-    text = _take_chatgpt_text(content, losses)
-    losses.unread.add("ChatGPT's own notes", prose_length(content))
+    text = _take_chatgpt_text(content, omitted)
+    omitted.unread.add("ChatGPT's own notes", prose_length(content))
     attachments = (message.get("metadata") or {}).get("attachments") or ()
-    # An attached image is among the parts too.
-    losses.not_text.add("file", sum("image" not in str(f.get("mime_type")) for f in attachments))
+    # An attached image is also a content part, and has been counted as that.
+    omitted.not_text.add("file", sum("image" not in str(f.get("mime_type")) for f in attachments))
     if role == "tool":
         return {"type": "function_call_output", "output": text}
     if not text:
@@ -299,7 +305,7 @@ def _chatgpt_item(message: Json, losses: Losses) -> Json | None:
     return {"type": "message", "role": role, "content": text}
 
 
-def _take_chatgpt_text(content: Json, losses: Losses) -> str:
+def _take_chatgpt_text(content: Json, omitted: Losses) -> str:
     keys = ("text", "result", "user_profile", "user_instructions", "model_set_context")
     texts = [content.pop(key, None) for key in keys]
     texts += (thought.pop("content", None) for thought in content.get("thoughts") or ())
@@ -309,5 +315,5 @@ def _take_chatgpt_text(content: Json, losses: Losses) -> str:
         elif "text" in part:  # speech, transcribed
             texts.append(part["text"])
         else:
-            losses.add_part(str(part.get("content_type")), part)
+            omitted.add_part(str(part.get("content_type")), part)
     return "\n".join(filter(None, texts))

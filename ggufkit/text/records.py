@@ -1,4 +1,7 @@
-"""Read the records of JSON files, Parquet files and llama-server's log, one at a time."""
+"""Split JSON files, Parquet files and llama-server's log into records, one at a time.
+
+A record is one JSON value or Parquet row, paired with its location for error messages.
+"""
 
 import itertools
 import json
@@ -8,75 +11,80 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from ggufkit.decoding import peek_text
 from ggufkit.errors import InputError
 from ggufkit.job import Job
-from ggufkit.text.documents import USUAL_FIELDS, Record, holds_text, join_chunks
+from ggufkit.text.documents import DEFAULT_FIELDS, Record, is_known_record, join_chunks
 from ggufkit.text.losses import Losses
 from ggufkit.text.memory import MAX_RECORD, require_record_memory, require_room_to_parse
 from ggufkit.text.messages import parse_if_json
 
-_BLOCK = 1 << 18  # characters
-_PARQUET_ROWS = 64
+_READ_CHARACTERS = 1 << 18
+_PARQUET_ROWS = 64  # per read. They are in memory before their size can be checked.
 _SEPARATORS = re.compile(r"[\s,]*")
-_decode = json.JSONDecoder(strict=False).raw_decode
+_parse_json_at = json.JSONDecoder(strict=False).raw_decode
 log = logging.getLogger(__name__)
 
 
 def looks_like_records(head: str, field: str | None) -> bool:
-    """Return whether a text that starts with `head` is made of JSON objects that hold text."""
+    """Return whether a file that starts with `head` is JSON whose first record has a known form."""
     if not (opening := re.match(r"\s*\[?\s*(?=\{)", head)):
         return False
     try:
-        return holds_text(_decode(head, opening.end())[0], field)
+        return is_known_record(_parse_json_at(head, opening.end())[0], field)
     except (ValueError, RecursionError):  # the first record is longer than the head
-        names = (field, field.partition(".")[0]) if field else (*USUAL_FIELDS, "instruction")
+        names = (field, field.partition(".")[0]) if field else (*DEFAULT_FIELDS, "instruction")
         return any(re.search(rf'"{re.escape(name)}"\s*:', head) for name in names)
 
 
 def json_records(stream: IO[str], name: str, job: Job, arrays: bool = False) -> Iterator[Record]:
-    """Yield JSON values that follow one another, each on one line or more.
+    """Yield the consecutive JSON values in a stream. A value may span several lines.
 
-    With `arrays`, the items of an array at the top level are records, and are counted by number.
+    With `arrays`, each item of a top-level array is a record, and its location gives its number
+    instead of its line.
     """
-    text, at, line, number, in_array = "", 0, 1, 1, False
+    text, at = "", 0  # the buffer, and the offset up to which it has been parsed
+    line, number, in_array = 1, 1, False
     while True:
         start = match.end() if (match := _SEPARATORS.match(text, at)) else at
         line += text.count("\n", at, start)
-        place = f"{name}, record {number}" if arrays else f"{name}, line {line}"
+        location = f"{name}, record {number}" if arrays else f"{name}, line {line}"
         if arrays and text.startswith("]" if in_array else "[", start):
             in_array, at = not in_array, start + 1
             continue
         try:
-            value, at = _decode(text, start)
+            value, at = _parse_json_at(text, start)
         except (ValueError, RecursionError) as error:
             text, at = text[start:], 0
-            if _needs_more_text(error) and (more := _read_more(stream, text, place, job)):
+            if _may_be_incomplete(error) and (more := _read_more(stream, text, location, job)):
                 text, more = text + more, ""
                 continue
             if not text and not in_array:
                 return
             cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
             cause = cause.removesuffix(" starting at") if text else "the array is not closed"
-            raise InputError(f"{place}: not valid JSON ({cause})", "Correct or remove it") from None
+            message = f"{location}: not valid JSON ({cause})"
+            raise InputError(message, "Correct or remove it") from None
         line, number = line + text.count("\n", start, at), number + 1
         if at > len(text) // 2:  # free the text of a long record before it is rendered
             text, at = text[at:], 0
-        yield place, value
-        del value  # before the next is parsed
+        yield location, value
+        del value  # Free it before the next record is parsed.
 
 
-def _needs_more_text(error: Exception) -> bool:
-    """Return whether parsing may have failed only because the text ended inside the record."""
+def _may_be_incomplete(error: Exception) -> bool:
+    """Return whether a JSON error may only mean that the buffer ends inside the record."""
     if not isinstance(error, json.JSONDecodeError):
         return False
+    # A cut-off literal is reported at its start, and "-Infinity" is the longest.
     return error.msg.startswith("Unterminated") or error.pos + len("-Infinity") >= len(error.doc)
 
 
-def _read_more(stream: IO[str], text: str, place: str, job: Job) -> str:
-    """Read on after the start of a record. A long one grows by half, so that retries stay few."""
+def _read_more(stream: IO[str], text: str, location: str, job: Job) -> str:
+    """Read more of the record that `text` starts. It grows by half, so that parses stay few."""
     room = max(MAX_RECORD - len(text), 1)  # one character more shows that it is too long
-    more = stream.read(min(max(len(text) // 2, _BLOCK), room))
-    require_room_to_parse([text, more], place, job)
+    more = stream.read(min(max(len(text) // 2, _READ_CHARACTERS), room))
+    require_room_to_parse([text, more], location, job)
     return more
 
 
@@ -89,12 +97,12 @@ def parquet_records(path: Path, field: str | None) -> Iterator[Record]:
         raise InputError(cause, "Run: pip install pyarrow") from None
 
     def is_wanted(column: Any) -> bool:
-        """Leave out columns of images and sound, which are large."""
-        kind = str(column.type)
-        is_text = "binary" not in kind and ("string" in kind or "json" in kind)
+        """Skip binary columns, since images and audio are large, unless one is named."""
+        type_name = str(column.type)
+        is_text = "binary" not in type_name and ("string" in type_name or "json" in type_name)
         return is_text or column.name in names
 
-    names = (field, field.partition(".")[0]) if field else USUAL_FIELDS
+    names = (field, field.partition(".")[0]) if field else DEFAULT_FIELDS
     try:
         file = pyarrow.parquet.ParquetFile(path)
         columns = [column.name for column in file.schema_arrow if is_wanted(column)]
@@ -109,26 +117,28 @@ def parquet_records(path: Path, field: str | None) -> Iterator[Record]:
 
 
 def join_streamed_replies(records: Iterable[Record], job: Job) -> Iterator[Record]:
-    """Make one record of each streamed reply that was logged with a chunk on each line."""
+    """Merge consecutive records that are chunks of one streamed reply, and pass on all others."""
 
     def stream_id(record: Record) -> tuple[object] | None:
+        """Return None unless the record is a chunk. The id is in a tuple, as it may be None."""
         value = record[1]
         is_chunk = isinstance(value, dict) and value.get("object") == "chat.completion.chunk"
         return (value.get("id"),) if is_chunk else None
 
-    def chunks(run: Iterable[Record], start: str) -> Iterator[object]:
+    def within_memory(chunks: Iterable[Record], location: str) -> Iterator[object]:
         size = 0
-        for _, chunk in run:
-            require_record_memory(size := size + len(repr(chunk)), start, job)
+        for _, chunk in chunks:
+            size += len(repr(chunk))
+            require_record_memory(size, location, job)
             yield chunk
 
     for stream, group in itertools.groupby(records, stream_id):
-        run = iter(group)
+        rest = iter(group)
         if stream is None:
-            yield from run
+            yield from rest
         else:
-            start, first = next(run)
-            yield start, join_chunks(itertools.chain([first], chunks(run, start)))
+            location, first = next(rest)
+            yield location, join_chunks(itertools.chain([first], within_memory(rest, location)))
 
 
 # `llama-server --verbose` prints requests and replies like this, or as JSON with --log-jsonl:
@@ -136,10 +146,13 @@ def join_streamed_replies(records: Iterable[Record], job: Job) -> Iterator[Recor
 #     0.01.108.737 D srv    operator(): converted request: {"messages": ...}
 #     0.01.124.599 D Parsed message: {"role": "assistant", ...}
 #
-# Some builds print `request:` and `response:` too, after a reply but before a stream.
+# Current builds log only the requests that they convert: those to /v1/responses and /v1/messages.
+# Some builds, such as b9222, also print `request:` and `response:` for every exchange. They do so
+# after a whole reply has been logged, but before a streamed one.
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-# A first line has the time, maybe after a journal's own, or is one that a server starts with.
+# The log's first line is JSON, or has llama.cpp's timestamp (perhaps after journald's prefix), or
+# is one of the server's start-up messages.
 _FIRST_LINE = re.compile(
     r'\s*(\{"type": ?"log",|[^\n{"]{0,80}\d\.\d\d\.\d{3}\.\d{3} [IWED] '
     r"|([IWED] )?(srv  |cmn  |(build|build_info|load_backend|ggml_\w+|common_\w+): ))"
@@ -154,26 +167,28 @@ def is_server_log(head: str) -> bool:
     return bool(_FIRST_LINE.match(head) and re.search(r"\bsrv  +[\w()]+: ", head))
 
 
-def server_records(
-    stream: IO[str], name: str, job: Job, losses: Losses, is_json: bool
-) -> Iterator[Record]:
-    """Yield a record with a "request" and a "response" for each exchange in llama-server's log."""
+def server_records(stream: IO[str], name: str, job: Job, omitted: Losses) -> Iterator[Record]:
+    """Yield a record with a "request" and a "response" for each exchange in llama-server's log.
+
+    The log does not say which reply answers which request, so they are paired in order.
+    """
+    is_json = peek_text(stream).lstrip().startswith("{")
     empty = {"request": None, "response": None}
     start, exchange = "", dict[str, object]()
-    for place, entry in (json_records if is_json else _plain_log_entries)(stream, name, job):
+    for location, entry in (json_records if is_json else _plain_log_entries)(stream, name, job):
         entry = str(entry.get("msg", "") if isinstance(entry, dict) else entry)
         match = _REQUEST_OR_REPLY.search(entry, 0, 200)
         body = match and parse_if_json(_COLOUR.sub("", entry[match.end() :]))
-        if not match or (isinstance(body, str) and body[0] == "{"):
-            losses.unread.add("entries cut off" if match else "the server's own lines", len(entry))
+        if not match or (isinstance(body, str) and body[0] == "{"):  # The JSON did not parse.
+            omitted.unread.add("entries cut off" if match else "the server's own lines", len(entry))
             continue
         kind = match["kind"] or "parsed"
         side = "request" if kind.endswith("request") else "response"
-        # A side that is there already belongs to the exchange before. `response` repeats `parsed`.
+        # A second request or reply starts a new exchange, but `response` only repeats `parsed`.
         if exchange and (kind == "converted request" or (kind != "response" and side in exchange)):
             yield start, empty | exchange
             exchange = {}
-        start = start if exchange else place
+        start = start if exchange else location
         exchange[side] = body
         if kind == "response":
             yield start, empty | exchange
@@ -188,15 +203,15 @@ def server_records(
 
 
 def _plain_log_entries(stream: IO[str], name: str, job: Job) -> Iterator[Record]:
-    """Yield each entry's text. A request is printed as it was sent, which may be on many lines."""
+    """Yield the entries of a log that is not JSON. A pretty-printed request spans several lines."""
     start, pieces, number = "", list[str](), 0
-    length, next_check = 0, _BLOCK
-    while piece := stream.readline(_BLOCK):
+    length, next_check = 0, _READ_CHARACTERS
+    while piece := stream.readline(_READ_CHARACTERS):
         if not pieces or pieces[-1].endswith("\n"):  # the piece starts a line
             number += 1
-            if pieces and piece[0] not in ' \t"{}[]':
+            if pieces and piece[0] not in ' \t"{}[]':  # The line does not continue a JSON value.
                 yield start, _join_entry(pieces, start, job)
-                pieces, length, next_check = [], 0, _BLOCK
+                pieces, length, next_check = [], 0, _READ_CHARACTERS
             start = start if pieces else f"{name}, line {number}"
         pieces.append(piece)
         length += len(piece)
@@ -206,6 +221,6 @@ def _plain_log_entries(stream: IO[str], name: str, job: Job) -> Iterator[Record]
         yield start, _join_entry(pieces, start, job)
 
 
-def _join_entry(pieces: list[str], place: str, job: Job) -> str:
-    require_room_to_parse(pieces, place, job)
+def _join_entry(pieces: list[str], location: str, job: Job) -> str:
+    require_room_to_parse(pieces, location, job)
     return "".join(pieces)

@@ -1,6 +1,7 @@
-"""Turn a conversation into a prompt, and count the text that the chat template leaves out.
+"""Render a conversation with a chat template, and count the text that the template drops.
 
-This is what the confined process of `chat.py` runs, so it must not import NumPy or the tokenizer.
+This runs in the memory-limited subprocess that `chat.py` starts, so it must not import NumPy or the
+tokenizer.
 """
 
 import contextlib
@@ -23,15 +24,16 @@ from ggufkit.text.messages import Conversation, Json, text_of
 from ggufkit.units import format_size
 
 _COMPILE_ERRORS = (jinja2.TemplateError, SyntaxError, RecursionError, ValueError)
-_CACHE_ENTRIES, _LARGEST_CACHED = 4096, 256  # the second counts a chat's messages, and its texts
-_SLICE = 1 << 16
+_CACHE_ENTRIES = 4096
+_LARGEST_CACHED = 256  # A chat with more messages or placeholders is not cached.
+_ENCODED_AT_ONCE = 1 << 16  # characters
 _SYSTEM_ROLES = ("system", "developer")
-_LOSS_KINDS = {"tool": "tool results", "system": "system messages", "developer": "system messages"}
-_NOTHING = re.compile("(?!)")
+_CATEGORY_OF_ROLE = dict.fromkeys(_SYSTEM_ROLES, "system messages") | {"tool": "tool results"}
+_NEVER_MATCHES = re.compile("(?!)")
 _TAG = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{2,40}\]")  # such as </think> or [INST]
 _PLACEHOLDER = re.compile(r"zq(\d+)qz", re.IGNORECASE)
-# A string that a template looks for in a message, as in content.split("</think>").
-_SEARCHED = re.compile(
+# A string literal that a template searches messages for, as in content.split("</think>").
+_SEARCHED_STRING = re.compile(
     r"""(?:split|startswith|endswith|replace)\(\s*['"]([^'"]+)"""
     r"""|['"]([^'"]+)['"]\s+(?:not\s+)?in\b"""
 )
@@ -39,34 +41,39 @@ _SEARCHED = re.compile(
 
 @dataclass
 class Rendered:
+    """The result of rendering one chat, which the subprocess sends back to its parent."""
+
     text: bytearray | None = None  # UTF-8; None if the template rejects every form of the chat
-    missing: Counter[str] = field(default_factory=Counter)  # characters left out, by kind
-    failure: str | None = None  # why the chat was not accepted as it was logged
+    missing: Counter[str] = field(default_factory=Counter)  # characters dropped, by category
+    failure: str | None = None  # the template's error on the chat in its original form
     unreadable: bool = False  # whether the failure is that the template does not compile
 
 
 @dataclass
 class Renderer:
-    """A model's chat templates. They are compiled on the first call, under that call's limits."""
+    """A callable that renders chats with a model's default and tool-use chat templates.
+
+    The templates are compiled on the first call, so that its time and memory limits cover that too.
+    """
 
     source: str
-    day: datetime.date  # the date that a template is told
+    day: datetime.date  # what the template gets as today's date
     source_for_tools: str = ""
     bos: str = "<s>"
     eos: str = "</s>"
-    controls: re.Pattern[str] = _NOTHING  # finds the model's control tokens
-    escape: str = ""  # put inside a control token, it makes the tokenizer read that as plain text
+    controls: re.Pattern[str] = _NEVER_MATCHES  # finds the model's control tokens
+    escape: str = ""  # Inserted into a control token, this makes it tokenize as plain text.
     _cache: dict[tuple[Template, int, bytes], bytes] = field(default_factory=dict)
 
     def __call__(self, chat: Conversation, max_bytes: int) -> Rendered:
-        """Render the chat, or else the first simpler form of it that the template accepts."""
+        """Render the chat. If the template raises an error, retry with ever simpler forms of it."""
         try:
-            template = self._tool_template if chat.tools else self._usual_template
+            template = self._tool_template if chat.tools else self._default_template
         except _COMPILE_ERRORS as error:
             return Rendered(failure=str(error), unreadable=True)
         self._escape_controls([chat.messages, chat.tools, chat.variables])
         texts = _Placeholders(_tags_of(template))
-        masked, failure = texts.substitute(chat), None
+        masked, failure = texts.mask(chat), None
         for simplify in (None, *_SIMPLIFICATIONS):
             if simplify:
                 chat, masked = simplify(chat), simplify(masked)
@@ -80,9 +87,9 @@ class Renderer:
         return Rendered(None, texts.missing(texts.found_in(())), failure)
 
     def _printed(self, template: Template, masked: Conversation, texts: "_Placeholders") -> bytes:
-        """Return a flag for each placeholder that says whether the template prints it.
+        """Render the masked chat, and return for each placeholder whether it was printed.
 
-        With their texts replaced, most chats of a corpus are alike, so the answer is cached.
+        Most chats of a corpus are identical once their texts are masked, so the result is cached.
         """
         if max(len(texts.sizes), len(masked.messages)) > _LARGEST_CACHED:
             return texts.found_in(_generate(template, masked))
@@ -93,26 +100,27 @@ class Renderer:
             self._cache[key] = texts.found_in(_generate(template, masked))
         return self._cache[key]
 
-    def _escape_controls(self, holder: Any) -> None:
-        """Escape, in place, the control tokens that the strings in a list or a dict spell."""
-        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+    def _escape_controls(self, parent: Any) -> None:
+        """Escape, in place, the control tokens in all strings of a nested list or dict."""
+        for key, value in parent.items() if isinstance(parent, dict) else enumerate(parent):
             if isinstance(value, str):
-                holder[key] = self.controls.sub(self._escape_token, value)
+                parent[key] = self.controls.sub(self._escape_token, value)
             elif isinstance(value, dict | list):
                 self._escape_controls(value)
 
     def _escape_token(self, match: re.Match[str]) -> str:
-        """Escape a token, unless the template looks for it in messages and so means it as one."""
+        """Escape a control token, unless the template searches messages for it, as for </think>."""
         token = match[0]
         return token if token in self._searched else token[0] + self.escape + token[1:]
 
     @functools.cached_property
     def _searched(self) -> str:
-        found = _SEARCHED.findall(self._usual_template.source + self._tool_template.source)
+        """All the string literals that the templates search messages for, joined by spaces."""
+        found = _SEARCHED_STRING.findall(self._default_template.source + self._tool_template.source)
         return " ".join(map("".join, found))
 
     @functools.cached_property
-    def _usual_template(self) -> Template:
+    def _default_template(self) -> Template:
         return Template(self.source, self.bos, self.eos, self.day)
 
     @functools.cached_property
@@ -120,14 +128,14 @@ class Renderer:
         if self.source_for_tools:
             with contextlib.suppress(*_COMPILE_ERRORS):  # llama.cpp ignores a broken one too
                 return Template(self.source_for_tools, self.bos, self.eos, self.day)
-        return self._usual_template
+        return self._default_template
 
 
 @functools.cache
 def _tags_of(template: Template) -> re.Pattern[str]:
-    """Return a pattern for the tags that the template mentions, at which it may cut a message."""
+    """Return a pattern for the tags in a template's source, at which it may split a message."""
     tags = sorted(set(_TAG.findall(template.source)))
-    return re.compile(f"({'|'.join(map(re.escape, tags))})") if tags else _NOTHING
+    return re.compile(f"({'|'.join(map(re.escape, tags))})") if tags else _NEVER_MATCHES
 
 
 def _generate(template: Template, chat: Conversation) -> Iterable[str]:
@@ -135,33 +143,34 @@ def _generate(template: Template, chat: Conversation) -> Iterable[str]:
 
 
 def _encode(pieces: Iterable[str], max_bytes: int) -> bytearray:
-    """Join a template's output as UTF-8, since a string may take four bytes for each character."""
+    """Join a template's output as UTF-8, since a `str` may take four bytes per character."""
     text = bytearray()
     for piece in pieces:
-        for start in range(0, len(piece), _SLICE):
-            text += piece[start : start + _SLICE].encode(errors="replace")
+        for start in range(0, len(piece), _ENCODED_AT_ONCE):
+            text += piece[start : start + _ENCODED_AT_ONCE].encode(errors="replace")
             if len(text) > max_bytes:
                 raise OverLimit(f"it prints over {format_size(max_bytes)}")
     return text
 
 
 class _Placeholders:
-    """Numbered placeholders for the texts of one chat, to find those that a template leaves out.
+    """Masks a chat's texts with numbered placeholders, to find the texts that a template drops.
 
-    A template trims, escapes and repeats text, and a short message may occur anywhere, so searching
-    the prompt for a text proves nothing. The template is run on the placeholders instead.
-    So trimmed white space is no loss, and a tool call counts as kept or dropped whole.
+    Searching the prompt for each real text would be unreliable: templates trim and escape text, and
+    a short message may occur in the prompt by chance. So the template is also run on the masked
+    chat, and its output is searched for the placeholders. Trimmed white space therefore does not
+    count as dropped, and a tool call is either kept or dropped as a whole.
     """
 
     def __init__(self, tags: re.Pattern[str]) -> None:
         self._tags = tags
-        self._kinds: list[str] = []
-        self.sizes: list[int] = []  # the characters that each placeholder stands for
+        self._categories: list[str] = []
+        self.sizes: list[int] = []  # the number of characters that each placeholder replaces
 
-    def substitute(self, chat: Conversation) -> Conversation:
+    def mask(self, chat: Conversation) -> Conversation:
         """Return a copy of the chat with a new placeholder for each text."""
-        messages = list(map(self._message, chat.messages))
-        return Conversation(messages, list(map(self._tool, chat.tools)), chat.variables)
+        messages = list(map(self._mask_message, chat.messages))
+        return Conversation(messages, list(map(self._mask_tool, chat.tools)), chat.variables)
 
     def found_in(self, output: Iterable[str]) -> bytes:
         """Return a flag for each placeholder that says whether it occurs in the output."""
@@ -173,62 +182,66 @@ class _Placeholders:
         return bytes(found)
 
     def missing(self, found: bytes) -> Counter[str]:
-        """Count, by kind, the characters of the texts whose placeholders were not found."""
+        """Count, by category, the characters of the texts whose placeholders were not found."""
         missing: Counter[str] = Counter()
-        for kind, size, present in zip(self._kinds, self.sizes, found, strict=True):
+        for category, size, present in zip(self._categories, self.sizes, found, strict=True):
             if not present:
-                missing[kind] += size
+                missing[category] += size
         return missing
 
-    def _new(self, kind: str, size: int) -> str:
-        self._kinds.append(kind)
+    def _new(self, category: str, size: int) -> str:
+        self._categories.append(category)
         self.sizes.append(size)
         return f"zq{len(self.sizes) - 1}qz"
 
-    def _text(self, kind: str, text: str) -> str:
-        """Replace what lies between the tags in a text, unless it is only white space."""
+    def _mask_text(self, category: str, text: str) -> str:
+        """Mask each stretch of text between the template's tags, unless it is only white space."""
         parts = self._tags.split(text)
-        parts[::2] = (self._new(kind, len(part)) if part.strip() else part for part in parts[::2])
+        parts[::2] = (self._new(category, len(s)) if s.strip() else s for s in parts[::2])
         return "".join(parts)
 
-    def _message(self, message: Json) -> Json:
-        kind, content = _LOSS_KINDS.get(message["role"], "messages"), message["content"]
+    def _mask_message(self, message: Json) -> Json:
+        category, content = _CATEGORY_OF_ROLE.get(message["role"], "messages"), message["content"]
         if isinstance(content, str):
-            content = self._text(kind, content)
+            content = self._mask_text(category, content)
         else:
-            content = [{**part, "text": self._text(kind, part["text"])} for part in content]
+            content = [{**p, "text": self._mask_text(category, p["text"])} for p in content]
         copy = {**message, "content": content}
         if "reasoning_content" in message:
-            copy["reasoning_content"] = self._text("reasoning", message["reasoning_content"])
+            copy["reasoning_content"] = self._mask_text("reasoning", message["reasoning_content"])
         if "tool_calls" in message:
-            copy["tool_calls"] = list(map(self._call, message["tool_calls"]))
+            copy["tool_calls"] = list(map(self._mask_call, message["tool_calls"]))
         return copy
 
-    def _call(self, call: Json) -> Json:
+    def _mask_call(self, call: Json) -> Json:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         placeholder = json.dumps({"key": self._new("tool calls", len(name) + len(arguments))})
         return {**call, "function": {"name": name, "arguments": placeholder}}
 
-    def _tool(self, tool: Json) -> Json:
-        """Replace each description in a tool. The tool's own stands for all the rest of it."""
-        function, first = tool["function"], len(self.sizes)
-        parameters = self._schema(function["parameters"])
-        size = len(json.dumps(function, ensure_ascii=False, default=str)) - sum(self.sizes[first:])
-        own = {"description": self._new("tool definitions", size), "parameters": parameters}
-        return {**tool, "function": {**function, **own}}
+    def _mask_tool(self, tool: Json) -> Json:
+        """Mask each description in a tool definition.
 
-    def _schema(self, value: Any, key: object = None) -> Any:
+        The placeholder of the function's description also accounts for the rest of the definition,
+        such as names and types.
+        """
+        function, first = tool["function"], len(self.sizes)
+        parameters = self._mask_schema(function["parameters"])
+        size = len(json.dumps(function, ensure_ascii=False, default=str)) - sum(self.sizes[first:])
+        masked = {"description": self._new("tool definitions", size), "parameters": parameters}
+        return {**tool, "function": function | masked}
+
+    def _mask_schema(self, value: Any, key: object = None) -> Any:
         if isinstance(value, dict):
-            return {name: self._schema(item, name) for name, item in value.items()}
+            return {name: self._mask_schema(item, name) for name, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._schema, value))
+            return list(map(self._mask_schema, value))
         is_description = key == "description" and isinstance(value, str) and value
         return self._new("tool definitions", len(value)) if is_description else value
 
 
-# A log may come from a model with other rules, and then the template rejects it. These steps make a
-# chat ever simpler. They go by its structure and never by its text, so they treat placeholders and
-# real texts alike.
+# A chat that was logged from another model may break this template's rules, such as that roles must
+# alternate. The steps below simplify a chat until it is accepted. They depend on its structure and
+# never on its text, so a masked chat is changed in the same way as the real one.
 
 
 def _join_parts(chat: Conversation) -> Conversation:
@@ -238,9 +251,9 @@ def _join_parts(chat: Conversation) -> Conversation:
 
 
 def _split_parallel_calls(chat: Conversation) -> Conversation:
-    """Give each tool call a turn of its own before its result, and an id that Mistral accepts."""
+    """Put each tool call in its own turn, just before its result, with an id in Mistral's form."""
     messages: list[Json] = []
-    waiting: list[tuple[object, Json]] = []  # a call's logged id, and its turn
+    waiting: list[tuple[object, Json]] = []  # the original id and turn of each unanswered call
     for message in chat.messages:
         if message["role"] == "tool" and waiting:
             ids = [logged for logged, _ in waiting]
@@ -262,7 +275,7 @@ def _split_parallel_calls(chat: Conversation) -> Conversation:
 
 
 def _alternate_turns(chat: Conversation) -> Conversation:
-    """Start with one system message and then the user, and let nobody speak twice in a row."""
+    """Move system messages to the front, start with the user, and merge a role's adjacent turns."""
 
     def speaker(message: Json) -> Any:
         return message["role"] if message["role"] in ("assistant", "tool") else "user"
@@ -293,7 +306,7 @@ def _drop_tools(chat: Conversation) -> Conversation:
 
 
 def _drop_calls(chat: Conversation) -> Conversation:
-    """Drop tool calls. Their results are still text that the model reads, so the user says them."""
+    """Drop tool calls, and turn their results into user messages so that the text is kept."""
     messages = [
         {**each, "role": "user" if each["role"] == "tool" else each["role"], "tool_calls": ()}
         for each in chat.messages
@@ -301,5 +314,5 @@ def _drop_calls(chat: Conversation) -> Conversation:
     return _alternate_turns(Conversation(messages))
 
 
-# Each works on the result of the one before. The first three keep all the text.
+# Each step applies to the result of the previous one. The first three keep all the text.
 _SIMPLIFICATIONS = (_join_parts, _split_parallel_calls, _alternate_turns, _drop_tools, _drop_calls)

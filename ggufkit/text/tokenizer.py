@@ -1,4 +1,7 @@
-"""Tokenize text as llama.cpp does, by describing a GGUF's tokenizer to the `tokenizers` library."""
+"""Tokenize text as llama.cpp does, using Hugging Face's `tokenizers` library.
+
+A GGUF's tokenizer keys are translated to a tokenizer.json, from which that library builds one.
+"""
 
 import base64
 import functools
@@ -20,26 +23,26 @@ from ggufkit.text.vocabulary import NORMAL, PRE_TOKENIZERS, SPACE, UNUSED, Token
 Tokens = NDArray[np.int32]
 Json = dict[str, Any]
 
-PIECE = 1 << 16  # characters of a long text that are tokenized together
-# A control token with this noncharacter inside is read as plain text. That tells a token which a
-# chat's message merely spells from one that the chat template printed.
+PIECE = 1 << 16  # A long text is tokenized in pieces of about this many characters.
+# A control token with this Unicode noncharacter inside it is tokenized as plain text. It separates
+# a token that a chat message merely quotes from one that the chat template printed.
 ESCAPE = "\ufdd0"
 
-# A private character that merges with no other. Put before a piece that continues a text, it takes
-# the space that SentencePiece adds, and its ids are then dropped.
-_DUMMY = "\U0010fffd"
-# Every pre-tokenizer ends a word here: after a letter or digit, and before white space or a
+# SentencePiece adds a space before every text, but a piece that continues a text must not get one.
+# So this private-use character, which merges with nothing, is put first, and its ids are dropped.
+_SPACE_GUARD = "\U0010fffd"
+# Every pre-tokenizer has a word boundary after a letter or digit, and before white space or a
 # Chinese comma or full stop.
 _LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n\uff0c\u3002])", re.DOTALL)
-_NOT_A_BYTE = re.compile("[^!-~\xa1-\xac\xae-\u0143]")  # none of GPT-2's 256 letters for bytes
+_NOT_A_BYTE = re.compile("[^!-~\xa1-\xac\xae-\u0143]")  # not in GPT-2's alphabet for bytes
 
 
 class _Continuation(str):
-    """A piece of text that does not start its document, and so gets no space put before it."""
+    """A piece of text after the first of its document, which therefore gets no leading space."""
 
 
 class Tokenizer(TokenizerSpec):
-    """A model's tokenizer. `file` is a tokenizer.json to use instead of the model's own rules."""
+    """Encodes and decodes text for a GGUF model. `file` is a tokenizer.json to use instead."""
 
     def __init__(
         self, model: Structure, file: Path | None = None, threads: int | None = None
@@ -52,57 +55,65 @@ class Tokenizer(TokenizerSpec):
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str], plain: bool = False) -> list[Tokens]:
-        """Return the ids of each text, which is a whole document or a result of `read_pieces`.
+        """Return the ids of each text, which is a whole document or a piece from `read_pieces`.
 
-        In `plain` text, the spelling of a control token is only text, as it is to llama-imatrix.
+        With `plain`, control tokens such as </s> are not parsed but tokenized as ordinary text, as
+        llama-imatrix does.
         """
         if plain:
             return self._encode(texts, plain)
-        usual = iter(self._encode([text for text in texts if ESCAPE not in text], plain))
-        return [self._encode_escaped(text) if ESCAPE in text else next(usual) for text in texts]
+        unescaped = iter(self._encode([text for text in texts if ESCAPE not in text], plain))
+        return [self._encode_escaped(text) if ESCAPE in text else next(unescaped) for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Return the tokens' text. A space at its start is kept, as if it continued a text."""
-        return str(self._library.decode([int(each) for each in ids], skip_special_tokens=False))
+        """Return the text of token ids. A leading space is kept, as if they continued a text."""
+        return str(self._backend.decode([int(each) for each in ids], skip_special_tokens=False))
 
     def read_pieces(self, stream: IO[str], size: int = PIECE) -> Iterator[str]:
-        """Cut a text into pieces of about `size` characters that give the tokens of the whole."""
+        """Yield a long text in pieces of about `size` characters, cut only between tokens.
+
+        Encoding the pieces with `encode_all` gives the same ids as encoding the whole text.
+        """
         rest, piece = "", str
         while len(text := rest + stream.read(size)) == len(rest) + size:
-            end = self._last_cut(text)
+            end = self._last_safe_cut(text)
             yield piece(text[:end])
             rest, piece = text[end:], _Continuation
         if text:
             yield piece(text)
 
-    def _last_cut(self, text: str) -> int:
-        """Return the last offset that no token can span.
+    def _last_safe_cut(self, text: str) -> int:
+        """Return the last offset in `text` that no token can span.
 
-        If there is none, return the text's length. Such a blind cut may change the tokens there.
+        If there is none, return the text's length, although a cut there may change the tokens.
         """
         end = len(text)
         while end := self._possible_cut_before(text, end):
-            inside_token = text[end - 1 : end + 1].replace(" ", SPACE) in self._adjacent_characters
-            # What follows a special token may gain a space, or lose some.
+            inside_token = text[end - 1 : end + 1].replace(" ", SPACE) in self._joined_pairs
+            # Do not cut after a special token, which may add or strip spaces after itself.
             if not inside_token and not text.endswith(self.specials, 0, end):
                 return end
         return len(text)
 
     def _possible_cut_before(self, text: str, end: int) -> int:
+        """Return the last offset before `end` that is worth testing as a cut, or 0 for none."""
         if self._splits_words:
             match = _LAST_WORD_END.match(text, 0, end)
             return match.end() if match else 0
         end -= 1
-        while end > 0 and text[end - 1].isspace():  # a special token may strip it
+        while end > 0 and text[end - 1].isspace():  # A special token may strip this space.
             end -= 1
         return end
 
     @functools.cached_property
-    def _adjacent_characters(self) -> set[str]:
-        """Return the pairs of characters that are neighbours in a token that could span a cut."""
+    def _joined_pairs(self) -> set[str]:
+        """The pairs of characters that are adjacent inside some token, and so must not be cut.
+
+        With a pre-tokenizer only special tokens count, since no other token spans two words.
+        """
         tokens = self.specials if self._splits_words else self.vocabulary
-        spelt = (token.replace(" ", SPACE) for token in tokens)
-        return {pair for token in spelt for pair in map(operator.add, token, token[1:])}
+        spelled = (token.replace(" ", SPACE) for token in tokens)
+        return {pair for token in spelled for pair in map(operator.add, token, token[1:])}
 
     def _encode_escaped(self, text: str) -> Tokens:
         """Split a text at its unescaped control tokens, and encode the rest as plain text."""
@@ -118,31 +129,31 @@ class Tokenizer(TokenizerSpec):
     def _encode(self, texts: Sequence[str], plain: bool) -> list[Tokens]:
         if not texts:
             return []
-        dummies = [isinstance(text, _Continuation) and self.adds_space for text in texts]
+        guarded = [isinstance(text, _Continuation) and self.adds_space for text in texts]
         prepared = [
-            (_DUMMY if dummy else "") + self.strip_beside_specials(text, plain)
-            for text, dummy in zip(texts, dummies, strict=True)
+            (_SPACE_GUARD if guard else "") + self.strip_beside_specials(text, plain)
+            for text, guard in zip(texts, guarded, strict=True)
         ]
-        encoded = self._library.encode_batch(
+        encoded = self._backend.encode_batch(
             prepared, add_special_tokens=False, encode_special_tokens=plain
         )
         arrays = [np.array(each.ids, np.int32) for each in encoded]
         if self._merge_leftmost:
             arrays = list(map(self._merge_leftmost, arrays))
-        skipped = len(self.encode(_DUMMY)) if any(dummies) else 0
-        return [ids[skipped:] if dummy else ids for ids, dummy in zip(arrays, dummies, strict=True)]
+        skipped = len(self.encode(_SPACE_GUARD)) if any(guarded) else 0
+        return [ids[skipped:] if guard else ids for ids, guard in zip(arrays, guarded, strict=True)]
 
     @functools.cached_property
     def _merge_leftmost(self) -> Callable[[Tokens], Tokens] | None:
         if self._file or not self.unranked:
             return None
-        from ggufkit.text.unranked import LeftmostMerges  # brings in numba
+        from ggufkit.text.unranked import leftmost_merger  # This imports numba.
 
-        return LeftmostMerges(self)
+        return leftmost_merger(self)
 
     @functools.cached_property
-    def _library(self) -> Any:
-        """Build the library's tokenizer on first use, as a corpus of token ids needs none."""
+    def _backend(self) -> Any:
+        """The `tokenizers` object, built on first use since a corpus of token ids needs none."""
         description = _read_tokenizer_json(self._file) if self._file else to_tokenizer_json(self)
         module: Any = tokenizers
         if self._threads:
@@ -175,12 +186,12 @@ def _read_tokenizer_json(file: Path) -> Json:
 
 
 def to_tokenizer_json(spec: TokenizerSpec) -> Json:
-    """Describe a GGUF's tokenizer in the form of a tokenizer.json."""
+    """Translate a GGUF's tokenizer keys to the contents of a Hugging Face tokenizer.json."""
     families = {"gpt2": _byte_bpe, "llama": _sentencepiece, "gemma4": _gemma4, "t5": _unigram}
     if spec.family not in families:
-        raise _unknown(spec, f"tokenizer {spec.family!r}")
+        raise _unsupported(spec, f"tokenizer {spec.family!r}")
     if spec.keys.text("metaspace.prepend_scheme", "never") == "first":
-        raise _unknown(spec, "metaspace scheme 'first'")
+        raise _unsupported(spec, "metaspace scheme 'first'")
     exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
         {"id": spec.ids[token], "content": token, "special": token in spec.controls, **exact}
@@ -190,13 +201,13 @@ def to_tokenizer_json(spec: TokenizerSpec) -> Json:
 
 
 def _byte_bpe(spec: TokenizerSpec) -> Json:
-    """Describe GPT-2's scheme, which cuts text into words and merges each word's bytes."""
+    """Describe GPT-2's byte-level BPE, which splits text into words and merges their bytes."""
     if not (pre := PRE_TOKENIZERS.get(spec.pre)):
-        raise _unknown(spec, f"pre-tokenizer {spec.pre!r}")
+        raise _unsupported(spec, f"pre-tokenizer {spec.pre!r}")
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     steps = [*map(_split, pre.patterns), {**byte_level, "use_regex": False}]
-    # Command-R has tokens in plain text, which no word can equal. The library would read them as
-    # their bytes, and mix them up with the tokens that spell those bytes.
+    # Command-R has tokens that are not written in GPT-2's byte alphabet, so they never match. They
+    # are left out, since the library would confuse each with the token that has the same bytes.
     ids = {token: i for token, i in spec.ids.items() if not _NOT_A_BYTE.search(token)}
     ids |= {token: spec.ids[token] for token in spec.specials}
     return {
@@ -207,32 +218,36 @@ def _byte_bpe(spec: TokenizerSpec) -> Json:
 
 
 def _sentencepiece(spec: TokenizerSpec) -> Json:
-    """Describe SentencePiece, which merges the two neighbours that spell the best-scored token."""
-    # Among equal scores llama.cpp takes the leftmost pair, which a list cannot say. Trained scores
-    # tie only among runs of one character, and there the pair with the longer left half is
-    # leftmost. Where all scores tie, `LeftmostMerges` does the merging instead.
+    """Describe SentencePiece, which merges the adjacent pair that gives the best-scored token."""
+    # llama.cpp breaks ties in score by merging the leftmost pair, which a ranked list of merges
+    # cannot express. But trained scores tie only among runs of one character, where the pair with
+    # the longer left half is the leftmost. If all scores tie, `unranked.py` does the merging.
     pairs = [] if spec.unranked else spec.mergeable_pairs
     merges = sorted(pairs, key=lambda pair: (-spec.scores[spec.ids["".join(pair)]], -len(pair[0])))
-    # Where no token spans two words, merging word by word gives the same ids sooner.
+    # Where no token spans two words, merging word by word gives the same ids faster.
     spans_words = any(SPACE in token.lstrip(SPACE) for token in spec.vocabulary)
     return {
-        **_spell_spaces(spec.adds_space),
+        **_space_handling(spec.adds_space),
         "pre_tokenizer": None if spans_words else _split(f"{SPACE}*[^{SPACE}]+"),
         "model": _bpe(spec.ids, merges, byte_fallback=True),
     }
 
 
 def _gemma4(spec: TokenizerSpec) -> Json:
-    """Describe Gemma 4's scheme: SentencePiece's spelling, with listed merges within a line."""
+    """Describe Gemma 4's BPE, which has SentencePiece's spaces and merges within each line."""
     return {
-        **_spell_spaces(spec.adds_space),
+        **_space_handling(spec.adds_space),
         "pre_tokenizer": _split(r"\n+"),
         "model": _bpe(spec.ids, _listed_merges(spec, spec.ids), byte_fallback=True),
     }
 
 
 def _unigram(spec: TokenizerSpec) -> Json:
-    """Describe T5's scheme, which takes the tokens whose scores add up to the most."""
+    """Describe T5's Unigram model, which picks the segmentation with the highest total score.
+
+    The library normalizes by grapheme, so its ids may differ from llama.cpp's around a zero-width
+    joiner (U+200D).
+    """
     steps = []
     if spec.keys.flag("normalizer.nfc", False):
         steps.append({"type": "NFC"})
@@ -241,14 +256,15 @@ def _unigram(spec: TokenizerSpec) -> Json:
         steps.append({"type": "Precompiled", "precompiled_charsmap": encoded})
     if collapses_spaces := spec.keys.flag("remove_extra_whitespaces", False):
         steps += [_replace({"Regex": " +"}, " "), _replace({"Regex": r"\A | \z"}, "")]
-    # The library would find a control token in plain text too, unless its score rules that out.
+    # The Unigram model would match a control token in plain text, so those get a prohibitive score.
+    # User-defined and byte tokens score 0.
     never = -1000.0 + min(spec.scores, default=0)
     scored = [
         [token, never if token in spec.controls else score * (kind in (NORMAL, UNUSED))]
         for token, score, kind in zip(spec.vocabulary, spec.scores, spec.types, strict=True)
     ]
     return {
-        **_spell_spaces(collapses_spaces or spec.adds_space, *steps),
+        **_space_handling(collapses_spaces or spec.adds_space, *steps),
         "model": {"type": "Unigram", "unk_id": spec.id_of("unknown"), "vocab": scored},
     }
 
@@ -258,14 +274,14 @@ def _listed_merges(spec: TokenizerSpec, ids: dict[str, int]) -> list[tuple[str, 
     return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
 
 
-def _spell_spaces(prepend: bool, *earlier_steps: Json) -> Json:
-    """Return the normalizer that spells spaces as SentencePiece does, and its decoder."""
+def _space_handling(prepend: bool, *earlier_steps: Json) -> Json:
+    """Return a normalizer that replaces spaces with U+2581, and a decoder that restores them."""
     prefix = [{"type": "Prepend", "prepend": SPACE}] if prepend else []
-    reading = [*earlier_steps, *prefix, _replace({"String": " "}, SPACE)]
-    writing = [_replace({"String": SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    normalizers = [*earlier_steps, *prefix, _replace({"String": " "}, SPACE)]
+    decoders = [_replace({"String": SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     return {
-        "normalizer": {"type": "Sequence", "normalizers": reading},
-        "decoder": {"type": "Sequence", "decoders": writing},
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
     }
 
 
@@ -281,7 +297,7 @@ def _replace(pattern: Json, content: str) -> Json:
     return {"type": "Replace", "pattern": pattern, "content": content}
 
 
-def _unknown(spec: TokenizerSpec, what: str) -> UsageError:
+def _unsupported(spec: TokenizerSpec, what: str) -> UsageError:
     return UsageError(
         f"{spec.model.path} uses the {what}, which ggufkit does not know",
         "Pass the model's tokenizer.json with --tokenizer",

@@ -1,8 +1,11 @@
-"""Merge tokens for a SentencePiece vocabulary in which all scores are equal.
+"""Do SentencePiece's merges for a vocabulary in which all scores are equal.
 
-llama.cpp's converter writes such scores for a model that has no tokenizer.model. The leftmost pair
-then always merges first, which the `tokenizers` library's list of merges cannot express.
+llama.cpp's converter writes such scores for a model that has no tokenizer.model. llama.cpp then
+always merges the leftmost pair first, which the `tokenizers` library's ranked merges cannot
+express.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,24 +13,25 @@ from ggufkit.kernels import Array, kernel
 from ggufkit.text.vocabulary import TokenizerSpec
 
 
-class LeftmostMerges:
-    def __init__(self, spec: TokenizerSpec) -> None:
-        ids, specials, self._size = spec.ids, set(spec.specials), len(spec.vocabulary)
-        rows = sorted(
-            (ids[left] * self._size + ids[right], ids[left + right])
-            for left, right in spec.mergeable_pairs
-            if left not in specials and right not in specials
-        )
-        self._pairs, self._results = np.array(rows, np.int64).reshape(-1, 2).T.copy()
-
-    def __call__(self, ids: Array) -> Array:
-        """Merge, in place, the ids of a text's characters."""
-        return ids[: _merge(ids, self._size, self._pairs, self._results)]
+def leftmost_merger(spec: TokenizerSpec) -> Callable[[Array], Array]:
+    """Return a function that merges the ids of a text's characters into tokens, in place."""
+    ids, specials, size = spec.ids, set(spec.specials), len(spec.vocabulary)
+    merges = sorted(
+        (ids[left] * size + ids[right], ids[left + right])
+        for left, right in spec.mergeable_pairs
+        if left not in specials and right not in specials
+    )
+    pairs, results = np.array(merges, np.int64).reshape(-1, 2).T.copy()
+    return lambda characters: characters[: _merge(characters, size, pairs, results)]
 
 
 @kernel
 def _merge(ids: Array, size: int, pairs: Array, results: Array) -> int:
-    """Keep the front of `ids` as a stack in which no neighbours merge, and return its height."""
+    """Merge adjacent ids from left to right, in place, and return how many remain.
+
+    `pairs` has `left * size + right` for each mergeable pair, sorted, and `results` the merged ids.
+    The front of `ids` serves as a stack of tokens of which no two neighbours can merge.
+    """
     height = 0
     for i in range(len(ids)):
         top = ids[i]

@@ -1,4 +1,7 @@
-"""Read a GGUF's tokenizer keys as llama.cpp does, with its loader's defaults and corrections."""
+"""Read a GGUF's `tokenizer.ggml.*` keys as llama.cpp does, with its defaults and corrections.
+
+The second half has llama.cpp's pre-tokenizers, the regexes that split text into words for BPE.
+"""
 
 import functools
 import itertools
@@ -13,31 +16,31 @@ from ggufkit.llamacpp.architectures import architecture_of
 SPACE = "\u2581"  # how SentencePiece spells a space
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # values of `token_type`
 
-# These are special whatever type the file gives them.
+# llama.cpp treats these as control tokens, whatever type the file gives them.
 _ALWAYS_SPECIAL = """
     </s> <eos> <EOT> _<EOT> [EOS] [EOT] [e~[ <turn|> <end_of_turn> <end_of_utterance> <|end|>
     <|endoftext|> <|end_of_text|> <|eot|> <|eot_id|> <|eom_id|> <|im_end|> <|ifm|im_end|>
     <|tool_response> <|call|> <|calls|> <|flush|> <|return|> <|start|> <|channel|> <|constrain|>
     <|message|> <\uff5cend\u2581of\u2581sentence\uff5c>
 """.split()
-# In a vocabulary with one of these, `</s>` is not special: it closes an HTML tag.
-_IMPLY_PLAIN_EOS = ("<|tool_response>", '<rfl:parameter name="')
-_DEFAULT_IDS = {
+# In a vocabulary with one of these tokens, `</s>` is an HTML tag and not a special token.
+_IMPLY_HTML_S_TAG = ("<|tool_response>", '<rfl:parameter name="')
+_DEFAULT_IDS = {  # by `tokenizer.ggml.model`, for a file that lacks these keys
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "t5": {"padding": 0, "eos": 1, "unknown": 2},
 }
-_BLANK = "[ \t\n\v\f\r]"  # special tokens strip only ASCII's white space
+_ASCII_SPACE = "[ \t\n\v\f\r]"  # Special tokens strip no other white space.
 
 
 class TokenizerSpec:
-    """A model's vocabulary, special tokens and rules for tokenizing."""
+    """The tokenizer's settings in a model's metadata. `Tokenizer` adds encoding and decoding."""
 
     def __init__(self, model: Structure) -> None:
         self.model, self.keys = model, model.keys.under("tokenizer.ggml")
         self.vocabulary = self.keys.texts("tokens")
-        self.family = self.keys.text("model", "none")
+        self.family = self.keys.text("model", "none")  # gpt2, llama, gemma4 or t5
         self.pre = self.keys.text("pre", "") or "default"
-        self.prefix: list[int] = []  # what llama.cpp puts before every prompt
+        self.prefix: list[int] = []  # BOS if llama.cpp adds it to every prompt, or else nothing
         pre = PRE_TOKENIZERS.get(self.pre)
         bos_by_default = self.family == "llama" or bool(pre and pre.adds_bos)
         if self.family == "gemma4" or self.keys.flag("add_bos_token", bos_by_default):
@@ -73,23 +76,23 @@ class TokenizerSpec:
 
     @functools.cached_property
     def adds_space(self) -> bool:
-        """Return whether a space is put before the text, and after each special token."""
+        """Whether the tokenizer adds a space before the text, and after each special token."""
         by_default = self.family == "llama"
         return self.family in ("llama", "t5") and self.keys.flag("add_space_prefix", by_default)
 
     @functools.cached_property
     def specials(self) -> tuple[str, ...]:
-        """Return the tokens that are matched in the text before anything else is done to it."""
+        """The special tokens, which are matched literally before the rest is tokenized."""
         typed = zip(self.vocabulary, self.types, strict=True)
         found = {token for token, kind in typed if kind in (UNKNOWN, CONTROL, USER_DEFINED)}
         found |= self.ids.keys() & _ALWAYS_SPECIAL
-        if self.ids.keys() & _IMPLY_PLAIN_EOS:
+        if self.ids.keys() & _IMPLY_HTML_S_TAG:
             found.discard("</s>")
         return tuple(sorted(found - {""}, key=self.ids.__getitem__))
 
     @functools.cached_property
     def controls(self) -> frozenset[str]:
-        """Return the special tokens that plain text never holds, even where it spells them."""
+        """The control tokens: special tokens that are parsed in prompts, but not in plain text."""
         return frozenset(
             token
             for token in self.specials
@@ -101,7 +104,7 @@ class TokenizerSpec:
         return re.compile(f"({_any_of(self.controls)})")
 
     def starts_like_prompt(self, text: str) -> bool:
-        """Return whether a text starts with BOS or a turn's token, as a template's output does."""
+        """Return whether a text starts with BOS or a token such as <|im_start|>, as a chat does."""
         if not (match := self.control_pattern.match(text)):
             return False
         bos, eos, unknown = map(self.special, ("bos", "eos", "unknown"))
@@ -109,7 +112,7 @@ class TokenizerSpec:
 
     @functools.cached_property
     def mergeable_pairs(self) -> list[tuple[str, str]]:
-        """Return every pair of tokens that together spell a third."""
+        """Every pair of tokens whose concatenation is also a token."""
         ids = self.ids
         return [
             (token[:cut], token[cut:])
@@ -120,37 +123,40 @@ class TokenizerSpec:
 
     @functools.cached_property
     def unranked(self) -> bool:
-        """Return whether this is SentencePiece with the same score for every merge."""
+        """Whether this is a SentencePiece vocabulary in which every merge has the same score."""
         if self.family != "llama":
             return False
         scores = {self.scores[self.ids[left + right]] for left, right in self.mergeable_pairs}
         return len(scores) == 1
 
     def strip_beside_specials(self, text: str, plain: bool) -> str:
-        """Remove the white space that special tokens strip. `plain` text has no control tokens."""
-        if not self._stripping:
+        """Remove the white space next to special tokens that have llama.cpp's lstrip or rstrip.
+
+        With `plain`, control tokens are ordinary text, and strip nothing.
+        """
+        if not self._strip_pattern:
             return text
         ignored = self.controls if plain else ()
-        return self._stripping.sub(lambda match: match[0 if match[1] in ignored else 1], text)
+        return self._strip_pattern.sub(lambda match: match[0 if match[1] in ignored else 1], text)
 
     @functools.cached_property
-    def _stripping(self) -> re.Pattern[str] | None:
-        """Return a pattern for a special token with the white space that it strips, if any does.
+    def _strip_pattern(self) -> re.Pattern[str] | None:
+        """A pattern for a special token (group 1) with the white space it strips, or else None.
 
-        No key records this, so llama.cpp goes by the model's names.
+        No key records which tokens strip, so llama.cpp infers it from the architecture and name.
         """
         if architecture_of(self.model).mask_takes_spaces and "<mask>" in self.ids:
-            return re.compile(rf"(?<!{_BLANK}){_BLANK}+(<mask>)")
+            return re.compile(rf"(?<!{_ASCII_SPACE}){_ASCII_SPACE}+(<mask>)")
         if re.search("phi-?3", self.model.keys.text("general.name", "").lower()):
             tokens = set(self.specials) - {"<unk>", "<s>", "<|endoftext|>"}
-            return re.compile(f"({_any_of(tokens)}){_BLANK}+")
+            return re.compile(f"({_any_of(tokens)}){_ASCII_SPACE}+")
         return None
 
 
 def _any_of(tokens: Iterable[str]) -> str:
-    """Return a pattern that matches the longest of the tokens.
+    """Return a regex that matches any of the tokens, preferring the longest.
 
-    Grouping them by their first characters keeps a search fast among thousands.
+    Grouping the tokens by their first three characters keeps a search fast among thousands.
     """
     groups = itertools.groupby(sorted(tokens, reverse=True), lambda token: token[:3])
     branches = (
@@ -162,36 +168,38 @@ def _any_of(tokens: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """The patterns that cut text into words for byte-level BPE, applied one after another.
+    """The regexes that split text into words for byte-level BPE, applied one after another.
 
-    Where llama.cpp departs from the pattern that a model publishes, these follow llama.cpp.
+    Where llama.cpp differs from the regex that a model's authors publish, these follow llama.cpp.
     """
 
     patterns: tuple[str, ...]
     whole_words: bool = False  # a word that is in the vocabulary skips the merges
-    adds_bos: bool = False  # unless the file says otherwise
+    adds_bos: bool = False  # the default of `add_bos_token`
 
 
 _CONTRACTION = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"  # one space or sign goes with the word after it
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"  # one space or symbol joins the word after it
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _words(letters: str, digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+    """Return Llama 3's word regex, for a given class of letters and pattern of digits."""
+    symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_CONTRACTION}|{_WORD_PREFIX}[{letters}]+|{digits}|{symbols}|{_SPACES}"
 
 
 def _cased_words(ending: str, digits: str) -> str:
-    """Return a pattern in which a capital starts a word. To llama.cpp, only ASCII has cases."""
+    """Return a word regex in which a capital starts a word. llama.cpp knows only ASCII's cases."""
     upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     return (
-        rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}|{digits}"
+        rf"{_WORD_PREFIX}{upper}*{lower}+{ending}|{_WORD_PREFIX}{upper}+{lower}*{ending}|{digits}"
         rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
     )
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-# llama.cpp makes all white space ASCII before it matches these, so that no range holds any.
+# llama.cpp replaces non-ASCII white space before matching, so these ranges must not include any.
 _EAST_ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff&&\\S]+"
 _CASED_LETTERS = (
     "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373"
@@ -219,7 +227,7 @@ _HAN = (
     "\U0002f800-\U0002fa1f"
 )
 _KIMI = (
-    rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTION}?|\p{{N}}{{1,3}}"
+    rf"[{_HAN}]+|{_WORD_PREFIX}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTION}?|\p{{N}}{{1,3}}"
     rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
 _LLAMA3 = (_words(r"\p{L}", r"\p{N}{1,3}"),)
@@ -236,7 +244,7 @@ _QWEN2 = (_words(r"\p{L}", r"\p{N}"),)
 _GPT4O = (_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)
 _TEKKEN = (_cased_words("", r"\p{N}"),)
 
-# Each key lists values of `tokenizer.ggml.pre`.
+# Each key is a space-separated list of values of `tokenizer.ggml.pre`.
 _PRE_TOKENIZERS = {
     "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open grok-2": PreTokenizer(_QWEN2),
     "qwen35": PreTokenizer((_words(r"\p{L}\p{M}", r"\p{N}"),)),
