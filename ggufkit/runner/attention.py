@@ -1,4 +1,4 @@
-"""Softmax attention, with its rotary positions (RoPE) and its masks."""
+"""Softmax attention, with rotary position embeddings (RoPE) and masks."""
 
 import math
 from collections.abc import Callable
@@ -17,28 +17,29 @@ DEFAULT_FREQ_BASE = 10000.0
 _YARN_BETAS = (32, 1)
 _QUERIES_AT_ONCE = 128
 
-# From the attention's input, a mask says which keys each query may see: [sequence, query, key].
+# A mask function takes the attention's input, and returns which keys each query may attend to, as
+# booleans that broadcast to [sequence, query, key].
 Mask = Callable[[Layer, Floats], Array]
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates pairs of a head's dimensions by the token's position, each pair at its own rate."""
+    """RoPE's parameters. It rotates pairs of a head's dimensions by the token's position."""
 
     dims: int
     freq_base: float
-    factor: float = 1.0  # by which the context is extended beyond the original one
-    yarn_context: int = 0  # with YaRN, the original context. Without it, all pairs slow down alike
+    factor: float = 1.0  # the extended context length divided by the original one
+    yarn_context: int = 0  # the original context length for YaRN, or 0 for linear scaling
     mscale: float = 1.0  # multiplies the rotated values
-    freq_factors: Floats | None = None  # divide the rates, one for each pair
-    interleaved: bool = False  # pairs are (0, 1), (2, 3)...; or else one from each half, as in NeoX
-    trailing: bool = False  # the head's last dimensions are rotated; or else its first
+    freq_factors: Floats | None = None  # a divisor for each pair's frequency
+    interleaved: bool = False  # pair adjacent dimensions, instead of NeoX's (i, i + dims/2)
+    trailing: bool = False  # rotate the last `dims` dimensions of a head, instead of the first
 
     def rotate(self, x: Floats, positions: Array) -> Floats:
         """Return a rotated copy of [sequence, token, head, dimension]."""
         if not 0 <= self.dims <= x.shape[-1]:
             raise ValueError(f"{self.dims:,} of a head's {x.shape[-1]} dimensions are to be turned")
-        angles = (positions[:, None] * self._rates())[:, None]
+        angles = (positions[:, None] * self._frequencies())[:, None]
         cos, sin = ((self.mscale * each(angles)).astype(np.float32) for each in (np.cos, np.sin))
         start = x.shape[-1] - self.dims if self.trailing else 0
         middle, stop = start + self.dims // 2, start + self.dims
@@ -51,25 +52,25 @@ class Rope:
         y[..., second] = x[..., first] * sin + x[..., second] * cos
         return y
 
-    def _rates(self) -> Array:
+    def _frequencies(self) -> Array:
         """Return each pair's angle per position, in radians."""
         pairs = np.arange(self.dims // 2)
-        rates: Array = self.freq_base ** (-2 * pairs / self.dims)
+        frequencies: Array = self.freq_base ** (-2 * pairs / self.dims)
         if self.freq_factors is not None:
-            rates = rates / self.freq_factors
+            frequencies = frequencies / self.freq_factors
         if not self.yarn_context:
-            return rates / self.factor
+            return frequencies / self.factor
         low, high = (
             self.dims * math.log(self.yarn_context / (2 * math.pi * beta), self.freq_base) / 2
             for beta in _YARN_BETAS
         )
         low, high = max(math.floor(low), 0), min(math.ceil(high), self.dims - 1)
         ramp = np.clip((pairs - low) / max(high - low, 1e-3), 0, 1)
-        return rates * (1 - ramp + ramp / self.factor)
+        return frequencies * (1 - ramp + ramp / self.factor)
 
 
 def rope_of(layer: Layer, *, interleaved: bool = False, scaled: bool = True) -> Rope:
-    """Return the RoPE that the model's keys describe. Unless `scaled`, ignore their factor."""
+    """Read the RoPE parameters from the metadata. `scaled=False` ignores context extension."""
     keys = layer.keys.under("rope")
     # M-RoPE gives text the same position on its first three axes, and so equals plain RoPE.
     fourth_axis = keys.integers("dimension_sections", [])[3:]
@@ -103,8 +104,10 @@ def _original_context(layer: Layer) -> int:
 
 
 def _freq_factors(layer: Layer) -> Floats | None:
-    """Return Llama 3's factors, or one of LongRoPE's two sets. As in llama.cpp, the long set serves
-    all tokens if the sequence, or the context that it may reach, is longer than the original."""
+    """Return the RoPE frequency divisors of Llama 3 or LongRoPE, if the model has any.
+
+    LongRoPE has a short and a long set. As in llama.cpp, the long set applies to all tokens if the
+    sequence or `Step.context` is longer than the original context."""
     step, weights = layer.step, layer.step.weights
     if "rope_freqs.weight" in weights.tensors:
         return weights.vector("rope_freqs.weight")
@@ -125,31 +128,33 @@ def causal(layer: Layer, x: Floats) -> Array:
     return np.arange(layer.step.stop) <= layer.step.positions[:, None]
 
 
-@dataclass(frozen=True)
-class SlidingWindow:
-    size: int  # the query's own token included
+def sliding_window(size: int) -> Mask:
+    """Return a mask that shows each query the last `size` tokens, including its own."""
 
-    def __call__(self, layer: Layer, x: Floats) -> Array:
-        if self.size < 1:
-            raise ValueError(f"the sliding window holds {self.size} tokens")
+    def mask(layer: Layer, x: Floats) -> Array:
+        if size < 1:
+            raise ValueError(f"the sliding window holds {size} tokens")
         ages = layer.step.positions[:, None] - np.arange(layer.step.stop)
-        return (ages >= 0) & (ages < self.size)
+        return (ages >= 0) & (ages < size)
+
+    return mask
 
 
-def window_of(layer: Layer, period: int) -> SlidingWindow | None:
-    """Return the layer's sliding window, or None if it attends to all earlier tokens. Unless the
-    keys give another pattern, the last of every `period` layers does that."""
+def window_of(layer: Layer, period: int) -> Mask | None:
+    """Return the layer's sliding window mask, or None if the layer has full attention.
+
+    The last of every `period` layers has full attention, unless a key gives another pattern."""
     keys, pattern = layer.keys, "attention.sliding_window_pattern"
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
-        usual = keys.integer(key, layer.head_size)
-        if keys.integer(f"{key}_swa", usual) != usual:
+        full = keys.integer(key, layer.head_size)
+        if keys.integer(f"{key}_swa", full) != full:
             raise UnsupportedError(f"the reference runner lacks a {key} that varies by layer")
     if layer.is_array(pattern):
         slides = bool(layer.integer(pattern))
     else:
         period = keys.integer(pattern, period)
         slides = not period or (layer.number + 1) % period > 0
-    return SlidingWindow(keys.integer("attention.sliding_window")) if slides else None
+    return sliding_window(keys.integer("attention.sliding_window")) if slides else None
 
 
 def attend(
@@ -162,8 +167,10 @@ def attend(
     sinks: Floats | None = None,
     gated: bool = False,
 ) -> Floats:
-    """Run a block's attention, from its projections to `attn_output`. `scale` defaults to one over
-    the root of the head size. With `gated`, each query head comes with a gate for its output."""
+    """Run a block's attention, from the Q, K and V projections through `attn_output`.
+
+    A `scale` of 0 means 1 / sqrt(head size). With `gated`, the Q projection is twice as wide, and
+    its second half in each head is a sigmoid gate on that head's output."""
     heads, size = layer.integer("attention.head_count"), layer.head_size
     rope, parts = rope or rope_of(layer), 2 if gated else 1
     if layer.has("attn_qkv"):
@@ -187,8 +194,10 @@ def attend(
 def softmax_attention(
     q: Floats, k: Floats, v: Floats, visible: Array, sinks: Floats | None = None
 ) -> Floats:
-    """Return softmax(q k) v, where all are [sequence, token, head, dimension] and several query
-    heads may share a key head. A head's sink is the score of one more key, whose value is zero."""
+    """Return softmax(q k^T) v for arrays of [sequence, token, head, dimension], with GQA.
+
+    `q` must be scaled already, and `visible` is the mask. `sinks` has an extra score for each head,
+    which takes part in the softmax but has no value vector."""
     visible = np.broadcast_to(visible, (*q.shape[:2], k.shape[1]))
     return np.stack([_one_sequence(*each, sinks) for each in zip(q, k, v, visible, strict=True)])
 
@@ -201,7 +210,7 @@ def _one_sequence(q: Floats, k: Floats, v: Floats, visible: Array, sinks: Floats
     for start in range(0, tokens, _QUERIES_AT_ONCE):
         queries = slice(start, start + _QUERIES_AT_ONCE)
         wanted = np.flatnonzero(visible[queries].any(axis=0))
-        seen = slice(wanted[0], wanted[-1] + 1)
+        seen = slice(wanted[0], wanted[-1] + 1)  # Keys outside this range are masked for all.
         scores = q[:, :, queries] @ k[..., seen]  # [key head, query head, query, key]
         scores += np.where(visible[queries, seen], np.float32(0), np.float32(-np.inf))
         if sinks is None:

@@ -1,6 +1,5 @@
 """Feed-forward networks, dense or as a mixture of experts, with their activations and routers."""
 
-import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.layer import Layer, Routed, sigmoid, silu, softmax, top_k, top_k_mask
 
-# An activation joins the outputs of ffn_gate and ffn_up.
+# An activation combines the outputs of ffn_gate and ffn_up.
 Activation = Callable[[Floats, Floats], Floats]
-# A router turns [token, expert] scores into the picked experts and their weights: [token, rank].
+# A router takes [token, expert] scores, and returns the top-k experts and weights as [token, k].
 Router = Callable[[Layer, Floats], tuple[Array, Floats]]
 
 
@@ -23,15 +22,17 @@ def swiglu(gate: Floats, up: Floats) -> Floats:
 
 
 def geglu(gate: Floats, up: Floats) -> Floats:
-    """Gate by GELU, in its usual form with tanh. On a CPU llama.cpp reads GELU from an f16 table,
-    which the runner does not imitate. That moves a tiny gemma3's logits by 2e-3 to 8e-3."""
+    """Return GELU(gate) * up, with the tanh approximation of GELU.
+
+    On a CPU, llama.cpp looks GELU up in an f16 table, which the runner does not imitate. That
+    changes a tiny gemma3 model's logits by 2e-3 to 8e-3."""
     inner = math.sqrt(2 / math.pi) * gate * (1 + 0.044715 * gate * gate)
     return 0.5 * gate * (1 + np.tanh(inner)) * up  # type: ignore[no-any-return]
 
 
 def clamped(activation: Activation, limit: float) -> Activation:
-    """Return the activation with its gate clamped from above, and `up` on both sides. A limit of 0
-    means no clamp."""
+    """Wrap an activation so that `gate` is at most `limit` and `up` is within +/-`limit`. A limit
+    of 0 means no clamping."""
     if limit <= 0:
         return activation
     return lambda gate, up: activation(np.minimum(gate, limit), np.clip(up, -limit, limit))
@@ -45,35 +46,29 @@ def softmax_router(layer: Layer, scores: Floats) -> tuple[Array, Floats]:
     return picks, softmax(np.take_along_axis(scores, picks, axis=-1))
 
 
-class Gating(enum.IntEnum):
-    """The values of the key `expert_gating_func`."""
-
-    SOFTMAX = 1
-    SIGMOID = 2
-    SQRT_SOFTPLUS = 4
+def sqrt_softplus(scores: Floats) -> Floats:
+    return np.sqrt(np.logaddexp(0, scores))
 
 
-_GATES: dict[int, Callable[[Floats], Floats]] = {
-    Gating.SOFTMAX: softmax,
-    Gating.SIGMOID: sigmoid,
-    Gating.SQRT_SOFTPLUS: lambda scores: np.sqrt(np.logaddexp(0, scores)),
-}
+Gating = Callable[[Floats], Floats]
+# These are the values of the key `expert_gating_func`.
+_GATINGS: dict[int, Gating] = {1: softmax, 2: sigmoid, 4: sqrt_softplus}
 
 
 @dataclass(frozen=True)
 class BiasedRouter:
-    """DeepSeek's router. A load-balancing bias affects which experts are picked, but not their
-    weights. The picks may be confined to the best few groups of experts."""
+    """DeepSeek's router, in which a load-balancing bias affects which experts are picked but not
+    their weights. The choice may be limited to the best few groups of experts."""
 
-    default_gating: Gating
-    least_sum: float = 2.0**-14  # that the weights are divided by. This is the least normal f16
-    normalises_one: bool = True  # whether the weight of a token's only expert becomes 1
+    default_gating: Gating  # for a file whose `expert_gating_func` is absent or 0
+    min_sum: float = 2.0**-14  # the least divisor in normalising: f16's smallest normal number
+    normalises_top_1: bool = True  # whether weights are normalised when only one expert is picked
 
     def __call__(self, layer: Layer, scores: Floats) -> tuple[Array, Floats]:
-        code = layer.keys.integer("expert_gating_func", 0) or self.default_gating
-        if code not in _GATES:
+        code = layer.keys.integer("expert_gating_func", 0)
+        if code and code not in _GATINGS:
             raise UnsupportedError(f"the reference runner lacks the expert gating function {code}")
-        biased = gates = _GATES[code](scores)
+        biased = gates = _GATINGS.get(code, self.default_gating)(scores)
         if layer.has("exp_probs_b", "bias"):
             biased = gates + layer.vector("exp_probs_b.bias")
         if (groups := layer.keys.integer("expert_group_count", 0)) > 1:
@@ -85,13 +80,13 @@ class BiasedRouter:
         picks = top_k(biased, layer.integer("expert_used_count"))
         weights = np.take_along_axis(gates, picks, axis=-1)
         several = picks.shape[1] > 1
-        if layer.keys.flag("expert_weights_norm", False) and (several or self.normalises_one):
-            weights /= np.maximum(weights.sum(axis=-1, keepdims=True), self.least_sum)
+        if layer.keys.flag("expert_weights_norm", False) and (several or self.normalises_top_1):
+            weights /= np.maximum(weights.sum(axis=-1, keepdims=True), self.min_sum)
         return picks, weights * (layer.keys.number("expert_weights_scale", 0.0) or 1.0)
 
 
 def feed_forward(layer: Layer, x: Floats) -> Floats:
-    """Run what the layer has tensors for: a dense network, or experts and any shared expert."""
+    """Run the layer's dense network, or its routed experts and any shared expert."""
     if not layer.has("ffn_gate_inp"):
         return mlp(layer, x)
     y = experts(layer, x, softmax_router)
@@ -112,8 +107,9 @@ def mlp(
     fused: str = "ffn_gate_up",
     routed: Routed | None = None,
 ) -> Floats:
-    """Run one gated network, whose tensors' names end in `suffix`. If the tensor `fused` exists,
-    it holds the rows of ffn_gate and then those of ffn_up."""
+    """Run one gated MLP, whose tensor names end in `suffix`, such as `_shexp`.
+
+    If the tensor `fused` exists, it holds the rows of ffn_gate followed by those of ffn_up."""
     if layer.has(fused + suffix):
         gate, up = np.split(layer.linear(fused + suffix, x, routed), 2, axis=-1)
     else:
@@ -122,19 +118,19 @@ def mlp(
 
 
 def experts(layer: Layer, x: Floats, router: Router, activation: Activation = swiglu) -> Floats:
-    """Run the routed experts. Each one that some token picks is decoded once for all its tokens."""
+    """Run the routed experts, dequantizing each picked expert once for all of its tokens."""
     flat = x.reshape(-1, x.shape[-1])
     scores = layer.linear("ffn_gate_inp", flat)
     picks, router_weights = router(layer, scores.copy())
     layer.step.on_routing(layer.number, picks)
-    y, least = np.zeros_like(flat), layer.step.tokens_per_expert
+    y, min_tokens = np.zeros_like(flat), layer.step.tokens_per_expert
     scores -= scores.mean(axis=1, keepdims=True)
-    for expert in range(scores.shape[1]) if least else np.unique(picks).tolist():
+    for expert in range(scores.shape[1]) if min_tokens else np.unique(picks).tolist():
         tokens, rank = np.nonzero(picks == expert)
         weights = router_weights[tokens, rank]
-        if len(tokens) < least:
-            nearest = top_k(scores[:, expert], least)
-            extra = nearest[~np.isin(nearest, tokens)][: least - len(tokens)]
+        if len(tokens) < min_tokens:  # See `Step.tokens_per_expert`.
+            nearest = top_k(scores[:, expert], min_tokens)
+            extra = nearest[~np.isin(nearest, tokens)][: min_tokens - len(tokens)]
             tokens, weights = np.concatenate([tokens, extra]), np.pad(weights, (0, len(extra)))
         routed = Routed(expert, weights)
         output = mlp(layer, flat[tokens], activation, suffix="_exps", routed=routed)

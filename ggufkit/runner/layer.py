@@ -1,5 +1,6 @@
-"""What an architecture's code works with: a batch of tokens, one block's keys, tensors and
-cache, and the small functions that all blocks use. Activations are [sequence, token, ...]."""
+"""The interface that architecture code is written against: `Step` is a forward pass, and `Layer`
+gives one block its metadata, tensors and cache. Activations are [sequence, token, ...].
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from ggufkit.runner.weights import Weights
 
 
 class Routed(NamedTuple):
-    """Says which slab of a tensor multiplies some tokens: an expert's, or a head's."""
+    """Selects one expert's matrix in a 3D tensor. For per-head matrices, `expert` is the head."""
 
     expert: int
     router_weights: Floats | None  # for each token, the factor on an expert's output
@@ -27,16 +28,17 @@ class Step:
     weights: Weights
     tokens: Array  # [sequence, token]
     start: int = 0  # the position of the first token
-    # The KV cache and recurrent states, as in llama.cpp's "memory". None if no step follows.
+    # The KV cache and recurrent states, like llama.cpp's "memory". None turns caching off.
     memory: dict[str, Array] | None = None
-    # These are called with each block's choice of experts, and with each matrix's name and input.
+    # Called with each block's number and its [token, k] picked experts.
     on_routing: Callable[[int, Array], None] = field(default=lambda block, experts: None)
+    # Called with each matrix's name and input, before they are multiplied.
     on_input: Callable[[str, Floats, Routed | None], None] = field(default=lambda *seen: None)
     context: int = 0  # the length that the sequences may reach in later steps
-    # An expert that fewer tokens pick is also given those that its router rates highest, with a
-    # weight of 0. They change no output, and let `on_input` see inputs for every expert.
+    # An expert picked by fewer tokens than this is topped up with those that the router scores
+    # highest for it, at weight 0. That changes no output, but lets `on_input` see every expert.
     tokens_per_expert: int = 0
-    # What a block passes to later ones beside the residual. Each is [sequence, token or pool, ...].
+    # Arrays other than the residual that a block leaves for later blocks, each [sequence, ...].
     passed: dict[str, Array] = field(default_factory=dict)
 
     @property
@@ -50,7 +52,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Layer:
-    """One block's view of a step. Its tensors are named without the prefix `blk.N.`."""
+    """One block's access to the model during a `Step`. Tensor names omit the prefix `blk.N.`, and
+    metadata keys omit the architecture's prefix."""
 
     step: Step
     number: int = -1  # -1 for what comes before and after the blocks
@@ -77,10 +80,11 @@ class Layer:
         value = self.keys.metadata.get(self.keys.prefix + key)
         return value is not None and value.kind is Kind.ARRAY
 
-    def bounded(self, key: str, most: int) -> int:
-        """Return an integer key, checked first so that a wrong one cannot exhaust the machine."""
-        if not 0 <= (value := self.keys.integer(key)) <= most:
-            raise ValueError(f"{key} is {value:,}, and can be at most {most:,}")
+    def bounded_integer(self, key: str, maximum: int) -> int:
+        """Read an integer key that sizes an array or a loop, and refuse a value over `maximum`, so
+        that a corrupt file cannot exhaust memory or time."""
+        if not 0 <= (value := self.keys.integer(key)) <= maximum:
+            raise ValueError(f"{key} is {value:,}, and can be at most {maximum:,}")
         return value
 
     def has(self, name: str, part: str = "weight") -> bool:
@@ -94,7 +98,7 @@ class Layer:
         return self.step.weights.linear(self._full_name(name), x, routed.expert if routed else None)
 
     def linear_by_head(self, name: str, x: Floats) -> Floats:
-        """Multiply each head of [sequence, token, head, dimension] by its own rows of a tensor."""
+        """Multiply each head of [sequence, token, head, dimension] by its part of a matrix."""
         weights, name, heads = self.step.weights, self._full_name(name), x.shape[2]
         tensor = weights.tensor(f"{name}.weight")
         slabs = tensor.rows // tensor.shape[1]
@@ -102,13 +106,13 @@ class Layer:
             raise ValueError(f"{tensor.name} is not made for {heads} heads")
         parts = []
         for head in range(heads):
-            own = np.ascontiguousarray(x[:, :, head])
-            self.step.on_input(tensor.name, own, Routed(head, None) if slabs > 1 else None)
-            parts.append(weights.linear(name, own, head, tensor.rows // heads))
+            x_head = np.ascontiguousarray(x[:, :, head])
+            self.step.on_input(tensor.name, x_head, Routed(head, None) if slabs > 1 else None)
+            parts.append(weights.linear(name, x_head, head, tensor.rows // heads))
         return np.stack(parts, axis=2)
 
     def norm(self, name: str, x: Floats) -> Floats:
-        """Apply an RMS norm over the last axis. Its weight may also cover the axis before that."""
+        """Apply RMSNorm over the last axis. The weight may have a row for each head or stream."""
         weight = self.vector(f"{name}.weight").reshape(-1, x.shape[-1])
         return rms_norm(x, self.epsilon) * (weight if len(weight) > 1 else weight[0])
 
@@ -121,8 +125,10 @@ class Layer:
             self.step.memory[self._full_name(name)] = value
 
     def with_past(self, name: str, new: Array, keep: int | None = None, blank: float = 0) -> Array:
-        """Append this step's values to the cached ones of earlier tokens, and return them all.
-        With `keep`, just that many earlier tokens are cached, and they start out as `blank`."""
+        """Append this step's values to those cached for earlier tokens, and return them all.
+
+        By default the cache grows like a KV cache. With `keep`, it holds only the last `keep`
+        tokens, and is initially filled with `blank`."""
         initial = np.full((len(new), keep or 0, *new.shape[2:]), blank, new.dtype)
         past = self.cached(name, initial)
         whole = np.concatenate([past, new], axis=1) if past.size else new
@@ -130,7 +136,7 @@ class Layer:
         return whole
 
     def convolve(self, name: str, x: Floats, dilation: int = 1) -> Floats:
-        """Apply a causal depthwise convolution: each channel by itself, over earlier tokens."""
+        """Apply a causal depthwise convolution along the token axis."""
         kernel = self.vector(f"{name}.weight").reshape(x.shape[-1], -1)
         padded = self.with_past(name, x, keep=(kernel.shape[1] - 1) * dilation)
         y = np.zeros_like(x)
@@ -179,5 +185,5 @@ def split_heads(x: Floats, size: int) -> Floats:
 
 
 def flatten(x: Floats) -> Floats:
-    """Lay each token's heads or streams end to end, giving [sequence, token, value]."""
+    """Concatenate each token's heads or streams, giving [sequence, token, value]."""
     return x.reshape(*x.shape[:2], -1)

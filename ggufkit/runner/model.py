@@ -1,5 +1,7 @@
-"""The `Runner`, which takes a whole batch through a model block by block so that each weight is
-decoded once, and `generate`, which makes greedy text with it."""
+"""`Runner` computes a model's forward pass, and `generate` uses it for greedy decoding.
+
+The whole batch goes through one block at a time, so that each weight is dequantized only once.
+"""
 
 import contextlib
 import functools
@@ -24,15 +26,20 @@ from ggufkit.text.tokenizer import Tokenizer
 
 # For each architecture that the runner has, this names its module in `runner.architectures`.
 RUNNABLE = {name: row.runner for name, row in architectures.ARCHITECTURES.items() if row.runner}
-_LIVE_ACTIVATIONS = 12  # arrays as wide as the widest, that a block holds at its peak
-# Scales for hardware that quantizes activations too, and a router's bias for the tokens of images.
-_FOR_OTHER_USES = (".input_scale", ".exp_probs_b_vl.bias")
+_LIVE_ACTIVATIONS = 12  # A block's peak memory, as a multiple of its widest activation.
+# These tensors play no part in running text on a CPU: scales for hardware that quantizes
+# activations, and a router's bias for image tokens.
+_IGNORED_SUFFIXES = (".input_scale", ".exp_probs_b_vl.bias")
 _Part = Callable[[Layer, Floats], Floats]
 
 
 class Runner:
-    """Runs one model. `hidden` and `logits` make a whole forward pass, and `begin`, `block` and
-    `end` its parts. `table_from` is a table-only file that replaces the table, as `--ple` does."""
+    """Runs a GGUF model in NumPy.
+
+    For a whole forward pass, call `hidden` and then `logits`. `begin`, `block` and `end` are the
+    stages of `hidden`, for callers that work one block at a time. `cache_size` is the bytes of
+    dequantized weights to keep. `table_from` replaces the model's n-gram table with that of another
+    file, like llama.cpp's `--ple`."""
 
     def __init__(self, model: Model, cache_size: int = 0, table_from: Model | None = None) -> None:
         if is_table_only(model):
@@ -68,8 +75,10 @@ class Runner:
         on_layer: Callable[[int, Floats], object] = lambda number, x: None,
         on_routing: Callable[[int, Array], None] = lambda number, experts: None,
     ) -> Floats:
-        """Return the final hidden states for [sequence, token] ids. To continue the sequences, pass
-        the same `memory` again, and the position to `start` at."""
+        """Return the final hidden states for [sequence, token] ids.
+
+        To continue the sequences in a later call, pass the same `memory` dict, which holds the KV
+        cache, and the position of the first new token as `start`."""
         tokens = np.asarray(tokens, np.int32)
         step = Step(self.weights, tokens, start, memory, on_routing, context=self.context)
         x = self.begin(step)
@@ -91,10 +100,11 @@ class Runner:
             return self._end(Layer(step), x)
 
     def logits(self, hidden: Floats, weights: Weights | None = None) -> Floats:
-        """Multiply final hidden states by the output matrix, or by that of altered `weights`."""
+        """Multiply final hidden states by the output matrix, taken from `weights` if given."""
         with self.checked():
             logits = (weights or self.weights).linear(self.head, hidden)
-            if self._cap:  # In place, as they are large. An overflow must not pass for the cap.
+            # The soft cap works in place, as logits are large. It skips Inf, which tanh would hide.
+            if self._cap:
                 logits /= self._cap
                 np.tanh(logits, out=logits, where=np.isfinite(logits))
                 logits *= self._cap
@@ -112,14 +122,15 @@ class Runner:
         return hasher.digest()
 
     def require_all_used(self, block: int | None = None) -> None:
-        """After a run of the model or of one block, refuse a tensor that played no part in it.
-        llama.cpp may use that tensor, and would then give other logits."""
+        """Raise `UnsupportedError` if the model, or one `block`, has a tensor that was never read.
+
+        Call it after a forward pass. llama.cpp may use such a tensor, and so give other logits."""
         for name in self.weights.tensors:
             if name in self.weights.used or name.startswith(f"{self.head}."):
                 continue
             number = block_of(name)
             mtp = number is not None and self.layers <= number < self._blocks
-            if block in (None, number) and not mtp and not name.endswith(_FOR_OTHER_USES):
+            if block in (None, number) and not mtp and not name.endswith(_IGNORED_SUFFIXES):
                 raise UnsupportedError(f"the reference runner does not know what {name} is for")
 
     def require_finite(self, values: Floats) -> Floats:
@@ -129,12 +140,12 @@ class Runner:
         return values
 
     def tokens_at_once(self, job: Job, held: int = 0) -> int:
-        """Return how many tokens a batch may have within the job's memory limit."""
+        """Return the batch size in tokens that fits the job's memory, less `held` bytes in use."""
         return max(job.spare_memory(held) // 2 // self.memory_per_token, 1)
 
     @property
     def memory_per_token(self) -> int:
-        # A token meets one expert's slab at a time, but the slabs of all heads at once.
+        # Experts run one at a time, but per-head matrices have all their outputs alive together.
         widths = (
             max(tensor.shape[:2] if expert_layer(name) is not None else (tensor.width, tensor.rows))
             for name, tensor in self.weights.tensors.items()
@@ -144,7 +155,7 @@ class Runner:
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
-        """Report NumPy's errors about shapes as a damaged model, and let NaN reach the logits."""
+        """Turn NumPy's shape errors into `ModelError`, and silence floating-point warnings."""
         try:
             with np.errstate(all="ignore"):
                 yield
@@ -154,8 +165,7 @@ class Runner:
 
 
 def require_runnable(model: Model) -> None:
-    """Raise what a real run would for an architecture, key or tensor that the runner lacks, but
-    without reading any matrix."""
+    """Raise an error if the runner does not support the model, without reading any matrix."""
     runner = Runner(model)
     runner.weights = UnreadWeights(model, opener=runner.weights.opener)
     runner.logits(runner.hidden(np.zeros((1, 8), np.int32)))

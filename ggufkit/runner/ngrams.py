@@ -1,7 +1,8 @@
-"""The layers that look up rows of the n-gram table, and add them to the residual streams.
+"""The layers that look up hashed n-gram embeddings in the table, to add to the residual.
 
-The streams are [sequence, token, stream, value]. The rows are projected to a value and to a key
-for each stream, and a stream takes the value as far as it matches that key.
+In these models the residual is several parallel streams, [sequence, token, stream, value]. A
+token's table rows are projected to one value vector, and to a key for each stream. Each stream
+receives the value, gated by its dot product with that key.
 """
 
 import numpy as np
@@ -15,7 +16,7 @@ from ggufkit.text.corpus import BREAK
 
 
 def ngram_layer(layer: Layer, streams: Floats) -> Floats:
-    """Return what qwen4exp adds to its streams: the gated value, and a convolution of it."""
+    """Return qwen4exp's update to the streams: the gated value plus a causal convolution of it."""
     geometry, _, scale = layer.step.weights.table
     rows = _look_up(layer) * scale
     key = layer.norm("ple_norm_key", layer.linear("ple_key", rows).reshape(streams.shape))
@@ -27,7 +28,8 @@ def ngram_layer(layer: Layer, streams: Floats) -> Floats:
 
 
 def engram(layer: Layer, streams: Floats) -> Floats:
-    """Return what deepseek41 adds to its streams. One matrix makes the keys and then the value."""
+    """Return deepseek41's update to the streams: the gated value. `engram_kv` projects the table
+    rows to all the keys, followed by the value."""
     *_, scale = layer.step.weights.table
     if scale != 1:
         raise UnsupportedError("the reference runner lacks a scale for deepseek41's table")
@@ -44,12 +46,13 @@ def _gate(key: Floats, query: Floats) -> Floats:
 
 
 def _look_up(layer: Layer, module: int = 0) -> Floats:
-    """Read just the rows that each token's n-grams hash to, and lay them end to end. Where several
-    layers use the table, `module` says which of them this is, as each has its own heads."""
+    """Read the table rows that each token's n-grams hash to, and concatenate them for each token.
+
+    If several layers use the table, each has separate heads, and `module` says which it is."""
     tokens, (geometry, table, _) = layer.step.tokens, layer.step.weights.table
     with_history = layer.with_past("tokens", tokens, keep=geometry.ngram_size - 1, blank=BREAK)
     ids = [rows_of(geometry, Hasher(geometry)(each)[-tokens.shape[1] :]) for each in with_history]
-    own = np.split(np.array(ids), geometry.modules, axis=-1)[module]
-    wanted, places = np.unique(own, return_inverse=True)
+    rows = np.split(np.array(ids), geometry.modules, axis=-1)[module]
+    wanted, inverse = np.unique(rows, return_inverse=True)
     values = codec.decode(table.row_type, table.gather(layer.step.weights.opener, wanted))
-    return values.reshape(len(wanted), -1)[places.ravel()].reshape(*tokens.shape, -1)
+    return values.reshape(len(wanted), -1)[inverse.ravel()].reshape(*tokens.shape, -1)

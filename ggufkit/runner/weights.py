@@ -1,4 +1,4 @@
-"""A model's weights, decoded when they are used and then dropped, so that any size fits in RAM."""
+"""A model's weights, dequantized on demand and then discarded, so that a model of any size runs."""
 
 import copy
 import functools
@@ -23,13 +23,14 @@ _DECODED_AT_ONCE = 1 << 22  # values of a matrix
 
 @dataclass
 class Weights:
-    """Reads tensors by name, with fused ones split into their parts, and notes which were used.
+    """Reads tensors by name as floats, and records in `used` which ones were asked for.
 
-    Matrices are [output, input], the reverse of ggml's order of dimensions."""
+    Fused tensors appear as their separate parts. Matrices are [output, input], which is the reverse
+    of ggml's order of dimensions."""
 
     model: Model
     cache_size: int = 0  # bytes of decoded weights to keep, for generating token by token
-    table_from: Model | None = None
+    table_from: Model | None = None  # a file whose n-gram table replaces the model's
     opener: OpenFiles[File] = field(default_factory=plain_opener)
 
     def __post_init__(self) -> None:
@@ -82,13 +83,15 @@ class Weights:
         return self.rows(name).reshape(-1)
 
     def embed(self, name: str, ids: Array) -> Floats:
-        wanted, places = np.unique(ids, return_inverse=True)
+        wanted, inverse = np.unique(ids, return_inverse=True)
         found = np.concatenate([self.rows(name, row, row + 1) for row in wanted.tolist()])
-        return found[places.reshape(ids.shape)]
+        return found[inverse.reshape(ids.shape)]
 
     def linear(self, name: str, x: Floats, slab: int | None = None, outputs: int = 0) -> Floats:
-        """Multiply `x` by the matrix `name.weight`, or by one expert's or head's slab of it, and
-        apply any scale and bias. `outputs` counts a slab's rows, if the tensor's shape does not."""
+        """Multiply `x` by the matrix `name.weight`, and apply `name.scale` and `name.bias` if any.
+
+        `slab` selects one expert's or head's rows. `outputs` is the number of rows in a slab, and
+        is needed only if the tensor's shape does not give it."""
         tensor, flat = self.tensor(f"{name}.weight"), x.reshape(-1, x.shape[-1])
         outputs = outputs or (tensor.rows if slab is None else tensor.shape[1])
         first, step = (slab or 0) * outputs, max(_DECODED_AT_ONCE // tensor.width, 1)
@@ -105,7 +108,7 @@ class Weights:
 
 
 class UnreadWeights(Weights):
-    """Weights for a quick trial run: no matrix is read, and products are zeros of their shape."""
+    """Weights for a dry run: `linear` reads nothing, and returns zeros of the right shape."""
 
     def linear(self, name: str, x: Floats, slab: int | None = None, outputs: int = 0) -> Floats:
         tensor = self.tensor(f"{name}.weight")

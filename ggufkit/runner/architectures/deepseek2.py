@@ -15,9 +15,9 @@ from ggufkit.errors import UnsupportedError
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.attention import Rope, causal, rope_of, softmax_attention, yarn_mscale
 from ggufkit.runner.feed_forward import BiasedRouter, Gating, experts, mlp
-from ggufkit.runner.layer import Layer, flatten, split_heads
+from ggufkit.runner.layer import Layer, flatten, sigmoid, softmax, split_heads
 
-_FLASH_LAYERS, _FLASH_VOCABULARY = (47, 48), 154_880
+_GLM_FLASH_LAYERS, _GLM_FLASH_VOCABULARY = (47, 48), 154_880
 
 
 def block(layer: Layer, x: Floats) -> Floats:
@@ -37,7 +37,7 @@ def _latent_attention(layer: Layer, x: Floats) -> Floats:
     size, rank = mla_size or layer.head_size, layer.keys.integer("attention.kv_lora_rank")
     latent, k_pe = np.split(layer.linear("attn_kv_a_mqa", x)[:, :, None], [rank], axis=-1)
     latent = layer.norm("attn_kv_a_norm", latent)
-    if layer.has("attn_q"):  # A lite model's queries have no low rank.
+    if layer.has("attn_q"):  # Lite models have no low-rank query projection.
         q = layer.linear("attn_q", x)
     else:
         q = layer.linear("attn_q_b", layer.norm("attn_q_a_norm", layer.linear("attn_q_a", x)))
@@ -45,12 +45,12 @@ def _latent_attention(layer: Layer, x: Floats) -> Floats:
     q_nope, q_pe = np.split(q, [size - rope.dims], axis=-1)
     q_pe, k_pe = (rope.rotate(each, layer.step.positions) for each in (q_pe, k_pe))
 
-    if mla_size:  # attn_k_b takes each query into the latent's space, and attn_v_b the result out.
+    if mla_size:  # attn_k_b projects queries into latent space, and attn_v_b the result back.
         q = np.concatenate([layer.linear_by_head("attn_k_b", q_nope), q_pe], axis=-1)
         k = layer.with_past("keys", np.concatenate([latent, k_pe], axis=-1))
         y = softmax_attention(q, k, k[..., : latent.shape[-1]], causal(layer, x))
         y = layer.linear_by_head("attn_v_b", y)
-    else:  # Older files have one matrix, which makes every head's key and value.
+    else:  # Older files have one matrix, which projects to every head's key and value.
         both = layer.linear("attn_kv_b", latent).reshape(*q.shape[:3], -1)
         k_nope, v = np.split(both, [q_nope.shape[-1]], axis=-1)
         k = np.concatenate([k_nope, np.broadcast_to(k_pe, q_pe.shape)], axis=-1)
@@ -60,8 +60,9 @@ def _latent_attention(layer: Layer, x: Floats) -> Floats:
 
 
 def _rope_and_mscale(layer: Layer) -> tuple[Rope, float]:
-    """Return the RoPE, and YaRN's factor on queries and keys, which here covers the whole head.
-    Where the keys give that factor's slope, the rotated part gets no factor of its own."""
+    """Return the RoPE, and YaRN's magnitude scale, which MLA applies to the whole query and key.
+
+    If `yarn_log_multiplier` is set, that scale replaces the one on the rotated dimensions."""
     rope = rope_of(layer, interleaved=True)
     if rope.factor != 1 and not rope.yarn_context:
         raise UnsupportedError("the reference runner lacks latent attention with linear scaling")
@@ -71,7 +72,7 @@ def _rope_and_mscale(layer: Layer) -> tuple[Rope, float]:
 
 
 def _temperature(layer: Layer) -> Floats:
-    """Return Mistral Large's factor on each query, which grows in steps with the position."""
+    """Return Mistral Large's scale for each query, which grows stepwise with the position."""
     keys, positions = layer.keys.under("attention"), layer.step.positions
     slope = keys.number("temperature_scale", 0.0)
     if (length := keys.integer("temperature_length") if slope else 1) < 1:
@@ -80,9 +81,10 @@ def _temperature(layer: Layer) -> Floats:
 
 
 def _default_gating(layer: Layer) -> Gating:
-    """Return the gating function for a file that names none. The first files of GLM-4.7-Flash
-    need the sigmoid, and llama.cpp knows them by their sizes."""
+    """Return the gating function for a file with no `expert_gating_func`. Early conversions of
+    GLM-4.7-Flash need the sigmoid, and llama.cpp detects them by their layer and token counts."""
     weights = layer.step.weights
     vocabulary = layer.keys.integer("vocab_size", weights.tensor("token_embd.weight").rows)
-    flash = block_counts(weights.model)[1] in _FLASH_LAYERS and vocabulary == _FLASH_VOCABULARY
-    return Gating.SIGMOID if flash else Gating.SOFTMAX
+    _, layers = block_counts(weights.model)
+    is_glm_flash = layers in _GLM_FLASH_LAYERS and vocabulary == _GLM_FLASH_VOCABULARY
+    return sigmoid if is_glm_flash else softmax

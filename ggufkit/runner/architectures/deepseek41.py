@@ -1,14 +1,14 @@
 """deepseek41: sparse attention and then experts, each inside a hyper-connection.
 
-The residual is several streams, [sequence, token, stream, value], to which a few layers add rows of
-the n-gram table. A hyper-connection feeds attention or the experts a weighted sum of the streams,
-by weights that the connection before it chose. It then adds their output to each stream, and mixes
-the streams among themselves.
+The residual is several parallel streams, [sequence, token, stream, value], to which a few layers
+add rows of the n-gram table. A hyper-connection replaces the usual residual connection. It feeds
+its sublayer a weighted sum of the streams, with weights from the previous hyper-connection. It then
+mixes the streams with each other, and adds the sublayer's output to each.
 
-A query attends to a sliding window of tokens, and to a few pools that an indexer chooses from the
+A query attends to a sliding window of tokens, and to a few pools that an indexer selects from the
 whole past. A pool is a compressed KV entry for one or two tokens. All heads share one vector for
-each token or pool, which is both key and value. Only some layers make pools, and only some have an
-indexer. The others take the latest pools and the latest choice from `Step.passed`.
+each token or pool, which is both key and value. Only some layers compute pools, and only some have
+an indexer. The others reuse the latest pools and selection, from `Step.passed`.
 """
 
 from collections.abc import Callable
@@ -19,13 +19,13 @@ import numpy as np
 from ggufkit.errors import UnsupportedError
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.attention import Rope, SlidingWindow, rope_of, softmax_attention
-from ggufkit.runner.feed_forward import BiasedRouter, Gating, clamped, experts, mlp, swiglu
+from ggufkit.runner.attention import Rope, rope_of, sliding_window, softmax_attention
+from ggufkit.runner.feed_forward import BiasedRouter, clamped, experts, mlp, sqrt_softplus, swiglu
 from ggufkit.runner.layer import Layer, flatten, rms_norm, sigmoid, softmax, split_heads, top_k_mask
 from ggufkit.runner.ngrams import engram
 
-_ROUTER = BiasedRouter(Gating.SQRT_SOFTPLUS, least_sum=1e-20, normalises_one=False)
-_MOST_SINKHORN_ITERATIONS = 1000  # Real models take 20.
+_ROUTER = BiasedRouter(sqrt_softplus, min_sum=1e-20, normalises_top_1=False)
+_MAX_SINKHORN_ITERATIONS = 1000  # Real models take 20.
 # These are the names in `Step.passed`.
 _STREAM_WEIGHTS = "stream weights"  # [sequence, token, stream]
 _POOLS, _INDEXER_KEYS = "pools", "indexer keys"  # [sequence, pool, 1, dimension]
@@ -35,8 +35,8 @@ _CHOSEN, _CANDIDATES = "chosen pools", "candidate pools"  # masks, [sequence, qu
 def begin(layer: Layer, embeddings: Floats) -> Floats:
     if layer.keys.integer("nextn_predict_layers", 0):
         raise UnsupportedError("the reference runner lacks MTP blocks in deepseek41")
-    most = layer.step.weights.tensor("blk.0.hc_attn_fn.weight").width // embeddings.shape[-1]
-    count = layer.bounded("hyper_connection.count", most)
+    limit = layer.step.weights.tensor("blk.0.hc_attn_fn.weight").width // embeddings.shape[-1]
+    count = layer.bounded_integer("hyper_connection.count", limit)
     weights = np.zeros((*embeddings.shape[:2], count), np.float32)
     weights[..., 0] = 1  # The first block reads the first stream.
     layer.step.passed[_STREAM_WEIGHTS] = weights
@@ -78,8 +78,8 @@ def _sinkhorn(layer: Layer, scores: Floats, epsilon: float) -> Floats:
     """Turn [..., from, to] scores into weights whose rows and columns each sum to about 1."""
     weights = softmax(scores) + epsilon
     weights /= weights.sum(axis=-2, keepdims=True) + epsilon
-    iterations = layer.bounded("hyper_connection.sinkhorn_iterations", _MOST_SINKHORN_ITERATIONS)
-    for _ in range(iterations - 1):
+    key = "hyper_connection.sinkhorn_iterations"
+    for _ in range(layer.bounded_integer(key, _MAX_SINKHORN_ITERATIONS) - 1):
         for axis in (-1, -2):
             weights /= weights.sum(axis=axis, keepdims=True) + epsilon
     return weights
@@ -99,7 +99,7 @@ def _feed_forward(layer: Layer, x: Floats) -> Floats:
 
 def _attend(layer: Layer, x: Floats) -> Floats:
     keys, positions, size = layer.keys.under("attention"), layer.step.positions, layer.head_size
-    # Only a layer with pools looks far back, so only its RoPE is scaled and has a slower base.
+    # Only a layer with pools looks far back, so only its RoPE is scaled and has a separate base.
     has_pools = _pool_size(layer) > 0
     rope = rope_of(layer, interleaved=True, scaled=has_pools)
     base = keys.number("compress_rope_freq_base") if has_pools else rope.freq_base
@@ -109,7 +109,7 @@ def _attend(layer: Layer, x: Floats) -> Floats:
     query = layer.norm("attn_q_a_norm", layer.linear("attn_q_a", x))
     kv = layer.norm("attn_kv_a_norm", layer.linear("attn_kv", x))[:, :, None]
     kv = layer.with_past("keys", rope.rotate(kv, positions))
-    window = SlidingWindow(keys.integer("sliding_window"))
+    window = sliding_window(keys.integer("sliding_window"))
     visible = np.broadcast_to(window(layer, x), (*x.shape[:2], kv.shape[1]))
     if has_pools:
         pools, chosen = _pools_and_choice(layer, x, query, rope)
@@ -117,7 +117,7 @@ def _attend(layer: Layer, x: Floats) -> Floats:
 
     q = rope.rotate(split_heads(layer.linear("attn_q_b", query), size), positions)
     y = softmax_attention(q * size**-0.5, kv, kv, visible, layer.vector("attn_sinks.weight"))
-    y = rope.rotate(y, -positions)  # The values were rotated too, as they are the keys.
+    y = rope.rotate(y, -positions)  # The values are the rotated keys, so undo their rotation.
     groups = y.reshape(*x.shape[:2], keys.integer("output_group_count"), -1)
     return layer.linear("attn_output_b", flatten(layer.linear_by_head("attn_output_a", groups)))
 
@@ -130,8 +130,9 @@ def _pool_size(layer: Layer) -> int:
 
 
 def _pools_and_choice(layer: Layer, x: Floats, query: Floats, rope: Rope) -> tuple[Floats, Array]:
-    """Return the pools and the mask of the chosen ones, from this layer or an earlier one."""
+    """Return the pools and the mask of the selected ones, computed here or by an earlier layer."""
     number, passed = layer.number, layer.step.passed
+    # These are the latest layers so far that compute pools, and that have an indexer.
     maker, chooser = (
         max((each for each in layer.keys.integers(key) if each <= number), default=-1)
         for key in ("attention.kv_source_layers", "attention.indexer.source_layers")
@@ -147,13 +148,13 @@ def _pools_and_choice(layer: Layer, x: Floats, query: Floats, rope: Rope) -> tup
 
 
 def _make_pools(layer: Layer, x: Floats, rope: Rope) -> tuple[Floats, Floats]:
-    """Return all pools so far, and the indexer's key for each. Every dimension of a pool is a
-    weighted mean over its tokens, and its position is that of its first token."""
+    """Return all pools so far, and the indexer's key for each. A pool is a softmax-weighted mean of
+    its tokens, with separate weights for each dimension, and has its first token's position."""
     size, step = _pool_size(layer), layer.step
     positions = np.arange(step.start // size, step.stop // size) * size
 
     def project(name: str) -> Floats:
-        """Return [sequence, pool, dimension, token], with the tokens that earlier steps left."""
+        """Return [sequence, pool, dimension, token], with the previous step's unpooled tokens."""
         values = layer.with_past(name, layer.linear(name, x), keep=size - 1)
         values = values[:, size - 1 - step.start % size :][:, : len(positions) * size]
         return values.reshape(len(x), len(positions), size, values.shape[-1]).swapaxes(2, 3)
@@ -168,7 +169,7 @@ def _make_pools(layer: Layer, x: Floats, rope: Rope) -> tuple[Floats, Floats]:
 
 
 def _choose_pools(layer: Layer, x: Floats, query: Floats, rope: Rope) -> Array:
-    """Run the indexer, whose heads score each complete pool, and return a mask of the best."""
+    """Run the indexer, whose heads score each complete pool, and return a mask of the top k."""
     keys, step = layer.keys.under("attention.indexer"), layer.step
     k, weights = step.passed[_INDEXER_KEYS][:, :, 0].swapaxes(1, 2), layer.linear("indexer.proj", x)
     q = layer.linear("indexer.attn_q_b", query).reshape(*weights.shape, k.shape[1])
@@ -189,8 +190,8 @@ def _choose_pools(layer: Layer, x: Floats, query: Floats, rope: Rope) -> Array:
 
 
 def _candidates(layer: Layer, scores: Floats, complete: Array) -> Array:
-    """Return a mask of the pools that later indexers may choose from: the blocks of pools that
-    hold the best scores, and always the newest block."""
+    """Return a mask of the pools that later layers' indexers may select. Pools are grouped in
+    blocks, and the candidates are the newest block and the blocks with the highest scores."""
     keys = layer.keys.under("attention.indexer")
     size, count = keys.integer("candidate_block_size"), keys.integer("candidate_top_k_blocks")
     if (count - 1) * size + 1 < keys.integer("top_k"):  # llama.cpp then adds arbitrary pools.

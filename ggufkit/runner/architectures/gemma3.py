@@ -1,5 +1,7 @@
-"""gemma3: attention, through a sliding window in five layers of six if the model has one, and then
-a dense network. Each of the two has a norm after it as well as before."""
+"""gemma3: attention and then a dense network, each with a norm both before and after it.
+
+If the model has a sliding window, five of every six layers use it.
+"""
 
 import math
 from dataclasses import replace
@@ -30,7 +32,7 @@ def _attend(layer: Layer, x: Floats) -> Floats:
     keys = layer.keys
     window = window_of(layer, period=6) if keys.integer("attention.sliding_window", 0) else None
     rope = rope_of(layer, scaled=not window)
-    if window:  # It is short, so its RoPE is not scaled, and has a base of its own.
+    if window:  # Windows are short, so their RoPE is unscaled and has a separate base.
         rope = replace(rope, freq_base=keys.number("rope.freq_base_swa", DEFAULT_FREQ_BASE))
     size = layer.head_size
     if keys.integer("block_count") == _LAYERS_OF_27B:  # No key holds this model's attention scale.

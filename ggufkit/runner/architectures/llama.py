@@ -27,5 +27,6 @@ def end(layer: Layer, x: Floats) -> Floats:
 
 
 def _granite_scale(layer: Layer, key: str, default: float = 1.0) -> float:
+    """Return one of Granite's scale keys, or `default` if it is unset or this is not Granite."""
     granite = layer.step.weights.model.architecture == "granitemoe"
     return (layer.keys.number(key, 0.0) if granite else 0.0) or default

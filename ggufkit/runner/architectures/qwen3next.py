@@ -27,7 +27,8 @@ def is_recurrent(layer: Layer) -> bool:
 
 def delta_net(layer: Layer, x: Floats, output_gate: Callable[[Floats], Floats] = silu) -> Floats:
     size, key_heads = layer.keys.integer("ssm.state_size"), layer.keys.integer("ssm.group_count")
-    repeats = layer.bounded("ssm.time_step_rank", len(layer.vector("ssm_a"))) // key_heads
+    value_heads = layer.bounded_integer("ssm.time_step_rank", len(layer.vector("ssm_a")))
+    repeats = value_heads // key_heads
     if layer.has("ssm_in"):  # One matrix gives q, k, v and the output gate's z, head by head.
         by_head = layer.linear("ssm_in", x).reshape(*x.shape[:2], key_heads, -1)
         parts = np.split(by_head, [size, 2 * size, size + by_head.shape[-1] // 2], axis=-1)
@@ -43,19 +44,21 @@ def delta_net(layer: Layer, x: Floats, output_gate: Callable[[Floats], Floats] =
         both = layer.linear("ssm_ba", x).reshape(*x.shape[:2], key_heads, 2, repeats)
         beta, alpha = flatten(both[..., 0, :]), flatten(both[..., 1, :])
         q, k = (np.repeat(each, repeats, axis=2) for each in (q, k))
-    else:  # Later converters tile them.
+    else:  # Later converters order the value heads so that the key heads repeat cyclically.
         beta, alpha = layer.linear("ssm_beta", x), layer.linear("ssm_alpha", x)
         q, k = (np.tile(each, (repeats, 1)) for each in (q, k))
     decay = np.exp(np.logaddexp(0, alpha + layer.vector("ssm_dt.bias")) * layer.vector("ssm_a"))
 
-    y = _recur(layer, q * size**-0.5, k, v, decay, sigmoid(beta))
+    y = _delta_rule(layer, q * size**-0.5, k, v, decay, sigmoid(beta))
     y = layer.norm("ssm_norm", y) * output_gate(split_heads(z, size))
     return layer.linear("ssm_out", flatten(y))
 
 
-def _recur(layer: Layer, q: Floats, k: Floats, v: Floats, decay: Floats, beta: Floats) -> Floats:
-    """Apply the delta rule: each token decays the state, moves the value that the state gives for
-    its key towards its own value, and then reads the state with its query."""
+def _delta_rule(
+    layer: Layer, q: Floats, k: Floats, v: Floats, decay: Floats, beta: Floats
+) -> Floats:
+    """Run the recurrence. Each token decays the state matrix, moves the value stored under its key
+    a fraction `beta` of the way to its own value, and then reads the state with its query."""
     sequences, tokens, heads, size = v.shape
     state = layer.cached("state", np.zeros((sequences, heads, size, size), np.float32))
     y = np.empty_like(v)

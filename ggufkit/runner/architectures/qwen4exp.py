@@ -18,8 +18,9 @@ from ggufkit.runner.ngrams import ngram_layer
 
 
 def begin(layer: Layer, embeddings: Floats) -> Floats:
-    most = len(layer.vector("output_hc_norm.weight")) // embeddings.shape[-1]
-    return np.repeat(embeddings[:, :, None], layer.bounded("hyper_connection.count", most), axis=2)
+    limit = len(layer.vector("output_hc_norm.weight")) // embeddings.shape[-1]
+    streams = layer.bounded_integer("hyper_connection.count", limit)
+    return np.repeat(embeddings[:, :, None], streams, axis=2)
 
 
 def block(layer: Layer, streams: Floats) -> Floats:
@@ -34,7 +35,7 @@ def end(layer: Layer, streams: Floats) -> Floats:
 
 
 def _mix_streams(layer: Layer, name: str, streams: Floats) -> tuple[Floats, Floats]:
-    """Return the gated mean of the normed streams, and the input that the gates were made from."""
+    """Return the gated mean of the normalised streams, and the input of the gate's projection."""
     normed = layer.norm(f"{name}_norm", streams)
     wide = flatten(normed) / streams.shape[2]
     gate = sigmoid(layer.linear(f"{name}_up", silu(layer.linear(f"{name}_down", wide))))
@@ -57,8 +58,8 @@ def _mix_tokens(layer: Layer, x: Floats) -> Floats:
 
 
 def _indexer_mask(layer: Layer, x: Floats) -> Array:
-    """Score earlier tokens in pools of a few, and let each query see its best pools and the
-    latest tokens, which do not yet fill one."""
+    """Return the sparse attention mask. The indexer scores earlier tokens in pools of a few
+    consecutive ones. Each query sees its top-k pools, and the newest, incomplete pool."""
     pool = layer.integer("attention.compress_ratios")
     size = layer.keys.integer("attention.indexer.key_length")
     rope, positions = rope_of(layer), layer.step.positions
