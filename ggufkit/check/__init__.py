@@ -1,1 +1,1 @@
-"""`verify` compares outputs with their original, and `validate` checks a release by itself."""
+"""The gates: `verify` compares outputs with their original, and `validate` checks a release."""

@@ -1,8 +1,8 @@
-"""The behaviour level of `verify` runs the original and each output on the same text.
+"""The behaviour level of `verify`: run the original and each output on the same text.
 
-The reference runner does that if it can, and otherwise the user's llama-perplexity. The runner cuts
-and scores the text as that program does, so their figures are comparable: in chunks of one context,
-of which the second half counts.
+The models run in ggufkit's NumPy runner if it supports them, and otherwise in the user's
+llama-perplexity. So that the figures are comparable, the runner scores text as that program does:
+in chunks of one context length, of which only the second half counts.
 """
 
 import logging
@@ -19,7 +19,7 @@ import numpy as np
 from blake3 import blake3
 
 from ggufkit.check.findings import PRIVATE_TEXT, Check, Policy
-from ggufkit.check.rounding import usual_error
+from ggufkit.check.rounding import typical_error
 from ggufkit.container.atomic import require_room
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import is_table_only, parts_of
@@ -42,28 +42,31 @@ from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import MIB
 
 HIGHEST_MAX_KLD = 1.0  # Beyond this, the perplexity is about three times the original's.
-_LEAST_MAX_KLD = 0.01  # The least error can tip a router, and an engine rounds its inputs too.
-# The margin is for models and texts that are more sensitive than usual. Large models lose less than
-# is predicted, so a publisher should set a tighter limit.
+# Even a tiny error can change a router's choice, and llama.cpp rounds activations too.
+_LOWEST_MAX_KLD = 0.01
+# The default limit is this multiple of the predicted divergence, to allow for sensitive models and
+# texts. Large models lose less than predicted, so a publisher should set a tighter limit.
 _KLD_MARGIN = 3.0
-_TOTAL_SENSITIVITY = 30.0  # This is a Llama's. More kinds of matrix share it, and do not add to it.
-# A codebook has no zero, so it inflates the tiny weights that meet a model's few huge inputs. In
-# SmolLM2 with no imatrix, 14 columns cause most of IQ3_S's divergence.
+# The sum of a Llama's sensitivities. A model with more matrices per block is no more sensitive as a
+# whole, so a larger sum is scaled down to this.
+_TOTAL_SENSITIVITY = 30.0
+# Codebook types cannot store zero, so they inflate the tiny weights that multiply a model's outlier
+# activations. In SmolLM2 with no imatrix, 14 columns cause most of IQ3_S's divergence.
 _CODEBOOK_FACTOR = 3.0
 
-_LEAST_TOKENS = 8
-_WINDOWS, _WINDOW_TOKENS = 4, 128  # This much text is run for the test of calibrated weights.
-_CHARACTERS_PER_TOKEN = 32  # This is more than any text has.
-_TRACED_ONE_IN = 32  # Only these tokens' activations are kept, to measure each layer's error.
-_KEPT_IN_MEMORY = 32 * MIB  # More of the original's activations go to a temporary file.
-_LOGITS_AT_ONCE = 1 << 17  # All the passes over so few stay in the CPU's cache.
+_MIN_TOKENS = 8
+_SHORT_SEQUENCES, _SHORT_SEQUENCE_TOKENS = 4, 128
+_MAX_CHARACTERS_PER_TOKEN = 32  # No text averages more.
+_TOKEN_STRIDE = 32  # Each layer's error is measured on every 32nd token.
+_MAX_SAVED_IN_MEMORY = 32 * MIB  # Beyond this, the original's activations go to a temporary file.
+_LOGITS_AT_ONCE = 1 << 17  # Few enough to stay in the CPU's cache while they are scored.
 _Baseline: TypeAlias = "_RunnerBaseline | _EngineBaseline"
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class SampleText:
-    """This is the text that `verify` runs. It is tokenized once, and only if a level needs it."""
+    """The text that `verify` runs models on. It is tokenized once, and only if a level needs it."""
 
     original: Model
     corpus: Corpus
@@ -74,23 +77,23 @@ class SampleText:
 
     @property
     def name(self) -> str | None:
-        """Return what a report may call the text, or None for the built-in one."""
+        """Return the text's name for a report: a placeholder if private, and None if built in."""
         if (path := self.corpus.paths[0]) == SAMPLE_TEXT:
             return None
         return path.name if self.public else PRIVATE_TEXT
 
     def chunks(self) -> Array:
-        """Return the first tokens as [sequence, token], cut as llama-perplexity cuts them."""
+        """Return the first `tokens` tokens as [sequence, token], cut as llama-perplexity does."""
         return self._cut(self._ids[: self.tokens], self.context)
 
-    def windows(self) -> Array:
-        """Return a few short sequences from evenly spaced places, as [sequence, token]."""
-        windows = self._cut(self._ids, _WINDOW_TOKENS)
-        count = min(len(windows), _WINDOWS)
-        return windows[np.arange(count) * len(windows) // count]
+    def short_sequences(self) -> Array:
+        """Return a few evenly spaced excerpts as [sequence, token], to test calibrated weights."""
+        sequences = self._cut(self._ids, _SHORT_SEQUENCE_TOKENS)
+        count = min(len(sequences), _SHORT_SEQUENCES)
+        return sequences[np.arange(count) * len(sequences) // count]
 
     def plain(self) -> str:
-        """Return the text for llama-perplexity, which knows neither records nor chats."""
+        """Return the text as a string for llama-perplexity, which reads no datasets or chats."""
         path, encoding = self.corpus.paths[0], self.corpus.encoding
         if self.corpus.field or self.corpus.tokenizer_file:
             cause = "--field and --tokenizer do not reach llama-perplexity"
@@ -98,7 +101,7 @@ class SampleText:
         if path != STDIN and not path.is_dir():
             with path.open("rb") as raw:
                 if is_text(raw.peek(), encoding):
-                    size = _CHARACTERS_PER_TOKEN * 2 * self.tokens
+                    size = _MAX_CHARACTERS_PER_TOKEN * 2 * self.tokens
                     text = open_text(raw, path, encoding).read(size)
                     if not records.looks_like_records(text, None):
                         return text
@@ -111,11 +114,11 @@ class SampleText:
 
     @cached_property
     def _ids(self) -> Array:
-        wanted = max(self.tokens, _WINDOWS * _WINDOW_TOKENS)
+        wanted = max(self.tokens, _SHORT_SEQUENCES * _SHORT_SEQUENCE_TOKENS)
         return first_tokens(self.corpus, self._tokenizer, wanted, self.job)
 
     def _cut(self, ids: Array, length: int) -> Array:
-        if len(ids) < _LEAST_TOKENS:
+        if len(ids) < _MIN_TOKENS:
             path = self.corpus.paths[0]
             raise InputError(f"{path} has only {len(ids)} tokens", "Give a longer --text")
         length = min(length, len(ids))  # A shorter text makes one short sequence.
@@ -124,36 +127,39 @@ class SampleText:
 
 
 def default_max_kld(original: Model, new_types: Mapping[str, TensorType]) -> float:
-    """Return the default of --max-kld, from the KL divergence that the new types usually cause.
+    """Return the default of --max-kld: a multiple of the KL divergence that is predicted for
+    requantizing the tensors in `new_types`.
 
-    It ignores the output's keys and measured errors, so neither a claim nor damage can raise it.
-    Nor does it allow for an edited key or for dropped table rows."""
+    The output's metadata and measured errors are ignored, so that neither a false claim nor damage
+    can raise the limit. It makes no allowance for edited keys or dropped table rows."""
     predicted = total = 0.0
     for name, sensitivity in sensitivities(original).items():
         tensor = original.tensors[name]
         if not needs_float(tensor, original, mixed=True):
             total += sensitivity
         for part in parts_of(original, tensor):
-            if kind := new_types.get(part.name):
-                factor = 1 if row_of(kind).preserves == Preserves.ORDER else _CODEBOOK_FACTOR
-                predicted += sensitivity * part.rows / tensor.rows * (usual_error(kind) * factor)
+            if qtype := new_types.get(part.name):
+                factor = 1 if row_of(qtype).preserves == Preserves.ORDER else _CODEBOOK_FACTOR
+                predicted += sensitivity * part.rows / tensor.rows * (typical_error(qtype) * factor)
     allowed = _KLD_MARGIN * predicted * _TOTAL_SENSITIVITY / max(total, _TOTAL_SENSITIVITY)
-    return min(_LEAST_MAX_KLD + allowed, HIGHEST_MAX_KLD)
+    return min(_LOWEST_MAX_KLD + allowed, HIGHEST_MAX_KLD)
 
 
 class BehaviourComparison:
-    """Compare the predictions of outputs with those of one original. A bad text is refused at
-    once, but the original is not run until the first output needs that."""
+    """Compares the predictions of several outputs with those of one original.
+
+    The constructor raises an error for an unusable text. The original is run only once, when the
+    first output is checked."""
 
     def __init__(
         self, text: SampleText, tools: ToolFolder | None, max_kld: float | None, policy: Policy
     ) -> None:
         self._text, self._max_kld, self._policy = text, max_kld, policy
-        self._kind = kind_of(text.original)
-        self._tools = tools if self._kind == "model" else None
+        self._file_kind = kind_of(text.original)
+        self._tools = tools if self._file_kind == "model" else None
         if self._tools:
             self._tools.require("perplexity")
-        self._obstacle, self._original_has_run = "", False
+        self._why_not_run, self._original_has_run = "", False
         self._candidates = self._open_baselines()
         self._baseline = next(self._candidates, None)
 
@@ -168,22 +174,23 @@ class BehaviourComparison:
         except (UsageError, ModelError, OSError) as error:
             found = [Finding("behaviour.run", str(error))]
             return self._policy.check("behaviour", "it cannot be run", found)
-        limit, found = None, []
-        if not exact:
-            limit = self._max_kld
-            if limit is None:
-                limit = default_max_kld(self._text.original, new_types)
-            if not (identical or (kld := measures["mean_kld"]) <= limit):
-                message = f"the mean KL divergence {kld:.4f} is over --max-kld {limit:.4g}"
-                found.append(Finding("behaviour.kld", message))
-        elif not identical:
-            message = f"an exact output computes other values, {_first_difference(measures)}"
+        limit = None if exact else self._max_kld
+        if not exact and limit is None:
+            limit = default_max_kld(self._text.original, new_types)
+        found, kld, layer = [], measures["mean_kld"], measures["first_diverging_layer"]
+        where = "at the output" if layer is None else f"from layer {layer}"
+        if not identical and limit is None:
+            message = f"an exact output computes other values, {where}"
             found.append(Finding("behaviour.differs", message))
+        elif not identical and not kld <= limit:  # NaN fails too.
+            message = f"the mean KL divergence {kld:.4f} is over --max-kld {limit:.4g}"
+            found.append(Finding("behaviour.kld", message))
         measures |= {"max_kld": limit, "text": self._text.name, "judge": baseline.name}
-        return self._policy.check("behaviour", _summary(identical, measures), found, **measures)
+        summary = _summary(identical, where, measures)
+        return self._policy.check("behaviour", summary, found, **measures)
 
     def _open_baselines(self) -> Generator[_Baseline, None, None]:
-        """Yield the runner and then llama-perplexity, unless they refuse the original at once."""
+        """Yield each way to run the original, best first, skipping any that cannot open it."""
         text, tools = self._text, self._tools
         choices: list[Callable[[], _Baseline]] = [lambda: _RunnerBaseline(text)]
         if tools:
@@ -193,15 +200,15 @@ class BehaviourComparison:
                 with closing(open_baseline()) as baseline:
                     yield baseline
             except (UsageError, ModelError) as error:
-                self._obstacle = str(error)
+                self._why_not_run = str(error)
 
     def _run_original(self) -> "_Baseline | None":
-        """Return the first baseline that gets through the original, which is run only once."""
+        """Run the original unless that is done, and return the baseline that succeeded, if any."""
         while self._baseline and not self._original_has_run:
             try:
                 self._baseline.run_original()
             except (UsageError, ModelError) as error:
-                self._obstacle, self._baseline = str(error), next(self._candidates, None)
+                self._why_not_run, self._baseline = str(error), next(self._candidates, None)
                 continue
             self._original_has_run = True
             if self._tools and isinstance(self._baseline, _RunnerBaseline):
@@ -209,10 +216,11 @@ class BehaviourComparison:
         return self._baseline
 
     def _not_checked(self, exact: bool) -> Check:
-        if self._kind != "model":  # No option could measure it.
-            summary = f"not checked: {KINDS[self._kind]} predicts no text by itself"
+        if self._file_kind != "model":  # No option could measure it.
+            summary = f"not checked: {KINDS[self._file_kind]} predicts no text by itself"
             return Check("behaviour", "skipped", summary)
-        summary, remedy = f"not checked: {self._obstacle}", "To accept that, add --skip behaviour"
+        summary = f"not checked: {self._why_not_run}"
+        remedy = "To accept that, add --skip behaviour"
         if not self._tools:
             summary += ". With --engine DIR, your own llama.cpp measures it"
             remedy = "Add --engine DIR, or to accept that, --skip behaviour"
@@ -221,16 +229,11 @@ class BehaviourComparison:
         return self._policy.partial_check("behaviour", summary, found)
 
 
-def _first_difference(measures: Mapping[str, Any]) -> str:
-    layer = measures["first_diverging_layer"]
-    return "at the output" if layer is None else f"from layer {layer}"
-
-
-def _summary(identical: bool, m: Mapping[str, Any]) -> str:
+def _summary(identical: bool, first_difference: str, m: Mapping[str, Any]) -> str:
     by_runner = m["judge"] == _RunnerBaseline.name
     if by_runner and identical:
         return f"identical logits on {m['tokens']:,} tokens; perplexity {m['perplexity']:.2f}"
-    how = f"diverges {_first_difference(m)}" if by_runner else f"by {m['judge']}"
+    how = f"diverges {first_difference}" if by_runner else f"by {m['judge']}"
     return (
         f"KLD mean {m['mean_kld']:.4f}, p99 {m['p99_kld']:.4f}; top-1 {m['top1_agreement']:.1%}; "
         f"perplexity x{m['perplexity_ratio']:.4f}; {how}; {m['tokens']:,} tokens"
@@ -238,7 +241,7 @@ def _summary(identical: bool, m: Mapping[str, Any]) -> str:
 
 
 class _EngineBaseline:
-    """Compare outputs with the original in llama-perplexity, which shows nothing of the layers."""
+    """Compares outputs with the original in llama-perplexity, which gives no per-layer errors."""
 
     name = "llama-perplexity"
 
@@ -247,15 +250,13 @@ class _EngineBaseline:
         vocabulary = text.original.metadata.get("tokenizer.ggml.tokens")
         sizes = text.tokens, text.context, vocabulary.count if vocabulary else 0
         self._program = Perplexity(tools, text.plain(), text.corpus.paths[0], *sizes)
-
-    def close(self) -> None:
-        self._program.close()
+        self.close = self._program.close
 
     def run_original(self) -> None:
         self._program.save_base(self._original.path, is_paged(self._original))
 
     def compare(self, output: Model) -> tuple[bool, dict[str, Any]]:
-        """Return whether the output is as close as this program can tell, and the measures."""
+        """Return whether the KL divergence is too small to print, and the report's figures."""
         model, table = (self._original, output.path) if is_table_only(output) else (output, None)
         measures = self._program.compare(model.path, is_paged(model), table)
         measures |= {"first_diverging_layer": None, "layer_errors": []}
@@ -263,7 +264,7 @@ class _EngineBaseline:
 
 
 class _RunnerBaseline:
-    """Keep the original's activations from the reference runner, and compare outputs with them."""
+    """Saves the original's activations from the NumPy runner, and compares outputs with them."""
 
     name = "the reference runner"
 
@@ -272,35 +273,35 @@ class _RunnerBaseline:
         self._chunks = text.chunks()
         self._context = self._chunks.shape[1]
         self._batch_size = max(self._original.tokens_at_once(text.job) // self._context, 1)
-        self._kept = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)
-
-    def close(self) -> None:
-        self._kept.close()
+        self._saved = tempfile.SpooledTemporaryFile(_MAX_SAVED_IN_MEMORY)
+        self.close = self._saved.close
 
     def run_original(self) -> None:
         for number, (batch, *activations) in enumerate(self._run(self._original)):
             data = pickle.dumps(activations)
-            size = len(data) * self._chunks.size // batch.size
-            if number == 0 and size > _KEPT_IN_MEMORY:
+            size = len(data) * self._chunks.size // batch.size  # The estimate for all batches.
+            if number == 0 and size > _MAX_SAVED_IN_MEMORY:
                 folder = Path(tempfile.gettempdir())
                 remedy = "Set TMPDIR to a folder that has room, or lower --tokens"
                 require_room(folder, size, "keeping the original's run", remedy)
-            self._kept.write(data)
+            self._saved.write(data)
 
     def compare(self, output: Model) -> tuple[bool, dict[str, Any]]:
-        """Return whether the output computes exactly the same values, and the measures."""
+        """Return whether the output computes bit-identical values, and the report's figures."""
         table_only = is_table_only(output)
         runner = Runner(self._original.model, table_from=output) if table_only else Runner(output)
         scores, differing, identical = [], set(), True
+        # For each layer, the sums of the squared activations and of their squared errors.
         sums = np.zeros((min(runner.layers, self._original.layers), 2))
-        self._kept.seek(0)
+        self._saved.seek(0)
         with runner.checked():
             for batch, hidden, layers in self._run(runner):
-                old_hidden, old_layers = pickle.load(self._kept)
-                for i, (old, new) in enumerate(zip(old_layers, layers, strict=False)):
-                    if old[0] != new[0]:
+                old_hidden, old_layers = pickle.load(self._saved)
+                pairs = zip(old_layers, layers, strict=False)
+                for i, ((old_digest, old), (new_digest, new)) in enumerate(pairs):
+                    if old_digest != new_digest:
                         differing.add(i)
-                    sums[i] += np.square(old[1]).sum(), np.square(old[1] - new[1]).sum()
+                    sums[i] += np.square(old).sum(), np.square(old - new).sum()
                 targets = batch[:, self._context // 2 + 1 :].ravel()
                 for same, found in self._score_logits(runner, old_hidden, hidden, targets):
                     identical &= same
@@ -313,12 +314,12 @@ class _RunnerBaseline:
         return identical and not differing, measures
 
     def _run(self, runner: Runner) -> Iterator[tuple[Array, Floats, list[tuple[bytes, Floats]]]]:
-        """Yield each batch, the final activations of its scored tokens, and for each layer a digest
-        and a sample of the activations."""
+        """Run the text in batches. For each, yield its tokens, the final hidden states of the
+        scored tokens, and a digest and a sample of each layer's output."""
 
         def on_layer(number: int, x: Floats) -> None:
             digest = blake3(np.ascontiguousarray(x).view(np.uint8).ravel().data).digest()
-            layers.append((digest, x[:, 1::_TRACED_ONE_IN].copy()))
+            layers.append((digest, x[:, 1::_TOKEN_STRIDE].copy()))
             advance(batch.size)
 
         total = self._chunks.size * runner.layers
@@ -334,7 +335,8 @@ class _RunnerBaseline:
     def _score_logits(
         self, runner: Runner, old_hidden: Floats, hidden: Floats, targets: Array
     ) -> Iterator[tuple[bool, list[Array]]]:
-        """Compute both models' logits in parts. Yield whether they are equal, and the scores."""
+        """Compute both models' logits, for as many tokens at a time as fit in memory. For each such
+        part, yield whether the logits are equal, and the scores from `_score_tokens`."""
         vocabulary = self._original.weights.tensor("token_embd.weight").rows
         # Three arrays of f32 logits may take half of the memory.
         step = max(self._job.spare_memory() // 2 // (3 * 4 * vocabulary), 1)
@@ -344,20 +346,23 @@ class _RunnerBaseline:
             same_input = np.array_equal(hidden[part], old_hidden[part])
             if not same_input or runner.head_digest != self._original.head_digest:
                 new = runner.logits(hidden[part])
-            yield np.array_equal(old, new), _scores(old, new, targets[part], self._job.threads)
+            scores = _score_tokens(old, new, targets[part], self._job.threads)
+            yield np.array_equal(old, new), scores
 
 
-def _scores(old: Floats, new: Floats, targets: Array, threads: int) -> list[Array]:
+def _score_tokens(old: Floats, new: Floats, targets: Array, threads: int) -> list[Array]:
+    """Compare two models' [token, vocabulary] logits. Return arrays of [4, token]: the KL
+    divergence, top-1 agreement, and each model's negative log-likelihood of the target token."""
     step = max(_LOGITS_AT_ONCE // old.shape[1], 1)
     parts = (slice(at, at + step) for at in range(0, len(targets), step))
-    return list(ordered_map(lambda p: _score(old[p], new[p], targets[p]), parts, threads))
+    return list(ordered_map(lambda p: _score_part(old[p], new[p], targets[p]), parts, threads))
 
 
-@np.errstate(all="ignore")  # NaN in a damaged model should reach the measures.
-def _score(old: Floats, new: Floats, targets: Array) -> Array:
-    """Return each token's KL divergence, whether the top choices agree, and both models' losses."""
+@np.errstate(all="ignore")  # NaN in a damaged model should reach the report.
+def _score_part(old: Floats, new: Floats, targets: Array) -> Array:
     tokens = np.arange(len(targets))
     old_best, new_best = old.argmax(axis=1), new.argmax(axis=1)
+    # Subtracting the largest logit keeps exp() from overflowing.
     old, new = old - old[tokens, old_best, None], new - new[tokens, new_best, None]
     odds = np.exp(old)
     old_sum, new_sum = (each.sum(axis=1).astype(np.float64) for each in (odds, np.exp(new)))

@@ -1,7 +1,8 @@
-"""The data level of `verify` compares every tensor and table row with the original's.
+"""The data level of `verify`: compare every tensor and table row with the original's.
 
-A tensor that keeps its type must keep its bytes. In one that was requantized, each piece must be a
-correct rounding (see `rounding`), or calibrated weights that compute about as well (`products`).
+A tensor that keeps its type must keep its bytes. A requantized tensor is tested in pieces of one
+expert or up to a million values. Each piece must be either a correct rounding (see `rounding`) or
+calibrated weights that give about as little error on real inputs (see `products`).
 """
 
 import math
@@ -17,7 +18,7 @@ from ggufkit.check.behaviour import SampleText
 from ggufkit.check.findings import Check, Policy, guarded
 from ggufkit.check.integrity import check_digests, check_source
 from ggufkit.check.products import calibrated_pieces, product_errors
-from ggufkit.check.rounding import ComparedPiece, Measurement, check_matrix, worst_block
+from ggufkit.check.rounding import BLOCK_RULE, ComparedPiece, Measurement, check_matrix, worst_block
 from ggufkit.check.stored_table import StoredTable
 from ggufkit.container.files import CHUNK, InputFiles, Opener, plain_opener
 from ggufkit.container.header import Tensor
@@ -29,11 +30,11 @@ from ggufkit.kernels import Array
 from ggufkit.quant import codec
 from ggufkit.runner.model import Runner
 from ggufkit.store.manifest import Manifest
-from ggufkit.table.geometry import has_table
-from ggufkit.table.model import files_of, is_paged
+from ggufkit.table.model import files_of, is_hashed_table, is_stub
 from ggufkit.units import ceil_div
 
 _PIECE_VALUES = 1 << 20
+# One of these is appended to the message about a piece that failed the rounding tests.
 _NOT_CALIBRATED = (
     "Its errors do not cancel on real inputs as a calibration's do, so it was made from other "
     "weights, or badly rounded"
@@ -42,9 +43,9 @@ _NO_INPUTS = "It was made from other weights, or calibrated. Only real inputs co
 
 
 class DataComparison:
-    """Compare the data of one output with its original's, and keep totals for the report.
+    """Compares the data of one output with the original's, and keeps totals for the report.
 
-    `original_files` may serve several comparisons, so that the original is digested only once."""
+    Pass the same `original_files` for every output, so that the original is hashed only once."""
 
     def __init__(
         self,
@@ -56,12 +57,13 @@ class DataComparison:
     ) -> None:
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
         self._original_files, self._new_files = original_files, InputFiles()
+        # The original is hashed only if the manifest has a digest to compare it with.
         self._old_files = original_files if manifest and manifest.source else plain_opener()
         self._identical = self._requantized = self._calibrated = self._table_rows = 0
-        self._sums: dict[str, Array] = {}  # The squared values and errors of each tensor.
+        self._sums: dict[str, Array] = {}  # By tensor, the sums of squared values and errors.
         self._worst_block = 0.0
-        self._shares: dict[str, float] = {}  # The nearest that any piece came to each limit.
-        # For each tensor and rule, the share and message of each failure that is not reported yet.
+        self._shares: dict[str, float] = {}  # By finding id, the highest `Measurement.share`.
+        # By tensor and finding id, the share and message of each failure not yet reported.
         self._failures: dict[tuple[str, str], list[tuple[float, str]]] = defaultdict(list)
         self._unresolved: list[ComparedPiece] = []
 
@@ -81,11 +83,11 @@ class DataComparison:
     def _compare(self, names: Iterable[str], lossy: Collection[str]) -> Iterator[Finding]:
         original, output = self._original, self._output
         olds, news = unfused_tensors(original), unfused_tensors(output)
-        paged = is_paged(original) or is_paged(output)
         total = sum(path.stat().st_size for path in files_of(original) + files_of(output))
         with progress("comparing", total) as self._advance:
             for name in names:
-                if name == TABLE and (paged or (name in lossy and has_table(original))):
+                paged = is_stub(original, name) or is_stub(output, name)
+                if paged or (name in lossy and is_hashed_table(original, name)):
                     yield from self._compare_tables(name in lossy)
                 elif name in lossy:
                     self._requantized += name != TABLE
@@ -101,7 +103,7 @@ class DataComparison:
             yield _undeclared_type(new.name, old.type.name, new.type.name, new.path)
             return
         self._identical += 1
-        # A fork's tensor is sized from offsets, so its padding may differ in length.
+        # The size of a tensor of unknown type comes from offsets, and so includes any padding.
         size = max(old.nbytes, new.nbytes)
         for start in range(0, size, CHUNK):
             count = min(CHUNK, size - start)
@@ -144,12 +146,10 @@ class DataComparison:
             return data
 
         def compare(work: tuple[range, str, Array, Array]) -> ComparedPiece:
-            rows, place, before, after = work
-            result = check_matrix(
-                new.type,
-                codec.decode(old.type, before).reshape(len(rows), -1),
-                codec.decode(new.type, after).reshape(len(rows), -1),
-            )
+            rows, place, old_data, new_data = work
+            before = codec.decode(old.type, old_data).reshape(len(rows), -1)
+            after = codec.decode(new.type, new_data).reshape(len(rows), -1)
+            result = check_matrix(new.type, before, after)
             block_place = _place_of_block(new, rows, result.errors.at)
             return ComparedPiece(new.name, place, block_place, result, rows)
 
@@ -160,7 +160,7 @@ class DataComparison:
         return ordered_map(compare, work, self._job.threads)
 
     def _add_pieces(self, pieces: Iterable[ComparedPiece]) -> list[Finding]:
-        """Add the pieces of one tensor to the totals, and return the findings about it."""
+        """Add one tensor's pieces to the totals, and return the findings about that tensor."""
         for piece in pieces:
             errors = piece.result.errors
             sums = [errors.signal, errors.noise] if np.isfinite(errors.signal) else [0.0, 0.0]
@@ -173,28 +173,28 @@ class DataComparison:
         return self._report_failures()
 
     def _test_products(self, text: SampleText) -> None:
-        """Decide whether the pieces that are no plain rounding are calibrated or damaged.
+        """Decide whether the pieces that failed the rounding tests are calibrated or damaged.
 
         This runs the original on a little text, even if the behaviour level is skipped."""
-        errors, obstacle = {}, "the reference runner multiplies no inputs by it"
+        errors, why_not = {}, "the reference runner multiplies no inputs by it"
         try:
-            runner, windows = Runner(self._original), text.windows()
-            errors = product_errors(runner, self._output, self._unresolved, windows, self._job)
+            runner, tokens = Runner(self._original), text.short_sequences()
+            errors = product_errors(runner, self._output, self._unresolved, tokens, self._job)
         except (UsageError, ModelError) as error:
-            obstacle = str(error)
+            why_not = str(error)
         calibrated, tensors = calibrated_pieces(errors), unfused_tensors(self._output)
         self._calibrated = len({piece.tensor for piece in calibrated})
         for piece in self._unresolved:
             if piece in calibrated:
-                outliers = zip(piece.result.outliers, errors[piece].of_outliers(), strict=True)
-                for at, measured in outliers:
+                measurements = errors[piece].measure_outliers()
+                for at, measured in zip(piece.result.outliers, measurements, strict=True):
                     place = _place_of_block(tensors[piece.tensor], piece.rows, at)
                     self._record(replace(piece, block_place=place), [measured])
-                self._record(piece, [errors[piece].of_piece(piece)])
+                self._record(piece, [errors[piece].measure_piece(piece)])
             else:
-                cause = _NOT_CALIBRATED if piece in errors else _NO_INPUTS.format(obstacle)
+                cause = _NOT_CALIBRATED if piece in errors else _NO_INPUTS.format(why_not)
                 for failed in piece.result.unresolved:
-                    self._record(piece, [failed._replace(text=f"{failed.text}. {cause}")])
+                    self._record(piece, [failed._replace(problem=f"{failed.problem}. {cause}")])
 
     def _record(self, piece: ComparedPiece, measurements: Iterable[Measurement]) -> None:
         for each in measurements:
@@ -203,20 +203,22 @@ class DataComparison:
 
     def _record_if_failed(self, piece: ComparedPiece, measured: Measurement) -> None:
         if not measured.share <= 1:  # NaN fails too.
-            failure = measured.share, piece.message(measured)
+            place = piece.block_place if measured.rule == BLOCK_RULE else piece.place
+            failure = measured.share, f"{place} {measured.problem}"
             self._failures[piece.tensor, measured.rule].append(failure)
 
     def _report_failures(self) -> list[Finding]:
-        """Turn the recorded failures into one finding for each tensor and rule, at the worst."""
+        """Return one finding for each tensor and failed test, which names the worst piece."""
         findings = []
         for (_, rule), alike in self._failures.items():
             others = f" (and {len(alike) - 1:,} more of its pieces)" if len(alike) > 1 else ""
-            findings.append(Finding(rule, max(alike, key=lambda failure: failure[0])[1] + others))
+            _, worst = max(alike, key=lambda failure: failure[0])
+            findings.append(Finding(rule, worst + others))
         self._failures.clear()
         return findings
 
     def _errors_by_group(self) -> dict[str, float]:
-        """Return the RMS error over the RMS value, for dense weights, experts and the table."""
+        """Return the relative RMS error of the dense weights, the experts and the table."""
         sums: dict[str, Array] = {}
         for name, each in self._sums.items():
             sums[group_of(name)] = sums.get(group_of(name), 0) + each
@@ -236,12 +238,12 @@ class DataComparison:
 
 
 def _read(files: Opener, tensor: Tensor, start: int, size: int) -> bytearray:
-    """Read bytes from within a tensor, or fewer if it ends before them."""
+    """Read `size` bytes from offset `start` of a tensor, or fewer if the tensor ends first."""
     return files(tensor.path).read(tensor.offset + start, max(min(size, tensor.nbytes - start), 0))
 
 
 def _split_into_pieces(tensor: Tensor) -> Iterator[tuple[range, str]]:
-    """Yield the rows of each piece, and its name for a message. No piece spans two experts."""
+    """Yield each piece's rows and its description for messages. No piece spans two experts."""
     slab = tensor.shape[1] if expert_layer(tensor.name) is not None else tensor.rows
     count = min(ceil_div(slab * tensor.width, _PIECE_VALUES), slab)
     for expert, first in enumerate(range(0, tensor.rows, slab)):
@@ -252,7 +254,7 @@ def _split_into_pieces(tensor: Tensor) -> Iterator[tuple[range, str]]:
 
 
 def _place_of_block(tensor: Tensor, rows: range, at: int) -> str:
-    """Name, for a message, the block that starts `at` values into a piece."""
+    """Describe for a message where value number `at` of the piece with these rows is."""
     return f"{describe_row(tensor, rows.start + at // tensor.width)}, in {tensor.path},"
 
 

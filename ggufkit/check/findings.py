@@ -1,7 +1,7 @@
-"""Define the reports of `verify` and `validate`, and write them as JSON or JUnit XML.
+"""The reports of `verify` and `validate`, and their JSON and JUnit XML forms.
 
-A report has a verdict for each model, which has checks, which list findings. docs/gates.md has the
-findings' ids.
+A `Report` has a `Verdict` for each model, a verdict has a `Check` for each group of tests, and a
+check lists the defects that it found as `Finding`s. docs/gates.md lists the finding ids.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-check", 1
 SEVERITIES = ("note", "warning", "error")
-PRIVATE_TEXT = "a private text"  # A report gives this in place of the name of its text.
+PRIVATE_TEXT = "a private text"  # Replaces the name of a --text file that is not declared public.
 MAX_ALIKE = 20  # Further findings with the same id are only counted.
 
 
@@ -33,7 +33,7 @@ def finding_of(error: ModelError | InputError | OSError) -> Finding:
 
 
 def guarded(findings: Iterable[Finding]) -> Iterator[Finding]:
-    """Yield a check's findings. If a damaged file stops the check, yield that as the last one."""
+    """Yield the findings, and turn an exception about a damaged file into a final finding."""
     try:
         yield from findings
     except (ModelError, InputError, OSError) as error:
@@ -51,7 +51,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Policy:
-    """A policy gives the least severity that fails a check, and the ids of findings to ignore."""
+    """Decides which findings fail a check: those of severity `fail_on` or higher, unless their id
+    is in `ignore`."""
 
     fail_on: str = "error"
     ignore: tuple[str, ...] = ()
@@ -61,14 +62,14 @@ class Policy:
         object.__setattr__(self, "ignore", as_tuple(self.ignore))
 
     def check(self, name: str, summary: str, found: Iterable[Finding], **measures: Any) -> Check:
-        """Return the check that these findings make, without repeats and grouped by id."""
+        """Build a passed or failed `Check`, with the findings deduplicated and grouped by id."""
         by_id: dict[str, list[Finding]] = {}
         for finding in dict.fromkeys(found):
             if finding.id not in self.ignore:
                 by_id.setdefault(finding.id, []).append(finding)
         findings = []
         for rule, alike in by_id.items():
-            # The purpose of --target is to list all that an engine cannot load.
+            # --target exists to list everything that an engine cannot load, so it is not cut short.
             limit = len(alike) if rule.startswith("target.") else MAX_ALIKE
             findings += alike[:limit]
             if more := alike[limit:]:
@@ -77,7 +78,7 @@ class Policy:
         return Check(name, "failed" if failed else "passed", summary, findings, measures)
 
     def partial_check(self, name: str, summary: str, found: Iterable[Finding]) -> Check:
-        """Return a check that did not run in full. It counts as skipped, unless it has failed."""
+        """Build a `Check` that could not run in full, and so is marked skipped unless it failed."""
         check = self.check(name, summary, found)
         return check if check.status == "failed" else replace(check, status="skipped")
 
@@ -86,7 +87,7 @@ class Policy:
 class Verdict:
     model: str
     checks: list[Check]
-    files: list[str] = field(default_factory=list)  # All that must be uploaded; none if it leaks.
+    files: list[str] = field(default_factory=list)  # To upload. Empty if they leak private data.
     kind: str | None = None  # The kind of file, such as model or adapter. Only `validate` sets it.
 
     @property
@@ -99,7 +100,7 @@ class Verdict:
 
 
 def unreadable(path: Path, error: ModelError | OSError) -> Verdict:
-    """Return the verdict on a model that cannot be opened, which no policy lets pass."""
+    """Return the verdict on a model that cannot be opened. It fails under every policy."""
     return Verdict(str(path), [Check("structure", "failed", "unreadable", [finding_of(error)])])
 
 
@@ -108,14 +109,15 @@ class Report:
     command: str
     verdicts: list[Verdict]
     original: str | None = None
-    folders: Sequence[Path] | None = None  # Left out of its JSON; by default, the models' own.
+    # The local folders that `shareable` strips from paths. By default, those of the models.
+    folders: Sequence[Path] | None = None
 
     @property
     def passed(self) -> bool:
         return all(verdict.passed for verdict in self.verdicts)
 
     def shareable(self) -> "Report":
-        """Return a copy that holds no local path, for documents that may be published."""
+        """Return a copy with local folders stripped from all paths, so that it can be published."""
         folders = self.folders
         if folders is None:
             folders = folders_of([verdict.model for verdict in self.verdicts])
@@ -139,7 +141,7 @@ class Report:
 
 
 def check_junit_path(path: Path) -> None:
-    """Refuse a path that holds anything but an earlier report, which CI expects to be replaced."""
+    """Refuse to overwrite any file but an empty one or a JUnit report, as an earlier run leaves."""
     check_targets([path], (), force=True)
     if path.exists() and path.stat().st_size:
         with open(path, "rb") as file:

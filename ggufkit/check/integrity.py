@@ -1,6 +1,7 @@
-"""Look for damage in a model's files: wrong digests, a broken stub, NaN, Inf and zeroed matrices.
+"""Look for damage in a model's files: digest mismatches, NaN, Inf, all-zero matrices, and a broken
+stub (the placeholder that a paged model has for its n-gram table).
 
-Every block is decoded, so a bad scale shows just as a bad value does.
+Every block is dequantized, so a bad scale is found just as a bad value is.
 """
 
 import math
@@ -29,7 +30,7 @@ _REMEDY = "Download it again, or make it again from a sound source"
 
 
 def check_digests(model: Model, manifest: Manifest | None, inputs: InputFiles) -> Iterator[Finding]:
-    """Compare files with their recorded digests. What `inputs` has read is not read again."""
+    """Compare files with their recorded digests, hashing only what `inputs` has not yet read."""
     recorded = recorded_digests(model, manifest)
     if manifest:
         name, present = manifest_path(model.path).name, {each.path.name for each in recorded}
@@ -48,7 +49,9 @@ def check_digests(model: Model, manifest: Manifest | None, inputs: InputFiles) -
 def check_source(
     original: Model, output: Model, manifest: Manifest, inputs: InputFiles
 ) -> Iterator[Finding]:
-    """Warn if the manifest names another source, which may be a sound copy in another type."""
+    """Warn if the manifest says that the output was made from a file other than `original`.
+
+    It is only a warning, since that file may be a sound copy of the same model in another type."""
     # A manifest has digests of the last step's source, and only the names of earlier ones.
     if not manifest.source or original.path.name in (s.get("source") for s in manifest.history):
         return
@@ -64,8 +67,11 @@ def check_source(
 
 
 def check_stub(model: Model) -> Iterator[Finding]:
-    """Check the placeholder that a paged trunk has for its table. It must make stock llama.cpp
-    refuse the trunk, and its head sizes must let the bridge recover each 64-bit hash."""
+    """Check the placeholder tensor that a paged model has for its n-gram table.
+
+    The stub must have too few rows for stock llama.cpp to load it. Its head sizes must also be
+    coprime, with a product of at least 2^64 for each n-gram order, because the bridge recovers each
+    64-bit hash from its remainders by those sizes."""
     geometry, keys = read_geometry(model), model.keys.under(PREFIX)
     sizes, offsets = keys.integers("stub_sizes"), keys.integers("stub_offsets")
     stub = model.tensors.get(TABLE)
@@ -92,6 +98,7 @@ def check_stub(model: Model) -> Iterator[Finding]:
 
 
 def check_values(model: Model, opener: Opener, job: Job) -> Iterator[Finding]:
+    """Dequantize every tensor and table page, and report NaN, Inf and all-zero matrices."""
     with progress("reading", sum(path.stat().st_size for path in files_of(model))) as advance:
         for tensor in model.tensors.values():
             if tensor.name.endswith(".stats") and kind_of(model) == "imatrix":
@@ -114,10 +121,11 @@ def _check_tensor(
         return first, opener(tensor.path).read(tensor.offset + first * tensor.row_bytes, size)
 
     def search(work: tuple[int, bytearray]) -> tuple[int | None, list[int]]:
-        """Return the first row with NaN or Inf, and the experts that hold more than zeros."""
+        """Return the first row with NaN or Inf, if any, and the experts that are not all zero."""
         first, data = work
         rows = codec.decode(tensor.type, np.frombuffer(data, np.uint8)).reshape(-1, tensor.width)
-        parts = np.split(rows, range(slab - first % slab, len(rows), slab))
+        parts = np.split(rows, range(slab - first % slab, len(rows), slab))  # One for each expert.
+        # Testing the first row alone is much faster, and nearly always enough.
         found = [i for i, part in enumerate(parts, first // slab) if part[0].any() or part.any()]
         bad = _first_bad_row(rows)
         return None if bad is None else first + bad, found
@@ -144,7 +152,7 @@ def _check_pages(table: StoredTable, job: Job, advance: Callable[[int], object])
         advance(batch.pages.nbytes)
         values = table.decode(batch)[:, : batch.file.rows_per_page * table.width]
         i = _first_bad_row(values.reshape(-1, table.width)[: len(batch.rows)])
-        return None if i is None else _not_finite(batch.name_row(i))
+        return None if i is None else _not_finite(batch.describe_row(i))
 
     found = list(filter(None, ordered_map(search, table.scan(), min(job.threads, 8))))
     return [*table.damaged_pages(), *found[:1]]

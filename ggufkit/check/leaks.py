@@ -1,6 +1,6 @@
-"""Find what a release would leak: private text, removed values and local paths.
+"""Find private data that a release would leak: the user's text, removed metadata and local paths.
 
-Each finding says how to clean the file. These checks apply to other tools' files too.
+Each finding says how to clean the file. These checks apply to files from other tools too.
 """
 
 import json
@@ -32,11 +32,15 @@ from ggufkit.table.profile import (
 from ggufkit.table.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.units import as_argument
 
-# Tokens and templates are the model's own text, and many of them spell a path.
-_MODEL_TEXT = re.compile(r"tokenizer\.(ggml\.(tokens|merges)|chat_template.*|huggingface|rwkv).*")
-# These name a file, so a relative path in one is a local path too.
+# Vocabularies and chat templates often contain strings that look like paths, and leak nothing.
+_TOKENIZER_KEYS = re.compile(
+    r"tokenizer\.(ggml\.(tokens|merges)|chat_template.*|huggingface|rwkv).*"
+)
+# These keys are known to hold file names, so even a relative path in one counts as a leak.
 _FILE_KEYS = ("imatrix.datasets", "quantize.imatrix.file", "quantize.imatrix.dataset")
-_WORK_IN_PROGRESS = re.compile(r"\..*\.ggufkit-(?!lent\Z|lock\Z)[a-z-]+", re.DOTALL)
+# ggufkit's hidden temporary files are named .NAME.ggufkit-SUFFIX. Two suffixes leak nothing:
+# "lock", and "lent", which marks a file that --link symlink points at.
+_TEMPORARY_NAME = re.compile(r"\..*\.ggufkit-(?!lent\Z|lock\Z)[a-z-]+", re.DOTALL)
 
 
 def check_model(model: Model, manifest: Manifest | None) -> Iterator[Finding]:
@@ -52,9 +56,9 @@ def check_model(model: Model, manifest: Manifest | None) -> Iterator[Finding]:
 
 
 def check_other_file(path: Path) -> Iterator[Finding]:
-    """Look at a file or hidden folder that lies in a release, and belongs to none of its models."""
+    """Report a leak in a file or hidden folder of a release that is not part of any model."""
     move = "Move it out of the release"
-    if _WORK_IN_PROGRESS.fullmatch(path.name):
+    if _TEMPORARY_NAME.fullmatch(path.name):
         message = f"{path} is left from a job that was stopped, and may hold its text and paths"
         yield Finding("private.unfinished", f"{message}. Finish that job, or delete it")
     elif not path.is_file() or is_gguf_name(path):
@@ -70,32 +74,32 @@ def check_other_file(path: Path) -> Iterator[Finding]:
         message = f"{path} is an importance matrix that holds the local path of its text"
         remedy = "`llama-imatrix --in-file` converts it to GGUF, whose keys can be cleaned"
         yield Finding("private.path", f"{message}. {move}. {remedy}")
-    elif cause := _orphaned_manifest_leak(path):
+    elif path.name.endswith(".manifest.json") and (cause := _orphaned_manifest_leak(path)):
         yield Finding("private.manifest", f"{path} {cause}, and its model is gone. {move}")
 
 
 def _paths_in_keys(model: Model, shard: Header) -> Iterator[Finding]:
-    """Name the keys that hold a path, but not their values, as the message may be shared."""
+    """Report keys that hold a local path. The path is not quoted, as reports may be shared."""
     keys = [key for key, value in shard.metadata.items() if _holds_path(key, value)]
-    main = _quoted(model.path)
+    model_path = _quoted(model.path)
     if shard is not model.shards[0]:
         keys = [key for key in keys if key not in model.metadata]
-        remedy = f"Join the shards, which drops such keys, with `ggufkit merge {main}`"
+        remedy = f"Join the shards, which drops such keys, with `ggufkit merge {model_path}`"
     else:
-        edits = (word for key in keys for word in _cleaning_edit(key, shard.metadata[key]))
-        remedy = f"Write a clean copy with `ggufkit repack {main} {shlex.join(edits)}`"
+        edits = (arg for key in keys for arg in _cleaning_edit(key, shard.metadata[key]))
+        remedy = f"Write a clean copy with `ggufkit repack {model_path} {shlex.join(edits)}`"
     if keys:
         message = f"{shard.path} has a local path in {' and '.join(keys)}. {remedy}"
         yield Finding("private.path", message)
 
 
 def _holds_path(key: str, value: Value) -> bool:
-    if value.item_kind is not Kind.STRING or _MODEL_TEXT.fullmatch(key):
+    if value.item_kind is not Kind.STRING or _TOKENIZER_KEYS.fullmatch(key):
         return False
     if key.startswith("ggufkit."):  # These hold names of tensors, base64 and JSON of figures.
         return False
-    texts = value.decode() if value.kind is Kind.ARRAY else [value.decode()]
-    return any(map(_has_folder if key in _FILE_KEYS else has_local_path, texts))
+    strings = value.decode() if value.kind is Kind.ARRAY else [value.decode()]
+    return any(map(_has_folder if key in _FILE_KEYS else has_local_path, strings))
 
 
 def _has_folder(file_name: str) -> bool:
@@ -103,12 +107,14 @@ def _has_folder(file_name: str) -> bool:
 
 
 def _cleaning_edit(key: str, value: Value) -> tuple[str, str]:
+    """Return the `repack` option that removes the path from a key."""
     if key == "imatrix.datasets":  # llama-quantize refuses an importance matrix without this key.
         return "--set", f"{key}={json.dumps(['calibration'] * value.count)}"
     return "--unset", key
 
 
 def _private_text(model: Model) -> Iterator[Finding]:
+    """Report a table order or embedded profile from which private text could be recovered."""
     repack = f"ggufkit repack {_quoted(model.path)}"
     reorder = f"`{repack} --cluster-ngrams --corpus TEXT --public-corpus`"
     if has_private_order(model):
@@ -122,7 +128,7 @@ def _private_text(model: Model) -> Iterator[Finding]:
         profile = embedded_profile(model)
     except GgufkitError:  # The structure check reports a damaged profile.
         profile = None
-    if profile and not profile.public and _is_the_starter(profile, model):
+    if profile and not profile.public and _is_starter_profile(profile, model):
         return
     declare = f"If that text is public, say so with `{repack} --public-corpus`"
     if has_unmarked_order(model):
@@ -140,8 +146,8 @@ def _private_text(model: Model) -> Iterator[Finding]:
         )
 
 
-def _is_the_starter(profile: Profile, model: Model) -> bool:
-    """Tell whether this is the public starter profile, which older versions did not mark so."""
+def _is_starter_profile(profile: Profile, model: Model) -> bool:
+    """Tell whether this is ggufkit's built-in profile, which old versions did not mark public."""
     from ggufkit.table.counting import starter_profile  # Only old files need these.
     from ggufkit.text.tokenizer import Tokenizer
 
@@ -150,8 +156,9 @@ def _is_the_starter(profile: Profile, model: Model) -> bool:
         starter = starter_profile(geometry, binding_of(model, geometry), Tokenizer(model))
         if profile.tokens != starter.tokens or not profile.ngrams:
             return False
-        own, known = (list(each.entries()) for each in (profile, starter.hottest(profile.ngrams)))
-        return np.array_equal(np.concatenate(own), np.concatenate(known))
+        embedded = np.concatenate(list(profile.entries()))
+        built_in = np.concatenate(list(starter.hottest(profile.ngrams).entries()))
+        return np.array_equal(embedded, built_in)
     except GgufkitError:
         return False
 
@@ -170,11 +177,10 @@ def _is_private_profile(path: Path) -> bool:
 
 
 def _legacy_imatrix_dataset(path: Path) -> str:
-    """Return the text file that llama-imatrix's older format names at its end, or else nothing.
+    """Return the dataset path stored in a legacy (.dat) imatrix, or "" for any other file.
 
-    The format has no magic number. It opens with a count and a tensor's name, and it closes with
-    the length of the file's name and then that name.
-    """
+    The format has no magic number. It starts with an entry count and a length-prefixed tensor name,
+    and ends with the length-prefixed path."""
     with File(path) as file:
         head = file.read(0, min(file.size, 128))
         tail = file.read(start := max(file.size - 4096, 0), file.size - start)
@@ -188,7 +194,7 @@ def _legacy_imatrix_dataset(path: Path) -> str:
 
 
 def _manifest_leak(manifest: Manifest) -> str:
-    """Say what a manifest would leak, or return an empty string if it is clean."""
+    """Return a phrase that says what a manifest would leak, or "" if it is clean."""
     if any(map(is_confidential, manifest.recipe)):
         return "holds values that were removed from the model, or names of your files"
     return "holds the names of your files" if names_files(manifest) else ""
@@ -196,8 +202,7 @@ def _manifest_leak(manifest: Manifest) -> str:
 
 def _orphaned_manifest_leak(path: Path) -> str:
     try:
-        is_manifest = path.name.endswith(".manifest.json")
-        return _manifest_leak(read_manifest(path)) if is_manifest else ""
+        return _manifest_leak(read_manifest(path))
     except GgufkitError:
         return ""
 

@@ -1,7 +1,8 @@
-"""This is a second reader of n-gram tables, written from docs/format.md for the gates.
+"""An independent reader of n-gram tables for `verify` and `validate`, written from docs/format.md.
 
-It shares no addressing code with the writer, and works the other way round: the writer asks where
-a row goes, and this asks which row is at each position. A mistake in either shows as a difference.
+It deliberately shares no addressing code with the writer, and maps in the opposite direction: the
+writer computes each row's position in the files, and this computes each position's row. A mistake
+in either therefore shows up as a difference.
 """
 
 from collections.abc import Iterator
@@ -27,25 +28,28 @@ from ggufkit.units import ceil_div
 
 _ROWS_AT_ONCE = 1 << 22
 _NO_ROW = 0xFFFFFFFF
-_RUNS_NAMED = 12  # A finding lists at most this many runs of damaged pages.
+_MAX_RANGES_LISTED = 12  # A finding lists at most this many ranges of damaged pages.
 
 
 class PageFile(NamedTuple):
-    """This describes the pages of a hot or a cold file. A stock table has one row to a page."""
+    """The layout of a paged table's hot or cold file. An unpaged table is described in the same
+    way, with one row per page."""
 
     tensor: Tensor
     type: TensorType
     page_size: int
     rows_per_page: int
-    positions: range
-    first_page: int = 0  # The number of its first page, among those of both files.
+    positions: range  # Positions count rows in storage order, through the hot and the cold file.
+    first_page: int = 0  # The index of its first page in the checksum list of both files.
 
 
 class PageBatch(NamedTuple):
+    """Consecutive pages read from one file, and the table rows that they hold."""
+
     file: PageFile
     first: int  # The number of the first page, within the file.
     pages: Array  # [page, byte]
-    rows: Array  # The row at each position, or -1 where there is none.
+    rows: Array  # The row number at each position, or -1 for padding.
 
     @property
     def extent(self) -> str:
@@ -54,23 +58,24 @@ class PageBatch(NamedTuple):
         return f"{unit} {self.first:,} to {last:,} of {self.file.tensor.path}"
 
     def place_of(self, i: int) -> str:
-        """Name the file, and the page if it has any, that holds the batch's i-th row."""
+        """Describe for a message which file and page hold the batch's i-th row."""
         if self.file.tensor.name == TABLE:
             return str(self.file.tensor.path)
         return f"page {self.first + i // self.file.rows_per_page:,} of {self.file.tensor.path}"
 
-    def name_row(self, i: int) -> str:
+    def describe_row(self, i: int) -> str:
         return f"table row {self.rows[i]:,}, in {self.place_of(i)},"
 
 
 class StoredTable:
-    """Scan a stock or a paged table in file order, and tell which row lies at each position."""
+    """Reads a paged or unpaged table in file order, and tells which row is at each position."""
 
     def __init__(self, model: Model, opener: Opener) -> None:
         self._opener, self.paged, self.scale = opener, is_paged(model), scale_of(model)
         self._checksums: Array | None = None
-        self.profiled, self.dropped = 0, False
-        self.memory = 0  # The bytes that a scan holds.
+        self.profiled = 0  # The number of rows that a profile placed first, and the index lists.
+        self.dropped = False  # Whether all other rows were omitted.
+        self.memory = 0  # The bytes of RAM that a scan needs for the index and checksums.
         if self.paged:
             self._open_paged(model)
         else:
@@ -78,7 +83,7 @@ class StoredTable:
             self.width, self.rows = tensor.width, tensor.rows
             self._files = [PageFile(tensor, tensor.type, tensor.row_bytes, 1, range(self.rows))]
         self.types = {file.type for file in self._files}
-        # Rows stay in their stored type if each is a whole number of blocks of one type.
+        # Rows are handled in their stored type if each is whole blocks of one type, or else as F32.
         self.whole_blocks = len(self.types) == 1 and self._files[0].type.fits(self.width)
         self.row_type = self._files[0].type if self.whole_blocks else F32
         self.row_bytes = self.row_type.nbytes([self.width])
@@ -95,17 +100,20 @@ class StoredTable:
             ("hot", self._hot.tensors[-1], range(hot_rows), 0),
             ("cold", cold.tensors[-1], range(hot_rows, stored_rows), self._hot.tensors[-1].rows),
         ):
-            kind = table_type_by_id(keys.integer(f"{part}_type"), self.width)
-            count = (pages.width // kind.size) * kind.block // self.width
+            qtype = table_type_by_id(keys.integer(f"{part}_type"), self.width)
+            per_page = (pages.width // qtype.size) * qtype.block // self.width
             if positions:
-                self._files.append(PageFile(pages, kind, pages.width, count, positions, first_page))
+                file = PageFile(pages, qtype, pages.width, per_page, positions, first_page)
+                self._files.append(file)
         self._checksums = read_checksums(self._hot)
         self._damaged = np.zeros(0 if self._checksums is None else len(self._checksums), bool)
         self.memory = 4 * self.profiled + self.rows // 7 + 5 * len(self._damaged)
 
     def scan(self, within: range | None = None) -> Iterator[PageBatch]:
-        """Yield all pages, and test their checksums. A stock table skips rows not `within`."""
-        row_numbers, held = self._rows_by_position(), np.empty(0, np.int64)
+        """Yield all pages in batches, and record checksum failures for `damaged_pages`.
+
+        `within` limits an unpaged table to a range of rows. A paged one is read in full."""
+        row_numbers, pending = self._rows_by_position(), np.empty(0, np.int64)
         for file in self._files:
             source, per_page = self._opener(file.tensor.path), file.rows_per_page
             positions = file.positions if self.paged or within is None else within
@@ -116,36 +124,37 @@ class StoredTable:
                 pages = np.empty((ceil_div(count, per_page), file.page_size), np.uint8)
                 source.read_into(pages, file.tensor.offset + first * file.page_size)
                 if self._checksums is not None:
-                    own = slice(file.first_page + first, file.first_page + first + len(pages))
-                    self._damaged[own] = page_checksums(pages) != self._checksums[own]
+                    span = slice(file.first_page + first, file.first_page + first + len(pages))
+                    self._damaged[span] = page_checksums(pages) != self._checksums[span]
                 if not self.paged:
-                    held = np.arange(position, position + count)
-                while len(held) < count:
-                    held = np.concatenate([held, next(row_numbers)])
-                yield PageBatch(file, first, pages, held[:count])
-                held = held[count:]
+                    pending = np.arange(position, position + count)
+                while len(pending) < count:
+                    pending = np.concatenate([pending, next(row_numbers)])
+                yield PageBatch(file, first, pages, pending[:count])
+                pending = pending[count:]
 
     def decode(self, batch: PageBatch) -> codec.Floats:
         """Return a batch's values as [page, value], up to the end of each page's last block."""
-        kind = batch.file.type
-        size = ceil_div(batch.file.rows_per_page * self.width, kind.block) * kind.size
-        return codec.decode(kind, batch.pages[:, :size]).reshape(len(batch.pages), -1)
+        qtype = batch.file.type
+        size = ceil_div(batch.file.rows_per_page * self.width, qtype.block) * qtype.size
+        return codec.decode(qtype, batch.pages[:, :size]).reshape(len(batch.pages), -1)
 
     def bytes_of_rows(self, batch: PageBatch) -> Array:
-        """Return a batch as [row, byte], in `row_type`."""
+        """Return a batch's rows as [row, byte], encoded in `row_type`."""
         data = batch.pages if self.whole_blocks else self.decode(batch).view(np.uint8)
         used = batch.file.rows_per_page * self.row_bytes
         return np.ascontiguousarray(data[:, :used]).reshape(-1, self.row_bytes)
 
     def damaged_pages(self) -> Iterator[Finding]:
-        """Yield a finding for each file in which a scan has met pages with wrong checksums."""
+        """Yield a finding for each file in which `scan` has found pages with wrong checksums."""
         for file in self._files if self._checksums is not None else ():
             flags = self._damaged[file.first_page :][: file.tensor.rows]
             if count := int(flags.sum()):
+                # The flag changes at the start and just past the end of each damaged range.
                 runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
                 spans = (f"{a:,} to {b - 1:,}" if b - a > 1 else f"{a:,}" for a, b in runs)
-                listed = "; ".join(islice(spans, _RUNS_NAMED))
-                if len(runs) > _RUNS_NAMED:
+                listed = "; ".join(islice(spans, _MAX_RANGES_LISTED))
+                if len(runs) > _MAX_RANGES_LISTED:
                     listed += "; and more"
                 what = f"page {listed} fails its checksum"
                 if count > 1:
@@ -153,7 +162,7 @@ class StoredTable:
                 yield Finding("paged.page", f"in {file.tensor.path}, {what}. Download it again")
 
     def _rows_by_position(self) -> Iterator[Array]:
-        """Yield a paged table's row numbers: the profiled ones, padding, and then the others."""
+        """Yield row numbers in storage order: the profiled rows, -1 for padding, then the rest."""
         marks, row_in_slot = self._index
         for start in range(0, len(row_in_slot), _ROWS_AT_ONCE):
             yield row_in_slot[start : start + _ROWS_AT_ONCE]
@@ -162,17 +171,20 @@ class StoredTable:
         yield from self._rows_where(~marks)
 
     def _rows_where(self, bits: Array) -> Iterator[Array]:
+        """Yield the numbers of the rows whose bit is set, in ascending batches."""
         for start in range(0, self.rows, _ROWS_AT_ONCE):
             flags = np.unpackbits(bits[start // 8 :][: _ROWS_AT_ONCE // 8], bitorder="little")
             yield start + np.flatnonzero(flags[: self.rows - start].view(bool))
 
     @cached_property
     def _index(self) -> tuple[Array, Array]:
-        """Return the marks and the row in each slot, after checking all that the bridge needs."""
+        """Read and validate the index. Return its bitmap of profiled rows, and its inverse: the row
+        that is stored at each of the first `profiled` positions."""
         file = self._opener(self._hot.path)
         marks_tensor, ranks_tensor, slots_tensor = self._hot.tensors[:3]
         marks = np.frombuffer(file.read(marks_tensor.offset, marks_tensor.nbytes), np.uint8)
         ranks = np.frombuffer(file.read(ranks_tensor.offset, ranks_tensor.nbytes), "<u4")
+        # A rank counts the marks before each 256 rows, which are four 64-bit words of the bitmap.
         running = np.cumsum(np.bitwise_count(marks.view("<u8")), dtype=np.uint32)[3::4]
         if len(wrong := np.flatnonzero(np.append(ranks, self.profiled) != np.append(0, running))):
             near = max(int(wrong[0]) - 1, 0) * 256
@@ -197,7 +209,7 @@ class StoredTable:
 
 
 def _checksum(words: Array, first: int) -> int:
-    """Return the sum of (2i + 1) x word, where i counts from `first`, the words' place in all."""
+    """Return these words' part of the index checksum: sum((2i + 1) * word), with i from `first`."""
     total = 0
     for start in range(0, len(words), _ROWS_AT_ONCE):
         part = words[start : start + _ROWS_AT_ONCE]

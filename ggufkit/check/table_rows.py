@@ -18,20 +18,21 @@ from ggufkit.quant import codec
 from ggufkit.quant.formats import is_trellis, trellis_type
 from ggufkit.units import round_up
 
-_GROUP_BITS = 10
-_GROUPS_SEARCHED = 8  # The rows that differ are named in only this many groups.
+_GROUP_BITS = 10  # Hashes are summed in groups of 1,024 consecutive row numbers.
+_GROUPS_SEARCHED = 8  # Differing rows are listed individually for only this many groups.
 _MIX_A, _MIX_B = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)  # From SplitMix64.
-_INDEX_BYTES_PER_ROW = 32
+_INDEX_BYTES_PER_ROW = 32  # The working memory of `_fetch_rows`.
 
 
 def compare_exactly(
     old: StoredTable, new: StoredTable, threads: int, advance: Callable[[int], object]
 ) -> Iterator[Finding]:
-    """Yield a finding for each row that differs, after one pass over each table if none does.
+    """Yield a finding for each row that differs. Equal tables take only one pass over each.
 
-    Each row is hashed together with its number under a fresh random key, and the hashes of every
-    1,024 consecutive row numbers are summed. Sums do not depend on order. A changed, missing or
-    misplaced row changes its sum, unless 64-bit values collide."""
+    Each row is hashed together with its row number under a fresh random key, and the hashes are
+    summed in groups by row number, so that storage order does not matter. A changed, missing or
+    misplaced row changes its group's sum, barring a 64-bit collision. A second pass then finds the
+    rows in the groups that differ."""
     key = np.uint64(secrets.randbits(64))
 
     def hash_batches(table: StoredTable) -> Iterator[tuple[PageBatch, Array]]:
@@ -54,7 +55,7 @@ def compare_exactly(
         return
 
     def find_rows(table: StoredTable) -> dict[int, tuple[int, str]]:
-        """Return the hash and the place of each row in the first groups that differ."""
+        """Return the hash and location of each row in the first few groups that differ."""
         found = {}
         for batch, hashes in hash_batches(table):
             for i in np.flatnonzero(np.isin(batch.rows >> _GROUP_BITS, groups[:_GROUPS_SEARCHED])):
@@ -74,9 +75,10 @@ def compare_exactly(
 def compare_rounded(
     old: StoredTable, new: StoredTable, memory: int, threads: int, advance: Callable[[int], object]
 ) -> Iterator[ComparedPiece]:
-    """Test a requantized table block by block as it is stored, with a piece for each batch.
+    """Run the rounding tests on a requantized table, and yield a result for each batch of pages.
 
-    The new table is read once, in parts that fit in `memory`. The old one is scanned for each."""
+    The new table is read once, in parts that fit in `memory` bytes. For each part, the old table is
+    scanned again to fetch the same rows."""
 
     def compare(batches: list[PageBatch]) -> Iterator[ComparedPiece]:
         rows = _fetch_rows(old, np.concatenate([each.rows for each in batches]))
@@ -85,26 +87,27 @@ def compare_rounded(
         yield from ordered_map(lambda pair: _compare_batch(old, new, *pair), work, threads)
         advance(2 * sum(each.pages.nbytes for each in batches))
 
-    held, size = [], 0
+    pending, size = [], 0
     for batch in new.scan():
-        held.append(batch)
+        pending.append(batch)
         size += batch.pages.nbytes + len(batch.rows) * (old.row_bytes + _INDEX_BYTES_PER_ROW)
         if size >= memory:
-            yield from compare(held)
-            held, size = [], 0
-    if held:
-        yield from compare(held)
+            yield from compare(pending)
+            pending, size = [], 0
+    if pending:
+        yield from compare(pending)
 
 
 def _fetch_rows(table: StoredTable, wanted: Array) -> Array:
     """Return the wanted rows as [row, byte] in the table's row type. An absent row is zeros."""
     found = np.zeros((len(wanted), table.row_bytes), np.uint8)
-    places = np.argsort(wanted, kind="stable" if table.paged else "quicksort")
-    places = places[np.count_nonzero(wanted < 0) :]
-    ascending = wanted[places].astype(np.int64)
+    order = np.argsort(wanted, kind="stable" if table.paged else "quicksort")
+    order = order[np.count_nonzero(wanted < 0) :]  # Negative numbers are padding.
+    ascending = wanted[order].astype(np.int64)
     if not len(ascending):
         return found
     for batch in table.scan(within=range(int(ascending[0]), int(ascending[-1]) + 1)):
+        # `members` indexes the batch's wanted rows, and `at` the same rows in `ascending`.
         if table.paged:
             at = np.minimum(ascending.searchsorted(batch.rows), len(ascending) - 1)
             members = np.flatnonzero(ascending[at] == batch.rows)
@@ -113,32 +116,34 @@ def _fetch_rows(table: StoredTable, wanted: Array) -> Array:
             at = np.arange(*ascending.searchsorted([batch.rows[0], batch.rows[-1] + 1]))
             members = ascending[at] - batch.rows[0]
         if len(members):
-            found[places[at]] = table.bytes_of_rows(batch).take(members, axis=0)
+            found[order[at]] = table.bytes_of_rows(batch).take(members, axis=0)
     return found
 
 
 def _compare_batch(
     old: StoredTable, new: StoredTable, old_rows: Array, batch: PageBatch
 ) -> ComparedPiece:
-    """Compare a batch with its original rows, as matrices that have one line for each page."""
-    actual, kind, per_line = new.decode(batch), batch.file.type, batch.file.rows_per_page
+    """Run the rounding tests on a batch of new pages, given the original's bytes for its rows.
+
+    Quantization blocks can span table rows, so each whole page is one line of the tested matrix."""
+    actual, qtype, per_line = new.decode(batch), batch.file.type, batch.file.rows_per_page
     expected = np.zeros((len(actual) * per_line, new.width), np.float32)
     codec.decode(old.row_type, old_rows, expected[: len(old_rows)].reshape(-1))
-    if is_trellis(kind):  # Each row is one block, and the kernels take values 32 at a time.
-        kind, per_line = trellis_type(kind.name, round_up(new.width, 32)), 1
+    if is_trellis(qtype):  # Each row is one block, and the kernels take values 32 at a time.
+        qtype, per_line = trellis_type(qtype.name, round_up(new.width, 32)), 1
         actual = actual.reshape(expected.shape)
     used = per_line * new.width
     expected = expected.reshape(-1, used)
     if old.scale != new.scale:
         expected *= old.scale / new.scale
     # The rows may have come from a better source than the original, whose own error then counts.
-    tests = RoundingTests(kind, also=old.types)
+    tests = RoundingTests(qtype, earlier=old.types)
     if padding := -used % tests.limit.block:
         expected, actual = (np.pad(x[:, :used], ((0, 0), (0, padding))) for x in (expected, actual))
     result = tests.run(expected, actual)
     line, column = divmod(result.errors.at, used + padding)
     i = min(line * per_line + column // new.width, len(batch.rows) - 1)
-    return ComparedPiece(TABLE, f"the table, in {batch.extent},", batch.name_row(i), result)
+    return ComparedPiece(TABLE, f"the table, in {batch.extent},", batch.describe_row(i), result)
 
 
 @kernel
@@ -150,7 +155,8 @@ def _mix(state: np.uint64) -> np.uint64:
 
 @kernel
 def _hash_rows(pages: Array, per_page: int, row_bytes: int, rows: Array, key: np.uint64) -> Array:
-    """Hash each row. Its words are mixed under separate keys, so that the CPU can overlap them."""
+    """Hash each row's bytes with its row number. Each 8-byte word is mixed independently under a
+    key for its offset, so that the CPU can pipeline the multiplications."""
     keys = np.empty(row_bytes // 8 + 1, np.uint64)
     for word in range(len(keys)):
         keys[word] = _mix(key + np.uint64(word + 1))
@@ -158,9 +164,9 @@ def _hash_rows(pages: Array, per_page: int, row_bytes: int, rows: Array, key: np
     for page in range(len(pages)):
         for i in range(page * per_page, min((page + 1) * per_page, len(rows))):
             start = page * pages.shape[1] + (i - page * per_page) * row_bytes
-            last = np.uint64(0)
+            last = np.uint64(0)  # The bytes after the last whole word.
             for at in range(start + row_bytes // 8 * 8, start + row_bytes):
-                last = last << np.uint64(8) | np.uint64(data[at])
+                last = (last << np.uint64(8)) | np.uint64(data[at])
             total = _mix(last ^ keys[-1])
             for word in range(row_bytes // 8):
                 total += _mix(load_u64(data, start + 8 * word) ^ keys[word])

@@ -1,7 +1,7 @@
-"""The `validate` command checks that a release is sound with no original at hand.
+"""The `validate` command, which checks a release without needing the original model.
 
-The rules of llama.cpp's loader are in `llamacpp.loader`, and this adds ggufkit's own rules for
-headers. `integrity` reads the data, and `leaks` looks for what must not be published.
+`llamacpp.loader` has the header rules of llama.cpp's loader, and this module adds ggufkit's.
+`integrity` checks the tensor data, and `leaks` looks for private data.
 """
 
 import contextlib
@@ -52,17 +52,21 @@ def validate(
     engine: ModelPath | None = None,
     on_verdict: Callable[[Verdict], object] | None = None,
 ) -> Report:
-    """Check each model by itself, and return a report with a verdict on each.
+    """Check each model for damage and for leaks of private data, and return a verdict on each.
 
-    A folder stands for every GGUF in it and in its subfolders. Any other file there gets a verdict
-    if it would leak something. `write_manifest` writes one for each model that passes, and
-    `job.force` lets it replace an old one. `engine` and `on_verdict` are as in `verify`."""
+    A folder means every GGUF in it and its subfolders, and any other file there gets a verdict only
+    if it leaks something. `write_manifest` writes a manifest for each model that passes, replacing
+    an old one only with `job.force`. `engine` and `on_verdict` are as in `verify`."""
     loaded_target = load_target(target) if target else None
-    if tools := ToolFolder(Path(engine), job.threads) if engine else None:
+    tools = ToolFolder(Path(engine), job.threads) if engine else None
+    if tools:
         tools.require("completion")
     given = list(map(locate.require_existing, as_tuple(models) or ["."]))
-    folders, files = [p for p in given if p.is_dir()], [p for p in given if not p.is_dir()]
-    paths = [each for p in given for each in (locate.models_in(p) if p.is_dir() else [p])]
+    folders = [path for path in given if path.is_dir()]
+    files = [path for path in given if not path.is_dir()]
+    paths = []
+    for path in given:
+        paths += locate.models_in(path) if path.is_dir() else [path]
 
     def check_all() -> Iterator[Verdict]:
         for path in paths:
@@ -103,10 +107,10 @@ def _check_model(
         return unreadable(path, error)
     if write_manifest:
         check_targets([manifest_path(model.path)], files, job.force)
-        _require_own_manifest(model)
-    header, inputs = review(model), InputFiles()
+        _refuse_foreign_manifest(model)
+    loader_review, inputs = review(model), InputFiles()
     checks = [
-        structure := _check_structure(model, header.findings, policy, job),
+        structure := _check_structure(model, loader_review.findings, policy, job),
         _check_values(model, inputs, policy, job),
         _check_digests(model, inputs, write_manifest, policy),
         privacy := _check_privacy(model, write_manifest, policy),
@@ -118,8 +122,9 @@ def _check_model(
     if tools:
         checks.append(_check_loading(model, tools, policy))
     has_loaded = tools and checks[-1].status == "passed"
-    if header.unchecked and structure.status == "passed" and not has_loaded:
-        message = f"the shapes of {model.path}'s tensors were not checked: {header.unchecked}"
+    if loader_review.unchecked and structure.status == "passed" and not has_loaded:
+        reason = loader_review.unchecked
+        message = f"the shapes of {model.path}'s tensors were not checked: {reason}"
         note = Finding("model.unchecked", message, "note")
         checks.append(policy.partial_check("shapes", "not held to the keys", [note]))
     if write_manifest and all(check.status != "failed" for check in checks):
@@ -155,11 +160,12 @@ def _check_shards(model: Model) -> Iterator[Finding]:
 
 
 def _check_embedded_data(model: Model) -> Iterator[Finding]:
-    """Read all that ggufkit embeds in keys, since the readers refuse what is damaged."""
+    """Parse each profile and plan that ggufkit embeds in metadata, and report damaged ones."""
 
     def read_profile(model: Model) -> None:
-        for _ in profile.entries() if (profile := embedded_profile(model)) else ():
-            pass
+        if profile := embedded_profile(model):
+            for _ in profile.entries():  # Entries are only checked as they are read.
+                pass
 
     for read in (embedded_usage, embedded_machine, stored_curve, read_profile):
         try:
@@ -249,8 +255,9 @@ def _readable_manifest(model: Model) -> Manifest | None:
     return None
 
 
-def _require_own_manifest(model: Model) -> None:
-    """Refuse to replace another model's manifest: m.gguf and m-00001-of-00002.gguf share a name."""
+def _refuse_foreign_manifest(model: Model) -> None:
+    """Refuse to overwrite another model's manifest. That can happen because m.gguf and
+    m-00001-of-00002.gguf have the same manifest path."""
     path = manifest_path(model.path)
     with contextlib.suppress(ModelError, FileNotFoundError):
         owner = manifests.present_owner(path, manifests.read_manifest(path))
@@ -259,6 +266,7 @@ def _require_own_manifest(model: Model) -> None:
 
 
 def _write_manifest(model: Model, inputs: InputFiles, job: Job) -> None:
+    """Write a manifest for the model's files, or a cleaned copy of the old one if that matches."""
     files, path = files_of(model), manifest_path(model.path)
     entries = [
         FileEntry(file.name, file.stat().st_size, inputs(file).digest(), manifests.role_of(file))
@@ -277,7 +285,8 @@ def _write_manifest(model: Model, inputs: InputFiles, job: Job) -> None:
 
 
 def _move_private_values(manifest: Manifest, model: Model) -> Manifest:
-    """Move what an older version's manifest would leak into an undo file, and return the rest."""
+    """Move private values, which old versions kept in the manifest, to a separate undo file. Return
+    the manifest without them."""
     recipe, private = split_recipe(manifest.recipe)
     if not private:
         return manifest

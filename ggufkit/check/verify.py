@@ -1,12 +1,12 @@
-"""The `verify` command compares outputs with their original in three levels.
+"""The `verify` command, which compares outputs with their original at three levels.
 
-The structure level, which is here, compares keys and the names and shapes of tensors. The other two
-are in `data` and `behaviour`.
+The structure level, in this module, compares metadata and the names and shapes of tensors. The
+other two levels are in `data` and `behaviour`.
 
-Every limit follows from the original and from the types that the output's tensors have. What the
-output's keys and manifest say only tells a deliberate change from an accident, such as a shard from
-another quant. A file that was quantized twice is held to its last type, so it must be verified step
-by step, unless the first type was as fine as Q8_0.
+Every error limit depends only on the original and on the output's tensor types. The output's
+metadata and manifest serve only to tell a deliberate change from an accident, such as a shard from
+another quant. A file that was quantized twice gets the limits of its last type, so each step must
+be verified separately, unless the first type was as fine as Q8_0.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ from ggufkit.units import as_tuple
 
 LEVELS = ("structure", "data", "behaviour")
 # These keys may differ: they describe the files and not the model, or quantizers rewrite them.
-_FREE_KEYS = re.compile(
+_IGNORED_KEYS = re.compile(
     r"(split|ggufkit|quantize)\..*|general\.(file_type|quantization_version|alignment)", re.DOTALL
 )
 log = logging.getLogger(__name__)
@@ -70,9 +70,9 @@ def verify(
 ) -> Report:
     """Compare each output with the original, and return a report with a verdict on each.
 
-    A defect in an output is a finding, but an unusable original or text raises an error. `engine`
-    is a folder of llama.cpp's programs. `on_verdict` is called with each verdict as it is reached.
-    The report names `text` only with `public_corpus`."""
+    A defect in an output is reported as a finding, but an unusable original or text raises an
+    error. `engine` is a folder of llama.cpp's programs. `on_verdict` is called with each verdict as
+    soon as it is ready. The report gives the file name of `text` only if `public_corpus` is set."""
     skip = as_tuple(skip)
     if not set(skip) < set(LEVELS):
         raise UsageError(f"--skip takes some of {', '.join(LEVELS)}, but not all")
@@ -103,11 +103,12 @@ def verify(
         checks = {level: Check(level, "skipped", "not checked, as asked") for level in LEVELS}
         if "structure" not in skip:
             checks["structure"] = _check_structure(model, output, policy)
-        bits = 8 * output.size / max(sum(map(math.prod, output.shapes.values())), 1)
+        weights = sum(map(math.prod, output.shapes.values()))
+        bits = 8 * output.size / max(weights, 1)
         checks["structure"].measures.update(bytes=output.size, bits_per_weight=bits)
         if "data" not in skip:
             data = DataComparison(model, output.model, output.manifest, original_files, job)
-            names = _comparable(model, output)
+            names = _comparable_tensors(model, output)
             checks["data"] = data.check(names, output.new_types, sample, policy)
         if behaviour:
             checks["behaviour"] = behaviour.check(output.model, output.exact, output.new_types)
@@ -126,9 +127,10 @@ def verify(
 def suggest_options(
     source: Path, outputs: Sequence[Path], tokenizer: Path | None
 ) -> tuple[list[str], str]:
-    """Return the options that `verify` needs to pass sound lossy outputs, and any reason to give.
+    """Return the flags that `verify` needs to pass these lossy outputs if they are sound, and an
+    explanation for the user, which may be empty.
 
-    `tokenizer` is the file that was given when the outputs were written, if any."""
+    `tokenizer` is the --tokenizer file that the outputs were written with, if any."""
     original = find_model(source)
     try:
         require_runnable(original)
@@ -153,16 +155,16 @@ def suggest_options(
 
 @dataclass(frozen=True)
 class _Output:
-    """This holds an opened output, and the changes that its keys and manifest declare."""
+    """A model under test, with the changes that its metadata and manifest declare as deliberate."""
 
     model: Model
     files: list[str]
     size: int
     shapes: dict[str, tuple[int, ...]]
     manifest: Manifest | None
-    new_types: dict[str, TensorType]  # For each tensor whose values may differ, by unfused name.
-    edited_keys: set[str]  # The manifest says that these were set or unset.
-    graph_keys: list[str]  # Those of the edited keys that llama.cpp computes with.
+    new_types: dict[str, TensorType]  # The requantized tensors, with fused ones split into parts.
+    edited_keys: set[str]  # The keys that were set or unset, according to the manifest.
+    graph_keys: list[str]  # The edited keys that affect llama.cpp's computation.
 
     @property
     def exact(self) -> bool:
@@ -177,7 +179,8 @@ def _open_output(original: Model, path: Path) -> _Output:
         if isinstance(options := step.get("options"), dict):
             edited |= {key_of(str(edit)) for edit in options.get("set", ())}
             edited |= set(map(str, options.get("unset", ())))
-    # If ggufkit made every step, its own edits are no sign of another quantizer.
+    # A changed `general.file_type` or `quantize.*` key suggests another quantizer, unless the
+    # manifest goes back to this original and shows that ggufkit edited the key.
     all_ours = manifest and manifest.steps[0].get("source") == original.path.name
     new_types = _new_types(original, model, ignored_keys=edited if all_ours else set())
     present = edited & model.metadata.keys() if is_table_only(model) else edited
@@ -187,10 +190,11 @@ def _open_output(original: Model, path: Path) -> _Output:
 
 
 def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[str, TensorType]:
-    """Return the type of each tensor that was requantized on purpose.
+    """Return the new type of each tensor that was requantized on purpose.
 
-    ggufkit lists those in a key. Another quantizer shows only in `general.file_type` and
-    `quantize.*`, and may have changed any tensor's type."""
+    ggufkit lists such tensors in a key. Other quantizers are detected by a change to
+    `general.file_type` or `quantize.*`, and then every change of type counts as deliberate."""
+    # The key is a history, and its first entries were inherited from the original.
     earlier = len(original.keys.texts(REQUANTIZED_KEY, []))
     if is_table_only(output):  # Such a file lists only the table's changes.
         earlier = len(requantized_types(original).get(TABLE, []))
@@ -205,7 +209,7 @@ def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[s
         if not (old := before.get(name)) or not (tensor.type.known and old.type.known):
             continue
         if name == TABLE and name in listed:
-            # A table may get other rows in the same type: from --table-from, or by paging anew.
+            # A table's values can change while its type stays: by --table-from, or by repaging.
             types[name] = logical_tensors(output)[name].type
         elif tensor.type != old.type and (by_another_tool or name in listed):
             types[name] = tensor.type
@@ -223,7 +227,7 @@ def _check_structure(original: Model, output: _Output, policy: Policy) -> Check:
 def _compare_keys(original: Model, output: _Output) -> Iterator[Finding]:
     before, after = original.metadata, output.model.metadata
     for key in after if is_table_only(output.model) else {**before, **after}:
-        if before.get(key) == (new := after.get(key)) or _FREE_KEYS.fullmatch(key):
+        if before.get(key) == (new := after.get(key)) or _IGNORED_KEYS.fullmatch(key):
             continue
         # The old value is never shown, as it may be what the publisher removed.
         now = f"{new.type_name} {new.brief()!r}" if new else "absent"
@@ -243,16 +247,15 @@ def _compare_shapes(original: Model, output: _Output) -> Iterator[Finding]:
         if name not in after:
             yield Finding("structure.tensor", f"{model.path} lacks the tensor {name}")
         elif name not in before:
-            yield Finding(
-                "structure.tensor", f"{unfused_tensors(model)[name].path} adds the tensor {name}"
-            )
+            shard = unfused_tensors(model)[name].path
+            yield Finding("structure.tensor", f"{shard} adds the tensor {name}")
         elif before[name] != after[name]:
             message = f"{name} is {list(after[name])}, and in the original {list(before[name])}"
             yield Finding("structure.shape", message)
 
 
-def _comparable(original: Model, output: _Output) -> list[str]:
-    """Return the tensors whose data can be compared. The structure level reports the others."""
+def _comparable_tensors(original: Model, output: _Output) -> list[str]:
+    """Name the tensors that have the same shape in both models, whose data can be compared."""
     before, names = _shapes_of(original), list(unfused_tensors(output.model))
     if TABLE in output.new_types and TABLE_SCALE in names:
         names.remove(TABLE_SCALE)  # The comparison of the table's rows takes it into account.
