@@ -1,6 +1,7 @@
-"""Draw the report's charts as SVG. No text from a model appears in them, except plain file names.
+"""Draw the HTML report's charts as SVG. Labels use no string from a model but simple file names.
 
-In every chart a colour stands for one part of the model. Black is the whole, and grey a baseline.
+In every chart a colour stands for one part of the model: dense weights, experts or the n-gram
+table. Black is the whole model, and grey is a baseline.
 """
 
 import io
@@ -23,7 +24,7 @@ from ggufkit.units import GIB, MIB, format_size
 COLOURS = {"dense": "#0072b2", "experts": "#e69f00", "table": "#009e73"}
 _WHOLE, _BASELINE = "#1c2026", "#8a8f98"
 _HEAT = LinearSegmentedColormap.from_list("experts", ["#fffaf0", COLOURS["experts"], "#452f00"])
-LEAST_KLD = 1e-4  # The axis is linear below this, so that it can show 0.
+MIN_LOG_KLD = 1e-4  # The logarithmic KL divergence axis turns linear below this, to include 0.
 _STYLE: Any = {
     "font.size": 11,
     "axes.spines.top": False,
@@ -31,14 +32,14 @@ _STYLE: Any = {
     "legend.frameon": False,
     "svg.hashsalt": "ggufkit",  # Without it, the same chart would differ from run to run.
 }
-_styled = matplotlib.rc_context(_STYLE)
+_styled = matplotlib.rc_context(_STYLE)  # Used as a decorator.
 _LABEL_OFFSET = 5, 4  # In points, from a dot to its label.
-Curve = tuple[Sequence[float], Sequence[float]]
+Curve = tuple[Sequence[float], Sequence[float]]  # x values and y values
 
 
 class QualityPoint(NamedTuple):
     label: str
-    size: int
+    size: int  # In bytes.
     kld: float
     error: float  # The standard error of `kld`.
 
@@ -76,12 +77,12 @@ def bytes_by_group(sizes: Mapping[str, int]) -> bytes:
 
 @_styled
 def stacked_bytes(bars: Mapping[str, Mapping[str, int]]) -> bytes:
-    """Draw named bars, each of which has a size for dense weights, experts and the table."""
-    scale, unit = _unit(max((sum(own.values()) for own in bars.values()), default=0))
+    """Draw a labelled bar for each item, split into bytes of dense weights, experts and table."""
+    scale, unit = _unit(max((sum(sizes.values()) for sizes in bars.values()), default=0))
     axes = _new_axes(1.0 + min(0.5 * len(bars), 0.8 + 0.25 * len(bars)))
     left = np.zeros(len(bars))
     for group, colour in COLOURS.items():
-        widths = np.array([own.get(group, 0) / scale for own in bars.values()])
+        widths = np.array([sizes.get(group, 0) / scale for sizes in bars.values()])
         if widths.any():
             axes.barh(list(bars), widths, left=left, color=colour, label=group)
         left += widths
@@ -94,7 +95,8 @@ def stacked_bytes(bars: Mapping[str, Mapping[str, int]]) -> bytes:
 
 @_styled
 def reads_against_ram(stock: Curve, paged: Curve, label: str, hot: int | None) -> bytes:
-    """Draw table reads per token against bytes in RAM. `hot` marks the size of the hot file."""
+    """Plot the n-gram table's page reads per token against its bytes in RAM, for the stock and the
+    paged layout. `hot` is the size of the hot file in bytes, which is marked with a dot."""
     axes, (scale, unit), colour = _new_axes(), _unit(max(stock[0])), COLOURS["table"]
     axes.plot(np.divide(stock[0], scale), stock[1], color=_BASELINE, linewidth=2, label="stock")
     axes.plot(np.divide(paged[0], scale), paged[1], color=colour, linewidth=2, label=label)
@@ -139,8 +141,8 @@ def hit_rates(rates: HitRates) -> bytes:
 def error_by_tensor(tensors: Sequence[Mapping[str, Any]]) -> bytes:
     axes = _new_axes()
     for group, colour in COLOURS.items():
-        if own := [(i, t["error"]) for i, t in enumerate(tensors) if t["group"] == group]:
-            axes.plot(*zip(*own, strict=True), "o", markersize=4, color=colour, label=group)
+        if points := [(i, t["error"]) for i, t in enumerate(tensors) if t["group"] == group]:
+            axes.plot(*zip(*points, strict=True), "o", markersize=4, color=colour, label=group)
     axes.set(xlabel="changed tensors, in file order", ylabel="RMS error")
     axes.set(ylim=(0, 1.1 * max(tensor["error"] for tensor in tensors) or 1))
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
@@ -151,9 +153,9 @@ def error_by_tensor(tensors: Sequence[Mapping[str, Any]]) -> bytes:
 
 @_styled
 def quality_against_size(points: Sequence[QualityPoint], measured: bool) -> bytes | None:
-    """Draw points that are sorted by size, with a line through those that beat all smaller ones.
+    """Plot KL divergence against file size, with a line through the Pareto-optimal points.
 
-    There is no chart for fewer than two finite points."""
+    `points` must be sorted by size. Return None if fewer than two of them are finite."""
     if len(points := [point for point in points if np.isfinite(point.kld + point.error)]) < 2:
         return None
     axes, (scale, unit) = _new_axes(), _unit(points[-1].size)
@@ -164,10 +166,10 @@ def quality_against_size(points: Sequence[QualityPoint], measured: bool) -> byte
     errors = [abs(point.error) for point in points] if measured else None
     face = _WHOLE if measured else "white"
     axes.errorbar(sizes, klds, errors, fmt="o", color=_WHOLE, markerfacecolor=face)
-    if klds.min() >= LEAST_KLD:
+    if klds.min() >= MIN_LOG_KLD:
         axes.set_yscale("log")
     else:
-        axes.set_yscale("symlog", linthresh=LEAST_KLD)
+        axes.set_yscale("symlog", linthresh=MIN_LOG_KLD)
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
     narrow = klds.max() < 10 * klds.min()  # Then the axis may hold no power of ten.
     axes.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" if narrow else "")
@@ -179,15 +181,15 @@ def quality_against_size(points: Sequence[QualityPoint], measured: bool) -> byte
 
 
 def _add_labels(axes: Axes, labels: Sequence[str], points: NDArray[np.float64]) -> None:
-    """Put each label at the first free corner of its point, or leave it out if there is none."""
-    cast(Figure, axes.figure).draw_without_rendering()  # This settles where everything is.
+    """Label each point on the first diagonal side that is free, or not at all if none is."""
+    cast(Figure, axes.figure).draw_without_rendering()  # This fixes the layout.
     dots = axes.transData.transform(points)
     taken = [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in dots]
     for label, (x, y), dot in zip(labels, points, dots, strict=True):
         for across, up in ((1, 1), (-1, -1), (-1, 1), (1, -1)):
             offset = _LABEL_OFFSET[0] * across, _LABEL_OFFSET[1] * up
             if np.linalg.norm(dots - dot - offset, axis=1).min() < np.linalg.norm(offset) - 0.5:
-                continue  # It would seem to name another point.
+                continue  # The label would be nearer to another point.
             text = axes.annotate(label, (x, y), offset, textcoords="offset points", fontsize=10)
             text.set(ha="left" if across > 0 else "right", va="bottom" if up > 0 else "top")
             if not (box := text.get_window_extent()).count_overlaps(taken):

@@ -1,4 +1,4 @@
-"""The `report` command writes one HTML page that loads nothing and runs no script."""
+"""The `report` command, which writes a self-contained HTML page with no scripts."""
 
 import base64
 import contextlib
@@ -32,7 +32,7 @@ from ggufkit.units import GIB, as_argument, as_tuple, printable
 from ggufkit.version import __version__
 
 Models = ModelPath | Model | Sequence[ModelPath | Model] | None
-_SAME_IN_A_LADDER = ("block_count", "embedding_length", "expert_count")
+_SHAPE_KEYS = ("block_count", "embedding_length", "expert_count")  # Equal in quants of one model.
 _DRIVE_FIGURES = ("latency_ms", "queue_depth", "bandwidth_mb_s")
 log = logging.getLogger(__name__)
 
@@ -57,40 +57,41 @@ def report(
     dry_run: bool = False,
     job: Job = Job(),
 ) -> None:
-    """Write a page about one model, or compare several models, or a folder of them, as a ladder.
+    """Write an HTML page about one model, or one that compares several quants of a model.
 
-    Quality is measured against `original`, or taken from `verified`, which is what `verify`
-    returned or a file of its JSON. The advice is for the machine described, or else the one that a
-    single model was split for, or else this one."""
+    `model` may be a model, a list or a folder. Quality is either measured against `original`, or
+    taken from `verified`, which is the result of `verify` or a file of its JSON. Advice is for the
+    machine that the options describe. Without those, it is for the machine that a single model was
+    split for, or else for this machine."""
     if verified and original:
         raise UsageError("--verified reads what --original would measure", "Give one of them")
     if text and not original:
         raise unused_option("--text", "--original")
     models, path = _find_models(model), Path(output)
     source = find_model(original) if original else None
-    evidence = verified if verified is None or isinstance(verified, Report) else Path(verified)
+    results = verified if verified is None or isinstance(verified, Report) else Path(verified)
     quality_files = files_of(source) if source else []
-    quality_files += [
-        Path(each) for each in (text, evidence) if isinstance(each, str | os.PathLike)
-    ]
+    for each in (text, results):
+        if isinstance(each, str | os.PathLike):
+            quality_files.append(Path(each))
     layout_file = next(iter(preset_files(layout)), None)
-    private = {"PROFILE": profile, "IMATRIX": imatrix, "LAYOUT": layout_file}
+    private_files = {"PROFILE": profile, "IMATRIX": imatrix, "LAYOUT": layout_file}
     inputs = [file for each in models for file in (*files_of(each), manifest_path(each.path))]
-    inputs += [*map(Path, filter(None, private.values())), *quality_files]
+    inputs += [*map(Path, filter(None, private_files.values())), *quality_files]
     check_targets([path], inputs, job.force)
     if not importlib.util.find_spec("matplotlib"):
         raise UsageError("a report needs matplotlib", "Run: pip install 'ggufkit[report]'")
 
     details = MachineOptions(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
-    options = _given({"ram_gib": ram_gib, **details._asdict(), "layout": layout})
+    options = _without_unset({"ram_gib": ram_gib, **details._asdict(), "layout": layout})
     if not options and len(models) == 1:
         options = _machine_split_for(models[0])
-    options |= _given({"profile": profile, "imatrix": imatrix})
+    options |= _without_unset({"profile": profile, "imatrix": imatrix})
     plannable = not any(map(obstacle_to_planning, models))
     advice = [_advise(each, options) for each in models] if plannable else []
     if source and not dry_run:
-        evidence = _measure(source.path, models, text)
-    saved = read_report(evidence, models) if evidence else None
+        results = _verify_against(source.path, models, text, job)
+    saved = read_report(results, models) if results else None
 
     from ggufkit.reports import sections  # This imports matplotlib.
 
@@ -99,25 +100,25 @@ def report(
         usage = usage_for_plan(models[0], profile, imatrix)
         parts += sections.of_model(models[0], advice[0] if advice else None, usage)
     else:
-        parts = parts or [sections.estimated_quality(models, _command(models, path, options))]
+        if not saved:
+            parts = [sections.estimated_quality(models, _report_command(models, path, options))]
         parts += sections.ladder_speeds(models, advice) if advice else []
     folders = folders_of([each.path for each in models])
     folders += [file.parent for file in (path, *quality_files)]
-    placeholders = {as_argument(file): word for word, file in private.items() if file}
-    content = [asdict(part) | {"table": part.table} for part in parts]
-    page = _render(models, _shareable(content, folders, placeholders))
+    placeholders = {as_argument(file): name for name, file in private_files.items() if file}
+    page = _render(models, _shareable(parts, folders, placeholders))
     if not dry_run:
         write_file(path, [page.encode()], inputs, job.force)
 
 
 def _find_models(named: Models) -> list[Model]:
-    """Return the models from the smallest to the largest, if they are all quants of one."""
+    """Open the models and sort them by size. Raise an error unless all are quants of one model."""
     items = named if isinstance(named, Sequence) and not isinstance(named, str) else [named]
     found = (model for item in items or [None] for model in _models_at(item))
     models = list({first_shard(model.path).resolve(): model for model in found}.values())
 
     def signature(model: Model) -> tuple[object, ...]:
-        return model.architecture, *(model.parameters.integer(key, 0) for key in _SAME_IN_A_LADDER)
+        return model.architecture, *(model.parameters.integer(key, 0) for key in _SHAPE_KEYS)
 
     for other in models[1:]:
         if signature(other) != signature(models[0]):
@@ -130,7 +131,7 @@ def _find_models(named: Models) -> list[Model]:
 
 
 def _models_at(item: ModelPath | Model | None) -> list[Model]:
-    """Open a model. A folder stands for the one that other commands would pick, or else for all."""
+    """Open the model at a path. For a folder in which `find_model` cannot choose, open them all."""
     if isinstance(item, Model) or not (folder := Path(item or ".")).is_dir():
         return [find_model(item)]
     with contextlib.suppress(UsageError):
@@ -140,12 +141,12 @@ def _models_at(item: ModelPath | Model | None) -> list[Model]:
     return [model for model in models if not is_accessory(model)] or [find_model(item)]
 
 
-def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+def _without_unset(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in options.items() if v is not None and v is not False}
 
 
 def _machine_split_for(model: Model) -> dict[str, Any]:
-    """Return the machine that the model was split for, if any, as the options of `advise`."""
+    """Return the machine that `ggufkit split` recorded in the model, as arguments for `advise`."""
     if not (machine := embedded_machine(model)):
         return {}
     options = {
@@ -156,7 +157,8 @@ def _machine_split_for(model: Model) -> dict[str, Any]:
         "unified": machine.unified,
         **{name: getattr(machine.layout, name) for name in machine.stated},
     }
-    # A command can only name a drive, and the file of a user's own layout may be gone.
+    # The page's commands can refer to the drive only by a layout's name. The file of a custom
+    # layout may be gone, so the name is used only if it still loads with the same figures.
     with contextlib.suppress(GgufkitError, OSError):
         preset = load_layout(machine.layout.name)
         if all(getattr(preset, name) == getattr(machine.layout, name) for name in _DRIVE_FIGURES):
@@ -176,28 +178,32 @@ def _advise(model: Model, options: Mapping[str, Any]) -> Advice | TooLittleRamEr
         return error
 
 
-def _measure(original: Path, models: Sequence[Model], text: ModelPath | None) -> Report:
+def _verify_against(
+    original: Path, models: Sequence[Model], text: ModelPath | None, job: Job
+) -> Report:
     from ggufkit.check.verify import verify  # This imports numba.
 
     outputs = [m.path for m in models if not first_shard(m.path).samefile(first_shard(original))]
     if not outputs:
         raise UsageError(f"{original} is the original itself", "Name what was made from it too")
-    return verify(original, outputs, text=text)
+    return verify(original, outputs, text=text, job=job)
 
 
-def _command(models: Sequence[Model], output: Path, options: Mapping[str, Any]) -> list[str]:
-    """Return the command line that writes this page."""
-    words = ["ggufkit", "report", *(as_argument(model.path) for model in models)]
+def _report_command(models: Sequence[Model], output: Path, options: Mapping[str, Any]) -> list[str]:
+    argv = ["ggufkit", "report", *(as_argument(model.path) for model in models)]
     for name, value in {"output": output, **options}.items():
         flag = f"--{name.replace('_', '-')}"
-        words += [flag] if value is True else [flag, ",".join(map(str, as_tuple(value)))]
-    return words
+        argv += [flag] if value is True else [flag, ",".join(map(str, as_tuple(value)))]
+    return argv
 
 
-def _shareable(parts: list[dict[str, Any]], folders: list[Path], names: Mapping[str, str]) -> Any:
-    """Remove local folders, and put `names` for private files, since a page may be published."""
-    for step in (step for part in parts for step in part["steps"]):
-        step["commands"] = [[names.get(word, word) for word in each] for each in step["commands"]]
+def _shareable(sections: list[Any], folders: list[Path], placeholders: Mapping[str, str]) -> Any:
+    """Convert sections to dicts that are safe to publish: strip local folders from all paths, and
+    replace the names of private files in commands with placeholders."""
+    parts = [asdict(section) | {"table": section.table} for section in sections]
+    for part in parts:
+        for step in part["steps"]:
+            step["commands"] = [[placeholders.get(a, a) for a in argv] for argv in step["commands"]]
     return without_folders(parts, folders)
 
 
@@ -226,6 +232,7 @@ def _subtitle(models: Sequence[Model]) -> str:
     if len(models) > 1:
         return f"A ladder of {len(models)} {model.architecture} models"
     if (use := use_of(model)).kind != "model":
-        return f"A{use.noun[1:]} ({model.architecture}): {model.path.name}"
+        noun = use.noun[0].upper() + use.noun[1:]
+        return f"{noun} ({model.architecture}): {model.path.name}"
     layout = "paged" if is_paged(model) else "fork's" if use.fork_types else "standard"
     return f"A {layout} {model.architecture} model: {model.path.name}"

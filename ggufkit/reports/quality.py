@@ -1,7 +1,8 @@
-"""Present what `verify` measured: as a model card's table, or as input to the HTML report."""
+"""Present the results of `verify`, as a Markdown table for a model card or in the HTML report."""
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +20,7 @@ _MARKUP = re.compile(r"[`|<>&\\]")  # Not every renderer keeps these inside a co
 
 
 class Measures(msgspec.Struct):
-    """These figures of `verify` are shown. Each is None if it was skipped, or is null in JSON."""
+    """The figures from `verify` that are displayed. One that was skipped or is null is None."""
 
     bytes: int | None = None
     bits_per_weight: float | None = None
@@ -41,16 +42,18 @@ class Measures(msgspec.Struct):
 
 
 def model_card(report: Report) -> str:
-    """Return a Markdown table with a row for each output of `verify`, and how it was measured."""
+    """Return a Markdown table of the outputs that `verify` measured, with a note on the method."""
     report = report.shareable()
     table = f"| {_HEADINGS} |\n| --- |{' ---: |' * 5}\n"
     for verdict in report.verdicts:
-        m = _measures_of(verdict)
+        figures = _measures_of(verdict)
         name = _escape_name(verdict.model) + ("" if verdict.passed else " (**failed**)")
-        size = "- | -" if m.bytes is None else f"{format_size(m.bytes)} | {m.bits_per_weight:.2f}"
-        table += f"| {name} | {size} | {' | '.join(m.quality_cells())} |\n"
-    run = next((m for m in map(_measures_of, report.verdicts) if m.mean_kld is not None), None)
-    if not run:
+        size = "- | -"
+        if figures.bytes is not None:
+            size = f"{format_size(figures.bytes)} | {figures.bits_per_weight:.2f}"
+        table += f"| {name} | {size} | {' | '.join(figures.quality_cells())} |\n"
+    measured = (each for each in map(_measures_of, report.verdicts) if each.mean_kld is not None)
+    if not (run := next(measured, None)):
         return f"{table}\nBehaviour was not measured.\n"
     text = run.text or "ggufkit's short built-in text"
     if run.text not in (None, PRIVATE_TEXT):
@@ -69,7 +72,7 @@ def _measures_of(verdict: Verdict) -> Measures:
 
 
 def _escape_name(path: object) -> str:
-    """Spell a file's name so that no Markdown renderer takes any of it for markup."""
+    """Escape a file name so that no Markdown renderer treats any of it as markup."""
     name = printable(path)
     if not _MARKUP.search(name):
         return f"`{name}`"
@@ -91,7 +94,7 @@ class SavedVerdict(msgspec.Struct):
 
 
 class SavedReport(msgspec.Struct):
-    """This is the part of `verify --json` that the HTML report shows."""
+    """The fields of `verify --json` that the HTML report uses."""
 
     format: Literal["ggufkit-check"]
     version: Literal[1]
@@ -100,18 +103,21 @@ class SavedReport(msgspec.Struct):
     models: list[SavedVerdict]
 
     def verdict_on(self, model: Model) -> SavedVerdict | None:
-        """Look a model up by file name, since releases move. Folders only break a tie."""
-        ours = model.path.absolute().parts[::-1]
+        """Find a model's verdict by file name, since the files may have moved. If several names
+        match, choose the one whose parent folders match best."""
+        parts = model.path.absolute().parts[::-1]
 
-        def shared_parts(verdict: SavedVerdict) -> int:
-            pairs = zip(Path(verdict.model).parts[::-1], ours, strict=False)
-            return [*(one == other for one, other in pairs), False].index(False)
+        def common_suffix_length(verdict: SavedVerdict) -> int:
+            pairs = zip(Path(verdict.model).parts[::-1], parts, strict=False)
+            return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
-        return max(filter(shared_parts, self.models), key=shared_parts, default=None)
+        matching = filter(common_suffix_length, self.models)
+        return max(matching, key=common_suffix_length, default=None)
 
 
 def read_report(source: Report | Path, models: Sequence[Model]) -> SavedReport:
-    """Read what `verify` returned or printed, and refuse it unless it is about these files."""
+    """Load the result of `verify`, or a file of its JSON. Raise an error if it covers none of the
+    models, or if a model's size has changed since."""
     origin = "the result" if isinstance(source, Report) else str(source)
     try:
         if isinstance(source, Report):

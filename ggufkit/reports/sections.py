@@ -1,4 +1,4 @@
-"""Build the sections of the HTML report, for one model or for a ladder of quants of one model."""
+"""Build the sections of the HTML report, for one model or for a ladder (several quants of one)."""
 
 import math
 import re
@@ -24,14 +24,17 @@ from ggufkit.table.geometry import has_table, rows_per_token
 from ggufkit.table.model import paging_and_curve, paging_of, typical_curve
 from ggufkit.units import as_argument, format_size
 
-Outcome = Advice | TooLittleRamError  # What the planner says of a model on the machine.
+Outcome = Advice | TooLittleRamError  # The result of planning one model for the machine.
 _TIERS = {"gpu": "GPU", "ram": "RAM", "storage": "storage"}
-_NO_REMEDY_IN_A_LADDER = ("nothing", "quantize", FOR_SPEED)  # It has smaller quants already.
-_DRAWABLE = re.compile(r"[\w./-]{1,16}", re.ASCII)  # Only such a name may appear in a chart.
+# A ladder already offers smaller quants, so its page does not suggest making one.
+_REMEDIES_HIDDEN_IN_A_LADDER = ("nothing", "quantize", FOR_SPEED)
+_CHART_LABEL = re.compile(r"[\w./-]{1,16}", re.ASCII)  # Other file names are kept out of charts.
 
 
 @dataclass(frozen=True)
 class Instruction:
+    """A sentence of advice, with the commands that carry it out and badges such as "lossy"."""
+
     text: str
     commands: Sequence[Sequence[str]] = ()
     tags: tuple[str, ...] = ()
@@ -39,7 +42,7 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Section:
-    """A section is a box on the page, or a footnote if it has nothing but a caption."""
+    """One box on the page. A section with only a caption is shown as a footnote instead."""
 
     title: str
     caption: str
@@ -55,7 +58,7 @@ class Section:
 
 
 def of_model(model: Model, advice: Outcome | None, usage: Usage | None) -> Iterator[Section]:
-    """Yield the sections on one model. There is no advice if llama-server does not run it."""
+    """Yield the sections for a single model. `advice` is None if llama-server cannot run it."""
     placement = None
     if isinstance(advice, Advice):
         placement = advice.streaming or advice.placement
@@ -122,8 +125,10 @@ def _placement(placement: Placement) -> Section:
         (group, *(format_size(sizes[tier]) if sizes[tier] else "-" for tier in _TIERS))
         for group, sizes in placement.bytes.items()
     ]
-    bars = {name: {g: own[t] for g, own in placement.bytes.items()} for t, name in _TIERS.items()}
-    bars = {name: sizes for name, sizes in bars.items() if any(sizes.values())}
+    bars = {}
+    for tier, name in _TIERS.items():
+        if any(sizes[tier] for sizes in placement.bytes.values()):
+            bars[name] = {group: sizes[tier] for group, sizes in placement.bytes.items()}
     parts = sum(size > 0 for sizes in bars.values() for size in sizes.values())
     chart = charts.stacked_bytes(bars) if parts > 1 else None
     return Section("Placement", caption, chart, [("", *_TIERS.values()), *rows])
@@ -156,7 +161,8 @@ def _table_reads(model: Model) -> Iterator[Section]:
 
 
 def _resident_table(model: Model, usage: Usage | None, placement: Placement) -> Iterator[Section]:
-    """Yield a section on keeping the whole table in RAM, if a trellis type would shrink it."""
+    """Yield a section on keeping the whole n-gram table in RAM by quantizing it to a 2- or 3-bit
+    trellis type, if that would shrink it."""
     table = hashed_table(model, *paging_and_curve(model))
     demand = model_demand(model, usage, placement.machine.context)
     if not table or not (found := compare_resident(table, demand, placement)):
@@ -191,7 +197,7 @@ def _expert_use(model: Model, usage: Usage | None) -> Iterator[Section]:
 def _error_by_tensor(model: Model) -> Section:
     title, manifest = "Error by tensor", manifest_of(model)
     recorded = manifest.errors.get("tensors") if manifest else None
-    tensors = [  # A manifest is only trusted to be JSON.
+    tensors = [  # A manifest may have been edited, so malformed entries are skipped.
         {**facts, "name": name, "group": group_of(name)}
         for name, facts in (recorded.items() if isinstance(recorded, dict) else ())
         if isinstance(facts, dict) and isinstance(facts.get("error"), float)
@@ -235,13 +241,14 @@ def measured_quality(models: Sequence[Model], saved: SavedReport) -> Section:
 
 
 def estimated_quality(models: Sequence[Model], command: Sequence[str]) -> Section:
-    """Return a section with the KL divergence that each model's types suggest.
+    """Return a section with each model's KL divergence, as estimated from its tensor types.
 
-    `command` is the one that writes this report, and the section shows it with --original."""
+    `command` is the argv that writes this report. The section repeats it with --original added, to
+    show how to measure the divergence instead."""
     rows, points = [("", "size", "bits", "estimated KL divergence")], []
     for name, model in _short_names(models):
-        estimate = f"under {charts.LEAST_KLD:g}"
-        if (kld := likely_loss(model, paging_of(model))) >= charts.LEAST_KLD:
+        estimate = f"under {charts.MIN_LOG_KLD:g}"
+        if (kld := likely_loss(model, paging_of(model))) >= charts.MIN_LOG_KLD:
             estimate = f"{kld:.2g}"
             points.append(_point(name, model, kld, 0))
         rows.append((name, *_size_and_bits(model), estimate))
@@ -260,7 +267,8 @@ def estimated_quality(models: Sequence[Model], command: Sequence[str]) -> Sectio
 
 
 def _find_original(models: Sequence[Model]) -> Path | None:
-    """Return the one source that the manifests name, if it lies near them or in this folder."""
+    """Look for the file that all the models were made from, according to their manifests. It may be
+    in their folder, in its parent, or in the working directory."""
     manifests = filter(None, map(manifest_of, models))
     sources = {(m.source[0].name, m.source[0].size) for m in manifests if m.source}
     if len(sources) != 1:
@@ -275,14 +283,14 @@ def ladder_speeds(models: Sequence[Model], outcomes: Sequence[Outcome]) -> list[
     rows = [("", "from storage", "tokens per second", "streamed")]
     sizes, how_to_run, machine = {}, [], None
     for (name, model), advice in zip(_short_names(models), outcomes, strict=True):
-        label = name if _DRAWABLE.fullmatch(name) else f"row {len(rows)}"
-        sizes[label] = {group: own["size"] for group, own in bytes_by_group(model).items()}
+        label = name if _CHART_LABEL.fullmatch(name) else f"row {len(rows)}"
+        sizes[label] = {group: info["size"] for group, info in bytes_by_group(model).items()}
         if isinstance(advice, Advice):
             machine = machine or describe_machine(advice.placement.machine.to_json())
             cold = sum(tiers["storage"] for tiers in advice.placement.bytes.values())
             streamed = _speed(advice.streaming) if advice.streaming else "-"
             row = format_size(cold) if cold else "-", _speed(advice.placement), streamed
-            remedies = (each for each in advice.remedies if each.id not in _NO_REMEDY_IN_A_LADDER)
+            remedies = (r for r in advice.remedies if r.id not in _REMEDIES_HIDDEN_IN_A_LADDER)
             steps = [Instruction("As it is:", [advice.launch]), *map(_remedy, remedies)]
         else:
             row, steps = ("-", "does not fit", "-"), [_does_not_fit(advice)]
@@ -295,7 +303,7 @@ def ladder_speeds(models: Sequence[Model], outcomes: Sequence[Outcome]) -> list[
 
 
 def _short_names(models: Sequence[Model]) -> list[tuple[str, Model]]:
-    """Pair each model with the part of its name that tells it from the others, such as Q4_K_M."""
+    """Pair each model with a short name, such as Q4_K_M: its file name minus the common prefix."""
     stems = [stem_of(model.path) for model in models]
     if len(set(stems)) < len(stems):
         stems = [str(model.path.with_name(stem_of(model.path))) for model in models]
@@ -313,5 +321,5 @@ def _size_and_bits(model: Model) -> tuple[str, str]:
 
 def _point(name: str, model: Model, kld: float, error: float) -> charts.QualityPoint:
     size = size_on_disk(model)
-    label = name if _DRAWABLE.fullmatch(name) else format_size(size)
+    label = name if _CHART_LABEL.fullmatch(name) else format_size(size)
     return charts.QualityPoint(label, size, kld, error)

@@ -1,9 +1,9 @@
-"""The `inspect` command says what a model is and where its bytes go, from its headers."""
+"""The `inspect` command, which summarizes a model and its sizes from the GGUF headers alone."""
 
 import logging
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import EXPERTS_PREFIX, PLAN_KEY, TABLE, group_of
@@ -24,7 +24,7 @@ from ggufkit.table.model import (
     stored_tensors,
 )
 
-T = TypeVar("T")
+# For each of these fractions of the most used experts, `inspect` gives their share of the reads.
 _SKEW_SHARES = (0.1, 0.25, 0.5)
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 def inspect(
     model: ModelPath | Model | None = None, *, keys: bool = False, tensors: bool = False
 ) -> dict[str, Any]:
-    """Describe a model in a dict of JSON types. `keys` and `tensors` add a list of each.
+    """Describe a model as a JSON-compatible dict. `keys` and `tensors` add a list of its metadata
+    keys and of its tensors.
 
     `model` may also be a URL, an hf:// address or an unfinished download."""
     model = browse_one(model)
@@ -54,9 +55,9 @@ def inspect(
         "groups": bytes_by_group(model),
         "table": _table(model) if has_table(model) else None,
         "ngram_profile": _ngram_profile(model),
-        "expert_profile": _readable(_expert_profile, model),
-        "plan": _readable(_plan, model),
-        "history": _readable(_history, model) or [],
+        "expert_profile": _read_or_warn(_expert_profile, model),
+        "plan": _read_or_warn(_plan, model),
+        "history": _read_or_warn(_history, model) or [],
     }
     if keys:
         summary["keys"] = [
@@ -78,7 +79,8 @@ def inspect(
 
 
 def bytes_by_group(model: Model) -> dict[str, dict[str, Any]]:
-    """Return the size, number of weights and bytes by type of dense weights, experts and table."""
+    """Total a model's tensors in the groups `dense`, `experts` and `table`. Each group has its
+    `size` in bytes, its number of `weights`, and under `types` its bytes in each tensor type."""
     groups: dict[str, dict[str, Any]] = {}
     for tensor in stored_tensors(model):
         group = groups.setdefault(group_of(tensor.name), {"size": 0, "weights": 0, "types": {}})
@@ -113,8 +115,8 @@ def _table(model: Model) -> dict[str, Any]:
     return table
 
 
-def _readable(part: Callable[[Model], T], model: Model) -> T | None:
-    """Read an optional part, and only warn if it is damaged, so that the rest is still shown."""
+def _read_or_warn(part: Callable[[Model], Any], model: Model) -> Any:
+    """Return `part(model)`, or warn and return None if that data is damaged."""
     try:
         return part(model)
     except (ModelError, InputError) as error:

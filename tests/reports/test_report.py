@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 import ggufkit
+from ggufkit.check import verify
 from ggufkit.container.metadata import text
 from ggufkit.reports import charts
 from ggufkit.reports.charts import COLOURS
@@ -245,3 +246,16 @@ def test_text_from_a_model_stays_text():
 def test_without_its_extra_it_says_what_to_install(toy, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert "ggufkit[report]" in refusal("report", toy, "-o", "r.html")
+
+
+def test_quality_is_measured_within_the_jobs_limits(monkeypatch):
+    jobs, real = [], verify.verify
+
+    def spy(*models, job=None, **options):
+        jobs.append(job)
+        return real(*models, job=job, tokens=16, skip="data", **options)
+
+    monkeypatch.setattr(verify, "verify", spy)
+    job = ggufkit.Job(threads=1, max_memory=1 << 30)
+    ggufkit.report(shutil.copy(FIXTURE, "copy.gguf"), "r.html", original=FIXTURE, job=job)
+    assert jobs == [job]
