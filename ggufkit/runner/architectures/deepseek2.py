@@ -81,8 +81,8 @@ def _temperature(layer: Layer) -> Floats:
 
 
 def _default_gating(layer: Layer) -> Gating:
-    """Return the gating function for a file with no `expert_gating_func`. Early conversions of
-    GLM-4.7-Flash need the sigmoid, and llama.cpp detects them by their layer and token counts."""
+    """Return the gating function for a file with no `expert_gating_func`. Early GLM-4.7-Flash files
+    need the sigmoid, and llama.cpp detects them by layer count and vocabulary size."""
     weights = layer.step.weights
     vocabulary = layer.keys.integer("vocab_size", weights.tensor("token_embd.weight").rows)
     _, layers = block_counts(weights.model)
