@@ -1,1 +1,4 @@
-"""The C bridge that lets unmodified llama.cpp run paged models, and its launcher."""
+"""The bridge: a preloaded C library that makes llama.cpp stream experts and read paged tables.
+
+Start reading at wrappers.c. library.py compiles it.
+"""

@@ -7,23 +7,23 @@
 #include "system.h"
 
 static host_functions functions;
-static const char *lacking[N_JOBS];
+static const char *missing[N_FEATURES];
 
 static void resolve(void) {
     /* The list of devices is in libggml, and all else in libggml-base. */
     void *base = sys_library_of("gguf_get_arr_data"), *devices = sys_library_of("ggml_backend_dev_count"), *symbol;
-    host_job job;
+    host_feature feature;
 #define RESOLVE(result, name, parameters)                                                  \
     if (!(symbol = sys_symbol(base, #name)) && !(symbol = sys_symbol(devices, #name)))      \
-        lacking[job] = #name;                                                              \
+        missing[feature] = #name;                                                              \
     memcpy(&functions.name, &symbol, sizeof symbol);
-    job = JOB_MODELS;
+    feature = FEATURE_MODELS;
     MODEL_FUNCTIONS(RESOLVE)
-    job = JOB_TABLE;
+    feature = FEATURE_TABLE;
     TABLE_FUNCTIONS(RESOLVE)
-    job = JOB_ROUTING;
+    feature = FEATURE_ROUTING;
     ROUTING_FUNCTIONS(RESOLVE)
-    job = JOB_CACHE;
+    feature = FEATURE_CACHE;
     CACHE_FUNCTIONS(RESOLVE)
 }
 
@@ -33,9 +33,9 @@ const host_functions *host(void) {
     return &functions;
 }
 
-const char *host_lacks(host_job job) {
+const char *missing_function(host_feature feature) {
     host();
-    return lacking[JOB_MODELS] ? lacking[JOB_MODELS] : lacking[job];
+    return missing[FEATURE_MODELS] ? missing[FEATURE_MODELS] : missing[feature];
 }
 
 /* ---- Keys. ggml aborts if it is asked for the wrong type. ---- */
@@ -45,7 +45,7 @@ static int64_t key_of(const gguf *header, const char *name, int kind) {
     return key >= 0 && host()->gguf_get_kv_type(header, key) == kind ? key : -1;
 }
 
-const char *text_key(const gguf *header, const char *name) {
+const char *string_key(const gguf *header, const char *name) {
     const int64_t key = key_of(header, name, GGUF_STRING);
     return key < 0 ? NULL : host()->gguf_get_val_str(header, key);
 }
@@ -74,13 +74,13 @@ const void *array_key(const gguf *header, const char *name, int kind, size_t *co
     return *count && kind != GGUF_STRING ? host()->gguf_get_arr_data(header, key) : NULL;
 }
 
-const char *own_key(const gguf *header, const char *suffix, char name[KEY_SIZE]) {
-    const char *architecture = text_key(header, "general.architecture");
+const char *arch_key(const gguf *header, const char *suffix, char name[KEY_SIZE]) {
+    const char *architecture = string_key(header, "general.architecture");
     snprintf(name, KEY_SIZE, "%.64s.%s", architecture ? architecture : "", suffix);
     return name;
 }
 
-/* ---- The layout of tensors, which is checked once on some that ggml has made. ---- */
+/* ---- Checking struct ggml_tensor, once, against tensors that ggml has created ---- */
 
 static bool known;
 
@@ -92,8 +92,8 @@ static bool has_shape(const tensor *t, int type, int64_t a, int64_t b, int64_t c
 }
 
 static void check_layout(void) {
-    if (host_lacks(JOB_ROUTING) || host_lacks(JOB_CACHE)) return;
-    ggml *context = allocated(host()->ggml_init((ggml_options){.size = 1 << 16}));
+    if (missing_function(FEATURE_ROUTING) || missing_function(FEATURE_CACHE)) return;
+    ggml *context = check_alloc(host()->ggml_init((ggml_options){.size = 1 << 16}));
     tensor *sources[] = {host()->ggml_new_tensor_3d(context, GGML_F32, 2, 3, 5),
                          host()->ggml_new_tensor_3d(context, GGML_I32, 7, 4, 2)};
     const tensor *node = host()->ggml_custom_4d(context, GGML_F32, 3, 2, 6, 1, sources, 2, NULL, 1, NULL);
@@ -102,12 +102,13 @@ static void check_layout(void) {
     host()->ggml_free(context);
 }
 
-bool tensors_are_known(void) {
+bool tensor_layout_is_known(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, check_layout);
     return known;
 }
 
 bool is_in_buffer(const tensor *weight, const char *name) {
-    return tensors_are_known() && weight->buffer && !strcmp(host()->ggml_backend_buffer_name(weight->buffer), name);
+    return tensor_layout_is_known() && weight->buffer &&
+           !strcmp(host()->ggml_backend_buffer_name(weight->buffer), name);
 }

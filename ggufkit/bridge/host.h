@@ -1,7 +1,6 @@
-/* The public ggml functions that the bridge calls, found at run time in whichever libggml the
- * process has loaded. They are listed by job, so that a missing function disables only its own job. */
-#ifndef GGUFKIT_HOST_H
-#define GGUFKIT_HOST_H
+/* The public ggml functions that the bridge calls. They are looked up at run time in the libggml of the host
+ * program, and are grouped by feature, so that a missing function disables only the feature that needs it. */
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -14,7 +13,7 @@ typedef struct ggml_cgraph graph;
 typedef struct ggml_backend backend;
 typedef struct ggml_backend_device device;
 
-/* These two are passed by value, so they have to be spelt out. */
+/* These two structs are passed by value, so their layouts must be declared here. */
 typedef struct {
     bool no_alloc;
     ggml **context;
@@ -26,7 +25,7 @@ typedef struct {
     bool no_alloc;
 } ggml_options;
 
-/* ggml enters these on every thread, whatever number of tasks was asked for. */
+/* ggml calls a custom op on every thread, whatever number of tasks was requested. */
 typedef void (*custom_op)(tensor *out, int thread, int threads, void *data);
 typedef void (*custom_op2)(tensor *out, const tensor *a, const tensor *b, int thread, int threads, void *data);
 typedef void (*custom_op3)(tensor *out, const tensor *a, const tensor *b, const tensor *c,
@@ -38,7 +37,7 @@ typedef bool (*node_observer)(tensor *node, bool ask, void *data);
 enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1, GGML_CPU_DEVICE = 0 };
 enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
 
-/* Every job needs these: the functions that are wrapped, and those that tell models apart. */
+/* Every feature needs these: the functions that wrappers.c replaces, and those that identify a model. */
 #define MODEL_FUNCTIONS(X)                                                                 \
     X(gguf *, gguf_init_from_file, (const char *, gguf_options))                           \
     X(void, gguf_free, (gguf *))                                                           \
@@ -102,7 +101,7 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(int, ggml_backend_graph_compute, (backend *, graph *))                               \
     X(void, ggml_backend_free, (backend *))
 
-typedef enum { JOB_MODELS, JOB_TABLE, JOB_ROUTING, JOB_CACHE, N_JOBS } host_job;
+typedef enum { FEATURE_MODELS, FEATURE_TABLE, FEATURE_ROUTING, FEATURE_CACHE, N_FEATURES } host_feature;
 
 typedef struct {
 #define FIELD(result, name, parameters) result(*name) parameters;
@@ -110,14 +109,15 @@ typedef struct {
 #undef FIELD
 } host_functions;
 
-/* Returns ggml's own functions, with NULL for any that it lacks. A wrapper that is called has its original. */
+/* Returns ggml's original functions, with NULL for any that is missing. A wrapper may assume that its own
+ * original exists, since the program has called it. */
 const host_functions *host(void);
 
-/* Returns the name of a function that the job needs and ggml lacks, or NULL. */
-const char *host_lacks(host_job job);
+/* Returns the name of a function that the feature needs and this ggml does not have, or NULL. */
+const char *missing_function(host_feature feature);
 
 /* These read a metadata key. One that is missing or has another type gives NULL or false. */
-const char *text_key(const gguf *header, const char *name);
+const char *string_key(const gguf *header, const char *name);
 bool u16_key(const gguf *header, const char *name, uint16_t *value);
 bool u32_key(const gguf *header, const char *name, uint32_t *value);
 bool u64_key(const gguf *header, const char *name, uint64_t *value);
@@ -125,10 +125,10 @@ const void *array_key(const gguf *header, const char *name, int kind, size_t *co
 
 /* Writes "ARCHITECTURE.suffix" into `name`, and returns it. */
 enum { KEY_SIZE = 128 };
-const char *own_key(const gguf *header, const char *suffix, char name[KEY_SIZE]);
+const char *arch_key(const gguf *header, const char *suffix, char name[KEY_SIZE]);
 
-/* ggml has no functions for a tensor's strides or sources, so the cache has to know its structure.
- * Nothing may use these fields unless tensors_are_known(). */
+/* ggml has no accessors for a tensor's strides or sources, so the expert cache needs this copy of its struct. No
+ * field may be used unless tensor_layout_is_known(). */
 struct ggml_tensor {
     int type;
     void *buffer;
@@ -142,9 +142,7 @@ struct ggml_tensor {
 };
 
 /* Tells whether ggml has every function that the cache calls, and lays tensors out as above. */
-bool tensors_are_known(void);
+bool tensor_layout_is_known(void);
 
-/* Tells whether a weight is known to lie in a buffer of that name. */
+/* Tells whether a weight is in the backend buffer called `name`. It is false if the tensor layout is unknown. */
 bool is_in_buffer(const tensor *weight, const char *name);
-
-#endif

@@ -20,13 +20,13 @@ _FLAGS = ("-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-DGGUFK
 
 
 def obstacle() -> str | None:
-    """Return why this machine cannot run the bridge, and what to do about it; or None."""
+    """Return why this machine cannot run the bridge, with a remedy; or None if it can."""
     if sys.platform != "linux":
         return (
             f"the bridge needs Linux, and this is {platform.system()}. Run the model under Linux "
             "or WSL; or if it is paged, get a standard one back with `ggufkit restore`"
         )
-    if not _cached().exists() and not _compiler():
+    if not _library_path().exists() and not _compiler():
         return (
             "the bridge is compiled on first use, and no C compiler was found. Install gcc or "
             "clang, or set CC; or run `ggufkit exec --build-bridge DIR` on a machine that has one, "
@@ -37,7 +37,7 @@ def obstacle() -> str | None:
 
 def cached_bridge() -> Path:
     """Return the library that GGUFKIT_BRIDGE names, or else the cached one, compiled if need be."""
-    library = _cached()
+    library = _library_path()
     if not library.exists() and "GGUFKIT_BRIDGE" in os.environ:
         raise BridgeError(f"GGUFKIT_BRIDGE names {library}, which does not exist", "Unset it")
     return library if library.exists() else build_bridge(library.parent)
@@ -73,24 +73,21 @@ def build_bridge(folder: str | os.PathLike[str]) -> Path:
 
 
 def _compiler() -> list[str] | None:
-    choices = (
-        [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["cc"], ["gcc"], ["clang"]]
-    )
-    return next((words for words in choices if words and shutil.which(words[0])), None)
+    """Return the argv of $CC if that is set, or else of a common compiler; None if not found."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
+    return next((argv for argv in map(shlex.split, names) if argv and shutil.which(argv[0])), None)
 
 
-def _cached() -> Path:
+def _library_path() -> Path:
+    """Return $GGUFKIT_BRIDGE, or else the cache path for these sources, which may not exist yet."""
     if given := os.environ.get("GGUFKIT_BRIDGE"):
         return Path(given).absolute()
     # A home folder may be shared by machines with different processors or C libraries.
     hasher = blake3(repr((_FLAGS, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(SOURCES.rglob("*.[ch]")):
         hasher.update(source.read_bytes())
-    return (
-        platformdirs.user_cache_path("ggufkit").absolute()
-        / f"bridge-{hasher.hexdigest(8)}"
-        / LIBRARY
-    )
+    cache = platformdirs.user_cache_path("ggufkit").absolute()
+    return cache / f"bridge-{hasher.hexdigest(8)}" / LIBRARY
 
 
 def bridge_environment(
@@ -100,9 +97,10 @@ def bridge_environment(
     stream: str = "off",
     cache_bytes: int = 0,
 ) -> dict[str, str]:
-    """Return the environment variables that preload the bridge, compiling it if need be.
+    """Return the environment variables that preload the bridge, compiling it if necessary.
 
-    `stream` is "cache", "hints" or "off".
+    `stream` selects how experts are read: "cache" (into the bridge's cache of `cache_bytes`),
+    "hints" (by prefetching into the page cache) or "off".
     """
     library = str(cached_bridge())
     if " " in library or ":" in library:

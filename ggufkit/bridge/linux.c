@@ -64,14 +64,14 @@ void sys_close(int fd) {
     if (fd >= 0) close(fd);
 }
 
-/* A read that stops between two multiples of `alignment` has reached the end of the file. */
+/* Reads at least `r->least` bytes. A direct read that stops at an unaligned length has hit the end of the file. */
 static int read_at_least(const sys_request *r, size_t alignment) {
     for (size_t got = 0; got < r->least;) {
-        if (got % alignment) return SYS_CUT_OFF;
+        if (got % alignment) return SYS_TRUNCATED;
         const size_t size = r->size - got < MAX_READ ? r->size - got : MAX_READ;
         const ssize_t done = pread(r->fd, r->into + got, size, (off_t)(r->offset + got));
         if (done < 0 && errno != EINTR) return errno;
-        if (done == 0) return SYS_CUT_OFF;
+        if (done == 0) return SYS_TRUNCATED;
         if (done > 0) got += (size_t)done;
     }
     return 0;
@@ -188,7 +188,7 @@ static const struct cgroup_version {
      "total_inactive_file "},
 };
 
-/* Lowers `room` to the least free memory in a cgroup and the cgroups above it. */
+/* Returns the smallest of `room` and the free memory of `group` and of each of its ancestors. */
 static uint64_t room_in(const char *root, const struct cgroup_version *v, const char *group, uint64_t room) {
     char folder[PATH_MAX];
     const int top = snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s", root, v->mount);
@@ -196,7 +196,7 @@ static uint64_t room_in(const char *root, const struct cgroup_version *v, const 
     snprintf(folder + top, sizeof folder - (size_t)top, "%.*s", (int)strcspn(group, "\n"), group);
     for (;;) {
         const uint64_t limit = number_in(folder, v->limit, "", UINT64_MAX);
-        if (limit < INT64_MAX / 2) {
+        if (limit < INT64_MAX / 2) { /* cgroup v1 writes "no limit" as a huge number. */
             const uint64_t used = number_in(folder, v->usage, "", 0);
             const uint64_t most = limit + number_in(folder, "memory.stat", v->active, 0) +
                                   number_in(folder, "memory.stat", v->inactive, 0);
@@ -226,8 +226,8 @@ uint64_t sys_available_memory(const char *root) {
 void *sys_reserve(size_t size) {
     void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return NULL;
-    madvise(start, size, MADV_HUGEPAGE); /* A read then has one page to pin, and not hundreds. */
-    madvise(start, size, MADV_DONTFORK); /* A read that is under way would land in the child's copy. */
+    madvise(start, size, MADV_HUGEPAGE); /* A direct read then pins one page, and not hundreds. */
+    madvise(start, size, MADV_DONTFORK); /* After a fork, a read in flight could land in the child's copy. */
     madvise(start, size, MADV_DONTDUMP);
     return start;
 }
@@ -245,6 +245,7 @@ void sys_unlock(const void *start, size_t size) { munlock(start, size); }
 
 /* ---- Mapped files ---- */
 
+/* Calls madvise on a range, from the start of its first page, in pieces of at most `at_once` bytes. */
 static void advise(const void *start, size_t size, int advice, size_t at_once) {
     const uintptr_t end = (uintptr_t)start + size, page = (uintptr_t)sysconf(_SC_PAGESIZE);
     for (uintptr_t at = (uintptr_t)start / page * page, step; at < end; at += step) {
@@ -257,27 +258,27 @@ void sys_prefetch(const void *start, size_t size) { advise(start, size, MADV_WIL
 void sys_populate(const void *start, size_t size) { advise(start, size, MADV_POPULATE_READ, SIZE_MAX); }
 void sys_disable_readahead(const void *start, size_t size) { advise(start, size, MADV_RANDOM, SIZE_MAX); }
 
-void sys_name_file(int fd, char name[SYS_PATH_SIZE], char reopening[SYS_PATH_SIZE]) {
-    snprintf(reopening, SYS_PATH_SIZE, "/proc/self/fd/%d", fd);
+void sys_name_file(int fd, char name[SYS_PATH_SIZE], char reopen_path[SYS_PATH_SIZE]) {
+    snprintf(reopen_path, SYS_PATH_SIZE, "/proc/self/fd/%d", fd);
     memset(name, 0, SYS_PATH_SIZE);
-    if (readlink(reopening, name, SYS_PATH_SIZE - 1) < 0) strcpy(name, "a file of the model");
+    if (readlink(reopen_path, name, SYS_PATH_SIZE - 1) < 0) strcpy(name, "a file of the model");
 }
 
 static void (*fault_handler)(const void *address);
-static struct sigaction earlier_bus_action;
+static struct sigaction previous_bus_action;
 
-static void on_bus_error(int number, siginfo_t *facts, void *unused) {
+static void on_bus_error(int number, siginfo_t *info, void *unused) {
     (void)unused;
-    const bool is_fault = facts->si_code > 0; /* Otherwise some process has sent the signal. */
-    if (is_fault) fault_handler(facts->si_addr);
-    sigaction(number, &earlier_bus_action, NULL);
-    if (!is_fault) raise(number); /* A fault comes again by itself. */
+    const bool is_fault = info->si_code > 0; /* Otherwise some process has sent the signal. */
+    if (is_fault) fault_handler(info->si_addr);
+    sigaction(number, &previous_bus_action, NULL);
+    if (!is_fault) raise(number); /* A real fault recurs when the instruction is retried. */
 }
 
 void sys_on_mapping_fault(void (*handler)(const void *address)) {
     const struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
     fault_handler = handler;
-    sigaction(SIGBUS, &action, &earlier_bus_action);
+    sigaction(SIGBUS, &action, &previous_bus_action);
 }
 
 /* ---- Time, threads and processes ---- */
@@ -329,7 +330,7 @@ void sys_hold_across_forks(pthread_mutex_t *lock) {
     pthread_atfork(before_fork, after_fork, after_fork);
 }
 
-/* ---- The way into a program: with LD_PRELOAD, what this library exports replaces the original ---- */
+/* ---- Interposing: with LD_PRELOAD, a function that this library exports replaces the original ---- */
 
 #ifdef GGUFKIT_PRELOAD
 
@@ -376,7 +377,7 @@ WRAPPER void _exit(int status) {
 
 static void *(*next_mmap)(void *, size_t, int, int, int, off_t);
 
-/* This cannot wait for the first use: dlsym may allocate, and an allocator may map. */
+/* A lazy lookup could recurse: dlsym may allocate, and the allocator may call mmap. */
 __attribute__((constructor)) static void find_mmap(void) {
     void *symbol = dlsym(RTLD_NEXT, "mmap");
     memcpy(&next_mmap, &symbol, sizeof symbol);
@@ -399,7 +400,7 @@ WRAPPER void *mmap64(void *hint, size_t size, int protection, int flags, int fd,
 #endif
 
 WRAPPER int posix_madvise(void *start, size_t size, int advice) {
-    if (advice == POSIX_MADV_DONTNEED) return 0; /* So does the C library: Linux's would lose data. */
+    if (advice == POSIX_MADV_DONTNEED) return 0; /* as in libc: Linux's MADV_DONTNEED would discard data */
     if (advice == POSIX_MADV_WILLNEED && blocks_prefetch()) return 0;
     return madvise(start, size, advice) ? errno : 0;
 }

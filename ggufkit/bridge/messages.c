@@ -9,7 +9,7 @@
 
 enum { LONGEST = SYS_PATH_SIZE + 1024 };
 
-void print_figures(const char *format, ...) {
+void print_raw(const char *format, ...) {
     char text[LONGEST + 64];
     va_list arguments;
     va_start(arguments, format);
@@ -23,7 +23,7 @@ static void print_line(const char *opening, const char *format, va_list argument
     vsnprintf(text, sizeof text, format, arguments);
     for (char *c = text; *c; c++) /* Names come from files, and must not control the terminal. */
         if ((unsigned char)*c < ' ' || *c == 0x7F) *c = '?';
-    print_figures("%s%s\n", opening, text);
+    print_raw("%s%s\n", opening, text);
 }
 
 void say(const char *format, ...) {
@@ -33,7 +33,7 @@ void say(const char *format, ...) {
     va_end(arguments);
 }
 
-noreturn void stop(const char *format, ...) {
+noreturn void die(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     print_line("\nggufkit bridge: error: ", format, arguments);
@@ -41,8 +41,8 @@ noreturn void stop(const char *format, ...) {
     _Exit(2); /* Other threads are in the middle of a graph, so no destructor may run. */
 }
 
-void *allocated(void *memory) {
-    if (!memory) stop("out of memory");
+void *check_alloc(void *memory) {
+    if (!memory) die("out of memory");
     return memory;
 }
 

@@ -1,6 +1,5 @@
 /* The bridge's messages on stderr. None of these takes a lock, so a signal handler may call them. */
-#ifndef GGUFKIT_MESSAGES_H
-#define GGUFKIT_MESSAGES_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdnoreturn.h>
@@ -11,15 +10,13 @@
 void say(const char *format, ...) LIKE_PRINTF;
 
 /* Prints an error, and ends the process with status 2. */
-noreturn void stop(const char *format, ...) LIKE_PRINTF;
+noreturn void die(const char *format, ...) LIKE_PRINTF;
 
-/* Prints statistics, with no prefix. */
-void print_figures(const char *format, ...) LIKE_PRINTF;
+/* Prints to stderr with no prefix and no added newline. It is for statistics. */
+void print_raw(const char *format, ...) LIKE_PRINTF;
 
-/* Returns the result of an allocation, or stops the process if that is NULL. */
-void *allocated(void *memory);
+/* Returns `memory`, or exits with "out of memory" if it is NULL. */
+void *check_alloc(void *memory);
 
 /* Tells whether GGUFKIT_STATS asks for statistics. */
 bool wants_statistics(void);
-
-#endif

@@ -57,6 +57,7 @@ static bool is_loading_here(const model *m, const void *unused) {
 
 static bool has_header(const model *m, const void *header) { return m->header == header; }
 
+/* A tensor's struct is stored in the memory of its context. The unsigned subtraction checks both bounds. */
 static bool has_weight(const model *m, const void *weight) {
     for (size_t i = 0; i < m->n_contexts; i++)
         if ((uintptr_t)weight - (uintptr_t)host()->ggml_get_mem_buffer(m->contexts[i]) <
@@ -70,21 +71,22 @@ model *model_of(const tensor *weight) { return find(has_weight, weight); }
 
 /* ---- Shards ----
  *
- * llama.cpp would run shards that were not written together. So each shard after the first has an
- * id, and the first has a weighted sum of those ids. A loader opens them in order, on one thread.
- * container/model.py holds the same rule.
+ * llama.cpp would accept a mix of shards from different outputs of ggufkit. To detect that, each shard after the
+ * first stores an id, and the first stores a weighted sum of those ids. llama.cpp opens shards in order, on one
+ * thread, so the sum is checked at the last. container/model.py implements the same rule.
  */
 
 static const char ID_KEY[] = "ggufkit.split.id", COUNT_KEY[] = "split.count";
 static const uint64_t WEIGHT = 0x9E3779B97F4A7C15; /* Shard n's weight is its nth power. */
 
 static _Thread_local struct {
-    uint16_t next, count; /* the number of the shard that is due, and the size of the set */
-    uint64_t remainder;   /* of the first shard's sum */
+    uint16_t next, count; /* the number of the shard expected next, and the total */
+    uint64_t remainder;   /* the first shard's sum, less the weighted ids seen so far */
     uint64_t weight;      /* of the latest shard */
 } set;
 
-/* An id that stands before the split keys was copied from another set by llama.cpp's tools. */
+/* Returns a shard's id, or 0. An id that precedes the split keys is stale: llama.cpp's tools copied it from
+ * another set of shards. */
 static uint64_t id_of(const gguf *header) {
     uint64_t id = 0;
     if (host()->gguf_find_key(header, ID_KEY) > host()->gguf_find_key(header, COUNT_KEY))
@@ -92,7 +94,7 @@ static uint64_t id_of(const gguf *header) {
     return id;
 }
 
-/* Returns false, after an error message, for the last shard of a set that is mixed. */
+/* Returns false, after printing an error, at the last shard of a mixed set. */
 static bool belongs_to_its_set(const gguf *header, const char *path) {
     uint16_t number, count;
     if (!u16_key(header, "split.no", &number) || !u16_key(header, COUNT_KEY, &count)) return true;
@@ -100,7 +102,7 @@ static bool belongs_to_its_set(const gguf *header, const char *path) {
         set.next = 1, set.count = count, set.remainder = id_of(header), set.weight = 1;
         return true;
     }
-    if (number != set.next || count != set.count) return true; /* It is opened by itself. */
+    if (number != set.next || count != set.count) return true; /* not opened as part of this set */
     set.weight *= WEIGHT;
     set.remainder -= set.weight * id_of(header);
     if (++set.next < count || !set.remainder) return true;
@@ -115,22 +117,22 @@ static bool wants_experts(const gguf *header) {
     char key[KEY_SIZE];
     uint32_t experts = 0;
     if (!wanted_mode() && !wants_recording()) return false;
-    u32_key(header, own_key(header, "expert_count", key), &experts);
-    const char *lacking = host_lacks(JOB_ROUTING);
-    if (experts && lacking) say("warning: this ggml has no %s, so experts are neither streamed nor recorded", lacking);
-    return experts && !lacking;
+    u32_key(header, arch_key(header, "expert_count", key), &experts);
+    const char *missing = missing_function(FEATURE_ROUTING);
+    if (experts && missing) say("warning: this ggml has no %s, so experts are neither streamed nor recorded", missing);
+    return experts && !missing;
 }
 
 static bool read_trunk(gguf *header, const char *path, trunk *t) {
-    const char *lacking = host_lacks(JOB_TABLE);
-    if (lacking) {
+    const char *missing = missing_function(FEATURE_TABLE);
+    if (missing) {
         say("error: %s is a paged model, and this program's ggml has no %s. Use a current build of llama.cpp",
-            path, lacking);
+            path, missing);
         return false;
     }
     trunks_seen = true;
     if (!adopt_trunk(header, path, t)) return false;
-    if (holds_no_other_table(t, header, path)) return true;
+    if (has_stub_or_no_table(t, header, path)) return true;
     say("error: %s is damaged: its table is not the stub of a paged model. Check it with: ggufkit validate", path);
     return false;
 }
@@ -138,20 +140,21 @@ static bool read_trunk(gguf *header, const char *path, trunk *t) {
 bool note_header(gguf *header, const char *path) {
     if (!belongs_to_its_set(header, path)) return false;
     const model *outer = loading_model();
-    /* Indexing a real table with residues would give wrong answers, and no error. */
-    if (table_of(outer) && !holds_no_other_table(trunk_of(outer->table), header, path))
-        stop("the table in %s is not the one that this paged model was made with. A paged model "
-             "cannot take --ple, or a shard of another model; to change its table, use "
-             "`ggufkit repack --table-from`", path);
+    /* A paged model's row ids are for its stub. Used on a real table, they would silently give wrong answers. */
+    if (table_of(outer) && !has_stub_or_no_table(trunk_of(outer->table), header, path))
+        die("the table in %s is not the one that this paged model was made with. A paged model "
+            "cannot take --ple, or a shard of another model; to change its table, use "
+            "`ggufkit repack --table-from`", path);
 
     trunk t = {0};
     const bool paged = is_trunk(header), routed = wants_experts(header);
     if (paged && !read_trunk(header, path, &t)) return false;
     if (!paged && !routed) return true;
 
-    model *m = allocated(calloc(1, sizeof *m));
-    /* The table is opened later, perhaps from another folder. It lies beside a symlink, so those stay. */
-    m->path = allocated(sys_absolute_path(path));
+    model *m = check_alloc(calloc(1, sizeof *m));
+    /* The table files are opened later, perhaps after a chdir, so the path is made absolute. Symlinks are not
+     * resolved, because the table files may be next to the link. */
+    m->path = check_alloc(sys_absolute_path(path));
     m->name = strrchr(m->path, '/') ? strrchr(m->path, '/') + 1 : m->path;
     m->owner = sys_process_id(), m->loader = pthread_self();
     m->header = header, m->has_experts = routed;
@@ -168,7 +171,7 @@ void note_context(ggml *context) {
     model *m = loading_model();
     if (!m) return;
     take_lock();
-    m->contexts = allocated(realloc(m->contexts, (m->n_contexts + 1) * sizeof *m->contexts));
+    m->contexts = check_alloc(realloc(m->contexts, (m->n_contexts + 1) * sizeof *m->contexts));
     m->contexts[m->n_contexts++] = context;
     drop_lock();
 }

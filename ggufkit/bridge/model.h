@@ -1,18 +1,18 @@
-/* The models of this process that have a paged table, or experts to stream or record.
+/* Tracks the models in this process that have a paged table, or experts to stream or record.
  *
- * llama.cpp keeps a model's first header until that model is loaded. So the ggml contexts that the
- * thread makes meanwhile, and the files that it opens and maps, are the model's; and the model is
- * gone when its header and all those contexts are. Parsing a header costs nothing that outlasts it.
+ * ggml has no notion of a model, so one is inferred. llama.cpp keeps a model's first GGUF header open for as
+ * long as it is loading. The ggml contexts and file mappings that the same thread creates in that time belong to
+ * the model, and the model is released once the header and all those contexts are freed. So a program that only
+ * parses a header leaves nothing behind.
  */
-#ifndef GGUFKIT_MODEL_H
-#define GGUFKIT_MODEL_H
+#pragma once
 
 #include "experts/stream.h"
 #include "table/gather.h"
 
 typedef struct model model;
 
-/* Registers a header that was just parsed. If it must not be used, this says why and returns false. */
+/* Registers a header that was just parsed. If the file must not be loaded, this prints why and returns false. */
 bool note_header(gguf *header, const char *path);
 void note_header_freed(const gguf *header);
 void note_context(ggml *context);
@@ -32,10 +32,8 @@ bool may_stream(const model *m);
 
 void note_mapping(model *m, const void *start, size_t size, int fd);
 
-/* Tells whether this process has opened any paged trunk. */
+/* Tells whether this process has opened the trunk (the main GGUF) of any paged model. */
 bool trunks_were_seen(void);
 
 /* Prints the statistics of the models that are still loaded. It may run in a signal handler. */
 void report_models(void);
-
-#endif

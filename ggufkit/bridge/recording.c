@@ -11,7 +11,7 @@
 #include "system.h"
 
 enum { VERSION = 2 };
-static const uint32_t NGRAMS = UINT32_MAX; /* It stands in place of a block's number. */
+static const uint32_t NGRAMS = UINT32_MAX; /* the block number that marks a record of n-grams */
 
 struct recording {
     struct {
@@ -33,27 +33,27 @@ bool wants_recording(void) {
 
 recording *open_recording(const gguf *header, const char *name, uint32_t bands, const char *binding) {
     if (!wants_recording()) return NULL;
-    recording *r = allocated(calloc(1, sizeof *r));
-    r->name = name, r->path = allocated(strdup(getenv("GGUFKIT_RECORD"))), r->fd = -1;
+    recording *r = check_alloc(calloc(1, sizeof *r));
+    r->name = name, r->path = check_alloc(strdup(getenv("GGUFKIT_RECORD"))), r->fd = -1;
     pthread_mutex_init(&r->lock, NULL);
 
     memcpy(r->header.magic, "GKRECORD", sizeof r->header.magic);
     r->header.version = VERSION, r->header.bands = bands;
     if (binding) memcpy(r->header.binding, binding, BINDING_CHARS);
-    const char *architecture = text_key(header, "general.architecture");
+    const char *architecture = string_key(header, "general.architecture");
     if (architecture)
         memcpy(r->header.architecture, architecture, strnlen(architecture, sizeof r->header.architecture));
     char key[KEY_SIZE];
     size_t vocabulary;
-    u32_key(header, own_key(header, "block_count", key), &r->header.blocks);
-    u32_key(header, own_key(header, "expert_count", key), &r->header.experts);
+    u32_key(header, arch_key(header, "block_count", key), &r->header.blocks);
+    u32_key(header, arch_key(header, "expert_count", key), &r->header.experts);
     array_key(header, "tokenizer.ggml.tokens", GGUF_STRING, &vocabulary);
     r->header.vocabulary = (uint32_t)vocabulary;
     return r;
 }
 
 /* No file is ever overwritten: a second process or model gets FILE.1, then FILE.2, and so on. */
-static bool begin(recording *r) {
+static bool create_file(recording *r) {
     char path[SYS_PATH_SIZE];
     for (int n = 0; r->fd < 0; n++) {
         if (n) snprintf(path, sizeof path, "%s.%d", r->path, n);
@@ -69,7 +69,7 @@ static bool begin(recording *r) {
 static void record(recording *r, uint32_t block, size_t tokens, const void *data, size_t size) {
     const uint32_t head[] = {block, (uint32_t)tokens, (uint32_t)size};
     pthread_mutex_lock(&r->lock);
-    if (r->path && !((r->fd >= 0 || begin(r)) && sys_append(r->fd, head, sizeof head) &&
+    if (r->path && !((r->fd >= 0 || create_file(r)) && sys_append(r->fd, head, sizeof head) &&
                      sys_append(r->fd, data, size))) {
         say("warning: recording to %s has stopped: %s", r->path, strerror(errno));
         free(r->path);
@@ -84,7 +84,7 @@ void record_ngrams(recording *r, const ngram *ngrams, size_t count) {
 
 void record_picks(recording *r, uint32_t block, const int32_t *ids, size_t count, size_t tokens) {
     if (!count || r->header.experts > UINT16_MAX) return;
-    uint16_t *picks = allocated(malloc(count * sizeof *picks));
+    uint16_t *picks = check_alloc(malloc(count * sizeof *picks));
     for (size_t i = 0; i < count; i++) picks[i] = (uint16_t)ids[i];
     record(r, block, tokens, picks, count * sizeof *picks);
     free(picks);

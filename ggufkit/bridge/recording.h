@@ -1,6 +1,5 @@
-/* A recording (GGUFKIT_RECORD=FILE) of one model's traffic. docs/format.md has the format. */
-#ifndef GGUFKIT_RECORDING_H
-#define GGUFKIT_RECORDING_H
+/* Logs the experts and n-grams that one model uses to $GGUFKIT_RECORD. docs/format.md has the format. */
+#pragma once
 
 #include "host.h"
 
@@ -12,16 +11,15 @@ typedef struct {
     uint64_t band, hash;
 } ngram;
 
-/* Returns NULL if no recording is asked for. The file is made when there is first something to put in it.
- * `name` must outlive the recording. A model with no paged table has no bands and no `binding`. */
+/* Returns NULL unless GGUFKIT_RECORD is set. The file is created at the first record. `name` must outlive the
+ * recording. `binding` is the digest that identifies a paged table's hash keys, and `bands` is the number of
+ * n-gram hashes per token; without a paged table they are NULL and 0. */
 recording *open_recording(const gguf *header, const char *name, uint32_t bands, const char *binding);
 
 bool wants_recording(void);
 
-/* Any thread may call these. They never stop the model. */
+/* These are thread-safe. A write error ends the recording with a warning, and the model keeps running. */
 void record_ngrams(recording *r, const ngram *ngrams, size_t count);
 void record_picks(recording *r, uint32_t block, const int32_t *ids, size_t count, size_t tokens);
 
 void close_recording(recording *r);
-
-#endif

@@ -1,10 +1,9 @@
-/* All that the bridge asks of the operating system. Each system implements it in one file, such as
- * linux.c. The other files use only C11 and POSIX threads. Nothing here knows of ggml.
+/* The bridge's interface to the operating system. Each system implements it in one file, such as linux.c. The
+ * other files use only C11 and POSIX threads. Nothing here depends on ggml.
  *
- * Files are descriptors. A function that fails returns false or -1, and sets errno.
+ * Files are passed as descriptors. Unless noted, a function that fails returns false or -1, and sets errno.
  */
-#ifndef GGUFKIT_SYSTEM_H
-#define GGUFKIT_SYSTEM_H
+#pragma once
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -16,18 +15,18 @@ enum { SYS_PATH_SIZE = 4096 };
 
 /* ---- Files ---- */
 
-enum { SYS_ALIGNMENT = 4096 }; /* Every drive takes direct reads at these addresses and offsets. */
-enum { SYS_CUT_OFF = -1 };     /* This stands in for an errno when a file ends too soon. */
+enum { SYS_ALIGNMENT = 4096 }; /* of the addresses, offsets and sizes of direct reads */
+enum { SYS_TRUNCATED = -1 };     /* returned in place of an errno at an unexpected end of file */
 
 int sys_open(const char *path, uint64_t *size); /* `size` may be NULL. */
 int sys_open_direct(const char *path);          /* Its reads bypass the page cache. */
 int sys_create_private(const char *path);       /* It fails with EEXIST rather than overwrite. */
 void sys_close(int fd);
 
-/* Reads until `size` bytes are there, and returns 0, an errno or SYS_CUT_OFF. */
+/* Reads exactly `size` bytes, and returns 0, an errno or SYS_TRUNCATED. */
 int sys_read(int fd, void *into, size_t size, uint64_t offset);
 
-/* Reads without waiting. It returns false unless the page cache is known to hold all the bytes. */
+/* Reads without blocking. It returns false unless all the bytes were in the page cache. */
 bool sys_read_cached(int fd, void *into, size_t size, uint64_t offset);
 
 bool sys_append(int fd, const void *data, size_t size);
@@ -36,50 +35,50 @@ void sys_write_stderr(const char *text); /* It takes no lock, so a signal handle
 void sys_set_readahead(int fd, bool sequential);
 void sys_prefetch_file(int fd, uint64_t offset, uint64_t size);
 
-/* Returns an absolute form of `path` in new memory, with its symlinks left as they are. */
+/* Returns `path` made absolute, in memory that the caller frees. Symlinks are not resolved. */
 char *sys_absolute_path(const char *path);
 
-/* Finds `name` in the folder of `file`, or else in the folder of the file that `file` links to. */
+/* Finds `name` in the directory of `file`, or else, if `file` is a symlink, in the directory of its target. */
 bool sys_find_beside(const char *file, const char *name, char found[SYS_PATH_SIZE]);
 
-/* ---- Direct reads, many at a time ---- */
+/* ---- Asynchronous direct reads ---- */
 
-enum { SYS_QUEUE_DEPTH = 64 }; /* This many reads may be under way at once. */
+enum { SYS_QUEUE_DEPTH = 64 }; /* the most reads in flight at once */
 
 typedef struct {
     int fd;
     uint8_t *into;
     uint64_t offset;
     size_t size;
-    size_t least; /* A file may end within the last aligned block, but not before this many bytes. */
-    atomic_bool complete; /* sys_collect_reads sets it, if at least those bytes arrived. */
+    size_t least; /* the bytes that must arrive; `size` is rounded up, and may reach past the end of the file */
+    atomic_bool complete; /* set by sys_collect_reads if `least` bytes arrived */
 } sys_request;
 
 typedef uintptr_t sys_queue;
 
-/* Makes one direct read on this thread, and returns 0, an errno or SYS_CUT_OFF. */
+/* Performs one blocking direct read, and returns 0, an errno or SYS_TRUNCATED. */
 int sys_read_direct(const sys_request *request);
 
 bool sys_open_queue(sys_queue *queue);
 void sys_close_queue(sys_queue queue);
 
-/* Starts the reads, and returns how many of them, from the first, the system has accepted. */
+/* Submits the reads, and returns the number n that the system accepted. Those are the first n. */
 size_t sys_submit_reads(sys_queue queue, sys_request *const *requests, size_t count);
 
-/* Lists the reads that have ended and returns their number, or -1 once the queue is closed. */
+/* Fills `ended` with the finished reads and returns their number, or -1 once the queue is closed. */
 int sys_collect_reads(sys_queue queue, bool wait, sys_request *ended[SYS_QUEUE_DEPTH]);
 
 /* ---- Memory ---- */
 
-/* Returns the bytes that this process could still take within any container's limit, counting the
- * page cache as free; or UINT64_MAX if that is unknown. `root` is put before /proc and /sys. */
+/* Returns the bytes that this process could still allocate within any container's limit, counting the page cache
+ * as free; or UINT64_MAX if that is unknown. `root` is a prefix for /proc and /sys: "" except in tests. */
 uint64_t sys_available_memory(const char *root);
 
-/* Reserves addresses for direct reads to land in. They take memory only once they are written. */
+/* Reserves address space for the buffers of direct reads. Pages use memory only once they are written. */
 void *sys_reserve(size_t size);
 void sys_release(void *start, size_t size);
 
-/* Gives the memory after the first `kept` bytes back to the system, and keeps the addresses. */
+/* Returns the memory after the first `kept` bytes to the system, but keeps the address range reserved. */
 void sys_discard_after(void *start, size_t size, size_t kept);
 
 void sys_prefer_huge_pages(void *start, size_t size);
@@ -92,11 +91,11 @@ void sys_prefetch(const void *start, size_t size); /* It starts the reads, and d
 void sys_populate(const void *start, size_t size); /* It waits until the pages are in memory. */
 void sys_disable_readahead(const void *start, size_t size);
 
-/* Gives the name of an open file, and a path that opens that very file even after a rename. */
-void sys_name_file(int fd, char name[SYS_PATH_SIZE], char reopening[SYS_PATH_SIZE]);
+/* Gets an open file's path for messages, and a path that reopens the same file even after a rename. */
+void sys_name_file(int fd, char name[SYS_PATH_SIZE], char reopen_path[SYS_PATH_SIZE]);
 
-/* Has `handler` called, in a signal handler, with the address of a mapped page that cannot be read.
- * If it returns, the fault takes its usual course. Call this once. */
+/* Installs `handler`, which is called from a signal handler with the address of a mapped page that cannot be
+ * read. If it returns, the signal is handled as it was before. Call this only once. */
 void sys_on_mapping_fault(void (*handler)(const void *address));
 
 /* ---- Time, threads and processes ---- */
@@ -106,17 +105,17 @@ uint64_t sys_bytes_from_storage(void); /* It counts only the calling thread's re
 int sys_process_id(void);
 void sys_yield(void);
 
-/* Starts a thread that leaves all signals to the program's own threads. It returns 0 or an errno. */
+/* Starts a thread with all signals blocked, so that the program's own threads get them. Returns 0 or an errno. */
 int sys_start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 
-/* A condition that is made this way can be awaited for a time. The wait is false if that ran out. */
+/* A condition variable for sys_wait_at_most, which returns false on a timeout. */
 void sys_init_timed_condition(pthread_cond_t *condition);
 bool sys_wait_at_most(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t ns);
 
 /* Holds `lock` across every fork, so that no child inherits it locked. Call this once. */
 void sys_hold_across_forks(pthread_mutex_t *lock);
 
-/* ---- The way into a program. It is compiled only with -DGGUFKIT_PRELOAD. ---- */
+/* ---- Interposing on a program's functions. This part is compiled only with -DGGUFKIT_PRELOAD. ---- */
 
 #define WRAPPER __attribute__((visibility("default")))
 
@@ -124,10 +123,8 @@ void sys_hold_across_forks(pthread_mutex_t *lock);
 void *sys_library_of(const char *function);
 void *sys_symbol(void *library, const char *name);
 
-/* The system's file intercepts exits and read-only mappings of files, and calls these in wrappers.c. */
-bool wants_mappings(void);
-bool blocks_prefetch(void);
+/* Callbacks in wrappers.c. The implementation of this header intercepts exits and read-only file mappings. */
+bool wants_mappings(void); /* whether to call on_mapping for this thread's mappings */
+bool blocks_prefetch(void); /* whether to ignore this thread's requests to read a mapping in */
 void on_mapping(const void *start, size_t size, int fd);
 void on_process_exit(void);
-
-#endif

@@ -1,14 +1,14 @@
-/* The functions that take the place of ggml's in an unmodified llama.cpp. This is the top of the
- * bridge: model.c tracks the loaded models, table/ serves a paged table, and experts/ streams experts. */
+/* The bridge's entry points: functions that replace ggml's in an unmodified llama.cpp, through LD_PRELOAD.
+ * model.c tracks the loaded models, table/ serves paged n-gram tables, and experts/ streams experts. */
 #include <string.h>
 
 #include "experts/graph.h"
 #include "messages.h"
 #include "model.h"
 
-/* ---- The life of a model ---- */
+/* ---- Loading and freeing a model ---- */
 
-/* An unusable header fails like one that cannot be parsed, so a server with other models keeps running. */
+/* An unusable header is reported as a parse failure and not by exiting, so a server with other models survives. */
 WRAPPER gguf *gguf_init_from_file(const char *path, gguf_options options) {
     gguf *header = host()->gguf_init_from_file(path, options);
     if (!header || note_header(header, path)) return header;
@@ -28,8 +28,8 @@ WRAPPER void gguf_free(gguf *header) {
 
 WRAPPER void gguf_set_kv(gguf *target, const gguf *source) {
     if (is_trunk(source))
-        stop("this program is about to copy a paged model's keys, and the copy would load and be "
-             "wrong. Use `ggufkit quantize`, `ggufkit split` or `ggufkit merge` instead");
+        die("this program is about to copy a paged model's keys, and the copy would load and be "
+            "wrong. Use `ggufkit quantize`, `ggufkit split` or `ggufkit merge` instead");
     host()->gguf_set_kv(target, source);
 }
 
@@ -52,11 +52,12 @@ WRAPPER tensor *ggml_get_rows(ggml *context, tensor *weight, tensor *ids) {
     if (!trunks_were_seen() || strcmp(host()->ggml_get_name(weight), TABLE_NAME)) return gathered;
     const bool has_data = host()->ggml_get_data(weight) != NULL;
     const model *m = model_of(weight);
+    /* While it chooses buffers, the loader builds trial nodes on tensors that have no data and no model yet. */
     served_table *table = table_of(m || has_data ? m : loading_model());
     if (table) return gather_rows(table, context, weight, ids, gathered);
     if (has_data && is_a_stub(weight))
-        stop("this program loads a paged model in a way that the bridge does not know. "
-             "Upgrade ggufkit, or get the original back with `ggufkit restore`");
+        die("this program loads a paged model in a way that the bridge does not know. "
+            "Upgrade ggufkit, or get the original back with `ggufkit restore`");
     return gathered;
 }
 
@@ -65,18 +66,19 @@ WRAPPER tensor *ggml_mul_mat_id(ggml *context, tensor *weight, tensor *input, te
     return s ? multiply_experts(s, context, weight, input, ids) : host()->ggml_mul_mat_id(context, weight, input, ids);
 }
 
-/* The loader asks this to choose each weight's buffer. Repacking would copy every expert into memory. */
+/* The loader calls this to choose each weight's buffer type. A repacking buffer is refused for streamed experts,
+ * because repacking would copy every expert into memory. */
 WRAPPER bool ggml_backend_dev_supports_op(device *d, const tensor *operation) {
     return !(may_stream(loading_model()) && would_repack_experts(operation)) &&
            host()->ggml_backend_dev_supports_op(d, operation);
 }
 
 WRAPPER void ggml_backend_sched_set_eval_callback(void *scheduler, node_observer observer, void *data) {
-    if (observer) keep_own_nodes();
+    if (observer) keep_original_nodes();
     host()->ggml_backend_sched_set_eval_callback(scheduler, observer, data);
 }
 
-/* ---- What the system's file reports. A streamed model must not be read whole as it is mapped. ---- */
+/* ---- Callbacks from system.h. Mapping a streamed model's files must not read them in full. ---- */
 
 bool wants_mappings(void) { return has_experts(loading_model()); }
 bool blocks_prefetch(void) { return may_stream(loading_model()); }

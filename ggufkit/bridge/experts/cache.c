@@ -1,12 +1,12 @@
-/* Slabs of one size share a pool of slots, whatever their layer, and each pool has the same share
- * of its slabs' bytes. A slab lies in its slot as it lies in the file's blocks:
+/* Slabs of the same size share a pool of slots, whatever their layer, and every pool caches the same fraction of
+ * its slabs. Direct reads must be aligned, so a slot also holds parts of the neighbouring slabs:
  *
  *     slot:  | end of the slab before |  the slab  | start of the next |  unused |
  *            ^ an aligned offset in the file                           ^ another
  *
- * The slab with the lowest decayed count of uses is evicted first. Instead of all old uses shrinking,
- * each new one weighs more, so a score changes only when its slab is used. A whole batch counts for
- * no more than a few tokens, so that a prompt leaves in place what decoding needs.
+ * The slab with the lowest score, an exponentially decayed count of uses, is evicted first. Instead of decaying
+ * every old use, each new use gets a larger weight, so a score changes only when its slab is used. A whole batch
+ * counts for no more than a few tokens, so that a prompt does not evict what decoding needs.
  */
 #include "cache.h"
 
@@ -17,17 +17,17 @@
 #include "pool.h"
 #include "reads.h"
 
-/* These three are in uses of the average expert, so that they suit any number of experts. */
-static const double DECAY_TIME = 8;      /* after which a use has faded to 1/e */
+/* The unit of the first three is one use of the average expert, so they suit any number of experts. */
+static const double DECAY_TIME = 8;      /* after which a use's weight has decayed to 1/e */
 static const double BATCH_WEIGHT = 0.25; /* the most that a step counts for, however long a prompt */
-static const double ORDER_WEIGHT = 4;    /* what the fill order counts for at the start */
-static const double RESCALE_AT = 1e100;
+static const double ORDER_WEIGHT = 4;    /* the mean initial score of an expert in the fill order */
+static const double RESCALE_AT = 1e100; /* the weight at which all scores are rescaled, to avoid overflow */
 
-/* This is enough to keep a drive busy. With more, it would finish the first slab no sooner than the last. */
-enum { BYTES_UNDER_WAY = 4 << 20, WARMING_UNDER_WAY = 2 << 20 };
-/* Slabs that are read but not yet used may take a sixteenth of a pool, which is all that a prompt
- * displaces; but a token's reads must be under way together. */
-enum { AHEAD_ONE_IN = 16, LEAST_AHEAD = 32 };
+/* This many bytes in flight keep a drive busy. More would delay the first slab until nearly the last is done. */
+enum { BYTES_IN_FLIGHT = 4 << 20, WARMING_IN_FLIGHT = 2 << 20 };
+/* Read-ahead slabs that are not yet used may take 1/16 of a pool, which limits what a prompt evicts. But at
+ * least 32 are allowed, so that all of one token's reads can be in flight together. */
+enum { AHEAD_DIVISOR = 16, MIN_AHEAD = 32 };
 enum { LOCK_TRIES = 2000, POLLING_NS = 10 * 1000 * 1000 };
 
 typedef struct {
@@ -37,9 +37,9 @@ typedef struct {
 } matrix;
 
 typedef struct {
-    rd_request request; /* It comes first, so that a pointer to it is also one to the transfer. */
+    rd_request request; /* It comes first, so that a pointer to it is also one to the slab_read. */
     slab *slab;
-} transfer;
+} slab_read;
 
 typedef struct {
     slab **items;
@@ -54,22 +54,22 @@ typedef struct {
 struct ec_cache {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    atomic_uint changes;
+    atomic_uint changes; /* counts broadcasts of `changed`, so that a thread can poll without the lock */
 
     matrix *matrices;
     pool *pools;
     slab *slabs;
     uint32_t n_matrices, n_pools;
     size_t n_slabs;
-    uint64_t whole; /* the memory that would hold them all */
-    double weight;  /* of a use now */
-    ranked *ranking;
+    uint64_t whole; /* the bytes that would hold every slab */
+    double weight;  /* what one use adds to a score now */
+    ranked *ranking; /* scratch space for sorting one layer's experts */
 
-    queue wanted, warming;
+    queue wanted, warming; /* slabs to be read for steps, and for the fill order */
     rd_reader *reader;
-    transfer transfers[SYS_QUEUE_DEPTH], *spare[SYS_QUEUE_DEPTH];
-    atomic_size_t under_way;
-    size_t bytes_under_way;
+    slab_read slab_reads[SYS_QUEUE_DEPTH], *spare[SYS_QUEUE_DEPTH]; /* spare[in_flight..] are free */
+    atomic_size_t in_flight;
+    size_t bytes_in_flight;
     uint64_t reading_since;
 
     bool closing, failed;
@@ -103,8 +103,8 @@ static void count_held(ec_cache *c) {
 
 /* ---- Waiting ----
  *
- * A runtime's threads spin while they wait for each other. One that sleeps may be woken on the
- * core of one that spins, and lose a whole time slice; so they sleep here only after long waits.
+ * A runtime's threads spin while they wait for each other. A thread that sleeps may be woken on the core of a
+ * spinning one, and lose a whole time slice. So threads spin here too, and sleep only after a long wait.
  */
 
 static void lock(ec_cache *c) {
@@ -118,6 +118,7 @@ static void signal_change(ec_cache *c) {
     pthread_cond_broadcast(&c->changed);
 }
 
+/* Waits until a read finishes or a slab is released. The caller holds the lock, which is dropped meanwhile. */
 static void await_change(ec_cache *c) {
     const unsigned seen = c->changes;
     pthread_mutex_unlock(&c->lock);
@@ -131,51 +132,54 @@ static void await_change(ec_cache *c) {
 
 /* ---- Reading ---- */
 
+/* Gives a slab a slot and adds its read to `b`, counting the bytes in `*total`. Returns false if there is no
+ * room. */
 static bool begin_read(ec_cache *c, slab *s, bool urgent, _Atomic uint64_t *total, batch *b) {
-    if (c->under_way == SYS_QUEUE_DEPTH || !pool_admit(pool_of(c, s), s, urgent)) return false;
-    if (!c->under_way) c->reading_since = sys_clock_ns();
-    transfer *t = c->spare[c->under_way++];
+    if (c->in_flight == SYS_QUEUE_DEPTH || !pool_admit(pool_of(c, s), s, urgent)) return false;
+    if (!c->in_flight) c->reading_since = sys_clock_ns();
+    slab_read *t = c->spare[c->in_flight++];
     const ec_matrix *m = &c->matrices[s->matrix].source;
     const size_t lead = offset_of(c, s) % SYS_ALIGNMENT;
     sys_request *r = &t->request.read;
     r->fd = m->fd, r->into = slot_of(c, s), r->offset = offset_of(c, s) - lead;
     r->least = lead + m->slab_bytes, r->size = aligned_up(r->least);
     t->slab = s;
-    c->bytes_under_way += r->size;
+    c->bytes_in_flight += r->size;
     *total += r->size;
     b->requests[b->count++] = &t->request;
     count_held(c);
     return true;
 }
 
-static bool has_room_under_way(const ec_cache *c, size_t bytes) {
-    return !c->closing && !c->failed && (c->under_way < 2 || c->bytes_under_way < bytes);
+static bool may_start_read(const ec_cache *c, size_t bytes) {
+    return !c->closing && !c->failed && (c->in_flight < 2 || c->bytes_in_flight < bytes);
 }
 
-static void choose_wanted(ec_cache *c, batch *b) {
-    for (queue *q = &c->wanted; q->head < q->end && has_room_under_way(c, BYTES_UNDER_WAY); q->head++) {
+static void begin_wanted_reads(ec_cache *c, batch *b) {
+    for (queue *q = &c->wanted; q->head < q->end && may_start_read(c, BYTES_IN_FLIGHT); q->head++) {
         slab *s = q->items[q->head];
         pool *p = pool_of(c, s);
         if (s->state != ABSENT || !s->awaited) continue;
-        if (p->early >= LEAST_AHEAD && p->early >= p->limit / AHEAD_ONE_IN) return;
+        if (p->early >= MIN_AHEAD && p->early >= p->limit / AHEAD_DIVISOR) return;
         if (!begin_read(c, s, false, &c->stats.read, b)) return;
         pool_set_early(p, s, true);
     }
 }
 
 /* The fill order is read only into slots that were never used, and only while no step wants a slab. */
-static void choose_warming(ec_cache *c, batch *b) {
+static void begin_warming_reads(ec_cache *c, batch *b) {
     if (c->wanted.head < c->wanted.end) return;
-    for (queue *q = &c->warming; q->head < q->end && has_room_under_way(c, WARMING_UNDER_WAY); q->head++) {
+    for (queue *q = &c->warming; q->head < q->end && may_start_read(c, WARMING_IN_FLIGHT); q->head++) {
         slab *s = q->items[q->head];
         const pool *p = pool_of(c, s);
         if (s->state == ABSENT && p->used < p->limit && !begin_read(c, s, false, &c->stats.warmed, b)) return;
     }
 }
 
+/* Adds to `b` any queued reads that can start now, drops the lock, and submits them all. */
 static void unlock_and_start(ec_cache *c, batch *b) {
-    choose_wanted(c, b);
-    choose_warming(c, b);
+    begin_wanted_reads(c, b);
+    begin_warming_reads(c, b);
     pthread_mutex_unlock(&c->lock);
     if (b->count) rd_start(c->reader, b->requests, b->count);
 }
@@ -189,16 +193,17 @@ static void unlock(ec_cache *c) {
 static void finish_read(void *cache, rd_request *request, int error) {
     ec_cache *c = cache;
     lock(c);
-    transfer *t = (transfer *)request;
+    slab_read *t = (slab_read *)request;
     if (error && !c->failed) {
         c->failed = true;
+        const bool truncated = error == SYS_TRUNCATED;
         snprintf(c->error.text, sizeof c->error.text, "%s %s%s", c->matrices[t->slab->matrix].source.path,
-                 error == SYS_CUT_OFF ? "is cut off" : "cannot be read: ", error == SYS_CUT_OFF ? "" : strerror(error));
+                 truncated ? "is cut off" : "cannot be read: ", truncated ? "" : strerror(error));
     }
-    t->slab->state = READY; /* after a failure nothing is served */
+    t->slab->state = READY; /* even on an error, since no slab is served after one */
     pool_update(pool_of(c, t->slab), t->slab);
-    c->bytes_under_way -= request->read.size;
-    c->spare[--c->under_way] = t;
+    c->bytes_in_flight -= request->read.size;
+    c->spare[--c->in_flight] = t;
     const uint64_t now = sys_clock_ns();
     c->stats.reading_ns += now - c->reading_since;
     c->reading_since = now;
@@ -234,7 +239,7 @@ static void cancel_reads(ec_cache *c, ec_layer layer) {
 }
 
 /* Queues the reads of the first `count` experts of the ranking, matrix by matrix. */
-static void await_ranked(ec_cache *c, ec_layer layer, uint32_t count, double weight) {
+static void queue_ranked(ec_cache *c, ec_layer layer, uint32_t count, double weight) {
     cancel_reads(c, layer);
     for (matrix *m = c->matrices + layer.first; m < c->matrices + layer.first + layer.count; m++) {
         for (const ranked *r = c->ranking; r < c->ranking + count; r++) {
@@ -246,7 +251,7 @@ static void await_ranked(ec_cache *c, ec_layer layer, uint32_t count, double wei
     }
 }
 
-/* Decays all scores for a step with so many picks, and returns the score that each pick adds. */
+/* Decays all scores for a step with `picks` picks in total, and returns the score that each pick adds. */
 static double decay_scores(ec_cache *c, ec_layer layer, double picks) {
     const double most = BATCH_WEIGHT * c->matrices[layer.first].source.experts;
     const double counted = picks < most ? picks : most;
@@ -266,7 +271,7 @@ void ec_expect(ec_cache *c, ec_layer layer, ec_use *uses, uint32_t count) {
         picks += uses[i].picks;
         for (matrix *m = c->matrices + layer.first; m < c->matrices + layer.first + layer.count; m++) {
             const slab *s = &m->slabs[uses[i].expert];
-            c->ranking[i].key += READY - s->state;
+            c->ranking[i].key += READY - s->state; /* cached first, then being read, then absent */
             wanted += m->source.slab_bytes;
             if (s->state == ABSENT || s->early) missed += m->source.slab_bytes;
         }
@@ -275,7 +280,7 @@ void ec_expect(ec_cache *c, ec_layer layer, ec_use *uses, uint32_t count) {
     c->stats.missed += missed;
     qsort(c->ranking, count, sizeof *c->ranking, by_key);
     for (uint32_t i = 0; i < count; i++) uses[i] = c->ranking[i].use;
-    await_ranked(c, layer, count, decay_scores(c, layer, (double)picks));
+    queue_ranked(c, layer, count, decay_scores(c, layer, (double)picks));
     unlock(c);
 }
 
@@ -285,14 +290,14 @@ void ec_prefetch(ec_cache *c, ec_layer layer, uint32_t count) {
     const uint32_t experts = m->source.experts;
     for (uint32_t i = 0; i < experts; i++) c->ranking[i] = (ranked){-m->slabs[i].score, {i, 0}};
     qsort(c->ranking, experts, sizeof *c->ranking, by_key);
-    await_ranked(c, layer, count < experts ? count : experts, 0);
+    queue_ranked(c, layer, count < experts ? count : experts, 0);
     unlock(c);
 }
 
 const void *ec_acquire(ec_cache *c, uint32_t index, uint32_t expert, uint64_t *waiting_ns, ec_error *error) {
     slab *s = &c->matrices[index].slabs[expert];
     lock(c);
-    s->users++; /* from here on nothing can take its slot, so it is never read in vain */
+    s->users++; /* Now its slot cannot be taken, so it is never read in vain. */
     pool_update(pool_of(c, s), s);
     const uint64_t began = s->state == READY ? 0 : sys_clock_ns();
     while (s->state != READY && !c->failed) {
@@ -315,7 +320,7 @@ const void *ec_acquire(ec_cache *c, uint32_t index, uint32_t expert, uint64_t *w
 void ec_release(ec_cache *c, uint32_t index, uint32_t expert, bool finished) {
     const matrix *m = &c->matrices[index];
     slab *s = &m->slabs[expert];
-    if (c->under_way) rd_poll(c->reader); /* the reader's own thread may not get a core soon */
+    if (c->in_flight) rd_poll(c->reader); /* the reader's own thread may not get a core soon */
     lock(c);
     s->users--;
     if (finished) set_awaited(m->pool, s, false);
@@ -330,7 +335,7 @@ void ec_warm(ec_cache *c, const ec_expert *order, size_t count) {
         const ec_layer layer = order[rank].layer;
         for (uint32_t i = layer.first; i < layer.first + layer.count; i++) {
             slab *s = &c->matrices[i].slabs[order[rank].expert];
-            if (s->score || s->state != ABSENT) continue; /* it is listed twice */
+            if (s->score || s->state != ABSENT) continue; /* listed twice, or already in use */
             s->score = 2 * ORDER_WEIGHT * c->weight * (double)(count - rank) / (double)count;
             c->warming.items[c->warming.end++] = s;
         }
@@ -340,6 +345,7 @@ void ec_warm(ec_cache *c, const ec_expert *order, size_t count) {
 
 /* ---- Opening, sizing and closing ---- */
 
+/* Returns the size of a slot. One extra block allows for the slab's unaligned start. */
 static size_t stride_of(const ec_matrix *m) { return aligned_up(m->slab_bytes) + SYS_ALIGNMENT; }
 
 uint64_t ec_whole_size(const ec_matrix *matrices, uint32_t count) {
@@ -348,12 +354,12 @@ uint64_t ec_whole_size(const ec_matrix *matrices, uint32_t count) {
     return size;
 }
 
-static uint32_t slots_within(const ec_cache *c, const pool *p, uint64_t budget) {
+static uint32_t slots_for_budget(const ec_cache *c, const pool *p, uint64_t budget) {
     const uint32_t slots = budget >= c->whole ? p->slabs : (uint32_t)((double)budget / (double)c->whole * p->slabs);
     return slots ? slots : 1;
 }
 
-static void lay_out(ec_cache *c, const ec_matrix *sources) {
+static void assign_pools(ec_cache *c, const ec_matrix *sources) {
     slab *next = c->slabs;
     for (uint32_t i = 0; i < c->n_matrices; i++) {
         const size_t stride = stride_of(&sources[i]);
@@ -374,16 +380,16 @@ ec_cache *ec_open(const ec_matrix *sources, uint32_t count, uint64_t budget) {
     pthread_cond_init(&c->changed, NULL);
     c->n_matrices = count, c->whole = ec_whole_size(sources, count), c->weight = 1;
     for (uint32_t i = 0; i < count; i++) c->n_slabs += sources[i].experts;
-    for (int i = 0; i < SYS_QUEUE_DEPTH; i++) c->spare[i] = &c->transfers[i];
+    for (int i = 0; i < SYS_QUEUE_DEPTH; i++) c->spare[i] = &c->slab_reads[i];
     bool made = (c->matrices = calloc(count, sizeof *c->matrices)) &&
                 (c->pools = calloc(count, sizeof *c->pools)) &&
                 (c->slabs = calloc(c->n_slabs, sizeof *c->slabs)) &&
                 (c->ranking = calloc(c->n_slabs, sizeof *c->ranking)) &&
                 (c->wanted.items = calloc(c->n_slabs, sizeof(slab *))) &&
                 (c->warming.items = calloc(c->n_slabs, sizeof(slab *)));
-    if (made) lay_out(c, sources);
+    if (made) assign_pools(c, sources);
     for (uint32_t i = 0; made && i < c->n_pools; i++)
-        made = pool_open(&c->pools[i], slots_within(c, &c->pools[i], budget));
+        made = pool_open(&c->pools[i], slots_for_budget(c, &c->pools[i], budget));
     if (made && (c->reader = rd_open(finish_read, c))) return c;
     ec_close(c);
     return NULL;
@@ -396,7 +402,7 @@ const ec_stats *ec_statistics(const ec_cache *c) { return &c->stats; }
 void ec_resize(ec_cache *c, uint64_t budget) {
     lock(c);
     for (pool *p = c->pools; p < c->pools + c->n_pools; p++) {
-        const uint32_t slots = slots_within(c, p, budget);
+        const uint32_t slots = slots_for_budget(c, p, budget);
         p->limit = slots < p->slots ? slots : p->slots;
         while (!pool_trim(p) && !c->failed) pthread_cond_wait(&c->changed, &c->lock);
     }
@@ -408,7 +414,7 @@ void ec_close(ec_cache *c) {
     if (!c) return;
     lock(c);
     c->closing = true;
-    while (c->under_way) pthread_cond_wait(&c->changed, &c->lock);
+    while (c->in_flight) pthread_cond_wait(&c->changed, &c->lock);
     pthread_mutex_unlock(&c->lock);
     if (c->reader) rd_close(c->reader);
     for (uint32_t i = 0; i < c->n_pools; i++) pool_close(&c->pools[i]);

@@ -5,8 +5,8 @@
 #include "../system.h"
 
 enum { PERIOD_NS = 100 * 1000 * 1000 };
-enum { MARGIN = 64 << 20 }; /* for the program's own code, and what it takes within one period */
-enum { SLACK = 32 << 20 };  /* so that the size does not follow every small change */
+enum { MARGIN = 64 << 20 }; /* bytes left free for the program's code, and for what it allocates in one period */
+enum { SLACK = 32 << 20 };  /* hysteresis, so that the size does not follow every small change */
 
 struct governor {
     ec_cache *cache;
@@ -20,14 +20,16 @@ struct governor {
     bool stopping;
 };
 
-static uint64_t less(uint64_t amount, uint64_t part) { return amount > part ? amount - part : 0; }
+static uint64_t saturating_sub(uint64_t amount, uint64_t part) { return amount > part ? amount - part : 0; }
 
 static void adjust(governor *g) {
     const uint64_t available = sys_available_memory(g->terms.root);
     if (available == UINT64_MAX) return;
-    const uint64_t allowed = less(ec_statistics(g->cache)->held + available, g->terms.spared + MARGIN);
+    const uint64_t allowed = saturating_sub(ec_statistics(g->cache)->held + available, g->terms.spared + MARGIN);
+    /* Nothing changes unless the cache must shrink, or can grow by at least SLACK. */
     if (allowed >= g->size && (g->size == g->terms.budget || allowed < g->size + 2 * SLACK)) return;
-    g->size = less(allowed, SLACK) < g->terms.budget ? less(allowed, SLACK) : g->terms.budget;
+    const uint64_t target = saturating_sub(allowed, SLACK);
+    g->size = target < g->terms.budget ? target : g->terms.budget;
     ec_resize(g->cache, g->size);
     if (!g->has_shrunk) g->terms.shrunk(g->terms.budget, g->size);
     g->has_shrunk = true;

@@ -1,10 +1,9 @@
-/* A thread that shrinks a cache when memory runs short, and lets it grow back. It knows nothing of ggml.
+/* A thread that shrinks the expert cache when memory runs short, and lets it grow back later.
  *
- * The kernel cannot reclaim the cache's memory. Under pressure it would evict the dense weights
- * instead, and in the end kill the process.
+ * The kernel cannot reclaim the cache's memory. Without this thread, memory pressure would evict the dense
+ * weights instead, and finally kill the process.
  */
-#ifndef GGUFKIT_GOVERNOR_H
-#define GGUFKIT_GOVERNOR_H
+#pragma once
 
 #include "cache.h"
 
@@ -12,14 +11,12 @@ typedef struct governor governor;
 
 typedef struct {
     const char *root; /* as for sys_available_memory */
-    uint64_t budget;
-    uint64_t spared; /* page cache that must stay, such as dense weights that are not locked */
-    void (*shrunk)(uint64_t budget, uint64_t now); /* called the first time only */
+    uint64_t budget; /* the cache's full size in bytes */
+    uint64_t spared; /* bytes of page cache that must not count as free, such as unlocked dense weights */
+    void (*shrunk)(uint64_t budget, uint64_t now); /* called the first time that the cache shrinks */
 } governor_terms;
 
 /* Sizes the cache and starts the thread. It returns NULL if no thread can be started. */
 governor *start_governor(ec_cache *cache, governor_terms terms);
 
 void stop_governor(governor *g);
-
-#endif

@@ -15,20 +15,20 @@ typedef struct {
 /* Lists this thread's part of the chosen slabs, in the order in which ggml will read them. */
 static size_t list_slabs(const layer *l, const int32_t *ids, size_t count, int thread, int threads, range *slabs) {
     const uint32_t experts = l->matrices[0]->experts;
-    bool *chosen = allocated(calloc(experts, sizeof *chosen));
+    bool *chosen = check_alloc(calloc(experts, sizeof *chosen));
     for (size_t i = 0; i < count; i++)
         if ((uint32_t)ids[i] < experts) chosen[ids[i]] = true;
     size_t listed = 0;
-    int turn = 0;
+    int slab_number = 0;
     for (const expert_matrix *const *m = l->matrices; m < l->matrices + l->count; m++)
         for (uint32_t expert = 0; expert < experts; expert++)
-            if (chosen[expert] && turn++ % threads == thread)
+            if (chosen[expert] && slab_number++ % threads == thread)
                 slabs[listed++] = (range){(*m)->data + expert * (*m)->slab_bytes, (*m)->slab_bytes};
     free(chosen);
     return listed;
 }
 
-/* ggml's own page faults cannot be timed, so this waits here for the slabs that were missing. */
+/* Prefetches slabs, for --stats. ggml's page faults cannot be timed, so this also waits for the missing ones. */
 static void request_and_measure(stream *s, range *slabs, size_t count, int threads) {
     size_t missing = 0;
     uint64_t waiting_ns = 0;
@@ -46,14 +46,14 @@ static void request_and_measure(stream *s, range *slabs, size_t count, int threa
 }
 
 static void request_slabs(const layer *l, const int32_t *ids, size_t n_ids, int thread, int threads) {
-    range *slabs = allocated(malloc((size_t)l->count * l->matrices[0]->experts * sizeof *slabs));
+    range *slabs = check_alloc(malloc((size_t)l->count * l->matrices[0]->experts * sizeof *slabs));
     const size_t count = list_slabs(l, ids, n_ids, thread, threads, slabs);
     if (l->stream->measured) request_and_measure(l->stream, slabs, count, threads);
     else for (size_t i = 0; i < count; i++) sys_prefetch(slabs[i].start, slabs[i].size);
     free(slabs);
 }
 
-static void hint(tensor *out, const tensor *ids, const tensor *anchor, int thread, int threads, void *data) {
+static void compute_hints(tensor *out, const tensor *ids, const tensor *anchor, int thread, int threads, void *data) {
     (void)anchor;
     const layer *l = data;
     const int32_t *picks = host()->ggml_get_data(ids);
@@ -61,10 +61,11 @@ static void hint(tensor *out, const tensor *ids, const tensor *anchor, int threa
     if (l->stream->mode && l->matrices[0]->file) request_slabs(l, picks, count, thread, threads);
     if (thread) return;
     memmove(host()->ggml_get_data(out), picks, count * sizeof *picks);
-    note_choice(l, picks, count, (size_t)host()->ggml_nrows(ids));
+    note_picks(l, picks, count, (size_t)host()->ggml_nrows(ids));
 }
 
-/* The RPC backend claims every operation, and would send this one's address to another process. */
+/* The RPC backend claims to support every operation, and would send a custom op's function pointer to another
+ * process. This tells whether such a device is present. */
 static bool another_device_claims(const tensor *node) {
     for (size_t i = 0; i < host()->ggml_backend_dev_count(); i++) {
         device *d = host()->ggml_backend_dev_get(i);
@@ -74,15 +75,17 @@ static bool another_device_claims(const tensor *node) {
     return false;
 }
 
-/* Builds a node that copies the contiguous `ids`, for ggml_mul_mat_id to take in their place, and
- * prefetches on the way. It uses no field of a tensor. With streaming off, it only records. */
+/* Builds a node that prefetches the picked slabs and outputs a copy of the contiguous `ids`, which
+ * ggml_mul_mat_id then takes as its ids. It works without tensor_layout_is_known(). With streaming off, it only
+ * records the picks. */
 static tensor *hints_node(ggml *context, const layer *l, tensor *ids) {
     /* A mapped weight among its sources keeps a node on the CPU. */
     tensor *anchor = l->matrices[0]->file ? l->matrices[0]->weight : ids;
-    tensor *node = host()->ggml_map_custom2(context, ids, anchor, hint, GGML_ALL_THREADS, (void *)(uintptr_t)l);
+    tensor *node = host()->ggml_map_custom2(context, ids, anchor, compute_hints, GGML_ALL_THREADS,
+                                            (void *)(uintptr_t)l);
     if (anchor != ids || !another_device_claims(node)) return node;
-    static atomic_flag said = ATOMIC_FLAG_INIT;
-    if (!atomic_flag_test_and_set(&said))
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&warned))
         say("warning: beside a remote device, only the experts that are mapped from a file are recorded");
     return ids;
 }
@@ -90,70 +93,74 @@ static tensor *hints_node(ggml *context, const layer *l, tensor *ids) {
 /* ---- Planning a layer's reads into the cache ---- */
 
 enum { TASKS_PER_THREAD = 3 }; /* so that threads finish at about the same time */
-enum { ROW_GROUP = 16 };       /* a slab is cut between these, as ggml cuts it */
+enum { ROW_GROUP = 16 };       /* A slab is split only at multiples of this many rows, as in ggml. */
 
 /* One expert's picks, and the tasks that they are split into so that all threads have work. */
 typedef struct {
     uint32_t first_pick, first_task, tasks;
-} share;
+} expert_tasks;
 
-/* The data of the plan node. As a tensor it belongs to one graph, and needs no freeing.
+/* The output of the plan node. It is stored as a tensor, so it belongs to one graph and needs no freeing.
  *
- *     plan | ec_use uses[experts] | share shares[experts] | u32 places[experts] | u32 picks[ids]
+ *     plan | ec_use uses[experts] | expert_tasks groups[experts] | u32 cursors[experts] | u32 picks[ids]
+ *
+ * `groups[i]` belongs to `uses[i]`. `picks` holds indices into the ids, grouped by expert with a counting sort,
+ * for which `cursors` is the scratch space.
  */
 typedef struct {
-    atomic_uint tasks_taken[MAX_MATRICES];
+    atomic_uint tasks_taken[MAX_MATRICES]; /* the next task to run, for each of the layer's matrices */
     uint32_t n_uses, n_tasks, n_picks;
 } plan;
 
 typedef struct {
     plan *head;
     ec_use *uses;
-    share *shares;
-    uint32_t *places, *picks;
+    expert_tasks *groups;
+    uint32_t *cursors, *picks;
 } plan_parts;
 
 static size_t plan_size(uint32_t experts, int64_t ids) {
-    return sizeof(plan) + experts * (sizeof(ec_use) + sizeof(share) + sizeof(uint32_t)) +
+    return sizeof(plan) + experts * (sizeof(ec_use) + sizeof(expert_tasks) + sizeof(uint32_t)) +
            (size_t)ids * sizeof(uint32_t);
 }
 
 static plan_parts parts_of(const tensor *node, uint32_t experts) {
     plan_parts p = {.head = node->data};
     p.uses = (ec_use *)(p.head + 1);
-    p.shares = (share *)(p.uses + experts);
-    p.places = (uint32_t *)(p.shares + experts);
-    p.picks = p.places + experts;
+    p.groups = (expert_tasks *)(p.uses + experts);
+    p.cursors = (uint32_t *)(p.groups + experts);
+    p.picks = p.cursors + experts;
     return p;
 }
 
 static void count_uses(plan_parts p, const int32_t *ids, uint32_t n_ids, const expert_matrix *m) {
     memset(p.head, 0, sizeof *p.head);
-    memset(p.places, 0, m->experts * sizeof *p.places);
+    memset(p.cursors, 0, m->experts * sizeof *p.cursors);
     for (uint32_t i = 0; i < n_ids; i++) {
         if (ids[i] == -1) continue; /* no expert */
-        if ((uint32_t)ids[i] >= m->experts) stop("%s has no expert %d", m->weight->name, (int)ids[i]);
-        p.places[ids[i]]++, p.head->n_picks++;
+        if ((uint32_t)ids[i] >= m->experts) die("%s has no expert %d", m->weight->name, (int)ids[i]);
+        p.cursors[ids[i]]++, p.head->n_picks++;
     }
     for (uint32_t expert = 0; expert < m->experts; expert++)
-        if (p.places[expert]) p.uses[p.head->n_uses++] = (ec_use){expert, p.places[expert]};
+        if (p.cursors[expert]) p.uses[p.head->n_uses++] = (ec_use){expert, p.cursors[expert]};
 }
 
 /* Groups the picks by expert, and splits each group into tasks. Picks of no expert come last. */
-static void share_out(plan_parts p, const int32_t *ids, uint32_t n_ids, int threads) {
-    const uint64_t aim = threads > 1 ? (uint64_t)threads * TASKS_PER_THREAD : 1;
+static void split_into_tasks(plan_parts p, const int32_t *ids, uint32_t n_ids, int threads) {
+    const uint64_t target_tasks = threads > 1 ? (uint64_t)threads * TASKS_PER_THREAD : 1;
     uint32_t place = 0;
     for (uint32_t i = 0; i < p.head->n_uses; place += p.uses[i++].picks) {
-        const uint32_t tasks = (uint32_t)((p.uses[i].picks * aim + p.head->n_picks - 1) / p.head->n_picks);
-        p.shares[i] = (share){place, p.head->n_tasks, tasks};
-        p.places[p.uses[i].expert] = place;
+        const uint32_t tasks = (uint32_t)((p.uses[i].picks * target_tasks + p.head->n_picks - 1) / p.head->n_picks);
+        p.groups[i] = (expert_tasks){place, p.head->n_tasks, tasks};
+        p.cursors[p.uses[i].expert] = place;
         p.head->n_tasks += tasks;
     }
-    for (uint32_t i = 0; i < n_ids; i++) p.picks[ids[i] < 0 ? place++ : p.places[ids[i]]++] = i;
+    for (uint32_t i = 0; i < n_ids; i++) p.picks[ids[i] < 0 ? place++ : p.cursors[ids[i]]++] = i;
 }
 
-/* A batch that uses most experts of one layer will use about as many of the next, and most likely
- * the usual ones. The fewer it uses, the less sure that is; for one token it loses more than it gains. */
+/* A batch that uses most experts of one layer will use about as many of the next, most likely the frequently
+ * used ones, so those are prefetched. The guess is worse the fewer are used, so the prefetched fraction is the
+ * square of the used fraction. For a single token, prefetching costs more than it gains. */
 static void prefetch_next_layer(const layer *l, uint32_t used, int64_t tokens) {
     const uint64_t experts = l->matrices[0]->experts;
     if (l->next && tokens > 1 && 2 * used >= experts)
@@ -166,16 +173,16 @@ static void make_plan(tensor *node, int thread, int threads, void *data) {
     const layer *l = data;
     stream *s = l->stream;
     if (sys_process_id() != s->owner)
-        stop("a process that was forked cannot use its parent's cache. Load the model after "
-             "forking, or use `ggufkit exec --stream hints`");
+        die("a process that was forked cannot use its parent's cache. Load the model after "
+            "forking, or use `ggufkit exec --stream hints`");
     const tensor *ids = node->src[0];
     const uint32_t n_ids = (uint32_t)(ids->ne[0] * ids->ne[1]);
     const plan_parts p = parts_of(node, l->matrices[0]->experts);
     count_uses(p, ids->data, n_ids, l->matrices[0]);
     ec_expect(s->cache, l->cached, p.uses, p.head->n_uses);
-    share_out(p, ids->data, n_ids, threads);
+    split_into_tasks(p, ids->data, n_ids, threads);
     prefetch_next_layer(l, p.head->n_uses, ids->ne[1]);
-    note_choice(l, ids->data, n_ids, (size_t)ids->ne[1]);
+    note_picks(l, ids->data, n_ids, (size_t)ids->ne[1]);
 }
 
 /* Builds the node that sorts a layer's picks by expert and starts their reads. `ids` is contiguous.
@@ -194,7 +201,7 @@ static int64_t first_row_of(uint32_t task, uint32_t tasks, int64_t rows) {
     return row < rows ? row : rows;
 }
 
-static void multiply(tensor *node, int thread, int threads, void *data) {
+static void compute_products(tensor *node, int thread, int threads, void *data) {
     const layer *l = data;
     stream *s = l->stream;
     product work = {.weight = node->src[0], .input = node->src[1], .output = node};
@@ -203,22 +210,23 @@ static void multiply(tensor *node, int thread, int threads, void *data) {
     const uint32_t matrix = l->cached.first + index;
     const plan_parts p = parts_of(node->src[2], l->matrices[0]->experts);
 
+    /* Thread 0 zeroes the output rows of picks that name no expert. */
     for (int64_t i = p.head->n_picks; !thread && i < node->ne[1] * node->ne[2]; i++)
         memset((uint8_t *)node->data + p.picks[i] * node->nb[1], 0, node->nb[1]);
 
     workspace *w = take_workspace(s->workspaces);
     uint64_t waiting_ns = 0;
     for (uint32_t task, i = 0; (task = p.head->tasks_taken[index]++) < p.head->n_tasks;) {
-        while (task - p.shares[i].first_task >= p.shares[i].tasks) i++;
-        const uint32_t part = task - p.shares[i].first_task, parts = p.shares[i].tasks;
+        while (task - p.groups[i].first_task >= p.groups[i].tasks) i++;
+        const uint32_t part = task - p.groups[i].first_task, parts = p.groups[i].tasks;
         work.first_row = first_row_of(part, parts, node->ne[0]);
         work.rows = first_row_of(part + 1, parts, node->ne[0]) - work.first_row;
-        work.picks = p.picks + p.shares[i].first_pick, work.count = p.uses[i].picks;
+        work.picks = p.picks + p.groups[i].first_pick, work.count = p.uses[i].picks;
         if (!work.rows) continue;
 
         ec_error error;
         if (!(work.slab = ec_acquire(s->cache, matrix, p.uses[i].expert, &waiting_ns, &error)))
-            stop("%s. Check the drive, and the file with: ggufkit validate", error.text);
+            die("%s. Check the drive, and the file with: ggufkit validate", error.text);
         compute_product(w, &work);
         ec_release(s->cache, matrix, p.uses[i].expert, part + 1 == parts);
     }
@@ -233,7 +241,7 @@ static tensor *product_node(ggml *context, const layer *l, tensor *weight, tenso
     const tensor *ids = planned->src[0];
     tensor *sources[] = {weight, input, planned};
     return host()->ggml_custom_4d(context, GGML_F32, weight->ne[1], ids->ne[0], ids->ne[1], 1, sources, 3,
-                                  multiply, GGML_ALL_THREADS, (void *)(uintptr_t)l);
+                                  compute_products, GGML_ALL_THREADS, (void *)(uintptr_t)l);
 }
 
 /* ---- Building the graph ---- */
@@ -243,7 +251,7 @@ static _Thread_local struct {
     const layer *layer;
     const ggml *context;
     const tensor *ids;
-    unsigned matrices; /* a bit for each that has been built */
+    unsigned matrices; /* a bit for each matrix that has used the node */
     tensor *node;
     bool cached;
 } latest;
@@ -251,12 +259,12 @@ static _Thread_local struct {
 static atomic_bool nodes_are_watched;
 
 void forget_graph(void) { latest.layer = NULL; }
-void keep_own_nodes(void) { nodes_are_watched = true; }
+void keep_original_nodes(void) { nodes_are_watched = true; }
 
-/* A GPU takes large batches even when the weights are the CPU's, and reads them from the mapping. */
-static bool a_device_may_take(tensor *weight, tensor *input, tensor *ids) {
+/* A GPU runs large batches even when the weights are in RAM, and reads them from the mapping, not the cache. */
+static bool may_be_offloaded(tensor *weight, tensor *input, tensor *ids) {
     _Alignas(64) uint8_t memory[4096];
-    ggml *scratch = allocated(host()->ggml_init((ggml_options){sizeof memory, memory, true}));
+    ggml *scratch = check_alloc(host()->ggml_init((ggml_options){sizeof memory, memory, true}));
     const tensor *operation = host()->ggml_mul_mat_id(scratch, weight, input, ids);
     bool taken = false;
     for (size_t i = 0; i < host()->ggml_backend_dev_count(); i++)
@@ -265,12 +273,12 @@ static bool a_device_may_take(tensor *weight, tensor *input, tensor *ids) {
     return taken;
 }
 
-static bool suits_cache(const layer *l, tensor *weight, tensor *input, tensor *ids) {
+static bool can_use_cache(const layer *l, tensor *weight, tensor *input, tensor *ids) {
     if (!l->stream->cache || !l->cached.count) return false;
-    static atomic_flag said = ATOMIC_FLAG_INIT;
-    if (nodes_are_watched && !atomic_flag_test_and_set(&said))
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    if (nodes_are_watched && !atomic_flag_test_and_set(&warned))
         say("this program looks into its graphs, so the experts get hints and no cache");
-    return !nodes_are_watched && !a_device_may_take(weight, input, ids);
+    return !nodes_are_watched && !may_be_offloaded(weight, input, ids);
 }
 
 tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor *input, tensor *ids) {
@@ -278,8 +286,8 @@ tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor 
     const layer *l = layer_of(s, weight, &index);
     if (!l) return host()->ggml_mul_mat_id(context, weight, input, ids);
 
-    if (latest.layer != l || latest.context != context || latest.ids != ids || latest.matrices >> index & 1) {
-        const bool cached = suits_cache(l, weight, input, ids);
+    if (latest.layer != l || latest.context != context || latest.ids != ids || (latest.matrices >> index & 1)) {
+        const bool cached = can_use_cache(l, weight, input, ids);
         latest.node = (cached ? plan_node : hints_node)(context, l, host()->ggml_cont(context, ids));
         latest.layer = l, latest.context = context, latest.ids = ids, latest.matrices = 0, latest.cached = cached;
     }
@@ -291,6 +299,6 @@ tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor 
 }
 
 bool would_repack_experts(const tensor *operation) {
-    const tensor *weight = tensors_are_known() ? operation->src[0] : NULL;
+    const tensor *weight = tensor_layout_is_known() ? operation->src[0] : NULL;
     return weight && holds_experts(weight) && is_in_buffer(weight, "CPU_REPACK");
 }

@@ -1,6 +1,5 @@
-/* Memory slots of one size, and the choice of the slab to evict. Only cache.c uses this, under its lock. */
-#ifndef GGUFKIT_POOL_H
-#define GGUFKIT_POOL_H
+/* A pool of equally sized cache slots, and its eviction policy. Only cache.c uses this, under its lock. */
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -9,24 +8,24 @@
 typedef enum { ABSENT, READING, READY } slab_state;
 
 typedef struct {
-    double score; /* decayed uses */
+    double score; /* a decayed count of uses */
     uint32_t matrix, expert;
-    uint32_t slot;  /* unless absent */
-    uint32_t place; /* in the heap, from 1; or 0 */
-    uint32_t users;
+    uint32_t slot;  /* valid unless the state is ABSENT */
+    uint32_t place; /* its 1-based index in the pool's heap, or 0 if it is not in the heap */
+    uint32_t users; /* threads between ec_acquire and ec_release */
     slab_state state;
-    bool awaited; /* a step under way is going to use it */
-    bool early;   /* and it was read for that step, so it counts against the read-ahead */
+    bool awaited; /* A step in progress is going to use it. */
+    bool early;   /* It was read ahead for that step, and counts toward the pool's `early`. */
 } slab;
 
 typedef struct {
-    size_t stride;
+    size_t stride; /* bytes per slot */
     uint32_t slabs; /* of this size in the model */
-    uint32_t slots, limit, used; /* mapped; allowed now; and in use, which are the first ones */
-    uint32_t early;
+    uint32_t slots, limit, used; /* reserved; currently allowed; and in use, which are the first `used` */
+    uint32_t early; /* the number of slabs that were read ahead and not yet used */
     uint8_t *memory;
     slab **occupants; /* by slot */
-    slab **heap;    /* what nobody uses or awaits, lowest score first */
+    slab **heap;      /* a min-heap by score of the slabs that are neither in use nor awaited */
     uint32_t heap_size;
 } pool;
 
@@ -40,11 +39,9 @@ void pool_update(pool *p, slab *s);
 
 void pool_set_early(pool *p, slab *s, bool early);
 
-/* Gives an absent slab a slot: a new one, or else the coldest slab's. If there is neither and the read
- * is `urgent`, it evicts a slab that a step awaits. It returns false if it finds no slot. */
+/* Gives an absent slab a slot: an unused one, or else that of the evictable slab with the lowest score. If there
+ * is neither and the read is `urgent`, it evicts a slab that a step awaits. Returns false if it finds no slot. */
 bool pool_admit(pool *p, slab *s, bool urgent);
 
-/* Gives the slots beyond the limit back to the system. It returns false if it stopped at a busy one. */
+/* Frees the memory of the slots beyond `limit`. Returns false if it had to stop at a slot that is in use. */
 bool pool_trim(pool *p);
-
-#endif

@@ -12,8 +12,8 @@ struct workspace {
     workspace *next;
     backend *cpu;
     ggml *context;
-    uint8_t *room;
-    size_t room_size;
+    uint8_t *scratch;
+    size_t scratch_size;
 };
 
 struct workspace_pool {
@@ -22,7 +22,7 @@ struct workspace_pool {
 };
 
 workspace_pool *open_workspaces(void) {
-    workspace_pool *pool = allocated(calloc(1, sizeof *pool));
+    workspace_pool *pool = check_alloc(calloc(1, sizeof *pool));
     pthread_mutex_init(&pool->lock, NULL);
     return pool;
 }
@@ -33,7 +33,7 @@ void close_workspaces(workspace_pool *pool) {
         pool->idle = w->next;
         host()->ggml_backend_free(w->cpu);
         host()->ggml_free(w->context);
-        free(w->room);
+        free(w->scratch);
     }
     pthread_mutex_destroy(&pool->lock);
     free(pool);
@@ -43,12 +43,12 @@ static workspace *new_workspace(void) {
     device *cpu = host()->ggml_backend_dev_by_type(GGML_CPU_DEVICE);
     void *symbol = host()->ggml_backend_reg_get_proc_address(host()->ggml_backend_dev_backend_reg(cpu),
                                                              "ggml_backend_set_n_threads");
-    if (!symbol) stop("this ggml's CPU backend takes no number of threads. Use `ggufkit exec --stream hints`");
+    if (!symbol) die("this ggml's CPU backend takes no number of threads. Use `ggufkit exec --stream hints`");
     void (*set_threads)(backend *, int);
     memcpy(&set_threads, &symbol, sizeof symbol);
-    workspace *w = allocated(calloc(1, sizeof *w));
-    w->cpu = allocated(host()->ggml_backend_dev_init(cpu, NULL));
-    w->context = allocated(host()->ggml_init((ggml_options){.size = CONTEXT_BYTES, .no_alloc = true}));
+    workspace *w = check_alloc(calloc(1, sizeof *w));
+    w->cpu = check_alloc(host()->ggml_backend_dev_init(cpu, NULL));
+    w->context = check_alloc(host()->ggml_init((ggml_options){.size = CONTEXT_BYTES, .no_alloc = true}));
     set_threads(w->cpu, 1);
     return w;
 }
@@ -71,16 +71,17 @@ void return_workspace(workspace_pool *pool, workspace *w) {
 
 /* ---- One product ---- */
 
-static size_t whole_lines(size_t size) { return (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
+static size_t round_to_line(size_t size) { return (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
 
-static uint8_t *room_for(workspace *w, size_t size) {
-    if (size > w->room_size) {
-        free(w->room);
-        w->room = allocated(aligned_alloc(CACHE_LINE, w->room_size = whole_lines(size)));
+static uint8_t *scratch_of_size(workspace *w, size_t size) {
+    if (size > w->scratch_size) {
+        free(w->scratch);
+        w->scratch = check_alloc(aligned_alloc(CACHE_LINE, w->scratch_size = round_to_line(size)));
     }
-    return w->room;
+    return w->scratch;
 }
 
+/* Returns a pick's input row. A token has either one row for each of its picks, or one that all of them share. */
 static uint8_t *input_of(const product *p, uint32_t pick) {
     const size_t used = (size_t)p->output->ne[1], place = pick % used % (size_t)p->input->ne[1];
     return (uint8_t *)p->input->data + place * p->input->nb[1] + pick / used * p->input->nb[2];
@@ -90,18 +91,19 @@ static uint8_t *output_of(const product *p, uint32_t pick) {
     return (uint8_t *)p->output->data + pick * p->output->nb[1] + (size_t)p->first_row * sizeof(float);
 }
 
-static tensor *tensor_over(workspace *w, const void *data, int type, int64_t a, int64_t b, int64_t c) {
+static tensor *view_of(workspace *w, const void *data, int type, int64_t a, int64_t b, int64_t c) {
     tensor *t = host()->ggml_new_tensor_3d(w->context, type, a, b, c);
     t->data = (void *)(uintptr_t)data;
     return t;
 }
 
-/* Several tokens' inputs are gathered first, and their results scattered afterwards. */
+/* The inputs of several tokens are first gathered into scratch memory, and their results scattered afterwards. */
 void compute_product(workspace *w, const product *p) {
     const int64_t width = p->weight->ne[0];
     const size_t in_bytes = (size_t)width * p->input->nb[0], out_bytes = (size_t)p->rows * sizeof(float);
-    const size_t ids_size = whole_lines(p->count * sizeof(int32_t)), in_size = whole_lines(p->count * in_bytes);
-    uint8_t *ids = room_for(w, ids_size + in_size + p->count * out_bytes), *in = ids + ids_size, *out = in + in_size;
+    const size_t ids_size = round_to_line(p->count * sizeof(int32_t)), in_size = round_to_line(p->count * in_bytes);
+    uint8_t *ids = scratch_of_size(w, ids_size + in_size + p->count * out_bytes);
+    uint8_t *in = ids + ids_size, *out = in + in_size;
     memset(ids, 0, ids_size);
     if (p->count == 1) in = input_of(p, p->picks[0]), out = output_of(p, p->picks[0]);
     else for (uint32_t i = 0; i < p->count; i++) memcpy(in + i * in_bytes, input_of(p, p->picks[i]), in_bytes);
@@ -109,12 +111,12 @@ void compute_product(workspace *w, const product *p) {
     host()->ggml_reset(w->context);
     tensor *result = host()->ggml_mul_mat_id(
         w->context,
-        tensor_over(w, p->slab + (size_t)p->first_row * p->weight->nb[1], p->weight->type, width, p->rows, 1),
-        tensor_over(w, in, p->input->type, width, 1, p->count), tensor_over(w, ids, GGML_I32, 1, p->count, 1));
+        view_of(w, p->slab + (size_t)p->first_row * p->weight->nb[1], p->weight->type, width, p->rows, 1),
+        view_of(w, in, p->input->type, width, 1, p->count), view_of(w, ids, GGML_I32, 1, p->count, 1));
     result->data = out;
     graph *g = host()->ggml_new_graph_custom(w->context, GRAPH_NODES, false);
     host()->ggml_build_forward_expand(g, result);
-    if (host()->ggml_backend_graph_compute(w->cpu, g)) stop("ggml failed to multiply by %s", p->weight->name);
+    if (host()->ggml_backend_graph_compute(w->cpu, g)) die("ggml failed to multiply by %s", p->weight->name);
 
     if (p->count > 1)
         for (uint32_t i = 0; i < p->count; i++) memcpy(output_of(p, p->picks[i]), out + i * out_bytes, out_bytes);

@@ -1,11 +1,10 @@
-/* llama.cpp's own multiplication, run by the calling thread on some rows of one slab.
+/* Multiplies by some rows of one expert's slab on the calling thread, with ggml's own ggml_mul_mat_id.
  *
- * It is the operation that the graph would have run, with one expert in place of all. ggml computes
- * each row of a result by itself, and picks its kernel by the type and by the number of tokens that
- * chose the expert. Both stay the same here, so every bit of the result does.
+ * This is the operation that the graph would have run, but on one expert instead of all. ggml computes each
+ * output row independently, and selects its kernel by the type and by the number of tokens that picked the
+ * expert. Both are unchanged here, so the result is bit-identical.
  */
-#ifndef GGUFKIT_PRODUCT_H
-#define GGUFKIT_PRODUCT_H
+#pragma once
 
 #include "../host.h"
 
@@ -18,7 +17,7 @@ typedef struct {
     tensor *output;
     const uint8_t *slab;
     int64_t first_row, rows;
-    const uint32_t *picks; /* places in the flat list of ids */
+    const uint32_t *picks; /* indices into the flattened expert ids */
     uint32_t count;
 } product;
 
@@ -29,5 +28,3 @@ workspace *take_workspace(workspace_pool *pool);
 void return_workspace(workspace_pool *pool, workspace *w);
 
 void compute_product(workspace *w, const product *p);
-
-#endif

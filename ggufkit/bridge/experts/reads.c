@@ -10,11 +10,11 @@ struct rd_reader {
     void *owner;
 
     sys_queue queue;
-    int fallback;
+    int fallback; /* 0, or the errno that prevented asynchronous I/O */
     pthread_t collector;
     atomic_bool polling;
 
-    /* With asynchronous reads the pool has one thread, for those that the kernel turns down. */
+    /* With asynchronous I/O the pool has one thread, for reads that the kernel rejects or leaves incomplete. */
     pthread_mutex_t lock;
     pthread_cond_t queued;
     rd_request *first, *last;
@@ -46,7 +46,8 @@ static void enqueue(rd_reader *rd, rd_request *r) {
     pthread_mutex_unlock(&rd->lock);
 }
 
-/* A read that fell short is made again in the plain way, which completes it or tells why not. */
+/* Handles finished reads, and returns false once the queue is closed. An incomplete read is retried as a
+ * blocking one, which either completes it or gives the error. */
 static bool collect(rd_reader *rd, bool wait) {
     sys_request *ended[SYS_QUEUE_DEPTH];
     const int count = sys_collect_reads(rd->queue, wait, ended);

@@ -1,7 +1,5 @@
-/* Direct reads, many at a time, for cache.c. The system makes them asynchronously if it can, and
- * otherwise a pool of threads does. */
-#ifndef GGUFKIT_READS_H
-#define GGUFKIT_READS_H
+/* Concurrent direct reads for cache.c. They use the system's asynchronous I/O, or else a pool of threads. */
+#pragma once
 
 #include "../system.h"
 
@@ -12,7 +10,7 @@ typedef struct rd_request {
 
 typedef struct rd_reader rd_reader;
 
-/* This is called on one of the reader's threads or in rd_poll, with 0, an errno or SYS_CUT_OFF. */
+/* This is called on one of the reader's threads or in rd_poll, with 0, an errno or SYS_TRUNCATED. */
 typedef void (*rd_finished)(void *owner, rd_request *request, int error);
 
 /* Returns NULL if there is no memory, or no thread can be started. */
@@ -29,5 +27,3 @@ void rd_poll(rd_reader *reader);
 
 /* Stops the reader's threads. Every read must have finished. */
 void rd_close(rd_reader *reader);
-
-#endif

@@ -14,7 +14,7 @@ stream_mode wanted_mode(void) {
     const char *mode = getenv("GGUFKIT_STREAM");
     if (!mode || !*mode || !strcmp(mode, "off")) return STREAM_OFF;
     if (!strcmp(mode, "hints")) return STREAM_HINTS;
-    if (strcmp(mode, "cache")) stop("GGUFKIT_STREAM is %s. Set it to cache, hints or off", mode);
+    if (strcmp(mode, "cache")) die("GGUFKIT_STREAM is %s. Set it to cache, hints or off", mode);
     return STREAM_CACHE;
 }
 
@@ -23,7 +23,7 @@ stream_mode wanted_mode(void) {
 static bool is_streamed(const layer *l) { return l->matrices[0]->file != NULL; }
 
 static void group_layers(stream *s, uint32_t count) {
-    s->layers = allocated(calloc(count + 1, sizeof *s->layers));
+    s->layers = check_alloc(calloc(count + 1, sizeof *s->layers));
     for (const expert_matrix *first = s->matrices, *end = first; first < s->matrices + count; first = end) {
         bool mapped = false;
         for (; end < s->matrices + count && end->block == first->block && end->family == first->family; end++)
@@ -41,16 +41,16 @@ static void group_layers(stream *s, uint32_t count) {
  * only the tokens whose logits are wanted through it. */
 static void link_layers(stream *s, const gguf *header) {
     char key[KEY_SIZE];
-    uint32_t blocks = 0, for_drafts = 0, matrices = 0;
-    u32_key(header, own_key(header, "block_count", key), &blocks);
-    u32_key(header, own_key(header, "nextn_predict_layers", key), &for_drafts);
+    uint32_t blocks = 0, mtp_blocks = 0, matrices = 0;
+    u32_key(header, arch_key(header, "block_count", key), &blocks);
+    u32_key(header, arch_key(header, "nextn_predict_layers", key), &mtp_blocks);
     layer *previous = NULL;
     for (layer *l = s->layers; l < s->layers + s->n_layers; l++) {
         if (!is_streamed(l)) continue;
         l->cached = (ec_layer){matrices, l->count};
         l->counts_tokens = !previous;
         matrices += l->count;
-        if (previous && l->matrices[0]->block + 1 + for_drafts < blocks) previous->next = l;
+        if (previous && l->matrices[0]->block + 1 + mtp_blocks < blocks) previous->next = l;
         previous = l;
     }
 }
@@ -64,32 +64,35 @@ const layer *layer_of(const stream *s, const tensor *weight, uint32_t *index) {
 
 /* ---- The cache ---- */
 
+/* Takes up to `most` bytes from what is left of GGUFKIT_CACHE_BYTES, and returns the amount taken. */
 static uint64_t take_budget(uint64_t most) {
     const char *text = getenv("GGUFKIT_CACHE_BYTES");
     if (!text || !*text || text[strspn(text, "0123456789")])
-        stop("GGUFKIT_STREAM=cache needs a whole number in GGUFKIT_CACHE_BYTES. "
-             "`ggufkit exec MODEL --print-env` gives both");
+        die("GGUFKIT_STREAM=cache needs a whole number in GGUFKIT_CACHE_BYTES. "
+            "`ggufkit exec MODEL --print-env` gives both");
     const uint64_t budget = strtoull(text, NULL, 10);
     uint64_t taken = budget_taken, share;
-    do share = taken >= budget ? 0 : budget - taken < most ? budget - taken : most;
-    while (!atomic_compare_exchange_weak(&budget_taken, &taken, taken + share));
+    do {
+        const uint64_t left = taken < budget ? budget - taken : 0;
+        share = left < most ? left : most;
+    } while (!atomic_compare_exchange_weak(&budget_taken, &taken, taken + share));
     return share;
 }
 
-static void say_shrunk(uint64_t budget, uint64_t now) {
+static void warn_shrunk(uint64_t budget, uint64_t now) {
     say("memory is short, so the cache of experts holds %.0f MiB and not %.0f. It follows the free memory",
         (double)now / MIB, (double)budget / MIB);
 }
 
-static void warm(const stream *s, const gguf *header) {
+static void warm_from_fill_order(const stream *s, const gguf *header) {
     char key[KEY_SIZE];
     size_t count, kept = 0;
     uint32_t version = 0, experts = 0;
     const uint32_t *pairs = array_key(header, "ggufkit.experts.fill_order", GGUF_U32, &count);
     u32_key(header, "ggufkit.experts.version", &version);
-    u32_key(header, own_key(header, "expert_count", key), &experts);
+    u32_key(header, arch_key(header, "expert_count", key), &experts);
     if (!pairs || version != 1 || !experts) return;
-    ec_expert *order = allocated(calloc(count, sizeof *order));
+    ec_expert *order = check_alloc(calloc(count, sizeof *order));
     for (size_t i = 0; i < count; i++) {
         for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
             const expert_matrix *m = l->matrices[0];
@@ -101,28 +104,28 @@ static void warm(const stream *s, const gguf *header) {
     free(order);
 }
 
-/* Opens the cache. If the model has to do with hints, this says why and returns false. */
+/* Opens the cache. If the model must fall back on hints, this prints why and returns false. */
 static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
-    if (!tensors_are_known()) {
+    if (!tensor_layout_is_known()) {
         say("this ggml %s%s, so the experts of %s get hints and no cache",
-            host_lacks(JOB_CACHE) ? "has no " : "lays its tensors out in a new way",
-            host_lacks(JOB_CACHE) ? host_lacks(JOB_CACHE) : "", name);
+            missing_function(FEATURE_CACHE) ? "has no " : "lays its tensors out in a new way",
+            missing_function(FEATURE_CACHE) ? missing_function(FEATURE_CACHE) : "", name);
         return false;
     }
-    ec_matrix *sources = allocated(calloc(s->n_layers * MAX_MATRICES, sizeof *sources));
-    const mapping *indirect = NULL;
+    ec_matrix *sources = check_alloc(calloc(s->n_layers * MAX_MATRICES, sizeof *sources));
+    const mapping *no_direct_reads = NULL;
     uint32_t count = 0;
     for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
         for (uint32_t i = 0; i < l->cached.count; i++) {
             const expert_matrix *m = l->matrices[i];
             sources[count++] = (ec_matrix){m->file->path, m->file->fd, (uint64_t)(m->data - m->file->start),
                                            m->slab_bytes, m->experts};
-            if (m->file->fd < 0) indirect = m->file;
+            if (m->file->fd < 0) no_direct_reads = m->file;
         }
     }
-    if (indirect)
+    if (no_direct_reads)
         say("%s cannot be read past the page cache (%s), so its experts get hints and no cache",
-            indirect->path, strerror(indirect->error));
+            no_direct_reads->path, strerror(no_direct_reads->error));
     else if (!(s->budget = take_budget(ec_whole_size(sources, count))))
         say("the cache's memory is all taken, so the experts of %s get hints", name);
     else if (!(s->cache = ec_open(sources, count, s->budget)))
@@ -132,7 +135,7 @@ static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
 
     if (ec_fallback(s->cache))
         say("the kernel offers no asynchronous reads (%s), so threads make them", strerror(ec_fallback(s->cache)));
-    s->governor = allocated(start_governor(s->cache, (governor_terms){"", s->budget, unlocked_dense, say_shrunk}));
+    s->governor = check_alloc(start_governor(s->cache, (governor_terms){"", s->budget, unlocked_dense, warn_shrunk}));
     s->workspaces = open_workspaces();
     return true;
 }
@@ -142,8 +145,8 @@ static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
 stream *open_stream(const gguf *header, const char *name, const loaded_weights *w, recording *r) {
     char key[KEY_SIZE];
     uint32_t experts = 0, count;
-    u32_key(header, own_key(header, "expert_count", key), &experts);
-    stream *s = allocated(calloc(1, sizeof *s));
+    u32_key(header, arch_key(header, "expert_count", key), &experts);
+    stream *s = check_alloc(calloc(1, sizeof *s));
     s->mode = wanted_mode(), s->measured = wants_statistics(), s->owner = sys_process_id(), s->recording = r;
     s->matrices = find_experts(w, experts, &count);
     group_layers(s, count);
@@ -156,7 +159,7 @@ stream *open_stream(const gguf *header, const char *name, const loaded_weights *
     const uint64_t unlocked_dense = s->mode && count ? load_dense(w) : 0;
     if (!mapped) s->mode = STREAM_OFF;
     if (s->mode == STREAM_CACHE && !open_cache(s, name, unlocked_dense)) s->mode = STREAM_HINTS;
-    if (s->cache) warm(s, header);
+    if (s->cache) warm_from_fill_order(s, header);
     if (s->n_layers) return s;
     close_stream(s);
     return NULL;
@@ -175,7 +178,7 @@ void close_stream(stream *s) {
 
 /* ---- Traffic ---- */
 
-void note_choice(const layer *l, const int32_t *ids, size_t count, size_t tokens) {
+void note_picks(const layer *l, const int32_t *ids, size_t count, size_t tokens) {
     stream *s = l->stream;
     const expert_matrix *m = l->matrices[0];
     if (l->counts_tokens && s->mode) s->tokens += tokens;
@@ -190,11 +193,11 @@ void report_stream(const stream *s, const char *name) {
     const double missed = (double)(c->missed + s->hinted_read), read = (double)(c->read + s->hinted_read);
     const double reading_ns = (double)(c->reading_ns + s->hinted_ns);
     if (s->cache)
-        print_figures("\nggufkit bridge: the experts of %s, process %d, in a cache of %.1f MiB (%.1f in use)\n",
-                      name, sys_process_id(), (double)s->budget / MIB, (double)c->held / MIB);
+        print_raw("\nggufkit bridge: the experts of %s, process %d, in a cache of %.1f MiB (%.1f in use)\n",
+                  name, sys_process_id(), (double)s->budget / MIB, (double)c->held / MIB);
     else
-        print_figures("\nggufkit bridge: the experts of %s, process %d, with hints\n", name, sys_process_id());
-    print_figures(
+        print_raw("\nggufkit bridge: the experts of %s, process %d, with hints\n", name, sys_process_id());
+    print_raw(
         "  tokens            %.0f\n"
         "  hit rate          %.1f %%\n"
         "  read              %.2f MiB per token\n"

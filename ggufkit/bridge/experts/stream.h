@@ -1,7 +1,6 @@
-/* One model's experts, from the end of its loading to its release: the way that they are streamed
- * (GGUFKIT_STREAM=cache or hints), the cache (GGUFKIT_CACHE_BYTES), and the statistics. */
-#ifndef GGUFKIT_STREAM_H
-#define GGUFKIT_STREAM_H
+/* The streaming state of one loaded model: its mode (GGUFKIT_STREAM=cache or hints), its expert cache
+ * (GGUFKIT_CACHE_BYTES), and its statistics. */
+#pragma once
 
 #include "../recording.h"
 #include "governor.h"
@@ -11,21 +10,21 @@
 typedef enum { STREAM_OFF, STREAM_HINTS, STREAM_CACHE } stream_mode;
 enum { MAX_MATRICES = 4 };
 
-/* The matrices that one choice of experts indexes, in the order of use. Those that are mapped from
- * a file are streamed. A layer that has none of those lists the others, to be recorded. */
+/* The expert matrices that share one router's picks, in their order of use. Only those that are mapped from a
+ * file are listed, since only they can be streamed. If there are none, the others are listed, for recording. */
 typedef struct layer {
     struct stream *stream;
-    const struct layer *next; /* that is streamed, if a batch is sure to go through it whole */
+    const struct layer *next; /* the streamed layer to prefetch next, or NULL */
     const expert_matrix *matrices[MAX_MATRICES];
     uint32_t count;
-    ec_layer cached;
-    bool counts_tokens;
+    ec_layer cached; /* these matrices' indices in the cache */
+    bool counts_tokens; /* true for one layer only, so that each token is counted once */
 } layer;
 
 typedef struct stream {
     stream_mode mode;
-    bool measured;
-    int owner;
+    bool measured; /* whether statistics are wanted */
+    int owner; /* the id of the process that opened it */
     recording *recording;
 
     expert_matrix *matrices;
@@ -38,7 +37,7 @@ typedef struct stream {
     uint64_t budget;
 
     _Atomic uint64_t tokens, waiting_ns;
-    _Atomic uint64_t hinted, hinted_read, hinted_ns;
+    _Atomic uint64_t hinted, hinted_read, hinted_ns; /* for hints: bytes wanted, bytes read, and time waited */
 } stream;
 
 stream_mode wanted_mode(void);
@@ -50,9 +49,7 @@ stream *open_stream(const gguf *header, const char *name, const loaded_weights *
 const layer *layer_of(const stream *s, const tensor *weight, uint32_t *index);
 
 /* Counts and records a layer's choice of experts. */
-void note_choice(const layer *l, const int32_t *ids, size_t count, size_t tokens);
+void note_picks(const layer *l, const int32_t *ids, size_t count, size_t tokens);
 
 void report_stream(const stream *s, const char *name);
 void close_stream(stream *s);
-
-#endif

@@ -1,18 +1,17 @@
 /* A loaded model's weights: which files they are mapped from, where the experts are, and which of
  * the other weights every token reads. */
-#ifndef GGUFKIT_WEIGHTS_H
-#define GGUFKIT_WEIGHTS_H
+#pragma once
 
 #include "../host.h"
 #include "../system.h"
 
 /* A file that llama.cpp has mapped for a model. */
 typedef struct mapping {
-    struct mapping *next;  /* of the same model */
-    struct mapping *older; /* of the process */
+    struct mapping *next;  /* the next mapping of the same model */
+    struct mapping *older; /* the next in the list of all the process's mappings */
     const uint8_t *start;  /* where the file's first byte is */
     _Atomic size_t size;
-    int fd, error; /* for direct reads; or -1, and why there are none */
+    int fd, error; /* a descriptor for direct reads; or -1, and the errno of opening one */
     char path[];
 } mapping;
 
@@ -28,10 +27,11 @@ typedef struct {
     const uint8_t *data;
     size_t slab_bytes;
     uint32_t experts;
-    uint32_t block, family, stage; /* a layer is a block's matrices of one family */
+    uint32_t block, family, stage; /* A layer is a block's matrices of one family; stage is gate, up or down. */
 } expert_matrix;
 
-enum { ROUTED_FFN = 0 }; /* the family that profiles count */
+/* A family is a kind of expert tensor: ffn_*_exps, which profiles count, ffn_*_chexps or attn_v_exps. */
+enum { ROUTED_FFN, CHUNKED_FFN, ATTENTION };
 
 typedef struct {
     ggml *const *contexts;
@@ -47,5 +47,3 @@ expert_matrix *find_experts(const loaded_weights *w, uint32_t experts, uint32_t 
 
 /* Reads the mapped dense weights into memory, locks them if it may, and returns the bytes left unlocked. */
 uint64_t load_dense(const loaded_weights *w);
-
-#endif

@@ -6,7 +6,7 @@
 
 enum { KIND_U32 = 4, KIND_STRING = 8, KIND_U64 = 10 };
 enum { TYPE_I8 = 24, TYPE_I32 = 26, TYPE_I64 = 27 };
-enum { MAX_PAGE_SIZE = 1 << 20, MAX_KEYS = 64, TEXT_SIZE = 64 };
+enum { MAX_PAGE_SIZE = 1 << 20, MAX_KEYS = 64, STRING_SIZE = 64 };
 
 static const char DAMAGED[] = "has a damaged header";
 
@@ -14,15 +14,15 @@ static const char DAMAGED[] = "has a damaged header";
 static const struct {
     const char *name;
     size_t at;
-} NUMBERS[] = {
+} NUMERIC_KEYS[] = {
     {"general.alignment", offsetof(pt_paging, page_size)},
     KEY(version),       KEY(width),      KEY(hot_type),    KEY(cold_type), KEY(rows),
     KEY(profiled_rows), KEY(tail_start), KEY(stored_rows), KEY(hot_rows),  KEY(index_checksum),
     KEY(list_checksum), /* the last, since version 1 lacks it */
 };
-enum { N_NUMBERS = sizeof NUMBERS / sizeof *NUMBERS };
+enum { N_NUMERIC_KEYS = sizeof NUMERIC_KEYS / sizeof *NUMERIC_KEYS };
 
-/* Once `failed` is set it stays set, and everything reads as zero. */
+/* A read position in the header. Once `failed` is set it stays set, and everything reads as zero. */
 typedef struct {
     const uint8_t *bytes;
     size_t at;
@@ -42,36 +42,36 @@ static uint64_t take_number(cursor *c, size_t size) {
     return number;
 }
 
-static void take_text(cursor *c, char text[TEXT_SIZE]) {
+static void take_string(cursor *c, char text[STRING_SIZE]) {
     const uint64_t length = take_number(c, 8);
-    c->failed |= length >= TEXT_SIZE;
-    memset(text, 0, TEXT_SIZE);
+    c->failed |= length >= STRING_SIZE;
+    memset(text, 0, STRING_SIZE);
     take(c, text, length);
 }
 
-/* Returns a bit for the entry of NUMBERS that the key filled, or 0. */
+/* Parses one key and its value. Returns 1 << i if the key is NUMERIC_KEYS[i], and otherwise 0. */
 static unsigned take_key(cursor *c, pt_header *header) {
-    char name[TEXT_SIZE], ignored[TEXT_SIZE];
-    take_text(c, name);
+    char name[STRING_SIZE], ignored[STRING_SIZE];
+    take_string(c, name);
     const uint64_t kind = take_number(c, 4);
     if (kind == KIND_STRING) {
-        take_text(c, !strcmp(name, "ggufkit.table.id")     ? header->id
+        take_string(c, !strcmp(name, "ggufkit.table.id")     ? header->id
                      : !strcmp(name, "ggufkit.table.part") ? header->part
                                                            : ignored);
         return 0;
     }
     c->failed |= kind != KIND_U32 && kind != KIND_U64;
     const uint64_t number = take_number(c, kind == KIND_U32 ? 4 : 8);
-    for (unsigned i = 0; i < N_NUMBERS; i++) {
-        if (strcmp(name, NUMBERS[i].name)) continue;
-        memcpy((char *)&header->paging + NUMBERS[i].at, &number, sizeof number);
+    for (unsigned i = 0; i < N_NUMERIC_KEYS; i++) {
+        if (strcmp(name, NUMERIC_KEYS[i].name)) continue;
+        memcpy((char *)&header->paging + NUMERIC_KEYS[i].at, &number, sizeof number);
         return 1u << i;
     }
     return 0;
 }
 
 static void take_tensor(cursor *c, pt_tensor *tensor) {
-    take_text(c, tensor->name);
+    take_string(c, tensor->name);
     const uint64_t dims = take_number(c, 4);
     const uint64_t width = take_number(c, 8), height = dims == 2 ? take_number(c, 8) : 1;
     const uint64_t type = take_number(c, 4);
@@ -82,7 +82,7 @@ static void take_tensor(cursor *c, pt_tensor *tensor) {
     tensor->offset = take_number(c, 8);
 }
 
-static bool consistent(const pt_paging *p) {
+static bool is_consistent(const pt_paging *p) {
     const uint64_t tail = p->stored_rows - p->tail_start;
     return p->page_size >= PT_HEADER_BYTES && p->page_size <= MAX_PAGE_SIZE &&
            !(p->page_size & (p->page_size - 1)) && p->width && p->width <= MAX_PAGE_SIZE &&
@@ -105,8 +105,8 @@ const char *pt_parse_header(const uint8_t *bytes, uint64_t file_size, pt_header 
     for (uint64_t i = 0; i < n_keys; i++) found |= take_key(&c, header);
     if (header->paging.version > 2) return "is in a newer version of the paged format";
     for (uint64_t i = 0; i < header->n_tensors; i++) take_tensor(&c, &header->tensors[i]);
-    const unsigned wanted = (1u << (header->paging.version == 1 ? N_NUMBERS - 1 : N_NUMBERS)) - 1;
-    if (c.failed || found != wanted || !header->paging.version || !consistent(&header->paging))
+    const unsigned wanted = (1u << (header->paging.version == 1 ? N_NUMERIC_KEYS - 1 : N_NUMERIC_KEYS)) - 1;
+    if (c.failed || found != wanted || !header->paging.version || !is_consistent(&header->paging))
         return DAMAGED;
 
     const uint64_t page = header->paging.page_size;
@@ -129,26 +129,27 @@ enum { PAIRS = 4, ROUND = 2 * PAIRS }; /* words in each round of the main loop *
 #define ALSO_FOR_AVX2 /* the same loop, in wider registers */
 __attribute__((always_inline))
 #endif
-/* The loop only adds. After R rounds, the sum of the running sums holds the word of round r just
- * R - r times; subtracting it from R times the plain sum therefore weighs each word by r. Two words
- * are added at once as one 64-bit number. The high words are also summed apart, to separate them again. */
+/* Computes pt_checksum with no multiplication in the main loop, as Fletcher's checksum does. After R rounds, the
+ * sum of the running sums includes the word of round r exactly R - r times, so subtracting it from R times the
+ * plain sum weights each word by r. Two words are added at once, as one 64-bit number. The high words are also
+ * summed separately, so that the low words' sum can be recovered. */
 static inline uint32_t weighted_sum(const void *words, size_t size) {
     const uint8_t *bytes = words;
     const uint64_t rounds = size / (4 * ROUND);
-    uint64_t both[PAIRS] = {0}, high[PAIRS] = {0}, both_twice[PAIRS] = {0}, high_twice[PAIRS] = {0};
+    uint64_t both[PAIRS] = {0}, high[PAIRS] = {0}, both_sums[PAIRS] = {0}, high_sums[PAIRS] = {0};
     for (uint64_t r = 0; r < rounds; r++) {
 #pragma GCC unroll 2
         for (size_t k = 0; k < PAIRS; k++) {
             uint64_t pair;
             memcpy(&pair, bytes + 8 * (PAIRS * r + k), sizeof pair);
-            both_twice[k] += both[k] += pair;
-            high_twice[k] += high[k] += pair >> 32;
+            both_sums[k] += both[k] += pair;
+            high_sums[k] += high[k] += pair >> 32;
         }
     }
     uint64_t sum = 0;
     for (size_t k = 0; k < PAIRS; k++) {
-        const uint64_t low = both[k] - (high[k] << 32), low_twice = both_twice[k] - (high_twice[k] << 32);
-        const uint64_t by_round = rounds * (low + high[k]) - (low_twice + high_twice[k]);
+        const uint64_t low = both[k] - (high[k] << 32), low_sums = both_sums[k] - (high_sums[k] << 32);
+        const uint64_t by_round = rounds * (low + high[k]) - (low_sums + high_sums[k]);
         sum += 2 * ROUND * by_round + (4 * k + 1) * low + (4 * k + 3) * high[k];
     }
     for (uint64_t i = rounds * ROUND; i < size / 4; i++) {
@@ -174,12 +175,12 @@ uint32_t pt_checksum(const void *words, size_t size) {
 
 /* ---- Trellis rows ----
  *
- *   | scale: 13 bits, first state: 3 | path: a bit a value | choice: 1 or 2 more such planes |
+ *     | scale: 13 bits, first state: 3 | path: 1 bit per value | choice: 1 or 2 more bit planes |
  *
- *   subset = path[i - 2] + 2 * (path[i] ^ path[i - 1] ^ path[i - 3])
- *   value  = scale * LEVELS[subset + 4 * choice]
+ *     subset = path[i - 2] + 2 * (path[i] ^ path[i - 1] ^ path[i - 3])
+ *     value  = scale * LEVELS[subset + 4 * choice]
  *
- * No value waits for the one before it, so 32 of them are worked out at once, a bit in each word.
+ * No value depends on the decoding of the previous one, so 32 are decoded at once with bitwise operations.
  */
 
 enum { HEAD_BYTES = 2, STATE_BITS = 3, WORD = 32 };
@@ -188,24 +189,25 @@ static const float LEVELS2[16] = {-127, -73, -41, -13, 13, 41, 73, 127};
 static const float LEVELS3[16] = {-127, -92, -69, -53, -39, -27, -16, -6, 6, 16, 27, 39, 53, 69, 92, 127};
 
 /* Swaps the bits of `mask` in `*b` with those `distance` above them in `*a`. */
-static inline void exchange(uint32_t *a, uint32_t *b, unsigned distance, uint32_t mask) {
-    const uint32_t differing = (*a >> distance ^ *b) & mask;
+static inline void swap_bits(uint32_t *a, uint32_t *b, unsigned distance, uint32_t mask) {
+    const uint32_t differing = ((*a >> distance) ^ *b) & mask;
     *b ^= differing, *a ^= differing << distance;
 }
 
 /* `planes` are the path and the choices of 32 values. Returns the state after them. */
 static inline uint32_t decode_word(const uint32_t planes[3], uint32_t state, const float *levels, float *out) {
     const uint64_t path = state | (uint64_t)planes[0] << STATE_BITS;
-    uint32_t codes[4] = {(uint32_t)(path >> 1), (uint32_t)(path ^ path >> 2 ^ path >> 3), planes[1], planes[2]};
-    /* From a word for each bit of the codes, to a word of 4-bit codes for every fourth value. */
-    exchange(&codes[0], &codes[1], 1, 0x55555555), exchange(&codes[2], &codes[3], 1, 0x55555555);
-    exchange(&codes[0], &codes[2], 2, 0x33333333), exchange(&codes[1], &codes[3], 2, 0x33333333);
+    uint32_t codes[4] = {(uint32_t)(path >> 1), (uint32_t)(path ^ (path >> 2) ^ (path >> 3)), planes[1], planes[2]};
+    /* Transpose the four bit planes, so that codes[k] holds the 4-bit codes of values k, k + 4, k + 8 and so on. */
+    swap_bits(&codes[0], &codes[1], 1, 0x55555555), swap_bits(&codes[2], &codes[3], 1, 0x55555555);
+    swap_bits(&codes[0], &codes[2], 2, 0x33333333), swap_bits(&codes[1], &codes[3], 2, 0x33333333);
 #pragma GCC unroll 32
-    for (unsigned i = 0; i < WORD; i++) out[i] = levels[codes[i % 4] >> i / 4 * 4 & 15];
+    for (unsigned i = 0; i < WORD; i++) out[i] = levels[(codes[i % 4] >> (i / 4 * 4)) & 15];
     return (uint32_t)(path >> WORD);
 }
 
 static inline void decode(const uint8_t *row, size_t bits, const float *unscaled, float *out, size_t width) {
+    /* The scale is a float32 without its sign bit and its low 18 bits. */
     const uint32_t head = row[0] | (uint32_t)row[1] << 8, scale_bits = head >> STATE_BITS << 18;
     const size_t plane = (width + 7) / 8;
     float scale, levels[16], last[WORD];

@@ -1,7 +1,6 @@
-/* The bytes of a table file (docs/format.md): its header, its checksums and its trellis rows.
- * Only paged_table.c uses this. */
-#ifndef GGUFKIT_FORMAT_H
-#define GGUFKIT_FORMAT_H
+/* Parsing a paged table's files (docs/format.md): the header, the checksums and trellis-coded rows. Only
+ * paged_table.c uses this. */
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -9,7 +8,8 @@
 
 enum { PT_MAX_TENSORS = 5, PT_HEADER_BYTES = 4096 }; /* A header never fills its first page. */
 
-/* The keys under ggufkit.table that both files share. All are u64, so that memcmp can compare. */
+/* The keys under ggufkit.table that the hot and cold files share. All are u64, so there is no padding for
+ * memcmp. */
 typedef struct {
     uint64_t version, page_size, width, hot_type, cold_type;
     uint64_t rows, profiled_rows, tail_start, stored_rows, hot_rows, index_checksum;
@@ -38,8 +38,6 @@ enum { PT_TRELLIS2 = 65538, PT_TRELLIS3 = 65539 }; /* These are type ids. */
 
 uint32_t pt_trellis_row_bytes(uint32_t bits, uint32_t width);
 
-/* Each of these decodes one row. ggml has no decoder for them. */
+/* Each of these decodes one trellis row. ggml has no decoder for these types. */
 void pt_decode_trellis2(const void *row, float *values, int64_t width);
 void pt_decode_trellis3(const void *row, float *values, int64_t width);
-
-#endif

@@ -1,11 +1,11 @@
-/* This serves a paged table to llama.cpp.
+/* Serves a paged n-gram table to llama.cpp, which knows only the small stub tensor that replaces the table.
  *
- * When a paged trunk is opened, its head sizes are swapped in memory for small coprime moduli that
- * fit the stub. llama.cpp then hashes as usual, and its "row ids" are residues of the 64-bit hash.
- * A node after its gather recovers each hash from them, and fetches the true rows.
+ * llama.cpp computes each head's row id as a 64-bit n-gram hash modulo that head's size. When a paged model is
+ * opened, the bridge replaces the head sizes in memory with small coprime moduli that fit the stub, so the row
+ * ids become residues of the hash. A graph node after ggml_get_rows recovers each hash from its residues, by the
+ * Chinese remainder theorem, and fetches the real rows.
  */
-#ifndef GGUFKIT_GATHER_H
-#define GGUFKIT_GATHER_H
+#pragma once
 
 #include "trunk.h"
 
@@ -16,10 +16,10 @@ served_table *new_table(const trunk *t, const char *path, recording *r);
 
 const trunk *trunk_of(const served_table *s);
 
-/* Returns false if the file holds a table, and that is not this trunk's stub. */
-bool holds_no_other_table(const trunk *t, const gguf *header, const char *path);
+/* Returns false if the file has a table tensor that is not this trunk's stub. */
+bool has_stub_or_no_table(const trunk *t, const gguf *header, const char *path);
 
-/* Tells whether a tensor that has its data is the stub of any paged model. */
+/* Tells whether a tensor is the stub of any paged model. Its data must be loaded. */
 bool is_a_stub(const tensor *table);
 
 /* Builds the node that turns what llama.cpp gathered from the stub into the true rows. */
@@ -27,5 +27,3 @@ tensor *gather_rows(served_table *s, ggml *context, tensor *stub, tensor *ids, t
 
 void report_table(const served_table *s, const char *name);
 void release_table(served_table *s);
-
-#endif

@@ -10,6 +10,9 @@
 #include "../system.h"
 #include "format.h"
 
+/* The index maps a row to its position in the files. `marks` has a bit for each row, set if the row was in the
+ * profile. `ranks` counts the set bits before each stride of 256 rows. `slots` has the position of each profiled
+ * row, by rank. The other rows follow from `tail_start`, in their original order. */
 enum { RANK_STRIDE = 256, STRIDE_WORDS = RANK_STRIDE / 64, HUGE_PAGE = 2 << 20 };
 enum { MAX_REQUEST = 128 << 10 }; /* Linux cuts longer read-ahead requests short */
 enum { LOADED_AT_ONCE = 1 << 20 }; /* a multiple of every page size */
@@ -21,6 +24,7 @@ enum { LOADED_AT_ONCE = 1 << 20 }; /* a multiple of every page size */
 
 enum { MARKS, RANKS, SLOTS, CHECKSUMS }; /* the hot file's tensors, before its pages */
 
+/* How the rows of the hot or the cold file are encoded. */
 typedef struct {
     pt_codec codec;
     uint64_t rows_per_page;
@@ -53,7 +57,7 @@ static uint64_t ceil_div(uint64_t count, uint64_t divisor) {
     return (count + divisor - 1) / divisor;
 }
 
-static uint64_t count_bits(uint64_t word) {
+static uint64_t popcount(uint64_t word) {
     word -= word >> 1 & 0x5555555555555555;
     word = (word & 0x3333333333333333) + (word >> 2 & 0x3333333333333333);
     return ((word + (word >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56;
@@ -62,7 +66,7 @@ static uint64_t count_bits(uint64_t word) {
 static bool read_all(int fd, const char *path, uint8_t *into, size_t size, uint64_t offset,
                      pt_error *error) {
     const int failure = sys_read(fd, into, size, offset);
-    if (failure == SYS_CUT_OFF) return fail(error, path, "is cut off", 0);
+    if (failure == SYS_TRUNCATED) return fail(error, path, "is cut off", 0);
     return !failure || fail(error, path, "cannot be read", failure);
 }
 
@@ -162,14 +166,14 @@ static bool load_hot(pt_table *t, int fd, const char *path, const pt_header *hot
     return true;
 }
 
-/* Once this has passed, no row number below `rows` can lead outside the index or the pages. */
-static bool index_is_sound(const pt_table *t) {
+/* Checks the index and its checksum. If it is valid, no row below `rows` can cause an out-of-bounds access. */
+static bool index_is_valid(const pt_table *t) {
     const uint64_t strides = ceil_div(t->paging.rows, RANK_STRIDE);
     uint64_t profiled = 0, sum = 0, weight = 1;
     bool sound = true;
     for (uint64_t i = 0; i < strides * STRIDE_WORDS; i++, weight += 4) {
         sound &= i % STRIDE_WORDS || t->ranks[i / STRIDE_WORDS] == profiled;
-        profiled += count_bits(t->marks[i]);
+        profiled += popcount(t->marks[i]);
         sum += (t->marks[i] & UINT32_MAX) * weight + (t->marks[i] >> 32) * (weight + 2);
     }
     for (uint64_t i = 0; i < strides; i++, weight += 2) sum += t->ranks[i] * weight;
@@ -178,7 +182,7 @@ static bool index_is_sound(const pt_table *t) {
         sum += t->slots[i] * weight;
     }
     for (uint64_t row = t->paging.rows; row < strides * RANK_STRIDE; row++)
-        sound &= !(t->marks[row / 64] >> row % 64 & 1);
+        sound &= !(t->marks[row / 64] >> (row % 64) & 1);
     return sound && profiled == t->paging.profiled_rows && sum == t->paging.index_checksum;
 }
 
@@ -199,7 +203,7 @@ static bool open_into(pt_table *t, int *hot_fd, const char *hot_path, const char
         return fail(error, hot_path, "or its cold file has tensors that do not fit its keys", 0);
     if (!load_hot(t, *hot_fd, hot_path, &hot, error)) return false;
     sys_set_readahead(t->cold_fd, false);
-    return index_is_sound(t) || fail(error, hot_path, "has a damaged index", 0);
+    return index_is_valid(t) || fail(error, hot_path, "has a damaged index", 0);
 }
 
 pt_table *pt_open(const char *hot_path, const char *cold_path, const char *id,
@@ -239,27 +243,28 @@ typedef struct {
 
 /* Returns the number of profiled rows before `row`. */
 static uint64_t rank_of(const pt_table *t, uint32_t row) {
-    const uint64_t earlier = t->marks[row / 64] & (((uint64_t)1 << row % 64) - 1);
-    uint64_t rank = t->ranks[row / RANK_STRIDE] + count_bits(earlier);
+    const uint64_t earlier = t->marks[row / 64] & (((uint64_t)1 << (row % 64)) - 1);
+    uint64_t rank = t->ranks[row / RANK_STRIDE] + popcount(earlier);
     for (uint32_t i = row / RANK_STRIDE * STRIDE_WORDS; i < row / 64; i++)
-        rank += count_bits(t->marks[i]);
+        rank += popcount(t->marks[i]);
     return rank;
 }
 
 static uint64_t position_of(const pt_table *t, uint32_t row, uint64_t rank) {
-    const bool profiled = t->marks[row / 64] >> row % 64 & 1;
+    const bool profiled = (t->marks[row / 64] >> (row % 64)) & 1;
     return profiled ? t->slots[rank] : t->paging.tail_start + row - rank;
 }
 
-/* Rows lie end to end in whole blocks, so one may begin or end inside a block. */
-static uint64_t offset_in_page(const section *s, uint64_t width, uint64_t place) {
-    return place * width / s->codec.block_values * s->codec.block_bytes;
+/* Returns the byte offset of the block in which a row starts. Rows are packed contiguously, so a row may begin
+ * or end inside a quantization block. */
+static uint64_t offset_in_page(const section *s, uint64_t width, uint64_t row_in_page) {
+    return row_in_page * width / s->codec.block_values * s->codec.block_bytes;
 }
 
-static void decode_row(const section *s, uint64_t width, const uint8_t *page, uint64_t place,
+static void decode_row(const section *s, uint64_t width, const uint8_t *page, uint64_t row_in_page,
                        float *scratch, float *out) {
-    const uint64_t block = s->codec.block_values, skip = place * width % block;
-    const uint8_t *blocks = page + offset_in_page(s, width, place);
+    const uint64_t block = s->codec.block_values, skip = row_in_page * width % block;
+    const uint8_t *blocks = page + offset_in_page(s, width, row_in_page);
     if (width % block == 0) {
         s->codec.decode(blocks, out, (int64_t)width);
     } else {
@@ -292,12 +297,13 @@ static void request_pages(const pt_table *t, const request *sorted, size_t count
     }
 }
 
+/* Decodes rows from the cold file, reading each page once. `page` is a buffer of one page. */
 static bool serve_cold(const pt_table *t, request *requests, size_t count, uint8_t *page,
                        float *scratch, pt_stats *stats, pt_error *error) {
     const section *s = &t->cold;
     const uint64_t width = t->paging.width;
     qsort(requests, count, sizeof *requests, by_position);
-    bool requested = false; /* at the first page that is not cached, all the others are requested */
+    bool requested = false; /* At the first uncached page, all the remaining ones are prefetched. */
     for (size_t i = 0, end = 0; i < count; stats->pages++) {
         const uint64_t number = cold_page(t, &requests[i]);
         const uint64_t first = t->paging.hot_rows + number * s->rows_per_page;
@@ -305,7 +311,7 @@ static bool serve_cold(const pt_table *t, request *requests, size_t count, uint8
         uint64_t low = 0, high = t->paging.page_size;
         if (t->checksums) {
             PREFETCH(&t->cold_checksums[number]);
-        } else { /* with nothing to check, only the wanted rows are copied */
+        } else { /* Version 1 has no checksums, so only the wanted rows are read. */
             const uint64_t values = (requests[end - 1].position - first + 1) * width;
             low = offset_in_page(s, width, requests[i].position - first);
             high = ceil_div(values, s->codec.block_values) * s->codec.block_bytes;
@@ -334,8 +340,8 @@ static const uint8_t *hot_page(const pt_table *t, uint64_t position) {
 bool pt_gather(const pt_table *t, const uint32_t *rows, size_t count, float *out, pt_stats *stats,
                pt_error *error) {
     const pt_paging *p = &t->paging;
-    pt_stats unwanted = {0};
-    if (!stats) stats = &unwanted;
+    pt_stats ignored_stats = {0};
+    if (!stats) stats = &ignored_stats;
     for (size_t i = 0; i < count; i++)
         if (rows[i] >= p->rows) return fail(error, t->cold_path, "was asked for no such row", 0);
 
@@ -345,7 +351,8 @@ bool pt_gather(const pt_table *t, const uint32_t *rows, size_t count, float *out
     request *requests = (request *)(page + p->page_size);
     float *scratch = (float *)(requests + count);
 
-    /* Nearly every look-up misses the processor's cache. Stage by stage, the misses overlap. */
+    /* Nearly every lookup misses the CPU cache. Prefetching in separate passes lets the misses overlap. In
+     * between, `position` temporarily holds the row's rank. */
     for (size_t i = 0; i < count; i++) {
         PREFETCH(&t->marks[rows[i] / 64]);
         PREFETCH(&t->marks[rows[i] / RANK_STRIDE * STRIDE_WORDS]);

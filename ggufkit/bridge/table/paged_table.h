@@ -1,11 +1,11 @@
-/* A reader for ggufkit's paged n-gram tables (docs/format.md, versions 1 and 2).
+/* A reader for ggufkit's paged n-gram tables (docs/format.md, versions 1 and 2). The hot file, with the index
+ * and the most used rows, is loaded into memory. Pages of the cold file are read on demand.
  *
- * It is plain C11, for little-endian machines. To use it in another runtime, copy paged_table.[ch],
- * format.[ch], ../system.h and the system's file, such as ../linux.c. It checks every size and index
- * that it reads from a file, and in version 2 every page. It never prints and never exits.
+ * It is plain C11, for little-endian machines. To use it in another runtime, copy paged_table.[ch], format.[ch],
+ * ../system.h and its implementation, such as ../linux.c. It checks every size and index that it reads from a
+ * file, and in version 2 every page. It never prints or exits.
  */
-#ifndef GGUFKIT_PAGED_TABLE_H
-#define GGUFKIT_PAGED_TABLE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -38,7 +38,7 @@ typedef struct {
 
 typedef struct {
     uint64_t rows;       /* served */
-    uint64_t hot_rows;   /* of those, from memory */
+    uint64_t hot_rows;   /* of those, the rows that needed no cold page */
     uint64_t pages;      /* requested from the cold file; the page cache may have had them */
     uint64_t waiting_ns; /* spent on those requests */
 } pt_stats;
@@ -57,5 +57,3 @@ bool pt_gather(const pt_table *table, const uint32_t *rows, size_t count, float 
                pt_stats *stats, pt_error *error);
 
 void pt_close(pt_table *table);
-
-#endif

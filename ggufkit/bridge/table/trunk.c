@@ -13,31 +13,31 @@ bool is_trunk(const gguf *header) {
 
 /* ---- Keys. Each read_ function returns NULL, or the name of what is missing or wrong. ---- */
 
-static bool copy_text(const gguf *header, const char *name, char *into, size_t size) {
-    const char *text = text_key(header, name);
+static bool copy_string(const gguf *header, const char *name, char *into, size_t size) {
+    const char *text = string_key(header, name);
     if (!text || strlen(text) >= size) return false;
     strcpy(into, text);
     return true;
 }
 
 static bool copy_file_name(const gguf *header, const char *key, char name[NAME_SIZE]) {
-    return copy_text(header, key, name, NAME_SIZE) && *name && !strchr(name, '/') &&
+    return copy_string(header, key, name, NAME_SIZE) && *name && !strchr(name, '/') &&
            strcmp(name, ".") && strcmp(name, "..");
 }
 
 static const char *read_names(const gguf *header, trunk *t) {
-    if (!copy_text(header, "ggufkit.table.id", t->id, sizeof t->id) || strspn(t->id, "0123456789abcdef") != ID_CHARS)
+    if (!copy_string(header, "ggufkit.table.id", t->id, sizeof t->id) || strspn(t->id, "0123456789abcdef") != ID_CHARS)
         return "ggufkit.table.id";
     memcpy(t->label, STUB_MAGIC, MAGIC_BYTES);
     for (size_t i = 0; i < ID_CHARS / 2; i++) sscanf(t->id + 2 * i, "%2hhx", &t->label[MAGIC_BYTES + i]);
-    if (!copy_text(header, "ggufkit.table.binding", t->binding, sizeof t->binding) ||
+    if (!copy_string(header, "ggufkit.table.binding", t->binding, sizeof t->binding) ||
         strlen(t->binding) != BINDING_CHARS)
         return "ggufkit.table.binding";
     if (!copy_file_name(header, "ggufkit.table.hot_file", t->hot_file)) return "ggufkit.table.hot_file";
     return copy_file_name(header, "ggufkit.table.cold_file", t->cold_file) ? NULL : "ggufkit.table.cold_file";
 }
 
-/* Returns 0 if the array is not one number for each head. */
+/* Reads an array with one number per head. Returns its length, or 0 if it is missing or out of range. */
 static uint32_t head_array(const gguf *header, const char *name, uint64_t items[MAX_HEADS]) {
     size_t count;
     const void *data = array_key(header, name, GGUF_U64, &count);
@@ -50,17 +50,17 @@ static uint32_t head_array(const gguf *header, const char *name, uint64_t items[
 
 static const char *read_heads(const gguf *header, trunk *t) {
     char name[KEY_SIZE];
-    uint32_t orders;
-    if (!u32_key(header, own_key(header, "embedding_length_per_layer_input", name), &t->width))
+    uint32_t ngram_size;
+    if (!u32_key(header, arch_key(header, "embedding_length_per_layer_input", name), &t->width))
         return "the row width";
-    if (!u32_key(header, own_key(header, "ple.ngram_size", name), &orders) || orders < 2)
+    if (!u32_key(header, arch_key(header, "ple.ngram_size", name), &ngram_size) || ngram_size < 2)
         return "the n-gram size";
-    t->bands = orders - 1;
-    t->n_heads = head_array(header, own_key(header, "ple.head_vocab_sizes", name), t->sizes);
-    if (!t->n_heads || head_array(header, own_key(header, "ple.head_offsets", name), t->offsets) != t->n_heads ||
+    t->bands = ngram_size - 1;
+    t->n_heads = head_array(header, arch_key(header, "ple.head_vocab_sizes", name), t->sizes);
+    if (!t->n_heads || head_array(header, arch_key(header, "ple.head_offsets", name), t->offsets) != t->n_heads ||
         head_array(header, "ggufkit.table.stub_sizes", t->stub_sizes) != t->n_heads ||
         head_array(header, "ggufkit.table.stub_offsets", t->stub_offsets) != t->n_heads ||
-        !u32_key(header, own_key(header, "ple.heads_per_ngram", name), &t->heads) || !t->heads ||
+        !u32_key(header, arch_key(header, "ple.heads_per_ngram", name), &t->heads) || !t->heads ||
         t->n_heads % ((uint64_t)t->heads * t->bands))
         return "the list of heads";
     uint64_t end = 1; /* row 0 holds the label */
@@ -81,6 +81,7 @@ static uint64_t inverse_mod(uint64_t value, uint64_t modulus) {
     return 0;
 }
 
+/* Fills `inverses`. Returns false unless each band's moduli are coprime, with a product above 2^64. */
 static bool prepare_inverses(trunk *t) {
     for (uint32_t first = 0; first < t->n_heads; first += t->heads) {
         double product = 1;
@@ -98,7 +99,7 @@ static bool prepare_inverses(trunk *t) {
 
 bool recover_rows(const trunk *t, uint32_t band, const int32_t *ids, uint64_t *hash, uint32_t *rows) {
     const uint32_t first = band * t->heads;
-    /* The hash is below 2^64, so `value` never wraps; `radix` does only once it is complete. */
+    /* The hash is below 2^64, so `value` never overflows. `radix` may, but only after `value` is complete. */
     uint64_t value = 0, radix = 1;
     for (uint32_t i = 0; i < t->heads; i++) {
         const uint64_t modulus = t->stub_sizes[first + i];
@@ -128,9 +129,9 @@ bool adopt_trunk(gguf *header, const char *path, trunk *t) {
         return false;
     }
     char name[KEY_SIZE];
-    host()->gguf_set_arr_data(header, own_key(header, "ple.head_vocab_sizes", name), GGUF_U64,
+    host()->gguf_set_arr_data(header, arch_key(header, "ple.head_vocab_sizes", name), GGUF_U64,
                               t->stub_sizes, t->n_heads);
-    host()->gguf_set_arr_data(header, own_key(header, "ple.head_offsets", name), GGUF_U64,
+    host()->gguf_set_arr_data(header, arch_key(header, "ple.head_offsets", name), GGUF_U64,
                               t->stub_offsets, t->n_heads);
     return true;
 }

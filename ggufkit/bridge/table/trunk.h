@@ -1,7 +1,6 @@
-/* The header of a paged model's trunk, which is the GGUF file that llama.cpp loads. In place of the
- * table it holds a small stub, and it has the hash keys of both. */
-#ifndef GGUFKIT_TRUNK_H
-#define GGUFKIT_TRUNK_H
+/* The metadata of a paged model's trunk, the GGUF file that llama.cpp loads. The trunk holds a small stub tensor
+ * in place of the n-gram table, and has the head sizes and offsets of both the table and the stub. */
+#pragma once
 
 #include "../recording.h"
 
@@ -15,8 +14,8 @@ typedef struct {
     uint32_t width;
     size_t stub_bytes;
 
-    uint32_t heads;   /* in a band: those that share one hash */
-    uint32_t bands;   /* in a module, which is what one gather serves */
+    uint32_t heads;   /* per band. A band is the heads that share one hash. */
+    uint32_t bands;   /* per module. A module is the bands that one ggml_get_rows looks up. */
     uint32_t n_heads; /* in all */
     uint64_t sizes[MAX_HEADS], offsets[MAX_HEADS];
     uint64_t stub_sizes[MAX_HEADS], stub_offsets[MAX_HEADS];
@@ -25,12 +24,10 @@ typedef struct {
 
 bool is_trunk(const gguf *header);
 
-/* Fills `t`, and gives the header the stub's moduli in place of the real ones. It opens no file.
- * If the header is unusable, it says why and returns false. */
+/* Fills `t` from the header, and replaces the header's head sizes and offsets with the stub's. It opens no file.
+ * If the header is unusable, it prints why and returns false. */
 bool adopt_trunk(gguf *header, const char *path, trunk *t);
 
 /* Turns the row ids that llama.cpp computed for one band, which are residues of its hash, into
  * that hash and the true rows. It returns false if they cannot be residues for this band. */
 bool recover_rows(const trunk *t, uint32_t band, const int32_t *ids, uint64_t *hash, uint32_t *rows);
-
-#endif
