@@ -1,4 +1,4 @@
-"""What the operating system and the drivers say of this machine's RAM, GPUs and drives."""
+"""Detecting this computer's RAM, GPUs and drives."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from pathlib import Path
 from ggufkit.units import KIB, MIB
 
 PROC, SYS, UDEV = Path("/proc"), Path("/sys"), Path("/run/udev")
-_CGROUPS = (  # For versions 2 and 1: the controller, two files, and the prefix in memory.stat.
+_CGROUPS = (  # For cgroup v2 and v1: controller, limit file, usage file, key prefix in memory.stat.
     ("", "memory.max", "memory.current", ""),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
-_NETWORK = re.compile(r"nfs\d?|cifs|smb\d?|9p|ceph|lustre|afs|fuse\.(sshfs|rclone|glusterfs|s3fs)")
-_CHANNEL = re.compile(r"(?:(?:P|CPU|Node|Controller) ?\d+\W*)?Channel ?\w", re.I)
-_USUAL_BUS_BITS = 128  # of a desktop or a laptop
-_APPLE_GB_S = {  # as Apple gives them; where a chip comes in two widths, the narrower
+_NETWORK_FS = r"nfs\d?|cifs|smb\d?|9p|ceph|lustre|afs|fuse\.(sshfs|rclone|glusterfs|s3fs)"
+_MEMORY_CHANNEL = re.compile(r"(?:(?:P|CPU|Node|Controller) ?\d+\W*)?Channel ?\w", re.I)
+_DESKTOP_BUS_BITS = 128  # the memory bus width assumed at most, if no channel is named
+_APPLE_GB_S = {  # Apple's published bandwidths; the lower one where a chip has two variants
     "M1": {"": 68, "Pro": 200, "Max": 400, "Ultra": 800},
     "M2": {"": 100, "Pro": 200, "Max": 400, "Ultra": 800},
     "M3": {"": 100, "Pro": 150, "Max": 300, "Ultra": 819},
@@ -29,7 +29,7 @@ _APPLE_GB_S = {  # as Apple gives them; where a chip comes in two widths, the na
 
 
 def output_of(*command: str) -> str:
-    """Return what a command prints, or nothing if it cannot be run."""
+    """Run a command and return its stdout, or "" if it cannot be run or times out."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         # A GPU's driver may be slow to start.
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
@@ -64,11 +64,11 @@ def available_ram() -> int | None:
 
 
 def _cgroups() -> Iterator[tuple[int, int]]:
-    """Yield the limit of each cgroup around this process, and its use apart from the page cache."""
-    own = _read(PROC / "self" / "cgroup")
+    """Yield the memory limit and usage, less page cache, of each cgroup containing this process."""
+    membership = _read(PROC / "self" / "cgroup")
     for controller, limit_file, usage_file, prefix in _CGROUPS:
         root = SYS / "fs" / "cgroup" / controller
-        group = re.search(rf"^\d+:{controller}:/(.*)", own, re.M)
+        group = re.search(rf"^\d+:{controller}:/(.*)", membership, re.M)
         innermost = root / (group[1] if group else "")
         for folder in (innermost, *innermost.parents):
             if folder.is_relative_to(root) and (limit := _read(folder / limit_file)).isdigit():
@@ -78,7 +78,7 @@ def _cgroups() -> Iterator[tuple[int, int]]:
 
 
 def ram_bandwidth() -> float | None:
-    """Return the RAM's GB/s, by an Apple chip's name or the firmware's list of memory modules."""
+    """Estimate the RAM's bandwidth in GB/s, from an Apple chip's name or the DMI module list."""
     generation, _, tier = apple_chip().partition(" ")
     if gb_s := _APPLE_GB_S.get(generation, {}).get(tier):
         return gb_s
@@ -91,23 +91,24 @@ def ram_bandwidth() -> float | None:
         speed, bits = module.get("CONFIGURED_SPEED_MTS", ""), module.get("DATA_WIDTH", "64")
         if speed.isdigit() and bits.isdigit() and "SIZE" in module:
             speeds.append(int(speed))
-            if name := _CHANNEL.search(f"{module.get('LOCATOR')} {module.get('BANK_LOCATOR')}"):
-                channel_bits[name[0]] = int(bits)  # Modules on one channel take turns.
+            locator = f"{module.get('LOCATOR')} {module.get('BANK_LOCATOR')}"
+            if name := _MEMORY_CHANNEL.search(locator):
+                channel_bits[name[0]] = int(bits)  # Modules on one channel share its bandwidth.
             else:
                 unnamed_bits += int(bits)
-    width = sum(channel_bits.values()) or min(unnamed_bits, _USUAL_BUS_BITS)
+    width = sum(channel_bits.values()) or min(unnamed_bits, _DESKTOP_BUS_BITS)
     return round(min(speeds, default=0) * width / 8e3, 1) or None
 
 
 def apple_chip() -> str:
-    """Return the name of an Apple chip, such as "M2 Pro", or nothing on any other machine."""
+    """Return the name of this Mac's Apple chip, such as "M2 Pro", or "" on any other machine."""
     is_mac = platform.system() == "Darwin"
     brand = output_of("sysctl", "-n", "machdep.cpu.brand_string").strip() if is_mac else ""
     return brand.removeprefix("Apple ") if brand.startswith("Apple ") else ""
 
 
-def cards() -> list[int]:
-    """Return the bytes of each NVIDIA or AMD card, the largest first."""
+def gpu_sizes() -> list[int]:
+    """Return the memory in bytes of each NVIDIA or AMD GPU, largest first."""
     amd = map(_read, SYS.glob("class/drm/card*/device/mem_info_vram_total"))
     nvidia = output_of("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
     sizes = [int(size) for size in amd if size.isdigit()]
@@ -116,7 +117,7 @@ def cards() -> list[int]:
 
 
 def nvidia_bandwidth() -> float | None:
-    """Return the GB/s of the slowest NVIDIA card. Its memory moves two bus widths in a cycle."""
+    """Return the memory bandwidth in GB/s of the slowest NVIDIA GPU, or None if there is none."""
     import pynvml
 
     with contextlib.suppress(pynvml.NVMLError, ValueError):
@@ -126,12 +127,12 @@ def nvidia_bandwidth() -> float | None:
             * pynvml.nvmlDeviceGetMemoryBusWidth(card)
             for card in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         )
-        return round(2 * megabits / 8e3) or None
+        return round(2 * megabits / 8e3) or None  # The memory makes two transfers per cycle.
     return None
 
 
 def readahead(path: Path) -> int | None:
-    """Return the bytes that the kernel reads around a page fault in a file."""
+    """Return the kernel's read-ahead size in bytes for the drive that holds `path`, if known."""
     device = path.stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}" if hasattr(os, "major") else ""
     block = (SYS / "dev" / "block" / number).resolve()  # A partition has its drive's setting.
@@ -141,14 +142,18 @@ def readahead(path: Path) -> int | None:
 
 
 def storage_class(path: Path) -> str | None:
-    """Name the drive under a path: nvme, sata, hdd or nfs. A virtual disk gives None."""
+    """Return the type of drive that holds `path`: nvme, sata, hdd, nfs, or None if unknown.
+
+    A virtual disk counts as unknown.
+    """
     real, mount_point, file_system, source = path.resolve(), "", "", ""
     for line in _read(PROC / "self" / "mountinfo").splitlines():
-        own, _, shared = (part.split() for part in line.partition(" - "))
-        point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), own[4])
-        if real.is_relative_to(point) and len(point) >= len(mount_point) and len(shared) > 1:
-            mount_point, file_system, source = point, shared[0], shared[1]
-    if _NETWORK.fullmatch(file_system):
+        # "ID PARENT DEVICE ROOT MOUNT_POINT ... - FILE_SYSTEM SOURCE ...", with octal escapes.
+        mount, _, details = (part.split() for part in line.partition(" - "))
+        point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), mount[4])
+        if real.is_relative_to(point) and len(point) >= len(mount_point) and len(details) > 1:
+            mount_point, file_system, source = point, details[0], details[1]
+    if re.fullmatch(_NETWORK_FS, file_system):
         return "nfs"
     return _drive_class(Path(source).resolve().name) if source.startswith("/dev/") else None
 

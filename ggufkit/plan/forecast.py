@@ -1,6 +1,6 @@
-"""The forecast of a model's speed, from the bytes that one generated token reads from each place.
+"""Forecasting tokens per second from the bytes that a token reads from VRAM, RAM and storage.
 
-This module also estimates how many bytes of experts miss the RAM, and words a forecast for users.
+This module also estimates the miss rate of experts in RAM, and formats forecasts for the user.
 """
 
 from collections.abc import Mapping
@@ -17,17 +17,20 @@ from ggufkit.units import KIB, PAGE_SIZE, format_size, round_up
 
 Floats = NDArray[np.float64]
 Json = Mapping[str, Any]
-_NEGLIGIBLE = 0.1  # of a token's time
-_MEMORY_SHARE = 1 / 3  # the least of the bandwidth that a run gets, as it has arithmetic to do too
-_LRU_WINS_FROM = 0.25  # the resident share from which LRU matches a fill order, if there's no trace
-# Resident shares and their hit rates, as reported for large models on text that was not profiled.
+_MIN_BOTTLENECK_SHARE = 0.1  # of a token's time
+_MIN_BANDWIDTH_SHARE = 1 / 3  # of memory bandwidth that a run gets, since it also computes
+# Without a trace, LRU is assumed to do as well as the fill order once this share of experts is in
+# RAM.
+_LRU_MATCHES_FROM = 0.25
+# Shares of the experts in RAM, and the hit rates reported for them on large models and held-out
+# text.
 _TYPICAL_HITS = (0, 0.1, 0.25, 0.5, 1), (0, 0.27, 0.57, 0.82, 1)
-_WINDOWS_PER_SLAB = 2.0  # of read-ahead, since llama.cpp advises the kernel to double it
+_WINDOWS_PER_SLAB = 2.0  # read-ahead windows per slab; llama.cpp's fadvise doubles the window
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """What one generated token reads from one place."""
+    """The cost of what one generated token reads from one source, such as RAM or storage."""
 
     bytes: float = 0.0
     reads: float = 0.0
@@ -35,10 +38,10 @@ class Traffic:
 
 
 def read_uncertainty(traced: bool, counted: bool, measured_table: bool) -> dict[str, float]:
-    """Return the factors by which the reads from storage may be above or below the estimate.
+    """Return the factors by which expert and table reads may be above or below their estimates.
 
-    They cover the runs in docs/benchmarks.md. `traced` is for experts that are held by held-out hit
-    rates, and `counted` for those that have only counts.
+    The factors cover the runs in docs/benchmarks.md. `traced` means that the experts' miss rate
+    comes from a trace's held-out hit rates, and `counted` that only usage counts are known.
     """
     experts = 1.5 if traced else 2.5 if counted else 3.0
     return {"experts": experts, "table": 1.5 if measured_table else 2.0}
@@ -46,16 +49,18 @@ def read_uncertainty(traced: bool, counted: bool, measured_table: bool) -> dict[
 
 @dataclass(frozen=True)
 class Forecast:
+    """A model's predicted decoding speed, with one token's traffic from each source."""
+
     gpu: Traffic
-    ram: Traffic  # includes what storage has delivered to it
+    ram: Traffic  # includes the bytes that first had to be read from storage
     experts: Traffic  # from storage
     table: Traffic  # from storage
-    uncertainty: dict[str, float]
+    uncertainty: dict[str, float]  # see `read_uncertainty`
 
     @property
     def tokens_per_second(self) -> float:
-        """The speed with the memory's full bandwidth and the estimated reads, to compare plans."""
-        return self._speed(1.0, 0)
+        """The speed at full memory bandwidth and the estimated reads. It is for comparing plans."""
+        return self._speed(bandwidth_share=1.0, uncertainty_power=0)
 
     @property
     def without_storage(self) -> float:
@@ -64,44 +69,46 @@ class Forecast:
 
     @property
     def range(self) -> tuple[float, float]:
-        """The tokens per second between which a run is expected."""
-        return self._speed(_MEMORY_SHARE, 1), self._speed(1.0, -1)
+        """The lowest and highest tokens per second that a real run is expected to reach."""
+        return self._speed(_MIN_BANDWIDTH_SHARE, 1), self._speed(1.0, -1)
 
     @property
     def bottleneck(self) -> str:
         seconds, name = max((self.experts.seconds, "experts"), (self.table.seconds, "table"))
-        return name if seconds * self.tokens_per_second > _NEGLIGIBLE else "neither"
+        return name if seconds * self.tokens_per_second > _MIN_BOTTLENECK_SHARE else "neither"
 
     def to_json(self) -> dict[str, Any]:
         return {
             **{part: asdict(getattr(self, part)) for part in ("gpu", "ram", "experts", "table")},
             "doubt": self.uncertainty,
-            "memory_share": _MEMORY_SHARE,
+            "memory_share": _MIN_BANDWIDTH_SHARE,
             "tokens_per_second": self.tokens_per_second,
             "range": list(self.range),
             "bottleneck": self.bottleneck,
         }
 
-    def _speed(self, memory_share: float, uncertainty_power: int) -> float:
-        seconds = (self.gpu.seconds + self.ram.seconds) / memory_share
+    def _speed(self, bandwidth_share: float, uncertainty_power: int) -> float:
+        """Return tokens per second. A power of 1 assumes the most reads, and -1 the fewest."""
+        seconds = (self.gpu.seconds + self.ram.seconds) / bandwidth_share
         seconds += self.experts.seconds * self.uncertainty["experts"] ** uncertainty_power
         seconds += self.table.seconds * self.uncertainty["table"] ** uncertainty_power
         return 1 / max(seconds, 1e-12)
 
 
 class ExpertMisses:
-    """Estimates the share of a token's expert bytes that must come from storage.
+    """Estimates the share of a token's expert bytes that must be read from storage.
 
-    It covers the experts of the first `cpu_layers` blocks, of which there must be some. A trace's
-    held-out hit rates are used where a profile has them. Counts alone flatter a fill order, and
-    cannot show that neighbouring tokens pick the same experts, which is why LRU works.
+    It covers the experts of the first `cpu_layers` blocks, and at least one of those must have
+    experts. Hit rates measured on a held-out trace are used if the profile has them. Usage counts
+    alone overestimate the fill order's hit rate, and underestimate LRU's, because they cannot show
+    that consecutive tokens pick the same experts.
     """
 
     def __init__(self, experts: Experts, usage: Usage | None, cpu_layers: int) -> None:
         order = fill_order(experts, usage)
         self.order = order[order < min(cpu_layers, experts.layers) * experts.count]
         self._usage, self._hit_rates = usage, usage.hit_rates if usage else None
-        self._picks = rates_of(experts, usage)[self.order]  # per token
+        self._picks = rates_of(experts, usage)[self.order]  # how often a token picks each expert
         self._sizes = sizes_of(experts)[self.order]
         self.bytes_per_token = float((self._picks * self._sizes).sum())
         self.largest_layer = int(self._sizes.max()) * experts.count
@@ -109,28 +116,28 @@ class ExpertMisses:
         blocks = self.order // experts.count
         self._reads = float((self._picks * np.array(list(map(len, slabs)))[blocks]).sum())
         # A slab starts anywhere in a page, so it may touch one more page than it fills.
-        pages = np.array([sum(round_up(s, PAGE_SIZE) + PAGE_SIZE for s in own) for own in slabs])
-        # Index k has the bytes of the first k experts of the order, and of the pages they touch.
+        pages = np.array([sum(round_up(s, PAGE_SIZE) + PAGE_SIZE for s in each) for each in slabs])
+        # At index k: the bytes of the first k experts in the order, and of the pages they touch.
         self.held = np.cumsum(np.append(0, self._sizes))
         self.footprint = np.cumsum(np.append(0, pages[blocks]))
 
     def pinned(self, held: Floats) -> Floats:
-        """Return the share that is missed if the first `held` bytes of the order are pinned."""
+        """Return the miss rate if the first `held` bytes of the fill order are pinned in RAM."""
         if rates := self._hit_rates:
             return np.asarray(1 - np.interp(held / self.held[-1], rates.shares, rates.fill_order))
         served = np.cumsum(np.append(0, self._picks * self._sizes))
         return np.asarray(1 - np.interp(held, self.held, served / served[-1]))
 
     def streamed(self, held: Floats) -> Floats:
-        """Return the share that is missed by the bridge's cache of `held` bytes, once warm."""
-        if self._hit_rates:  # Its decayed counts follow both what is usual and what is recent.
+        """Return the miss rate of the bridge's expert cache of `held` bytes, once it is warm."""
+        if self._hit_rates:  # The cache's decayed counts capture both frequency and recency.
             return np.asarray(np.minimum(self.pinned(held), self.cached(held)))
         if self._usage:
             return self.pinned(held)
         return np.asarray(1 - np.interp(held / self.held[-1], *_TYPICAL_HITS))
 
     def cached(self, held: Floats) -> Floats:
-        """Return the share that is missed by `held` bytes of page cache, once warm."""
+        """Return the miss rate of `held` bytes of page cache (LRU), once it is warm."""
         share = held / self.held[-1]
         if rates := self._hit_rates:
             return np.asarray(1 - np.interp(share, rates.shares, rates.lru))
@@ -143,25 +150,26 @@ class ExpertMisses:
         misses = unused @ (picks * sizes) / self.bytes_per_token
         missed = np.interp(held, [*capacities, self.held[-1]], [*misses, 0], left=1)
         at_best = np.minimum(missed, self.streamed(held))
-        return np.asarray(np.where(share < _LRU_WINS_FROM, missed, at_best))
+        return np.asarray(np.where(share < _LRU_MATCHES_FROM, missed, at_best))
 
     def traffic_if_all_miss(self, layout: Layout, streamed: bool) -> Traffic:
         """Return what a token reads from storage if none of its experts is in RAM.
 
-        The bridge asks for exactly a layer's slabs, all at once. A page fault asks for one window
-        of read-ahead at a time, and the windows reach into the neighbouring slabs.
+        When streaming, the bridge reads exactly the slabs that a layer needs, concurrently.
+        Otherwise page faults read one read-ahead window at a time, and each window also covers
+        parts of neighbouring slabs.
         """
-        size, reads, at_once = self.bytes_per_token, self._reads, layout.queue_depth
+        size, reads, in_flight = self.bytes_per_token, self._reads, layout.queue_depth
         if not streamed:
             window, slab = layout.readahead_kib * KIB, size / reads
             size *= min(1 + _WINDOWS_PER_SLAB * window / slab, float(self.held[-1] / size))
-            reads, at_once = max(reads, size / max(window, PAGE_SIZE)), 1
-        seconds = reads * layout.latency_ms / 1e3 / at_once + size / (1e6 * layout.bandwidth_mb_s)
+            reads, in_flight = max(reads, size / max(window, PAGE_SIZE)), 1
+        seconds = reads * layout.latency_ms / 1e3 / in_flight + size / (1e6 * layout.bandwidth_mb_s)
         return Traffic(size, reads, seconds)
 
 
 def describe_machine(machine: Json) -> str:
-    """Put `Machine.to_json()` into words."""
+    """Format `Machine.to_json()` as a phrase, such as "32 GiB of RAM, no GPU, ..."."""
     if machine["unified"]:
         gpus = f"a GPU that may have {format_size(machine['vram'])} of it"
     elif machine["cards"]:
@@ -175,27 +183,30 @@ def describe_machine(machine: Json) -> str:
 
 
 def describe_speed(forecast: Json) -> str:
-    """Write the range of `Forecast.to_json()` to two digits, which is more than is known."""
+    """Format the range of `Forecast.to_json()` as "LOW to HIGH", to two significant digits."""
     ends = (float(f"{speed:.2g}") for speed in forecast["range"])
     return " to ".join(f"{end:,.0f}" if end >= 10 else f"{end:g}" for end in ends)
 
 
 def describe_assumptions(plan: Json, streaming: Json | None = None) -> str:
-    """Say what the forecasts of one or two `Placement.to_json()` assume, in a sentence."""
+    """Return a sentence on the bandwidths and read errors that the forecasts assume.
+
+    `plan` and `streaming` are results of `Placement.to_json()`.
+    """
     layout, forecast = plan["machine"]["layout"], plan["forecast"]
-    words = (
+    sentence = (
         f"That assumes enough cores to use {forecast['memory_share']:.0%} to 100% of "
         f"RAM's {layout['ram_gb_s']:g} GB/s (--ram-gb-s)"
     )
     if forecast["gpu"]["bytes"]:
-        words += f" and the GPU's {layout['vram_gb_s']:g} (--vram-gb-s)"
+        sentence += f" and the GPU's {layout['vram_gb_s']:g} (--vram-gb-s)"
     forecasts, errors = [each["forecast"] for each in (plan, streaming) if each], []
     for part in ("experts", "table"):
         if factors := [f"{each['doubt'][part]:g}" for each in forecasts if each[part]["reads"]]:
             errors.append(f"{' and '.join(dict.fromkeys(factors))} times for the {part}")
     if errors:
-        words += (
+        sentence += (
             f", a drive with {layout['bandwidth_mb_s']:,g} MB/s and {layout['latency_ms']:g} ms "
             f"(--layout), and reads from it that are off by up to {', and '.join(errors)}"
         )
-    return f"{words}."
+    return f"{sentence}."

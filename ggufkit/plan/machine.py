@@ -1,6 +1,7 @@
-"""The machine that a model runs on: given by options, detected, or stored in a model's keys.
+"""The machine that a plan is made for: its RAM, GPUs and drive.
 
-`plan`, `split`, `quantize`, `pin` and `exec` all describe their machine as a `Machine`.
+A `Machine` is built from command-line options, detected on this computer, or read back from the
+plan that `split --ram-gib` embeds in a model's metadata.
 """
 
 import json
@@ -8,7 +9,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
 
@@ -24,35 +25,35 @@ from ggufkit.units import GIB, KIB, as_argument, as_numbers, format_size
 
 DEFAULT_CONTEXT = 8192
 PLAN_VERSION = 1
-# On each card: the 1 GiB that llama.cpp's fitting leaves free, the driver, and compute buffers.
+# Kept free on each GPU: llama.cpp's 1 GiB --fit margin, the driver, and compute buffers.
 GPU_RESERVE = 2 * GIB
 _BASE_RESERVE = 2 * GIB  # of RAM, for the system and llama.cpp's buffers
-SERVER_SHARE = 16  # One part in this many of the RAM is for llama-server's slots and caches.
-_SMALL_MAC = 36 * GIB  # macOS lets the GPU have two thirds of this much, and 3/4 of more.
+SERVER_SHARE = 16  # llama-server's slots and caches may use 1/16 of the RAM.
+_SMALL_MAC = 36 * GIB  # macOS lets the GPU use 2/3 of the RAM up to this size, and 3/4 above it.
 
-Cards = float | str | Sequence[float]  # GiB, as 24, "24,12" or [24, 12]
+Cards = float | str | Sequence[float]  # the GiB of each GPU, as 24, "24,12" or [24, 12]
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Machine:
-    """The memory and the drive that a model gets. Sizes are in bytes."""
+    """The resources that are available for running a model. Sizes are in bytes."""
 
     ram: int
     layout: Layout  # the drive, and the bandwidths of RAM and VRAM
-    gpus: tuple[int, ...] = ()
-    reserve: int | None = None  # RAM that the model may not have, if not the default amount
-    context: int = DEFAULT_CONTEXT
-    unified: bool = False  # The one GPU's memory is a part of `ram`.
-    stated: tuple[str, ...] = ()  # the bandwidths in `layout` that its file does not give
-    table_layout: Layout | None = None  # if the table lies on another drive
+    gpus: tuple[int, ...] = ()  # the memory of each
+    reserve: int | None = None  # RAM kept from the model; None means the default amount
+    context: int = DEFAULT_CONTEXT  # tokens
+    unified: bool = False  # There is one GPU, and its memory is part of `ram`.
+    stated: tuple[str, ...] = ()  # the bandwidth fields of `layout` that override its preset
+    table_layout: Layout | None = None  # the n-gram table's drive, if that is a different one
 
     @property
     def reserved(self) -> int:
         return _BASE_RESERVE + self.ram // SERVER_SHARE if self.reserve is None else self.reserve
 
     def least_ram(self, needed: int) -> int:
-        """Return the RAM that would leave `needed` bytes beside the reserve."""
+        """Return the smallest RAM size that leaves `needed` bytes after subtracting the reserve."""
         if self.reserve is not None:
             return needed + self.reserve
         return (needed + _BASE_RESERVE) * SERVER_SHARE // (SERVER_SHARE - 1) + 1
@@ -89,7 +90,7 @@ class Machine:
 
 
 class MachineOptions(NamedTuple):
-    """The options that describe a machine together with --ram-gib."""
+    """The machine options other than --ram-gib and --layout, as the user gave them."""
 
     vram_gib: Cards | None = None
     reserve_gib: float | None = None
@@ -99,10 +100,21 @@ class MachineOptions(NamedTuple):
     vram_gb_s: float | None = None
 
     def require_unset(self, **others: Any) -> None:
-        """Refuse any of these options, and of `others`, for a command that has no --ram-gib."""
+        """Raise UsageError if any of these options or `others` is set, for lack of --ram-gib."""
         for name, value in (self._asdict() | others).items():
             if value is not None and value is not False:
                 raise UsageError(f"--{name.replace('_', '-')} needs --ram-gib", "Add it")
+
+
+class MachineKwargs(TypedDict, total=False):
+    """The fields of `MachineOptions`, as the keyword arguments of a public function."""
+
+    vram_gib: Cards | None
+    reserve_gib: float | None
+    ctx: int | None
+    unified: bool
+    ram_gb_s: float | None
+    vram_gb_s: float | None
 
 
 def machine_of(layout: Layout, ram_gib: float, options: MachineOptions) -> Machine:
@@ -129,40 +141,41 @@ def machine_of(layout: Layout, ram_gib: float, options: MachineOptions) -> Machi
 def detect_machine(
     layout: Layout, ram_gib: float | None, options: MachineOptions, installation: Installation
 ) -> Machine:
-    """Build a machine from the options, and read what they leave out from this one."""
-    is_own_ram = ram_gib is None
-    if ram_gib is None and not (ram_gib := _in_gib(hardware.ram() or 0)):
+    """Build a machine from the options, and detect on this computer whatever they leave out."""
+    uses_local_ram = ram_gib is None
+    if ram_gib is None and not (ram_gib := _floor_gib(hardware.ram() or 0)):
         raise UsageError("this system does not say how much RAM it has", "Give --ram-gib")
     if options.vram_gib is None and not options.unified:
         gpus, unified = find_gpus(installation)
-        # The part of this RAM that the GPU may have says nothing of another amount of RAM.
-        applies = not unified or (gpus and is_own_ram and gpus[0] <= ram_gib * GIB)
-        sizes = list(map(_in_gib, gpus)) if applies else None
+        # An integrated GPU's share of this computer's RAM does not apply to another RAM size.
+        applies = not unified or (gpus and uses_local_ram and gpus[0] <= ram_gib * GIB)
+        sizes = list(map(_floor_gib, gpus)) if applies else None
         options = options._replace(vram_gib=sizes, unified=unified)
-        is_own_ram = is_own_ram or unified
+        uses_local_ram = uses_local_ram or unified
+        # A detected bandwidth replaces only the default, not one from an option or a layout.
         if gpus and not unified and not options.vram_gb_s and layout.vram_gb_s == Layout.vram_gb_s:
             options = options._replace(vram_gb_s=hardware.nvidia_bandwidth())
-    if is_own_ram and not options.ram_gb_s and layout.ram_gb_s == Layout.ram_gb_s:
+    if uses_local_ram and not options.ram_gb_s and layout.ram_gb_s == Layout.ram_gb_s:
         options = options._replace(ram_gb_s=hardware.ram_bandwidth())
     return machine_of(layout, ram_gib, options)
 
 
-def _in_gib(size: int) -> float:
-    """Round down to hundredths of a GiB, so that printed commands give exactly the same plan."""
+def _floor_gib(size: int) -> float:
+    """Convert bytes to GiB, rounded down to 0.01 so that a printed command gives the same plan."""
     return size * 100 // GIB / 100
 
 
 def find_gpus(installation: Installation) -> tuple[list[int], bool]:
-    """Return the bytes of each GPU that llama.cpp would use, and whether they are part of the RAM.
+    """Return the memory in bytes of each GPU that llama.cpp would use, and whether it is unified.
 
-    llama.cpp knows best, and takes an integrated GPU only where there is no other. The drivers
-    stand in for a llama.cpp that cannot be asked.
+    llama.cpp's own device list is preferred. Like llama.cpp, this picks an integrated GPU only if
+    there is no discrete one. If llama.cpp cannot be queried, the GPU drivers are.
     """
     if devices := installation.devices():
         discrete = [size for size, is_integrated in devices if not is_integrated]
         return discrete or [devices[0][0]], not discrete
-    # A driver also lists the little that an integrated GPU sets aside.
-    cards = [size for size in hardware.cards() if size > GPU_RESERVE]
+    # Drivers also list an integrated GPU's small dedicated memory, which is filtered out here.
+    cards = [size for size in hardware.gpu_sizes() if size > GPU_RESERVE]
     if devices is None:
         return cards, bool(hardware.apple_chip())
     if cards:
@@ -174,12 +187,15 @@ def find_gpus(installation: Installation) -> tuple[list[int], bool]:
 
 
 def find_drive(model: Model, layout: ModelPath | None) -> tuple[Layout, str]:
-    """Load `layout`, or else detect the drive under the model. Return its --layout name too."""
+    """Return the drive's layout, and the --layout argument that selects it.
+
+    Without `layout`, the type of the drive that holds the model is detected.
+    """
     if layout:
         return load_layout(layout), as_argument(layout)
     path = files_of(model)[-1]
     if model.location.remote or not path.exists():
-        path = Path()  # It will be downloaded to the current folder.
+        path = Path()  # It will be downloaded to the current directory.
     if not (name := hardware.storage_class(path)):
         name = "nvme"
         log.info(
@@ -215,9 +231,9 @@ def embedded_machine(model: Model) -> Machine | None:
         plan = json.loads(model.keys.text(PLAN_KEY))
         if plan["version"] != PLAN_VERSION:
             raise InputError(f"{origin} is in version {plan['version']}", "Upgrade ggufkit")
-        old = msgspec.convert(plan["machine"], _StoredMachine)
-        layout = layout_from(origin, old.layout)
+        stored = msgspec.convert(plan["machine"], _StoredMachine)
+        layout = layout_from(origin, stored.layout)
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
         raise InputError(f"{origin} is damaged", "Run `ggufkit split --ram-gib` again") from None
-    gpus = old.cards or ((old.vram,) if old.vram else ())
-    return Machine(old.ram, layout, gpus, old.reserve, old.context, old.unified, old.stated)
+    ram, gpus = stored.ram, stored.cards or ((stored.vram,) if stored.vram else ())
+    return Machine(ram, layout, gpus, stored.reserve, stored.context, stored.unified, stored.stated)

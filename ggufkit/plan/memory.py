@@ -1,7 +1,8 @@
 """The memory budget that `plan`, `split`, `quantize`, `pin` and `exec` share.
 
-A `Demand` is what a model asks of memory. `offload` moves what it can to the GPUs.
-`memory_budget` then says what has to be in RAM, and what that leaves for experts and table pages.
+A `Demand` describes a model's memory requirements. `offload` assigns what it can to the GPUs.
+`memory_budget` then adds up what must be in RAM, and what that leaves for experts and for pages of
+the n-gram table.
 """
 
 import math
@@ -28,7 +29,7 @@ from ggufkit.units import GIB, PAGE_SIZE, format_size, round_up
 _EMBEDDINGS = "token_embd.weight"
 ROW_LOOKUPS = (_EMBEDDINGS, TABLE)  # A token reads only a few rows of these, and they stay in RAM.
 _GPU_ALIGNMENT = 256  # of a tensor in a GPU's buffer
-_NEEDS_IN_WORDS = {
+_NEED_LABELS = {
     "dense": "dense weights",
     "gpu": "what the GPU holds",
     "context": "the context",
@@ -39,21 +40,24 @@ _NEEDS_IN_WORDS = {
 
 @dataclass(frozen=True)
 class TableDemand:
-    """The RAM that an n-gram table can use, and the reads that it saves. By default, no table."""
+    """How much RAM an n-gram table can use, and how its reads from storage fall as it gets more.
 
-    size: int = 0  # with all of it resident
-    least: int = 0  # what has to be resident: a paged table's index, or its fixed hot file
-    most: int = 0  # what can be resident
+    Sizes are in bytes. The default instance stands for a model with no table.
+    """
+
+    size: int = 0  # of the whole table
+    least: int = 0  # what must be in RAM: a paged table's index, or its hot file if that is fixed
+    most: int = 0  # the most that can be in RAM
     rows_per_token: int = 0
     row_bytes: int = 0
-    resident: tuple[int, ...] = (0,)  # bytes, rising
-    reads: tuple[float, ...] = (0.0,)  # per token from a cold cache, with each amount resident
-    measured: bool = False
+    resident: tuple[int, ...] = (0,)  # amounts of the table in RAM, in increasing order
+    reads: tuple[float, ...] = (0.0,)  # page reads per token from a cold cache, at each of those
+    measured: bool = False  # whether `reads` were measured, or are typical values
     paged: bool = False
     page_size: int = PAGE_SIZE
 
 
-def stock_table_demand(tensor: TensorShape, rows_per_token: int) -> TableDemand:
+def unpaged_table_demand(tensor: TensorShape, rows_per_token: int) -> TableDemand:
     """Return the demand of a table that is an ordinary tensor, and is read by page faults."""
     size, reads = tensor.nbytes, typical_curve(1, rows_per_token, clustered=False).stock
     row_bytes = size // max(tensor.shape[-1] if tensor.shape else 1, 1)
@@ -63,7 +67,7 @@ def stock_table_demand(tensor: TensorShape, rows_per_token: int) -> TableDemand:
 def paged_table_demand(
     paging: Paging, rows_per_token: int, curve: ReadCurve, fixed: bool = False
 ) -> TableDemand:
-    """Return the demand of a paged table. Unless it is `fixed`, its hot file may have any size."""
+    """Return the demand of a paged table. Unless `fixed`, the planner may resize its hot file."""
     least = paging.hot_size(0)
     most = size = paging.hot_size(paging.stored_rows)
     sizes = (paging.hot_size(min(rows, paging.stored_rows)) for rows in curve.rows)
@@ -93,19 +97,19 @@ def table_demand(
         return None
     if paging:
         return paged_table_demand(paging, rows_per_token(model), curve, fixed=True)
-    return stock_table_demand(model.tensors[TABLE], rows_per_token(model))
+    return unpaged_table_demand(model.tensors[TABLE], rows_per_token(model))
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What a model asks of memory. To plan for other types, replace its `model` or its `table`."""
+    """A model's memory requirements. To plan for other types, replace its `model` or `table`."""
 
     model: Structure
     usage: Usage | None  # how often each expert is picked
     table: TableDemand | None
     context: list[int]  # the bytes of KV cache and recurrent state, by block
-    extra_slots: int  # the bytes that llama-server's default slots add to the context
-    checkpoint: int  # the bytes of one of llama-server's checkpoints
+    extra_slots: int  # the bytes of context that llama-server's default number of slots would add
+    checkpoint: int  # the bytes of one of llama-server's context checkpoints
 
     @cached_property
     def experts(self) -> Experts | None:
@@ -113,23 +117,23 @@ class Demand:
 
     @cached_property
     def routed(self) -> list[TensorShape]:
-        """The tensors from which every token picks experts."""
+        """The expert tensors, except those of MTP blocks."""
         experts = self.experts
         return [t for block in experts.routed for t in experts.tensors[block]] if experts else []
 
     @cached_property
     def idle(self) -> list[TensorShape]:
-        """The tensors of MTP blocks, which run only for speculative decoding."""
+        """The tensors of multi-token prediction (MTP) blocks, which only speculation uses."""
         (blocks, layers), tensors = block_counts(self.model), self.model.tensors
         return [t for name, t in tensors.items() if block_of(name) in range(layers, blocks)]
 
     @cached_property
     def dense(self) -> list[TensorShape]:
-        """The tensors that have to be in memory. A paged table's stub is one of them."""
-        apart = {tensor.name for tensor in (*self.routed, *self.idle)}
+        """The tensors that must be in memory: all but experts, MTP blocks and an unpaged table."""
+        excluded = {tensor.name for tensor in (*self.routed, *self.idle)}
         if self.table and not self.table.paged:
-            apart.add(TABLE)
-        return [tensor for name, tensor in self.model.tensors.items() if name not in apart]
+            excluded.add(TABLE)
+        return [tensor for name, tensor in self.model.tensors.items() if name not in excluded]
 
     @property
     def tied_output(self) -> TensorShape | None:
@@ -145,34 +149,34 @@ def demand_of(
     context: int,
     sequences: int = 1,
 ) -> Demand:
-    """Return the demand of a model whose sequences share a context of so many tokens."""
+    """Return a model's demand when `sequences` sequences share a context of `context` tokens."""
     cache = context_bytes(model, context, sequences)
     extra_slots = max(sum(context_bytes(model, context, SLOTS)) - sum(cache), 0)
     return Demand(model, usage, table, cache, extra_slots, checkpoint_bytes(model))
 
 
 def model_demand(model: Model, usage: Usage | None, context: int, sequences: int = 1) -> Demand:
-    """Return the demand of a model whose files exist, with its table as it is."""
+    """Return the demand of a model on disk, with its table in its present form."""
     table = table_demand(model, *paging_and_curve(model))
     return demand_of(model, usage, table, context, sequences)
 
 
 @dataclass(frozen=True)
 class Offload:
-    """What lies on the GPUs."""
+    """The part of a model that is placed on the GPUs."""
 
     layers: int  # -ngl, which counts the output as one
     cpu_expert_layers: int  # --n-cpu-moe
     tensors: frozenset[str]
-    context: int  # bytes
+    context: int  # the bytes of KV cache and recurrent state
     size: int  # the bytes of the tensors, the context, and a second copy of tied embeddings
 
 
 def offload(demand: Demand, gpus: Sequence[int], with_experts: bool = True) -> Offload:
-    """Fill GPUs of these sizes much as llama.cpp's own fitting does.
+    """Assign tensors to GPUs with these sizes in bytes, much as llama.cpp's --fit does.
 
-    Every token reads a dense byte, and few read an expert's, so dense weights go first, from the
-    output downwards. Whole layers of experts take what is left, again from the last.
+    Every token reads all dense weights but few experts, so dense weights are placed first, from the
+    output back to block 0. Whole layers of experts then fill what is left, last layer first.
     """
     free, blocks = [size - GPU_RESERVE for size in gpus], len(demand.context)
     total, names = sum(free), set[str]()
@@ -186,7 +190,8 @@ def offload(demand: Demand, gpus: Sequence[int], with_experts: bool = True) -> O
             free[gpu] -= needed
         return gpu is not None
 
-    # The output counts as a last block, whose extra is a copy of any tied embeddings.
+    # The output counts as one more block. A block's extra bytes are its context, and the output's
+    # are a copy of the embeddings, if those are tied.
     extras = [*demand.context, demand.tied_output.nbytes if demand.tied_output else 0]
     dense: list[list[TensorShape]] = [[] for _ in extras]
     for tensor in demand.dense if gpus else ():
@@ -207,11 +212,14 @@ def offload(demand: Demand, gpus: Sequence[int], with_experts: bool = True) -> O
 
 
 class TooLittleRamError(UsageError):
-    """What has to be in memory does not fit. `command` may make a model that does."""
+    """The parts of a model that must stay in RAM do not fit.
+
+    `least` is the RAM in bytes that would suffice. `command`, if any, writes a model that fits.
+    """
 
     def __init__(self, cause: str, remedy: str, least: int, command: Sequence[str] = ()) -> None:
         super().__init__(cause, remedy)
-        self.least, self.command = least, list(command)  # `least` bytes of RAM would do.
+        self.least, self.command = least, list(command)
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -220,11 +228,11 @@ class TooLittleRamError(UsageError):
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """What a machine's RAM must hold before any expert, and the experts that want the rest."""
+    """The fixed uses of a machine's RAM. Experts and table pages share what these leave."""
 
     machine: Machine
     needs: dict[str, int]  # bytes, by purpose
-    experts: ExpertMisses | None  # those that stay off the GPUs
+    experts: ExpertMisses | None  # for the experts that are not on a GPU, if there are any
 
     @property
     def spare(self) -> int:
@@ -232,15 +240,16 @@ class MemoryBudget:
         return self.machine.ram - sum(self.needs.values())
 
     def cold_read_room(self, streamed: bool) -> int:
-        """Return the page cache that a prompt needs, to read one layer of experts at once."""
-        # The bridge's cache makes its own room for reads, but a GPU reads prompts past it.
+        """Return the bytes of page cache that prompt processing needs for one layer of experts."""
+        # Streamed experts are read into the bridge's cache, except that a GPU bypasses that cache
+        # and reads a prompt's experts from the mapped file.
         is_needed = self.machine.gpus or not streamed
         return self.experts.largest_layer if self.experts and is_needed else 0
 
     def describe_needs(self) -> str:
-        """List the needs for a message. One that a caller has added is named by its key."""
-        words = _NEEDS_IN_WORDS | {key: key for key in self.needs if key not in _NEEDS_IN_WORDS}
-        needs = ((self.needs.get(key), purpose) for key, purpose in words.items())
+        """Format `needs` as "SIZE for PURPOSE, ...". A key with no label is printed as it is."""
+        labels = _NEED_LABELS | {key: key for key in self.needs if key not in _NEED_LABELS}
+        needs = ((self.needs.get(key), purpose) for key, purpose in labels.items())
         return ", ".join(f"{format_size(size)} for {purpose}" for size, purpose in needs if size)
 
     def require_fit(self) -> None:
@@ -255,7 +264,7 @@ class MemoryBudget:
 
 
 def memory_budget(demand: Demand, machine: Machine, gpu: Offload) -> MemoryBudget:
-    """Work out what has to be in the machine's RAM, given what lies on its GPUs."""
+    """Add up what must be in the machine's RAM, given what `gpu` has moved to its GPUs."""
     dense = (tensor for tensor in demand.dense if tensor.name not in gpu.tensors)
     needs = {
         "reserve": machine.reserved,

@@ -1,8 +1,9 @@
-"""The planner: what goes on the GPUs, in RAM and on storage, and the command that runs it so.
+"""The planner: what goes on the GPUs, in RAM and on storage, and the command line for that.
 
-Experts and table pages share the RAM that the memory budget leaves. Every division between the two
-is timed and the quickest is taken, so more RAM never makes the forecast worse. Experts are
-never reordered in a file: that gains nothing, and would break LoRAs and importance matrices.
+Experts and pages of the n-gram table share the RAM that the memory budget leaves. The planner
+estimates the time per token for every way of dividing it and takes the fastest, so more RAM never
+makes the forecast worse. Experts are never reordered in a file: that would gain nothing, and would
+break LoRAs and importance matrices.
 """
 
 import contextlib
@@ -39,28 +40,28 @@ from ggufkit.presets import CUSTOM, Layout
 from ggufkit.units import GIB, as_argument, format_size
 
 TIERS = ("gpu", "ram", "storage")
-WORTHWHILE = 1.05  # the least gain in speed that is recommended
-_PREFILL = 512  # tokens in a step, whose cold table pages must all find room
+WORTHWHILE = 1.05  # the smallest speedup for which a change is recommended
+_PREFILL_TOKENS = 512  # in a batch, whose cold table pages must fit in the page cache together
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """Where each byte of a model lies on a machine, and the speed that is forecast for that."""
+    """Where each part of a model is kept (GPU, RAM or storage), and the resulting forecast."""
 
     machine: Machine
     pinned: bool  # `ggufkit pin` holds the hot experts.
-    streamed: bool  # The bridge's cache holds them, in ram["experts"] bytes.
+    streamed: bool  # The bridge streams the experts, through a cache of ram["experts"] bytes.
     offload: Offload
-    hot_experts: Pairs  # those in RAM
-    bytes: dict[str, dict[str, int]]  # by group and tier; each byte of the model counts once
-    ram: dict[str, int]  # what the installed RAM is spent on, in whole pages
+    hot_experts: Pairs  # the experts in RAM, each as block * expert count + expert
+    bytes: dict[str, dict[str, int]]  # by group ("dense", "experts", "table", "idle") and tier
+    ram: dict[str, int]  # bytes of RAM by purpose, in whole pages; they add up to `machine.ram`
     server: server.ServerLimits
     forecast: Forecast
-    mode: tuple[str, ...]  # llama-server's flags for this kind of model
+    mode: tuple[str, ...]  # llama-server's flags for this kind of model, such as an embedding model
 
     def is_cold(self, group: str) -> bool:
-        """Tell whether any of the "experts" or the "table" is left on storage."""
+        """Tell whether any part of a group, "experts" or "table", is left on storage."""
         return bool(self.bytes.get(group, {}).get("storage"))
 
     def gain_over(self, other: "Placement") -> float:
@@ -82,7 +83,7 @@ class Placement:
 
 
 def best_placement(demand: Demand, machine: Machine) -> Placement:
-    """Place a model with its experts streamed if they do not fit, and else as stock llama.cpp."""
+    """Place a model for streaming if its experts do not fit, and otherwise for stock llama.cpp."""
     streamed = place(demand, machine, streamed=True)
     return streamed if streamed.is_cold("experts") else place(demand, machine)
 
@@ -90,16 +91,19 @@ def best_placement(demand: Demand, machine: Machine) -> Placement:
 def place(
     demand: Demand, machine: Machine, *, pinned: bool = False, streamed: bool = False
 ) -> Placement:
-    """Place a model on a machine. By default, llama.cpp finds cold experts by page faults."""
+    """Divide a model between a machine's GPUs, RAM and storage, or raise TooLittleRamError.
+
+    Unless the experts are `pinned` or `streamed`, they are left to mmap and the page cache.
+    """
     gpu = offload(demand, machine.gpus)
     if not machine.unified:
-        return _divide_ram(demand, machine, gpu, pinned, streamed)
-    # What a GPU holds of the RAM is never given up, so it takes experts only if they all fit.
+        return _place_in_ram(demand, machine, gpu, pinned, streamed)
+    # Unified memory that the GPU takes cannot be evicted, so it gets experts only if all fit.
     dense_only = offload(demand, machine.gpus, with_experts=False)
-    placement = _divide_ram(demand, machine, dense_only, pinned, streamed)
+    placement = _place_in_ram(demand, machine, dense_only, pinned, streamed)
     with contextlib.suppress(TooLittleRamError):
         if not placement.is_cold("experts"):
-            return _divide_ram(demand, machine, gpu, pinned, streamed)
+            return _place_in_ram(demand, machine, gpu, pinned, streamed)
     return placement
 
 
@@ -110,19 +114,19 @@ def try_to_place(demand: Demand, machine: Machine) -> Placement | None:
     return None
 
 
-def _divide_ram(
+def _place_in_ram(
     demand: Demand, machine: Machine, gpu: Offload, pinned: bool, streamed: bool
 ) -> Placement:
-    """Time each possible number of hot experts, with the rest of the RAM given to the table."""
+    """Divide the spare RAM between experts and the table, so that a token waits least for reads."""
     budget = memory_budget(demand, machine, gpu)
     budget.require_fit()
     table, misses = demand.table or TableDemand(), budget.experts
     footprint = misses.footprint if misses else np.zeros(1, np.int64)
 
-    # These arrays have an entry for each of the counts.
-    counts, expert_room = _hot_counts(footprint, budget.cold_read_room(streamed), budget.spare)
+    # Each array below has one entry for each candidate number of experts in RAM.
+    counts, expert_room = _feasible_counts(footprint, budget.cold_read_room(streamed), budget.spare)
     taken = footprint[counts] + expert_room
-    table_ram, table_room = _table_share(table, budget.spare - taken)
+    table_ram, table_room = _divide_table_ram(table, budget.spare - taken)
     table_reads = np.interp(table_ram, table.resident, table.reads)
     table_time = _table_seconds(table, table_reads, machine.table_layout or machine.layout)
     if not misses:
@@ -141,7 +145,7 @@ def _divide_ram(
     ram = budget.needs | {"table": int(table_ram[best]), "experts": int(footprint[hot])}
     ram["cold reads"] = int(expert_room[best] + table_room[best])
     ram["unused"] = machine.ram - sum(ram.values())
-    # The server may have its share of the RAM, within half the reserve, and all that is unused.
+    # llama-server gets its share of the RAM, capped at half the reserve, plus any unused RAM.
     for_server = min(machine.ram // SERVER_SHARE, machine.reserved // 2) + ram["unused"]
     cold = int(misses.held[-1] - misses.held[hot]) if misses else 0
     traced = (streamed or pinned) and bool(demand.usage and demand.usage.hit_rates)
@@ -155,8 +159,8 @@ def _divide_ram(
         ram=ram,
         server=server.server_limits(for_server, demand.extra_slots, demand.checkpoint),
         forecast=Forecast(
-            gpu=_memory_traffic(demand, gpu, True, machine.layout.vram_gb_s),
-            ram=_memory_traffic(demand, gpu, False, machine.layout.ram_gb_s),
+            gpu=_memory_traffic(demand, gpu, machine.layout, on_gpu=True),
+            ram=_memory_traffic(demand, gpu, machine.layout, on_gpu=False),
             experts=Traffic(*(float(missed[best]) * each for each in astuple(all_missed))),
             table=Traffic(reads * table.page_size, reads, float(table_time[best])),
             uncertainty=read_uncertainty(traced, bool(demand.usage), table.measured),
@@ -165,18 +169,26 @@ def _divide_ram(
     )
 
 
-def _hot_counts(footprint: np.ndarray, room: int, spare: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the numbers of experts that fit in `spare`, and the room each keeps for cold reads."""
+def _feasible_counts(footprint: np.ndarray, room: int, spare: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each number of experts that fits in `spare` bytes, and the page cache it sets aside.
+
+    `footprint[k]` is the bytes that k experts take. Unless all the experts are in RAM, `room` bytes
+    are set aside for reading the others.
+    """
     possible = footprint + room <= min(spare, footprint[-1] - 1)
     possible[0], possible[-1] = True, footprint[-1] <= spare
     counts = np.flatnonzero(possible)
     return counts, np.where(counts < len(footprint) - 1, min(room, spare), 0)
 
 
-def _table_share(table: TableDemand, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give the table `left` more bytes. Return its resident bytes, and its room for cold reads."""
-    step = _PREFILL * table.rows_per_token * table.page_size
-    room = np.minimum(left, min(step, (table.size - table.least) // 8))
+def _divide_table_ram(table: TableDemand, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the table's resident bytes, and the page cache set aside for reading its cold pages.
+
+    `left` is the RAM that the table may use in addition to `table.least`.
+    """
+    batch_bytes = _PREFILL_TOKENS * table.rows_per_token * table.page_size
+    # The page cache gets one batch's pages, but at most an eighth of the table.
+    room = np.minimum(left, min(batch_bytes, (table.size - table.least) // 8))
     pages = (left - room) // table.page_size * table.page_size
     resident = np.where(left >= table.most - table.least, table.most, table.least + pages)
     still_left = left - (resident - table.least)
@@ -184,16 +196,19 @@ def _table_share(table: TableDemand, left: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def _table_seconds(table: TableDemand, reads: Floats, layout: Layout) -> Floats:
-    """Time a token's reads. They are in flight together, but it waits for at least one."""
+    """Return the seconds that a token waits for `reads` table pages.
+
+    The reads overlap up to the drive's queue depth, but waiting for any costs a full latency.
+    """
     rounds = np.maximum(reads / layout.queue_depth, np.minimum(reads, 1))
     transfer = reads * table.page_size / (1e6 * layout.bandwidth_mb_s)
     return np.asarray(rounds * layout.latency_ms / 1e3 + transfer)
 
 
-def _memory_traffic(demand: Demand, gpu: Offload, on_gpu: bool, gb_s: float) -> Traffic:
-    """Return what a token reads from the GPUs' memory, or else from RAM."""
-    here = (t for t in demand.dense if (t.name in gpu.tensors) == on_gpu)
-    whole = [tensor for tensor in here if tensor.name not in ROW_LOOKUPS]
+def _memory_traffic(demand: Demand, gpu: Offload, layout: Layout, on_gpu: bool) -> Traffic:
+    """Return what a token reads from VRAM if `on_gpu`, and otherwise from RAM."""
+    dense = (t for t in demand.dense if (t.name in gpu.tensors) == on_gpu)
+    whole = [tensor for tensor in dense if tensor.name not in ROW_LOOKUPS]
     if demand.tied_output and (gpu.layers > 0) == on_gpu:
         whole.append(demand.tied_output)
     size, reads = float(sum(tensor.nbytes for tensor in whole)), len(whole)
@@ -206,6 +221,7 @@ def _memory_traffic(demand: Demand, gpu: Offload, on_gpu: bool, gb_s: float) -> 
     if demand.table and not on_gpu:
         size += demand.table.rows_per_token * demand.table.row_bytes
         reads += demand.table.rows_per_token
+    gb_s = layout.vram_gb_s if on_gpu else layout.ram_gb_s
     return Traffic(size, float(reads), size / (1e9 * gb_s))
 
 
@@ -233,9 +249,10 @@ def launch_line(
     installation: Installation,
     embedded: bool = False,
 ) -> list[str]:
-    """Return the command that runs a model as it was placed, with flags that this build has.
+    """Return the llama-server command that realizes a placement, under `ggufkit exec` if needed.
 
-    `embedded` says that the model holds this plan, so that `exec` can size its cache by it.
+    Flags that `installation` does not support are left out. `embedded` means that the plan is
+    stored in the model's metadata, so `exec` can read the cache size from there.
     """
     model, cold_experts = as_argument(model), placement.is_cold("experts")
     line = [*installation.server, "-m", model]
@@ -243,8 +260,9 @@ def launch_line(
         options = _exec_options(placement, embedded)
         line = ["ggufkit", "exec", model, *options, "--", *installation.server]
     settings: flags.Settings = {}
-    # llama.cpp fits layers to the GPUs' free memory, which only it knows, and -ngl turns that off.
-    # But `pin` must know which experts stay in RAM, and a GPU in RAM would take the cache's room.
+    # -ngl is normally left out, because it disables llama.cpp's --fit, which knows the GPUs' real
+    # free memory. It is set in two cases: `pin` must know which experts stay in RAM, and with
+    # unified memory --fit would take the RAM that is meant for caching experts.
     gpu, has_experts = placement.offload, "experts" in placement.bytes
     is_fixed = (has_experts and placement.pinned) or (placement.machine.unified and cold_experts)
     if gpu.layers and (is_fixed or not installation.takes(flags.FIT)):
@@ -253,7 +271,7 @@ def launch_line(
             settings[flags.CPU_EXPERT_LAYERS] = gpu.cpu_expert_layers
     if not placement.streamed:  # `exec` adds these itself.
         settings |= server.mmap_settings(
-            experts=placement.pinned or cold_experts,  # `pin` holds them in the files' pages.
+            experts=placement.pinned or cold_experts,  # `pin` locks the mapped files' pages.
             table=placement.is_cold("table"),
             stock_table="table" in placement.bytes and not paged,
         )
@@ -284,7 +302,10 @@ def plan_keys(placement: Placement) -> dict[str, Value]:
 
 
 def embedded_placement(model: Model) -> Placement | None:
-    """Plan again for the machine that a model was split for, so as to trust no stored figure."""
+    """Return the placement for the machine that a model was split for, or None if there is none.
+
+    Only the machine is read from the metadata. The rest is recomputed, rather than trusted.
+    """
     if not (machine := embedded_machine(model)):
         return None
     demand = model_demand(model, embedded_usage(model), machine.context)
@@ -292,7 +313,8 @@ def embedded_placement(model: Model) -> Placement | None:
         return best_placement(demand, machine)
     except TooLittleRamError as error:
         origin = f"the plan embedded in {model.path}"
-        # An older plan, with no "server", kept less of each GPU free and sized the context roughly.
+        # A plan with no "server" field used a smaller GPU reserve and a rougher context size, so it
+        # may no longer fit even though nothing is wrong with the model.
         if "server" in json.loads(model.keys.text(PLAN_KEY)):
             raise InputError(f"{origin} does not fit it: {error.cause}", error.remedy) from None
         sizes = format_size(machine.ram), format_size(error.least)
@@ -301,14 +323,14 @@ def embedded_placement(model: Model) -> Placement | None:
 
 
 def obstacle_to_planning(model: Structure) -> str | None:
-    """Say why a file, such as a projector or a LoRA, can have no plan. Return None if it can."""
+    """Return why a file, such as a projector or a LoRA, cannot be planned; or None if it can."""
     if (use := use_of(model)).served:
         return None
     return f"{model.path} is {use.noun}, and plans are only for a model that llama-server runs"
 
 
 def require_plannable(model: Structure, remedy: str = "Name such a model") -> None:
-    """Refuse a file that can have no plan, and log where a plan must be read with care."""
+    """Raise UsageError for a file that cannot be planned, and log any caveats for one that can."""
     use = use_of(model)
     if cause := obstacle_to_planning(model):
         if use.template:

@@ -1,6 +1,6 @@
-"""Finding the largest quant of a model that a machine runs with all its experts in memory.
+"""Searching for the largest quant of a model whose experts all fit in a machine's memory.
 
-`quantize --ram-gib` writes that quant, and `plan` suggests it, going by headers alone.
+`quantize --ram-gib` writes that quant. `plan` only suggests it, based on the model's headers.
 """
 
 import bisect
@@ -20,25 +20,30 @@ from ggufkit.table.geometry import has_table
 from ggufkit.table.model import companion_bytes, files_of, is_paged, without_hashed_table
 from ggufkit.units import GIB, round_up, size_at_least
 
-DECENT_LOSS = 0.8 * budget.TOO_LOSSY  # with room for the tensors to be less usual than is assumed
-_STEPS = 4096  # sizes that are searched, from the smallest quant to the largest
+# The highest KL divergence for a recommended quant. The margin allows for atypical tensors.
+DECENT_LOSS = 0.8 * budget.TOO_LOSSY
+_STEPS = 4096  # the number of intervals between the smallest and the largest size searched
 
 
 class Fit(NamedTuple):
-    """A choice of types, and how the model would lie on the machine with them."""
+    """A candidate choice of tensor types, and the placement that it would get on the machine."""
 
-    offers: dict[str, PricedType]  # by tensor
+    offers: dict[str, PricedType]  # the chosen type of each tensor, by name
     demand: Demand
     placement: Placement | None  # None if it does not run at all
 
     @property
     def resident(self) -> bool:
+        """Whether the model runs, with all its experts in RAM or VRAM."""
         return _holds_all_experts(self.placement)
 
 
 @dataclass(frozen=True)
 class QuantSearch:
-    """Bisects the sizes that a knapsack offers. The table and the counts stay those of `demand`."""
+    """A binary search over size budgets, for each of which `knapsack` chooses the tensor types.
+
+    Only those types vary. The table, expert usage and context are taken from `demand`.
+    """
 
     model: Structure
     demand: Demand
@@ -46,14 +51,14 @@ class QuantSearch:
     machine: Machine
 
     def largest_resident(self) -> Fit:
-        """Return the largest choice whose experts all stay in memory, or else the smallest."""
+        """Return the largest quant whose experts all fit in memory, or else the smallest."""
         if (largest := self._fit(_STEPS)).resident:
             return largest
         step = bisect.bisect(range(1, _STEPS), False, key=lambda n: not self._fit(n).resident)
         return self._fit(step)
 
     def smallest_below(self, loss: float) -> Fit:
-        """Return the smallest choice that is predicted to lose less than `loss`."""
+        """Return the smallest quant whose predicted KL divergence is below `loss`."""
         step = bisect.bisect(range(_STEPS), False, key=lambda n: _loss(self._offers(n)) < loss)
         return self._fit(step)
 
@@ -89,55 +94,59 @@ def _loss(offers: Mapping[str, PricedType]) -> float:
 
 
 class Quant(NamedTuple):
-    """A smaller model that `plan` can suggest."""
+    """A smaller quant of the model that `plan` can suggest."""
 
     size: int  # of its files, the table included
     loss: float  # a rough guess at its KL divergence
     placement: Placement
-    options: list[str]  # that make `ggufkit quantize` write it
+    options: list[str]  # the arguments that make `ggufkit quantize` write it
 
     @property
-    def loss_in_words(self) -> str:
+    def loss_description(self) -> str:
         guess = f"a KL divergence guessed at {self.loss:.2g}"
         grade = budget.grade_of(self.loss, measured=False)
         return f"{guess}, which is {grade}" if grade else guess
 
 
 class SmallerQuants:
-    """Suggests quants from a model's headers. It gives None for one that does not run, or that
-    changes no type. `weighted` says that an imatrix is at hand, which allows the smallest types."""
+    """Suggests smaller quants of a model, using only its headers.
+
+    A method returns None if its quant would not run, or would change no type. `has_imatrix` allows
+    the low-bit types that need one. `measured` has sensitivities by tensor, from a profile.
+    """
 
     def __init__(
         self,
         model: Model,
         demand: Demand,
         machine: Machine,
-        weighted: bool,
+        has_imatrix: bool,
         measured: Mapping[str, float],
     ) -> None:
         names = unassigned_tensors(model, without_hashed_table(model), TypeRequest())
-        types = {n: budget.candidate_types(model, model.tensors[n], weighted) for n in names}
+        types = {n: budget.candidate_types(model, model.tensors[n], has_imatrix) for n in names}
         sensitivities = prior.with_measurements(prior.sensitivities(model), measured)
         knapsack = budget.knapsack_from_headers(model, types, sensitivities)
         self._model, self._search = model, QuantSearch(model, demand, knapsack, machine)
 
     def largest_that_fits(self) -> Quant | None:
-        """Return the largest quant whose experts all stay in memory, or else the very smallest."""
+        """Return the largest quant whose experts all fit in memory, or else the smallest."""
         fit = self._search.largest_resident()
         return self._quant(fit, self._search.machine.flags if fit.resident else None)
 
     def smallest_decent(self) -> Quant | None:
-        """Return the smallest quant that is worth having. It is the same on every machine."""
+        """Return the smallest quant that loses less than DECENT_LOSS, whatever the machine."""
         return self._quant(self._search.smallest_below(DECENT_LOSS), None)
 
     def best_that_runs(self) -> Quant | None:
-        """For a model that does not run at all, return a decent quant that does, or else any."""
+        """Suggest a quant for a model that does not run at all, preferring acceptable quality."""
         largest = self.largest_that_fits()
         if largest and (largest.loss < budget.TOO_LOSSY or _holds_all_experts(largest.placement)):
             return largest
         return self.smallest_decent() or largest
 
     def _quant(self, fit: Fit, options: list[str] | None) -> Quant | None:
+        """Describe `fit` as a suggestion. Without `options`, its command selects it by --size."""
         model, offers = self._model, fit.offers
         if not fit.placement or all(o.type == model.tensors[n].type for n, o in offers.items()):
             return None

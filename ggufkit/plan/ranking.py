@@ -1,8 +1,9 @@
-"""Ranking the quants of a model for one machine, after checking that they are of one checkpoint.
+"""Ranking the quants of a model for one machine, after checking that they share a checkpoint.
 
-The best quant loses least among those that are quick enough. Quick enough is 30 tokens per second,
-or half of what the quickest would reach with unlimited RAM. That does not depend on the RAM, so
-more RAM never gets a quant that loses more. Ruined quants are set aside, unless no other runs.
+The best quant has the lowest estimated KL divergence among those that are fast enough. Fast enough
+is 30 tokens per second, or half of what the fastest would reach with unlimited RAM if that is less.
+This threshold does not depend on the RAM, so more RAM never selects a worse quant. Quants whose
+divergence reaches TOO_LOSSY are chosen only if no other runs.
 """
 
 import glob
@@ -31,23 +32,22 @@ from ggufkit.store.browse import FoundModel, no_ranking_error, plan_command
 from ggufkit.table.format import Paging
 from ggufkit.table.model import headers_of
 
-_QUICK_ENOUGH = 30.0  # tokens per second, whatever other quants reach
-_UNNOTICED = 0.002  # a difference in KL divergence below which speed decides
-# Outside a repository, these findings mean that a download is unfinished.
+_FAST_ENOUGH = 30.0  # tokens per second, whatever other quants reach
+_LOSS_TOLERANCE = 0.002  # Quants this close to the lowest KL divergence are ordered by speed.
+# For local files, these findings mean that a download is unfinished.
 _INCOMPLETE = ("shard.missing", "paged.missing", "file.truncated")
 _NAMING_KEYS = ("general.name", "general.basename", "general.finetune", "general.version")
-_WORD = r"(?i)(?<![a-z0-9])(?:{})(?![a-z0-9])"
-_QUANT = re.compile(
-    _WORD.format(r"[it]?q\d(?:[-_ ](?:\d|nl|x*[kslm]))*|b?fp?(?:8|16|32)|(?:mx|nv)fp4(?:_moe)?")
-)
+_WHOLE_WORD = r"(?i)(?<![a-z0-9])(?:{})(?![a-z0-9])"
+_QUANT_TYPES = r"[it]?q\d(?:[-_ ](?:\d|nl|x*[kslm]))*|b?fp?(?:8|16|32)|(?:mx|nv)fp4(?:_moe)?"
+_QUANT_NAME = re.compile(_WHOLE_WORD.format(_QUANT_TYPES))  # such as Q4_K_M, IQ2_XXS or BF16
 # Publishers add these to the names of some quants of a model, and not to others.
-_METHOD = re.compile(_WORD.format("gguf|hf|ud|i1|imat(?:rix)?|pure"))
+_PUBLISHER_TAG = re.compile(_WHOLE_WORD.format("gguf|hf|ud|i1|imat(?:rix)?|pure"))
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One row of a ranking."""
+    """One quant in a ranking: its estimated quality, and its placement or why it cannot run."""
 
     name: str
     size: int = 0  # of all its files
@@ -70,7 +70,7 @@ class Candidate:
 
 
 def rank(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Sort the quick enough by their loss, then the slow by their speed, then those that fail."""
+    """Order quants best first: the fast enough by loss, the slow by speed, then the unrunnable."""
     forecasts = {each: each.placement.forecast for each in candidates if each.placement}
     failing = sorted((each for each in candidates if not each.placement), key=lambda c: c.size)
     if not forecasts:
@@ -80,37 +80,40 @@ def rank(candidates: Sequence[Candidate]) -> list[Candidate]:
         )
     speed = {each: forecast.tokens_per_second for each, forecast in forecasts.items()}
     decent = [each for each in forecasts if each.loss < TOO_LOSSY] or list(forecasts)
-    enough = min(max(forecasts[each].without_storage for each in decent) / 2, _QUICK_ENOUGH)
-    quick = [each for each in decent if speed[each] >= enough]
-    as_good = min((each.loss for each in quick), default=0.0) + _UNNOTICED
-    quick.sort(key=lambda each: (max(each.loss, as_good), -speed[each]))
-    slow = [each for each in forecasts if each not in quick]
+    enough = min(max(forecasts[each].without_storage for each in decent) / 2, _FAST_ENOUGH)
+    fast = [each for each in decent if speed[each] >= enough]
+    tied_loss = min((each.loss for each in fast), default=0.0) + _LOSS_TOLERANCE
+    fast.sort(key=lambda each: (max(each.loss, tied_loss), -speed[each]))
+    slow = [each for each in forecasts if each not in fast]
     slow.sort(key=lambda each: (each not in decent, -speed[each], each.loss))
-    return quick + slow + failing
+    return fast + slow + failing
 
 
 def likely_loss(model: Structure, paging: Paging | None = None) -> float:
-    """Guess the KL divergence from the unquantized model, going by the tensors' types alone."""
+    """Estimate the KL divergence from the unquantized model, using only the tensors' types."""
     sensitivities = prior.sensitivities(model)
 
     def error(tensor: TensorShape) -> float:
         kind = paging.cold_type if paging and tensor.name == TABLE else tensor.type
         if kind.name in TYPICAL_ERRORS:
             return TYPICAL_ERRORS[kind.name]
+        # Use the error of the listed type that is closest in bits per weight.
         bits = kind.bits if kind.known else 8 * tensor.nbytes / max(math.prod(tensor.shape), 1)
         listed = (name for name in TYPICAL_ERRORS if name in TYPES)
         return TYPICAL_ERRORS[min(listed, key=lambda name: abs(TYPES[name].bits - bits))]
 
     dropped = 1 - paging.profiled_rows / paging.rows if paging and paging.dropped else 0.0
-    lost = sensitivities.get(TABLE, 0.0) * dropped  # A dropped row is all error.
+    # A dropped row reads as zeros, so its error is 1.
+    lost = sensitivities.get(TABLE, 0.0) * dropped
     return lost + sum(sensitivities[name] * error(t) for name, t in model.tensors.items())
 
 
 def check_rankable(entries: Sequence[FoundModel]) -> list[FoundModel]:
-    """Read all the headers of each model, and refuse a set that has no true ranking.
+    """Read the headers of every model, and raise if a ranking of them would be misleading.
 
-    A model that was read and is damaged is returned with its error, as one that does not run. One
-    that could not be read may be the best, so it stops the ranking.
+    A damaged model is returned with its error, and ranks as one that does not run. A model that is
+    unreadable or partly downloaded might be the best, so it prevents the ranking. So does a mix of
+    different checkpoints.
     """
     checked = []
     for entry in entries:
@@ -119,17 +122,18 @@ def check_rankable(entries: Sequence[FoundModel]) -> list[FoundModel]:
         except (GgufkitError, OSError) as error:
             entry = replace(entry, found=error)
         checked.append(entry)
-    sound = [each for each in checked if isinstance(each.found, Model)]
-    if unread := next(filter(_is_unread, checked), None):
+    readable = [each for each in checked if isinstance(each.found, Model)]
+    if unread := next(filter(_is_unavailable, checked), None):
         cause: object = unread.found
         if isinstance(cause, OSError):
             cause = f"{cause.filename or unread.name} cannot be read: {cause.strerror}"
-        raise no_ranking_error(cause, [each.name for each in sound])
-    _require_one_checkpoint([each for each in sound if not obstacle_to_planning(each.model)])
+        raise no_ranking_error(cause, [each.name for each in readable])
+    _require_one_checkpoint([each for each in readable if not obstacle_to_planning(each.model)])
     return checked
 
 
-def _is_unread(entry: FoundModel) -> bool:
+def _is_unavailable(entry: FoundModel) -> bool:
+    """Tell whether a model failed to open for a reason other than damage, such as an I/O error."""
     if not isinstance(error := entry.found, ModelError):
         return isinstance(error, Exception)
     is_incomplete = isinstance(error, PlaceholderError) or error.rule in _INCOMPLETE
@@ -137,10 +141,10 @@ def _is_unread(entry: FoundModel) -> bool:
 
 
 class _Identity:
-    """What a model's headers and file name say of the checkpoint that it was made from.
+    """The evidence in a quant's headers and file name for which checkpoint it was made from.
 
-    Shapes tell two checkpoints apart for certain. A fine-tune has its base's shapes, and shows only
-    in the names that its keys and its files give it, or in its chat template.
+    Different shapes prove different checkpoints. A fine-tune has the shapes of its base model, so
+    it can be recognized only by its name, in the metadata or the path, or by its chat template.
     """
 
     def __init__(self, entry: FoundModel) -> None:
@@ -152,20 +156,21 @@ class _Identity:
         names = {key: value_or(model.metadata, key, "") for key in _NAMING_KEYS}
         self.names = {key: bare for key, name in names.items() if (bare := _without_quant(name))}
         self.template = value_or(model.metadata, "tokenizer.chat_template", "")
-        self.title = _without_quant(stem) if _QUANT.search(stem) else ""
-        self.folder = folder.parent if _QUANT.search(folder.name) else folder
+        self.title = _without_quant(stem) if _QUANT_NAME.search(stem) else ""
+        self.folder = folder.parent if _QUANT_NAME.search(folder.name) else folder
 
     def difference(self, other: "_Identity") -> tuple[str, bool]:
-        """Return what two models differ in, if anything, and whether that proves two checkpoints.
+        """Return what two models differ in ("" for nothing), and whether the evidence is certain.
 
-        A tensor or a key that only one of them has proves nothing, as converters differ in that.
+        A tensor or key that only one of them has proves nothing, because converters vary in that.
         """
         if self.structure != other.structure:
             return "their architecture or depth", True
         if any(other.sizes.get(name, size) != size for name, size in self.sizes.items()):
             return "the shapes of their tensors", True
         if keys := [key for key, name in self.names.items() if other.names.get(key, name) != name]:
-            # A converter takes these keys from a folder's name, which may vary between two runs.
+            # Converters derive these keys from a directory name, which may vary between runs. So
+            # matching file names make the evidence uncertain.
             same_file_name = (self.title, self.folder) == (other.title, other.folder)
             return " and ".join(keys), not (self.title and same_file_name)
         if not self.title or other.title in (self.title, ""):
@@ -176,28 +181,29 @@ class _Identity:
 
 
 def _without_quant(name: str) -> str:
-    return re.sub(r"[\W_]", "", _METHOD.sub("", _QUANT.sub("", name))).casefold()
+    """Normalize a model's name: lowercase, without quant type, publisher's tags or punctuation."""
+    return re.sub(r"[\W_]", "", _PUBLISHER_TAG.sub("", _QUANT_NAME.sub("", name))).casefold()
 
 
 def _require_one_checkpoint(entries: Sequence[FoundModel]) -> None:
-    """Refuse a folder or repository of several checkpoints, since their losses do not compare.
+    """Raise if a folder or repository holds several checkpoints, whose losses are not comparable.
 
-    Only warn where the user has named the models one by one, or where the signs disagree.
+    This only warns if the user listed the models individually, or if the evidence is uncertain.
     """
     identities, warning = list(map(_Identity, entries)), ""
     for one, other in itertools.combinations(identities, 2):
         what, is_certain = one.difference(other)
-        words = f"{one.entry.name} and {other.entry.name} differ in {what}"
+        message = f"{one.entry.name} and {other.entry.name} differ in {what}"
         if is_certain and (origin := one.entry.origin) and origin == other.entry.origin:
             groups = _group_by_checkpoint([i for i in identities if i.entry.origin == origin])
             commands = "  or  ".join(_command_for(group, entries) for group in groups)
             raise UsageError(
                 f"{origin} holds {len(groups)} different models, which cannot be ranked as quants "
-                f"of one: {words}",
+                f"of one: {message}",
                 f"Choose the model: {commands}",
             )
         if what and not warning:
-            warning = words
+            warning = message
     if warning:
         log.warning(
             f"{warning}. If these are not all quants of one model, their losses do not compare"
@@ -217,7 +223,7 @@ def _group_by_checkpoint(identities: Sequence[_Identity]) -> list[list[FoundMode
 
 
 def _command_for(group: Sequence[FoundModel], entries: Sequence[FoundModel]) -> str:
-    """Return the command that plans a group. On the hub, a pattern may stand for its names."""
+    """Return the `ggufkit plan` command for a group of models; on the hub, with a glob."""
     names = [entry.name for entry in group]
     start = os.path.commonprefix(names)  # noqa: RUF071 (A pattern may end within a name.)
     if (

@@ -1,8 +1,8 @@
-"""What a model would ask of memory with its n-gram table in another form, and what that gains.
+"""What-if planning for a model's n-gram table: another type, paging, or another hot file size.
 
-One such form is a trellis table that stays whole in RAM. It needs no reads on any storage, but
-where the experts do not fit, each byte of it is a byte less of them. So it is compared with the
-model as it is, with the experts streamed on both sides.
+One option is a trellis-quantized table that is small enough to stay entirely in RAM. It needs no
+reads from storage, but if the experts do not fit, every byte of it displaces a byte of them. So it
+is compared with the unchanged model, with the experts streamed in both cases.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from ggufkit.plan.memory import (
     TooLittleRamError,
     demand_of,
     paged_table_demand,
-    stock_table_demand,
+    unpaged_table_demand,
 )
 from ggufkit.plan.placement import WORTHWHILE, Placement, best_placement
 from ggufkit.quant.formats import TYPICAL_ERRORS, trellis_type
@@ -27,21 +27,21 @@ from ggufkit.table.geometry import Geometry, has_table, read_geometry, rows_per_
 from ggufkit.table.model import ReadCurve, typical_curve
 from ggufkit.units import format_size
 
-LEAST_SAVING = 0.5  # bits for each value. Less is not worth rounding the rows again.
-_STARTER_ROWS = 22_000_000  # about what the starter profile places in a full-size table
+LEAST_SAVING = 0.5  # bits per value. A smaller saving is not worth requantizing the table.
+_STARTER_ROWS = 22_000_000  # roughly the rows that the built-in profile covers in a full-size table
 
 
 def hot_file_size(
     trunk: Structure, usage: Usage | None, machine: Machine, paging: Paging, curve: ReadCurve
 ) -> int:
-    """Return the RAM that the planner gives a paged table, in competition with the experts."""
+    """Return the bytes of RAM that the planner gives a paged table, which competes with experts."""
     table = paged_table_demand(paging, rows_per_token(trunk), curve)
     return best_placement(demand_of(trunk, usage, table, machine.context), machine).ram["table"]
 
 
 @dataclass(frozen=True)
 class HashedTable:
-    """A model's n-gram table. Each method turns the model's demand into that for another form."""
+    """A model's n-gram table, with methods that predict the model's `Demand` after changing it."""
 
     geometry: Geometry
     rows: int
@@ -50,14 +50,20 @@ class HashedTable:
     curve: ReadCurve
 
     def as_type(self, demand: Demand, machine: Machine, kind: TensorType) -> Demand | None:
-        """Return the demand with a table of another type, which is paged only if it has to be."""
+        """Return the demand with the table in type `kind`.
+
+        An unpaged table stays unpaged, unless its rows are not whole blocks of that type.
+        """
         if self.paging or not kind.fits(self.geometry.width):
             return self.as_paged(demand, machine, kind)
         tensor = TensorSpec(TABLE, (self.geometry.width, self.rows), kind)
-        return replace(demand, table=stock_table_demand(tensor, self.geometry.rows_per_token))
+        return replace(demand, table=unpaged_table_demand(tensor, self.geometry.rows_per_token))
 
     def with_any_hot_size(self, demand: Demand) -> Demand | None:
-        """Return the demand if the hot file could be resized, or None if that would be lossy."""
+        """Return the demand if the planner may resize the hot file.
+
+        Return None if the table is unpaged, or has two types, which makes resizing lossy.
+        """
         if not self.paging or self.paging.hot_type != self.paging.cold_type:
             return None
         table = paged_table_demand(self.paging, self.geometry.rows_per_token, self.curve)
@@ -91,7 +97,8 @@ class HashedTable:
         return replace(demand, model=trunk, table=table)
 
     def _can_be_paged(self) -> bool:
-        # The bridge must be able to recover a hash, and the stub must be smaller than the table.
+        # The bridge needs enough heads to recover a hash from their row ids, and the stub must be
+        # smaller than the table that it replaces.
         if self.geometry.heads < MIN_HEADS:
             return False
         stub, size = stub_for(self.geometry), self.rows * self.geometry.width * self.type.bits / 8
@@ -114,15 +121,15 @@ def hashed_table(
 
 @dataclass(frozen=True)
 class ResidentTable:
-    """How a table of one type that is held whole in RAM compares with the model as it is."""
+    """How keeping the whole table in RAM, in one type, compares with the unchanged model."""
 
     type: TensorType
-    size: int  # with its index
-    placement: Placement | None = None  # None if it does not fit, even with no expert beside it
-    displaced: int = 0  # bytes of experts
+    size: int  # bytes, including the index
+    placement: Placement | None = None  # None if it does not fit, even with no experts in RAM
+    displaced: int = 0  # bytes of experts that it pushes out of RAM
     gain: float = 0.0  # the estimated ratio of tokens per second
-    chosen: bool = False  # whether the planner, left to itself, holds all of such a table
-    needless: bool = False  # whether the present rows do as well, with their hot file resized
+    chosen: bool = False  # whether the planner would keep it all in RAM without being forced to
+    needless: bool = False  # whether resizing the present hot file, which is lossless, does as well
 
     @property
     def error(self) -> float:
@@ -143,9 +150,11 @@ class ResidentTable:
 
 
 def compare_resident(table: HashedTable, demand: Demand, now: Placement) -> list[ResidentTable]:
-    """Compare each trellis type that shrinks the table, the finer first, with the best placement
-    of the model as it is."""
-    if table.paging and table.paging.dropped:  # It is small already, and has lost enough.
+    """Evaluate keeping the table in RAM in each trellis type that shrinks it, most bits first.
+
+    `now` is the best placement of the unchanged model.
+    """
+    if table.paging and table.paging.dropped:  # Dropping rows already made it small and lossy.
         return []
     resized = table.with_any_hot_size(demand)
     exact = best_placement(resized, now.machine) if resized else now
@@ -159,7 +168,7 @@ def compare_resident(table: HashedTable, demand: Demand, now: Placement) -> list
 
 
 def best_resident(tables: list[ResidentTable]) -> ResidentTable | None:
-    """Choose the finest type that is worthwhile, unless a coarser one is worthwhile over it."""
+    """Pick the worthwhile type with the most bits, unless a smaller one is 5% faster still."""
     good = [
         each for each in tables if each.chosen and each.gain >= WORTHWHILE and not each.needless
     ]
@@ -168,9 +177,10 @@ def best_resident(tables: list[ResidentTable]) -> ResidentTable | None:
 
 
 def recommend_resident(table: HashedTable, demand: Demand, now: Placement) -> ResidentTable | None:
-    """Return the best resident table, if storage takes enough of a token's time for a gain."""
+    """Return the best way to keep the table in RAM, or None if none gives a worthwhile speedup."""
     forecast = now.forecast
     waiting = (forecast.table.seconds + forecast.experts.seconds) * forecast.tokens_per_second
+    # Skip the comparison if even removing all waiting for storage would not be worthwhile.
     could_gain = (1 - waiting) * WORTHWHILE <= 1
     return best_resident(compare_resident(table, demand, now)) if could_gain else None
 
@@ -178,13 +188,16 @@ def recommend_resident(table: HashedTable, demand: Demand, now: Placement) -> Re
 def compare_present_type(
     table: HashedTable, demand: Demand, now: Placement
 ) -> ResidentTable | None:
-    """Compare holding all of a paged table in the type that it has. With two types, give None."""
+    """Evaluate keeping all of a paged table in RAM in its present type; None if it has two."""
     resized = table.with_any_hot_size(demand)
     return _compare(table.type, resized, now, now) if resized else None
 
 
 def _compare(kind: TensorType, demand: Demand, now: Placement, exact: Placement) -> ResidentTable:
-    """Plan with all of `demand`'s table in RAM. `exact` is the best that loses no quality."""
+    """Plan with all of `demand`'s table in RAM, and compare that with the placement `now`.
+
+    `exact` is the best placement that can be had without requantizing the table.
+    """
     assert demand.table
     size, machine = demand.table.size, now.machine
     try:

@@ -1,7 +1,7 @@
 """The `bench` command: timing reads on the user's own storage, from a cold page cache.
 
-`bench` replays the table look-ups of a text against a model's files. `measure_layout` times the
-drive itself, for the planner.
+`bench` replays a text's n-gram table lookups against a model's files. `measure_layout` times the
+drive itself, and saves the result for the planner.
 """
 
 import contextlib
@@ -29,23 +29,26 @@ from ggufkit.table.geometry import read_geometry
 from ggufkit.table.model import files_of, format_of
 from ggufkit.units import KIB, MIB, PAGE_SIZE, format_size
 
-Runs = list[tuple[int, int]]  # of neighbouring pages, each as its first page and their number
-_MAX_REQUEST = 128 * KIB  # as in the bridge
-_LEAST_FILE, _MOST_SEQUENTIAL = 8 * MIB, 512 * MIB
-_SECONDS = 2.0  # for each of the three measurements of a drive, at most
-_READS, _IN_FLIGHT = 2048, 64
-_LARGEST_PAGE = 64 * KIB
-_TO_EMPTY_THE_CACHE = "Stop any program that has it open, and keep it on a real drive under Linux"
+Runs = list[tuple[int, int]]  # runs of consecutive pages, each as (first page, page count)
+_MAX_REQUEST = 128 * KIB  # the longest prefetch request, as in the bridge
+_MIN_FILE_SIZE, _MAX_PAGE_SIZE = 8 * MIB, 64 * KIB
+# Each of the three measurements of a drive ends at the first of these limits that it reaches.
+_MAX_SECONDS, _MAX_RANDOM_READS, _MAX_SEQUENTIAL = 2.0, 2048, 512 * MIB
+_IN_FLIGHT = 64  # concurrent reads, when measuring the queue depth
+_CACHE_REMEDY = "Stop any program that has it open, and keep it on a real drive under Linux"
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Replay:
-    """One pass over the text. A read is a run of neighbouring pages that were not yet cached."""
+    """The I/O cost of one pass over a text's table lookups, at one batch size.
+
+    One read is one run of consecutive pages that no earlier batch had touched.
+    """
 
     batch: int
     tokens: int
-    cold: bool  # False if the page cache could not be emptied, which makes waiting too short
+    cold: bool  # False if the page cache could not be emptied, so that waiting is understated
     reads_per_token: float
     mean_request_bytes: float
     storage_bytes_per_token: float  # as the kernel counted them
@@ -53,7 +56,7 @@ class Replay:
     waiting_median: float  # seconds per token
     waiting_p99: float
     waiting_mean: float
-    resident_pages: int  # of the table, at the end; a hot file's count in full
+    resident_pages: int  # table pages in memory at the end, including all of a hot file
 
     @property
     def tokens_per_second(self) -> float:
@@ -63,6 +66,8 @@ class Replay:
 
 @dataclass(frozen=True)
 class Bench:
+    """The result of `ggufkit bench`: a replay token by token (decode), and in batches (prefill)."""
+
     model: str
     kind: str  # standard or paged
     decode: Replay
@@ -77,12 +82,12 @@ class Bench:
 
 @dataclass(frozen=True)
 class _StoredRows:
-    """The part of a table that is read from storage: all of a stock one, or the cold file."""
+    """The part of a table that is read from storage: a whole unpaged table, or the cold file."""
 
     tensor: Tensor
-    pages_of: Callable[[np.ndarray], np.ndarray]  # gives the sorted pages that hold some rows
+    pages_of: Callable[[np.ndarray], np.ndarray]  # maps row ids to the sorted pages that hold them
     page_size: int = mmap.PAGESIZE
-    hot_pages: int | None = None  # that the bridge holds in memory, for a paged table
+    hot_pages: int | None = None  # the size of the hot file in pages; None for an unpaged table
 
 
 def bench(
@@ -95,7 +100,7 @@ def bench(
     encoding: str | None = None,
     tokenizer: ModelPath | None = None,
 ) -> Bench:
-    """Replay the first `tokens` of `text`, one at a time and then `batch` at a time."""
+    """Time the table reads for the first `tokens` tokens of `text`, singly and in batches."""
     # These import numba and a tokenizer, which `measure_layout` has no use for.
     from ggufkit.table import hashing, reader, reads
     from ggufkit.text.corpus import Corpus, first_tokens
@@ -118,12 +123,13 @@ def bench(
     if not (decode.cold and prefill.cold):
         log.warning(
             f"the page cache of {stored.tensor.path} could not be emptied, so waiting is "
-            f"understated. {_TO_EMPTY_THE_CACHE}"
+            f"understated. {_CACHE_REMEDY}"
         )
     return Bench(str(model.path), format_of(model), decode, prefill)
 
 
 def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
+    """Time the reads of `rows`, which has each token's row ids, `batch` tokens at a time."""
     tensor, page_size, tokens = stored.tensor, stored.page_size, len(rows)
     longest = max(_MAX_REQUEST // page_size, 1)
     steps, seen, requests = [], set[int](), 0
@@ -134,7 +140,7 @@ def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
         steps.append((_runs(pages, longest), min(batch, tokens - start)))
 
     waits = []
-    reader = _like_llama_cpp if stored.hot_pages is None else _like_the_bridge
+    reader = _mmap_reader if stored.hot_pages is None else _pread_reader
     with (
         File(tensor.path) as file,
         progress(f"replaying, batch {batch}", tokens, " tokens") as tick,
@@ -151,6 +157,7 @@ def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
             resident = system.resident_bytes(file.fd, tensor.offset, tensor.nbytes)
     needed = len(seen) * page_size
     cached_pages = (needed if resident is None else resident) // page_size
+    # Even if eviction was not confirmed, the cache was cold if 90% of the bytes came from storage.
     return Replay(
         batch=batch,
         tokens=tokens,
@@ -167,7 +174,7 @@ def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
 
 
 def _runs(pages: Iterable[int], longest: int) -> Runs:
-    """Join sorted pages into runs of at most `longest` neighbours."""
+    """Group sorted page numbers into runs of at most `longest` consecutive pages."""
     runs: Runs = []
     for page in pages:
         if runs and sum(runs[-1]) == page and runs[-1][1] < longest:
@@ -178,8 +185,8 @@ def _runs(pages: Iterable[int], longest: int) -> Runs:
 
 
 @contextlib.contextmanager
-def _like_llama_cpp(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs], None]]:
-    """Read as llama.cpp reads a lazy table: prefetch every page of a step, and then touch each."""
+def _mmap_reader(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs], None]]:
+    """Yield a function that reads as llama.cpp does: madvise a batch's pages, then touch each."""
     size = stored.page_size
 
     def fetch(runs: Runs) -> None:
@@ -196,8 +203,8 @@ def _like_llama_cpp(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs]
 
 
 @contextlib.contextmanager
-def _like_the_bridge(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs], None]]:
-    """Read as the bridge does: prefetch every cold page of a step, and then read each."""
+def _pread_reader(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs], None]]:
+    """Yield a function that reads as the bridge does: fadvise a batch's pages, then pread each."""
     size, offset, buffer = stored.page_size, stored.tensor.offset, bytearray(stored.page_size)
 
     def fetch(runs: Runs) -> None:
@@ -212,18 +219,22 @@ def _like_the_bridge(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs
 
 
 def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job = Job()) -> Layout:
-    """Time reads of the model's largest file from a cold cache, and save them as a layout."""
+    """Measure the drive under a model, and write its latency and bandwidth as a --layout file.
+
+    The measurements are reads of the model's largest file, from a cold page cache.
+    """
     files, path = files_of(find_model(model)), Path(output)
     check_targets([path], files, job.force)
     with File(max(files, key=lambda each: each.stat().st_size)) as file:
-        if file.size < _LEAST_FILE:
+        if file.size < _MIN_FILE_SIZE:
             cause = f"{file.path} is too small to time a drive by"
-            raise UsageError(cause, f"Name a model of {format_size(_LEAST_FILE)} or more")
+            raise UsageError(cause, f"Name a model of {format_size(_MIN_FILE_SIZE)} or more")
         latency, overlapped = _seconds_per_read(file, 1), _seconds_per_read(file, _IN_FLIGHT)
         bandwidth, readahead = _bytes_per_second(file), hardware.readahead(file.path)
     page_size = PAGE_SIZE
-    while page_size < _LARGEST_PAGE and 2 * page_size / bandwidth < overlapped / 4:
-        page_size *= 2  # for as long as transferring it costs little beside finding it
+    # Double the page size while its transfer takes under a quarter of a random read's time.
+    while page_size < _MAX_PAGE_SIZE and 2 * page_size / bandwidth < overlapped / 4:
+        page_size *= 2
     layout = Layout(
         CUSTOM,
         "measured by ggufkit bench",
@@ -238,19 +249,21 @@ def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job 
 
 
 def _start_from_cold(file: File, advice: str) -> float:
-    """Empty the file's page cache, tell the kernel how it will be read, and return the time."""
+    """Evict the file from the page cache, apply the fadvise `advice`, and return the start time."""
     if not system.drop_cache(file.fd, 0, file.size):
         cause = f"the page cache of {file.path} could not be emptied, so its drive cannot be timed"
-        raise UsageError(cause, _TO_EMPTY_THE_CACHE)
+        raise UsageError(cause, _CACHE_REMEDY)
     system.advise(file.fd, advice)
     return time.perf_counter()
 
 
 def _seconds_per_read(file: File, in_flight: int) -> float:
+    """Return the mean time of a random one-page read, with `in_flight` issued together."""
     pages = range(0, file.size - PAGE_SIZE, 4 * PAGE_SIZE)  # No two are neighbours.
-    offsets = random.Random(in_flight).sample(pages, min(_READS, len(pages)))
+    offsets = random.Random(in_flight).sample(pages, min(_MAX_RANDOM_READS, len(pages)))
     began, done = _start_from_cold(file, "RANDOM"), 0
-    while (batch := offsets[done : done + in_flight]) and time.perf_counter() - began < _SECONDS:
+    deadline = began + _MAX_SECONDS
+    while (batch := offsets[done : done + in_flight]) and time.perf_counter() < deadline:
         for offset in batch if in_flight > 1 else ():
             system.advise(file.fd, "WILLNEED", offset, PAGE_SIZE)
         for offset in batch:
@@ -261,8 +274,8 @@ def _seconds_per_read(file: File, in_flight: int) -> float:
 
 def _bytes_per_second(file: File) -> float:
     began, done = _start_from_cold(file, "SEQUENTIAL"), 0
-    for chunk in file.chunks(0, min(file.size, _MOST_SEQUENTIAL)):
+    for chunk in file.chunks(0, min(file.size, _MAX_SEQUENTIAL)):
         done += len(chunk)
-        if time.perf_counter() - began > _SECONDS:
+        if time.perf_counter() - began > _MAX_SECONDS:
             break
     return done / (time.perf_counter() - began)

@@ -1,7 +1,8 @@
-"""The `exec` command: choosing how to stream a model's experts, and the command that does it.
+"""The `exec` command: choosing how to stream a model's experts, and building the command line.
 
-The choice goes by the planner's memory budget, for the RAM that is available now. Nothing is
-started here.
+In mode "cache" the bridge reads experts into a cache of its own, with direct I/O. In mode "hints"
+it prefetches them into the kernel's page cache. The choice uses the planner's memory budget, for
+the RAM that is available now. This module starts no program.
 """
 
 import contextlib
@@ -31,13 +32,15 @@ from ggufkit.units import GIB, MIB, as_argument, format_size
 
 _MODES = ("auto", "cache", "hints", "off")
 _BUFFERS = 128 * MIB  # llama.cpp's code and compute buffers
-_MARGIN = 32  # One part in this many of the available RAM is left to the system.
-_LEAST_CACHE = 16 * MIB  # Below this, the estimate of the room says nothing.
+_MARGIN = 32  # 1/32 of the available RAM is left to the system.
+_MIN_CACHE = 16 * MIB  # A smaller estimate of the free RAM is within its own error.
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A command line and environment that run a model, and the streaming mode that they use."""
+
     command: list[str]
     variables: dict[str, str]  # to add to its environment; none if it needs no bridge
     stream: str  # cache, hints or off
@@ -46,22 +49,24 @@ class Launch:
 
 @dataclass(frozen=True)
 class _Streaming:
+    """The decision on how experts are read, with its reason for the log."""
+
     mode: str  # cache, hints or off
     reason: str = ""
     cache_bytes: int = 0
-    limits: Settings = field(default_factory=dict)  # that hold llama.cpp to the memory budget
+    limits: Settings = field(default_factory=dict)  # flags that keep llama.cpp within the budget
 
 
 @dataclass(frozen=True)
-class _Room:
-    """What a command leaves for experts of the RAM that is available. Sizes are in bytes."""
+class _ExpertRam:
+    """How much of the available RAM a llama.cpp command leaves for experts. Sizes are in bytes."""
 
     available: int
-    experts: int  # those that stay off the GPU
-    fits: bool  # whether they all fit, with the command as it is
-    for_cache: int
-    needs: str  # what comes before the cache, in words
-    limits: Settings  # that hold llama.cpp to those needs
+    experts: int  # the size of the experts that are not on a GPU
+    fits: bool  # whether they all fit, with the command unchanged
+    for_cache: int  # what is left for the bridge's cache, if the experts are streamed
+    needs: str  # the other uses of the RAM, formatted for a message
+    limits: Settings  # flags that limit llama.cpp to those uses
 
 
 def plan_launch(
@@ -73,17 +78,17 @@ def plan_launch(
     stats: bool = False,
     record: ModelPath | None = None,
 ) -> Launch:
-    """Return the command and the variables that run a model on this machine, with the bridge.
+    """Return the command line and environment variables that run a model here, with the bridge.
 
-    `model=None` leaves the choice of models to the command. With no command, all that llama.cpp
-    needs is in the variables.
+    With `model=None`, the command names its own models. With no command, the settings for llama.cpp
+    are returned as environment variables instead of flags.
     """
     program = Command(shlex.split(command) if isinstance(command, str) else [*map(str, command)])
-    needs_bridge = True  # unless the model is known, since the command may name a paged one
+    needs_bridge = True  # A model that the command names itself may be paged.
     if model is None:
         opened = _model_in(program)
     else:
-        files_of(opened := find_model(model))  # A missing table file is better reported from here.
+        files_of(opened := find_model(model))  # This raises if a table file is missing.
         if program.words and not (named := program.models()):
             program = program.with_model(as_argument(opened.path))
             needs_bridge = is_paged(opened) or bool(record and experts_of(opened))
@@ -94,7 +99,7 @@ def plan_launch(
     variables: dict[str, str] = {}
     try:
         if needs_bridge or choice.mode != "off":
-            require_preloadable(program.words)  # This is first, as no compiler would help with it.
+            require_preloadable(program.words)  # first, since installing a compiler would not help
             variables = library.bridge_environment(
                 stats=stats, record=record, stream=choice.mode, cache_bytes=choice.cache_bytes
             )
@@ -115,13 +120,13 @@ def plan_launch(
         settings = mmap_settings(experts=True, table=True, stock_table=stock_table)
         settings[flags.NO_WARMUP] = True  # An older build's warm-up reads every expert.
         settings = program.missing(settings | choice.limits)
-    _explain(choice, settings)
-    words, more_variables = program.with_settings(settings)
-    return Launch(words, variables | more_variables, choice.mode, choice.cache_bytes)
+    _log_choice(choice, settings)
+    argv, more_variables = program.with_settings(settings)
+    return Launch(argv, variables | more_variables, choice.mode, choice.cache_bytes)
 
 
 def _model_in(command: Command) -> Model | None:
-    """Open the model that a command names, if that works. Any fault is the program's to report."""
+    """Open the model that a command names, or return None and let the program report the error."""
     with contextlib.suppress(GgufkitError, OSError):
         if (name := command.value(flags.MODEL)) and Path(name).is_file():
             return open_model(Path(name))
@@ -130,7 +135,8 @@ def _model_in(command: Command) -> Model | None:
 
 def _warn_of_no_bridge(model: Model, error: BridgeError) -> None:
     log.warning("the experts do not fit, and cannot be streamed: %s", error)
-    # On Linux, llama.cpp pre-faults each file that holds no lazy table. The bridge prevents that.
+    # On Linux, llama.cpp maps every shard with MAP_POPULATE, except the one that holds the table.
+    # The bridge would have prevented that.
     if sys.platform == "linux" and (table := unpaged_table(model)):
         if size := sum(t.nbytes for t in model.tensors.values() if t.path != table.path):
             log.warning(
@@ -139,7 +145,7 @@ def _warn_of_no_bridge(model: Model, error: BridgeError) -> None:
             )
 
 
-def _explain(choice: _Streaming, settings: Settings) -> None:
+def _log_choice(choice: _Streaming, settings: Settings) -> None:
     ways = {
         "cache": f"stream through a cache of {format_size(choice.cache_bytes)}",
         "hints": "stream by hints to the page cache",
@@ -154,7 +160,7 @@ def _explain(choice: _Streaming, settings: Settings) -> None:
 def _choose_streaming(
     model: Model | None, command: Command, mode: str, cache_gib: float | None
 ) -> _Streaming:
-    """Decide how the experts are read. Without a model, as for a router, only do what is asked."""
+    """Decide how experts are read. With no model (llama-server's router), "auto" means off."""
     _check_request(model, command, mode, cache_gib)
     size = int((cache_gib or 0) * GIB)
     mode = "cache" if size else mode
@@ -166,10 +172,10 @@ def _choose_streaming(
     if not model:
         return _Streaming(mode, "as asked", size)
     try:
-        return (
-            _fit_to_memory(model, command, mode, size) if experts_of(model) else _Streaming("off")
-        )
-    except ModelError as error:  # llama.cpp may well make sense of keys that ggufkit does not.
+        if not experts_of(model):
+            return _Streaming("off")
+        return _fit_to_memory(model, command, mode, size)
+    except ModelError as error:  # llama.cpp may accept metadata that ggufkit does not understand.
         if mode != "auto":
             raise
         return _Streaming("off", f"their needs are unknown: {error}")
@@ -178,6 +184,7 @@ def _choose_streaming(
 def _check_request(
     model: Model | None, command: Command, mode: str, cache_gib: float | None
 ) -> None:
+    """Raise UsageError if --stream and --cache-gib conflict with each other, the model or flags."""
     if mode not in _MODES:
         raise UsageError(f"--stream is {mode}, and must be one of {', '.join(_MODES)}")
     if cache_gib is None:
@@ -202,15 +209,20 @@ def _check_request(
 
 
 def _fit_to_memory(model: Model, command: Command, mode: str, asked: int) -> _Streaming:
-    """Choose the mode if it is "auto", and the cache's size unless that was `asked` for."""
+    """Resolve mode "auto" from the available RAM, and size the cache unless `asked` is nonzero."""
     if (available := hardware.available_ram()) is None:
         if mode == "auto":
             return _Streaming("off", "this system does not say how much memory is available")
         if mode == "cache" and not asked:
             raise UsageError("this system does not say how much memory is free", "Give --cache-gib")
-    plan = _embedded_plan(model)
+    try:
+        plan = embedded_placement(model)
+    except GgufkitError as error:
+        log.warning("%s. It is passed over", error)
+        plan = None
     context = plan.machine.context if plan else DEFAULT_CONTEXT
-    room = _room_for(model, command, _machine_now(model, command, available or 0, context))
+    machine = _current_machine(model, command, available or 0, context)
+    room = _ram_for_experts(model, command, machine)
     experts, free, reason = format_size(room.experts), format_size(room.available), "as asked"
     if mode == "auto":
         if room.fits:
@@ -226,8 +238,8 @@ def _fit_to_memory(model: Model, command: Command, mode: str, asked: int) -> _St
     return _Streaming("cache", f"{reason}. The size is {origin}", size, room.limits)
 
 
-def _cache_size(room: _Room, plan: Placement | None, asked: int) -> tuple[int, str]:
-    """Return the cache's bytes, and words for where that figure comes from."""
+def _cache_size(room: _ExpertRam, plan: Placement | None, asked: int) -> tuple[int, str]:
+    """Return the cache's size in bytes, and a phrase for the log on where that size came from."""
     left = format_size(room.for_cache)
     if asked:
         if room.available and min(asked, room.experts) > room.for_cache:
@@ -243,18 +255,11 @@ def _cache_size(room: _Room, plan: Placement | None, asked: int) -> tuple[int, s
     return room.for_cache, f"what is left after {room.needs}"
 
 
-def _embedded_plan(model: Model) -> Placement | None:
-    try:
-        return embedded_placement(model)
-    except GgufkitError as error:
-        log.warning("%s. It is passed over", error)
-        return None
-
-
-def _obstacle_to_cache(model: Model, command: Command, room: _Room) -> str | None:
+def _obstacle_to_cache(model: Model, command: Command, room: _ExpertRam) -> str | None:
+    """Return why the bridge's cache cannot be used, so that hints must do; or None if it can."""
     if command.number(flags.GPU_CACHE):
         return "--moe-cache-mib reads them past any cache of ours"
-    if room.for_cache < min(_LEAST_CACHE, room.experts):
+    if room.for_cache < min(_MIN_CACHE, room.experts):
         return f"nothing is left for a cache after {room.needs}"
     for shard in model.shards:
         if shard.tensors and not system.reads_directly(shard.path):
@@ -262,29 +267,32 @@ def _obstacle_to_cache(model: Model, command: Command, room: _Room) -> str | Non
     return None
 
 
-def _machine_now(model: Model, command: Command, available: int, usual_context: int) -> Machine:
-    """Describe the RAM that is available, and the GPUs and the context that the command uses."""
-    trained = model.parameters.integer("context_length", usual_context)
+def _current_machine(model: Model, command: Command, available: int, default_ctx: int) -> Machine:
+    """Build a `Machine` from the RAM that is available now, and the command's GPUs and context."""
+    trained = model.parameters.integer("context_length", default_ctx)
     if (context := command.number(flags.CONTEXT)) is None:
-        # Slots that the user asks for divide the context, and the default ones share it.
-        context = min(usual_context, trained) * (command.slots or 1)
-    # The system is running already, so the reserve is smaller than that of installed RAM.
+        # An explicit --parallel divides the context between slots, while default slots share it.
+        context = min(default_ctx, trained) * (command.slots or 1)
+    # Available RAM already excludes the system's use, so the reserve is smaller than usual.
     reserve = _BUFFERS + available // _MARGIN
     return Machine(available, Layout("unused"), _gpus_of(command), reserve, context or trained)
 
 
 def _gpus_of(command: Command) -> tuple[int, ...]:
-    """Return the sizes of the cards that the command would fill. A GPU in RAM frees none of it."""
+    """Return the memory in bytes of each discrete GPU that the command would use.
+
+    Integrated GPUs are left out, because offloading to them frees no RAM.
+    """
     if command.value(flags.DEVICES) == "none":
         return ()
     gpus, unified = find_gpus(Installation())
-    # The program may be built without support for them. It is asked only now, as that is slow.
-    if gpus and (own := installation_of(command)):
-        gpus, unified = find_gpus(own)
+    # The program may have been built without GPU support. Asking it is slow, so that comes second.
+    if gpus and (installation := installation_of(command)):
+        gpus, unified = find_gpus(installation)
     return () if unified else tuple(gpus)
 
 
-def _room_for(model: Model, command: Command, machine: Machine) -> _Room:
+def _ram_for_experts(model: Model, command: Command, machine: Machine) -> _ExpertRam:
     """Apply the planner's memory budget to a command, whose own flags take precedence."""
     demand = model_demand(model, None, machine.context, command.slots or 1)
     gpu = offload(demand, () if command.number(flags.GPU_LAYERS) == 0 else machine.gpus)
@@ -299,9 +307,9 @@ def _room_for(model: Model, command: Command, machine: Machine) -> _Room:
     experts = int(budget.experts.footprint[-1]) if budget.experts else 0
     fits = experts <= max(machine.ram - sum(needs.values()) - default_slots, 0)
 
-    # A cache is private memory, so while experts stream, all else has to be held to a size.
+    # The kernel cannot reclaim the bridge's cache, so every other use of RAM must be bounded.
     needs["prompts on the GPU"] = budget.cold_read_room(streamed=True)
-    # Left to itself, llama.cpp would size the context without regard to the cache.
+    # Without -c, llama.cpp would size the context with no regard for the cache.
     limits: Settings = {flags.CONTEXT: machine.context} if command.generates else {}
     if command.serves:
         share = machine.ram // SERVER_SHARE
@@ -312,4 +320,4 @@ def _room_for(model: Model, command: Command, machine: Machine) -> _Room:
             del limits[flags.CHECKPOINTS]
     budget = replace(budget, needs=needs)
     for_cache = min(max(budget.spare, 0), experts)
-    return _Room(machine.ram, experts, fits, for_cache, budget.describe_needs(), limits)
+    return _ExpertRam(machine.ram, experts, fits, for_cache, budget.describe_needs(), limits)

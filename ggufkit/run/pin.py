@@ -1,4 +1,4 @@
-"""The `pin` command: holding a model's most used pages in the page cache, and showing what is."""
+"""The `pin` command: locking a model's most used pages in the page cache, and reporting them."""
 
 import contextlib
 import errno
@@ -7,7 +7,7 @@ import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from ggufkit import hardware, system
 from ggufkit.calibrate.expert_counts import find_usage
@@ -17,7 +17,7 @@ from ggufkit.container.tensors import TABLE, group_of
 from ggufkit.errors import UsageError
 from ggufkit.job import progress
 from ggufkit.llamacpp.programs import find_installation
-from ggufkit.plan.machine import Cards, MachineOptions, embedded_machine, machine_of
+from ggufkit.plan.machine import MachineKwargs, MachineOptions, embedded_machine, machine_of
 from ggufkit.plan.memory import Demand, model_demand
 from ggufkit.plan.placement import (
     Placement,
@@ -34,7 +34,7 @@ from ggufkit.units import GIB, format_size, round_up
 log = logging.getLogger(__name__)
 
 
-class Range(NamedTuple):
+class ByteRange(NamedTuple):
     path: Path
     start: int
     stop: int
@@ -44,11 +44,11 @@ class Range(NamedTuple):
 class HotSet:
     """The pages of a model's files that a plan keeps in RAM.
 
-    It leaves out what the plan puts on the GPU; a paged table, whose hot file the bridge holds; and
-    a stock table that does not fit whole.
+    Three things are left out: tensors on the GPU; a paged table, whose hot file the bridge loads
+    itself; and an unpaged table that does not fit entirely.
     """
 
-    ranges: list[Range]
+    ranges: list[ByteRange]
     placement: Placement
     launch: list[str]
 
@@ -57,7 +57,7 @@ class HotSet:
         return sum(each.stop - each.start for each in self.ranges)
 
     def warm(self) -> None:
-        """Read the pages into the page cache, which may let them go again."""
+        """Read the pages into the page cache without locking them, so they may be evicted."""
         self._require_ram()
         self._load(None)
 
@@ -75,7 +75,8 @@ class HotSet:
                 "this as root, or use --warm, which needs no lock",
             )
         if self.placement.is_cold("experts"):
-            # Read-ahead caches pieces of up to 2 MiB, and locking part of one holds it all.
+            # Read-ahead may have cached the files in folios of up to 2 MiB, and locking part of a
+            # folio holds all of it, cold experts included. So evict them first.
             for path in {each.path for each in self.ranges}:
                 with File(path) as file:
                     system.advise(file.fd, "DONTNEED")
@@ -90,7 +91,7 @@ class HotSet:
             raise UsageError(f"the hot set takes {sizes}", remedy)
 
     def _load(self, mappings: contextlib.ExitStack | None) -> None:
-        """Read each range. With `mappings`, lock it too, until those are closed."""
+        """Read every range. If `mappings` is given, also lock each range until it is closed."""
         with plain_opener() as opener, progress("loading", self.size) as advance:
             for path, start, stop in self.ranges:
                 file = opener(path)
@@ -115,21 +116,19 @@ def hot_set(
     model: ModelPath | Model | None = None,
     *,
     ram_gib: float | None = None,
-    vram_gib: Cards | None = None,
-    unified: bool = False,
-    ram_gb_s: float | None = None,
-    vram_gb_s: float | None = None,
-    reserve_gib: float | None = None,
-    ctx: int | None = None,
     layout: ModelPath | None = None,
     profile: ModelPath | None = None,
     imatrix: ModelPath | None = None,
+    **machine_options: Unpack[MachineKwargs],
 ) -> HotSet:
-    """Find the pages to pin: on the machine that the model was split for, or with `ram_gib` on
-    the one that the arguments describe."""
-    files_of(model := find_model(model))  # This reports a missing table file.
+    """Return the pages of a model that should be pinned in RAM.
+
+    With `ram_gib`, the plan is for the machine that the arguments describe. Otherwise it is for the
+    machine that the model was split for.
+    """
+    files_of(model := find_model(model))  # This raises if a table file is missing.
     require_plannable(model)
-    options = MachineOptions(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
+    options = MachineOptions(**machine_options)
     if ram_gib is None:
         options.require_unset(layout=layout)
         machine = embedded_machine(model)
@@ -151,31 +150,32 @@ def hot_set(
     return HotSet(_whole_pages(_hot_ranges(model, demand, placement)), placement, launch)
 
 
-def _hot_ranges(model: Model, demand: Demand, placement: Placement) -> list[Range]:
+def _hot_ranges(model: Model, demand: Demand, placement: Placement) -> list[ByteRange]:
+    """Return the byte ranges of the dense weights, table and expert slabs that stay in RAM."""
     names = [tensor.name for tensor in demand.dense]
     if demand.table and not placement.is_cold("table"):
         names.append(TABLE)
     tensors = (model.tensors[name] for name in names if name not in placement.offload.tensors)
-    ranges = [Range(tensor.path, tensor.offset, tensor.end) for tensor in tensors]
+    ranges = [ByteRange(tensor.path, tensor.offset, tensor.end) for tensor in tensors]
     if experts := demand.experts:
         for pair in placement.hot_experts.tolist():
             block, expert = divmod(pair, experts.count)
             for tensor in (model.tensors[each.name] for each in experts.tensors[block]):
                 slab = tensor.nbytes // experts.count
                 start = tensor.offset + expert * slab
-                ranges.append(Range(tensor.path, start, start + slab))
+                ranges.append(ByteRange(tensor.path, start, start + slab))
     return ranges
 
 
-def _whole_pages(ranges: list[Range]) -> list[Range]:
+def _whole_pages(ranges: list[ByteRange]) -> list[ByteRange]:
     """Widen ranges to whole pages, sort them, and join those that touch."""
-    joined: list[Range] = []
+    joined: list[ByteRange] = []
     for path, start, stop in sorted(each for each in ranges if each.start < each.stop):
         start, stop = start - start % mmap.PAGESIZE, round_up(stop, mmap.PAGESIZE)
         if joined and joined[-1].path == path and start <= joined[-1].stop:
             _, start, last = joined.pop()
             stop = max(stop, last)
-        joined.append(Range(path, start, stop))
+        joined.append(ByteRange(path, start, stop))
     return joined
 
 

@@ -14,7 +14,12 @@ from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import F32, TYPES
 from ggufkit.experts.usage import HitRates, Usage, sizes_of
 from ggufkit.plan.machine import GPU_RESERVE, Machine
-from ggufkit.plan.memory import TooLittleRamError, demand_of, paged_table_demand, stock_table_demand
+from ggufkit.plan.memory import (
+    TooLittleRamError,
+    demand_of,
+    paged_table_demand,
+    unpaged_table_demand,
+)
 from ggufkit.plan.placement import place
 from ggufkit.presets import Layout
 from ggufkit.table.format import lay_out
@@ -33,7 +38,7 @@ def header_only(tensors, **keys):
 def tables(draw):
     rows, kind = draw(st.integers(1000, 3_000_000)), TYPES["IQ4_NL"]
     if draw(st.booleans()):
-        return stock_table_demand(TensorSpec(TABLE, (160, rows), kind), 16)
+        return unpaged_table_demand(TensorSpec(TABLE, (160, rows), kind), 16)
     paging = lay_out(
         width=160, page_size=draw(st.sampled_from([4096, 65536])), hot_type=kind, cold_type=kind,
         rows=rows, profiled_rows=rows // 3, hot_budget=draw(st.integers(0, 20 * MIB)),
@@ -150,7 +155,7 @@ def test_readahead_costs_stock_bytes_and_streaming_nothing():
 
 def test_ram_goes_where_it_saves_the_most_time():
     rows = 1_000_000
-    table = stock_table_demand(TensorSpec(TABLE, (160, rows), TYPES["IQ4_NL"]), 16)
+    table = unpaged_table_demand(TensorSpec(TABLE, (160, rows), TYPES["IQ4_NL"]), 16)
     seeking, streaming = (
         place(simple(table=table), Machine(300_000_000, layout, reserve=0), streamed=True)
         for layout in LAYOUTS[1::-1]

@@ -30,7 +30,7 @@ def machine(monkeypatch, caplog):
 
     def have(gib, vram_gib=0):
         monkeypatch.setattr(hardware, "available_ram", lambda: gib and int(gib * GIB))
-        monkeypatch.setattr(hardware, "cards", lambda: [vram_gib * GIB])
+        monkeypatch.setattr(hardware, "gpu_sizes", lambda: [vram_gib * GIB])
 
     caplog.set_level(logging.INFO)
     have(30)
