@@ -80,6 +80,12 @@ const char *arch_key(const gguf *header, const char *suffix, char name[KEY_SIZE]
     return name;
 }
 
+uint32_t arch_u32(const gguf *header, const char *suffix) {
+    char name[KEY_SIZE];
+    uint32_t value;
+    return u32_key(header, arch_key(header, suffix, name), &value) ? value : 0;
+}
+
 /* ---- Checking struct ggml_tensor, once, against tensors that ggml has created ---- */
 
 static bool known;

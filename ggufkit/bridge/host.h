@@ -127,6 +127,9 @@ const void *array_key(const gguf *header, const char *name, int kind, size_t *co
 enum { KEY_SIZE = 128 };
 const char *arch_key(const gguf *header, const char *suffix, char name[KEY_SIZE]);
 
+/* Returns the u32 key "ARCHITECTURE.suffix", or 0 if it is missing or has another type. */
+uint32_t arch_u32(const gguf *header, const char *suffix);
+
 /* ggml has no accessors for a tensor's strides or sources, so the expert cache needs this copy of its struct. No
  * field may be used unless tensor_layout_is_known(). */
 struct ggml_tensor {

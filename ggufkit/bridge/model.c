@@ -114,10 +114,8 @@ static bool belongs_to_its_set(const gguf *header, const char *path) {
 /* ---- Loading ---- */
 
 static bool wants_experts(const gguf *header) {
-    char key[KEY_SIZE];
-    uint32_t experts = 0;
     if (!wanted_mode() && !wants_recording()) return false;
-    u32_key(header, arch_key(header, "expert_count", key), &experts);
+    const uint32_t experts = arch_u32(header, "expert_count");
     const char *missing = missing_function(FEATURE_ROUTING);
     if (experts && missing) say("warning: this ggml has no %s, so experts are neither streamed nor recorded", missing);
     return experts && !missing;

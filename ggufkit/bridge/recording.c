@@ -43,10 +43,9 @@ recording *open_recording(const gguf *header, const char *name, uint32_t bands, 
     const char *architecture = string_key(header, "general.architecture");
     if (architecture)
         memcpy(r->header.architecture, architecture, strnlen(architecture, sizeof r->header.architecture));
-    char key[KEY_SIZE];
+    r->header.blocks = arch_u32(header, "block_count");
+    r->header.experts = arch_u32(header, "expert_count");
     size_t vocabulary;
-    u32_key(header, arch_key(header, "block_count", key), &r->header.blocks);
-    u32_key(header, arch_key(header, "expert_count", key), &r->header.experts);
     array_key(header, "tokenizer.ggml.tokens", GGUF_STRING, &vocabulary);
     r->header.vocabulary = (uint32_t)vocabulary;
     return r;

@@ -2,7 +2,7 @@
 
 In mode "cache" the bridge reads experts into a cache of its own, with direct I/O. In mode "hints"
 it prefetches them into the kernel's page cache. The choice uses the planner's memory budget, for
-the RAM that is available now. This module starts no program.
+the RAM that is available now. The command is not run here.
 """
 
 import contextlib

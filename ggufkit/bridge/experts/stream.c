@@ -40,10 +40,8 @@ static void group_layers(stream *s, uint32_t count) {
 /* Links each layer to the next one to prefetch. The last block is left out, since llama.cpp sends
  * only the tokens whose logits are wanted through it. */
 static void link_layers(stream *s, const gguf *header) {
-    char key[KEY_SIZE];
-    uint32_t blocks = 0, mtp_blocks = 0, matrices = 0;
-    u32_key(header, arch_key(header, "block_count", key), &blocks);
-    u32_key(header, arch_key(header, "nextn_predict_layers", key), &mtp_blocks);
+    const uint32_t blocks = arch_u32(header, "block_count"), mtp_blocks = arch_u32(header, "nextn_predict_layers");
+    uint32_t matrices = 0;
     layer *previous = NULL;
     for (layer *l = s->layers; l < s->layers + s->n_layers; l++) {
         if (!is_streamed(l)) continue;
@@ -84,13 +82,13 @@ static void warn_shrunk(uint64_t budget, uint64_t now) {
         (double)now / MIB, (double)budget / MIB);
 }
 
+/* Starts filling the cache by the model's embedded fill order, whose entries are block * experts + expert. */
 static void warm_from_fill_order(const stream *s, const gguf *header) {
-    char key[KEY_SIZE];
     size_t count, kept = 0;
-    uint32_t version = 0, experts = 0;
+    uint32_t version = 0;
     const uint32_t *pairs = array_key(header, "ggufkit.experts.fill_order", GGUF_U32, &count);
     u32_key(header, "ggufkit.experts.version", &version);
-    u32_key(header, arch_key(header, "expert_count", key), &experts);
+    const uint32_t experts = arch_u32(header, "expert_count");
     if (!pairs || version != 1 || !experts) return;
     ec_expert *order = check_alloc(calloc(count, sizeof *order));
     for (size_t i = 0; i < count; i++) {
@@ -143,12 +141,10 @@ static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
 /* ---- Opening and closing ---- */
 
 stream *open_stream(const gguf *header, const char *name, const loaded_weights *w, recording *r) {
-    char key[KEY_SIZE];
-    uint32_t experts = 0, count;
-    u32_key(header, arch_key(header, "expert_count", key), &experts);
+    uint32_t count;
     stream *s = check_alloc(calloc(1, sizeof *s));
     s->mode = wanted_mode(), s->measured = wants_statistics(), s->owner = sys_process_id(), s->recording = r;
-    s->matrices = find_experts(w, experts, &count);
+    s->matrices = find_experts(w, arch_u32(header, "expert_count"), &count);
     group_layers(s, count);
     link_layers(s, header);
 

@@ -50,18 +50,17 @@ static uint32_t head_array(const gguf *header, const char *name, uint64_t items[
 
 static const char *read_heads(const gguf *header, trunk *t) {
     char name[KEY_SIZE];
-    uint32_t ngram_size;
     if (!u32_key(header, arch_key(header, "embedding_length_per_layer_input", name), &t->width))
         return "the row width";
-    if (!u32_key(header, arch_key(header, "ple.ngram_size", name), &ngram_size) || ngram_size < 2)
-        return "the n-gram size";
+    const uint32_t ngram_size = arch_u32(header, "ple.ngram_size");
+    if (ngram_size < 2) return "the n-gram size";
     t->bands = ngram_size - 1;
+    t->heads = arch_u32(header, "ple.heads_per_ngram");
     t->n_heads = head_array(header, arch_key(header, "ple.head_vocab_sizes", name), t->sizes);
     if (!t->n_heads || head_array(header, arch_key(header, "ple.head_offsets", name), t->offsets) != t->n_heads ||
         head_array(header, "ggufkit.table.stub_sizes", t->stub_sizes) != t->n_heads ||
         head_array(header, "ggufkit.table.stub_offsets", t->stub_offsets) != t->n_heads ||
-        !u32_key(header, arch_key(header, "ple.heads_per_ngram", name), &t->heads) || !t->heads ||
-        t->n_heads % ((uint64_t)t->heads * t->bands))
+        !t->heads || t->n_heads % ((uint64_t)t->heads * t->bands))
         return "the list of heads";
     uint64_t end = 1; /* row 0 holds the label */
     for (uint32_t h = 0; h < t->n_heads; end += t->stub_sizes[h++])
