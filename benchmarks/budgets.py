@@ -4,6 +4,9 @@
 
 It takes about an hour on two cores, and half of that once `benchmarks.peers` has been run.
 Granite's figures redraw docs/sizes.svg.
+
+Each model also gives greedy answers to 24 short questions in llama-server. Counts of equal answers
+move by one or two between runs.
 """
 
 import contextlib

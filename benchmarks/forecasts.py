@@ -1,4 +1,7 @@
-"""`plan`'s range, with nothing but the model given, against llama.cpp's speed on this machine."""
+"""`plan`'s range, given only the model and the context, against llama.cpp's speed on this machine.
+
+llama-completion decodes 128 tokens, and the figure is the median of 3 runs.
+"""
 
 import os
 import re

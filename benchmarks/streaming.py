@@ -11,6 +11,8 @@ contender has its threads bound to cores, which helps stock most. `pin` has a pr
 has none. Decoding is timed over 96 tokens after 128, and prompts over 256 or 512 after as many.
 Resident and cache are medians of 3 runs, the rest single runs, and a model that fits the best of 9.
 The profile is of 3,072 tokens, and the forecast is held to four passages of 128 tokens each.
+The limit assumes that reading and arithmetic overlap fully. Stock's speed depends on the disk's
+readahead; the published figures are for ext4 on virtio with 512 KiB.
 """
 
 import argparse

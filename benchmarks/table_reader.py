@@ -2,6 +2,8 @@
 
 The table has a tenth of Qwen3.8's rows, so that IQ4_NL's fits in RAM too. Page reads are counted on
 the whole geometry.
+
+Rows are picked at random, and figures are medians of 5 runs.
 """
 
 import statistics

@@ -1,6 +1,8 @@
 """Draw docs/reads.svg, as `report` does: python -m scripts.draw_reads
 
 It is for the real geometry, clustered by the benchmarks' corpus, on held-out prose.
+
+The stock line takes resident pages to be no hotter than the others.
 """
 
 from benchmarks.common import full_profile, held_out_texts, hollow_model
