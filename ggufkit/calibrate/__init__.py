@@ -1,5 +1,5 @@
-"""Running a model over a text, to profile it, measure its sensitivities and round it by GPTQ.
+"""Running a model over a text, to profile it, measure its sensitivities and quantize it by GPTQ.
 
-Start at `calibration`, which draws a `sample` of tokens and makes two passes over the model. Both
-get each layer's inputs from `activations`: one to measure `sensitivity`, and one for `gptq`.
+Start at calibration.py. It picks tokens (sample.py) and makes two passes over the model: one in
+sensitivity.py and one in gptq.py. Both get each layer's inputs from activations.py.
 """

@@ -1,11 +1,11 @@
-"""Collecting the inputs of each matrix, by taking a sample through the model one stage at a time.
+"""Collecting the input activations of each weight matrix, by running a sample layer by layer.
 
-Stage n is block n, and the last stage is all that follows the blocks. `LayerPass` runs the whole
-sample through one stage before the next, and leaves the hidden states on disk. So memory does not
-grow with the model's depth, and a killed run loses one stage at most.
+*Stage* n is block n, and the last stage is everything after the blocks. `LayerPass` runs the whole
+sample through one stage before the next, and saves the hidden states to disk. So memory does not
+grow with the model's depth, and a killed process loses at most one stage.
 
-`LayerInputs` holds what a stage's matrices multiplied. It is all that GPTQ needs of a model's run,
-and it does not depend on what ran the model.
+`LayerInputs` holds one stage's activations. GPTQ needs nothing else from inference, so it does not
+depend on which engine ran the model.
 """
 
 import contextlib
@@ -45,8 +45,10 @@ log = logging.getLogger(__name__)
 
 
 def matrices_of(model: Model) -> dict[str, Tensor]:
-    """Return the tensors that may be quantized and that multiply something. That leaves out MTP
-    blocks, the n-gram table, and embeddings that do not also serve as the output matrix."""
+    """Return the quantizable tensors that take part in a matrix multiplication.
+
+    That excludes MTP blocks, the n-gram table, and embeddings that are not tied to the output.
+    """
     layers, matrices = block_counts(model)[1], {}
     for name, tensor in model.tensors.items():
         if needs_float(tensor, model, mixed=True) or tensor.type in INTEGER_TYPES:
@@ -63,26 +65,28 @@ def stage_of(tensor: Tensor, layers: int) -> int:
 
 
 def slab_count(tensor: Tensor) -> int:
-    """Return the number of experts or heads in a tensor, each with inputs of its own; or else 1."""
+    """Return the number of matrices (experts or heads) stacked in a tensor, which is 1 if 2-D."""
     return tensor.rows // tensor.shape[1]
 
 
 @dataclass
 class Workers:
-    """The threads and the memory that a calibration may use.
+    """The thread pool and the memory limits of a calibration.
 
-    The work is cut up by the model and the sample alone, and each piece runs on one thread, with
-    BLAS held to one. So neither the threads nor the memory limit changes a bit of the result."""
+    How the work is divided depends only on the model and the sample, and each piece runs on one
+    thread with single-threaded BLAS. So the result is bit-identical at any thread count or memory
+    limit.
+    """
 
     threads: int
     batch_tokens: int
-    input_memory: int  # bytes of a stage's inputs that stay in memory. The rest go to a file
+    input_memory: int  # bytes of a stage's activations kept in memory; the rest spill to a file
 
     def __post_init__(self) -> None:
         self._running = threading.Semaphore(self.threads)
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-        """Map in order. If one map takes its items from another, the two share the threads."""
+        """Map in parallel and in order. Concurrent maps share the limit on running threads."""
 
         def call(item: T) -> U:
             with self._running, np.errstate(all="ignore"):
@@ -92,25 +96,26 @@ class Workers:
 
 
 class LayerInputs:
-    """The inputs of one stage's matrices, over the whole sample.
+    """The input activations of one stage's matrices, over the whole sample.
 
-    The inputs themselves are kept, as their Hessians would be larger: a layer has hundreds of
-    experts, and each sees few tokens. `store` keeps an array, and returns a function to load it."""
+    The activations are kept because their Hessians would be larger: a layer has hundreds of
+    experts, and each sees few tokens. `store` saves an array and returns a function that loads it.
+    """
 
     def __init__(self, model: Model, store: Callable[[Floats], Loader]) -> None:
         self.model, self._store = model, store
-        self._names: dict[str, str] = {}  # by matrix, the name of its input
-        # By input and slab, each batch's number, the loader of its tokens and any router weights.
+        self._names: dict[str, str] = {}  # matrix name -> input name
+        # (input name, expert) -> [(batch number, loader of the activations, router weights)]
         self._stored: dict[tuple[str | None, int], list[tuple[int, Loader, Floats | None]]] = {}
 
     def recorder(self, batch: int) -> Callable[[str, Floats, Routed | None], None]:
-        """Return the function to call for each matrix product of one batch, on any one thread."""
+        """Return the runner's `on_input` callback for one batch, to be called from one thread."""
         last: Floats | None = None
         name = ""
 
         def record(matrix: str, x: Floats, routed: Routed | None) -> None:
             nonlocal last, name
-            if x is not last:
+            if x is not last:  # Consecutive matrices that get the same array share one input.
                 last, name = x, matrix
                 x.flags.writeable = False  # It is kept without a copy.
                 slab, router_weights = routed or (0, None)
@@ -121,12 +126,14 @@ class LayerInputs:
         return record
 
     def name_of(self, tensor: Tensor) -> str | None:
-        """Return the name of a tensor's input, or None if it multiplied nothing. Matrices such as
-        Q, K and V share one input, which is stored once and named after the first of them."""
+        """Return the name of a tensor's input, or None if the tensor was never used.
+
+        Matrices such as Q, K and V share one input, which is named after the first of them.
+        """
         return self._names.get(parts_of(self.model, tensor)[0].name)
 
     def read(self, tensor: Tensor, slab: int = 0) -> Iterator[tuple[Floats, Floats | None]]:
-        """Yield the inputs as [token, column], batch by batch, with an expert's router weights."""
+        """Yield each batch's activations as [token, column], with any router weights."""
         stored = self._stored.get((self.name_of(tensor), slab), [])
         for _, load, router_weights in sorted(stored, key=lambda each: each[0]):
             yield load(), router_weights
@@ -149,7 +156,8 @@ class SpillFile:
         return functools.partial(self._load, offset, x.shape)
 
     def _load(self, offset: int, shape: tuple[int, ...]) -> Floats:
-        self._file.read_into(x := np.empty(shape, np.float32), offset)
+        x = np.empty(shape, np.float32)
+        self._file.read_into(x, offset)
         return x
 
     def close(self) -> None:
@@ -158,16 +166,17 @@ class SpillFile:
 
 
 class LayerPass:
-    """One resumable pass of the reference runner over some sequences, stage by stage.
+    """Runs token sequences through the model one stage at a time, with a checkpoint after each.
 
-    Each batch has a name, under which its hidden state is saved after every stage."""
+    Each batch has a name, under which its hidden state is saved after every stage.
+    """
 
     def __init__(
         self, runner: Runner, workers: Workers, folder: WorkFolder, sequences: Sequence[Array]
     ) -> None:
         self.runner, self.workers, self.folder, self.last = runner, workers, folder, runner.layers
         if has_table(runner.model):
-            runner.weights.table  # noqa: B018 (It is opened once, for all threads to share.)
+            runner.weights.table  # noqa: B018 (Open it now, so that all threads share it.)
         self._batches: list[Array] = []
         for each in sequences:
             step = workers.batch_tokens // each.shape[1]
@@ -184,8 +193,10 @@ class LayerPass:
         result_type: type[T],
         intact: Callable[[T], bool] = lambda result: True,
     ) -> list[T]:
-        """Return `work(stage)` for every stage, and checkpoint each result. An earlier run's
-        results are reused for as long as they are `intact`."""
+        """Return `work(stage)` for every stage, and checkpoint each result.
+
+        An interrupted pass resumes at the first stage whose result is missing or not `intact`.
+        """
         results = self._resume(result_type, intact)
         if results:
             layers = min(len(results), self.last)
@@ -199,13 +210,14 @@ class LayerPass:
         return results
 
     def checkpoint(self, stage: int, result: object) -> None:
-        """Record a stage as done, with its hidden states, and delete those of the stage before."""
+        """Save a stage's result, and delete the previous stage's hidden states."""
         states = [path.stem for path in self.folder.path.glob(f"state-{stage}-*.npz")]
         encoded = np.frombuffer(msgspec.msgpack.encode(result), np.uint8)
         self.folder.save(f"checkpoint-{stage}", result=encoded, states=states)
         self.folder.remove(f"state-{stage - 1}-*" if stage < self.last else "state-*")
 
     def _resume(self, result_type: type[T], intact: Callable[[T], bool]) -> list[T]:
+        """Return the checkpointed results, or [] if the hidden states to resume from are lost."""
         results: list[T] = []
         states: Iterable[str] = ()
         while saved := self.folder.load(f"checkpoint-{len(results)}"):
@@ -214,12 +226,12 @@ class LayerPass:
                 break
             results.append(result)
             states = saved["states"]
-        can_go_on = len(results) > self.last or all(map(self.folder.load, states))
-        return results if can_go_on else []
+        resumable = len(results) > self.last or all(map(self.folder.load, states))
+        return results if resumable else []
 
     @contextlib.contextmanager
     def inputs(self, stage: int) -> Iterator[LayerInputs]:
-        """Run every batch through a stage, and yield the inputs that its matrices got."""
+        """Run every batch through a stage, and provide the input activations of its matrices."""
         runner = self.runner
         spill = SpillFile(self.folder.path / "inputs.spill", self.workers.input_memory)
         inputs = LayerInputs(runner.model, spill.store)
@@ -238,8 +250,10 @@ class LayerPass:
             yield inputs
 
     def forward(self, stage: int, step: Step, batch: str) -> Arrays:
-        """Run one stage from a batch's saved state, and return its new state: the residual as "x",
-        and whatever else the blocks pass on."""
+        """Run one stage from a batch's saved state, and return the new state.
+
+        A state has the residual stream as "x", and any other arrays that blocks pass to later ones.
+        """
         if stage == 0:
             x = self.runner.begin(step)
         else:

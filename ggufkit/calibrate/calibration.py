@@ -1,7 +1,8 @@
 """The calibration of one model on one text, in two passes over the model's layers.
 
-Measuring finds each matrix's sensitivity, by which a budget chooses types. Rounding then applies
-GPTQ to the matrices, in their new types. Either pass may also be run alone.
+The *measuring* pass finds each matrix's sensitivity (KL divergence per unit of weight error), from
+which types are chosen to fit a size budget. The *rounding* pass then quantizes the matrices to
+their new types by GPTQ. Either pass may also run alone.
 """
 
 import contextlib
@@ -36,12 +37,12 @@ from ggufkit.text.corpus import Corpus
 from ggufkit.units import format_size
 from ggufkit.version import __version__
 
-_StageFiles = dict[str, tuple[str, Loss]]  # by the name of each rounded file, its digest and error
+_StageFiles = dict[str, tuple[str, Loss]]  # file name -> digest and quantization error
 log = logging.getLogger(__name__)
 
 
 class Rounded(NamedTuple):
-    """The file that holds a tensor's rounded bytes, and the error of the rounding."""
+    """The temporary file that holds a tensor quantized by GPTQ, and the quantization error."""
 
     path: Path
     digest: str
@@ -49,9 +50,11 @@ class Rounded(NamedTuple):
 
 
 class Calibration:
-    """Runs both passes in hidden folders beside `output`. The models of a ladder share one.
+    """Measures sensitivities and runs GPTQ, keeping checkpoints in hidden folders near `output`.
 
-    `expected` has the rough size of each model that will be written there, to check for disk."""
+    All the quants of a ladder share one calibration. `expected` has the approximate size in bytes
+    of each, for checking free disk space in advance.
+    """
 
     def __init__(
         self,
@@ -67,13 +70,16 @@ class Calibration:
         self.sample = sample_of(model, corpus, tokens, job)
         self.matrices = matrices_of(model)
         self.cost = Cost(self._runner, self.sample, self.matrices.values(), job)
-        self.rounded: dict[str, Rounded] = {}  # by the name of the task, within `rounding`
+        self.rounded: dict[str, Rounded] = {}  # by task name; set only inside `rounding()`
         self._measured: Measurements | None = None
         self._announced_disk = 0
 
     def measure(self, then_round: bool = False) -> Measurements:
-        """Return every matrix's sensitivity and imatrix entry. They also stay in the work folder,
-        so that a later failure does not cost a second measuring."""
+        """Return every matrix's sensitivity and imatrix entry.
+
+        The checkpoints are kept, so a retry after a later failure need not measure again.
+        `then_round` adds GPTQ's time to the logged estimate.
+        """
         if self._measured:
             return self._measured
         self._check_room_to_measure()
@@ -91,8 +97,10 @@ class Calibration:
 
     @contextlib.contextmanager
     def rounding(self, tasks: Sequence[RoundingTask]) -> Iterator[None]:
-        """Round the tasks by GPTQ, and keep the results in `rounded` until the context ends. Call
-        `check_room_to_round` first."""
+        """Quantize the tasks by GPTQ, and keep the results in `rounded` until the context exits.
+
+        Call `check_room_to_round` first.
+        """
         tasks = list(dict.fromkeys(tasks))
         fingerprint = _digest([self._fingerprint, *sorted(task.name for task in tasks)])
         with WorkFolder(folder_for(self._output, ROUNDING), fingerprint) as folder:
@@ -111,13 +119,13 @@ class Calibration:
         layers = LayerPass(runner, workers, folder, [self.sample.windows, self.sample.openings])
 
         def read_rows(tensor: Tensor, rows: range) -> Floats:
-            # An expert that no token picked was never run, and so never checked.
+            # The runner has not checked for NaN in an expert that no token picked.
             return runner.require_finite(runner.weights.decode(tensor, rows.start, rows.stop))
 
         def round_stage(stage: int) -> _StageFiles:
-            own = [task for task in tasks if stage_of(task.tensor, runner.layers) == stage]
+            due = [task for task in tasks if stage_of(task.tensor, runner.layers) == stage]
             with layers.inputs(stage) as inputs:
-                losses = round_layer(own, LayerHessians(inputs, stage), read_rows, workers, path)
+                losses = round_layer(due, LayerHessians(inputs, stage), read_rows, workers, path)
             return {name: (digest_of(path / name), loss) for name, loss in losses.items()}
 
         def intact(files: _StageFiles) -> bool:
@@ -131,7 +139,7 @@ class Calibration:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        """Return a digest of all that the results depend on, to tell if checkpoints still hold."""
+        """A digest of everything that the results depend on, for detecting stale checkpoints."""
         files = files_of(self._model)
         size = sum(path.stat().st_size for path in files)
         with progress("digesting the source", size) as advance:
@@ -141,20 +149,20 @@ class Calibration:
     def check_room_to_round(
         self, tasks: Sequence[RoundingTask], outputs: Mapping[Path, int]
     ) -> None:
-        """Announce the disk that rounding takes, and refuse unless `outputs` fit beside that."""
+        """Log the disk space that GPTQ needs, and raise unless it and `outputs` (bytes) fit."""
         if not self.rounded:
             sizes = [task.type.nbytes(task.tensor.shape) for task in set(tasks)]
             self._check_room(self.cost.disk_to_round(sum(sizes), len(sizes)), [ROUNDING], outputs)
 
     def _check_room_to_measure(self) -> None:
         needed, outputs = self.cost.disk_to_measure(), sum(self._expected)
-        if outputs:  # Rounding and writing follow, and a refusal then would come hours too late.
+        if outputs:  # Check the space for GPTQ and the outputs now, not after hours of measuring.
             in_matrices = sum(math.prod(tensor.shape) for tensor in self.matrices.values())
             weights = sum(math.prod(tensor.shape) for tensor in self._model.tensors.values())
             files = len(self.matrices) * len(self._expected)
             needed = max(needed, self.cost.disk_to_round(outputs * in_matrices // weights, files))
-        beside = folder_for(self._output, ROUNDING).with_name(self._output.name)
-        self._check_room(needed + self.cost.imatrix_bytes, [MEASURING, ROUNDING], {beside: outputs})
+        output = folder_for(self._output, ROUNDING).with_name(self._output.name)
+        self._check_room(needed + self.cost.imatrix_bytes, [MEASURING, ROUNDING], {output: outputs})
 
     def _check_room(self, needed: int, passes: Sequence[str], outputs: Mapping[Path, int]) -> None:
         folders = [folder_for(self._output, each) for each in passes]

@@ -1,4 +1,4 @@
-"""The memory, disk and time that a calibration takes, worked out before it starts."""
+"""Estimating the memory, disk space and time that a calibration needs, before it starts."""
 
 import functools
 import math
@@ -23,17 +23,18 @@ from ggufkit.runner.weights import UnreadWeights
 from ggufkit.table.model import paging_of
 from ggufkit.units import MIB
 
-_BATCH_MEMORY, _MOST_BATCH_TOKENS = 160 * MIB, 2048
-_WEIGHT_MEMORY = 64 * MIB  # for a block of weights, with noise or in all the forms that GPTQ needs
-_FILE_OVERHEAD = 8192  # bytes, for a header and the rest of the file's last block
-_MOST_SMALL_BATCHES = 32  # of probes and openings
-# Time is counted in the multiply-adds of a large matrix product. These are the costs of one of the
-# runner's multiply-adds, of decoding a weight, and of rounding one, beside GPTQ's matrix products.
-_RUNNING, _DECODING, _ROUNDING = 2.2, 60, 1500
+_BATCH_MEMORY, _MAX_BATCH_TOKENS = 160 * MIB, 2048
+_WEIGHT_MEMORY = 64 * MIB  # per thread, for a chunk of weights and its noisy or GPTQ copies
+_FILE_OVERHEAD = 8192  # bytes, for a header and the unused end of the last file system block
+_MAX_SMALL_BATCHES = 32  # state files for the sample's `probes` and `openings`
+# Costs, in units of one multiply-add within a large matrix product.
+_RUNNING = 2.2  # one multiply-add in the runner
+_DECODING = 60  # dequantizing one weight
+_ROUNDING = 1500  # quantizing one weight, in addition to GPTQ's matrix products
 
 
 class Cost:
-    """Shares out the job's memory as `workers`, and estimates each pass's disk and time."""
+    """Fits a calibration's threads and buffers to the memory limit, and estimates disk and time."""
 
     def __init__(self, runner: Runner, sample: Sample, matrices: Collection[Tensor], job: Job):
         self._runner, self._sample, self._matrices = runner, sample, matrices
@@ -42,14 +43,14 @@ class Cost:
         self.workers = self._plan_workers(job)
 
     def _plan_workers(self, job: Job) -> Workers:
-        """Take as many threads as fit in memory. Half of what is then left may hold inputs."""
+        """Use as many threads as fit in memory, and half of the remainder to hold activations."""
         runner, per_token = self._runner, self._runner.memory_per_token
-        batch_tokens = min(_BATCH_MEMORY // per_token, _MOST_BATCH_TOKENS)
+        batch_tokens = min(_BATCH_MEMORY // per_token, _MAX_BATCH_TOKENS)
         batch_tokens = max(batch_tokens, self._sample.windows.shape[1])
         hessians = 0
         for width in {tensor.width for tensor in self._matrices}:
             squares = [4 * (span.stop - span.start) ** 2 for span in spans_of(width)]
-            # A thread holds covariances, their factors, a set that waits, and work on one span.
+            # Per thread: the covariances, their factors, a queued set, and scratch for one span.
             hessians = max(hessians, 4 * sum(squares) + 3 * max(squares))
         logits = 2048 * runner.weights.tensor(f"{runner.head}.weight").rows
         per_thread = _WEIGHT_MEMORY + max(batch_tokens * per_token, hessians, logits)
@@ -61,7 +62,9 @@ class Cost:
         return Workers(threads, batch_tokens, (spare - (threads - 1) * per_thread) // 2)
 
     def disk_to_measure(self) -> int:
-        # The probes go through a stage once without noise, and once for each group so far.
+        # Each stage runs the probe sequences once without noise, and once for each group of
+        # matrices whose noise has entered by then.
+        # noise has entered by then.
         probe_tokens = [
             self._sample.probes.size * (1 + sum(each.first_stage <= stage for each in self._groups))
             for stage in range(self._runner.layers + 1)
@@ -74,26 +77,30 @@ class Cost:
         return activations + rounded_bytes + files * _FILE_OVERHEAD
 
     def _peak_disk(self, tokens: int, probe_tokens: Sequence[int]) -> int:
-        """Return the most disk that any stage takes. A stage keeps the states that enter and leave
-        it, and the inputs that do not fit in memory. Its probes run once those inputs are gone."""
+        """Return the most bytes of disk that any stage needs.
+
+        A stage stores its input and output hidden states, and the activations that do not fit in
+        memory. It deletes those activations before it runs `probe_tokens[stage]` more tokens.
+        """
         inputs, states = self._bytes_per_token
-        # Memory takes inputs in pieces of up to a batch, so the last of it may go unused.
+        # Activations are kept or spilled a batch at a time, so up to a batch of memory goes unused.
         in_memory = max(self.workers.input_memory - max(inputs) * self.workers.batch_tokens, 0)
         most = entering = 0.0
         for input_size, state_size, probes in zip(inputs, states, probe_tokens, strict=True):
             spilled = max(input_size * tokens - in_memory, 0)
             most = max(most, entering + state_size * tokens + max(spilled, state_size * probes))
             entering = state_size * (tokens + probes)
-        # A checkpoint is a file, and so is each sequence at most, as it enters and as it leaves.
-        files = len(states) + 2 * (len(self._sample.windows) + _MOST_SMALL_BATCHES)
+        # One file for each checkpoint, and at most an input and an output state for each sequence.
+        files = len(states) + 2 * (len(self._sample.windows) + _MAX_SMALL_BATCHES)
         return int(most) + files * _FILE_OVERHEAD
 
     @functools.cached_property
     def _bytes_per_token(self) -> tuple[list[float], list[float]]:
-        """Return the size of each stage's inputs, and of the state that it leaves.
+        """For each stage, the bytes per token of its activations and of its output hidden state.
 
-        Both depend on the architecture. So one window goes through the runner with its matrix
-        products left out, which is quick and reads no matrix, and the arrays are counted."""
+        Both depend on the architecture, so they are measured on one sequence. The runner skips its
+        matrix products for this, which is fast and reads no weight matrix.
+        """
         runner, window = self._runner, self._sample.windows[:1]
         inputs = [0.0] * (runner.layers + 1)
         states: list[float] = []
@@ -115,16 +122,17 @@ class Cost:
 
     def seconds_to_measure(self) -> float:
         layers, windows = self._runner.layers, self._sample.windows.size
-        # The probes run clean, from each group's first block on, and for each matrix in its block.
+        # The probe sequences run once without noise, once for each group from its first block on,
+        # and through one block for each matrix.
         runs = 1 + sum((layers - g.first_stage + len(g.tensors)) / layers for g in self._groups)
-        work = self._forward_pass(windows, windows // self.workers.batch_tokens + 1)
-        work += runs * self._forward_pass(self._sample.probes.size, 2)
+        work = self._forward_cost(windows, windows // self.workers.batch_tokens + 1)
+        work += runs * self._forward_cost(self._sample.probes.size, 2)
         return work / _multiply_adds_per_second() / self.workers.threads
 
     def seconds_to_round(self, tensors: Collection[Tensor]) -> float:
-        """Estimate the time to round `tensors`, which lists each once for every type it gets."""
+        """Estimate GPTQ's time. `tensors` lists a tensor once for each type that it will get."""
         tokens = self._sample.windows.size + self._sample.openings.size
-        work = self._forward_pass(tokens, tokens // self.workers.batch_tokens + 2)
+        work = self._forward_cost(tokens, tokens // self.workers.batch_tokens + 2)
         for tensor in set(tensors):  # Its Hessians serve all its types.
             span = spans_of(tensor.width)[0].stop
             products = tokens * self.active_share(tensor) / 2 + span
@@ -133,13 +141,13 @@ class Cost:
         return work / _multiply_adds_per_second() / self.workers.threads
 
     def active_share(self, tensor: Tensor) -> float:
-        """Return the share of a tensor's weights that one token is multiplied by."""
+        """Return the fraction of a tensor's weights that one token uses: below 1 for experts."""
         block = expert_layer(tensor.name)
         if block is None or not (experts := experts_of(self._runner.model)):
             return 1.0
         return experts.used[block] / experts.count
 
-    def _forward_pass(self, tokens: int, batches: int) -> float:
+    def _forward_cost(self, tokens: int, batches: int) -> float:
         return sum(
             math.prod(t.shape) * (_RUNNING * tokens * self.active_share(t) + _DECODING * batches)
             for t in self._matrices
@@ -149,7 +157,7 @@ class Cost:
 
 @functools.cache
 def _multiply_adds_per_second() -> float:
-    """Time a matrix product on one thread of this machine."""
+    """Benchmark a matrix product on one thread of this machine."""
     square, best = np.ones((512, 512), np.float32), math.inf
     with threadpool_limits(1, "blas"):
         for _ in range(5):

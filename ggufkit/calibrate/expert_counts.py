@@ -1,4 +1,4 @@
-"""Finding how often each expert is used: from a profile, an imatrix or the model's own keys."""
+"""Loading expert usage counts from a profile, an imatrix or the model's metadata."""
 
 import logging
 from pathlib import Path
@@ -6,16 +6,17 @@ from pathlib import Path
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.shape import Experts, experts_of, require_experts
-from ggufkit.experts.usage import Usage, embedded_usage, from_imatrix, require_fit, tokens_to_trust
+from ggufkit.experts.usage import Usage, embedded_usage, from_imatrix, require_fit
 from ggufkit.quant.imatrix import Imatrix, read_imatrix
 from ggufkit.store.locate import ModelPath
 from ggufkit.table.profile import read_profile
 
+_MIN_TOKENS, _MIN_PICKS_PER_EXPERT = 2048, 50  # for a reliable ranking of experts
 log = logging.getLogger(__name__)
 
 
 def find_usage(model: Model, profile: ModelPath | None, imatrix: ModelPath | None) -> Usage | None:
-    """Return the expert counts of the first that has any: the profile, the imatrix or the model."""
+    """Return the expert counts from the profile, or else the imatrix, or else the model."""
     if profile and (usage := read_profile(Path(profile)).experts):
         usage = require_fit(usage, experts_of(model), Path(profile), model.path)
         if imatrix:
@@ -32,8 +33,10 @@ def find_usage(model: Model, profile: ModelPath | None, imatrix: ModelPath | Non
 def usage_for_plan(
     model: Model, profile: ModelPath | None, imatrix: ModelPath | None
 ) -> Usage | None:
-    """Do as `find_usage` does, but accept an imatrix for a dense model too. It then only tells
-    `plan` which smaller quants can be made."""
+    """Like `find_usage`, but also accept an imatrix for a dense model.
+
+    `plan` uses such an imatrix only to decide which smaller quants can be made.
+    """
     if imatrix and not experts_of(model):
         read_imatrix(Path(imatrix), model)
         imatrix = None
@@ -46,7 +49,7 @@ def imatrix_usage(path: Path, model: Model) -> Usage:
 
 
 def required_usage(imatrix: Imatrix, experts: Experts) -> Usage:
-    """Return an imatrix's counts by expert, and refuse one that has none."""
+    """Return an imatrix's per-expert counts, or raise InputError if it has none."""
     if usage := from_imatrix(imatrix, experts):
         return usage
     raise InputError(
@@ -57,7 +60,10 @@ def required_usage(imatrix: Imatrix, experts: Experts) -> Usage:
 
 
 def warn_if_small(usage: Usage, experts: Experts) -> Usage:
-    if (tokens := usage.tokens(experts)) < (enough := tokens_to_trust(experts)):
+    """Return `usage`, after warning if it counts too few tokens to rank the experts reliably."""
+    fewest_used = min(experts.used[block] for block in experts.routed)
+    enough = max(_MIN_TOKENS, _MIN_PICKS_PER_EXPERT * experts.count // fewest_used)
+    if (tokens := usage.tokens(experts)) < enough:
         log.warning(
             f"{tokens:,} tokens are too few to trust: the fill order will fit them, and do little "
             f"better than chance on other text. Count {enough:,} or more, of mixed text"

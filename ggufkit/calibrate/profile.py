@@ -1,4 +1,4 @@
-"""`profile`, which saves counts of how a model is used, and `export`, which converts them."""
+"""The `profile` command, which counts how a text uses a model, and the `export` command."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,11 +14,10 @@ from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import closing_files
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError, UsageError, unused_option
-from ggufkit.experts import usage as formats
 from ggufkit.experts.hit_rates import from_trace, recorded_usage
 from ggufkit.experts.shape import Experts, experts_of, require_experts
 from ggufkit.experts.traces import read_trace
-from ggufkit.experts.usage import Pairs, Usage, from_imatrix, require_fit, sum_usage
+from ggufkit.experts.usage import Usage, encode_fill_order, from_imatrix, require_fit, sum_usage
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.quant.imatrix import encode_imatrix
@@ -27,18 +26,12 @@ from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.table.counting import count_ngrams
 from ggufkit.table.geometry import has_table, read_geometry
 from ggufkit.table.model import files_of
-from ggufkit.table.profile import (
-    Profile,
-    empty_profile,
-    encode_profile,
-    read_profile,
-    sum_is_public,
-)
+from ggufkit.table.profile import Profile, encode_profile, read_profile, sum_is_public
 from ggufkit.table.reader import open_table
 from ggufkit.table.recording import Recording, read_recording
 from ggufkit.text.corpus import Corpus, read_tokens
-from ggufkit.text.tokenizer import Tokenizer, Tokens
-from ggufkit.units import as_tuple, ceil_div
+from ggufkit.text.tokenizer import Tokenizer
+from ggufkit.units import as_number, as_tuple, ceil_div
 
 EXPERT_TOKENS = 8192
 
@@ -64,11 +57,12 @@ def make_profile(
     dry_run: bool = False,
     job: Job = Job(),
 ) -> Profile:
-    """Add up the counts from all the sources given, and write them to `output` as a profile.
+    """Add up the n-gram and expert counts from all the sources given, and write them to `output`.
 
-    `corpus` gives n-gram counts; with `experts`, the reference runner also routes a sample of it.
-    On `calibrate`, the runner measures what `quantize` needs to choose types. Unless all of
-    its text is public, the profile is marked as private, and only its owner may read the file.
+    `corpus` gives n-gram counts. With `experts`, the model is also run on a sample of it, to count
+    expert picks. `calibrate` is a text on which to measure the sensitivities that `quantize`
+    chooses types by. Unless all the text is public, the profile is marked private and only its
+    owner may read the file.
     """
     model, path = find_model(model), Path(output)
     corpus, calibrate, trace, merge = map(as_tuple, (corpus, calibrate, trace, merge))
@@ -78,6 +72,7 @@ def make_profile(
         raise unused_option("--calibrate-tokens", "--calibrate")
     if expert_tokens != EXPERT_TOKENS and not experts:
         raise unused_option("--expert-tokens", "--experts")
+    expert_tokens = int(as_number("--expert-tokens", expert_tokens, least=8))
     if min_count and not (has_table(model) and (corpus or merge)):
         raise unused_option("--min-count", "n-grams from --corpus or --merge")
     if (field or tokenizer) and not has_text:
@@ -92,7 +87,7 @@ def make_profile(
     inputs = files_of(model) + text.files() + calibration_text.files() + named
     check_targets([path], inputs, job.force)
 
-    # All that can be refused quickly comes before the long work.
+    # Do every quick check before the slow work.
     merged = [read_recording(Path(each)) or read_profile(Path(each)) for each in merge]
     public = sum_is_public(has_text, merged, public_corpus)
     usages = _stored_usages(model, imatrix, trace, merged, encoding)
@@ -108,13 +103,30 @@ def make_profile(
     runner = Runner(model) if experts else None
 
     origin, sample = ", ".join(map(str, (*corpus, *merge))), ChunkSample(expert_tokens)
-    vocabulary = Tokenizer(model, text.tokenizer_file, job.threads) if corpus else None
-    tokens = read_tokens(text, vocabulary, job) if vocabulary else None
+    encoder = Tokenizer(model, text.tokenizer_file, job.threads) if corpus else None
+    tokens = read_tokens(text, encoder, job) if encoder else None
     if runner and tokens:
         tokens = sample.tap(tokens)
-    profile = _count_ngrams(model, tokens, merged, origin, min_count or 1, path.parent, job)
-    if runner and vocabulary:
-        shape, chunks = require_experts(model), sample.chunks(vocabulary.prefix)
+    with_ngrams = list(filter(_has_ngrams, merged))
+    if with_ngrams or (tokens and has_table(model)):
+        geometry = read_geometry(model)
+        open_table(model, geometry)  # This raises if the table does not match the hash keys.
+        profile = count_ngrams(
+            model,
+            geometry,
+            tokens,
+            origin=origin,
+            merge=with_ngrams,
+            min_count=min_count or 1,
+            scratch=path.parent,
+            job=job,
+        )
+    else:
+        for _ in tokens or ():  # Reading the tokens fills `sample`.
+            pass
+        profile = Profile(origin, None, bands=0, tokens=0, ngrams=0, entries=lambda: iter(()))
+    if runner and encoder:
+        shape, chunks = require_experts(model), sample.chunks(encoder.prefix)
         usages.append(from_trace(route(runner, shape, chunks, job), shape, origin))
     if calibration:
         measured = calibration.measure()
@@ -130,7 +142,7 @@ def make_profile(
 
 
 def _check_sources(model: Model, corpus: bool, experts: bool, other_sources: bool) -> None:
-    """Refuse a request that has nothing to count, or a model that lacks what it would count."""
+    """Raise UsageError if no source is given, or the model lacks the table or experts to count."""
     if experts and not corpus:
         raise UsageError("--experts runs the model over a text", "Name one with --corpus")
     if not corpus and not other_sources:
@@ -152,7 +164,7 @@ def _stored_usages(
     merged: Sequence[Profile | Recording],
     encoding: str | None,
 ) -> list[Usage]:
-    """Return the expert counts that files already hold, for which the model need not be run."""
+    """Load the expert counts from the imatrix, the traces and the files given to --merge."""
     usages = [imatrix_usage(Path(imatrix), model)] if imatrix else []
     for path in map(Path, traces):
         experts = require_experts(model)
@@ -168,36 +180,17 @@ def _stored_usages(
     return usages
 
 
-def _count_ngrams(
-    model: Model,
-    tokens: Iterable[Tokens] | None,
-    merged: Sequence[Profile | Recording],
-    origin: str,
-    min_count: int,
-    scratch: Path,
-    job: Job,
-) -> Profile:
-    """Return a profile of the n-grams in the tokens and the merged files, if there are any."""
-    merge = [
-        each
-        for each in merged
-        if (each.counts_ngrams if isinstance(each, Profile) else each.bands or not each.model)
-    ]
-    if not merge and not (tokens and has_table(model)):
-        for _ in tokens or ():  # Reading them takes the sample for --experts.
-            pass
-        return empty_profile(origin)
-    geometry = read_geometry(model)
-    open_table(model, geometry)  # It refuses a table that does not fit its keys.
-    return count_ngrams(
-        model, geometry, tokens, origin=origin, merge=merge, min_count=min_count, scratch=scratch,
-        job=job,
-    )  # fmt: skip
+def _has_ngrams(source: Profile | Recording) -> bool:
+    if isinstance(source, Profile):
+        return source.counts_ngrams
+    return bool(source.bands) or not source.model  # A version 1 recording holds nothing else.
 
 
-def route(runner: Runner, experts: Experts, chunks: Array, job: Job) -> Iterator[Pairs]:
-    """Run the model over the chunks, and yield the experts that it picks. They come in the order
-    of generating text: token by token, and within a token layer by layer."""
+def route(runner: Runner, experts: Experts, chunks: Array, job: Job) -> Iterator[Array]:
+    """Run the model on [sequence, token] chunks, and yield the experts that it picks.
+
+    They come in generation order: token by token, and within a token layer by layer.
+    """
     sequences = max(runner.tokens_at_once(job) // chunks.shape[1], 1)
     picks: list[Array] = []
     with progress("routing", chunks.size * len(experts.routed), " token-layers") as advance:
@@ -224,7 +217,7 @@ def export(
     dry_run: bool = False,
     job: Job = Job(),
 ) -> None:
-    """Write the expert fill order as strp, ds4, csv or json, or a calibration as imatrix."""
+    """Write the expert fill order as strp, ds4, csv or json, or a calibration as an imatrix."""
     model, path = find_model(model), Path(output)
     if format.lower() == "imatrix":
         if imatrix or layers:
@@ -233,10 +226,9 @@ def export(
         if not profile or not (measured := read_profile(Path(profile)).measured):
             remedy = "Give a --profile made with `ggufkit profile --calibrate TEXT`"
             raise UsageError("an imatrix comes from a calibration", remedy)
-        found, tokens = measured.require_fit(model, profile).imatrix(Path(profile)), measured.tokens
-        data: Iterable[bytes] = encode_imatrix(
-            found, ceil_div(tokens, CONTEXT), min(tokens, CONTEXT)
-        )
+        exported = measured.require_fit(model, profile).imatrix(Path(profile))
+        chunks, chunk_size = ceil_div(measured.tokens, CONTEXT), min(measured.tokens, CONTEXT)
+        data: Iterable[bytes] = encode_imatrix(exported, chunks, chunk_size)
     else:
         experts = require_experts(model)
         if not (usage := find_usage(model, profile, imatrix)):
@@ -245,9 +237,7 @@ def export(
                 "Give --imatrix, or a --profile made with "
                 "`ggufkit profile --corpus TEXT --experts`",
             )
-        data = formats.encode_fill_order(
-            format.lower(), experts, warn_if_small(usage, experts), layers
-        )
+        data = encode_fill_order(format.lower(), experts, warn_if_small(usage, experts), layers)
     inputs = files_of(model) + [Path(each) for each in (profile, imatrix) if each]
     check_targets([path], inputs, job.force)
     if not dry_run:

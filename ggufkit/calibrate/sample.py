@@ -1,4 +1,4 @@
-"""Choosing the tokens of a corpus that the model is run on."""
+"""Sampling a corpus for the tokens that calibration and expert profiling run the model on."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -16,9 +16,9 @@ from ggufkit.text.tokenizer import Tokenizer, Tokens
 from ggufkit.units import as_number
 
 CONTEXT = 512  # tokens in a chunk, as in llama-imatrix
-_DEFAULT_TOKENS, _FEW_TOKENS, _LEAST_TOKENS = 16384, 2048, 64
+_DEFAULT_TOKENS, _FEW_TOKENS, _MIN_TOKENS = 16384, 2048, 64
 _PROBES, _PROBE_LENGTH = 12, 128
-_TOKENS_PER_OPENING = 32
+_TOKENS_PER_OPENING = 32  # one of `Sample.openings` for this many sampled tokens
 _CHAT_TEMPLATE = "tokenizer.chat_template"
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class ChunkSample:
 
     def __init__(self, limit: int) -> None:
         self._size = min(CONTEXT, limit)
-        self._most, self._stride, self._seen = limit // self._size, 1, 0
+        self._max_chunks, self._stride, self._seen = limit // self._size, 1, 0
         self._kept: list[Tokens] = []
         self._rest = np.empty(0, np.int32)
 
@@ -39,33 +39,32 @@ class ChunkSample:
             if self._seen % self._stride == 0:
                 self._kept.append(chunk.copy())
             self._seen += 1
-            if len(self._kept) > 2 * self._most:
+            if len(self._kept) > 2 * self._max_chunks:
                 self._kept, self._stride = self._kept[::2], 2 * self._stride
 
     def tap(self, batches: Iterable[Tokens]) -> Iterator[Tokens]:
-        """Sample the batches and pass them on, so that one reading also serves to count n-grams."""
+        """Sample the batches and yield them unchanged, so that the corpus is read only once."""
         for batch in batches:
             self.add(batch)
             yield batch
 
     def chunks(self, prefix: list[int]) -> Array:
         """Return the sample as [sequence, token]. A text shorter than a chunk is one sequence."""
-        chunks = as_prompts(
-            _evenly_spaced(np.array(self._kept or [self._rest]), self._most), prefix
-        )
-        # Each half then spans the whole corpus, and the second can be held out.
+        kept = np.array(self._kept or [self._rest])
+        chunks = as_prompts(_evenly_spaced(kept, self._max_chunks), prefix)
+        # Even chunks go first, so that each half spans the corpus and the second can be held out.
         return np.concatenate([chunks[::2], chunks[1::2]])
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The token ids that a calibration runs. Each field is [sequence, token]."""
+    """The token ids that a calibration runs the model on. Each field is [sequence, token]."""
 
-    windows: Array
-    # A model builds its attention sink on the first token, by paths that no later token takes, and
-    # the windows have few first tokens. So GPTQ also runs these sequences of one token each.
+    windows: Array  # the main sample, in chunks of up to CONTEXT tokens
+    # One-token sequences, which GPTQ runs too. A sequence's first token becomes the attention sink,
+    # with activations unlike any later token's, and `windows` has few first tokens.
     openings: Array
-    probes: Array  # a few short windows, which are run again and again with noise in the weights
+    probes: Array  # a few short sequences, which are run repeatedly with noise in the weights
 
     @property
     def digest(self) -> str:
@@ -73,31 +72,30 @@ class Sample:
 
 
 def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Sample:
-    """Take at most `limit` tokens from evenly spaced places, and warn if they will serve badly."""
+    """Sample at most `limit` tokens evenly from a corpus, and warn if they are few or lack chat."""
     limit = _DEFAULT_TOKENS if limit is None else limit
-    limit = int(as_number("--calibrate-tokens", limit, _LEAST_TOKENS))
+    limit = int(as_number("--calibrate-tokens", limit, _MIN_TOKENS))
     tokenizer, taken = Tokenizer(model, corpus.tokenizer_file, job.threads), ChunkSample(limit)
-    in_chat = ChunkSample(limit)  # from the same places: whether each token is part of a chat
+    in_chat = ChunkSample(limit)  # the same sample of flags: whether each token is in a chat
     for tokens, chats in read_tokens_and_chats(corpus, tokenizer, job):
         taken.add(tokens)
         in_chat.add(chats[tokens != BREAK].astype(np.int32))
     windows, prefix = taken.chunks(tokenizer.prefix), tokenizer.prefix
 
     names, advice = ", ".join(map(str, corpus.paths)), f"Give {_DEFAULT_TOKENS:,} or more"
-    if windows.size < _LEAST_TOKENS:
+    if windows.size < _MIN_TOKENS:
         raise InputError(f"{names} has {windows.size} tokens, too few to calibrate on", advice)
     if windows.size < _FEW_TOKENS:
         log.warning("%d tokens say little of a model. %s", windows.size, advice)
     ids = np.unique(windows[:, len(prefix) :])
-    if _CHAT_TEMPLATE in model.keys and not (
-        in_chat.chunks([]).any() or _has_turns(tokenizer, ids)
-    ):
+    is_chat_model = _CHAT_TEMPLATE in model.keys
+    if is_chat_model and not (in_chat.chunks([]).any() or _has_chat_markers(tokenizer, ids)):
         log.warning(
             f"{model.path} is a chat model, and no chat was among the tokens taken from {names}. "
             'It may then fail to end its turns. Add conversations, as JSON records with "messages"'
         )
 
-    # With a prefix, such as BOS, the first token is always the same, and the windows have it.
+    # With a prefix, such as BOS, every sequence starts alike, so `windows` covers that case.
     openings = _evenly_spaced(ids, 0 if prefix else windows.size // _TOKENS_PER_OPENING)
     length = min(_PROBE_LENGTH, windows.shape[1])
     pieces = windows[:, : windows.shape[1] // length * length].reshape(-1, length)
@@ -109,13 +107,14 @@ def _evenly_spaced(items: Array, most: int) -> Array:
     return items[np.arange(count) * len(items) // max(count, 1)]
 
 
-def _has_turns(tokenizer: Tokenizer, ids: Array) -> bool:
-    """Return whether the ids include a control token that marks a chat's turns, as they do where
-    the corpus is token ids or text that already went through the template.
+def _has_chat_markers(tokenizer: Tokenizer, ids: Array) -> bool:
+    """Tell whether `ids` include a control token that delimits chat turns.
 
-    The tokens that stand between any two documents do not count, unless the template spells them
-    out, as ChatML's does where `<|im_end|>` is also the EOS."""
+    This detects chat in a corpus of token ids, or of text that was already templated. BOS, EOS,
+    padding and unknown tokens occur in any text, so they count only if the chat template spells
+    them out, as ChatML does where `<|im_end|>` is also the EOS.
+    """
     template = tokenizer.model.keys.text(_CHAT_TEMPLATE, "")
-    between = {tokenizer.special(role) for role in ("bos", "eos", "padding", "unknown")}
-    marks = {token for token in tokenizer.controls if token not in between or token in template}
+    generic = {tokenizer.special(role) for role in ("bos", "eos", "padding", "unknown")}
+    marks = {token for token in tokenizer.controls if token not in generic or token in template}
     return any(tokenizer.vocabulary[i] in marks for i in set(ids.tolist()) - {*tokenizer.prefix})

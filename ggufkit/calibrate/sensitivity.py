@@ -1,14 +1,15 @@
 """Measuring how much KL divergence an error in each matrix causes, by adding noise to its weights.
 
-Following each matrix's noise to the logits would take time as the square of the depth. So two
-things are measured instead: what a matrix's noise does to the output of its own block, and what the
-noise of a whole group of matrices does to the logits. A group's divergence is then divided among
-its matrices in proportion to the first. The groups are few, so time grows as the depth.
+The noise is tested on a few short token sequences, the *probes*. Propagating each matrix's noise to
+the logits would take time quadratic in the depth. So two things are measured instead: a matrix's
+*effect*, which is the error that its noise causes in its own block's output, and the KL divergence
+that noise in a whole *group* of matrices causes. A group's divergence is then divided among its
+matrices in proportion to their effects. The groups are few, so time is linear in the depth.
 
-GPTQ protects the columns with outlying inputs, and the paths by which a first token becomes an
-attention sink. So the noise spares both, or a few layers would seem several times as sensitive.
+GPTQ protects columns with outlier activations, and the first token's attention sink. So the noise
+spares both, or a few layers would seem several times as sensitive as they are.
 
-The same pass sums the squares of each matrix's inputs, which makes an imatrix.
+The same pass sums the squares of each matrix's inputs, which gives an imatrix.
 """
 
 import functools
@@ -35,15 +36,15 @@ from ggufkit.runner.layer import Step, flatten
 from ggufkit.runner.model import Runner
 from ggufkit.runner.weights import Weights
 
-_NOISE = 0.15  # of a row's RMS, which is about the error of a 3-bit type
-_BANDS = 6  # The blocks are cut into this many runs of neighbours.
+_NOISE = 0.15  # times a row's RMS, which is about the error of a 3-bit type
+_DEPTH_RANGES = 6  # The blocks are divided into this many consecutive ranges.
 _LOGITS_AT_ONCE = 128  # tokens
 _CLEAN = "clean"  # the name of the batch that runs without noise
-_Scales = Mapping[str, Floats]  # by tensor, as `_column_scales` gives them
+_Scales = Mapping[str, Floats]  # tensor name -> its `_column_scales`
 
 
 class Group(NamedTuple):
-    """Some matrices that get noise together. The probes run once more for each group."""
+    """Matrices that get noise at the same time, so that one forward pass measures them all."""
 
     name: str
     first_stage: int
@@ -51,16 +52,17 @@ class Group(NamedTuple):
 
 
 def groups_of(runner: Runner, matrices: Collection[Tensor]) -> list[Group]:
-    """Make two groups of each band of neighbouring blocks: its feed-forward matrices, and the rest.
+    """Group the matrices by depth range, with the feed-forward ones separate from the rest.
 
-    The last block is like no other, and so is a band by itself. Each matrix after it is a group.
-    The last group is the embeddings, in their use as a look-up table."""
+    The last block behaves unlike the others, and is a range by itself. Each matrix after the blocks
+    is its own group. The final group is the token embeddings, as a lookup table.
+    """
     layers = runner.layers
     members: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in matrices:
         stage = stage_of(tensor, layers)
-        band = _BANDS if stage == layers - 1 else stage * _BANDS // layers
-        members[(band, "ffn" in tensor.name) if stage < layers else tensor.name].append(tensor)
+        depth = _DEPTH_RANGES if stage == layers - 1 else stage * _DEPTH_RANGES // layers
+        members[(depth, "ffn" in tensor.name) if stage < layers else tensor.name].append(tensor)
     groups = [
         Group(f"group-{number}", min(stage_of(tensor, layers) for tensor in tensors), tensors)
         for number, tensors in enumerate(members.values())
@@ -69,12 +71,12 @@ def groups_of(runner: Runner, matrices: Collection[Tensor]) -> list[Group]:
 
 
 class _InputSummary(msgspec.Struct):
-    """What is kept of the input of some matrices. `data` holds its `_sums_of_squares`."""
+    """The statistics kept of one input's activations, which several matrices may share."""
 
     name: str
-    remainder: float  # the share of plain rounding's error that GPTQ leaves, on this input
+    remainder: float  # GPTQ's error as a fraction of round-to-nearest's, on this input
     slabs: int
-    data: bytes
+    data: bytes  # the array from `_sums_of_squares`
 
     @property
     def sums(self) -> Floats:
@@ -82,13 +84,17 @@ class _InputSummary(msgspec.Struct):
 
 
 class _StageResult(msgspec.Struct):
-    inputs: dict[str, _InputSummary]  # by tensor, for those that multiplied something
-    effects: dict[str, float]  # by tensor, the relative squared error in its block's output
-    divergences: list[float]  # for each group, after the last stage only
+    inputs: dict[str, _InputSummary]  # by tensor name, for the tensors that were used
+    effects: dict[str, float]  # by tensor name, the relative squared error in its block's output
+    divergences: list[float]  # KL divergence for each group; empty before the last stage
 
 
 class SensitivityPass:
-    """Measures all matrices: their inputs on a sample's windows, and their noise on its probes."""
+    """Runs the model layer by layer, to measure each matrix's sensitivity and imatrix entry.
+
+    The imatrix comes from the whole sample, and the sensitivities from rerunning a few short
+    sequences with Gaussian noise added to the weights.
+    """
 
     def __init__(self, layers: LayerPass, sample: Sample, matrices: Collection[Tensor]) -> None:
         self._pass, self._sample, self._matrices = layers, sample, matrices
@@ -99,16 +105,16 @@ class SensitivityPass:
         stages = self._pass.run("measuring", self._measure_stage, _StageResult)
         inputs = {name: each for stage in stages for name, each in stage.inputs.items()}
         effects = {name: each for stage in stages for name, each in stage.effects.items()}
-        whole = _StageResult(inputs, effects, stages[-1].divergences)
+        matrices = _sensitivities(self._groups, inputs, effects, stages[-1].divergences)
         sums = {each.name: each.sums for each in inputs.values()}
-        return Measurements(self._sample.windows.size, _sensitivities(self._groups, whole), sums)
+        return Measurements(self._sample.windows.size, matrices, sums)
 
     def _measure_stage(self, stage: int) -> _StageResult:
         last = self._pass.last
         tensors = [tensor for tensor in self._matrices if stage_of(tensor, last) == stage]
         inputs = self._summarise_inputs(stage, tensors)
         scales = {name: _column_scales(each.sums) for name, each in inputs.items()}
-        effects = self._probe(stage, tensors, scales)
+        effects = self._run_probes(stage, tensors, scales)
         return _StageResult(inputs, effects, self._divergences(scales) if stage == last else [])
 
     def _summarise_inputs(self, stage: int, tensors: list[Tensor]) -> dict[str, _InputSummary]:
@@ -126,22 +132,25 @@ class SensitivityPass:
             summaries = {each.name: each for each in self._map(summarise, users)}
         return {tensor.name: summaries[name] for tensor, name in names.items()}
 
-    def _probe(self, stage: int, tensors: list[Tensor], scales: _Scales) -> dict[str, float]:
-        """Run the probes through a stage: without noise, with each group's, and with that of each
-        tensor alone. Save the states of the first two, and return each tensor's effect."""
+    def _run_probes(self, stage: int, tensors: list[Tensor], scales: _Scales) -> dict[str, float]:
+        """Return the relative error that noise in each tensor alone causes in a stage's output.
+
+        Also advance the probes' saved hidden states by this stage: the one without noise, and one
+        for each group.
+        """
 
         def forward(noisy: Sequence[Tensor], batch: str) -> Arrays:
             weights = _with_noise(self._runner.weights, noisy, scales)
             return self._pass.forward(stage, Step(weights, self._sample.probes), batch)
 
-        def follow(group: Group) -> None:
+        def propagate(group: Group) -> None:
             state = forward(group.tensors, group.name if group.first_stage < stage else _CLEAN)
             for name, values in state.items():
                 values[:, :1] = clean[name][:, :1]  # The attention sink stays free of noise.
             self._pass.save_state(stage, group.name, state)
 
         def effect(tensor: Tensor) -> float:
-            if stage == self._pass.last:  # Here each matrix is a whole group.
+            if stage == self._pass.last:  # Each matrix here is alone in its group.
                 return 1.0
             change = forward([tensor], _CLEAN)["x"] - clean["x"]
             noise, signal = (np.square(flatten(x)).sum(axis=2) for x in (change, clean["x"]))
@@ -149,11 +158,11 @@ class SensitivityPass:
 
         clean = forward([], _CLEAN)
         self._pass.save_state(stage, _CLEAN, clean)
-        list(self._map(follow, [group for group in self._groups if group.first_stage <= stage]))
+        list(self._map(propagate, [group for group in self._groups if group.first_stage <= stage]))
         return dict(zip((each.name for each in tensors), self._map(effect, tensors), strict=True))
 
     def _divergences(self, scales: _Scales) -> list[float]:
-        """Return each group's mean KL divergence from the clean logits."""
+        """Return the mean KL divergence of each group's noisy logits from the noise-free ones."""
         runner, last, count = self._runner, self._pass.last, self._sample.probes.size
         hidden = {
             name: self._pass.load_state(last, name)["x"].reshape(count, -1)
@@ -171,7 +180,7 @@ class SensitivityPass:
             clean, totals = log_probabilities(_CLEAN, start, []), []
             probabilities = np.exp(clean)
             for name, first_stage, tensors in self._groups:
-                # Tied embeddings are in two groups, and only one of those is the output matrix.
+                # Tied embeddings are in two groups. Only the output group adds noise here.
                 noisy = tensors if first_stage == last else []
                 change = clean - log_probabilities(name, start, noisy)
                 totals.append(float(np.einsum("tv,tv->t", probabilities, change).sum()))
@@ -182,7 +191,7 @@ class SensitivityPass:
 
 
 def _sums_of_squares(inputs: LayerInputs, tensor: Tensor) -> Floats:
-    """Return a row for each slab: its number of tokens, and then each column's sum of squares."""
+    """Return imatrix data: for each expert its token count, then each column's sum of squares."""
     sums = np.zeros((slab_count(tensor), 1 + tensor.width), np.float32)
     for slab, row in enumerate(sums):
         for x, _ in inputs.read(tensor, slab):
@@ -192,17 +201,17 @@ def _sums_of_squares(inputs: LayerInputs, tensor: Tensor) -> Floats:
 
 
 def _typical_slab(tokens: Floats) -> int:
-    """Return the expert that serves the median token, when experts are sorted by their load."""
+    """Return the expert with the token-weighted median load, given each expert's token count."""
     order = np.argsort(tokens, kind="stable")
     return int(order[np.searchsorted(np.cumsum(tokens[order]), tokens.sum() / 2)])
 
 
 def _column_scales(sums: Array) -> Floats:
-    """Return [slab, column] factors for the noise, which are below 1 for outlying inputs."""
+    """Return [expert, column] factors for the noise, which are below 1 for outlier activations."""
     squares = sums[:, 1:]
-    most = MAX_IMPORTANCE * np.median(squares, axis=1, keepdims=True)
-    outlying = (squares > most) & (most > 0)
-    return np.sqrt(np.divide(most, squares, out=np.ones_like(squares), where=outlying))
+    cap = MAX_IMPORTANCE * np.median(squares, axis=1, keepdims=True)
+    outliers = (squares > cap) & (cap > 0)
+    return np.sqrt(np.divide(cap, squares, out=np.ones_like(squares), where=outliers))
 
 
 @functools.cache
@@ -211,7 +220,7 @@ def _gaussian_pool() -> Floats:
 
 
 def _with_noise(weights: Weights, noisy: Sequence[Tensor], scales: _Scales) -> Weights:
-    """Return the weights with Gaussian noise in some tensors. It is the same on every read."""
+    """Return a view of `weights` that adds deterministic Gaussian noise to the `noisy` tensors."""
     by_part = {part.name: tensor for tensor in noisy for part in parts_of(weights.model, tensor)}
 
     def add_noise(name: str, start: int, rows: Floats) -> Floats:
@@ -231,22 +240,28 @@ def _with_noise(weights: Weights, noisy: Sequence[Tensor], scales: _Scales) -> W
     return weights.altered(add_noise)
 
 
-def _sensitivities(groups: list[Group], results: _StageResult) -> dict[str, MeasuredMatrix]:
-    """Divide each group's divergence among its matrices, by their effects on their own blocks."""
-    *by_group, looked_up = (divergence / _NOISE**2 for divergence in results.divergences)
+def _sensitivities(
+    groups: list[Group],
+    inputs: Mapping[str, _InputSummary],
+    effects: Mapping[str, float],
+    divergences: list[float],
+) -> dict[str, MeasuredMatrix]:
+    """Divide each group's divergence among its matrices, in proportion to their effects."""
+    *by_group, lookup = (divergence / _NOISE**2 for divergence in divergences)
     matrices = {}
-    for group, sensitivity in zip(groups[:-1], by_group, strict=True):
-        whole = sum(results.effects[tensor.name] for tensor in group.tensors) or 1.0
+    for group, group_sensitivity in zip(groups[:-1], by_group, strict=True):
+        group_effect = sum(effects[tensor.name] for tensor in group.tensors) or 1.0
         for tensor in group.tensors:
-            effect, seen = results.effects[tensor.name], results.inputs.get(tensor.name)
-            if not effect and "indexer." in tensor.name:  # Probes are too short to test it.
-                effect = whole / len(group.tensors)
-            remainder, name = (seen.remainder, seen.name) if seen else (1.0, None)
-            own = sensitivity * effect / whole
-            matrices[tensor.name] = MeasuredMatrix(tensor.shape, own, remainder, name)
+            effect, summary = effects[tensor.name], inputs.get(tensor.name)
+            # A sparse attention indexer has no effect on sequences as short as the probes.
+            if not effect and "indexer." in tensor.name:
+                effect = group_effect / len(group.tensors)
+            remainder, name = (summary.remainder, summary.name) if summary else (1.0, None)
+            sensitivity = group_sensitivity * effect / group_effect
+            matrices[tensor.name] = MeasuredMatrix(tensor.shape, sensitivity, remainder, name)
 
-    # Looking up adds to the sensitivity of tied embeddings, and GPTQ does not reduce that part.
+    # The token lookup adds to the embeddings' sensitivity, and GPTQ does not reduce that part.
     head = matrices.get(TOKENS, MeasuredMatrix(groups[-1].tensors[0].shape, 0.0, 1.0))
-    total = head.sensitivity + looked_up
-    remainder = (head.sensitivity * head.remainder + looked_up) / total if total else 1.0
+    total = head.sensitivity + lookup
+    remainder = (head.sensitivity * head.remainder + lookup) / total if total else 1.0
     return matrices | {TOKENS: MeasuredMatrix(head.shape, total, remainder, head.input)}

@@ -20,15 +20,17 @@ from ggufkit.errors import ModelError, OutputError, UsageError
 Arrays = dict[str, NDArray[Any]]
 MEASURING, ROUNDING = "measuring", "rounding"  # Each pass has a folder of its own.
 _LOCK_FILE = "fingerprint"
-_PRIVATE = 0o700  # The activations would give back the text.
+_PRIVATE = 0o700  # The calibration text could be recovered from the activations.
 # NumPy reads an array's header with `ast`, which two threads cannot use at once in Python 3.11.7.
 _loading = threading.Lock()
 
 
 class WorkFolder:
-    """Locks a folder of saved arrays, and empties it if a job with another fingerprint left it.
+    """A locked directory of saved arrays, emptied on entry if it has a different fingerprint.
 
-    The folder stays until `clear`, unless the model proves to be damaged or beyond the runner."""
+    It is kept for a later resume until `clear` is called. A damaged or unsupported model
+    (ModelError or UsageError) removes it at once, since resuming could not succeed.
+    """
 
     def __init__(self, path: Path, fingerprint: str) -> None:
         self.path, self._fingerprint = path, fingerprint.encode()
@@ -54,7 +56,7 @@ class WorkFolder:
             shutil.rmtree(self.path, ignore_errors=True)
 
     def save(self, name: str, **arrays: Any) -> None:
-        """Write arrays atomically. They are not synced, as `load` detects a power cut's damage."""
+        """Write arrays atomically. There is no fsync, as `load` detects a corrupt file."""
         with open(unfinished := self.path / f"{name}.part", "wb") as file:
             np.savez(file, **arrays)
         os.replace(unfinished, self.path / f"{name}.npz")
@@ -73,8 +75,11 @@ class WorkFolder:
 
 
 def folder_for(output: Path, purpose: str) -> Path:
-    """Return the path of a pass's work folder, which lies beside `output`. If a ladder began before
-    its output folder was made, the work lies beside that folder."""
+    """Return the path of the work folder for one pass, normally next to `output`.
+
+    A ladder may start calibrating before its output directory exists. The work folder is then next
+    to that directory, and stays there when the job is resumed.
+    """
     if (parent := output.absolute().parent).name:
         outer = hidden_path(parent, purpose)
         if outer.is_dir() or not parent.is_dir():
@@ -85,14 +90,14 @@ def folder_for(output: Path, purpose: str) -> Path:
 
 
 def bytes_in(folder: Path) -> int:
-    """Return the disk that an earlier run's work takes, which a new run either reuses or frees."""
+    """Return the disk space in a work folder, which a new calibration either reuses or frees."""
     with contextlib.suppress(FileNotFoundError):
         return sum(map(system.allocated_bytes, folder.iterdir()))
     return 0
 
 
 def clear(output: Path, purposes: tuple[str, ...] = (MEASURING, ROUNDING)) -> None:
-    """Remove the work folders for `output`, unless another run has locked them."""
+    """Remove the work folders for `output`, unless another process has locked them."""
     for folder in (folder_for(output, purpose) for purpose in purposes):
         if (folder / _LOCK_FILE).is_file():
             with File(folder / _LOCK_FILE, writable=True) as lock:

@@ -1,1 +1,1 @@
-"""How routed experts are used: counts, traces, the fill order, and other runtimes' formats."""
+"""Usage statistics of a MoE model's routed experts, and ranking them for what to keep in memory."""

@@ -1,7 +1,8 @@
-"""Counting the picks in a routing trace, and simulating a pinned fill order and an LRU cache on it.
+"""Counting the expert picks in a routing trace, and simulating two caching policies on it.
 
-The hit rates are taken on the end of the trace: half of it, or 4 million picks if that is less.
-The fill order is made from what comes before, and the LRU cache is warmed up on that.
+One policy pins a prefix of the fill order (experts ranked by use per byte), and the other is LRU.
+Hit rates are measured on the held-out end of the trace: half of it, or at most 4 million picks. The
+earlier picks determine the fill order and warm up the LRU cache.
 """
 
 import itertools
@@ -26,12 +27,12 @@ from ggufkit.experts.usage import (
 )
 from ggufkit.kernels import Array, kernel
 
-_KEPT = 1 << 23  # picks from the end of a trace
-_NAME_BYTES = 32  # of an architecture, in a recording
+_SIMULATED_PICKS = 1 << 23  # from the end of a trace; the second half of them is held out
+_NAME_BYTES = 32  # A recording truncates the architecture's name to this.
 
 
 def from_trace(batches: Iterable[Pairs], experts: Experts, origin: object) -> Usage:
-    """Count the picks in a trace, and add hit rates if it is long enough to hold some out."""
+    """Count the picks in a trace, and simulate hit rates if it is long enough to hold some out."""
 
     def count_picks(pairs: Pairs) -> NDArray[np.int64]:
         shape = experts.layers, experts.count
@@ -42,19 +43,20 @@ def from_trace(batches: Iterable[Pairs], experts: Experts, origin: object) -> Us
     for batch in batches:
         counts += count_picks(batch)
         kept.append(batch)
-        while sum(map(len, kept[1:])) >= _KEPT:
+        while sum(map(len, kept[1:])) >= _SIMULATED_PICKS:
             del kept[0]
     if not counts.any():
         raise InputError(f"{origin} holds no picks of experts", "Record a longer trace")
-    tail = np.concatenate(kept)[-_KEPT:]
+    tail = np.concatenate(kept)[-_SIMULATED_PICKS:]
     earlier, held_out = np.split(tail, [(len(tail) + 1) // 2])
-    tokens = len(held_out) and Usage(experts.binding, count_picks(held_out)).tokens(experts)
+    held_out_counts = count_picks(held_out)
+    tokens = Usage(experts.binding, held_out_counts).tokens(experts) if len(held_out) else 0
     if not tokens:
         return Usage(experts.binding, counts)
 
     sizes = sizes_of(experts)
-    order = fill_order(experts, Usage(experts.binding, counts - count_picks(held_out)))
-    # A runtime traces only the layers that it does not hold on the GPU.
+    order = fill_order(experts, Usage(experts.binding, counts - held_out_counts))
+    # Leave out layers with no picks: a runtime does not trace those that it keeps on the GPU.
     order = order[np.isin(order // experts.count, np.flatnonzero(counts.any(axis=1)))]
     capacities, wanted = np.array(SHARES) * sizes[order].sum(), sizes[held_out].sum()
     static = [missed_by_order(order, sizes, held_out, each) for each in capacities]
@@ -66,7 +68,7 @@ def from_trace(batches: Iterable[Pairs], experts: Experts, origin: object) -> Us
 def recorded_usage(
     recorded: RecordedModel, choices: Iterator[Choice], model: Model, origin: str
 ) -> Usage | None:
-    """Count the picks in a recording that was made with `model`. Return None if it has none."""
+    """Count a recording's expert picks, if any, after checking that it was made with `model`."""
     if not (first := next(choices, None)):
         return None
     experts = require_experts(model)
@@ -83,7 +85,7 @@ def recorded_usage(
 
 
 def missed_by_order(order: Pairs, sizes: Array, trace: Pairs, capacity: float) -> int:
-    """Return the bytes that a trace reads from storage, with `capacity` bytes of `order` pinned."""
+    """Return the bytes that `trace` misses if the first `capacity` bytes of `order` are pinned."""
     cold = sizes.copy()
     cold[order[np.cumsum(sizes[order]) <= capacity]] = 0
     return int(cold[trace].sum())
@@ -91,19 +93,20 @@ def missed_by_order(order: Pairs, sizes: Array, trace: Pairs, capacity: float) -
 
 @kernel
 def missed_by_lru(trace: Pairs, sizes: Array, capacity: float, warm_up: int) -> int:
-    """Return the bytes that a trace reads through an LRU cache, after its first `warm_up` picks.
+    """Return the bytes that `trace` misses in an LRU cache, not counting `warm_up` first picks.
 
-    The trace itself is the queue: the entry to evict is the oldest that is its pair's last use.
+    The trace doubles as the LRU queue: an expert is cached if it was last used at or after index
+    `oldest`, and advancing `oldest` past that use evicts it.
     """
     last_use = np.full(len(sizes), -1, np.int64)
-    oldest = held = missed = 0
+    oldest = cached_bytes = missed = 0
     for now, pair in enumerate(trace):
         if last_use[pair] < oldest:
-            held += sizes[pair]
+            cached_bytes += sizes[pair]
             missed += sizes[pair] * (now >= warm_up)
         last_use[pair] = now
-        while held > capacity:
+        while cached_bytes > capacity:
             if last_use[trace[oldest]] == oldest:
-                held -= sizes[trace[oldest]]
+                cached_bytes -= sizes[trace[oldest]]
             oldest += 1
     return missed

@@ -1,7 +1,7 @@
-"""The routed experts of a model, as its header describes them.
+"""The number, size and tensors of a model's routed experts, from its GGUF header.
 
-A *pair* is one expert of one block, numbered block * count + expert. A *slab* is one expert's part
-of a tensor.
+A *pair* is one expert of one block, numbered `block * experts per block + expert`. A *slab* is one
+expert's part of a tensor.
 """
 
 from collections.abc import Mapping
@@ -21,15 +21,15 @@ MAX_PAIRS = 1 << 21  # Real models reach 25,000.
 @dataclass(frozen=True)
 class Experts:
     blocks: int
-    layers: int  # the blocks less those for multi-token prediction, which seldom run
-    count: int  # in each block that has any
-    used: tuple[int, ...]  # by one token, in each block
-    tensors: Mapping[int, tuple[TensorShape, ...]]  # by block; experts have equal parts of each
-    binding: str  # a digest that ties counts to a model; every quant of it has the same
+    layers: int  # blocks excluding those for multi-token prediction (MTP), which seldom run
+    count: int  # experts in each MoE block
+    used: tuple[int, ...]  # for each block, the experts that one token picks
+    tensors: Mapping[int, tuple[TensorShape, ...]]  # the expert tensors, by block
+    binding: str  # a digest that identifies the model, and is the same for all its quants
 
     @property
     def routed(self) -> list[int]:
-        """The blocks whose experts every token chooses from."""
+        """The numbers of the blocks that have routed experts, excluding MTP blocks."""
         return [block for block in sorted(self.tensors) if block < self.layers]
 
     def slabs(self, block: int) -> list[int]:
@@ -38,7 +38,7 @@ class Experts:
 
 
 class RecordedModel(NamedTuple):
-    """What a recording says of the model that it was made with. All quants of it agree in this."""
+    """The fields by which a recording identifies its model. They are the same for all quants."""
 
     architecture: bytes
     blocks: int
@@ -47,16 +47,17 @@ class RecordedModel(NamedTuple):
 
 
 def _is_routed(tensor: TensorShape, count: int) -> bool:
-    """Tell whether the feed-forward router, with `count` experts, picks the tensor's slabs.
+    """Tell whether a tensor holds the weights of the `count` routed feed-forward experts.
 
-    Neighbouring experts share each slab of `ffn_*_chexps`, and so each has a part of it.
-    `attn_v_exps` has a router of its own, which no profile counts, and llama.cpp's --n-cpu-moe
+    `ffn_*_chexps` counts, though several adjacent experts share each of its slabs. `attn_v_exps`
+    does not: it has a separate router, which profiles do not count, and llama.cpp's --n-cpu-moe
     leaves it with the rest of its block.
     """
     if len(tensor.shape) != 3 or ".ffn_" not in tensor.name:
         return False
     slabs = tensor.shape[2]
-    return slabs == count or ("_chexps." in tensor.name and slabs < count and count % slabs == 0)
+    shared = "_chexps." in tensor.name and slabs < count and count % slabs == 0
+    return slabs == count or shared
 
 
 def experts_of(model: Structure) -> Experts | None:

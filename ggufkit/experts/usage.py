@@ -1,8 +1,8 @@
-"""How often each expert is picked, and the fill order that follows from that.
+"""How often each expert is picked, and the fill order that follows from those counts.
 
-The *fill order* ranks all experts of all layers by use per byte, so any prefix of it is the set to
-keep in that much memory. The counts are stored in profiles and in a model's metadata, and the order
-can be exported for other runtimes. docs/format.md describes each form.
+The *fill order* ranks all experts of all layers by use per byte, so any prefix of it is the best
+set to keep in that much memory. The counts are stored in profiles and in a model's metadata, and
+the order can be exported for other runtimes. docs/format.md describes each format.
 """
 
 import json
@@ -23,23 +23,23 @@ from ggufkit.experts.shape import MAX_PAIRS, Experts, experts_of
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.units import ceil_div
 
-VERSION = 1  # of the keys in a model
+VERSION = 1  # of the `ggufkit.experts.*` metadata
+# The cache sizes at which hit rates are simulated, as fractions of all the experts' bytes.
 SHARES = (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 MAX_COUNT = 1 << 48
-_LEAST_TOKENS, _LEAST_PICKS = 2048, 50  # to trust a sample: in all, and for the average expert
 _CURVES = ("shares", "fill_order", "lru")
 _CSV_TOKENS = 1 << 14  # An exported CSV trace is scaled down to this length.
 
-Pairs = NDArray[np.int64]  # shape.py says how experts are numbered.
-Choice = tuple[int, NDArray[np.uint16]]  # a block, and its picks in one step as [token, pick]
+Pairs = NDArray[np.int64]  # experts, each numbered `block * experts per block + expert`
+Choice = tuple[int, NDArray[np.uint16]]  # a block, and the experts it picked as [token, pick]
 
 
 @dataclass(frozen=True)
 class HitRates:
-    """The share of the wanted bytes that was found in memory, on held-out tokens.
+    """Simulated cache hit rates, in bytes, of a pinned fill order and of LRU on held-out tokens.
 
-    Each curve has a point for each of `shares`, the share of the experts' bytes that fits in
-    memory. A random choice of experts would hit just that share.
+    Both curves have a point for each of `shares`, the fraction of all expert bytes that fits in
+    memory. Caching random experts would give a hit rate equal to that fraction.
     """
 
     tokens: int
@@ -60,7 +60,7 @@ class HitRates:
 class Usage:
     """How many times each expert was picked."""
 
-    binding: str  # as in `Experts`
+    binding: str  # the `Experts.binding` of the model that was counted
     counts: NDArray[np.int64]  # [layer, expert]; a layer that was not observed is all zeros
     hit_rates: HitRates | None = None  # only a trace gives them
 
@@ -72,7 +72,7 @@ class Usage:
             raise ValueError("an expert count is out of range")
 
     def tokens(self, experts: Experts) -> int:
-        """Return how many tokens were counted, going by the block that saw the most."""
+        """Return the number of tokens counted, based on the block that saw the most."""
         return max(int(self.counts[block].sum()) // experts.used[block] for block in experts.routed)
 
     def to_json(self) -> dict[str, Any]:
@@ -88,14 +88,8 @@ class Usage:
         return cls(str(facts["binding"]), np.array(facts["counts"], np.int64), rates)
 
 
-def tokens_to_trust(experts: Experts) -> int:
-    """Return how many tokens must be counted for the ranking of experts to be reliable."""
-    fewest = min(experts.used[block] for block in experts.routed)
-    return max(_LEAST_TOKENS, _LEAST_PICKS * experts.count // fewest)
-
-
 def require_fit(usage: Usage, experts: Experts | None, origin: object, model: Path) -> Usage:
-    """Return `usage`, or refuse it if it was counted on another model."""
+    """Return `usage`, or raise InputError if it was counted on a different model."""
     shape = experts and (experts.binding, (experts.layers, experts.count))
     if (usage.binding, usage.counts.shape) != shape:
         raise InputError(
@@ -107,26 +101,26 @@ def require_fit(usage: Usage, experts: Experts | None, origin: object, model: Pa
 
 
 def from_imatrix(imatrix: Imatrix, experts: Experts) -> Usage | None:
-    """Take the counts of experts from an imatrix.
+    """Return the per-expert token counts of an imatrix.
 
-    Return None for a legacy imatrix, or one converted from it, which cannot tell experts apart.
+    Return None for a legacy imatrix, or one converted from it, whose counts are all equal.
     """
     counts = np.zeros((experts.layers, experts.count), np.int64)
     for block in experts.routed:
-        names = (
-            name for tensor in experts.tensors[block] for name in names_with_same_input(tensor.name)
-        )
-        own = map(imatrix.counts.get, names)
-        row = next((row for row in own if row is not None and len(row) == experts.count), None)
-        if row is not None:
+        tensors = experts.tensors[block]
+        for name in (name for each in tensors for name in names_with_same_input(each.name)):
+            row = imatrix.counts.get(name)
+            if row is None or len(row) != experts.count:
+                continue
             if not ((row >= 0) & (row <= MAX_COUNT // experts.count)).all():
                 raise InputError(f"{imatrix.path} holds impossible counts", "Get or make it again")
             counts[block] = np.rint(row)
+            break
     return Usage(experts.binding, counts) if np.ptp(counts, axis=1).any() else None
 
 
 def sum_usage(parts: Sequence[Usage]) -> Usage:
-    """Add up counts, and average the hit rates, weighted by the tokens that each was taken on."""
+    """Add up expert counts, and average the hit rates, weighted by their held-out tokens."""
     rates, traced = None, [part.hit_rates for part in parts if part.hit_rates]
     if traced:
         weights = [each.tokens for each in traced]
@@ -143,15 +137,15 @@ def sum_usage(parts: Sequence[Usage]) -> Usage:
 
 
 def round_curve(curve: Sequence[float] | NDArray[np.float64]) -> tuple[float, ...]:
-    """Round a curve to the four places that an f32 key keeps, and stop it from falling."""
+    """Round a curve to four decimals, which survive storage as f32, and make it non-decreasing."""
     return tuple(np.maximum.accumulate(np.round(curve, 4)).tolist())
 
 
 def rates_of(experts: Experts, usage: Usage | None) -> NDArray[np.float64]:
-    """Return each expert's chance of being picked by a token. Without counts, all are equal."""
+    """Return the probability that a token picks each expert, by pair. Without counts, uniform."""
     rates = np.zeros((experts.blocks, experts.count))
     for block in experts.routed:
-        # One is added, since an expert that a sample missed is rare, and not unused.
+        # Add-one smoothing: an expert that the sample missed is rare, not unused.
         counts = 1.0 + (usage.counts[block] if usage else np.zeros(experts.count))
         rates[block] = np.minimum(experts.used[block] * counts / counts.sum(), 1)
     return rates.ravel()
@@ -164,7 +158,7 @@ def sizes_of(experts: Experts) -> NDArray[np.int64]:
 
 
 def fill_order(experts: Experts, usage: Usage | None) -> Pairs:
-    """Rank experts by use per byte. Ties rotate through the layers, and MTP blocks come last."""
+    """Rank experts by use per byte. Ties go round-robin over layers, and MTP blocks come last."""
     sizes = sizes_of(experts)
     pairs = np.flatnonzero(sizes)
     worth = rates_of(experts, usage)[pairs] / sizes[pairs]
@@ -172,7 +166,7 @@ def fill_order(experts: Experts, usage: Usage | None) -> Pairs:
 
 
 def share_served(experts: Experts, usage: Usage, share: float) -> float:
-    """Return the share of the counted traffic that the hottest `share` of the bytes served."""
+    """Return the fraction of expert reads, in bytes, that go to the hottest `share` of bytes."""
     order, rates = fill_order(experts, usage), rates_of(experts, usage)
     order = order[rates[order] > 0]
     sizes = sizes_of(experts)[order]
@@ -181,7 +175,7 @@ def share_served(experts: Experts, usage: Usage, share: float) -> float:
 
 
 def usage_keys(experts: Experts, usage: Usage) -> dict[str, Value]:
-    """Return the keys that embed counts, their fill order and any hit rates in a model."""
+    """Return the GGUF metadata that embeds expert counts, their fill order and any hit rates."""
     keys = {
         "version": u32(VERSION),
         "counts": Value.array(Kind.U64, usage.counts.ravel().tolist()),
@@ -219,7 +213,8 @@ def encode_fill_order(
 ) -> Iterator[bytes]:
     """Export the fill order in the format called `name`, for another runtime.
 
-    `layers` is STRP's n_layers. By default it leaves out the MTP blocks, as Strata does.
+    `layers` is the n_layers field of Strata's STRP format. It defaults, as in Strata, to the
+    blocks that are not for multi-token prediction.
     """
     if name == "strp":
         return _as_strp(experts, usage, experts.layers if layers is None else layers)
@@ -263,7 +258,7 @@ def _as_ds4(experts: Experts, usage: Usage) -> Iterator[str]:
 
 
 def _as_csv(experts: Experts, usage: Usage) -> Iterator[str]:
-    """Write a made-up trace with the same counts, for a runtime that reads only traces."""
+    """Yield a synthetic trace with the same counts, for a runtime that reads only traces."""
     scale = min(_CSV_TOKENS / max(usage.tokens(experts), 1), 1)
     for layer in experts.routed:
         counts = np.ceil(usage.counts[layer] * scale).astype(np.int64)

@@ -1,4 +1,4 @@
-"""The hashed n-gram table: its hash, profiles, row order, pages, reader and writer.
+"""The hashed n-gram embedding table: its hash, usage profiles, row order and paged file format.
 
-Code that only needs to know what tensors and files a model has asks `model.py`.
+Code that only needs to list a model's tensors and files uses `model.py`.
 """

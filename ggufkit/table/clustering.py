@@ -1,8 +1,9 @@
-"""Choosing a table's row order from a corpus or a profile, and measuring what that order gains.
+"""Choosing a table's row order from a corpus or a profile, and measuring the page reads it saves.
 
-The gain is in page reads per token, on text that the order was not made from. Since the real order
-is made from the whole corpus, the gain is measured for a second, *trial* order, which is made
-without some held-out windows. With no corpus, or a very small one, a built-in text is used.
+Reads must be measured on text that the order was not built from. The real order uses the whole
+corpus, so the measurement uses a second, *trial* order, built with some windows (runs of
+consecutive tokens) held out. With no corpus, or a very small one, the real order is measured on a
+built-in text.
 """
 
 import functools
@@ -25,7 +26,7 @@ from ggufkit.table import reads
 from ggufkit.table.counting import NO_ROOM, count_ngrams, starter_profile
 from ggufkit.table.format import Paging
 from ggufkit.table.geometry import Geometry, binding_of
-from ggufkit.table.hashing import Hasher, Hashes, rows_of
+from ggufkit.table.hashing import Hasher, Hashes, in_batches, rows_of
 from ggufkit.table.index import Index
 from ggufkit.table.model import ReadCurve
 from ggufkit.table.order import MAX_PROFILED_ROWS, build_index, memory_to_order
@@ -39,39 +40,46 @@ from ggufkit.table.profile import (
 from ggufkit.table.reader import PagedTable, Table
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
-from ggufkit.units import ceil_div
+from ggufkit.units import PAGE_SIZE, ceil_div
 
-# The trial counts at most this many tokens, so it costs little for a large corpus, and understates
-# what that gains.
+# The cap keeps the trial order cheap for a large corpus, whose gain it then understates.
 MAX_TRIAL_TOKENS = 1 << 23
-_HELD_OUT_ONE_IN = 20  # of a small corpus's windows
-_STRETCH = 1 << 16  # tokens that the trial reads in a row
+_HELD_OUT_ONE_IN = 20  # windows, until `reads.MAX_WINDOWS` are held out
+_STRETCH = 1 << 16  # consecutive tokens; a large corpus is sampled in pieces of this length
+_CURVE_POINTS = 11
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A row order, and windows of a text that it was not made from."""
+class OrderEvaluation:
+    """Measures a row order's page reads per token on held-out text."""
 
     geometry: Geometry
     order: reads.RowOrder
-    origin: str  # what reports call the text
+    origin: str  # the text's name in reports
     windows: list[Hashes]
 
     def curve(self, old: Table, paging: Paging) -> ReadCurve:
-        """Return the reads per token for hot files of several sizes, once `old` has this order."""
-        return self._sample(old).curve(self.order, paging, _stock_pages(paging))
+        """Measure the reordered table with an empty hot file, and with ones that double in size."""
+        sample = self._read_sample(old)
+        pages_of, per_page = reads.paged_pages(self.order, paging, 0), paging.cold.rows_per_page
+        pages = np.sort(np.concatenate([pages_of(window.ravel()) for window in sample.windows]))
+        hot_rows = sorted({0, *(paging.stored_rows >> i for i in range(_CURVE_POINTS))})
+        cold_reads = len(pages) - np.searchsorted(pages, [ceil_div(n, per_page) for n in hot_rows])
+        per_token = tuple((cold_reads / sample.tokens).astype(np.float32).tolist())
+        stock = sample.reads_per_token(_unpaged_pages(paging))
+        return ReadCurve(stock, tuple(hot_rows), per_token, measured=True)
 
     def gain(self, old: Table, paging: Paging) -> dict[str, Any]:
-        """Return the reads per token before and after `old` is paged, as a manifest's `reads`."""
-        sample = self._sample(old)
+        """Return a manifest's `reads` field: the reads per token before and after reordering."""
+        sample = self._read_sample(old)
         if isinstance(old, PagedTable):
-            stock = _stock_pages(paging)
+            stock = _unpaged_pages(paging)
             before, before_cold = (reads.paged_pages(old.index, old.paging, n) for n in (None, 0))
         else:
             stock = before = before_cold = reads.stock_pages(old.row_bytes, old.tensor.offset)
         return {
-            "text": sample.origin,
+            "text": self.origin,
             "tokens": sample.tokens,
             "window": len(sample.windows[0]),
             "stock": sample.reads_per_token(stock),
@@ -81,12 +89,17 @@ class Trial:
             "after_none_resident": sample.reads_per_token(reads.paged_pages(self.order, paging, 0)),
         }
 
-    def _sample(self, table: Table) -> reads.ReadSample:
-        size = table.rows * table.row_bytes
-        return reads.sample_of(self.origin, self.windows, self.geometry, size)
+    def _read_sample(self, table: Table) -> reads.ReadSample:
+        # In a small table a full window would touch every page, whatever the order. So a window is
+        # shortened until it can touch at most an eighth of them.
+        table_pages = table.rows * table.row_bytes // PAGE_SIZE
+        tokens = min(max(table_pages // (8 * self.geometry.rows_per_token), 16), reads.WINDOW)
+        windows = [rows_of(self.geometry, hashes) for hashes in in_batches(self.windows, tokens)]
+        return reads.ReadSample(self.origin, windows)
 
 
-def _stock_pages(paging: Paging) -> reads.PagesOf:
+def _unpaged_pages(paging: Paging) -> reads.PagesOf:
+    """Map rows to pages as if the table were one tensor, with rows the size of the cold ones."""
     return reads.stock_pages(paging.page_size // paging.cold.rows_per_page)
 
 
@@ -99,7 +112,7 @@ class TokenSpool:
         weakref.finalize(self, self._file.close)
 
     def record(self, batches: Iterable[Tokens]) -> Iterator[Tokens]:
-        """Pass batches of tokens through, and save each on the way."""
+        """Yield each batch of tokens unchanged, after appending it to the file."""
         for batch in batches:
             require_room(self._scratch, 4 * len(batch), "keeping the corpus's tokens", NO_ROOM)
             self._file.write(batch.astype(np.int32, copy=False).data)
@@ -107,7 +120,7 @@ class TokenSpool:
             yield batch
 
     def replay(self) -> Iterator[Tokens]:
-        """Yield the saved tokens, or evenly spaced stretches if there are over MAX_TRIAL_TOKENS."""
+        """Yield the saved tokens, or MAX_TRIAL_TOKENS of them in evenly spaced pieces."""
         stretches = ceil_div(self.tokens, _STRETCH)
         wanted = min(stretches, MAX_TRIAL_TOKENS // _STRETCH)
         for number in range(wanted):
@@ -117,36 +130,36 @@ class TokenSpool:
 
 @dataclass
 class Clustering:
-    """Finds the profile that is to order one model's table, and builds the order.
+    """Chooses the n-gram profile by which to order one model's table, and builds that order.
 
     It reads the corpus at most once, and builds the tokenizer only if some text is read.
     """
 
     model: Structure
     geometry: Geometry
-    corpus: Corpus  # It may have no paths. Its field and tokenizer apply to other texts too.
+    corpus: Corpus  # Even without paths, its JSON field and tokenizer apply to `trial_on`.
     saved: Profile | None  # from --profile
     min_count: int | None
     public_corpus: bool
-    has_text: bool  # whether the command has a text that --public-corpus could mean
-    with_trial: bool  # whether to hold windows of the corpus out, to measure the gain on
-    scratch: Path  # a folder for temporary files
+    has_text: bool  # whether the command was given any text that --public-corpus could apply to
+    with_trial: bool  # whether to build the trial order too
+    scratch: Path  # a directory for temporary files
     job: Job
     _spool: TokenSpool | None = field(default=None, init=False)
 
     @functools.cached_property
     def public(self) -> bool:
-        """Whether the text behind the corpus and the saved profile may be published."""
+        """Whether the corpus and the text that the saved profile counts may both be published."""
         return sum_is_public(self.has_text, [self.saved] if self.saved else [], self.public_corpus)
 
     @functools.cached_property
     def given_profile(self) -> Profile | None:
-        """The sum of the corpus and the saved profile, or None if there is neither."""
+        """The counts from --corpus and --profile added together, or None if neither was given."""
         if not self.corpus.paths:
             if not self.saved:
                 return None
-            profile = replace(self._checked(self.saved), public=self.public)
-            return profile.used_at_least(self._min_count)
+            require_binding(self.saved, self.model, self.geometry)
+            return replace(self.saved, public=self.public).used_at_least(self._min_count)
         tokens = read_tokens(self.corpus, self._tokenizer, self.job)
         if self.with_trial:
             self._spool = TokenSpool(self.scratch)
@@ -160,7 +173,8 @@ class Clustering:
             return self.given_profile
         if embedded := embedded_profile(self.model):
             log.info("ordering by %s", embedded.origin)
-            return self._checked(embedded).used_at_least(_default_min_count(bool(embedded.public)))
+            require_binding(embedded, self.model, self.geometry)
+            return embedded.used_at_least(_default_min_count(bool(embedded.public)))
         log.info(
             "ordering by the starter profile, which knows English and code best. "
             "For fewer reads, add --corpus with 10 MB or more of text like your own"
@@ -170,11 +184,11 @@ class Clustering:
 
     def new_order(
         self, unclustered: Paging, drop: bool, max_rows: int | None
-    ) -> tuple[Index, Trial | None]:
-        """Return the order by `profile`, and a trial if the corpus can spare some windows.
+    ) -> tuple[Index, OrderEvaluation | None]:
+        """Return the index of the new order, and its evaluation if the corpus is long enough.
 
-        `unclustered` gives the size of the pages and of the hot file. With `drop`, only the
-        profiled rows will be kept.
+        `unclustered` supplies the page size and the hot file's size. `drop` says that the output
+        will keep only the profiled rows. `max_rows` limits their number.
         """
         profile, limit = self.profile, max_rows or MAX_PROFILED_ROWS
         build = functools.partial(
@@ -188,26 +202,32 @@ class Clustering:
         )
         if not self._spool or self._spool.tokens <= _HELD_OUT_ONE_IN // 2 * reads.WINDOW:
             return build(profile), None
-        most = MAX_TRIAL_TOKENS * self.geometry.bands + (self.saved.ngrams if self.saved else 0)
+        saved_ngrams = self.saved.ngrams if self.saved else 0
+        trial_ngrams = MAX_TRIAL_TOKENS * self.geometry.bands + saved_ngrams
         memory = sum(
             memory_to_order(self.geometry, unclustered.rows, each, limit)
-            for each in (profile, profile.hottest(most))
+            for each in (profile, profile.hottest(trial_ngrams))
         )
         with ThreadPoolExecutor(1) as pool:
-            trial = pool.submit(self._held_out_trial, self._spool, build)
+            trial = pool.submit(self._evaluate_trial_order, self._spool, build)
             if self.job.threads == 1 or memory > self.job.spare_memory() * 7 // 8:
-                wait([trial])  # The two orders are built one after the other.
+                wait([trial])  # There is no thread or no memory to build both orders at once.
             return build(profile), trial.result()
 
-    def trial_on(self, order: Index, text: Path | None) -> Trial:
-        """Return a trial of `order` on a text, or on the short built-in one."""
+    def trial_on(self, order: Index, text: Path | None) -> OrderEvaluation:
+        """Return an evaluation of `order` on a text file, by default the short built-in one."""
         corpus = replace(self.corpus, paths=(text or SAMPLE_TEXT,))
         tokens = read_tokens(corpus, self._tokenizer, self.job)
-        windows = reads.windows_of(map(Hasher(self.geometry), tokens))
-        return Trial(self.geometry, order, text.name if text else "a short built-in text", windows)
+        picker = reads.WindowPicker(one_in=1)
+        for _ in picker.unpicked(map(Hasher(self.geometry), tokens)):
+            pass
+        origin = text.name if text else "a short built-in text"
+        return OrderEvaluation(self.geometry, order, origin, picker.picked)
 
-    def _held_out_trial(self, spool: TokenSpool, build: Callable[[Profile], Index]) -> Trial | None:
-        """Count the corpus again without some windows, and build an order that never saw them."""
+    def _evaluate_trial_order(
+        self, spool: TokenSpool, build: Callable[[Profile], Index]
+    ) -> OrderEvaluation | None:
+        """Count the corpus again with some windows held out, and build an order to test on them."""
         picker = reads.WindowPicker(_HELD_OUT_ONE_IN)
         try:
             rest = self._count(spool.replay(), picker)
@@ -218,7 +238,8 @@ class Clustering:
         rows = rows_of(self.geometry, np.concatenate(picker.picked))
         order, share = reads.IndexExcerpt(build(rest), rows), MAX_TRIAL_TOKENS / spool.tokens
         counted = f"{share:.0%} of the corpus" if share < 1 else "the corpus"
-        return Trial(self.geometry, order, f"windows held out of {counted}", picker.picked)
+        origin = f"windows held out of {counted}"
+        return OrderEvaluation(self.geometry, order, origin, picker.picked)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -244,11 +265,6 @@ class Clustering:
             hold_out=hold_out,
         )
         return replace(profile, public=self.public)
-
-    def _checked(self, profile: Profile) -> Profile:
-        binding = binding_of(self.model, self.geometry)
-        require_binding(profile, binding, self.geometry, self.model.path)
-        return profile
 
 
 def _default_min_count(public: bool) -> int:

@@ -1,7 +1,9 @@
-"""Making a profile: counting the windows of text that use each n-gram, exactly.
+"""Building an n-gram profile: for each n-gram, the exact number of text windows that contain it.
 
-The counts may come from text, recordings and other profiles, and may exceed memory. An external
-sort by hash adds them up, and a second one ranks them. The starter profile is made here too.
+A *window* is 2,048 consecutive tokens. The counts may come from text, recordings and other
+profiles, and may exceed memory. One external sort, by hash, adds them up, and a second ranks them.
+
+This module also builds the *starter profile*, which is used when the user supplies no text.
 """
 
 import json
@@ -40,12 +42,11 @@ from ggufkit.units import GIB
 STARTER = Path(__file__).with_name("data") / "starter.jsonl.zst"
 NO_ROOM = "Free some space, put -o on another drive, or give less text"
 BATCH_TOKENS = 96 * WINDOW
-RUN_ENTRIES = 1 << 18  # Sorting twice inside the processor's cache beats sorting once outside it.
-READ_ENTRIES = 2048  # from each run at a time while merging, if memory allows
-_COPIES = (
-    4  # Sorting holds the parts, their concatenation, the keys with the order, and the result.
-)
-_CELL = np.dtype([("hash", "u8"), ("entry", "u4"), ("windows", "u2"), ("last", "u2")])
+RUN_ENTRIES = 1 << 18  # Sorting twice within the CPU cache is faster than sorting once outside it.
+READ_ENTRIES = 2048  # from each sorted run at a time while merging, if memory allows
+_SORT_COPIES = 4  # A sort holds its inputs, their concatenation, keys and indices, and the result.
+# A slot of the hash table in `_count_windows`. It is empty while "windows" is 0.
+_CELL = np.dtype([("hash", "u8"), ("entry", "u4"), ("windows", "u2"), ("last_window", "u2")])
 _MAX_COUNT = (1 << 32) - 1
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 / phi, for Fibonacci hashing
 
@@ -62,17 +63,17 @@ def count_ngrams(
     job: Job,
     hold_out: WindowPicker | None = None,
 ) -> Profile:
-    """Count the n-grams of some tokens, add the counts in `merge`, and return them as a profile.
+    """Count the n-grams in `tokens`, add the counts in `merge`, and return the sum as a profile.
 
-    Among equal counts, the n-grams of the tokens rank first. `scratch` is a folder for the sort.
+    Among equal counts, the n-grams from `tokens` rank first. `scratch` is a directory for temporary
+    files. The windows that `hold_out` picks from `tokens` are not counted.
     """
-    binding = binding_of(model, geometry)
     for other in merge:
-        require_binding(other, binding, geometry, model.path)
-    counter = NgramCounter(binding, geometry, scratch, job)
+        require_binding(other, model, geometry)
+    counter = NgramCounter(binding_of(model, geometry), geometry, scratch, job)
     if tokens is not None:
         hashes = map(Hasher(geometry), tokens)
-        counter.add_hashes(hold_out.others(hashes) if hold_out else hashes)
+        counter.add_hashes(hold_out.unpicked(hashes) if hold_out else hashes)
     for other in merge:
         if isinstance(other, Recording):
             counter.add_hashes(other.hashes())
@@ -82,7 +83,7 @@ def count_ngrams(
 
 
 class NgramCounter:
-    """Adds up the use of n-grams. Among equal counts, those that were added first rank first."""
+    """Accumulates n-gram counts into a profile. Ties rank in the order that they were added."""
 
     def __init__(self, binding: Binding, geometry: Geometry, scratch: Path, job: Job) -> None:
         self._binding, self._scratch = binding, scratch
@@ -102,9 +103,10 @@ class NgramCounter:
     def _add_batch(self, batch: Hashes) -> None:
         for band, sorter in enumerate(self._sorters):
             hashes, entries = batch[:, band].copy(), np.empty(len(batch), ENTRY)
+            # A module's first band is its bigrams, which contain no shorter n-gram.
             shorter = batch[:, band - 1].copy() if band % self._bands_per_module else hashes[:0]
             found = _count_windows(hashes, shorter, band, self._tokens, entries)
-            sorter.add(_keep_first(entries, found))
+            sorter.add(_truncated(entries, found))
         self._tokens += len(batch)
 
     def add_profile(self, profile: Profile) -> None:
@@ -121,7 +123,7 @@ class NgramCounter:
         """Return the profile of the n-grams that at least `min_count` windows used."""
         bands, ngrams = len(self._sorters), 0
         ranked = _ExternalSort(_rank_keys, lambda entries: entries, self._scratch, self._memory)
-        while self._sorters:  # Each one's memory and file are freed before the next is read.
+        while self._sorters:  # Popping frees each band's memory and file before the next is read.
             sorter = self._sorters.pop()
             sorter.finish()
             for entries in sorter.sorted(f"adding up {bands - len(self._sorters)} of {bands}"):
@@ -138,7 +140,7 @@ class NgramCounter:
 class _ExternalSort:
     """Sorts entries by `key`, writing sorted runs to a temporary file and then merging them.
 
-    `combine` is given sorted entries, and may fold those with equal keys into one.
+    `combine` is applied to each sorted batch, and may merge entries that have equal keys.
     """
 
     def __init__(
@@ -149,30 +151,30 @@ class _ExternalSort:
         memory: int,
     ) -> None:
         self._key, self._combine, self._scratch = key, combine, scratch
-        self._capacity = max(memory // (_COPIES * ENTRY.itemsize), 1)
-        self._held: list[Entries] = []
+        self._capacity = max(memory // (_SORT_COPIES * ENTRY.itemsize), 1)
+        self._buffered: list[Entries] = []
         self._file: IO[bytes] | None = None
-        self._runs: list[range] = []  # of entries in the file
+        self._runs: list[range] = []  # the sorted runs in the file, as ranges of entry numbers
 
     def add(self, entries: Entries) -> None:
-        self._held.append(entries)
-        if sum(map(len, self._held)) >= min(RUN_ENTRIES, self._capacity):
+        self._buffered.append(entries)
+        if sum(map(len, self._buffered)) >= min(RUN_ENTRIES, self._capacity):
             self._write_run()
 
     def finish(self) -> None:
-        """End the input. After this, `sorted` may be read any number of times."""
-        if self._runs and self._held:
+        """Stop accepting entries. After this, `sorted` may be iterated any number of times."""
+        if self._runs and self._buffered:
             self._write_run()
-        elif self._held:
-            self._held = [self._sort(self._held)]
+        elif self._buffered:
+            self._buffered = [self._sort(self._buffered)]
 
     def sorted(self, label: str = "reading n-grams") -> Iterator[Entries]:
-        yield from self._held
+        yield from self._buffered
         with progress(label, sum(map(len, self._runs)) * ENTRY.itemsize) as advance:
-            yield from ordered_map(self._sort, self._next_of_each_run(advance), 1)
+            yield from ordered_map(self._sort, self._merge_batches(advance), 1)
 
-    def _next_of_each_run(self, advance: Callable[[int], object]) -> Iterator[list[Entries]]:
-        """Repeatedly yield the next entries of every run, all up to the same key."""
+    def _merge_batches(self, advance: Callable[[int], object]) -> Iterator[list[Entries]]:
+        """Yield one slice of every run at a time, such that no later entry sorts before them."""
         runs = self._runs
         while runs:
             size = max(RUN_ENTRIES // len(runs), READ_ENTRIES)
@@ -186,12 +188,12 @@ class _ExternalSort:
             yield [block[:n] for block, n in zip(blocks, counts, strict=True)]
 
     def _sort(self, parts: list[Entries]) -> Entries:
-        # NumPy concatenates plain bytes several times faster than records.
+        # NumPy concatenates plain bytes several times faster than structured arrays.
         entries = np.concatenate([part.view(np.uint8) for part in parts]).view(ENTRY)
         return self._combine(entries.take(np.argsort(np.ascontiguousarray(self._key(entries)))))
 
     def _write_run(self) -> None:
-        run, self._held = self._sort(self._held), []
+        run, self._buffered = self._sort(self._buffered), []
         require_room(self._scratch, run.nbytes, "counting n-grams", NO_ROOM)
         if not self._file:
             self._file = tempfile.TemporaryFile(dir=self._scratch)
@@ -221,8 +223,8 @@ def _tags_of(hashes: Array) -> Array:
 def _rank_keys(entries: Entries) -> NDArray[np.uint64]:
     """Return sort keys that put the most used n-grams first.
 
-    Counts within a factor of two tie, and ties go by first occurrence, which keeps phrases and
-    topics together.
+    Counts with the same bit length tie. Ties are broken by first occurrence in the text, which
+    keeps phrases and topics together.
 
         | 8 bits: 32 - bit length of the count | 48 bits: first position | 8 bits: band |
     """
@@ -231,19 +233,19 @@ def _rank_keys(entries: Entries) -> NDArray[np.uint64]:
         tier, count = 32, entries[i]["windows"]
         while count:
             tier, count = tier - 1, count >> 1
-        keys[i] = tier << 56 | np.int64(entries[i]["first"]) << 8 | entries[i]["band"]
+        keys[i] = (tier << 56) | (np.int64(entries[i]["first"]) << 8) | entries[i]["band"]
     return keys
 
 
 @kernel
 def _count_windows(hashes: Array, shorter: Array, band: int, start: int, entries: Array) -> int:
-    """Fill in one entry for each distinct hash of a batch, and return how many there are.
+    """Write one entry for each distinct hash in a batch to `entries`, and return their number.
 
-    `shorter` holds the hashes of the n-grams that are one token shorter, if there are any. `start`
-    is the batch's position in the text. Repeats are found with an open-addressing hash table.
+    `shorter` holds the hashes of the n-grams that are one token shorter, and is empty for bigrams.
+    `start` is the batch's token offset in the text. An open-addressing hash table finds repeats.
     """
     bits = 1
-    while 1 << bits < len(hashes) + len(hashes) // 4 + 1:
+    while (1 << bits) < len(hashes) + len(hashes) // 4 + 1:
         bits += 1
     table = np.zeros(1 << bits, _CELL)
     found = 0
@@ -259,26 +261,30 @@ def _count_windows(hashes: Array, shorter: Array, band: int, start: int, entries
             new["suffix"] = tag_of(shorter[at]) if len(shorter) else 0
             new["prefix"] = tag_of(shorter[at - 1]) if len(shorter) and at else 0
             found += 1
-        cell["windows"] += cell["last"] != at // WINDOW + 1
-        cell["last"] = at // WINDOW + 1
+        window = at // WINDOW + 1  # numbered from 1, because a new cell holds 0
+        cell["windows"] += cell["last_window"] != window
+        cell["last_window"] = window
     for cell in table:
         if cell["windows"]:
             entries[cell["entry"]]["windows"] = cell["windows"]
     return found
 
 
-def _keep_first(entries: Entries, count: int) -> Entries:
-    """Return the first entries. A few are copied, since a view would keep the whole array alive."""
+def _truncated(entries: Entries, count: int) -> Entries:
+    """Return `entries[:count]`, as a copy if a view would keep a much larger array alive."""
     return entries[:count].copy() if count < len(entries) // 4 else entries[:count]
 
 
 def _sum_equal_hashes(entries: Entries) -> Entries:
-    return _keep_first(entries, _fold_equal_hashes(entries))
+    return _truncated(entries, _fold_equal_hashes(entries))
 
 
 @kernel
 def _fold_equal_hashes(entries: Array) -> int:
-    """Fold neighbours with equal hashes into the one that occurred first, and count the rest."""
+    """Merge adjacent entries with equal hashes in place, and return how many entries remain.
+
+    A merged entry is the one that occurred first in the text, with the sum of the counts.
+    """
     kept = 0
     for i in range(len(entries)):
         if kept and entries[kept - 1]["hash"] == entries[i]["hash"]:
@@ -294,10 +300,10 @@ def _fold_equal_hashes(entries: Array) -> int:
 
 
 def starter_profile(geometry: Geometry, binding: Binding, tokenizer: Tokenizer) -> Profile:
-    """Make a profile from the common phrases that ship with ggufkit, with a model's tokenizer.
+    """Build the default profile, by tokenizing the common phrases that ship with ggufkit.
 
-    Their file is JSON Lines, most used first, and scripts/build_starter.py makes it. Each line has
-    a number of `windows`, and the `pieces` of text whose n-grams were used in about that many.
+    scripts/build_starter.py writes their file, as JSON Lines with the most used first. Each line
+    has a count, `windows`, and the `pieces` of text whose n-grams have about that count.
     """
     parts, tokens = [], 0
     with zstd.open(STARTER) as lines:
@@ -320,17 +326,18 @@ def starter_profile(geometry: Geometry, binding: Binding, tokenizer: Tokenizer) 
 def _entries_of_pieces(
     geometry: Geometry, pieces: Sequence[Tokens], windows: int, start: int
 ) -> Entries:
-    """Return an entry for each n-gram that lies wholly inside one of the pieces."""
+    """Return a profile entry, counted `windows` times, for each n-gram wholly inside a piece."""
     lengths = np.array([len(piece) for piece in pieces])
     starts = np.cumsum(lengths) - lengths
     hashes = Hasher(geometry)(np.insert(np.concatenate(pieces), starts, BREAK))
+    # An n-gram is inside its piece if its last token has n - 1 predecessors there.
     predecessors = np.arange(len(hashes)) - np.repeat(starts, lengths)
     needed = np.arange(geometry.bands) % (geometry.ngram_size - 1) + 1
     position, bands = np.nonzero(predecessors[:, None] >= needed)
     entries = np.zeros(len(position), ENTRY)
     entries["hash"], entries["band"] = hashes[position, bands], bands
     entries["first"], entries["windows"] = start + position, windows
-    longer = needed[bands] > 1  # These name the two n-grams inside them, to be placed next to one.
+    longer = needed[bands] > 1  # Beyond bigrams, an entry refers to its two shorter n-grams.
     at, shorter = position[longer], bands[longer] - 1
     entries["suffix"][longer] = _tags_of(hashes[at, shorter])
     entries["prefix"][longer] = _tags_of(hashes[at - 1, shorter])

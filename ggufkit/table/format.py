@@ -1,9 +1,12 @@
-"""The paged format: its keys, its page arithmetic and its stub. docs/format.md specifies it.
+"""The paged format's metadata keys, page arithmetic and stub tensor, as in docs/format.md.
 
-A paged model keeps its table in two files of pages: a *hot* file that stays in RAM, and a *cold*
-file that is read on demand. The remaining GGUF, the *trunk*, has a small *stub* in the table's
-place. A row's *position* counts through the hot file and then the cold one. The rows that a profile
-ranked come first, and all others follow in row order, as the *tail*.
+A paged model keeps its n-gram table in two files of pages: a *hot* file that stays in RAM, and a
+*cold* file that is read on demand. The remaining GGUF, the *trunk*, has a small *stub* tensor in
+the table's place.
+
+A row's *position* is where it is stored, counted in rows through the hot file and on into the cold
+one. The *profiled* rows, which a usage profile ranked, come first. All others follow in their
+original order, as the *tail*.
 """
 
 import bisect
@@ -27,32 +30,33 @@ PARTS = ("hot", "cold")
 INDEX_TENSORS = ("index.marks", "index.ranks", "index.slots")
 CHECKSUMS_TENSOR, PAGES_TENSOR = "checksums", "pages"
 RANK_STRIDE = 256  # rows for each entry of index.ranks
-MIN_HEADS = 4  # in a band, for the bridge to recover a hash from the stub's rows
+MIN_HEADS = 4  # per band; the bridge needs that many to recover a hash (see `stub_for`)
 STUB_MAGIC = b"GKSTUB01"
 ID_BYTES = 16
-_NAN = b"\x00\x00\xc0\x7f"
-_COUNTS = ("rows", "profiled_rows", "tail_start", "stored_rows", "hot_rows")
+_F32_NAN = b"\x00\x00\xc0\x7f"
+_ROW_FIELDS = ("rows", "profiled_rows", "tail_start", "stored_rows", "hot_rows")
 
 
 def index_bytes(rows: int, profiled_rows: int) -> int:
+    """Return the size of the index: a bit per row, a u32 per stride and a u32 per profiled row."""
     return ceil_div(rows, RANK_STRIDE) * (RANK_STRIDE // 8 + 4) + 4 * profiled_rows
 
 
 def rows_per_page(page_type: TensorType, width: int, page_size: int) -> int:
-    """Count the rows that fit in a page. They lie end to end, so two rows may share a block."""
+    """Count the rows in a page. Rows are contiguous, so two may share a quantization block."""
     return page_size // page_type.size * page_type.block // width
 
 
 @dataclass(frozen=True)
 class TablePart:
-    """The pages of the hot or the cold file, which hold the positions from `start` up to `stop`."""
+    """The layout of the hot or the cold file, which holds the positions [start, stop)."""
 
     name: str  # one of PARTS
     type: TensorType
     start: int
     stop: int
     rows_per_page: int
-    first_checksum: int  # where its pages begin in the list of checksums
+    first_checksum: int  # the index of its first page in the list of page checksums
 
     @property
     def pages(self) -> int:
@@ -61,16 +65,19 @@ class TablePart:
 
 @dataclass(frozen=True)
 class Paging:
-    """How a table is divided into pages and files. A table's id is a digest of these fields too."""
+    """How a table is divided into pages, and between the hot and the cold file.
+
+    The fields and their names are hashed into a table's id, so changing them changes the output.
+    """
 
     width: int
     page_size: int
     hot_type: TensorType
     cold_type: TensorType
     rows: int
-    profiled_rows: int  # They have the positions from 0, in the order that the index gives.
+    profiled_rows: int  # These take the first positions, in the order that the index gives.
     tail_start: int  # the position of the first unprofiled row
-    stored_rows: int  # positions in all; a row whose position is beyond them reads as zeros
+    stored_rows: int  # positions in both files; a row at any later position reads as zeros
     hot_rows: int
     version: int = VERSION
 
@@ -103,7 +110,7 @@ class Paging:
         return self.hot.pages + self.cold.pages if self.version > 1 else 0
 
     def rows_in(self, part: TablePart) -> int:
-        """Count the rows in one file. The positions that pad the start of the tail hold none."""
+        """Count the rows in one file, excluding the padding between profiled rows and the tail."""
         padding = min(part.stop, self.tail_start) - max(part.start, self.profiled_rows)
         return part.stop - part.start - max(padding, 0)
 
@@ -113,7 +120,7 @@ class Paging:
         return self.page_size + sum(round_up(each.nbytes, self.page_size) for each in tensors)
 
     def tensors(self, part: str) -> list[TensorSpec]:
-        """List the tensors of the hot or the cold file, in their order there."""
+        """List the GGUF tensors of the "hot" or the "cold" file, in file order."""
         if part == "cold":
             return [TensorSpec(PAGES_TENSOR, (self.page_size, self.cold.pages), TYPES["I8"])]
         marks, ranks, slots = INDEX_TENSORS
@@ -138,7 +145,7 @@ class Paging:
             "width": u32(self.width),
             "hot_type": u32(self.hot_type.id),
             "cold_type": u32(self.cold_type.id),
-            **{name: u64(getattr(self, name)) for name in _COUNTS},
+            **{name: u64(getattr(self, name)) for name in _ROW_FIELDS},
             "index_checksum": u64(index_checksum),
         }
         if self.version > 1:
@@ -165,12 +172,14 @@ def lay_out(
     hot_budget: int,
     drop: bool = False,
 ) -> Paging:
-    """Page a table with the largest hot file that fits in `hot_budget` bytes.
+    """Return the paging with the largest hot file that fits in `hot_budget` bytes.
 
-    The hot file always holds the index, even if that alone is over the budget.
+    The hot file always holds the index, even if that alone is over the budget. With `drop`, only
+    the profiled rows are stored.
     """
-    # Cutting where pages of both types end lets a later cut elsewhere copy pages as they are.
-    step = math.lcm(*(rows_per_page(kind, width, page_size) for kind in (hot_type, cold_type)))
+    # The hot/cold boundary falls on a page boundary of both types. A later rewrite that moves it
+    # can then copy whole pages without re-encoding them.
+    step = math.lcm(*(rows_per_page(each, width, page_size) for each in (hot_type, cold_type)))
     tail_start = profiled_rows if drop else round_up(profiled_rows, step)
     stored_rows = tail_start + (0 if drop else rows - profiled_rows)
     paging = Paging(
@@ -194,16 +203,16 @@ def damage_error(rule: str, path: object, cause: str) -> ModelError:
 
 
 def read_paging(file_keys: Keys) -> Paging:
-    """Read the paging from the keys of a hot or a cold file, and check that it is possible."""
+    """Parse the paging from a hot or a cold file's metadata, and check that it is consistent."""
     version, keys = require_version(file_keys), file_keys.under(PREFIX)
     width, page_size = keys.integer("width"), file_keys.integer(ALIGNMENT_KEY)
     hot, cold = (table_type_by_id(keys.integer(f"{part}_type"), width) for part in PARTS)
-    counts = {name: keys.integer(name) for name in _COUNTS}
+    counts = {name: keys.integer(name) for name in _ROW_FIELDS}
     paging = Paging(width, page_size, hot, cold, **counts, version=version)
     if not (
         width > 0
         and PAGE_SIZE <= page_size <= MAX_PAGE_SIZE
-        and all(kind.known and rows_per_page(kind, width, page_size) for kind in (hot, cold))
+        and all(each.known and rows_per_page(each, width, page_size) for each in (hot, cold))
         and 0 <= paging.profiled_rows <= min(paging.rows, paging.tail_start)
         and 0 < paging.rows <= MAX_ROWS
         and paging.stored_rows - paging.tail_start in (0, paging.rows - paging.profiled_rows)
@@ -215,7 +224,7 @@ def read_paging(file_keys: Keys) -> Paging:
 
 @dataclass(frozen=True)
 class Stub:
-    """The F32 tensor in the table's place in the trunk. It holds the table's id, and then NaN."""
+    """The placeholder F32 tensor for the table in a trunk. It holds the table's id, then NaNs."""
 
     width: int
     sizes: tuple[int, ...]  # the moduli that the bridge gives llama.cpp in place of head sizes
@@ -236,7 +245,7 @@ class Stub:
 
     def data(self, table_id: str) -> bytes:
         label = STUB_MAGIC + bytes.fromhex(table_id)
-        return label + _NAN * ((self.nbytes - len(label)) // 4)
+        return label + _F32_NAN * ((self.nbytes - len(label)) // 4)
 
 
 def primes_from(start: int) -> Iterator[int]:
@@ -244,9 +253,10 @@ def primes_from(start: int) -> Iterator[int]:
 
 
 def stub_for(geometry: Geometry) -> Stub:
-    """Make a stub whose head sizes are primes with a product over 2^64 in each band.
+    """Return a stub whose head sizes are small primes, with a product over 2^64 in each band.
 
-    By the Chinese remainder theorem, the rows that llama.cpp asks for then give away the hash.
+    llama.cpp looks up row `hash % size` of each head. By the Chinese remainder theorem, the bridge
+    can recover the 64-bit hash from those row numbers, and so find the real table's rows.
     """
     primes = primes_from(2 ** ceil_div(64, geometry.heads))
     sizes = tuple(itertools.islice(primes, geometry.heads)) * geometry.bands

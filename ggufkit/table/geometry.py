@@ -1,8 +1,9 @@
-"""The hash constants of a model's n-gram table, read from its keys and checked.
+"""The shape and hash constants of a model's n-gram table, parsed from its GGUF metadata.
 
 The model hashes the last few tokens, and each *head* looks that hash up in its own range of the
-table's rows. A *band* is the heads that share one hash: those of one module and one n-gram length.
-Bands are numbered module by module, shortest n-gram first, and heads band by band.
+table's rows. A *module* is a layer that reads the table. A *band* is the heads that share one hash:
+those of one module and one n-gram length. Bands are numbered module by module, shortest n-gram
+first, and heads band by band.
 """
 
 import itertools
@@ -27,6 +28,8 @@ _FORK_TABLE = re.compile(r"ple_ngram_embd\.\d+\.weight|blk\.\d+\.engram_embd\.we
 
 @dataclass(frozen=True)
 class Geometry:
+    """Everything needed to compute which table rows a sequence of tokens looks up."""
+
     architecture: str
     width: int  # values in a row
     modules: int  # the layers that read the table, each with its own hashes
@@ -35,7 +38,7 @@ class Geometry:
     multipliers: tuple[int, ...]
     head_sizes: tuple[int, ...]
     head_offsets: tuple[int, ...]
-    filler_token: int  # stands in for a missing predecessor: Qwen's EOS, or DeepSeek's padding
+    filler_token: int  # replaces tokens before the start of a text: Qwen's EOS, DeepSeek's padding
     token_map: Value | None  # DeepSeek maps each token through this array before hashing.
 
     @property
@@ -53,17 +56,17 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Binding:
-    """Digests of a model's hash constants and tokenizer. A profile fits models that share both."""
+    """Digests of a model's hash constants and tokenizer. A profile is valid where both match."""
 
     hash: str
     tokenizer: str
 
 
 def has_table(model: Structure) -> bool:
-    """Tell whether a model has a hashed n-gram table in a form that ggufkit reads.
+    """Tell whether a model has a hashed n-gram table in a layout that ggufkit supports.
 
-    The tensor's name is no proof, since Gemma uses it for something else. A file that is only a
-    table lacks some of the hash keys, and does not count.
+    The tensor's name is not enough, since Gemma uses it for a table indexed by token. A table-only
+    GGUF, for llama.cpp's --ple, lacks some of the hash keys and does not count.
     """
     return (
         architecture_of(model).ngram_table
@@ -106,21 +109,19 @@ def keys_mismatch_error(model: Structure, cause: str) -> ModelError:
 
 
 def require_shape(model: Structure, geometry: Geometry, width: int, rows: int) -> None:
-    """Refuse a table of `rows` rows of `width` values, unless the heads can be read from it."""
+    """Raise ModelError unless a table of this width and row count matches the hash keys."""
     if width != geometry.width:
-        raise keys_mismatch_error(
-            model, f"rows are {width} wide, and the keys say {geometry.width}"
-        )
+        cause = f"rows are {width} wide, and the keys say {geometry.width}"
+        raise keys_mismatch_error(model, cause)
     if not geometry.rows_in_use <= rows <= MAX_ROWS:
-        raise keys_mismatch_error(
-            model, f"the heads span {geometry.rows_in_use:,} rows, of {rows:,}"
-        )
+        cause = f"the heads span {geometry.rows_in_use:,} rows, of {rows:,}"
+        raise keys_mismatch_error(model, cause)
 
 
 def head_defects(model: Structure, geometry: Geometry) -> Iterator[str]:
-    """Describe each way in which the heads would keep the model from using a readable table."""
+    """Yield a message for each head layout error that still parses but would break inference."""
     spans = sorted(zip(geometry.head_offsets, geometry.head_sizes, strict=True))
-    if any(sum(a) > b[0] for a, b in itertools.pairwise(spans)):
+    if any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans)):
         yield "the rows of two heads overlap"
     if model.architecture == "qwen4exp":
         if geometry.rows_per_token * geometry.width != model.parameters.integer("embedding_length"):
@@ -159,7 +160,7 @@ def _inconsistency(g: Geometry) -> str | None:
 
 
 def _fork_layout(model: Structure) -> str | None:
-    """Describe how the table is stored, if that is in a way that only a fork of llama.cpp reads."""
+    """Name the table's layout if only a fork of llama.cpp can read it, or else return None."""
     if TABLE in model.tensors:
         return "rows wrapped as integers" if model.tensors[TABLE].type in INTEGER_TYPES else None
     return next(filter(_FORK_TABLE.fullmatch, model.tensors), None)
@@ -186,10 +187,11 @@ def _no_table_error(model: Structure) -> UsageError:
 
 
 def rows_per_token(model: Structure) -> int:
-    """Count the table rows that a token reads. In Gemma's table, which has no hash, it is one."""
+    """Count the table rows that one token looks up. For Gemma's unhashed table, that is one."""
     return read_geometry(model).rows_per_token if has_table(model) else 1
 
 
 def hash_keys(model: Structure) -> dict[str, Value]:
+    """Return the model's `ARCH.ple.*` metadata, which defines the n-gram hash."""
     prefix = f"{model.architecture}.ple."
     return {key: value for key, value in model.metadata.items() if key.startswith(prefix)}

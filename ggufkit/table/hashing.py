@@ -17,7 +17,7 @@ Hashes = NDArray[np.uint64]  # [token, band]
 
 
 class Hasher:
-    """Hashes one stream of tokens piece by piece, keeping the last few tokens between calls."""
+    """Computes the n-gram hashes of a token stream in batches, keeping context between calls."""
 
     def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
@@ -25,16 +25,17 @@ class Hasher:
         self._map = None
         self._filler = geometry.filler_token
         if geometry.token_map:
-            # The added last entry serves BREAK, and any token that the map is too short for.
+            # The appended entry maps BREAK (index -1) and out-of-range tokens to BREAK.
             self._map = np.array([*geometry.token_map.decode(), BREAK], np.int64)
             self._filler = int(self._map[geometry.filler_token])
 
     def __call__(self, tokens: Tokens) -> Hashes:
-        """Return each band's hash at each token. BREAK separates documents, and gets no hashes."""
-        g, back = self._geometry, len(self._history)
+        """Return hashes as [token, band]. BREAK tokens separate documents and are left out."""
+        g, context = self._geometry, len(self._history)
         stream = np.concatenate([self._history, tokens])
         self._history = stream[len(tokens) :]
-        # Once an n-gram reaches back to a stop, that token and all before it become the filler.
+        # A stop is a token that ends the context. In an n-gram that reaches back to one, the stop
+        # and all older tokens are `blocked`: they hash as the filler token.
         if self._map is None:
             values = stream.astype(np.int64)
             stops = (values == BREAK) | (values == g.filler_token)
@@ -42,12 +43,12 @@ class Hasher:
         else:
             values = self._map[np.minimum(stream, len(self._map) - 1)]
             stops = values == BREAK
-            blocked = stops[back:]
+            blocked = stops[context:]
         multipliers = np.array(g.multipliers, np.uint64).reshape(g.modules, g.ngram_size)
-        hashes = np.empty((g.modules, back, len(tokens)), np.uint64)
+        hashes = np.empty((g.modules, context, len(tokens)), np.uint64)
         rolling = np.zeros((g.modules, len(tokens)), np.uint64)
         for age in range(g.ngram_size):
-            span = slice(back - age, len(stream) - age)
+            span = slice(context - age, len(stream) - age)
             if age:
                 blocked = blocked | stops[span]
             token = np.where(blocked, self._filler, values[span]).view(np.uint64)

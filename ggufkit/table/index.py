@@ -1,10 +1,12 @@
-"""The index of a paged table, which gives the position at which each row is stored.
+"""The index of a paged table, which maps each row number to the position where it is stored.
 
-marks  one bit for each row, set if the row is profiled
-ranks  for each 256 rows, the number of profiled rows before them
-slots  for each profiled row, in row order, its position
+Profiled rows, those that a usage profile ranked, can be anywhere. Three arrays locate them:
 
-An unprofiled row needs no entry, because those rows are stored in row order.
+    marks  a bitmap with one bit for each row, set if the row is profiled
+    ranks  for each 256 rows, the number of profiled rows before them
+    slots  for each profiled row, in row order, its position
+
+Unprofiled rows need no entry, because they follow in their original order.
 """
 
 import bisect
@@ -47,11 +49,11 @@ class Index:
         profiled = position < tail_start
         nth = int(np.argmax(self.slots == position)) if profiled else position - tail_start
 
-        def alike_up_to(row: int) -> int:
+        def count_through(row: int) -> int:  # the rows in [0, row] of the same class as the target
             before = self.profiled_before(row + 1)
             return before if profiled else row + 1 - before
 
-        return bisect.bisect_right(range(len(self.ranks) * RANK_STRIDE), nth, key=alike_up_to)
+        return bisect.bisect_right(range(len(self.ranks) * RANK_STRIDE), nth, key=count_through)
 
     def profiled_before(self, row: int) -> int:
         """Count the profiled rows whose number is below `row`."""
@@ -60,7 +62,7 @@ class Index:
         return _rank(self.marks, self.ranks, row)
 
     def profiled_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """Tell for each row from `start` up to `stop` whether it is profiled."""
+        """Return one boolean for each row in [start, stop), which is true if it is profiled."""
         bits = self.marks.view(np.uint8)[start // 8 : ceil_div(stop, 8)]
         return np.unpackbits(bits, bitorder="little")[start % 8 :][: stop - start].view(bool)
 
@@ -73,7 +75,7 @@ class Index:
     def checksum(self) -> int:
         """Sum word[i] * (2i + 1), modulo 2^64, over the 32-bit words of the three arrays.
 
-        A runtime can check this in three lines and no noticeable time, unlike a digest.
+        Unlike a BLAKE3 digest, this takes a C runtime three lines and no noticeable time to verify.
         """
         total = done = 0
         for array in self.arrays:
@@ -85,8 +87,8 @@ class Index:
         return total % (1 << 64)
 
     def in_range(self) -> bool:
-        """Tell whether every lookup stays inside the arrays and gives a profiled position."""
-        ranks, profiled = _count_marks(self.marks)
+        """Tell whether the arrays are consistent, so that no lookup can go out of bounds."""
+        ranks, profiled = _ranks_and_total(self.marks)
         return (
             profiled == len(self.slots)
             and np.array_equal(ranks, self.ranks)
@@ -97,17 +99,17 @@ class Index:
 def unclustered_index(rows: int) -> Index:
     """Return the index of a table whose rows are paged in their original order."""
     marks = np.zeros(ceil_div(rows, RANK_STRIDE) * _WORDS_PER_RANK, np.uint64)
-    return Index(marks, _count_marks(marks)[0], np.empty(0, np.uint32))
+    return Index(marks, _ranks_and_total(marks)[0], np.empty(0, np.uint32))
 
 
 def index_of_order(marks: Array, order: Array) -> Index:
     """Build the index that stores row `order[i]` at position i. `marks` has those rows set."""
-    ranks, _ = _count_marks(marks)
+    ranks, _ = _ranks_and_total(marks)
     return Index(marks, ranks, _slots(marks, ranks, order))
 
 
 def read_index(header: Header) -> Index:
-    """Mmap the index that a hot file or an undo file starts with, and check it."""
+    """Mmap and verify the index, which is the first three tensors of a hot or an undo file."""
     arrays: list[Array] = [
         np.asarray(np.memmap(header.path, dtype, "r", tensor.offset, tensor.shape))
         if tensor.nbytes
@@ -120,8 +122,8 @@ def read_index(header: Header) -> Index:
     return index
 
 
-def _count_marks(marks: Array) -> tuple[NDArray[np.uint32], int]:
-    """Return the `ranks` array that belongs to these marks, and how many marks are set."""
+def _ranks_and_total(marks: Array) -> tuple[NDArray[np.uint32], int]:
+    """Compute the `ranks` array for a bitmap of marks, and the number of bits set."""
     counts = np.bitwise_count(marks).reshape(-1, _WORDS_PER_RANK).sum(axis=1, dtype=np.uint32)
     return np.cumsum(counts, dtype=np.uint32) - counts, int(counts.sum())
 
@@ -144,7 +146,7 @@ def _rank(marks: Array, ranks: Array, row: int) -> int:
 @kernel
 def _slots(marks: Array, ranks: Array, order: Array) -> Array:
     slots = np.empty(len(order), np.uint32)
-    found = np.empty(4096, np.int64)  # Ranking a batch before storing it overlaps cache misses.
+    found = np.empty(4096, np.int64)  # Two loops over a batch let the CPU overlap cache misses.
     for start in range(0, len(order), len(found)):
         count = min(len(found), len(order) - start)
         for i in range(count):

@@ -1,7 +1,10 @@
-"""A model's tensors and files, as code outside this package sees them.
+"""Listing a model's tensors and files in the same way, whether or not its n-gram table is paged.
 
-A standard model holds its table as one tensor. A paged model has a stub there, and two companion
-files. These functions hide that difference. They read only headers, and do not import numba.
+A standard model holds the table as one tensor. A paged model has a placeholder tensor, the *stub*,
+and keeps the rows in two *companion* files, hot and cold. This module also reads what a model
+records about those files: their digests, and the page reads per token that they cost.
+
+It reads only headers, and does not import numba.
 """
 
 import contextlib
@@ -26,10 +29,11 @@ from ggufkit.table.format import ID_BYTES, PARTS, PREFIX, Paging, damage_error, 
 from ggufkit.table.geometry import has_table, rows_per_token
 
 _CHECKSUM_KEYS = (f"{PREFIX}.index_checksum", f"{PREFIX}.list_checksum")
-# Where no reads were measured, figures for English prose are used: those of a stock table from
-# benchmarks/page_reads.py, and the least gain of the starter profile from benchmarks/starter.py.
-_DISTINCT_PAGES = 0.8  # for each row that a token uses, in a stock table
-_STARTER_GAINS = {0.0: 1.45, 1 / 27: 1.6, 4 / 27: 1.75}  # by the share of rows resident
+# Defaults for a table whose reads were not measured, both from English prose. The first is the
+# pages read per row lookup in the original row order (benchmarks/page_reads.py). The second is the
+# smallest factor by which the starter profile's order cuts that (benchmarks/starter.py).
+_READS_PER_LOOKUP = 0.8
+_STARTER_GAINS = {0.0: 1.45, 1 / 27: 1.6, 4 / 27: 1.75}  # by the fraction of rows in RAM
 
 
 def is_paged(model: Structure) -> bool:
@@ -47,7 +51,7 @@ def paging_of(model: Model) -> Paging | None:
 
 @dataclass(frozen=True)
 class LogicalTensor:
-    """A paged table, or one file's share of it, described as if it were a tensor."""
+    """A paged table, or the part of it in one file, with the attributes of an ordinary tensor."""
 
     name: str
     shape: tuple[int, ...]
@@ -56,9 +60,9 @@ class LogicalTensor:
 
 
 def logical_tensors(model: Model) -> dict[str, TensorShape]:
-    """Return a model's tensors by name, with a paged table in place of its stub.
+    """Return a model's tensors by name, with a paged table's stub replaced by the real table.
 
-    That table has its true shape, the type of its cold pages, and the size of its two files.
+    That entry has the table's full shape, the type of its cold pages, and the size of both files.
     """
     tensors: dict[str, TensorShape] = dict(model.tensors)
     if paging := paging_of(model):
@@ -81,12 +85,12 @@ def stored_tensors(model: Model) -> list[TensorShape]:
 
 
 def is_stub(model: Structure, name: str) -> bool:
-    """Tell whether a tensor is the placeholder that a paged trunk has for its table."""
+    """Tell whether `name` is the placeholder tensor that a paged model has for its table."""
     return name == TABLE and is_paged(model)
 
 
 def is_hashed_table(model: Structure, name: str) -> bool:
-    """Tell whether a tensor is the n-gram table or its stub. Gemma's tensor of that name is not."""
+    """Tell whether `name` is the n-gram table or its stub, and not Gemma's table of that name."""
     return name == TABLE and has_table(model)
 
 
@@ -99,7 +103,7 @@ def without_hashed_table(model: Structure) -> list[TensorShape]:
 
 
 def unpaged_table(model: Model) -> Tensor | None:
-    """Return the table that llama.cpp itself would mmap, hashed or Gemma's, if there is one."""
+    """Return the table tensor, n-gram or Gemma's, or None if the model is paged or has none."""
     return None if is_paged(model) else model.tensors.get(TABLE)
 
 
@@ -123,6 +127,8 @@ def files_of(model: Model) -> list[Path]:
 
 @dataclass(frozen=True)
 class TableFiles:
+    """A paged model's hot and cold file, checked against its trunk."""
+
     id: str
     paging: Paging
     headers: tuple[Header, ...]  # hot, then cold
@@ -147,8 +153,8 @@ def open_table_files(model: Model) -> TableFiles:
     hot, _ = headers = tuple(map(model.location.header, paths))
     paging = read_paging(hot.keys)
     for part, header in zip(PARTS, headers, strict=True):
-        own = header.keys.under(PREFIX)
-        if (own.text("id", ""), own.text("part", "")) != (table_id, part):
+        file_keys = header.keys.under(PREFIX)
+        if (file_keys.text("id", ""), file_keys.text("part", "")) != (table_id, part):
             raise ModelError(
                 "paged.binding",
                 f"{header.path} is not the {part} table file that {model.path} was made with",
@@ -187,15 +193,16 @@ class RecordedDigest(NamedTuple):
 
 
 def recorded_digests(model: Model, manifest: Manifest | None) -> list[RecordedDigest]:
-    """List the digests on record for those of a model's files that exist, without repeats."""
+    """List the expected digests of a model's existing files, from its trunk and its manifest."""
     found = []
     for part, header in zip(PARTS, companion_files(model), strict=False):
         digest = model.keys.text(f"{PREFIX}.{part}_blake3")
         found.append(RecordedDigest(header.path, digest, model.path.name))
     if manifest:
-        own, listed_in = {path.name: path for path in files_of(model)}, manifest_path(model.path)
+        paths, listed_in = {path.name: path for path in files_of(model)}, manifest_path(model.path)
         for entry in manifest.files:
-            if (path := own.get(entry.name, model.path.with_name(entry.name))).exists():
+            path = paths.get(entry.name, model.path.with_name(entry.name))
+            if path.exists():
                 found.append(RecordedDigest(path, entry.blake3, listed_in.name, entry.size))
     else:
         for shard in model.shards:
@@ -204,7 +211,7 @@ def recorded_digests(model: Model, manifest: Manifest | None) -> list[RecordedDi
 
 
 def _digests_of_link_target(path: Path) -> Iterator[RecordedDigest]:
-    """Look in the manifest of a symlink's target, since a name such as latest.gguf has none."""
+    """Yield a symlink's digest from its target's manifest, as a link like latest.gguf has none."""
     if path.is_symlink():
         with contextlib.suppress(ModelError, OSError):
             listed_in = manifest_path(target := path.resolve())
@@ -215,11 +222,11 @@ def _digests_of_link_target(path: Path) -> Iterator[RecordedDigest]:
 
 @dataclass(frozen=True)
 class ReadCurve:
-    """How many pages a token reads from storage, as more of the table's rows are kept in RAM."""
+    """Page reads from storage per token, as a function of how many table rows are kept in RAM."""
 
-    stock: float  # reads per token in stock order, with nothing resident
-    rows: tuple[int, ...]  # resident, from none to all
-    reads: tuple[float, ...]
+    stock: float  # reads per token in the original row order, with no rows in RAM
+    rows: tuple[int, ...]  # numbers of rows in RAM, from none to all
+    reads: tuple[float, ...]  # reads per token for each of those
     measured: bool = False
 
     @property
@@ -234,7 +241,7 @@ class ReadCurve:
 
 def typical_curve(rows: int, rows_per_token: int, clustered: bool) -> ReadCurve:
     """Estimate the read curve of a table for which none was measured."""
-    stock = _DISTINCT_PAGES * rows_per_token
+    stock = _READS_PER_LOOKUP * rows_per_token
     gains = _STARTER_GAINS if clustered else {0.0: 1.0}
     points = {round(share * rows): stock / gain for share, gain in gains.items()} | {rows: 0.0}
     return ReadCurve(stock, tuple(points), tuple(points.values()))
@@ -247,17 +254,17 @@ def stored_curve(model: Structure) -> ReadCurve | None:
         return None
     stock = keys.number("curve_stock")
     rows, reads = keys.integers("curve_rows"), keys.numbers("curve_reads")
-    points = zip(rows, reads, strict=False)
-    falling = all(a[0] < b[0] and a[1] >= b[1] >= 0 for a, b in itertools.pairwise(points))
+    points = itertools.pairwise(zip(rows, reads, strict=False))
+    falling = all(x0 < x1 and y0 >= y1 >= 0 for (x0, y0), (x1, y1) in points)
     if not (falling and len(rows) == len(reads) > 1 and 0 < stock + reads[0] < math.inf):
         raise damage_error("paged.trunk", model.path, "its curve of reads does not fall")
     return ReadCurve(stock, tuple(rows), tuple(reads), measured=True)
 
 
 def paging_and_curve(model: Model) -> tuple[Paging | None, ReadCurve | None]:
-    """Return a table's paging, if it is paged, and its measured or else its typical read curve.
+    """Return a table's paging, and its read curve: the stored one, or else an estimate.
 
-    Both are None for a model with no table.
+    The paging is None for a standard model, and both are None for a model with no table.
     """
     if TABLE not in model.tensors:
         return None, None

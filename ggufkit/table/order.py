@@ -1,16 +1,16 @@
-"""Choosing the order of a table's rows from a profile, so that a text reads few pages.
+"""Ordering a table's rows by an n-gram profile, so that a text reads few pages.
 
-The rows of one n-gram are always read together, so n-grams are ranked, not rows. Each one's rows
-are laid side by side, so any prefix of the order is the set to keep hot in that many bytes. An
-n-gram that the profile never saw still costs a read for each row.
+The rows of one n-gram are always read together, so n-grams are ranked, and each one's rows are
+stored adjacently. Any prefix of the order is then the best set to keep in that much RAM. An n-gram
+that is not in the profile still costs one read for each row.
 
-There are three steps, each worth a few percent fewer reads than plain order by count:
+Three refinements each save a few percent of reads over a plain sort by count:
 
-1. N-grams that share a row compete for it. The one likelier to recur claims it.
-2. A long n-gram is never read without the two shorter ones inside it, so it goes next to the rarer
-   of them, its parent. Otherwise n-grams keep the profile's order.
-3. An n-gram that straddles two pages costs two reads. So in cold pages one that recurs starts a
-   new page instead, and rows that the profile never uses fill the gap.
+1. Where n-grams collide on a row, the one more likely to recur *claims* it.
+2. A long n-gram is always read with the two shorter ones inside it, so it is stored next to the
+   rarer of them, its *parent*. Otherwise n-grams keep the profile's order.
+3. An n-gram that straddles two pages costs two reads. So in the cold file a recurring one starts a
+   new page instead, and rows that the profile never uses fill the *gap*.
 """
 
 from typing import NamedTuple
@@ -26,18 +26,18 @@ from ggufkit.table.index import Index, bit_of, index_of_order, unclustered_index
 from ggufkit.table.profile import Profile
 
 MAX_PROFILED_ROWS = 1 << 27  # The index then takes half of the default hot budget.
-_BYTES_PER_NGRAM = 48  # at the peak
-_PARENT_RATIO = 64  # A child does not join a parent that is over this many times as common.
-_COMMON = 256  # windows; an n-gram inside one this common is as likely to recur as any
-_GAP = 6  # A gap takes at most one part in this many of a page.
-_NONE = -1
+_BYTES_PER_NGRAM = 48  # of peak memory
+_PARENT_RATIO = 64  # An n-gram is not stored with a parent that is over this many times as common.
+_COMMON = 256  # A parent with this count gives its children the smallest discount.
+_GAP_DIVISOR = 6  # A gap takes at most a sixth of a page.
+_NONE = -1  # no parent, an empty hash table slot, or a gap
 
 
 class _Ngrams(NamedTuple):
     hashes: Array
     bands: Array
     windows: Array  # how many windows of text used each n-gram
-    parents: Array  # indices into these arrays, always earlier ones
+    parents: Array  # the index of each n-gram's parent, which always precedes it, or _NONE
 
 
 def build_index(
@@ -54,43 +54,46 @@ def build_index(
 
     The first `resident_rows` positions will be in RAM, so page boundaries do not matter there.
     """
-    most, profile, held = _trim_to_limit(geometry, rows, profile, limit)
-    job.spare_memory(held, f"an index of {most:,} profiled rows")
+    max_slots, profile, peak_bytes = _trim_to_limit(geometry, rows, profile, limit)
+    job.spare_memory(peak_bytes, f"an index of {max_slots:,} profiled rows")
     sizes, offsets = (
         np.array(numbers, np.uint64).reshape(geometry.bands, geometry.heads)
         for numbers in (geometry.head_sizes, geometry.head_offsets)
     )
     ngrams, marks = _load_ngrams(profile), unclustered_index(rows).marks
     likeliest_first = np.argsort(_discounted_tiers(ngrams), kind="stable").astype(np.int32)
-    claims, spare = _claim_rows(ngrams, likeliest_first, sizes, offsets, marks, most)
+    claims, spare_slots = _claim_rows(ngrams, likeliest_first, sizes, offsets, marks, max_slots)
     del likeliest_first
-    order = _assign_slots(ngrams, claims, sizes, offsets, most, spare, rows_per_page, resident_rows)
+    order = _assign_slots(
+        ngrams, claims, sizes, offsets, max_slots, spare_slots, rows_per_page, resident_rows
+    )
     del ngrams, claims
     _fill_gaps(marks, order, rows)
     return index_of_order(marks, order)
 
 
 def memory_to_order(geometry: Geometry, rows: int, profile: Profile, limit: int) -> int:
-    """Return the bytes that `build_index` holds at its peak."""
+    """Return the peak memory of `build_index`, in bytes."""
     return _trim_to_limit(geometry, rows, profile, limit)[2]
 
 
 def _trim_to_limit(
     geometry: Geometry, rows: int, profile: Profile, limit: int
 ) -> tuple[int, Profile, int]:
-    """Return the most rows that get a slot, the n-grams needed to fill them, and peak memory."""
-    most = min(limit, geometry.rows_in_use, profile.ngrams * geometry.heads * _GAP // (_GAP - 1))
-    # Later n-grams find many of their rows taken, so it takes more of them to fill the slots.
-    profile = profile.hottest(most * 3 // (2 * geometry.heads) + 1)
-    held = index_bytes(rows, 0) + 4 * most + max(4 * most, _BYTES_PER_NGRAM * profile.ngrams)
-    return most, profile, held
+    """Return the limit on profiled rows, the profile cut to what can fill it, and peak memory."""
+    rows_with_gaps = profile.ngrams * geometry.heads * _GAP_DIVISOR // (_GAP_DIVISOR - 1)
+    max_slots = min(limit, geometry.rows_in_use, rows_with_gaps)
+    # Low-ranked n-grams find many of their rows already claimed, so keep half as many again.
+    profile = profile.hottest(max_slots * 3 // (2 * geometry.heads) + 1)
+    working_bytes = max(4 * max_slots, _BYTES_PER_NGRAM * profile.ngrams)
+    peak_bytes = index_bytes(rows, 0) + 4 * max_slots + working_bytes
+    return max_slots, profile, peak_bytes
 
 
 def _load_ngrams(profile: Profile) -> _Ngrams:
     count = profile.ngrams
-    ngrams = _Ngrams(
-        *(np.empty(count, kind) for kind in (np.uint64, np.uint8, np.uint32, np.int32))
-    )
+    dtypes = np.uint64, np.uint8, np.uint32, np.int32
+    ngrams = _Ngrams(*(np.empty(count, dtype) for dtype in dtypes))
     by_tag, start = np.full(1 << (count + count // 2).bit_length(), _NONE, np.int32), 0
     with progress("ordering rows", count, " n-grams") as advance:
         for entries in profile.entries():
@@ -104,10 +107,10 @@ def _load_ngrams(profile: Profile) -> _Ngrams:
 def _add_entries(
     ngrams: _Ngrams, start: int, entries: Array, by_tag: Array, last_band: int
 ) -> None:
-    """Append a profile's entries to `ngrams`, and link each to its parent.
+    """Copy a profile's entries into `ngrams` from index `start`, and link each to its parent.
 
-    A profile lists an n-gram after the shorter ones inside it, so those are already in `by_tag`,
-    which is an open-addressing hash table.
+    `by_tag` is an open-addressing hash table from an n-gram's tag to its index. A profile lists an
+    n-gram after the shorter ones inside it, so those are already in the table.
     """
     hashes, bands, windows, parents = ngrams
     mask = len(by_tag) - 1
@@ -133,9 +136,10 @@ def _add_entries(
 
 @kernel
 def _discounted_tiers(ngrams: _Ngrams) -> Array:
-    """Give each n-gram a tier, which is lower the likelier it is to recur.
+    """Return minus log2 of each n-gram's discounted count, so that likelier ones sort first.
 
-    A count overstates how often an n-gram will recur by 0.1 to 0.9: more so with a rare parent.
+    A count overstates how often an n-gram will recur in new text: by 0.1 if its parent is common,
+    and by up to 0.9 if its parent is rare.
     """
     _, _, windows, parents = ngrams
     tiers = np.empty(len(windows), np.int8)
@@ -149,30 +153,33 @@ def _discounted_tiers(ngrams: _Ngrams) -> Array:
 
 @kernel
 def _claim_rows(
-    ngrams: _Ngrams, ranking: Array, sizes: Array, offsets: Array, marks: Array, most: int
+    ngrams: _Ngrams, ranking: Array, sizes: Array, offsets: Array, marks: Array, max_slots: int
 ) -> tuple[Array, int]:
-    """Give each row to the first n-gram in `ranking` that uses it, until `most` rows are marked.
+    """Give each row to the first n-gram in `ranking` that uses it, until the slots are full.
 
-    Return, for each n-gram, a bit for each head whose row it got, and the number of slots left.
+    Return a bitmask for each n-gram of the heads whose rows it claimed, and the slots left over.
     """
     claims = np.zeros(len(ranking), np.uint64)
     for i in ranking:
         band, claim = ngrams.bands[i], np.uint64(0)
-        for head in range(min(sizes.shape[1], most)):
+        for head in range(min(sizes.shape[1], max_slots)):
             row = int(np.int64(ngrams.hashes[i] % sizes[band, head] + offsets[band, head]))
-            free = 1 - popcount(marks[row >> 6] & bit_of(row))  # A branch would stall on memory.
+            # This avoids a branch, which would stall on the cache miss in `marks`.
+            free = 1 - popcount(marks[row >> 6] & bit_of(row))
             claim |= np.uint64(free) << np.uint64(head)
             marks[row >> 6] |= bit_of(row)
         claims[i] = claim
-        most -= popcount(claim)
-    return claims, most
+        max_slots -= popcount(claim)
+    return claims, max_slots
 
 
 @kernel
-def _family_order(ngrams: _Ngrams) -> Array:
-    """List the n-grams so that each is followed by its children, and each child by its own."""
+def _depth_first_order(ngrams: _Ngrams) -> Array:
+    """Order the n-grams so that each is followed by its descendants."""
     _, _, windows, parents = ngrams
-    sizes = np.ones(len(parents), np.int32)  # of each family; later, its next free place
+    # The first loop sums the size of each subtree. The second reuses the array: once an n-gram is
+    # placed, its entry is the place for its next child.
+    sizes = np.ones(len(parents), np.int32)
     for i in range(len(parents) - 1, -1, -1):
         if parents[i] != _NONE and windows[parents[i]] > _PARENT_RATIO * np.int64(windows[i]):
             parents[i] = _NONE
@@ -195,23 +202,20 @@ def _assign_slots(
     claims: Array,
     sizes: Array,
     offsets: Array,
-    most: int,
-    spare: int,
+    max_slots: int,
+    spare_slots: int,
     rows_per_page: int,
     resident_rows: int,
 ) -> Array:
-    """List the row in each slot. A gap that keeps an n-gram within one page holds _NONE."""
-    order, placed = np.empty(most, np.int32), 0
-    for i in _family_order(ngrams):
-        gap = -placed % rows_per_page
+    """Return the row to store at each position, with _NONE in the gaps at the ends of pages."""
+    order, placed = np.empty(max_slots, np.int32), 0
+    for i in _depth_first_order(ngrams):
+        gap = -placed % rows_per_page  # positions left in this page
         recurs_in_cold = ngrams.windows[i] > 1 and placed >= resident_rows
-        if (
-            recurs_in_cold
-            and gap < popcount(claims[i])
-            and gap <= min(rows_per_page // _GAP, spare)
-        ):
+        straddles = gap < popcount(claims[i])
+        if recurs_in_cold and straddles and gap <= min(rows_per_page // _GAP_DIVISOR, spare_slots):
             order[placed : placed + gap] = _NONE
-            placed, spare = placed + gap, spare - gap
+            placed, spare_slots = placed + gap, spare_slots - gap
         band = ngrams.bands[i]
         for head in range(sizes.shape[1]):
             if claims[i] & bit_of(head):

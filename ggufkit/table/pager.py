@@ -1,17 +1,19 @@
-"""The tasks that write a table's pages, in bounded memory, resumably, and with no random reads.
+"""Writing a table's pages in bounded memory, resumably, and without random reads.
 
-A table that keeps its order is rewritten front to back. A new order takes an external sort. The
-positions of the profiled rows are cut into *regions* that fit in memory. The first pass reads the
-source in row order, appends unprofiled rows to the tail, and *stages* each profiled row with the
-others of its region. The second pass sorts one region at a time, and writes its pages.
+A table that keeps its row order is rewritten sequentially. A new order needs an external sort, for
+which the positions of the profiled rows are divided into *regions* that fit in memory. The first
+pass reads the source in row order. It writes unprofiled rows to their final place, the tail, and
+*stages* each profiled row: appends it to its region's temporary space on disk. The second pass
+loads one region at a time, sorts it, and writes its pages.
 
-A region's rows are staged inside the output files, just past the place of its own finished pages:
+To save disk, that *staging area* is inside the output files. Each region is staged just after the
+place where its finished pages will go:
 
     finished   |  region 0  |  region 1  |  region 2  |
     staged                  |  region 0  |  region 1  |  region 2  |
 
 So finishing a region overwrites only rows that are no longer needed, and can be repeated after a
-crash. What does not fit before the tail lies past the end of the cold file for a while.
+crash. Staged rows that would run into the tail go temporarily past the end of the cold file.
 """
 
 from collections.abc import Iterator
@@ -30,18 +32,18 @@ from ggufkit.units import MIB, ceil_div
 
 MAX_CHUNK = 30 * MIB  # of source rows that are read at a time
 MAX_REGION = 256 * MIB
-_Staging = list[tuple[File, int, int]]  # ranges of files (offset, size), used as one run of bytes
+# The staging area, as extents (file, offset, size in bytes) that are addressed as if contiguous.
+_Extents = list[tuple[File, int, int]]
 
 
 def pager_for(output: TableOutput, job: Job) -> Task:
-    """Return the task that writes the pages of `output`."""
     if output.keeps_order and isinstance(output.source, PagedTable):
         return SameOrderPager(output, output.source, job)
     return NewOrderPager(output, job)
 
 
 class SameOrderPager:
-    """Rewrites a paged table with another cut between hot and cold, other types, or no tail."""
+    """Rewrites a paged table in the same row order, e.g. with a new hot file size or new types."""
 
     def __init__(self, output: TableOutput, source: PagedTable, job: Job) -> None:
         self._output, self._source, self._job = output, source, job
@@ -69,7 +71,7 @@ class SameOrderPager:
         output.finish(run)
 
     def _chunks(self, part: TablePart, start: int) -> Iterator[tuple[int, int]]:
-        """Yield ranges of positions in whole pages, also cut where the source's hot file ends."""
+        """Yield (start, stop) positions in whole pages, split where the source's hot file ends."""
         paging, cut = self._output.paging, self._source.paging.hot_rows
         memory = min(self._job.spare_memory(paging.index_bytes) // 8, MAX_CHUNK)
         step = _rows_within(memory, paging, part, self._source.row_bytes)
@@ -81,9 +83,9 @@ class SameOrderPager:
             start = stop
 
     def _part_with_same_pages(self, part: TablePart, start: int, stop: int) -> TablePart | None:
-        """Find the source file that holds these very pages, if one does.
+        """Return the source file from which these pages can be copied byte for byte, if any.
 
-        Copying whole pages loses nothing, even where rows share blocks.
+        A copy is lossless, whereas repacking rows that share quantization blocks re-encodes them.
         """
         new, old = self._output.paging, self._source.paging
         same_positions = (new.tail_start, new.stored_rows) == (old.tail_start, old.stored_rows)
@@ -96,33 +98,37 @@ class SameOrderPager:
         return None
 
     def _read_rows(self, run: Run, start: int, stop: int) -> Array:
-        """Read the rows for some positions of the output, whose tail may have moved."""
+        """Read the source rows that belong at the output's positions [start, stop)."""
         new, old = self._output.paging, self._source.paging
         rows = np.zeros((stop - start, self._source.row_bytes), np.uint8)
-        spans = ((0, new.profiled_rows, 0), (new.tail_start, stop, old.tail_start - new.tail_start))
-        for low, high, shift in spans:
-            if (low := max(low, start)) < (high := min(high, stop)):
+        # Profiled rows keep their positions. The tail shifts if the padding before it changed.
+        profiled = start, min(new.profiled_rows, stop), 0
+        tail = max(new.tail_start, start), stop, old.tail_start - new.tail_start
+        for low, high, shift in (profiled, tail):
+            if low < high:
                 found = self._source.read_positions(run.source, low + shift, high + shift)
                 rows[low - start : high - start] = found
         return rows
 
 
 def _rows_within(memory: int, paging: Paging, part: TablePart, row_bytes: int) -> int:
-    """Count the rows of as many pages as fit in `memory`, both before and after encoding."""
+    """Return the most rows, in whole pages, that fit in `memory` bytes, encoded or not."""
     page_bytes = max(part.rows_per_page * row_bytes, paging.page_size)
     return max(memory // page_bytes, 1) * part.rows_per_page
 
 
 @dataclass(frozen=True)
 class _Region:
+    """The positions [start, stop) of one output file, which are sorted in memory together."""
+
     part: TablePart
-    start: int  # positions
+    start: int
     stop: int
-    staged_at: int  # bytes, in the staging area
-    staged_size: int
+    staged_at: int  # the byte offset of its unsorted rows in the staging area
+    staged_size: int  # bytes
 
 
-def _cut_into_regions(paging: Paging, row_bytes: int, memory: int) -> list[_Region]:
+def _plan_regions(paging: Paging, row_bytes: int, memory: int) -> list[_Region]:
     regions = []
     finished_end = staged_end = 0
     for part in paging.parts:
@@ -142,8 +148,10 @@ def _bytes_before_tail(paging: Paging, part: TablePart) -> int:
     return ceil_div(rows, part.rows_per_page) * paging.page_size
 
 
-def _locate(staging: _Staging, data: Buffer, at: int) -> Iterator[tuple[File, memoryview, int]]:
-    """Cut a buffer into the pieces, with their files and offsets, that lie from `at` in staging."""
+def _file_pieces(
+    staging: _Extents, data: Buffer, at: int
+) -> Iterator[tuple[File, memoryview, int]]:
+    """Map a buffer at byte `at` of the staging area to (file, slice of the buffer, file offset)."""
     view = as_bytes(data)
     for file, offset, size in staging:
         if view and at < size:
@@ -153,15 +161,14 @@ def _locate(staging: _Staging, data: Buffer, at: int) -> Iterator[tuple[File, me
 
 
 class NewOrderPager:
-    """Writes the source's rows in a new order, in the two passes that this module describes."""
+    """Writes a table's rows in a new order, with a two-pass external sort."""
 
     def __init__(self, output: TableOutput, job: Job) -> None:
         self._output, source, paging = output, output.source, output.paging
-        held = paging.index_bytes
-        held += source.paging.index_bytes if isinstance(source, PagedTable) else 0
-        self._memory = job.spare_memory(held, "the table's index")
+        source_index = source.paging.index_bytes if isinstance(source, PagedTable) else 0
+        self._memory = job.spare_memory(paging.index_bytes + source_index, "the table's index")
         region_bytes = min(self._memory // 10, MAX_REGION)
-        self._regions = _cut_into_regions(paging, source.row_bytes, region_bytes)
+        self._regions = _plan_regions(paging, source.row_bytes, region_bytes)
         staged = max((each.staged_at + each.staged_size for each in self._regions), default=0)
         overflow = staged - sum(_bytes_before_tail(paging, part) for part in paging.parts)
         hot, cold = output.files
@@ -175,7 +182,7 @@ class NewOrderPager:
     def write(self, run: Run) -> None:
         output, paging, files = self._output, self._output.paging, self._output.open(run)
         before_tail = [
-            (files[part.name], output.offsets[part.name][-2], _bytes_before_tail(paging, part))
+            (files[part.name], output.pages_offset(part), _bytes_before_tail(paging, part))
             for part in paging.parts
         ]
         past_the_end = files["cold"], self.files[1].size, self.files[1].scratch
@@ -186,7 +193,8 @@ class NewOrderPager:
         self._sort_regions(run, state, staging)
         output.finish(run)
 
-    def _stage_rows(self, run: Run, state: PagerState, staging: _Staging) -> None:
+    def _stage_rows(self, run: Run, state: PagerState, staging: _Extents) -> None:
+        """First pass: append the source's profiled rows to their regions, and write the tail."""
         source, index, paging = self._output.source, self._output.index, self._output.paging
         stops = np.array([region.stop for region in self._regions], np.int64)
         encoded_bytes = (paging.page_size // part.rows_per_page for part in paging.parts)
@@ -205,10 +213,10 @@ class NewOrderPager:
         chunks = source.scan(run.source, start, step, self._memory // 2)
         for rows, ends in prefetched(map(group, range(start, source.rows, step), chunks)):
             *by_region, unprofiled = np.split(rows, ends)
-            for i, own in enumerate(by_region):
-                for file, piece, offset in _locate(staging, own, state.cursors[i]):
+            for i, staged in enumerate(by_region):
+                for file, piece, offset in _file_pieces(staging, staged, state.cursors[i]):
                     file.write(piece, offset)
-                state.cursors[i] += own.nbytes
+                state.cursors[i] += staged.nbytes
             self._append_to_tail(run, state, unprofiled)
             state.rows_read += len(rows)
             run.advance(rows.nbytes)
@@ -216,31 +224,32 @@ class NewOrderPager:
                 run.checkpoint()
 
     def _append_to_tail(self, run: Run, state: PagerState, rows: Array) -> None:
-        """Write the pages that these unprofiled rows fill, and keep the other rows in `state`."""
+        """Append unprofiled rows in whole pages, and buffer any remainder in `state.tail_rows`."""
         paging = self._output.paging
-        held = np.frombuffer(state.tail_rows, np.uint8).reshape(-1, rows.shape[1])
+        buffered = np.frombuffer(state.tail_rows, np.uint8).reshape(-1, rows.shape[1])
         while (position := state.tail_position) < paging.stored_rows:
             part = paging.hot if position < paging.hot_rows else paging.cold
-            count = min(len(held) + len(rows), part.stop - position)
-            if len(held):  # Finish that page by itself, so that the other rows need no copying.
+            count = min(len(buffered) + len(rows), part.stop - position)
+            if len(buffered):  # Complete their page alone, to avoid concatenating all the rows.
                 count = min(count, part.rows_per_page)
             if position + count < part.stop:
                 count -= count % part.rows_per_page
             if not count:
-                state.tail_rows = held.tobytes() + rows.tobytes()
+                state.tail_rows = buffered.tobytes() + rows.tobytes()
                 return
-            ready, rows = np.split(rows, [count - len(held)])
-            if len(held):
-                ready, held = np.concatenate([held, ready]), held[:0]
+            ready, rows = np.split(rows, [count - len(buffered)])
+            if len(buffered):
+                ready, buffered = np.concatenate([buffered, ready]), buffered[:0]
             self._output.write_rows(run, part, position, ready)
             state.tail_position, state.tail_rows = position + count, b""
 
-    def _sort_regions(self, run: Run, state: PagerState, staging: _Staging) -> None:
+    def _sort_regions(self, run: Run, state: PagerState, staging: _Extents) -> None:
+        """Second pass: load each region's staged rows, put them in order, and write their pages."""
         done, row_bytes = state.regions_sorted, self._output.source.row_bytes
 
         def sort(region: _Region) -> tuple[_Region, Array]:
             staged = np.empty((region.staged_size // row_bytes, row_bytes), np.uint8)
-            for file, piece, offset in _locate(staging, staged, region.staged_at):
+            for file, piece, offset in _file_pieces(staging, staged, region.staged_at):
                 file.read_into(piece, offset)
             rows = np.zeros((region.stop - region.start, row_bytes), np.uint8)
             _copy_to_slots(rows, staged, self._output.index.slots, region.start)
@@ -248,7 +257,7 @@ class NewOrderPager:
 
         run.advance(sum(region.staged_size for region in self._regions[:done]))
         for region, rows in ordered_map(sort, self._regions[done:], 1):
-            # These pages overwrite staged rows that the last checkpoint may still count on.
+            # These pages overwrite staged rows that resuming from an older checkpoint would need.
             if run.checkpoint_due() or run.resumable:
                 run.checkpoint()
             self._output.write_rows(run, region.part, region.start, rows)
@@ -260,7 +269,10 @@ class NewOrderPager:
 def _group_by_region(
     rows: Array, profiled: Array, slots: Array, stops: Array
 ) -> tuple[Array, Array]:
-    """Sort rows stably by region, with the unprofiled last. Also return where each region ends."""
+    """Stably sort rows by region, with the unprofiled last. Return them and each region's end.
+
+    `stops` has each region's last position plus one, and `slots` each profiled row's position.
+    """
     region = np.full(len(rows), len(stops), np.int32)
     for rank, row in enumerate(np.flatnonzero(profiled)):
         low, size = 0, len(stops)
@@ -281,13 +293,14 @@ def _group_by_region(
 
 @kernel
 def _copy_to_slots(rows: Array, staged: Array, slots: Array, start: int) -> None:
-    """Copy the staged rows of the region that begins at position `start` to their places in it.
+    """Copy a region's staged rows to their places in `rows`, which begins at position `start`.
 
-    They were staged in row order, which is also the order of `slots`.
+    They were staged in row order, so they correspond to the entries of `slots` within the region.
     """
     targets, count = np.empty(len(staged) + 1, np.uint32), 0
     for slot in slots:
         targets[count] = slot - start
-        count += int(np.uint64(slot - start) < np.uint64(len(staged)))  # Keep it if it is inside.
+        # A branch-free range test: as unsigned, a slot before `start` wraps to a large number.
+        count += int(np.uint64(slot - start) < np.uint64(len(staged)))
     for i in range(len(staged)):
         copy_row(rows, targets[i], staged, i)

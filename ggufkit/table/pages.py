@@ -1,6 +1,6 @@
-"""Packing rows into pages, unpacking them, and the checksums of pages.
+"""Packing table rows into fixed-size pages, unpacking them, and computing page checksums.
 
-Rows are arrays of [row, byte], and pages are arrays of [page, byte].
+Both are uint8 arrays: rows as [row, byte], and pages as [page, byte].
 """
 
 import numpy as np
@@ -42,24 +42,27 @@ def pack(rows: Array, per_page: int, page_size: int) -> Array:
 def encode(
     rows: Array, row_type: TensorType, part: TablePart, paging: Paging, measure: bool
 ) -> tuple[Array, Loss]:
-    """Convert rows to the type of `part` and pack them. Return the pages and the encoding error.
+    """Quantize rows to the type of `part` and pack them. Return the pages and the error.
 
-    A page's rows are encoded end to end, so rows that are no whole number of blocks waste only the
-    end of the page's last block. Without `measure`, the error may be returned as zero.
+    A page's rows are encoded as one sequence of values, so a width that is not a multiple of the
+    block size wastes only the end of the page's last block. Without `measure`, the error may be
+    zero.
     """
-    per_page = round_up(part.rows_per_page * paging.width, part.type.block)  # values
-    if not row_type.fits(per_page):  # as when trellis rows go into blocks of 256
+    page_values = round_up(part.rows_per_page * paging.width, part.type.block)
+    if not row_type.fits(page_values):  # as when trellis rows go into blocks of 256
         rows, row_type = codec.decode(row_type, rows).view(np.uint8).reshape(len(rows), -1), F32
     # Zero bytes are zero values in every type, and padding is cheaper before decoding.
-    padded = pack(rows, part.rows_per_page, row_type.nbytes([per_page]))
-    blocks = np.empty((len(padded), part.type.nbytes([per_page])), np.uint8)
-    step, total = round_up(ceil_div(SLICE, per_page), 2), Loss()  # Pairs of pages fill SIMD tiles.
+    padded = pack(rows, part.rows_per_page, row_type.nbytes([page_values]))
+    blocks = np.empty((len(padded), part.type.nbytes([page_values])), np.uint8)
+    step = round_up(ceil_div(SLICE, page_values), 2)  # Pairs of pages fill SIMD tiles.
+    total = Loss()
     for start in range(0, len(padded), step):
         values = codec.decode(row_type, padded[start : start + step])
         out = blocks[start : start + step].ravel()
         if not measure and surely_in_range(values):
             codec.encode(part.type, values, out=out)
         elif (loss := encode_measured(part.type, values, out)) is None:
+            # There is a NaN or Inf. This raises an error with the number of its row.
             require_finite(codec.decode(row_type, rows).reshape(len(rows), -1))
         else:
             if loss.signal > SAFE_SQUARES:
@@ -69,9 +72,10 @@ def encode(
 
 
 def clear_unused(pages: Array, part: TablePart, paging: Paging, first: int) -> None:
-    """Zero the positions that hold no row, in encoded pages that start at position `first`.
+    """Zero the bytes of the padding rows, in encoded pages that start at position `first`.
 
-    An encoder has its own bytes for zeros, which a later copy of the rows would not reproduce.
+    A quantizer may encode zeros as nonzero bytes. A later lossless rewrite pads with zero bytes,
+    and so would not reproduce the file.
     """
     if not part.type.fits(paging.width):
         return
@@ -83,7 +87,7 @@ def clear_unused(pages: Array, part: TablePart, paging: Paging, first: int) -> N
 
 
 def unpack(pages: Array, part: TablePart, paging: Paging, row_type: TensorType) -> Array:
-    """Return the rows at all positions of some pages, in the pages' own type or else in F32."""
+    """Return all the rows of some pages as `row_type`, which is the pages' type or F32."""
     used = part.rows_per_page * paging.width
     data = pages[:, : part.type.nbytes([round_up(used, part.type.block)])]
     if row_type != part.type:
@@ -94,15 +98,15 @@ def unpack(pages: Array, part: TablePart, paging: Paging, row_type: TensorType) 
 def page_checksums(pages: Array) -> Array:
     """For each page, sum word[i] * (2i + 1) over its 32-bit words, modulo a prime.
 
-    A runtime needs only additions for that, and no special instruction. The checksums are listed
-    in the hot file and not in their pages. So they take no room from the rows, and an intact page
-    fails if it comes from another place or another table.
+    A runtime can compute that with additions alone, and no special instruction. The checksums are
+    stored in the hot file, not in their pages. So they take no room from the rows, and they also
+    catch an intact page that comes from the wrong offset or another table.
     """
     return _weighted_sums(np.ascontiguousarray(pages).view("<u4"))
 
 
 def list_checksum(checksums: Array) -> int:
-    """Return the checksum of the list itself, by which damage to it is not blamed on a page."""
+    """Checksum the list of page checksums, so that damage to the list is not blamed on a page."""
     return int(_weighted_sums(checksums.reshape(1, -1))[0])
 
 
@@ -121,8 +125,8 @@ def read_checksums(hot: Header) -> Array | None:
 def _weighted_sums(words: Array) -> Array:
     sums = np.empty(len(words), np.uint32)
     for page in range(len(words)):
-        total, own = np.uint64(0), words[page]
-        for i in range(len(own)):
-            total += np.uint64(own[i]) * np.uint64(2 * i + 1)
+        total, page_words = np.uint64(0), words[page]
+        for i in range(len(page_words)):
+            total += np.uint64(page_words[i]) * np.uint64(2 * i + 1)
         sums[page] = total % _PRIME
     return sums

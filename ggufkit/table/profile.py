@@ -1,15 +1,16 @@
-"""Profiles, which record how a body of text uses a model: their file, their keys, their privacy.
+"""Profiles, which record how a text uses a model: their file format, embedding and privacy.
 
-A profile counts the windows of text that used each n-gram, and the tokens that picked each expert.
-It may hold a calibration too. Its file is one zstd frame, with the expert counts in the JSON:
+A profile counts the *windows* (2,048 consecutive tokens) that contain each n-gram, and the tokens
+that picked each expert. It may hold calibration results too. Its file is one zstd frame, with the
+expert counts in the JSON:
 
     "GKPROFIL" | u32 version | u32 n | n bytes of JSON
-    f32[], the inputs of a calibration, if the JSON gives their shapes
+    f32[], the imatrix data of a calibration, if the JSON gives its shapes
     blocks:  u32 n | u8 band[n] | u64 hash[n] | u32 windows[n] | u64 step[n]
              | u32 suffix[n] | u32 prefix[n]
 
-`step` is an n-gram's first position less that of the one before it in the block, mod 2^64.
-`suffix` and `prefix` are tags of the two shorter n-grams inside it, or 0 if there are none.
+`step` is the token offset of an n-gram's first occurrence, delta-encoded within the block, mod
+2^64. `suffix` and `prefix` are 32-bit hashes (*tags*) of the two shorter n-grams inside it, or 0.
 """
 
 import base64
@@ -37,28 +38,28 @@ from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.quant.imatrix import Measurements
 from ggufkit.table.format import PROFILE_PREFIX
-from ggufkit.table.geometry import Binding, Geometry
+from ggufkit.table.geometry import Binding, Geometry, binding_of
 from ggufkit.table.model import paging_of
 from ggufkit.table.recording import MAGIC as RECORDING_MAGIC
 from ggufkit.table.recording import Recording
 from ggufkit.units import MIB
 
-VERSION = 3  # Version 2 added calibrations, and version 3 the mark of public text.
+VERSION = 3  # Version 2 added calibrations, and version 3 the `public` flag.
 MAGIC = b"GKPROFIL"
 MAX_JSON = 16 * MIB
 MAX_NGRAMS = 1 << 33
 MAX_TOKENS = 1 << 48
-BLOCK = 1 << 18  # entries
+BLOCK_ENTRIES = 1 << 18
 WINDOW = 2048  # tokens; a repeat inside one is served from the page cache, and counts once
 MAX_EMBEDDED = 200_000  # n-grams in a model's metadata, which take about 3 MiB
 PRIVATE_ORDER_KEY = "ggufkit.private_order"
-PRIVATE_MIN_COUNT = 2  # By default, an order leaves out private n-grams that one window used.
+PRIVATE_MIN_COUNT = 2  # the default --min-count for private text
 
 _TAGS = (("suffix", "<u4"), ("prefix", "<u4"))
 _COLUMNS = (("band", "u1"), ("hash", "<u8"), ("windows", "<u4"), ("first", "<u8"), *_TAGS)
 ENTRY = np.dtype([("hash", "<u8"), ("first", "<u8"), ("windows", "<u4"), ("band", "<u4"), *_TAGS])
 Entries = NDArray[np.void]
-_OPENING = struct.Struct("<8sII")
+_PREAMBLE = struct.Struct("<8sII")
 _ZSTD_OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
@@ -70,17 +71,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Profile:
-    """Counts of a text. `entries()` streams the n-grams, most used first, so they need no RAM."""
+    """How often a text used each n-gram and each expert, and any calibration made on it.
 
-    origin: str  # where it came from, in words
-    binding: Binding | None  # of the n-grams; None if it counts only experts
+    `entries()` streams the n-grams, most used first, so they need not fit in memory.
+    """
+
+    origin: str  # its name in messages
+    binding: Binding | None  # identifies the model; None if it counts no n-grams
     bands: int
     tokens: int
     ngrams: int
     entries: Callable[[], Iterator[Entries]]
     experts: Usage | None = None
     measured: Measurements | None = None
-    public: bool | None = False  # None if it was stored before profiles were marked.
+    public: bool | None = False  # None in a file older than version 3
     min_count: int | None = None  # The --min-count that it was made with, if one was given.
 
     @property
@@ -89,7 +93,7 @@ class Profile:
         return bool(self.bands or not (self.experts or self.measured))
 
     def hottest(self, count: int) -> "Profile":
-        """Return a profile with only the `count` most used n-grams, and nothing of experts."""
+        """Return a profile of the `count` most used n-grams, without experts or calibration."""
 
         def entries() -> Iterator[Entries]:
             left = count
@@ -103,7 +107,7 @@ class Profile:
         )
 
     def used_at_least(self, windows: int) -> "Profile":
-        """Return the profile without the n-grams that fewer than `windows` windows used."""
+        """Return the profile with only the n-grams that occur in at least `windows` windows."""
         if windows == 1:
             return self
 
@@ -123,20 +127,15 @@ def no_ngrams_error(origin: str, min_count: int) -> InputError:
     )
 
 
-def empty_profile(origin: str) -> Profile:
-    return Profile(origin, None, 0, 0, 0, lambda: iter(()))
-
-
-def require_binding(
-    profile: Profile | Recording, binding: Binding | None, geometry: Geometry | None, model: Path
-) -> None:
-    """Refuse counts that were made with another hash or tokenizer than this model's."""
-    if profile.binding == binding and profile.bands == (geometry.bands if geometry else 0):
+def require_binding(profile: Profile | Recording, model: Structure, geometry: Geometry) -> None:
+    """Raise InputError unless the counts were made with this model's n-gram hash and tokenizer."""
+    binding = binding_of(model, geometry)
+    if profile.binding == binding and profile.bands == geometry.bands:
         return
-    same_hash = profile.binding and binding and profile.binding.hash == binding.hash
+    same_hash = profile.binding and profile.binding.hash == binding.hash
     raise InputError(
         f"{profile.origin} was made for another model: its "
-        f"{'tokenizer differs' if same_hash else 'n-gram hash differs'} from that of {model}",
+        f"{'tokenizer differs' if same_hash else 'n-gram hash differs'} from that of {model.path}",
         "Make a profile for this model with `ggufkit profile`",
     )
 
@@ -154,7 +153,7 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
     measured = profile.measured
     text = json.dumps(header | ({"measured": measured.to_json()} if measured else {})).encode()
     frame = zstd.ZstdCompressor(options=_ZSTD_OPTIONS)
-    yield frame.compress(_OPENING.pack(MAGIC, VERSION, len(text)) + text)
+    yield frame.compress(_PREAMBLE.pack(MAGIC, VERSION, len(text)) + text)
     yield from map(frame.compress, measured.data() if measured else ())
     for block in _in_blocks(profile.entries()):
         yield frame.compress(len(block).to_bytes(4, "little"))
@@ -167,15 +166,15 @@ def encode_profile(profile: Profile) -> Iterator[bytes]:
 
 
 def _in_blocks(parts: Iterable[Entries]) -> Iterator[Entries]:
-    """Regroup entries into blocks of one size, so that the file is the same at any memory limit."""
+    """Regroup entries into equal blocks, so that the file does not depend on the memory limit."""
     rest = np.empty(0, ENTRY)
     for part in parts:
-        for start in range(0, len(part), BLOCK):
-            more = np.ascontiguousarray(part[start : start + BLOCK])
+        for start in range(0, len(part), BLOCK_ENTRIES):
+            more = np.ascontiguousarray(part[start : start + BLOCK_ENTRIES])
             rest = np.concatenate([rest.view(np.uint8), more.view(np.uint8)]).view(ENTRY)
-            if len(rest) >= BLOCK:
-                yield rest[:BLOCK]
-                rest = rest[BLOCK:]
+            if len(rest) >= BLOCK_ENTRIES:
+                yield rest[:BLOCK_ENTRIES]
+                rest = rest[BLOCK_ENTRIES:]
     if len(rest):
         yield rest
 
@@ -199,7 +198,7 @@ class _ProfileHeader(msgspec.Struct):
 
 @dataclass(frozen=True)
 class _StoredProfile:
-    """An encoded profile, which is opened again for each pass over its n-grams."""
+    """Decodes a profile, and reopens its file for each iteration over the n-grams."""
 
     origin: str
     open_file: Callable[[], IO[bytes]]
@@ -221,13 +220,14 @@ class _StoredProfile:
             raise self._damage_error(f"{ngrams:,} n-grams in {tokens:,} tokens is over the limit")
         entries = functools.partial(self._blocks, header, size)
         if measured or not ngrams:
-            deque(entries(), maxlen=0)  # Otherwise nothing might reach the checksum at the end.
+            # Callers may never read these n-grams, and zstd verifies its checksum only at the end.
+            deque(entries(), maxlen=0)
         counts = Profile(self.origin, header.binding, bands, tokens, ngrams, entries, experts)
         return replace(counts, measured=measured, public=header.public, min_count=header.min_count)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[zstd.ZstdFile, bytes]]:
-        """Yield the JSON and the stream that follows it, and report zstd's errors as damage."""
+        """Yield the stream, positioned after the JSON header, and that header's bytes."""
         name = self.origin
         foreign = InputError(f"{name} is not a profile", "Make one with `ggufkit profile`")
         with self.open_file() as file:
@@ -238,7 +238,7 @@ class _StoredProfile:
             file.seek(0)
             try:
                 stream = zstd.ZstdFile(file)
-                magic, version, size = _OPENING.unpack(self._read(stream, _OPENING.size))
+                magic, version, size = _PREAMBLE.unpack(self._read(stream, _PREAMBLE.size))
                 if magic != MAGIC:
                     raise foreign
                 if not 1 <= version <= VERSION:
@@ -251,12 +251,12 @@ class _StoredProfile:
 
     def _blocks(self, header: _ProfileHeader, calibration_bytes: int) -> Iterator[Entries]:
         with self._open() as (stream, _):
-            deque(self._read_in_pieces(stream, calibration_bytes), maxlen=0)
+            deque(self._read_in_pieces(stream, calibration_bytes), maxlen=0)  # Skip them.
             if not (left := header.ngrams):
                 self._require_end(stream)
             while left:
                 count = int.from_bytes(self._read(stream, 4), "little")
-                if not 0 < count <= min(left, BLOCK):
+                if not 0 < count <= min(left, BLOCK_ENTRIES):
                     raise self._damage_error("a block has an impossible size")
                 block = np.empty(count, ENTRY)
                 for name, dtype in _COLUMNS:
@@ -265,7 +265,7 @@ class _StoredProfile:
                 block["first"] = np.cumsum(block["first"])
                 if block["band"].max() >= header.bands or block["first"].max() >= header.tokens:
                     raise self._damage_error("an n-gram is out of range")
-                if not (left := left - count):  # The caller may not ask again after this block.
+                if not (left := left - count):  # The caller might not resume after the last block.
                     self._require_end(stream)
                 yield block
 
@@ -275,11 +275,11 @@ class _StoredProfile:
         return data
 
     def _read_in_pieces(self, stream: zstd.ZstdFile, size: int) -> Iterator[bytes]:
-        """Read a size that the header claims, without allocating it before the data is seen."""
+        """Read `size` bytes 1 MiB at a time, so that a corrupt size causes no large allocation."""
         return (self._read(stream, min(MIB, size - start)) for start in range(0, size, MIB))
 
     def _require_end(self, stream: zstd.ZstdFile) -> None:
-        """Read on to the end of the frame, which makes zstd test its checksum."""
+        """Check that the frame ends here, which also makes zstd verify its checksum."""
         if stream.read(1):
             raise self._damage_error("data follows its last block")
 
@@ -288,12 +288,12 @@ class _StoredProfile:
 
 
 def profile_keys(profile: Profile, rows_in_use: int, heads: int) -> dict[str, Value]:
-    """Return the keys that embed a profile's most used n-grams in a model, for a later order."""
+    """Return the metadata that embeds a profile's most used n-grams, for reordering later."""
     return keys_embedding(profile.hottest(max(min(MAX_EMBEDDED, rows_in_use // heads), 1)))
 
 
 def keys_embedding(profile: Profile) -> dict[str, Value]:
-    """Return the keys that embed the whole of a profile, as base64 text."""
+    """Return the metadata that embeds a whole profile in a model, as a base64 string."""
     assert profile.public, "a private profile is never embedded"
     data = base64.b64encode(b"".join(encode_profile(profile))).decode()
     return {
@@ -316,7 +316,7 @@ def embedded_profile(model: Structure) -> Profile | None:
 
 
 def order_keys(public: bool) -> dict[str, Value]:
-    """Return the key that marks a row order as made from public or from private text."""
+    """Return the metadata that says whether the table's row order derives from private text."""
     return {PRIVATE_ORDER_KEY: Value.of(Kind.BOOL, not public)}
 
 
@@ -325,20 +325,20 @@ def has_private_order(model: Structure) -> bool:
 
 
 def has_unmarked_order(model: Model) -> bool:
-    """Tell whether the table was ordered by a release that did not record the kind of text."""
+    """Tell whether the table was reordered by an old ggufkit, which did not record its privacy."""
     paging = None if PRIVATE_ORDER_KEY in model.metadata else paging_of(model)
     return bool(paging and paging.profiled_rows)
 
 
 def sum_is_public(has_text: bool, others: Sequence[Profile | Recording], declared: bool) -> bool:
-    """Tell whether the counts of some new text and of `others` may be published together.
+    """Tell whether the sum of a new text's counts (if `has_text`) and `others` may be published.
 
-    A profile's hashes and positions give its text back word for word. A row order alone lets anyone
-    test a guess, and so extend a phrase token by token. No threshold hides a secret that a chat log
-    repeats in every request, so all text is private unless `--public-corpus` says otherwise.
+    The text can be reconstructed from a profile's hashes and positions. Even a row order lets
+    anyone test a guess, and so extend a phrase token by token. A minimum count does not help, since
+    a chat log may repeat a secret in every request. So all text is private by default.
 
-    `declared` is `--public-corpus`. It speaks for the new text if there is any, and otherwise for
-    profiles that carry no mark. Nothing makes a recording or a private profile public.
+    `declared` is `--public-corpus`. It applies to the new text if there is any, and otherwise to
+    old profiles that have no `public` flag. It never makes a recording or a private profile public.
     """
     if declared and not has_text:
         if private := [other for other in others if other.public is False]:

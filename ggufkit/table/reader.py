@@ -1,4 +1,4 @@
-"""Reading a table's rows by row number, whether it is one tensor or two files of pages."""
+"""Reading the n-gram table's rows by row number, whether it is one tensor or is paged."""
 
 import functools
 from collections.abc import Iterator
@@ -20,16 +20,16 @@ from ggufkit.table.index import Index, read_index
 from ggufkit.table.model import TableFiles, is_paged, open_table_files
 from ggufkit.units import MIB, ceil_div
 
-SCALE_KEY = "ggufkit.table_scale"  # in a table-only file, which can hold no second tensor
+SCALE_KEY = "ggufkit.table_scale"  # the FP8 scale of a table-only file, which has only one tensor
 _SPAN_BYTES = 16 * MIB  # Scattered rows are read in spans of this size, in file order.
-_SPARSE = 16  # A span's pages are read singly if fewer than one in this many is wanted.
+_SPARSE = 16  # If fewer than 1 in this many pages of a span is needed, they are read one by one.
 
 
 class PagedTable:
     """A reader for the rows in a hot and a cold file, with the interface of `TensorRows`.
 
-    Each page is tested against its checksum as it is read. A caller turns `checked` off if it will
-    test the digests of both files, or was told to trust them.
+    Each page is verified against its checksum as it is read. Pass `checked=False` if both files'
+    digests will be verified instead, or if the user gave --trust-source.
     """
 
     name = TABLE
@@ -39,7 +39,7 @@ class PagedTable:
         self.files, self.paging, self.paths = files, files.paging, files.paths
         self.width, self.rows = self.paging.width, self.paging.rows
         self.stored_types = self.paging.hot_type, self.paging.cold_type
-        # Rows that share blocks, or differ in type, are handed out as floats.
+        # Rows are decoded to F32 if they share quantization blocks, or the two files' types differ.
         types = {part.type for part in self.paging.parts if part.pages} or {F32}
         self.gives_stored_bytes = len(types) == 1 and all(kind.fits(self.width) for kind in types)
         self.row_type = types.pop() if self.gives_stored_bytes else F32
@@ -54,29 +54,28 @@ class PagedTable:
         return pages.read_checksums(self.files.headers[0]) if self._checked else None
 
     def scan(self, opener: Opener, start: int, step: int, memory: int) -> Iterator[Array]:
-        """Yield the rows from `start` on, in row order and `step` at a time.
+        """Yield the rows from `start` to the end in their original order, `step` rows at a time.
 
-        Nothing is read at random: each `memory` bytes of profiled rows cost one sequential pass
-        over the pages that hold profiled rows.
+        To avoid random reads, the reordered (profiled) rows are buffered `memory` bytes at a time.
+        Each refill of the buffer costs one sequential pass over their pages.
         """
         index, tail = self.index, self.paging.tail_start
         batch = max(memory // (self.row_bytes + 32), step)
-        held, held_from = np.empty((0, self.row_bytes), np.uint8), 0
+        buffer, buffer_start = np.empty((0, self.row_bytes), np.uint8), 0
         for first in range(start, self.rows, step):
             stop = min(first + step, self.rows)
             low, high = index.profiled_before(first), index.profiled_before(stop)
-            if high > held_from + len(held):
-                del held
-                held, held_from = self._read_scattered(opener, index.slots[low : low + batch]), low
+            if high > buffer_start + len(buffer):
+                del buffer
+                buffer = self._read_scattered(opener, index.slots[low : low + batch])
+                buffer_start = low
             unprofiled = self.read_positions(opener, tail + first - low, tail + stop - high)
             chunk = np.empty((stop - first, self.row_bytes), np.uint8)
-            _interleave(
-                chunk, index.profiled_mask(first, stop), held[low - held_from :], unprofiled
-            )
+            mask = index.profiled_mask(first, stop)
+            _interleave(chunk, mask, buffer[low - buffer_start :], unprofiled)
             yield chunk
 
     def gather(self, opener: Opener, rows: NDArray[np.int64]) -> Array:
-        """Return the rows with these numbers."""
         return self._read_scattered(opener, self.index.positions(rows, self.paging.tail_start))
 
     def read_pages(self, opener: Opener, part: TablePart, first: int, count: int) -> Array:
@@ -94,7 +93,7 @@ class PagedTable:
         return data
 
     def read_positions(self, opener: Opener, start: int, stop: int) -> Array:
-        """Return the rows stored at the positions from `start` up to `stop`. Dropped rows are 0."""
+        """Return the rows stored at the positions [start, stop). Dropped rows read as zeros."""
         pieces = []
         for part in self.paging.parts:
             low, high = max(start, part.start), min(stop, part.stop)
@@ -109,11 +108,11 @@ class PagedTable:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def _read_scattered(self, opener: Opener, positions: Array) -> Array:
-        """Return the rows at positions that come in any order, reading the files front to back."""
+        """Return the rows at arbitrary positions, reading the files in ascending offset order."""
         found = np.empty((len(positions), self.row_bytes), np.uint8)
         end = self.paging.tail_start + self.rows
         span = max(_SPAN_BYTES // self.row_bytes, ceil_div(end, 1 << 16))
-        spans = (positions // span).astype(np.uint16)  # NumPy sorts 16-bit numbers by radix.
+        spans = (positions // span).astype(np.uint16)  # NumPy uses radix sort for 16 bits.
         order, ends = np.argsort(spans, kind="stable"), np.cumsum(np.bincount(spans))
         per_page = self.paging.cold.rows_per_page
         for members in filter(len, np.split(order, ends[:-1])):
@@ -140,7 +139,7 @@ def open_table(model: Model, geometry: Geometry, checked: bool = True) -> Table:
 
 
 def scale_of(model: Model) -> float:
-    """Return the factor that llama.cpp multiplies the table's rows by. An FP8 table has one."""
+    """Return the factor by which llama.cpp multiplies the table's rows. It is 1 except for FP8."""
     if tensor := model.tensors.get(TABLE_SCALE):
         if tensor.type != F32 or tensor.nbytes != 4:
             raise keys_mismatch_error(model, f"{TABLE_SCALE} is not one F32")
@@ -149,15 +148,15 @@ def scale_of(model: Model) -> float:
 
 
 @kernel
-def _copy_rows(target: Array, to: Array, source: Array, start: Array) -> None:
-    """Do `target[to] = source[start]` with no copy in between, several times faster than NumPy."""
-    for i in range(len(to)):
-        copy_row(target, to[i], source, start[i])
+def _copy_rows(target: Array, target_rows: Array, source: Array, source_rows: Array) -> None:
+    """Do `target[target_rows] = source[source_rows]`, several times faster than NumPy."""
+    for i in range(len(target_rows)):
+        copy_row(target, target_rows[i], source, source_rows[i])
 
 
 @kernel
 def _interleave(rows: Array, mask: Array, where_set: Array, elsewhere: Array) -> None:
-    """Fill `rows` from two arrays, taking the next row of one or the other as the mask says."""
+    """Do `rows[mask] = where_set` and `rows[~mask] = elsewhere`, ignoring any surplus rows."""
     for i, row in enumerate(np.flatnonzero(mask)):
         copy_row(rows, row, where_set, i)
     for i, row in enumerate(np.flatnonzero(~mask)):

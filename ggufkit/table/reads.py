@@ -1,40 +1,29 @@
-"""Counting the pages that a text would read, from the row order alone.
+"""Simulating how many pages of the table a text reads from storage, given the row order.
 
-The count is of distinct pages in each window of tokens, which is what an empty page cache would
-fetch. The table itself is never read.
+The text is cut into *windows* of consecutive tokens. Each window costs one read for each distinct
+page that it touches, as if it began with an empty page cache. No table data is read.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from ggufkit.kernels import Array
 from ggufkit.table.format import Paging
-from ggufkit.table.geometry import Geometry
-from ggufkit.table.hashing import Hashes, in_batches, rows_of
-from ggufkit.table.model import ReadCurve
-from ggufkit.units import PAGE_SIZE, ceil_div
+from ggufkit.table.hashing import Hashes, in_batches
+from ggufkit.table.index import Index
+from ggufkit.units import PAGE_SIZE
 
 WINDOW = 4096  # tokens
 MAX_WINDOWS = 32  # in a sample
-_CURVE_POINTS = 11
 PagesOf = Callable[[Array], Array]  # maps row numbers to the distinct pages that must be read
 
 
-class RowOrder(Protocol):
-    """An index, or an excerpt of one that covers the rows of a sample."""
-
-    @property
-    def profiled_rows(self) -> int: ...
-    def positions(self, rows: Array, tail_start: int) -> Array: ...
-
-
 class IndexExcerpt:
-    """The positions that an index gives to some rows, kept so that the index can be freed."""
+    """A replacement for an `Index` that covers only some rows, so the full index can be freed."""
 
-    def __init__(self, index: RowOrder, rows: Array) -> None:
+    def __init__(self, index: Index, rows: Array) -> None:
         self.profiled_rows, self._rows = index.profiled_rows, np.unique(rows)
         self._positions = index.positions(self._rows, tail_start=self.profiled_rows)
 
@@ -43,8 +32,11 @@ class IndexExcerpt:
         return np.where(found < self.profiled_rows, found, found - self.profiled_rows + tail_start)
 
 
+RowOrder = Index | IndexExcerpt
+
+
 def stock_pages(row_bytes: int, offset: int = 0, page_size: int = PAGE_SIZE) -> PagesOf:
-    """Return the function that maps rows to pages for a table that is one tensor at `offset`."""
+    """Return a function that maps rows to file pages, for an unpaged table at byte `offset`."""
 
     def pages_of(rows: Array) -> Array:
         starts = offset + rows * row_bytes
@@ -54,9 +46,9 @@ def stock_pages(row_bytes: int, offset: int = 0, page_size: int = PAGE_SIZE) -> 
 
 
 def paged_pages(index: RowOrder, paging: Paging, resident_rows: int | None = None) -> PagesOf:
-    """Return the function that maps rows to pages of the cold file.
+    """Return a function that maps rows to the pages of the cold file that hold them.
 
-    With `resident_rows`, it answers as if the hot file held that many rows.
+    `resident_rows` overrides the number of rows in the hot file, which cost no reads.
     """
     start = paging.hot_rows if resident_rows is None else resident_rows
 
@@ -70,7 +62,7 @@ def paged_pages(index: RowOrder, paging: Paging, resident_rows: int | None = Non
 
 @dataclass(frozen=True)
 class ReadSample:
-    """A text to count reads on, held as the rows that each of its windows uses."""
+    """A text on which to count page reads, as the table rows that each of its windows looks up."""
 
     origin: str
     windows: list[Array]  # each [token, head]
@@ -82,48 +74,22 @@ class ReadSample:
     def reads_per_token(self, pages_of: PagesOf) -> float:
         return sum(len(pages_of(window.ravel())) for window in self.windows) / self.tokens
 
-    def curve(self, index: RowOrder, paging: Paging, stock: PagesOf) -> ReadCurve:
-        """Count the reads with an empty hot file, and with ones that double in size from there."""
-        pages_of, per_page = paged_pages(index, paging, 0), paging.cold.rows_per_page
-        pages = np.sort(np.concatenate([pages_of(window.ravel()) for window in self.windows]))
-        cuts = sorted({0, *(paging.stored_rows >> i for i in range(_CURVE_POINTS))})
-        cold = len(pages) - np.searchsorted(pages, [ceil_div(cut, per_page) for cut in cuts])
-        reads = tuple((cold / self.tokens).astype(np.float32).tolist())
-        return ReadCurve(self.reads_per_token(stock), tuple(cuts), reads, measured=True)
-
-
-def sample_of(
-    origin: str, parts: Iterable[Hashes], geometry: Geometry, table_bytes: int
-) -> ReadSample:
-    """Cut a hashed text into windows. They are shorter for a table that one would read entirely."""
-    size = min(max(table_bytes // PAGE_SIZE // (8 * geometry.rows_per_token), 16), WINDOW)
-    return ReadSample(origin, [rows_of(geometry, hashes) for hashes in in_batches(parts, size)])
-
 
 class WindowPicker:
-    """Takes up to MAX_WINDOWS evenly spaced windows out of a stream whose length is not known."""
+    """Holds out up to MAX_WINDOWS evenly spaced windows from a hashed text of unknown length."""
 
     def __init__(self, one_in: int) -> None:
         self._stride, self._first = one_in, one_in // 2
         self.picked: list[Hashes] = []
 
-    def others(self, parts: Iterable[Hashes]) -> Iterator[Hashes]:
-        """Yield every window that is not picked, and add the rest to `picked`."""
+    def unpicked(self, parts: Iterable[Hashes]) -> Iterator[Hashes]:
+        """Collect the held-out windows in `picked`, and yield all the others."""
         for number, window in enumerate(in_batches(parts, WINDOW)):
             if number % self._stride != self._first:
                 yield window
                 continue
             self.picked.append(window.copy())
-            if (
-                len(self.picked) > MAX_WINDOWS
-            ):  # Give every second one back, and pick half as often.
+            if len(self.picked) > MAX_WINDOWS:
+                # Release every second window, and pick half as often from here on.
                 yield from self.picked[1::2]
                 self.picked, self._stride = self.picked[::2], 2 * self._stride
-
-
-def windows_of(parts: Iterable[Hashes]) -> list[Hashes]:
-    """Return up to MAX_WINDOWS evenly spaced windows of a hashed text."""
-    picker = WindowPicker(one_in=1)
-    for _ in picker.others(parts):
-        pass
-    return picker.picked

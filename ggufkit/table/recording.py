@@ -1,8 +1,7 @@
-"""Reading recordings: the n-gram hashes and expert picks that `exec --record` logs during a run.
+"""Reading recordings: the n-gram hashes and expert picks that `exec --record` logs from llama.cpp.
 
 Version 1 holds only n-gram records. Version 2 holds chunks of those records and of expert picks.
-docs/format.md has both layouts. A process that is killed leaves its last step incomplete, and that
-step is left out.
+docs/format.md has both layouts. If the process was killed, its incomplete last chunk is ignored.
 """
 
 import struct
@@ -20,9 +19,11 @@ from ggufkit.experts.usage import Choice
 from ggufkit.table.geometry import Binding
 
 MAGIC, VERSION = b"GKRECORD", 2
-_HEADER = struct.Struct("<8sII32s32s")
-_MODEL = struct.Struct("<32sIII")  # from version 2 on
-_CHUNK, _NGRAMS, _MAX_CHUNK = struct.Struct("<III"), 0xFFFFFFFF, 1 << 26
+_HEADER = struct.Struct("<8sII32s32s")  # magic, version, bands, and the two digests of a `Binding`
+_MODEL = struct.Struct("<32sIII")  # a `RecordedModel`, from version 2 on
+_CHUNK = struct.Struct("<III")  # block number, tokens, bytes of data
+_NGRAMS = 0xFFFFFFFF  # in place of a block number, marks a chunk of n-gram records
+_MAX_CHUNK = 1 << 26  # bytes
 _RECORD_BYTES, _RECORDS_AT_ONCE = 16, 1 << 20
 
 
@@ -32,10 +33,10 @@ class Recording:
     binding: Binding
     bands: int  # 0 if the model had no paged table
     model: RecordedModel | None = None  # None in version 1, which holds no experts
-    public: ClassVar[bool] = False  # It is a log of prompts.
+    public: ClassVar[bool] = False  # The user's prompts can be recovered from it.
 
     def hashes(self) -> Iterator[NDArray[np.uint64]]:
-        """Yield the hashes as [token, band]. Each record holds a band's number and one hash."""
+        """Yield the n-gram hashes as [token, band], regrouped from (band, hash) records."""
         waiting = [np.empty(0, np.uint64)] * self.bands
         for data in self._ngram_records():
             whole = len(data) // _RECORD_BYTES
@@ -48,7 +49,7 @@ class Recording:
             waiting = [each[tokens:] for each in waiting]
 
     def choices(self) -> Iterator[Choice]:
-        """Yield the experts that each block picked in each step."""
+        """Yield the experts that each block picked in each forward pass."""
         with open(self.origin, "rb") as file:
             for block, tokens, data in self._chunks(file) if self.model else ():
                 if block != _NGRAMS:
@@ -69,7 +70,7 @@ class Recording:
         yield bytes(gathered)
 
     def _chunks(self, file: IO[bytes]) -> Iterator[tuple[int, int, bytes]]:
-        """Yield each whole chunk's block (or _NGRAMS), its number of tokens and its data."""
+        """Yield (block number or _NGRAMS, token count, data) for each complete chunk."""
         file.seek(_HEADER.size + _MODEL.size)
         while len(head := file.read(_CHUNK.size)) == _CHUNK.size:
             block, tokens, size = _CHUNK.unpack(head)

@@ -1,4 +1,4 @@
-"""The hot and the cold file of a table that is being written: their pages, headers and digests.
+"""Writing a paged table's hot and cold file: their pages, index, headers and digests.
 
 `pager.py` decides which rows to write when.
 """
@@ -28,22 +28,22 @@ from ggufkit.table.reader import PagedTable, Table
 from ggufkit.units import ceil_div, round_up
 from ggufkit.version import __version__
 
-_ENCODED_AT_ONCE = 3 << 20  # values, whose pages are large enough to be sent to the disk at once
-_MEASURED_IN_FULL = 1 << 31  # values; a larger table's error is measured on an even sample of it
+_ENCODED_AT_ONCE = 3 << 20  # values in a batch, which makes each write to disk large enough
+_MEASURED_IN_FULL = 1 << 31  # values; a larger table's quantization error is only sampled
 _PLACEHOLDER_ID, _PLACEHOLDER_DIGEST = "x" * 2 * ID_BYTES, "x" * 64
 
 
 @dataclass(frozen=True)
 class TableOutput:
-    """A paged table to be made of the rows of `source`, in the order that `index` gives."""
+    """The hot and cold file to be written from the rows of `source`, in the order of `index`."""
 
     source: Table
     index: Index
     paging: Paging
-    paths: Mapping[str, Path]  # by part
+    paths: Mapping[str, Path]  # by "hot" and "cold"
     cold_folder: Path | None = None
-    known_id: str = ""  # for `restore`, which rebuilds files that existed before
-    known_checksums: Array | None = None  # likewise, if those files listed wrong checksums
+    known_id: str = ""  # the original table's id, when `restore` rebuilds its files
+    known_checksums: Array | None = None  # for `restore`, if the original's did not match its pages
 
     @functools.cached_property
     def files(self) -> tuple[PlannedFile, PlannedFile]:
@@ -55,13 +55,16 @@ class TableOutput:
 
     @functools.cached_property
     def offsets(self) -> dict[str, list[int]]:
-        """For each file, where its tensors start and then where it ends. Its pages come last."""
+        """For each file, the byte offset of each of its tensors, followed by the file's size."""
         found, page_size = {}, self.paging.page_size
         for part in PARTS:
             found[part] = [round_up(len(self._header(part, _PLACEHOLDER_ID, 0, 0)), page_size)]
             for tensor in self.paging.tensors(part):
                 found[part].append(found[part][-1] + round_up(tensor.nbytes, page_size))
         return found
+
+    def pages_offset(self, part: TablePart) -> int:
+        return self.offsets[part.name][-2]  # The pages are the last tensor.
 
     @property
     def size(self) -> int:
@@ -77,7 +80,7 @@ class TableOutput:
 
     @property
     def exact(self) -> bool:
-        """Whether every stored row can be copied, alone or with its page, and none is encoded."""
+        """Whether the rewrite is lossless: rows or whole pages are copied, and none re-encoded."""
         source, new = self.source, self.paging
         if all(part.type == source.row_type for part in new.parts if part.pages):
             return not isinstance(source, PagedTable) or source.gives_stored_bytes
@@ -88,9 +91,9 @@ class TableOutput:
         return same_cut and old == replace(new, hot_rows=old.hot_rows, version=old.version)
 
     def trunk_keys(self) -> dict[str, Value]:
-        """Return the keys by which the trunk names these files.
+        """Return the metadata by which the trunk GGUF refers to these files.
 
-        The id and the digests are placeholders of the right length, until `finish` knows them.
+        The id and the digests are placeholders of the right length, until `finish` computes them.
         """
         names = {part: path.name for part, path in self.paths.items()}
         keys = _naming_keys(_PLACEHOLDER_ID, names, dict.fromkeys(PARTS, _PLACEHOLDER_DIGEST))
@@ -104,7 +107,7 @@ class TableOutput:
         return files
 
     def write_rows(self, run: Run, part: TablePart, position: int, rows: Array) -> None:
-        """Write rows from the first position of a page on, encoding them if their type differs.
+        """Write rows at `position`, the start of a page, and re-encode them if their type differs.
 
         They must fill whole pages, unless they reach the end of the file.
         """
@@ -133,15 +136,15 @@ class TableOutput:
         note_loss(run, TABLE, loss.signal, loss.noise)
 
     def write_pages(self, run: Run, part: TablePart, position: int, data: Array) -> None:
-        """Write finished pages, of which the first starts at `position`, and their checksums."""
+        """Write encoded pages at row position `position`, and their checksums to the hot file."""
         files, page = self.open(run), (position - part.start) // part.rows_per_page
-        files[part.name].write(data, self.offsets[part.name][-2] + page * self.paging.page_size)
+        files[part.name].write(data, self.pages_offset(part) + page * self.paging.page_size)
         if self.paging.checksum_count:
             offset = self._checksums_offset + 4 * (part.first_checksum + page)
             files["hot"].write(pages.page_checksums(data), offset)
 
     def finish(self, run: Run) -> None:
-        """Add the index and the headers to the written pages, and digest both files."""
+        """Write the index and the headers, once all pages are written, and hash both files."""
         sources = [run.source(path).digest() for path in self.source.paths]
         new_id = blake3(json.dumps([self.signature, sources]).encode()).hexdigest(ID_BYTES)
         table_id = run.state.table_id = self.known_id or new_id
@@ -155,7 +158,7 @@ class TableOutput:
         for part, file in files.items():
             file.write(self._header(part, table_id, *checksums), 0)
         if run.resumable:
-            run.checkpoint()  # The rows that were staged past the end are about to be cut off.
+            run.checkpoint()  # Resizing discards the pager's temporary rows past the end.
         for part, file in files.items():
             file.resize(self.offsets[part][-1])
         read_back = ordered_map(lambda file: digest_of(file.path, run.advance), files.values(), 2)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ggufkit import UsageError, make_profile
 from ggufkit.container.model import open_model
 from ggufkit.experts.hit_rates import missed_by_lru
 from ggufkit.experts.usage import embedded_usage
@@ -179,3 +180,9 @@ def test_a_request_that_cannot_be_met_is_refused(options, words):
 
 def test_a_dense_model_has_no_experts_to_count(toy):
     assert "no routed experts" in refusal("profile", toy, "--trace", csv_trace(PICKS), "-o", "p")
+
+
+def test_the_library_refuses_too_few_expert_tokens_as_the_command_does():
+    model = moe_model()
+    with pytest.raises(UsageError, match="--expert-tokens is 0"):
+        make_profile(model, "p", corpus=CALIBRATION, experts=True, expert_tokens=0)
