@@ -1,1 +1,1 @@
-"""One module per command: options in, text or JSON out."""
+"""The command line. Each command parses its options, calls the library, and prints text or JSON."""

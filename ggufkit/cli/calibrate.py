@@ -53,8 +53,8 @@ def profile_command(model: Path | None, output: Path, **arguments: Any) -> None:
     if arguments["dry_run"]:
         say(f"Would write {output}")
     else:
-        user = "quantize" if measured else "repack"
-        say(f"Wrote {output} ({format_size(output.stat().st_size)}), for `{user} --profile`.")
+        command = "quantize" if measured else "repack"
+        say(f"Wrote {output} ({format_size(output.stat().st_size)}), for `{command} --profile`.")
     if not profile.public:
         say("It is private, and for you alone. For public text, add --public-corpus.")
 
@@ -98,7 +98,7 @@ def generate_command(model: Path | None, prompt: str, **arguments: Any) -> None:
     Example:
       ggufkit generate model.gguf -p "It was a very" -n 16
     """
-    lead = prompt  # It waits for the first piece, so that a refusal prints no text.
+    lead = prompt  # It is printed with the first piece, so that nothing is printed on an error.
     for piece in ggufkit.generate(model, prompt, **arguments):
         click.echo(printable(lead + piece, keep="\n\t"), nl=False)
         lead = ""

@@ -1,4 +1,4 @@
-"""Define the `verify` and `validate` commands, and print their verdicts."""
+"""The commands `verify` and `validate`."""
 
 import functools
 import sys
@@ -18,7 +18,7 @@ engine = click.option(
 
 
 def gate(command: options.Command) -> options.Command:
-    """Add the options that both commands share, and print the report that the command returns."""
+    """Decorate `verify` or `validate`: add the shared options, print the report, and exit."""
 
     @click.option(
         "--fail-on", type=click.Choice(["error", "warning", "note"]), default="error",
@@ -40,8 +40,9 @@ def gate(command: options.Command) -> options.Command:
             raise click.UsageError("--json and --markdown both fill the output. Give one.")
         on_verdict = None if as_json else functools.partial(_say_verdict, err=markdown)
         report = command(policy=ggufkit.Policy(fail_on, ignore), on_verdict=on_verdict, **rest)
-        for line in ggufkit.model_card(report).splitlines() if markdown else ():
-            say(line)
+        if markdown:
+            for line in ggufkit.model_card(report).splitlines():
+                say(line)
         if junit:
             write_junit(report, junit)
         if as_json:
@@ -57,7 +58,7 @@ def _say_verdict(verdict: "ggufkit.Verdict", err: bool) -> None:
         say(f"  {check.name:<9}  {check.status:<7}  {check.summary}", err)
         for finding in check.findings:
             say(f"    {finding.severity} [{finding.id}] {finding.message}", err)
-    if verdict.passed and verdict.kind:  # Only `validate` checks a model as a release.
+    if verdict.passed and verdict.kind:  # Only `validate` sets `kind`, and lists files to upload.
         say("  Upload all of these:")
         for name in verdict.files:
             say(f"    {name}")

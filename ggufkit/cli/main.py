@@ -1,4 +1,4 @@
-"""The `ggufkit` program: finding a command, and turning failures into one line and an exit code."""
+"""The `ggufkit` entry point: it dispatches commands, and turns exceptions into error messages."""
 
 import errno
 import importlib
@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
@@ -55,8 +55,8 @@ def _debug_option() -> click.Option:
     return click.Option(["--debug"], is_flag=True, expose_value=False, callback=remember, help=help)
 
 
-class _Notices(logging.Handler):
-    """Prints notes and warnings to stderr. Each is shown once, even if several outputs give it."""
+class _StderrHandler(logging.Handler):
+    """Prints log records as notes and warnings on stderr, skipping repeats of the same message."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,11 +67,6 @@ class _Notices(logging.Handler):
         if (line := f"{kind}: {record.getMessage()}") not in self._shown:
             self._shown.add(line)
             say(line, err=True)
-
-
-def _stop(message: str, code: int = 2) -> NoReturn:
-    say(f"error: {message}", err=True)
-    sys.exit(code)
 
 
 class _Commands(click.Group):
@@ -90,16 +85,16 @@ class _Commands(click.Group):
         return command
 
     def resolve_command(
-        self, context: click.Context, words: list[str]
+        self, context: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        name, command, rest = super().resolve_command(context, words)
+        name, command, rest = super().resolve_command(context, args)
         if command and not context.resilient_parsing:
             refuse_repeats(command, rest)
         return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:
         logger = logging.getLogger("ggufkit")
-        logger.handlers, logger.propagate = [_Notices()], False
+        logger.handlers, logger.propagate = [_StderrHandler()], False
         logger.setLevel(logging.INFO)
         job.show_progress = sys.stderr.isatty()
         try:
@@ -109,24 +104,24 @@ class _Commands(click.Group):
         except (Exception, KeyboardInterrupt) as error:
             if context.meta.get("debug"):
                 raise
-            _stop(*_explain(error))
+            say(f"error: {_error_message(error)}", err=True)
+            sys.exit(130 if isinstance(error, KeyboardInterrupt) else 2)
         finally:
             logger.handlers, logger.propagate = [], True
 
 
-def _explain(error: BaseException) -> tuple[str, int]:
-    """Return the message and the exit code for a failure."""
+def _error_message(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
-        return "interrupted. The inputs are intact; the same command resumes a long job", 130
+        return "interrupted. The inputs are intact; the same command resumes a long job"
     if isinstance(error, GgufkitError):
-        return str(error), 2
+        return str(error)
     if isinstance(error, OSError):
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         remedy = _REMEDIES.get(error.errno or 0, "Check the drive, and run the command again")
-        return f"{place}{error.strerror or error}. {remedy}", 2
+        return f"{place}{error.strerror or error}. {remedy}"
     if isinstance(error, MemoryError):
-        return "out of memory. Lower --max-memory, or close other programs", 2
-    return f"a bug in ggufkit: {error!r}. Please report what --debug prints", 2
+        return "out of memory. Lower --max-memory, or close other programs"
+    return f"a bug in ggufkit: {error!r}. Please report what --debug prints"
 
 
 def _print_completion(context: click.Context, _: click.Parameter, shell: str | None) -> None:
@@ -158,5 +153,5 @@ def cli() -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as on Ctrl-C.
     cli(prog_name="ggufkit")

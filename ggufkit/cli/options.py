@@ -1,4 +1,4 @@
-"""The options that several commands share, and the refusal of options that would be ignored."""
+"""The click options that several commands share, and checks that no option is silently ignored."""
 
 import functools
 import math
@@ -32,6 +32,7 @@ GIB_AMOUNT, RATE = Amount(0, 1 << 20), Amount(0.001, 1e6)
 
 
 def cards(text: str) -> tuple[float, ...]:
+    """Parse --vram-gib: the GiB of each GPU, separated by commas."""
     return tuple(GIB_AMOUNT.convert(each, None, None) for each in text.split(","))
 
 
@@ -48,7 +49,7 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def one_model(paths: tuple[Path, ...]) -> Path | None:
-    """Return the one model that the paths name. A shell glob over a shard set counts as one."""
+    """Return the one model that the paths name, or None. A glob over its shards counts as one."""
     from ggufkit.store.locate import distinct_models
 
     models = distinct_models(paths)
@@ -60,7 +61,7 @@ def one_model(paths: tuple[Path, ...]) -> Path | None:
 model = click.argument(
     "model", nargs=-1, type=PATH, metavar="[MODEL]", callback=lambda _, __, paths: one_model(paths)
 )
-# These stay text, since `Path` would drop a slash from an address such as hf://org/repo.
+# These stay strings, since `Path` would drop a slash from an address such as hf://org/repo.
 models_anywhere = click.argument(
     "model", nargs=-1, type=click.Path(readable=False), metavar="[MODEL]"
 )
@@ -102,9 +103,9 @@ corpus = together(
 
 
 def job(command: Command) -> Command:
-    """Add --threads and --max-memory to a command, which gets them as the argument `job`.
+    """Add --threads and --max-memory to a command, and pass them to it as one `Job` named `job`.
 
-    Its --force and --link, if it has them, go into the same `Job`.
+    If the command has --force or --link, those are moved into the `Job` too.
     """
 
     @click.option(
@@ -171,7 +172,7 @@ table_type = click.option(
 target = click.option(
     "--target", metavar="ENGINE", help="llama.cpp, llama.cpp-b9222, or a TOML file of your own."
 )
-beside_ram = together(
+machine_details = together(
     click.option(
         "--vram-gib", type=cards, metavar="N[,N...]", help="The memory of each GPU, as 24,12."
     ),
@@ -191,7 +192,7 @@ beside_ram = together(
     ),
 )  # fmt: skip
 machine = together(
-    click.option("--ram-gib", type=GIB_AMOUNT, metavar="N", help="Installed RAM."), beside_ram
+    click.option("--ram-gib", type=GIB_AMOUNT, metavar="N", help="Installed RAM."), machine_details
 )
 layout = click.option(
     "--layout", metavar="NAME", help="Storage: nvme, sata, hdd, nfs, or a TOML file of your own."
@@ -234,26 +235,23 @@ transformations = together(
 )  # fmt: skip
 
 
-def refuse_repeats(command: click.Command, words: list[str]) -> None:
+def refuse_repeats(command: click.Command, args: list[str]) -> None:
     """Refuse two values for an option that takes one. click would silently keep the last."""
+    # Parse the arguments with a copy of the command in which every option is repeatable.
     valued = [p for p in command.params if isinstance(p, click.Option) and not p.is_flag]
-    collecting = [
-        click.Option([*option.opts, str(option.name)], multiple=True) for option in valued
-    ]
-    lenient = click.Command(None, params=list(collecting), add_help_option=False)
+    repeatable = (click.Option([*each.opts, str(each.name)], multiple=True) for each in valued)
+    lenient = click.Command(None, params=list(repeatable), add_help_option=False)
     context = click.Context(lenient, ignore_unknown_options=True, resilient_parsing=True)
-    values, _, _ = lenient.make_parser(context).parse_args(list(words))
+    values, _, _ = lenient.make_parser(context).parse_args(list(args))
     for option in valued:
         given = list(dict.fromkeys(values.get(str(option.name), ())))
         if len(given) > 1 and not option.multiple:
-            flag = option.opts[-1]
-            raise UsageError(
-                f"{flag} takes one value, and got {' and '.join(given)}", "Give it once"
-            )
+            cause = f"{option.opts[-1]} takes one value, and got {' and '.join(given)}"
+            raise UsageError(cause, "Give it once")
 
 
-def refuse_beside(flag: str, *allowed: str) -> None:
-    """Refuse all parameters but the `allowed` ones beside a flag that changes the command's job."""
+def refuse_others(flag: str, *allowed: str) -> None:
+    """Refuse any given parameter other than `flag`, which selects a mode, and those `allowed`."""
     context = click.get_current_context()
     for parameter in context.command.params:
         typed = context.get_parameter_source(str(parameter.name)) is ParameterSource.COMMANDLINE

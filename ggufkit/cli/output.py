@@ -1,6 +1,6 @@
 """Printing lines, tables and JSON, and the sentences that several commands share.
 
-Everything is escaped, so that text from a model can neither move the cursor nor break a line.
+Control characters are escaped, so that a string from a model cannot move the cursor or add a line.
 """
 
 import json
@@ -25,27 +25,27 @@ def say(line: str = "", err: bool = False) -> None:
 
 
 def say_table(rows: Iterable[Sequence[object]], align: str, indent: str = "  ") -> None:
-    """Print rows in columns, each aligned by its < or > in `align`. Lines never wrap."""
+    """Print rows in columns. `align` has a < (left) or > (right) for each column."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        padded = (
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
-        )
+        padded = map("{:{}{}}".format, row, align, widths)
         say((indent + "  ".join(padded)).rstrip())
 
 
 def say_json(document: dict[str, Any], verbatim: Collection[str] = ()) -> None:
-    """Print a document without the folders of absolute paths, as people share such output.
+    """Print JSON with absolute paths reduced to file names, since people share such output.
 
-    The fields in `verbatim` hold a model's own text, which is printed as it is."""
-    own = {name: value for name, value in document.items() if name not in verbatim}
-    shown = without_folders(own, folders_of(absolute_paths_in(own)))
+    The fields named in `verbatim` come from the model, and are not altered. NaN becomes null.
+    """
+    others = {name: value for name, value in document.items() if name not in verbatim}
+    shown = without_folders(others, folders_of(absolute_paths_in(others)))
     without_nan = json.loads(json.dumps(document | shown), parse_constant=lambda _: None)
     click.echo(json.dumps(without_nan, indent=2))
 
 
-_READERS = {
+# For each kind of file that llama.cpp does not run by itself, the clause that ends its description.
+_HOW_LOADED = {
     "adapter": ", which llama.cpp applies to its base model",
     "projector": ", which llama.cpp loads beside its model",
     "draft": ", which llama.cpp runs only beside its model",
@@ -54,59 +54,60 @@ _READERS = {
 
 
 def describe_file(use: "Use", paged: bool) -> str:
-    """Return a phrase that says what kind of file this is, and which programs load it."""
+    """Return a phrase that says what kind of GGUF file this is, and which programs can load it.
+
+    The phrase compares with b9222, the older of the two llama.cpp builds that --target knows.
+    """
     if use.fork_types:
         noun = "a paged model" if paged else use.noun
         types = " and ".join(use.fork_types)
         return f"{noun} with tensors of {types}, which stock llama.cpp cannot load"
     if paged:
         return "a paged model, which llama.cpp runs through `ggufkit exec`"
-    if use.kind == "model" and use.served:
-        if use.too_new == ():
-            return "a standard model, which needs nothing newer than llama.cpp b9222"
-        return f"a standard model{_needs(use, ', which')}"
-    return use.noun + _READERS.get(use.kind, "") + (_needs(use, ". It") if use.template else "")
-
-
-def _needs(use: "Use", subject: str) -> str:
+    needs = ""
     if use.unknown:
-        return f"{subject} needs an engine that can run {' and '.join(use.unknown)}"
-    if use.too_new:
-        return f"{subject} needs a llama.cpp newer than b9222 for {' and '.join(use.too_new)}"
-    return ""
+        needs = f"an engine that can run {' and '.join(use.unknown)}"
+    elif use.too_new:
+        needs = f"a llama.cpp newer than b9222 for {' and '.join(use.too_new)}"
+    if use.kind == "model" and use.served:
+        if use.too_new == ():  # It was checked against b9222. None means that it was not.
+            needs = "nothing newer than llama.cpp b9222"
+        return f"a standard model, which needs {needs}" if needs else "a standard model"
+    phrase = use.noun + _HOW_LOADED.get(use.kind, "")
+    return f"{phrase}. It needs {needs}" if needs and use.template else phrase
 
 
-def say_command(use: "Use", words: Sequence[str]) -> None:
-    """Print the command that runs a file, in the spelling of the installed llama.cpp."""
+def say_command(use: "Use", argv: Sequence[str]) -> None:
+    """Print the command that runs a file, with the program names of the installed llama.cpp."""
     from ggufkit.llamacpp.programs import as_installed
 
-    if words := as_installed(words):
+    if argv := as_installed(argv):
         verb = "Run" if use.served else "Use"
         where = " with the fork that has its types" if use.fork_types else ""
         label = f"{verb} it{where}:"
-        say(f"{label:<9}  {shlex.join(words)}")
+        say(f"{label:<9}  {shlex.join(argv)}")
 
 
-def say_download(words: Sequence[str]) -> None:
-    if words:
-        say(f"Download it:  {shlex.join(words)}")
+def say_download(argv: Sequence[str]) -> None:
+    if argv:
+        say(f"Download it:  {shlex.join(argv)}")
 
 
-_LEAST_GOOD_GAIN = 1.5  # A corpus that is like the text cuts the reads by a factor of over 2.
-_MORE = "10 MB or more of text like it"
+# A representative corpus divides the reads by more than 2. A factor below this one gets a warning.
+_MIN_READ_REDUCTION = 1.5
 
 
-def warn_of_little_gain(text: str, stock: float, clustered: float, *, had_corpus: bool) -> None:
-    """Warn if a table's row order saves few reads on the user's text. The figures are per token."""
-    if stock >= _LEAST_GOOD_GAIN * clustered:
+def warn_of_little_gain(name: str, stock: float, clustered: float, *, had_corpus: bool) -> None:
+    """Warn if clustering the table saves few reads on the text called `name`.
+
+    `stock` and `clustered` are the reads per token in the original and in the clustered row order.
+    """
+    if stock >= _MIN_READ_REDUCTION * clustered:
         return
+    advice = "For fewer, repack with --cluster-ngrams and pass --corpus with"
+    if had_corpus:
+        advice = "The corpus is small, or unlike that text. Add"
     log.warning(
-        "%s gains little from this row order: %.2f reads per token, against %.2f in a stock "
-        "table. %s",
-        text,
-        clustered,
-        stock,
-        f"The corpus is small, or unlike that text. Add {_MORE}"
-        if had_corpus
-        else f"For fewer, repack with --cluster-ngrams and pass --corpus with {_MORE}",
+        f"{name} gains little from this row order: {clustered:.2f} reads per token, against "
+        f"{stock:.2f} in a stock table. {advice} 10 MB or more of text like it"
     )

@@ -60,14 +60,14 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
     say("Remedies, with their estimated gain")
     for remedy in advice.remedies:
         say(f"  {remedy.gain:5.2f}x  {remedy.summary}{' (lossy)' if remedy.lossy else ''}")
-        for words in remedy.commands:
-            say(f"            {shlex.join(words)}")
+        for argv in remedy.commands:
+            say(f"            {shlex.join(argv)}")
 
 
 def _say_ranking(ranking: Sequence[Json]) -> None:
     from ggufkit.plan.forecast import describe_speed
 
-    folder = ranking[0]["model"].rpartition("/")[0]  # or the repository
+    folder = ranking[0]["model"].rpartition("/")[0]  # the common directory, or repository
     while folder and not all(each["model"].startswith(f"{folder}/") for each in ranking):
         folder = folder.rpartition("/")[0]
     rows, problems = [["", "size", "GPU", "RAM", "storage", "tokens/s", "loss", ""]], []
@@ -88,7 +88,7 @@ def _say_ranking(ranking: Sequence[Json]) -> None:
 
 
 def say_placement(plan: Json, streaming: Json | None = None) -> None:
-    """Print a `Placement.to_json()`, and beside its forecast that of the `streaming` placement."""
+    """Print a `Placement.to_json()` and its speed forecast, compared with `streaming` if given."""
     from ggufkit.plan.forecast import describe_assumptions, describe_machine, describe_speed
 
     say(f"For {describe_machine(plan['machine'])}:")
@@ -126,7 +126,7 @@ def _size_cell(size: int) -> str:
 
 
 def say_hit_rates(rates: Json) -> None:
-    """Print the fields of a `HitRates`, with a column for each of a few resident shares."""
+    """Print a `HitRates` as a table, for 10%, 25% and 50% of the experts resident in memory."""
     say(f"Expert hit rate on {rates['tokens']:,} held-out tokens")
     shown = [i for i, share in enumerate(rates["shares"]) if share in (0.1, 0.25, 0.5)]
     curves = {"resident": "shares", "fill order": "fill_order", "LRU": "lru", "chance": "shares"}

@@ -1,4 +1,4 @@
-"""Define the `inspect` and `report` commands, and print what `inspect` finds."""
+"""The commands `inspect` and `report`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,7 +67,7 @@ def _headline(facts: dict[str, Any], use: "Use") -> str:
             f"a {layout}{architecture} model with {counts['layers']} layers{experts} and "
             f"{counts['tokens']:,} tokens"
         )
-    if use.kind == "draft":  # Its keys may count the layers of the model that it serves.
+    if use.kind == "draft":  # Its block_count may be that of the main model.
         del counts["layers"]
     details = [] if architecture == "unknown" else [architecture]
     details += [f"{count:,} {name}" for name, count in counts.items() if count]

@@ -19,6 +19,8 @@ from ggufkit.cli.output import say
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 
+_TYPE_NAME = re.compile(r"([it]?q|mxfp|int|b?f|fp)\d\w*", re.IGNORECASE)  # valid or misspelt
+
 
 @click.command("repack")
 @click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]")
@@ -59,27 +61,8 @@ def _write(plan: "ggufkit.Plan", dry_run: bool, job: Job) -> None:
     writing.write_one(plan, dry_run, job)
 
 
-_HELP = """Requantize a model: to a size or a type, or to a ladder of several in one pass.
-
-With --size, --bpw or --ram-gib in place of TYPE, each tensor gets the type that loses least within
-that budget. --calibrate runs the model on your text, to choose better and to round by GPTQ.
-
-TYPE is any name of llama-quantize, such as Q8_0, Q4_K_M or IQ2_M, and gives each tensor the type
-that it would, the n-gram table too. With --pure, every matrix gets the base type. MXFP4, iq3 and
-int4 are ggufkit's own names for one plain type, and leave the table alone.
-
-Several TYPEs or budgets make a ladder, with the usual file names. llama-quantize's order of
-arguments, IN.gguf OUT.gguf TYPE [THREADS], works too.
-
-\b
-Example:
-  ggufkit quantize model.gguf --size 20GiB --calibrate calibration.txt
-  ggufkit quantize model.gguf Q8_0 Q5_K_M Q4_K_M -o release
-"""
-
-
-@click.command("quantize", help=_HELP)
-@click.argument("words", nargs=-1, metavar="[MODEL] TYPE")
+@click.command("quantize")
+@click.argument("args", nargs=-1, metavar="[MODEL] TYPE")
 @click.option(
     "-o", "--output", type=click.Path(readable=False), metavar="OUT",
     help="A file, or a folder for the usual names.  [default: <stem>-quantize.gguf, or for several "
@@ -97,7 +80,7 @@ Example:
     "--ram-gib", type=options.GIB_AMOUNT, multiple=True, metavar="N",
     help="The largest that runs in this much RAM, with its experts resident. Repeatable.",
 )  # fmt: skip
-@options.beside_ram
+@options.machine_details
 @options.calibrate
 @options.public_corpus
 @options.field
@@ -115,24 +98,46 @@ Example:
 @options.trust_source
 @options.writing
 def quantize_command(
-    words: tuple[str, ...], output: str | None, write_types: Path | None, dry_run: bool, job: Job,
+    args: tuple[str, ...],
+    output: str | None,
+    write_types: Path | None,
+    dry_run: bool,
+    job: Job,
     **arguments: Any,
-) -> None:  # fmt: skip
+) -> None:
+    """Requantize a model: to a size or a type, or to a ladder of several in one pass.
+
+    With --size, --bpw or --ram-gib in place of TYPE, each tensor gets the type that loses least
+    within that budget. --calibrate runs the model on your text, to choose better and to round by
+    GPTQ.
+
+    TYPE is any name of llama-quantize, such as Q8_0, Q4_K_M or IQ2_M, and gives each tensor the
+    type that it would, the n-gram table too. With --pure, every matrix gets the base type. MXFP4,
+    iq3 and int4 are ggufkit's own names for one plain type, and leave the table alone.
+
+    Several TYPEs or budgets make a ladder, with the usual file names. llama-quantize's order of
+    arguments, IN.gguf OUT.gguf TYPE [THREADS], works too.
+
+    \b
+    Example:
+      ggufkit quantize model.gguf --size 20GiB --calibrate calibration.txt
+      ggufkit quantize model.gguf Q8_0 Q5_K_M Q4_K_M -o release
+    """
     from ggufkit.cli import writing
     from ggufkit.container.atomic import check_targets
 
     budgets = {name: given for name in ("size", "bpw", "ram_gib") if (given := arguments.pop(name))}
-    paths, output, types, threads = _parse_words(words, output, needs_type=not budgets)
+    paths, output, types, threads = _parse_arguments(args, output, needs_type=not budgets)
     model, job = options.one_model(paths), replace(job, threads=threads or job.threads)
     several = len(types) + sum(map(len, budgets.values())) > 1
     if write_types:
         if several:
             raise UsageError("--write-types saves one model's types", "Give one TYPE or one budget")
         check_targets([write_types], (), force=True)
-    if ladder := several or (output and (output.endswith(("/", os.sep)) or Path(output).is_dir())):
-        plans = ggufkit.plan_ladder(
-            model, types, output, ggufkit.Options(**arguments), job, **budgets
-        )
+    into_folder = output and (output.endswith(("/", os.sep)) or Path(output).is_dir())
+    if ladder := several or into_folder:
+        wanted = ggufkit.Options(**arguments)
+        plans = ggufkit.plan_ladder(model, types, output, wanted, job, **budgets)
     else:
         goal = {name: given[0] for name, given in (budgets or {"type": types}).items()}
         wanted = ggufkit.Options(**arguments, **goal, fit="ram_gib" in goal)
@@ -153,55 +158,52 @@ class _QuantizeArguments(NamedTuple):
     threads: int  # 0 if not given
 
 
-def _parse_words(
-    words: tuple[str, ...], output: str | None, needs_type: bool
+def _parse_arguments(
+    args: tuple[str, ...], output: str | None, needs_type: bool
 ) -> _QuantizeArguments:
-    """Tell apart the arguments of `quantize`: [MODEL...] [OUT.gguf] TYPE... [THREADS].
+    """Parse the positional arguments of `quantize`: [MODEL...] [OUT.gguf] TYPE... [THREADS].
 
-    Whatever cannot be a file is taken for a type, so that a misspelt one is refused as a type.
+    Whatever cannot be a path is treated as a type, so that a misspelt type is reported as one.
     """
-    if not needs_type and all(_is_file(word) or Path(word).is_dir() for word in words):
-        paths = tuple(map(Path, words))
-        if output is None and paths[1:] and not paths[-1].exists():  # in llama-quantize's order
-            return _QuantizeArguments(paths[:-1], words[-1], (), 0)
+    if not needs_type and all(_looks_like_a_file(arg) or Path(arg).is_dir() for arg in args):
+        paths = tuple(map(Path, args))
+        if output is None and len(paths) > 1 and not paths[-1].exists():  # IN.gguf OUT.gguf
+            return _QuantizeArguments(paths[:-1], args[-1], (), 0)
         return _QuantizeArguments(paths, output, (), 0)
-    if not words:
+    if not args:
         raise click.UsageError("Missing argument TYPE. Give one, or --size, --bpw or --ram-gib.")
     threads = 0
-    if words[1:] and words[-1].isdecimal() and not _is_file(words[-2]):
-        words, threads = words[:-1], int(words[-1])
-    if Path(words[-1]).suffix == ".gguf":
+    if len(args) > 1 and args[-1].isdecimal() and not _looks_like_a_file(args[-2]):
+        args, threads = args[:-1], int(args[-1])
+    if Path(args[-1]).suffix == ".gguf":
         raise click.UsageError(
             "The last argument is the TYPE, unless you give --size, --bpw or --ram-gib. The output "
             "goes after -o."
         )
-    count = 0
-    if words[1:] and (Path(words[0]).exists() or not _looks_like_a_type(words[0])):
-        count = 1 + len([*itertools.takewhile(_is_file, words[1:-1])])
-        if _looks_like_a_type(words[0]) and words[count + 1 :]:
+    count = 0  # how many of the arguments are paths
+    if len(args) > 1 and (Path(args[0]).exists() or not _TYPE_NAME.fullmatch(args[0])):
+        count = 1 + len(list(itertools.takewhile(_looks_like_a_file, args[1:-1])))
+        if _TYPE_NAME.fullmatch(args[0]) and len(args) > count + 1:
             raise UsageError(
-                f"{words[0]} is both a type and a path here",
-                f"Write ./{words[0]} for the path, or name the model first",
+                f"{args[0]} is both a type and a path here",
+                f"Write ./{args[0]} for the path, or name the model first",
             )
-    paths, types = tuple(map(Path, words[:count])), words[count:]
-    if output is None and _ends_with_an_output(paths, types):
-        paths, output = paths[:-1], words[count - 1]
+    paths, types = tuple(map(Path, args[:count])), args[count:]
+    if output is None and _last_path_is_output(paths, types):
+        paths, output = paths[:-1], args[count - 1]
     return _QuantizeArguments(paths, output, types, threads)
 
 
-def _looks_like_a_type(word: str) -> bool:
-    return bool(re.fullmatch(r"(?i)([it]?q|mxfp|int|b?f|fp)\d\w*", word))
+def _looks_like_a_file(arg: str) -> bool:
+    path = Path(arg)
+    return path.suffix == ".gguf" or path.name != arg or path.is_file()
 
 
-def _is_file(word: str) -> bool:
-    path = Path(word)
-    return path.suffix == ".gguf" or path.name != word or path.is_file()
+def _last_path_is_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> bool:
+    """Tell whether the paths are llama-quantize's `IN.gguf OUT.gguf`.
 
-
-def _ends_with_an_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> bool:
-    """Tell whether the last path is OUT.gguf, as in llama-quantize's order of arguments.
-
-    A shell glob over two models looks the same, so an OUT that exists must be this command's own.
+    A shell glob that matches two models looks the same, and the second must not be overwritten. So
+    if OUT.gguf exists, its manifest must show that it was made from IN.gguf with the same type.
     """
     from ggufkit.store.locate import distinct_models, find_model
     from ggufkit.store.manifest import manifest_of
@@ -296,7 +298,7 @@ def restore_command(
         _write(plan, dry_run, job)
 
 
-def _rows(text: str) -> int | None:
+def _parse_rows(text: str) -> int | None:
     return None if text == "real" else int(text)
 
 
@@ -310,7 +312,7 @@ def _rows(text: str) -> int | None:
     help="Which qwen4exp model. The first is the default; qwen4-35b's shapes are inferred.",
 )  # fmt: skip
 @click.option(
-    "--rows-per-head", type=_rows, default="200000", metavar="N|real", show_default=True,
+    "--rows-per-head", type=_parse_rows, default="200000", metavar="N|real", show_default=True,
     help="The real tables have 20 million (Qwen3.8, 26.8 GiB), 10 million (Qwen4-35B, 10.7 GiB) "
     "and 16 million (DeepSeek, 103 GiB).",
 )  # fmt: skip

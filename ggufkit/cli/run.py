@@ -18,10 +18,10 @@ from ggufkit.units import format_size
 class _WithProgram(click.Command):
     """A command that hands everything after `--` to another program."""
 
-    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
-        cut = words.index("--") if "--" in words else len(words)
-        context.meta["program"] = words[cut + 1 :]
-        return super().parse_args(context, words[:cut])
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        context.meta["program"] = args[cut + 1 :]
+        return super().parse_args(context, args[:cut])
 
     def collect_usage_pieces(self, context: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(context), "-- COMMAND..."]
@@ -44,14 +44,8 @@ class _WithProgram(click.Command):
 )  # fmt: skip
 @click.option("--print-env", is_flag=True, help="Print the variables, and run nothing.")
 @click.option("--build-bridge", type=options.PATH, metavar="DIR", help="Compile the bridge there.")
-@click.pass_context
 def exec_command(
-    context: click.Context,
-    /,
-    model: tuple[Path, ...],
-    print_env: bool,
-    build_bridge: Path | None,
-    **choices: Any,
+    model: tuple[Path, ...], print_env: bool, build_bridge: Path | None, **choices: Any
 ) -> None:
     """Run a llama.cpp program with the bridge, which streams experts and serves paged tables.
 
@@ -64,9 +58,9 @@ def exec_command(
     """
     from ggufkit.llamacpp.programs import replace_process
 
-    program = context.meta["program"]
+    program = click.get_current_context().meta["program"]
     if build_bridge:
-        options.refuse_beside("--build-bridge")
+        options.refuse_others("--build-bridge")
         return say(str(ggufkit.build_bridge(build_bridge)))
     if not program and not print_env:
         raise click.UsageError("Name the program after --, as in: exec model.gguf -- llama-server")
@@ -99,7 +93,7 @@ def pin_command(
       ggufkit pin model.gguf --ram-gib 32 --warm
     """
     if status:
-        options.refuse_beside("--status", "MODEL", "--tensors", "--json")
+        options.refuse_others("--status", "MODEL", "--tensors", "--json")
         facts = ggufkit.residency(model)
         return say_json(facts) if as_json else _say_status(facts, tensors)
     if tensors or as_json:
@@ -159,7 +153,7 @@ def bench_command(
     if bool(write_layout) == bool(arguments["text"]):
         raise click.UsageError("Give either --text to replay, or --write-layout.")
     if write_layout:
-        options.refuse_beside("--write-layout", "MODEL", "--force", "--json")
+        options.refuse_others("--write-layout", "MODEL", "--force", "--json")
         layout = ggufkit.measure_layout(model, write_layout, ggufkit.Job(force=force))
         if as_json:
             return say_json({"version": 1, "layout": vars(layout)})

@@ -1,4 +1,4 @@
-"""What the commands that write models print, before and after the writing."""
+"""Writing plans from the command line: print the files to be written, write them, and report."""
 
 import itertools
 import logging
@@ -15,7 +15,6 @@ import ggufkit
 from ggufkit.bridge import library
 from ggufkit.cli.output import describe_file, say, say_command, say_table, warn_of_little_gain
 from ggufkit.cli.plan import say_placement
-from ggufkit.container.tensors import TABLE
 from ggufkit.job import Job
 from ggufkit.quant.budget import grade_of
 from ggufkit.rewrite.plan import BudgetChoice, Leftovers, Plan, check_plans
@@ -53,17 +52,11 @@ def write_one(plan: Plan, dry_run: bool, job: Job) -> None:
             for name, group in manifest.errors["groups"].items()
         ]
         say_table([("", "before", "after", "measured RMS error"), *groups], "<>>>")
-        if "dropped" in manifest.errors["tensors"].get(TABLE, {}).get("to", ""):
+        if any("dropped" in tensor["to"] for tensor in manifest.errors["tensors"].values()):
             say("  The table's dropped rows are lost altogether, and are not in that figure.")
     if plan.source:
         _say_verify_command([plan])
-    main = shlex.quote(as_argument(plan.main))
-    if plan.needs_merging:
-        say(f"Join it before use:  ggufkit merge {main}")
-    else:
-        say_command(plan.use, plan.run_command)
-    if plan.only_experts_need_bridge and library.obstacle():
-        say(f"This host cannot stream. Here, run the line that this prints:  ggufkit pin {main}")
+    _say_how_to_run(plan)
 
 
 def write_ladder(plans: list[Plan], dry_run: bool, job: Job) -> None:
@@ -132,17 +125,37 @@ def _error_of(group: Mapping[str, Any] | None) -> str:
     return "" if not group or group["error"] is None else f"{group['error']:.2%}"
 
 
+def _say_how_to_run(plan: Plan) -> None:
+    path = as_argument(plan.main)
+    if not plan.use.takes_shards and sum(file.role == "shard" for file in plan.files) > 1:
+        say(f"Join it before use:  ggufkit merge {shlex.quote(path)}")
+    elif plan.launch:
+        say_command(plan.use, plan.launch)
+    elif plan.kind == "paged":
+        say_command(plan.use, ["ggufkit", "exec", path, "--", "llama-server", *plan.use.mode])
+    else:
+        say_command(plan.use, plan.use.command(plan.main))
+    if _host_cannot_stream(plan):
+        pin = f"ggufkit pin {shlex.quote(path)}"
+        say(f"This host cannot stream. Here, run the line that this prints:  {pin}")
+
+
+def _host_cannot_stream(plan: Plan) -> bool:
+    """Tell whether a standard model's plan streams experts, but the bridge cannot run here."""
+    streams = plan.placement and plan.placement.streamed and plan.kind == "standard"
+    return bool(streams and library.obstacle())
+
+
 def _warn_without_bridge(plan: Plan) -> None:
     if plan.kind == "paged" and (reason := library.obstacle()):
         log.warning("this host could not run it: %s", reason)
-    # Of a model's files, llama.cpp pre-faults all but the one that holds a lazy table.
-    table_apart = plan.placement and "table" in plan.placement.bytes
-    if plan.only_experts_need_bridge and table_apart and sys.platform == "linux":
-        if library.obstacle():
-            log.warning(
-                "this host cannot stream, and llama.cpp alone reads the cold shards whole at every "
-                "start. Here, a model in one file starts sooner, with `ggufkit pin --ram-gib`"
-            )
+    # On Linux, llama.cpp pre-faults every shard except the one that holds a lazily read table.
+    has_table = plan.placement and "table" in plan.placement.bytes
+    if has_table and sys.platform == "linux" and _host_cannot_stream(plan):
+        log.warning(
+            "this host cannot stream, and llama.cpp alone reads the cold shards whole at every "
+            "start. Here, a model in one file starts sooner, with `ggufkit pin --ram-gib`"
+        )
 
 
 def _say_privacy(plans: Sequence[Plan]) -> None:
@@ -166,7 +179,7 @@ def _say_leftovers(all_leftovers: Sequence[Leftovers], dry_run: bool) -> None:
 
 
 def _say_budgets(plans: Sequence[Plan], dry_run: bool) -> None:
-    """Print what each plan's budget came to, and in a dry run the types too."""
+    """Print the size and predicted loss of each plan with a budget, and in a dry run its types."""
     if not (choices := {plan.main.name: plan.choice for plan in plans if plan.choice}):
         return
     best = next(key for key in _EVIDENCE if any(c["evidence"] == key for c in choices.values()))
@@ -176,9 +189,8 @@ def _say_budgets(plans: Sequence[Plan], dry_run: bool) -> None:
     say_table([("", "size", "bits per weight", heading), *rows], "<>><")
     if best != "measured" and any(choice["kl_divergence"] for choice in choices.values()):
         say("Nothing was measured, and the loss can be many times that guess.")
-    for line in dict.fromkeys(
-        _table_line(choice) for choice in choices.values() if choice["table"]
-    ):
+    table_lines = (_table_line(choice) for choice in choices.values() if choice["table"])
+    for line in dict.fromkeys(table_lines):
         say(line)
     for plan in plans:
         if dry_run and plan.choice and plan.types:
@@ -204,27 +216,29 @@ def _table_line(choice: BudgetChoice) -> str:
 
 
 def _say_types(types: Mapping[str, str]) -> None:
-    """Print a row for each role of tensor and each type, with the blocks that have that type."""
+    """Print which blocks have which type, for each tensor role such as attn_q."""
     blocks: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for name, kind in types.items():
         number, role = re.findall(r"^(?:blk\.(\d+)\.)?(.*?)(?:\.weight)?$", name, re.DOTALL)[0]
         blocks[role][kind] += [int(number)] if number else []
     rows = [
-        ("" if place else role, kind, _as_ranges(sorted(numbers)))
-        for role, own in blocks.items()
-        for place, (kind, numbers) in enumerate(own.items())
+        (role if i == 0 else "", kind, _as_ranges(sorted(numbers)))
+        for role, by_type in blocks.items()
+        for i, (kind, numbers) in enumerate(by_type.items())
     ]
     say_table([("tensor", "type", "blocks"), *rows], "<<<")
 
 
 def _as_ranges(numbers: Sequence[int]) -> str:
-    """Write rising numbers in the form "0-2, 5"."""
+    """Format ascending numbers as ranges, such as "0-2, 5"."""
     groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     runs = ([number for _, number in group] for _, group in groups)
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def _say_reads(reads: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """Print the table's reads per token before and after clustering, from a manifest's `reads`."""
+
     def gain(before: float, after: float) -> str:
         if not after or not before:
             return "all were in RAM" if after else "all in RAM"
@@ -243,7 +257,7 @@ def _say_reads(reads: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         before, after = reads[f"before{end}"], reads[f"after{end}"]
         rows.append((f"after, {way}", f"{after:.2f}", gain(before, after)))
     say_table(rows, "<><")
-    if "text" in options:  # With no rows resident, the whole gain is the order's.
+    if "text" in options:  # Compare with no rows resident, which isolates the effect of the order.
         had_corpus = "corpus" in options and "cluster_ngrams" in options
         warn_of_little_gain(
             reads["text"], reads["stock"], reads["after_none_resident"], had_corpus=had_corpus
@@ -251,15 +265,15 @@ def _say_reads(reads: Mapping[str, Any], options: Mapping[str, Any]) -> None:
 
 
 def _say_verify_command(plans: Sequence[Plan]) -> None:
-    """Print the command that checks the written outputs of one source, and passes if sound."""
+    """Print a `ggufkit verify` command for these outputs, with options that suit a lossy one."""
     source, reason = plans[0].source[0], ""
-    words = [as_argument(path) for path in (source, *(plan.main for plan in plans))]
+    args = [as_argument(path) for path in (source, *(plan.main for plan in plans))]
     if lossy := [plan.main for plan in plans if not plan.exact]:
         from ggufkit.check.verify import suggest_options  # This imports numba.
 
         tokenizer = click.get_current_context().params.get("tokenizer")
         options, reason = suggest_options(source, lossy, tokenizer)
-        words += options
-    say(f"Check {'it' if len(plans) == 1 else 'them'}:  ggufkit verify {shlex.join(words)}")
+        args += options
+    say(f"Check {'it' if len(plans) == 1 else 'them'}:  ggufkit verify {shlex.join(args)}")
     if reason:
         say(f"  {reason}")

@@ -1,7 +1,8 @@
-"""Rewriting a model: options become a plan of output files, which one writer carries out.
+"""Rewriting a model: the options are turned into a plan of output files, which is then written.
 
-`repack.plan_output` runs the phases in order. `edit` changes keys, `types` and `budget` choose each
-tensor's type, `table` rewrites the n-gram table, and `layout` assigns the tensors to files. They
-work on a `Draft`, which only describes its bytes, so any mix of changes costs one pass over the
-source. `write` makes that pass, and `restore` reverses an exact one by its `recipe`.
+`repack.plan_output` runs the planning phases in order. `edit` changes metadata keys, `types` and
+`budget` choose each tensor's type, `table` rewrites the n-gram table, and `layout` assigns the
+tensors to files. The phases work on a `Draft`, which describes the output without holding its data,
+so any combination of changes costs one pass over the source. `write` makes that pass. `restore`
+reverses an exact rewrite, from the information that `recipe` saved.
 """

@@ -1,7 +1,9 @@
-"""The types phase, for `--size`, `--bpw` and `quantize --ram-gib`: the least loss in a budget.
+"""The types phase, for a budget: `--size`, `--bpw` or `quantize --ram-gib`.
 
-The search runs twice. The first run needs only headers, so that a budget that cannot be met is
-refused before the hours of a calibration. The second samples each tensor's real errors.
+Choosing the types with the least predicted KL divergence is a knapsack problem, in which an offer
+is one type for one tensor, with its size and loss. It is solved twice. The first run uses only
+headers, so that an impossible budget is refused before hours of calibration. The second uses
+quantization errors sampled from each tensor.
 """
 
 import json
@@ -12,7 +14,7 @@ from typing import NamedTuple
 
 from ggufkit.container.header import alignment_of
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, describe_row
+from ggufkit.container.tensors import describe_row
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
@@ -25,12 +27,12 @@ from ggufkit.quant import budget, prior
 from ggufkit.quant.budget import Distortion, Knapsack, PricedType
 from ggufkit.quant.cautions import has_importance, warn_if_too_lossy, warn_of_gaps
 from ggufkit.quant.policy import TypeRequest, type_for_target, unassigned_tensors
-from ggufkit.rewrite.draft import Draft
+from ggufkit.rewrite.draft import Draft, files_of_tasks, total_size
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.machine import memory_demand, with_expert_counts
 from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.plan import BudgetChoice, Evidence
-from ggufkit.rewrite.table import PlannedTable, advice_to_shrink, budget_may_retype_table
+from ggufkit.rewrite.table import PlannedTable, advice_to_shrink, tables_for_budget
 from ggufkit.rewrite.types import with_file_type_of_content, with_types
 from ggufkit.store.tasks import not_finite_error
 from ggufkit.table.geometry import has_table
@@ -41,17 +43,19 @@ log = logging.getLogger(__name__)
 
 
 class Selection(NamedTuple):
-    """The types that meet a budget. There are no offers if the model meets it as it is."""
+    """The types that were chosen to meet a budget."""
 
-    offers: Mapping[str, PricedType]
-    cap: int | None = None
-    placement: Placement | None = None  # on the machine, if that is the budget
+    offers: Mapping[str, PricedType]  # by tensor; empty if the model meets the budget unchanged
+    cap: int | None = None  # the budget in bytes, if it is a size
+    placement: Placement | None = None  # if the budget is a machine
 
 
 class Candidates:
-    """The types that each tensor may get, and the loss that each is predicted to cause.
+    """Lists the types that each tensor may get, and builds the knapsack problem from them.
 
-    A tensor that another option gave a type has that one candidate, so its size and loss count.
+    `free` names the tensors whose type the budget chooses. `types` has their candidate types,
+    smallest first. It also has each tensor that another option converts, with that type as its only
+    candidate, so that its size and loss are counted.
     """
 
     def __init__(
@@ -61,20 +65,18 @@ class Candidates:
         self._tensors, target = draft.source.tensors, inputs.target
         names = [n for n in self._tensors if n in draft.tensors and not is_hashed_table(draft, n)]
         self.free = unassigned_tensors(draft, [self._tensors[name] for name in names], types)
-        if budget_may_retype_table(draft, types, options):
-            self.free.append(TABLE)
+        self.free += tables_for_budget(draft, types, options)
         self.types = {name: self._allowed(name, target) for name in self.free}
         for name in names:
             planned = draft.tensors[name]
-            kind = type_for_target(planned, target) if target else planned.type
-            if name not in self.types and kind != self._tensors[name].type:
-                self.types[name] = [kind]
+            qtype = type_for_target(planned, target) if target else planned.type
+            if name not in self.types and qtype != self._tensors[name].type:
+                self.types[name] = [qtype]
 
     def _allowed(self, name: str, target: Target | None) -> list[TensorType]:
-        weighted = has_importance(
-            self._tensors[name], self.inputs.importance, self.inputs.calibrated
-        )
-        return budget.candidate_types(self.draft, self._tensors[name], weighted, target)
+        tensor = self._tensors[name]
+        weighted = has_importance(tensor, self.inputs.importance, self.inputs.calibrated)
+        return budget.candidate_types(self.draft, tensor, weighted, target)
 
     @property
     def evidence(self) -> Evidence:
@@ -83,7 +85,7 @@ class Candidates:
         return "imatrix" if self.inputs.imatrix else "prior"
 
     def ways_to_shrink(self) -> list[str]:
-        """Return a sentence for each option that would allow a smaller model, for an error."""
+        """Return a sentence of advice for each option that would allow a smaller model."""
         ways, newest = [], load_target(NEWEST)
         if self.evidence == "prior":
             ways.append("--imatrix or --calibrate would allow smaller types")
@@ -95,19 +97,19 @@ class Candidates:
         return ways
 
     def unchanged(self) -> dict[str, PricedType]:
-        """Return each tensor's offer for the case that the budget changes nothing."""
-        largest = {name: kinds[-1:] for name, kinds in self.types.items()}
+        """Return the size and loss of each tensor if the budget converts none of them."""
+        largest = {name: qtypes[-1:] for name, qtypes in self.types.items()}
         if not self.inputs.target:
             largest |= {name: [self._tensors[name].type] for name in self.free}
         knapsack = self.from_headers(largest)
         return knapsack.best(knapsack.most)
 
     def from_headers(self, types: Mapping[str, Sequence[TensorType]]) -> Knapsack:
-        """Return the offers with guessed losses. Sampling may yet rule out one of the types."""
+        """Build a knapsack with guessed losses. Sampling may later exclude some of its types."""
         return budget.knapsack_from_headers(self.draft, types, prior.sensitivities(self.draft))
 
     def from_samples(self) -> Knapsack:
-        """Return the offers with sampled errors. With a calibration, this measures the model."""
+        """Build a knapsack from sampled quantization errors. --calibrate also runs the model."""
         from ggufkit.quant.codec import NotFiniteError  # These import numba.
         from ggufkit.quant.sampling import output_sensitivity, sampled_errors
 
@@ -126,7 +128,7 @@ class Candidates:
             except NotFiniteError as error:
                 raise not_finite_error(describe_row(tensor, error.row), tensor.path) from None
 
-        keys = {name: (name, *kinds) for name, kinds in self.types.items()}
+        keys = {name: (name, *qtypes) for name, qtypes in self.types.items()}
         new = [name for name, key in keys.items() if key not in inputs.errors]
         with progress("sampling", sum(self._tensors[name].nbytes for name in new)) as advance:
             for name, found in zip(new, ordered_map(sample, new, inputs.job.threads), strict=True):
@@ -152,13 +154,14 @@ def select_for_size(
 ) -> Selection:
     """Select the types for --size or --bpw.
 
-    `unchanged` is the output's size if the budget changes no type. It is exact, so that a source
-    of just that size is not encoded again.
+    `unchanged` is the output's size in bytes if the budget converts no tensor. It is exact, so that
+    a source that only just fits is not requantized.
     """
     draft = candidates.draft
     weights, reserved = _count_weights(draft.source), _reserved_bytes(candidates, table, usage)
 
     def cap_for(knapsack: Knapsack) -> int:
+        """Return the budget in bytes. Refuse it if even the smallest types exceed it."""
         least = min(reserved + knapsack.least, unchanged)
         if options.size == LEAST:
             return least
@@ -178,24 +181,26 @@ def select_for_size(
 
     if (cap := cap_for(candidates.from_headers(candidates.types))) >= unchanged:
         return Selection({}, cap)
-    cap = cap_for(knapsack := candidates.from_samples())
+    knapsack = candidates.from_samples()
+    cap = cap_for(knapsack)
     return Selection(knapsack.best(cap - reserved) if cap < unchanged else {}, cap)
 
 
 def _reserved_bytes(candidates: Candidates, table: PlannedTable, usage: Usage | None) -> int:
-    """Bound what is written besides the candidates: other tensors, headers and the manifest.
+    """Return an upper bound on the bytes of the non-candidate tensors, headers and manifest.
 
-    Laying out the files cannot give this. The manifest is known only after the writing, and the
-    bound must not depend on the chosen types, or a larger budget could leave them less room.
+    The layout phase cannot supply this number: the manifest is known only after writing, and if the
+    bound depended on the chosen types, a larger budget could leave less room for the tensors.
     """
     draft, inputs = with_expert_counts(candidates.draft, usage), candidates.inputs
     alignment, tensors = alignment_of(draft.metadata), draft.tensors.values()
     size = sum(round_up(t.nbytes, alignment) for t in tensors if t.name not in candidates.types)
     shards = len(draft.source.shards)
-    if cap := inputs.options.max_size:  # Any two neighbouring shards hold more than the cap.
+    if cap := inputs.options.max_size:  # Any two adjacent shards together exceed --max-size.
         needed = 2 * ceil_div(sum(t.nbytes for t in draft.source.tensors.values()), cap) + 2
         shards = max(shards, min(needed, len(tensors) + 1))
-    size += table.size + budget.overhead(draft, candidates.types, shards + len(table.files))
+    file_count = shards + len(files_of_tasks(table.tasks))
+    size += total_size(table.tasks) + budget.overhead(draft, candidates.types, file_count)
     # The manifest also repeats these, which can be of any length.
     history = inputs.manifest.steps if inputs.manifest else []
     return size + len(json.dumps([history, inputs.options.tensor_type, table.reads], indent=2))
@@ -227,7 +232,7 @@ def select_for_machine(
 def apply_selection(
     candidates: Candidates, selection: Selection, output: str
 ) -> tuple[Draft, BudgetChoice]:
-    """Return the draft with the selected types, and a summary that `with_size` completes."""
+    """Return the draft with the selected types, and a summary whose size `with_size` fills in."""
     draft, inputs, tensors = candidates.draft, candidates.inputs, candidates.draft.source.tensors
     offers, cap, placement = selection
     evidence, loss = candidates.evidence if offers else "prior", None
@@ -235,14 +240,15 @@ def apply_selection(
         loss = sum(offer.loss for offer in (offers or candidates.unchanged()).values())
         warn_if_too_lossy(output, loss, measured=evidence == "measured")
     chosen = {name: offers[name].type for name in candidates.free if name in offers}
-    changed = {name: kind for name, kind in chosen.items() if kind != tensors[name].type}
+    changed = {name: qtype for name, qtype in chosen.items() if qtype != tensors[name].type}
     if not changed:
         log.warning("for %s, the budget changes no type, as it is met without that", output)
     else:
         if inputs.importance:
             warn_of_gaps(inputs.importance, (tensors[name] for name in chosen), inputs.calibrated)
-        wanted = [(tensors[name], kind) for name, kind in changed.items()]
+        wanted = [(tensors[name], qtype) for name, qtype in changed.items()]
         draft = with_file_type_of_content(with_types(draft, wanted, inputs.importance))
+    table_types = (qtype.name for name, qtype in changed.items() if is_hashed_table(draft, name))
     return draft, BudgetChoice(
         size=0,
         bpw=0.0,
@@ -250,13 +256,13 @@ def apply_selection(
         kl_divergence=loss,
         evidence=evidence,
         table=("apart" if placement else "counted") if has_table(draft) else None,
-        table_type=changed[TABLE].name if TABLE in changed and has_table(draft) else None,
+        table_type=next(table_types, None),
         table_in_ram=placement.ram["table"] if placement else None,
     )
 
 
 def with_size(choice: BudgetChoice, size: int, source: Model) -> BudgetChoice:
-    """Complete a budget's summary, now that the files are laid out to the byte."""
+    """Fill in a budget summary's size and bits per weight, once the exact size is known."""
     if choice["cap"] is not None and size > choice["cap"]:
         raise RuntimeError(f"the headers take {size - choice['cap']:,} bytes more than reserved")
     return {**choice, "size": size, "bpw": 8 * size / _count_weights(source)}

@@ -1,7 +1,7 @@
 """Descriptions of tensors, models and files that are yet to be written.
 
-A tensor holds no bytes, only a `Content` that yields them later, such as "copy this range" or
-"these rows as Q4_K". A file is a task for the writer, which streams it from front to back.
+An output tensor holds no data, only a `Content` that produces it on demand, such as "copy this byte
+range" or "these rows as Q4_K". An output file is a task that writes its contents sequentially.
 """
 
 import functools
@@ -32,13 +32,15 @@ if TYPE_CHECKING:
 
 
 class Content(Protocol):
+    """A lazy source of the bytes of a tensor or a file."""
+
     def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
-        """Yield the bytes after the first `skip`, where an earlier run stopped between chunks."""
+        """Yield the bytes in chunks, from offset `skip`: 0, or the chunk boundary to resume at."""
 
 
 @dataclass(frozen=True)
 class Copied:
-    """A range of an input file."""
+    """Content that is copied from a byte range of an input file."""
 
     path: Path
     offset: int
@@ -50,7 +52,7 @@ class Copied:
 
 @dataclass(frozen=True)
 class Computed:
-    """A few bytes that may depend on what the run has written before them."""
+    """Short content that is computed at write time, as it may depend on files written earlier."""
 
     compute: Callable[[Run], bytes]
 
@@ -64,7 +66,7 @@ def literal(data: bytes) -> Computed:
 
 @dataclass(frozen=True)
 class GptqContent:
-    """The bytes of a tensor that GPTQ rounds into a temporary file, before the writing begins."""
+    """Content read from the temporary file in which GPTQ saves a tensor before writing starts."""
 
     task: "RoundingTask"
     calibration: "Calibration"
@@ -80,14 +82,14 @@ class GptqContent:
 
 @dataclass(frozen=True)
 class OutTensor:
-    """A tensor of an output."""
+    """A tensor to be written: its header entry, and the source of its data."""
 
     name: str
     shape: tuple[int, ...]
     type: TensorType
     nbytes: int
     content: Content
-    signature: str = ""  # a digest of what its bytes depend on, besides the source
+    signature: str = ""  # a digest of any inputs other than the source, such as imatrix weights
 
     @classmethod
     def copy_of(cls, tensor: Tensor) -> Self:
@@ -96,7 +98,7 @@ class OutTensor:
 
 
 class Change(NamedTuple):
-    """A tensor that gets other values. The types are text, since a paged table may have two."""
+    """A lossy change to a tensor. The types are strings, such as "Q8_0/IQ3_S" for a paged table."""
 
     tensor: str
     old_type: str
@@ -105,7 +107,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Draft(Structure):
-    """The output model so far. Any function that reads a model's header can read a draft too."""
+    """The output model as planned so far. It can be passed to any function that reads a header."""
 
     source: Model
     metadata: Metadata
@@ -120,7 +122,7 @@ class Draft(Structure):
 
     @property
     def path(self) -> Path:
-        """The source's path, by which messages name the model."""
+        """The source's path, which messages use as the model's name."""
         return self.source.path
 
     @property
@@ -141,7 +143,7 @@ class Draft(Structure):
         return replace(self, tensors=by_name, changes=(*self.changes, *changes))
 
 
-_Pieces = Sequence[tuple[int, Content]]  # the parts of a file in order, each with its size
+_Pieces = Sequence[tuple[int, Content]]  # the consecutive parts of a file, each with its bytes
 
 
 @dataclass(frozen=True)
@@ -153,16 +155,16 @@ class GgufFile:
     tensors: Sequence[OutTensor]
     version: int = 3
     role: str = "shard"
-    folder: Path | None = None  # where the file really goes, if `path` is to be a symlink
-    holds: str = ""  # its contents in words, if it was cut for a machine
-    # To restore a file: the bytes that stand in place of padding or after the end, by offset.
+    folder: Path | None = None  # If set, the file is stored there, and `path` is a symlink to it.
+    holds: str = ""  # a label such as "hot tensors", if it is a shard of `split --ram-gib`
+    # For `restore`: the original's nonstandard padding and trailing bytes, by file offset.
     gaps: Mapping[int, bytes] = field(default_factory=dict)
     # These values are computed when the header is written, and replace those in `metadata`.
     computed_keys: Mapping[str, Callable[[Run], Value]] = field(default_factory=dict)
 
     @functools.cached_property
     def _pieces(self) -> _Pieces:
-        """The header and each tensor, with a gap after each."""
+        """The header and each tensor, each followed by its padding."""
         header = encode_header(self.metadata, self.tensors, self.version)
         copy = replace(self)  # A reference cycle through `self` would keep its inputs mapped.
         parts: list[tuple[int, Content]] = [(len(header), Computed(copy._header))]
@@ -176,7 +178,7 @@ class GgufFile:
         return pieces
 
     def _header(self, run: Run) -> bytes:
-        """Encode the header. The keys that name table files are known once those are written."""
+        """Encode the header, filling in the values that depend on the table files just written."""
         late = {key: text(item) for key, item in run.state.late_keys.items()}
         late |= {key: compute(run) for key, compute in self.computed_keys.items()}
         metadata = {key: late.get(key, value) for key, value in self.metadata.items()}
@@ -200,13 +202,14 @@ class GgufFile:
             pass
 
     def write_in_steps(self, run: Run) -> Iterator[None]:
-        """Write the file, and pause after each chunk."""
+        """Return a generator that writes one more chunk of the file at each step."""
         return _stream(run, self.files[0], self._pieces)
 
     def unwritten(self, run: Run) -> Iterator[tuple[OutTensor, int]]:
-        """Yield each tensor that `run` has yet to finish, with the bytes of it that are written."""
+        """Yield each unfinished tensor, with the number of its bytes that are already written."""
         written = run.state.written.get(self.path.name, 0)
         ends = list(itertools.accumulate(size for size, _ in self._pieces))
+        # Every second piece is padding, and a tensor starts where that ends.
         for tensor, start in zip(self.tensors, ends[1::2], strict=False):
             if (done := max(written - start, 0)) < tensor.nbytes:
                 yield tensor, done
@@ -235,13 +238,16 @@ class PlainFile:
 
 @dataclass(frozen=True)
 class _Link(PlainFile):
-    """A task that gives an input file a second name. Neither name is opened for writing."""
+    """A task that links an input file into the output, or copies it if linking fails.
+
+    Neither name of a linked file is ever opened for writing.
+    """
 
     content: Copied
 
     def write(self, run: Run) -> None:
         source, temporary = self.content.path, hidden_path(self.planned.unfinished)
-        if run.transaction and not self.planned.borrowed:  # The writer makes symlinks last.
+        if run.transaction and not self.planned.borrowed:  # Symlinks are made at commit instead.
             temporary.unlink(missing_ok=True)
             mode = run.transaction.mode_of(self.planned.unfinished)
             if not system.share_file(source.resolve(), temporary, mode):
@@ -258,12 +264,20 @@ def copy_file(source: Path, planned: PlannedFile) -> PlainFile:
     return PlainFile(planned, Copied(source, 0, planned.size))
 
 
+def files_of_tasks(tasks: Iterable[Task]) -> list[PlannedFile]:
+    return [file for task in tasks for file in task.files]
+
+
+def total_size(tasks: Iterable[Task]) -> int:
+    return sum(file.size for file in files_of_tasks(tasks))
+
+
 def link_if_possible(task: Task, job: Job) -> Task:
-    """Turn a task of `copy_file` into a link, where `job.link` and the drives allow one."""
+    """Turn a `copy_file` task into a link, if `job.link` and the file systems allow one."""
     if not (isinstance(task, PlainFile) and isinstance(task.content, Copied)):
         return task
     source, planned = task.content.path, task.planned
-    # A folder that is yet to be made will be on the drive of its nearest existing parent.
+    # A directory that does not exist yet will be on the file system of its nearest ancestor.
     home = next(folder for folder in planned.home.absolute().parents if folder.exists())
     same_drive = home.stat().st_dev == source.stat().st_dev
     borrowed = source if job.link == "symlink" and not planned.folder else None
@@ -273,15 +287,16 @@ def link_if_possible(task: Task, job: Job) -> Task:
 
 
 def _stream(run: Run, planned: PlannedFile, pieces: _Pieces) -> Iterator[None]:
-    """Write and digest the pieces on a second thread, while this one reads or encodes.
+    """Write and hash the pieces on a second thread, while this one reads or encodes the next chunk.
 
-    It continues where an interrupted run stopped, and yields after each chunk.
+    This resumes where an interrupted run stopped, and yields after each chunk.
     """
     file, hasher = run.output(planned), blake3()
     offsets = run.state.written
     offset = offsets.get(planned.path.name, 0)
-    for chunk in file.chunks(0, offset) if file else ():
-        hasher.update(chunk)
+    if file:
+        for chunk in file.chunks(0, offset):
+            hasher.update(chunk)
     run.advance(offset)
 
     def store(data: memoryview, at: int) -> None:
@@ -294,7 +309,9 @@ def _stream(run: Run, planned: PlannedFile, pieces: _Pieces) -> Iterator[None]:
         end = 0
         for size, content in pieces:
             start, end = end, end + size
-            for chunk in content.chunks(run, offset - start) if offset < end else ():
+            if offset >= end:
+                continue
+            for chunk in content.chunks(run, offset - start):
                 data = as_bytes(chunk)
                 pending.result()
                 pending = worker.submit(store, data, offset)

@@ -1,7 +1,8 @@
 """The edit phase: `--set KEY=VALUE` and `--unset KEY`.
 
-No key changes its type by accident. An edit is refused if it misspells a key that llama.cpp reads,
-or gives the model a fault. Faults that the model already had may stay.
+A key keeps its type unless another is given. An edit is refused if it misspells a key that
+llama.cpp reads, or introduces a fault: an error that `validate` would report. Faults that the model
+already had are tolerated.
 """
 
 import contextlib
@@ -30,8 +31,10 @@ from ggufkit.table.format import PROFILE_PREFIX
 _RESERVED = ("split.", "ggufkit.", ALIGNMENT_KEY)  # These describe the files, not the model.
 _ARCHITECTURE = "general.architecture"
 _KINDS = {kind.name.lower(): kind for kind in Kind if kind is not Kind.ARRAY} | {"str": Kind.STRING}
-_WRONG_LETTERS = 2  # A misspelling has about this many.
-_LEAST_LIKENESS = 0.85  # In a short key, two letters make another word.
+_PYTHON_TYPES: dict[Kind, tuple[type, ...]] = {Kind.STRING: (str,), Kind.BOOL: (bool,)}
+# A key counts as a misspelling if it differs from a known one by about _WRONG_LETTERS letters. In a
+# short key that many can make a different word, so difflib's ratio must also reach _MIN_SIMILARITY.
+_WRONG_LETTERS, _MIN_SIMILARITY = 2, 0.85
 log = logging.getLogger(__name__)
 
 
@@ -53,7 +56,7 @@ class KeyEdits:
 
 
 def edit_keys(draft: Draft, edits: KeyEdits) -> Draft:
-    """Check the edits and make them, noting the keys that may change the logits."""
+    """Check and apply the edits, and record which of the edited keys may change the logits."""
     _check_spelling(draft, edits)
     edited = edits.apply(draft)
     if edits.keys:
@@ -67,7 +70,7 @@ def edit_keys(draft: Draft, edits: KeyEdits) -> Draft:
 
 @contextlib.contextmanager
 def blame_edits(edits: KeyEdits, lossy_keys: Sequence[str]) -> Iterator[None]:
-    """Report a model that turns out damaged as the fault of its edited keys, if it has any."""
+    """Turn a `ModelError` into a usage error that blames the edits to `lossy_keys`, if any."""
     try:
         yield
     except ModelError as error:
@@ -87,7 +90,7 @@ def parse_edits(
 ) -> KeyEdits:
     """Parse the values of --set and --unset.
 
-    `absent` is how an error says that a key is not there, if `model` stands for several.
+    `absent` replaces "MODEL has no key" in the error message, for when `model` combines several.
     """
     values: dict[str, Value] = {}
     for edit in sets:
@@ -119,12 +122,7 @@ def _parse_value(edit: str, metadata: Metadata, encoding: str | None) -> Value:
         raise UsageError(f"{key} describes the files themselves, and cannot be set")
     given = read_text(path, encoding) if (path := file_in(edit)) else given.removeprefix("@")
     kind, is_array = _choose_kind(type_name, metadata.get(key), given)
-    if kind is Kind.STRING:
-        allowed: tuple[type, ...] = (str,)
-    else:
-        allowed = (
-            (bool,) if kind is Kind.BOOL else (int,) if kind in INTEGER_KINDS else (int, float)
-        )
+    allowed = _PYTHON_TYPES.get(kind, (int,) if kind in INTEGER_KINDS else (int, float))
     with contextlib.suppress(ValueError, TypeError, OverflowError, struct.error):
         if kind is Kind.STRING and not is_array:
             return Value.of(kind, given)
@@ -138,9 +136,9 @@ def _parse_value(edit: str, metadata: Metadata, encoding: str | None) -> Value:
 
 
 def _choose_kind(type_name: str, old: Value | None, given: str) -> tuple[Kind, bool]:
-    """Return the kind of a new value's items, and whether it is an array.
+    """Return the GGUF type of a new value or of its items, and whether the value is an array.
 
-    Without a `type_name`, an existing key keeps its type, and a new key gets one from its text.
+    Without a `type_name`, an existing key keeps its type, and a new key's is inferred from `given`.
     """
     if type_name:
         if (kind := _KINDS.get(type_name.lower().removesuffix("[]"))) is None:
@@ -158,10 +156,10 @@ def _choose_kind(type_name: str, old: Value | None, given: str) -> tuple[Kind, b
 
 
 def _check_spelling(draft: Draft, edits: KeyEdits) -> None:
-    """Refuse or warn of a new key that is close to a known one.
+    """Refuse, or warn about, a new key that looks like a misspelling of a known one.
 
-    llama.cpp ignores a misspelt key, and runs as if there had been no edit. A key that is given
-    with a type is taken to be meant.
+    llama.cpp silently ignores a misspelt key, so the edit would have no effect. A key that is given
+    with a type is assumed to be intended, and gets only the warning.
     """
     renamed = draft.with_keys({k: v for k, v in edits.values.items() if k == _ARCHITECTURE})
     for key, value in edits.values.items():
@@ -175,7 +173,7 @@ def _check_spelling(draft: Draft, edits: KeyEdits) -> None:
 
 
 def _intended_key(key: str, model: Structure) -> str | None:
-    """Return the key that `key` seems to misspell, or None if it is known or like no other."""
+    """Return the key that `key` seems to misspell, or None if `key` is known or resembles none."""
     if key in model.metadata:
         return None
     known = {each.replace("{arch}", model.architecture) for each in _standard_keys()}
@@ -183,16 +181,16 @@ def _intended_key(key: str, model: Structure) -> str | None:
     if key in known or any(re.fullmatch(family, key) for family in families):
         return None
     candidates = sorted({*model.metadata, *(each for each in known if "{" not in each)})
-    likeness = max(1 - _WRONG_LETTERS / len(key), _LEAST_LIKENESS)
-    if near := difflib.get_close_matches(key, candidates, 1, likeness):
+    similarity = max(1 - _WRONG_LETTERS / len(key), _MIN_SIMILARITY)
+    if near := difflib.get_close_matches(key, candidates, 1, similarity):
         return near[0]
     # The architecture's name may have been left out, or be that of another architecture.
-    own = (f"{model.architecture}.{rest}" for rest in (key, key.partition(".")[2]))
-    return next((each for each in own if each in model.metadata), None)
+    prefixed = (f"{model.architecture}.{rest}" for rest in (key, key.partition(".")[2]))
+    return next((each for each in prefixed if each in model.metadata), None)
 
 
 def _nearest_key(key: str, keys: Collection[str]) -> str | None:
-    """Return the most similar of `keys`. One that ends in `key` wins, as its start may be lost."""
+    """Return the most similar of `keys`, preferring one that is `key` with a prefix added."""
     endings = [each for each in keys if each.endswith(f".{key}")]
     return next(iter(difflib.get_close_matches(key, endings or keys, 1, cutoff=0)), None)
 
@@ -225,8 +223,8 @@ def _require_no_new_fault(before: Draft, after: Draft, edits: KeyEdits) -> None:
 def _new_faults(before: Draft, after: Draft, keys: Sequence[str]) -> Iterator[str]:
     """Yield the faults that editing `keys` has caused.
 
-    The review of a faulty file may end early, so mending one fault can reveal older ones. In that
-    case only a fault that names an edited key is blamed on the edit.
+    Checking a faulty header may stop early, so fixing one fault can reveal others that were already
+    there. In that case only a fault that names an edited key is blamed on the edit.
     """
     new, _ = _faults(after)
     old, ended_early = _faults(before) if new else ([], False)
@@ -237,7 +235,7 @@ def _new_faults(before: Draft, after: Draft, keys: Sequence[str]) -> Iterator[st
 
 
 def _faults(draft: Draft) -> tuple[list[str], bool]:
-    """Return the errors that `validate` would find in the keys, and whether they hid any checks."""
+    """Return the metadata errors that `validate` would find, and whether checking stopped early."""
     header = review(draft)
     faults = [error.cause for error in header.errors]
     ended_early = bool(faults and header.unchecked)

@@ -1,8 +1,8 @@
-"""Encoding tensors in new types while they are written. This module imports numba.
+"""Converting tensors to new types while they are written. This module imports numba.
 
-`write_in_one_pass` writes several plans side by side. Each chunk of the source is read once, and
-encoded once for each type that some plan wants. Chunks of different tensors share the threads, so
-a single plan gains from this too.
+`write_in_one_pass` writes several plans of one source at once. Each chunk of the source is read
+once, encoded once for each type that some plan needs, and pushed to the `_PlanWriter` of each plan.
+Chunks of different tensors are encoded in parallel, so a single plan benefits too.
 """
 
 import contextlib
@@ -39,15 +39,15 @@ from ggufkit.table.reader import PagedTable, Table
 from ggufkit.units import MIB
 
 CHUNK_VALUES = 1 << 21
-_BATCH_BYTES = 2 * MIB  # Small tensors go to a thread together, up to this much of the source.
+_BATCH_BYTES = 2 * MIB  # Small chunks are batched for a thread until they reach this size.
 _MEMORY_PER_THREAD = 24 * MIB
 _MEMORY_PER_PLAN = 8 * MIB  # on each thread, for each plan after the first
-_Encoded = tuple[Array, Loss | None]  # A chunk that is only copied has no loss.
+_Encoded = tuple[Array, Loss | None]  # a chunk's bytes and quantization error; None for a copy
 
 
 @dataclass(frozen=True, eq=False)
 class EncodedRows:
-    """The content of a tensor that holds the rows of another, or of a paged table, as `type`."""
+    """Tensor content made by converting the rows of a source tensor or paged table to `type`."""
 
     source: Table
     type: TensorType
@@ -73,39 +73,38 @@ class EncodedRows:
             yield encoded
 
     def encode(self, first: int, rows: Array) -> tuple[Array, Loss]:
-        """Encode rows that start at row `first`, each by the importance of its own expert."""
+        """Encode `rows`, which start at row number `first`, using each expert's own importance."""
         source, importance = self.source, self.importance
         per_expert = source.rows // (1 if importance is None else len(importance))
         out, total = np.empty((len(rows), self.type.nbytes([source.width])), np.uint8), Loss()
-        ends = range(-first % per_expert or per_expert, len(rows), per_expert)
+        ends = range(-first % per_expert or per_expert, len(rows), per_expert)  # of the experts
         for part, target in zip(np.split(rows, ends), np.split(out, ends), strict=True):
             weights = EVEN if importance is None else Importance.of(importance[first // per_expert])
             try:
                 _, loss = convert_rows(source.row_type, part, self.type, weights, target)
             except NotFiniteError as error:
-                raise not_finite_error(
-                    self._place_of(first + error.row), source.paths[-1]
-                ) from None
+                row = first + error.row
+                place = f"table row {row:,}"
+                if isinstance(source, TensorRows):
+                    place = describe_row(source.tensor, row)
+                raise not_finite_error(place, source.paths[-1]) from None
             if loss.signal > SAFE_SQUARES:
                 require_in_range(self.type, codec.decode(source.row_type, part), source.name)
             first, total = first + len(part), total + loss
         return out, total
 
-    def _place_of(self, row: int) -> str:
-        if isinstance(self.source, TensorRows):
-            return describe_row(self.source.tensor, row)
-        return f"table row {row:,}"
 
-
-def encoded_tensor(tensor: Tensor, kind: TensorType, imatrix: Imatrix | None) -> OutTensor:
-    importance = imatrix.for_tensor(tensor) if imatrix and kind.quantized else None
-    content = EncodedRows(TensorRows(tensor), kind, importance)
+def encoded_tensor(tensor: Tensor, qtype: TensorType, imatrix: Imatrix | None) -> OutTensor:
+    importance = imatrix.for_tensor(tensor) if imatrix and qtype.quantized else None
+    content = EncodedRows(TensorRows(tensor), qtype, importance)
     signature = "" if importance is None else blake3(importance.tobytes()).hexdigest()
-    return OutTensor(tensor.name, tensor.shape, kind, kind.nbytes(tensor.shape), content, signature)
+    return OutTensor(
+        tensor.name, tensor.shape, qtype, qtype.nbytes(tensor.shape), content, signature
+    )
 
 
 def write_in_one_pass(plans: Sequence[Plan], runs: Sequence[Run]) -> None:
-    """Carry out the tasks of plans that have one source, which all their runs read together."""
+    """Write the files of several plans for the same source, reading that source only once."""
     writers = list(map(_PlanWriter, plans, runs))
     consumers: dict[Copied, list[_Consumer]] = defaultdict(list)  # by range of the source
     for writer in writers:
@@ -125,13 +124,12 @@ def write_in_one_pass(plans: Sequence[Plan], runs: Sequence[Run]) -> None:
             for writer, encoded in batch:
                 writer.push(encoded)
         for writer in writers:
-            for _ in writer.steps:
-                pass
+            deque(writer.steps, maxlen=0)  # Run it to its end.
 
 
 @dataclass(frozen=True)
-class _Queued:
-    """The content of a tensor whose chunks the shared pass puts into a queue."""
+class _QueuedContent:
+    """Tensor content that is taken from the queue which `write_in_one_pass` fills with chunks."""
 
     queue: deque[_Encoded]
     size: int
@@ -147,7 +145,7 @@ class _Queued:
 
 
 class _PlanWriter:
-    """One plan's tasks, which are carried out as far as the chunks pushed so far allow."""
+    """Writes one plan's files as a coroutine, which advances each time a chunk is pushed to it."""
 
     def __init__(self, plan: Plan, run: Run) -> None:
         self._queue: deque[_Encoded] = deque()
@@ -159,7 +157,7 @@ class _PlanWriter:
             if (span := _source_span(tensor)) and span.path in plan.source
         }
         if list(self.consumers) != _in_source_order(self.consumers, plan):
-            self.consumers = {}  # A split for a machine has its own order, and reads for itself.
+            self.consumers = {}  # `split --ram-gib` reorders tensors, so it does its own reading.
         self.steps = self._steps(plan, run)
 
     def push(self, encoded: _Encoded) -> None:
@@ -171,7 +169,9 @@ class _PlanWriter:
         for task in plan.unfinished_tasks(run):
             if isinstance(task, GgufFile):
                 yield  # Wait for its first chunk, which a resumed run needs at once.
-                if run.transaction:  # Many plans share the limit on open files.
+                if (
+                    run.transaction
+                ):  # Close finished files, or many plans would exceed the fd limit.
                     run.transaction.close_oldest(leaving=0)
                 queued = replace(task, tensors=list(map(self._from_queue, task.tensors)))
                 yield from queued.write_in_steps(run)
@@ -182,23 +182,23 @@ class _PlanWriter:
         span = _source_span(tensor)
         if span not in self.consumers or self.consumers[span].tensor is not tensor:
             return tensor
-        return replace(tensor, content=_Queued(self._queue, tensor.nbytes, tensor.name))
+        return replace(tensor, content=_QueuedContent(self._queue, tensor.nbytes, tensor.name))
 
 
 class _Consumer(NamedTuple):
-    """An output tensor that is made from one range of the source."""
+    """An output tensor that is waiting for the chunks of one source tensor."""
 
     writer: _PlanWriter
     tensor: OutTensor
-    done: int  # the bytes of it that an interrupted run wrote
+    done: int  # how many of its bytes an interrupted run has written already
 
     @property
     def rows(self) -> EncodedRows | None:
         """How the tensor is encoded, or None if it is a copy."""
         return self.tensor.content if isinstance(self.tensor.content, EncodedRows) else None
 
-    def offset_of(self, source_offset: int, span: Copied) -> int:
-        """Convert an offset in the source's tensor to one in this tensor."""
+    def output_offset(self, source_offset: int, span: Copied) -> int:
+        """Scale a byte offset within the source tensor `span` to the same row of the output."""
         return source_offset * self.tensor.nbytes // span.size
 
 
@@ -210,7 +210,7 @@ class _SourceChunk(NamedTuple):
 
 
 def _source_span(tensor: OutTensor) -> Copied | None:
-    """Return the bytes that a tensor is made from, if they are one range of a file."""
+    """Return the byte range of the source from which a tensor is made, if it is a single range."""
     content = tensor.content
     if isinstance(content, EncodedRows) and isinstance(content.source, TensorRows):
         old = content.source.tensor
@@ -224,12 +224,12 @@ def _in_source_order(spans: Iterable[Copied], plan: Plan) -> list[Copied]:
 
 
 def _read_chunks(run: Run, span: Copied, consumers: list[_Consumer]) -> Iterator[_SourceChunk]:
-    """Read those chunks of a source tensor that some consumer still lacks."""
+    """Read the chunks of a source tensor, skipping those that all its consumers have written."""
     rows = next((consumer.rows for consumer in consumers if consumer.rows), None)
     step = rows.rows_per_chunk * rows.source.row_bytes if rows else CHUNK
     for offset in range(0, span.size, step):
         end = min(offset + step, span.size)
-        if lacking := [each for each in consumers if each.done < each.offset_of(end, span)]:
+        if lacking := [each for each in consumers if each.done < each.output_offset(end, span)]:
             data = np.empty(end - offset, np.uint8)
             run.source(span.path).read_into(data, span.offset + offset)
             yield _SourceChunk(data, offset, span, lacking)
@@ -258,6 +258,6 @@ def _encode_batch(batch: list[_SourceChunk]) -> list[tuple[_PlanWriter, _Encoded
                 encoded[key] = blocks.reshape(-1), block_loss
             whole, loss = encoded.get(key, (data, None))
             # An interrupted run may have stopped within a chunk, if that was only copied.
-            written = max(consumer.done - consumer.offset_of(offset, span), 0)
+            written = max(consumer.done - consumer.output_offset(offset, span), 0)
             results.append((consumer.writer, (whole[written:], loss)))
     return results

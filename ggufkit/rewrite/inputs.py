@@ -1,6 +1,7 @@
 """The source model and the files that the options name, each read once for a whole command.
 
-All the rungs of a ladder share one `SharedInputs`, and so they share one calibration.
+All the outputs of a ladder (several quants of one model) use the same `SharedInputs`, so the model
+is calibrated only once.
 """
 
 import functools
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufkit.container.model import Model, open_model
-from ggufkit.container.tensors import TABLE
 from ggufkit.container.types import TensorType
 from ggufkit.errors import unused_option
 from ggufkit.job import Job
@@ -20,21 +20,21 @@ from ggufkit.quant.imatrix import Imatrix, Measurements, read_imatrix
 from ggufkit.quant.policy import Rule, TypeRequest, read_rules
 from ggufkit.rewrite.options import Options, check_options
 from ggufkit.store.manifest import manifest_of, manifest_path, undo_files
-from ggufkit.table.model import RecordedDigest, files_of, recorded_digests
+from ggufkit.table.model import RecordedDigest, files_of, recorded_digests, unpaged_table
 from ggufkit.table.profile import read_profile
 from ggufkit.units import GIB, as_tuple
 
 if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
 
-_LEAST_BITS = 2  # for each weight, at `--size least`
+_LEAST_BITS = 2  # the bits per weight that are assumed for `--size least`
 
 
 class SharedInputs:
-    """What the outputs of one command have in common.
+    """Loads and caches the inputs of one command, for use in planning each of its outputs.
 
-    `outputs` has each output's main file and its options. `options` are those that they all share:
-    for a ladder, these lack each rung's own type or budget.
+    `outputs` maps each output's path to its options. `options` are the ones common to all outputs,
+    so for a ladder they do not include a type or a budget.
     """
 
     def __init__(
@@ -47,7 +47,9 @@ class SharedInputs:
         self.manifest = manifest_of(source)
         self.layout = load_layout(options.layout) if options.layout else None
         self.target = load_target(options.target) if options.target else None
+        # The model of --table-from, and its table. The table phase refuses a model without one.
         self.table_donor = open_model(options.table_from) if options.table_from else None
+        self.donor_table = unpaged_table(self.table_donor) if self.table_donor else None
         self.rules = tuple(map(Rule.parse, options.tensor_type))
         if options.tensor_type_file:
             self.rules += read_rules(options.tensor_type_file, options.encoding)
@@ -55,7 +57,7 @@ class SharedInputs:
         self.profile = profile = read_profile(options.profile) if options.profile else None
         # A profile may hold only expert counts or a calibration.
         self.ngram_profile = profile if profile and profile.counts_ngrams else None
-        # The errors that a budget has sampled, by a tensor's name and the types that were tried.
+        # A cache of the quantization errors that budgets sample, keyed by (tensor name, *types).
         self.errors: dict[tuple[object, ...], dict[TensorType, Distortion]] = {}
 
         if profile and not any(each.changes_types for each in outputs.values()):
@@ -67,19 +69,23 @@ class SharedInputs:
             raise unused_option("--min-count", "n-grams from --corpus or --profile")
 
     def files(self) -> tuple[list[Path], list[Path]]:
-        """Return the source's own files, and all the other files that must not be overwritten."""
-        own = files_of(self.source) + ([manifest_path(self.source.path)] if self.manifest else [])
+        """Return the source model's files, and all the other input files."""
+        source_files = files_of(self.source)
+        if self.manifest:
+            source_files.append(manifest_path(self.source.path))
         others = [*self.options.input_files(), *undo_files(self.source, self.manifest)]
-        return own, others + [s.path for s in (self.table_donor.shards if self.table_donor else ())]
+        if self.table_donor:
+            others += [shard.path for shard in self.table_donor.shards]
+        return source_files, others
 
-    def recorded_digests(self, own_files: list[Path]) -> tuple[RecordedDigest, ...]:
-        """Return the digests that the inputs must have, for those that the writer reads whole."""
+    def recorded_digests(self, source_files: list[Path]) -> tuple[RecordedDigest, ...]:
+        """Return the expected digests of the inputs that the writer reads in full."""
         if self.options.trust_source:
             return ()
-        digests, read = recorded_digests(self.source, self.manifest), set(own_files)
-        if donor := self.table_donor:
-            digests += recorded_digests(donor, manifest_of(donor))
-            read.add(donor.tensors[TABLE].path)
+        digests, read = recorded_digests(self.source, self.manifest), set(source_files)
+        if self.table_donor and self.donor_table:
+            digests += recorded_digests(self.table_donor, manifest_of(self.table_donor))
+            read.add(self.donor_table.path)
         return tuple(digest for digest in digests if digest.path in read)
 
     @functools.cached_property
@@ -90,7 +96,7 @@ class SharedInputs:
 
     @functools.cached_property
     def importance(self) -> Imatrix | None:
-        """The column weights for tensors that GPTQ does not round: the imatrix or the profile's."""
+        """The imatrix for quantizing without GPTQ: --imatrix, or else the one in the profile."""
         if self.saved_measurement and self.options.profile and not self.imatrix:
             return self.saved_measurement.imatrix(self.options.profile)
         return self.imatrix
@@ -107,12 +113,12 @@ class SharedInputs:
 
     @functools.cached_property
     def calibrated(self) -> frozenset[str]:
-        """The names of the tensors whose inputs the calibration sees."""
+        """The names of the matrices whose input activations the calibration records."""
         return frozenset(self.calibration.matrices if self.calibration else ())
 
 
 def _estimate_size(source: Model, options: Options) -> int:
-    """Estimate an output's bytes, for the check of disk space that precedes the choice of types."""
+    """Estimate an output's size in bytes, to check disk space before its types are chosen."""
     weights = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
     size = present = float(sum(tensor.nbytes for tensor in source.tensors.values()))
     if options.type:

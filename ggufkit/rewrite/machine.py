@@ -1,4 +1,4 @@
-"""Fitting an output to a machine: the expert counts to go by, and the plan of `split --ram-gib`."""
+"""Fitting an output to a machine: its expert usage counts, and the plan of `split --ram-gib`."""
 
 import logging
 from dataclasses import dataclass
@@ -27,9 +27,9 @@ log = logging.getLogger(__name__)
 
 
 def find_expert_counts(draft: Draft, options: Options, inputs: SharedInputs) -> Usage | None:
-    """Return the expert counts of the profile, or else of the imatrix, or else of the model.
+    """Return the experts' usage counts from the profile, or else the imatrix, or else the model.
 
-    Either file may have been given for its other part: the n-grams, or the importance of columns.
+    A profile or imatrix may lack counts, if it was given only for its n-grams or its weights.
     """
     profile, imatrix, usage = inputs.profile, inputs.imatrix, None
     experts = experts_of(draft) if profile or imatrix else None
@@ -49,7 +49,7 @@ def find_expert_counts(draft: Draft, options: Options, inputs: SharedInputs) -> 
 
 
 def with_expert_counts(draft: Draft, usage: Usage | None) -> Draft:
-    """Embed the counts and their fill order, which depends on the experts' present sizes."""
+    """Store the counts and the fill order in the metadata. The order depends on the final types."""
     if not usage or not (experts := experts_of(draft)):
         return draft
     if not usage.hit_rates:
@@ -58,7 +58,7 @@ def with_expert_counts(draft: Draft, usage: Usage | None) -> Draft:
 
 
 def without_stale_plan(draft: Draft, table: PlannedTable) -> Draft:
-    """Remove the source's embedded plan, if the output is no longer the model that it was for."""
+    """Remove the placement plan that the source had embedded, if the rewrite invalidates it."""
     same = draft.exact and not table.new_curve and is_paged(draft.source) == is_paged(draft)
     return draft if same else draft.without_keys(PLAN_KEY)
 
@@ -76,7 +76,7 @@ def _read_curve(draft: Draft, table: PlannedTable) -> ReadCurve | None:
 
 @dataclass(frozen=True)
 class MachineSplit:
-    """A model's placement on a machine, and the tensors that it leaves on storage."""
+    """A model's placement on a machine, and the names of the tensors that stay on storage."""
 
     placement: Placement
     cold: frozenset[str]
@@ -88,19 +88,20 @@ def plan_split(
     usage: Usage | None,
     machine: Machine,
     options: Options,
-    main: Path,
+    out_path: Path,
 ) -> MachineSplit:
-    """Place the output `main` on the machine, and log what the user should know of that."""
-    found = hardware.storage_class(options.cold_dir or main.parent)
+    """Decide which tensors the machine keeps in memory, and log the assumptions and any advice."""
+    found = hardware.storage_class(options.cold_dir or out_path.parent)
     if not options.layout and found not in (None, machine.layout.name):
         log.warning("the plan is for nvme, but this drive seems to need --layout %s", found)
     demand = memory_demand(draft, table, usage, machine)
     placement = best_placement(demand, machine)
     note_assumptions(demand, placement)
     if hashed := tables.hashed_table(draft, table.paging, _read_curve(draft, table)):
-        cut_by_hand = options.hot_gib is not None or bool(options.hot_type)
-        _log_table_residency(hashed, demand, placement, cut_by_hand)
-    # Every layer serves each token. So unless all experts fit, no tensor of them is the hotter.
+        hot_size_given = options.hot_gib is not None or bool(options.hot_type)
+        _log_table_residency(hashed, demand, placement, hot_size_given)
+    # Each token uses every layer, so no expert tensor is hotter than another: unless they all
+    # fit in memory, all are cold.
     cold = list(demand.idle)
     if demand.experts and placement.is_cold("experts"):
         cold += [t for block in demand.experts.routed for t in demand.experts.tensors[block]]
@@ -109,13 +110,13 @@ def plan_split(
 
 
 def _log_table_residency(
-    table: tables.HashedTable, demand: Demand, placement: Placement, cut_by_hand: bool
+    table: tables.HashedTable, demand: Demand, placement: Placement, hot_size_given: bool
 ) -> None:
-    """Say whether a trellis table stays in RAM, and whether a smaller type would gain by that."""
+    """Log whether a trellis table stays in RAM, and suggest a smaller type if that is faster."""
     if is_trellis(table.type):
-        own = tables.compare_present_type(table, demand, placement)
-        log.info("%s", _describe_residency(own, placement, cut_by_hand))
-    if not cut_by_hand and (best := tables.recommend_resident(table, demand, placement)):
+        present = tables.compare_present_type(table, demand, placement)
+        log.info("%s", _describe_residency(present, placement, hot_size_given))
+    if not hot_size_given and (best := tables.recommend_resident(table, demand, placement)):
         log.info(
             "the whole table could stay in RAM: %s, and is an estimated %.2f times as fast. "
             "That is lossy. For it, give %s",
@@ -124,19 +125,20 @@ def _log_table_residency(
 
 
 def _describe_residency(
-    own: tables.ResidentTable | None, placement: Placement, cut_by_hand: bool
+    present: tables.ResidentTable | None, placement: Placement, hot_size_given: bool
 ) -> str:
     whole = format_size(sum(placement.bytes["table"].values()))
     if not placement.is_cold("table"):
         return f"the whole table stays in RAM: {whole}"
     part = f"{format_size(placement.ram['table'])} of the table's {whole} stays in RAM"
-    if not own:
+    if not present:
         return f"{part}: its hot rows, which have a type of their own"
-    if not own.placement:
+    if not present.placement:
         return f"{part}: there is no room for all of it"
-    if own.chosen and cut_by_hand:
+    if present.chosen and hot_size_given:
         return f"{part}. Without --hot-gib, all of it would"
     return (
         f"{part}: the rest of the RAM serves the experts better. The whole table would displace "
-        f"{format_size(own.displaced)} of them, at an estimated {own.gain:.2f} times the speed"
+        f"{format_size(present.displaced)} of them, at an estimated {present.gain:.2f} times "
+        "the speed"
     )

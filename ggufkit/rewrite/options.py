@@ -1,4 +1,4 @@
-"""The options of `repack`, `quantize`, `split` and `merge`, and which of them go together."""
+"""The options of `repack`, `quantize`, `split` and `merge`, and checks that they are compatible."""
 
 import os
 import sys
@@ -28,14 +28,14 @@ _NOT_WITH_TABLE_ONLY = (
     *("imatrix", "profile", "corpus", "public_corpus", "calibrate"),
     *("max_size", "ram_gib", "size", "bpw", "unset"),
 )
-_NOT_IN_QUANTIZE = ("--corpus", "--text", "--cluster-ngrams", "--set KEY=@FILE")
+_FLAGS_NOT_IN_QUANTIZE = ("--corpus", "--text", "--cluster-ngrams", "--set KEY=@FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Everything that changes an output's bytes. Each field is the flag of the same name.
 
-    Paths, sizes and numbers may be given as text, and a repeatable option as one item or a list.
+    Paths, sizes and numbers may be given as strings, and a repeatable option as one item or a list.
     """
 
     set: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ class Options:
     cluster_ngrams: bool = False
     profile: Path | None = None
     corpus: tuple[Path, ...] = ()
-    text: Path | None = None  # The gain of a row order is reported on this.
+    text: Path | None = None  # held-out text, on which the benefit of clustering is reported
     field: str | None = None
     encoding: str | None = None
     tokenizer: Path | None = None
@@ -72,7 +72,7 @@ class Options:
 
     size: int | str | None = None  # bytes, or LEAST
     bpw: _Amount | None = None
-    fit: bool = False  # With this, `ram_gib` is a budget for the types, and splits nothing.
+    fit: bool = False  # If set, `ram_gib` is a budget for choosing types, and does not split.
     calibrate: tuple[Path, ...] = ()
     calibrate_tokens: _Count | None = None
 
@@ -106,7 +106,7 @@ class Options:
 
     @property
     def changes_types(self) -> bool:
-        """Whether new types are asked for: by name, by a target or by a budget."""
+        """Whether new tensor types are requested: by name, by --target or by a budget."""
         return self.has_budget or any(getattr(self, name) for name in (*_TYPE_OPTIONS, "target"))
 
     @property
@@ -124,7 +124,10 @@ class Options:
 
     @property
     def declares_source_public(self) -> bool:
-        """Whether --public-corpus can only mean the text that the source was ordered by."""
+        """Whether --public-corpus was given without any text.
+
+        It then refers to the text by which the source's table was clustered earlier.
+        """
         return self.public_corpus and not (self.corpus or self.profile or self.calibrate)
 
     @property
@@ -136,7 +139,7 @@ class Options:
         return Corpus(paths, self.field, self.tokenizer, self.encoding)
 
     def input_files(self) -> list[Path]:
-        """Return every file that the options name, so that no output replaces one."""
+        """Return every file that the options name, so that no output overwrites one of them."""
         values = (value for name, value in self.given().items() if name != "cold_dir")
         named = [value for value in values if isinstance(value, Path)]
         named += filter(None, map(file_in, self.set))
@@ -144,14 +147,14 @@ class Options:
         return named + self.corpus_of(*self.corpus, *self.calibrate).files()
 
     def for_manifest(self) -> dict[str, Any]:
-        """Return the given options as JSON, without the values of keys or the folders of files.
+        """Return the non-default options as JSON types, without --set's values or any directory.
 
-        The writer also removes the names of private files, when it makes the manifest.
+        The writer later removes the names of private files too.
         """
         given = self.given()
         if self.set:
             given["set"] = [edit.partition("=")[0] for edit in self.set]
-        return {name: _without_folders(value) for name, value in given.items()}
+        return {name: _basenames(value) for name, value in given.items()}
 
     def type_request(self, rules: tuple[Rule, ...]) -> TypeRequest:
         if self.leave_output_tensor and self.output_tensor_type:
@@ -161,9 +164,9 @@ class Options:
         return TypeRequest(self.type, rules, self.pure, self.mix, output, self.token_embedding_type)
 
     def machine(self, layout: Layout | None) -> Machine | None:
-        """Return the machine that --ram-gib and its companions describe, if any.
+        """Return the machine that --ram-gib and the related options describe, or None without them.
 
-        Nothing is taken from this machine, so that the same options give the same bytes.
+        Nothing is detected from the host, so that the same options give the same output anywhere.
         """
         details = MachineOptions(*(getattr(self, name) for name in MachineOptions._fields))
         if self.ram_gib is not None:
@@ -171,9 +174,9 @@ class Options:
         details.require_unset(cold_dir=self.cold_dir)
         return None
 
-    def cold_folder(self, main: Path) -> Path | None:
-        """Return --cold-dir, unless it is the folder of the output `main` anyway."""
-        if self.cold_dir and self.cold_dir.resolve() != main.parent.resolve():
+    def cold_folder(self, out_path: Path) -> Path | None:
+        """Return --cold-dir, or None if it is unset or is the directory of `out_path` anyway."""
+        if self.cold_dir and self.cold_dir.resolve() != out_path.parent.resolve():
             return self.cold_dir
         return None
 
@@ -194,13 +197,14 @@ def _convert(field: Field[Any], value: Any) -> Any:
 
 
 def _to_builtin(item: Any) -> str | float:
-    """Turn a path into text, and a NumPy number into a float."""
+    """Convert a path to a string, or a NumPy number to a float."""
     return os.fsdecode(item) if isinstance(item, os.PathLike) else float(item)
 
 
-def _without_folders(value: Any) -> Any:
+def _basenames(value: Any) -> Any:
+    """Replace each path in an option's value with its file name."""
     if isinstance(value, tuple | list):
-        return list(map(_without_folders, value))
+        return list(map(_basenames, value))
     return value.name if isinstance(value, Path) else value
 
 
@@ -219,9 +223,11 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def one_of(command: str, *flags: str) -> str:
+def join_flags(command: str, *flags: str) -> str:
     """Join flags into "A, B or C" for an error message, leaving out those that `command` lacks."""
-    *others, last = (f for f in flags if command != "quantize" or f not in _NOT_IN_QUANTIZE)
+    if command == "quantize":
+        flags = tuple(flag for flag in flags if flag not in _FLAGS_NOT_IN_QUANTIZE)
+    *others, last = flags
     return f"{', '.join(others)} or {last}" if others else last
 
 
@@ -240,10 +246,10 @@ def check_options(options: Options, command: str) -> None:
     if options.encoding:
         require_encoding(options.encoding)
         if not options.reads_text:
-            sources = one_of(command, "--corpus", "--calibrate", "--set KEY=@FILE")
+            sources = join_flags(command, "--corpus", "--calibrate", "--set KEY=@FILE")
             raise unused_option("--encoding", f"text from {sources}")
     if options.field and not (options.corpus or options.text or options.calibrate):
-        raise unused_option("--field", one_of(command, "--corpus", "--text", "--calibrate"))
+        raise unused_option("--field", join_flags(command, "--corpus", "--text", "--calibrate"))
     if options.declares_source_public and options.text:
         raise unused_option("--public-corpus", "--corpus, --profile or --calibrate")
     if options.fit and options.ram_gib is None:

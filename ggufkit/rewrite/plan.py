@@ -1,6 +1,6 @@
-"""The plan that every writing command makes, and the checks that it is safe to carry out.
+"""`Plan`, the description of an output's files, and the checks that it is safe to write them.
 
-Writing one model never changes or deletes a file that another model needs.
+The checks ensure that writing one model never changes or deletes a file that another model needs.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from ggufkit.container.model import first_shard, open_model
 from ggufkit.errors import GgufkitError, ModelError, OutputError, UsageError
 from ggufkit.job import Job
 from ggufkit.llamacpp.kinds import Use
-from ggufkit.rewrite.draft import GgufFile, GptqContent
+from ggufkit.rewrite.draft import GgufFile, GptqContent, files_of_tasks
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import (
     FileEntry,
@@ -34,7 +34,6 @@ from ggufkit.store.manifest import (
 from ggufkit.store.tasks import PlannedFile, Run, Task
 from ggufkit.table.format import PARTS, PREFIX
 from ggufkit.table.model import RecordedDigest
-from ggufkit.units import as_argument
 
 if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
@@ -47,13 +46,13 @@ log = logging.getLogger(__name__)
 
 
 class BudgetChoice(TypedDict):
-    """What a budget came to, as `Plan.choice` gives it."""
+    """The outcome of quantizing to a budget, which is available as `Plan.choice`."""
 
-    size: int
+    size: int  # bytes
     bpw: float
     cap: int | None  # the budget in bytes; None for a machine
-    kl_divergence: float | None  # None if the file predicts no text
-    evidence: Evidence  # what that prediction rests on
+    kl_divergence: float | None  # predicted; None for a model that does not generate text
+    evidence: Evidence  # what that prediction is based on
     table: Literal["counted", "apart"] | None  # whether the n-gram table counts towards the cap
     table_type: str | None  # the type that the budget gave that table
     table_in_ram: int | None  # for a machine, the bytes of that table that stay in RAM
@@ -61,7 +60,7 @@ class BudgetChoice(TypedDict):
 
 @dataclass(frozen=True)
 class Plan:
-    """The files that a command will write, and how. Nothing is written until `write` gets it."""
+    """The files that a command will write, and how. Nothing is written until `write` is called."""
 
     manifest: Manifest  # The writer adds the digests and the measured errors.
     main: Path  # the file that llama.cpp is given
@@ -70,14 +69,14 @@ class Plan:
     inputs: tuple[Path, ...] = ()  # every other file that must not be overwritten
     input_digests: tuple[RecordedDigest, ...] = ()  # The inputs must have these.
     output_digests: Mapping[str, str] = field(default_factory=dict)  # by name, when restoring
-    new_folder: Path | None = None  # This folder, and those below it, are made as needed.
-    refusal: UsageError | None = None  # why the plan gives only sizes, and cannot be written
-    launch: tuple[str, ...] = ()  # the command that runs the output, if not the usual one
+    new_folder: Path | None = None  # This directory and its subdirectories may be created.
+    error: UsageError | None = None  # Writing raises this, so such a plan only gives the sizes.
+    launch: tuple[str, ...] = ()  # the command that runs the output, if not the default one
     placement: "Placement | None" = None  # on the machine that the output is split for
     choice: BudgetChoice | None = None
     types: Mapping[str, str] = field(default_factory=dict)  # of the matrices, if any is encoded
-    use: Use = field(default_factory=Use)  # what kind of file it is, and what reads it
-    private: bool = False  # Its table is ordered by private text, so it is not for publishing.
+    use: Use = field(default_factory=Use)  # what kind of file it is, and which programs load it
+    private: bool = False  # If the table is clustered by private text, it must not be published.
 
     @property
     def kind(self) -> str:
@@ -89,6 +88,11 @@ class Plan:
         return self.manifest.exact
 
     @property
+    def refusal(self) -> str:
+        """Why the plan cannot be written, such as a missing imatrix. It is empty if it can be."""
+        return str(self.error or "")
+
+    @property
     def writes_manifest(self) -> bool:
         """False when restoring, since the source's own manifest is among the restored files."""
         return not self.output_digests
@@ -96,44 +100,19 @@ class Plan:
     @property
     def files(self) -> list[PlannedFile]:
         """The files to be written, with the shards first and in order."""
-        files = [file for task in self.tasks for file in task.files]
+        files = files_of_tasks(self.tasks)
         shards = sorted((file for file in files if file.role == "shard"), key=lambda f: f.path)
         return shards + [file for file in files if file.role != "shard"]
 
     @property
     def targets(self) -> list[Path]:
-        """Every name that the plan writes under, the manifest's too."""
+        """Every path that the plan creates or replaces, including the manifest."""
         paths = [path for file in self.files for path in (file.path, file.unfinished)]
         manifest = [manifest_path(self.main)] if self.writes_manifest else []
         return list(dict.fromkeys(paths + manifest))
 
-    @property
-    def private_targets(self) -> list[Path]:
-        """The targets that only their owner may read. An undo file always is one."""
-        if self.private:
-            return self.targets
-        return [file.unfinished for file in self.files if file.role == "undo"]
-
-    @property
-    def run_command(self) -> Sequence[str]:
-        if self.launch:
-            return self.launch
-        if self.kind == "paged":
-            return ["ggufkit", "exec", as_argument(self.main), "--", "llama-server", *self.use.mode]
-        return self.use.command(self.main)
-
-    @property
-    def needs_merging(self) -> bool:
-        """Whether the output is in shards, although its reader takes only one file."""
-        return not self.use.takes_shards and sum(f.role == "shard" for f in self.files) > 1
-
-    @property
-    def only_experts_need_bridge(self) -> bool:
-        """Whether the output is a standard model that is planned for streaming its experts."""
-        return bool(self.placement and self.placement.streamed) and self.kind == "standard"
-
     def unfinished_tasks(self, run: Run) -> Iterator[Task]:
-        """Yield the tasks that `run` has yet to do, and count the others as progress."""
+        """Yield the tasks that `run` has not finished, and add the others to its progress bar."""
         for task in self.tasks:
             if run.has_done(task):
                 run.advance(task.work)
@@ -144,18 +123,17 @@ class Plan:
 def write_types(plan: Plan, path: ModelPath, job: Job = Job()) -> None:
     """Save a plan's types for llama-quantize's --tensor-type-file.
 
-    Every matrix gets a line, so that the type on llama-quantize's command line decides none.
+    Every matrix gets a line, so the type on llama-quantize's command line has no effect.
     """
     if not plan.types:
         cause = "no tensor changes its type, so there are no types to save"
         raise UsageError(cause, "Leave out --write-types")
     path, inputs = Path(path), plan.source + plan.inputs
     text = "".join(f"^{re.escape(name)}$={kind.lower()}\n" for name, kind in plan.types.items())
-    if directory_entry(path) in {*map(directory_entry, plan.targets)}.union(
-        *map(link_chain, inputs)
-    ):
+    protected = set(map(directory_entry, plan.targets)).union(*map(link_chain, inputs))
+    if directory_entry(path) in protected:
         raise UsageError(f"{path} is an input or an output", "Give --write-types another name")
-    # After a dry run or a kill, the same command finds its own file.
+    # Identical contents need no --force, so the command can be rerun after a dry run or a kill.
     if path.exists() and not job.force and (path.is_dir() or path.read_bytes() != text.encode()):
         raise OutputError(f"{path} exists", "Add --force, or give --write-types another name")
     atomic.write_file(path, [text.encode()], inputs, force=True)
@@ -163,20 +141,20 @@ def write_types(plan: Plan, path: ModelPath, job: Job = Job()) -> None:
 
 @dataclass(frozen=True)
 class Leftovers:
-    """The files of a replaced output that no new file takes the place of."""
+    """The files of the output being replaced that the new output does not overwrite."""
 
     deleted: list[Path] = field(default_factory=list)
     kept: dict[Path, str] = field(default_factory=dict)  # with the reason for each
 
 
 def check_plans(plans: Sequence[Plan], job: Job, dry_run: bool = False) -> list[Leftovers]:
-    """Refuse all that can be refused before a byte is written, and return each plan's leftovers.
+    """Run every check that is possible before writing, and return each plan's leftover files.
 
-    A dry run gets only a warning for a plan's `refusal` or a full drive, so that it can still give
-    the sizes. It also gives up any measurement that a calibration has saved for a rerun.
+    In a dry run, a plan's `refusal` or a full drive is only a warning, so that the sizes can still
+    be printed. A dry run also deletes the measurements that a calibration saved for resuming.
     """
     leftovers = [check_plan(plan, job) for plan in plans]
-    for refusal in filter(None, (plan.refusal for plan in plans)):
+    for refusal in filter(None, (plan.error for plan in plans)):
         if not dry_run:
             raise refusal
         log.warning("%s", refusal)
@@ -193,7 +171,7 @@ def check_plans(plans: Sequence[Plan], job: Job, dry_run: bool = False) -> list[
 
 
 def check_plan(plan: Plan, job: Job) -> Leftovers:
-    """Check the sizes of the inputs and the names of the outputs."""
+    """Check the inputs' sizes and the outputs' paths, and return the plan's leftover files."""
     for digest in plan.input_digests:
         if digest.size not in (None, digest.path.stat().st_size):
             raise damaged_input(digest)
@@ -202,42 +180,45 @@ def check_plan(plan: Plan, job: Job) -> Leftovers:
 
 
 def check_output(
-    main: Path,
+    out_path: Path,
     inputs: Sequence[Path],
     job: Job,
     new_folder: Path | None,
     targets: Sequence[Path] = (),
 ) -> None:
-    """Refuse a bad name among `targets`, which before planning are `main` and its manifest."""
-    manifest = manifest_path(main)
-    if new_folder and not main.parent.exists():
-        atomic.check_targets([_first_missing_folder(main, new_folder)], (), force=False)
+    """Refuse output paths that are inputs, or that exist and may not be replaced.
+
+    Before there is a plan, `targets` is empty, and only `out_path` and its manifest are checked.
+    """
+    manifest = manifest_path(out_path)
+    if new_folder and not out_path.parent.exists():
+        atomic.check_targets([_first_missing_folder(out_path, new_folder)], (), force=False)
     else:
         force = job.force or atomic.died_while_renaming(manifest)
-        atomic.check_targets(targets or [main, manifest], inputs, force)
+        atomic.check_targets(targets or [out_path, manifest], inputs, force)
 
 
-def _first_missing_folder(main: Path, new_folder: Path | None) -> Path:
-    """Return the outermost folder that has to be made for `main`, of those that may be made."""
-    own = (folder for folder in main.parents if folder.is_relative_to(new_folder or main.parent))
-    return [folder for folder in own if not folder.is_dir()][-1]
+def _first_missing_folder(out_path: Path, new_folder: Path | None) -> Path:
+    """Return the first directory to create on the way from `new_folder` down to `out_path`."""
+    top = new_folder or out_path.parent
+    return [path for path in out_path.parents if path.is_relative_to(top) and not path.is_dir()][-1]
 
 
 def check_space(plans: Sequence[Plan]) -> None:
     sizes: Counter[Path] = Counter()
     for plan in plans:
-        own = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
+        ours = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
         if not plan.main.parent.exists():
-            sizes[_first_missing_folder(plan.main, plan.new_folder)] += sum(own.values())
+            sizes[_first_missing_folder(plan.main, plan.new_folder)] += sum(ours.values())
         elif not atomic.died_while_renaming(manifest_path(plan.main)):
-            sizes.update(own)
+            sizes.update(ours)
     for calibration, tasks in gptq_tasks(plans).items():
         calibration.check_room_to_round(tasks, sizes)
     atomic.check_space(sizes)
 
 
 def gptq_tasks(plans: Sequence[Plan]) -> dict["Calibration", list["RoundingTask"]]:
-    """Return the tensors that each calibration has to round before these plans are written."""
+    """Return, for each calibration, the tensors that GPTQ must quantize before writing starts."""
     tasks = defaultdict(list)
     shards = [task for plan in plans for task in plan.tasks if isinstance(task, GgufFile)]
     for content in (tensor.content for shard in shards for tensor in shard.tensors):
@@ -255,7 +236,7 @@ def damaged_input(digest: RecordedDigest) -> ModelError:
 
 
 def find_leftovers(plan: Plan) -> Leftovers:
-    """Decide which old files go. Refuse a plan that would replace a file of another model."""
+    """Decide which of the old output's files to delete. Refuse to overwrite another model's."""
     targets = set(map(directory_entry, plan.targets))
     old = _old_files(plan, targets)
     users = _other_users(plan.main.parent, targets | set(map(directory_entry, old)))
@@ -281,25 +262,25 @@ def find_leftovers(plan: Plan) -> Leftovers:
 
 
 def is_used_by_another(plan: Plan, path: Path, digest: str) -> bool:
-    """Tell whether another model already uses these very bytes under this name."""
-    own = set(map(directory_entry, (path, *plan.targets)))
-    own |= set(map(directory_entry, _old_files(plan, own)))
-    used = path.exists() and directory_entry(path) in _other_users(path.parent, own)
+    """Tell whether `path` already exists with this digest, and is needed by another model."""
+    ours = set(map(directory_entry, (path, *plan.targets)))
+    ours |= set(map(directory_entry, _old_files(plan, ours)))
+    used = path.exists() and directory_entry(path) in _other_users(path.parent, ours)
     return used and digest_of(path) == digest
 
 
 def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
     """Return the files of the output that a plan replaces, as its manifest lists them.
 
-    There are none if its main file has gone, since the model may live on under another name.
+    There are none if its main file is missing, since the model may have been renamed.
     """
     path = manifest_path(plan.main)
     try:
         manifest = read_manifest(path)
     except (FileNotFoundError, ModelError):
         return {}
-    main = present_owner(path, manifest)
-    if not main or targets.isdisjoint(map(directory_entry, (path, main))):
+    old_main = present_owner(path, manifest)
+    if not old_main or targets.isdisjoint(map(directory_entry, (path, old_main))):
         return {}
     files = {path.with_name(entry.name): entry for entry in manifest.files}
     files[path] = FileEntry(path.name, path.stat().st_size, "", "manifest")
@@ -310,23 +291,23 @@ def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
     }
 
 
-def _other_users(folder: Path, own: Collection[Path]) -> dict[Path, Path]:
-    """Map each directory entry in `own` that another file in the folder needs to such a file."""
-    present = any(path.exists() for path in own)  # If none exists, only a symlink can need one.
+def _other_users(folder: Path, ours: Collection[Path]) -> dict[Path, Path]:
+    """Find which of the paths `ours` other files in `folder` need, and map each to such a file."""
+    present = any(path.exists() for path in ours)  # If none exists, only a symlink can need one.
     users: dict[Path, Path] = {}
     for entry in sorted(folder.resolve().iterdir()):
-        if entry in own or (entry.name.startswith(".") and not _is_marker(entry)):
+        if entry in ours or (entry.name.startswith(".") and not _is_marker(entry)):
             continue
-        if (present or entry.is_symlink()) and not _is_alias(entry, own):
+        if (present or entry.is_symlink()) and not _is_alias(entry, ours):
             for needed in (entry, *_companions(entry)):
-                users |= {path: entry for path in link_chain(needed) if path in own}
+                users |= {path: entry for path in link_chain(needed) if path in ours}
     return users
 
 
-def _is_alias(entry: Path, own: Collection[Path]) -> bool:
-    """Tell whether a file is a user's link, such as latest.gguf, that should follow the output."""
+def _is_alias(entry: Path, ours: Collection[Path]) -> bool:
+    """Tell whether `entry` is a symlink such as latest.gguf, which should follow the new output."""
     first = first_shard(entry)
-    linked = first.is_symlink() and not link_chain(first).isdisjoint(own)
+    linked = first.is_symlink() and not link_chain(first).isdisjoint(ours)
     return linked and not _is_marker(entry) and not manifest_path(first).exists()
 
 
@@ -343,10 +324,11 @@ def _companions(entry: Path) -> Iterator[Path]:
 
 
 def marker_for(path: Path, digest: str) -> Path:
-    """Make a hidden symlink beside `path`, for an output of --link symlink to point at.
+    """Create a hidden symlink next to the input `path`, for a --link symlink output to point at.
 
-    A link from another folder cannot be seen from the file's own folder, but this marker can. It is
-    named after the file's digest, so that a link that has lost its file never leads to another.
+    A symlink from another directory cannot be discovered from the input's directory, so this marker
+    records that the input is in use. Its name includes the input's digest, so that an output's
+    dangling link never resolves to a different file later.
     """
     real = path.resolve()
     marker = atomic.hidden_path(real.with_name(f"{real.name}.{digest[:8]}"), "lent")

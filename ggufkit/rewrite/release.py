@@ -1,4 +1,4 @@
-"""Editing the keys of a whole release: several models, each into its own place in one folder."""
+"""Applying --set and --unset to a release: several models, written to one output directory."""
 
 import logging
 import os
@@ -29,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def names_a_release(paths: Sequence[Path], output: str | None, options: Options) -> bool:
-    """Tell whether a command line asks for `plan_release`. A glob may happen to match one model."""
+    """Tell whether `repack`'s arguments ask for `plan_release` and not `plan_repack`.
+
+    One model also counts, if it is only edited and -o is a directory: a glob may match just one.
+    """
     if len(distinct_models(paths)) > 1:
         return True
     into_folder = bool(output and (output.endswith("/") or Path(output).is_dir()))
@@ -45,34 +48,43 @@ def plan_release(
 ) -> list[Plan]:
     """Return a plan for each model, to be given to `write_release`.
 
-    Each model keeps its name and subfolder in `folder`, which is made if it is not there. A file
-    that only serves the models, as a projector does, is copied unedited. The options may be `set`,
+    Each model keeps its name and subdirectory under `folder`, which is created if needed. A file
+    that is no language model, such as a projector, is copied unedited. The options may be `set`,
     `unset`, `encoding` and `trust_source`.
     """
     _require_only_edits(options)
     if folder is None:
         cause = "different models were named, and they keep their names"
         raise UsageError(cause, "Give -o a folder")
-    home = Path(folder)
-    if not home.is_dir() and (home.exists() or home.suffix == ".gguf"):
-        raise UsageError(f"{home} names a file, and different models need a folder", "Give -o one")
-    found = _find_models([Path(each) for each in as_tuple(models)] or [find_model().path], home)
-    edited = {place: model for place, model in found.items() if _is_language_model(model)} or found
+    out_dir = Path(folder)
+    if not out_dir.is_dir() and (out_dir.exists() or out_dir.suffix == ".gguf"):
+        raise UsageError(
+            f"{out_dir} names a file, and different models need a folder", "Give -o one"
+        )
+    found = _find_models([Path(each) for each in as_tuple(models)] or [find_model().path], out_dir)
+    edited = {
+        relative: model for relative, model in found.items() if _is_language_model(model)
+    } or found
+    # Check the edits once against the keys of all the models together.
     known = {k: v for model in reversed(edited.values()) for k, v in model.metadata.items()}
-    together = PlannedModel(home, known, {})
+    together = PlannedModel(out_dir, known, {})
     parse_edits(options.set, options.unset, together, options.encoding, "no model has the key")
 
     plans = []
-    for place, model in found.items():
-        own, main = replace(options, set=(), unset=()), home / place
-        if place in edited:
-            own = _edits_for(model, options, list(edited.values()), known)
-        if options.reads_text and not own.reads_text:
-            own = replace(own, encoding=None)
-        if directory_entry(main) == directory_entry(model.path):
-            cause = f"{main} is an input, and inputs never change"
+    for relative, model in found.items():
+        edits, out_path = replace(options, set=(), unset=()), out_dir / relative
+        if relative in edited:
+            edits = _edits_for(model, options, list(edited.values()), known)
+        if options.reads_text and not edits.reads_text:
+            edits = replace(edits, encoding=None)
+        if directory_entry(out_path) == directory_entry(model.path):
+            cause = f"{out_path} is an input, and inputs never change"
             raise OutputError(cause, "Give -o another folder")
-        plans.append(plan_output(SharedInputs("repack", model, own, {main: own}, job), main, home))
+        plans.append(
+            plan_output(
+                SharedInputs("repack", model, edits, {out_path: edits}, job), out_path, out_dir
+            )
+        )
     _require_distinct_names(plans)
     # No model's output may replace or delete a file that another is made from.
     inputs = tuple(dict.fromkeys(path for plan in plans for path in plan.source + plan.inputs))
@@ -94,7 +106,7 @@ def _require_only_edits(options: Options) -> None:
 
 
 def _find_models(paths: Sequence[Path], output: Path) -> dict[Path, Model]:
-    """Open each file or set of shards once, by its path below the folder that holds them all."""
+    """Open each model once, and key it by its path relative to the arguments' common directory."""
     files = [file for path in paths for file in _gguf_files(path, output)]
     sets = {directory_entry(first_shard(file)): file for file in reversed(files)}
     if not (models := [open_model(file) for file in reversed(sets.values())]):
@@ -107,10 +119,11 @@ def _find_models(paths: Sequence[Path], output: Path) -> dict[Path, Model]:
 
 
 def _gguf_files(path: Path, output: Path) -> Iterator[Path]:
-    """Yield the GGUF files that an argument names. A folder names all below it, but `output`."""
+    """Yield the GGUF files that `path` names. Search a directory recursively, skipping `output`."""
     if path.is_dir():
         for file in filter(is_gguf_name, entries_below(path)):
-            if output.resolve() not in (f.resolve() for f in file.parents if path in f.parents):
+            subfolders = (folder for folder in file.parents if path in folder.parents)
+            if output.resolve() not in map(Path.resolve, subfolders):
                 yield file
     elif path.suffix == ".gguf" or not path.is_file():
         yield path  # Opening it will say what is wrong.
@@ -128,7 +141,7 @@ def _is_language_model(model: Model) -> bool:
 
 
 def _edits_for(model: Model, options: Options, edited: list[Model], known: Metadata) -> Options:
-    """Return one model's edits: not those of absent keys, nor those for another architecture."""
+    """Return one model's edits: no --unset of an absent key, no --set for another architecture."""
     others = tuple({f"{each.architecture}." for each in edited} - {f"{model.architecture}."})
     foreign = [e for e in options.set if e.startswith(others) and key_of(e) not in model.metadata]
     for edit in foreign:
@@ -144,7 +157,7 @@ def _edits_for(model: Model, options: Options, edited: list[Model], known: Metad
 
 
 def _with_type(edit: str, model: Model, known: Metadata) -> str:
-    """Give a key that is new to this model the type that it has in the others."""
+    """Add :TYPE to an edit whose key this model lacks, taking the type from the other models."""
     name, _, given = edit.partition("=")
     if ":" in name or name in model.metadata or not (value := known.get(name)):
         return edit
@@ -153,7 +166,7 @@ def _with_type(edit: str, model: Model, known: Metadata) -> str:
 
 
 def _require_distinct_names(plans: Sequence[Plan]) -> None:
-    """Refuse two outputs with a common file, as a file and a set of one stem share a manifest."""
+    """Refuse two outputs that share a path, as the manifests of m.gguf and m-00001-of-N.gguf do."""
     owners: dict[Path, Plan] = {}
     for plan in plans:
         for path in plan.targets:

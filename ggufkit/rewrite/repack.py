@@ -1,4 +1,4 @@
-"""From options to a plan: `plan_repack`, `plan_ladder`, and the phases that both go through."""
+"""Turning options into a plan: `plan_repack`, `plan_ladder`, and the phases that they run."""
 
 import logging
 import re
@@ -19,10 +19,10 @@ from ggufkit.plan.machine import MachineOptions
 from ggufkit.plan.placement import launch_line, plan_keys, require_plannable
 from ggufkit.quant.policy import MODEL_TYPES, TypeRequest
 from ggufkit.rewrite import budget, machine, types
-from ggufkit.rewrite.draft import Draft, link_if_possible
+from ggufkit.rewrite.draft import Draft, files_of_tasks, link_if_possible, total_size
 from ggufkit.rewrite.edit import blame_edits, edit_keys, parse_edits
 from ggufkit.rewrite.inputs import SharedInputs
-from ggufkit.rewrite.layout import Sharding, lay_out_shards, require_within, total_size
+from ggufkit.rewrite.layout import Sharding, lay_out_shards, require_within
 from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.plan import Plan, check_output
 from ggufkit.rewrite.recipe import plan_undo
@@ -44,20 +44,20 @@ def plan_repack(
     job: Job = Job(),
     command: str = "repack",
 ) -> Plan:
-    """Work out which files to write, and write nothing.
+    """Plan the files of a `repack`, `quantize`, `split` or `merge`, without writing them.
 
-    This reads any corpus. It reads tensors only for a budget: to sample their errors, and with
-    `calibrate` to measure the model.
+    This reads the corpus, if one is given. It reads tensor data only for a budget: to sample
+    quantization errors and, with `calibrate`, to run the model.
     """
     model = find_model(model)
-    main = output_path(output, model.path, command)
+    out_path = output_path(output, model.path, command)
     if options.given().keys() <= {"trust_source"}:
         raise UsageError(
             "nothing to change was named",
             "Try --cluster-ngrams, --table-type, --type or --set; `ggufkit plan` says which "
             "would help",
         )
-    return plan_output(SharedInputs(command, model, options, {main: options}, job), main)
+    return plan_output(SharedInputs(command, model, options, {out_path: options}, job), out_path)
 
 
 def plan_ladder(
@@ -74,10 +74,10 @@ def plan_ladder(
     """Return a plan for each of `types` and for each budget, to be given to `write_ladder`.
 
     The outputs get the names that publishers use: from `Name-F16.gguf`, Q4_K_M goes to
-    `Name-Q4_K_M.gguf` in `folder`, which is made if it is not there.
+    `Name-Q4_K_M.gguf` in `folder`, which is created if needed.
     """
     model, options = find_model(model), options or Options()
-    # An option that suits only some rungs goes to those.
+    # The machine's options apply only to RAM budgets, and --pure and --mix only to named types.
     no_machine: dict[str, Any] = MachineOptions()._asdict() if as_tuple(ram_gib) else {}
     for_machine = replace(options, pure=False, mix=None) if as_tuple(types) else options
     for_type, for_size = replace(options, **no_machine), replace(for_machine, **no_machine)
@@ -96,28 +96,30 @@ def plan_ladder(
     if "" in rungs:
         raise UsageError("one of the types is empty", "Name it, or leave it out")
 
-    home = output_path(None, model.path, "quantize").parent if folder is None else Path(folder)
-    if home.is_file() or (home.suffix == ".gguf" and not home.is_dir()):
-        raise UsageError(f"{home} names a file, and several types need a folder", "Give -o one")
+    out_dir = output_path(None, model.path, "quantize").parent if folder is None else Path(folder)
+    if out_dir.is_file() or (out_dir.suffix == ".gguf" and not out_dir.is_dir()):
+        raise UsageError(f"{out_dir} names a file, and several types need a folder", "Give -o one")
     stem = _TYPE_IN_NAME.sub("", stem_of(model.path))
-    outputs = {home / f"{stem}-{label}.gguf": own for label, own in rungs.items()}
-    for main in outputs:  # The first rung may take hours to plan.
-        check_output(main, [], job, home)
+    outputs = {out_dir / f"{stem}-{label}.gguf": rung for label, rung in rungs.items()}
+    for out_path in outputs:  # The first rung may take hours to plan.
+        check_output(out_path, [], job, out_dir)
     inputs = SharedInputs("quantize", model, options, outputs, job)
-    return [plan_output(inputs, main, home) for main in outputs]
+    return [plan_output(inputs, out_path, out_dir) for out_path in outputs]
 
 
-def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None) -> Plan:
-    """Run the phases for one of a command's outputs. The plan may make the folder `new_folder`."""
-    source, options = inputs.source, inputs.outputs[main]
+def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = None) -> Plan:
+    """Run the planning phases for one output. The plan may create the directory `new_folder`."""
+    source, options = inputs.source, inputs.outputs[out_path]
     host, type_request = options.machine(inputs.layout), options.type_request(inputs.rules)
     edits = parse_edits(options.set, options.unset, source, options.encoding)
-    own_files, other_files = inputs.files()
-    check_output(main, own_files + other_files, inputs.job, new_folder)
+    source_files, other_files = inputs.files()
+    check_output(out_path, source_files + other_files, inputs.job, new_folder)
     one_file = options.merge or options.table_only
-    sharding = Sharding(main, one_file, options.max_size, cold_folder=options.cold_folder(main))
+    sharding = Sharding(
+        out_path, one_file, options.max_size, cold_folder=options.cold_folder(out_path)
+    )
 
-    # Edit first, so that every other phase goes by the edited keys.
+    # Edit first, so that every other phase sees the edited keys.
     draft = edit_keys(Draft.copy_of(source), edits)
     with blame_edits(edits, draft.lossy_keys):
         if options.declares_source_public:
@@ -126,11 +128,11 @@ def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None
             instead = "--size or --bpw" if options.fit else "--max-size"
             require_plannable(draft, f"Give {instead} in place of --ram-gib")
 
-        # Choose the types, and plan the table in between: its hot file gets the RAM that the named
-        # types leave, and a budget gets the bytes that both leave.
-        named = types.apply_named_types(draft, type_request, options, inputs, main.name)
+        # The order matters: the table's hot file gets the RAM that the explicit types leave, and a
+        # budget gets the bytes that those types and the table leave.
+        named = types.apply_named_types(draft, type_request, options, inputs, out_path.name)
         usage = machine.find_expert_counts(named.draft, options, inputs)
-        draft, table = plan_table(named.draft, options, inputs, main, named.table_type, usage)
+        draft, table = plan_table(named.draft, options, inputs, out_path, named.table_type, usage)
         choice = placement = None
         if options.has_budget:
             candidates = budget.Candidates(draft, type_request, options, inputs)
@@ -140,47 +142,47 @@ def plan_output(inputs: SharedInputs, main: Path, new_folder: Path | None = None
                 unchanged = edits.apply(_finish(draft, table, usage, inputs))
                 size = _exact_size(unchanged, table, sharding, inputs)
                 selection = budget.select_for_size(candidates, options, table, usage, size)
-            draft, choice = budget.apply_selection(candidates, selection, main.name)
+            draft, choice = budget.apply_selection(candidates, selection, out_path.name)
             placement = selection.placement
         if inputs.target:
             draft = types.convert_for_target(draft, inputs.target, options, inputs.importance)
         draft = _finish(draft, table, usage, inputs)
         if inputs.calibration:
-            types.check_gptq_is_used(draft, inputs, main.name)
+            types.check_gptq_is_used(draft, inputs, out_path.name)
 
-        # Lay the finished model out in files.
+        # Assign the finished model's tensors to files.
         if host and options.splits_for_machine:
-            split = machine.plan_split(draft, table, usage, host, options, main)
+            split = machine.plan_split(draft, table, usage, host, options, out_path)
             sharding, placement = replace(sharding, split=split), split.placement
             draft = draft.with_keys(plan_keys(placement))
-        draft = edits.apply(draft)  # An edit stands, even if a later phase set or removed its key.
-        undo = plan_undo(draft, table, options, inputs.manifest, main)
-        for file in (file for task in (*table.tasks, *undo.tasks) for file in task.files):
+        draft = edits.apply(draft)  # The user's edits override keys that later phases changed.
+        recipe, undo_tasks = plan_undo(draft, table, options, inputs.manifest, out_path)
+        for file in files_of_tasks([*table.tasks, *undo_tasks]):
             require_within(options.max_size, f"the {file.role} table file", file.size)
-        shards = lay_out_shards(draft, sharding, inputs.table_donor)
+        shards = lay_out_shards(draft, sharding, inputs.donor_table)
 
-    # Describe the result. Linking looks at the drives, so it is no part of the pure layout.
-    tasks = [link_if_possible(task, inputs.job) for task in (*table.tasks, *undo.tasks, *shards)]
-    if sharding.cold_folder and not any(file.folder for task in tasks for file in task.files):
+    # Linking inspects the file systems, so it is kept out of the layout phase, which does no I/O.
+    tasks = [link_if_possible(task, inputs.job) for task in (*table.tasks, *undo_tasks, *shards)]
+    if sharding.cold_folder and not any(file.folder for file in files_of_tasks(tasks)):
         log.warning("everything fits this machine's memory, so nothing goes to --cold-dir")
     first, launch = min(task.files[0].path for task in shards), table.launch
     if placement:
         engine, embedded = find_installation(), not options.fit
         launch = tuple(launch_line(placement, str(first), is_paged(draft), engine, embedded))
-    if undo.recipe:
-        own_files += undo_files(source, inputs.manifest)
+    if recipe:
+        source_files += undo_files(source, inputs.manifest)
     return Plan(
-        replace(_manifest(draft, table, options, inputs), recipe=undo.recipe),
+        replace(_manifest(draft, table, options, inputs), recipe=recipe),
         main=first,
         tasks=tuple(tasks),
-        source=tuple(own_files),
+        source=tuple(source_files),
         inputs=tuple(other_files),
-        input_digests=inputs.recorded_digests(own_files),
+        input_digests=inputs.recorded_digests(source_files),
         new_folder=new_folder,
-        refusal=named.refusal,
+        error=named.refusal,
         launch=launch,
         placement=sharding.split.placement if sharding.split else None,
-        choice=choice and budget.with_size(choice, total_size(shards) + table.size, source),
+        choice=choice and budget.with_size(choice, total_size([*shards, *table.tasks]), source),
         types={t.name: t.type.name for t in types.quantizable(draft)} if draft.changes else {},
         use=checked_use(draft),
         private=has_private_order(draft),
@@ -196,11 +198,11 @@ def _finish(draft: Draft, table: PlannedTable, usage: Usage | None, inputs: Shar
 
 
 def _exact_size(draft: Draft, table: PlannedTable, sharding: Sharding, inputs: SharedInputs) -> int:
-    """Return the size of a finished draft's files, or a huge number if its types cannot stay."""
+    """Return the bytes of a finished draft's files, or sys.maxsize if its types cannot be kept."""
     if inputs.target:
         return sys.maxsize
     try:
-        return total_size(lay_out_shards(draft, sharding, inputs.table_donor)) + table.size
+        return total_size([*lay_out_shards(draft, sharding, inputs.donor_table), *table.tasks])
     except UsageError:  # Some tensor is too large for a shard.
         return sys.maxsize
 
@@ -208,7 +210,7 @@ def _exact_size(draft: Draft, table: PlannedTable, sharding: Sharding, inputs: S
 def _manifest(
     draft: Draft, table: PlannedTable, options: Options, inputs: SharedInputs
 ) -> Manifest:
-    """Return the manifest, but for the digests and the measured errors that the writer adds."""
+    """Return the manifest, without the digests and the measured errors, which the writer adds."""
     old, new = draft.source.metadata, draft.metadata
     changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
     return Manifest(
@@ -235,6 +237,6 @@ def _sizes_and_types(draft: Draft, table: PlannedTable) -> dict[str, Any]:
                 sizes[group_of(name)][side] += tensor.nbytes
     if "table" in sizes:
         sizes["table"]["before"] += companion_bytes(draft.source)
-        sizes["table"]["after"] += table.size
+        sizes["table"]["after"] += total_size(table.tasks)
     tensors = {name: {"from": old, "to": new} for name, old, new in draft.changes}
     return {"groups": sizes, "tensors": tensors}

@@ -1,4 +1,4 @@
-"""Undoing one exact step: a plan that rebuilds the source's files from a manifest's recipe."""
+"""Undoing one exact rewrite, by rebuilding the source's files from the recipe in the manifest."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -11,15 +11,13 @@ from ggufkit.compression import zstd
 from ggufkit.container.files import Buffer
 from ggufkit.container.header import Header, read_header
 from ggufkit.container.model import Model, PlannedModel
-from ggufkit.container.tensors import TABLE, part_names
+from ggufkit.container.tensors import part_names
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 from ggufkit.llamacpp.targets import checked_use
 from ggufkit.rewrite.draft import (
     Content,
     Copied,
-    GgufFile,
-    OutTensor,
     PlainFile,
     copy_file,
     link_if_possible,
@@ -27,7 +25,7 @@ from ggufkit.rewrite.draft import (
 )
 from ggufkit.rewrite.encode import EncodedRows
 from ggufkit.rewrite.plan import Plan
-from ggufkit.rewrite.recipe import INDEX_CHECKSUM, LIST_CHECKSUM, read_original
+from ggufkit.rewrite.recipe import INDEX_CHECKSUM, LIST_CHECKSUM, original_file, original_keys
 from ggufkit.store.confidential import read_undo_file, unpack
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
@@ -42,14 +40,15 @@ from ggufkit.table.profile import has_private_order
 from ggufkit.table.reader import PagedTable
 from ggufkit.table.writer import TableOutput
 
+# What decoding a damaged recipe, or one for another model, can raise.
 _MALFORMED = (
     *(LookupError, TypeError, ValueError, EOFError),
-    *(msgspec.ValidationError, struct.error, zstd.ZstdError, EOFError),
+    *(msgspec.ValidationError, struct.error, zstd.ZstdError),
 )
 
 
 def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = Job()) -> Plan:
-    """Plan to rebuild, in `folder`, the files that an exact step made this model from."""
+    """Plan to rebuild, in `folder`, the files from which an exact rewrite made this model."""
     model, folder = find_model(model), Path(folder)
     manifest, path = manifest_of(model), manifest_path(model.path)
     if manifest is None:
@@ -84,15 +83,17 @@ def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = 
 
 
 def _with_undo_files(model: Model, manifest: Manifest) -> Manifest:
-    """Complete the recipe from the undo file, and leave out earlier undo files that are absent.
+    """Return the manifest with the recipe entries of this step's undo file added.
 
-    A download has no undo files, and its last step can be undone if that step wrote none.
+    Undo files are not published, so a downloaded model lacks them. That is an error only for this
+    step's own. Missing ones from earlier steps are just dropped from the files to restore.
     """
     recipe, absent = list(manifest.recipe), set()
     for entry in (entry for entry in manifest.files if entry.role == "undo"):
         path = model.path.with_name(entry.name)
         if entry.is_inherited:
-            absent |= set() if path.exists() else {entry.blake3}
+            if not path.exists():
+                absent.add(entry.blake3)
         elif not path.exists():
             raise UsageError(
                 f"restoring {model.path} needs {entry.name}, which is not published with a model",
@@ -106,7 +107,7 @@ def _with_undo_files(model: Model, manifest: Manifest) -> Manifest:
 
 @dataclass(frozen=True)
 class _Fused:
-    """The content of a fused tensor that a target had split into its matrices."""
+    """Content that concatenates the parts into which --target had split a fused tensor."""
 
     parts: Sequence[Copied]
 
@@ -117,7 +118,7 @@ class _Fused:
 
 
 class _Restorer:
-    """The tasks that rebuild a source. A recipe that does not fit raises one of `_MALFORMED`."""
+    """Builds the tasks that recreate the source's files. A bad recipe raises `_MALFORMED`."""
 
     def __init__(self, model: Model, manifest: Manifest, folder: Path, job: Job) -> None:
         self._model, self._manifest, self._folder, self._job = model, manifest, folder, job
@@ -136,28 +137,22 @@ class _Restorer:
                 data = unpack(self._recipe[entry.name]["bytes"])
                 yield PlainFile(PlannedFile(path, len(data), entry.role), literal(data))
             elif not (part := self._header_of(entry).keys.text(f"{PREFIX}.part", "")):
-                yield self._shard(entry, path)
+                keys = self._model.metadata
+                shard = original_file(self._recipe[entry.name], keys, path, self._content)
+                _require_size(entry.name, shard.work == entry.size)
+                yield shard
             elif part != "cold":  # One task writes both table files.
                 yield self._table_files()
 
     def _header_of(self, entry: FileEntry) -> PlannedModel:
         """Return a source file's keys, with the present model's tensors."""
-        metadata = read_original(self._recipe[entry.name], self._model.metadata).metadata
+        metadata = original_keys(self._recipe[entry.name], self._model.metadata)
         return PlannedModel(manifest_path(self._model.path), metadata, self._model.tensors)
 
-    def _shard(self, entry: FileEntry, path: Path) -> Task:
-        old = read_original(self._recipe[entry.name], self._model.metadata)
-        tensors = [
-            OutTensor(name, shape, kind, nbytes, self._content(name, nbytes))
-            for name, shape, kind, nbytes in old.tensors
-        ]
-        shard = GgufFile(path, old.metadata, tensors, old.version, gaps=old.gaps)
-        _require_size(entry.name, shard.work == entry.size)
-        return shard
-
     def _content(self, name: str, nbytes: int) -> Content:
+        """Find the data of one of the source's tensors in the present model."""
         model = self._model
-        if name == TABLE and self.table_id:
+        if self.table_id and is_stub(self.original, name):
             return literal(stub_for(read_geometry(self.original)).data(self.table_id))
         if is_stub(model, name):
             table = PagedTable(open_table_files(model), checked=False)
@@ -167,17 +162,16 @@ class _Restorer:
             parts = [model.tensors[part] for part in part_names(name)]
             _require_size(name, sum(part.nbytes for part in parts) == nbytes)
             return _Fused([Copied(part.path, part.offset, part.nbytes) for part in parts])
-        tensor = model.tensors[name]  # The size of a fork's type may include padding.
-        _require_size(
-            name, tensor.nbytes == nbytes if tensor.type.known else tensor.nbytes >= nbytes
-        )
+        tensor = model.tensors[name]
+        padded = not tensor.type.known  # An unknown type's size is inferred, and includes padding.
+        _require_size(name, tensor.nbytes >= nbytes if padded else tensor.nbytes == nbytes)
         return Copied(tensor.path, tensor.offset, nbytes)
 
     def _table_files(self) -> Task:
         table = PagedTable(open_table_files(self._model), checked=False)
         old = {entry.role: entry for entry in self._manifest.source if entry.role in PARTS}
         keys = self._header_of(old["hot"]).keys
-        # The source's row order is the model's own, or else it is in one of the undo files.
+        # The source's row order is either the same as the model's, or saved in an undo file.
         if table.files.headers[0].keys.integer(INDEX_CHECKSUM) == keys.integer(INDEX_CHECKSUM):
             index = table.index
         elif saved := self._undo_file_with(INDEX_CHECKSUM, keys.integer(INDEX_CHECKSUM)):

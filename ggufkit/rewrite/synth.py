@@ -34,8 +34,8 @@ _HEADS = 8  # for each n-gram order
 _EXPERTS, _EXPERT_WIDTH = 8, 32
 _Shapes = dict[str, tuple[int, ...]]
 _CHUNK_VALUES = 1 << 22
-# These types' blocks start with an f16 scale, and any bytes after it are valid. This is the RMS of
-# random bytes at a scale of 1.
+# A block of one of these types starts with an f16 scale, and any bytes after that are valid. This
+# is the RMS of the values that random bytes decode to, at a scale of 1.
 _UNIT_RMS = {
     "Q4_0": 4.6,
     "Q4_1": 4.6,  # once its offset, which follows the scale, centres the levels
@@ -58,19 +58,21 @@ def plan_synth(
     seed: int = 0,
     geometry: str | None = None,
 ) -> Plan:
-    """Plan a random model that llama.cpp runs, with a real table's geometry.
+    """Plan a random model that llama.cpp can run, whose n-gram table is shaped like a real one.
 
-    `rows_per_head` may be "real" or None, for the real model's. `vocabulary` is any GGUF file with
-    a tokenizer. For qwen4exp, `geometry` is "qwen3.8-flash-next", the default, or "qwen4-35b".
+    `rows_per_head` may be "real" or None, for the real model's number. `vocabulary` is any GGUF
+    with a tokenizer. For qwen4exp, `geometry` is "qwen3.8-flash-next" (the default) or "qwen4-35b".
     """
     donor = open_model(Path(vocabulary or BUILT_IN_VOCABULARY))
     tokens = len(donor.keys.texts("tokenizer.ggml.tokens"))
     eos = donor.keys.integer("tokenizer.ggml.eos_token_id", 0)
     trunk = _trunk_of(architecture, geometry, tokens, eos)
-    kind = type_by_name(table_type)
+    qtype = type_by_name(table_type)
     usable = [name for name in _TABLE_TYPES if TYPES[name].fits(trunk.row_width)]
-    if kind.name not in usable:
-        raise UsageError(f"synth cannot make this table in {kind.name}", f"Use {', '.join(usable)}")
+    if qtype.name not in usable:
+        raise UsageError(
+            f"synth cannot make this table in {qtype.name}", f"Use {', '.join(usable)}"
+        )
     heads = trunk.bands * _HEADS
     least = trunk.real_rows_per_head
     if rows_per_head is not None and rows_per_head != "real":
@@ -96,11 +98,11 @@ def plan_synth(
     }
 
     tensors = [_weight(name, shape, seed) for name, shape in trunk.shapes.items()]
-    if kind.name == "F8_E4M3" and architecture == "qwen4exp":
+    if qtype.name == "F8_E4M3" and architecture == "qwen4exp":
         tensors.append(_random_tensor(TABLE_SCALE, (1,), F32, seed, rms=0, mean=_TABLE_RMS))
     shape = (trunk.row_width, round_up(sum(sizes), _ROW_PADDING))
-    tensors.append(_random_tensor(TABLE, shape, kind, seed, _TABLE_RMS))
-    options = {"arch": architecture, "rows_per_head": least, "table_type": kind.name, "seed": seed}
+    tensors.append(_random_tensor(TABLE, shape, qtype, seed, _TABLE_RMS))
+    options = {"arch": architecture, "rows_per_head": least, "table_type": qtype.name, "seed": seed}
     if geometry:
         options["geometry"] = geometry
     task = GgufFile(Path(output), metadata, tensors)
@@ -109,21 +111,20 @@ def plan_synth(
 
 
 def _weight(name: str, shape: tuple[int, ...], seed: int) -> OutTensor:
-    """Return weights scaled so that activations keep their size, and the table affects logits."""
+    """Return a random tensor, scaled to keep activations stable and let the table affect logits."""
     if "norm" in name:
         return _random_tensor(name, shape, F32, seed, rms=0.1, mean=1.0)
     if name.endswith("ssm_a"):  # minus a rate of decay
         return _random_tensor(name, shape, F32, seed, rms=0.1, mean=-1.0)
     large = len(shape) > 1 and min(shape[:2]) >= 32
+    qtype = TYPES["Q8_0"] if large else F32
     gain = 1 / _TABLE_RMS if "ple_value" in name or "engram_kv" in name else 1.0
-    return _random_tensor(
-        name, shape, TYPES["Q8_0"] if large else F32, seed, gain / shape[0] ** 0.5
-    )
+    return _random_tensor(name, shape, qtype, seed, gain / shape[0] ** 0.5)
 
 
 @dataclass(frozen=True)
 class _RandomContent:
-    """Random values, made directly in their stored form so that 27 GiB take seconds."""
+    """Tensor content that generates random quantized blocks directly, so 27 GiB take seconds."""
 
     seed: tuple[int, int]
     type: TensorType
@@ -150,7 +151,7 @@ class _RandomContent:
         data = generator.bit_generator.random_raw(count * size // 8 + 1).view(np.uint8)
         blocks: NDArray[np.uint8] = data[: count * size].reshape(count, size)
         if name == "F8_E4M3":
-            return blocks & 0b1001_1111 | 0b0010_0000  # exponents 4 to 7: from 1/8 to 2
+            return (blocks & 0b1001_1111) | 0b0010_0000  # exponents 4 to 7: from 1/8 to 2
         scales = blocks.view(np.uint16)[:, 0]
         base = np.float16(self.rms / _UNIT_RMS[name]).view(np.uint16)
         scales[:] = base + (scales & 0x803F)  # a random sign, and a few random low bits
@@ -161,26 +162,26 @@ class _RandomContent:
 
 
 def _random_tensor(
-    name: str, shape: tuple[int, ...], kind: TensorType, seed: int, rms: float, mean: float = 0.0
+    name: str, shape: tuple[int, ...], qtype: TensorType, seed: int, rms: float, mean: float = 0.0
 ) -> OutTensor:
-    nbytes = kind.nbytes(shape)
-    content = _RandomContent((seed, zlib.crc32(name.encode())), kind, nbytes, rms, mean)
-    return OutTensor(name, shape, kind, nbytes, content)
+    nbytes = qtype.nbytes(shape)
+    content = _RandomContent((seed, zlib.crc32(name.encode())), qtype, nbytes, rms, mean)
+    return OutTensor(name, shape, qtype, nbytes, content)
 
 
 class _Trunk(NamedTuple):
-    """The keys and tensor shapes of the smallest model that llama.cpp runs around a real table."""
+    """Everything in a synthetic model but its table: the smallest network that llama.cpp runs."""
 
     row_width: int
     real_rows_per_head: int
-    bands: int  # the table's n-gram orders times its modules
-    keys: dict[str, Any]  # These go under the architecture's name, as u32 or f32 if plain numbers.
+    bands: int  # groups of _HEADS heads: one for each n-gram order in each n-gram module
+    keys: dict[str, Any]  # without the architecture's prefix; plain numbers become u32 or f32
     shapes: _Shapes
 
 
 # For each qwen4exp model: the width of a table row, the rows per head, and an expert's width. One
 # row from each head makes up the hidden size.
-# Qwen4-35B-A3B's figures are inferred, as no header of it was at hand: the rows from its hidden
+# Qwen4-35B-A3B's figures are inferred, as no header of it was available: the rows from its hidden
 # size of 2,048 and its table of 38.15 GiB in BF16, and the width from its 35 billion weights in 40
 # layers of 256 experts. Its hash multipliers are taken to be Qwen3.8's.
 DEFAULT_GEOMETRY = "qwen3.8-flash-next"
@@ -222,7 +223,7 @@ def _common_keys(hidden: int, layers: int, multipliers: list[int]) -> dict[str, 
 
 
 def _qwen4exp(vocabulary: int, eos: int, geometry: str) -> _Trunk:
-    """Describe one delta-net layer with the n-gram module, and one layer of sparse attention."""
+    """Return a two-layer qwen4exp: DeltaNet with the n-gram module, and then sparse attention."""
     width, real_rows_per_head, expert_width = GEOMETRIES[geometry]
     hidden, streams, rank, head = 2 * _HEADS * width, 2, 32, 32
     wide = hidden * streams
@@ -301,9 +302,9 @@ def _qwen4exp(vocabulary: int, eos: int, geometry: str) -> _Trunk:
 
 
 def _deepseek41(vocabulary: int, eos: int) -> _Trunk:
-    """Describe a layer of window attention, and one of each kind of compressed attention.
+    """Return a three-layer deepseek41: sliding-window attention, then both kinds of compressed.
 
-    The first two layers have n-gram modules.
+    The first two layers also have n-gram modules.
     """
     hidden, streams, heads, head, rank, width = 256, 4, 4, 64, 64, 256
     multipliers = [76632096046245, 4839876093313, 35959672319349, 73987337458391]

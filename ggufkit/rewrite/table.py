@@ -1,7 +1,9 @@
-"""The table phase: what becomes of the n-gram table, and what the other phases may ask about it.
+"""The table phase: deciding whether the n-gram table is kept, converted or paged.
 
-This module decides, and copies a paged table that does not change. `table_rewrite` plans new table
-data. That needs numba, so it is imported only when an option concerns the table.
+A paged table is stored outside the GGUF, in a hot file (kept in RAM) and a cold file (read on
+demand). This module copies those files if they do not change, and answers the other phases'
+questions about the table. New table data is planned by `table_rewrite`, which needs numba and is
+therefore imported only when an option concerns the table.
 """
 
 import enum
@@ -22,7 +24,7 @@ from ggufkit.quant.formats import TRELLIS_BITS, is_standard, parse_table_type, s
 from ggufkit.quant.policy import TypeRequest
 from ggufkit.rewrite.draft import Draft, copy_file
 from ggufkit.rewrite.inputs import SharedInputs
-from ggufkit.rewrite.options import Options, one_of
+from ggufkit.rewrite.options import Options, join_flags
 from ggufkit.store.tasks import UNKNOWN_ID, PlannedFile, Task
 from ggufkit.table import geometry, profile
 from ggufkit.table.format import PARTS, PREFIX, VERSION, Paging, binding_keys, lay_out, stub_for
@@ -39,51 +41,45 @@ _TABLE_OPTIONS = {
 
 @dataclass(frozen=True)
 class PlannedTable:
-    """The result of the table phase. A standard table is in the draft, and has no files here."""
+    """The result of the table phase. An unpaged table is in the draft, and has no tasks."""
 
     tasks: tuple[Task, ...] = ()  # They write or copy the hot and the cold file.
-    keys: Metadata = field(default_factory=dict)  # The trunk needs these to find copied files.
+    keys: Metadata = field(default_factory=dict)  # the trunk's keys that refer to copied files
     paging: Paging | None = None
-    new_curve: ReadCurve | None = None  # the expected reads, if the pages are written anew
+    new_curve: ReadCurve | None = None  # the expected reads per token, if the pages are rewritten
     reordered: bool = False
-    reads: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
+    reads: Mapping[str, Any] = field(default_factory=dict)  # before and after, for the manifest
     launch: tuple[str, ...] = ()  # the command that uses a table-only file
-
-    @property
-    def files(self) -> list[PlannedFile]:
-        return [file for task in self.tasks for file in task.files]
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
 
 
 def plan_table(
     draft: Draft,
     options: Options,
     inputs: SharedInputs,
-    main: Path,
+    out_path: Path,
     mix_type: str | None,
     usage: Usage | None,
 ) -> tuple[Draft, PlannedTable]:
-    """Plan the table of the output `main`.
+    """Apply the table's options to the draft, and plan the table's files if it is paged.
 
-    `mix_type` is the type that a mix or a rule chose for it. `usage` has the expert counts, since
-    on a machine the experts compete with the hot file for RAM.
+    `mix_type` is the type that a mix or --tensor-type chose for the table. `usage` has the experts'
+    counts, which matter because the experts compete with the hot file for a machine's RAM.
     """
     table = PlannedTable()
     if mix_type or _concerns_table(draft, options, inputs):
         from ggufkit.rewrite.table_rewrite import rewrite_table  # This imports numba.
 
-        draft, table = rewrite_table(draft, options, inputs, main, mix_type, usage)
+        draft, table = rewrite_table(draft, options, inputs, out_path, mix_type, usage)
     if table.tasks or not is_paged(draft):
         return draft, table
     # An unchanged paged table is copied under the output's name.
     old, tasks, keys = open_table_files(draft.source), [], {}
     if options.set or options.unset:
         keys = binding_keys(binding_of(draft, read_geometry(draft)))
-    for (part, path), header in zip(table_paths(main, old.id).items(), old.headers, strict=True):
-        folder = options.cold_folder(main) if part == "cold" else None
+    for (part, path), header in zip(
+        table_paths(out_path, old.id).items(), old.headers, strict=True
+    ):
+        folder = options.cold_folder(out_path) if part == "cold" else None
         planned = PlannedFile(path, header.file_size, part, folder=folder)
         tasks.append(copy_file(header.path, planned))
         keys[f"{PREFIX}.{part}_file"] = text(path.name)
@@ -103,26 +99,31 @@ def _concerns_table(draft: Draft, options: Options, inputs: SharedInputs) -> boo
     return bool(inputs.profile) and has_table(draft)
 
 
-def table_paths(main: Path, table_id: str = UNKNOWN_ID) -> dict[str, Path]:
-    return {part: main.with_name(f"{stem_of(main)}.{table_id[:8]}.{part}.ngram") for part in PARTS}
+def table_paths(out_path: Path, table_id: str = UNKNOWN_ID) -> dict[str, Path]:
+    """Return the paths of the hot and the cold file of the model at `out_path`."""
+    stem = f"{stem_of(out_path)}.{table_id[:8]}"
+    return {part: out_path.with_name(f"{stem}.{part}.ngram") for part in PARTS}
 
 
 class TableForm(enum.Enum):
-    KEPT = enum.auto()  # as it is
-    STOCK = enum.auto()  # one tensor
-    PAGED = enum.auto()  # a hot and a cold file
+    KEPT = enum.auto()  # left as it is in the source
+    TENSOR = enum.auto()  # written as one tensor, which stock llama.cpp can load
+    PAGED = enum.auto()  # written as a hot and a cold file
 
 
 @dataclass
 class TableDecision:
-    """What the options mean for one table. It follows from these fields, and reads no file."""
+    """Derives the output table's form, types, page size and hot size, without reading any file.
+
+    The fields are the inputs. The results are the attributes that `__post_init__` sets.
+    """
 
     options: Options
-    width: int
+    width: int  # values per row
     rows: int
-    stored_types: tuple[TensorType, TensorType]  # hot and cold, of the rows that will be read
-    rows_missing: bool = False  # whether some of those rows were dropped earlier
-    old: Paging | None = None  # of the model's own table
+    stored_types: tuple[TensorType, TensorType]  # of the input's hot and cold rows
+    rows_missing: bool = False  # whether an earlier `--table-type drop` removed input rows
+    old: Paging | None = None  # the source's paging, if its table is paged
     has_new_counts: bool = False  # from a corpus or a profile
     mix_type: str | None = None
     layout: Layout | None = None
@@ -140,7 +141,7 @@ class TableDecision:
         from_elsewhere = options.table_from or options.table_only
         changes_rows = name or options.hot_type or options.drops_rows or from_elsewhere
 
-        # Without new counts, an order that the table already has stays.
+        # An existing row order is kept unless there are new n-gram counts.
         wants_order = options.cluster_ngrams or options.drops_rows
         had_order = bool(old and old.profiled_rows)
         self.reorder = wants_order and (self.has_new_counts or not had_order)
@@ -149,7 +150,7 @@ class TableDecision:
             self._clustered or wants_order or self.drop or not is_standard(cold, self.width)
         )
 
-        # Pages in an order that stays can be copied as they are, so a layout does not resize them.
+        # Pages whose order is kept can be copied verbatim, so --layout does not resize them.
         self._new_pages = self._paged and (self.reorder or not old)
         self.page_size = old.page_size if old else PAGE_SIZE
         if layout and self._new_pages:
@@ -157,8 +158,8 @@ class TableDecision:
         of_layout = layout.max_profiled_rows if layout else None
         self.max_profiled_rows = options.max_profiled_rows or of_layout
 
-        # A machine's plan may choose the hot file's size, and then this is None. But moving the cut
-        # between pages of two types would encode rows again, which nobody asked for.
+        # `hot_bytes` is None if the plan for a machine chooses the hot file's size. That is not
+        # allowed if hot and cold pages differ in type: moving rows between them would requantize.
         self.hot_bytes: int | None = DEFAULT_HOT_BYTES
         may_move_cut = changes_rows or not old or old.hot_type == old.cold_type
         if options.hot_gib is not None:
@@ -168,23 +169,23 @@ class TableDecision:
         elif old:
             self.hot_bytes = replace(old, version=VERSION).hot_size(old.hot_rows)
 
-        recut = options.hot_gib is not None or self.hot_bytes is None
-        others = wants_order or options.trust_source or options.upgrade or options.text
-        self.form = TableForm.STOCK if changes_rows else TableForm.KEPT
-        if self._paged and (recut or changes_rows or others):
+        resizes_hot = options.hot_gib is not None or self.hot_bytes is None
+        needs_paging = wants_order or options.trust_source or options.upgrade or options.text
+        self.form = TableForm.TENSOR if changes_rows else TableForm.KEPT
+        if self._paged and (resizes_hot or changes_rows or needs_paging):
             self.form = TableForm.PAGED
 
     def _named_type(self, flag: str, name: str, present: TensorType) -> TensorType:
-        """Parse a type's name. The rows' own type is valid even if ggufkit cannot encode it."""
-        kind = present if name.upper() == present.name else parse_table_type(name, self.width)
-        if saves_nothing(present, kind) and (not self.target or self.target.accepts(present)):
+        """Parse a type's name. The rows' present type is valid even if ggufkit cannot encode it."""
+        qtype = present if name.upper() == present.name else parse_table_type(name, self.width)
+        if saves_nothing(present, qtype) and (not self.target or self.target.accepts(present)):
             raise UsageError(
                 f"the table's rows are {present.name} already, so {flag} {name} would add error "
                 "and save nothing",
                 f"Name a smaller type, or {present.name} or F32 to lose nothing, or start from an "
                 "F16 or BF16 release",
             )
-        return kind
+        return qtype
 
     def paging(self, profiled_rows: int, hot_bytes: int) -> Paging:
         return lay_out(
@@ -199,7 +200,7 @@ class TableDecision:
         )
 
     def check(self, command: str) -> None:
-        """Refuse what this table cannot become, and options that would have no effect on it."""
+        """Refuse options that are impossible for this table, or would have no effect on it."""
         options, paged, clustered = self.options, self._paged, self._clustered
         if options.table_only and (paged or options.hot_type):
             raise UsageError(
@@ -221,11 +222,9 @@ class TableDecision:
             raise UsageError(cause, "Leave it out")
         if options.text and not clustered:
             raise unused_option("--text", "--cluster-ngrams")
-        tokenizes = (
-            options.corpus or options.calibrate or (clustered and self.form is TableForm.PAGED)
-        )
-        if options.tokenizer and not tokenizes:
-            uses = one_of(command, "--corpus", "--calibrate", "--cluster-ngrams")
+        estimates_gain = clustered and self.form is TableForm.PAGED
+        if options.tokenizer and not (options.corpus or options.calibrate or estimates_gain):
+            uses = join_flags(command, "--corpus", "--calibrate", "--cluster-ngrams")
             raise unused_option("--tokenizer", uses)
         new_order = "a new order, from --cluster-ngrams"
         if clustered:
@@ -237,7 +236,7 @@ class TableDecision:
 
 
 def mark_source_public(draft: Draft, command: str) -> Draft:
-    """Mark a row order and an embedded profile as public, if they carry no mark yet."""
+    """Mark the row order and the embedded profile as made from public text, if still unmarked."""
     if profile.has_private_order(draft):
         raise UsageError(
             f"{draft.path} was ordered by private text, and --public-corpus cannot change that",
@@ -247,14 +246,13 @@ def mark_source_public(draft: Draft, command: str) -> Draft:
     if (embedded := profile.embedded_profile(draft)) and embedded.public is None:
         keys |= profile.keys_embedding(replace(embedded, public=True))
     if not keys:
-        raise unused_option(
-            "--public-corpus", one_of(command, "--corpus", "--profile", "--calibrate")
-        )
+        uses = join_flags(command, "--corpus", "--profile", "--calibrate")
+        raise unused_option("--public-corpus", uses)
     return draft.with_keys(keys)
 
 
 def table_faults(draft: Draft) -> Iterator[str]:
-    """Yield or raise whatever keeps the draft's keys from describing its source's table."""
+    """Yield a message, or raise, for each mismatch between the draft's keys and its table."""
     if not (has_table(draft) or is_paged(draft)):
         return
     hashing = read_geometry(draft)
@@ -269,28 +267,36 @@ def table_faults(draft: Draft) -> Iterator[str]:
     yield from geometry.head_defects(draft, hashing)
 
 
-def table_type_is_fixed(draft: Draft, options: Options) -> bool:
-    """Tell whether mixes, rules and budgets must leave the n-gram table's type alone."""
+def _type_is_fixed(draft: Draft, options: Options) -> bool:
+    """Tell whether mixes, --tensor-type and budgets must leave the table's type unchanged."""
     named = options.table_type and not options.drops_rows
     return bool(is_paged(draft) or named or options.table_from)
 
 
-def budget_may_retype_table(draft: Draft, types: TypeRequest, options: Options) -> bool:
-    """Tell whether a budget chooses the table's type. A machine can leave the table on storage."""
-    if not has_table(draft) or options.fit or table_type_is_fixed(draft, options):
-        return False
+def mix_covers_table(draft: Draft, types: TypeRequest, options: Options) -> bool:
+    """Tell whether a mix or a --tensor-type rule chooses the table's type."""
+    return bool(types.mix or types.rule_for(TABLE)) and not _type_is_fixed(draft, options)
+
+
+def tables_for_budget(draft: Draft, types: TypeRequest, options: Options) -> list[str]:
+    """Return a list of the table's tensor name if a budget may choose its type, or else no names.
+
+    A RAM budget never chooses it, since the table can stay on storage.
+    """
+    if not has_table(draft) or options.fit or _type_is_fixed(draft, options):
+        return []
     if types.rule_for(TABLE) or any(change.tensor == TABLE for change in draft.changes):
-        return False
-    return TABLE in draft.tensors and draft.tensors[TABLE].type.known
+        return []
+    return [TABLE] if TABLE in draft.tensors and draft.tensors[TABLE].type.known else []
 
 
 def advice_to_shrink(draft: Draft, table: PlannedTable) -> list[str]:
-    """Return what the refusal of a size should say about the table, if there is one."""
+    """Return a sentence about the table, if any, for the error that a size budget is too small."""
     if not has_table(draft):
         return []
     counts, paging = "That includes the n-gram table", table.paging
-    kind = paging.cold_type if paging else draft.tensors[TABLE].type
-    if not kind.known or kind.bits < TRELLIS_BITS["TRELLIS3"] or (paging and paging.dropped):
+    qtype = paging.cold_type if paging else draft.tensors[TABLE].type
+    if not qtype.known or qtype.bits < TRELLIS_BITS["TRELLIS3"] or (paging and paging.dropped):
         return [counts]
     return [f"{counts}, which --table-type trellis2 would make smaller, in a paged model"]
 
@@ -300,5 +306,5 @@ def require_loadable_table(draft: Draft, target: Target) -> None:
         cause = f"{target.name} cannot load a paged table"
         raise UsageError(cause, "Start from the standard model")
     changed = any(change.tensor == TABLE for change in draft.changes)
-    if changed and not target.accepts(kind := draft.tensors[TABLE].type):
-        raise UsageError(f"{target.name} cannot load {kind.name}", "Choose another --table-type")
+    if changed and not target.accepts(qtype := draft.tensors[TABLE].type):
+        raise UsageError(f"{target.name} cannot load {qtype.name}", "Choose another --table-type")

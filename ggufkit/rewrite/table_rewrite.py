@@ -1,4 +1,8 @@
-"""Planning new data for the n-gram table: other types, rows from another file, or pages."""
+"""Planning new data for the n-gram table: converting it, paging it, or importing another file's.
+
+In this module `current` is the source model's table, and `rows` is the table whose data is read.
+They are the same unless --table-from names a donor: another file to take the rows from.
+"""
 
 import functools
 import logging
@@ -38,7 +42,7 @@ from ggufkit.table.writer import TableOutput
 from ggufkit.text.corpus import Corpus
 from ggufkit.units import GIB, as_argument, format_size
 
-_SAMPLED_RUNS, _ROWS_IN_RUN = 8, 64  # of rows, by which a donor's table is compared
+_SAMPLED_RUNS, _ROWS_IN_RUN = 8, 64  # A donor's table is compared on 8 runs of 64 adjacent rows.
 log = logging.getLogger(__name__)
 
 
@@ -46,7 +50,7 @@ def rewrite_table(
     draft: Draft,
     options: Options,
     inputs: SharedInputs,
-    main: Path,
+    out_path: Path,
     mix_type: str | None,
     usage: Usage | None,
 ) -> tuple[Draft, PlannedTable]:
@@ -55,14 +59,13 @@ def rewrite_table(
         geometry = read_geometry(draft)
     except UsageError as error:
         if inputs.command == "quantize":
-            error.with_remedy(
-                f"Leave out {'--table-type' if options.table_type else '--tokenizer'}"
-            )
+            flag = "--table-type" if options.table_type else "--tokenizer"
+            error.with_remedy(f"Leave out {flag}")
         raise
-    own = rows = open_table(draft.source, geometry, checked=False)
+    current = rows = open_table(draft.source, geometry, checked=False)
     scale = scale_of(draft.source)
     if inputs.table_donor:
-        rows, scale = _open_donor(draft, inputs.table_donor, geometry, own)
+        rows, scale = _open_donor(draft, inputs.table_donor, geometry, current)
         draft = _with_scale(draft, scale)
     decision = TableDecision(
         options,
@@ -70,7 +73,7 @@ def rewrite_table(
         rows.rows,
         rows.stored_types,
         rows_missing=isinstance(rows, PagedTable) and rows.paging.dropped,
-        old=own.paging if isinstance(own, PagedTable) else None,
+        old=current.paging if isinstance(current, PagedTable) else None,
         has_new_counts=bool(options.corpus or inputs.ngram_profile),
         mix_type=mix_type,
         layout=inputs.layout,
@@ -87,24 +90,9 @@ def rewrite_table(
         assert machine
         return hot_file_size(trunk, usage, machine, paging, curve)
 
-    clustering, table = _clustering(draft, geometry, options, inputs, main), PlannedTable()
-    if decision.form is TableForm.PAGED:
-        draft, table = _plan_pages(draft, decision, clustering, own, rows, hot_size, main)
-    elif decision.form is TableForm.STOCK:
-        draft = _as_one_tensor(draft, decision, own, rows)
-    if decision.has_new_counts and not decision.reorder:
-        draft = _with_unused_counts(draft, options, clustering)
-    if options.table_only:
-        return _table_alone(draft, scale, main)
-    return draft, table
-
-
-def _clustering(
-    draft: Draft, geometry: Geometry, options: Options, inputs: SharedInputs, main: Path
-) -> Clustering:
     # With --calibrate as the only text, --field and --tokenizer are meant for that.
     only_calibrates = options.calibrate and not (options.corpus or options.text)
-    return Clustering(
+    clustering = Clustering(
         draft,
         geometry,
         corpus=Corpus() if only_calibrates else options.corpus_of(*options.corpus),
@@ -113,18 +101,28 @@ def _clustering(
         public_corpus=options.public_corpus,
         has_text=bool(options.corpus or (options.calibrate and options.public_corpus)),
         with_trial=options.cluster_ngrams,
-        scratch=main.parent,
+        scratch=out_path.parent,
         job=inputs.job,
     )
+    table = PlannedTable()
+    if decision.form is TableForm.PAGED:
+        draft, table = _plan_pages(draft, decision, clustering, current, rows, hot_size, out_path)
+    elif decision.form is TableForm.TENSOR:
+        draft = _as_one_tensor(draft, decision, current, rows)
+    if decision.has_new_counts and not decision.reorder:
+        draft = _with_unused_counts(draft, options, clustering)
+    if options.table_only:
+        return _table_alone(draft, scale, out_path)
+    return draft, table
 
 
-def _as_one_tensor(draft: Draft, decision: TableDecision, own: Table, rows: Table) -> Draft:
-    kind, shape = decision.types[1], (rows.width, rows.rows)
-    same_values = rows is own and rows.stored_types == (kind, kind)
+def _as_one_tensor(draft: Draft, decision: TableDecision, current: Table, rows: Table) -> Draft:
+    qtype, shape = decision.types[1], (rows.width, rows.rows)
+    same_values = rows is current and rows.stored_types == (qtype, qtype)
     if same_values and not decision.old:
         return draft
-    tensor = OutTensor(TABLE, shape, kind, kind.nbytes(shape), EncodedRows(rows, kind))
-    changes = [] if same_values else [Change(TABLE, rows.stored_types[1].name, kind.name)]
+    tensor = OutTensor(TABLE, shape, qtype, qtype.nbytes(shape), EncodedRows(rows, qtype))
+    changes = [] if same_values else [Change(TABLE, rows.stored_types[1].name, qtype.name)]
     return draft.without_keys(format.PREFIX).with_tensors([tensor], changes)
 
 
@@ -132,14 +130,14 @@ def _plan_pages(
     draft: Draft,
     decision: TableDecision,
     clustering: Clustering,
-    own: Table,
+    current: Table,
     rows: Table,
     hot_size: Callable[[Draft, format.Paging, ReadCurve], int],
-    main: Path,
+    out_path: Path,
 ) -> tuple[Draft, PlannedTable]:
-    """Plan the row order, the cut between hot and cold, the two files and the trunk's stub.
+    """Plan a paged table: its row order, its hot and cold files, and its stub in the trunk.
 
-    `own` is the model's table, and `rows` is the one that is read: the same, or a donor's.
+    `hot_size` returns the bytes that the hot file may take.
     """
     options, geometry, old = decision.options, clustering.geometry, decision.old
     stub = _checked_stub(draft, geometry, decision, rows)
@@ -148,46 +146,47 @@ def _plan_pages(
 
     curve, held_out = typical_curve(rows.rows, geometry.rows_per_token, decision.reorder), None
     if decision.reorder:
-        # The order depends a little on the hot file's size, and that size on what the order gains.
-        # So the order is made for the size that a typical gain would get.
+        # The order depends a little on the hot file's size, which in turn depends on how many reads
+        # the order saves. To break the cycle, the order is made for the size at a typical saving.
         typical = decision.paging(0, hot_size(trunk, decision.paging(0, 0), curve))
         index, held_out = clustering.new_order(typical, decision.drop, decision.max_profiled_rows)
         trunk = _with_order_keys(trunk, clustering.profile, geometry)
-    elif isinstance(own, PagedTable):
+    elif isinstance(current, PagedTable):
         log.info("keeping the row order that %s has", draft.path)
-        index = own.index
+        index = current.index
     else:
-        index = unclustered_index(own.rows)
+        index = unclustered_index(current.rows)
 
-    usual_trial = functools.cache(lambda: held_out or clustering.trial_on(index, None))
+    # A trial replays held-out text, to count the page reads. It is slow, and may not be needed.
+    default_trial = functools.cache(lambda: held_out or clustering.trial_on(index, None))
     if index.profiled_rows and not decision.reorder and (kept := stored_curve(draft)):
         curve = kept
-    elif index.profiled_rows:  # The curve is embedded, so --text, which only reports, has no say.
-        trial = usual_trial()
-        curve = trial.curve(own, decision.paging(trial.order.profiled_rows, 0))
+    elif index.profiled_rows:  # The curve is stored in the output, so --text must not affect it.
+        trial = default_trial()
+        curve = trial.curve(current, decision.paging(trial.order.profiled_rows, 0))
     size = hot_size(trunk, decision.paging(index.profiled_rows, 0), curve)
     paging = decision.paging(index.profiled_rows, size)
 
     same_pages = old is not None and replace(paging, version=old.version) == old
     # With --trust-source the pages may have been edited, and so they need a new id.
     renew = options.trust_source or (options.upgrade and paging != old)
-    unchanged = rows is own and same_pages and not (decision.reorder or renew)
+    unchanged = rows is current and same_pages and not (decision.reorder or renew)
     reads = {}
     if index.profiled_rows and (options.text or not unchanged):
-        trial = clustering.trial_on(index, options.text) if options.text else usual_trial()
-        reads = trial.gain(own, decision.paging(trial.order.profiled_rows, size))
+        trial = clustering.trial_on(index, options.text) if options.text else default_trial()
+        reads = trial.gain(current, decision.paging(trial.order.profiled_rows, size))
     if unchanged:
         if options.upgrade:
             log.info("%s is in the newest paged format already", draft.path)
         return draft, PlannedTable(reads=reads)
 
-    _comment_on_hot_file(paging, size, decision)
-    output = TableOutput(rows, index, paging, table_paths(main), options.cold_folder(main))
+    _log_hot_file_advice(paging, size, decision)
+    output = TableOutput(rows, index, paging, table_paths(out_path), options.cold_folder(out_path))
     keys = format.prefixed({"version": u32(format.VERSION)})
     keys |= format.binding_keys(binding_of(trunk, geometry)) | output.trunk_keys() | stub.keys
     keys |= curve.keys if curve.measured else {}
     trunk = trunk.without_keys(format.PREFIX).with_keys(keys)
-    trunk = trunk.with_tensors([], _changes_of_pages(output, own))
+    trunk = trunk.with_tensors([], _changes_of_pages(output, current))
     task = pager_for(output, clustering.job)
     return trunk, PlannedTable((task,), {}, paging, curve, decision.reorder, reads)
 
@@ -204,7 +203,7 @@ def _checked_stub(
             "Run it as it is",
         )
     stub = format.stub_for(geometry)
-    # Stock llama.cpp refuses the trunk only because the stub has too few rows.
+    # The stub must have too few rows for the hash, since only that makes stock llama.cpp refuse it.
     pointless = stub.nbytes >= rows.rows * rows.row_bytes and not isinstance(rows, PagedTable)
     if stub.shape[1] >= geometry.rows_in_use or pointless:
         raise UsageError(
@@ -212,15 +211,14 @@ def _checked_stub(
             f"({stub.shape[1]:,} rows, {format_size(stub.nbytes)})",
             "Run it as it is",
         )
-    fits = all(
-        format.rows_per_page(kind, rows.width, decision.page_size) for kind in decision.types
-    )
-    if not fits or 4 * rows.width < len(format.STUB_MAGIC) + format.ID_BYTES:
+    per_page = (format.rows_per_page(t, rows.width, decision.page_size) for t in decision.types)
+    # The magic and the table's id must fit in one F32 row of the stub.
+    if not all(per_page) or 4 * rows.width < len(format.STUB_MAGIC) + format.ID_BYTES:
         raise UsageError(f"{refusal}: rows of {rows.width} values do not suit a page")
     return stub
 
 
-def _comment_on_hot_file(paging: format.Paging, size: int, decision: TableDecision) -> None:
+def _log_hot_file_advice(paging: format.Paging, size: int, decision: TableDecision) -> None:
     if 0 < size < paging.index_bytes:
         log.warning(
             "the index alone takes %s, which is over --hot-gib, and it has to be resident. "
@@ -239,28 +237,28 @@ def _comment_on_hot_file(paging: format.Paging, size: int, decision: TableDecisi
         )
 
 
-def _changes_of_pages(output: TableOutput, own: Table) -> list[Change]:
-    """Return the table's change, or none if the pages hold exactly the model's own rows."""
+def _changes_of_pages(output: TableOutput, current: Table) -> list[Change]:
+    """Return a list of the table's `Change`, which is empty if paging preserves every value."""
     paging, rows = output.paging, output.source
-    if paging.dropped and not (isinstance(own, PagedTable) and own.paging.dropped):
+    if paging.dropped and not (isinstance(current, PagedTable) and current.paging.dropped):
         log.warning(
             "dropping %.0f%% of the table's rows is lossy: every n-gram that the profile lacks "
             "will read zeros. Measure the damage on your own text with `ggufkit verify --text`",
             100 - 100 * paging.profiled_rows / paging.rows,
         )
-    elif output.exact and rows is own:
+    elif output.exact and rows is current:
         return []
     types = [part.type for part in paging.parts if part.pages]
-    odd = [kind for kind in types if not has_encoder(kind) and kind != rows.row_type]
+    odd = [qtype for qtype in types if not has_encoder(qtype) and qtype != rows.row_type]
     if odd and not output.exact:
         raise UsageError(f"ggufkit cannot encode {odd[0].name}", "Name a type with --table-type")
-    label = "/".join(dict.fromkeys(kind.name for kind in types))
+    label = "/".join(dict.fromkeys(qtype.name for qtype in types))
     old_type = rows.stored_types[1].name
     return [Change(TABLE, old_type, f"{label} dropped" if paging.dropped else label)]
 
 
 def _with_order_keys(draft: Draft, profile: Profile, geometry: Geometry) -> Draft:
-    """Record whether the new order is public. If it is, embed the hottest part of its profile."""
+    """Record whether the row order is from public text. If so, embed its most frequent n-grams."""
     draft = draft.with_keys(order_keys(bool(profile.public)))
     if not profile.public:
         return draft.without_keys(format.PROFILE_PREFIX)
@@ -283,11 +281,13 @@ def _with_unused_counts(draft: Draft, options: Options, clustering: Clustering) 
     )
 
 
-def _open_donor(draft: Draft, donor: Model, geometry: Geometry, own: Table) -> tuple[Table, float]:
-    """Return the table of --table-from and the scale that it needs, if it is this model's.
+def _open_donor(
+    draft: Draft, donor: Model, geometry: Geometry, current: Table
+) -> tuple[Table, float]:
+    """Return the table of --table-from and its scale factor. Refuse a different model's table.
 
     llama.cpp multiplies gathered rows by the model's scale tensor, whatever their type. Published
-    BF16 and Q8_0 tables have that scale folded in, and FP8 tables do not.
+    BF16 and Q8_0 tables have that scale already applied, and FP8 tables do not.
     """
     if not (tensor := unpaged_table(donor)):
         cause = f"{donor.path} holds no stock {TABLE}"
@@ -296,11 +296,13 @@ def _open_donor(draft: Draft, donor: Model, geometry: Geometry, own: Table) -> t
     old_scale, scale = scale_of(draft.source), scale_of(donor)
     if scale == 1 and table.row_type.name == "F8_E4M3":
         scale = old_scale
-    if (table.width, table.rows) != (own.width, own.rows):
-        fault = f"it has {table.rows:,} rows of {table.width}, not {own.rows:,} of {own.width}"
+    if (table.width, table.rows) != (current.width, current.rows):
+        fault = (
+            f"it has {table.rows:,} rows of {table.width}, not {current.rows:,} of {current.width}"
+        )
     elif any(donor.metadata.get(k, value).decode() != value.decode() for k, value in keys.items()):
         fault = "its hash keys differ"
-    elif not (fault := _compare_rows(own, old_scale, table, scale, geometry)):
+    elif not (fault := _compare_rows(current, old_scale, table, scale, geometry)):
         return table, scale
     raise InputError(
         f"the table in {donor.path} belongs to another model: {fault}",
@@ -311,9 +313,10 @@ def _open_donor(draft: Draft, donor: Model, geometry: Geometry, own: Table) -> t
 def _compare_rows(
     old: Table, old_scale: float, new: Table, scale: float, geometry: Geometry
 ) -> str:
-    """Say how a sample of rows differs, if by more than two quants of one table would.
+    """Compare sampled rows of two tables. Return "" if they could be quants of the same table.
 
-    llama.cpp would run with any table of the right shape.
+    Otherwise return a description of the difference. This check is needed because llama.cpp accepts
+    any table of the right shape.
     """
     starts = np.linspace(0, geometry.rows_in_use - _ROWS_IN_RUN, _SAMPLED_RUNS).astype(np.int64)
     rows = np.maximum(starts[:, None] + np.arange(_ROWS_IN_RUN), 0).ravel()
@@ -324,12 +327,13 @@ def _compare_rows(
             codec.decode(table.row_type, table.gather(opener, rows)).astype(np.float64) * factor
             for table, factor in ((old, old_scale), (new, scale))
         )
-    if not (size_a := np.linalg.norm(a)) > 0:
+    old_norm, new_norm = np.linalg.norm(a), np.linalg.norm(b)
+    if not old_norm > 0:
         return ""
-    if not a @ b > 0.7 * size_a * (size_b := np.linalg.norm(b)):
+    if not a @ b > 0.7 * old_norm * new_norm:  # the cosine similarity
         return "its rows do not resemble the model's own"
-    if not 0.7 < size_b / size_a < 1.4:
-        return f"its rows are {size_b / size_a:.3g} times the model's own, so an FP8 scale is amiss"
+    if not 0.7 < (ratio := new_norm / old_norm) < 1.4:
+        return f"its rows are {ratio:.3g} times the model's own, so an FP8 scale is amiss"
     return ""
 
 
@@ -343,10 +347,11 @@ def _with_scale(draft: Draft, scale: float) -> Draft:
     return draft if scale == 1 else draft.with_tensors([tensor])
 
 
-def _table_alone(draft: Draft, scale: float, main: Path) -> tuple[Draft, PlannedTable]:
-    """Strip the draft to its table. llama.cpp's --ple takes a file only if that is its one tensor.
+def _table_alone(draft: Draft, scale: float, out_path: Path) -> tuple[Draft, PlannedTable]:
+    """Reduce the draft to its table, for llama.cpp's --ple, which takes a file of that one tensor.
 
-    The rows still have to be multiplied by `scale`.
+    `scale` is the factor that the rows need. The file cannot hold it as a second tensor, so it must
+    equal the scale of the model that loads the file.
     """
     if scale != scale_of(draft.source):
         raise UsageError(
@@ -369,4 +374,4 @@ def _table_alone(draft: Draft, scale: float, main: Path) -> tuple[Draft, Planned
         log.warning("this table is for other quants of %s, not for --ple on itself", model)
         model = "MODEL"
     alone = replace(draft, metadata=keys, tensors={TABLE: draft.tensors[TABLE]})
-    return alone, PlannedTable(launch=("llama-server", "-m", model, "--ple", as_argument(main)))
+    return alone, PlannedTable(launch=("llama-server", "-m", model, "--ple", as_argument(out_path)))

@@ -1,6 +1,7 @@
-"""The types phase, for types that are named: a mix, rules for tensors, and `--target`.
+"""The types phase, for types given explicitly: a mix such as Q4_K_M, --tensor-type and --target.
 
-It also holds what follows any choice of types, a budget's too: GPTQ, and the keys that record it.
+This module also has the steps that follow any choice of types, including a budget's: scheduling
+GPTQ, and recording the new types in the metadata.
 """
 
 import logging
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ggufkit.container.header import Tensor, TensorShape
 from ggufkit.container.metadata import Kind, Value, u32
-from ggufkit.container.tensors import TABLE, block_of, parts_of
+from ggufkit.container.tensors import block_of, group_of, parts_of
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.llamacpp.loader import review
@@ -33,7 +34,7 @@ from ggufkit.quant.policy import (
 from ggufkit.rewrite.draft import Change, Draft, GptqContent, OutTensor
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options
-from ggufkit.rewrite.table import require_loadable_table, table_type_is_fixed
+from ggufkit.rewrite.table import mix_covers_table, require_loadable_table
 from ggufkit.store.manifest import GPTQ_KEY, REQUANTIZED_KEY
 from ggufkit.table.model import is_hashed_table, without_hashed_table, without_stub
 
@@ -42,22 +43,22 @@ if TYPE_CHECKING:
 
 _QUANTIZATION_VERSION = 2
 _FILE_TYPE_KEY = "general.file_type"
-_NEARLY_ALL = 0.95
+_UNIFORM_SHARE = 0.95  # A model is named after a type that more than this share of its weights has.
 log = logging.getLogger(__name__)
 
 
 class NamedTypes(NamedTuple):
-    """The result of applying a mix and rules."""
+    """The result of `apply_named_types`."""
 
     draft: Draft
-    table_type: str | None = None  # what they chose for the n-gram table, which its phase applies
+    table_type: str | None = None  # chosen for the n-gram table; the table phase applies it
     refusal: UsageError | None = None  # why the output can be planned but not written
 
 
 def apply_named_types(
     draft: Draft, types: TypeRequest, options: Options, inputs: SharedInputs, output: str
 ) -> NamedTypes:
-    """Give each tensor the type that the mix and the rules say. Warnings call it `output`."""
+    """Give each tensor its type by the mix and --tensor-type. `output` is a name for warnings."""
     if not types:
         return NamedTypes(draft)
     choices = _choose(draft, types, options, inputs)
@@ -70,13 +71,13 @@ def apply_named_types(
     if not (refusal or options.has_budget) and prior.applies_to(draft):
         warn_if_too_lossy(output, prior.loss_of_types(draft, changed), measured=False)
     table_type, wanted = None, []
-    for name, kind in changed.items():
+    for name, qtype in changed.items():
         if is_hashed_table(draft, name):
-            table_type = kind.name
+            table_type = qtype.name
         else:
-            wanted.append((draft.source.tensors[name], kind))
+            wanted.append((draft.source.tensors[name], qtype))
     draft = with_types(draft, wanted, inputs.importance)
-    # A model that stays mostly what it was keeps its file type.
+    # `general.file_type` changes only if more weights are converted than are spared.
     majority = sum(math.prod(c.tensor.shape) * (c.changes - c.spared) for c in choices)
     if types.type and majority > 0:
         file_type = types.mix.file_type if types.mix else file_type_of(types.base())
@@ -87,9 +88,10 @@ def apply_named_types(
 def _choose(
     draft: Draft, types: TypeRequest, options: Options, inputs: SharedInputs
 ) -> list[Choice]:
-    """Choose the types. As in llama-quantize, a mix or a rule also covers a stock n-gram table."""
-    covers_table = (types.mix or types.rule_for(TABLE)) and not table_type_is_fixed(draft, options)
-    tensors = list(draft.tensors.values()) if covers_table else without_hashed_table(draft)
+    """Choose the types. As in llama-quantize, this may include an unpaged n-gram table's."""
+    tensors = without_hashed_table(draft)
+    if mix_covers_table(draft, types, options):
+        tensors = list(draft.tensors.values())
     weighted = bool(inputs.importance or inputs.calibrated)
 
     def lacks_importance(choice: Choice) -> bool:
@@ -113,8 +115,8 @@ def with_types(
     from ggufkit.rewrite.encode import encoded_tensor  # This imports numba.
 
     draft = draft.with_tensors(
-        (encoded_tensor(tensor, kind, imatrix) for tensor, kind in wanted),
-        (Change(tensor.name, tensor.type.name, kind.name) for tensor, kind in wanted),
+        (encoded_tensor(tensor, qtype, imatrix) for tensor, qtype in wanted),
+        (Change(tensor.name, tensor.type.name, qtype.name) for tensor, qtype in wanted),
     )
     return draft.without_keys(KEYS_PREFIX).with_keys(imatrix.keys) if imatrix else draft
 
@@ -122,53 +124,56 @@ def with_types(
 def convert_for_target(
     draft: Draft, target: Target, options: Options, imatrix: Imatrix | None
 ) -> Draft:
-    """Convert or unfuse each tensor that the target engine cannot load, new types included.
+    """Convert or unfuse each tensor that the target engine cannot load.
 
-    Such a tensor starts again from the source's, so that it is never encoded twice.
+    That includes tensors that were just given a new type. Those are converted from the source's
+    data again, so that nothing is quantized twice.
     """
     for _, message in unknown_names(target, draft):
         raise UsageError(message)
     require_loadable_table(draft, target)
     tensors, wanted, redone = [], [], set()
     for name, planned in draft.tensors.items():
-        whole = draft.source.tensors.get(name)
-        parts = [] if not whole else [whole] if target.fused else parts_of(draft, whole)
-        if not whole or (len(parts) == 1 and target.accepts(planned.type)):
+        if not (original := draft.source.tensors.get(name)):
             tensors.append(planned)
             continue
-        kind = type_for_target(planned, target)
-        if target.accepts(whole.type) and saves_nothing(whole.type, kind):
-            kind = whole.type
+        parts = [original] if target.fused else parts_of(draft, original)
+        if len(parts) == 1 and target.accepts(planned.type):
+            tensors.append(planned)
+            continue
+        qtype = type_for_target(planned, target)
+        if target.accepts(original.type) and saves_nothing(original.type, qtype):
+            qtype = original.type
         tensors += map(OutTensor.copy_of, parts)
-        wanted += [(part, kind) for part in parts if kind != part.type]
+        wanted += [(part, qtype) for part in parts if qtype != part.type]
         redone.add(name)
     if redone or not options.has_budget:  # A budget has chosen among the target's types already.
         log.info("%d tensors need converting for %s", len(redone), target.name)
     changes = tuple(change for change in draft.changes if change.tensor not in redone)
     draft = replace(draft, tensors={tensor.name: tensor for tensor in tensors}, changes=changes)
     draft = with_types(draft, wanted, imatrix)
-    if 2 * _trunk_weights(part for part, _ in wanted) > _trunk_weights(tensors):
+    if 2 * _weights_outside_table(part for part, _ in wanted) > _weights_outside_table(tensors):
         draft = with_file_type_of_content(draft)
-    if errors := review(draft).errors:  # No type can mend a fault of the header.
+    if errors := review(draft).errors:  # These are in the header, so no conversion fixes them.
         more = f" (and for {len(errors) - 1} more, which `validate` lists)" if errors[1:] else ""
         cause = f"{target.name} would refuse the output for this{more}: {errors[0].cause}"
         raise UsageError(cause, errors[0].remedy)
     return draft
 
 
-def _trunk_weights(tensors: Iterable[TensorShape]) -> int:
-    return sum(math.prod(tensor.shape) for tensor in tensors if tensor.name != TABLE)
+def _weights_outside_table(tensors: Iterable[TensorShape]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors if group_of(tensor.name) != "table")
 
 
 def with_file_type_of_content(draft: Draft) -> Draft:
     """Set `general.file_type` if nearly all weights have one type, and otherwise remove it.
 
-    No value describes any other choice of types. Without the key, llama.cpp says that it guessed.
+    The key has no value for an arbitrary mix. Without it, llama.cpp reports a guessed file type.
     """
     weights = Counter[TensorType]()
     for tensor in quantizable(draft):
         weights[tensor.type] += math.prod(tensor.shape)
-    uniform = (kind for kind in ENCODABLE if weights[kind] > _NEARLY_ALL * weights.total())
+    uniform = (qtype for qtype in ENCODABLE if weights[qtype] > _UNIFORM_SHARE * weights.total())
     return _with_file_type(draft, next(map(file_type_of, uniform), None))
 
 
@@ -185,12 +190,14 @@ def quantizable(draft: Draft) -> list[TensorShape]:
 
 
 def with_gptq(draft: Draft, calibration: "Calibration") -> Draft:
-    """Have GPTQ round each matrix that gets a new type below 8 bits. Finer types gain nothing."""
+    """Schedule GPTQ for each matrix that gets a new type below 8 bits. Finer types gain nothing."""
     from ggufkit.calibrate.gptq import RoundingTask  # This imports numba.
 
     tensors, names = [], draft.keys.texts(GPTQ_KEY, [])
-    for whole in calibration.matrices.values():
-        for old in [whole] if whole.name in draft.tensors else parts_of(draft.source, whole):
+    for original in calibration.matrices.values():
+        for old in (
+            [original] if original.name in draft.tensors else parts_of(draft.source, original)
+        ):
             new = draft.tensors[old.name]
             if new.type != old.type and new.type.bits < 8:
                 content = GptqContent(RoundingTask(old, new.type), calibration)
@@ -202,7 +209,7 @@ def with_gptq(draft: Draft, calibration: "Calibration") -> Draft:
 
 
 def check_gptq_is_used(draft: Draft, inputs: SharedInputs, output: str) -> None:
-    """Refuse a calibration that rounds nothing, unless a budget or another rung may need it."""
+    """Refuse --calibrate if GPTQ has no matrix to quantize. For a budget or ladder, only log it."""
     if not any(isinstance(tensor.content, GptqContent) for tensor in draft.tensors.values()):
         reason = f"{output} gets no new type below 8 bits"
         if inputs.options.type:
@@ -211,12 +218,12 @@ def check_gptq_is_used(draft: Draft, inputs: SharedInputs, output: str) -> None:
 
 
 def with_changes_listed(draft: Draft) -> Draft:
-    """List each new type in a key, by which `verify` tells it from a mixed-up shard."""
+    """Record the new types in a key, so `verify` can tell them from a shard of another quant."""
     if not draft.changes:
         return draft
     entries = draft.keys.texts(REQUANTIZED_KEY, [])
     for name, _, new_type in draft.changes:
-        whole = draft.source.tensors.get(name)
-        names = [part.name for part in parts_of(draft, whole)] if whole else [name]
+        original = draft.source.tensors.get(name)
+        names = [part.name for part in parts_of(draft, original)] if original else [name]
         entries += [f"{each}={new_type}" for each in names]
     return draft.with_keys({REQUANTIZED_KEY: Value.array(Kind.STRING, entries)})

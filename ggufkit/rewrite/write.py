@@ -1,7 +1,7 @@
-"""The write phase: carrying out plans so that each output is whole or absent.
+"""The write phase: writing planned files so that each output is either complete or absent.
 
-Files are written under hidden names, and renamed when all are complete. An interrupted run leaves
-a checkpoint, from which the same plan resumes.
+Files are written under temporary names, and renamed when all are complete. An interrupted run
+leaves a checkpoint, from which the same plan resumes.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, role_of
 from ggufkit.store.tasks import Checkpoint, Run
 from ggufkit.version import __version__
 
-# The most relative RMS error. No type is that coarse, unless the values lie outside its range.
+# Limits on a tensor's relative RMS error. They are exceeded only by values outside a type's range.
 _MAX_ERROR, _MAX_ERROR_BELOW_3_BITS = 0.5, 0.9
 _BITS = {name: kind.bits for name, kind in TYPES.items()} | TRELLIS_BITS
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def write(plan: Plan, job: Job = Job()) -> Manifest:
 
 
 def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
-    """Write plans for one source side by side, each resumed as `write` would resume it.
+    """Write several plans for one source together. An interrupted run is resumed.
 
     The source is read once, and a tensor that several outputs share is encoded once.
     """
@@ -65,7 +65,7 @@ def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
 def write_release(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
     """Write the plans of `plan_release`. An interrupted run is resumed.
 
-    No output gets its name until all are complete, and every source has proved sound.
+    No output is renamed into place until all are complete, and every source's digest is checked.
     """
     if not plans or not all(p.new_folder and p.manifest.command == "repack" for p in plans):
         raise UsageError("a release takes the plans that `plan_release` gives", "Use `write`")
@@ -74,9 +74,9 @@ def write_release(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
 
 @closing_files()
 def rehearse(plan: Plan, job: Job = Job()) -> Manifest:
-    """Produce every byte and check the expected digests, but write nothing."""
-    if plan.refusal:
-        raise plan.refusal
+    """Generate all the output and check it against the expected digests, but write nothing."""
+    if plan.error:
+        raise plan.error
     with _prepared([plan]) as advance:
         return _carry_out([plan], [Run(job, None, advance)])[0]
 
@@ -105,20 +105,21 @@ def _input_stamps(plan: Plan) -> dict[Path, str]:
 
 
 def _begin(plan: Plan, job: Job) -> atomic.Transaction:
-    """Return a plan's transaction, which resumes a checkpoint only if it is of this very work."""
+    """Return a plan's transaction. It resumes a checkpoint only of the same inputs and options."""
     plan.main.parent.mkdir(parents=True, exist_ok=True)
     inputs = [(str(path.resolve()), stamp) for path, stamp in _input_stamps(plan).items()]
     outputs = [(str(atomic.directory_entry(file.unfinished)), file.size) for file in plan.files]
     facts = [__version__, list(vars(Checkpoint())), job.max_memory, plan.manifest.options]
     facts += [inputs, outputs, *(task.signature for task in plan.tasks)]
     fingerprint = blake3(json.dumps(facts).encode()).hexdigest()
-    anchor = manifest_path(plan.main)
-    return atomic.Transaction(anchor, plan.targets, fingerprint, plan.private_targets)
+    undo_files = [file.unfinished for file in plan.files if file.role == "undo"]
+    owner_only = plan.targets if plan.private else undo_files
+    return atomic.Transaction(manifest_path(plan.main), plan.targets, fingerprint, owner_only)
 
 
 @contextlib.contextmanager
 def _prepared(plans: Sequence[Plan]) -> Iterator[Callable[[int], object]]:
-    """Run GPTQ for the plans, and yield the function that advances the writing's progress bar."""
+    """Run GPTQ for the plans, and then yield a function that advances the writing progress bar."""
     with contextlib.ExitStack() as stack:
         for calibration, tasks in gptq_tasks(plans).items():
             stack.enter_context(calibration.rounding(tasks))
@@ -138,8 +139,8 @@ def _resume(
     resumed = [i for i, transaction in enumerate(transactions) if transaction.resumable]
     if resumed:
         log.info("resuming an interrupted run")
-    # The runs share one running digest of each input, which can only move forward. So the run that
-    # had read least is checked first.
+    # The runs share one incremental hash of each input, which cannot be rewound. So the run that
+    # had read the least is checked first.
     for i in sorted(resumed, key=lambda i: sum(size for size, _ in runs[i].state.read.values())):
         if not runs[i].reads_the_same(plans[i].source + plans[i].inputs):
             log.info("its input has changed since, so it starts again")
@@ -150,7 +151,7 @@ def _resume(
 
 
 def _carry_out(plans: Sequence[Plan], runs: Sequence[Run]) -> list[Manifest]:
-    """Do the plans' tasks, and return their manifests."""
+    """Write the plans' files under their temporary names, and return their manifests."""
     if any(plan.manifest.changed_tensors for plan in plans):
         from ggufkit.rewrite.encode import write_in_one_pass  # This imports numba.
 
@@ -196,7 +197,7 @@ def _checked_manifest(plan: Plan, run: Run) -> Manifest:
 
 
 def _with_measured_errors(planned: Mapping[str, Any], run: Run) -> dict[str, Any]:
-    """Add an `error` to each of a manifest's groups and tensors: RMS change over RMS value."""
+    """Add the measured `error` to each tensor and group: the RMS error divided by the RMS value."""
 
     def error_of(names: list[str]) -> float | None:
         if not (sums := [run.state.losses[name] for name in names if name in run.state.losses]):
@@ -215,7 +216,7 @@ def _with_measured_errors(planned: Mapping[str, Any], run: Run) -> dict[str, Any
             "had. An F16 or BF16 source gives a better result",
             100 * extra,
         )
-    # Values too large for a type were refused as they came. This finds those that are too small.
+    # Encoding refuses values that are too large for a type. This catches those that are too small.
     for name, tensor in tensors.items():
         types, error = tensor["to"], tensor["error"] or 0.0
         coarse = any(_BITS.get(word, math.inf) < 3 for word in re.findall(r"\w+", types))
@@ -238,7 +239,10 @@ def _commit(
     announced: list[Path],
     stamps: dict[Path, str],
 ) -> None:
-    """Give the files their names, and delete those `announced` leftovers that are still unused."""
+    """Write the manifest, rename the files into place, and delete the old output's leftovers.
+
+    A leftover is deleted only if it was `announced` before writing, and is still unused now.
+    """
     if transaction.committing:
         return transaction.finish()
     if changed := [path for path, stamp in _input_stamps(plan).items() if stamp != stamps[path]]:
@@ -255,7 +259,7 @@ def _commit(
 
 
 def _add_symlinks(plan: Plan, run: Run) -> dict[Path, Path]:
-    """Make the plan's symlinks, and return each target's final name, the main file's first."""
+    """Create the plan's symlinks, and map each target to its final path, the main file first."""
     names = {}
     for file in plan.files:
         final, digest = run.final_path(file.path), run.state.digests[file.path.name]

@@ -162,8 +162,13 @@ def test_a_new_type_that_needs_an_imatrix_refuses_without_one(words):
 
 def test_the_api_refuses_too():
     plan = ggufkit.plan_repack(moe_model(), "out.gguf", ggufkit.Options(type="IQ2_XS"))
-    with pytest.raises(ggufkit.UsageError, match="importance matrix"):
+    with pytest.raises(ggufkit.UsageError, match="importance matrix") as raised:
         ggufkit.write(plan)
+    assert plan.refusal == str(raised.value) and "--imatrix" in raised.value.remedy
+
+
+def test_a_plan_that_can_be_written_has_an_empty_refusal():
+    assert ggufkit.plan_repack(moe_model(), "out.gguf", ggufkit.Options(type="Q4_0")).refusal == ""
 
 
 def test_a_tensor_that_the_imatrix_lacks_is_named_with_a_way_out():
