@@ -14,23 +14,24 @@ from ggufkit.units import format_size, printable
 
 @click.command("profile")
 @options.model
-@click.option("-o", "--output", type=options.PATH, metavar="PROFILE", required=True)
+@options.file_option("-o", "--output", metavar="PROFILE", required=True)
 @options.corpus
-@click.option("--experts", is_flag=True, help="Run the model over a sample of the corpus.")
-@click.option(
-    "--expert-tokens", type=click.IntRange(8), default=8192, metavar="N", show_default=True,
-    help="The most that --experts runs.",
-)  # fmt: skip
+@options.flag("--experts", help="Run the model over a sample of the corpus.")
+@options.count_option(
+    "--expert-tokens", type=click.IntRange(8), default=8192, help="The most that --experts runs."
+)
 @options.calibrate
 @options.imatrix
-@click.option(
-    "--trace", type=options.PATH, multiple=True, metavar="FILE",
+@options.file_option(
+    "--trace",
+    multiple=True,
     help="A routing trace: llama.cpp's MCT1, Strata's dump, or CSV. Repeatable.",
-)  # fmt: skip
-@click.option(
-    "--merge", type=options.PATH, multiple=True, metavar="FILE",
+)
+@options.file_option(
+    "--merge",
+    multiple=True,
     help="A profile, or a recording from `exec --record`, to add in. Repeatable.",
-)  # fmt: skip
+)
 @options.dry_run
 @options.force
 @options.job
@@ -61,16 +62,17 @@ def profile_command(model: Path | None, output: Path, **arguments: Any) -> None:
 
 @click.command("export")
 @options.model
-@click.option("-o", "--output", type=options.PATH, metavar="FILE", required=True)
+@options.file_option("-o", "--output", required=True)
 @click.option(
-    "--format", required=True,
+    "--format",
+    required=True,
     type=click.Choice(["strp", "ds4", "csv", "json", "imatrix"], case_sensitive=False),
     help="Strata's profile, a ds4 hotlist, a CSV trace, JSON, or llama-quantize's imatrix.",
-)  # fmt: skip
-@click.option(
-    "--layers", type=click.IntRange(1), metavar="N",
+)
+@options.count_option(
+    "--layers",
     help="STRP's layer count. llama.cpp wants MTP blocks in it.  [default: without them]",
-)  # fmt: skip
+)
 @options.expert_counts
 @options.dry_run
 @options.force
@@ -88,7 +90,7 @@ def export_command(model: Path | None, output: Path, force: bool, **arguments: A
 @click.command("generate")
 @options.model
 @click.option("-p", "--prompt", required=True, metavar="TEXT")
-@click.option("-n", "--tokens", type=click.IntRange(1), default=32, metavar="N", show_default=True)
+@options.count_option("-n", "--tokens", default=32)
 @options.tokenizer
 @options.job
 def generate_command(model: Path | None, prompt: str, **arguments: Any) -> None:

@@ -11,21 +11,25 @@ import ggufkit
 from ggufkit.cli import options
 from ggufkit.cli.output import say, say_json
 
-engine = click.option(
-    "--engine", type=options.PATH, metavar="DIR",
+engine = options.path_option(
+    "--engine",
+    metavar="DIR",
     help="The folder of your own llama.cpp's programs, to check any architecture.",
-)  # fmt: skip
+)
 
 
 def gate(command: options.Command) -> options.Command:
     """Decorate `verify` or `validate`: add the shared options, print the report, and exit."""
 
     @click.option(
-        "--fail-on", type=click.Choice(["error", "warning", "note"]), default="error",
-        help="The least severity that fails.", show_default=True,
-    )  # fmt: skip
+        "--fail-on",
+        type=click.Choice(["error", "warning", "note"]),
+        default="error",
+        help="The least severity that fails.",
+        show_default=True,
+    )
     @click.option("--ignore", multiple=True, metavar="ID", help="Pass over a finding. Repeatable.")
-    @click.option("--junit", type=options.PATH, metavar="FILE", help="Also write JUnit XML.")
+    @options.file_option("--junit", help="Also write JUnit XML.")
     @options.as_json
     @functools.wraps(command)
     def gated(
@@ -66,25 +70,27 @@ def _say_verdict(verdict: "ggufkit.Verdict", err: bool) -> None:
 
 @click.command("verify")
 @click.argument("models", nargs=-1, type=options.PATH, metavar="ORIGINAL OUTPUT...")
-@click.option("--text", type=options.PATH, help="Text to run.  [default: a short built-in one]")
+@options.path_option("--text", help="Text to run.  [default: a short built-in one]")
 @options.public_corpus
 @click.option(
-    "--max-kld", type=options.Amount(0), metavar="X",
+    "--max-kld",
+    type=options.Amount(0),
+    metavar="X",
     help="The mean KL divergence that a lossy output may have.  [default: by its types]",
-)  # fmt: skip
-@click.option(
-    "--skip", multiple=True, type=click.Choice(["structure", "data", "behaviour"]),
-    help="Leave a level out. Repeatable.",
-)  # fmt: skip
-@click.option("--tokens", type=click.IntRange(8), default=2048, metavar="N", show_default=True)
-@click.option(
-    "--ctx", "context", type=click.IntRange(8), default=512, metavar="N", show_default=True
 )
+@click.option(
+    "--skip",
+    multiple=True,
+    type=click.Choice(["structure", "data", "behaviour"]),
+    help="Leave a level out. Repeatable.",
+)
+@options.count_option("--tokens", type=click.IntRange(8), default=2048)
+@options.count_option("--ctx", "context", type=click.IntRange(8), default=512)
 @options.field
 @options.encoding
 @options.tokenizer
 @engine
-@click.option("--markdown", is_flag=True, help="Print the table for a model card.")
+@options.flag("--markdown", help="Print the table for a model card.")
 @gate
 @options.job
 def verify_command(models: tuple[Path, ...], **arguments: Any) -> object:
@@ -108,7 +114,7 @@ def verify_command(models: tuple[Path, ...], **arguments: Any) -> object:
 @click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]...")
 @options.target
 @engine
-@click.option("--write-manifest", is_flag=True, help="Record the digests of files that pass.")
+@options.flag("--write-manifest", help="Record the digests of files that pass.")
 @options.force
 @gate
 @options.job

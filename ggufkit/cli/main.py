@@ -136,9 +136,13 @@ _SETTINGS = {"max_content_width": 100, "help_option_names": ["-h", "--help"]}
 
 @click.group("ggufkit", _Commands, params=[_debug_option()], context_settings=_SETTINGS)
 @click.option(
-    "--completion", type=click.Choice(["bash", "zsh", "fish"]), callback=_print_completion,
-    expose_value=False, is_eager=True, help="Print a script that turns on tab completion.",
-)  # fmt: skip
+    "--completion",
+    type=click.Choice(["bash", "zsh", "fish"]),
+    callback=_print_completion,
+    expose_value=False,
+    is_eager=True,
+    help="Print a script that turns on tab completion.",
+)
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def cli() -> None:
     """Rewrite GGUF models so that they run well on machines they do not fit.

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 @click.command("inspect")
 @options.models_anywhere
-@click.option("--keys", is_flag=True, help="List every key.")
-@click.option("--tensors", is_flag=True, help="List every tensor.")
+@options.flag("--keys", help="List every key.")
+@options.flag("--tensors", help="List every tensor.")
 @options.as_json
 def inspect_command(model: tuple[str, ...], keys: bool, tensors: bool, as_json: bool) -> None:
     """Show what a model is, and where its bytes go.
@@ -125,20 +125,13 @@ def _tensor_row(tensor: dict[str, Any]) -> tuple[str, ...]:
 
 @click.command("report")
 @click.argument("model", nargs=-1, type=options.PATH, metavar="[MODEL]")
-@click.option("-o", "--output", type=options.PATH, metavar="FILE.html", required=True)
+@options.file_option("-o", "--output", metavar="FILE.html", required=True)
 @options.machine
 @options.layout
 @options.expert_counts
-@click.option(
-    "--original", type=options.PATH, metavar="MODEL", help="Measure quality against this model."
-)
-@click.option(
-    "--text", type=options.PATH, help="Text to measure it on.  [default: a short built-in one]"
-)
-@click.option(
-    "--verified", type=options.PATH, metavar="FILE",
-    help="Take quality from what `ggufkit verify --json` printed.",
-)  # fmt: skip
+@options.file_option("--original", metavar="MODEL", help="Measure quality against this model.")
+@options.path_option("--text", help="Text to measure it on.  [default: a short built-in one]")
+@options.file_option("--verified", help="Take quality from what `ggufkit verify --json` printed.")
 @options.dry_run
 @options.force
 def report_command(model: tuple[Path, ...], output: Path, force: bool, **arguments: Any) -> None:

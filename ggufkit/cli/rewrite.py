@@ -25,12 +25,15 @@ _TYPE_NAME = re.compile(r"([it]?q|mxfp|int|b?f|fp)\d\w*", re.IGNORECASE)  # vali
 @click.command("repack")
 @click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]")
 @click.option(
-    "-o", "--output", type=click.Path(readable=False), metavar="OUT",
+    "-o",
+    "--output",
+    type=click.Path(readable=False),
+    metavar="OUT",
     help="The main file, or a shard set's stem. For several models, a folder.  "
     "[default: <stem>-repack.gguf]",
-)  # fmt: skip
+)
 @options.transformations
-@click.option("--table-only", is_flag=True, help="Write just the table, for llama.cpp's --ple.")
+@options.flag("--table-only", help="Write just the table, for llama.cpp's --ple.")
 @options.trust_source
 @options.writing
 def repack_command(
@@ -64,22 +67,31 @@ def _write(plan: "ggufkit.Plan", dry_run: bool, job: Job) -> None:
 @click.command("quantize")
 @click.argument("args", nargs=-1, metavar="[MODEL] TYPE")
 @click.option(
-    "-o", "--output", type=click.Path(readable=False), metavar="OUT",
+    "-o",
+    "--output",
+    type=click.Path(readable=False),
+    metavar="OUT",
     help="A file, or a folder for the usual names.  [default: <stem>-quantize.gguf, or for several "
     "types this folder]",
-)  # fmt: skip
+)
 @click.option(
-    "--size", multiple=True, metavar="SIZE",
+    "--size",
+    multiple=True,
+    metavar="SIZE",
     help="The most that all its files may take, as 20GiB, or `least`. Repeatable.",
-)  # fmt: skip
+)
 @click.option(
-    "--bpw", type=options.Amount(0, 64), multiple=True, metavar="X",
+    "--bpw",
+    type=options.Amount(0, 64),
+    multiple=True,
+    metavar="X",
     help="The same, in bits per weight. Repeatable.",
-)  # fmt: skip
-@click.option(
-    "--ram-gib", type=options.GIB_AMOUNT, multiple=True, metavar="N",
+)
+@options.gib_option(
+    "--ram-gib",
+    multiple=True,
     help="The largest that runs in this much RAM, with its experts resident. Repeatable.",
-)  # fmt: skip
+)
 @options.machine_details
 @options.calibrate
 @options.public_corpus
@@ -90,10 +102,10 @@ def _write(plan: "ggufkit.Plan", dry_run: bool, job: Job) -> None:
 @options.types
 @options.table_type
 @options.target
-@click.option(
-    "--write-types", type=options.PATH, metavar="FILE",
+@options.file_option(
+    "--write-types",
     help="Save the types for llama-quantize's --tensor-type-file, in a dry run too.",
-)  # fmt: skip
+)
 @click.option("--max-size", type=options.size, metavar="SIZE", help="Cut into shards, as 48G.")
 @options.trust_source
 @options.writing
@@ -227,14 +239,17 @@ def _last_path_is_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> boo
 @options.model
 @options.output
 @options.machine
-@click.option(
-    "--cold-dir", type=options.PATH, metavar="DIR",
+@options.path_option(
+    "--cold-dir",
+    metavar="DIR",
     help="Put cold files there. Symlinks beside the first shard lead to them.",
-)  # fmt: skip
+)
 @click.option(
-    "--max-size", type=options.size, metavar="SIZE",
+    "--max-size",
+    type=options.size,
+    metavar="SIZE",
     help="No file is larger, header included. 48G is decimal, 48GiB binary.",
-)  # fmt: skip
+)
 @options.transformations
 @options.trust_source
 @options.writing
@@ -276,8 +291,8 @@ def merge_command(
 
 @click.command("restore")
 @options.model
-@click.option("-o", "--output", type=options.PATH, metavar="DIR", help="Where the files go.")
-@click.option("--check", is_flag=True, help="Rebuild and check the digests, but keep nothing.")
+@options.path_option("-o", "--output", metavar="DIR", help="Where the files go.")
+@options.flag("--check", help="Rebuild and check the digests, but keep nothing.")
 @options.writing
 def restore_command(
     model: Path | None, output: Path | None, check: bool, dry_run: bool, job: Job
@@ -303,24 +318,31 @@ def _parse_rows(text: str) -> int | None:
 
 
 @click.command("synth")
-@click.option("-o", "--output", type=options.PATH, metavar="OUT.gguf", required=True)
+@options.file_option("-o", "--output", metavar="OUT.gguf", required=True)
 @click.option(
     "--arch", "architecture", type=click.Choice(["qwen4exp", "deepseek41"]), default="qwen4exp"
 )
 @click.option(
-    "--geometry", type=click.Choice(["qwen3.8-flash-next", "qwen4-35b"]),
+    "--geometry",
+    type=click.Choice(["qwen3.8-flash-next", "qwen4-35b"]),
     help="Which qwen4exp model. The first is the default; qwen4-35b's shapes are inferred.",
-)  # fmt: skip
+)
 @click.option(
-    "--rows-per-head", type=_parse_rows, default="200000", metavar="N|real", show_default=True,
+    "--rows-per-head",
+    type=_parse_rows,
+    default="200000",
+    metavar="N|real",
+    show_default=True,
     help="The real tables have 20 million (Qwen3.8, 26.8 GiB), 10 million (Qwen4-35B, 10.7 GiB) "
     "and 16 million (DeepSeek, 103 GiB).",
-)  # fmt: skip
+)
 @click.option("--table-type", default="IQ4_NL", metavar="TYPE", show_default=True)
-@click.option(
-    "--vocab", "vocabulary", type=options.PATH, metavar="FILE.gguf",
+@options.file_option(
+    "--vocab",
+    "vocabulary",
+    metavar="FILE.gguf",
     help="Take this file's tokenizer, not the small built-in one.",
-)  # fmt: skip
+)
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
 @options.dry_run
 @options.force

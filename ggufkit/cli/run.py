@@ -30,20 +30,23 @@ class _WithProgram(click.Command):
 @click.command("exec", cls=_WithProgram)
 @click.argument("model", nargs=-1, type=options.PATH, metavar="[MODEL]")
 @click.option(
-    "--stream", type=click.Choice(["auto", "cache", "hints", "off"]), default="auto",
-    show_default=True, help="How experts are read. auto streams them only if they do not fit.",
-)  # fmt: skip
-@click.option(
-    "--cache-gib", type=options.GIB_AMOUNT, metavar="N",
+    "--stream",
+    type=click.Choice(["auto", "cache", "hints", "off"]),
+    default="auto",
+    show_default=True,
+    help="How experts are read. auto streams them only if they do not fit.",
+)
+@options.gib_option(
+    "--cache-gib",
     help="RAM for the cache of experts.  [default: the embedded plan's, or what is free]",
-)  # fmt: skip
-@click.option("--stats", is_flag=True, help="At exit, print hits, reads and waiting per token.")
-@click.option(
-    "--record", type=options.PATH, metavar="FILE",
+)
+@options.flag("--stats", help="At exit, print hits, reads and waiting per token.")
+@options.file_option(
+    "--record",
     help="Save the experts and n-grams used, for `profile --merge`. Guard it like the prompts.",
-)  # fmt: skip
-@click.option("--print-env", is_flag=True, help="Print the variables, and run nothing.")
-@click.option("--build-bridge", type=options.PATH, metavar="DIR", help="Compile the bridge there.")
+)
+@options.flag("--print-env", help="Print the variables, and run nothing.")
+@options.path_option("--build-bridge", metavar="DIR", help="Compile the bridge there.")
 def exec_command(
     model: tuple[Path, ...], print_env: bool, build_bridge: Path | None, **choices: Any
 ) -> None:
@@ -76,9 +79,9 @@ def exec_command(
 @options.machine
 @options.layout
 @options.expert_counts
-@click.option("--warm", is_flag=True, help="Only read the hot set in, and exit.")
-@click.option("--status", is_flag=True, help="Show what is resident now, and exit.")
-@click.option("--tensors", is_flag=True, help="With --status, list every tensor.")
+@options.flag("--warm", help="Only read the hot set in, and exit.")
+@options.flag("--status", help="Show what is resident now, and exit.")
+@options.flag("--tensors", help="With --status, list every tensor.")
 @options.as_json
 def pin_command(
     model: Path | None, warm: bool, status: bool, tensors: bool, as_json: bool, **arguments: Any
@@ -120,17 +123,13 @@ def _say_status(facts: dict[str, Any], tensors: bool) -> None:
 
 @click.command("bench")
 @options.model
-@click.option("--text", type=options.PATH, help="Text to replay.")
-@click.option("--against", type=options.PATH, metavar="ORIGINAL", help="A model to compare with.")
-@click.option("--tokens", type=click.IntRange(1), default=4096, metavar="N", show_default=True)
-@click.option(
-    "--batch", type=click.IntRange(1), default=512, metavar="N", show_default=True,
-    help="Tokens in a prefill step.",
-)  # fmt: skip
-@click.option(
-    "--write-layout", type=options.PATH, metavar="FILE",
-    help="Time the model's drive, and save a layout for `plan` and `split`.",
-)  # fmt: skip
+@options.path_option("--text", help="Text to replay.")
+@options.file_option("--against", metavar="ORIGINAL", help="A model to compare with.")
+@options.count_option("--tokens", default=4096)
+@options.count_option("--batch", default=512, help="Tokens in a prefill step.")
+@options.file_option(
+    "--write-layout", help="Time the model's drive, and save a layout for `plan` and `split`."
+)
 @options.force
 @options.field
 @options.encoding
