@@ -1,10 +1,10 @@
-"""Compiling hot loops with numba, and the few machine operations that it does not offer.
+"""The `@kernel` decorator, which compiles a hot loop with numba, and a few intrinsics.
 
-Compiled kernels are cached on disk. numba checks only a kernel's own file for changes, though it
-compiles in the helpers and constants of other modules. So here a digest of all those is part of
-the cache files' names.
+Compiled kernels are cached on disk. numba recompiles only when a kernel's own file changes, so it
+would run stale code after an edit of a helper or constant in another module. To prevent that, the
+names of the cache files include a hash of everything that the kernel depends on.
 
-Importing numba takes a third of a second, so only modules that hold kernels import this one.
+Importing numba takes a third of a second, so only modules that define kernels import this one.
 """
 
 import contextlib
@@ -26,20 +26,22 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 F = TypeVar("F", bound=Callable[..., Any])
-_CONSTANTS = (int, float, str, bytes, tuple, np.generic, np.ndarray)
-_sources: dict[str, bytes] = {}  # each module's digest, from when it was imported
+_CONSTANT_TYPES = (int, float, str, bytes, tuple, np.generic, np.ndarray)
+_source_hashes: dict[str, bytes] = {}  # by module name, the hash of its source at import time
 
 
 def kernel(function: F) -> F:
-    """Compile on first use, cache on disk, and run without the GIL. Indices are not checked."""
-    _digest_sources(function.__module__)
+    """Compile a function with numba on first use, and cache the result on disk. It runs without the
+    GIL and without bounds checks."""
+    _hash_sources(function.__module__)
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
     compiled._cache = _LazyCache(function)
     return cast(F, compiled)
 
 
 class _LazyCache:
-    """Opens a kernel's disk cache on first use, when all of the kernel's helpers are defined."""
+    """Delays opening a kernel's disk cache until first use. The cache's name depends on the
+    kernel's helpers, and some of those are not yet defined when the decorator runs."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -47,7 +49,7 @@ class _LazyCache:
     @functools.cached_property
     def _cache(self) -> Any:
         try:
-            return _DigestCache(self._function)
+            return _HashedCache(self._function)
         except RuntimeError:  # nowhere to write, as in a read-only container
             return caching.NullCache()
 
@@ -55,7 +57,9 @@ class _LazyCache:
         return getattr(self._cache, name)
 
 
-class _DigestNames(caching.CompileResultCacheImpl):  # type: ignore[misc]
+class _HashedFileNames(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    """Adds a hash of a kernel's dependencies to the names of its cache files."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.digest = hashlib.sha256(b"".join(_dependencies(function, set()))).hexdigest()[:16]
         super().__init__(function)
@@ -64,11 +68,11 @@ class _DigestNames(caching.CompileResultCacheImpl):  # type: ignore[misc]
         return f"{super().get_filename_base(fullname, abiflags)}.{self.digest}"
 
 
-class _DigestCache(caching.FunctionCache):  # type: ignore[misc]
-    _impl_class = _DigestNames
+class _HashedCache(caching.FunctionCache):  # type: ignore[misc]
+    _impl_class = _HashedFileNames
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        """Store the kernel, and delete what was compiled from its earlier sources."""
+        """Store the compiled kernel, and delete its cache files that have an outdated hash."""
         super().save_overload(signature, compiled)
         kernel = self._impl.filename_base.partition("-")[0]
         for path in Path(self.cache_path).glob(f"{kernel}-*.nb[ic]"):
@@ -78,47 +82,55 @@ class _DigestCache(caching.FunctionCache):  # type: ignore[misc]
 
 
 @functools.cache
-def _digest_sources(module: str) -> None:
-    """Digest this package's modules now, since they may be edited before a kernel first runs."""
+def _hash_sources(module: str) -> None:
+    """Hash the source of each imported module in `module`'s top-level package. This is done at
+    import, because a file that is edited later no longer matches the code that gets compiled."""
     package = module.partition(".")[0]
     for name, each in list(sys.modules.items()):
-        if name.partition(".")[0] == package and name not in _sources:
+        if name.partition(".")[0] == package and name not in _source_hashes:
             file = Path(getattr(each, "__file__", None) or "")
-            _sources[name] = hashlib.sha256(file.read_bytes() if file.is_file() else b"").digest()
+            _source_hashes[name] = hashlib.sha256(
+                file.read_bytes() if file.is_file() else b""
+            ).digest()
 
 
 def _dependencies(value: Any, seen: set[FunctionType]) -> Iterator[bytes]:
-    """Yield the bytes that a cached kernel depends on: a constant's value, or a function's or
-    class's name and the digest of its module. Everything that a function names is followed."""
-    if isinstance(value, _CONSTANTS):
+    """Yield bytes that change whenever `value` does. For a constant, they are its value. For a
+    function or class, they are its name and its module's hash, and then recursively the bytes of
+    everything that the function refers to."""
+    if isinstance(value, _CONSTANT_TYPES):
         yield pickle.dumps(value, protocol=5)
         return
-    value = getattr(value, "__wrapped__", value)  # what numba has compiled, or made an intrinsic of
-    yield getattr(value, "__name__", "").encode()  # a global may be bound to one of several
-    if (module := getattr(value, "__module__", None)) not in _sources:
+    value = getattr(value, "__wrapped__", value)  # the Python function behind a numba wrapper
+    yield getattr(value, "__name__", "").encode()  # it may vary by CPU, as `simd.to_half` does
+    if (module := getattr(value, "__module__", None)) not in _source_hashes:
         return
-    yield _sources[module]
+    yield _source_hashes[module]
     if isinstance(value, FunctionType) and value not in seen:
         seen.add(value)
-        for named in _named_by(value):
+        for named in _referenced_by(value):
             yield from _dependencies(named, seen)
 
 
-def _named_by(function: FunctionType) -> Iterator[Any]:
-    """Yield the globals that a function names, also through modules, and what else it captures."""
+def _referenced_by(function: FunctionType) -> Iterator[Any]:
+    """Yield the objects that a function refers to: globals, attributes of the package's modules,
+    closure variables and default arguments."""
     names = sorted(set(_names_in(function.__code__)))
     scopes = [function.__globals__]
-    for scope in scopes:
+    for scope in scopes:  # The list grows as modules are found.
         for name in filter(scope.__contains__, names):
             if not isinstance(value := scope[name], ModuleType):
                 yield value
-            elif value.__name__ in _sources and all(vars(value) is not each for each in scopes):
+            elif value.__name__ in _source_hashes and all(
+                vars(value) is not each for each in scopes
+            ):
                 scopes.append(vars(value))
     yield from (cell.cell_contents for cell in function.__closure__ or ())
     yield from function.__defaults__ or ()
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names used in `code`, including its nested functions."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -139,7 +151,7 @@ else:
 
     @intrinsic
     def load_u64(context, data, at):
-        """Read eight bytes of a contiguous byte vector as one number, at any alignment."""
+        """Read a uint64 from a contiguous byte array at offset `at`, which may be unaligned."""
 
         def generate(context, builder, signature, args):
             array = context.make_array(signature.args[0])(context, builder, args[0])

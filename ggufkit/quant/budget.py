@@ -1,7 +1,8 @@
-"""Choosing each tensor's type so that a model of a given size loses the least.
+"""Choosing each tensor's type to minimize the loss of a model that must fit in a given size.
 
-The loss is a predicted KL divergence: the sum over tensors of sensitivity times relative squared
-error. Picking one type for each tensor within a number of bytes is a multiple-choice knapsack.
+The loss is a predicted KL divergence: the sum over tensors of sensitivity (KL divergence per unit
+of error) times relative squared error. Picking one type for each tensor within a number of bytes is
+a multiple-choice knapsack problem.
 """
 
 import itertools
@@ -19,24 +20,24 @@ from ggufkit.quant.formats import ENCODABLE, GPTQ_TYPES, NEED_IMATRIX, TYPICAL_E
 from ggufkit.quant.policy import EMBEDDINGS, type_for_target
 from ggufkit.units import KIB, ceil_div, round_up
 
-# The KL divergence from which a model is plainly worse than its original. llama-quantize's IQ2_M of
-# Granite, which is small, has this much.
+# At this KL divergence or more, a model is plainly worse than its original. For comparison, it is
+# that of llama-quantize's IQ2_M of a small Granite model.
 TOO_LOSSY = 0.5
-_LEAST_EMBEDDING_BITS = 2.5  # their rows are also looked up, and fewer bits ruin those
-_CELLS = 512  # of the grid on which the knapsack's last bytes are spent
+_MIN_EMBEDDING_BITS = 2.5  # with fewer bits, rows that are looked up singly are too inaccurate
+_CELLS = 512  # the most size steps in the knapsack's dynamic programming
 
-# Upper bounds on the bytes that a quantized model takes beside its tensors.
-_LATER_KEYS = 2 * KIB  # labels, and the names of files
-_FOR_A_SHARD, _FOR_AN_ENTRY = 320, 64  # bytes of header, beside a tensor's name
-_FOR_A_CHANGE = 24  # in the two keys that list changed tensors
+# Upper bounds on the bytes that a quantized model takes in addition to its tensor data.
+_LATER_KEYS = 2 * KIB  # metadata that is added later: labels and file names
+_PER_SHARD, _PER_ENTRY = 320, 64  # a shard's header; a tensor's entry without its name
+_PER_CHANGE = 24  # in the two keys that list changed tensors
 _MANIFEST, _FILE_IN_MANIFEST, _CHANGE_IN_MANIFEST = 2 * KIB, 256, 104
 
 
 class Distortion(NamedTuple):
-    """The relative squared error that a type causes in one matrix's products."""
+    """The relative squared error that a type causes in a matrix's outputs, by its source."""
 
-    weights: float
-    inputs: float = 0.0  # what the engine adds by rounding them, which GPTQ cannot make up for
+    weights: float  # from rounding the weights
+    inputs: float = 0.0  # from llama.cpp rounding the activations, which GPTQ cannot reduce
 
 
 class PricedType(NamedTuple):
@@ -50,9 +51,12 @@ class PricedType(NamedTuple):
 class Knapsack:
     """Picks one type for each tensor, for the least loss within a number of bytes.
 
-    Tensors are upgraded in the order of loss saved for each byte, which is optimal wherever an
-    upgrade ends. The bytes that are too few for the next upgrade are then spent by dynamic
-    programming, on a grid that depends on that upgrade alone. So more room never gives more loss.
+    Every tensor starts at its smallest type. Upgrades are applied greedily by loss saved per byte,
+    which is optimal if they fill the budget exactly. The bytes left over when the next upgrade does
+    not fit are spent by dynamic programming. Its size step depends only on that upgrade, so a
+    larger budget never gives more loss.
+
+    `least` and `most` are the total bytes with every tensor at its smallest and its best type.
     """
 
     def __init__(self, options: Mapping[str, Sequence[PricedType]]) -> None:
@@ -78,7 +82,8 @@ class Knapsack:
     def _spend_rest(
         self, taken: Mapping[str, PricedType], left: int, cell_size: int
     ) -> dict[str, PricedType]:
-        """Return the upgrades that save the most loss within `left` bytes."""
+        """Return the upgrades from `taken` that save the most loss within `left` bytes. Sizes are
+        rounded up to cells of `cell_size` bytes."""
         cells = left // cell_size
         saved, stages = np.zeros(cells + 1), []  # the most loss saved, by the cells spent
         for name, now in taken.items():
@@ -104,7 +109,7 @@ class Knapsack:
 
 
 def _pareto_front(options: Sequence[PricedType]) -> list[PricedType]:
-    """Sort options by size, and drop each that loses no less than a smaller one."""
+    """Sort options by size, and drop each that does not have less loss than all smaller ones."""
     kept: list[PricedType] = []
     for option in sorted(options, key=lambda each: (each.size, each.loss)):
         if not kept or option.loss < kept[-1].loss:
@@ -117,6 +122,7 @@ def _slope(smaller: PricedType, larger: PricedType) -> float:
 
 
 def _lower_hull(options: Sequence[PricedType]) -> list[PricedType]:
+    """Return the lower convex hull of (size, loss), on which upgrades have diminishing returns."""
     hull: list[PricedType] = []
     for option in options:
         while hull[1:] and _slope(hull[-2], hull[-1]) > _slope(hull[-1], option):
@@ -128,19 +134,22 @@ def _lower_hull(options: Sequence[PricedType]) -> list[PricedType]:
 def candidate_types(
     model: Structure, tensor: TensorShape, weighted: bool, target: Target | None = None
 ) -> list[TensorType]:
-    """List the types that a budget may give a tensor: its own and the smaller ones, since a larger
-    could only add error. `weighted` says that the importance of its columns is known. With no
-    target, they are those that every llama.cpp for this model loads, if there are any."""
-    own = type_for_target(tensor, target) if target else tensor.type
-    least_bits = _LEAST_EMBEDDING_BITS if tensor.name in EMBEDDINGS else 0
+    """List the types that a size budget may give a tensor: its current type and the smaller ones.
+
+    A larger type could only add error. Types that need an imatrix are listed only if `weighted`.
+    The list is limited to what `target` loads, or by default the oldest llama.cpp that supports the
+    model. If that leaves none, the tensor keeps its type.
+    """
+    current = type_for_target(tensor, target) if target else tensor.type
+    min_bits = _MIN_EMBEDDING_BITS if tensor.name in EMBEDDINGS else 0
     smaller = [
         kind
         for kind in ENCODABLE
-        if least_bits <= kind.bits < own.bits and kind.fits(tensor.shape[0])
+        if min_bits <= kind.bits < current.bits and kind.fits(tensor.shape[0])
         if weighted or kind.name not in NEED_IMATRIX
     ]
     engine = target or oldest_engine_for(model)
-    return list(filter(engine.accepts, [*smaller, own])) or [own]
+    return list(filter(engine.accepts, [*smaller, current])) or [current]
 
 
 def build_knapsack(
@@ -149,16 +158,17 @@ def build_knapsack(
     sensitivities: Mapping[str, float],
     remainders: Mapping[str, float],
 ) -> Knapsack:
-    """Price the candidate types in `errors`, by tensor name. For the tensors that will be rounded
-    by GPTQ, `remainders` has the share of the error's cost that it leaves."""
+    """Build a knapsack from the errors of each tensor's candidate types, by tensor name. For the
+    tensors that GPTQ will round, `remainders` has the factor by which it scales the error."""
     alignment = alignment_of(model.metadata)
 
     def price(name: str, kind: TensorType, error: Distortion) -> PricedType:
-        left = remainders[name] if name in remainders and kind in GPTQ_TYPES else 1.0
+        factor = remainders[name] if name in remainders and kind in GPTQ_TYPES else 1.0
         size = round_up(kind.nbytes(model.tensors[name].shape), alignment)
-        return PricedType(size, sensitivities[name] * (left * error.weights + error.inputs), kind)
+        return PricedType(size, sensitivities[name] * (factor * error.weights + error.inputs), kind)
 
-    return Knapsack({n: [price(n, *each) for each in own.items()] for n, own in errors.items()})
+    options = {name: [price(name, *each) for each in errors[name].items()] for name in errors}
+    return Knapsack(options)
 
 
 def knapsack_from_headers(
@@ -166,18 +176,18 @@ def knapsack_from_headers(
     candidates: Mapping[str, Sequence[TensorType]],
     sensitivities: Mapping[str, float],
 ) -> Knapsack:
-    """Price each tensor's candidate types by their typical errors, without reading any values."""
+    """Build a knapsack from each candidate type's typical error, without reading tensor data."""
 
     def guess(name: str, kind: TensorType) -> Distortion:
         return Distortion(0.0 if kind == model.tensors[name].type else TYPICAL_ERRORS[kind.name])
 
-    errors = {name: {kind: guess(name, kind) for kind in own} for name, own in candidates.items()}
+    errors = {name: {kind: guess(name, kind) for kind in candidates[name]} for name in candidates}
     return build_knapsack(model, errors, sensitivities, {})
 
 
 def grade_of(divergence: float, *, measured: bool) -> str:
-    """Describe a KL divergence in a few words, going by those of real quants. A guess can be many
-    times too low, so one that is not `measured` gets only the grades that warn."""
+    """Describe a KL divergence in a few words, with thresholds taken from real quants. An estimate
+    can be many times too low, so unless it is `measured`, a favourable grade is left empty."""
     grades = {0.01: "hard to tell", 0.06: "slight", 0.2: "noticeable"} if measured else {0.2: ""}
     grades[TOO_LOSSY] = "large"
     fitting = (words for limit, words in grades.items() if divergence < limit)
@@ -185,18 +195,18 @@ def grade_of(divergence: float, *, measured: bool) -> str:
 
 
 def overhead(model: Structure, changed: Collection[str], files: int) -> int:
-    """Return an upper bound on the bytes of headers and manifest, for an output of so many files
-    in which the `changed` tensors get new types, whichever those are."""
+    """Return an upper bound on the bytes of headers and manifest in an output of `files` files. The
+    bound holds whatever new types the `changed` tensors get."""
     alignment, tensors = alignment_of(model.metadata), list(model.tensors.values())
     size = len(encode_header(model.metadata, tensors)) + _LATER_KEYS + _MANIFEST
     for tensor in tensors:
         parts = part_names(tensor.name)
-        size += sum(_bytes_in(name) + _FOR_AN_ENTRY + alignment for name in parts)
+        size += sum(_encoded_length(name) + _PER_ENTRY + alignment for name in parts)
         if tensor.name in changed:  # the keys and the manifest may each name it twice
-            each = _FOR_A_CHANGE + _CHANGE_IN_MANIFEST
-            size += sum(4 * _bytes_in(name) + each for name in parts or [tensor.name])
-    return size + files * (_FOR_A_SHARD + alignment + 2 * _FILE_IN_MANIFEST)
+            each = _PER_CHANGE + _CHANGE_IN_MANIFEST
+            size += sum(4 * _encoded_length(name) + each for name in parts or [tensor.name])
+    return size + files * (_PER_SHARD + alignment + 2 * _FILE_IN_MANIFEST)
 
 
-def _bytes_in(name: str) -> int:
+def _encoded_length(name: str) -> int:
     return len(name.encode(errors="surrogateescape"))  # A name need not be valid UTF-8.

@@ -1,4 +1,4 @@
-"""Warnings and refusals about the chosen types, which are given before any tensor is encoded."""
+"""Warnings and errors about the chosen tensor types, reported before any tensor is encoded."""
 
 import logging
 import re
@@ -20,20 +20,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cautions:
-    """Reviews the types that a request gave the tensors of a model."""
+    """Checks the types chosen for a model's tensors, to tell the user where they differ from the
+    request, lack an imatrix, or change nothing."""
 
     model: Structure
     request: TypeRequest
     choices: Sequence[Choice]
     imatrix: Imatrix | None
-    calibrated: Collection[str] = ()  # the names of tensors that need no imatrix
+    calibrated: Collection[str] = ()  # tensors that --calibrate measures, which need no imatrix
 
     @property
     def _changed(self) -> list[Choice]:
         return [choice for choice in self.choices if choice.changes]
 
     def log_warnings(self) -> None:
-        """Log what did not go as asked. Raise UsageError for a --tensor-type that matches none."""
+        """Log where the choices differ from the request, and what the imatrix lacks. Raise
+        UsageError if a --tensor-type matches no tensor."""
         self._check_rules()
         self._log_notes()
         unknown = has_unknown_tensor_names(self.model) and kind_of(self.model) != "table"
@@ -66,8 +68,9 @@ class Cautions:
         )
 
     def nothing_changes(self) -> UsageError | None:
-        """Return the error to raise if the output would be a copy, labelled with types that it
-        lacks. A model that has those types already may be copied, with a warning."""
+        """Return the error to raise if no tensor changes type, so that the output would be a
+        mislabelled copy. If the model already has the requested types, only log a warning and
+        return None."""
         if self._changed:
             return None
         path = self.model.path
@@ -88,6 +91,7 @@ class Cautions:
         return bool(shape) and choice.type == self.request.base(shape[0])
 
     def _log_notes(self) -> None:
+        """Log each distinct `Choice.note` once, with the number of tensors that it applies to."""
         for note in dict.fromkeys(choice.note for choice in self.choices if choice.note):
             noted = [choice for choice in self.choices if choice.note == note]
             widths = " or ".join(map(str, sorted({w for c in noted for w in c.tensor.shape[:1]})))
@@ -115,7 +119,7 @@ class Cautions:
 def has_importance(
     tensor: TensorShape, imatrix: Imatrix | None, calibrated: Collection[str]
 ) -> bool:
-    """Tell whether the importance of a tensor's columns is known."""
+    """Tell whether a tensor is calibrated, or has an imatrix entry that is not all zeros."""
     if tensor.name in calibrated:
         return True
     sums = imatrix.for_tensor(tensor) if imatrix else None
@@ -125,7 +129,8 @@ def has_importance(
 def warn_of_gaps(
     imatrix: Imatrix, tensors: Iterable[TensorShape], calibrated: Collection[str]
 ) -> None:
-    """Warn of the tensors and experts that an imatrix usually covers, and this one does not."""
+    """Warn of tensors and experts that have no entry in the imatrix, or only zeros. Embeddings,
+    which llama-imatrix normally omits, and `calibrated` tensors are skipped."""
     gaps = []
     for tensor in tensors:
         if tensor.name in EMBEDDINGS or tensor.name in calibrated:
@@ -164,8 +169,8 @@ def _first_few(names: Sequence[str]) -> str:
 
 
 def _pattern_for(names: Sequence[str]) -> str:
-    """Return a regular expression that matches exactly these tensor names, to suggest in a remedy.
-    It is kept short by grouping the tensors that lie in the same blocks."""
+    """Return a regular expression that matches exactly these tensor names, to suggest in an error
+    message. To keep it short, names that occur in the same set of layers are grouped."""
     blocks: dict[str, list[str]] = defaultdict(list)
     options = []
     for name in names:
@@ -174,6 +179,6 @@ def _pattern_for(names: Sequence[str]) -> str:
         else:
             options.append(re.escape(name))
     for numbers in dict.fromkeys(map(tuple, blocks.values())):
-        rests = (rest for rest, own in blocks.items() if tuple(own) == numbers)
+        rests = (rest for rest, layers in blocks.items() if tuple(layers) == numbers)
         options.append(rf"blk\.({'|'.join(numbers)})\.({'|'.join(rests)})")
     return f"^({'|'.join(options)})$"

@@ -1,4 +1,4 @@
-"""Encoding floats as blocks of any type, decoding them, and measuring what was lost."""
+"""Encoding floats as blocks of any tensor type, decoding them, and measuring the error."""
 
 import functools
 import importlib
@@ -22,19 +22,19 @@ from ggufkit.quant.types import trellis
 
 Floats = NDArray[np.float32]
 SLICE = 1 << 17  # values to convert at a time, so that they stay in the processor's cache
-SAFE_SQUARES = MAX_HALF**2  # values whose squares add up to no more fit every type
-_LEAST_IMPORTANCE = 1e-4  # of the mean; a value that no text reached still counts a little
+SAFE_SQUARES = MAX_HALF**2  # a sum of squares up to this proves that the values fit every type
+_MIN_IMPORTANCE = 1e-4  # times the mean, so that a column with no activations still counts
 _PLAIN_TYPES = {"I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "F64": "<f8"}
-_SUMMED_AS_F32 = 1024  # values, before their sum is added to one in double precision
-_STRETCH = 0.8  # of a type's typical squared error
-_HEAVY = 3.0  # times the median importance: a column that gets half the stretch
-_SAFE_EXPONENT = 10  # of a value that every type can hold
-_MUCH_WORSE = 2.0  # times the squared error
+_SUMMED_AS_F32 = 1024  # values summed in float32, before the sum is added to a float64
+_SHRINKAGE = 0.8  # the fraction of a type's typical squared error that is corrected
+_IMPORTANT = 3.0  # a column of this many times the median importance gets half as much
+_SAFE_EXPONENT = 10  # every type can represent values of up to 2 to this power
+_MUCH_WORSE = 2.0  # the growth in squared error that shows a block to be out of range
 
 
 @functools.cache
 def kernels_of(type_name: str) -> Kernels:
-    """Import the module that a type's row names, and return the type's kernels."""
+    """Import a type's module from quant/types/, and return its encoder, decoder and bit layout."""
     module = importlib.import_module(f"ggufkit.quant.types.{FORMATS[type_name].module}")
     kernels: Kernels = getattr(module, type_name)
     return kernels
@@ -42,18 +42,18 @@ def kernels_of(type_name: str) -> Kernels:
 
 @dataclass(frozen=True)
 class Importance:
-    """How much each column's error matters, laid out for the encoders."""
+    """The weight of each column's squared error, in the form that the encoders take."""
 
-    weights: Floats  # repeated to fill whole tiles, with a mean of 1
-    even: bool
+    weights: Floats  # with a mean of 1, and repeated to a multiple of 512 values
+    even: bool  # all weights are equal, as without an imatrix
 
     @classmethod
     def of(cls, row: Array) -> "Importance":
-        """Prepare one row of an imatrix, or the diagonal of a Hessian."""
+        """Normalize one row of an imatrix, or the diagonal of a Hessian, for the encoders."""
         mean = row.mean(dtype=np.float64)
         if not mean > 0 or row.min() == row.max():
             return EVEN
-        weights = np.maximum(row / mean, _LEAST_IMPORTANCE).astype(np.float32)
+        weights = np.maximum(row / mean, _MIN_IMPORTANCE).astype(np.float32)
         return cls(np.tile(weights, math.lcm(len(row), TILE) // len(row)), even=False)
 
 
@@ -63,8 +63,8 @@ EVEN = Importance(np.ones(TILE, np.float32), even=True)
 def encode(
     kind: TensorType, values: Floats, importance: Importance = EVEN, out: Array | None = None
 ) -> Array:
-    """Encode whole blocks of values, which start at the start of a row, as a flat byte array.
-    Values beyond the type's range saturate, and NaN and Inf give finite nonsense."""
+    """Encode floats as a flat array of bytes. They must be whole blocks, and begin at the start of
+    a row. Values beyond the type's range saturate. NaN and Inf become arbitrary finite values."""
     values = values.reshape(-1)
     if out is None:
         out = np.empty(kind.nbytes(values.shape), np.uint8)
@@ -74,13 +74,13 @@ def encode(
         return out
     encoder, whole = kernels_of(kind.name).encode, len(values) // TILE * TILE
     assert encoder
-    weights, cut = importance.weights, kind.nbytes([whole])
-    encoder(values[:whole], weights, not importance.even, out[:cut])
+    weights, whole_bytes = importance.weights, kind.nbytes([whole])
+    encoder(values[:whole], weights, not importance.even, out[:whole_bytes])
     if whole < len(values):
         padded, last = np.zeros(TILE, np.float32), np.empty(kind.nbytes([TILE]), np.uint8)
         padded[: len(values) - whole] = values[whole:]
         encoder(padded, weights[whole % len(weights) :], not importance.even, last)
-        out[cut:] = last[: len(out) - cut]
+        out[whole_bytes:] = last[: len(out) - whole_bytes]
     return out
 
 
@@ -109,7 +109,7 @@ def decode(kind: TensorType, data: Array, out: Floats | None = None) -> Floats:
 
 
 def _decode_without_kernel(kind: TensorType, data: Array) -> Array:
-    """Decode a type that has no row: by the gguf package, or with NumPy where that lacks it."""
+    """Decode a type that is not in FORMATS, with the gguf package or else with NumPy."""
     if kind.name in _PLAIN_TYPES:
         return data.view(_PLAIN_TYPES[kind.name]).astype(np.float32)
     blocks = data.reshape(-1, kind.size)
@@ -132,17 +132,18 @@ def _decode_without_kernel(kind: TensorType, data: Array) -> Array:
 
 @dataclass(frozen=True)
 class Loss:
-    """Sums of squares: of the values, and of what encoding changed."""
+    """The size of a quantization error: `noise / signal` is the relative squared error."""
 
-    signal: float = 0.0
-    noise: float = 0.0
+    signal: float = 0.0  # the sum of the squared values
+    noise: float = 0.0  # the sum of the squared errors
 
     def __add__(self, other: "Loss") -> "Loss":
         return Loss(self.signal + other.signal, self.noise + other.noise)
 
 
 class NotFiniteError(Exception):
-    """A row of a matrix holds NaN or Inf. Callers add their own offset, and name the tensor."""
+    """A matrix has NaN or Inf in row `row`, counted from the first of the rows that were passed in.
+    The caller turns this into an error message that names the tensor."""
 
     def __init__(self, row: int) -> None:
         self.row = row
@@ -160,35 +161,39 @@ def convert_rows(
     importance: Importance = EVEN,
     out: Array | None = None,
 ) -> tuple[Array, Loss]:
-    """Re-encode [row, byte] of one type as [row, byte] of another. Raise NotFiniteError for NaN
-    or Inf."""
+    """Convert rows from one tensor type to another, and measure the error. Both the input and the
+    output are [row, byte]. Raise NotFiniteError for NaN or Inf."""
     width = rows.shape[1] // source.size * source.block
     if out is None:
         out = np.empty((len(rows), target.nbytes([width])), np.uint8)
-    step, loss = max(SLICE // width // LANES, 1) * LANES, Loss()
-    stretched = row_of(target).stretched and not importance.even
-    stretch = stretch_of(target, importance.weights[:width]) if stretched else None
-    for start in range(0, len(rows), step):
-        values, place = decode(source, rows[start : start + step]), out[start : start + step]
-        measured = encode_measured(target, values, place.ravel(), importance, stretch)
+    chunk_rows, loss = max(SLICE // width // LANES, 1) * LANES, Loss()
+    shrinks = row_of(target).shrinks and not importance.even
+    correction = shrinkage_correction(target, importance.weights[:width]) if shrinks else None
+    for start in range(0, len(rows), chunk_rows):
+        values, chunk = (
+            decode(source, rows[start : start + chunk_rows]),
+            out[start : start + chunk_rows],
+        )
+        measured = encode_measured(target, values, chunk.ravel(), importance, correction)
         if measured is None:
             require_finite(values.reshape(-1, width), start)
         loss += measured or Loss()
     return out, loss
 
 
-def stretch_of(kind: TensorType, importance: Array) -> Array:
-    """Return a factor for each column, which makes up for the way that coarse types shrink values.
+def shrinkage_correction(kind: TensorType, importance: Array) -> Array:
+    """Return a factor above 1 for each column, by which to scale values before a low-bit encoding.
 
-    The rounding with the least error is shorter than its source, by about its own squared error.
-    That bias has one sign in every layer, so it adds up where noise would cancel. The columns that
-    matter most are rounded closely and do not shrink, so only the others are stretched.
+    A least-squares rounding has a smaller norm than its source, by about its relative squared
+    error. This shrinkage has the same sign in every layer, so it accumulates, whereas noise would
+    cancel. The most important columns are rounded accurately and do not shrink, so their factor
+    stays near 1.
 
-    On SmolLM2 with an imatrix, this takes 5 to 8% off the KL divergence of the IQ2 types, and none
-    off that of others. With GPTQ it takes off 12 to 14%, and 3% at IQ3_S.
+    On SmolLM2 with an imatrix, this lowers the KL divergence of the IQ2 types by 5 to 8%, and that
+    of other types not at all. With GPTQ it lowers it by 12 to 14%, and by 3% at IQ3_S.
     """
-    heavy = _HEAVY * np.median(importance)
-    extra = _STRETCH * TYPICAL_ERRORS[kind.name] / (1 + importance / heavy)
+    important = _IMPORTANT * np.median(importance)
+    extra = _SHRINKAGE * TYPICAL_ERRORS[kind.name] / (1 + importance / important)
     return np.asarray(1 + extra, np.float32)
 
 
@@ -197,12 +202,13 @@ def encode_measured(
     values: Floats,
     out: Array,
     importance: Importance = EVEN,
-    stretch: Array | None = None,
+    correction: Array | None = None,
 ) -> Loss | None:
-    """Encode values into `out` and return the loss, or None if any value is NaN or Inf."""
+    """Encode values into `out` and return the error, or None if any value is NaN or Inf. The error
+    is measured against the values without `correction`, which is from `shrinkage_correction`."""
     values = values.reshape(-1)
-    aimed_at = values if stretch is None else values.reshape(-1, len(stretch)) * stretch
-    loss = loss_between(values, decode(kind, encode(kind, aimed_at, importance, out)))
+    corrected = values if correction is None else values.reshape(-1, len(correction)) * correction
+    loss = loss_between(values, decode(kind, encode(kind, corrected, importance, out)))
     return loss if np.isfinite(loss.signal) else None
 
 
@@ -236,16 +242,17 @@ def _sums_of_squares(values: Array, decoded: Array) -> tuple[float, float]:
 
 
 def surely_in_range(values: Floats) -> bool:
-    """Tell quickly that values are finite and fit every type. False means that they may not."""
+    """Check quickly that the values are finite and fit every type. False is inconclusive."""
     return bool(_sums_of_squares(values, values)[0] <= SAFE_SQUARES)
 
 
 def out_of_range(kind: TensorType, values: Floats) -> float | None:
-    """Return the largest finite value that a type cannot hold, if there is one.
+    """Return the largest finite magnitude in `values` that is beyond a type's range, or None.
 
-    An encoder clamps a scale that overflows its f16. How large a value that allows depends on the
-    type, and on the other values in the block. But rounding is alike at every power of two, so a
-    block is out of range if a smaller copy of it is rounded much better.
+    An encoder clamps a scale that overflows its f16, and the magnitude at which that happens
+    depends on the type and on the rest of the block. So the range is found by experiment. Scaling a
+    block by a power of two does not change its relative error unless something was clamped. A block
+    is therefore out of range if a scaled-down copy has a much smaller relative error.
     """
     blocks = values.reshape(-1, kind.block)
     peaks = np.abs(blocks).max(axis=1)
@@ -255,9 +262,9 @@ def out_of_range(kind: TensorType, values: Floats) -> float | None:
     blocks, peaks = blocks[large], peaks[large]
     shifts = np.frexp(peaks)[1] - _SAFE_EXPONENT
     smaller = np.ldexp(blocks, -shifts[:, None])
-    possible = np.ldexp(_squared_errors(kind, smaller), 2 * shifts)
-    sound = _squared_errors(kind, blocks) <= _MUCH_WORSE * possible
-    return None if sound.all() else float(peaks[~sound].max())
+    unclamped = np.ldexp(_squared_errors(kind, smaller), 2 * shifts)
+    in_range = _squared_errors(kind, blocks) <= _MUCH_WORSE * unclamped
+    return None if in_range.all() else float(peaks[~in_range].max())
 
 
 def _squared_errors(kind: TensorType, blocks: Floats) -> Array:
@@ -272,7 +279,8 @@ def require_in_range(kind: TensorType, values: Floats, name: str) -> None:
 
 
 def beyond_range(name: str, type_name: str, finding: str) -> UsageError:
-    """Return the error for a tensor that a type cannot hold. `finding` follows its name."""
+    """Return the error for a tensor whose values are too large for a type. Its message is "<name>
+    <finding> beyond the range of <type_name>", followed by the remedy."""
     keep = "--table-type keep" if name == TABLE else f"--tensor-type '^{re.escape(name)}$=keep'"
     return UsageError(
         f"{name} {finding} beyond the range of {type_name}",

@@ -1,7 +1,8 @@
-"""The types that ggufkit has kernels for, with one row of facts for each.
+"""The tensor types that ggufkit has kernels for, with one row of facts for each.
 
-container/types.py lists all types that ggml knows. A row here adds what quantizing, planning and
-verifying need, and names the module with the type's kernels. Importing this brings in no numba.
+container/types.py lists all types that ggml knows. A `Format` adds what quantizing, planning and
+verifying need to know, and names the module with the type's kernels. This module does not import
+numba.
 """
 
 import enum
@@ -14,12 +15,12 @@ from ggufkit.units import ceil_div
 
 
 class Preserves(enum.IntEnum):
-    """What rounding to a type preserves of two neighbouring values, whatever scale it picks."""
+    """What a type's rounding guarantees at any scale. `verify` uses it to detect damaged blocks."""
 
     NOTHING = 0
-    ORDER = 1  # each goes to its nearest level, so the smaller cannot end up the larger
+    ORDER = 1  # values go to their nearest levels, so two in one sub-block never swap order
     SIGNS = 2  # a codebook holds the magnitudes, and every value has a bit for its sign
-    SEVEN_SIGNS = 3  # eight values have seven such bits, so that one of the eight may be wrong
+    SEVEN_SIGNS = 3  # eight values have seven sign bits, so one sign in eight may be wrong
 
 
 NOTHING, ORDER, SIGNS, SEVEN_SIGNS = Preserves
@@ -27,14 +28,16 @@ NOTHING, ORDER, SIGNS, SEVEN_SIGNS = Preserves
 
 @dataclass(frozen=True)
 class Format:
+    """The facts about one tensor type that quantizing, planning and verifying need."""
+
     name: str
-    module: str  # in quant/types/, with a `Kernels` of the type's name, unless it is a trellis
+    module: str  # in quant/types/; except for trellis types, it has a `Kernels` called `name`
     file_type: int | None  # `general.file_type`; None if a whole model cannot get this type
-    error: float | None  # mean squared error over mean squared weight, as measured on SmolLM2
-    fallback: str = ""  # what llama-quantize takes where a row is no whole number of blocks
+    error: float | None  # the relative squared error, as measured on SmolLM2
+    fallback: str = ""  # llama-quantize's substitute if a row is not a whole number of blocks
     preserves: Preserves = ORDER
     needs_imatrix: bool = False  # it loses too much without one, so llama-quantize refuses it
-    stretched: bool = False  # with an imatrix, its input is scaled up: see `codec.stretch_of`
+    shrinks: bool = False  # with an imatrix, `codec.shrinkage_correction` is applied
     float_limit: float = 1e-7  # the relative RMS error that `verify` allows a float type
 
 
@@ -42,11 +45,11 @@ class Format:
 _ROWS = (
     Format("IQ1_S", "iq1", 24, 0.22, "IQ4_NL", NOTHING, needs_imatrix=True),
     Format("IQ1_M", "iq1", 31, 0.19, "IQ4_NL", NOTHING, needs_imatrix=True),
-    Format("IQ2_XXS", "iq2", 19, 0.114, "IQ4_NL", SEVEN_SIGNS, needs_imatrix=True, stretched=True),
+    Format("IQ2_XXS", "iq2", 19, 0.114, "IQ4_NL", SEVEN_SIGNS, needs_imatrix=True, shrinks=True),
     Format("TRELLIS2", "trellis", None, 0.083, preserves=NOTHING),
     Format("Q2_0", "q2_0", 41, 0.138, "Q4_0"),
-    Format("IQ2_XS", "iq2", 20, 0.087, "IQ4_NL", SEVEN_SIGNS, needs_imatrix=True, stretched=True),
-    Format("IQ2_S", "iq2", 28, 0.064, "IQ4_NL", SIGNS, needs_imatrix=True, stretched=True),
+    Format("IQ2_XS", "iq2", 20, 0.087, "IQ4_NL", SEVEN_SIGNS, needs_imatrix=True, shrinks=True),
+    Format("IQ2_S", "iq2", 28, 0.064, "IQ4_NL", SIGNS, needs_imatrix=True, shrinks=True),
     Format("Q2_K", "k_quants", 10, 0.072, "Q4_0"),
     Format("IQ3_XXS", "iq3", 23, 0.033, "IQ4_NL", SEVEN_SIGNS, needs_imatrix=True),
     Format("TRELLIS3", "trellis", None, 0.0226, preserves=NOTHING),
@@ -78,13 +81,13 @@ TYPE_NAMES = ("iq3", "int4", *FILE_TYPES)  # all that a user may give a tensor
 
 # The trellis types are ggufkit's own, and only a paged table can have one. Their block is a whole
 # row, so there is one `TensorType` for each width.
-TRELLIS_BITS = {"TRELLIS2": 2, "TRELLIS3": 3}  # for each value
-TRELLIS_HEAD_BYTES = 2  # of a row: its scale and the trellis's first state
+TRELLIS_BITS = {"TRELLIS2": 2, "TRELLIS3": 3}  # bits for each value
+TRELLIS_HEAD_BYTES = 2  # at the start of a row: its scale and the trellis's first state
 _TRELLIS_ID = 1 << 16  # far beyond ggml's ids. A trellis type's id is this plus its bits
 
 
 def row_of(kind: TensorType) -> Format:
-    """Return a type's row, or a row of defaults for a type that has none."""
+    """Return a type's `Format`, or one with default values if ggufkit has no kernels for it."""
     return FORMATS.get(kind.name) or Format(kind.name, "", None, None)
 
 
@@ -99,7 +102,7 @@ def parse_type(name: str, width: int = 256) -> TensorType:
 
 
 def cannot_encode(name: str, names: Iterable[str]) -> UsageError:
-    """Return the error for a type name that is not among the allowed `names`."""
+    """Return the error for an unusable type name. Its remedy lists the allowed `names`."""
     if name.upper() in TRELLIS_BITS:
         return UsageError(f"only an n-gram table can be {name}", f"Give --table-type {name}")
     return UsageError(f"ggufkit cannot encode {name!r}", f"Use {', '.join(names)}")
@@ -113,8 +116,8 @@ def with_fallback(kind: TensorType, width: int) -> TensorType:
 
 
 def saves_nothing(old: TensorType, new: TensorType) -> bool:
-    """Tell whether re-encoding a tensor would add error without making it smaller. That is never
-    said of converting to a float type, which is how a model gets dequantized."""
+    """Tell whether converting from `old` to `new` would add error without saving bytes. It is
+    always false if `new` is a float type, since that is how a model is dequantized."""
     return new != old and new.quantized and new.bits >= old.bits
 
 
@@ -131,7 +134,7 @@ def file_type_of(kind: TensorType) -> int:
 
 def gptq_error_limit(kind: TensorType) -> float:
     """Return the RMS error that GPTQ may leave in one block, relative to the block's RMS. It is
-    about twice what `verify` allows plain rounding, and less than a damaged block has."""
+    about twice what `verify` allows for plain rounding, and less than a damaged block's."""
     return min(26 * 2**-kind.bits, 0.9)
 
 

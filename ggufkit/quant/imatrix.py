@@ -1,6 +1,6 @@
 """Importance matrices: llama-imatrix's files, and the measurements that `--calibrate` makes.
 
-A file has GGUF form, or the legacy one:
+An imatrix file is either a GGUF file, or has llama.cpp's legacy format:
 
     i32 entries | for each: i32 n | n bytes of name | i32 calls | i32 n | f32[n]
 
@@ -37,7 +37,8 @@ from ggufkit.store.manifest import IMATRIX_KEY
 
 Array = NDArray[Any]
 KEYS_PREFIX = "quantize.imatrix"
-# These stand in published files where llama.cpp's tools put the names of a user's own files.
+# llama.cpp's tools record the paths of the user's imatrix and dataset. ggufkit writes these fixed
+# names instead, so that a published file reveals no local path.
 _FILE_NAME, _DATASET_NAME = "imatrix.gguf", "calibration"
 _BY_HEAD = re.compile(r"blk\.\d+\.attn_[kv]_b\.weight")  # the matrices of latent attention
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -49,14 +50,14 @@ class Imatrix:
     """An importance matrix, with its entries by tensor name. A file's arrays are mmapped."""
 
     path: Path
-    sums: Mapping[str, Array]  # of squared inputs: a row's worth for each expert
-    counts: Mapping[str, Array]  # of tokens, for each expert; a legacy file has none
-    chunks: int = 0  # of text, if the file says
+    sums: Mapping[str, Array]  # sums of squared activations, for each expert and column
+    counts: Mapping[str, Array]  # tokens seen by each expert; a legacy file has none
+    chunks: int = 0  # chunks of calibration text, or 0 if the file does not say
     _checked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property
     def keys(self) -> Metadata:
-        """Return the keys by which llama-quantize records an imatrix in its output."""
+        """The metadata keys with which llama-quantize records an imatrix in its output."""
         keys = {
             IMATRIX_KEY: text(_FILE_NAME),
             f"{KEYS_PREFIX}.dataset": text(_DATASET_NAME),
@@ -67,11 +68,10 @@ class Imatrix:
         return keys
 
     def for_tensor(self, tensor: TensorShape) -> Array | None:
-        """Return a tensor's sums as [expert, column], or None if there are none. They may be those
-        of another tensor with the same input, such as one that this is fused with."""
-        name = next(
-            (name for name in names_with_same_input(tensor.name) if name in self.sums), None
-        )
+        """Return a tensor's sums as [expert, column], or None if it has no entry. The entry of
+        another tensor with the same input also serves, such as that of fused QKV for Q."""
+        names = names_with_same_input(tensor.name)
+        name = next((name for name in names if name in self.sums), None)
         if name is None:
             return None
         sums, sizes = self.sums[name], _sizes_for(tensor)
@@ -116,8 +116,8 @@ def _are_sums_of_squares(values: Array) -> bool:
 
 
 def _sizes_for(tensor: TensorShape) -> tuple[int, ...]:
-    """Return the counts of values that a tensor's entry may have. An older llama-imatrix summed
-    over the heads of latent attention, and that one row serves them all."""
+    """Return the valid lengths of a tensor's imatrix entry. A latent-attention matrix has two:
+    older versions of llama-imatrix stored one row for all heads, instead of one for each."""
     width = math.prod(tensor.shape[:1])
     whole = width * math.prod(tensor.shape[2:])
     return (whole, width) if _BY_HEAD.fullmatch(tensor.name) else (whole,)
@@ -176,27 +176,30 @@ _Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 
 
 class MeasuredMatrix(msgspec.Struct, frozen=True):
-    """What calibration found for one weight matrix."""
+    """The calibration results for one matrix, from which a size budget predicts its loss."""
 
     shape: tuple[int, ...]
     sensitivity: _Amount  # KL divergence for each unit of relative squared error
-    remainder: _Amount  # the share of that which rounding by GPTQ leaves
-    input: str | None = None  # its name in `Measurements.inputs`
+    remainder: _Amount  # GPTQ's error as a fraction of that of plain rounding
+    input: str | None = None  # the key of its activations in `Measurements.inputs`
 
 
 class _Summary(msgspec.Struct):
+    """The part of `Measurements` that a profile stores as JSON."""
+
     tokens: _Count
     matrices: dict[str, MeasuredMatrix]
-    inputs: dict[str, tuple[_Count, _Count]]  # experts, and columns
+    inputs: dict[str, tuple[_Count, _Count]]  # each input's numbers of experts and columns
 
 
 @dataclass(frozen=True)
 class Measurements:
-    """What running a model over a text showed of its matrices. A profile can store it."""
+    """The results of calibration: each matrix's sensitivity, and the statistics of its input
+    activations. A profile file can store them, so that later commands need not run the model."""
 
     tokens: int
     matrices: Mapping[str, MeasuredMatrix]
-    # [expert, 1 + column]: a count of tokens, and then the sums of their squares
+    # Each is [expert, 1 + column]: a token count, then each column's sum of squared activations.
     inputs: Mapping[str, NDArray[np.float32]]
 
     @property
@@ -204,7 +207,7 @@ class Measurements:
         return {name: matrix.sensitivity for name, matrix in self.matrices.items()}
 
     def imatrix(self, path: Path) -> Imatrix:
-        """Return the measured inputs as an importance matrix, which messages will call `path`."""
+        """Return the activation statistics as an imatrix. `path` only names it in messages."""
         found = {name: self.inputs[m.input] for name, m in self.matrices.items() if m.input}
         return Imatrix(
             path,
@@ -213,7 +216,8 @@ class Measurements:
         )
 
     def require_fit(self, model: Structure, origin: object) -> "Measurements":
-        """Return these measurements, or raise InputError if they are of another model."""
+        """Return self, or raise InputError if a measured matrix is missing from `model` or has
+        another shape. `origin` names the source of the measurements in the message."""
         for name, matrix in self.matrices.items():
             if name not in model.tensors or model.tensors[name].shape != matrix.shape:
                 raise InputError(
@@ -224,7 +228,7 @@ class Measurements:
         return self
 
     def to_json(self) -> Any:
-        """Return the JSON that a profile stores. It leaves out the arrays, which `data` yields."""
+        """Return the JSON that a profile stores. The arrays are stored separately: see `data`."""
         shapes = {name: (len(each), each.shape[1] - 1) for name, each in self.inputs.items()}
         return msgspec.to_builtins(_Summary(self.tokens, dict(self.matrices), shapes))
 
@@ -232,20 +236,20 @@ class Measurements:
         return (each.astype("<f4").tobytes() for each in self.inputs.values())
 
     @staticmethod
-    def size_of_data(facts: Any) -> int:
-        """Return how many bytes of arrays belong to the JSON that `to_json` gave."""
-        shapes = msgspec.convert(facts, _Summary).inputs.values()
+    def size_of_data(summary: Any) -> int:
+        """Return how many bytes `data` yielded, given the JSON from `to_json`."""
+        shapes = msgspec.convert(summary, _Summary).inputs.values()
         return sum(4 * experts * (1 + columns) for experts, columns in shapes)
 
     @classmethod
-    def from_json(cls, facts: Any, data: bytes) -> "Measurements":
-        """Read back what `to_json` and `data` gave. Raise ValueError if it is damaged."""
-        known, rest, inputs = msgspec.convert(facts, _Summary), np.frombuffer(data, "<f4"), {}
+    def from_json(cls, summary: Any, data: bytes) -> "Measurements":
+        """Parse the output of `to_json` and `data`. Raise ValueError if it is damaged."""
+        parsed, rest, inputs = msgspec.convert(summary, _Summary), np.frombuffer(data, "<f4"), {}
         if not _are_sums_of_squares(rest):
             raise ValueError("a sum of squares is not one")
-        for name, (experts, columns) in known.inputs.items():
-            own, rest = np.split(rest, [experts * (1 + columns)])
-            inputs[name] = own.reshape(experts, 1 + columns)
-        if any(each.input and each.input not in inputs for each in known.matrices.values()):
+        for name, (experts, columns) in parsed.inputs.items():
+            values, rest = np.split(rest, [experts * (1 + columns)])
+            inputs[name] = values.reshape(experts, 1 + columns)
+        if any(each.input and each.input not in inputs for each in parsed.matrices.values()):
             raise ValueError("a matrix has no input")
-        return cls(known.tokens, known.matrices, inputs)
+        return cls(parsed.tokens, parsed.matrices, inputs)

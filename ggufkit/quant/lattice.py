@@ -1,11 +1,13 @@
-"""Searching the codebooks of the IQ1 and IQ2 types, whose codewords are points of a lattice.
+"""The codebook search of the IQ1 and IQ2 encoders.
 
-A group of eight values is stored as one codeword, in which each value has one of three levels. A
-sub-block's scale is d times an odd multiple.
+A group of eight values is stored as one codeword, each of whose elements is one of three evenly
+spaced levels: a point of a lattice. A sub-block's scale is the block's d times an odd integer. IQ1
+also shifts all levels of a codeword up or down; the direction is 0 for up and 1 for down.
 
-Rounding a group names a cell, whose neighbours (see codebooks.py) are the candidates. Each is
-measured once, by two sums that give its error at any scale. So trying a scale costs little, and the
-codewords are chosen last, for the scale that is really stored.
+Rounding a group to the lattice gives a cell, and the codewords nearest to that cell are the group's
+candidates (see codebooks.py). The sums xq and qq (see tiles.py) are computed once for each
+candidate, and give its error at any scale. Trying a scale is therefore cheap, and the codewords are
+chosen last, for the scale that is actually stored.
 """
 
 from collections.abc import Callable
@@ -21,46 +23,45 @@ from ggufkit.quant.codebooks import CODEWORD_BITS
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import Tile
 
-Tables = tuple[Array, Array]  # a codebook's neighbours and indices
+Tables = tuple[Array, Array]  # from `codebooks.neighbours_of` and `codebooks.indices_of`
 _NEIGHBOURS = 16  # codewords that each cell lists
-_MULTIPLES_TRIED = 3
-_HEADROOM = 0.95  # the largest sub-block starts this near to the largest multiple
-_THREES = (3.0 ** np.arange(8)).astype(np.float32)
-_QUARTERS = (0.25 ** np.arange(8)).astype(np.float32)
+MULTIPLES_TRIED = 3  # odd multiples of d, around a sub-block's estimated scale
+_HEADROOM = 0.95  # d puts a block's largest scale at this fraction of the largest multiple
+_POWERS_OF_3 = (3.0 ** np.arange(8)).astype(np.float32)
+_INVERSE_POWERS_OF_4 = (0.25 ** np.arange(8)).astype(np.float32)
 
 
 class Lattice(NamedTuple):
-    """A type's levels and scales, which its kernel is compiled for. The defaults are for IQ2."""
+    """The constants of the search for one IQ1 or IQ2 type. The defaults are those of IQ2."""
 
     first: float = 1.0  # the lowest level
     gap: float = 35 / 16  # between levels, which for IQ2 are 8, 25 and 43 eighths
-    multiples: int = 16  # how many odd ones there are
-    # A sub-block's best scale is about this much of its RMS, plus this much of its largest value.
+    multiples: int = 16  # how many odd multiples of d a scale can be
+    # A sub-block's scale is first estimated as `of_rms * RMS + of_max * largest magnitude`.
     of_rms: float = 0.16
     of_max: float = 0.07
-    shift: float = 0.0  # of all levels, either up or down
-    shared_shift: bool = False  # a sub-block has one direction, and not each codeword
-    candidates: int = _NEIGHBOURS  # a multiple of 8
+    shift: float = 0.0  # added to or subtracted from all levels of a codeword
+    shared_shift: bool = False  # all codewords of a sub-block shift in the same direction
+    candidates: int = _NEIGHBOURS  # codewords tried for each group; a multiple of 8
 
 
 class LatticeSearch(NamedTuple):
     """The look-up tables and scratch memory of one call of an encoder."""
 
-    neighbours: Array  # by cell, two codewords to an item
-    indices: Array  # by codeword
-    terms: Array  # for each value of a group, three factors of the sums
-    # The candidates, by [group, direction of the shift, candidate, lane]. The bit above a codeword
-    # says that its levels are shifted down.
+    neighbours: Array  # each cell's packed codewords, two in each uint32
+    indices: Array  # maps a packed codeword to its codebook index
+    terms: Array  # w, w and w * x for each value of a group: see `_measure_candidates`
+    # The last three are [group, direction, candidate, lane]. Bit 16 of a codeword is its direction.
     codewords: Array
-    xq: Array  # for each candidate
+    xq: Array
     qq: Array
 
 
 def encoder(
     encode: Callable[..., None], codebook: str, power: float | None = None
 ) -> Callable[..., None]:
-    """Wrap a kernel `encode(values, importance, tables, out)` as a type's encoder. If a `power` is
-    given, the importance is raised to it."""
+    """Adapt a kernel `encode(values, importance, tables, out)` to be a `Kernels.encode`. Its tables
+    are built on first use. If `power` is given, the importance is raised to it."""
 
     def with_tables(values: Array, importance: Array, weighted: bool, out: Array) -> None:
         neighbours = codebooks.neighbours_of(codebook, 3, _NEIGHBOURS).view(np.uint32)
@@ -73,14 +74,14 @@ def encoder(
 @partial(step, allocates=True)
 def new_search(tables: Tables) -> LatticeSearch:
     count = 4 * 2 * _NEIGHBOURS * LANES
-    terms, codewords = np.empty(3 * 8 * LANES, np.float32), np.empty(count, np.int32)
-    xq, qq = np.empty(count, np.float32), np.empty(count, np.float32)
+    terms, codewords = tiles.aligned(3 * 8 * LANES, np.float32), tiles.aligned(count, np.int32)
+    xq, qq = tiles.aligned(count, np.float32), tiles.aligned(count, np.float32)
     return LatticeSearch(tables[0], tables[1], terms, codewords, xq, qq)
 
 
 @step
-def _place(group: int, direction: int, lattice: Lattice) -> int:
-    """Return where a group's candidates for one direction of the shift start."""
+def _start_of(group: int, direction: int, lattice: Lattice) -> int:
+    """Return the index of a group's first candidate for a direction, in a search's arrays."""
     return (2 * group + direction) * lattice.candidates * LANES
 
 
@@ -97,56 +98,60 @@ def _estimate_scale(tile: Tile, lattice: Lattice) -> Lanes:
 def _list_candidates(
     tile: Tile, search: LatticeSearch, group: int, inverse: Lanes, lattice: Lattice
 ) -> None:
+    """Round a group, multiplied by `inverse`, to its cell, and store that cell's codewords."""
     cell, lowest = v.floats(0.0), lattice.first / lattice.gap
-    for axis in range(8):
-        level = v.load(tile.values, (8 * group + axis) * LANES) * inverse - lowest
-        cell += v.rounded(v.clamp(level, 0.0, 2.0)) * _THREES[axis]
+    for dim in range(8):
+        level = v.load(tile.values, (8 * group + dim) * LANES) * inverse - lowest
+        cell += v.rounded(v.clamp(level, 0.0, 2.0)) * _POWERS_OF_3[dim]
     for eight in range(lattice.candidates // 8):
         pairs = v.gather_quads(search.neighbours, v.ints(cell) * (_NEIGHBOURS // 8) + eight)
         for pair in range(4):
-            at = _place(group, 0, lattice) + (8 * eight + 2 * pair) * LANES
+            at = _start_of(group, 0, lattice) + (8 * eight + 2 * pair) * LANES
             v.store(search.codewords, at, pairs[pair] & 0xFFFF)
             v.store(search.codewords, at + LANES, pairs[pair] >> 16)
 
 
 @step
 def _measure_candidates(tile: Tile, search: LatticeSearch, group: int, lattice: Lattice) -> None:
-    """Work out xq and qq for each candidate of a group, from sums over its level numbers c."""
+    """Compute xq and qq for each candidate of a group. A level is `first + gap * c` for a rank c
+    from 0 to 2, so both follow from the weighted sums of c, c * c and x * c."""
     w_sum = x_sum = v.floats(0.0)
-    for axis in range(8):
-        at, quarter = (8 * group + axis) * LANES, _QUARTERS[axis]
+    for dim in range(8):
+        at, quarter = (8 * group + dim) * LANES, _INVERSE_POWERS_OF_4[dim]
         x, w = v.load(tile.values, at), v.load(tile.weights, at)
         w_sum, x_sum = w_sum + w, x_sum + w * x
-        # A level number is used where it lies in the codeword, so its place value is taken out.
-        v.store(search.terms, 3 * axis * LANES, w * quarter)
-        v.store(search.terms, (3 * axis + 1) * LANES, w * (quarter * quarter))
-        v.store(search.terms, (3 * axis + 2) * LANES, w * x * quarter)
-    for at in range(_place(group, 0, lattice), _place(group, 1, lattice), LANES):
+        # Below, c is masked out of the codeword but not shifted down, so it is 4^dim times too
+        # large. These terms cancel that factor.
+        v.store(search.terms, 3 * dim * LANES, w * quarter)
+        v.store(search.terms, (3 * dim + 1) * LANES, w * (quarter * quarter))
+        v.store(search.terms, (3 * dim + 2) * LANES, w * x * quarter)
+    for at in range(_start_of(group, 0, lattice), _start_of(group, 1, lattice), LANES):
         codeword = v.load(search.codewords, at)
         c_sum = cc = xc = v.floats(0.0)
-        for axis in range(8):
-            c = v.floats(codeword & 3 << 2 * axis)
-            c_sum += c * v.load(search.terms, 3 * axis * LANES)
-            cc += c * c * v.load(search.terms, (3 * axis + 1) * LANES)
-            xc += c * v.load(search.terms, (3 * axis + 2) * LANES)
+        for dim in range(8):
+            c = v.floats(codeword & (3 << (2 * dim)))
+            c_sum += c * v.load(search.terms, 3 * dim * LANES)
+            cc += c * c * v.load(search.terms, (3 * dim + 1) * LANES)
+            xc += c * v.load(search.terms, (3 * dim + 2) * LANES)
         for direction in range(2 if lattice.shift else 1):
             first, gap = lattice.first + lattice.shift * (1 - 2 * direction), lattice.gap
-            to = at + _place(0, direction, lattice)
-            v.store(search.codewords, to, codeword | direction << CODEWORD_BITS)
+            to = at + _start_of(0, direction, lattice)
+            v.store(search.codewords, to, codeword | (direction << CODEWORD_BITS))
             v.store(search.xq, to, first * x_sum + gap * xc)
             v.store(search.qq, to, first * first * w_sum + 2 * first * gap * c_sum + gap * gap * cc)
 
 
 @step
-def _own_choices(group: int, lattice: Lattice) -> range:
-    """Return the places of the candidates that a group may choose from, whatever the others do."""
+def _independent_candidates(group: int, lattice: Lattice) -> range:
+    """Return the array indices of the candidates that a group can choose independently of the other
+    groups. With a shared shift, those are the candidates of direction 0 only."""
     directions = 2 if lattice.shift and not lattice.shared_shift else 1
-    return range(_place(group, 0, lattice), _place(group, directions, lattice), LANES)
+    return range(_start_of(group, 0, lattice), _start_of(group, directions, lattice), LANES)
 
 
 @step
 def _error(search: LatticeSearch, at: int, scale: Lanes) -> Lanes:
-    """Return a candidate's squared error, less a sum that all share, and over twice the scale."""
+    """Return a measure for ranking candidates: (squared error - sum(w * x * x)) / (2 * scale)."""
     return 0.5 * scale * v.load(search.qq, at) - v.load(search.xq, at)
 
 
@@ -154,22 +159,30 @@ def _error(search: LatticeSearch, at: int, scale: Lanes) -> Lanes:
 def _choose(
     tile: Tile, search: LatticeSearch, scale: Lanes, down: Lanes, lattice: Lattice
 ) -> tuple[Lanes, Lanes]:
-    """Put each group's best candidate in `tile.codes`, and return their xq and qq. `down` is the
-    direction of a shared shift."""
+    """Put each group's best candidate in `tile.codes`, and return the sub-block's xq and qq. `down`
+    is each sub-block's direction, for a type with a shared shift."""
     xq = qq = v.floats(0.0)
-    to_down = _place(0, 1, lattice)
+    to_down = _start_of(0, 1, lattice)
     for group in range(tile.size // 8):
-        least, best = v.floats(np.inf), v.ints(_place(group, 0, lattice))
-        for at in _own_choices(group, lattice):
+        min_error, best = v.floats(np.inf), v.ints(_start_of(group, 0, lattice))
+        for at in _independent_candidates(group, lattice):
             error = _error(search, at, scale)
             if lattice.shared_shift:
                 error = v.select(down > 0, _error(search, at + to_down, scale), error)
-            best, least = v.select(error < least, at, best), v.minimum(error, least)
+            best, min_error = v.keep_best(at, error, best, min_error)
         best += v.lane_numbers() + down * to_down
         v.store(tile.codes, group * LANES, v.gather(search.codewords, best))
-        own = v.gather(search.qq, best)
-        xq, qq = xq + 0.5 * scale * own - least, qq + own
+        best_qq = v.gather(search.qq, best)
+        xq, qq = xq + 0.5 * scale * best_qq - min_error, qq + best_qq
     return xq, qq
+
+
+@step
+def first_multiple(wanted: Lanes, count: int) -> Lanes:
+    """Return the lowest of the MULTIPLES_TRIED odd integers nearest to `wanted`, among the first
+    `count` odd integers."""
+    below = v.rounded((wanted - MULTIPLES_TRIED) / 2.0)
+    return 2.0 * v.clamp(below, 0.0, float(count - MULTIPLES_TRIED)) + 1.0
 
 
 @step
@@ -177,36 +190,37 @@ def _best_multiple(
     tile: Tile, search: LatticeSearch, scale: Lanes, d: Lanes, lattice: Lattice
 ) -> tuple[Lanes, Lanes]:
     """Return the best odd multiple of d near `scale`, and the best direction of a shared shift."""
-    nearest_below = v.rounded((tiles.ratio(scale, d) - _MULTIPLES_TRIED) / 2.0)
-    first = 2.0 * v.clamp(nearest_below, 0.0, float(lattice.multiples - _MULTIPLES_TRIED)) + 1.0
-    least, multiple, down = v.floats(np.inf), first, v.ints(0)
-    for trial in range(_MULTIPLES_TRIED):
+    first = first_multiple(tiles.ratio(scale, d), lattice.multiples)
+    min_error, multiple, down = v.floats(np.inf), first, v.ints(0)
+    for trial in range(MULTIPLES_TRIED):
         odd = first + 2.0 * trial
         for direction in range(2 if lattice.shared_shift else 1):
-            error = _least_error(tile, search, d * odd, direction, lattice)
-            better = error < least
+            error = _sub_block_error(tile, search, d * odd, direction, lattice)
+            better = error < min_error
             multiple, down = v.select(better, odd, multiple), v.select(better, direction, down)
-            least = v.minimum(error, least)
+            min_error = v.minimum(error, min_error)
     return multiple, down
 
 
 @step
-def _least_error(
+def _sub_block_error(
     tile: Tile, search: LatticeSearch, scale: Lanes, direction: int, lattice: Lattice
 ) -> Lanes:
+    """Return a measure of the error at this scale, if each group takes its best candidate."""
     total = v.floats(0.0)
     for group in range(tile.size // 8):
-        least = v.floats(np.inf)
-        for at in _own_choices(group, lattice):
-            least = v.minimum(_error(search, at + _place(0, direction, lattice), scale), least)
-        total += least
+        min_error = v.floats(np.inf)
+        for at in _independent_candidates(group, lattice):
+            error = _error(search, at + _start_of(0, direction, lattice), scale)
+            min_error = v.minimum(error, min_error)
+        total += min_error
     return scale * total
 
 
 @step
 def fit(tile: Tile, search: LatticeSearch, lattice: Lattice) -> tuple[Lanes, Lanes]:
-    """Fill `tile.codes` with each group's codebook index, and in bit 16 its direction. Return the
-    f16 bits of d, and each sub-block's s, for a scale of d * (2s + 1)."""
+    """Quantize a tile: put each group's codebook index in `tile.codes`, with its direction in bit
+    16. Return the f16 bits of d, and each sub-block's s, where its scale is d * (2s + 1)."""
     scale = _estimate_scale(tile, lattice)
     inverse = tiles.ratio(v.floats(1 / lattice.gap), scale)
     for group in range(tile.size // 8):
@@ -220,11 +234,11 @@ def fit(tile: Tile, search: LatticeSearch, lattice: Lattice) -> tuple[Lanes, Lan
     xq, qq = _choose(tile, search, d * multiple, down, lattice)
     for i in range(np.uint64(tile.size // 8 * LANES)):
         codeword = tile.codes[i]
-        tile.codes[i] = search.indices[np.uint16(codeword)] | codeword & 1 << CODEWORD_BITS
+        tile.codes[i] = search.indices[np.uint16(codeword)] | (codeword & (1 << CODEWORD_BITS))
     return v.to_half(tiles.fit_d(multiple, xq, qq, tile)), v.ints(multiple) >> 1
 
 
 @step
 def two_codewords(grid: Array, first: int, second: int) -> Lanes:
-    """Read the 16 levels that two indices of a codebook stand for."""
+    """Return codewords `first` and `second` of an 8-wide codebook, joined into one vector."""
     return v.load_quads(grid, 2 * first, 2 * first + 1, 2 * second, 2 * second + 1)

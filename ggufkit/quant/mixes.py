@@ -1,6 +1,7 @@
-"""llama-quantize's mixes, such as Q4_K_M: which type each gives to a tensor, before any fallback.
+"""llama-quantize's mixes, such as Q4_K_M, as a table of rules that give each tensor a type.
 
-tests/interop/test_mixes.py compares these tables with llama-quantize itself.
+policy.py applies the fallback for a row width that the type does not fit.
+tests/interop/test_mixes.py compares the rules with llama-quantize itself.
 """
 
 import re
@@ -19,10 +20,11 @@ from ggufkit.quant.formats import ENCODABLE, FILE_TYPES
 class Mix(NamedTuple):
     name: str
     file_type: int
-    base: TensorType  # for the tensors that no rule names
+    base: TensorType  # for the tensors that no rule matches
 
 
-# Each type gives a mix with its own file type. These are the ones of another name or base type.
+# Every encodable type has a mix with the same `general.file_type`. Usually the mix has the type's
+# name, and the type as its base. These are the exceptions.
 _NAMES = {"Q3_K": "Q3_K_S", "Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "MXFP4": "MXFP4_MOE"}
 _BASES = {"IQ2_S": "IQ2_XS"}
 _MIXES = (
@@ -62,8 +64,9 @@ _ALL = " ".join(MIXES)
 _NOT_LOW = " ".join(name for name in MIXES if name not in _LOW.split())
 _BELOW_5_BITS = "Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M IQ4_XS IQ4_NL Q4_K_S Q4_K_M"
 
-# Roles, mixes, conditions, type. The first row that applies counts. All of its conditions must
-# hold, and "!" negates one. `base` is the mix's base type.
+# Each rule is (roles, mixes, conditions, type), and the first that matches a tensor wins. All of
+# its conditions must hold, and "!" negates one. The `_conditions` functions below define them. The
+# type `base` is the mix's base type.
 _RULES = (
     ("any", _ALL, "glm5_next latent_query", "Q8_0"),
     ("output", "MXFP4_MOE Q8_0", "", "Q8_0"),
@@ -134,8 +137,9 @@ _RULES = (
 def mixed_types(
     mix: Mix, model: Structure, tensors: Iterable[TensorShape], imatrix: bool
 ) -> dict[str, TensorType]:
-    """Return the type that a mix gives each of `tensors`, by name. Pass only those that no option
-    gave a type, since the rules go by a tensor's position among them."""
+    """Return the type that a mix gives each of `tensors`, by name. Omit tensors whose type an
+    option sets: the rules depend on a tensor's position, and llama-quantize does not count
+    those."""
     if not mix.base.quantized:
         return {tensor.name: mix.base for tensor in tensors}
     rules = [
@@ -143,19 +147,19 @@ def mixed_types(
         for roles, mixes, conditions, kind in _RULES
         if mix.name in mixes.split()
     ]
-    of_model = _model_conditions(model) | {"imatrix": imatrix}
+    model_conditions = _model_conditions(model) | {"imatrix": imatrix}
     blocks = model.parameters.integer("block_count", 0)
     v_tensors = sum(_role_of(name) == "v" for name in model.tensors)
     # With experts, a tensor's position is its block's number, except in the low mixes.
     by_block = model.parameters.integer("expert_count", 0) > 1 and mix.name not in _LOW.split()
     seen, found = Counter[str](), {}
-    for tensor in sorted(tensors, key=_visiting_order):
+    for tensor in sorted(tensors, key=_sort_key):
         role, block = _role_of(tensor.name), block_of(tensor.name)
         if role == "embedding" and "output.weight" not in model.tensors:
             role = "output"
         position = block if by_block and role != "v" and block is not None else seen[role]
         seen[role] += 1
-        conditions = of_model | _tensor_conditions(tensor, mix)
+        conditions = model_conditions | _tensor_conditions(tensor, mix)
         conditions |= _position_conditions(position, v_tensors if role == "v" else blocks)
         true = {name if holds else f"!{name}" for name, holds in conditions.items()}
         applying = (
@@ -169,7 +173,7 @@ def _role_of(name: str) -> str:
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), "other")
 
 
-def _visiting_order(tensor: TensorShape) -> tuple[int, str]:
+def _sort_key(tensor: TensorShape) -> tuple[int, str]:
     """Return the key by which llama-quantize sorts tensors: their block, and then their name."""
     block = block_of(tensor.name)
     return -1 if block is None else block, tensor.name
@@ -181,7 +185,8 @@ def _model_conditions(model: Structure) -> dict[str, bool]:
     groups = keys.per_layer("attention.head_count_kv", 1, heads)[0]
     heads_per_group = heads // groups if groups else 0
     experts = keys.integer("expert_count", 0)
-    # llama.cpp tells a 70B model by its count of blocks. Llama at 65B has as many, but no groups.
+    # llama.cpp recognizes a 70B model by its block count. Llama 65B has the same count, but no
+    # grouped-query attention.
     is_70b = keys.integer("block_count", 0) == architecture_of(model).blocks_at_70b
     lookalike = architecture == "llama" and (heads_per_group == 1 or experts == 8)
     return {

@@ -1,6 +1,6 @@
 """Which type each tensor gets, from the options of `quantize`.
 
-Nothing here reads tensor data, so `plan` can forecast the very file that would be written.
+Nothing here reads tensor data, so `plan` can predict exactly the file that would be written.
 """
 
 import re
@@ -29,13 +29,13 @@ MODEL_TYPES = tuple(dict.fromkeys((*MIXES, *TYPE_NAMES)))  # all that a whole mo
 TOKENS, OUTPUT = "token_embd.weight", "output.weight"
 EMBEDDINGS = (TOKENS, OUTPUT, TABLE)  # Gemma's per-layer embeddings have the table's name
 _EMBEDDING_TYPE = TYPES["Q6_K"]
-_WITHOUT_IMATRIX = TYPES["Q4_K"]  # for a tensor that no imatrix can cover
-# A tensor that an engine cannot load is converted to one of these, if the engine has any.
+_WITHOUT_IMATRIX = TYPES["Q4_K"]  # for a tensor that llama-imatrix does not measure
+# The preferred types for converting a tensor that the target engine cannot load.
 _FOR_CONVERTING = "IQ3_S IQ4_XS IQ4_NL Q4_0 Q4_K Q5_0 Q6_K Q8_0 F16 BF16 F32".split()
 
 
 def require_tensor_type(name: str) -> None:
-    """Raise UsageError unless a single tensor can be given this type, or it is `keep`."""
+    """Raise UsageError unless `name` is `keep` or a type for one tensor, as opposed to a mix."""
     if name.lower() == KEEP:
         return
     if name.upper() in MIXES and name.upper() not in TYPE_NAMES:
@@ -51,7 +51,7 @@ class Rule(NamedTuple):
 
     pattern: re.Pattern[str]
     type: str
-    file: Path | None = None  # a file may serve other models too, so its rules need not match
+    file: Path | None = None  # its file, if any. Files are reused, so such a rule may match nothing
 
     @classmethod
     def parse(cls, text: str, file: Path | None = None) -> "Rule":
@@ -67,25 +67,25 @@ class Rule(NamedTuple):
 
 
 def read_rules(path: Path, encoding: str | None = None) -> tuple[Rule, ...]:
-    """Read a `--tensor-type-file` as llama-quantize does: REGEX=TYPE, parted by white space."""
+    """Read a `--tensor-type-file` as llama-quantize does: REGEX=TYPE, separated by whitespace."""
     remedy = "Give --tensor-type-file a text file with a REGEX=TYPE on each line"
     try:
-        words = read_text(path, encoding).split()
+        entries = read_text(path, encoding).split()
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error})", remedy) from None
-    if not words:
+    if not entries:
         raise InputError(f"{path} is empty", remedy)
-    return tuple(Rule.parse(word, path) for word in words)
+    return tuple(Rule.parse(entry, path) for entry in entries)
 
 
 @dataclass(frozen=True)
 class TypeRequest:
-    """The types that the options ask for. It is false if they ask for none."""
+    """The tensor types that the command-line options ask for. It is falsy if they ask for none."""
 
     type: str | None = None  # for the tensors that no rule matches
     rules: tuple[Rule, ...] = ()  # the first match counts
     pure: bool = False  # every matrix gets the base type
-    mixes: str | None = None  # `--mix`: whose mixes the names stand for; only one is known
+    mixes: str | None = None  # `--mix`: the program whose mixes to use; only llama.cpp is known
     output: str | None = None  # `--output-tensor-type`, which outranks the rules
     embedding: str | None = None  # `--token-embedding-type`, likewise
 
@@ -107,12 +107,12 @@ class TypeRequest:
 
     @property
     def mix(self) -> Mix | None:
-        """Return the mix that `type` names. A name that llama-quantize lacks is one plain type."""
+        """The llama-quantize mix that `type` names, or None for another name, such as `iq3`."""
         return MIXES.get((self.type or "").upper())
 
     @property
     def label(self) -> str:
-        """Return `type` as it is spelled in the names of output files."""
+        """`type` as it is spelled in the names of output files."""
         if self.mix:
             return self.mix.name
         name = self.type or ""
@@ -122,16 +122,16 @@ class TypeRequest:
         return next((rule for rule in self.rules if rule.pattern.search(name)), None)
 
     def base(self, width: int = 256) -> TensorType:
-        """Return the type of a matrix of this row width to which no special rule applies."""
+        """Return the type for a matrix with rows of `width` values, if no rule applies."""
         return self.mix.base if self.mix else parse_type(self.type or "", width)
 
 
 class Choice(NamedTuple):
-    """The type that one tensor gets."""
+    """The type chosen for one tensor, and the reason if it is not the requested one."""
 
     tensor: TensorShape
     type: TensorType
-    note: str = ""  # why it is not the type asked for, to follow "3 tensors". It may hold {width}
+    note: str = ""  # the reason, logged after "N tensors". It may have a {width} placeholder
     spared: bool = False  # it keeps its type only because the new one would be no smaller
 
     @property
@@ -146,8 +146,8 @@ def choose_types(
     imatrix: bool = False,
     target: Target | None = None,
 ) -> Iterator[Choice]:
-    """Yield the type that the request gives each of `tensors`, in order. `imatrix` says whether
-    there is one, which changes some mixes."""
+    """Yield the type that the request gives each of `tensors`, in order. `imatrix` says whether an
+    importance matrix is available, which changes some mixes."""
     mix, tensors = request.mix, list(tensors)
     named = {t.name: name for t in tensors if (name := _named_type(t.name, model, request))}
     convertible = {t.name for t in tensors if _is_convertible(t, model, mixed=bool(mix))}
@@ -184,27 +184,31 @@ def _is_convertible(tensor: TensorShape, model: Structure, mixed: bool) -> bool:
 
 
 def _named_type(name: str, model: Structure, request: TypeRequest) -> str | None:
-    """Return the type that an option names for this tensor. Options rank as in llama-quantize."""
-    ruled = rule.type if (rule := request.rule_for(name)) else None
+    """Return the type that --tensor-type, --output-tensor-type or --token-embedding-type names for
+    this tensor, if any. The options have llama-quantize's precedence."""
+    from_rule = rule.type if (rule := request.rule_for(name)) else None
     if name == OUTPUT:
-        return request.output or ruled
+        return request.output or from_rule
     if name not in EMBEDDINGS:
-        return ruled
-    own = (request.embedding or ruled) if name == TOKENS else (ruled or request.embedding)
+        return from_rule
+    explicit = (
+        (request.embedding or from_rule) if name == TOKENS else (from_rule or request.embedding)
+    )
     serves_as_output = OUTPUT not in model.tensors and not request.pure
-    return own or (request.output if serves_as_output and request.output != KEEP else None)
+    return explicit or (request.output if serves_as_output and request.output != KEEP else None)
 
 
 def _base_type(tensor: TensorShape, request: TypeRequest) -> TensorType:
-    """Return the request's base type, or Q6_K for embeddings under a plain type with no --pure."""
+    """Return the request's base type, raised to Q6_K for embeddings except in a mix or --pure."""
     kind = request.base(tensor.shape[0])
     raised = tensor.name in EMBEDDINGS and not request.mix and not request.pure
     return _EMBEDDING_TYPE if raised and kind.bits < _EMBEDDING_TYPE.bits else kind
 
 
 def _choose(tensor: TensorShape, wanted: TensorType, target: Target | None) -> Choice:
-    """Choose `wanted` or its fallback. The tensor keeps its own type if that would not make it
-    smaller, unless a float type was asked for or the target cannot load what it has."""
+    """Choose `wanted`, or its fallback if the row width does not fit. Keep the tensor's current
+    type if that choice would not make it smaller, unless a float type was requested or the target
+    engine cannot load the current type."""
     old, kind = tensor.type, formats.with_fallback(wanted, tensor.shape[0])
     fallback_no_smaller = kind not in (wanted, old) and kind.bits >= old.bits
     no_gain = formats.saves_nothing(old, kind) or fallback_no_smaller
@@ -218,7 +222,7 @@ def _choose(tensor: TensorShape, wanted: TensorType, target: Target | None) -> C
 
 
 def without_imatrix(choice: Choice, target: Target | None) -> Choice:
-    """Replace a choice that needs an imatrix by one that does not."""
+    """Choose Q4_K instead of a type that needs an imatrix, for a tensor that can have none."""
     safe = _choose(choice.tensor, _WITHOUT_IMATRIX, target)
     return safe._replace(
         note=f"get {safe.type.name}, as llama-imatrix measures nothing outside the blocks"
@@ -233,8 +237,8 @@ def needs_imatrix(choice: Choice, request: TypeRequest) -> bool:
 
 
 def type_for_target(tensor: TensorShape, target: Target) -> TensorType:
-    """Return the type that a tensor must have for an engine to load it: its own if possible, or
-    else the smallest with more bits, so that converting adds less error than there was."""
+    """Return a type for the tensor that the target engine can load. That is its current type if
+    possible, or else the smallest with more bits, so that converting adds little to its error."""
     if target.accepts(tensor.type):
         return tensor.type
     width = tensor.shape[0] if tensor.shape else 1

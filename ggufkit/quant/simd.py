@@ -1,10 +1,12 @@
-"""Vectors of 16 floats or integers, for use inside numba kernels.
+"""SIMD vectors of 16 float32 or int32 lanes, for use inside numba kernels.
 
-They take the usual operators, and mix with scalars. LLVM turns each operation into what the
-processor has, from four NEON instructions to one of AVX-512. Nothing here checks an index.
+Vectors support Python's operators and mix with scalars. `>>` is a logical shift, and there is no
+unary minus: write `0.0 - x`. LLVM compiles each operation for the host CPU, to anything from four
+NEON instructions to one of AVX-512. There are no bounds checks.
 
-The first part of this module teaches numba the vector types. Most operations after it are functions
-that emit LLVM instructions, given the IR builder `b` and the arguments `a` of a kernel's call.
+The first part of this module registers the vector types with numba. A function marked `@_operation`
+does not compute its result: it emits the LLVM instructions for a call in a kernel, given the IR
+builder `b` and the call's arguments `a`. Its docstring shows how a kernel calls it.
 """
 
 import operator
@@ -26,71 +28,72 @@ _I8, _I16, _I32, _I64, _F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 
 
 def step(function: F, allocates: bool = False) -> F:
-    """Mark a function as a part of kernels, which is inlined and may take and return vectors.
-    It skips numba's reference counting, so only one that `allocates` may make or return arrays."""
-    compile_step = register_jitable(forceinline=True, error_model="numpy", _nrt=allocates)
-    return cast(F, compile_step(function))
+    """Mark a helper that is inlined into kernels, and may take and return vectors. It may create or
+    return arrays only if `allocates` is true, which turns on numba's reference counting."""
+    decorate = register_jitable(forceinline=True, error_model="numpy", _nrt=allocates)
+    return cast(F, decorate(function))
 
 
 class _Vector(types.Type):  # type: ignore[misc]
-    pass
+    """The numba type of a SIMD vector."""
 
 
 FLOATS, INTS, MASK = _Vector("floats"), _Vector("ints"), _Vector("mask")
 _ELEMENTS = {FLOATS: _F32, INTS: _I32, MASK: ir.IntType(1)}
 
 
-def _of(element: Any) -> Any:
+def _vector_of(element: Any) -> Any:
     return ir.VectorType(element, LANES)
 
 
 register_model(_Vector)(
-    lambda manager, kind: models.PrimitiveModel(manager, kind, _of(_ELEMENTS[kind]))
+    lambda manager, kind: models.PrimitiveModel(manager, kind, _vector_of(_ELEMENTS[kind]))
 )
 
 
 @dataclass
 class _Arguments:
-    """The arguments of one call of an operation, with helpers that emit their conversions."""
+    """The arguments of one call of a vector operation, with helpers for emitting LLVM IR."""
 
     context: Any
     builder: Any
-    kinds: Any  # their numba types
-    values: Any  # their LLVM values
+    arg_types: Any  # numba types
+    values: Any  # LLVM values
 
     def vector(self, i: int, kind: Any) -> Any:
-        """Return argument i as a vector of FLOATS or INTS. A scalar goes into every lane."""
+        """Return argument i as a vector of FLOATS or INTS. A scalar is broadcast to every lane."""
         value, b = self.values[i], self.builder
-        if self.kinds[i] == INTS and kind == FLOATS:
-            return b.sitofp(value, _of(_F32))
-        if isinstance(self.kinds[i], _Vector):
+        if self.arg_types[i] == INTS and kind == FLOATS:
+            return b.sitofp(value, _vector_of(_F32))
+        if isinstance(self.arg_types[i], _Vector):
             return value
-        scalar = self.context.cast(
-            b, value, self.kinds[i], types.float32 if kind == FLOATS else types.int32
-        )
-        first = b.insert_element(_of(_ELEMENTS[kind])(ir.Undefined), scalar, _I32(0))
+        scalar_type = types.float32 if kind == FLOATS else types.int32
+        scalar = self.context.cast(b, value, self.arg_types[i], scalar_type)
+        first = b.insert_element(_vector_of(_ELEMENTS[kind])(ir.Undefined), scalar, _I32(0))
         return self.shuffle(first, first, [0] * LANES)
 
     def index(self, i: int) -> Any:
-        return self.context.cast(self.builder, self.values[i], self.kinds[i], types.int64)
+        return self.context.cast(self.builder, self.values[i], self.arg_types[i], types.int64)
 
     def address(self, i: int, at: Any, pointee: Any = None) -> Any:
-        """Return a pointer to element `at` of the array that is argument i."""
-        array = self.context.make_array(self.kinds[i])(self.context, self.builder, self.values[i])
+        """Emit the IR for `&array[at]`, where the array is argument i. If `pointee` is given, cast
+        the pointer to point to that LLVM type."""
+        array_struct = self.context.make_array(self.arg_types[i])
+        array = array_struct(self.context, self.builder, self.values[i])
         item = self.builder.gep(array.data, [at])
         return self.builder.bitcast(item, pointee.as_pointer()) if pointee else item
 
-    def element(self, i: int) -> Any:
-        return self.context.get_data_type(self.kinds[i].dtype)
+    def element_type(self, i: int) -> Any:
+        return self.context.get_data_type(self.arg_types[i].dtype)
 
     def shuffle(self, a: Any, b: Any, lanes: list[int]) -> Any:
         return self.builder.shuffle_vector(a, b, ir.VectorType(_I32, len(lanes))(lanes))
 
-    def lanes(self, vector: Any) -> list[Any]:
+    def unpack(self, vector: Any) -> list[Any]:
         return [self.builder.extract_element(vector, _I32(lane)) for lane in range(LANES)]
 
-    def joined(self, items: list[Any]) -> Any:
-        vector = _of(items[0].type)(ir.Undefined)
+    def pack(self, items: list[Any]) -> Any:
+        vector = _vector_of(items[0].type)(ir.Undefined)
         for lane, item in enumerate(items):
             vector = self.builder.insert_element(vector, item, _I32(lane))
         return vector
@@ -98,19 +101,20 @@ class _Arguments:
     def widened(self, vector: Any, signed: bool) -> Any:
         if vector.type.element in (_F32, _I32):
             return vector
-        return (self.builder.sext if signed else self.builder.zext)(vector, _of(_I32))
+        return (self.builder.sext if signed else self.builder.zext)(vector, _vector_of(_I32))
 
 
 Emit = Callable[[Any, _Arguments], Any]  # given the IR builder and the arguments
 
 
-def _register(key: Any, result: Any, emit: Emit, *shapes: tuple[Any, ...]) -> None:
-    """Tell numba the result type and the code for calls of `key` with these argument types."""
+def _register(key: Any, result: Any, emit: Emit, *overloads: tuple[Any, ...]) -> None:
+    """Make `key`, a function or operator, callable in kernels. `emit` generates its code, and
+    `result` is as in `_operation`. Any `overloads` restrict its argument types."""
 
-    def typer(self: Any, kinds: Any, keywords: Any) -> Any:
-        kinds = tuple(map(types.unliteral, kinds))
-        kind = result if isinstance(result, types.Type) else result(kinds)
-        return kind and signature(kind, *kinds)
+    def typer(self: Any, arg_types: Any, keywords: Any) -> Any:
+        arg_types = tuple(map(types.unliteral, arg_types))
+        kind = result if isinstance(result, types.Type) else result(arg_types)
+        return kind and signature(kind, *arg_types)
 
     def lower(context: Any, builder: Any, called: Any, values: Any) -> Any:
         value = emit(builder, _Arguments(context, builder, called.args, values))
@@ -118,12 +122,13 @@ def _register(key: Any, result: Any, emit: Emit, *shapes: tuple[Any, ...]) -> No
 
     template = type("Operation", (AbstractTemplate,), {"key": key, "generic": typer})
     infer_global(key, types.Function(template))
-    for shape in shapes or [(types.VarArg(types.Any),)]:
-        lower_builtin(key, *shape)(lower)
+    for overload in overloads or [(types.VarArg(types.Any),)]:
+        lower_builtin(key, *overload)(lower)
 
 
 def _operation(result: Any) -> Callable[[Emit], Callable[..., Any]]:
-    """Define an operation. `result` is its type, or a function from argument types to that."""
+    """Turn a function that emits LLVM IR into an operation that kernels can call. `result` is the
+    operation's numba type, or a function that derives it from the argument types."""
 
     def define(emit: Emit) -> Callable[..., Any]:
         _register(emit, result, emit)
@@ -132,24 +137,25 @@ def _operation(result: Any) -> Callable[[Emit], Callable[..., Any]]:
     return define
 
 
-def _common(kinds: Any) -> Any:
-    return FLOATS if any(k == FLOATS or isinstance(k, types.Float) for k in kinds) else INTS
+def _promoted_type(arg_types: Any) -> Any:
+    return FLOATS if any(k == FLOATS or isinstance(k, types.Float) for k in arg_types) else INTS
 
 
-def _like_array(kinds: Any) -> Any:
-    return FLOATS if kinds[0].dtype == types.float32 else INTS
+def _loaded_type(arg_types: Any) -> Any:
+    return FLOATS if arg_types[0].dtype == types.float32 else INTS
 
 
 def _define_operator(name: str, for_floats: str = "", for_ints: str = "", symbol: str = "") -> None:
-    """Define one of Python's operators, by the IR builder's methods or a comparison's symbol."""
+    """Overload `operator.<name>` for vectors. Arithmetic takes the names of the IR builder's
+    methods, and also gets an in-place form. A comparison takes its `symbol`, and gives a MASK."""
 
-    def result(kinds: Any) -> Any:
-        if any(isinstance(kind, _Vector) for kind in kinds):
-            return MASK if symbol or MASK in kinds else _common(kinds)
+    def result(arg_types: Any) -> Any:
+        if any(isinstance(kind, _Vector) for kind in arg_types):
+            return MASK if symbol or MASK in arg_types else _promoted_type(arg_types)
         return None
 
     def emit(b: Any, a: _Arguments) -> Any:
-        kind = _common(a.kinds)
+        kind = _promoted_type(a.arg_types)
         x, y = a.vector(0, kind), a.vector(1, kind)
         if symbol:
             return (b.fcmp_ordered if kind == FLOATS else b.icmp_signed)(symbol, x, y)
@@ -157,9 +163,9 @@ def _define_operator(name: str, for_floats: str = "", for_ints: str = "", symbol
             return getattr(b, for_floats)(x, y, flags=["contract"])
         return getattr(b, for_ints)(x, y)
 
-    shapes = (_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)
+    overloads = (_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)
     for key in (name,) if symbol else (name, f"i{name.rstrip('_')}"):
-        _register(getattr(operator, key), result, emit, *shapes)
+        _register(getattr(operator, key), result, emit, *overloads)
 
 
 _define_operator("add", "fadd", "add")
@@ -181,38 +187,43 @@ _define_operator("eq", symbol="==")
 
 @_operation(INTS)
 def lane_numbers(b: Any, a: _Arguments) -> Any:
-    return _of(_I32)(list(range(LANES)))
+    """lane_numbers() is the vector 0, 1, ... 15."""
+    return _vector_of(_I32)(list(range(LANES)))
 
 
 @_operation(FLOATS)
 def floats(b: Any, a: _Arguments) -> Any:
+    """floats(x) converts a scalar or vector to float32. A scalar is broadcast to every lane."""
     return a.vector(0, FLOATS)
 
 
 @_operation(INTS)
 def ints(b: Any, a: _Arguments) -> Any:
-    """Convert a scalar or vector to integers. Floats are truncated, and must be in range."""
-    return b.fptosi(a.values[0], _of(_I32)) if a.kinds[0] == FLOATS else a.vector(0, INTS)
+    """ints(x) converts a scalar or vector to int32. Floats are truncated, and must be in range."""
+    if a.arg_types[0] == FLOATS:
+        return b.fptosi(a.values[0], _vector_of(_I32))
+    return a.vector(0, INTS)
 
 
-@_operation(lambda kinds: INTS if kinds[0] == FLOATS else FLOATS)
+@_operation(lambda arg_types: INTS if arg_types[0] == FLOATS else FLOATS)
 def reinterpret(b: Any, a: _Arguments) -> Any:
-    return b.bitcast(a.values[0], _of(_I32 if a.kinds[0] == FLOATS else _F32))
+    """reinterpret(x) casts the bits of floats to integers, or of integers to floats."""
+    return b.bitcast(a.values[0], _vector_of(_I32 if a.arg_types[0] == FLOATS else _F32))
 
 
 # ---- Lane by lane ----
 
 
-@_operation(lambda kinds: _common(kinds[1:]))
+@_operation(lambda arg_types: _promoted_type(arg_types[1:]))
 def select(b: Any, a: _Arguments) -> Any:
     """select(mask, if_true, if_false) picks each lane from one of two vectors."""
-    kind = _common(a.kinds[1:])
+    kind = _promoted_type(a.arg_types[1:])
     return b.select(a.values[0], a.vector(1, kind), a.vector(2, kind))
 
 
 def _float_function(name: str) -> Callable[..., Any]:
     def emit(b: Any, a: _Arguments) -> Any:
-        prototype = ir.FunctionType(_of(_F32), [_of(_F32)])
+        prototype = ir.FunctionType(_vector_of(_F32), [_vector_of(_F32)])
         function = cgutils.get_or_insert_function(b.module, prototype, f"llvm.{name}.v16f32")
         return b.call(function, a.values)
 
@@ -238,23 +249,28 @@ def clamp(x: Lanes, low: Lanes, high: Lanes) -> Lanes:
     return minimum(maximum(x, low), high)
 
 
+@step
+def keep_best(candidate: Lanes, cost: Lanes, best: Lanes, best_cost: Lanes) -> tuple[Lanes, Lanes]:
+    """Return (candidate, cost) in the lanes where its cost is lower, and else (best, best_cost)."""
+    return select(cost < best_cost, candidate, best), minimum(cost, best_cost)
+
+
 # ---- Across lanes ----
 
 
-def _exchange(distance: int) -> Callable[..., Any]:
+def _lane_swap(distance: int) -> Callable[..., Any]:
     lanes = [lane ^ distance for lane in range(LANES)]
-    return _operation(lambda kinds: kinds[0])(
-        lambda b, a: a.shuffle(a.values[0], a.values[0], lanes)
-    )
+    define = _operation(lambda arg_types: arg_types[0])
+    return define(lambda b, a: a.shuffle(a.values[0], a.values[0], lanes))
 
 
 # Lane i gets the value of lane i ^ 1, i ^ 2, i ^ 4 or i ^ 8.
-swap_1, swap_2, swap_4, swap_8 = map(_exchange, (1, 2, 4, 8))
+swap_1, swap_2, swap_4, swap_8 = map(_lane_swap, (1, 2, 4, 8))
 
 
 @step
 def sum_of_8(x: Lanes) -> Lanes:
-    """Give each lane the sum of its half of the vector."""
+    """Sum lanes 0-7 and lanes 8-15 separately, and broadcast each sum to its eight lanes."""
     x += swap_1(x)
     x += swap_2(x)
     return x + swap_4(x)
@@ -269,55 +285,56 @@ def max_of_8(x: Lanes) -> Lanes:
 
 @_operation(types.float32)
 def _first_lane(b: Any, a: _Arguments) -> Any:
-    return a.lanes(a.values[0])[0]
+    return a.unpack(a.values[0])[0]
 
 
 @step
 def total(x: Lanes) -> Any:
+    """Return the sum of all lanes, as a scalar."""
     return _first_lane(sum_of_8(x + swap_8(x)))
 
 
-# ---- Memory. Arrays are contiguous vectors, and places count their elements. ----
+# ---- Memory. Arrays must be contiguous. They are indexed as if flat, in elements. ----
 
 
-@_operation(_like_array)
+@_operation(_loaded_type)
 def load(b: Any, a: _Arguments) -> Any:
     """load(array, at) reads 16 elements. Narrow integers are widened."""
-    vector = b.load(a.address(0, a.index(1), _of(a.element(0))), align=1)
-    return a.widened(vector, getattr(a.kinds[0].dtype, "signed", False))
+    vector = b.load(a.address(0, a.index(1), _vector_of(a.element_type(0))), align=1)
+    return a.widened(vector, getattr(a.arg_types[0].dtype, "signed", False))
 
 
 @_operation(types.void)
 def store(b: Any, a: _Arguments) -> Any:
-    """store(array, at, vector) writes 16 elements. Integers are cut to the array's width."""
-    kind = _of(a.element(0))
+    """store(array, at, vector) writes 16 elements. Integers are truncated to the array's width."""
+    kind = _vector_of(a.element_type(0))
     vector = a.values[2] if a.values[2].type == kind else b.trunc(a.values[2], kind)
     b.store(vector, a.address(0, a.index(1), kind), align=1)
 
 
-@_operation(_like_array)
+@_operation(_loaded_type)
 def gather(b: Any, a: _Arguments) -> Any:
-    """gather(array, places) reads one float or unsigned integer for each lane."""
-    places = (b.zext(place, _I64) for place in a.lanes(a.values[1]))
-    return a.widened(a.joined([b.load(a.address(0, place)) for place in places]), False)
+    """gather(array, indices) reads `array[index]` for each lane, as a float or unsigned integer."""
+    offsets = (b.zext(offset, _I64) for offset in a.unpack(a.values[1]))
+    return a.widened(a.pack([b.load(a.address(0, offset)) for offset in offsets]), False)
 
 
 @_operation(INTS)
 def look_up(b: Any, a: _Arguments) -> Any:
-    """look_up(table, codes) indexes a table of 16 signed bytes. That is one byte shuffle, which
-    LLVM does not always see for x86."""
-    table = b.load(a.address(0, _I64(0), _of(_I8)), align=1)
-    codes = b.trunc(a.values[1], _of(_I8))
+    """look_up(table, codes) reads `table[code]` for each lane, from 16 signed bytes. On x86 it
+    emits PSHUFB explicitly, because LLVM does not always recognize the pattern."""
+    table = b.load(a.address(0, _I64(0), _vector_of(_I8)), align=1)
+    codes = b.trunc(a.values[1], _vector_of(_I8))
     if "+ssse3" in a.context.codegen().magic_tuple()[2].split(","):
-        kind = ir.FunctionType(_of(_I8), [_of(_I8)] * 2)
+        kind = ir.FunctionType(_vector_of(_I8), [_vector_of(_I8)] * 2)
         shuffle = cgutils.get_or_insert_function(b.module, kind, "llvm.x86.ssse3.pshuf.b.128")
         return a.widened(b.call(shuffle, [table, codes]), True)
-    return a.widened(a.joined([b.extract_element(table, code) for code in a.lanes(codes)]), True)
+    return a.widened(a.pack([b.extract_element(table, code) for code in a.unpack(codes)]), True)
 
 
 @_operation(FLOATS)
 def load_quads(b: Any, a: _Arguments) -> Any:
-    """load_quads(array, i, j, k, l) reads four rows of a float array that is four wide."""
+    """load_quads(array, i, j, k, l) joins four rows of an [n, 4] float array into one vector."""
     quad = ir.VectorType(_F32, 4)
     rows = [b.load(a.address(0, b.shl(a.index(i), _I64(2)), quad), align=1) for i in (1, 2, 3, 4)]
     halves = [a.shuffle(rows[i], rows[i + 1], list(range(8))) for i in (0, 2)]
@@ -326,89 +343,98 @@ def load_quads(b: Any, a: _Arguments) -> Any:
 
 @_operation(types.UniTuple(INTS, 4))
 def gather_quads(b: Any, a: _Arguments) -> Any:
-    """gather_quads(array, rows) reads a row of four 32-bit integers for each lane, as 4 vectors."""
+    """gather_quads(array, rows) reads one row of an [n, 4] int32 array for each lane. It returns
+    four vectors, one for each column."""
     quad = ir.VectorType(_I32, 4)
-    places = (b.shl(b.zext(row, _I64), _I64(2)) for row in a.lanes(a.values[1]))
-    rows = [b.load(a.address(0, place, quad), align=1) for place in places]
-    # Each quarter of the four vectors is transposed by itself, which every processor does quickly.
+    offsets = (b.shl(b.zext(row, _I64), _I64(2)) for row in a.unpack(a.values[1]))
+    rows = [b.load(a.address(0, offset, quad), align=1) for offset in offsets]
+    # The transpose is done within each group of four lanes, which is fast on every CPU.
     halves = [a.shuffle(rows[i], rows[i + 4], list(range(8))) for i in (0, 1, 2, 3, 8, 9, 10, 11)]
     four = [a.shuffle(halves[i], halves[i + 4], list(range(LANES))) for i in range(4)]
-    zips = [[i // 4 * 4 + i % 4 // 2 + at + i % 2 * LANES for i in range(LANES)] for at in (0, 2)]
+    low = [i // 4 * 4 + i % 4 // 2 + i % 2 * LANES for i in range(LANES)]  # as x86's UNPCKLPS
+    interleaves = low, [lane + 2 for lane in low]
     for _ in range(2):
-        four = [a.shuffle(four[i], four[i + 2], lanes) for i in range(2) for lanes in zips]
+        four = [a.shuffle(four[i], four[i + 2], lanes) for i in range(2) for lanes in interleaves]
     return cgutils.pack_array(b, four)
 
 
-def _reader(kind: Any) -> Callable[..., Any]:
+def _scalar_loader(kind: Any) -> Callable[..., Any]:
     def emit(b: Any, a: _Arguments) -> Any:
         return b.zext(b.load(a.address(0, a.index(1), kind), align=1), _I64)
 
     return _operation(types.int64)(emit)
 
 
-def _writer(kind: Any) -> Callable[..., Any]:
+def _scatterer(kind: Any) -> Callable[..., Any]:
     def emit(b: Any, a: _Arguments) -> Any:
-        for place, item in zip(a.lanes(a.values[2]), a.lanes(a.values[3]), strict=True):
-            address = a.address(0, b.add(a.index(1), b.zext(place, _I64)), kind)
+        for offset, item in zip(a.unpack(a.values[2]), a.unpack(a.values[3]), strict=True):
+            address = a.address(0, b.add(a.index(1), b.zext(offset, _I64)), kind)
             b.store(item if kind == _I32 else b.trunc(item, kind), address, align=1)
 
     return _operation(types.void)(emit)
 
 
-# u16_at(data, at) reads one unsigned number from a byte array.
-u8_at, u16_at, u32_at = map(_reader, (_I8, _I16, _I32))
-# put_u16(data, base, places, numbers) writes each lane's number to a byte array, at base + place.
-put_u8, put_u16, put_u32 = map(_writer, (_I8, _I16, _I32))
+# u16_at(data, at) reads one unsigned scalar from a byte array, at byte offset `at`.
+u8_at, u16_at, u32_at = map(_scalar_loader, (_I8, _I16, _I32))
+# put_u16(data, base, offsets, numbers) scatters each lane's number to byte `base + offset`.
+put_u8, put_u16, put_u32 = map(_scatterer, (_I8, _I16, _I32))
 
 
 @_operation(types.void)
 def transpose(b: Any, a: _Arguments) -> Any:
-    """transpose(target, to, source, start, stride) transposes 16 rows of 16 floats."""
-    places = (b.add(a.index(3), b.mul(a.index(4), _I64(row))) for row in range(LANES))
-    rows = [b.load(a.address(2, place, _of(_F32)), align=1) for place in places]
-    zips = [[half + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for half in (0, 8)]
-    for _ in range(4):
-        rows = [a.shuffle(rows[i], rows[i + 8], lanes) for i in range(8) for lanes in zips]
+    """transpose(target, to, source, start, stride) transposes 16 x 16 floats. Row r is read at
+    `source[start + r * stride]`, and the result is written contiguously at `target[to]`."""
+    offsets = (b.add(a.index(3), b.mul(a.index(4), _I64(row))) for row in range(LANES))
+    rows = [b.load(a.address(2, offset, _vector_of(_F32)), align=1) for offset in offsets]
+    low = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
+    interleaves = low, [lane + 8 for lane in low]
+    for _ in range(4):  # Interleaving row i with row i + 8, four times over, is a transpose.
+        rows = [a.shuffle(rows[i], rows[i + 8], lanes) for i in range(8) for lanes in interleaves]
     for i, row in enumerate(rows):
-        b.store(row, a.address(0, b.add(a.index(1), _I64(i * LANES)), _of(_F32)), align=1)
+        b.store(row, a.address(0, b.add(a.index(1), _I64(i * LANES)), _vector_of(_F32)), align=1)
 
 
-# ---- Half floats. One is the low 16 bits of an integer: 1 of sign, 5 of exponent, 10 of fraction.
+# ---- F16, held in the low 16 bits of an integer: 1 of sign, 5 of exponent, 10 of fraction ----
 
-_SPARE_BITS = 13  # of an F32's fraction
-_BIAS_GAP = 112  # between the two exponents
+_EXTRA_BITS = 13  # the fraction bits that F32 has and F16 lacks
+_BIAS_GAP = 112  # F32's exponent bias minus F16's
 _HALF_INFINITY, _HALF_NAN, _F32_INFINITY = 0x7C00, 0x7E00, 0x7F800000
-_LEAST_NORMAL_HALF = 2.0**-14
+_MIN_NORMAL_HALF = 2.0**-14
 
 
 @_operation(FLOATS)
 def _native_from_half(b: Any, a: _Arguments) -> Any:
-    return b.fpext(b.bitcast(b.trunc(a.vector(0, INTS), _of(_I16)), _of(ir.HalfType())), _of(_F32))
+    bits = b.trunc(a.vector(0, INTS), _vector_of(_I16))
+    return b.fpext(b.bitcast(bits, _vector_of(ir.HalfType())), _vector_of(_F32))
 
 
 @_operation(INTS)
 def _native_to_half(b: Any, a: _Arguments) -> Any:
-    return b.zext(b.bitcast(b.fptrunc(a.values[0], _of(ir.HalfType())), _of(_I16)), _of(_I32))
+    halves = b.fptrunc(a.values[0], _vector_of(ir.HalfType()))
+    return b.zext(b.bitcast(halves, _vector_of(_I16)), _vector_of(_I32))
 
 
 @step
 def portable_from_half(bits: Lanes) -> Lanes:
-    size = ints(bits) & 0x7FFF
+    magnitude = ints(bits) & 0x7FFF
     # Multiplying corrects the exponent, of subnormals too.
-    finite = reinterpret(reinterpret(size << _SPARE_BITS) * 2.0**_BIAS_GAP)
-    unsigned = select(size < _HALF_INFINITY, finite, size << _SPARE_BITS | _F32_INFINITY)
-    return reinterpret(unsigned | (ints(bits) & 0x8000) << 16)
+    finite = reinterpret(reinterpret(magnitude << _EXTRA_BITS) * 2.0**_BIAS_GAP)
+    not_finite = (magnitude << _EXTRA_BITS) | _F32_INFINITY
+    unsigned = select(magnitude < _HALF_INFINITY, finite, not_finite)
+    return reinterpret(unsigned | ((ints(bits) & 0x8000) << 16))
 
 
 @step
 def portable_to_half(x: Lanes) -> Lanes:
-    """Round to the nearest half and ties to even, as the processor's instruction would."""
-    size, bits = absolute(x), reinterpret(absolute(x))
-    nearly_half = (1 << _SPARE_BITS - 1) - 1
-    normal = (bits + nearly_half + (bits >> _SPARE_BITS & 1) >> _SPARE_BITS) - (_BIAS_GAP << 10)
-    subnormal = reinterpret(size + 0.5) & 0x7FF  # an F32 near 0.5 has the same steps, of 2^-24
-    unsigned = select(size < _LEAST_NORMAL_HALF, subnormal, minimum(normal, _HALF_INFINITY))
-    return select(bits > _F32_INFINITY, _HALF_NAN, unsigned) | reinterpret(x) >> 16 & 0x8000
+    """Convert to F16 bits without F16 instructions, rounding to nearest with ties to even."""
+    magnitude, bits = absolute(x), reinterpret(absolute(x))
+    nearly_half = (1 << (_EXTRA_BITS - 1)) - 1
+    is_odd = (bits >> _EXTRA_BITS) & 1
+    normal = ((bits + nearly_half + is_odd) >> _EXTRA_BITS) - (_BIAS_GAP << 10)
+    # F32s near 0.5 are spaced by 2^-24, as F16 subnormals are, so this addition does the rounding.
+    subnormal = reinterpret(magnitude + 0.5) & 0x7FF
+    unsigned = select(magnitude < _MIN_NORMAL_HALF, subnormal, minimum(normal, _HALF_INFINITY))
+    return select(bits > _F32_INFINITY, _HALF_NAN, unsigned) | ((reinterpret(x) >> 16) & 0x8000)
 
 
 def _has_half_instructions() -> bool:
@@ -417,6 +443,6 @@ def _has_half_instructions() -> bool:
     return arm or {"+avx", "+f16c"} <= set(features.split(","))
 
 
-# Without the instructions, LLVM would call helpers that numba does not link.
+# On a CPU without F16 instructions, the native forms would call functions that numba does not link.
 from_half = _native_from_half if _has_half_instructions() else portable_from_half
 to_half = _native_to_half if _has_half_instructions() else portable_to_half

@@ -1,12 +1,14 @@
 """The steps that all block encoders share: loading values, fitting scales and packing codes.
 
-A sub-block is a run of 16 or 32 values that share a scale. An encoder works on a tile of 16
-sub-blocks, one to each SIMD lane, so a search that reads like one sub-block's runs on 16 at once:
+A sub-block is a run of 16 or 32 values that share a scale. An encoder works on a tile: 16
+sub-blocks, transposed so that each occupies one SIMD lane. Code that reads like the search for one
+sub-block's scale therefore searches 16 at once:
 
     tile.values[i * 16 + lane] is value i of sub-block `lane`
 
-Throughout, x is a value, w its weight in the error, and q the level that it is rounded to. `xq` and
-`qq` are the sums of w * x * q and w * q * q over a sub-block.
+As in ggml, x is a value, w its weight in the squared error, q the level that it is rounded to, and
+d a block's f16 scale. `xq` and `qq` are the sums of w * x * q and w * q * q over a sub-block. A
+code is the integer that a block stores for a level.
 """
 
 from functools import partial
@@ -18,32 +20,43 @@ from ggufkit.kernels import Array
 from ggufkit.quant import simd as v
 from ggufkit.quant.simd import LANES, Lanes, step
 
-SUB_BLOCK = 32  # the larger of the two sizes
-TILE = LANES * SUB_BLOCK
-MIN_HALF, MAX_HALF = 2.0**-24, 65504.0
+SUB_BLOCK = 32  # values in the larger kind of sub-block
+TILE = LANES * SUB_BLOCK  # values in the larger kind of tile
+MIN_HALF, MAX_HALF = 2.0**-24, 65504.0  # the smallest and largest positive f16
 _MAX_VALUE = 1e9  # beyond every block type's range, and small enough to square
 _NEGLIGIBLE = 1e-15  # below the smallest f16 scale by far
 
 
 class Tile(NamedTuple):
-    """An encoder's scratch memory. Each array is [value, lane]."""
+    """An encoder's buffers for 16 sub-blocks, one in each SIMD lane. Each array is flat, and laid
+    out as [value, lane]."""
 
-    size: int  # of a sub-block
+    size: int  # values in a sub-block: 16 or 32
     values: Array
     weights: Array
-    importance: Array  # of the columns, where that is not the weight itself
+    importance: Array  # from the imatrix; used only if the weights are derived from it
     codes: Array
 
 
 @partial(step, allocates=True)
+def aligned(count: int, dtype: type) -> Array:
+    """Allocate `count` 32-bit items, starting on a 64-byte cache line. numba aligns only to 32
+    bytes, so every vector might otherwise straddle two lines, which slows Q4_1 by up to 15%."""
+    memory: Array = np.empty(count + LANES, dtype)
+    skip = -np.int64(memory.ctypes.data) % 64 // 4
+    return memory[skip : skip + count]
+
+
+@partial(step, allocates=True)
 def new_tile(size: int) -> Tile:
-    values, weights = np.empty(TILE, np.float32), np.empty(TILE, np.float32)
-    return Tile(size, values, weights, np.empty(TILE, np.float32), np.empty(TILE, np.int32))
+    values, weights = aligned(TILE, np.float32), aligned(TILE, np.float32)
+    return Tile(size, values, weights, aligned(TILE, np.float32), aligned(TILE, np.int32))
 
 
 @step
 def load_values(tile: Tile, values: Array, start: int) -> None:
-    """Fill a tile from `start` on. NaN and Inf become finite, to keep table look-ups safe."""
+    """Transpose 16 sub-blocks from `values[start:]` into the tile. NaN and Inf are made finite, so
+    that table indices computed from them stay in bounds."""
     for column in range(0, tile.size, LANES):
         v.transpose(tile.values, column * LANES, values, start + column, tile.size)
     for i in range(0, tile.size * LANES, LANES):
@@ -52,9 +65,10 @@ def load_values(tile: Tile, values: Array, start: int) -> None:
 
 @step
 def load(tile: Tile, values: Array, importance: Array, start: int, favour_large: bool) -> None:
-    """Fill a tile's values and weights. `importance` repeats along the values."""
+    """Fill a tile's values and weights from `values[start:]`. `importance` is applied cyclically.
+    It is used directly as the weights, unless `favour_large` is set: see `_favour_large`."""
     load_values(tile, values, start)
-    if start == 0 or len(importance) != tile.size * LANES:  # or else it is as for the last tile
+    if start == 0 or len(importance) != tile.size * LANES:  # If it is one tile long, load it once.
         target = tile.importance if favour_large else tile.weights
         for column in range(0, tile.size, LANES):
             at = start % len(importance) + column
@@ -65,15 +79,15 @@ def load(tile: Tile, values: Array, importance: Array, start: int, favour_large:
 
 @step
 def _favour_large(tile: Tile) -> None:
-    """Weigh each value by its column's importance, and more if it is large for its block.
+    """Set each weight to its column's importance, increased if the value is large for its block.
 
-    Large values also matter to inputs that the calibration seldom had. Without this, Granite at
-    IQ3_XXS fails to form its attention sink on one first token in seven.
+    Large values also matter for inputs that were rare in the calibration text. Without this,
+    Granite at IQ3_XXS fails to form its attention sink on one first token in seven.
     """
     squares = v.floats(0.0)
     for i in range(0, tile.size * LANES, LANES):
         squares += v.load(tile.values, i) * v.load(tile.values, i)
-    inverse = ratio(v.floats(256 / 2), block_sum(squares, tile))  # of twice the mean square
+    inverse = ratio(v.floats(256 / 2), block_sum(squares, tile))  # 1 / (2 * mean square)
     for i in range(0, tile.size * LANES, LANES):
         x = v.load(tile.values, i)
         v.store(tile.weights, i, v.load(tile.importance, i) * v.square_root(1.0 + x * x * inverse))
@@ -83,9 +97,9 @@ def _favour_large(tile: Tile) -> None:
 
 
 @step
-def ratio(top: Lanes, bottom: Lanes) -> Lanes:
-    """Divide, giving 0 where the divisor is as good as 0."""
-    return v.select(v.absolute(bottom) > _NEGLIGIBLE, top / bottom, 0.0)
+def ratio(dividend: Lanes, divisor: Lanes) -> Lanes:
+    """Divide, but return 0 where the divisor is nearly 0."""
+    return v.select(v.absolute(divisor) > _NEGLIGIBLE, dividend / divisor, 0.0)
 
 
 @step
@@ -95,21 +109,21 @@ def reciprocal(x: Lanes) -> Lanes:
 
 @step
 def as_half(scale: Lanes) -> Lanes:
-    """Round to the nearest value that an f16 holds."""
+    """Round to the nearest finite f16 value, and return it as a float32."""
     return v.from_half(v.to_half(v.clamp(scale, -MAX_HALF, MAX_HALF)))
 
 
 @step
 def half_at_least(scale: Lanes) -> Lanes:
-    """Round to an f16, but away from zero among the subnormals. Those are so coarse that rounding
-    a scale down would clip the largest values."""
-    nudge = v.select(scale < 0.0, -0.49 * MIN_HALF, 0.49 * MIN_HALF)
-    return as_half(v.select(v.absolute(scale) < 1024 * MIN_HALF, scale + nudge, scale))
+    """Round a scale to the nearest f16 value, except that subnormals are rounded away from zero.
+    They are so coarse that rounding down would clip the block's largest values."""
+    bias = v.select(scale < 0.0, -0.49 * MIN_HALF, 0.49 * MIN_HALF)
+    return as_half(v.select(v.absolute(scale) < 1024 * MIN_HALF, scale + bias, scale))
 
 
 @step
 def block_sum(x: Lanes, tile: Tile) -> Lanes:
-    """Give each lane the sum over the sub-blocks of its block of 256 values."""
+    """Sum the lanes that belong to one block of 256 values, and broadcast the sum to them."""
     return v.sum_of_8(x if tile.size == SUB_BLOCK else x + v.swap_8(x))
 
 
@@ -119,8 +133,8 @@ def block_max(x: Lanes, tile: Tile) -> Lanes:
 
 
 @step
-def span(tile: Tile) -> tuple[Lanes, Lanes]:
-    """Return the least and greatest value of each sub-block, with 0 counted among them."""
+def value_range(tile: Tile) -> tuple[Lanes, Lanes]:
+    """Return the minimum and maximum of each sub-block, widened to include 0."""
     low = high = v.floats(0.0)
     for i in range(0, tile.size * LANES, LANES):
         x = v.load(tile.values, i)
@@ -136,30 +150,30 @@ def larger_magnitude(x: Lanes, y: Lanes) -> Lanes:
 
 
 @step
-def extreme(tile: Tile) -> Lanes:
+def signed_peak(tile: Tile) -> Lanes:
     """Return each sub-block's value of largest magnitude, with its sign."""
-    low, high = span(tile)
+    low, high = value_range(tile)
     return larger_magnitude(low, high)
 
 
 @step
 def keep_better(best: tuple[Lanes, Lanes], xq: Lanes, qq: Lanes) -> tuple[Lanes, Lanes]:
-    """Update `best`, a gain and a scale, with one more trial's sums. The least-squares scale of a
-    trial is xq / qq, and its gain is xq^2 / qq: that much is taken off the squared error."""
+    """Return the better of `best` and a new rounding with the sums xq and qq, as (gain, scale). The
+    least-squares scale is xq / qq. Its gain, xq^2 / qq, is how much it lowers the squared error."""
     scale = ratio(xq, qq)
     better = scale * xq > best[0]
     return v.select(better, scale * xq, best[0]), v.select(better, scale, best[1])
 
 
 @step
-def signed_level(x: Lanes, reach: float) -> Lanes:
-    """Round to the nearest integer from -reach to reach - 1."""
-    return v.rounded(v.clamp(x, -reach, reach - 1))
+def signed_level(x: Lanes, nmax: float) -> Lanes:
+    """Round to the nearest integer from -nmax to nmax - 1."""
+    return v.rounded(v.clamp(x, -nmax, nmax - 1))
 
 
 @step
 def level_sums(tile: Tile, inverse: Lanes, low: float, high: float) -> tuple[Lanes, Lanes]:
-    """Return xq and qq for values that are multiplied by `inverse`, and rounded to integers."""
+    """Return the sums xq and qq, where q is `x * inverse` rounded and clamped to [low, high]."""
     xq, qq = v.floats(0.0), v.floats(0.0)
     for i in range(0, tile.size * LANES, LANES):
         x = v.load(tile.values, i)
@@ -171,30 +185,30 @@ def level_sums(tile: Tile, inverse: Lanes, low: float, high: float) -> tuple[Lan
 
 
 @step
-def fit_scale(tile: Tile, reach: float, trials: Array) -> Lanes:
-    """Find the best scale for the levels from -reach to reach - 1. Each trial says at which level,
-    before rounding, a sub-block's extreme value falls."""
-    unit, best = reciprocal(extreme(tile)), (v.floats(0.0), v.floats(0.0))
+def fit_scale(tile: Tile, nmax: float, trials: Array) -> Lanes:
+    """Find each sub-block's best scale for the levels from -nmax to nmax - 1. For each number in
+    `trials`, start from the scale that maps the value of largest magnitude to that number."""
+    unit, best = reciprocal(signed_peak(tile)), (v.floats(0.0), v.floats(0.0))
     for trial in trials:
-        xq, qq = level_sums(tile, unit * trial, -reach, reach - 1)
+        xq, qq = level_sums(tile, unit * trial, -nmax, nmax - 1)
         best = keep_better(best, xq, qq)
     return best[1]
 
 
 @step
-def quantize_scales(scale: Lanes, tile: Tile, reach: float) -> tuple[Lanes, Lanes]:
-    """Write the sub-blocks' scales as d * s, where a block of 256 shares the f16 d, and each s is
-    an integer from -reach to reach - 1."""
-    largest = larger_magnitude(block_max(scale, tile), 0.0 - block_max(0.0 - scale, tile))
-    d = half_at_least(largest / -reach)
-    return d, signed_level(ratio(scale, d), reach)
+def quantize_scales(scale: Lanes, tile: Tile, nmax: float) -> tuple[Lanes, Lanes]:
+    """Factor the sub-blocks' scales into (d, s). A block of 256 values shares the f16 d, and each
+    sub-block has an integer s from -nmax to nmax - 1."""
+    lowest = 0.0 - block_max(0.0 - scale, tile)
+    d = half_at_least(larger_magnitude(block_max(scale, tile), lowest) / -nmax)
+    return d, signed_level(ratio(scale, d), nmax)
 
 
 @step
 def fit_d(multiple: Lanes, xq: Lanes, qq: Lanes, tile: Tile) -> Lanes:
     """Fit the f16 d of a block by least squares, given its sub-blocks' scales `d * multiple`."""
-    top, bottom = block_sum(multiple * xq, tile), block_sum(multiple * multiple * qq, tile)
-    return as_half(ratio(top, bottom))
+    dividend, divisor = block_sum(multiple * xq, tile), block_sum(multiple * multiple * qq, tile)
+    return as_half(ratio(dividend, divisor))
 
 
 # ---- Packing and unpacking ----
@@ -205,19 +219,20 @@ def four_codes(tile: Tile, first: int, mask: int) -> Lanes:
     """Pack four consecutive codes of each sub-block into 32 bits, a byte for each."""
     packed = v.ints(0)
     for i in range(4):
-        packed |= (v.load(tile.codes, (first + i) * LANES) & mask) << 8 * i
+        packed |= (v.load(tile.codes, (first + i) * LANES) & mask) << (8 * i)
     return packed
 
 
 @step
-def put_nibbles(out: Array, base: int, places: Lanes, tile: Tile) -> None:
-    """Write 16 bytes for each sub-block. Byte j has the low 4 bits of codes j and j + 16."""
+def put_nibbles(out: Array, base: int, positions: Lanes, tile: Tile) -> None:
+    """Write 16 bytes for each sub-block, at `base` plus its lane of `positions`. Byte j holds the
+    low 4 bits of codes j and j + 16."""
     for j in range(0, 16, 4):
-        pairs = four_codes(tile, j, 15) | four_codes(tile, j + 16, 15) << 4
-        v.put_u32(out, base + j, places, pairs)
+        pairs = four_codes(tile, j, 15) | (four_codes(tile, j + 16, 15) << 4)
+        v.put_u32(out, base + j, positions, pairs)
 
 
 @step
 def half_at(blocks: Array, at: int) -> Lanes:
-    """Read one f16 into every lane."""
+    """Read the f16 at byte offset `at`, and broadcast it to every lane."""
     return v.from_half(v.u16_at(blocks, at))

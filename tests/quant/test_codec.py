@@ -16,7 +16,7 @@ ERRORS = {"IQ3_XXS": 0.215, "IQ3_S": 0.137, "IQ4_XS": 0.077, "IQ4_NL": 0.076, "Q
           "F32": 0, "IQ1_S": 0.46, "IQ1_M": 0.425, "IQ2_XXS": 0.335, "IQ2_XS": 0.295,
           "IQ2_S": 0.251, "Q2_0": 0.36, "Q2_K": 0.265, "Q3_K": 0.15, "MXFP4": 0.112, "Q4_1": 0.075,
           "Q5_K": 0.035, "Q5_1": 0.037}  # fmt: skip
-# A type that is not listed there is held to the error that its row gives.
+# A type that is not listed there is checked against its typical error.
 ERRORS = {name: error**0.5 for name, error in TYPICAL_ERRORS.items()} | ERRORS
 each_type = pytest.mark.parametrize("kind", ENCODABLE, ids=lambda kind: kind.name)
 

@@ -5,7 +5,7 @@ import pytest
 from ggufkit.check.block_stats import calibrated_shares
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.codec import convert_rows, stretch_of
+from ggufkit.quant.codec import convert_rows, shrinkage_correction
 from ggufkit.quant.formats import GPTQ_TYPES
 from ggufkit.quant.gptq import Hessian, round_rows, round_unchecked
 
@@ -37,7 +37,7 @@ def plain(kind, covariance, weights=WEIGHTS):
 def test_the_bit_layout_covers_its_block_once(kind):
     layout = codec.kernels_of(kind.name).layout
     factors = [each for each in (layout.scale, layout.offset) if each]
-    halves = [8 * each.times + np.arange(16) for each in factors if each.times is not None]
+    halves = [8 * each.f16_at + np.arange(16) for each in factors if each.f16_at is not None]
     bits = np.concatenate([layout.codes, *(each.bits for each in factors), *halves], axis=None)
     assert sorted(bits) == list(range(8 * kind.size))
 
@@ -63,8 +63,8 @@ def test_it_leaves_about_the_share_of_the_cost_that_the_factors_promise(kind):
 def test_where_inputs_are_independent_it_is_no_worse_than_an_imatrix(kind):
     covariance = np.diag(COVARIANCE.diagonal())
     own = cost(kind, round_rows(kind, WEIGHTS, Hessian.of(covariance)), covariance)
-    stretched = WEIGHTS * stretch_of(kind, covariance.diagonal())
-    assert own <= 1.005 * cost(kind, plain(kind, covariance, stretched), covariance)
+    corrected = WEIGHTS * shrinkage_correction(kind, covariance.diagonal())
+    assert own <= 1.005 * cost(kind, plain(kind, covariance, corrected), covariance)
 
 
 @each_type

@@ -9,6 +9,7 @@ import pytest
 
 from ggufkit.kernels import kernel
 from ggufkit.quant import simd as v
+from ggufkit.quant import tiles
 from tests.helpers import FIXTURE, run
 
 EVERY_HALF = np.arange(1 << 16, dtype=np.uint16)
@@ -24,6 +25,11 @@ def widen(halves, out):
 def narrow(values, out):
     for i in range(0, len(values), v.LANES):
         v.store(out, i, v.portable_to_half(v.load(values, i)))
+
+
+@kernel
+def allocate(count):
+    return tiles.aligned(count, np.float32)
 
 
 def assert_same(ours, numpys):
@@ -47,11 +53,17 @@ def test_every_tie_its_neighbours_and_random_floats_narrow_as_in_numpy():
         assert_same(halves.view(np.float16), values.astype(np.float16))
 
 
+def test_buffers_start_on_a_cache_line():
+    buffers = {count: allocate(count) for count in range(16, 1024, 16)}
+    for count, buffer in buffers.items():
+        assert len(buffer) == count and buffer.ctypes.data % 64 == 0
+
+
 @pytest.mark.long
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it names an x86 processor")
 def test_a_processor_without_half_floats_quantizes_and_validates():
     old = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}
     old["NUMBA_CACHE_DIR"] = str(Path("cache").resolve())
-    for words in (("quantize", FIXTURE, "Q8_0", "-o", "out.gguf"), ("validate", "out.gguf")):
-        subprocess.run([sys.executable, "-m", "ggufkit", *words], env=os.environ | old, check=True)
+    for argv in (("quantize", FIXTURE, "Q8_0", "-o", "out.gguf"), ("validate", "out.gguf")):
+        subprocess.run([sys.executable, "-m", "ggufkit", *argv], env=os.environ | old, check=True)
     run("verify", FIXTURE, "out.gguf", "--skip", "behaviour")

@@ -28,7 +28,7 @@ def _encode_bf16(values: Array, importance: Array, weighted: bool, out: Array) -
     halves = out.view(np.uint16)
     for i in range(0, len(values), LANES):
         bits = v.reinterpret(v.clamp(v.load(values, i), -_MAX_BF16, _MAX_BF16))
-        v.store(halves, i, bits + 0x7FFF + (bits >> 16 & 1) >> 16)  # to nearest, ties to even
+        v.store(halves, i, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # to nearest, ties to even
 
 
 def _encode_f32(values: Array, importance: Array, weighted: bool, out: Array) -> None:
@@ -51,10 +51,11 @@ def _decode_bf16(blocks: Array, out: Array) -> None:
 
 @kernel
 def _decode_fp8(blocks: Array, out: Array) -> None:
-    """Shift each byte into an F16, which gets subnormals right too. Its bias is greater by 8."""
+    """Decode FP8 by moving its bits into an F16, which also handles subnormals. F16's exponent bias
+    is 8 greater, so the result is multiplied by 256."""
     for i in range(0, len(blocks), LANES):
         byte = v.load(blocks, i)
-        value = v.from_half((byte & 0x80) << 8 | (byte & 0x7F) << 7) * 256.0
+        value = v.from_half(((byte & 0x80) << 8) | ((byte & 0x7F) << 7)) * 256.0
         v.store(out, i, v.select((byte & 0x7F) == 0x7F, np.nan, value))
 
 

@@ -2,7 +2,8 @@
 
     value = d * (2s + 1) / 8 * sign * grid[index][i]
 
-Their codebooks have 256, 512 and 1,024 codewords. The numbers in the diagrams are byte offsets.
+Their codebooks (`grid`) have 256, 512 and 1,024 codewords; lattice.py searches them. `s` is a
+sub-block's scale field. The numbers in the diagrams are byte offsets.
 """
 
 from functools import partial
@@ -20,22 +21,22 @@ from ggufkit.quant.tiles import TILE
 
 _UNIT = 1 / 8
 _LATTICE, _S_LATTICE = Lattice(), Lattice(candidates=8)
-# The two smaller codebooks take importance to this power. It costs 0.5% of weighted error, and on
+# IQ2_XXS and IQ2_XS raise the importance to this power. That adds 0.5% of weighted error, but on
 # SmolLM2 it lowers the KL divergence by 3 to 5%.
-_POWER = 0.85
+_IMPORTANCE_POWER = 0.85
 _G = np.arange(32)  # the numbers of a block's groups of eight
 
 
 @step
 def _put_nibbles(out: Array, at: int, nibbles: Lanes) -> None:
-    """Write eight bytes, with 4 bits from each lane."""
-    shifted = nibbles << 4 * (v.lane_numbers() & 1)
+    """Pack one 4-bit number from each of the 16 lanes into the eight bytes at `at`."""
+    shifted = nibbles << (4 * (v.lane_numbers() & 1))
     v.put_u8(out, at, v.lane_numbers() >> 1, shifted | v.swap_1(shifted))
 
 
 @step
 def _nibble_at(blocks: Array, at: int, number: int) -> int:
-    return int(v.u8_at(blocks, at + number // 2) >> 4 * (number % 2) & 15)
+    return int((v.u8_at(blocks, at + number // 2) >> (4 * (number % 2))) & 15)
 
 
 # IQ2_XXS has sub-blocks of 32, each in eight bytes.
@@ -47,15 +48,15 @@ def _nibble_at(blocks: Array, at: int, number: int) -> int:
 @kernel
 def _encode_xxs(values: Array, importance: Array, tables: Tables, out: Array) -> None:
     tile, search = tiles.new_tile(32), lattice.new_search(tables)
-    places, sub = (v.lane_numbers() >> 3) * 66, v.lane_numbers() & 7
+    positions, sub = (v.lane_numbers() >> 3) * 66, v.lane_numbers() & 7
     for start in range(0, len(values), TILE):
         base = start // 256 * 66
         tiles.load(tile, values, importance, start, True)
         signs = codebooks.take_seven_signs(tile)
         d, s = lattice.fit(tile, search, _LATTICE)
-        v.put_u16(out, base, places, d)
-        v.put_u32(out, base + 2, places + 8 * sub, tiles.four_codes(tile, 0, 0xFF))
-        v.put_u32(out, base + 6, places + 8 * sub, signs | s << 28)
+        v.put_u16(out, base, positions, d)
+        v.put_u32(out, base + 2, positions + 8 * sub, tiles.four_codes(tile, 0, 0xFF))
+        v.put_u32(out, base + 6, positions + 8 * sub, signs | (s << 28))
 
 
 @kernel
@@ -64,16 +65,16 @@ def _decode_xxs(grid: Array, blocks: Array, out: Array) -> None:
         base = block * 66
         d = tiles.half_at(blocks, base) * _UNIT
         for run in range(16):  # of 16 values: half a sub-block
-            two = v.u16_at(blocks, base + 2 + 8 * (run // 2) + 2 * (run % 2))
+            pair = v.u16_at(blocks, base + 2 + 8 * (run // 2) + 2 * (run % 2))
             tail = v.u32_at(blocks, base + 6 + 8 * (run // 2))
-            bits = tail >> 14 * (run % 2)
-            sizes = d * (2 * (tail >> 28) + 1) * two_codewords(grid, two & 0xFF, two >> 8)
+            bits = tail >> (14 * (run % 2))
+            magnitudes = d * (2 * (tail >> 28) + 1) * two_codewords(grid, pair & 0xFF, pair >> 8)
             signs = expand_signs(bits, bits >> 7)
-            v.store(out, block * 256 + run * LANES, with_signs(sizes, signs))
+            v.store(out, block * 256 + run * LANES, with_signs(magnitudes, signs))
 
 
 IQ2_XXS = Kernels(
-    lattice.encoder(_encode_xxs, "IQ2_XXS", _POWER),
+    lattice.encoder(_encode_xxs, "IQ2_XXS", _IMPORTANCE_POWER),
     partial(_decode_xxs, grid_of("IQ2_XXS")),
     codebook_layout(
         "IQ2_XXS",
@@ -99,10 +100,10 @@ def _encode_xs(values: Array, importance: Array, tables: Tables, out: Array) -> 
         tiles.load(tile, values, importance, start, True)
         signs = codebooks.take_seven_signs(tile)
         d, s = lattice.fit(tile, search, _LATTICE)
-        first = v.load(tile.codes, 0) | (signs & 0x7F) << 9
-        second = v.load(tile.codes, LANES) | signs >> 7 << 9
+        first = v.load(tile.codes, 0) | ((signs & 0x7F) << 9)
+        second = v.load(tile.codes, LANES) | ((signs >> 7) << 9)
         v.put_u16(out, base, v.ints(0), d)
-        v.put_u32(out, base + 2, 4 * v.lane_numbers(), first | second << 16)
+        v.put_u32(out, base + 2, 4 * v.lane_numbers(), first | (second << 16))
         _put_nibbles(out, base + 66, s)
 
 
@@ -112,15 +113,15 @@ def _decode_xs(grid: Array, blocks: Array, out: Array) -> None:
         base = block * 74
         d = tiles.half_at(blocks, base) * _UNIT
         for sub in range(16):
-            two = v.u32_at(blocks, base + 2 + 4 * sub)
+            pair = v.u32_at(blocks, base + 2 + 4 * sub)
             scale = d * (2 * _nibble_at(blocks, base + 66, sub) + 1)
-            sizes = scale * two_codewords(grid, two & 511, two >> 16 & 511)
-            signs = expand_signs(two >> 9, two >> 25)
-            v.store(out, block * 256 + sub * LANES, with_signs(sizes, signs))
+            magnitudes = scale * two_codewords(grid, pair & 511, (pair >> 16) & 511)
+            signs = expand_signs(pair >> 9, pair >> 25)
+            v.store(out, block * 256 + sub * LANES, with_signs(magnitudes, signs))
 
 
 IQ2_XS = Kernels(
-    lattice.encoder(_encode_xs, "IQ2_XS", _POWER),
+    lattice.encoder(_encode_xs, "IQ2_XS", _IMPORTANCE_POWER),
     partial(_decode_xs, grid_of("IQ2_XS")),
     codebook_layout(
         "IQ2_XS",
@@ -148,9 +149,9 @@ def _encode_s(values: Array, importance: Array, tables: Tables, out: Array) -> N
         d, s = lattice.fit(tile, search, _S_LATTICE)
         first, second = v.load(tile.codes, 0), v.load(tile.codes, LANES)
         v.put_u16(out, base, v.ints(0), d)
-        v.put_u16(out, base + 2, 2 * v.lane_numbers(), first & 0xFF | second << 8)
+        v.put_u16(out, base + 2, 2 * v.lane_numbers(), (first & 0xFF) | (second << 8))
         v.put_u16(out, base + 34, 2 * v.lane_numbers(), signs)
-        _put_nibbles(out, base + 66, first >> 8 | second >> 8 << 2)
+        _put_nibbles(out, base + 66, (first >> 8) | ((second >> 8) << 2))
         _put_nibbles(out, base + 74, s)
 
 
@@ -161,7 +162,8 @@ def _decode_s(grid: Array, blocks: Array, out: Array) -> None:
         d = tiles.half_at(blocks, base) * _UNIT
         for sub in range(16):
             low, high = v.u16_at(blocks, base + 2 + 2 * sub), _nibble_at(blocks, base + 66, sub)
-            levels = two_codewords(grid, low & 0xFF | (high & 3) << 8, low >> 8 | high >> 2 << 8)
+            first, second = (low & 0xFF) | ((high & 3) << 8), (low >> 8) | ((high >> 2) << 8)
+            levels = two_codewords(grid, first, second)
             scale = d * (2 * _nibble_at(blocks, base + 74, sub) + 1)
             signs = v.u16_at(blocks, base + 34 + 2 * sub)
             v.store(out, block * 256 + sub * LANES, with_signs(scale * levels, signs))

@@ -1,4 +1,4 @@
-"""IQ4_NL and IQ4_XS: 4-bit codes for levels that lie closer together near zero.
+"""IQ4_NL and IQ4_XS: 4-bit codes for levels that are spaced more closely near zero.
 
 In each 32 values, codes j and j + 16 share a byte. The numbers in the diagrams are byte offsets.
 """
@@ -8,18 +8,20 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import layout, tiles
 from ggufkit.quant import simd as v
-from ggufkit.quant.layout import BitLayout, Factor, Kernels, bits_at, nibbles_at, scale_nudges
+from ggufkit.quant.layout import BitLayout, Factor, Kernels, bits_at, nibbles_at, scale_deltas
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import TILE, Tile
 
 _LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8
 )
-_BORDERS = (_LEVELS[1:] + _LEVELS[:-1].astype(np.float32)) / 2
-# Cubics from a value to its code and back. Close enough for searching, they need no look-up.
-_TO_CODE = np.polyfit(_BORDERS, np.arange(15) + 0.5, 3).astype(np.float32)
+_MIDPOINTS = (_LEVELS[1:] + _LEVELS[:-1].astype(np.float32)) / 2
+# Cubic fits from a value to its code, and from a code to its level. They are accurate enough for
+# the scale search, and avoid table look-ups.
+_TO_CODE = np.polyfit(_MIDPOINTS, np.arange(15) + 0.5, 3).astype(np.float32)
 _TO_LEVEL = np.polyfit(np.arange(16), _LEVELS, 3).astype(np.float32)
-# Where the extreme value may fall: near either end of the levels.
+# Each trial maps the value of largest magnitude to one of these numbers, near either end of
+# _LEVELS.
 _TRIALS = np.array([-130, 116, -122, -138, -108, 110, 122, -126], np.float32)
 _WEIGHTED_TRIALS = np.array([*range(-142, -103, 4), *range(104, 129, 4)], np.float32)
 
@@ -31,7 +33,7 @@ def _cubic(c: Array, x: Lanes) -> Lanes:
 
 @step
 def _fit_scale(tile: Tile, weighted: bool) -> Lanes:
-    unit, best = tiles.reciprocal(tiles.extreme(tile)), (v.floats(0.0), v.floats(0.0))
+    unit, best = tiles.reciprocal(tiles.signed_peak(tile)), (v.floats(0.0), v.floats(0.0))
     for trial in _WEIGHTED_TRIALS if weighted else _TRIALS:
         inverse, xq, qq = unit * trial, v.floats(0.0), v.floats(0.0)
         for i in range(0, tile.size * LANES, LANES):
@@ -50,8 +52,8 @@ def _fill_codes(tile: Tile, scale: Lanes) -> None:
     inverse = tiles.reciprocal(scale)
     for i in range(0, tile.size * LANES, LANES):
         y, code = v.load(tile.values, i) * inverse, v.ints(0)
-        for border in range(len(_BORDERS)):
-            code = v.select(y > _BORDERS[border], border + 1, code)
+        for below in range(len(_MIDPOINTS)):
+            code = v.select(y > _MIDPOINTS[below], below + 1, code)
         v.store(tile.codes, i, code)
 
 
@@ -70,14 +72,14 @@ def _decode_sub_block(out: Array, to: int, blocks: Array, at: int, scale: Lanes)
 
 @kernel
 def _encode_nl(values: Array, importance: Array, weighted: bool, out: Array) -> None:
-    tile, places = tiles.new_tile(32), v.lane_numbers() * 18
+    tile, positions = tiles.new_tile(32), v.lane_numbers() * 18
     for start in range(0, len(values), TILE):
         base = start // 32 * 18
         tiles.load(tile, values, importance, start, False)
         d = tiles.as_half(_fit_scale(tile, weighted))
         _fill_codes(tile, d)
-        v.put_u16(out, base, places, v.to_half(d))
-        tiles.put_nibbles(out, base + 2, places, tile)
+        v.put_u16(out, base, positions, v.to_half(d))
+        tiles.put_nibbles(out, base + 2, positions, tile)
 
 
 @kernel
@@ -87,8 +89,8 @@ def _decode_nl(blocks: Array, out: Array) -> None:
         _decode_sub_block(out, block * 32, blocks, block * 18 + 2, d)
 
 
-_NL_NUDGES = scale_nudges(5, 2 * layout.HALF_PERCENT)
-_NL_LAYOUT = BitLayout(nibbles_at(2), _LEVELS, layout.half_factor(0), _NL_NUDGES)
+_NL_DELTAS = scale_deltas(5, 2 * layout.F16_PERCENT)
+_NL_LAYOUT = BitLayout(nibbles_at(2), _LEVELS, layout.half_factor(0), _NL_DELTAS)
 IQ4_NL = Kernels(_encode_nl, _decode_nl, _NL_LAYOUT)
 
 
@@ -100,16 +102,16 @@ IQ4_NL = Kernels(_encode_nl, _decode_nl, _NL_LAYOUT)
 
 @kernel
 def _encode_xs(values: Array, importance: Array, weighted: bool, out: Array) -> None:
-    tile, places, sub = tiles.new_tile(32), (v.lane_numbers() >> 3) * 136, v.lane_numbers() & 7
+    tile, positions, sub = tiles.new_tile(32), (v.lane_numbers() >> 3) * 136, v.lane_numbers() & 7
     for start in range(0, len(values), TILE):
         base = start // 256 * 136
         tiles.load(tile, values, importance, start, False)
         d, multiple = tiles.quantize_scales(_fit_scale(tile, weighted), tile, 32.0)
         _fill_codes(tile, d * multiple)
         s = v.ints(multiple) + 32
-        v.put_u32(out, base, places, v.to_half(d) | v.sum_of_8(s >> 4 << 2 * sub) << 16)
-        v.put_u32(out, base + 4, places, v.sum_of_8((s & 15) << 4 * sub))
-        tiles.put_nibbles(out, base + 8, places + 16 * sub, tile)
+        v.put_u32(out, base, positions, v.to_half(d) | (v.sum_of_8((s >> 4) << (2 * sub)) << 16))
+        v.put_u32(out, base + 4, positions, v.sum_of_8((s & 15) << (4 * sub)))
+        tiles.put_nibbles(out, base + 8, positions + 16 * sub, tile)
 
 
 @kernel
@@ -119,12 +121,12 @@ def _decode_xs(blocks: Array, out: Array) -> None:
         d = tiles.half_at(blocks, base)
         high, low = v.u16_at(blocks, base + 2), v.u32_at(blocks, base + 4)
         for sub in range(8):
-            s = (high >> 2 * sub & 3) << 4 | low >> 4 * sub & 15
+            s = (((high >> (2 * sub)) & 3) << 4) | ((low >> (4 * sub)) & 15)
             to, at = block * 256 + sub * 32, base + 8 + 16 * sub
             _decode_sub_block(out, to, blocks, at, d * (s - 32))
 
 
 _XS_SCALES = layout.joined(bits_at(4, 4 * np.arange(8), 4), bits_at(2, 2 * np.arange(8), 2))
-_XS_SCALE = Factor(_XS_SCALES, np.arange(64) - 32, times=0)
-_XS_LAYOUT = BitLayout(nibbles_at(8, 256), _LEVELS, _XS_SCALE, scale_nudges(3))
+_XS_SCALE = Factor(_XS_SCALES, np.arange(64) - 32, f16_at=0)
+_XS_LAYOUT = BitLayout(nibbles_at(8, 256), _LEVELS, _XS_SCALE, scale_deltas(3))
 IQ4_XS = Kernels(_encode_xs, _decode_xs, _XS_LAYOUT)

@@ -17,7 +17,7 @@ import numpy as np
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import affine, layout, tiles
 from ggufkit.quant import simd as v
-from ggufkit.quant.layout import HALF_PERCENT, BitLayout, Kernels, Trials, half_factor
+from ggufkit.quant.layout import F16_PERCENT, BitLayout, Kernels, Trials, half_factor
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.quant.tiles import TILE, Tile
 
@@ -26,19 +26,19 @@ _Q8_0_BYTES = 34
 
 @kernel
 def _encode_q8_0(values: Array, importance: Array, weighted: bool, out: Array) -> None:
-    """As in ggml, this ignores the importance, since there is nothing to gain."""
-    tile, places = tiles.new_tile(32), v.lane_numbers() * _Q8_0_BYTES
+    """Encode Q8_0. As in ggml, the importance is ignored, since at 8 bits it gains nothing."""
+    tile, positions = tiles.new_tile(32), v.lane_numbers() * _Q8_0_BYTES
     for start in range(0, len(values), TILE):
         base = start // 32 * _Q8_0_BYTES
         tiles.load_values(tile, values, start)
-        d = tiles.half_at_least(v.absolute(tiles.extreme(tile)) / 127.0)
+        d = tiles.half_at_least(v.absolute(tiles.signed_peak(tile)) / 127.0)
         inverse = tiles.reciprocal(d)
         for i in range(0, tile.size * LANES, LANES):
             q = v.rounded(v.clamp(v.load(tile.values, i) * inverse, -127.0, 127.0))
             v.store(tile.codes, i, v.ints(q))
-        v.put_u16(out, base, places, v.to_half(d))
+        v.put_u16(out, base, positions, v.to_half(d))
         for i in range(0, 32, 4):
-            v.put_u32(out, base + 2 + i, places, tiles.four_codes(tile, i, 0xFF))
+            v.put_u32(out, base + 2 + i, positions, tiles.four_codes(tile, i, 0xFF))
 
 
 @kernel
@@ -51,23 +51,23 @@ def _decode_q8_0(blocks: Array, out: Array) -> None:
 
 
 @step
-def _put_codes(out: Array, at: int, places: Lanes, tile: Tile, bits: int) -> None:
+def _put_codes(out: Array, at: int, positions: Lanes, tile: Tile, bits: int) -> None:
     if bits == 5:
-        fifths = v.ints(0)
+        fifth_bits = v.ints(0)
         for i in range(32):
-            fifths |= v.load(tile.codes, i * LANES) >> 4 << i
-        v.put_u32(out, at, places, fifths)
-    tiles.put_nibbles(out, at + 4 if bits == 5 else at, places, tile)
+            fifth_bits |= (v.load(tile.codes, i * LANES) >> 4) << i
+        v.put_u32(out, at, positions, fifth_bits)
+    tiles.put_nibbles(out, at + 4 if bits == 5 else at, positions, tile)
 
 
 @step
 def _codes_at(blocks: Array, at: int, bits: int) -> tuple[Lanes, Lanes]:
-    """Read the first and the second half of a block's codes."""
+    """Read a block's 4- or 5-bit codes, as two vectors: codes 0-15 and codes 16-31."""
     if bits == 4:
         return v.load(blocks, at) & 15, v.load(blocks, at) >> 4
     pairs, lane = v.load(blocks, at + 4), v.lane_numbers()
-    first, second = v.u16_at(blocks, at) >> lane & 1, v.u16_at(blocks, at + 2) >> lane & 1
-    return pairs & 15 | first << 4, pairs >> 4 | second << 4
+    first, second = (v.u16_at(blocks, at) >> lane) & 1, (v.u16_at(blocks, at + 2) >> lane) & 1
+    return (pairs & 15) | (first << 4), (pairs >> 4) | (second << 4)
 
 
 def _code_bits(byte: int, bits: int) -> Array:
@@ -79,25 +79,20 @@ def _code_bits(byte: int, bits: int) -> Array:
 
 @kernel
 def _encode_symmetric(
-    bits: int,
-    trials: Trials,
-    values: Array,
-    importance: Array,
-    weighted: bool,
-    out: Array,
+    bits: int, trials: Trials, values: Array, importance: Array, weighted: bool, out: Array
 ) -> None:
-    size, reach = (18, 8.0) if bits == 4 else (22, 16.0)
-    tile, places = tiles.new_tile(32), v.lane_numbers() * size
+    size, nmax = (18, 8.0) if bits == 4 else (22, 16.0)
+    tile, positions = tiles.new_tile(32), v.lane_numbers() * size
     for start in range(0, len(values), TILE):
         base = start // 32 * size
         tiles.load(tile, values, importance, start, False)
-        d = tiles.as_half(tiles.fit_scale(tile, reach, trials[int(weighted)]))
+        d = tiles.as_half(tiles.fit_scale(tile, nmax, trials[int(weighted)]))
         inverse = tiles.reciprocal(d)
         for i in range(0, tile.size * LANES, LANES):
-            level = tiles.signed_level(v.load(tile.values, i) * inverse, reach)
-            v.store(tile.codes, i, v.ints(level + reach))
-        v.put_u16(out, base, places, v.to_half(d))
-        _put_codes(out, base + 2, places, tile, bits)
+            level = tiles.signed_level(v.load(tile.values, i) * inverse, nmax)
+            v.store(tile.codes, i, v.ints(level + nmax))
+        v.put_u16(out, base, positions, v.to_half(d))
+        _put_codes(out, base + 2, positions, tile, bits)
 
 
 @kernel
@@ -112,28 +107,24 @@ def _decode_symmetric(bits: int, blocks: Array, out: Array) -> None:
 
 def _symmetric(bits: int, trials: list[float], weighted_trials: Array, stride: int) -> Kernels:
     both = np.array(trials, np.float32), weighted_trials.astype(np.float32)
-    levels, nudges = np.arange(1 << bits) - (1 << bits - 1), layout.scale_nudges(5, stride)
-    fields = BitLayout(_code_bits(2, bits), levels, half_factor(0), nudges)
+    levels, deltas = np.arange(1 << bits) - (1 << (bits - 1)), layout.scale_deltas(5, stride)
+    fields = BitLayout(_code_bits(2, bits), levels, half_factor(0), deltas)
     return Kernels(partial(_encode_symmetric, bits, both), partial(_decode_symmetric, bits), fields)
 
 
 @kernel
 def _encode_affine(
-    bits: int,
-    trials: Trials,
-    values: Array,
-    importance: Array,
-    weighted: bool,
-    out: Array,
+    bits: int, trials: Trials, values: Array, importance: Array, weighted: bool, out: Array
 ) -> None:
-    size, top = (20, 15.0) if bits == 4 else (24, 31.0)
-    tile, places = tiles.new_tile(32), v.lane_numbers() * size
+    size, qmax = (20, 15.0) if bits == 4 else (24, 31.0)
+    chosen, refits = (trials[1], 1) if weighted else (trials[0], 0)
+    tile, positions = tiles.new_tile(32), v.lane_numbers() * size
     for start in range(0, len(values), TILE):
         base = start // 32 * size
         tiles.load(tile, values, importance, start, False)
-        d, m = affine.fit_small_blocks(tile, top, trials[int(weighted)], int(weighted))
-        v.put_u32(out, base, places, v.to_half(d) | v.to_half(m) << 16)
-        _put_codes(out, base + 4, places, tile, bits)
+        d, m = affine.fit_small_blocks(tile, qmax, chosen, refits)
+        v.put_u32(out, base, positions, v.to_half(d) | (v.to_half(m) << 16))
+        _put_codes(out, base + 4, positions, tile, bits)
 
 
 @kernel
@@ -147,16 +138,18 @@ def _decode_affine(bits: int, blocks: Array, out: Array) -> None:
 
 
 def _affine(bits: int, span: float, weighted_spans: Array, stride: int) -> Kernels:
-    top, nudges = (1 << bits) - 1, layout.affine_nudges(2, stride)
-    both = affine.trials_of(top, [span], [0]), affine.trials_of(top, weighted_spans, [-0.3, 0, 0.3])
-    levels = np.arange(top + 1)
-    fields = BitLayout(_code_bits(4, bits), levels, half_factor(0), nudges, half_factor(2))
-    return Kernels(partial(_encode_affine, bits, both), partial(_decode_affine, bits), fields)
+    qmax, deltas = (1 << bits) - 1, layout.affine_deltas(2, stride)
+    plain = affine.trials_of(qmax, [span], [0])
+    trials = plain, affine.trials_of(qmax, weighted_spans, [-0.3, 0, 0.3])
+    levels = np.arange(qmax + 1)
+    fields = BitLayout(_code_bits(4, bits), levels, half_factor(0), deltas, half_factor(2))
+    return Kernels(partial(_encode_affine, bits, trials), partial(_decode_affine, bits), fields)
 
 
-# Each has its bits, the trials of its search without and with importance, and GPTQ's stride.
-Q4_0 = _symmetric(4, [-8.0, -8.4, -7.6], np.linspace(-6.9, -9.3, 17), 2 * HALF_PERCENT)
-Q5_0 = _symmetric(5, [-16.0, -16.4, -15.6], np.linspace(-14.5, -17.05, 18), HALF_PERCENT)
-Q4_1 = _affine(4, 15.2, np.linspace(14, 16.4, 7), 2 * HALF_PERCENT)
-Q5_1 = _affine(5, 31.2, np.linspace(29.8, 32.2, 7), HALF_PERCENT)
+# The arguments are the bits of a code, the starting points of the scale search without and with an
+# imatrix, and the step by which GPTQ varies the f16 scale.
+Q4_0 = _symmetric(4, [-8.0, -8.4, -7.6], np.linspace(-6.9, -9.3, 17), 2 * F16_PERCENT)
+Q5_0 = _symmetric(5, [-16.0, -16.4, -15.6], np.linspace(-14.5, -17.05, 18), F16_PERCENT)
+Q4_1 = _affine(4, 15.2, np.linspace(14, 16.4, 7), 2 * F16_PERCENT)
+Q5_1 = _affine(5, 31.2, np.linspace(29.8, 32.2, 7), F16_PERCENT)
 Q8_0 = Kernels(_encode_q8_0, _decode_q8_0)

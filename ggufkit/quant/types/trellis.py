@@ -1,14 +1,17 @@
-"""Trellis-coded rows, of 2 or 3 bits a value. A tile is 16 rows, one row to a lane.
+"""TRELLIS2 and TRELLIS3: trellis-coded quantization of table rows, at 2 or 3 bits a value.
 
-    | scale: 13 bits, first state: 3 | path: a bit a value | choice: 1 or 2 more such planes |
+    | scale: 13 bits, first state: 3 | path: a bit a value | choice: 1 or 2 more such bit planes |
 
     subset = path[i - 2] + 2 * (path[i] ^ path[i - 1] ^ path[i - 3])
     value  = scale * LEVELS[subset + 4 * choice]
 
-There are twice the levels that the bits could name, divided into four subsets. Ungerboeck's code of
-8 states says which subsets may follow each other, and Viterbi's search finds the nearest path. The
-first state stands for the three path bits before the row. Leaving it free gains as much as 32
-states would, and the scale can spare the bits: it is an F32's exponent and 5 bits of its fraction.
+With b bits a value there are 2^(b + 1) levels, divided into four subsets. Ungerboeck's 8-state code
+limits which subsets may follow each other, and the Viterbi algorithm finds the path of least error.
+The encoder works on 16 rows at once, one in each SIMD lane.
+
+The first state stands for the three path bits before the row. Storing it, instead of fixing it at
+0, gains as much as a 32-state code would. Its bits are taken from the scale, which needs only an
+F32's exponent and 5 bits of its fraction.
 """
 
 from typing import NamedTuple
@@ -22,32 +25,36 @@ from ggufkit.quant.formats import TRELLIS_BITS, TRELLIS_HEAD_BYTES
 from ggufkit.quant.simd import LANES, Lanes, step
 from ggufkit.units import round_up
 
-# Trained on Gaussian rows by Lloyd's method. The upper halves; the lower ones mirror them.
-_UPPER = {2: (13, 41, 73, 127), 3: (6, 16, 27, 39, 53, 69, 92, 127)}
-_RMS = {2: 68.0, 3: 51.5}  # of the rows that they suit
-_LEVELS = {bits: np.array([*(-n for n in up[::-1]), *up], np.int8) for bits, up in _UPPER.items()}
+# The positive levels, by bits a value, trained on Gaussian rows by Lloyd's algorithm. The negative
+# levels mirror them.
+_POSITIVE = {2: (13, 41, 73, 127), 3: (6, 16, 27, 39, 53, 69, 92, 127)}
+_RMS = {2: 68.0, 3: 51.5}  # a row is scaled to this RMS to match the levels
+_LEVELS = {
+    bits: np.array([*(-n for n in up[::-1]), *up], np.int8) for bits, up in _POSITIVE.items()
+}
 _SUBSETS, _STATE_BITS = 4, 3
 _WORD = 32  # bits of a plane that are written at a time
-_FRACTION, _DROPPED = 23, 18  # bits of an F32, and those of them that a scale lacks
-_MAX_SCALE = 2.0**121  # with which the largest level is still finite
+_FRACTION, _DROPPED = 23, 18  # an F32's fraction bits, and those that a scale drops
+_MAX_SCALE = 2.0**121  # keeps scale * 127 finite
 _MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
 class _Tables(NamedTuple):
     rms: float
-    costs: Array  # for each level q, the factors of -2 q x + q^2
+    costs: Array  # two rows: -2q and q^2 for each level q
     levels: Array
-    borders: Array  # between each level and the next of its subset
+    midpoints: Array  # the midpoint between each level and the next of its subset
 
 
 def encode(kind: TensorType, values: Array, out: Array) -> None:
     """Encode whole rows of a trellis type, whose block is one row, into the bytes of `out`."""
     bits, width = TRELLIS_BITS[kind.name], kind.block
     levels = _LEVELS[bits].astype(np.float32)
-    borders = np.resize(np.rint((levels[:-_SUBSETS] + levels[_SUBSETS:]) / 2), LANES)
+    midpoints = np.resize(np.rint((levels[:-_SUBSETS] + levels[_SUBSETS:]) / 2), LANES)
     costs = np.stack([-2 * levels, levels * levels])
-    tables = _Tables(_RMS[bits], costs, np.resize(_LEVELS[bits], LANES), borders.astype(np.int8))
-    # A tile is loaded 16 columns at a time, and so past its end: the last rows go by a copy.
+    tables = _Tables(_RMS[bits], costs, np.resize(_LEVELS[bits], LANES), midpoints.astype(np.int8))
+    # The kernel reads 16 columns at a time, so it may read past the end of a row. The last rows are
+    # therefore encoded from a padded copy.
     whole = max(len(values) - LANES, 0) // (LANES * width) * LANES
     _encode(values, whole, width, bits, tables, out)
     rest = values[whole * width :]
@@ -61,7 +68,7 @@ def encode(kind: TensorType, values: Array, out: Array) -> None:
 def decode(kind: TensorType, data: Array, out: Array) -> None:
     bits, width = TRELLIS_BITS[kind.name], kind.block
     levels = np.resize(_LEVELS[bits], LANES)
-    # Likewise, a row is read and written up to the next multiple of 16 values.
+    # The kernel reads and writes 16 values at a time, so the last rows use padded buffers.
     whole = max(len(out) - LANES, 0) // width
     _decode(data, whole, width, bits, levels, out)
     rest = np.append(data[whole * kind.size :], np.uint8(0))
@@ -72,15 +79,16 @@ def decode(kind: TensorType, data: Array, out: Array) -> None:
 
 @step
 def _load_rows(tile: Array, values: Array, start: int, width: int) -> tuple[Lanes, Lanes]:
-    """Load 16 rows, each divided by a power of two near its largest value so that it can be
-    squared. Return that power, and the RMS of the result. NaN and Inf become finite."""
+    """Transpose 16 rows into `tile`. Each is divided by a power of two near its largest magnitude,
+    so that squaring cannot overflow. Return that power, and the RMS of the scaled row. NaN and Inf
+    are made finite."""
     for column in range(0, width, LANES):
         v.transpose(tile, column * LANES, values, start + column, width)
     peak, squares = v.floats(0.0), v.floats(0.0)
     for i in range(0, width * LANES, LANES):
         peak = v.maximum(v.absolute(v.load(tile, i)), peak)
-    exponent = v.clamp(v.reinterpret(peak) >> _FRACTION, 1, 253)  # those of normal reciprocals
-    inverse = v.reinterpret(254 - exponent << _FRACTION)
+    exponent = v.clamp(v.reinterpret(peak) >> _FRACTION, 1, 253)  # keeps `inverse` normal
+    inverse = v.reinterpret((254 - exponent) << _FRACTION)
     for i in range(0, width * LANES, LANES):
         x = v.clamp(v.load(tile, i), -_MAX_FLOAT, _MAX_FLOAT) * inverse
         v.store(tile, i, x)
@@ -90,21 +98,24 @@ def _load_rows(tile: Array, values: Array, start: int, width: int) -> tuple[Lane
 
 @step
 def _cost(x: Lanes, costs: Array, level: int) -> Lanes:
-    """Return the squared distance to a level, less the x^2 that all levels share."""
+    """Return the squared distance from x to a level, minus the x^2 that is common to all levels."""
     return x * costs[0, level] + costs[1, level]
 
 
 @step
-def _cheaper(first: Lanes, second: Lanes, turns: Lanes, state: int) -> tuple[Lanes, Lanes]:
-    """Return the cheaper of the two ways into a state, and `turns` with that choice noted."""
-    took = second < first
-    return v.select(took, second, first), v.select(took, turns | 1 << state, turns)
+def _cheaper(first: Lanes, second: Lanes, decisions: Lanes, state: int) -> tuple[Lanes, Lanes]:
+    """Return the cost of the cheaper of the two transitions into `state`, and `decisions` with bit
+    `state` set if that is the second one."""
+    wins = second < first
+    return v.select(wins, second, first), v.select(wins, decisions | (1 << state), decisions)
 
 
 @step
-def _viterbi(tile: Array, gain: Lanes, width: int, costs: Array, turns: Array) -> Lanes:
-    """Run Viterbi's forward pass, and return the best last state. A state is the last three path
-    bits, the newest lowest. Bit s of a value's `turns` is the bit that left on the way into s."""
+def _viterbi(tile: Array, gain: Lanes, width: int, costs: Array, decisions: Array) -> Lanes:
+    """Run Viterbi's forward pass, and return the best final state. A state is the last three path
+    bits, with the newest lowest. For the traceback, bit s of `decisions[i]` records the oldest bit
+    of the best predecessor of state s at value i."""
+    # c0-c7 are the costs of the states, in registers. d0-d3 are the costs of the subsets for x.
     c0 = c1 = c2 = c3 = c4 = c5 = c6 = c7 = v.floats(0.0)
     for i in range(0, width * LANES, LANES):
         x = v.load(tile, i) * gain
@@ -122,54 +133,57 @@ def _viterbi(tile: Array, gain: Lanes, width: int, costs: Array, turns: Array) -
         n6, taken = _cheaper(c3 + d3, c7 + d1, taken, 6)
         n7, taken = _cheaper(c3 + d1, c7 + d3, taken, 7)
         c0, c1, c2, c3, c4, c5, c6, c7 = n0, n1, n2, n3, n4, n5, n6, n7
-        v.store(turns, i, taken)
-    least, best, state = c0, v.ints(0), 0
+        v.store(decisions, i, taken)
+    min_error, best, state = c0, v.ints(0), 0
     for cost in (c1, c2, c3, c4, c5, c6, c7):
         state += 1
-        least, best = v.minimum(cost, least), v.select(cost < least, state, best)
+        min_error, best = v.minimum(cost, min_error), v.select(cost < min_error, state, best)
     return best
 
 
 @step
-def _put_bits(out: Array, at: int, places: Lanes, word: Lanes, count: int) -> None:
+def _put_bits(out: Array, at: int, positions: Lanes, word: Lanes, count: int) -> None:
+    """Write the low `count` bits of each lane's word, rounded up to bytes, and at most 32."""
     if count > _WORD - 8:
-        v.put_u32(out, at, places, word)
+        v.put_u32(out, at, positions, word)
     else:
         for byte in range((count + 7) // 8):
-            v.put_u8(out, at + byte, places, word >> 8 * byte)
+            v.put_u8(out, at + byte, positions, word >> (8 * byte))
 
 
 @kernel
 def _encode(values: Array, rows: int, width: int, bits: int, tables: _Tables, out: Array) -> None:
     plane = (width + 7) // 8
-    size, (rms, costs, levels, borders) = TRELLIS_HEAD_BYTES + bits * plane, tables
+    size, (rms, costs, levels, midpoints) = TRELLIS_HEAD_BYTES + bits * plane, tables
     tile = np.empty((width + LANES) * LANES, np.float32)
-    turns, places = np.empty(width * LANES, np.int32), v.lane_numbers() * size
+    decisions, positions = np.empty(width * LANES, np.int32), v.lane_numbers() * size
     for row in range(0, rows, LANES):
-        power, own_rms = _load_rows(tile, values, row * width, width)
-        gain = v.select(own_rms > 0.0, rms / own_rms, 0.0)
-        state, xq, qq = _viterbi(tile, gain, width, costs, turns), v.floats(0.0), v.floats(0.0)
-        for first in range((width - 1) // _WORD * _WORD, -1, -_WORD):  # back along the best path
+        power, row_rms = _load_rows(tile, values, row * width, width)
+        gain = v.select(row_rms > 0.0, rms / row_rms, 0.0)
+        state, xq, qq = _viterbi(tile, gain, width, costs, decisions), v.floats(0.0), v.floats(0.0)
+        for first in range((width - 1) // _WORD * _WORD, -1, -_WORD):  # the traceback
             path = low = high = v.ints(0)
             for i in range(min(first + _WORD, width) - 1, first - 1, -1):
-                window = state | (v.load(turns, i * LANES) >> state & 1) << _STATE_BITS
-                code = (window >> 2 & 1) | ((window ^ window >> 1 ^ window >> 3) & 1) << 1
+                window = state | (((v.load(decisions, i * LANES) >> state) & 1) << _STATE_BITS)
+                parity = (window ^ (window >> 1) ^ (window >> 3)) & 1
+                code = ((window >> 2) & 1) | (parity << 1)
                 x = v.load(tile, i * LANES)
-                for _ in range((1 << bits - 1) - 1):
-                    code = v.select(x * gain > v.look_up(borders, code), code + _SUBSETS, code)
+                for _ in range((1 << (bits - 1)) - 1):  # Step up to the subset's nearest level.
+                    code = v.select(x * gain > v.look_up(midpoints, code), code + _SUBSETS, code)
                 q = v.floats(v.look_up(levels, code))
                 xq, qq, state = xq + x * q, qq + q * q, window >> 1
-                path, low = path << 1 | window & 1, low << 1 | code >> 2 & 1
-                high = high << 1 | code >> 3
+                path = (path << 1) | (window & 1)
+                low = (low << 1) | ((code >> 2) & 1)
+                high = (high << 1) | (code >> 3)
             at = row * size + TRELLIS_HEAD_BYTES + first // 8
-            _put_bits(out, at, places, path, width - first)
-            _put_bits(out, at + plane, places, low, width - first)
+            _put_bits(out, at, positions, path, width - first)
+            _put_bits(out, at + plane, positions, low, width - first)
             if bits == 3:
-                _put_bits(out, at + 2 * plane, places, high, width - first)
+                _put_bits(out, at + 2 * plane, positions, high, width - first)
         scale = v.clamp(xq / qq * power, 0.0, _MAX_SCALE)  # by least squares
-        rounded = v.reinterpret(scale) + (1 << _DROPPED - 1) >> _DROPPED
-        oldest_first = state >> 2 | state & 2 | (state & 1) << 2
-        v.put_u16(out, row * size, places, rounded << _STATE_BITS | oldest_first)
+        rounded = (v.reinterpret(scale) + (1 << (_DROPPED - 1))) >> _DROPPED
+        oldest_first = (state >> 2) | (state & 2) | ((state & 1) << 2)
+        v.put_u16(out, row * size, positions, (rounded << _STATE_BITS) | oldest_first)
 
 
 @kernel
@@ -178,12 +192,14 @@ def _decode(data: Array, rows: int, width: int, bits: int, levels: Array, out: A
     for row in range(rows):
         start = row * (TRELLIS_HEAD_BYTES + bits * plane)
         head = v.u16_at(data, start)
-        scale, before = v.reinterpret(v.ints(head >> _STATE_BITS << _DROPPED)), head & 7
+        scale = v.reinterpret(v.ints((head >> _STATE_BITS) << _DROPPED))
+        before = head & 7  # the three path bits before value i
         for i in range(0, width, LANES):
             at = start + TRELLIS_HEAD_BYTES + i // 8
-            path = before | v.u16_at(data, at) << _STATE_BITS  # bit j is that of value i + j - 3
-            code = (path >> 1 >> lane & 1) | ((path ^ path >> 2 ^ path >> 3) >> lane & 1) << 1
+            path = before | (v.u16_at(data, at) << _STATE_BITS)  # bit j is path[i + j - 3]
+            parity = ((path ^ (path >> 2) ^ (path >> 3)) >> lane) & 1
+            code = (((path >> 1) >> lane) & 1) | (parity << 1)
             for k in range(1, bits):
-                code |= (v.u16_at(data, at + k * plane) >> lane & 1) << k + 1
+                code |= ((v.u16_at(data, at + k * plane) >> lane) & 1) << (k + 1)
             v.store(out, row * width + i, scale * v.look_up(levels, code))
             before = path >> LANES
