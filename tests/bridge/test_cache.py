@@ -20,7 +20,7 @@ ONE_SLAB_OF_EACH_SIZE = 16384 + 20480
     scope="module", params=["address,undefined", pytest.param("thread", marks=pytest.mark.long)]
 )
 def play(request, tmp_path_factory):
-    """Gives the program's figures, or its message."""
+    """Run slabs.c, and return its statistics or its error message."""
     folder = tmp_path_factory.mktemp("cache")
     program = compiled("slabs", folder, *SOURCES, flags=sanitized(request.param))
     without = compiled("without", folder)

@@ -22,7 +22,7 @@ def program(tmp_path_factory):
 
 
 def gather(program, files, *extra):
-    """The rows, and (hot hits, pages read); or the reader's message."""
+    """Return the rows and (hot hits, pages read), or the reader's error message."""
     command = [program, *files.paths, files.id, "rows", *extra]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode in (0, 3), done.stderr

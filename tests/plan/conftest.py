@@ -11,7 +11,7 @@ FEW_TOKENS = {"tokenizer.ggml.tokens": Value.array(Kind.STRING, map(str, range(4
 
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
-    """Gives a function that writes a weightless Qwen model once, and links it to a path."""
+    """Return a function that writes a weightless Qwen model once, and links it to a path."""
     folder = tmp_path_factory.mktemp("shapes")
 
     def link(path, *form):
@@ -26,13 +26,13 @@ def shapes(tmp_path_factory):
 
 @pytest.fixture
 def qwen(shapes):
-    """Qwen3.8-Flash-Next's shapes: 70 GiB of experts, 4.3 of dense weights, and a stock table."""
+    """Qwen3.8-Flash-Next's shapes: 70 GiB of experts, 4.3 of dense weights, an unpaged table."""
     return shapes(Path("qwen.gguf"))
 
 
 @pytest.fixture
 def remove_bridge(monkeypatch):
-    """Gives a function that leaves this machine with no built bridge and no compiler."""
+    """Return a function that leaves this machine with no built bridge and no compiler."""
 
     def remove():
         monkeypatch.setenv("XDG_CACHE_HOME", str(Path().absolute()))

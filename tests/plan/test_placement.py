@@ -48,7 +48,7 @@ def tables(draw):
 
 @st.composite
 def demands(draw):
-    """A demand, and the bytes of its model."""
+    """Return a demand, and the size of its model in bytes."""
     layers, count, mtp = draw(st.integers(1, 5)), draw(st.integers(0, 12)), draw(st.integers(0, 1))
     rows = st.integers(1, 3000)
     names = ["token_embd", *["output"] * draw(st.integers(0, 1))]
@@ -88,7 +88,7 @@ ways = st.sampled_from([{}, {"pinned": True}, {"streamed": True}])
 
 
 def plans(demand, total, machine, way):
-    """For RAM from the least that works to more than enough."""
+    """Sweep the RAM from the least that works to more than enough."""
     roomy = place(demand, replace(machine, ram=64 * GIB), **way).ram
     fixed = roomy["context"] + roomy["dense"] + (demand.table.least if demand.table else 0)
     least = machine.least_ram(fixed)

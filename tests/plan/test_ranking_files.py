@@ -14,7 +14,7 @@ MACHINE = ("--ram-gib", 8, "--vram-gib", 0, "--layout", "nvme")
 
 @pytest.fixture
 def third():
-    """The folder rel has two sound models, and this is the path for another."""
+    """The folder rel has two intact models; return the path for a third."""
     Path("rel").mkdir()
     shutil.copy(moe_model("rel/b.gguf"), "rel/c.gguf")
     return Path("rel/a.gguf")

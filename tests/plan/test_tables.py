@@ -99,7 +99,7 @@ def test_a_trellis_table_gets_only_exact_remedies_and_a_smaller_trellis(small):
         for name, machine in (("t3", TIGHT), ("t3", tighter), ("t2", tighter))
         if "split" in (found := remedies(f"{name}.gguf", *machine))
     }
-    assert list(lossy.values()) == [[], ["trellis2"], []]  # at first, a new cut does as well
+    assert list(lossy.values()) == [[], ["trellis2"], []]  # At first, resizing is as good.
 
 
 def test_it_is_not_offered_for_a_table_that_is_dropped_or_cannot_be_paged(small):

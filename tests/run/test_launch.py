@@ -39,7 +39,7 @@ def machine(monkeypatch, caplog):
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    """70 GiB of experts, 4.3 of dense weights, recurrent layers and a stock table."""
+    """70 GiB of experts, 4.3 of dense weights, recurrent layers and an unpaged table."""
     few_tokens = {"tokenizer.ggml.tokens": Value.array(Kind.STRING, map(str, range(4096)))}
     return qwen_shapes.write(tmp_path_factory.mktemp("shapes") / "qwen.gguf", keys=few_tokens)
 
