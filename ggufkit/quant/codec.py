@@ -170,11 +170,9 @@ def convert_rows(
     shrinks = row_of(target).shrinks and not importance.even
     correction = shrinkage_correction(target, importance.weights[:width]) if shrinks else None
     for start in range(0, len(rows), chunk_rows):
-        values, chunk = (
-            decode(source, rows[start : start + chunk_rows]),
-            out[start : start + chunk_rows],
-        )
-        measured = encode_measured(target, values, chunk.ravel(), importance, correction)
+        chunk = slice(start, start + chunk_rows)
+        values = decode(source, rows[chunk])
+        measured = encode_measured(target, values, out[chunk].ravel(), importance, correction)
         if measured is None:
             require_finite(values.reshape(-1, width), start)
         loss += measured or Loss()

@@ -191,9 +191,10 @@ def _named_type(name: str, model: Structure, request: TypeRequest) -> str | None
         return request.output or from_rule
     if name not in EMBEDDINGS:
         return from_rule
-    explicit = (
-        (request.embedding or from_rule) if name == TOKENS else (from_rule or request.embedding)
-    )
+    if name == TOKENS:
+        explicit = request.embedding or from_rule
+    else:
+        explicit = from_rule or request.embedding
     serves_as_output = OUTPUT not in model.tensors and not request.pure
     return explicit or (request.output if serves_as_output and request.output != KEEP else None)
 

@@ -25,14 +25,13 @@ from ggufkit.quant.prior import MAX_IMPORTANCE
 from ggufkit.quant.tiles import TILE
 from ggufkit.units import round_up
 
-_VALUES, _MIN_ROWS = 1 << 14, 16  # a sample's size: this many values, but at least these rows
+_VALUES, _MIN_ROWS = 1 << 14, 16  # a sample has about 2^14 values, but at least 16 rows
 _SEARCHED_AT_ONCE = 1 << 18  # values
 # An outlier is more than this many times the 90th percentile of the magnitudes. For normally
 # distributed weights, that is a hundred standard deviations.
 _OUTLIER = 60.0
 _EXTREME = 100.0  # times the outlier limit: such a weight may swamp its layer's other outputs
-# By block length: the ratio of the largest squared activation in a block to the mean, without
-# outliers.
+# By block length, the ratio of a block's largest squared activation to its mean, without outliers.
 _PEAKS = {32: 4.5, 256: 8.0}
 _OUTPUT_NORM = "output_norm.weight"
 log = logging.getLogger(__name__)
@@ -69,6 +68,7 @@ def sampled_errors(
             residual = values - codec.decode(kind, codec.encode(kind, values, importance))
             noise = float(np.square(residual, dtype=np.float64) @ (weights * shares))
             error = noise / signal if signal else TYPICAL_ERRORS[kind.name]
+        # llama.cpp rounds activations in blocks of 256 if the weights' are, and otherwise of 32.
         input_block = 32 if 1 < kind.block < 256 else kind.block
         errors[kind] = Distortion(error, input_errors.get(input_block, 0.0))
     return errors
@@ -92,9 +92,8 @@ def _spread_rows(tensor: Tensor) -> Array:
     """Return the indices of a sample of rows, spread evenly over a tensor."""
     count = min(max(_VALUES // tensor.width, _MIN_ROWS), tensor.rows)
     rows = (2 * np.arange(count) + 1) * tensor.rows // (2 * count)
-    return (
-        rows + 7 * np.arange(count)
-    ) % tensor.rows  # to vary the position within an attention head
+    jitter = 7 * np.arange(count)  # varies the position within an attention head
+    return (rows + jitter) % tensor.rows
 
 
 def _stratified_sample(tensor: Tensor) -> tuple[Array, Array, float]:
