@@ -201,7 +201,7 @@ def _reserved_bytes(candidates: Candidates, table: PlannedTable, usage: Usage | 
         shards = max(shards, min(needed, len(tensors) + 1))
     file_count = shards + len(files_of_tasks(table.tasks))
     size += total_size(table.tasks) + budget.overhead(draft, candidates.types, file_count)
-    # The manifest also repeats these, which can be of any length.
+    # The manifest also holds these three fields, whose length is unbounded.
     history = inputs.manifest.steps if inputs.manifest else []
     return size + len(json.dumps([history, inputs.options.tensor_type, table.reads], indent=2))
 

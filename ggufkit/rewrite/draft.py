@@ -166,7 +166,7 @@ class GgufFile:
     def _pieces(self) -> _Pieces:
         """The header and each tensor, each followed by its padding."""
         header = encode_header(self.metadata, self.tensors, self.version)
-        copy = replace(self)  # A reference cycle through `self` would keep its inputs mapped.
+        copy = replace(self)  # A reference cycle through `self` would keep the inputs open.
         parts: list[tuple[int, Content]] = [(len(header), Computed(copy._header))]
         parts += [(tensor.nbytes, tensor.content) for tensor in self.tensors]
         pieces, end, alignment = [], 0, alignment_of(self.metadata)
@@ -217,7 +217,7 @@ class GgufFile:
 
 @dataclass(frozen=True)
 class PlainFile:
-    """A task that writes one file from a single content."""
+    """A task that writes one file whose bytes all come from a single `Content`."""
 
     planned: PlannedFile
     content: Content
@@ -260,7 +260,7 @@ class _Link(PlainFile):
 
 
 def copy_file(source: Path, planned: PlannedFile) -> PlainFile:
-    """Return a task that copies all of `source`, whose size `planned` gives."""
+    """Return a task that copies the whole file `source`. `planned.size` must be its size."""
     return PlainFile(planned, Copied(source, 0, planned.size))
 
 

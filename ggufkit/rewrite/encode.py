@@ -117,8 +117,8 @@ def write_in_one_pass(plans: Sequence[Plan], runs: Sequence[Run]) -> None:
     with contextlib.ExitStack() as stack:
         for writer in writers:
             stack.callback(writer.steps.close)
-            stack.callback(writer.consumers.clear)  # A cycle would keep the plan's files mapped.
-            next(writer.steps, None)  # Table files come first, and may need all the memory.
+            stack.callback(writer.consumers.clear)  # Break a reference cycle that holds mmaps.
+            next(writer.steps, None)  # Write the table files first: they may need all the memory.
         batches = ordered_map(_encode_batch, _in_batches(chunks), max(min(job.threads, room), 1))
         for batch in stack.enter_context(contextlib.closing(batches)):
             for writer, encoded in batch:
@@ -168,7 +168,7 @@ class _PlanWriter:
     def _steps(self, plan: Plan, run: Run) -> Generator[None, None, None]:
         for task in plan.unfinished_tasks(run):
             if isinstance(task, GgufFile):
-                yield  # Wait for its first chunk, which a resumed run needs at once.
+                yield  # Pause until a chunk is queued. A resumed file starts by taking one.
                 if (
                     run.transaction
                 ):  # Close finished files, or many plans would exceed the fd limit.
@@ -257,7 +257,7 @@ def _encode_batch(batch: list[_SourceChunk]) -> list[tuple[_PlanWriter, _Encoded
                 blocks, block_loss = rows.encode(offset // row_bytes, data.reshape(-1, row_bytes))
                 encoded[key] = blocks.reshape(-1), block_loss
             whole, loss = encoded.get(key, (data, None))
-            # An interrupted run may have stopped within a chunk, if that was only copied.
+            # A copied tensor may have been interrupted in the middle of one of these chunks.
             written = max(consumer.done - consumer.output_offset(offset, span), 0)
             results.append((consumer.writer, (whole[written:], loss)))
     return results

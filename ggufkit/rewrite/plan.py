@@ -63,18 +63,18 @@ class Plan:
     """The files that a command will write, and how. Nothing is written until `write` is called."""
 
     manifest: Manifest  # The writer adds the digests and the measured errors.
-    main: Path  # the file that llama.cpp is given
+    main: Path  # the output's first GGUF file, which is passed to llama.cpp
     tasks: tuple[Task, ...]
     source: tuple[Path, ...] = ()  # the files whose digests the manifest keeps
     inputs: tuple[Path, ...] = ()  # every other file that must not be overwritten
-    input_digests: tuple[RecordedDigest, ...] = ()  # The inputs must have these.
-    output_digests: Mapping[str, str] = field(default_factory=dict)  # by name, when restoring
+    input_digests: tuple[RecordedDigest, ...] = ()  # checked while the inputs are read
+    output_digests: Mapping[str, str] = field(default_factory=dict)  # expected by `restore`
     new_folder: Path | None = None  # This directory and its subdirectories may be created.
     error: UsageError | None = None  # Writing raises this, so such a plan only gives the sizes.
     launch: tuple[str, ...] = ()  # the command that runs the output, if not the default one
     placement: "Placement | None" = None  # on the machine that the output is split for
     choice: BudgetChoice | None = None
-    types: Mapping[str, str] = field(default_factory=dict)  # of the matrices, if any is encoded
+    types: Mapping[str, str] = field(default_factory=dict)  # by matrix; empty if none changes
     use: Use = field(default_factory=Use)  # what kind of file it is, and which programs load it
     private: bool = False  # If the table is clustered by private text, it must not be published.
 
@@ -94,7 +94,7 @@ class Plan:
 
     @property
     def writes_manifest(self) -> bool:
-        """False when restoring, since the source's own manifest is among the restored files."""
+        """Whether a new manifest is written. `restore` rebuilds the source's manifest instead."""
         return not self.output_digests
 
     @property

@@ -139,14 +139,14 @@ def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = 
             if host:
                 selection = budget.select_for_machine(candidates, table, usage, host)
             else:
-                unchanged = edits.apply(_finish(draft, table, usage, inputs))
+                unchanged = edits.apply(_finalize(draft, table, usage, inputs))
                 size = _exact_size(unchanged, table, sharding, inputs)
                 selection = budget.select_for_size(candidates, options, table, usage, size)
             draft, choice = budget.apply_selection(candidates, selection, out_path.name)
             placement = selection.placement
         if inputs.target:
             draft = types.convert_for_target(draft, inputs.target, options, inputs.importance)
-        draft = _finish(draft, table, usage, inputs)
+        draft = _finalize(draft, table, usage, inputs)
         if inputs.calibration:
             types.check_gptq_is_used(draft, inputs, out_path.name)
 
@@ -189,8 +189,10 @@ def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = 
     )
 
 
-def _finish(draft: Draft, table: PlannedTable, usage: Usage | None, inputs: SharedInputs) -> Draft:
-    """Add what depends on the final types: GPTQ, and the keys that describe the output."""
+def _finalize(
+    draft: Draft, table: PlannedTable, usage: Usage | None, inputs: SharedInputs
+) -> Draft:
+    """Apply the steps that need the final types: schedule GPTQ, and add ggufkit's metadata."""
     if inputs.calibration:
         draft = types.with_gptq(draft, inputs.calibration)
     draft = machine.with_expert_counts(types.with_changes_listed(draft), usage)
@@ -229,7 +231,7 @@ def _manifest(
 
 
 def _sizes_and_types(draft: Draft, table: PlannedTable) -> dict[str, Any]:
-    """Return the sizes of each group and the types of each changed tensor, before and after."""
+    """Return the old and new bytes of each tensor group, and types of each changed tensor."""
     sizes = {group: {"before": 0, "after": 0} for group in sorted(map(group_of, draft.tensors))}
     for side, model in (("before", draft.source), ("after", draft)):
         for name, tensor in model.tensors.items():

@@ -145,7 +145,7 @@ class _Restorer:
                 yield self._table_files()
 
     def _header_of(self, entry: FileEntry) -> PlannedModel:
-        """Return a source file's keys, with the present model's tensors."""
+        """Return a stand-in for a source file: its metadata, with the present model's tensors."""
         metadata = original_keys(self._recipe[entry.name], self._model.metadata)
         return PlannedModel(manifest_path(self._model.path), metadata, self._model.tensors)
 

@@ -338,7 +338,7 @@ def _deepseek41(vocabulary: int, eos: int) -> _Trunk:
         "ple.layers": Value.array(Kind.U32, [0, 1]),
         "ple.ngram_size": 4,
         "engram.pad_token_id": eos,
-        # The real map folds case and spacing. This one folds one token in four into its neighbour.
+        # The real map merges tokens that differ in case or spacing. This merges one token in four.
         "engram.token_map": Value.array(Kind.I32, (3 * token // 4 for token in range(vocabulary))),
     }
     mixes = (2 + streams) * streams

@@ -87,7 +87,7 @@ def plan_table(
 
 
 def _concerns_table(draft: Draft, options: Options, inputs: SharedInputs) -> bool:
-    """Tell whether an option may change the table, or has to be checked against it."""
+    """Tell whether any option may change the n-gram table, or must be validated against it."""
     if options.given().keys() & _TABLE_OPTIONS or options.new_table_type or options.drops_rows:
         return True
     if options.tokenizer and not options.calibrate:
@@ -170,9 +170,9 @@ class TableDecision:
             self.hot_bytes = replace(old, version=VERSION).hot_size(old.hot_rows)
 
         resizes_hot = options.hot_gib is not None or self.hot_bytes is None
-        needs_paging = wants_order or options.trust_source or options.upgrade or options.text
+        repages = wants_order or options.trust_source or options.upgrade or options.text
         self.form = TableForm.TENSOR if changes_rows else TableForm.KEPT
-        if self._paged and (resizes_hot or changes_rows or needs_paging):
+        if self._paged and (resizes_hot or changes_rows or repages):
             self.form = TableForm.PAGED
 
     def _named_type(self, flag: str, name: str, present: TensorType) -> TensorType:

@@ -54,7 +54,7 @@ def rewrite_table(
     mix_type: str | None,
     usage: Usage | None,
 ) -> tuple[Draft, PlannedTable]:
-    """Apply the options that concern the table. The arguments are those of `plan_table`."""
+    """Convert, page or replace the draft's table. The arguments are those of `plan_table`."""
     try:
         geometry = read_geometry(draft)
     except UsageError as error:
@@ -90,7 +90,7 @@ def rewrite_table(
         assert machine
         return hot_file_size(trunk, usage, machine, paging, curve)
 
-    # With --calibrate as the only text, --field and --tokenizer are meant for that.
+    # If --calibrate is the only text, --field and --tokenizer apply to it and not to clustering.
     only_calibrates = options.calibrate and not (options.corpus or options.text)
     clustering = Clustering(
         draft,
@@ -110,7 +110,7 @@ def rewrite_table(
     elif decision.form is TableForm.TENSOR:
         draft = _as_one_tensor(draft, decision, current, rows)
     if decision.has_new_counts and not decision.reorder:
-        draft = _with_unused_counts(draft, options, clustering)
+        draft = _with_embedded_counts(draft, options, clustering)
     if options.table_only:
         return _table_alone(draft, scale, out_path)
     return draft, table
@@ -265,7 +265,7 @@ def _with_order_keys(draft: Draft, profile: Profile, geometry: Geometry) -> Draf
     return draft.with_keys(profile_keys(profile, geometry.rows_in_use, geometry.heads))
 
 
-def _with_unused_counts(draft: Draft, options: Options, clustering: Clustering) -> Draft:
+def _with_embedded_counts(draft: Draft, options: Options, clustering: Clustering) -> Draft:
     """Embed n-gram counts for a later --cluster-ngrams. Private counts are never embedded."""
     saved, geometry = clustering.saved, clustering.geometry
     if clustering.public and (profile := clustering.given_profile):
@@ -338,7 +338,7 @@ def _compare_rows(
 
 
 def _with_scale(draft: Draft, scale: float) -> Draft:
-    """Give the model the scale tensor that a donor's rows need, or none if they need none."""
+    """Set the table's scale tensor to `scale`, for a donor's rows. A scale of 1 removes it."""
     if scale == scale_of(draft.source):
         return draft
     draft = replace(draft, tensors={n: t for n, t in draft.tensors.items() if n != TABLE_SCALE})
@@ -370,7 +370,7 @@ def _table_alone(draft: Draft, scale: float, out_path: Path) -> tuple[Draft, Pla
             scale,
         )
     model = as_argument(draft.path)
-    if is_paged(draft.source):  # The bridge stops a paged model that is given --ple.
+    if is_paged(draft.source):  # The bridge refuses to run a paged model with --ple.
         log.warning("this table is for other quants of %s, not for --ple on itself", model)
         model = "MODEL"
     alone = replace(draft, metadata=keys, tensors={TABLE: draft.tensors[TABLE]})

@@ -65,7 +65,7 @@ def apply_named_types(
     cautions = Cautions(draft, types, choices, inputs.importance, inputs.calibrated)
     cautions.log_warnings()
     refusal = cautions.missing_imatrix()
-    if not (options.has_budget or inputs.target):  # Those may still change other tensors.
+    if not (options.has_budget or inputs.target):  # Either may yet convert other tensors.
         refusal = refusal or cautions.nothing_changes()
     changed = {choice.tensor.name: choice.type for choice in choices if choice.changes}
     if not (refusal or options.has_budget) and prior.applies_to(draft):
@@ -95,7 +95,7 @@ def _choose(
     weighted = bool(inputs.importance or inputs.calibrated)
 
     def lacks_importance(choice: Choice) -> bool:
-        # llama-imatrix measures nothing outside the blocks, so no imatrix could cover those.
+        # llama-imatrix skips tensors outside the blocks, so those get a type that needs no imatrix.
         if block_of(choice.tensor.name) is not None or not needs_imatrix(choice, types):
             return False
         return weighted and not has_importance(choice.tensor, inputs.importance, inputs.calibrated)

@@ -89,13 +89,13 @@ def _write_together(plans: Sequence[Plan], job: Job) -> list[Manifest]:
         transactions = [stack.enter_context(_begin(plan, job)) for plan in plans]
         runs = _resume(plans, job, transactions, stack.enter_context(_prepared(plans)))
         for plan, transaction in zip(plans, transactions, strict=True):
-            if not transaction.committing:  # Check again, now that no other run can interfere.
+            if not transaction.committing:  # Check again, now that the output is locked.
                 check_plan(plan, job)
                 check_space([plan])
         manifests = _carry_out(plans, runs)
         for each in zip(plans, runs, manifests, transactions, announced, strict=True):
             _commit(*each, stamps)
-    for plan in plans:  # This also clears what a killed calibration left, if it never resumed.
+    for plan in plans:  # This also removes the files of a killed calibration that never resumed.
         work_folder.clear(plan.main)
     return manifests
 
@@ -133,7 +133,7 @@ def _resume(
     transactions: Sequence[atomic.Transaction],
     advance: Callable[[int], object],
 ) -> list[Run]:
-    """Return a run for each plan, which continues its checkpoint unless an input has changed."""
+    """Return each plan's write state, resumed from its checkpoint unless an input has changed."""
     source = InputFiles()
     runs = [Run(job, transaction, advance, source) for transaction in transactions]
     resumed = [i for i, transaction in enumerate(transactions) if transaction.resumable]
@@ -247,7 +247,7 @@ def _commit(
         return transaction.finish()
     if changed := [path for path, stamp in _input_stamps(plan).items() if stamp != stamps[path]]:
         raise OutputError(f"{changed[0]} changed while it was being read", "Run this again")
-    unused = find_leftovers(plan).deleted  # Hours may have passed since the first look.
+    unused = find_leftovers(plan).deleted  # Hours may have passed since the first check.
     names = _add_symlinks(plan, run)
     if plan.writes_manifest:
         path = manifest_path(plan.main)
