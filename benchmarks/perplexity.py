@@ -16,8 +16,8 @@ from benchmarks.common import WORK
 from ggufkit.container.model import open_model
 from ggufkit.runner.model import Runner
 from ggufkit.text.chat import ChatTemplate
-from ggufkit.text.losses import Losses
 from ggufkit.text.messages import Conversation
+from ggufkit.text.omissions import Omissions
 from ggufkit.text.tokenizer import Tokenizer
 from oracles import llama_cpp, run, samples
 
@@ -33,7 +33,7 @@ def windows_of(model, kind, purpose="judging", count=WINDOWS):
             tokenizer.special("bos") if tokenizer.prefix else "",
         )
         texts = [
-            template.apply(Conversation(chat), "", Losses()).decode().removeprefix(bos)
+            template.apply(Conversation(chat), "", Omissions()).decode().removeprefix(bos)
             for chat in samples.chats(purpose, count, turns=6)
         ]
     else:

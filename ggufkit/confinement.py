@@ -70,7 +70,7 @@ class Confined:
         except (EOFError, pickle.UnpicklingError):
             needs = f"it needs over {format_size(self._memory)} of memory"
             errors = {
-                system.OUT_OF_TIME: OverLimit("it does not finish in time"),
+                system.TIMEOUT_RETURNCODE: OverLimit("it does not finish in time"),
                 _OUT_OF_MEMORY_EXIT_CODE: OutOfMemory(needs),
             }
             result = errors.get(self._process.wait(), OverLimit("it crashes the interpreter"))

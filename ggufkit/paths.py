@@ -33,7 +33,7 @@ def has_local_path(text: str) -> bool:
     return bool(_ABSOLUTE_FOLDER.search(text) or re.match(r"/[^/\n]+/|\.\.?[/\\]", text))
 
 
-def folders_of(files: Sequence[str | Path]) -> list[Path]:
+def folders_to_strip(files: Sequence[str | Path]) -> list[Path]:
     """Choose the folder prefixes that `without_folders` should strip from these paths.
 
     If the file names all differ, these are the files' parents, so that bare names remain. Otherwise

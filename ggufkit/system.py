@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 O_BINARY = getattr(os, "O_BINARY", 0)
 # The `returncode` of a subprocess that `limit_time` has killed.
-OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF
+TIMEOUT_RETURNCODE = 1 if sys.platform == "win32" else -signal.SIGPROF
 _FICLONE = 0x40049409  # Linux's ioctl that makes a reflink
 _MLOCK_ONFAULT = 1  # mlock2's flag to lock pages only once they are touched
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # mallopt's parameter ids, from malloc.h
@@ -64,7 +64,7 @@ def advise(fd: int, advice: str, offset: int = 0, size: int = 0) -> bool:
     return True
 
 
-def reads_directly(path: Path) -> bool:
+def supports_direct_io(path: Path) -> bool:
     """Tell whether the file can be read with O_DIRECT, which bypasses the page cache."""
     if sys.platform != "linux":
         return False
@@ -89,7 +89,7 @@ def sync_folder(folder: Path) -> None:
             os.close(fd)
 
 
-def try_lock(fd: int) -> bool:
+def try_lock_file(fd: int) -> bool:
     """Take an exclusive file lock (flock), or return False at once if another process holds it."""
     if sys.platform == "win32":
         try:
@@ -104,7 +104,7 @@ def try_lock(fd: int) -> bool:
     return True
 
 
-def share_file(source: Path, target: Path, mode: int = 0o666) -> bool:
+def reflink_or_link(source: Path, target: Path, mode: int = 0o666) -> bool:
     """Create `target` as a reflink to `source`, or else a hard link. Return whether either worked.
 
     A reflink (a copy-on-write clone) is created with `mode`. A hard link keeps the source's mode.
@@ -150,7 +150,7 @@ def _libc() -> Any:
     return libc
 
 
-def lock_limit() -> int | None:
+def raise_memlock_limit() -> int | None:
     """Raise the soft RLIMIT_MEMLOCK to the hard limit. Return it in bytes, or None if unlimited."""
     if sys.platform == "win32":
         return 0
@@ -159,7 +159,7 @@ def lock_limit() -> int | None:
     return None if hard == resource.RLIM_INFINITY else hard
 
 
-def may_lock_beyond(limit: int) -> bool:
+def may_exceed_memlock_limit(limit: int) -> bool:
     """Tell whether this process may mlock more than `limit` bytes, as with CAP_IPC_LOCK.
 
     It tries to lock an untouched mapping of that size, which uses no physical memory.
@@ -171,7 +171,7 @@ def may_lock_beyond(limit: int) -> bool:
         return bool(_libc().mlock2(address, ctypes.c_size_t(len(area)), _MLOCK_ONFAULT) == 0)
 
 
-class Mapping:
+class FileMapping:
     """A read-only mmap of part of a file, with the mlock and mincore that `mmap.mmap` lacks.
 
     It works only on POSIX systems.
@@ -214,11 +214,11 @@ def resident_bytes(fd: int, offset: int, size: int) -> int | None:
         return None
     if not size:
         return 0
-    with contextlib.closing(Mapping(fd, offset, size)) as mapping:
+    with contextlib.closing(FileMapping(fd, offset, size)) as mapping:
         return min(mapping.resident_pages() * mmap.PAGESIZE, size)
 
 
-def drop_cache(fd: int, offset: int, size: int) -> bool:
+def evict_from_page_cache(fd: int, offset: int, size: int) -> bool:
     """Evict a whole file from the page cache. Return whether at most 0.1% of the range remains."""
     with contextlib.suppress(OSError):
         os.fsync(fd)  # dirty pages would stay

@@ -40,7 +40,7 @@ class WorkFolder:
         with contextlib.suppress(OSError):  # Some file systems have no permissions.
             self.path.chmod(_PRIVATE)
         self._lock = File(self.path / _LOCK_FILE, writable=True)
-        if not system.try_lock(self._lock.fd):
+        if not system.try_lock_file(self._lock.fd):
             self._lock.close()
             cause = f"another ggufkit is working in {self.path}"
             raise OutputError(cause, "Wait for it, or choose another -o")
@@ -101,6 +101,6 @@ def clear(output: Path, purposes: tuple[str, ...] = (MEASURING, ROUNDING)) -> No
     for folder in (folder_for(output, purpose) for purpose in purposes):
         if (folder / _LOCK_FILE).is_file():
             with File(folder / _LOCK_FILE, writable=True) as lock:
-                free = system.try_lock(lock.fd)
+                free = system.try_lock_file(lock.fd)
             if free:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -192,7 +192,7 @@ def _matrix_sums(
     return blocks, errors, slopes, int(v.total(violations)) // 2 if rule else 0
 
 
-@v.step
+@v.inlined
 def _violations(x: v.Lanes, y: v.Lanes, rule: int) -> v.Lanes:
     """Check old values `x` and new values `y` against a `Preserves` rule. The returned lanes sum to
     2 for each pair, or group of eight, that breaks it. `swap_1` exchanges adjacent lanes."""

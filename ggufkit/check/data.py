@@ -90,7 +90,7 @@ class DataComparison:
                 if paged or (name in lossy and is_hashed_table(original, name)):
                     yield from self._compare_tables(name in lossy)
                 elif name in lossy:
-                    self._requantized += name != TABLE
+                    self._requantized += 1
                     yield from self._add_pieces(self._compare_pieces(olds[name], news[name]))
                 else:
                     yield from self._compare_bytes(olds[name], news[name])

@@ -14,7 +14,7 @@ import msgspec
 
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.errors import Finding, InputError, ModelError, OutputError
-from ggufkit.paths import folders_of, without_folders
+from ggufkit.paths import folders_to_strip, without_folders
 from ggufkit.units import as_tuple, printable, require_choice
 from ggufkit.version import __version__
 
@@ -120,7 +120,7 @@ class Report:
         """Return a copy with local folders stripped from all paths, so that it can be published."""
         folders = self.folders
         if folders is None:
-            folders = folders_of([verdict.model for verdict in self.verdicts])
+            folders = folders_to_strip([verdict.model for verdict in self.verdicts])
         if self.original:
             folders = [*folders, Path(self.original).parent]
         verdicts = without_folders(list(map(asdict, self.verdicts)), folders)

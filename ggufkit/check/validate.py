@@ -25,7 +25,7 @@ from ggufkit.llamacpp.kinds import KINDS, kind_of
 from ggufkit.llamacpp.loader import review
 from ggufkit.llamacpp.targets import Target, load_target, obstacles
 from ggufkit.llamacpp.tools import LOAD_COMMANDS, ToolFolder
-from ggufkit.paths import folders_of
+from ggufkit.paths import folders_to_strip
 from ggufkit.plan.machine import embedded_machine
 from ggufkit.store import locate
 from ggufkit.store import manifest as manifests
@@ -82,7 +82,7 @@ def validate(
         verdicts.append(verdict)
         if on_verdict:
             on_verdict(verdict)
-    local = [folder for folder in (*folders, *folders_of(files)) if folder.is_absolute()]
+    local = [folder for folder in (*folders, *folders_to_strip(files)) if folder.is_absolute()]
     return Report("validate", verdicts, folders=local)
 
 
@@ -260,7 +260,7 @@ def _refuse_foreign_manifest(model: Model) -> None:
     m-00001-of-00002.gguf have the same manifest path."""
     path = manifest_path(model.path)
     with contextlib.suppress(ModelError, FileNotFoundError):
-        owner = manifests.present_owner(path, manifests.read_manifest(path))
+        owner = manifests.described_model(path, manifests.read_manifest(path))
         if owner not in (None, model.path):
             raise OutputError(f"{path} belongs to {owner}", "Rename or move one of the two models")
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ggufkit.paths import absolute_paths_in, folders_of, without_folders
+from ggufkit.paths import absolute_paths_in, folders_to_strip, without_folders
 from ggufkit.units import printable
 
 if TYPE_CHECKING:
-    from ggufkit.llamacpp.kinds import Use
+    from ggufkit.llamacpp.kinds import IntendedUse
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def say_json(document: dict[str, Any], verbatim: Collection[str] = ()) -> None:
     The fields named in `verbatim` come from the model, and are not altered. NaN becomes null.
     """
     others = {name: value for name, value in document.items() if name not in verbatim}
-    shown = without_folders(others, folders_of(absolute_paths_in(others)))
+    shown = without_folders(others, folders_to_strip(absolute_paths_in(others)))
     without_nan = json.loads(json.dumps(document | shown), parse_constant=lambda _: None)
     click.echo(json.dumps(without_nan, indent=2))
 
@@ -53,7 +53,7 @@ _HOW_LOADED = {
 }
 
 
-def describe_file(use: "Use", paged: bool) -> str:
+def describe_file(use: "IntendedUse", paged: bool) -> str:
     """Return a phrase that says what kind of GGUF file this is, and which programs can load it.
 
     The phrase compares with b9222, the older of the two llama.cpp builds that --target knows.
@@ -77,7 +77,7 @@ def describe_file(use: "Use", paged: bool) -> str:
     return f"{phrase}. It needs {needs}" if needs and use.template else phrase
 
 
-def say_command(use: "Use", argv: Sequence[str]) -> None:
+def say_command(use: "IntendedUse", argv: Sequence[str]) -> None:
     """Print the command that runs a file, with the program names of the installed llama.cpp."""
     from ggufkit.llamacpp.programs import as_installed
 

@@ -9,7 +9,7 @@ import click
 import ggufkit
 from ggufkit.cli import options, output
 from ggufkit.cli.output import say, say_json, say_table
-from ggufkit.paths import absolute_paths_in, folders_of, with_relative_paths, without_folders
+from ggufkit.paths import absolute_paths_in, folders_to_strip, with_relative_paths, without_folders
 from ggufkit.units import format_size
 
 Json = Mapping[str, Any]
@@ -47,7 +47,7 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
     facts = advice.to_json()
     if as_json:
         for row in facts["ranking"]:
-            folders = folders_of(absolute_paths_in(row))
+            folders = folders_to_strip(absolute_paths_in(row))
             row["problem"] = without_folders(row["problem"], folders)
         return say_json(with_relative_paths(facts))
     if advice.ranking:

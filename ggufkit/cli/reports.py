@@ -12,7 +12,7 @@ from ggufkit.job import Job
 from ggufkit.units import format_size
 
 if TYPE_CHECKING:
-    from ggufkit.llamacpp.kinds import Use
+    from ggufkit.llamacpp.kinds import IntendedUse
 
 
 @click.command("inspect")
@@ -29,14 +29,14 @@ def inspect_command(model: tuple[str, ...], keys: bool, tensors: bool, as_json: 
     Example:
       ggufkit inspect model.gguf
     """
-    from ggufkit.llamacpp.kinds import use_of
+    from ggufkit.llamacpp.kinds import intended_use
     from ggufkit.store.browse import browse_one
 
     found = browse_one(model)
     facts = ggufkit.inspect(found, keys=keys, tensors=tensors)
     if as_json:
         return say_json(facts, verbatim=("keys", "tensors"))
-    use = use_of(found)
+    use = intended_use(found)
     say(f"{facts['name'] or facts['model']}: {_headline(facts, use)}")
     output.say_download(facts["download"])
     if use.fork_types:
@@ -57,7 +57,7 @@ def inspect_command(model: tuple[str, ...], keys: bool, tensors: bool, as_json: 
     _section("Tensors", list(map(_tensor_row, facts.get("tensors", ()))), "<<<><")
 
 
-def _headline(facts: dict[str, Any], use: "Use") -> str:
+def _headline(facts: dict[str, Any], use: "IntendedUse") -> str:
     architecture = facts["architecture"]
     counts = {name: facts[name] for name in ("layers", "experts")} | {"tokens": facts["vocabulary"]}
     if use.kind == "model":

@@ -98,7 +98,7 @@ def stamp_of(path: Path | str) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def died_while_renaming(anchor: Path) -> bool:
+def died_while_committing(anchor: Path) -> bool:
     """Tell whether the journal next to `anchor` shows a `Transaction` that died mid-commit."""
     return "renames" in _read_journal(anchor)
 
@@ -249,7 +249,7 @@ class Transaction:
     def _take_lock(self) -> File:
         while True:
             lock = File(hidden_path(self._anchor, "lock"), writable=True)
-            if not system.try_lock(lock.fd):
+            if not system.try_lock_file(lock.fd):
                 lock.close()
                 raise OutputError(
                     f"another ggufkit is writing {self._anchor}",

@@ -56,7 +56,7 @@ SUBCOMMANDS = {
 }
 
 
-def as_words(settings: Settings) -> list[str]:
+def as_arguments(settings: Settings) -> list[str]:
     """Convert settings to command-line arguments."""
     arguments = []
     for flag, value in settings.items():
@@ -71,15 +71,15 @@ class Command:
     An empty command stands for a llama-server that is run as a service.
     """
 
-    words: Sequence[str]  # argv
+    argv: Sequence[str]
 
     @property
     def program(self) -> str:
         """The program's name, with `llama serve` read as `llama-server`, and so on."""
-        name = Path(self.words[0]).name if self.words else "llama-server"
-        if name == "llama" and self.words[1:]:
+        name = Path(self.argv[0]).name if self.argv else "llama-server"
+        if name == "llama" and self.argv[1:]:
             for program, subcommands in SUBCOMMANDS.items():
-                if self.words[1] in subcommands:
+                if self.argv[1] in subcommands:
                     return program
         return name
 
@@ -123,7 +123,7 @@ class Command:
     def with_model(self, model: str) -> "Command":
         """Append `-m model`, or `--model model` if -m already means something else (`python
         -m`)."""
-        return Command([*self.words, "--model" if self._occurrences(MODEL) else "-m", model])
+        return Command([*self.argv, "--model" if self._occurrences(MODEL) else "-m", model])
 
     def other_files_size(self) -> int:
         """Return the bytes of the draft model, projector and LoRA that the command loads."""
@@ -134,7 +134,7 @@ class Command:
         """Return the flag, if any, that makes llama.cpp read all weights at startup."""
         if (mode := self.value(LOAD_MODE)) not in (None, "auto", "mmap"):
             return f"--load-mode {mode}"
-        return next((flag for flag in _FULL_READ_FLAGS if flag in self.words[1:]), None)
+        return next((flag for flag in _FULL_READ_FLAGS if flag in self.argv[1:]), None)
 
     def missing(self, wanted: Settings) -> Settings:
         """Return the `wanted` settings that the user left unset and `with_settings` can apply."""
@@ -149,21 +149,21 @@ class Command:
 
         A flag that the program might reject is set through its environment variable instead.
         """
-        argv, variables = list(self.words), {}
+        argv, variables = list(self.argv), {}
         for flag, value in settings.items():
             if self._accepts(flag):
-                argv += as_words({flag: value})
+                argv += as_arguments({flag: value})
             else:
                 variables[flag.variable] = flag.switch or str(value)
         return argv, variables
 
     def _accepts(self, flag: Flag) -> bool:
-        return bool(self.words) and self.generates and not flag.recent
+        return bool(self.argv) and self.generates and not flag.recent
 
     def _occurrences(self, flag: Flag) -> list[tuple[str, str]]:
         """Return each spelling of the flag in the command, with the value that follows it."""
         found = []
-        for argument, following in zip(self.words[1:], [*self.words[2:], ""], strict=False):
+        for argument, following in zip(self.argv[1:], [*self.argv[2:], ""], strict=False):
             spelling, equals, attached = argument.partition("=")
             if spelling.replace("_", "-") in flag.names.split():
                 found.append((spelling, attached if equals else following))

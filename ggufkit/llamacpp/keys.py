@@ -117,7 +117,7 @@ def fault_in(
     return Fault(rule, f"{model.path}: {cause}", remedy, severity)
 
 
-def text_of(model: Structure, key: str) -> str:
+def string_or_empty(model: Structure, key: str) -> str:
     """Return a metadata key's string value, or "" if the key is absent or is not a string."""
     return str(value_or(model.metadata, key, ""))
 
@@ -243,7 +243,7 @@ _DIMENSIONS: tuple[tuple[str, int, Callable[[Hyperparameters], int]], ...] = (
 )
 
 
-def new_disagreements(before: Structure, after: Structure) -> Iterator[str]:
+def new_shape_mismatches(before: Structure, after: Structure) -> Iterator[str]:
     """Yield a message for each tensor shape or layer count that a metadata edit made wrong.
 
     Some architectures size their tensors differently, so a mismatch alone proves nothing. But if

@@ -95,7 +95,7 @@ def has_unknown_tensor_names(model: Structure) -> bool:
 
 
 @dataclass(frozen=True)
-class Use:
+class IntendedUse:
     """How a GGUF file is meant to be used, and which llama.cpp builds can load it."""
 
     kind: str = "model"  # a key of `KINDS`
@@ -125,7 +125,7 @@ class Use:
         return [as_argument(path) if argument == _FILE else argument for argument in self.template]
 
 
-def use_of(model: Structure) -> Use:
+def intended_use(model: Structure) -> IntendedUse:
     """Return the file's intended use. `targets.checked_use` also checks which builds load it."""
     kind, arch = kind_of(model), architecture_of(model)
     noun, template = KINDS[kind], _COMPANION_COMMANDS.get(kind, ())
@@ -142,4 +142,4 @@ def use_of(model: Structure) -> Use:
     elif kind == "other" and not model.tensors and "tokenizer.ggml.tokens" in model.metadata:
         noun = "a vocabulary"
     fork_types = {tensor.type.name for tensor in model.tensors.values() if not tensor.type.known}
-    return Use(kind, noun, template, tuple(sorted(fork_types)))
+    return IntendedUse(kind, noun, template, tuple(sorted(fork_types)))

@@ -155,7 +155,7 @@ def _check_projector(model: Structure) -> Iterator[Fault]:
         required = keys.types_by_key(_PROJECTOR_ENCODER_KEYS, extra_keys)
         yield from check_present(model, required, prefix)
         yield from check_types(model, required, prefix)
-        if not keys.text_of(model, f"{prefix}projector_type"):
+        if not keys.string_or_empty(model, f"{prefix}projector_type"):
             yield from check_present(model, ["clip.projector_type"])
     yield from check_types(model, {"clip.projector_type": STRING})
     blocks = {int(match[1]) for match in map(_VISION_BLOCK.fullmatch, model.tensors) if match}

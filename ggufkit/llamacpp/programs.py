@@ -81,9 +81,9 @@ def _listed_flags(server: tuple[str, ...], version: tuple[int, int]) -> frozense
 
 def installation_of(command: Command) -> Installation | None:
     """Return the build that a command runs, if it is llama-server, -cli or -completion."""
-    if not (command.words and command.generates and (path := shutil.which(command.words[0]))):
+    if not (command.argv and command.generates and (path := shutil.which(command.argv[0]))):
         return None
-    return Installation(tuple(command.words[: 2 if Path(path).name == "llama" else 1]), path)
+    return Installation(tuple(command.argv[: 2 if Path(path).name == "llama" else 1]), path)
 
 
 def as_installed(command: Sequence[str]) -> list[str]:

@@ -8,8 +8,8 @@ from ggufkit.container.model import Model, Structure
 from ggufkit.container.tensors import part_names, parts_of
 from ggufkit.container.types import TensorType, type_by_name
 from ggufkit.errors import InputError, UsageError
-from ggufkit.llamacpp.keys import text_of
-from ggufkit.llamacpp.kinds import Use, kind_of, use_of
+from ggufkit.llamacpp.keys import string_or_empty
+from ggufkit.llamacpp.kinds import IntendedUse, intended_use, kind_of
 from ggufkit.llamacpp.vocabulary import pre_tokenizer_of
 from ggufkit.presets import PresetName, convert_fields, read_preset
 
@@ -63,11 +63,11 @@ def oldest_engine_for(model: Structure) -> Target:
     return newest if is_new else older
 
 
-def checked_use(model: Structure) -> Use:
-    """Return `use_of(model)`, plus the model's features that b9222 and the newest build lack."""
+def checked_use(model: Structure) -> IntendedUse:
+    """Return the model's intended use, with its features that b9222 and the newest build lack."""
     older, newest = _shipped_target(OLDER), _shipped_target(NEWEST)
     return replace(
-        use_of(model),
+        intended_use(model),
         too_new=_unsupported_features(older, model),
         unknown=_unsupported_features(newest, model),
     )
@@ -86,11 +86,11 @@ def _unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str,
     """Yield (noun, name, metadata key) for each architecture or tokenizer that `target` lacks."""
     if kind_of(model) == "imatrix":  # It belongs to no architecture.
         return
-    name = text_of(model, "general.architecture") or "unknown"
+    name = string_or_empty(model, "general.architecture") or "unknown"
     is_unlisted = target.architectures and name not in target.architectures
     if is_unlisted or name in target.rejected_architectures:
         yield "architecture", name, "general.architecture"
-    name = text_of(model, "tokenizer.ggml.model")
+    name = string_or_empty(model, "tokenizer.ggml.model")
     if name and target.tokenizers and name not in target.tokenizers:
         yield "tokenizer", name, "tokenizer.ggml.model"
     name = pre_tokenizer_of(model)

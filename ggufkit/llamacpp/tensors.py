@@ -207,7 +207,7 @@ def gguf_package_tensors(architecture: str) -> frozenset[str]:
     return frozenset(re.sub(r"\{\w+\}", "N", gguf.TENSOR_NAMES[tensor]) for tensor in tensors)
 
 
-def may_have(architecture: str, name: str) -> bool:
+def may_have_tensor(architecture: str, name: str) -> bool:
     """Tell whether the architecture may have a tensor of this name, based on the `gguf` package."""
     if not (listed := gguf_package_tensors(architecture)):
         return not _PROJECTOR_PREFIX.match(name)
@@ -220,7 +220,7 @@ def check_names(model: Structure) -> Iterator[Fault]:
     """Check tensor names and the embedding width, for an architecture without `block_tensors`."""
     arch, hp = architecture_of(model), hyperparameters_of(model)
     for name in model.tensors:
-        if not may_have(model.architecture, name):
+        if not may_have_tensor(model.architecture, name):
             yield _unused_tensor(model, name)
     if not gguf_package_tensors(model.architecture):
         return

@@ -12,7 +12,7 @@ from ggufkit.llamacpp import keys
 from ggufkit.llamacpp.architectures import Quirk, architecture_of
 from ggufkit.llamacpp.hyperparameters import NO_TOKENIZER
 from ggufkit.llamacpp.jinja import syntax_error
-from ggufkit.llamacpp.keys import KEY_REMEDY, Fault, KeyType, fault_in, text_of
+from ggufkit.llamacpp.keys import KEY_REMEDY, Fault, KeyType, fault_in, string_or_empty
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _RECONVERT_REMEDY = "Convert the model again, with its own tokenizer files"
@@ -38,8 +38,8 @@ _PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
 
 def pre_tokenizer_of(model: Structure) -> str:
     """Return the pre-tokenizer's name, or "" if there is none or the tokenizer ignores it."""
-    uses_one = text_of(model, f"{_PREFIX}model") in _USES_PRE_TOKENIZER
-    return text_of(model, f"{_PREFIX}pre") if uses_one else ""
+    uses_one = string_or_empty(model, f"{_PREFIX}model") in _USES_PRE_TOKENIZER
+    return string_or_empty(model, f"{_PREFIX}pre") if uses_one else ""
 
 
 def check_vocabulary(model: Structure) -> tuple[list[Fault], bool]:
@@ -52,7 +52,7 @@ def check_vocabulary(model: Structure) -> tuple[list[Fault], bool]:
 
 
 def _check_keys(model: Structure) -> Iterator[Fault]:
-    tokenizer, required = text_of(model, f"{_PREFIX}model"), ["model"]
+    tokenizer, required = string_or_empty(model, f"{_PREFIX}model"), ["model"]
     if tokenizer not in NO_TOKENIZER:
         required.append("tokens")
     if tokenizer in _USES_MERGES and pre_tokenizer_of(model) != "kimi-k2":
@@ -151,7 +151,7 @@ def _check_tokens(model: Structure, tokenizer: str, tokens: list[str]) -> Iterat
             yield bad_tokens(f"{cause} a character that has no token", severity="warning")
         else:
             yield bad_tokens(f"{cause} a space. Is {_PREFIX}model right?", KEY_REMEDY)
-    if re.search("phi-?3", text_of(model, "general.name").lower()):
+    if re.search("phi-?3", string_or_empty(model, "general.name").lower()):
         for token in _PHI3_TOKENS:
             if token not in counts:
                 cause = f"general.name calls it Phi-3, so llama.cpp needs the token {token}"

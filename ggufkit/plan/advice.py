@@ -17,7 +17,7 @@ from ggufkit.container.model import Model, stem_of
 from ggufkit.container.types import TYPES
 from ggufkit.errors import BridgeError, GgufkitError
 from ggufkit.llamacpp.flags import TABLE_FILE
-from ggufkit.llamacpp.kinds import use_of
+from ggufkit.llamacpp.kinds import intended_use
 from ggufkit.llamacpp.programs import Installation, find_installation, require_preloadable
 from ggufkit.plan import tables
 from ggufkit.plan.machine import Machine, MachineKwargs, MachineOptions, detect_machine, find_drive
@@ -26,14 +26,14 @@ from ggufkit.plan.placement import (
     WORTHWHILE,
     Placement,
     launch_line,
-    note_assumptions,
+    log_assumptions,
     obstacle_to_planning,
     place,
     require_plannable,
     try_to_place,
 )
 from ggufkit.plan.quants import DECENT_LOSS, Quant, SmallerQuants
-from ggufkit.plan.ranking import Candidate, check_rankable, likely_loss, rank
+from ggufkit.plan.ranking import Candidate, check_rankable, estimated_loss, rank
 from ggufkit.presets import load_layout
 from ggufkit.quant.formats import TYPICAL_ERRORS, parse_type
 from ggufkit.store.browse import FoundModel, ModelSources, browse
@@ -43,7 +43,7 @@ from ggufkit.table.model import files_of, headers_of, paging_and_curve
 from ggufkit.table.profile import read_profile
 from ggufkit.units import as_argument, format_size
 
-FOR_SPEED = "quantize-for-speed"  # the id of a remedy
+QUANTIZE_FOR_SPEED = "quantize-for-speed"  # the id of a remedy
 log = logging.getLogger(__name__)
 
 
@@ -178,7 +178,7 @@ class _Advisor:
             now = self.stock
         except TooLittleRamError as error:
             raise self._with_suggestion(error) from None
-        note_assumptions(self.demand, now)
+        log_assumptions(self.demand, now)
         if self.bridge_problem and self.paging:
             log.warning("this paged model will not run here: %s", self.bridge_problem)
         elif self.bridge_problem and now.is_cold("experts"):
@@ -190,9 +190,9 @@ class _Advisor:
         return Advice(str(model.path), self.size, now, self.streamed, launch, remedies, download)
 
     def as_candidate(self, name: str) -> Candidate:
-        candidate = Candidate(name, self.size, likely_loss(self.model, self.paging))
+        candidate = Candidate(name, self.size, estimated_loss(self.model, self.paging))
         problem: str | None
-        if types := use_of(self.model).fork_types:
+        if types := intended_use(self.model).fork_types:
             problem = f"stock llama.cpp cannot load its {' and '.join(types)}"
         elif self.paging and self.bridge_problem:
             problem = f"it is paged, and {self.bridge_problem}"
@@ -254,11 +254,13 @@ class _Advisor:
         if table := tables.hashed_table(self.model, self.paging, self.curve):
             found += [*self._exact_table_remedies(table), *self._lossy_table_remedies(table)]
         found = [remedy for remedy in found if remedy.gain >= WORTHWHILE]
-        if all(each.id == FOR_SPEED for each in found):
+        if all(each.id == QUANTIZE_FOR_SPEED for each in found):
             why = "it fits, and only a loss of quality" if found else "no change"
             summary = f"Nothing: {why} would gain as much as 5%"
             found.append(Remedy("nothing", summary, 1.0, False, []))
-        return sorted(found, key=lambda r: (r.id != "stream", r.id == FOR_SPEED, -round(r.gain, 2)))
+        return sorted(
+            found, key=lambda r: (r.id != "stream", r.id == QUANTIZE_FOR_SPEED, -round(r.gain, 2))
+        )
 
     def _expert_remedies(self) -> Iterator[Remedy]:
         """Offer to stream the experts, or to pin them where the bridge cannot run."""
@@ -296,7 +298,7 @@ class _Advisor:
                 yield remedy("quantize", fastest, effect)
                 return
         if fastest and fastest.placement.gain_over(baseline) >= WORTHWHILE:
-            yield remedy(FOR_SPEED, fastest, "gives a token fewer bytes to read")
+            yield remedy(QUANTIZE_FOR_SPEED, fastest, "gives a token fewer bytes to read")
 
     def _exact_table_remedies(self, table: tables.HashedTable) -> Iterator[Remedy]:
         """Offer to resize the hot file, to cluster the table, and to move it to a local drive."""

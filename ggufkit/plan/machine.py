@@ -31,7 +31,7 @@ _BASE_RESERVE = 2 * GIB  # of RAM, for the system and llama.cpp's buffers
 SERVER_SHARE = 16  # llama-server's slots and caches may use 1/16 of the RAM.
 _SMALL_MAC = 36 * GIB  # macOS lets the GPU use 2/3 of the RAM up to this size, and 3/4 above it.
 
-Cards = float | str | Sequence[float]  # the GiB of each GPU, as 24, "24,12" or [24, 12]
+GpuSizes = float | str | Sequence[float]  # the GiB of each GPU, as 24, "24,12" or [24, 12]
 log = logging.getLogger(__name__)
 
 
@@ -92,7 +92,7 @@ class Machine:
 class MachineOptions(NamedTuple):
     """The machine options other than --ram-gib and --layout, as the user gave them."""
 
-    vram_gib: Cards | None = None
+    vram_gib: GpuSizes | None = None
     reserve_gib: float | None = None
     ctx: int | None = None
     unified: bool = False
@@ -109,7 +109,7 @@ class MachineOptions(NamedTuple):
 class MachineKwargs(TypedDict, total=False):
     """The fields of `MachineOptions`, as the keyword arguments of a public function."""
 
-    vram_gib: Cards | None
+    vram_gib: GpuSizes | None
     reserve_gib: float | None
     ctx: int | None
     unified: bool

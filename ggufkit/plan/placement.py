@@ -22,7 +22,7 @@ from ggufkit.container.tensors import PLAN_KEY
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.usage import Pairs, embedded_usage
 from ggufkit.llamacpp import flags, server
-from ggufkit.llamacpp.kinds import use_of
+from ggufkit.llamacpp.kinds import intended_use
 from ggufkit.llamacpp.programs import Installation
 from ggufkit.plan.forecast import Floats, Forecast, Traffic, read_uncertainty
 from ggufkit.plan.machine import PLAN_VERSION, SERVER_SHARE, Machine, embedded_machine
@@ -165,7 +165,7 @@ def _place_in_ram(
             table=Traffic(reads * table.page_size, reads, float(table_time[best])),
             uncertainty=read_uncertainty(traced, bool(demand.usage), table.measured),
         ),
-        mode=use_of(demand.model).mode,
+        mode=intended_use(demand.model).mode,
     )
 
 
@@ -282,7 +282,7 @@ def launch_line(
         if installation.takes(flag) and value != server.DEFAULTS.get(flag)
     }
     context = {flags.CONTEXT: placement.machine.context}
-    return [*line, *placement.mode, *flags.as_words(context | needed)]
+    return [*line, *placement.mode, *flags.as_arguments(context | needed)]
 
 
 def _exec_options(placement: Placement, embedded: bool) -> list[str]:
@@ -324,14 +324,14 @@ def embedded_placement(model: Model) -> Placement | None:
 
 def obstacle_to_planning(model: Structure) -> str | None:
     """Return why a file, such as a projector or a LoRA, cannot be planned; or None if it can."""
-    if (use := use_of(model)).served:
+    if (use := intended_use(model)).served:
         return None
     return f"{model.path} is {use.noun}, and plans are only for a model that llama-server runs"
 
 
 def require_plannable(model: Structure, remedy: str = "Name such a model") -> None:
     """Raise UsageError for a file that cannot be planned, and log any caveats for one that can."""
-    use = use_of(model)
+    use = intended_use(model)
     if cause := obstacle_to_planning(model):
         if use.template:
             remedy += f". It is used so: {shlex.join(use.command(model.path))}"
@@ -348,7 +348,7 @@ def require_plannable(model: Structure, remedy: str = "Name such a model") -> No
         )
 
 
-def note_assumptions(demand: Demand, placement: Placement) -> None:
+def log_assumptions(demand: Demand, placement: Placement) -> None:
     """Log which figures of a forecast were not measured, and how to measure them."""
     if placement.is_cold("experts") and not demand.usage:
         log.info(

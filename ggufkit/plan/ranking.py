@@ -89,7 +89,7 @@ def rank(candidates: Sequence[Candidate]) -> list[Candidate]:
     return fast + slow + failing
 
 
-def likely_loss(model: Structure, paging: Paging | None = None) -> float:
+def estimated_loss(model: Structure, paging: Paging | None = None) -> float:
     """Estimate the KL divergence from the unquantized model, using only the tensors' types."""
     sensitivities = prior.sensitivities(model)
 

@@ -11,7 +11,7 @@ import numpy as np
 from ggufkit.kernels import Array
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import Tile
 
 # The changes to a sub-block's integer scale and offset that `fit_super_blocks` tries.
@@ -27,20 +27,20 @@ def trials_of(qmax: int, spans: Iterable[float], shifts: Sequence[float]) -> Arr
     return np.array([(s, (qmax - s) / 2 + at) for s in spans for at in shifts], np.float32)
 
 
-@step
+@inlined
 def level(x: Lanes, offset: Lanes, inverse: Lanes, qmax: float) -> Lanes:
     """Return the q that decodes closest to x. `inverse` is 1 / scale."""
     return v.rounded(v.clamp(x * inverse + offset * inverse, 0.0, qmax))
 
 
-@step
+@inlined
 def fill_codes(tile: Tile, qmax: float, scale: Lanes, offset: Lanes) -> None:
     inverse = tiles.reciprocal(scale)
     for i in range(0, tile.size * LANES, LANES):
         v.store(tile.codes, i, v.ints(level(v.load(tile.values, i), offset, inverse, qmax)))
 
 
-@step
+@inlined
 def _sums(tile: Tile, qmax: float, scale: Lanes, offset: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     """Round the tile with this scale and offset, and return the weighted sums of q, q*q and x*q."""
     inverse = tiles.reciprocal(scale)
@@ -55,7 +55,7 @@ def _sums(tile: Tile, qmax: float, scale: Lanes, offset: Lanes) -> tuple[Lanes, 
     return q_sum, qq, xq
 
 
-@step
+@inlined
 def _fit(tile: Tile, qmax: float, trials: Array, refits: int) -> tuple[Lanes, Lanes]:
     """Return each sub-block's best scale and offset, neither of them negative. From each starting
     point in `trials`, round the values and fit both by least squares. Then repeat that `refits`
@@ -86,7 +86,7 @@ def _fit(tile: Tile, qmax: float, trials: Array, refits: int) -> tuple[Lanes, La
     return best_scale, best_offset
 
 
-@step
+@inlined
 def fit_small_blocks(tile: Tile, qmax: float, trials: Array, refits: int) -> tuple[Lanes, Lanes]:
     """Quantize Q4_1 or Q5_1 blocks into `tile.codes`, and return d and m of `value = d * q + m`.
     `_fit` allows no positive m, so an all-positive block is first shifted down to start at 0."""
@@ -103,7 +103,7 @@ def fit_small_blocks(tile: Tile, qmax: float, trials: Array, refits: int) -> tup
     return d, m
 
 
-@step
+@inlined
 def _refit(
     tile: Tile, qmax: float, d: Lanes, dmin: Lanes, s: Lanes, m: Lanes
 ) -> tuple[Lanes, Lanes]:
@@ -128,7 +128,7 @@ def _refit(
     return tiles.as_half(d), tiles.as_half(dmin)
 
 
-@step
+@inlined
 def fit_super_blocks(
     tile: Tile, qmax: float, smax: float, trials: Array
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:

@@ -16,7 +16,7 @@ from gguf import quants
 
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import Tile
 from ggufkit.units import round_up
 
@@ -110,7 +110,7 @@ def _select_smallest_keys(low: Array, high: Array, found: Array) -> None:
                 v.store(found, (upper * runs + run) * len(best) + rank, v.load(best, rank))
 
 
-@step
+@inlined
 def take_signs(tile: Tile) -> Lanes:
     """Replace the tile's values by their absolute values. Return a mask for each sub-block, in
     which bit i is set if value i was negative."""
@@ -122,7 +122,7 @@ def take_signs(tile: Tile) -> Lanes:
     return bits
 
 
-@step
+@inlined
 def take_seven_signs(tile: Tile) -> Lanes:
     """Do as `take_signs`, but return only seven sign bits for each group of eight values.
 
@@ -148,13 +148,13 @@ def take_seven_signs(tile: Tile) -> Lanes:
     return stored
 
 
-@step
+@inlined
 def expand_signs(first: int, second: int) -> int:
     """Return two groups' 16 sign bits, given the 7 stored ones in each argument's low bits."""
     return int(v.u8_at(_EIGHT_SIGNS, first & 0x7F) | (v.u8_at(_EIGHT_SIGNS, second & 0x7F) << 8))
 
 
-@step
+@inlined
 def with_signs(magnitudes: Lanes, bits: int) -> Lanes:
     """Negate lane i if bit i is set."""
     return v.reinterpret(v.reinterpret(magnitudes) ^ ((bits >> v.lane_numbers()) << 31))

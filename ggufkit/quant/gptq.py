@@ -25,7 +25,7 @@ from ggufkit.quant.formats import GPTQ_TYPES, gptq_error_limit
 from ggufkit.quant.layout import F16_VALUES, BitLayout, Factor, bits_at
 from ggufkit.quant.nearest import Quantizer
 from ggufkit.quant.prior import MAX_IMPORTANCE
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import SUB_BLOCK
 from ggufkit.units import round_up
 
@@ -220,7 +220,7 @@ class _Panel(NamedTuple):
     eight: Array  # the eight columns of one codebook search
 
 
-@step
+@inlined
 def _set_column(panel: _Panel, i: int, value: Lanes, stop: int) -> Lanes:
     """Record that column i was rounded to `value`, and add its error to the targets of the later
     columns before `stop`. Return the weighted squared distance from its own target."""
@@ -233,7 +233,7 @@ def _set_column(panel: _Panel, i: int, value: Lanes, stop: int) -> Lanes:
     return residual * residual * panel.weights[np.uint64(i)]
 
 
-@step
+@inlined
 def _round_sub_block(
     panel: _Panel, quantizer: Quantizer, columns: range, stop: int, scale: Lanes, offset: Lanes
 ) -> Lanes:
@@ -258,7 +258,7 @@ def _round_sub_block(
     return cost
 
 
-@step
+@inlined
 def _changed_factor(factors: _Factors, at: int, delta: Lanes) -> tuple[Lanes, Lanes]:
     """Return the scale or offset field at index `at` plus `delta`, and what that decodes to. A
     field that overflows wraps around, which is a poor candidate but a valid one."""
@@ -266,7 +266,7 @@ def _changed_factor(factors: _Factors, at: int, delta: Lanes) -> tuple[Lanes, La
     return field, v.gather(factors.table, field) * v.load(factors.multipliers, at)
 
 
-@step
+@inlined
 def _search_scales(
     matrix: _Matrix, panel: _Panel, first: int, end: int, at: int, saved: Array
 ) -> None:

@@ -20,7 +20,7 @@ from ggufkit.kernels import Array
 from ggufkit.quant import codebooks, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.codebooks import CODEWORD_BITS
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import Tile
 
 Tables = tuple[Array, Array]  # from `codebooks.neighbours_of` and `codebooks.indices_of`
@@ -71,7 +71,7 @@ def encoder(
     return with_tables
 
 
-@partial(step, allocates=True)
+@partial(inlined, allocates=True)
 def new_search(tables: Tables) -> LatticeSearch:
     count = 4 * 2 * _NEIGHBOURS * LANES
     terms, codewords = tiles.aligned(3 * 8 * LANES, np.float32), tiles.aligned(count, np.int32)
@@ -79,13 +79,13 @@ def new_search(tables: Tables) -> LatticeSearch:
     return LatticeSearch(tables[0], tables[1], terms, codewords, xq, qq)
 
 
-@step
+@inlined
 def _start_of(group: int, direction: int, lattice: Lattice) -> int:
     """Return the index of a group's first candidate for a direction, in a search's arrays."""
     return (2 * group + direction) * lattice.candidates * LANES
 
 
-@step
+@inlined
 def _estimate_scale(tile: Tile, lattice: Lattice) -> Lanes:
     squares = w_sum = largest = v.floats(0.0)
     for i in range(0, tile.size * LANES, LANES):
@@ -94,7 +94,7 @@ def _estimate_scale(tile: Tile, lattice: Lattice) -> Lanes:
     return lattice.of_rms * v.square_root(squares / w_sum) + lattice.of_max * largest
 
 
-@step
+@inlined
 def _list_candidates(
     tile: Tile, search: LatticeSearch, group: int, inverse: Lanes, lattice: Lattice
 ) -> None:
@@ -111,7 +111,7 @@ def _list_candidates(
             v.store(search.codewords, at + LANES, pairs[pair] >> 16)
 
 
-@step
+@inlined
 def _measure_candidates(tile: Tile, search: LatticeSearch, group: int, lattice: Lattice) -> None:
     """Compute xq and qq for each candidate of a group. A level is `first + gap * c` for a rank c
     from 0 to 2, so both follow from the weighted sums of c, c * c and x * c."""
@@ -141,7 +141,7 @@ def _measure_candidates(tile: Tile, search: LatticeSearch, group: int, lattice: 
             v.store(search.qq, to, first * first * w_sum + 2 * first * gap * c_sum + gap * gap * cc)
 
 
-@step
+@inlined
 def _independent_candidates(group: int, lattice: Lattice) -> range:
     """Return the array indices of the candidates that a group can choose independently of the other
     groups. With a shared shift, those are the candidates of direction 0 only."""
@@ -149,13 +149,13 @@ def _independent_candidates(group: int, lattice: Lattice) -> range:
     return range(_start_of(group, 0, lattice), _start_of(group, directions, lattice), LANES)
 
 
-@step
+@inlined
 def _error(search: LatticeSearch, at: int, scale: Lanes) -> Lanes:
     """Return a measure for ranking candidates: (squared error - sum(w * x * x)) / (2 * scale)."""
     return 0.5 * scale * v.load(search.qq, at) - v.load(search.xq, at)
 
 
-@step
+@inlined
 def _choose(
     tile: Tile, search: LatticeSearch, scale: Lanes, down: Lanes, lattice: Lattice
 ) -> tuple[Lanes, Lanes]:
@@ -177,7 +177,7 @@ def _choose(
     return xq, qq
 
 
-@step
+@inlined
 def first_multiple(wanted: Lanes, count: int) -> Lanes:
     """Return the lowest of the MULTIPLES_TRIED odd integers nearest to `wanted`, among the first
     `count` odd integers."""
@@ -185,7 +185,7 @@ def first_multiple(wanted: Lanes, count: int) -> Lanes:
     return 2.0 * v.clamp(below, 0.0, float(count - MULTIPLES_TRIED)) + 1.0
 
 
-@step
+@inlined
 def _best_multiple(
     tile: Tile, search: LatticeSearch, scale: Lanes, d: Lanes, lattice: Lattice
 ) -> tuple[Lanes, Lanes]:
@@ -202,7 +202,7 @@ def _best_multiple(
     return multiple, down
 
 
-@step
+@inlined
 def _sub_block_error(
     tile: Tile, search: LatticeSearch, scale: Lanes, direction: int, lattice: Lattice
 ) -> Lanes:
@@ -217,7 +217,7 @@ def _sub_block_error(
     return scale * total
 
 
-@step
+@inlined
 def fit(tile: Tile, search: LatticeSearch, lattice: Lattice) -> tuple[Lanes, Lanes]:
     """Quantize a tile: put each group's codebook index in `tile.codes`, with its direction in bit
     16. Return the f16 bits of d, and each sub-block's s, where its scale is d * (2s + 1)."""
@@ -238,7 +238,7 @@ def fit(tile: Tile, search: LatticeSearch, lattice: Lattice) -> tuple[Lanes, Lan
     return v.to_half(tiles.fit_d(multiple, xq, qq, tile)), v.ints(multiple) >> 1
 
 
-@step
+@inlined
 def two_codewords(grid: Array, first: int, second: int) -> Lanes:
     """Return codewords `first` and `second` of an 8-wide codebook, joined into one vector."""
     return v.load_quads(grid, 2 * first, 2 * first + 1, 2 * second, 2 * second + 1)

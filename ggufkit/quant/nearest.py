@@ -11,7 +11,7 @@ from ggufkit.kernels import Array
 from ggufkit.quant import codebooks
 from ggufkit.quant import simd as v
 from ggufkit.quant.layout import BitLayout
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 
 # The kinds of quantizer: evenly spaced levels, a table of 16 levels, or a codebook whose codewords
 # have 4 or 8 magnitudes.
@@ -67,7 +67,7 @@ def _codebook_quantizer(name: str, code_bits: int) -> Quantizer:
     )
 
 
-@step
+@inlined
 def nearest_level(y: Lanes, quantizer: Quantizer) -> tuple[Lanes, Lanes]:
     """Return the level nearest to `y`, and its index among the levels in ascending order."""
     if quantizer.kind == UNIFORM:
@@ -79,7 +79,7 @@ def nearest_level(y: Lanes, quantizer: Quantizer) -> tuple[Lanes, Lanes]:
     return v.floats(v.look_up(quantizer.levels, n)), n
 
 
-@step
+@inlined
 def nearest_eight(y: Array, weights: Array, at: int, quantizer: Quantizer) -> Lanes:
     """Round eight columns, which are the vectors in `y`, in place to the nearest signed codewords.
     Return the code to store: the codebook indices, then the sign bits. The columns' errors are
@@ -104,14 +104,14 @@ def nearest_eight(y: Array, weights: Array, at: int, quantizer: Quantizer) -> La
     return code
 
 
-@step
+@inlined
 def _flip_signs(y: Array, signs: Lanes) -> None:
     for i in range(8):
         bits = v.reinterpret(v.load(y, i * LANES))
         v.store(y, i * LANES, v.reinterpret(bits ^ ((signs >> i) << 31)))
 
 
-@step
+@inlined
 def _level(codeword: Lanes, dim: int, quantizer: Quantizer, dims: int) -> Lanes:
     """Return magnitude `dim` of a packed codeword that has `dims` magnitudes."""
     n = v.floats((codeword >> (2 * dim)) & 3 if dims == 8 else (codeword >> (3 * dim)) & 7)
@@ -119,7 +119,7 @@ def _level(codeword: Lanes, dim: int, quantizer: Quantizer, dims: int) -> Lanes:
     return v.select(n == quantizer.top, level + quantizer.bonus, level)
 
 
-@step
+@inlined
 def _nearest_codeword(
     y: Array, first: int, weights: Array, at: int, quantizer: Quantizer, dims: int
 ) -> Lanes:

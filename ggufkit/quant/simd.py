@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _I8, _I16, _I32, _I64, _F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 
 
-def step(function: F, allocates: bool = False) -> F:
+def inlined(function: F, allocates: bool = False) -> F:
     """Mark a helper that is inlined into kernels, and may take and return vectors. It may create or
     return arrays only if `allocates` is true, which turns on numba's reference counting."""
     decorate = register_jitable(forceinline=True, error_model="numpy", _nrt=allocates)
@@ -233,23 +233,23 @@ def _float_function(name: str) -> Callable[..., Any]:
 absolute, rounded, square_root = map(_float_function, ("fabs", "rint", "sqrt"))
 
 
-@step
+@inlined
 def minimum(x: Lanes, y: Lanes) -> Lanes:
     """Return the smaller value of each lane, or `y` where `x` is NaN."""
     return select(x < y, x, y)
 
 
-@step
+@inlined
 def maximum(x: Lanes, y: Lanes) -> Lanes:
     return select(x > y, x, y)
 
 
-@step
+@inlined
 def clamp(x: Lanes, low: Lanes, high: Lanes) -> Lanes:
     return minimum(maximum(x, low), high)
 
 
-@step
+@inlined
 def keep_best(candidate: Lanes, cost: Lanes, best: Lanes, best_cost: Lanes) -> tuple[Lanes, Lanes]:
     """Return (candidate, cost) in the lanes where its cost is lower, and else (best, best_cost)."""
     return select(cost < best_cost, candidate, best), minimum(cost, best_cost)
@@ -268,7 +268,7 @@ def _lane_swap(distance: int) -> Callable[..., Any]:
 swap_1, swap_2, swap_4, swap_8 = map(_lane_swap, (1, 2, 4, 8))
 
 
-@step
+@inlined
 def sum_of_8(x: Lanes) -> Lanes:
     """Sum lanes 0-7 and lanes 8-15 separately, and broadcast each sum to its eight lanes."""
     x += swap_1(x)
@@ -276,7 +276,7 @@ def sum_of_8(x: Lanes) -> Lanes:
     return x + swap_4(x)
 
 
-@step
+@inlined
 def max_of_8(x: Lanes) -> Lanes:
     x = maximum(x, swap_1(x))
     x = maximum(x, swap_2(x))
@@ -288,7 +288,7 @@ def _first_lane(b: Any, a: _Arguments) -> Any:
     return a.unpack(a.values[0])[0]
 
 
-@step
+@inlined
 def total(x: Lanes) -> Any:
     """Return the sum of all lanes, as a scalar."""
     return _first_lane(sum_of_8(x + swap_8(x)))
@@ -414,7 +414,7 @@ def _native_to_half(b: Any, a: _Arguments) -> Any:
     return b.zext(b.bitcast(halves, _vector_of(_I16)), _vector_of(_I32))
 
 
-@step
+@inlined
 def portable_from_half(bits: Lanes) -> Lanes:
     magnitude = ints(bits) & 0x7FFF
     # Multiplying corrects the exponent, of subnormals too.
@@ -424,7 +424,7 @@ def portable_from_half(bits: Lanes) -> Lanes:
     return reinterpret(unsigned | ((ints(bits) & 0x8000) << 16))
 
 
-@step
+@inlined
 def portable_to_half(x: Lanes) -> Lanes:
     """Convert to F16 bits without F16 instructions, rounding to nearest with ties to even."""
     magnitude, bits = absolute(x), reinterpret(absolute(x))

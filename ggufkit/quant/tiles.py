@@ -18,7 +18,7 @@ import numpy as np
 
 from ggufkit.kernels import Array
 from ggufkit.quant import simd as v
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 
 SUB_BLOCK = 32  # values in the larger kind of sub-block
 TILE = LANES * SUB_BLOCK  # values in the larger kind of tile
@@ -38,7 +38,7 @@ class Tile(NamedTuple):
     codes: Array
 
 
-@partial(step, allocates=True)
+@partial(inlined, allocates=True)
 def aligned(count: int, dtype: type) -> Array:
     """Allocate `count` 32-bit items, starting on a 64-byte cache line. numba aligns only to 32
     bytes, so every vector might otherwise straddle two lines, which slows Q4_1 by up to 15%."""
@@ -47,13 +47,13 @@ def aligned(count: int, dtype: type) -> Array:
     return memory[skip : skip + count]
 
 
-@partial(step, allocates=True)
+@partial(inlined, allocates=True)
 def new_tile(size: int) -> Tile:
     values, weights = aligned(TILE, np.float32), aligned(TILE, np.float32)
     return Tile(size, values, weights, aligned(TILE, np.float32), aligned(TILE, np.int32))
 
 
-@step
+@inlined
 def load_values(tile: Tile, values: Array, start: int) -> None:
     """Transpose 16 sub-blocks from `values[start:]` into the tile. NaN and Inf are made finite, so
     that table indices computed from them stay in bounds."""
@@ -63,7 +63,7 @@ def load_values(tile: Tile, values: Array, start: int) -> None:
         v.store(tile.values, i, v.clamp(v.load(tile.values, i), -_MAX_VALUE, _MAX_VALUE))
 
 
-@step
+@inlined
 def load(tile: Tile, values: Array, importance: Array, start: int, favour_large: bool) -> None:
     """Fill a tile's values and weights from `values[start:]`. `importance` is applied cyclically.
     It is used directly as the weights, unless `favour_large` is set: see `_favour_large`."""
@@ -77,7 +77,7 @@ def load(tile: Tile, values: Array, importance: Array, start: int, favour_large:
         _favour_large(tile)
 
 
-@step
+@inlined
 def _favour_large(tile: Tile) -> None:
     """Set each weight to its column's importance, increased if the value is large for its block.
 
@@ -96,24 +96,24 @@ def _favour_large(tile: Tile) -> None:
 # ---- Fitting scales ----
 
 
-@step
+@inlined
 def ratio(dividend: Lanes, divisor: Lanes) -> Lanes:
     """Divide, but return 0 where the divisor is nearly 0."""
     return v.select(v.absolute(divisor) > _NEGLIGIBLE, dividend / divisor, 0.0)
 
 
-@step
+@inlined
 def reciprocal(x: Lanes) -> Lanes:
     return ratio(v.floats(1.0), x)
 
 
-@step
+@inlined
 def as_half(scale: Lanes) -> Lanes:
     """Round to the nearest finite f16 value, and return it as a float32."""
     return v.from_half(v.to_half(v.clamp(scale, -MAX_HALF, MAX_HALF)))
 
 
-@step
+@inlined
 def half_at_least(scale: Lanes) -> Lanes:
     """Round a scale to the nearest f16 value, except that subnormals are rounded away from zero.
     They are so coarse that rounding down would clip the block's largest values."""
@@ -121,18 +121,18 @@ def half_at_least(scale: Lanes) -> Lanes:
     return as_half(v.select(v.absolute(scale) < 1024 * MIN_HALF, scale + bias, scale))
 
 
-@step
+@inlined
 def block_sum(x: Lanes, tile: Tile) -> Lanes:
     """Sum the lanes that belong to one block of 256 values, and broadcast the sum to them."""
     return v.sum_of_8(x if tile.size == SUB_BLOCK else x + v.swap_8(x))
 
 
-@step
+@inlined
 def block_max(x: Lanes, tile: Tile) -> Lanes:
     return v.max_of_8(x if tile.size == SUB_BLOCK else v.maximum(x, v.swap_8(x)))
 
 
-@step
+@inlined
 def value_range(tile: Tile) -> tuple[Lanes, Lanes]:
     """Return the minimum and maximum of each sub-block, widened to include 0."""
     low = high = v.floats(0.0)
@@ -142,21 +142,21 @@ def value_range(tile: Tile) -> tuple[Lanes, Lanes]:
     return low, high
 
 
-@step
+@inlined
 def larger_magnitude(x: Lanes, y: Lanes) -> Lanes:
     """Return the value that is further from 0. A tie goes to the positive one."""
     high, low = v.maximum(x, y), v.minimum(x, y)
     return v.select(high + low < 0.0, low, high)
 
 
-@step
+@inlined
 def signed_peak(tile: Tile) -> Lanes:
     """Return each sub-block's value of largest magnitude, with its sign."""
     low, high = value_range(tile)
     return larger_magnitude(low, high)
 
 
-@step
+@inlined
 def keep_better(best: tuple[Lanes, Lanes], xq: Lanes, qq: Lanes) -> tuple[Lanes, Lanes]:
     """Return the better of `best` and a new rounding with the sums xq and qq, as (gain, scale). The
     least-squares scale is xq / qq. Its gain, xq^2 / qq, is how much it lowers the squared error."""
@@ -165,13 +165,13 @@ def keep_better(best: tuple[Lanes, Lanes], xq: Lanes, qq: Lanes) -> tuple[Lanes,
     return v.select(better, scale * xq, best[0]), v.select(better, scale, best[1])
 
 
-@step
+@inlined
 def signed_level(x: Lanes, nmax: float) -> Lanes:
     """Round to the nearest integer from -nmax to nmax - 1."""
     return v.rounded(v.clamp(x, -nmax, nmax - 1))
 
 
-@step
+@inlined
 def level_sums(tile: Tile, inverse: Lanes, low: float, high: float) -> tuple[Lanes, Lanes]:
     """Return the sums xq and qq, where q is `x * inverse` rounded and clamped to [low, high]."""
     xq, qq = v.floats(0.0), v.floats(0.0)
@@ -184,7 +184,7 @@ def level_sums(tile: Tile, inverse: Lanes, low: float, high: float) -> tuple[Lan
     return xq, qq
 
 
-@step
+@inlined
 def fit_scale(tile: Tile, nmax: float, trials: Array) -> Lanes:
     """Find each sub-block's best scale for the levels from -nmax to nmax - 1. For each number in
     `trials`, start from the scale that maps the value of largest magnitude to that number."""
@@ -195,7 +195,7 @@ def fit_scale(tile: Tile, nmax: float, trials: Array) -> Lanes:
     return best[1]
 
 
-@step
+@inlined
 def quantize_scales(scale: Lanes, tile: Tile, nmax: float) -> tuple[Lanes, Lanes]:
     """Factor the sub-blocks' scales into (d, s). A block of 256 values shares the f16 d, and each
     sub-block has an integer s from -nmax to nmax - 1."""
@@ -204,7 +204,7 @@ def quantize_scales(scale: Lanes, tile: Tile, nmax: float) -> tuple[Lanes, Lanes
     return d, signed_level(ratio(scale, d), nmax)
 
 
-@step
+@inlined
 def fit_d(multiple: Lanes, xq: Lanes, qq: Lanes, tile: Tile) -> Lanes:
     """Fit the f16 d of a block by least squares, given its sub-blocks' scales `d * multiple`."""
     dividend, divisor = block_sum(multiple * xq, tile), block_sum(multiple * multiple * qq, tile)
@@ -214,7 +214,7 @@ def fit_d(multiple: Lanes, xq: Lanes, qq: Lanes, tile: Tile) -> Lanes:
 # ---- Packing and unpacking ----
 
 
-@step
+@inlined
 def four_codes(tile: Tile, first: int, mask: int) -> Lanes:
     """Pack four consecutive codes of each sub-block into 32 bits, a byte for each."""
     packed = v.ints(0)
@@ -223,7 +223,7 @@ def four_codes(tile: Tile, first: int, mask: int) -> Lanes:
     return packed
 
 
-@step
+@inlined
 def put_nibbles(out: Array, base: int, positions: Lanes, tile: Tile) -> None:
     """Write 16 bytes for each sub-block, at `base` plus its lane of `positions`. Byte j holds the
     low 4 bits of codes j and j + 16."""
@@ -232,7 +232,7 @@ def put_nibbles(out: Array, base: int, positions: Lanes, tile: Tile) -> None:
         v.put_u32(out, base + j, positions, pairs)
 
 
-@step
+@inlined
 def half_at(blocks: Array, at: int) -> Lanes:
     """Read the f16 at byte offset `at`, and broadcast it to every lane."""
     return v.from_half(v.u16_at(blocks, at))

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from ggufkit.calibrate.expert_counts import usage_for_plan
 from ggufkit.check.findings import Report
@@ -17,10 +17,10 @@ from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model, first_shard, open_model
 from ggufkit.errors import GgufkitError, UsageError, unused_option
 from ggufkit.job import Job
-from ggufkit.llamacpp.kinds import use_of
-from ggufkit.paths import folders_of, without_folders
+from ggufkit.llamacpp.kinds import intended_use
+from ggufkit.paths import folders_to_strip, without_folders
 from ggufkit.plan.advice import Advice, advise
-from ggufkit.plan.machine import Cards, MachineOptions, embedded_machine
+from ggufkit.plan.machine import MachineKwargs, MachineOptions, embedded_machine
 from ggufkit.plan.memory import TooLittleRamError
 from ggufkit.plan.placement import obstacle_to_planning
 from ggufkit.presets import load_layout, preset_files
@@ -42,12 +42,6 @@ def report(
     output: ModelPath,
     *,
     ram_gib: float | None = None,
-    vram_gib: Cards | None = None,
-    unified: bool = False,
-    ram_gb_s: float | None = None,
-    vram_gb_s: float | None = None,
-    reserve_gib: float | None = None,
-    ctx: int | None = None,
     layout: ModelPath | None = None,
     profile: ModelPath | None = None,
     imatrix: ModelPath | None = None,
@@ -56,13 +50,14 @@ def report(
     verified: ModelPath | Report | None = None,
     dry_run: bool = False,
     job: Job = Job(),
+    **machine_options: Unpack[MachineKwargs],
 ) -> None:
     """Write an HTML page about one model, or one that compares several quants of a model.
 
     `model` may be a model, a list or a folder. Quality is either measured against `original`, or
-    taken from `verified`, which is the result of `verify` or a file of its JSON. Advice is for the
-    machine that the options describe. Without those, it is for the machine that a single model was
-    split for, or else for this machine."""
+    taken from `verified`, which is the result of `verify` or a file of its JSON, matched by file
+    name and size. Advice is for the machine that the options describe. Without those, it is for the
+    machine that a single model was split for, or else for this machine."""
     if verified and original:
         raise UsageError("--verified reads what --original would measure", "Give one of them")
     if text and not original:
@@ -82,7 +77,7 @@ def report(
     if not importlib.util.find_spec("matplotlib"):
         raise UsageError("a report needs matplotlib", "Run: pip install 'ggufkit[report]'")
 
-    details = MachineOptions(vram_gib, reserve_gib, ctx, unified, ram_gb_s, vram_gb_s)
+    details = MachineOptions(**machine_options)
     options = _without_unset({"ram_gib": ram_gib, **details._asdict(), "layout": layout})
     if not options and len(models) == 1:
         options = _machine_split_for(models[0])
@@ -103,7 +98,7 @@ def report(
         if not saved:
             parts = [sections.estimated_quality(models, _report_command(models, path, options))]
         parts += sections.ladder_speeds(models, advice) if advice else []
-    folders = folders_of([each.path for each in models])
+    folders = folders_to_strip([each.path for each in models])
     folders += [file.parent for file in (path, *quality_files)]
     placeholders = {as_argument(file): name for name, file in private_files.items() if file}
     page = _render(models, _shareable(parts, folders, placeholders))
@@ -231,7 +226,7 @@ def _subtitle(models: Sequence[Model]) -> str:
     model = models[0]
     if len(models) > 1:
         return f"A ladder of {len(models)} {model.architecture} models"
-    if (use := use_of(model)).kind != "model":
+    if (use := intended_use(model)).kind != "model":
         noun = use.noun[0].upper() + use.noun[1:]
         return f"{noun} ({model.architecture}): {model.path.name}"
     layout = "paged" if is_paged(model) else "fork's" if use.fork_types else "standard"

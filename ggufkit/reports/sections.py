@@ -10,11 +10,11 @@ from ggufkit.container.model import Model, stem_of
 from ggufkit.container.tensors import TABLE, group_of
 from ggufkit.experts.shape import experts_of
 from ggufkit.experts.usage import Usage, share_served
-from ggufkit.plan.advice import FOR_SPEED, Advice, Remedy
+from ggufkit.plan.advice import QUANTIZE_FOR_SPEED, Advice, Remedy
 from ggufkit.plan.forecast import describe_assumptions, describe_machine, describe_speed
 from ggufkit.plan.memory import TooLittleRamError, model_demand, paged_table_demand
 from ggufkit.plan.placement import Placement, obstacle_to_planning
-from ggufkit.plan.ranking import likely_loss
+from ggufkit.plan.ranking import estimated_loss
 from ggufkit.plan.tables import best_resident, compare_resident, hashed_table
 from ggufkit.reports import charts
 from ggufkit.reports.quality import Measures, SavedReport, size_on_disk
@@ -27,7 +27,7 @@ from ggufkit.units import as_argument, format_size
 Outcome = Advice | TooLittleRamError  # The result of planning one model for the machine.
 _TIERS = {"gpu": "GPU", "ram": "RAM", "storage": "storage"}
 # A ladder already offers smaller quants, so its page does not suggest making one.
-_REMEDIES_HIDDEN_IN_A_LADDER = ("nothing", "quantize", FOR_SPEED)
+_REMEDIES_HIDDEN_IN_A_LADDER = ("nothing", "quantize", QUANTIZE_FOR_SPEED)
 _CHART_LABEL = re.compile(r"[\w./-]{1,16}", re.ASCII)  # Other file names are kept out of charts.
 
 
@@ -248,7 +248,7 @@ def estimated_quality(models: Sequence[Model], command: Sequence[str]) -> Sectio
     rows, points = [("", "size", "bits", "estimated KL divergence")], []
     for name, model in _short_names(models):
         estimate = f"under {charts.MIN_LOG_KLD:g}"
-        if (kld := likely_loss(model, paging_of(model))) >= charts.MIN_LOG_KLD:
+        if (kld := estimated_loss(model, paging_of(model))) >= charts.MIN_LOG_KLD:
             estimate = f"{kld:.2g}"
             points.append(_point(name, model, kld, 0))
         rows.append((name, *_size_and_bits(model), estimate))

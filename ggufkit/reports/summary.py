@@ -8,7 +8,7 @@ from typing import Any
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import EXPERTS_PREFIX, PLAN_KEY, TABLE, group_of
 from ggufkit.errors import InputError, ModelError
-from ggufkit.llamacpp.kinds import use_of
+from ggufkit.llamacpp.kinds import intended_use
 from ggufkit.store.browse import browse_one
 from ggufkit.store.confidential import without_names
 from ggufkit.store.locate import ModelPath
@@ -38,7 +38,7 @@ def inspect(
     `model` may also be a URL, an hf:// address or an unfinished download."""
     model = browse_one(model)
     vocabulary = model.metadata.get("tokenizer.ggml.tokens")
-    use = use_of(model)
+    use = intended_use(model)
     summary = {
         "version": 1,
         "model": str(model.path),

@@ -23,7 +23,7 @@ from ggufkit.container.model import Model, Structure
 from ggufkit.container.types import TensorType
 from ggufkit.errors import OutputError
 from ggufkit.job import Job
-from ggufkit.store.tasks import PlannedFile, Run, Task
+from ggufkit.store.tasks import PlannedFile, Task, WriteContext
 from ggufkit.units import round_up
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 class Content(Protocol):
     """A lazy source of the bytes of a tensor or a file."""
 
-    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+    def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         """Yield the bytes in chunks, from offset `skip`: 0, or the chunk boundary to resume at."""
 
 
@@ -46,7 +46,7 @@ class Copied:
     offset: int
     size: int
 
-    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+    def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         return run.source(self.path).chunks(self.offset + skip, self.size - skip)
 
 
@@ -54,9 +54,9 @@ class Copied:
 class Computed:
     """Short content that is computed at write time, as it may depend on files written earlier."""
 
-    compute: Callable[[Run], bytes]
+    compute: Callable[[WriteContext], bytes]
 
-    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+    def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         yield self.compute(run)[skip:]
 
 
@@ -71,7 +71,7 @@ class GptqContent:
     task: "RoundingTask"
     calibration: "Calibration"
 
-    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+    def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         path, digest, loss = self.calibration.rounded[self.task.name]
         run.state.losses[self.task.tensor.name] = loss.signal, loss.noise
         with DigestedFile(path) as file:
@@ -160,7 +160,7 @@ class GgufFile:
     # For `restore`: the original's nonstandard padding and trailing bytes, by file offset.
     gaps: Mapping[int, bytes] = field(default_factory=dict)
     # These values are computed when the header is written, and replace those in `metadata`.
-    computed_keys: Mapping[str, Callable[[Run], Value]] = field(default_factory=dict)
+    computed_keys: Mapping[str, Callable[[WriteContext], Value]] = field(default_factory=dict)
 
     @functools.cached_property
     def _pieces(self) -> _Pieces:
@@ -177,7 +177,7 @@ class GgufFile:
             end += len(gap)
         return pieces
 
-    def _header(self, run: Run) -> bytes:
+    def _header(self, run: WriteContext) -> bytes:
         """Encode the header, filling in the values that depend on the table files just written."""
         late = {key: text(item) for key, item in run.state.late_keys.items()}
         late |= {key: compute(run) for key, compute in self.computed_keys.items()}
@@ -197,15 +197,15 @@ class GgufFile:
     def work(self) -> int:
         return sum(size for size, _ in self._pieces)
 
-    def write(self, run: Run) -> None:
+    def write(self, run: WriteContext) -> None:
         for _ in self.write_in_steps(run):
             pass
 
-    def write_in_steps(self, run: Run) -> Iterator[None]:
+    def write_in_steps(self, run: WriteContext) -> Iterator[None]:
         """Return a generator that writes one more chunk of the file at each step."""
         return _stream(run, self.files[0], self._pieces)
 
-    def unwritten(self, run: Run) -> Iterator[tuple[OutTensor, int]]:
+    def unwritten(self, run: WriteContext) -> Iterator[tuple[OutTensor, int]]:
         """Yield each unfinished tensor, with the number of its bytes that are already written."""
         written = run.state.written.get(self.path.name, 0)
         ends = list(itertools.accumulate(size for size, _ in self._pieces))
@@ -231,7 +231,7 @@ class PlainFile:
     def work(self) -> int:
         return self.planned.size
 
-    def write(self, run: Run) -> None:
+    def write(self, run: WriteContext) -> None:
         for _ in _stream(run, self.planned, [(self.planned.size, self.content)]):
             pass
 
@@ -245,12 +245,12 @@ class _Link(PlainFile):
 
     content: Copied
 
-    def write(self, run: Run) -> None:
+    def write(self, run: WriteContext) -> None:
         source, temporary = self.content.path, hidden_path(self.planned.unfinished)
         if run.transaction and not self.planned.borrowed:  # Symlinks are made at commit instead.
             temporary.unlink(missing_ok=True)
             mode = run.transaction.mode_of(self.planned.unfinished)
-            if not system.share_file(source.resolve(), temporary, mode):
+            if not system.reflink_or_link(source.resolve(), temporary, mode):
                 check_space({self.planned.unfinished: self.planned.size})
                 run.state.written.pop(self.planned.path.name, None)
                 return super().write(run)
@@ -286,7 +286,7 @@ def link_if_possible(task: Task, job: Job) -> Task:
     return task
 
 
-def _stream(run: Run, planned: PlannedFile, pieces: _Pieces) -> Iterator[None]:
+def _stream(run: WriteContext, planned: PlannedFile, pieces: _Pieces) -> Iterator[None]:
     """Write and hash the pieces on a second thread, while this one reads or encodes the next chunk.
 
     This resumes where an interrupted run stopped, and yields after each chunk.

@@ -21,7 +21,7 @@ from ggufkit.container.model import Structure
 from ggufkit.decoding import read_text
 from ggufkit.errors import InputError, ModelError, UsageError
 from ggufkit.experts.usage import embedded_usage
-from ggufkit.llamacpp.keys import changed_graph_keys, new_disagreements, text_of
+from ggufkit.llamacpp.keys import changed_graph_keys, new_shape_mismatches, string_or_empty
 from ggufkit.llamacpp.loader import review
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.options import file_in, key_of
@@ -231,7 +231,7 @@ def _new_faults(before: Draft, after: Draft, keys: Sequence[str]) -> Iterator[st
     for fault in new:
         if fault not in old and (not ended_early or _keys_named_in(fault, keys, after)):
             yield fault
-    yield from new_disagreements(before, after)
+    yield from new_shape_mismatches(before, after)
 
 
 def _faults(draft: Draft) -> tuple[list[str], bool]:
@@ -249,6 +249,6 @@ def _faults(draft: Draft) -> tuple[list[str], bool]:
 
 def _keys_named_in(fault: str, keys: Sequence[str], draft: Draft) -> list[str]:
     """Return those of `keys` that a fault mentions, with or without the architecture's prefix."""
-    prefix = f"{text_of(draft, _ARCHITECTURE)}."
+    prefix = f"{string_or_empty(draft, _ARCHITECTURE)}."
     words = re.findall(r"\w+(?:[.-]\w+)*", fault)
     return [key for key in keys if key in words or key.removeprefix(prefix) in words]

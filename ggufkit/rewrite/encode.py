@@ -34,7 +34,7 @@ from ggufkit.quant.codec import (
 from ggufkit.quant.imatrix import Imatrix
 from ggufkit.rewrite.draft import Copied, GgufFile, OutTensor
 from ggufkit.rewrite.plan import Plan
-from ggufkit.store.tasks import Run, not_finite_error, note_loss
+from ggufkit.store.tasks import WriteContext, add_squared_error, not_finite_error
 from ggufkit.table.reader import PagedTable, Table
 from ggufkit.units import MIB
 
@@ -57,7 +57,7 @@ class EncodedRows:
     def rows_per_chunk(self) -> int:
         return max(CHUNK_VALUES // self.source.width, 1)
 
-    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+    def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         source = self.source
         held = source.paging.index_bytes if isinstance(source, PagedTable) else 0
         memory = run.job.spare_memory(held, "the table's index")
@@ -69,7 +69,7 @@ class EncodedRows:
         numbered = zip(range(start, source.rows, step), chunks, strict=True)
         threads = max(min(run.job.threads, memory // 2 // _MEMORY_PER_THREAD), 1)
         for encoded, loss in ordered_map(lambda work: self.encode(*work), numbered, threads):
-            note_loss(run, source.name, loss.signal, loss.noise)
+            add_squared_error(run, source.name, loss.signal, loss.noise)
             yield encoded
 
     def encode(self, first: int, rows: Array) -> tuple[Array, Loss]:
@@ -103,7 +103,7 @@ def encoded_tensor(tensor: Tensor, qtype: TensorType, imatrix: Imatrix | None) -
     )
 
 
-def write_in_one_pass(plans: Sequence[Plan], runs: Sequence[Run]) -> None:
+def write_in_one_pass(plans: Sequence[Plan], runs: Sequence[WriteContext]) -> None:
     """Write the files of several plans for the same source, reading that source only once."""
     writers = list(map(_PlanWriter, plans, runs))
     consumers: dict[Copied, list[_Consumer]] = defaultdict(list)  # by range of the source
@@ -135,11 +135,11 @@ class _QueuedContent:
     size: int
     name: str
 
-    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+    def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         while skip < self.size:
             data, loss = self.queue.popleft()
             if loss is not None:
-                note_loss(run, self.name, loss.signal, loss.noise)
+                add_squared_error(run, self.name, loss.signal, loss.noise)
             skip += len(data)
             yield data
 
@@ -147,7 +147,7 @@ class _QueuedContent:
 class _PlanWriter:
     """Writes one plan's files as a coroutine, which advances each time a chunk is pushed to it."""
 
-    def __init__(self, plan: Plan, run: Run) -> None:
+    def __init__(self, plan: Plan, run: WriteContext) -> None:
         self._queue: deque[_Encoded] = deque()
         shards = [t for t in plan.tasks if isinstance(t, GgufFile) and not run.has_done(t)]
         self.consumers = {
@@ -165,7 +165,7 @@ class _PlanWriter:
         while self._queue:
             next(self.steps)
 
-    def _steps(self, plan: Plan, run: Run) -> Generator[None, None, None]:
+    def _steps(self, plan: Plan, run: WriteContext) -> Generator[None, None, None]:
         for task in plan.unfinished_tasks(run):
             if isinstance(task, GgufFile):
                 yield  # Pause until a chunk is queued. A resumed file starts by taking one.
@@ -223,7 +223,9 @@ def _in_source_order(spans: Iterable[Copied], plan: Plan) -> list[Copied]:
     return sorted(spans, key=lambda span: (files[span.path], span.offset, span.size))
 
 
-def _read_chunks(run: Run, span: Copied, consumers: list[_Consumer]) -> Iterator[_SourceChunk]:
+def _read_chunks(
+    run: WriteContext, span: Copied, consumers: list[_Consumer]
+) -> Iterator[_SourceChunk]:
     """Read the chunks of a source tensor, skipping those that all its consumers have written."""
     rows = next((consumer.rows for consumer in consumers if consumer.rows), None)
     step = rows.rows_per_chunk * rows.source.row_bytes if rows else CHUNK

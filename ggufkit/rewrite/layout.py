@@ -29,7 +29,7 @@ from ggufkit.container.tensors import group_of, parts_of
 from ggufkit.errors import UsageError
 from ggufkit.rewrite.draft import Copied, Draft, GgufFile, OutTensor, copy_file
 from ggufkit.rewrite.machine import MachineSplit
-from ggufkit.store.tasks import Run, Task
+from ggufkit.store.tasks import Task, WriteContext
 from ggufkit.table.model import is_stub
 from ggufkit.units import MIB, ceil_div, format_size, round_up
 from ggufkit.version import __version__
@@ -240,7 +240,7 @@ def _with_ids(shards: list[GgufFile], draft: Draft, donor: Tensor | None) -> lis
     if len(kept) == len(others):
         kept[first.path] = sum_of_ids(kept.values())
 
-    def id_of(shard: GgufFile, run: Run) -> int:
+    def id_of(shard: GgufFile, run: WriteContext) -> int:
         if shard.path in kept:
             return kept[shard.path]
         if shard is first:

@@ -13,7 +13,7 @@ from ggufkit.experts.usage import Usage, embedded_usage, from_imatrix, require_f
 from ggufkit.plan import tables
 from ggufkit.plan.machine import Machine
 from ggufkit.plan.memory import Demand, demand_of, table_demand
-from ggufkit.plan.placement import Placement, best_placement, note_assumptions
+from ggufkit.plan.placement import Placement, best_placement, log_assumptions
 from ggufkit.quant.formats import is_trellis
 from ggufkit.rewrite.draft import Draft
 from ggufkit.rewrite.inputs import SharedInputs
@@ -96,15 +96,15 @@ def plan_split(
         log.warning("the plan is for nvme, but this drive seems to need --layout %s", found)
     demand = memory_demand(draft, table, usage, machine)
     placement = best_placement(demand, machine)
-    note_assumptions(demand, placement)
+    log_assumptions(demand, placement)
     if hashed := tables.hashed_table(draft, table.paging, _read_curve(draft, table)):
         hot_size_given = options.hot_gib is not None or bool(options.hot_type)
         _log_table_residency(hashed, demand, placement, hot_size_given)
     # Each token uses every layer, so no expert tensor is hotter than another: unless they all
     # fit in memory, all are cold.
     cold = list(demand.idle)
-    if demand.experts and placement.is_cold("experts"):
-        cold += [t for block in demand.experts.routed for t in demand.experts.tensors[block]]
+    if placement.is_cold("experts"):
+        cold += demand.routed
     names = frozenset(t.name for t in cold if t.name not in placement.offload.tensors)
     return MachineSplit(placement, names)
 

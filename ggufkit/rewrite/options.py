@@ -10,7 +10,7 @@ import msgspec
 
 from ggufkit.decoding import require_encoding
 from ggufkit.errors import OutputError, UsageError, unused_option
-from ggufkit.plan.machine import Cards, Machine, MachineOptions, machine_of
+from ggufkit.plan.machine import GpuSizes, Machine, MachineOptions, machine_of
 from ggufkit.presets import Layout, load_layout, preset_files
 from ggufkit.quant.policy import KEEP, Rule, TypeRequest
 from ggufkit.text.corpus import Corpus
@@ -79,7 +79,7 @@ class Options:
     merge: bool = False
     max_size: int | None = None
     ram_gib: _Amount | None = None
-    vram_gib: Cards | None = None
+    vram_gib: GpuSizes | None = None
     unified: bool = False
     ram_gb_s: _Amount | None = None
     vram_gb_s: _Amount | None = None

@@ -20,18 +20,18 @@ from ggufkit.container.header import read_header
 from ggufkit.container.model import first_shard, open_model
 from ggufkit.errors import GgufkitError, ModelError, OutputError, UsageError
 from ggufkit.job import Job
-from ggufkit.llamacpp.kinds import Use
+from ggufkit.llamacpp.kinds import IntendedUse
 from ggufkit.rewrite.draft import GgufFile, GptqContent, files_of_tasks
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import (
     FileEntry,
     Manifest,
+    described_model,
     manifest_of,
     manifest_path,
-    present_owner,
     read_manifest,
 )
-from ggufkit.store.tasks import PlannedFile, Run, Task
+from ggufkit.store.tasks import PlannedFile, Task, WriteContext
 from ggufkit.table.format import PARTS, PREFIX
 from ggufkit.table.model import RecordedDigest
 
@@ -75,7 +75,9 @@ class Plan:
     placement: "Placement | None" = None  # on the machine that the output is split for
     choice: BudgetChoice | None = None
     types: Mapping[str, str] = field(default_factory=dict)  # by matrix; empty if none changes
-    use: Use = field(default_factory=Use)  # what kind of file it is, and which programs load it
+    use: IntendedUse = field(
+        default_factory=IntendedUse
+    )  # what kind of file it is, and which programs load it
     private: bool = False  # If the table is clustered by private text, it must not be published.
 
     @property
@@ -111,7 +113,7 @@ class Plan:
         manifest = [manifest_path(self.main)] if self.writes_manifest else []
         return list(dict.fromkeys(paths + manifest))
 
-    def unfinished_tasks(self, run: Run) -> Iterator[Task]:
+    def unfinished_tasks(self, run: WriteContext) -> Iterator[Task]:
         """Yield the tasks that `run` has not finished, and add the others to its progress bar."""
         for task in self.tasks:
             if run.has_done(task):
@@ -194,7 +196,7 @@ def check_output(
     if new_folder and not out_path.parent.exists():
         atomic.check_targets([_first_missing_folder(out_path, new_folder)], (), force=False)
     else:
-        force = job.force or atomic.died_while_renaming(manifest)
+        force = job.force or atomic.died_while_committing(manifest)
         atomic.check_targets(targets or [out_path, manifest], inputs, force)
 
 
@@ -210,7 +212,7 @@ def check_space(plans: Sequence[Plan]) -> None:
         ours = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
         if not plan.main.parent.exists():
             sizes[_first_missing_folder(plan.main, plan.new_folder)] += sum(ours.values())
-        elif not atomic.died_while_renaming(manifest_path(plan.main)):
+        elif not atomic.died_while_committing(manifest_path(plan.main)):
             sizes.update(ours)
     for calibration, tasks in gptq_tasks(plans).items():
         calibration.check_room_to_round(tasks, sizes)
@@ -279,7 +281,7 @@ def _old_files(plan: Plan, targets: set[Path]) -> dict[Path, FileEntry]:
         manifest = read_manifest(path)
     except (FileNotFoundError, ModelError):
         return {}
-    old_main = present_owner(path, manifest)
+    old_main = described_model(path, manifest)
     if not old_main or targets.isdisjoint(map(directory_entry, (path, old_main))):
         return {}
     files = {path.with_name(entry.name): entry for entry in manifest.files}

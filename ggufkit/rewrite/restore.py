@@ -29,7 +29,7 @@ from ggufkit.rewrite.recipe import INDEX_CHECKSUM, LIST_CHECKSUM, original_file,
 from ggufkit.store.confidential import read_undo_file, unpack
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
-from ggufkit.store.tasks import PlannedFile, Run, Task
+from ggufkit.store.tasks import PlannedFile, Task, WriteContext
 from ggufkit.table.format import PARTS, PREFIX, read_paging, stub_for
 from ggufkit.table.geometry import read_geometry
 from ggufkit.table.index import read_index
@@ -111,7 +111,7 @@ class _Fused:
 
     parts: Sequence[Copied]
 
-    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+    def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         for part in self.parts:
             yield from part.chunks(run, min(skip, part.size))
             skip = max(skip - part.size, 0)

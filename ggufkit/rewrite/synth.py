@@ -21,7 +21,7 @@ from ggufkit.rewrite.draft import GgufFile, OutTensor
 from ggufkit.rewrite.plan import Plan
 from ggufkit.store.locate import ModelPath
 from ggufkit.store.manifest import Manifest
-from ggufkit.store.tasks import Run
+from ggufkit.store.tasks import WriteContext
 from ggufkit.table.format import primes_from
 from ggufkit.table.geometry import MAX_ROWS
 from ggufkit.units import as_number, round_up
@@ -132,7 +132,7 @@ class _RandomContent:
     rms: float
     mean: float
 
-    def chunks(self, run: Run, skip: int) -> Iterator[Buffer]:
+    def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         step = self.type.nbytes([_CHUNK_VALUES])
 
         def chunk(start: int) -> NDArray[np.generic]:

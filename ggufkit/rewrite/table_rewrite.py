@@ -158,7 +158,7 @@ def _plan_pages(
         index = unclustered_index(current.rows)
 
     # A trial replays held-out text, to count the page reads. It is slow, and may not be needed.
-    default_trial = functools.cache(lambda: held_out or clustering.trial_on(index, None))
+    default_trial = functools.cache(lambda: held_out or clustering.evaluation_on(index, None))
     if index.profiled_rows and not decision.reorder and (kept := stored_curve(draft)):
         curve = kept
     elif index.profiled_rows:  # The curve is stored in the output, so --text must not affect it.
@@ -173,7 +173,7 @@ def _plan_pages(
     unchanged = rows is current and same_pages and not (decision.reorder or renew)
     reads = {}
     if index.profiled_rows and (options.text or not unchanged):
-        trial = clustering.trial_on(index, options.text) if options.text else default_trial()
+        trial = clustering.evaluation_on(index, options.text) if options.text else default_trial()
         reads = trial.gain(current, decision.paging(trial.order.profiled_rows, size))
     if unchanged:
         if options.upgrade:

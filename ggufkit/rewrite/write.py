@@ -38,7 +38,7 @@ from ggufkit.rewrite.plan import (
 )
 from ggufkit.store.confidential import without_names
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_path, role_of
-from ggufkit.store.tasks import Checkpoint, Run
+from ggufkit.store.tasks import Checkpoint, WriteContext
 from ggufkit.version import __version__
 
 # Limits on a tensor's relative RMS error. They are exceeded only by values outside a type's range.
@@ -55,7 +55,8 @@ def write(plan: Plan, job: Job = Job()) -> Manifest:
 def write_ladder(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
     """Write several plans for one source together. An interrupted run is resumed.
 
-    The source is read once, and a tensor that several outputs share is encoded once.
+    The source is read once, and a tensor that several outputs share is encoded once. Only
+    a table that --table-type turns into pages is read and encoded again for each plan.
     """
     if len({plan.source[:1] for plan in plans}) != 1:
         raise UsageError("a ladder takes plans for one and the same model", "Use `plan_ladder`")
@@ -78,7 +79,7 @@ def rehearse(plan: Plan, job: Job = Job()) -> Manifest:
     if plan.error:
         raise plan.error
     with _prepared([plan]) as advance:
-        return _carry_out([plan], [Run(job, None, advance)])[0]
+        return _carry_out([plan], [WriteContext(job, None, advance)])[0]
 
 
 @closing_files()
@@ -132,10 +133,10 @@ def _resume(
     job: Job,
     transactions: Sequence[atomic.Transaction],
     advance: Callable[[int], object],
-) -> list[Run]:
+) -> list[WriteContext]:
     """Return each plan's write state, resumed from its checkpoint unless an input has changed."""
     source = InputFiles()
-    runs = [Run(job, transaction, advance, source) for transaction in transactions]
+    runs = [WriteContext(job, transaction, advance, source) for transaction in transactions]
     resumed = [i for i, transaction in enumerate(transactions) if transaction.resumable]
     if resumed:
         log.info("resuming an interrupted run")
@@ -150,7 +151,7 @@ def _resume(
     return runs
 
 
-def _carry_out(plans: Sequence[Plan], runs: Sequence[Run]) -> list[Manifest]:
+def _carry_out(plans: Sequence[Plan], runs: Sequence[WriteContext]) -> list[Manifest]:
     """Write the plans' files under their temporary names, and return their manifests."""
     if any(plan.manifest.changed_tensors for plan in plans):
         from ggufkit.rewrite.encode import write_in_one_pass  # This imports numba.
@@ -168,7 +169,7 @@ def _carry_out(plans: Sequence[Plan], runs: Sequence[Run]) -> list[Manifest]:
     return manifests
 
 
-def _checked_manifest(plan: Plan, run: Run) -> Manifest:
+def _checked_manifest(plan: Plan, run: WriteContext) -> Manifest:
     """Complete the manifest of a finished run. Refuse if an input or output has a wrong digest."""
     digests = run.state.digests
     for name, expected in plan.output_digests.items():
@@ -196,7 +197,7 @@ def _checked_manifest(plan: Plan, run: Run) -> Manifest:
     return without_names(replace(plan.manifest, files=files, source=source, errors=errors))
 
 
-def _with_measured_errors(planned: Mapping[str, Any], run: Run) -> dict[str, Any]:
+def _with_measured_errors(planned: Mapping[str, Any], run: WriteContext) -> dict[str, Any]:
     """Add the measured `error` to each tensor and group: the RMS error divided by the RMS value."""
 
     def error_of(names: list[str]) -> float | None:
@@ -233,7 +234,7 @@ def _was_quantized(type_name: str) -> bool:
 
 def _commit(
     plan: Plan,
-    run: Run,
+    run: WriteContext,
     manifest: Manifest,
     transaction: atomic.Transaction,
     announced: list[Path],
@@ -258,7 +259,7 @@ def _commit(
     transaction.commit(run.snapshot(), names, sorted(deleted))
 
 
-def _add_symlinks(plan: Plan, run: Run) -> dict[Path, Path]:
+def _add_symlinks(plan: Plan, run: WriteContext) -> dict[Path, Path]:
     """Create the plan's symlinks, and map each target to its final path, the main file first."""
     names = {}
     for file in plan.files:

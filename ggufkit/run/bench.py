@@ -145,7 +145,7 @@ def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
         File(tensor.path) as file,
         progress(f"replaying, batch {batch}", tokens, " tokens") as tick,
     ):
-        emptied = system.drop_cache(file.fd, tensor.offset, tensor.nbytes)
+        emptied = system.evict_from_page_cache(file.fd, tensor.offset, tensor.nbytes)
         with reader(file, stored) as fetch:
             before = system.io_counters()
             for runs, count in steps:
@@ -250,7 +250,7 @@ def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job 
 
 def _start_from_cold(file: File, advice: str) -> float:
     """Evict the file from the page cache, apply the fadvise `advice`, and return the start time."""
-    if not system.drop_cache(file.fd, 0, file.size):
+    if not system.evict_from_page_cache(file.fd, 0, file.size):
         cause = f"the page cache of {file.path} could not be emptied, so its drive cannot be timed"
         raise UsageError(cause, _CACHE_REMEDY)
     system.advise(file.fd, advice)

@@ -89,17 +89,17 @@ def plan_launch(
         opened = _model_in(program)
     else:
         files_of(opened := find_model(model))  # This raises if a table file is missing.
-        if program.words and not (named := program.models()):
+        if program.argv and not (named := program.models()):
             program = program.with_model(as_argument(opened.path))
             needs_bridge = is_paged(opened) or bool(record and experts_of(opened))
-        elif program.words and opened.path.resolve() not in (Path(n).resolve() for n in named):
+        elif program.argv and opened.path.resolve() not in (Path(n).resolve() for n in named):
             log.warning("the command names %s, so it is not given %s", named[-1], opened.path)
     choice = _choose_streaming(opened, program, stream, cache_gib)
 
     variables: dict[str, str] = {}
     try:
         if needs_bridge or choice.mode != "off":
-            require_preloadable(program.words)  # first, since installing a compiler would not help
+            require_preloadable(program.argv)  # first, since installing a compiler would not help
             variables = library.bridge_environment(
                 stats=stats, record=record, stream=choice.mode, cache_bytes=choice.cache_bytes
             )
@@ -154,7 +154,7 @@ def _log_choice(choice: _Streaming, settings: Settings) -> None:
     if choice.reason:
         log.info("the experts %s: %s", ways[choice.mode], choice.reason)
     if settings:
-        log.info("for that, llama.cpp gets %s", shlex.join(flags.as_words(settings)))
+        log.info("for that, llama.cpp gets %s", shlex.join(flags.as_arguments(settings)))
 
 
 def _choose_streaming(
@@ -168,7 +168,7 @@ def _choose_streaming(
         return _Streaming("off")
     if not model and mode == "auto":
         reason = "without a model file there is nothing to go by. --cache-gib would stream them"
-        return _Streaming("off", reason if command.words and command.generates else "")
+        return _Streaming("off", reason if command.argv and command.generates else "")
     if not model:
         return _Streaming(mode, "as asked", size)
     try:
@@ -262,7 +262,7 @@ def _obstacle_to_cache(model: Model, command: Command, room: _ExpertRam) -> str 
     if room.for_cache < min(_MIN_CACHE, room.experts):
         return f"nothing is left for a cache after {room.needs}"
     for shard in model.shards:
-        if shard.tensors and not system.reads_directly(shard.path):
+        if shard.tensors and not system.supports_direct_io(shard.path):
             return f"the file system of {shard.path} makes no direct reads"
     return None
 

@@ -19,13 +19,7 @@ from ggufkit.job import progress
 from ggufkit.llamacpp.programs import find_installation
 from ggufkit.plan.machine import MachineKwargs, MachineOptions, embedded_machine, machine_of
 from ggufkit.plan.memory import Demand, model_demand
-from ggufkit.plan.placement import (
-    Placement,
-    launch_line,
-    note_assumptions,
-    place,
-    require_plannable,
-)
+from ggufkit.plan.placement import Placement, launch_line, log_assumptions, place, require_plannable
 from ggufkit.presets import load_layout
 from ggufkit.store.locate import ModelPath, find_model
 from ggufkit.table.model import companion_files, files_of, is_paged, is_stub
@@ -65,8 +59,8 @@ class HotSet:
     def pinned(self) -> Iterator[None]:
         """Lock the pages in the page cache for as long as the `with` block runs."""
         self._require_ram()
-        limit = system.lock_limit()
-        if limit is not None and limit < self.size and not system.may_lock_beyond(limit):
+        limit = system.raise_memlock_limit()
+        if limit is not None and limit < self.size and not system.may_exceed_memlock_limit(limit):
             raise UsageError(
                 f"the hot set takes {format_size(self.size)}, and the memlock limit allows "
                 f"{format_size(limit)}",
@@ -103,7 +97,9 @@ class HotSet:
 
     def _lock(self, mappings: contextlib.ExitStack, file: File, start: int, size: int) -> None:
         try:
-            mappings.enter_context(contextlib.closing(system.Mapping(file.fd, start, size))).lock()
+            mappings.enter_context(
+                contextlib.closing(system.FileMapping(file.fd, start, size))
+            ).lock()
         except OSError as error:
             if error.errno not in (errno.ENOMEM, errno.EAGAIN):
                 raise
@@ -139,7 +135,7 @@ def hot_set(
         raise UsageError(f"{model.path} holds no plan", remedy)
     demand = model_demand(model, find_usage(model, profile, imatrix), machine.context)
     placement = place(demand, machine, pinned=True)
-    note_assumptions(demand, placement)
+    log_assumptions(demand, placement)
     pinned, cached = (p.forecast.tokens_per_second for p in (placement, place(demand, machine)))
     if cached > 1.001 * pinned:
         log.warning(

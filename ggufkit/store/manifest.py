@@ -84,7 +84,7 @@ def manifest_path(main: Path) -> Path:
     return main.with_name(f"{stem_of(main)}.manifest.json")
 
 
-def present_owner(path: Path, manifest: Manifest) -> Path | None:
+def described_model(path: Path, manifest: Manifest) -> Path | None:
     """Return the path of the model that the manifest at `path` describes, or None if it is gone.
 
     The model must be in the manifest's folder and have the same stem.
@@ -112,7 +112,7 @@ def manifest_of(model: Model) -> Manifest | None:
     if listed.name == model.path.name:
         return manifest
     shards = [entry.name for entry in manifest.files if entry.role == "shard"]
-    if len(shards) != len(model.shards) or present_owner(path, manifest):
+    if len(shards) != len(model.shards) or described_model(path, manifest):
         return None
     names = {old: shard.path.name for old, shard in zip(shards, model.shards, strict=True)}
     for entry in manifest.files:

@@ -1,7 +1,7 @@
 """The interface between the writer of a model and the tasks that each produce some of its files.
 
-A `Task` declares its `PlannedFile`s and writes them through a `Run`. It keeps its progress in a
-`Checkpoint`, which is saved regularly so that an interrupted command can resume.
+A `Task` declares its `PlannedFile`s and writes them through a `WriteContext`. It keeps its
+progress in a `Checkpoint`, which is saved regularly so that an interrupted command can resume.
 """
 
 import os
@@ -40,7 +40,7 @@ class Checkpoint:
     written: dict[str, int] = field(default_factory=dict)  # planned file name: bytes written
     digests: dict[str, str] = field(default_factory=dict)  # planned file name: digest, once done
     read: dict[str, tuple[int, str]] = field(default_factory=dict)  # input path: (bytes, digest)
-    losses: dict[str, tuple[float, float]] = field(default_factory=dict)  # see `note_loss`
+    losses: dict[str, tuple[float, float]] = field(default_factory=dict)  # see `add_squared_error`
     pager: PagerState | None = None
     repaged: dict[str, int] = field(default_factory=dict)  # "hot" or "cold": next row to rewrite
     table_id: str = ""  # set once the table files are written
@@ -86,7 +86,7 @@ class PlannedFile:
         return self.folder / f"{owner}.{self.path.name}"
 
 
-class Run:
+class WriteContext:
     """The context in which tasks write a model: its input files, output files and progress.
 
     With no `transaction` it is a dry run, which computes everything and writes nothing.
@@ -169,10 +169,10 @@ class Task(Protocol):
     def work(self) -> int:
         """The sum of the amounts that the task will pass to `run.advance`, for the progress bar."""
 
-    def write(self, run: Run) -> None: ...
+    def write(self, run: WriteContext) -> None: ...
 
 
-def note_loss(run: Run, tensor: str, signal: float, noise: float) -> None:
+def add_squared_error(run: WriteContext, tensor: str, signal: float, noise: float) -> None:
     """Add to a tensor's sums of squared weights (`signal`) and squared errors (`noise`)."""
     before = run.state.losses.get(tensor, (0.0, 0.0))
     run.state.losses[tensor] = float(before[0] + signal), float(before[1] + noise)

@@ -137,7 +137,7 @@ class Clustering:
 
     model: Structure
     geometry: Geometry
-    corpus: Corpus  # Even without paths, its JSON field and tokenizer apply to `trial_on`.
+    corpus: Corpus  # Even without paths, its JSON field and tokenizer apply to `evaluation_on`.
     saved: Profile | None  # from --profile
     min_count: int | None
     public_corpus: bool
@@ -214,7 +214,7 @@ class Clustering:
                 wait([trial])  # There is no thread or no memory to build both orders at once.
             return build(profile), trial.result()
 
-    def trial_on(self, order: Index, text: Path | None) -> OrderEvaluation:
+    def evaluation_on(self, order: Index, text: Path | None) -> OrderEvaluation:
         """Return an evaluation of `order` on a text file, by default the short built-in one."""
         corpus = replace(self.corpus, paths=(text or SAMPLE_TEXT,))
         tokens = read_tokens(corpus, self._tokenizer, self.job)

@@ -24,7 +24,7 @@ import numpy as np
 from ggufkit.container.files import Buffer, File, as_bytes
 from ggufkit.job import Job, ordered_map, prefetched
 from ggufkit.kernels import Array, copy_row, kernel
-from ggufkit.store.tasks import PagerState, Run, Task
+from ggufkit.store.tasks import PagerState, Task, WriteContext
 from ggufkit.table.format import Paging, TablePart
 from ggufkit.table.reader import PagedTable
 from ggufkit.table.writer import TableOutput
@@ -53,7 +53,7 @@ class SameOrderPager:
     def signature(self) -> str:
         return self._output.signature
 
-    def write(self, run: Run) -> None:
+    def write(self, run: WriteContext) -> None:
         output, reached = self._output, run.state.repaged
         for part in output.paging.parts:
             for start, stop in self._chunks(part, reached.get(part.name, part.start)):
@@ -97,7 +97,7 @@ class SameOrderPager:
                     return other
         return None
 
-    def _read_rows(self, run: Run, start: int, stop: int) -> Array:
+    def _read_rows(self, run: WriteContext, start: int, stop: int) -> Array:
         """Read the source rows that belong at the output's positions [start, stop)."""
         new, old = self._output.paging, self._source.paging
         rows = np.zeros((stop - start, self._source.row_bytes), np.uint8)
@@ -179,7 +179,7 @@ class NewOrderPager:
     def signature(self) -> str:
         return self._output.signature
 
-    def write(self, run: Run) -> None:
+    def write(self, run: WriteContext) -> None:
         output, paging, files = self._output, self._output.paging, self._output.open(run)
         before_tail = [
             (files[part.name], output.pages_offset(part), _bytes_before_tail(paging, part))
@@ -193,7 +193,7 @@ class NewOrderPager:
         self._sort_regions(run, state, staging)
         output.finish(run)
 
-    def _stage_rows(self, run: Run, state: PagerState, staging: _Extents) -> None:
+    def _stage_rows(self, run: WriteContext, state: PagerState, staging: _Extents) -> None:
         """First pass: append the source's profiled rows to their regions, and write the tail."""
         source, index, paging = self._output.source, self._output.index, self._output.paging
         stops = np.array([region.stop for region in self._regions], np.int64)
@@ -223,7 +223,7 @@ class NewOrderPager:
             if run.checkpoint_due():
                 run.checkpoint()
 
-    def _append_to_tail(self, run: Run, state: PagerState, rows: Array) -> None:
+    def _append_to_tail(self, run: WriteContext, state: PagerState, rows: Array) -> None:
         """Append unprofiled rows in whole pages, and buffer any remainder in `state.tail_rows`."""
         paging = self._output.paging
         buffered = np.frombuffer(state.tail_rows, np.uint8).reshape(-1, rows.shape[1])
@@ -243,7 +243,7 @@ class NewOrderPager:
             self._output.write_rows(run, part, position, ready)
             state.tail_position, state.tail_rows = position + count, b""
 
-    def _sort_regions(self, run: Run, state: PagerState, staging: _Extents) -> None:
+    def _sort_regions(self, run: WriteContext, state: PagerState, staging: _Extents) -> None:
         """Second pass: load each region's staged rows, put them in order, and write their pages."""
         done, row_bytes = state.regions_sorted, self._output.source.row_bytes
 

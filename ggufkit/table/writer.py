@@ -20,7 +20,7 @@ from ggufkit.errors import UsageError
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Loss, NotFiniteError
-from ggufkit.store.tasks import PlannedFile, Run, not_finite_error, note_loss
+from ggufkit.store.tasks import PlannedFile, WriteContext, add_squared_error, not_finite_error
 from ggufkit.table import pages
 from ggufkit.table.format import ID_BYTES, INDEX_TENSORS, PARTS, PREFIX, Paging, TablePart
 from ggufkit.table.index import Index
@@ -99,14 +99,14 @@ class TableOutput:
         keys = _naming_keys(_PLACEHOLDER_ID, names, dict.fromkeys(PARTS, _PLACEHOLDER_DIGEST))
         return {key: text(item) for key, item in keys.items()}
 
-    def open(self, run: Run) -> dict[str, File]:
+    def open(self, run: WriteContext) -> dict[str, File]:
         files = {planned.role: file for planned in self.files if (file := run.output(planned))}
         if not files:
             cause = "table files cannot be rebuilt without being written"
             raise UsageError(cause, "Restore with -o")
         return files
 
-    def write_rows(self, run: Run, part: TablePart, position: int, rows: Array) -> None:
+    def write_rows(self, run: WriteContext, part: TablePart, position: int, rows: Array) -> None:
         """Write rows at `position`, the start of a page, and re-encode them if their type differs.
 
         They must fill whole pages, unless they reach the end of the file.
@@ -133,9 +133,9 @@ class TableOutput:
         self.open(run)  # Otherwise the threads would race to open the files.
         threads = min(run.job.threads, max(run.job.spare_memory() // (24 * _ENCODED_AT_ONCE), 1))
         loss = sum(ordered_map(encode, range(0, len(rows), step), threads), Loss())
-        note_loss(run, TABLE, loss.signal, loss.noise)
+        add_squared_error(run, TABLE, loss.signal, loss.noise)
 
-    def write_pages(self, run: Run, part: TablePart, position: int, data: Array) -> None:
+    def write_pages(self, run: WriteContext, part: TablePart, position: int, data: Array) -> None:
         """Write encoded pages at row position `position`, and their checksums to the hot file."""
         files, page = self.open(run), (position - part.start) // part.rows_per_page
         files[part.name].write(data, self.pages_offset(part) + page * self.paging.page_size)
@@ -143,7 +143,7 @@ class TableOutput:
             offset = self._checksums_offset + 4 * (part.first_checksum + page)
             files["hot"].write(pages.page_checksums(data), offset)
 
-    def finish(self, run: Run) -> None:
+    def finish(self, run: WriteContext) -> None:
         """Write the index and the headers, once all pages are written, and hash both files."""
         sources = [run.source(path).digest() for path in self.source.paths]
         new_id = blake3(json.dumps([self.signature, sources]).encode()).hexdigest(ID_BYTES)

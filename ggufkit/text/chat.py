@@ -14,9 +14,9 @@ from ggufkit.container.metadata import Kind
 from ggufkit.container.model import Structure
 from ggufkit.errors import Finding, InputError
 from ggufkit.job import Job
-from ggufkit.text.losses import Losses
 from ggufkit.text.memory import record_memory_limit, rendering_memory
 from ggufkit.text.messages import Conversation, nesting_error, tool_call
+from ggufkit.text.omissions import Omissions
 from ggufkit.text.rendering import Rendered, Renderer
 from ggufkit.text.tokenizer import ESCAPE, Tokenizer
 from ggufkit.units import MIB
@@ -50,7 +50,7 @@ class ChatTemplate:
         self._renderer = _ConfinedRenderer(renderer, job)
         self.close = self._renderer.close
 
-    def apply(self, chat: Conversation, location: str, omitted: Losses) -> bytearray:
+    def apply(self, chat: Conversation, location: str, omitted: Omissions) -> bytearray:
         """Return the chat's prompt as UTF-8, which is empty if the template rejects the chat.
 
         Text that the template drops is counted in `omitted`. `location` names the chat in messages.

@@ -27,8 +27,8 @@ from ggufkit.errors import InputError
 from ggufkit.job import Job, progress
 from ggufkit.text import records
 from ggufkit.text.documents import Prompt, Record, read_documents
-from ggufkit.text.losses import Losses
 from ggufkit.text.messages import Conversation
+from ggufkit.text.omissions import Omissions
 from ggufkit.text.token_ids import PaddingRemover, read_rows
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
@@ -213,7 +213,7 @@ class _Reader:
         self._document_start = np.array([BREAK, *tokenizer.prefix], np.int32)
         self._bos = tokenizer.special("bos") if tokenizer.prefix else ""
         self._template: ChatTemplate | None = None
-        self._omitted = Losses()  # of the file that is being read
+        self._omitted = Omissions()  # of the file that is being read
         self.first_rejection = ""  # the location and cause of the first chat that failed to render
 
     def close(self) -> None:
@@ -221,7 +221,7 @@ class _Reader:
             self._template.close()
 
     def read(self, path: Path, advance: Callable[[int], object]) -> Iterator[_Piece]:
-        self._omitted = omitted = Losses()
+        self._omitted = omitted = Omissions()
         opened = contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb")
         with opened as file, decompress(file, _name_of(path), advance) as stream:
             # If the caller stops early, still report the omissions in the part that was read.

@@ -11,7 +11,6 @@ from typing import Any
 
 from ggufkit.errors import InputError
 from ggufkit.job import Job
-from ggufkit.text.losses import Losses, prose_length
 from ggufkit.text.memory import rendering_memory, require_record_memory
 from ggufkit.text.messages import (
     Conversation,
@@ -24,6 +23,7 @@ from ggufkit.text.messages import (
     parse_if_json,
     take_chatgpt_messages,
 )
+from ggufkit.text.omissions import Omissions, prose_length
 from ggufkit.units import MIB
 
 Record = tuple[str, Any]  # its location, such as "log.jsonl, line 3", and its JSON value
@@ -59,7 +59,7 @@ class _Exchange:
             return False
         return bool(self.request.messages) and self.request.messages[-1]["role"] != "assistant"
 
-    def document(self, omitted: Losses) -> str | Conversation:
+    def document(self, omitted: Omissions) -> str | Conversation:
         """Join the request and reply, as a conversation if either has messages, else as text."""
         request, reply = self.request, self.reply
         if not isinstance(request, Conversation):
@@ -75,7 +75,7 @@ class _Exchange:
 
 
 def read_documents(
-    records: Iterable[Record], field: str | None, omitted: Losses, job: Job
+    records: Iterable[Record], field: str | None, omitted: Omissions, job: Job
 ) -> Iterator[tuple[str, str | Conversation]]:
     """Yield the location and the text or conversation of each document in `records`.
 
@@ -111,13 +111,13 @@ def is_known_record(record: Json, field: str | None) -> bool:
     if record.keys() & ([field] if field else DEFAULT_FIELDS):
         return True
     try:
-        exchange = _take_exchange(record, field, Losses())
+        exchange = _take_exchange(record, field, Omissions())
     except MalformedRecord:
         return False
     return bool(field) or exchange != _Exchange()
 
 
-def _take_exchange(record: object, field: str | None, omitted: Losses) -> _Exchange:
+def _take_exchange(record: object, field: str | None, omitted: Omissions) -> _Exchange:
     """Read one record, and count its unread fields. Raise MalformedRecord if it has no text."""
     if isinstance(record, str):
         return _Exchange(record)
@@ -136,7 +136,7 @@ def _take_exchange(record: object, field: str | None, omitted: Losses) -> _Excha
     raise MalformedRecord(cause, "Name the text's field with --field, with dots if it is nested")
 
 
-def _take_field(parent: Any, path: str, omitted: Losses) -> _Exchange | None:
+def _take_field(parent: Any, path: str, omitted: Omissions) -> _Exchange | None:
     """Read the value at a path such as `turns.0.text`, or return None if there is no such text.
 
     A key that is the whole path, dots included, takes precedence over nested keys.
@@ -165,7 +165,7 @@ def _take_field(parent: Any, path: str, omitted: Losses) -> _Exchange | None:
     return _Exchange(_take_conversation(value, parent if isinstance(parent, dict) else {}, omitted))
 
 
-def _take_any_form(record: Json, omitted: Losses, wrapped: bool = False) -> _Exchange | None:
+def _take_any_form(record: Json, omitted: Omissions, wrapped: bool = False) -> _Exchange | None:
     """Read a record in any of the supported forms, or return None if it matches none.
 
     A data set may use keys such as "prompt" or "output" for other things, so an object needs
@@ -199,7 +199,7 @@ def _is_structured_message(record: Json) -> bool:
     return isinstance(record.get("content"), list) or any(map(record.get, extras))
 
 
-def _take_instruction(record: Json, omitted: Losses, wrapped: bool) -> _Exchange | None:
+def _take_instruction(record: Json, omitted: Omissions, wrapped: bool) -> _Exchange | None:
     """Read an instruction-tuning record (task, optional input, answer), or return None."""
     strings = {key for key, value in record.items() if isinstance(value, str)}
     if "instruction" not in strings:  # The other field names may belong to an API log instead.
@@ -226,7 +226,7 @@ def _take_instruction(record: Json, omitted: Losses, wrapped: bool) -> _Exchange
     return _Exchange(_take_conversation(items, record, omitted))
 
 
-def _take_api_call(record: Json, omitted: Losses, wrapped: bool) -> _Exchange | None:
+def _take_api_call(record: Json, omitted: Omissions, wrapped: bool) -> _Exchange | None:
     """Read a logged API request, its reply, or both. Return None if the record has neither."""
 
     def failed() -> bool:
@@ -295,7 +295,7 @@ def _are_messages(value: object) -> bool:
     )
 
 
-def _take_request(request: Json, omitted: Losses) -> str | Conversation | None:
+def _take_request(request: Json, omitted: Omissions) -> str | Conversation | None:
     for field in _CHAT_FIELDS:
         if isinstance(request.get(field), str | list):
             if exchange := _take_field(request, field, omitted):
@@ -307,7 +307,7 @@ def _take_request(request: Json, omitted: Losses) -> str | Conversation | None:
     return _take_conversation(items, request, omitted)
 
 
-def _take_conversation(items: Any, request: Json, omitted: Losses) -> Conversation:
+def _take_conversation(items: Any, request: Json, omitted: Omissions) -> Conversation:
     """Build a conversation from messages and their request's system prompt, tools and options."""
     for key in ("system", "instructions"):
         if isinstance(request.get(key), str | list) and (system := request.pop(key)):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ggufkit.errors import InputError
-from ggufkit.text.losses import Losses, prose_length
+from ggufkit.text.omissions import Omissions, prose_length
 
 Json = dict[str, Any]
 
@@ -68,7 +68,7 @@ def tool_call(name: object, arguments: object, identifier: object) -> Json:
     return {**call, "id": str(identifier)} if identifier else call
 
 
-def convert_tools(tools: object, omitted: Losses) -> list[Json]:
+def convert_tools(tools: object, omitted: Omissions) -> list[Json]:
     """Convert a request's function definitions, and count any other tools as omitted."""
     converted = []
     for tool in _as_list(parse_if_json(tools)):
@@ -88,7 +88,7 @@ def convert_tools(tools: object, omitted: Losses) -> list[Json]:
     return converted
 
 
-def convert_messages(items: list[Any], omitted: Losses) -> list[Json]:
+def convert_messages(items: list[Any], omitted: Omissions) -> list[Json]:
     """Convert a request's messages, or its Responses API items, to a chat template's messages."""
     messages: list[Json] = []
     for number, item in enumerate(items, 1):
@@ -102,7 +102,7 @@ def convert_messages(items: list[Any], omitted: Losses) -> list[Json]:
     return messages
 
 
-def _add_message(messages: list[Json], item: Json, omitted: Losses) -> None:
+def _add_message(messages: list[Json], item: Json, omitted: Omissions) -> None:
     """Append a converted message. Its `tool_result` parts become tool messages before it."""
     logged_role = item.get("role") or item["from"]
     role = logged_role.strip().lower()
@@ -133,7 +133,7 @@ def _add_message(messages: list[Json], item: Json, omitted: Losses) -> None:
         messages.append(message)  # A message that only carried tool results is dropped.
 
 
-def _reasoning_of(item: Json, omitted: Losses) -> list[str]:
+def _reasoning_of(item: Json, omitted: Omissions) -> list[str]:
     """Return a message's distinct reasoning texts. Gateways repeat them under several keys."""
     found = [item[key] for key in _REASONING_KEYS if item.get(key)] or item.get("reasoning_details")
     texts = (_ContentReader(omitted).read_text(each) for each in _as_list(found))
@@ -148,7 +148,7 @@ def _convert_call(call: object) -> Json:
     return tool_call(inner.get("name"), arguments, outer.get("call_id") or outer.get("id"))
 
 
-def _add_responses_item(messages: list[Json], item: Json, omitted: Losses) -> None:
+def _add_responses_item(messages: list[Json], item: Json, omitted: Omissions) -> None:
     """Append a Responses API item. That API splits one assistant turn into several items."""
     parts, turn = _ContentReader(omitted), {"role": "assistant", "content": ""}
     if item["type"] in ("function_call", "custom_tool_call"):
@@ -188,7 +188,7 @@ def _extend_turn(messages: list[Json], more: Json) -> None:
 class _ContentReader:
     """Extracts the text of a message's content, and collects its reasoning and tool parts."""
 
-    omitted: Losses
+    omitted: Omissions
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     results: list[Json] = field(default_factory=list)
@@ -251,7 +251,7 @@ def is_chatgpt_export(record: Json) -> bool:
     return "current_node" in record or any("message" in node for node in nodes.values())
 
 
-def take_chatgpt_messages(record: Json, omitted: Losses) -> list[Json]:
+def take_chatgpt_messages(record: Json, omitted: Omissions) -> list[Json]:
     """Remove the tree from an exported conversation, and return its current branch's messages."""
     nodes = record.pop("mapping")
     try:
@@ -284,7 +284,7 @@ def _newest_leaf(nodes: dict[str, Json]) -> str | None:
     return max((key for key in reversed(nodes) if key not in parents), key=time, default=None)
 
 
-def _chatgpt_item(message: Json, omitted: Losses) -> Json | None:
+def _chatgpt_item(message: Json, omitted: Omissions) -> Json | None:
     """Convert a ChatGPT export's message to a Responses API item, or to None if it is empty."""
     role, content = message["author"]["role"], message.get("content") or {}
     text = _take_chatgpt_text(content, omitted)
@@ -305,7 +305,7 @@ def _chatgpt_item(message: Json, omitted: Losses) -> Json | None:
     return {"type": "message", "role": role, "content": text}
 
 
-def _take_chatgpt_text(content: Json, omitted: Losses) -> str:
+def _take_chatgpt_text(content: Json, omitted: Omissions) -> str:
     keys = ("text", "result", "user_profile", "user_instructions", "model_set_context")
     texts = [content.pop(key, None) for key in keys]
     texts += (thought.pop("content", None) for thought in content.get("thoughts") or ())

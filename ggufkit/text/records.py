@@ -15,9 +15,9 @@ from ggufkit.decoding import peek_text
 from ggufkit.errors import InputError
 from ggufkit.job import Job
 from ggufkit.text.documents import DEFAULT_FIELDS, Record, is_known_record, join_chunks
-from ggufkit.text.losses import Losses
 from ggufkit.text.memory import MAX_RECORD, require_record_memory, require_room_to_parse
 from ggufkit.text.messages import parse_if_json
+from ggufkit.text.omissions import Omissions
 
 _READ_CHARACTERS = 1 << 18
 _PARQUET_ROWS = 64  # per read. They are in memory before their size can be checked.
@@ -167,7 +167,7 @@ def is_server_log(head: str) -> bool:
     return bool(_FIRST_LINE.match(head) and re.search(r"\bsrv  +[\w()]+: ", head))
 
 
-def server_records(stream: IO[str], name: str, job: Job, omitted: Losses) -> Iterator[Record]:
+def server_records(stream: IO[str], name: str, job: Job, omitted: Omissions) -> Iterator[Record]:
     """Yield a record with a "request" and a "response" for each exchange in llama-server's log.
 
     The log does not say which reply answers which request, so they are paired in order.

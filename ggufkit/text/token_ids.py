@@ -6,7 +6,7 @@ from typing import IO, Any
 import numpy as np
 
 from ggufkit.errors import InputError
-from ggufkit.text.losses import Losses
+from ggufkit.text.omissions import Omissions
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 
 _IDS_PER_CHUNK = 1 << 18
@@ -58,7 +58,7 @@ class PaddingRemover:
     | -100 or -1 | nothing at the ends of a row. Inside one, it masks text, and is refused |
     """
 
-    def __init__(self, tokenizer: Tokenizer, name: str, omitted: Losses) -> None:
+    def __init__(self, tokenizer: Tokenizer, name: str, omitted: Omissions) -> None:
         self._vocabulary_size, self._name, self._omitted = len(tokenizer.vocabulary), name, omitted
         self._bos, self._eos, self._pad = map(tokenizer.id_of, ("bos", "eos", "padding"))
         self._controls = {self._bos, self._eos, *map(tokenizer.ids.get, tokenizer.controls)}

@@ -14,7 +14,7 @@ from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.llamacpp.architectures import ARCHITECTURES
 from ggufkit.llamacpp.jinja import syntax_error
 from ggufkit.llamacpp.targets import load_target
-from ggufkit.llamacpp.tensors import may_have
+from ggufkit.llamacpp.tensors import may_have_tensor
 from oracles import llama_cpp, models
 from tests.check.test_validate_kinds import adapter, reranker
 from tests.helpers import FIXTURE, dense_parts, parts_of, run, run_json, with_changes, write_gguf
@@ -145,7 +145,7 @@ def test_no_tensor_that_llama_cpp_loads_is_called_stray():
         while name and architecture not in (*WITH_SHAPES, "clip"):
             for constant in re.findall(r"tn\((LLM_TENSOR_\w+)", loaders.get(name, "")):
                 tensor, seen = f"{tensors[constant].replace('%d', '1')}.weight", seen + 1
-                strays += [(architecture, tensor)] * (not may_have(architecture, tensor))
+                strays += [(architecture, tensor)] * (not may_have_tensor(architecture, tensor))
             name = None if name in loaders else parents.get(name)
     assert seen > 2000 and strays == []
 

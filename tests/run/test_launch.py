@@ -157,7 +157,7 @@ def test_hints_serve_where_a_cache_cannot(qwen, machine, monkeypatch, caplog):
     assert launch(qwen).stream == "hints" and "nothing is left for a cache" in caplog.text
     assert "Lower -c" in refusal("exec", qwen, "--stream", "cache", "--", "llama-server")
     machine(30)
-    monkeypatch.setattr(system, "reads_directly", lambda path: False)
+    monkeypatch.setattr(system, "supports_direct_io", lambda path: False)
     assert launch(qwen).stream == "hints" and "makes no direct reads" in caplog.text
 
 

@@ -38,7 +38,7 @@ def evict(model, locked=frozenset()):
                 with mmap.mmap(file.fd, 0, prot=mmap.PROT_READ) as mapping:
                     mapping[:: mmap.PAGESIZE]
                     mapping.madvise(_MADV_PAGEOUT)
-                system.drop_cache(file.fd, 0, file.size)
+                system.evict_from_page_cache(file.fd, 0, file.size)
         if (left := resident_experts(model)) <= locked:
             break
         time.sleep(0.05)

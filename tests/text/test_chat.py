@@ -2,8 +2,8 @@ import pytest
 
 from ggufkit.errors import InputError
 from ggufkit.text.chat import ChatTemplate
-from ggufkit.text.losses import Losses
 from ggufkit.text.messages import Conversation
+from ggufkit.text.omissions import Omissions
 from tests.text.conversations import call, parts, said, tool
 from tests.text.logs import WHOLE
 from tests.text.reading import BARE, FULL, documents, lines, tokenizer_with
@@ -143,4 +143,4 @@ def test_a_template_that_cannot_be_parsed_is_refused():
 
 def test_one_conversation_can_be_rendered_by_itself():
     template = ChatTemplate(tokenizer_with(BARE))
-    assert template.apply(Conversation([ASKED]), "here", Losses()) == b"user: When?;"
+    assert template.apply(Conversation([ASKED]), "here", Omissions()) == b"user: When?;"

@@ -11,7 +11,7 @@ from ggufkit.container.model import PlannedModel
 from ggufkit.errors import InputError
 from ggufkit.job import Job
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
-from ggufkit.text.losses import Losses
+from ggufkit.text.omissions import Omissions
 from ggufkit.text.token_ids import PaddingRemover
 from ggufkit.text.tokenizer import Tokenizer
 from tests.helpers import put
@@ -111,7 +111,7 @@ def test_padding_is_left_out_of_token_ids(row, options, left, caplog):
     np.save("ids.npy", np.array([row, [EOS] * len(row), row]))
     assert ids_of("ids.npy", **options) == [BREAK, *left] * 2
     assert f"padding token: {3 * len(row) - 2 * len(left)}" in caplog.text
-    padding = PaddingRemover(Tokenizer(model_with(**options)), "ids.npy", Losses())
+    padding = PaddingRemover(Tokenizer(model_with(**options)), "ids.npy", Omissions())
     chunks = np.split(np.array(row), range(3, len(row), 3))
     assert np.concatenate(list(padding.remove(chunks))).tolist() == left
 

@@ -181,6 +181,9 @@ void note_picks(const layer *l, const int32_t *ids, size_t count, size_t tokens)
     if (s->recording && m->family == ROUTED_FFN) record_picks(s->recording, m->block, ids, count, tokens);
 }
 
+/* The hit rate counts the bytes of the experts that were used. "read" includes prefetched slabs that
+ * went unused, "warmed" was read for the fill order, "waiting" is averaged over the threads, and the
+ * bandwidth counts only the time during which a read was in flight. */
 void report_stream(const stream *s, const char *name) {
     if (!s || !s->measured || !s->tokens) return;
     static const ec_stats NONE;

@@ -14,7 +14,7 @@ from ggufkit.quant import simd as v
 from ggufkit.quant.codebooks import CODEWORD_BITS, grid_of, with_signs
 from ggufkit.quant.lattice import Lattice, Tables, two_codewords
 from ggufkit.quant.layout import Kernels
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import TILE
 
 _SHIFT = 1 / 8
@@ -70,7 +70,7 @@ IQ1_S = Kernels(lattice.encoder(_encode_s, "IQ1_S"), partial(_decode_s, grid_of(
 #   | low 8 bits of index x 32 | high 3 bits of index, down x 32 | u16 x 4: s: 3 bits x 4, 4 of d |
 
 
-@step
+@inlined
 def _high_nibble(code: Lanes) -> Lanes:
     """Pack bits 8-10 of a codebook index and its `down` bit into four bits."""
     return ((code >> 8) & 7) | ((code >> CODEWORD_BITS) << 3)

@@ -16,7 +16,7 @@ from ggufkit.quant import simd as v
 from ggufkit.quant.codebooks import expand_signs, grid_of, with_signs
 from ggufkit.quant.lattice import Lattice, Tables, two_codewords
 from ggufkit.quant.layout import Kernels, bits_at, codebook_layout, joined
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import TILE
 
 _UNIT = 1 / 8
@@ -27,14 +27,14 @@ _IMPORTANCE_POWER = 0.85
 _G = np.arange(32)  # the numbers of a block's groups of eight
 
 
-@step
+@inlined
 def _put_nibbles(out: Array, at: int, nibbles: Lanes) -> None:
     """Pack one 4-bit number from each of the 16 lanes into the eight bytes at `at`."""
     shifted = nibbles << (4 * (v.lane_numbers() & 1))
     v.put_u8(out, at, v.lane_numbers() >> 1, shifted | v.swap_1(shifted))
 
 
-@step
+@inlined
 def _nibble_at(blocks: Array, at: int, number: int) -> int:
     return int((v.u8_at(blocks, at + number // 2) >> (4 * (number % 2))) & 15)
 

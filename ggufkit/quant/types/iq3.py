@@ -18,7 +18,7 @@ from ggufkit.quant import simd as v
 from ggufkit.quant.codebooks import expand_signs, grid_of, with_signs
 from ggufkit.quant.lattice import MULTIPLES_TRIED, first_multiple
 from ggufkit.quant.layout import Kernels, bits_at, codebook_layout, joined
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import TILE, Tile
 
 _GROUPS = 8  # groups of four values in a sub-block
@@ -51,7 +51,7 @@ def _encoder(encode: Callable[..., None], name: str, dominant: float) -> Callabl
     return with_tables
 
 
-@step
+@inlined
 def _level(codeword: Lanes, dim: int, codebook: _Codebook) -> Lanes:
     """Return magnitude `dim` of a packed codeword: 2 * rank + 1."""
     level = v.floats((((codeword >> (3 * dim)) << 1) & 14) | 1)
@@ -59,7 +59,7 @@ def _level(codeword: Lanes, dim: int, codebook: _Codebook) -> Lanes:
     return v.select(level > 14.0, level + bonus, level) if bonus else level
 
 
-@step
+@inlined
 def _find_cells(tile: Tile, scale: Lanes, cells: int) -> None:
     """Put the number of each group's cell in `tile.codes`."""
     inverse = tiles.ratio(v.floats(cells / 16), scale)
@@ -71,7 +71,7 @@ def _find_cells(tile: Tile, scale: Lanes, cells: int) -> None:
         v.store(tile.codes, group * LANES, cell)
 
 
-@step
+@inlined
 def _take_nearest(tile: Tile, scale: Lanes, codebook: _Codebook) -> None:
     """Put each group's nearest codeword in `tile.codes`, ignoring the weights."""
     _find_cells(tile, scale, _FINE)
@@ -79,7 +79,7 @@ def _take_nearest(tile: Tile, scale: Lanes, codebook: _Codebook) -> None:
         tile.codes[i] = codebook.nearest[np.uint32(tile.codes[i])]
 
 
-@step
+@inlined
 def _take_best(tile: Tile, scale: Lanes, codebook: _Codebook) -> None:
     """Put in `tile.codes` each group's codeword of least weighted error, from its coarse cell."""
     _find_cells(tile, scale, _COARSE)
@@ -98,7 +98,7 @@ def _take_best(tile: Tile, scale: Lanes, codebook: _Codebook) -> None:
         v.store(tile.codes, group * LANES, best)
 
 
-@step
+@inlined
 def _sums(tile: Tile, codebook: _Codebook) -> tuple[Lanes, Lanes]:
     """Return xq and qq for the codewords in `tile.codes`."""
     xq = qq = v.floats(0.0)
@@ -112,7 +112,7 @@ def _sums(tile: Tile, codebook: _Codebook) -> tuple[Lanes, Lanes]:
     return xq, qq
 
 
-@step
+@inlined
 def _estimate_scale(tile: Tile) -> Lanes:
     largest = squares = v.floats(0.0)
     for i in range(0, tile.size * LANES, LANES):
@@ -121,7 +121,7 @@ def _estimate_scale(tile: Tile) -> Lanes:
     return _OF_MAX * largest + _OF_RMS * v.square_root(squares / tile.size)
 
 
-@step
+@inlined
 def _has_weight_above(tile: Tile, limit: float) -> bool:
     largest = v.floats(0.0)
     for i in range(0, tile.size * LANES, LANES):
@@ -129,7 +129,7 @@ def _has_weight_above(tile: Tile, limit: float) -> bool:
     return bool(v.total(v.select(largest > limit, v.floats(1.0), v.floats(0.0))) > 0)
 
 
-@step
+@inlined
 def _fit(tile: Tile, weighted: bool, codebook: _Codebook) -> tuple[Lanes, Lanes]:
     """Quantize a tile: put each group's codebook index in `tile.codes`. Return the f16 bits of d,
     and each sub-block's s, where its scale is d * (2s + 1)."""

@@ -9,7 +9,7 @@ from ggufkit.kernels import Array, kernel
 from ggufkit.quant import layout, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.layout import BitLayout, Factor, Kernels, bits_at, nibbles_at, scale_deltas
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import TILE, Tile
 
 _LEVELS = np.array(
@@ -26,12 +26,12 @@ _TRIALS = np.array([-130, 116, -122, -138, -108, 110, 122, -126], np.float32)
 _WEIGHTED_TRIALS = np.array([*range(-142, -103, 4), *range(104, 129, 4)], np.float32)
 
 
-@step
+@inlined
 def _cubic(c: Array, x: Lanes) -> Lanes:
     return ((c[0] * x + c[1]) * x + c[2]) * x + c[3]
 
 
-@step
+@inlined
 def _fit_scale(tile: Tile, weighted: bool) -> Lanes:
     unit, best = tiles.reciprocal(tiles.signed_peak(tile)), (v.floats(0.0), v.floats(0.0))
     for trial in _WEIGHTED_TRIALS if weighted else _TRIALS:
@@ -47,7 +47,7 @@ def _fit_scale(tile: Tile, weighted: bool) -> Lanes:
     return best[1]
 
 
-@step
+@inlined
 def _fill_codes(tile: Tile, scale: Lanes) -> None:
     inverse = tiles.reciprocal(scale)
     for i in range(0, tile.size * LANES, LANES):
@@ -57,7 +57,7 @@ def _fill_codes(tile: Tile, scale: Lanes) -> None:
         v.store(tile.codes, i, code)
 
 
-@step
+@inlined
 def _decode_sub_block(out: Array, to: int, blocks: Array, at: int, scale: Lanes) -> None:
     pairs = v.load(blocks, at)
     v.store(out, to, scale * v.look_up(_LEVELS, pairs & 15))

@@ -21,7 +21,7 @@ from ggufkit.quant.layout import (
     joined,
     scale_deltas,
 )
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import TILE, Tile
 
 _I, _K = np.arange(256), np.arange(16)  # the indices of a block's values and sub-blocks
@@ -33,7 +33,7 @@ def _two_bits(byte: int) -> Array:
     return bits_at(byte + _I // 128 * 32 + _I % 32, _I // 32 % 4 * 2, 2)
 
 
-@step
+@inlined
 def _two_bits_at(blocks: Array, at: int, sub: int) -> Lanes:
     """Read the 2-bit codes of sub-block `sub` of 16 values, laid out as `_two_bits` describes."""
     return (v.load(blocks, at + sub // 8 * 32 + sub % 2 * LANES) >> (sub & 6)) & 3
@@ -106,7 +106,7 @@ Q2_K = Kernels(_encode_q2_k, _decode_q2_k, _Q2_K_LAYOUT)
 _Q3_K_TRIALS = np.array([-4.0], np.float32), np.linspace(-3.2, -4.8, 7, dtype=np.float32)
 
 
-@step
+@inlined
 def _put_q3_k_scales(out: Array, base: int, s: Lanes) -> None:
     sub = v.lane_numbers()
     low = (s & 15) << (4 * (sub >> 3))
@@ -174,7 +174,7 @@ Q3_K = Kernels(_encode_q3_k, _decode_q3_k, _Q3_K_LAYOUT)
 # share 32 bytes of low bits, the first in the low halves.
 
 
-@step
+@inlined
 def _put_scales_and_offsets(out: Array, base: int, positions: Lanes, s: Lanes, m: Lanes) -> None:
     # The first four sub-blocks are `early`. Lanes hold disjoint bits, so a sum joins them.
     early, byte = (v.lane_numbers() & 4) == 0, 8 * (v.lane_numbers() & 3)
@@ -184,7 +184,7 @@ def _put_scales_and_offsets(out: Array, base: int, positions: Lanes, s: Lanes, m
     v.put_u32(out, base + 12, positions, v.sum_of_8(late << byte))
 
 
-@step
+@inlined
 def _put_codes(out: Array, base: int, positions: Lanes, tile: Tile, bits: int) -> None:
     sub, low_bits = v.lane_numbers() & 7, 48 if bits == 5 else 16
     for i in range(0, 32, 4):
@@ -211,7 +211,7 @@ def _encode_q4_k_or_q5_k(
         _put_codes(out, base, positions, tile, bits)
 
 
-@step
+@inlined
 def _scale_and_offset(blocks: Array, base: int, sub: int) -> tuple[Lanes, Lanes]:
     s, m = v.u8_at(blocks, base + 4 + sub % 4), v.u8_at(blocks, base + 8 + sub % 4)
     if sub < 4:

@@ -18,7 +18,7 @@ from ggufkit.kernels import Array, kernel
 from ggufkit.quant import affine, layout, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.layout import F16_PERCENT, BitLayout, Kernels, Trials, half_factor
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import TILE, Tile
 
 _Q8_0_BYTES = 34
@@ -50,7 +50,7 @@ def _decode_q8_0(blocks: Array, out: Array) -> None:
             v.store(out, block * 32 + i, d * v.load(signed, block * _Q8_0_BYTES + 2 + i))
 
 
-@step
+@inlined
 def _put_codes(out: Array, at: int, positions: Lanes, tile: Tile, bits: int) -> None:
     if bits == 5:
         fifth_bits = v.ints(0)
@@ -60,7 +60,7 @@ def _put_codes(out: Array, at: int, positions: Lanes, tile: Tile, bits: int) -> 
     tiles.put_nibbles(out, at + 4 if bits == 5 else at, positions, tile)
 
 
-@step
+@inlined
 def _codes_at(blocks: Array, at: int, bits: int) -> tuple[Lanes, Lanes]:
     """Read a block's 4- or 5-bit codes, as two vectors: codes 0-15 and codes 16-31."""
     if bits == 4:

@@ -12,7 +12,7 @@ from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant import tiles
 from ggufkit.quant.layout import BitLayout, Factor, Kernels, bits_at, nibbles_at, scale_deltas
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.quant.tiles import TILE
 
 _BYTES = 17
@@ -21,20 +21,20 @@ _SCALES = np.ldexp(np.float32(1), np.arange(256) - 128)
 _FRACTION_BITS, _BIAS = 23, 127  # of an F32
 
 
-@step
+@inlined
 def _nearest_code(magnitude: Lanes) -> Lanes:
     """Round a magnitude to its code. The levels are 1 apart up to 4, 2 up to 8, and then 4."""
     coarse = v.minimum(0.25 * magnitude + 4.0, 7.0)
     return v.rounded(v.minimum(v.minimum(magnitude, 0.5 * magnitude + 2.0), coarse))
 
 
-@step
+@inlined
 def _rounding_error(magnitude: Lanes) -> Lanes:
     code = _nearest_code(magnitude)
     return magnitude - v.maximum(code, v.maximum(2.0 * code - 4.0, 4.0 * code - 16.0))
 
 
-@step
+@inlined
 def _inverse_scale(e: Lanes) -> Lanes:
     """Return 2^(128 - e), built directly from the bits of an F32."""
     return v.reinterpret((_BIAS + 128 - e) << _FRACTION_BITS)

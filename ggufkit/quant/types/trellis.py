@@ -22,7 +22,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import simd as v
 from ggufkit.quant.formats import TRELLIS_BITS, TRELLIS_HEAD_BYTES
-from ggufkit.quant.simd import LANES, Lanes, step
+from ggufkit.quant.simd import LANES, Lanes, inlined
 from ggufkit.units import round_up
 
 # The positive levels, by bits a value, trained on Gaussian rows by Lloyd's algorithm. The negative
@@ -77,7 +77,7 @@ def decode(kind: TensorType, data: Array, out: Array) -> None:
     out[whole * width :] = last[:-LANES]
 
 
-@step
+@inlined
 def _load_rows(tile: Array, values: Array, start: int, width: int) -> tuple[Lanes, Lanes]:
     """Transpose 16 rows into `tile`. Each is divided by a power of two near its largest magnitude,
     so that squaring cannot overflow. Return that power, and the RMS of the scaled row. NaN and Inf
@@ -96,13 +96,13 @@ def _load_rows(tile: Array, values: Array, start: int, width: int) -> tuple[Lane
     return v.reinterpret(exponent << _FRACTION), v.square_root(squares / width)
 
 
-@step
+@inlined
 def _cost(x: Lanes, costs: Array, level: int) -> Lanes:
     """Return the squared distance from x to a level, minus the x^2 that is common to all levels."""
     return x * costs[0, level] + costs[1, level]
 
 
-@step
+@inlined
 def _cheaper(first: Lanes, second: Lanes, decisions: Lanes, state: int) -> tuple[Lanes, Lanes]:
     """Return the cost of the cheaper of the two transitions into `state`, and `decisions` with bit
     `state` set if that is the second one."""
@@ -110,7 +110,7 @@ def _cheaper(first: Lanes, second: Lanes, decisions: Lanes, state: int) -> tuple
     return v.select(wins, second, first), v.select(wins, decisions | (1 << state), decisions)
 
 
-@step
+@inlined
 def _viterbi(tile: Array, gain: Lanes, width: int, costs: Array, decisions: Array) -> Lanes:
     """Run Viterbi's forward pass, and return the best final state. A state is the last three path
     bits, with the newest lowest. For the traceback, bit s of `decisions[i]` records the oldest bit
@@ -141,7 +141,7 @@ def _viterbi(tile: Array, gain: Lanes, width: int, costs: Array, decisions: Arra
     return best
 
 
-@step
+@inlined
 def _put_bits(out: Array, at: int, positions: Lanes, word: Lanes, count: int) -> None:
     """Write the low `count` bits of each lane's word, rounded up to bytes, and at most 32."""
     if count > _WORD - 8:

@@ -45,7 +45,7 @@ class TemplateFailures:
         self.first = self.first or f"{location} ({' '.join(cause.split())[:200]})"
 
 
-class Losses:
+class Omissions:
     """Collects what is omitted while one corpus file is read, so that `report` can warn once."""
 
     def __init__(self) -> None:
