@@ -119,7 +119,8 @@ def _referenced_by(function: FunctionType) -> Iterator[Any]:
     scopes = [function.__globals__]
     for scope in scopes:  # The list grows as modules are found.
         for name in filter(scope.__contains__, names):
-            if not isinstance(value := scope[name], ModuleType):
+            value = scope[name]
+            if not isinstance(value, ModuleType):
                 yield value
             elif value.__name__ in _source_hashes and all(
                 vars(value) is not each for each in scopes

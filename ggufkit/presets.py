@@ -34,7 +34,7 @@ Rate = Count | Annotated[float, Meta(ge=1e-6, le=1e9)]  # An int stays an int in
 
 
 @dataclass(frozen=True)
-class Layout:
+class DriveLayout:
     """The speeds of a drive, RAM and VRAM, used to forecast tokens/s. The defaults are for NVMe."""
 
     name: str
@@ -49,7 +49,7 @@ class Layout:
     readahead_kib: Annotated[int, Meta(ge=0, le=1 << 22)] = 128  # read at each page fault
 
 
-def load_layout(name: PresetName) -> Layout:
+def load_layout(name: PresetName) -> DriveLayout:
     path, fields = read_preset(name, "storage")
     required = ("latency_ms", "queue_depth", "bandwidth_mb_s")
     if missing := [key for key in required if key not in fields]:
@@ -58,16 +58,16 @@ def load_layout(name: PresetName) -> Layout:
     return layout_from(path, fields | {"name": path.stem if path.parent == PRESETS else CUSTOM})
 
 
-def layout_from(origin: object, fields: Mapping[str, Any]) -> Layout:
+def layout_from(origin: object, fields: Mapping[str, Any]) -> DriveLayout:
     """Check a layout's fields and return it. `origin` names their source in messages."""
-    layout = convert_fields(Layout, origin, fields)
+    layout = convert_fields(DriveLayout, origin, fields)
     if layout.page_size.bit_count() != 1 or not PAGE_SIZE <= layout.page_size <= MAX_PAGE_SIZE:
         wanted = f"a power of two from {PAGE_SIZE} to {MAX_PAGE_SIZE}"
         raise InputError(f"{origin}: page_size is {layout.page_size}, and must be {wanted}")
     return layout
 
 
-def layout_text(layout: Layout) -> str:
+def layout_text(layout: DriveLayout) -> str:
     """Return a layout as the text of a preset file."""
     fields = {key: value for key, value in vars(layout).items() if key != "name"}
     return msgspec.toml.encode({"version": VERSION, "kind": "storage", **fields}).decode()

@@ -8,14 +8,14 @@ from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.shape import Experts, experts_of, require_experts
 from ggufkit.experts.usage import Usage, embedded_usage, from_imatrix, require_fit
 from ggufkit.quant.imatrix import Imatrix, read_imatrix
-from ggufkit.store.locate import ModelPath
+from ggufkit.store.locate import AnyPath
 from ggufkit.table.profile import read_profile
 
 _MIN_TOKENS, _MIN_PICKS_PER_EXPERT = 2048, 50  # for a reliable ranking of experts
 log = logging.getLogger(__name__)
 
 
-def find_usage(model: Model, profile: ModelPath | None, imatrix: ModelPath | None) -> Usage | None:
+def find_usage(model: Model, profile: AnyPath | None, imatrix: AnyPath | None) -> Usage | None:
     """Return the expert counts from the profile, or else the imatrix, or else the model."""
     if profile and (usage := read_profile(Path(profile)).experts):
         usage = require_fit(usage, experts_of(model), Path(profile), model.path)
@@ -30,9 +30,7 @@ def find_usage(model: Model, profile: ModelPath | None, imatrix: ModelPath | Non
     return imatrix_usage(Path(imatrix), model) if imatrix else embedded_usage(model)
 
 
-def usage_for_plan(
-    model: Model, profile: ModelPath | None, imatrix: ModelPath | None
-) -> Usage | None:
+def usage_for_plan(model: Model, profile: AnyPath | None, imatrix: AnyPath | None) -> Usage | None:
     """Like `find_usage`, but also accept an imatrix for a dense model.
 
     `plan` uses such an imatrix only to decide which smaller quants can be made.

@@ -22,7 +22,7 @@ from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
 from ggufkit.quant.imatrix import encode_imatrix
 from ggufkit.runner.model import Runner
-from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.table.counting import count_ngrams
 from ggufkit.table.geometry import has_table, read_geometry
 from ggufkit.table.model import files_of
@@ -38,21 +38,21 @@ EXPERT_TOKENS = 8192
 
 @closing_files()
 def make_profile(
-    model: ModelPath | Model | None,
-    output: ModelPath,
+    model: AnyPath | Model | None,
+    output: AnyPath,
     *,
-    corpus: ModelPath | Sequence[ModelPath] = (),
+    corpus: AnyPath | Sequence[AnyPath] = (),
     experts: bool = False,
     expert_tokens: int = EXPERT_TOKENS,
-    imatrix: ModelPath | None = None,
-    trace: ModelPath | Sequence[ModelPath] = (),
-    merge: ModelPath | Sequence[ModelPath] = (),
+    imatrix: AnyPath | None = None,
+    trace: AnyPath | Sequence[AnyPath] = (),
+    merge: AnyPath | Sequence[AnyPath] = (),
     public_corpus: bool = False,
     min_count: int | None = None,
     field: str | None = None,
     encoding: str | None = None,
-    tokenizer: ModelPath | None = None,
-    calibrate: ModelPath | Sequence[ModelPath] = (),
+    tokenizer: AnyPath | None = None,
+    calibrate: AnyPath | Sequence[AnyPath] = (),
     calibrate_tokens: int | None = None,
     dry_run: bool = False,
     job: Job = Job(),
@@ -159,8 +159,8 @@ def _check_sources(model: Model, corpus: bool, experts: bool, other_sources: boo
 
 def _stored_usages(
     model: Model,
-    imatrix: ModelPath | None,
-    traces: Sequence[ModelPath],
+    imatrix: AnyPath | None,
+    traces: Sequence[AnyPath],
     merged: Sequence[Profile | Recording],
     encoding: str | None,
 ) -> list[Usage]:
@@ -207,12 +207,12 @@ def route(runner: Runner, experts: Experts, chunks: Array, job: Job) -> Iterator
 
 
 def export(
-    model: ModelPath | Model | None,
-    output: ModelPath,
+    model: AnyPath | Model | None,
+    output: AnyPath,
     format: str,
     *,
-    profile: ModelPath | None = None,
-    imatrix: ModelPath | None = None,
+    profile: AnyPath | None = None,
+    imatrix: AnyPath | None = None,
     layers: int | None = None,
     dry_run: bool = False,
     job: Job = Job(),

@@ -57,7 +57,8 @@ class WorkFolder:
 
     def save(self, name: str, **arrays: Any) -> None:
         """Write arrays atomically. There is no fsync, as `load` detects a corrupt file."""
-        with open(unfinished := self.path / f"{name}.part", "wb") as file:
+        unfinished = self.path / f"{name}.part"
+        with open(unfinished, "wb") as file:
             np.savez(file, **arrays)
         os.replace(unfinished, self.path / f"{name}.npz")
 

@@ -117,7 +117,8 @@ def _check_tensor(
     slab = tensor.shape[1] if routed else tensor.rows
 
     def read(first: int) -> tuple[int, bytearray]:
-        advance(size := min(step, tensor.rows - first) * tensor.row_bytes)
+        size = min(step, tensor.rows - first) * tensor.row_bytes
+        advance(size)
         return first, opener(tensor.path).read(tensor.offset + first * tensor.row_bytes, size)
 
     def search(work: tuple[int, bytearray]) -> tuple[int | None, list[int]]:

@@ -183,7 +183,8 @@ def _legacy_imatrix_dataset(path: Path) -> str:
     and ends with the length-prefixed path."""
     with File(path) as file:
         head = file.read(0, min(file.size, 128))
-        tail = file.read(start := max(file.size - 4096, 0), file.size - start)
+        start = max(file.size - 4096, 0)
+        tail = file.read(start, file.size - start)
     length = int.from_bytes(head[4:8], "little")
     if not head[8 : 8 + length].endswith(b".weight"):
         return ""

@@ -186,7 +186,8 @@ class StoredTable:
         ranks = np.frombuffer(file.read(ranks_tensor.offset, ranks_tensor.nbytes), "<u4")
         # A rank counts the marks before each 256 rows, which are four 64-bit words of the bitmap.
         running = np.cumsum(np.bitwise_count(marks.view("<u8")), dtype=np.uint32)[3::4]
-        if len(wrong := np.flatnonzero(np.append(ranks, self.profiled) != np.append(0, running))):
+        wrong = np.flatnonzero(np.append(ranks, self.profiled) != np.append(0, running))
+        if len(wrong):
             near = max(int(wrong[0]) - 1, 0) * 256
             raise self._bad_index(f"marks and ranks disagree near row {near:,}")
         checksum = _checksum(marks.view("<u4"), 0) + _checksum(ranks, len(marks) // 4)
@@ -194,7 +195,8 @@ class StoredTable:
         for rows in self._rows_where(marks):
             slots = np.frombuffer(file.read(slots_tensor.offset + 4 * done, 4 * len(rows)), "<u4")
             checksum += _checksum(slots, len(marks) // 4 + len(ranks) + done)
-            if len(wrong := rows[slots >= self.profiled]):
+            wrong = rows[slots >= self.profiled]
+            if len(wrong):
                 raise self._bad_index(f"the slot of row {wrong[0]:,} is out of range")
             row_in_slot[slots] = rows
             done += len(rows)

@@ -51,7 +51,8 @@ def compare_exactly(
         return sums
 
     before, after = ordered_map(sum_groups, (old, new), min(threads, 2))
-    if not len(groups := np.flatnonzero(before != after)):
+    groups = np.flatnonzero(before != after)
+    if not len(groups):
         return
 
     def find_rows(table: StoredTable) -> dict[int, tuple[int, str]]:

@@ -30,7 +30,7 @@ from ggufkit.plan.machine import embedded_machine
 from ggufkit.store import locate
 from ggufkit.store import manifest as manifests
 from ggufkit.store.confidential import split_recipe, undo_path, without_names
-from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path
 from ggufkit.table.geometry import has_table, head_defects, read_geometry
 from ggufkit.table.model import files_of, format_of, is_paged, stored_curve
@@ -43,13 +43,13 @@ log = logging.getLogger(__name__)
 
 
 def validate(
-    models: ModelPath | Sequence[ModelPath],
+    models: AnyPath | Sequence[AnyPath],
     *,
-    target: ModelPath | None = None,
+    target: AnyPath | None = None,
     write_manifest: bool = False,
     policy: Policy = Policy(),
     job: Job = Job(),
-    engine: ModelPath | None = None,
+    engine: AnyPath | None = None,
     on_verdict: Callable[[Verdict], object] | None = None,
 ) -> Report:
     """Check each model for damage and for leaks of private data, and return a verdict on each.
@@ -239,7 +239,8 @@ def _check_privacy(model: Model, replacing: bool, policy: Policy) -> Check:
 
 
 def _check_loading(model: Model, tools: ToolFolder, policy: Policy) -> Check:
-    if not (command := LOAD_COMMANDS.get(kind := kind_of(model))):
+    kind = kind_of(model)
+    if not (command := LOAD_COMMANDS.get(kind)):
         return Check("engine", "skipped", f"llama.cpp does not run {KINDS[kind]} by itself")
     try:
         tools.run(model.path, is_paged(model), *command)

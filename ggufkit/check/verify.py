@@ -34,7 +34,7 @@ from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.llamacpp.tools import ToolFolder
 from ggufkit.rewrite.options import key_of
 from ggufkit.runner.model import require_runnable
-from ggufkit.store.locate import ModelPath, find_model, require_existing
+from ggufkit.store.locate import AnyPath, find_model, require_existing
 from ggufkit.store.manifest import REQUANTIZED_KEY, Manifest, manifest_of, requantized_types
 from ggufkit.table.model import files_of, is_paged, logical_tensors, paging_of
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
@@ -51,10 +51,10 @@ log = logging.getLogger(__name__)
 
 @closing_files()
 def verify(
-    original: ModelPath,
-    outputs: ModelPath | Sequence[ModelPath],
+    original: AnyPath,
+    outputs: AnyPath | Sequence[AnyPath],
     *,
-    text: ModelPath | None = None,
+    text: AnyPath | None = None,
     public_corpus: bool = False,
     max_kld: float | None = None,
     skip: str | Collection[str] = (),
@@ -62,10 +62,10 @@ def verify(
     context: int = 512,
     field: str | None = None,
     encoding: str | None = None,
-    tokenizer: ModelPath | None = None,
+    tokenizer: AnyPath | None = None,
     policy: Policy = Policy(),
     job: Job = Job(),
-    engine: ModelPath | None = None,
+    engine: AnyPath | None = None,
     on_verdict: Callable[[Verdict], object] | None = None,
 ) -> Report:
     """Compare each output with the original, and return a report with a verdict on each.
@@ -175,10 +175,12 @@ def _open_output(original: Model, path: Path) -> _Output:
     model = find_model(path)
     files, manifest = list(map(str, files_of(model))), manifest_of(model)
     edited = set(manifest.changed_keys if manifest else ())
-    for step in manifest.steps if manifest else ():
-        if isinstance(options := step.get("options"), dict):
-            edited |= {key_of(str(edit)) for edit in options.get("set", ())}
-            edited |= set(map(str, options.get("unset", ())))
+    if manifest:
+        for step in manifest.steps:
+            options = step.get("options")
+            if isinstance(options, dict):
+                edited |= {key_of(str(edit)) for edit in options.get("set", ())}
+                edited |= set(map(str, options.get("unset", ())))
     # A changed `general.file_type` or `quantize.*` key suggests another quantizer, unless the
     # manifest goes back to this original and shows that ggufkit edited the key.
     all_ours = manifest and manifest.steps[0].get("source") == original.path.name
@@ -190,10 +192,11 @@ def _open_output(original: Model, path: Path) -> _Output:
 
 
 def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[str, TensorType]:
-    """Return the new type of each tensor that was requantized on purpose.
+    """Return the new type of each tensor that was requantized on purpose, and not by damage.
 
-    ggufkit lists such tensors in a key. Other quantizers are detected by a change to
-    `general.file_type` or `quantize.*`, and then every change of type counts as deliberate."""
+    ggufkit lists such tensors in the metadata key `ggufkit.requantized`. Another quantizer is
+    assumed if the two models differ in `general.file_type` or `quantize.*`, and then every change
+    of type counts as deliberate."""
     # The key is a history, and its first entries were inherited from the original.
     earlier = len(original.keys.texts(REQUANTIZED_KEY, []))
     if is_table_only(output):  # Such a file lists only the table's changes.

@@ -42,7 +42,8 @@ def mask_secrets(address: str) -> str:
 
 def require_gguf(path: Path | str, start: bytes) -> None:
     """Raise ModelError unless `start`, a file's first bytes, is little-endian GGUF v2 or v3."""
-    if re.fullmatch(r".+\.part\d+of\d+", name := Path(path).name):
+    name = Path(path).name
+    if re.fullmatch(r".+\.part\d+of\d+", name):
         raise _unjoined_error(path if isinstance(path, Path) else Path(name))  # A str is a URL.
     if not start.startswith(b"GGUF"):
         raise _not_gguf_error(path, start)

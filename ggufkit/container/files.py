@@ -165,7 +165,8 @@ class OpenFiles(Generic[F]):
         opened: weakref.WeakSet[F] = weakref.WeakSet()
 
         def open_and_track(path: Path) -> F:
-            opened.add(file := open_file(path))
+            file = open_file(path)
+            opened.add(file)
             return file
 
         self._opened, self._open = opened, functools.lru_cache(OPEN_FILES)(open_and_track)

@@ -82,7 +82,8 @@ class PartialDownloads(Location):
         return _file_on_disk(path).exists()
 
     def header(self, path: Path) -> Header:
-        header = read_header(present := _file_on_disk(path), as_finished=path)
+        present = _file_on_disk(path)
+        header = read_header(present, as_finished=path)
         if (size := present.stat().st_size) < header.file_size:
             log.warning(
                 "%s is cut off, at %s of %s. This goes by its header: finish the download before "

@@ -168,7 +168,8 @@ def _parse_arguments(call: Json) -> Json:
 def _trim(message: Json) -> Json:
     trimmed = dict(message)
     for key in message.keys() & {"content", "reasoning_content"}:
-        if isinstance(value := message[key], str):
+        value = message[key]
+        if isinstance(value, str):
             trimmed[key] = value.strip()
         else:
             trimmed[key] = [{**part, "text": part["text"].strip()} for part in value]

@@ -120,7 +120,7 @@ class _BlockSizer:
         return not has_state, has_state
 
     def _window(self, block: int) -> int:
-        """Return the tokens in a block's sliding window, or 0 if it attends to all tokens."""
+        """Return the length of a block's sliding window, or 0 if it attends to all tokens."""
         keys, sliding = self.keys, self.arch.sliding
         if not sliding or sliding.only_at_layers not in (0, self.layers):
             return 0

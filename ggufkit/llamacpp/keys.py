@@ -146,7 +146,8 @@ def check_types(
     The keys are looked up under `prefix`, as is the `block_count` that sizes per-block arrays.
     """
     for name, wanted in types.items():
-        if not (value := model.metadata.get(key := prefix + name)):
+        key = prefix + name
+        if not (value := model.metadata.get(key)):
             continue
         length, reason = wanted.length, ""
         if length == _BLOCK_COUNT:

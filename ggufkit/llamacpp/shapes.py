@@ -31,7 +31,9 @@ def _biases(matrices: Shapes) -> Shapes:
 
 
 def _fused_or_separate(hp: Hyperparameters, fused: str, width: int, **rows: int) -> Shapes:
-    """Return a matrix per name in `rows`, or one with all their rows if the file has `fused`."""
+    """Return the expected shapes of matrices, such as Q, K and V, that a file may store as one.
+
+    `rows` gives each matrix's number of rows, and `fused` is the name of the single tensor."""
     if fused and hp.has_tensor(fused):
         return {fused: (width, sum(rows.values()))}
     return {name: (width, count) for name, count in rows.items()}

@@ -103,7 +103,8 @@ def _unused_tensor(model: Structure, name: str) -> Fault:
 
 def check_any_architecture(model: Structure) -> Iterator[Fault]:
     """Check the tensor rules that apply to every architecture, even if the metadata is invalid."""
-    blocks = u32_or_none(model, key := f"{model.architecture}.block_count")
+    key = f"{model.architecture}.block_count"
+    blocks = u32_or_none(model, key)
     for name, tensor in model.tensors.items():
         if (block := block_of(name)) is not None and blocks is not None and block >= blocks:
             cause = f"{name} lies beyond the {blocks} blocks of {key}"

@@ -37,7 +37,7 @@ from ggufkit.plan.ranking import Candidate, check_rankable, estimated_loss, rank
 from ggufkit.presets import load_layout
 from ggufkit.quant.formats import TYPICAL_ERRORS, parse_type
 from ggufkit.store.browse import FoundModel, ModelSources, browse
-from ggufkit.store.locate import ModelPath
+from ggufkit.store.locate import AnyPath
 from ggufkit.table.geometry import rows_per_token
 from ggufkit.table.model import files_of, headers_of, paging_and_curve
 from ggufkit.table.profile import read_profile
@@ -89,9 +89,9 @@ def advise(
     model: ModelSources = None,
     *,
     ram_gib: float | None = None,
-    layout: ModelPath | None = None,
-    profile: ModelPath | None = None,
-    imatrix: ModelPath | None = None,
+    layout: AnyPath | None = None,
+    profile: AnyPath | None = None,
+    imatrix: AnyPath | None = None,
     **machine_options: Unpack[MachineKwargs],
 ) -> Advice:
     """Plan a model for a machine. Properties of the machine that are not given are detected.
@@ -101,7 +101,8 @@ def advise(
     refused if one cannot be read, or if a folder or repository holds different checkpoints.
     """
     options = MachineOptions(**machine_options)
-    if len(entries := browse(model)) > 1:
+    entries = browse(model)
+    if len(entries) > 1:
         entries = check_rankable(entries)
     else:
         require_plannable(entries[0].model)
@@ -121,7 +122,8 @@ def advise(
             return Candidate(entry.name, problem=str(error))
 
     ranked = rank(list(map(candidate, entries)))
-    require_plannable(best := next(each.model for each in entries if each.name == ranked[0].name))
+    best = next(each.model for each in entries if each.name == ranked[0].name)
+    require_plannable(best)
     return replace(advisor_for(best).advice(), ranking=ranked)
 
 
@@ -141,8 +143,8 @@ class _Advisor:
     layout_flag: str  # the --layout argument for suggested commands
     installation: Installation
     bridge_problem: str | None  # why the bridge cannot run here, or None if it can
-    profile: ModelPath | None
-    imatrix: ModelPath | None
+    profile: AnyPath | None
+    imatrix: AnyPath | None
     model: Model
 
     def __post_init__(self) -> None:
@@ -204,7 +206,8 @@ class _Advisor:
         return replace(candidate, problem=problem)
 
     def _missing_architecture(self) -> str | None:
-        if not self.installation.lacks(name := self.model.architecture):
+        name = self.model.architecture
+        if not self.installation.lacks(name):
             return None
         return f"{self.installation.path} lacks the architecture {name}. Install a newer llama.cpp"
 

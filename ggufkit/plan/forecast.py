@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ggufkit.experts.shape import Experts
 from ggufkit.experts.usage import Usage, fill_order, rates_of, sizes_of
-from ggufkit.presets import Layout
+from ggufkit.presets import DriveLayout
 from ggufkit.units import KIB, PAGE_SIZE, format_size, round_up
 
 Floats = NDArray[np.float64]
@@ -152,7 +152,7 @@ class ExpertMisses:
         at_best = np.minimum(missed, self.streamed(held))
         return np.asarray(np.where(share < _LRU_MATCHES_FROM, missed, at_best))
 
-    def traffic_if_all_miss(self, layout: Layout, streamed: bool) -> Traffic:
+    def traffic_if_all_miss(self, layout: DriveLayout, streamed: bool) -> Traffic:
         """Return what a token reads from storage if none of its experts is in RAM.
 
         When streaming, the bridge reads exactly the slabs that a layer needs, concurrently.

@@ -18,8 +18,8 @@ from ggufkit.container.model import Model
 from ggufkit.container.tensors import PLAN_KEY
 from ggufkit.errors import InputError, UsageError, unused_option
 from ggufkit.llamacpp.programs import Installation
-from ggufkit.presets import Layout, layout_from, load_layout
-from ggufkit.store.locate import ModelPath
+from ggufkit.presets import DriveLayout, layout_from, load_layout
+from ggufkit.store.locate import AnyPath
 from ggufkit.table.model import files_of
 from ggufkit.units import GIB, KIB, as_argument, as_numbers, format_size
 
@@ -40,13 +40,13 @@ class Machine:
     """The resources that are available for running a model. Sizes are in bytes."""
 
     ram: int
-    layout: Layout  # the drive, and the bandwidths of RAM and VRAM
+    layout: DriveLayout  # the drive, and the bandwidths of RAM and VRAM
     gpus: tuple[int, ...] = ()  # the memory of each
     reserve: int | None = None  # RAM kept from the model; None means the default amount
     context: int = DEFAULT_CONTEXT  # tokens
     unified: bool = False  # There is one GPU, and its memory is part of `ram`.
     stated: tuple[str, ...] = ()  # the bandwidth fields of `layout` that override its preset
-    table_layout: Layout | None = None  # the n-gram table's drive, if that is a different one
+    table_layout: DriveLayout | None = None  # the n-gram table's drive, if that is a different one
 
     @property
     def reserved(self) -> int:
@@ -117,7 +117,7 @@ class MachineKwargs(TypedDict, total=False):
     vram_gb_s: float | None
 
 
-def machine_of(layout: Layout, ram_gib: float, options: MachineOptions) -> Machine:
+def machine_of(layout: DriveLayout, ram_gib: float, options: MachineOptions) -> Machine:
     """Build the machine that the options describe. Nothing is detected."""
     ram = int(ram_gib * GIB)
     gpus = tuple(int(gib * GIB) for gib in as_numbers("--vram-gib", options.vram_gib) if gib)
@@ -139,7 +139,7 @@ def machine_of(layout: Layout, ram_gib: float, options: MachineOptions) -> Machi
 
 
 def detect_machine(
-    layout: Layout, ram_gib: float | None, options: MachineOptions, installation: Installation
+    layout: DriveLayout, ram_gib: float | None, options: MachineOptions, installation: Installation
 ) -> Machine:
     """Build a machine from the options, and detect on this computer whatever they leave out."""
     uses_local_ram = ram_gib is None
@@ -153,9 +153,14 @@ def detect_machine(
         options = options._replace(vram_gib=sizes, unified=unified)
         uses_local_ram = uses_local_ram or unified
         # A detected bandwidth replaces only the default, not one from an option or a layout.
-        if gpus and not unified and not options.vram_gb_s and layout.vram_gb_s == Layout.vram_gb_s:
+        if (
+            gpus
+            and not unified
+            and not options.vram_gb_s
+            and layout.vram_gb_s == DriveLayout.vram_gb_s
+        ):
             options = options._replace(vram_gb_s=hardware.nvidia_bandwidth())
-    if uses_local_ram and not options.ram_gb_s and layout.ram_gb_s == Layout.ram_gb_s:
+    if uses_local_ram and not options.ram_gb_s and layout.ram_gb_s == DriveLayout.ram_gb_s:
         options = options._replace(ram_gb_s=hardware.ram_bandwidth())
     return machine_of(layout, ram_gib, options)
 
@@ -186,7 +191,7 @@ def find_gpus(installation: Installation) -> tuple[list[int], bool]:
     return [], False
 
 
-def find_drive(model: Model, layout: ModelPath | None) -> tuple[Layout, str]:
+def find_drive(model: Model, layout: AnyPath | None) -> tuple[DriveLayout, str]:
     """Return the drive's layout, and the --layout argument that selects it.
 
     Without `layout`, the type of the drive that holds the model is detected.

@@ -194,10 +194,11 @@ def offload(demand: Demand, gpus: Sequence[int], with_experts: bool = True) -> O
     # are a copy of the embeddings, if those are tied.
     extras = [*demand.context, demand.tied_output.nbytes if demand.tied_output else 0]
     dense: list[list[TensorShape]] = [[] for _ in extras]
-    for tensor in demand.dense if gpus else ():
-        if tensor.name not in ROW_LOOKUPS:
-            block = block_of(tensor.name)
-            dense[blocks if block is None else min(block, blocks)].append(tensor)
+    if gpus:
+        for tensor in demand.dense:
+            if tensor.name not in ROW_LOOKUPS:
+                block = block_of(tensor.name)
+                dense[blocks if block is None else min(block, blocks)].append(tensor)
     layers = 0
     while layers <= blocks and take(dense[blocks - layers], extras[blocks - layers]):
         layers += 1

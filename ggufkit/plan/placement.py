@@ -36,7 +36,7 @@ from ggufkit.plan.memory import (
     model_demand,
     offload,
 )
-from ggufkit.presets import CUSTOM, Layout
+from ggufkit.presets import CUSTOM, DriveLayout
 from ggufkit.units import GIB, as_argument, format_size
 
 TIERS = ("gpu", "ram", "storage")
@@ -195,7 +195,7 @@ def _divide_table_ram(table: TableDemand, left: np.ndarray) -> tuple[np.ndarray,
     return resident, np.minimum(np.minimum(room, table.size - resident), still_left)
 
 
-def _table_seconds(table: TableDemand, reads: Floats, layout: Layout) -> Floats:
+def _table_seconds(table: TableDemand, reads: Floats, layout: DriveLayout) -> Floats:
     """Return the seconds that a token waits for `reads` table pages.
 
     The reads overlap up to the drive's queue depth, but waiting for any costs a full latency.
@@ -205,7 +205,7 @@ def _table_seconds(table: TableDemand, reads: Floats, layout: Layout) -> Floats:
     return np.asarray(rounds * layout.latency_ms / 1e3 + transfer)
 
 
-def _memory_traffic(demand: Demand, gpu: Offload, layout: Layout, on_gpu: bool) -> Traffic:
+def _memory_traffic(demand: Demand, gpu: Offload, layout: DriveLayout, on_gpu: bool) -> Traffic:
     """Return what a token reads from VRAM if `on_gpu`, and otherwise from RAM."""
     dense = (t for t in demand.dense if (t.name in gpu.tensors) == on_gpu)
     whole = [tensor for tensor in dense if tensor.name not in ROW_LOOKUPS]
@@ -323,7 +323,7 @@ def embedded_placement(model: Model) -> Placement | None:
 
 
 def obstacle_to_planning(model: Structure) -> str | None:
-    """Return why a file, such as a projector or a LoRA, cannot be planned; or None if it can."""
+    """Return why a file, such as a LoRA, gets no memory plan or speed forecast; or else None."""
     if (use := intended_use(model)).served:
         return None
     return f"{model.path} is {use.noun}, and plans are only for a model that llama-server runs"

@@ -134,7 +134,8 @@ def check_rankable(entries: Sequence[FoundModel]) -> list[FoundModel]:
 
 def _is_unavailable(entry: FoundModel) -> bool:
     """Tell whether a model failed to open for a reason other than damage, such as an I/O error."""
-    if not isinstance(error := entry.found, ModelError):
+    error = entry.found
+    if not isinstance(error, ModelError):
         return isinstance(error, Exception)
     is_incomplete = isinstance(error, PlaceholderError) or error.rule in _INCOMPLETE
     return is_incomplete and not entry.is_published

@@ -52,16 +52,19 @@ class Importance:
         """Normalize one row of an imatrix, or the diagonal of a Hessian, for the encoders."""
         mean = row.mean(dtype=np.float64)
         if not mean > 0 or row.min() == row.max():
-            return EVEN
+            return EQUAL_IMPORTANCE
         weights = np.maximum(row / mean, _MIN_IMPORTANCE).astype(np.float32)
         return cls(np.tile(weights, math.lcm(len(row), TILE) // len(row)), even=False)
 
 
-EVEN = Importance(np.ones(TILE, np.float32), even=True)
+EQUAL_IMPORTANCE = Importance(np.ones(TILE, np.float32), even=True)
 
 
 def encode(
-    kind: TensorType, values: Floats, importance: Importance = EVEN, out: Array | None = None
+    kind: TensorType,
+    values: Floats,
+    importance: Importance = EQUAL_IMPORTANCE,
+    out: Array | None = None,
 ) -> Array:
     """Encode floats as a flat array of bytes. They must be whole blocks, and begin at the start of
     a row. Values beyond the type's range saturate. NaN and Inf become arbitrary finite values."""
@@ -158,7 +161,7 @@ def convert_rows(
     source: TensorType,
     rows: Array,
     target: TensorType,
-    importance: Importance = EVEN,
+    importance: Importance = EQUAL_IMPORTANCE,
     out: Array | None = None,
 ) -> tuple[Array, Loss]:
     """Convert rows from one tensor type to another, and measure the error. Both the input and the
@@ -199,7 +202,7 @@ def encode_measured(
     kind: TensorType,
     values: Floats,
     out: Array,
-    importance: Importance = EVEN,
+    importance: Importance = EQUAL_IMPORTANCE,
     correction: Array | None = None,
 ) -> Loss | None:
     """Encode values into `out` and return the error, or None if any value is NaN or Inf. The error

@@ -133,8 +133,10 @@ def file_type_of(kind: TensorType) -> int:
 
 
 def gptq_error_limit(kind: TensorType) -> float:
-    """Return the RMS error that GPTQ may leave in one block, relative to the block's RMS. It is
-    about twice what `verify` allows for plain rounding, and less than a damaged block's."""
+    """Return the RMS error that GPTQ may leave in one quantization block, divided by its RMS.
+
+    GPTQ minimizes the error of a matrix's outputs, and so moves single weights further than plain
+    rounding does. The limit is about twice plain rounding's, and below a damaged block's error."""
     return min(26 * 2**-kind.bits, 0.9)
 
 

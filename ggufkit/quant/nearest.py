@@ -39,7 +39,8 @@ class Quantizer(NamedTuple):
 
 
 def quantizer_of(layout: BitLayout) -> Quantizer:
-    if isinstance(levels := layout.levels, str):
+    levels = layout.levels
+    if isinstance(levels, str):
         return _codebook_quantizer(levels, layout.codes.shape[1])
     if (np.diff(levels) == 1).all():
         return Quantizer(UNIFORM, float(levels[0]), top=len(levels) - 1.0)
@@ -123,8 +124,11 @@ def _level(codeword: Lanes, dim: int, quantizer: Quantizer, dims: int) -> Lanes:
 def _nearest_codeword(
     y: Array, first: int, weights: Array, at: int, quantizer: Quantizer, dims: int
 ) -> Lanes:
-    """Round `dims` vectors of magnitudes, from vector `first` of `y` on, in place to the best of
-    the codewords listed for their cell. Return that codeword's index in the codebook."""
+    """Round a group of `dims` magnitudes in place to a codebook entry, and return its index.
+
+    Each SIMD lane does this for a different matrix row, and SIMD vector `first + i` of `y` holds
+    every lane's magnitude i. Only a precomputed shortlist is tried: the entries that are near the
+    grid cell in which the group lies. See `codebooks.py`."""
     cell = v.ints(0)
     for dim in range(dims - 1, -1, -1):
         x = v.load(y, (first + dim) * LANES)

@@ -18,7 +18,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec, prior
 from ggufkit.quant.budget import Distortion
-from ggufkit.quant.codec import EVEN, Floats, Importance, NotFiniteError
+from ggufkit.quant.codec import EQUAL_IMPORTANCE, Floats, Importance, NotFiniteError
 from ggufkit.quant.formats import TYPICAL_ERRORS
 from ggufkit.quant.policy import OUTPUT, TOKENS
 from ggufkit.quant.prior import MAX_IMPORTANCE
@@ -45,7 +45,7 @@ def sampled_errors(
     NotFiniteError for NaN or Inf."""
     rows, shares, limit = _stratified_sample(tensor)
     values = _read_finite_rows(tensor, rows).reshape(-1)
-    importance, weights = EVEN, np.ones(len(values), np.float32)
+    importance, weights = EQUAL_IMPORTANCE, np.ones(len(values), np.float32)
     if sums is not None:
         by_row = [Importance.of(sums[expert]) for expert in rows * len(sums) // tensor.rows]
         weights = np.concatenate([np.resize(each.weights, tensor.width) for each in by_row])

@@ -156,7 +156,8 @@ def quality_against_size(points: Sequence[QualityPoint], measured: bool) -> byte
     """Plot KL divergence against file size, with a line through the Pareto-optimal points.
 
     `points` must be sorted by size. Return None if fewer than two of them are finite."""
-    if len(points := [point for point in points if np.isfinite(point.kld + point.error)]) < 2:
+    points = [point for point in points if np.isfinite(point.kld + point.error)]
+    if len(points) < 2:
         return None
     axes, (scale, unit) = _new_axes(), _unit(points[-1].size)
     sizes = np.array([point.size / scale for point in points])

@@ -25,13 +25,13 @@ from ggufkit.plan.memory import TooLittleRamError
 from ggufkit.plan.placement import obstacle_to_planning
 from ggufkit.presets import load_layout, preset_files
 from ggufkit.reports.quality import read_report, size_on_disk
-from ggufkit.store.locate import ModelPath, find_model, is_accessory, models_in
+from ggufkit.store.locate import AnyPath, find_model, is_accessory, models_in
 from ggufkit.store.manifest import manifest_path
 from ggufkit.table.model import files_of, is_paged
 from ggufkit.units import GIB, as_argument, as_tuple, printable
 from ggufkit.version import __version__
 
-Models = ModelPath | Model | Sequence[ModelPath | Model] | None
+Models = AnyPath | Model | Sequence[AnyPath | Model] | None
 _SHAPE_KEYS = ("block_count", "embedding_length", "expert_count")  # Equal in quants of one model.
 _DRIVE_FIGURES = ("latency_ms", "queue_depth", "bandwidth_mb_s")
 log = logging.getLogger(__name__)
@@ -39,15 +39,15 @@ log = logging.getLogger(__name__)
 
 def report(
     model: Models,
-    output: ModelPath,
+    output: AnyPath,
     *,
     ram_gib: float | None = None,
-    layout: ModelPath | None = None,
-    profile: ModelPath | None = None,
-    imatrix: ModelPath | None = None,
-    original: ModelPath | None = None,
-    text: ModelPath | None = None,
-    verified: ModelPath | Report | None = None,
+    layout: AnyPath | None = None,
+    profile: AnyPath | None = None,
+    imatrix: AnyPath | None = None,
+    original: AnyPath | None = None,
+    text: AnyPath | None = None,
+    verified: AnyPath | Report | None = None,
     dry_run: bool = False,
     job: Job = Job(),
     **machine_options: Unpack[MachineKwargs],
@@ -125,7 +125,7 @@ def _find_models(named: Models) -> list[Model]:
     return sorted(models, key=size_on_disk)
 
 
-def _models_at(item: ModelPath | Model | None) -> list[Model]:
+def _models_at(item: AnyPath | Model | None) -> list[Model]:
     """Open the model at a path. For a folder in which `find_model` cannot choose, open them all."""
     if isinstance(item, Model) or not (folder := Path(item or ".")).is_dir():
         return [find_model(item)]
@@ -174,7 +174,7 @@ def _advise(model: Model, options: Mapping[str, Any]) -> Advice | TooLittleRamEr
 
 
 def _verify_against(
-    original: Path, models: Sequence[Model], text: ModelPath | None, job: Job
+    original: Path, models: Sequence[Model], text: AnyPath | None, job: Job
 ) -> Report:
     from ggufkit.check.verify import verify  # This imports numba.
 

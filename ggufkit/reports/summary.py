@@ -11,7 +11,7 @@ from ggufkit.errors import InputError, ModelError
 from ggufkit.llamacpp.kinds import intended_use
 from ggufkit.store.browse import browse_one
 from ggufkit.store.confidential import without_names
-from ggufkit.store.locate import ModelPath
+from ggufkit.store.locate import AnyPath
 from ggufkit.store.manifest import manifest_of
 from ggufkit.table.format import PROFILE_PREFIX
 from ggufkit.table.geometry import has_table, read_geometry
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def inspect(
-    model: ModelPath | Model | None = None, *, keys: bool = False, tensors: bool = False
+    model: AnyPath | Model | None = None, *, keys: bool = False, tensors: bool = False
 ) -> dict[str, Any]:
     """Describe a model as a JSON-compatible dict. `keys` and `tensors` add a list of its metadata
     keys and of its tensors.

@@ -39,8 +39,8 @@ class Content(Protocol):
 
 
 @dataclass(frozen=True)
-class Copied:
-    """Content that is copied from a byte range of an input file."""
+class SourceRange:
+    """A byte range of an input file. As a tensor's content, it is copied unchanged."""
 
     path: Path
     offset: int
@@ -93,7 +93,7 @@ class OutTensor:
 
     @classmethod
     def copy_of(cls, tensor: Tensor) -> Self:
-        content = Copied(tensor.path, tensor.offset, tensor.nbytes)
+        content = SourceRange(tensor.path, tensor.offset, tensor.nbytes)
         return cls(tensor.name, tensor.shape, tensor.type, tensor.nbytes, content)
 
 
@@ -243,7 +243,7 @@ class _Link(PlainFile):
     Neither name of a linked file is ever opened for writing.
     """
 
-    content: Copied
+    content: SourceRange
 
     def write(self, run: WriteContext) -> None:
         source, temporary = self.content.path, hidden_path(self.planned.unfinished)
@@ -261,7 +261,7 @@ class _Link(PlainFile):
 
 def copy_file(source: Path, planned: PlannedFile) -> PlainFile:
     """Return a task that copies the whole file `source`. `planned.size` must be its size."""
-    return PlainFile(planned, Copied(source, 0, planned.size))
+    return PlainFile(planned, SourceRange(source, 0, planned.size))
 
 
 def files_of_tasks(tasks: Iterable[Task]) -> list[PlannedFile]:
@@ -274,7 +274,7 @@ def total_size(tasks: Iterable[Task]) -> int:
 
 def link_if_possible(task: Task, job: Job) -> Task:
     """Turn a `copy_file` task into a link, if `job.link` and the file systems allow one."""
-    if not (isinstance(task, PlainFile) and isinstance(task.content, Copied)):
+    if not (isinstance(task, PlainFile) and isinstance(task.content, SourceRange)):
         return task
     source, planned = task.content.path, task.planned
     # A directory that does not exist yet will be on the file system of its nearest ancestor.

@@ -1,8 +1,11 @@
-"""Converting tensors to new types while they are written. This module imports numba.
+"""Converting tensors to new types while they are written. It is slow to import, through numba.
 
-`write_in_one_pass` writes several plans of one source at once. Each chunk of the source is read
-once, encoded once for each type that some plan needs, and pushed to the `_PlanWriter` of each plan.
-Chunks of different tensors are encoded in parallel, so a single plan benefits too.
+There are two paths. Usually `write_in_one_pass` writes one or more output models, each described by
+a `Plan`, from a single reading of their source. It encodes each chunk once for each type that some
+output needs, with chunks of different tensors in parallel, and pushes the results to each output's
+`_PlanWriter`. That writer takes exactly one queued chunk at each step, and is advanced only while
+its queue is not empty. A tensor that cannot be read in the source's order takes the other path, and
+reads its own rows in `EncodedRows.chunks`.
 """
 
 import contextlib
@@ -23,7 +26,7 @@ from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
 from ggufkit.quant.codec import (
-    EVEN,
+    EQUAL_IMPORTANCE,
     SAFE_SQUARES,
     Importance,
     Loss,
@@ -32,10 +35,10 @@ from ggufkit.quant.codec import (
     require_in_range,
 )
 from ggufkit.quant.imatrix import Imatrix
-from ggufkit.rewrite.draft import Copied, GgufFile, OutTensor
+from ggufkit.rewrite.draft import GgufFile, OutTensor, SourceRange
 from ggufkit.rewrite.plan import Plan
 from ggufkit.store.tasks import WriteContext, add_squared_error, not_finite_error
-from ggufkit.table.reader import PagedTable, Table
+from ggufkit.table.reader import PagedTable, RowSource
 from ggufkit.units import MIB
 
 CHUNK_VALUES = 1 << 21
@@ -49,7 +52,7 @@ _Encoded = tuple[Array, Loss | None]  # a chunk's bytes and quantization error; 
 class EncodedRows:
     """Tensor content made by converting the rows of a source tensor or paged table to `type`."""
 
-    source: Table
+    source: RowSource
     type: TensorType
     importance: Array | None = None  # [expert, column]
 
@@ -58,6 +61,7 @@ class EncodedRows:
         return max(CHUNK_VALUES // self.source.width, 1)
 
     def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
+        """Yield the encoded bytes after the first `skip`. Reading and encoding share the memory."""
         source = self.source
         held = source.paging.index_bytes if isinstance(source, PagedTable) else 0
         memory = run.job.spare_memory(held, "the table's index")
@@ -77,9 +81,14 @@ class EncodedRows:
         source, importance = self.source, self.importance
         per_expert = source.rows // (1 if importance is None else len(importance))
         out, total = np.empty((len(rows), self.type.nbytes([source.width])), np.uint8), Loss()
-        ends = range(-first % per_expert or per_expert, len(rows), per_expert)  # of the experts
+        rest_of_expert = per_expert - first % per_expert
+        ends = range(rest_of_expert, len(rows), per_expert)  # where each expert's rows end
         for part, target in zip(np.split(rows, ends), np.split(out, ends), strict=True):
-            weights = EVEN if importance is None else Importance.of(importance[first // per_expert])
+            weights = (
+                EQUAL_IMPORTANCE
+                if importance is None
+                else Importance.of(importance[first // per_expert])
+            )
             try:
                 _, loss = convert_rows(source.row_type, part, self.type, weights, target)
             except NotFiniteError as error:
@@ -88,6 +97,7 @@ class EncodedRows:
                 if isinstance(source, TensorRows):
                     place = describe_row(source.tensor, row)
                 raise not_finite_error(place, source.paths[-1]) from None
+            # `signal` is the sum of squared values. If it is small, none can be out of range.
             if loss.signal > SAFE_SQUARES:
                 require_in_range(self.type, codec.decode(source.row_type, part), source.name)
             first, total = first + len(part), total + loss
@@ -97,6 +107,7 @@ class EncodedRows:
 def encoded_tensor(tensor: Tensor, qtype: TensorType, imatrix: Imatrix | None) -> OutTensor:
     importance = imatrix.for_tensor(tensor) if imatrix and qtype.quantized else None
     content = EncodedRows(TensorRows(tensor), qtype, importance)
+    # Outputs share an encoded chunk only if their types and these signatures are equal.
     signature = "" if importance is None else blake3(importance.tobytes()).hexdigest()
     return OutTensor(
         tensor.name, tensor.shape, qtype, qtype.nbytes(tensor.shape), content, signature
@@ -106,20 +117,23 @@ def encoded_tensor(tensor: Tensor, qtype: TensorType, imatrix: Imatrix | None) -
 def write_in_one_pass(plans: Sequence[Plan], runs: Sequence[WriteContext]) -> None:
     """Write the files of several plans for the same source, reading that source only once."""
     writers = list(map(_PlanWriter, plans, runs))
-    consumers: dict[Copied, list[_Consumer]] = defaultdict(list)  # by range of the source
+    consumers: dict[SourceRange, list[_Consumer]] = defaultdict(list)  # by range of the source
     for writer in writers:
         for span, consumer in writer.consumers.items():
             consumers[span].append(consumer)
     job = runs[0].job
-    room = job.spare_memory() // 2 // (_MEMORY_PER_THREAD + _MEMORY_PER_PLAN * (len(plans) - 1))
+    per_thread = _MEMORY_PER_THREAD + _MEMORY_PER_PLAN * (len(plans) - 1)
+    threads = max(min(job.threads, job.spare_memory() // 2 // per_thread), 1)
     spans = _in_source_order(consumers, plans[0])
     chunks = (chunk for span in spans for chunk in _read_chunks(runs[0], span, consumers[span]))
     with contextlib.ExitStack() as stack:
         for writer in writers:
             stack.callback(writer.steps.close)
-            stack.callback(writer.consumers.clear)  # Break a reference cycle that holds mmaps.
-            next(writer.steps, None)  # Write the table files first: they may need all the memory.
-        batches = ordered_map(_encode_batch, _in_batches(chunks), max(min(job.threads, room), 1))
+            stack.callback(writer.consumers.clear)  # A cycle would keep the source's header mapped.
+            # The first step runs the tasks before the first GGUF file. Those write a paged table,
+            # which may need all the memory, so no encoding has started yet.
+            next(writer.steps, None)
+        batches = ordered_map(_encode_batch, _in_batches(chunks), threads)
         for batch in stack.enter_context(contextlib.closing(batches)):
             for writer, encoded in batch:
                 writer.push(encoded)
@@ -157,7 +171,8 @@ class _PlanWriter:
             if (span := _source_span(tensor)) and span.path in plan.source
         }
         if list(self.consumers) != _in_source_order(self.consumers, plan):
-            self.consumers = {}  # `split --ram-gib` reorders tensors, so it does its own reading.
+            # After `split --ram-gib` has reordered them, the tensors read the source themselves.
+            self.consumers = {}
         self.steps = self._steps(plan, run)
 
     def push(self, encoded: _Encoded) -> None:
@@ -168,10 +183,9 @@ class _PlanWriter:
     def _steps(self, plan: Plan, run: WriteContext) -> Generator[None, None, None]:
         for task in plan.unfinished_tasks(run):
             if isinstance(task, GgufFile):
-                yield  # Pause until a chunk is queued. A resumed file starts by taking one.
-                if (
-                    run.transaction
-                ):  # Close finished files, or many plans would exceed the fd limit.
+                yield  # Wait for a queued chunk, since a resumed file may need one at once.
+                # Close the finished files, or many outputs would exceed the limit of descriptors.
+                if run.transaction:
                     run.transaction.close_oldest(leaving=0)
                 queued = replace(task, tensors=list(map(self._from_queue, task.tensors)))
                 yield from queued.write_in_steps(run)
@@ -197,7 +211,7 @@ class _Consumer(NamedTuple):
         """How the tensor is encoded, or None if it is a copy."""
         return self.tensor.content if isinstance(self.tensor.content, EncodedRows) else None
 
-    def output_offset(self, source_offset: int, span: Copied) -> int:
+    def output_offset(self, source_offset: int, span: SourceRange) -> int:
         """Scale a byte offset within the source tensor `span` to the same row of the output."""
         return source_offset * self.tensor.nbytes // span.size
 
@@ -205,26 +219,27 @@ class _Consumer(NamedTuple):
 class _SourceChunk(NamedTuple):
     data: Array
     offset: int  # within `span`
-    span: Copied
+    span: SourceRange
     consumers: list[_Consumer]
 
 
-def _source_span(tensor: OutTensor) -> Copied | None:
-    """Return the byte range of the source from which a tensor is made, if it is a single range."""
+def _source_span(tensor: OutTensor) -> SourceRange | None:
+    """Return the source's byte range that a tensor is copied or converted from, or None if the
+    tensor makes its bytes in another way."""
     content = tensor.content
     if isinstance(content, EncodedRows) and isinstance(content.source, TensorRows):
         old = content.source.tensor
-        return Copied(old.path, old.offset, old.nbytes) if old.type != content.type else None
-    return content if isinstance(content, Copied) else None
+        return SourceRange(old.path, old.offset, old.nbytes) if old.type != content.type else None
+    return content if isinstance(content, SourceRange) else None
 
 
-def _in_source_order(spans: Iterable[Copied], plan: Plan) -> list[Copied]:
+def _in_source_order(spans: Iterable[SourceRange], plan: Plan) -> list[SourceRange]:
     files = {path: number for number, path in enumerate(plan.source)}
     return sorted(spans, key=lambda span: (files[span.path], span.offset, span.size))
 
 
 def _read_chunks(
-    run: WriteContext, span: Copied, consumers: list[_Consumer]
+    run: WriteContext, span: SourceRange, consumers: list[_Consumer]
 ) -> Iterator[_SourceChunk]:
     """Read the chunks of a source tensor, skipping those that all its consumers have written."""
     rows = next((consumer.rows for consumer in consumers if consumer.rows), None)
@@ -258,7 +273,7 @@ def _encode_batch(batch: list[_SourceChunk]) -> list[tuple[_PlanWriter, _Encoded
                 row_bytes = rows.source.row_bytes
                 blocks, block_loss = rows.encode(offset // row_bytes, data.reshape(-1, row_bytes))
                 encoded[key] = blocks.reshape(-1), block_loss
-            whole, loss = encoded.get(key, (data, None))
+            whole, loss = encoded.get(key, (data, None))  # A copy has no entry.
             # A copied tensor may have been interrupted in the middle of one of these chunks.
             written = max(consumer.done - consumer.output_offset(offset, span), 0)
             results.append((consumer.writer, (whole[written:], loss)))

@@ -27,7 +27,7 @@ from ggufkit.container.model import (
 )
 from ggufkit.container.tensors import group_of, parts_of
 from ggufkit.errors import UsageError
-from ggufkit.rewrite.draft import Copied, Draft, GgufFile, OutTensor, copy_file
+from ggufkit.rewrite.draft import Draft, GgufFile, OutTensor, SourceRange, copy_file
 from ggufkit.rewrite.machine import MachineSplit
 from ggufkit.store.tasks import Task, WriteContext
 from ggufkit.table.model import is_stub
@@ -245,7 +245,7 @@ def _with_ids(shards: list[GgufFile], draft: Draft, donor: Tensor | None) -> lis
             return kept[shard.path]
         if shard is first:
             return sum_of_ids(id_of(other, run) for other in others)
-        copied = all(isinstance(tensor.content, Copied) for tensor in shard.tensors)
+        copied = all(isinstance(tensor.content, SourceRange) for tensor in shard.tensors)
         tensors = [(t.name, list(t.shape), t.type.id, t.signature) for t in shard.tensors]
         facts = [origin_digest(), run.state.table_id, "" if copied else __version__, tensors]
         return int.from_bytes(blake3(json.dumps(facts).encode()).digest(SHARD_ID_BYTES), "little")

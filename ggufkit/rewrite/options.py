@@ -11,7 +11,7 @@ import msgspec
 from ggufkit.decoding import require_encoding
 from ggufkit.errors import OutputError, UsageError, unused_option
 from ggufkit.plan.machine import GpuSizes, Machine, MachineOptions, machine_of
-from ggufkit.presets import Layout, load_layout, preset_files
+from ggufkit.presets import DriveLayout, load_layout, preset_files
 from ggufkit.quant.policy import KEEP, Rule, TypeRequest
 from ggufkit.text.corpus import Corpus
 from ggufkit.units import as_numbers, as_size, as_tuple
@@ -163,7 +163,7 @@ class Options:
         output = KEEP if self.leave_output_tensor else self.output_tensor_type
         return TypeRequest(self.type, rules, self.pure, self.mix, output, self.token_embedding_type)
 
-    def machine(self, layout: Layout | None) -> Machine | None:
+    def machine(self, layout: DriveLayout | None) -> Machine | None:
         """Return the machine that --ram-gib and the related options describe, or None without them.
 
         Nothing is detected from the host, so that the same options give the same output anywhere.

@@ -22,7 +22,7 @@ from ggufkit.errors import GgufkitError, ModelError, OutputError, UsageError
 from ggufkit.job import Job
 from ggufkit.llamacpp.kinds import IntendedUse
 from ggufkit.rewrite.draft import GgufFile, GptqContent, files_of_tasks
-from ggufkit.store.locate import ModelPath
+from ggufkit.store.locate import AnyPath
 from ggufkit.store.manifest import (
     FileEntry,
     Manifest,
@@ -122,7 +122,7 @@ class Plan:
                 yield task
 
 
-def write_types(plan: Plan, path: ModelPath, job: Job = Job()) -> None:
+def write_types(plan: Plan, path: AnyPath, job: Job = Job()) -> None:
     """Save a plan's types for llama-quantize's --tensor-type-file.
 
     Every matrix gets a line, so the type on llama-quantize's command line has no effect.

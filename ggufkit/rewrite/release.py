@@ -20,7 +20,7 @@ from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options, file_in, flag_of, key_of
 from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.repack import plan_output
-from ggufkit.store.locate import ModelPath, distinct_models, entries_below, find_model, is_gguf_name
+from ggufkit.store.locate import AnyPath, distinct_models, entries_below, find_model, is_gguf_name
 from ggufkit.store.manifest import role_of
 from ggufkit.units import as_tuple
 
@@ -41,8 +41,8 @@ def names_a_release(paths: Sequence[Path], output: str | None, options: Options)
 
 
 def plan_release(
-    models: ModelPath | Sequence[ModelPath],
-    folder: ModelPath | None,
+    models: AnyPath | Sequence[AnyPath],
+    folder: AnyPath | None,
     options: Options,
     job: Job = Job(),
 ) -> list[Plan]:

@@ -27,7 +27,7 @@ from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.plan import Plan, check_output
 from ggufkit.rewrite.recipe import plan_undo
 from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
-from ggufkit.store.locate import ModelPath, find_model, output_path
+from ggufkit.store.locate import AnyPath, find_model, output_path
 from ggufkit.store.manifest import Manifest, undo_files
 from ggufkit.table.model import companion_bytes, format_of, is_paged
 from ggufkit.table.profile import has_private_order
@@ -38,8 +38,8 @@ log = logging.getLogger(__name__)
 
 
 def plan_repack(
-    model: ModelPath | Model | None,
-    output: ModelPath | None,
+    model: AnyPath | Model | None,
+    output: AnyPath | None,
     options: Options,
     job: Job = Job(),
     command: str = "repack",
@@ -61,9 +61,9 @@ def plan_repack(
 
 
 def plan_ladder(
-    model: ModelPath | Model | None,
+    model: AnyPath | Model | None,
     types: Sequence[str] = (),
-    folder: ModelPath | None = None,
+    folder: AnyPath | None = None,
     options: Options | None = None,
     job: Job = Job(),
     *,

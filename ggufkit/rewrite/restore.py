@@ -17,8 +17,8 @@ from ggufkit.job import Job
 from ggufkit.llamacpp.targets import checked_use
 from ggufkit.rewrite.draft import (
     Content,
-    Copied,
     PlainFile,
+    SourceRange,
     copy_file,
     link_if_possible,
     literal,
@@ -27,7 +27,7 @@ from ggufkit.rewrite.encode import EncodedRows
 from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.recipe import INDEX_CHECKSUM, LIST_CHECKSUM, original_file, original_keys
 from ggufkit.store.confidential import read_undo_file, unpack
-from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.store.manifest import FileEntry, Manifest, manifest_of, manifest_path, undo_files
 from ggufkit.store.tasks import PlannedFile, Task, WriteContext
 from ggufkit.table.format import PARTS, PREFIX, read_paging, stub_for
@@ -47,7 +47,7 @@ _MALFORMED = (
 )
 
 
-def plan_restore(model: ModelPath | Model | None, folder: ModelPath, job: Job = Job()) -> Plan:
+def plan_restore(model: AnyPath | Model | None, folder: AnyPath, job: Job = Job()) -> Plan:
     """Plan to rebuild, in `folder`, the files from which an exact rewrite made this model."""
     model, folder = find_model(model), Path(folder)
     manifest, path = manifest_of(model), manifest_path(model.path)
@@ -109,7 +109,7 @@ def _with_undo_files(model: Model, manifest: Manifest) -> Manifest:
 class _Fused:
     """Content that concatenates the parts into which --target had split a fused tensor."""
 
-    parts: Sequence[Copied]
+    parts: Sequence[SourceRange]
 
     def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
         for part in self.parts:
@@ -161,11 +161,11 @@ class _Restorer:
         if name not in model.tensors:
             parts = [model.tensors[part] for part in part_names(name)]
             _require_size(name, sum(part.nbytes for part in parts) == nbytes)
-            return _Fused([Copied(part.path, part.offset, part.nbytes) for part in parts])
+            return _Fused([SourceRange(part.path, part.offset, part.nbytes) for part in parts])
         tensor = model.tensors[name]
         padded = not tensor.type.known  # An unknown type's size is inferred, and includes padding.
         _require_size(name, tensor.nbytes >= nbytes if padded else tensor.nbytes == nbytes)
-        return Copied(tensor.path, tensor.offset, nbytes)
+        return SourceRange(tensor.path, tensor.offset, nbytes)
 
     def _table_files(self) -> Task:
         table = PagedTable(open_table_files(self._model), checked=False)

@@ -19,7 +19,7 @@ from ggufkit.errors import UsageError
 from ggufkit.job import ordered_map
 from ggufkit.rewrite.draft import GgufFile, OutTensor
 from ggufkit.rewrite.plan import Plan
-from ggufkit.store.locate import ModelPath
+from ggufkit.store.locate import AnyPath
 from ggufkit.store.manifest import Manifest
 from ggufkit.store.tasks import WriteContext
 from ggufkit.table.format import primes_from
@@ -49,12 +49,12 @@ _TABLE_TYPES = (*_UNIT_RMS, "F32", "F16", "BF16", "F8_E4M3")
 
 
 def plan_synth(
-    output: ModelPath,
+    output: AnyPath,
     *,
     architecture: str = "qwen4exp",
     rows_per_head: int | str | None = 200_000,
     table_type: str = "IQ4_NL",
-    vocabulary: ModelPath | None = None,
+    vocabulary: AnyPath | None = None,
     seed: int = 0,
     geometry: str | None = None,
 ) -> Plan:

@@ -19,7 +19,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError, unused_option
 from ggufkit.experts.usage import Usage
 from ggufkit.llamacpp.targets import Target
-from ggufkit.presets import Layout
+from ggufkit.presets import DriveLayout
 from ggufkit.quant.formats import TRELLIS_BITS, is_standard, parse_table_type, saves_nothing
 from ggufkit.quant.policy import TypeRequest
 from ggufkit.rewrite.draft import Draft, copy_file
@@ -126,7 +126,7 @@ class TableDecision:
     old: Paging | None = None  # the source's paging, if its table is paged
     has_new_counts: bool = False  # from a corpus or a profile
     mix_type: str | None = None
-    layout: Layout | None = None
+    layout: DriveLayout | None = None
     target: Target | None = None
 
     def __post_init__(self) -> None:

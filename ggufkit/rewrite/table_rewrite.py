@@ -37,7 +37,7 @@ from ggufkit.table.index import unclustered_index
 from ggufkit.table.model import ReadCurve, is_paged, stored_curve, typical_curve, unpaged_table
 from ggufkit.table.pager import pager_for
 from ggufkit.table.profile import Profile, order_keys, profile_keys
-from ggufkit.table.reader import SCALE_KEY, PagedTable, Table, open_table, scale_of
+from ggufkit.table.reader import SCALE_KEY, PagedTable, RowSource, open_table, scale_of
 from ggufkit.table.writer import TableOutput
 from ggufkit.text.corpus import Corpus
 from ggufkit.units import GIB, as_argument, format_size
@@ -116,7 +116,9 @@ def rewrite_table(
     return draft, table
 
 
-def _as_one_tensor(draft: Draft, decision: TableDecision, current: Table, rows: Table) -> Draft:
+def _as_one_tensor(
+    draft: Draft, decision: TableDecision, current: RowSource, rows: RowSource
+) -> Draft:
     qtype, shape = decision.types[1], (rows.width, rows.rows)
     same_values = rows is current and rows.stored_types == (qtype, qtype)
     if same_values and not decision.old:
@@ -130,8 +132,8 @@ def _plan_pages(
     draft: Draft,
     decision: TableDecision,
     clustering: Clustering,
-    current: Table,
-    rows: Table,
+    current: RowSource,
+    rows: RowSource,
     hot_size: Callable[[Draft, format.Paging, ReadCurve], int],
     out_path: Path,
 ) -> tuple[Draft, PlannedTable]:
@@ -192,7 +194,7 @@ def _plan_pages(
 
 
 def _checked_stub(
-    draft: Draft, geometry: Geometry, decision: TableDecision, rows: Table
+    draft: Draft, geometry: Geometry, decision: TableDecision, rows: RowSource
 ) -> format.Stub:
     """Return the stub that replaces the table in the trunk. Refuse a table that cannot be paged."""
     refusal = f"{draft.path} cannot be paged"
@@ -237,7 +239,7 @@ def _log_hot_file_advice(paging: format.Paging, size: int, decision: TableDecisi
         )
 
 
-def _changes_of_pages(output: TableOutput, current: Table) -> list[Change]:
+def _changes_of_pages(output: TableOutput, current: RowSource) -> list[Change]:
     """Return a list of the table's `Change`, which is empty if paging preserves every value."""
     paging, rows = output.paging, output.source
     if paging.dropped and not (isinstance(current, PagedTable) and current.paging.dropped):
@@ -282,8 +284,8 @@ def _with_embedded_counts(draft: Draft, options: Options, clustering: Clustering
 
 
 def _open_donor(
-    draft: Draft, donor: Model, geometry: Geometry, current: Table
-) -> tuple[Table, float]:
+    draft: Draft, donor: Model, geometry: Geometry, current: RowSource
+) -> tuple[RowSource, float]:
     """Return the table of --table-from and its scale factor. Refuse a different model's table.
 
     llama.cpp multiplies gathered rows by the model's scale tensor, whatever their type. Published
@@ -311,7 +313,7 @@ def _open_donor(
 
 
 def _compare_rows(
-    old: Table, old_scale: float, new: Table, scale: float, geometry: Geometry
+    old: RowSource, old_scale: float, new: RowSource, scale: float, geometry: Geometry
 ) -> str:
     """Compare sampled rows of two tables. Return "" if they could be quants of the same table.
 

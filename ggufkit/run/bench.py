@@ -2,6 +2,9 @@
 
 `bench` replays a text's n-gram table lookups against a model's files. `measure_layout` times the
 drive itself, and saves the result for the planner.
+
+A standard table is read by page faults, as llama.cpp reads it. Of a paged table only the cold file
+is on storage. It is read as the bridge reads it, which is the library that `ggufkit exec` preloads.
 """
 
 import contextlib
@@ -23,8 +26,8 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
 from ggufkit.job import Job, progress
-from ggufkit.presets import CUSTOM, Layout, layout_text
-from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.presets import CUSTOM, DriveLayout, layout_text
+from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.table.geometry import read_geometry
 from ggufkit.table.model import files_of, format_of
 from ggufkit.units import KIB, MIB, PAGE_SIZE, format_size
@@ -91,16 +94,19 @@ class _StoredRows:
 
 
 def bench(
-    model: ModelPath | Model | None,
-    text: ModelPath,
+    model: AnyPath | Model | None,
+    text: AnyPath,
     *,
     tokens: int = 4096,
     batch: int = 512,
     field: str | None = None,
     encoding: str | None = None,
-    tokenizer: ModelPath | None = None,
+    tokenizer: AnyPath | None = None,
 ) -> Bench:
-    """Time the table reads for the first `tokens` tokens of `text`, singly and in batches."""
+    """Time the table reads for the first `tokens` tokens of `text`, singly and in batches.
+
+    `field`, `encoding` and `tokenizer` say how to read the text, as in docs/corpora.md.
+    """
     # These import numba and a tokenizer, which `measure_layout` has no use for.
     from ggufkit.table import hashing, reader, reads
     from ggufkit.text.corpus import Corpus, first_tokens
@@ -135,18 +141,19 @@ def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
     steps, seen, requests = [], set[int](), 0
     for start in range(0, tokens, batch):
         pages = stored.pages_of(rows[start : start + batch].ravel()).tolist()
+        # Every page is fetched, but only those that are not cached yet count as reads.
         requests += len(_runs((page for page in pages if page not in seen), longest))
         seen.update(pages)
         steps.append((_runs(pages, longest), min(batch, tokens - start)))
 
     waits = []
-    reader = _mmap_reader if stored.hot_pages is None else _pread_reader
+    open_reader = _mmap_reader if stored.hot_pages is None else _pread_reader
     with (
         File(tensor.path) as file,
         progress(f"replaying, batch {batch}", tokens, " tokens") as tick,
     ):
         emptied = system.evict_from_page_cache(file.fd, tensor.offset, tensor.nbytes)
-        with reader(file, stored) as fetch:
+        with open_reader(file, stored) as fetch:
             before = system.io_counters()
             for runs, count in steps:
                 began = time.perf_counter()
@@ -158,10 +165,11 @@ def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
     needed = len(seen) * page_size
     cached_pages = (needed if resident is None else resident) // page_size
     # Even if eviction was not confirmed, the cache was cold if 90% of the bytes came from storage.
+    was_cold = emptied or read >= 0.9 * needed
     return Replay(
         batch=batch,
         tokens=tokens,
-        cold=emptied or read >= 0.9 * needed,
+        cold=was_cold,
         reads_per_token=requests / tokens,
         mean_request_bytes=needed / max(requests, 1),
         storage_bytes_per_token=read / tokens,
@@ -177,8 +185,9 @@ def _runs(pages: Iterable[int], longest: int) -> Runs:
     """Group sorted page numbers into runs of at most `longest` consecutive pages."""
     runs: Runs = []
     for page in pages:
-        if runs and sum(runs[-1]) == page and runs[-1][1] < longest:
-            runs[-1] = runs[-1][0], runs[-1][1] + 1
+        first, count = runs[-1] if runs else (0, 0)
+        if page == first + count and 0 < count < longest:
+            runs[-1] = first, count + 1
         else:
             runs.append((page, 1))
     return runs
@@ -194,7 +203,7 @@ def _mmap_reader(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs], N
             system.advise_mapping(mapping, "WILLNEED", first * size, count * size)
         for first, count in runs:
             for page in range(first, first + count):
-                mapping[page * size]
+                mapping[page * size]  # Reading a byte faults the page in.
 
     # The mapping must be closed, since mapped pages cannot be dropped from the cache.
     with mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ) as mapping:
@@ -218,7 +227,7 @@ def _pread_reader(file: File, stored: _StoredRows) -> Iterator[Callable[[Runs], 
     yield fetch
 
 
-def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job = Job()) -> Layout:
+def measure_layout(model: AnyPath | Model | None, output: AnyPath, job: Job = Job()) -> DriveLayout:
     """Measure the drive under a model, and write its latency and bandwidth as a --layout file.
 
     The measurements are reads of the model's largest file, from a cold page cache.
@@ -232,17 +241,18 @@ def measure_layout(model: ModelPath | Model | None, output: ModelPath, job: Job 
         latency, overlapped = _seconds_per_read(file, 1), _seconds_per_read(file, _IN_FLIGHT)
         bandwidth, readahead = _bytes_per_second(file), hardware.readahead(file.path)
     page_size = PAGE_SIZE
-    # Double the page size while its transfer takes under a quarter of a random read's time.
+    # A larger page is nearly free while transferring it takes under a quarter of the time that
+    # each of many concurrent random reads does.
     while page_size < _MAX_PAGE_SIZE and 2 * page_size / bandwidth < overlapped / 4:
         page_size *= 2
-    layout = Layout(
+    layout = DriveLayout(
         CUSTOM,
         "measured by ggufkit bench",
         latency_ms=float(f"{1e3 * latency:.3g}"),
         queue_depth=min(max(round(latency / overlapped), 1), _IN_FLIGHT),
         bandwidth_mb_s=float(f"{bandwidth / 1e6:.3g}"),
         page_size=page_size,
-        readahead_kib=Layout.readahead_kib if readahead is None else readahead // KIB,
+        readahead_kib=DriveLayout.readahead_kib if readahead is None else readahead // KIB,
     )
     write_file(path, [layout_text(layout).encode()], files, job.force)
     return layout
@@ -264,8 +274,9 @@ def _seconds_per_read(file: File, in_flight: int) -> float:
     began, done = _start_from_cold(file, "RANDOM"), 0
     deadline = began + _MAX_SECONDS
     while (batch := offsets[done : done + in_flight]) and time.perf_counter() < deadline:
-        for offset in batch if in_flight > 1 else ():
-            system.advise(file.fd, "WILLNEED", offset, PAGE_SIZE)
+        if in_flight > 1:
+            for offset in batch:
+                system.advise(file.fd, "WILLNEED", offset, PAGE_SIZE)
         for offset in batch:
             file.read(offset, PAGE_SIZE)
         done += len(batch)

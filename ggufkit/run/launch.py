@@ -25,8 +25,8 @@ from ggufkit.llamacpp.server import mmap_settings, server_limits
 from ggufkit.plan.machine import DEFAULT_CONTEXT, SERVER_SHARE, Machine, find_gpus
 from ggufkit.plan.memory import memory_budget, model_demand, offload
 from ggufkit.plan.placement import Placement, embedded_placement
-from ggufkit.presets import Layout
-from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.presets import DriveLayout
+from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.table.model import files_of, is_paged, unpaged_table
 from ggufkit.units import GIB, MIB, as_argument, format_size
 
@@ -70,13 +70,13 @@ class _ExpertRam:
 
 
 def plan_launch(
-    model: ModelPath | Model | None,
+    model: AnyPath | Model | None,
     command: str | Sequence[str] = (),
     *,
     stream: str = "auto",
     cache_gib: float | None = None,
     stats: bool = False,
-    record: ModelPath | None = None,
+    record: AnyPath | None = None,
 ) -> Launch:
     """Return the command line and environment variables that run a model here, with the bridge.
 
@@ -88,7 +88,8 @@ def plan_launch(
     if model is None:
         opened = _model_in(program)
     else:
-        files_of(opened := find_model(model))  # This raises if a table file is missing.
+        opened = find_model(model)
+        files_of(opened)  # This raises if a table file is missing.
         if program.argv and not (named := program.models()):
             program = program.with_model(as_argument(opened.path))
             needs_bridge = is_paged(opened) or bool(record and experts_of(opened))
@@ -275,7 +276,7 @@ def _current_machine(model: Model, command: Command, available: int, default_ctx
         context = min(default_ctx, trained) * (command.slots or 1)
     # Available RAM already excludes the system's use, so the reserve is smaller than usual.
     reserve = _BUFFERS + available // _MARGIN
-    return Machine(available, Layout("unused"), _gpus_of(command), reserve, context or trained)
+    return Machine(available, DriveLayout("unused"), _gpus_of(command), reserve, context or trained)
 
 
 def _gpus_of(command: Command) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The `pin` command: locking a model's most used pages in the page cache, and reporting them."""
+"""The `pin` command: it locks a model's most used pages in the page cache, or lists cached ones."""
 
 import contextlib
 import errno
@@ -21,7 +21,7 @@ from ggufkit.plan.machine import MachineKwargs, MachineOptions, embedded_machine
 from ggufkit.plan.memory import Demand, model_demand
 from ggufkit.plan.placement import Placement, launch_line, log_assumptions, place, require_plannable
 from ggufkit.presets import load_layout
-from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.table.model import companion_files, files_of, is_paged, is_stub
 from ggufkit.units import GIB, format_size, round_up
 
@@ -38,13 +38,13 @@ class ByteRange(NamedTuple):
 class HotSet:
     """The pages of a model's files that a plan keeps in RAM.
 
-    Three things are left out: tensors on the GPU; a paged table, whose hot file the bridge loads
-    itself; and an unpaged table that does not fit entirely.
+    Tensors on the GPU are left out. So is an n-gram table that does not fit entirely, or that is
+    paged, since `ggufkit exec` then loads the table's most used rows itself.
     """
 
     ranges: list[ByteRange]
     placement: Placement
-    launch: list[str]
+    launch: list[str]  # the llama-server command that makes use of these pages
 
     @property
     def size(self) -> int:
@@ -79,13 +79,14 @@ class HotSet:
             yield
 
     def _require_ram(self) -> None:
-        if self.size > (ram := hardware.ram() or self.size):
+        ram = hardware.ram()
+        if ram and self.size > ram:
             sizes = f"{format_size(self.size)}, and this machine has {format_size(ram)}"
             remedy = f"Plan for this one with --ram-gib {ram // GIB}"
             raise UsageError(f"the hot set takes {sizes}", remedy)
 
     def _load(self, mappings: contextlib.ExitStack | None) -> None:
-        """Read every range. If `mappings` is given, also lock each range until it is closed."""
+        """Read every range. If `mappings` is given, the ranges stay locked until that closes."""
         with plain_opener() as opener, progress("loading", self.size) as advance:
             for path, start, stop in self.ranges:
                 file = opener(path)
@@ -109,20 +110,22 @@ class HotSet:
 
 
 def hot_set(
-    model: ModelPath | Model | None = None,
+    model: AnyPath | Model | None = None,
     *,
     ram_gib: float | None = None,
-    layout: ModelPath | None = None,
-    profile: ModelPath | None = None,
-    imatrix: ModelPath | None = None,
+    layout: AnyPath | None = None,
+    profile: AnyPath | None = None,
+    imatrix: AnyPath | None = None,
     **machine_options: Unpack[MachineKwargs],
 ) -> HotSet:
     """Return the pages of a model that should be pinned in RAM.
 
     With `ram_gib`, the plan is for the machine that the arguments describe. Otherwise it is for the
-    machine that the model was split for.
+    machine whose description `split --ram-gib` stored in the model. `layout` describes the drive,
+    and `profile` or `imatrix` says how often each expert is used.
     """
-    files_of(model := find_model(model))  # This raises if a table file is missing.
+    model = find_model(model)
+    files_of(model)  # This raises if a table file is missing.
     require_plannable(model)
     options = MachineOptions(**machine_options)
     if ram_gib is None:
@@ -136,11 +139,12 @@ def hot_set(
     demand = model_demand(model, find_usage(model, profile, imatrix), machine.context)
     placement = place(demand, machine, pinned=True)
     log_assumptions(demand, placement)
-    pinned, cached = (p.forecast.tokens_per_second for p in (placement, place(demand, machine)))
-    if cached > 1.001 * pinned:
+    pinned_speed = placement.forecast.tokens_per_second
+    unpinned_speed = place(demand, machine).forecast.tokens_per_second
+    if unpinned_speed > 1.001 * pinned_speed:  # The margin is for rounding errors.
         log.warning(
-            f"by the forecast the page cache does better by itself: {cached:.1f} tokens per second "
-            f"against {pinned:.1f}"
+            f"by the forecast the page cache does better by itself: {unpinned_speed:.1f} tokens "
+            f"per second against {pinned_speed:.1f}"
         )
     launch = launch_line(placement, str(model.path), is_paged(model), find_installation())
     return HotSet(_whole_pages(_hot_ranges(model, demand, placement)), placement, launch)
@@ -154,8 +158,8 @@ def _hot_ranges(model: Model, demand: Demand, placement: Placement) -> list[Byte
     tensors = (model.tensors[name] for name in names if name not in placement.offload.tensors)
     ranges = [ByteRange(tensor.path, tensor.offset, tensor.end) for tensor in tensors]
     if experts := demand.experts:
-        for pair in placement.hot_experts.tolist():
-            block, expert = divmod(pair, experts.count)
+        for number in placement.hot_experts.tolist():
+            block, expert = divmod(number, experts.count)
             for tensor in (model.tensors[each.name] for each in experts.tensors[block]):
                 slab = tensor.nbytes // experts.count
                 start = tensor.offset + expert * slab
@@ -169,13 +173,13 @@ def _whole_pages(ranges: list[ByteRange]) -> list[ByteRange]:
     for path, start, stop in sorted(each for each in ranges if each.start < each.stop):
         start, stop = start - start % mmap.PAGESIZE, round_up(stop, mmap.PAGESIZE)
         if joined and joined[-1].path == path and start <= joined[-1].stop:
-            _, start, last = joined.pop()
-            stop = max(stop, last)
+            previous = joined.pop()
+            start, stop = previous.start, max(stop, previous.stop)
         joined.append(ByteRange(path, start, stop))
     return joined
 
 
-def residency(model: ModelPath | Model | None = None) -> dict[str, Any]:
+def residency(model: AnyPath | Model | None = None) -> dict[str, Any]:
     """Return the bytes of a model that are in the page cache now, by group and by tensor."""
     model = find_model(model)
     parts = [(group_of(n), n, t) for n, t in model.tensors.items() if not is_stub(model, n)]

@@ -18,7 +18,7 @@ class Routed(NamedTuple):
     """Selects one expert's matrix in a 3D tensor. For per-head matrices, `expert` is the head."""
 
     expert: int
-    router_weights: Floats | None  # for each token, the factor on an expert's output
+    router_weights: Floats | None  # each token's factor on the output; only `on_input` uses it
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Step:
     on_routing: Callable[[int, Array], None] = field(default=lambda block, experts: None)
     # Called with each matrix's name and input, before they are multiplied.
     on_input: Callable[[str, Floats, Routed | None], None] = field(default=lambda *seen: None)
-    context: int = 0  # the length that the sequences may reach in later steps
-    # An expert picked by fewer tokens than this is topped up with those that the router scores
-    # highest for it, at weight 0. That changes no output, but lets `on_input` see every expert.
+    context: int = 0  # the length that the sequences may reach, by which LongRoPE scales
+    # An expert that fewer tokens pick is also given the tokens that the router scores highest for
+    # it, at weight 0. That changes no output, but lets `verify` see inputs for every expert.
     tokens_per_expert: int = 0
     # Arrays other than the residual that a block leaves for later blocks, each [sequence, ...].
     passed: dict[str, Array] = field(default_factory=dict)
@@ -60,6 +60,7 @@ class Layer:
 
     @property
     def keys(self) -> Keys:
+        """The GGUF metadata under the architecture's name."""
         return self.step.weights.model.parameters
 
     @property
@@ -101,7 +102,7 @@ class Layer:
         """Multiply each head of [sequence, token, head, dimension] by its part of a matrix."""
         weights, name, heads = self.step.weights, self._full_name(name), x.shape[2]
         tensor = weights.tensor(f"{name}.weight")
-        slabs = tensor.rows // tensor.shape[1]
+        slabs = tensor.rows // tensor.shape[1]  # 1 for a 2D matrix, or else one for each head
         if slabs not in (1, heads) or tensor.rows % heads:
             raise ValueError(f"{tensor.name} is not made for {heads} heads")
         parts = []
@@ -112,7 +113,8 @@ class Layer:
         return np.stack(parts, axis=2)
 
     def norm(self, name: str, x: Floats) -> Floats:
-        """Apply RMSNorm over the last axis. The weight may have a row for each head or stream."""
+        """Apply RMSNorm over the last axis. The weight may have a row for each head, or for each
+        of several parallel residual streams."""
         weight = self.vector(f"{name}.weight").reshape(-1, x.shape[-1])
         return rms_norm(x, self.epsilon) * (weight if len(weight) > 1 else weight[0])
 

@@ -21,7 +21,7 @@ from ggufkit.llamacpp import architectures
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.layer import Layer, Step
 from ggufkit.runner.weights import UnreadWeights, Weights
-from ggufkit.store.locate import ModelPath, find_model
+from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.text.tokenizer import Tokenizer
 
 # For each architecture that the runner has, this names its module in `runner.architectures`.
@@ -173,11 +173,11 @@ def require_runnable(model: Model) -> None:
 
 
 def generate(
-    model: ModelPath | Model | None,
+    model: AnyPath | Model | None,
     prompt: str,
     *,
     tokens: int = 32,
-    tokenizer: ModelPath | None = None,
+    tokenizer: AnyPath | None = None,
     job: Job = Job(),
 ) -> Iterator[str]:
     """Yield the greedy continuation of a prompt piece by piece, up to an end-of-text token."""

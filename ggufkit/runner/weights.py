@@ -16,7 +16,7 @@ from ggufkit.kernels import Array
 from ggufkit.quant import codec
 from ggufkit.quant.codec import Floats
 from ggufkit.table.geometry import Geometry, read_geometry
-from ggufkit.table.reader import Table, open_table, scale_of
+from ggufkit.table.reader import RowSource, open_table, scale_of
 
 _DECODED_AT_ONCE = 1 << 22  # values of a matrix
 
@@ -46,7 +46,7 @@ class Weights:
         return other
 
     @functools.cached_property
-    def table(self) -> tuple[Geometry, Table, float]:
+    def table(self) -> tuple[Geometry, RowSource, float]:
         """Open the n-gram table, and return its geometry, its reader and the scale of its rows."""
         geometry = read_geometry(self.model)
         self.used |= {TABLE, TABLE_SCALE}

@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING
 from ggufkit.container.diagnose import is_address, mask_secrets
 from ggufkit.container.model import Model, PartialDownloads, downloads_in, final_name, open_model
 from ggufkit.errors import GgufkitError, InputError, ModelError, UsageError
-from ggufkit.store.locate import ModelPath, distinct_models, is_accessory, model_in
+from ggufkit.store.locate import AnyPath, distinct_models, is_accessory, model_in
 from ggufkit.units import as_argument, as_tuple
 
 if TYPE_CHECKING:
     from ggufkit.store.servers import Remote
 
-ModelSources = ModelPath | Model | Sequence[ModelPath | Model] | None
+ModelSources = AnyPath | Model | Sequence[AnyPath | Model] | None
 _GGUF_GLOB = "[!.]*.gguf"
 # A quant that was cut into .partNofM pieces is listed too, so a ranking can say why it is left out.
 _REMOTE_MODEL_NAME = re.compile(r".+\.gguf|.*\.gguf\.part0*1of\d+", re.DOTALL)
@@ -83,7 +83,7 @@ def no_ranking_error(cause: object, readable: Sequence[str]) -> InputError:
     return InputError(f"there is no ranking with a file missing, and {cause}", remedy)
 
 
-def plan_command(names: Sequence[ModelPath]) -> str:
+def plan_command(names: Sequence[AnyPath]) -> str:
     return shlex.join(["ggufkit", "plan", *map(as_argument, names)])
 
 

@@ -176,11 +176,12 @@ class _Attempt:
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         try:
             with client.stream("GET", url, headers=headers, timeout=timeout) as self._response:
-                for chunk in self._response.iter_bytes() if self._response.is_success else ():
-                    self._body += chunk
-                    self._chunk_sizes.put(len(chunk))
-                    if self._abandoned or len(self._body) > self._limit:
-                        break
+                if self._response.is_success:
+                    for chunk in self._response.iter_bytes():
+                        self._body += chunk
+                        self._chunk_sizes.put(len(chunk))
+                        if self._abandoned or len(self._body) > self._limit:
+                            break
         except Exception as error:
             self._error = error
         self._chunk_sizes.put(None)

@@ -74,7 +74,8 @@ def parse_address(address: str) -> tuple[hub.HfUri, str] | None:
 
     The result is (uri, quant), where quant is the QUANT of llama.cpp's ORG/REPO:QUANT, or "".
     """
-    if address.startswith(prefix := constants.HF_PROTOCOL):
+    prefix = constants.HF_PROTOCOL
+    if address.startswith(prefix):
         location, *queries = re.split(r"\?(?=[\w-]+=)", address.removeprefix(prefix), maxsplit=1)
         query = "".join(queries)
     else:

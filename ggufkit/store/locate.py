@@ -13,11 +13,11 @@ from ggufkit.errors import ModelError, UsageError
 from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.store.manifest import manifest_of
 
-ModelPath = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str]
 log = logging.getLogger(__name__)
 
 
-def find_model(path: ModelPath | Model | None = None) -> Model:
+def find_model(path: AnyPath | Model | None = None) -> Model:
     """Open a GGUF file, any shard of a set, or the one model in a folder (by default, `.`)."""
     if isinstance(path, Model):
         return path
@@ -25,7 +25,7 @@ def find_model(path: ModelPath | Model | None = None) -> Model:
     return model_in(path) if path.is_dir() else open_model(path)
 
 
-def require_existing(path: ModelPath) -> Path:
+def require_existing(path: AnyPath) -> Path:
     """Return the path, or raise the appropriate error if nothing exists there.
 
     `verify` and `validate` call this first, so that a mistyped path is a usage error, whereas an
@@ -130,7 +130,7 @@ def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Mode
     return latest[0]
 
 
-def output_path(output: ModelPath | None, source: Path, command: str) -> Path:
+def output_path(output: AnyPath | None, source: Path, command: str) -> Path:
     """Return the path given with -o, or else SOURCE-COMMAND.gguf in the current folder."""
     if output is not None:
         if not Path(output).name:

@@ -167,7 +167,7 @@ class Task(Protocol):
 
     @property
     def work(self) -> int:
-        """The sum of the amounts that the task will pass to `run.advance`, for the progress bar."""
+        """The task's share of the progress bar, in bytes: the sum of its `run.advance` calls."""
 
     def write(self, run: WriteContext) -> None: ...
 

@@ -37,7 +37,7 @@ from ggufkit.table.profile import (
     require_binding,
     sum_is_public,
 )
-from ggufkit.table.reader import PagedTable, Table
+from ggufkit.table.reader import PagedTable, RowSource
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 from ggufkit.units import PAGE_SIZE, ceil_div
@@ -59,7 +59,7 @@ class OrderEvaluation:
     origin: str  # the text's name in reports
     windows: list[Hashes]
 
-    def curve(self, old: Table, paging: Paging) -> ReadCurve:
+    def curve(self, old: RowSource, paging: Paging) -> ReadCurve:
         """Measure the reordered table with an empty hot file, and with ones that double in size."""
         sample = self._read_sample(old)
         pages_of, per_page = reads.paged_pages(self.order, paging, 0), paging.cold.rows_per_page
@@ -70,7 +70,7 @@ class OrderEvaluation:
         stock = sample.reads_per_token(_unpaged_pages(paging))
         return ReadCurve(stock, tuple(hot_rows), per_token, measured=True)
 
-    def gain(self, old: Table, paging: Paging) -> dict[str, Any]:
+    def gain(self, old: RowSource, paging: Paging) -> dict[str, Any]:
         """Return a manifest's `reads` field: the reads per token before and after reordering."""
         sample = self._read_sample(old)
         if isinstance(old, PagedTable):
@@ -89,7 +89,7 @@ class OrderEvaluation:
             "after_none_resident": sample.reads_per_token(reads.paged_pages(self.order, paging, 0)),
         }
 
-    def _read_sample(self, table: Table) -> reads.ReadSample:
+    def _read_sample(self, table: RowSource) -> reads.ReadSample:
         # In a small table a full window would touch every page, whatever the order. So a window is
         # shortened until it can touch at most an eighth of them.
         table_pages = table.rows * table.row_bytes // PAGE_SIZE

@@ -65,8 +65,8 @@ class Binding:
 def has_table(model: Structure) -> bool:
     """Tell whether a model has a hashed n-gram table in a layout that ggufkit supports.
 
-    The tensor's name is not enough, since Gemma uses it for a table indexed by token. A table-only
-    GGUF, for llama.cpp's --ple, lacks some of the hash keys and does not count.
+    A tensor named per_layer_token_embd.weight is no proof, since Gemma has one that is indexed by
+    token. A GGUF that holds only a table lacks some metadata of the hash, and does not count.
     """
     return (
         architecture_of(model).ngram_table

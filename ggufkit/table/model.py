@@ -51,7 +51,10 @@ def paging_of(model: Model) -> Paging | None:
 
 @dataclass(frozen=True)
 class LogicalTensor:
-    """A paged table, or the part of it in one file, with the attributes of an ordinary tensor."""
+    """Presents a paged n-gram table as an ordinary tensor, for code that lists or sums tensors.
+
+    Such a table lies outside the GGUF, in a hot file for RAM and a cold file for storage. This
+    stands for the whole table, or for its rows in one of those files."""
 
     name: str
     shape: tuple[int, ...]
@@ -214,7 +217,8 @@ def _digests_of_link_target(path: Path) -> Iterator[RecordedDigest]:
     """Yield a symlink's digest from its target's manifest, as a link like latest.gguf has none."""
     if path.is_symlink():
         with contextlib.suppress(ModelError, OSError):
-            listed_in = manifest_path(target := path.resolve())
+            target = path.resolve()
+            listed_in = manifest_path(target)
             for entry in read_manifest(listed_in).files:
                 if entry.name == target.name:
                     yield RecordedDigest(path, entry.blake3, listed_in.name, entry.size)

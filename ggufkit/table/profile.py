@@ -270,7 +270,8 @@ class _StoredProfile:
                 yield block
 
     def _read(self, stream: zstd.ZstdFile, size: int) -> bytes:
-        if len(data := stream.read(size)) < size:
+        data = stream.read(size)
+        if len(data) < size:
             raise self._damage_error("it ends early")
         return data
 

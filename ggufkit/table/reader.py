@@ -83,7 +83,8 @@ class PagedTable:
         data = read_array(opener(tensor.path), tensor.offset + first * size, count, size)
         if self._checksums is not None:
             expected = self._checksums[part.first_checksum + first :][:count]
-            if len(damaged := np.flatnonzero(pages.page_checksums(data) != expected)):
+            damaged = np.flatnonzero(pages.page_checksums(data) != expected)
+            if len(damaged):
                 raise ModelError(
                     "paged.page",
                     f"page {first + damaged[0]:,} of {tensor.path} fails its checksum: the file "
@@ -126,10 +127,10 @@ class PagedTable:
         return found
 
 
-Table = TensorRows | PagedTable
+RowSource = TensorRows | PagedTable
 
 
-def open_table(model: Model, geometry: Geometry, checked: bool = True) -> Table:
+def open_table(model: Model, geometry: Geometry, checked: bool = True) -> RowSource:
     """Return a reader for a model's hashed table, after checking its shape against the keys."""
     if not (tensor := model.tensors.get(TABLE)):
         raise keys_mismatch_error(model, f"there is no tensor {TABLE}")

@@ -51,9 +51,10 @@ class Recording:
     def choices(self) -> Iterator[Choice]:
         """Yield the experts that each block picked in each forward pass."""
         with open(self.origin, "rb") as file:
-            for block, tokens, data in self._chunks(file) if self.model else ():
-                if block != _NGRAMS:
-                    yield block, np.frombuffer(data, "<u2").reshape(tokens, -1)
+            if self.model:
+                for block, tokens, data in self._chunks(file):
+                    if block != _NGRAMS:
+                        yield block, np.frombuffer(data, "<u2").reshape(tokens, -1)
 
     def _ngram_records(self) -> Iterator[bytes]:
         size, gathered = _RECORD_BYTES * _RECORDS_AT_ONCE, bytearray()
@@ -77,7 +78,8 @@ class Recording:
             unit = _RECORD_BYTES if block == _NGRAMS else 2 * tokens
             if not 0 < unit <= size <= _MAX_CHUNK or size % unit:
                 raise self._damage_error()
-            if len(data := file.read(size)) == size:
+            data = file.read(size)
+            if len(data) == size:
                 yield block, tokens, data
 
     def _damage_error(self) -> InputError:

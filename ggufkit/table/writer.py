@@ -24,7 +24,7 @@ from ggufkit.store.tasks import PlannedFile, WriteContext, add_squared_error, no
 from ggufkit.table import pages
 from ggufkit.table.format import ID_BYTES, INDEX_TENSORS, PARTS, PREFIX, Paging, TablePart
 from ggufkit.table.index import Index
-from ggufkit.table.reader import PagedTable, Table
+from ggufkit.table.reader import PagedTable, RowSource
 from ggufkit.units import ceil_div, round_up
 from ggufkit.version import __version__
 
@@ -37,7 +37,7 @@ _PLACEHOLDER_ID, _PLACEHOLDER_DIGEST = "x" * 2 * ID_BYTES, "x" * 64
 class TableOutput:
     """The hot and cold file to be written from the rows of `source`, in the order of `index`."""
 
-    source: Table
+    source: RowSource
     index: Index
     paging: Paging
     paths: Mapping[str, Path]  # by "hot" and "cold"
@@ -144,7 +144,8 @@ class TableOutput:
             files["hot"].write(pages.page_checksums(data), offset)
 
     def finish(self, run: WriteContext) -> None:
-        """Write the index and the headers, once all pages are written, and hash both files."""
+        """Complete the hot and cold files once their pages are written, by adding the index and
+        the headers. The digests of the two files are left in `run.state`."""
         sources = [run.source(path).digest() for path in self.source.paths]
         new_id = blake3(json.dumps([self.signature, sources]).encode()).hexdigest(ID_BYTES)
         table_id = run.state.table_id = self.known_id or new_id

@@ -79,10 +79,15 @@ class Corpus:
                 raise InputError(f"{path} does not exist", remedy)
             found, skipped = _list_folder(path) if path.is_dir() else ([path], {})
             files += found
-            for description, paths in skipped.items() if warn else ():
-                names = ", ".join(map(str, paths[:_MAX_LISTED]))
-                more = f" and {len(paths) - _MAX_LISTED:,} more" if len(paths) > _MAX_LISTED else ""
-                log.warning("skipped %s: %s%s", description, names, more)
+            if warn:
+                for description, paths in skipped.items():
+                    names = ", ".join(map(str, paths[:_MAX_LISTED]))
+                    more = (
+                        f" and {len(paths) - _MAX_LISTED:,} more"
+                        if len(paths) > _MAX_LISTED
+                        else ""
+                    )
+                    log.warning("skipped %s: %s%s", description, names, more)
         return files
 
 

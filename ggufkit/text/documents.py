@@ -86,7 +86,8 @@ def read_documents(
     location = start = ""
     try:
         for location, record in records:
-            require_record_memory(size := rendering_memory(record), location, job)
+            size = rendering_memory(record)
+            require_record_memory(size, location, job)
             exchange = _take_exchange(record, field, omitted)
             if pending and exchange.request is None and exchange.reply is not None:
                 exchange.request = pending.request
@@ -255,10 +256,10 @@ def _find_nested(
     wrapped: bool = False,
     depth: int = 0,
 ) -> Json | None:
-    """Return `value` if it passes `test`, or else the first object nested under `keys` that does.
+    """Return `value` if it passes `test`, or else the first object that does under any of `keys`.
 
-    If the object was stored as a JSON string or as a stream of chunks, the parsed object replaces
-    that in its parent.
+    This may change `value`: an object that was stored as a JSON string, or as the chunks of a
+    streamed API reply, is replaced by its parsed form.
     """
     if test(value, wrapped):
         return value
@@ -314,7 +315,8 @@ def _take_conversation(items: Any, request: Json, omitted: Omissions) -> Convers
             items = [{"role": "system", "content": system}, *items]
     tools = convert_tools(request.pop("tools", None) or request.pop("functions", None), omitted)
     variables = {}
-    if isinstance(given := parse_if_json(request.pop("chat_template_kwargs", None)), dict):
+    given = parse_if_json(request.pop("chat_template_kwargs", None))
+    if isinstance(given, dict):
         variables = {name: value for name, value in given.items() if value is not None}
     effort = request.get("reasoning_effort")
     if not effort and isinstance(request.get("reasoning"), dict):

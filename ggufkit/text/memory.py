@@ -57,7 +57,8 @@ def rendering_memory(record: object) -> int:
     total = longest = 0
     pending = [record]
     while pending:
-        size = sys.getsizeof(value := pending.pop())
+        value = pending.pop()
+        size = sys.getsizeof(value)
         if isinstance(value, str):
             total, longest = total + 2 * size, max(longest, size)
         elif isinstance(value, dict):

@@ -109,7 +109,8 @@ def _add_message(messages: list[Json], item: Json, omitted: Omissions) -> None:
     content = item.get("value") if item.get("content") is None else item["content"]
     calls = _as_list(parse_if_json(item.get("tool_calls"))) + _as_list(item.get("function_call"))
     if role == "function_call":  # ShareGPT stores the call as the message's content.
-        if isinstance(call := parse_if_json(content), dict) and "name" in call:
+        call = parse_if_json(content)
+        if isinstance(call, dict) and "name" in call:
             calls, content = [call], None
     parts = _ContentReader(omitted, _reasoning_of(item, omitted), list(map(_convert_call, calls)))
     message: Json = {"role": _ROLES.get(role, logged_role)}

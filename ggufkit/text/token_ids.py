@@ -35,7 +35,8 @@ def read_rows(stream: IO[bytes], name: str) -> Iterator[Iterator[Any]]:
     def chunks() -> Iterator[Any]:
         for start in range(0, shape[-1], _IDS_PER_CHUNK):
             wanted = min(_IDS_PER_CHUNK, shape[-1] - start) * dtype.itemsize
-            if len(data := stream.read(wanted)) < wanted:
+            data = stream.read(wanted)
+            if len(data) < wanted:
                 raise EOFError("it ends before its last token")
             yield np.frombuffer(data, dtype)
 

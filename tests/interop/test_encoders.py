@@ -58,7 +58,7 @@ def test_any_bytes_decode_as_in_ggml(kind):
 
 
 @pytest.mark.parametrize("kind", ENCODABLE[:-1], ids=names)
-@pytest.mark.parametrize("importance", [codec.EVEN, UNEVEN], ids=["even", "uneven"])
+@pytest.mark.parametrize("importance", [codec.EQUAL_IMPORTANCE, UNEVEN], ids=["even", "uneven"])
 def test_our_blocks_decode_to_the_same_floats_in_ggml_and_gguf(kind, importance):
     blocks = codec.encode(kind, awkward_values(), importance)
     ours = codec.decode(kind, blocks)

@@ -21,12 +21,16 @@ from ggufkit.plan.memory import (
     unpaged_table_demand,
 )
 from ggufkit.plan.placement import place
-from ggufkit.presets import Layout
+from ggufkit.presets import DriveLayout
 from ggufkit.table.format import lay_out
 from ggufkit.table.model import typical_curve
 from ggufkit.units import GIB, MIB
 
-LAYOUTS = [Layout("nvme"), Layout("hdd", "", 10, 1, 160), Layout("odd", "", 0.001, 64, 900_000)]
+LAYOUTS = [
+    DriveLayout("nvme"),
+    DriveLayout("hdd", "", 10, 1, 160),
+    DriveLayout("odd", "", 0.001, 64, 900_000),
+]
 
 
 def header_only(tensors, **keys):
@@ -128,7 +132,7 @@ def simple(usage=None, table=None):
 
 
 def test_the_forecast_is_the_arithmetic_of_bytes_and_bandwidth():
-    layout = Layout("x", "", latency_ms=4, queue_depth=2, bandwidth_mb_s=100, ram_gb_s=10)
+    layout = DriveLayout("x", "", latency_ms=4, queue_depth=2, bandwidth_mb_s=100, ram_gb_s=10)
     machine = Machine(251_000_000, replace(layout, readahead_kib=0), reserve=0)
     plan = place(simple(), machine, pinned=True)
     assert len(plan.hot_experts) == 5 and plan.ram["cold reads"] == 100_000_000
@@ -147,7 +151,7 @@ def test_the_forecast_is_the_arithmetic_of_bytes_and_bandwidth():
 
 def test_readahead_costs_stock_bytes_and_streaming_nothing():
     def read(kib, streamed):
-        machine = Machine(251_000_000, Layout("x", readahead_kib=kib), reserve=0)
+        machine = Machine(251_000_000, DriveLayout("x", readahead_kib=kib), reserve=0)
         return place(simple(), machine, streamed=streamed).forecast.experts.bytes
 
     assert read(4096, False) > 1.5 * read(128, False) and read(4096, True) == read(128, True)

@@ -38,7 +38,7 @@ def by_the_gguf_package(kind, blocks):
     return ((levels - np.float32(1)) * blocks[:, :2].copy().view("<f2")).ravel()
 
 
-def round_trip(kind, values, importance=codec.EVEN):
+def round_trip(kind, values, importance=codec.EQUAL_IMPORTANCE):
     blocks = codec.encode(kind, values, importance)
     decoded = codec.decode(kind, blocks)
     assert np.array_equal(decoded, by_the_gguf_package(kind, blocks))
@@ -56,7 +56,7 @@ def test_gaussian_values_lose_no_more_than_expected(kind):
 
 
 @each_type
-@pytest.mark.parametrize("importance", [codec.EVEN, UNEVEN], ids=["even", "uneven"])
+@pytest.mark.parametrize("importance", [codec.EQUAL_IMPORTANCE, UNEVEN], ids=["even", "uneven"])
 def test_zeros_and_extreme_scales_are_handled(kind, importance):
     rows = awkward_values()
     decoded = round_trip(kind, rows, importance)

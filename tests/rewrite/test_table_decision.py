@@ -4,7 +4,7 @@ import pytest
 
 from ggufkit import Options
 from ggufkit.container.types import TYPES
-from ggufkit.presets import Layout
+from ggufkit.presets import DriveLayout
 from ggufkit.rewrite.table import DEFAULT_HOT_BYTES, TableDecision, TableForm
 from ggufkit.units import GIB
 
@@ -50,6 +50,6 @@ def test_the_hot_size_is_the_users_or_the_machines_or_the_old_one_or_the_default
 
 
 def test_a_layout_sizes_only_pages_that_are_made_anew():
-    table = replace(CLUSTERED, layout=Layout("big", page_size=65536))
+    table = replace(CLUSTERED, layout=DriveLayout("big", page_size=65536))
     assert decide(table, ram_gib=8).page_size == 4096
     assert decide(replace(table, has_new_counts=True), ram_gib=8, **CLUSTER).page_size == 65536

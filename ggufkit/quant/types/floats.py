@@ -3,6 +3,9 @@
 F16      1 sign, 5 exponent, 10 fraction bits
 BF16     1 sign, 8 exponent,  7 fraction bits: the top half of an F32
 F8_E4M3  1 sign, 4 exponent,  3 fraction bits, with no infinity; 0x7F and 0xFF are NaN
+
+F8_E4M3 is only decoded. The encoders clamp to the finite range, and ignore the importance that all
+encoders are given. `codec.py` pads the values to whole SIMD vectors.
 """
 
 import numpy as np

@@ -29,7 +29,7 @@ _G = np.arange(32)  # the numbers of a block's groups of eight
 
 @inlined
 def _put_nibbles(out: Array, at: int, nibbles: Lanes) -> None:
-    """Pack one 4-bit number from each of the 16 lanes into the eight bytes at `at`."""
+    """Pack the 16 lanes' 4-bit numbers into the eight bytes at `at`, low nibble first."""
     shifted = nibbles << (4 * (v.lane_numbers() & 1))
     v.put_u8(out, at, v.lane_numbers() >> 1, shifted | v.swap_1(shifted))
 
