@@ -10,7 +10,6 @@ from ggufkit.container.tensors import EXPERTS_PREFIX, PLAN_KEY, TABLE, group_of
 from ggufkit.errors import InputError, ModelError
 from ggufkit.llamacpp.kinds import intended_use
 from ggufkit.store.browse import browse_one
-from ggufkit.store.confidential import without_names
 from ggufkit.store.locate import AnyPath
 from ggufkit.store.manifest import manifest_of
 from ggufkit.table.format import PROFILE_PREFIX
@@ -157,4 +156,8 @@ def _plan(model: Model) -> dict[str, Any] | None:
 
 
 def _history(model: Model) -> list[dict[str, Any]]:
-    return without_names(manifest).steps if (manifest := manifest_of(model)) else []
+    if not (manifest := manifest_of(model)):
+        return []
+    from ggufkit.store.confidential import without_names
+
+    return without_names(manifest).steps
