@@ -2,7 +2,7 @@
 
 from .bridge.library import bridge_environment as bridge_environment
 from .bridge.library import build_bridge as build_bridge
-from .calibrate.profile import export as export
+from .calibrate.export import export as export
 from .calibrate.profile import make_profile as make_profile
 from .check.findings import Check as Check
 from .check.findings import Policy as Policy

@@ -1,6 +1,6 @@
-"""The `profile` command, which counts how a text uses a model, and the `export` command."""
+"""The `profile` command, which counts how a text uses a model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from ggufkit.calibrate import work_folder
 from ggufkit.calibrate.calibration import Calibration
-from ggufkit.calibrate.expert_counts import find_usage, imatrix_usage, warn_if_small
-from ggufkit.calibrate.sample import CONTEXT, ChunkSample
+from ggufkit.calibrate.expert_counts import imatrix_usage, warn_if_small
+from ggufkit.calibrate.sample import ChunkSample
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.files import closing_files
 from ggufkit.container.model import Model
@@ -17,10 +17,9 @@ from ggufkit.errors import InputError, UsageError, unused_option
 from ggufkit.experts.hit_rates import from_trace, recorded_usage
 from ggufkit.experts.shape import Experts, experts_of, require_experts
 from ggufkit.experts.traces import read_trace
-from ggufkit.experts.usage import Usage, encode_fill_order, from_imatrix, require_fit, sum_usage
+from ggufkit.experts.usage import Usage, from_imatrix, require_fit, sum_usage
 from ggufkit.job import Job, progress
 from ggufkit.kernels import Array
-from ggufkit.quant.imatrix import encode_imatrix
 from ggufkit.runner.model import Runner
 from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.table.counting import count_ngrams
@@ -31,7 +30,7 @@ from ggufkit.table.reader import open_table
 from ggufkit.table.recording import Recording, read_recording
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
-from ggufkit.units import as_number, as_tuple, ceil_div
+from ggufkit.units import as_number, as_tuple
 
 EXPERT_TOKENS = 8192
 
@@ -204,41 +203,3 @@ def route(runner: Runner, experts: Experts, chunks: Array, job: Job) -> Iterator
             runner.require_finite(runner.hidden(chunks[start : start + sequences], on_routing=note))
             runner.require_all_used()
             yield np.concatenate(picks, axis=1).ravel()
-
-
-def export(
-    model: AnyPath | Model | None,
-    output: AnyPath,
-    format: str,
-    *,
-    profile: AnyPath | None = None,
-    imatrix: AnyPath | None = None,
-    layers: int | None = None,
-    dry_run: bool = False,
-    job: Job = Job(),
-) -> None:
-    """Write the expert fill order as strp, ds4, csv or json, or a calibration as an imatrix."""
-    model, path = find_model(model), Path(output)
-    if format.lower() == "imatrix":
-        if imatrix or layers:
-            option = "--imatrix" if imatrix else "--layers"
-            raise UsageError(f"{option} has no effect on --format imatrix", "Leave it out")
-        if not profile or not (measured := read_profile(Path(profile)).measured):
-            remedy = "Give a --profile made with `ggufkit profile --calibrate TEXT`"
-            raise UsageError("an imatrix comes from a calibration", remedy)
-        exported = measured.require_fit(model, profile).imatrix(Path(profile))
-        chunks, chunk_size = ceil_div(measured.tokens, CONTEXT), min(measured.tokens, CONTEXT)
-        data: Iterable[bytes] = encode_imatrix(exported, chunks, chunk_size)
-    else:
-        experts = require_experts(model)
-        if not (usage := find_usage(model, profile, imatrix)):
-            raise UsageError(
-                f"{model.path} holds no expert counts",
-                "Give --imatrix, or a --profile made with "
-                "`ggufkit profile --corpus TEXT --experts`",
-            )
-        data = encode_fill_order(format.lower(), experts, warn_if_small(usage, experts), layers)
-    inputs = files_of(model) + [Path(each) for each in (profile, imatrix) if each]
-    check_targets([path], inputs, job.force)
-    if not dry_run:
-        write_file(path, data, inputs, job.force)
