@@ -13,7 +13,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -25,12 +25,14 @@ from ggufkit.compression import decompress
 from ggufkit.decoding import is_text, open_text, peek_text, require_encoding
 from ggufkit.errors import InputError
 from ggufkit.job import Job, progress
+from ggufkit.store.locate import AnyPath
 from ggufkit.text import records
 from ggufkit.text.documents import Prompt, Record, read_documents
 from ggufkit.text.messages import Conversation
 from ggufkit.text.omissions import Omissions
 from ggufkit.text.token_ids import PaddingRemover, read_rows
 from ggufkit.text.tokenizer import Tokenizer, Tokens
+from ggufkit.units import as_tuple
 
 if TYPE_CHECKING:
     from ggufkit.text.chat import ChatTemplate
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 BREAK = -1  # a pseudo-token before each document, so that no n-gram or context spans two
 STDIN = Path("-")
 SAMPLE_TEXT = Path(__file__).with_name("data") / "sample.txt"
+AUTO_TEXT = SAMPLE_TEXT.with_name("auto.jsonl")  # what `--calibrate auto` reads
 
 _BATCH_CHARACTERS = 1 << 21
 _LOGGED_PROMPT = re.compile(r"\d{12}\.txt")  # as --log-prompts-dir names its files
@@ -89,6 +92,11 @@ class Corpus:
                     )
                     log.warning("skipped %s: %s%s", description, names, more)
         return files
+
+
+def calibration_paths(given: AnyPath | Sequence[AnyPath]) -> tuple[Path, ...]:
+    """Return the paths that `--calibrate` names. Only the string "auto" stands for AUTO_TEXT."""
+    return tuple(AUTO_TEXT if each == "auto" else Path(each) for each in as_tuple(given))
 
 
 def _list_folder(root: Path) -> tuple[list[Path], dict[str, list[Path]]]:
