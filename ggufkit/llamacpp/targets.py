@@ -1,6 +1,7 @@
 """Check a model against a target: a preset that lists what one inference engine can load."""
 
 import functools
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from ggufkit.llamacpp.keys import string_or_empty
 from ggufkit.llamacpp.kinds import IntendedUse, intended_use, kind_of
 from ggufkit.llamacpp.vocabulary import pre_tokenizer_of
 from ggufkit.presets import PresetName, convert_fields, read_preset
+from ggufkit.units import as_argument
 
 # The newest llama.cpp that ggufkit knows, and a build as old as those bundled in Ollama and others.
 NEWEST, OLDER = "llama.cpp", "llama.cpp-b9222"
@@ -32,6 +34,7 @@ class Target:
     rejected_architectures: tuple[str, ...] = ()
     fused: bool = True  # whether it loads fused tensors, which store two matrices as one
     paged: bool = False  # whether it loads an n-gram table in ggufkit's paged format
+    shards: bool = True  # whether it loads a model that is split into several files
     architectures: tuple[str, ...] = ()
     tokenizers: tuple[str, ...] = ()
     pre_tokenizers: tuple[str, ...] = ()
@@ -113,6 +116,9 @@ def obstacles(target: Target, model: Model, paged: bool) -> Iterator[tuple[str, 
     yield from unknown_names(target, model)
     if paged and not target.paged:
         yield "layout", f"{target.name} cannot load a paged table"
+    if len(model.shards) > 1 and not target.shards:
+        merge = shlex.join(["ggufkit", "merge", as_argument(model.path)])
+        yield "layout", f"{target.name} cannot load a model in shards. Join them: {merge}"
     for tensor in model.tensors.values():
         if not target.accepts(tensor.type):
             yield "type", f"{tensor.name} is {tensor.type.name}, which {target.name} cannot load"
