@@ -17,7 +17,9 @@ _TORCH_PACKAGES = ("torch==2.13.0", "transformers==5.27.*", "sentencepiece", "pr
 # that snapshot_download needs.
 _DOWNLOAD = r"""
 import re, sys, huggingface_hub as hub
-needed = re.compile(r"\w*(config|token|vocab)\w*\.json|merges\.txt|model.*\.safetensors.*")
+needed = re.compile(
+    r"(1_Pooling/)?\w*(config|token|vocab|modules)\w*\.json|merges\.txt|model.*\.safetensors.*"
+)
 for file in hub.model_info(sys.argv[1]).siblings:
     if needed.fullmatch(file.rfilename):
         hub.hf_hub_download(sys.argv[1], file.rfilename, local_dir=sys.argv[2])
@@ -61,6 +63,11 @@ def projector() -> Path:
 def gpt2() -> Path:
     """A model whose tied embeddings are unusually sensitive, and that the runner lacks."""
     return _converted("gpt2", "openai-community/gpt2", preparation=_MODERNISE_GPT2)
+
+
+def embedder() -> Path:
+    """A small BERT with mean pooling, as an F16 GGUF file."""
+    return _converted("minilm", "sentence-transformers/all-MiniLM-L6-v2")
 
 
 def _converted(name: str, hub_name: str, *options: str, preparation: str = "") -> Path:
