@@ -28,6 +28,7 @@ class Job:
     max_memory: int = 4 * GIB
     force: bool = False
     link: str = "auto"  # whether an unchanged file is copied or linked; one of LINKS
+    converter: str | os.PathLike[str] | None = None  # llama.cpp's, for a source in safetensors
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "threads", as_number("threads", self.threads, least=1))
@@ -49,12 +50,19 @@ class Job:
 
 
 def ordered_map(
-    function: Callable[[T], U], items: Iterable[T], threads: int
+    function: Callable[[T], U],
+    items: Iterable[T],
+    threads: int,
+    on_stop: Callable[[], object] = lambda: None,
 ) -> Generator[U, None, None]:
-    """Map a function over items on worker threads, in order, with at most `threads + 1` pending."""
+    """Map a function over items on worker threads, in order, with at most `threads + 1` pending.
+
+    At the end, or after an error, `on_stop` is called before the pending calls are waited for.
+    """
     from concurrent.futures import Future, ThreadPoolExecutor
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool, contextlib.ExitStack() as stack:
+        stack.callback(on_stop)
         pending: deque[Future[U]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))

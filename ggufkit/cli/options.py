@@ -116,7 +116,7 @@ corpus = together(
 def job(command: Command) -> Command:
     """Add --threads and --max-memory to a command, and pass them to it as one `Job` named `job`.
 
-    If the command has --force or --link, those are moved into the `Job` too.
+    If the command has --force, --link or --converter, those are moved into the `Job` too.
     """
 
     @count_option("--threads", help="[default: one for each core]")
@@ -139,6 +139,11 @@ link = click.option(
     "--link",
     type=click.Choice(LINKS),
     help="For files that do not change. auto reflinks or hard-links where it can.",
+)
+converter = path_option(
+    "--converter",
+    help="llama.cpp's convert_hf_to_gguf.py or its folder, for safetensors.  "
+    "[default: on the PATH, beside llama-server's sources, or in ~/llama.cpp]",
 )
 writing = together(dry_run, force, link, job)
 trust_source = flag(

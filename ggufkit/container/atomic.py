@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +33,11 @@ def directory_entry(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
+def existing_parent(path: Path) -> Path:
+    """Return the nearest ancestor of `path` that exists. Writing `path` creates those below it."""
+    return next(filter(os.path.lexists, path.parents), path)
+
+
 def link_chain(path: Path) -> set[Path]:
     """Return the absolute paths of `path`, of each symlink it goes through, and of the target."""
     chain, entry = set(), directory_entry(path)
@@ -47,8 +52,8 @@ def check_targets(targets: Iterable[Path], inputs: Collection[Path], force: bool
     """Refuse an output path that is an input or a folder, or that exists without `force`."""
     protected = set().union(*map(link_chain, inputs))
     for target in targets:
-        if not target.parent.is_dir():
-            raise OutputError(f"the folder {target.parent} does not exist", "Create it first")
+        if not (home := existing_parent(target)).is_dir():
+            raise OutputError(f"{home} is no folder", "Choose another -o")
         if directory_entry(target) in protected:
             raise OutputError(f"{target} is an input, and inputs never change", "Choose another -o")
         if target.is_dir():
@@ -57,22 +62,24 @@ def check_targets(targets: Iterable[Path], inputs: Collection[Path], force: bool
             raise OutputError(f"{target} exists", "Add --force to replace it, or choose another -o")
 
 
-def check_space(sizes: Mapping[Path, int]) -> None:
+def check_space(
+    sizes: Mapping[Path, int], purpose: str = "the output", remedy: str = "put -o on another drive"
+) -> None:
     """Raise OutputError unless each drive has room for these files, given as {path: bytes}.
 
     Space that an interrupted job's temporary files already occupy is not counted again.
     """
     drives: dict[int, list[Path]] = {}
     for path in sizes:
-        drives.setdefault(path.parent.stat().st_dev, []).append(path)
+        drives.setdefault(existing_parent(path).stat().st_dev, []).append(path)
     for paths in drives.values():
         partial = filter(Path.exists, map(hidden_path, paths))
         needed = sum(sizes[path] for path in paths) - sum(map(system.allocated_bytes, partial))
-        if needed > (free := shutil.disk_usage(paths[0].parent).free):
+        folder = existing_parent(paths[0]).resolve()
+        if needed > (free := shutil.disk_usage(folder).free):
             raise OutputError(
-                f"{paths[0].parent.resolve()} has {format_size(free)} free, and the output needs "
-                f"{format_size(needed)}",
-                "Free some space, or put -o on another drive",
+                f"{folder} has {format_size(free)} free, and {purpose} needs {format_size(needed)}",
+                f"Free some space, or {remedy}",
             )
 
 
@@ -111,6 +118,29 @@ def _read_journal(anchor: Path) -> dict[str, Any]:
     return journal if isinstance(journal, dict) else {}
 
 
+@contextlib.contextmanager
+def locked(anchor: Path) -> Iterator[None]:
+    """Keep other processes from writing `anchor`, by a lock file. Its folder is created."""
+    anchor.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        lock = File(hidden_path(anchor, "lock"), writable=True)
+        if not system.try_lock_file(lock.fd):
+            lock.close()
+            cause = f"another ggufkit is writing {anchor}"
+            raise OutputError(cause, "Wait for it, or choose another -o")
+        # The previous holder may have deleted the file since it was opened here. If so, retry.
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(lock.fd), lock.path.stat()):
+                break
+        lock.close()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock.path.unlink()
+        lock.close()
+
+
 class Transaction:
     """A context manager that writes a set of files all or nothing, with resumable checkpoints.
 
@@ -136,7 +166,8 @@ class Transaction:
         self.state: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
-        self._lock = self._take_lock()
+        self._lock = contextlib.ExitStack()
+        self._lock.enter_context(locked(self._anchor))
         journal = _read_journal(self._anchor)
         partial = [Path(name) for name in journal.get("begun", [])]
         if renames := journal.get("renames"):  # Each file may have either of its two names.
@@ -156,8 +187,6 @@ class Transaction:
         worth_resuming = raised and issubclass(raised, OSError | KeyboardInterrupt)
         if not (self.resumable and worth_resuming):
             self._discard()
-        with contextlib.suppress(OSError):
-            self._lock.path.unlink()
         self._lock.close()
 
     @property
@@ -245,21 +274,6 @@ class Transaction:
                     system.sync_folder(folder)
         for path in (old_main, *self._commit_record["retired"]):
             Path(path).unlink(missing_ok=True)
-
-    def _take_lock(self) -> File:
-        while True:
-            lock = File(hidden_path(self._anchor, "lock"), writable=True)
-            if not system.try_lock_file(lock.fd):
-                lock.close()
-                raise OutputError(
-                    f"another ggufkit is writing {self._anchor}",
-                    "Wait for it, or choose another -o",
-                )
-            # The previous holder may have deleted the file since it was opened here. If so, retry.
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(lock.fd), lock.path.stat()):
-                    return lock
-            lock.close()
 
     def _discard(self, others: Iterable[Path] = ()) -> None:
         journals = [hidden_path(self._anchor, name) for name in ("journal", "journal-part")]

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufkit.container.diagnose import is_address, mask_secrets
+from ggufkit.container.files import is_bare_name
 from ggufkit.container.model import Model, PartialDownloads, downloads_in, final_name, open_model
 from ggufkit.errors import GgufkitError, InputError, ModelError, UsageError
 from ggufkit.store.locate import AnyPath, distinct_models, is_accessory, model_in
@@ -123,15 +124,27 @@ def _models_at_path(path: Path) -> list[FoundModel]:
 
 def _models_at_address(address: str) -> list[FoundModel]:
     """Return the model at an address, or all the models in the repository or folder there."""
-    from ggufkit.store.servers import Repository, location_at
+    from ggufkit.store.servers import location_at
 
     location, origin = location_at(address), mask_secrets(address)
+    if not (files := gguf_files_at(location)):
+        raise UsageError(f"{origin} holds no GGUF file", "Name a repository of quants")
+    return open_remote_models(location, files, origin)
+
+
+def gguf_files_at(location: "Remote") -> list[Path]:
+    """Return the file that a remote location names, or else the GGUF files under it."""
     if not (files := location.listed()):
         raise location.missing(location.named)
-    if files != [location.named]:
-        files = [file for file in files if _REMOTE_MODEL_NAME.fullmatch(file.name)]
-    if not files:
-        raise UsageError(f"{origin} holds no GGUF file", "Name a repository of quants")
+    if files == [location.named]:
+        return files
+    return [file for file in files if _REMOTE_MODEL_NAME.fullmatch(file.name)]
+
+
+def open_remote_models(location: "Remote", files: Sequence[Path], origin: str) -> list[FoundModel]:
+    """Read the headers of these files, and return one entry for each set of shards."""
+    from ggufkit.store.servers import Repository
+
     paths = distinct_models(files)
     try:
         location.fetch([file for file in files if not location.cached(file)])
@@ -151,7 +164,12 @@ def _open_remote(path: Path, location: "Remote") -> Model:
     if copy := location.cached(path):
         with contextlib.suppress(ModelError):
             model = open_model(copy)
-            tables = (key for key in model.metadata if key.endswith((".hot_file", ".cold_file")))
-            if all((copy.parent / model.keys.text(key)).exists() for key in tables):
+            if all((copy.parent / name).exists() for name in table_file_names(model)):
                 return model
     return open_model(path, location)
+
+
+def table_file_names(model: Model) -> list[str]:
+    """Return the names of the files that hold a paged model's table."""
+    keys = (key for key in model.metadata if key.endswith((".hot_file", ".cold_file")))
+    return list(filter(is_bare_name, map(model.keys.text, keys)))

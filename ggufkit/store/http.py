@@ -9,6 +9,7 @@ not used, because it logs URLs with their secrets, does not retry a body that is
 closes the client that other threads are using.
 """
 
+import contextlib
 import logging
 import os
 import queue
@@ -16,7 +17,7 @@ import re
 import ssl
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from http import HTTPStatus
 from pathlib import Path
@@ -72,7 +73,7 @@ def fetch_header(request: Request, path: Path, cancel: threading.Event) -> Heade
     """Fetch and parse a remote file's header, as if the file had been downloaded to `path`."""
     data, first_version = b"", None
     while True:
-        more, size, etag = _fetch_range(request, len(data), 2 * len(data) + _FIRST_RANGE, cancel)
+        more, size, etag = fetch_range(request, len(data), 2 * len(data) + _FIRST_RANGE, cancel)
         first_version = first_version or (size, etag)
         if (size, etag) != first_version:
             raise InputError(f"{request.name} changed while it was read", "Run the command again")
@@ -88,7 +89,7 @@ def fetch_header(request: Request, path: Path, cancel: threading.Event) -> Heade
             raise ModelError(error.rule, cause, error.remedy) from None
 
 
-def _fetch_range(
+def fetch_range(
     request: Request, start: int, end: int, cancel: threading.Event
 ) -> tuple[bytes, int, str]:
     """Fetch bytes [start, end), or a prefix of them. Also return the file's size and ETag."""
@@ -221,6 +222,21 @@ def _client(name: str) -> httpx2.Client:
             "Write it as [USER:PASSWORD@]HOST:PORT after http://, https://, socks5:// or socks5h://"
         )
     raise UnavailableError(f"{name} cannot be fetched, since {cause}", f"{remedy}, or unset it")
+
+
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Give the failures of huggingface_hub's own requests the same messages as those of `get`."""
+    _client(name)
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if isinstance(cause, errors.HfHubHTTPError):
+            raise _explain_status(name, cause.response) from None
+        if isinstance(cause, httpx2.RequestError | errors.OfflineModeIsEnabled):
+            raise _explain_failure(name, cause) from None
+        raise
 
 
 def _explain_failure(name: str, error: Exception) -> Exception:

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ggufkit.container import diagnose
+from ggufkit.container.metadata import value_or
 from ggufkit.container.model import Model, first_shard, open_model, stem_of
 from ggufkit.container.tensors import TABLE
 from ggufkit.errors import ModelError, UsageError
@@ -14,6 +16,7 @@ from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.store.manifest import manifest_of
 
 AnyPath = str | os.PathLike[str]
+PROJECTOR_PREFIX = "mmproj-"
 log = logging.getLogger(__name__)
 
 
@@ -128,6 +131,44 @@ def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Mode
     reason = "the only model" if len(models) == 1 else "the latest of the related models"
     log.info("using %s, %s in the folder", latest[0].path, reason)
     return latest[0]
+
+
+def projector_for(model: Model) -> Model | None:
+    """Return the multimodal projector that lies beside a model and belongs to it, if any.
+
+    Another model's projector may load and give nonsense. So besides the model's width, it must have
+    the model's `general.name`, or a file name such as mmproj-NAME.gguf for NAME-Q4_K_M.gguf.
+    """
+    if model.location.remote or kind_of(model) != "model":
+        return None
+    name, found = value_or(model.metadata, "general.name", ""), []
+    for path in filter(is_gguf_name, sorted(model.path.parent.glob("*mmproj*"))):
+        with contextlib.suppress(ModelError, OSError):
+            projector = open_model(path)
+            same_name = name and name == value_or(projector.metadata, "general.name", "")
+            prefix = f"{stem_of(path).removeprefix(PROJECTOR_PREFIX)}-"
+            if same_name or f"{stem_of(model.path)}-".startswith(prefix):
+                found.append(projector)
+    width = value_or(model.metadata, f"{model.architecture}.embedding_length", 0)
+    return best_projector([each for each in found if width in _output_widths(each)])
+
+
+def _output_widths(projector: Model) -> list[int]:
+    keys = (f"clip.{sense}.projection_dim" for sense in ("vision", "audio"))
+    return [value_or(projector.metadata, key, -1) for key in keys]
+
+
+def best_projector(files: Sequence[Model]) -> Model | None:
+    """Return the projector among these files that is nearest to 16 bits, which lose nothing."""
+    projectors = (each for each in files if kind_of(each) == "projector" and each.tensors)
+    return min(projectors, key=lambda each: abs(bits_per_weight(each) - 16), default=None)
+
+
+def bits_per_weight(model: Model) -> float:
+    """Return the mean size of a weight. An n-gram table is left out."""
+    tensors = [tensor for name, tensor in model.tensors.items() if name != TABLE]
+    weights = sum(math.prod(tensor.shape) for tensor in tensors)
+    return 8 * sum(tensor.nbytes for tensor in tensors) / max(weights, 1)
 
 
 def output_path(output: AnyPath | None, source: Path, command: str) -> Path:

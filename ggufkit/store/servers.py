@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import huggingface_hub as hub
@@ -130,20 +131,21 @@ class Repository(Remote):
     def __init__(self, listing: Listing) -> None:
         self._folder = Path(listing.uri.id.rpartition("/")[2])
         super().__init__(self._folder / listing.uri.path_in_repo)
-        self._uri, self._commit, self._wanted = listing.uri, listing.commit, listing.wanted
-        self._names = {self._folder / name: name for name in listing.names}
+        self.uri, self.commit, self._wanted = listing.uri, listing.commit, listing.wanted
+        self.names = {self._folder / name: name for name in listing.names}  # in the repository
         self._credentials = credentials()
+        # These keyword arguments select this commit in huggingface_hub's functions.
+        self.version: dict[str, Any] = {"repo_type": self.uri.type, "revision": self.commit}
 
     def address(self, path: Path) -> str:
-        return format_address(replace(self._uri, path_in_repo="/".join(path.parts[1:])))
+        return format_address(replace(self.uri, path_in_repo="/".join(path.parts[1:])))
 
     def request(self, path: Path) -> Request:
-        where = {"repo_type": self._uri.type, "revision": self._commit}
-        url = hub.hf_hub_url(self._uri.id, self._names[path], **where)
+        url = hub.hf_hub_url(self.uri.id, self.names[path], **self.version)
         return Request(url, self._credentials, self.address(path))
 
     def has(self, path: Path) -> bool:
-        return path in self._names
+        return path in self.names
 
     def fetch(self, paths: Sequence[Path]) -> None:
         super().fetch(list(filter(self.has, paths)))
@@ -152,15 +154,13 @@ class Repository(Remote):
         return sorted(self._folder / name for name in self._wanted)
 
     def cached(self, path: Path) -> Path | None:
-        found = hub.try_to_load_from_cache(
-            self._uri.id, self._names[path], revision=self._commit, repo_type=self._uri.type
-        )
+        found = hub.try_to_load_from_cache(self.uri.id, self.names[path], **self.version)
         return Path(found) if isinstance(found, str) else None
 
     def download(self, paths: Sequence[Path]) -> list[str]:
         """Return the `hf download` command for these files and their manifest, if there is one."""
-        uri, wanted = self._uri, filter(self.has, [*paths, manifest_path(paths[0])])
-        names = [self._names[path] for path in wanted]
+        uri, wanted = self.uri, filter(self.has, [*paths, manifest_path(paths[0])])
+        names = [self.names[path] for path in wanted]
         flags = [] if uri.type == "model" else ["--repo-type", uri.type]
         flags += ["--revision", uri.revision] if uri.revision else []
         flags += ["--local-dir", as_argument(self._folder)]

@@ -1,0 +1,184 @@
+"""A model in safetensors, on the hub or in a folder, and its conversion into ggufkit's cache."""
+
+import json
+import logging
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+import platformdirs
+from blake3 import blake3
+
+from ggufkit.container import atomic
+from ggufkit.decoding import read_text
+from ggufkit.errors import InputError
+from ggufkit.job import ordered_map
+from ggufkit.llamacpp.converter import Converter, find_script
+from ggufkit.store.download import download
+from ggufkit.store.http import explained
+from ggufkit.store.locate import PROJECTOR_PREFIX, AnyPath
+from ggufkit.store.servers import Repository
+from ggufkit.units import format_size
+
+_CONFIG = "config.json"
+# The converter gets only data: no code, and no pickles. Folders such as 1_Pooling belong to an
+# embedder. Mistral's repositories hold their weights a second time, as consolidated.safetensors.
+_NEEDED = re.compile(
+    r"(\d+_\w+/)?(?!consolidated|\.)[^/]+\.(safetensors|json|jinja|txt|model|tiktoken)|README\.md"
+)
+# The weights in one stored value, for the types that pack several. GPTQ's 4-bit files use I32.
+_PACKED = {"I32": 8, "U32": 8, "U8": 2}
+_PARALLEL_HEADERS = 8
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Safetensors:
+    """The files of such a model. If `repository` is set, the paths are those that it lists."""
+
+    origin: str  # the folder or address, for messages and commands
+    folder: Path
+    files: list[Path]
+    repository: Repository | None = None
+
+    @property
+    def name(self) -> str:
+        """The model's name, from which the converter derives `general.name`."""
+        if self.repository:
+            return "-".join(self.folder.parts)
+        parts = self.folder.resolve().parts
+        cached = [part.rpartition("--")[2] for part in parts if part.startswith("models--")]
+        return cached[-1] if cached else parts[-1]
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        path = self.folder / _CONFIG
+        try:
+            return {**json.loads(read_text(self._local([path])[path]))}
+        except (ValueError, TypeError) as error:
+            cause = f"the {_CONFIG} of {self.origin} is damaged ({error})"
+            raise InputError(cause, "Get it again") from None
+
+    @cached_property
+    def weights(self) -> Counter[str]:
+        """The number of weights of each data type, such as BF16, from the files' headers."""
+        paths = [path for path in self.files if path.suffix == ".safetensors"]
+        counts = Counter[str]()
+        for values in ordered_map(self._count_values, paths, _PARALLEL_HEADERS):
+            counts.update({kind: count * _PACKED.get(kind, 1) for kind, count in values.items()})
+        return counts
+
+    @property
+    def float_type(self) -> str:
+        """The converter's --outtype that loses nothing. BF16 holds dequantized weights too."""
+        commonest = max(self.weights, key=self.weights.__getitem__, default="")
+        return {"F16": "f16", "F32": "f32"}.get(commonest, "bf16")
+
+    @property
+    def converted_size(self) -> int:
+        """An upper estimate of the bytes of the GGUF."""
+        return self.weights.total() * (4 if self.float_type == "f32" else 2)
+
+    def converted(self, converter: AnyPath | None) -> Path:
+        """Return the path of the model as a GGUF. It is converted, unless that was done before.
+
+        A vision model's projector lies beside it. With `converter`, only its conversion will do.
+        """
+        script = find_script(converter) if converter else None
+        if earlier := self.earlier_conversion(script):
+            log.info("using %s, which was converted earlier", earlier)
+            return earlier
+        tool = Converter.probe(script or find_script(None))
+        has_projector = tool.has_projector(self.config, self.origin)
+        target = self._cache / _digest_of(tool.script) / f"{self.name}.gguf"
+        local = self._local(self.files, {target: self.converted_size})
+        log.info("converting %s with %s", self.origin, tool.script)
+        with atomic.locked(target.parent):
+            if not target.exists():
+                self._convert(tool, local, target, has_projector)
+        size = format_size(sum(path.stat().st_size for path in target.parent.iterdir()))
+        log.info("the converted model (%s) is kept for other sizes, as %s", size, target)
+        return target
+
+    def earlier_conversion(self, script: Path | None = None) -> Path | None:
+        """Return the latest GGUF that `script`, or else any converter, made of these files."""
+        folders = self._cache.glob(_digest_of(script) if script else "[!.]*")
+        found = filter(Path.exists, (folder / f"{self.name}.gguf" for folder in folders))
+        return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+    @cached_property
+    def _cache(self) -> Path:
+        """The folder for the conversions of this version of the files."""
+        if self.repository:
+            version = [self.repository.uri.id, self.repository.commit]
+        else:
+            version = [f"{path.resolve()} {atomic.stamp_of(path)}" for path in self.files]
+        digest = blake3(json.dumps(version).encode()).hexdigest(4)
+        return platformdirs.user_cache_path("ggufkit") / "converted" / f"{self.name}-{digest}"
+
+    def _convert(
+        self, tool: Converter, local: Mapping[Path, Path], target: Path, has_projector: bool
+    ) -> None:
+        """Convert in a hidden folder, and give it its name only when all of it is complete."""
+        scratch = atomic.hidden_path(target.parent)
+        shutil.rmtree(scratch, ignore_errors=True)  # A killed run may have left it.
+        (made := scratch / "made").mkdir(parents=True)
+        try:
+            files = {path.relative_to(self.folder): file for path, file in local.items()}
+            url = f"https://huggingface.co/{self.repository.uri.id}" if self.repository else None
+            run = tool.prepare(scratch / "model" / self.name, files, self.float_type, url)
+            run(made / target.name, self.converted_size)
+            projector = made / f"{PROJECTOR_PREFIX}{target.name}"
+            try:
+                if has_projector:
+                    run(projector, None, "--mmproj")
+            except InputError as error:
+                projector.unlink(missing_ok=True)
+                log.warning("it gets no projector, and so takes only text: %s", error.cause)
+            shutil.rmtree(target.parent, ignore_errors=True)  # The user deleted only the model.
+            made.rename(target.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _local(self, paths: Iterable[Path], later: Mapping[Path, int] = {}) -> dict[Path, Path]:
+        if self.repository:
+            return download(self.repository, paths, later)
+        atomic.check_space(later, "converting", "put XDG_CACHE_HOME on another drive")
+        return {path: path for path in paths}
+
+    def _count_values(self, path: Path) -> Mapping[Any, int]:
+        remote = self.repository
+        try:
+            if not remote or remote.cached(path):
+                local = (remote and remote.cached(path)) or path
+                return hub.parse_local_safetensors_file_metadata(local).parameter_count
+            with explained(remote.address(path)):
+                parse = hub.parse_safetensors_file_metadata
+                return parse(remote.uri.id, remote.names[path], **remote.version).parameter_count
+        except hub.errors.SafetensorsParsingError:
+            cause = f"{path.name} of {self.origin} is not a whole safetensors file"
+            raise InputError(cause, "Download it again. In a clone, run: git lfs pull") from None
+
+
+def safetensors_in(
+    origin: str, folder: Path, repository: Repository | None = None
+) -> Safetensors | None:
+    """Return the model in a local folder or in one of a repository, or None if it has none."""
+    if not (repository.has if repository else Path.is_file)(folder / _CONFIG):
+        return None
+    paths = repository.listed() if repository else sorted([*folder.glob("*"), *folder.glob("*/*")])
+    files = [path for path in paths if _NEEDED.fullmatch(path.relative_to(folder).as_posix())]
+    has_weights = any(path.suffix == ".safetensors" for path in files)
+    return Safetensors(origin, folder, files, repository) if has_weights else None
+
+
+def _digest_of(script: Path) -> str:
+    """Return a short digest of the converter's code, most of which lies in a package beside it."""
+    sources = [script, *sorted(script.parent.glob("conversion/*.py"))]
+    return blake3(b"".join(map(Path.read_bytes, sources))).hexdigest(4)

@@ -1,0 +1,165 @@
+"""Turn the source that a user names into a local GGUF model, by downloading or converting it.
+
+A source is a GGUF file or its folder, a folder of safetensors, a repository on the hub, or a model
+in Ollama's store.
+"""
+
+import contextlib
+import logging
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ggufkit.container.diagnose import is_address, mask_secrets
+from ggufkit.container.model import Model, open_model, stem_of
+from ggufkit.container.types import TYPES
+from ggufkit.errors import ModelError, UsageError, unused_option
+from ggufkit.job import Job
+from ggufkit.store.browse import FoundModel, gguf_files_at, open_remote_models, table_file_names
+from ggufkit.store.identity import require_one_checkpoint
+from ggufkit.store.locate import (
+    AnyPath,
+    best_projector,
+    bits_per_weight,
+    find_model,
+    is_gguf_name,
+    projector_for,
+)
+from ggufkit.store.manifest import manifest_path
+
+if TYPE_CHECKING:
+    from ggufkit.store.safetensors import Safetensors
+    from ggufkit.store.servers import Repository
+
+_OLLAMA = "ollama://"
+_UNQUANTIZED_BITS = 15  # A model with at least this many bits per weight has lost nothing.
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model on the local disk, and the multimodal projector that goes with it."""
+
+    model: Model
+    projector: Model | None
+    stem: str  # what its outputs are named after
+    # Whether it lies in a cache or in Ollama's store, so that its outputs need their own projector.
+    is_stored: bool = False
+
+    @classmethod
+    def of(cls, model: Model, is_stored: bool = False) -> "Source":
+        return cls(model, projector_for(model), stem_of(model.path), is_stored)
+
+
+def is_source_address(name: object) -> bool:
+    """Tell whether `name` is a URL, or an hf:// or ollama:// address, rather than a local path."""
+    return is_address(name) or (isinstance(name, str) and name.startswith(_OLLAMA))
+
+
+def fetch_source(source: AnyPath | Model | None, job: Job, *, most_precise: bool = False) -> Source:
+    """Open a source. What it takes to download or convert is kept, and used by the next call.
+
+    A repository or folder may hold several versions of a model. With `most_precise`, the one with
+    the most bits is taken, even if it must be converted. Otherwise a GGUF is, if there is just one.
+    """
+    if isinstance(source, str) and is_address(source):
+        return _from_hub(source, job, most_precise)
+    if isinstance(source, str) and source.startswith(_OLLAMA):
+        from ggufkit.store.ollama import stored_model
+
+        name, path, projector = stored_model(source)
+        _refuse_converter(job)
+        return Source(open_model(path), projector and open_model(projector), name, is_stored=True)
+    if not isinstance(source, Model) and (folder := Path(source or ".")).is_dir():
+        ggufs = list(filter(is_gguf_name, folder.iterdir()))
+        if not (any(map(_is_unquantized, ggufs)) if most_precise else ggufs):
+            from ggufkit.store.safetensors import safetensors_in  # This imports huggingface_hub.
+
+            if safetensors := safetensors_in(str(folder), folder):
+                return _converted(safetensors, job)
+    _refuse_converter(job)
+    return Source.of(find_model(source))
+
+
+def _is_unquantized(path: Path) -> bool:
+    with contextlib.suppress(ModelError):
+        found = FoundModel(str(path), open_model(path))
+        return not found.is_accessory and bits_per_weight(found.model) >= _UNQUANTIZED_BITS
+    return False
+
+
+def _converted(safetensors: "Safetensors", job: Job) -> Source:
+    path = safetensors.converted(job.converter)
+    others = [open_model(each) for each in path.parent.glob("*.gguf") if each != path]
+    return Source(open_model(path), best_projector(others), safetensors.name, is_stored=True)
+
+
+def _refuse_converter(job: Job) -> None:
+    if job.converter:
+        raise unused_option("--converter", "a source in safetensors")
+
+
+def _from_hub(address: str, job: Job, most_precise: bool) -> Source:
+    from ggufkit.store.safetensors import safetensors_in  # These import huggingface_hub.
+    from ggufkit.store.servers import Repository, location_at
+
+    repository, origin = location_at(address), mask_secrets(address)
+    if not isinstance(repository, Repository):
+        raise UsageError(
+            f"{origin} is not on the hub, and ggufkit downloads only from there",
+            f"Download it with the command that this prints: ggufkit plan {shlex.quote(origin)}",
+        )
+    found = open_remote_models(repository, gguf_files_at(repository), origin)
+    models = [each for each in found if not each.is_accessory]
+    safetensors = safetensors_in(origin, repository.named, repository)
+    if safetensors and not models:
+        return _converted(safetensors, job)
+    if not (models := models or found):
+        cause = f"{origin} holds no GGUF file, and no model in safetensors"
+        raise UsageError(cause, "Name a repository or a folder of it that does")
+    chosen = _choose(models, origin, most_precise)
+    if safetensors and most_precise and bits_per_weight(chosen.model) < _UNQUANTIZED_BITS:
+        return _converted(safetensors, job)
+    _refuse_converter(job)
+    if len(models) > 1:
+        log.info("using %s, the most precise of %d", chosen.name, len(models))
+    return _download(repository, chosen)
+
+
+def _choose(models: list[FoundModel], origin: str, most_precise: bool) -> FoundModel:
+    """Return the only model, or the most precise. That raises if any of them cannot be read."""
+    if len(models) > 1 and not most_precise:
+        names = ", ".join(each.name.rpartition("/")[2] for each in models)
+        remedy = f"Name one, as in {models[0].name}, or add :QUANT to the repository's name"
+        raise UsageError(f"{origin} holds several models: {names}", remedy)
+    require_one_checkpoint(models, "quantize")
+
+    def precision(found: FoundModel) -> tuple[float, bool]:
+        # Models are trained in BF16, so their F16 version is the converted one.
+        has_bf16 = any(tensor.type == TYPES["BF16"] for tensor in found.model.tensors.values())
+        return round(bits_per_weight(found.model), 1), has_bf16
+
+    return max(models, key=precision)
+
+
+def _download(repository: "Repository", found: FoundModel) -> Source:
+    """Download a model with its table files and manifest, and the projector nearest to it."""
+    from ggufkit.store.download import download
+
+    def listed_files(entry: FoundModel) -> list[Path]:
+        first = next(path for path in repository.names if repository.address(path) == entry.name)
+        names = [shard.path.name for shard in entry.model.shards]
+        names += [*table_file_names(entry.model), manifest_path(first).name]
+        return list(filter(repository.has, map(first.with_name, names)))
+
+    files, projector_files = listed_files(found), []
+    projectors = [p for p in repository.names if "mmproj" in p.name and is_gguf_name(p)]
+    nearest = ([p for p in projectors if p.parent == folder] for folder in files[0].parents)
+    if not found.is_accessory:
+        entries = open_remote_models(repository, next(filter(None, nearest), []), found.origin)
+        best = best_projector([each.model for each in entries])
+        projector_files = [f for each in entries if each.model is best for f in listed_files(each)]
+    local = download(repository, files + projector_files)
+    projector = open_model(local[projector_files[0]]) if projector_files else None
+    return Source(open_model(local[files[0]]), projector, stem_of(files[0]), is_stored=True)
