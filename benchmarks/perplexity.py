@@ -41,12 +41,12 @@ def windows_of(model, kind, purpose="judging", count=WINDOWS):
     return np.array([[*tokenizer.prefix, *tokenizer.encode(t)][:WINDOW] for t in texts], np.int32)
 
 
-def _base(source, kind):
+def _base(source, kind, windows):
     """Log probabilities as 16-bit steps, over the 16 nats below the greatest."""
     path = WORK / f"{source.stem}.{kind}.logits"
     if not path.exists():
         runner = Runner(open_model(source))
-        tokens, size = windows_of(runner.model, kind), len(Tokenizer(runner.model).vocabulary)
+        tokens, size = windows(runner.model, kind), len(Tokenizer(runner.model).vocabulary)
         with path.with_suffix(".part").open("wb") as out:
             out.write(b"_logits_" + struct.pack("<3i", WINDOW, size, len(tokens)))
             out.write(tokens.tobytes())
@@ -62,16 +62,20 @@ def _base(source, kind):
     return path
 
 
+def divergence(source, path, kind, windows=windows_of):
+    """The mean and its standard error, on the tokens that `windows(model, kind)` gives."""
+    threads = len(os.sched_getaffinity(0))
+    said = run(llama_cpp.tool("perplexity"), "-m", path, "-c", WINDOW, "-t", threads,
+               "--kl-divergence", "--kl-divergence-base", _base(source, kind, windows))  # fmt: skip
+    return [*map(float, re.search(r"Mean\s+KLD:\s*(\S+) ±\s*(\S+)", said).groups())]
+
+
 def divergences(source, path):
     """By kind: the mean, and its standard error."""
     key = blake3(max_threads=blake3.AUTO).update_mmap(path).hexdigest()
     if found := _known().get(key):
         return found
-    found = {}
-    for kind in samples.KINDS:
-        said = run(llama_cpp.tool("perplexity"), "-m", path, "-c", WINDOW, "-t", os.cpu_count(),
-                   "--kl-divergence", "--kl-divergence-base", _base(source, kind))  # fmt: skip
-        found[kind] = [*map(float, re.search(r"Mean\s+KLD:\s*(\S+) ±\s*(\S+)", said).groups())]
+    found = {kind: divergence(source, path, kind) for kind in samples.KINDS}
     KNOWN.write_text(json.dumps(_known() | {key: found}))
     return found
 

@@ -28,7 +28,7 @@ from ggufkit.table.model import files_of
 from ggufkit.table.profile import Profile, encode_profile, read_profile, sum_is_public
 from ggufkit.table.reader import open_table
 from ggufkit.table.recording import Recording, read_recording
-from ggufkit.text.corpus import Corpus, read_tokens
+from ggufkit.text.corpus import AUTO_TEXT, Corpus, calibration_paths, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import as_number, as_tuple
 
@@ -60,12 +60,13 @@ def make_profile(
 
     `corpus` gives n-gram counts. With `experts`, the model is also run on a sample of it, to count
     expert picks. `calibrate` is a text on which to measure the sensitivities that `quantize`
-    chooses types by. Unless all the text is public, the profile is marked private and only its
-    owner may read the file.
+    chooses types by, or "auto" for the public text that ships with ggufkit. Unless all the text is
+    public, the profile is marked private and only its owner may read the file.
     """
     model, path = find_model(model), Path(output)
-    corpus, calibrate, trace, merge = map(as_tuple, (corpus, calibrate, trace, merge))
-    has_text = bool(corpus or calibrate)
+    corpus, trace, merge = map(as_tuple, (corpus, trace, merge))
+    calibrate = calibration_paths(calibrate)
+    has_text = bool(corpus or set(calibrate) - {AUTO_TEXT})  # of the user's own
     _check_sources(model, bool(corpus), experts, bool(imatrix or trace or merge or calibrate))
     if calibrate_tokens is not None and not calibrate:
         raise unused_option("--calibrate-tokens", "--calibrate")
@@ -74,14 +75,14 @@ def make_profile(
     expert_tokens = int(as_number("--expert-tokens", expert_tokens, least=8))
     if min_count and not (has_table(model) and (corpus or merge)):
         raise unused_option("--min-count", "n-grams from --corpus or --merge")
-    if (field or tokenizer) and not has_text:
-        raise unused_option("--field" if field else "--tokenizer", "--corpus")
+    if (field and not has_text) or (tokenizer and not (corpus or calibrate)):
+        raise unused_option("--field" if field else "--tokenizer", "--corpus or --calibrate FILE")
     if encoding and not (has_text or trace):
-        raise unused_option("--encoding", "--corpus, --calibrate or --trace")
-    if public_corpus and not (has_text or merge):
+        raise unused_option("--encoding", "--corpus, --calibrate FILE or --trace")
+    if public_corpus and not (corpus or calibrate or merge):
         raise unused_option("--public-corpus", "--corpus, --calibrate or --merge")
     text = Corpus(tuple(map(Path, corpus)), field, Path(tokenizer) if tokenizer else None, encoding)
-    calibration_text = replace(text, paths=tuple(map(Path, calibrate)))
+    calibration_text = replace(text, paths=calibrate)
     named = [Path(each) for each in (imatrix, tokenizer, *trace, *merge) if each]
     inputs = files_of(model) + text.files() + calibration_text.files() + named
     check_targets([path], inputs, job.force)

@@ -1,8 +1,8 @@
 """Sampling a corpus for the tokens that calibration and expert profiling run the model on."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from blake3 import blake3
@@ -11,12 +11,32 @@ from ggufkit.container.model import Model
 from ggufkit.errors import InputError
 from ggufkit.job import Job
 from ggufkit.kernels import Array
-from ggufkit.text.corpus import BREAK, Corpus, as_prompts, read_tokens_and_chats
+from ggufkit.text.corpus import (
+    AUTO_TEXT,
+    BREAK,
+    Corpus,
+    as_prompts,
+    read_auto_text,
+    read_tokens_and_chats,
+)
 from ggufkit.text.tokenizer import Tokenizer, Tokens
-from ggufkit.units import as_number
+from ggufkit.units import as_number, ceil_div
 
 CONTEXT = 512  # tokens in a chunk, as in llama-imatrix
 _DEFAULT_TOKENS, _FEW_TOKENS, _MIN_TOKENS = 16384, 2048, 64
+_DEFAULT_AUTO_TOKENS = 32768  # A sample of many kinds of text needs more tokens than one of few.
+# Each kind of text in AUTO_TEXT, and its percentage of a sample.
+AUTO_SHARES = {
+    "prose": 17,
+    "guides": 6,
+    "code": 20,
+    "chat": 18,
+    "maths": 6,
+    "tools": 5,
+    "Chinese": 10,
+    "Chinese chat": 8,
+    "other languages": 10,
+}
 _PROBES, _PROBE_LENGTH = 12, 128
 _TOKENS_PER_OPENING = 32  # one of `Sample.openings` for this many sampled tokens
 _CHAT_TEMPLATE = "tokenizer.chat_template"
@@ -72,34 +92,74 @@ class Sample:
 
 
 def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Sample:
-    """Sample at most `limit` tokens evenly from a corpus, and warn if they are few or lack chat."""
-    limit = _DEFAULT_TOKENS if limit is None else limit
-    limit = int(as_number("--calibrate-tokens", limit, _MIN_TOKENS))
-    tokenizer, taken = Tokenizer(model, corpus.tokenizer_file, job.threads), ChunkSample(limit)
-    in_chat = ChunkSample(limit)  # the same sample of flags: whether each token is in a chat
-    for tokens, chats in read_tokens_and_chats(corpus, tokenizer, job):
+    """Sample at most `limit` tokens evenly from a corpus, and warn if they are few.
+
+    Beside other files, AUTO_TEXT gets half of the tokens, and any that those files cannot fill. A
+    chat model's sample that has no chat is given some from AUTO_TEXT.
+    """
+    has_auto = AUTO_TEXT in corpus.paths
+    if limit is None:
+        limit = _DEFAULT_AUTO_TOKENS if has_auto else _DEFAULT_TOKENS
+    limit = _in_whole_chunks(int(as_number("--calibrate-tokens", limit, _MIN_TOKENS)))
+    tokenizer = Tokenizer(model, corpus.tokenizer_file, job.threads)
+    own = replace(corpus, paths=tuple(path for path in corpus.paths if path != AUTO_TEXT))
+    taken, in_chat = ChunkSample(limit), ChunkSample(limit)  # tokens, and whether each is in a chat
+    for tokens, chats in read_tokens_and_chats(own, tokenizer, job) if own.paths else ():
         taken.add(tokens)
         in_chat.add(chats[tokens != BREAK].astype(np.int32))
+    if has_auto:
+        wanted = max(limit - taken.chunks([]).size, limit // 2)
+        taken = _mixed(taken, _auto_tokens(AUTO_SHARES, wanted, tokenizer, job), limit)
     windows, prefix = taken.chunks(tokenizer.prefix), tokenizer.prefix
 
-    names, advice = ", ".join(map(str, corpus.paths)), f"Give {_DEFAULT_TOKENS:,} or more"
+    names, advice = ", ".join(map(str, own.paths)), f"Give {_DEFAULT_TOKENS:,} or more"
     if windows.size < _MIN_TOKENS:
         raise InputError(f"{names} has {windows.size} tokens, too few to calibrate on", advice)
     if windows.size < _FEW_TOKENS:
         log.warning("%d tokens say little of a model. %s", windows.size, advice)
-    ids = np.unique(windows[:, len(prefix) :])
-    is_chat_model = _CHAT_TEMPLATE in model.keys
-    if is_chat_model and not (in_chat.chunks([]).any() or _has_chat_markers(tokenizer, ids)):
-        log.warning(
-            f"{model.path} is a chat model, and no chat was among the tokens taken from {names}. "
-            'It may then fail to end its turns. Add conversations, as JSON records with "messages"'
-        )
+    if has_auto and windows.size < limit:
+        log.info(f"the text has only {windows.size:,} tokens, so all of them are used")
+    has_chat = in_chat.chunks([]).any() or _has_chat_markers(tokenizer, windows[:, len(prefix) :])
+    if _CHAT_TEMPLATE in model.keys and not has_chat:
+        added = _auto_tokens({"chat": 1}, windows.size // 4, tokenizer, job)
+        if not added.size:
+            log.warning(
+                f"{model.path} is a chat model, but ggufkit's chats cannot be laid out for it. "
+                "Calibrated on no chat, it may fail to end its turns. Check its template with "
+                "`ggufkit validate`, or add chats as text or token ids"
+            )
+        elif not has_auto:
+            log.info(f"no chat was among the tokens from {names}, so some of ggufkit's are added")
+            windows = _mixed(taken, added, limit).chunks(prefix)
 
+    ids = np.unique(windows[:, len(prefix) :])
     # With a prefix, such as BOS, every sequence starts alike, so `windows` covers that case.
     openings = _evenly_spaced(ids, 0 if prefix else windows.size // _TOKENS_PER_OPENING)
     length = min(_PROBE_LENGTH, windows.shape[1])
     pieces = windows[:, : windows.shape[1] // length * length].reshape(-1, length)
     return Sample(windows, openings[:, None], as_prompts(_evenly_spaced(pieces, _PROBES), prefix))
+
+
+def _auto_tokens(shares: Mapping[str, int], count: int, tokenizer: Tokenizer, job: Job) -> Tokens:
+    """Take `count` tokens of AUTO_TEXT, by each kind's share. If one runs out, others make up."""
+    kinds = {kind: read_auto_text(kind, tokenizer, job) for kind in shares}
+    ranks = np.concatenate([np.arange(len(kinds[kind])) / shares[kind] for kind in shares])
+    return np.concatenate(list(kinds.values()))[np.sort(np.argsort(ranks, kind="stable")[:count])]
+
+
+def _mixed(sample: ChunkSample, added: Tokens, limit: int) -> ChunkSample:
+    """Add tokens to a sample, and thin out its own chunks as far as `limit` requires."""
+    own = sample.chunks([])
+    size = _in_whole_chunks(min(limit, own.size + len(added)))
+    room = max(size - len(added), min(own.size, size // 2))
+    mixed = ChunkSample(size)
+    mixed.add(_evenly_spaced(own, ceil_div(room, max(own.shape[1], 1))).ravel()[:room])
+    mixed.add(added)
+    return mixed
+
+
+def _in_whole_chunks(tokens: int) -> int:
+    return tokens // CONTEXT * CONTEXT or tokens
 
 
 def _evenly_spaced(items: Array, most: int) -> Array:
@@ -117,4 +177,4 @@ def _has_chat_markers(tokenizer: Tokenizer, ids: Array) -> bool:
     template = tokenizer.model.keys.text(_CHAT_TEMPLATE, "")
     generic = {tokenizer.special(role) for role in ("bos", "eos", "padding", "unknown")}
     marks = {token for token in tokenizer.controls if token not in generic or token in template}
-    return any(tokenizer.vocabulary[i] in marks for i in set(ids.tolist()) - {*tokenizer.prefix})
+    return any(tokenizer.vocabulary[i] in marks for i in set(ids.flat) - {*tokenizer.prefix})

@@ -9,6 +9,7 @@ import contextlib
 import enum
 import io
 import itertools
+import json
 import logging
 import os
 import re
@@ -169,6 +170,23 @@ def read_tokens_and_chats(
         raise InputError(f"{names} holds no text", remedy)
 
 
+def read_auto_text(kind: str, tokenizer: Tokenizer, job: Job = Job()) -> Tokens:
+    """Return the token ids of one kind of text in AUTO_TEXT, with no BREAK between its documents.
+
+    The user did not write this file, so what the chat template drops or rejects is not reported.
+    A template that cannot be run gives no tokens.
+    """
+    everything = map(json.loads, AUTO_TEXT.read_bytes().splitlines())
+    chosen = [("auto", record) for record in everything if record.pop("kind") == kind]
+    has_chats, tokens = any("messages" in each for _, each in chosen), np.empty(0, np.int32)
+    with (
+        contextlib.suppress(InputError) if has_chats else contextlib.nullcontext(),
+        contextlib.closing(_Reader(Corpus(), tokenizer, job)) as reader,
+    ):
+        tokens = np.concatenate([tokens, *_tokenize(list(reader.read_records(chosen)), tokenizer)])
+    return tokens[tokens != BREAK]
+
+
 def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int, job: Job = Job()) -> Tokens:
     """Return the corpus's first `limit` token ids, with no BREAK between its documents."""
     parts: list[Tokens] = []
@@ -251,7 +269,7 @@ class _Reader:
         if head.startswith(b"\x93NUMPY"):
             return self._read_token_ids(stream, name)
         if head.startswith(b"PAR1") and b"\0" in head and path != STDIN:
-            return self._read_records(records.parquet_records(path, self._corpus.field))
+            return self.read_records(records.parquet_records(path, self._corpus.field))
         if is_text(head, self._corpus.encoding):
             return self._read_text(path, open_text(stream, name, self._corpus.encoding))
         if path in self._explicit_paths:
@@ -262,17 +280,17 @@ class _Reader:
     def _read_text(self, path: Path, text: IO[str]) -> Iterator[_Piece]:
         name, head, field = _name_of(path), peek_text(text), self._corpus.field
         if not field and records.is_server_log(head):
-            return self._read_records(records.server_records(text, name, self._job, self._omitted))
+            return self.read_records(records.server_records(text, name, self._job, self._omitted))
         suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
         # A .json file in a folder is read as plain text, like source code, unless it has records.
         is_named_json = suffix == ".json" and path in self._explicit_paths
         if is_named_json or suffix in _JSON_LINES or records.looks_like_records(head, field):
             arrays = head.lstrip().startswith("[")
-            return self._read_records(records.json_records(text, name, self._job, arrays))
+            return self.read_records(records.json_records(text, name, self._job, arrays))
         mode = _Mode.CHAT if _LOGGED_PROMPT.fullmatch(path.name) else None
         return self._read_document(text, mode)
 
-    def _read_records(self, source: Iterable[Record]) -> Iterator[_Piece]:
+    def read_records(self, source: Iterable[Record]) -> Iterator[_Piece]:
         if not (field := self._corpus.field):
             source = records.join_streamed_replies(source, self._job)
         for location, document in read_documents(source, field, self._omitted, self._job):

@@ -170,3 +170,22 @@ def conversations(path: Path) -> Iterator[str]:
 
 def text_records(path: Path) -> Iterator[str]:
     return (record["text"] for record in _records(path))
+
+
+def turns_of(chat: str) -> list[dict[str, str]]:
+    """The messages of a chat that a reader above laid out, or none for any other text."""
+    turns = re.findall(r"(?s)<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>", chat)
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+def country_profile(path: Path) -> Iterator[str]:
+    """The World Factbook's paragraphs on history and the economy, with surnames not in capitals."""
+    profile = json.loads(_text(path))
+    for section, field in (("Introduction", "Background"), ("Economy", "Economy - overview")):
+        if text := profile.get(section, {}).get(field, {}).get("text"):
+            text = re.sub(r"\b[A-Z]{5,}\b", lambda name: name[0].title(), text)
+            yield re.sub(r"\s*\+\+\s*", "\n", text)
+
+
+def unindented(path: Path) -> Iterator[str]:
+    yield "\n".join(filter(None, map(str.strip, _text(path).split("\n"))))

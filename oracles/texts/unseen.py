@@ -1,6 +1,7 @@
-"""Text that the starter profile never saw. It is only measured on, so any licence will do.
+"""Text from sources that neither the starter profile nor `--calibrate auto` draws on.
 
-The profile's weights were chosen on TUNING, and the docs' figures are from REPORTED.
+It is only measured on, so any licence will do. The make-up of both was chosen on TUNING, and the
+docs' figures are from REPORTED.
 """
 
 from oracles import llama_cpp
