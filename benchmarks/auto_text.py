@@ -61,7 +61,10 @@ def text_of(kind, purpose):
     if not path.exists():
         halves = [_records(source)[purpose == "judging" :: 2] for source in SOURCES[kind]]
         count = min(_DOCUMENTS, *map(len, halves))
-        records = (each for half in halves for each in samples.spread(half, count))
+        records = [each for half in halves for each in samples.spread(half, count)]
+        if purpose == "matching" and kind in ("reported-prose", "reported-code"):
+            # Without this word of chat, a chat model's sample would be a quarter auto's chats.
+            records.insert(0, {"messages": [{"role": "user", "content": "Hello"}]})
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 

@@ -184,7 +184,7 @@ def read_auto_text(kind: str, tokenizer: Tokenizer, job: Job = Job()) -> Tokens:
         contextlib.closing(_Reader(Corpus(), tokenizer, job)) as reader,
     ):
         tokens = np.concatenate([tokens, *_tokenize(list(reader.read_records(chosen)), tokenizer)])
-    return tokens[tokens != BREAK]
+    return np.compress(tokens != BREAK, tokens)
 
 
 def first_tokens(corpus: Corpus, tokenizer: Tokenizer, limit: int, job: Job = Job()) -> Tokens:

@@ -270,7 +270,7 @@ def test_the_exported_imatrix_counts_every_token(profile):
     assert "--calibrate" in refusal("export", FIXTURE, "--format", "imatrix", "-o", "j.gguf")
 
 
-def test_a_chat_model_is_warned_of_plain_text_and_its_chats_go_through_the_template(small):
+def test_a_chat_model_is_told_of_added_chats_and_its_own_chats_go_through_the_template(small):
     metadata, tensors = parts_of(small)
     template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     write_gguf("chat.gguf", metadata | {"tokenizer.chat_template": text(template)}, tensors)

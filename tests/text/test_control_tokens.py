@@ -151,7 +151,7 @@ WORDS_ONLY = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}
 
 
 @pytest.mark.parametrize(
-    ("records", "template", "warned"),
+    ("records", "template", "added"),
     [
         ([{"text": PROSE}] * 20, TEMPLATE, True),
         ([{"text": SPELT}] * 60, TEMPLATE, True),
@@ -163,6 +163,7 @@ WORDS_ONLY = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}
     ],
     ids=["many documents", "spelt", "BOS and EOS", "not sampled", "chats", "no marks", "laid out"],
 )
-def test_a_chat_model_is_warned_of_just_when_no_chat_is_run(records, template, warned, caplog):
+def test_a_chat_model_is_lent_chats_just_when_its_sample_has_none(records, template, added, caplog):
+    caplog.set_level("INFO")
     sample(lines(*records), template=template)
-    assert ("no chat was among" in caplog.text) == warned
+    assert ("no chat was among" in caplog.text) == added
