@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import logging
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ INTERPRETER_MEMORY = 256 * MIB  # Python with NumPy, numba and a tokenizer loade
 LINKS = ("auto", "copy", "symlink")
 _CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 show_progress = False  # The command line turns it on when stderr is a terminal.
+PROGRESS_LOG_SECONDS = 30.0
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Job:
     force: bool = False
     link: str = "auto"  # whether an unchanged file is copied or linked; one of LINKS
     converter: str | os.PathLike[str] | None = None  # llama.cpp's, for a source in safetensors
+    fetch: bool = True  # whether a source may be downloaded or converted, as a dry run may not
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "threads", as_number("threads", self.threads, least=1))
@@ -83,11 +88,27 @@ def prefetched(items: Iterable[T]) -> Iterator[T]:
         yield box.pop()
 
 
+class _ProgressLog:
+    def __init__(self, label: str, total: int | None) -> None:
+        self._label, self._total, self._done = label, total, 0
+        self._began = self._logged = time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if (now := time.monotonic()) - self._logged >= PROGRESS_LOG_SECONDS:
+            self._logged = now
+            share = f"{min(self._done / self._total, 1):.0%}" if self._total else "still at work"
+            log.info("%s: %s after %d s", self._label, share, now - self._began)
+
+
 @contextlib.contextmanager
 def progress(label: str, total: int | None, unit: str = "B") -> Iterator[Callable[[int], object]]:
-    """Show a progress bar on stderr, and yield the function that advances it."""
+    """Show progress, and yield the function that advances it.
+
+    That is a bar on stderr if `show_progress` is set, and otherwise a line in the log now and then.
+    """
     if not show_progress:
-        yield lambda amount: None
+        yield _ProgressLog(label, total).advance
         return
     from tqdm import tqdm
 

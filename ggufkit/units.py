@@ -23,6 +23,25 @@ def parse_size(text: str) -> int:
     return round(float(number) * (1024 if binary else 1000) ** power)  # type: ignore[no-any-return]
 
 
+def parse_gib(text: str) -> float:
+    """Read an amount of memory as GiB. It is sold in binary units, so `12GB` is 12 GiB too."""
+    return _parse_scaled(text, r"(?:([MGT])I?B?)?", " MGT", 2, "12, 12GB or 512MiB")
+
+
+def parse_count(text: str) -> float:
+    """Read a count. As is usual for contexts, `128k` is 131,072, and `1M` is 1,048,576."""
+    return _parse_scaled(text, r"([KM])?", " KM", 0, "8192, 8k or 1M")
+
+
+def _parse_scaled(text: str, unit: str, prefixes: str, default: int, examples: str) -> float:
+    """Read a number and a unit. Each of `prefixes` is 1,024 times the one before it, and the one
+    at the index `default` stands for 1."""
+    if not (match := re.fullmatch(rf"\s*([\d.E+_-]+)\s*{unit}\s*", text.upper())):
+        raise ValueError(f"{text!r} is no amount. Write it like {examples}")
+    power = prefixes.index(match[2]) - default if match[2] else 0
+    return float(match[1]) * 1024.0**power
+
+
 def format_size(size: float) -> str:
     for unit, scale in (("TiB", 1 << 40), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
         if size >= scale:
@@ -72,12 +91,20 @@ def as_size(size: int | str) -> int:
     return parse_size(size) if isinstance(size, str) else size
 
 
+def with_unit(name: str, value: float | str) -> float:
+    """Read a string as the option `name` takes it: as memory if it ends in gib, or as a count."""
+    if not isinstance(value, str):
+        return value
+    number = parse_gib(value) if name.endswith("gib") else parse_count(value)
+    return int(number) if number.is_integer() else number
+
+
 def as_number(name: str, value: float | str, least: int) -> float:
     """Convert the option `name` to a finite number of at least `least`, or raise UsageError."""
     with contextlib.suppress(ValueError):
-        number = float(value) if isinstance(value, str) else value
+        number = with_unit(name, value)
         if least <= number < math.inf:
-            return int(value) if isinstance(value, str) and value.isdigit() else number
+            return number
     raise UsageError(f"{name} is {value!r}, and must be a number of at least {least}")
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ggufkit import job
 from ggufkit.container import atomic
 from tests.helpers import FIXTURE, cluster, put, run, toy_model
 
@@ -42,8 +43,10 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_checkpoints_by_the_clock(monkeypatch):
-    """On a slow machine they would add writes, and leave files behind a job that fails."""
+def nothing_by_the_clock(monkeypatch):
+    """On a slow machine, checkpoints would add writes and leave files behind a job that fails, and
+    progress would add lines to stderr."""
+    monkeypatch.setattr(job, "PROGRESS_LOG_SECONDS", math.inf)
     monkeypatch.setattr(atomic, "CHECKPOINT_SECONDS", math.inf)
 
 

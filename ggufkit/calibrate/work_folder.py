@@ -78,12 +78,12 @@ class WorkFolder:
 def folder_for(output: Path, purpose: str) -> Path:
     """Return the path of the work folder for one pass, normally next to `output`.
 
-    A ladder may start calibrating before its output directory exists. The work folder is then next
-    to that directory, and stays there when the job is resumed.
+    Calibrating may start before the output's directory exists. The work folder is then next to the
+    first directory that is missing, and stays there when the job is resumed.
     """
-    if (parent := output.absolute().parent).name:
+    for parent in reversed(output.absolute().parents[:-1]):
         outer = hidden_path(parent, purpose)
-        if outer.is_dir() or not parent.is_dir():
+        if not parent.is_dir() or (outer / _LOCK_FILE).is_file():
             return outer
     if output.suffix == ".gguf":  # The number of shards is not known at first.
         output = output.with_name(f"{stem_of(output)}.gguf")

@@ -1,5 +1,6 @@
 """The `ggufkit` entry point: it dispatches commands, and turns exceptions into error messages."""
 
+import difflib
 import errno
 import importlib
 import logging
@@ -87,6 +88,9 @@ class _Commands(click.Group):
     def resolve_command(
         self, context: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        close = difflib.get_close_matches(args[0], COMMANDS, n=1)
+        if close and args[0] not in COMMANDS and not context.resilient_parsing:
+            context.fail(f"No such command {args[0]!r}. Did you mean {close[0]!r}?")
         name, command, rest = super().resolve_command(context, args)
         if command and not context.resilient_parsing:
             refuse_repeats(command, rest)
@@ -148,7 +152,8 @@ def cli() -> None:
     """Rewrite GGUF models so that they run well on machines they do not fit.
 
     MODEL is a GGUF file, any shard of a set, or a folder. Left out, it is the model in the
-    current folder.
+    current folder. `quantize`, `repack`, `split`, `merge` and `verify` also take
+    hf://ORG/REPO[:QUANT], ollama://NAME or a folder of safetensors.
 
     \b
     Example:

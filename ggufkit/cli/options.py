@@ -12,7 +12,7 @@ from click.core import ParameterSource
 from ggufkit import system
 from ggufkit.errors import UsageError
 from ggufkit.job import LINKS, Job
-from ggufkit.units import parse_size
+from ggufkit.units import parse_size, with_unit
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -29,16 +29,47 @@ class Amount(click.FloatRange):
         return number
 
 
-GIB_AMOUNT, RATE = Amount(0, 1 << 20), Amount(0.001, 1e6)
+class Memory(Amount):
+    """An amount of GiB, which may be typed with a unit, as in 12GB or 512MiB."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(_with_unit("gib", value), param, ctx)
+
+
+class Count(click.IntRange):
+    """A whole number, which may be typed with a unit, as in 128k."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(number := _with_unit("count", value), int):
+            self.fail(f"{value} is not a whole number.", param, ctx)
+        return super().convert(number, param, ctx)
+
+
+def _with_unit(kind: str, value: Any) -> float:
+    try:
+        return with_unit(kind, value)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+GIB_AMOUNT, RATE = Memory(0, 1 << 20), Amount(0.001, 1e6)
 
 # `click.option`, with defaults for each common kind of option.
 flag = functools.partial(click.option, is_flag=True)
 path_option = functools.partial(click.option, type=PATH)
 file_option = functools.partial(click.option, type=PATH, metavar="FILE")
 gib_option = functools.partial(click.option, type=GIB_AMOUNT, metavar="N")
-count_option = functools.partial(
-    click.option, type=click.IntRange(1), metavar="N", show_default=True
-)
+count_option = functools.partial(click.option, type=Count(1), metavar="N", show_default=True)
+
+
+def complete_types(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
+    """Offer the names of types for tab completion."""
+    from ggufkit.quant.policy import MODEL_TYPES
+
+    return [name for name in MODEL_TYPES if name.lower().startswith(typed.lower())]
+
+
+type_option = functools.partial(click.option, metavar="TYPE", shell_complete=complete_types)
 
 
 def cards(text: str) -> tuple[float, ...]:
@@ -58,6 +89,15 @@ def together(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda f, d: d(f), reversed(decorators), command)
 
 
+def one_source(names: tuple[str, ...]) -> str | Path | None:
+    """Like `one_model`, but return an address such as hf://ORG/REPO as the string that it is."""
+    from ggufkit.store.sources import is_source_address
+
+    if len(names) == 1 and is_source_address(names[0]):
+        return names[0]
+    return one_model(tuple(map(Path, names)))
+
+
 def one_model(paths: tuple[Path, ...]) -> Path | None:
     """Return the one model that the paths name, or None. A glob over its shards counts as one."""
     from ggufkit.store.locate import distinct_models
@@ -74,6 +114,13 @@ model = click.argument(
 # These stay strings, since `Path` would drop a slash from an address such as hf://org/repo.
 models_anywhere = click.argument(
     "model", nargs=-1, type=click.Path(readable=False), metavar="[MODEL]"
+)
+source = click.argument(
+    "model",
+    nargs=-1,
+    type=click.Path(readable=False),
+    metavar="[MODEL]",
+    callback=lambda _, __, names: one_source(names),
 )
 as_json = flag("--json", "as_json", help="Print JSON.")
 force = flag("--force", help="Replace an existing output.")
@@ -103,7 +150,7 @@ corpus = together(
     public_corpus,
     count_option(
         "--min-count",
-        type=click.IntRange(1, (1 << 32) - 1),
+        type=Count(1, (1 << 32) - 1),
         help="Leave out n-grams used in fewer than N windows of 2,048 tokens.  "
         "[default: 2 in an order by private text, and otherwise 1]",
     ),
@@ -130,6 +177,7 @@ def job(command: Command) -> Command:
     def with_job(**arguments: Any) -> Any:
         system.keep_freed_memory()
         given = {name: arguments.pop(name, None) for name in vars(Job())}
+        given["fetch"] = not arguments.get("dry_run")
         return command(job=Job(**{k: v for k, v in given.items() if v is not None}), **arguments)
 
     return with_job
@@ -145,7 +193,7 @@ converter = path_option(
     help="llama.cpp's convert_hf_to_gguf.py or its folder, for safetensors.  "
     "[default: on the PATH, beside llama-server's sources, or in ~/llama.cpp]",
 )
-writing = together(dry_run, force, link, job)
+writing = together(dry_run, force, link, as_json, job)
 trust_source = flag(
     "--trust-source", help="Take a source that was changed since its manifest was made."
 )
@@ -165,16 +213,26 @@ types = together(
         help="A type or `keep`, for tensors whose names match. Repeatable; the first match counts.",
     ),
     file_option("--tensor-type-file", help="More of those, one on each line."),
-    click.option("--token-embedding-type", metavar="TYPE", help="A type for the embeddings."),
-    click.option("--output-tensor-type", metavar="TYPE", help="A type for the output matrix."),
+    click.option(
+        "--types-from",
+        type=click.Path(readable=False),
+        metavar="MODEL",
+        help="Give each tensor its type in this quant. Only its header is read, on the hub too.",
+    ),
+    type_option("--token-embedding-type", help="A type for the embeddings."),
+    type_option("--output-tensor-type", help="A type for the output matrix."),
     flag("--leave-output-tensor", help="Keep the output matrix as it is."),
     imatrix,
 )
 calibrate = together(
     path_option(
         "--calibrate",
+        type=click.Path(
+            readable=False
+        ),  # It stays a string, as `Path` would turn ./auto into auto.
         multiple=True,
-        help="Text and chats to run the model on: a file, a folder or - for stdin. Repeatable.",
+        help="Text and chats to run the model on: `auto` for ggufkit's own, a file, a folder or - "
+        "for stdin. Repeatable.",
     ),
     count_option("--calibrate-tokens", help="The most of it that is run.  [default: 16384]"),
 )
@@ -185,11 +243,14 @@ table_type = click.option(
     "paged. `drop` keeps only profiled rows, and loses quality.",
 )
 target = click.option(
-    "--target", metavar="ENGINE", help="llama.cpp, llama.cpp-b9222, or a TOML file of your own."
+    "--target", metavar="ENGINE", help="ollama, llama.cpp, llama.cpp-b9222, or a TOML file."
 )
 machine_details = together(
     click.option(
-        "--vram-gib", type=cards, metavar="N[,N...]", help="The memory of each GPU, as 24,12."
+        "--vram-gib",
+        type=cards,
+        metavar="N[,N...]",
+        help="The memory of each GPU, as 12GB or 24,12.",
     ),
     flag(
         "--unified",
@@ -201,7 +262,7 @@ machine_details = together(
         "--reserve-gib", help="RAM left to the system.  [default: 2, and a sixteenth of RAM]"
     ),
     count_option(
-        "--ctx", type=click.IntRange(1, 1 << 30), help="Tokens of context.  [default: 8192]"
+        "--ctx", type=Count(1, 1 << 30), help="Tokens of context, as 32k.  [default: 8192]"
     ),
 )
 machine = together(gib_option("--ram-gib", help="Installed RAM."), machine_details)
@@ -222,7 +283,7 @@ transformations = together(
     click.option("--hot-type", metavar="TYPE", help="Another type for the hot pages."),
     file_option("--table-from", help="Take the rows from a table-only file."),
     flag("--upgrade", help="Give an older paged table page checksums. It is exact."),
-    click.option("--type", metavar="TYPE", help="A type for all but the table; see `quantize`."),
+    type_option("--type", help="A type for all but the table; see `quantize`."),
     types,
     calibrate,
     target,

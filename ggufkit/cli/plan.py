@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +11,9 @@ from ggufkit.cli import options, output
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.paths import absolute_paths_in, folders_to_strip, with_relative_paths, without_folders
 from ggufkit.units import format_size
+
+if TYPE_CHECKING:
+    from ggufkit.store.safetensors import Safetensors
 
 Json = Mapping[str, Any]
 _RAM_USES = {
@@ -37,13 +40,21 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
 
     It reads only headers, so MODEL may also be hf://ORG/REPO[/FILE or :QUANT], a URL or an
     unfinished download. The quants of a repository, a folder or a list are ranked, and the plan is
-    for the best. What is not given of the machine is read from this one.
+    for the best. For safetensors, it estimates what fits. What is not given of the machine is read
+    from this one.
 
     \b
     Example:
       ggufkit plan model.gguf --ram-gib 32
     """
-    advice = ggufkit.advise(model, **arguments)
+    from ggufkit.store.browse import NotConvertedError
+
+    try:
+        advice = ggufkit.advise(model, **arguments)
+    except NotConvertedError as error:
+        if len(model) > 1 or arguments.pop("profile") or arguments.pop("imatrix"):
+            raise
+        return _say_outlook(error.model, as_json, arguments)
     facts = advice.to_json()
     if as_json:
         for row in facts["ranking"]:
@@ -62,6 +73,22 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
         say(f"  {remedy.gain:5.2f}x  {remedy.summary}{' (lossy)' if remedy.lossy else ''}")
         for argv in remedy.commands:
             say(f"            {shlex.join(argv)}")
+
+
+def _say_outlook(model: "Safetensors", as_json: bool, machine: Json) -> None:
+    from ggufkit.plan.forecast import describe_machine
+    from ggufkit.plan.unconverted import outlook_for
+
+    outlook = outlook_for(model, **machine)
+    if as_json:
+        return say_json(with_relative_paths(outlook.to_json()))
+    weights, size = f"{outlook.weights / 1e9:.3g} billion weights", format_size(outlook.size)
+    say(f"{outlook.model} has {weights} in safetensors, which convert to a GGUF of {size}.")
+    say(f"For {describe_machine(outlook.machine.to_json())}, by its config and headers:")
+    for option in outlook.options:
+        say(f"  {option.summary}, at about {option.bits:.1f} bits per weight")
+        say(f"    {shlex.join(option.command)}")
+    say("Add --calibrate auto to lose less. Once it is converted, `plan` gives speeds too.")
 
 
 def _say_ranking(ranking: Sequence[Json]) -> None:

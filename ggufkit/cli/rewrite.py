@@ -12,18 +12,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+from click.shell_completion import CompletionItem
 
 import ggufkit
 from ggufkit.cli import options
-from ggufkit.cli.output import say
+from ggufkit.cli.output import say, say_json
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.job import Job
 
+_BUDGETS = "--size, --bpw, --ram-gib or --vram-gib"
 _TYPE_NAME = re.compile(r"([it]?q|mxfp|int|b?f|fp)\d\w*", re.IGNORECASE)  # valid or misspelt
 
 
 @click.command("repack")
-@click.argument("models", nargs=-1, type=options.PATH, metavar="[MODEL]")
+@options.models_anywhere
 @click.option(
     "-o",
     "--output",
@@ -35,9 +37,15 @@ _TYPE_NAME = re.compile(r"([it]?q|mxfp|int|b?f|fp)\d\w*", re.IGNORECASE)  # vali
 @options.transformations
 @options.flag("--table-only", help="Write just the table, for llama.cpp's --ple.")
 @options.trust_source
+@options.converter
 @options.writing
 def repack_command(
-    models: tuple[Path, ...], output: str | None, dry_run: bool, job: Job, **arguments: Any
+    model: tuple[str, ...],
+    output: str | None,
+    dry_run: bool,
+    as_json: bool,
+    job: Job,
+    **arguments: Any,
 ) -> None:
     """Apply any mix of transformations, in one pass.
 
@@ -51,21 +59,31 @@ def repack_command(
     from ggufkit.cli import writing
     from ggufkit.rewrite.release import names_a_release
 
-    wanted = ggufkit.Options(**arguments)
-    if names_a_release(models, output, wanted):
-        writing.write_release(ggufkit.plan_release(models, output, wanted, job), dry_run, job)
+    wanted, paths = ggufkit.Options(**arguments), list(map(Path, model))
+    if names_a_release(paths, output, wanted):
+        plans = ggufkit.plan_release(paths, output, wanted, job)
+        writing.carry_out(writing.write_release, plans, dry_run, as_json, job)
     else:
-        _write(ggufkit.plan_repack(options.one_model(models), output, wanted, job), dry_run, job)
+        plan = ggufkit.plan_repack(options.one_source(model), output, wanted, job)
+        _write(plan, dry_run, as_json, job)
 
 
-def _write(plan: "ggufkit.Plan", dry_run: bool, job: Job) -> None:
+def _write(plan: "ggufkit.Plan", dry_run: bool, as_json: bool, job: Job) -> None:
     from ggufkit.cli import writing
 
-    writing.write_one(plan, dry_run, job)
+    writing.carry_out(writing.write_one, [plan], dry_run, as_json, job)
+
+
+def _complete_quantize(
+    context: click.Context, parameter: click.Parameter, typed: str
+) -> list[str] | list[CompletionItem]:
+    """Complete a type once the model is named, and otherwise a file."""
+    types = options.complete_types(context, parameter, typed) if context.params["args"] else []
+    return types or [CompletionItem(typed, type="file")]
 
 
 @click.command("quantize")
-@click.argument("args", nargs=-1, metavar="[MODEL] TYPE")
+@click.argument("args", nargs=-1, metavar="[MODEL] TYPE", shell_complete=_complete_quantize)
 @click.option(
     "-o",
     "--output",
@@ -108,20 +126,22 @@ def _write(plan: "ggufkit.Plan", dry_run: bool, job: Job) -> None:
 )
 @click.option("--max-size", type=options.size, metavar="SIZE", help="Cut into shards, as 48G.")
 @options.trust_source
+@options.converter
 @options.writing
 def quantize_command(
     args: tuple[str, ...],
     output: str | None,
     write_types: Path | None,
     dry_run: bool,
+    as_json: bool,
     job: Job,
     **arguments: Any,
 ) -> None:
     """Requantize a model: to a size or a type, or to a ladder of several in one pass.
 
-    With --size, --bpw or --ram-gib in place of TYPE, each tensor gets the type that loses least
-    within that budget. --calibrate runs the model on your text, to choose better and to round by
-    GPTQ.
+    With --size, --bpw, --ram-gib or --vram-gib in place of TYPE, each tensor gets the type that
+    loses least within that budget. --vram-gib alone gives the best model that lies wholly on that
+    GPU. --calibrate runs the model on some text, to choose better and to round by GPTQ.
 
     TYPE is any name of llama-quantize, such as Q8_0, Q4_K_M or IQ2_M, and gives each tensor the
     type that it would, the n-gram table too. With --pure, every matrix gets the base type. MXFP4,
@@ -132,6 +152,7 @@ def quantize_command(
 
     \b
     Example:
+      ggufkit quantize hf://ORG/REPO --vram-gib 12 --calibrate auto
       ggufkit quantize model.gguf --size 20GiB --calibrate calibration.txt
       ggufkit quantize model.gguf Q8_0 Q5_K_M Q4_K_M -o release
     """
@@ -139,8 +160,15 @@ def quantize_command(
     from ggufkit.container.atomic import check_targets
 
     budgets = {name: given for name in ("size", "bpw", "ram_gib") if (given := arguments.pop(name))}
-    paths, output, types, threads = _parse_arguments(args, output, needs_type=not budgets)
-    model, job = options.one_model(paths), replace(job, threads=threads or job.threads)
+    fit_gpu = arguments["vram_gib"] is not None and "ram_gib" not in budgets
+    needs_type = not (budgets or fit_gpu or arguments["types_from"])
+    names, output, types, threads = _parse_arguments(args, output, needs_type)
+    model, job = options.one_source(names), replace(job, threads=threads or job.threads)
+    if fit_gpu and (types or budgets):
+        raise UsageError(
+            "--vram-gib alone chooses the types, and so does not go with a TYPE, --size or --bpw",
+            "Give one of them",
+        )
     several = len(types) + sum(map(len, budgets.values())) > 1
     if write_types:
         if several:
@@ -149,22 +177,21 @@ def quantize_command(
     into_folder = output and (output.endswith(("/", os.sep)) or Path(output).is_dir())
     if ladder := several or into_folder:
         wanted = ggufkit.Options(**arguments)
-        plans = ggufkit.plan_ladder(model, types, output, wanted, job, **budgets)
+        plans = ggufkit.plan_ladder(model, types, output, wanted, job, **budgets, fit_gpu=fit_gpu)
     else:
-        goal = {name: given[0] for name, given in (budgets or {"type": types}).items()}
-        wanted = ggufkit.Options(**arguments, **goal, fit="ram_gib" in goal)
+        goals: dict[str, Any] = budgets | {"type": types}
+        goal = {name: given[0] for name, given in goals.items() if given}
+        wanted = ggufkit.Options(**arguments, **goal, fit=fit_gpu or "ram_gib" in goal)
         plans = [ggufkit.plan_repack(model, output, wanted, job, "quantize")]
     if write_types:
         ggufkit.write_types(plans[0], write_types, job)
-        say(f"Wrote the types to {write_types}")
-    if ladder:
-        writing.write_ladder(plans, dry_run, job)
-    else:
-        writing.write_one(plans[0], dry_run, job)
+        say(f"Wrote the types to {write_types}", err=as_json)
+    write = writing.write_ladder if ladder else writing.write_one
+    writing.carry_out(write, plans, dry_run, as_json, job)
 
 
 class _QuantizeArguments(NamedTuple):
-    model: tuple[Path, ...]  # A glob may give every shard.
+    model: tuple[str, ...]  # A glob may give every shard.
     output: str | None
     types: tuple[str, ...]
     threads: int  # 0 if not given
@@ -178,19 +205,17 @@ def _parse_arguments(
     Whatever cannot be a path is treated as a type, so that a misspelt type is reported as one.
     """
     if not needs_type and all(_looks_like_a_file(arg) or Path(arg).is_dir() for arg in args):
-        paths = tuple(map(Path, args))
-        if output is None and len(paths) > 1 and not paths[-1].exists():  # IN.gguf OUT.gguf
-            return _QuantizeArguments(paths[:-1], args[-1], (), 0)
-        return _QuantizeArguments(paths, output, (), 0)
+        if output is None and len(args) > 1 and not Path(args[-1]).exists():  # IN.gguf OUT.gguf
+            return _QuantizeArguments(args[:-1], args[-1], (), 0)
+        return _QuantizeArguments(args, output, (), 0)
     if not args:
-        raise click.UsageError("Missing argument TYPE. Give one, or --size, --bpw or --ram-gib.")
+        raise click.UsageError(f"Missing argument TYPE. Give one, or {_BUDGETS}.")
     threads = 0
     if len(args) > 1 and args[-1].isdecimal() and not _looks_like_a_file(args[-2]):
         args, threads = args[:-1], int(args[-1])
-    if Path(args[-1]).suffix == ".gguf":
+    if Path(args[-1]).suffix == ".gguf" or "://" in args[-1]:
         raise click.UsageError(
-            "The last argument is the TYPE, unless you give --size, --bpw or --ram-gib. The output "
-            "goes after -o."
+            f"The last argument is the TYPE, unless you give {_BUDGETS}. The output goes after -o."
         )
     count = 0  # how many of the arguments are paths
     if len(args) > 1 and (Path(args[0]).exists() or not _TYPE_NAME.fullmatch(args[0])):
@@ -200,10 +225,10 @@ def _parse_arguments(
                 f"{args[0]} is both a type and a path here",
                 f"Write ./{args[0]} for the path, or name the model first",
             )
-    paths, types = tuple(map(Path, args[:count])), args[count:]
-    if output is None and _last_path_is_output(paths, types):
-        paths, output = paths[:-1], args[count - 1]
-    return _QuantizeArguments(paths, output, types, threads)
+    names, types = args[:count], args[count:]
+    if output is None and _last_path_is_output(tuple(map(Path, names)), types):
+        names, output = names[:-1], names[-1]
+    return _QuantizeArguments(names, output, types, threads)
 
 
 def _looks_like_a_file(arg: str) -> bool:
@@ -236,7 +261,7 @@ def _last_path_is_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> boo
 
 
 @click.command("split")
-@options.model
+@options.source
 @options.output
 @options.machine
 @options.path_option(
@@ -252,9 +277,15 @@ def _last_path_is_output(paths: tuple[Path, ...], types: tuple[str, ...]) -> boo
 )
 @options.transformations
 @options.trust_source
+@options.converter
 @options.writing
 def split_command(
-    model: Path | None, output: Path | None, dry_run: bool, job: Job, **arguments: Any
+    model: str | Path | None,
+    output: Path | None,
+    dry_run: bool,
+    as_json: bool,
+    job: Job,
+    **arguments: Any,
 ) -> None:
     """Cut a model into hot and cold shards for a machine, or by size.
 
@@ -268,16 +299,22 @@ def split_command(
     if arguments["ram_gib"] is None and arguments["max_size"] is None:
         raise click.UsageError("Give --ram-gib for hot and cold shards, or --max-size.")
     wanted = ggufkit.Options(**arguments)
-    _write(ggufkit.plan_repack(model, output, wanted, job, "split"), dry_run, job)
+    _write(ggufkit.plan_repack(model, output, wanted, job, "split"), dry_run, as_json, job)
 
 
 @click.command("merge")
-@options.model
+@options.source
 @options.output
 @options.trust_source
+@options.converter
 @options.writing
 def merge_command(
-    model: Path | None, output: Path | None, trust_source: bool, dry_run: bool, job: Job
+    model: str | Path | None,
+    output: Path | None,
+    trust_source: bool,
+    dry_run: bool,
+    as_json: bool,
+    job: Job,
 ) -> None:
     """Join a set of shards into one file.
 
@@ -286,7 +323,7 @@ def merge_command(
       ggufkit merge model-split-00001-of-00003.gguf -o whole.gguf
     """
     wanted = ggufkit.Options(merge=True, trust_source=trust_source)
-    _write(ggufkit.plan_repack(model, output, wanted, job, "merge"), dry_run, job)
+    _write(ggufkit.plan_repack(model, output, wanted, job, "merge"), dry_run, as_json, job)
 
 
 @click.command("restore")
@@ -295,7 +332,7 @@ def merge_command(
 @options.flag("--check", help="Rebuild and check the digests, but keep nothing.")
 @options.writing
 def restore_command(
-    model: Path | None, output: Path | None, check: bool, dry_run: bool, job: Job
+    model: Path | None, output: Path | None, check: bool, dry_run: bool, as_json: bool, job: Job
 ) -> None:
     """Undo one exact step, byte for byte.
 
@@ -306,15 +343,17 @@ def restore_command(
     if check == bool(output):
         raise click.UsageError("Give either -o DIR or --check.")
     plan = ggufkit.plan_restore(model, output or ".", job)
-    if check:
-        for entry in ggufkit.rehearse(plan, job).files:
-            say(f"{entry.name} can be restored: {entry.blake3}")
-    else:
-        _write(plan, dry_run, job)
+    if not check:
+        return _write(plan, dry_run, as_json, job)
+    digests = {entry.name: entry.blake3 for entry in ggufkit.rehearse(plan, job).files}
+    if as_json:
+        return say_json({"version": 1, "restorable": digests})
+    for name, digest in digests.items():
+        say(f"{name} can be restored: {digest}")
 
 
 def _parse_rows(text: str) -> int | None:
-    return None if text == "real" else int(text)
+    return None if text == "real" else options.Count().convert(text, None, None)
 
 
 @click.command("synth")
@@ -346,12 +385,13 @@ def _parse_rows(text: str) -> int | None:
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
 @options.dry_run
 @options.force
+@options.as_json
 @options.job
-def synth_command(output: Path, dry_run: bool, job: Job, **arguments: Any) -> None:
+def synth_command(output: Path, dry_run: bool, as_json: bool, job: Job, **arguments: Any) -> None:
     """Make a random model with a real table's geometry.
 
     \b
     Example:
       ggufkit synth -o synth.gguf --rows-per-head 20000
     """
-    _write(ggufkit.plan_synth(output, **arguments), dry_run, job)
+    _write(ggufkit.plan_synth(output, **arguments), dry_run, as_json, job)

@@ -1,34 +1,76 @@
 """Writing plans from the command line: print the files to be written, write them, and report."""
 
+import contextlib
 import itertools
 import logging
 import re
-import shlex
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import click
 
 import ggufkit
 from ggufkit.bridge import library
-from ggufkit.cli.output import describe_file, say, say_command, say_table, warn_of_little_gain
+from ggufkit.cli import next_steps
+from ggufkit.cli.output import describe_file, say, say_json, say_table, warn_of_little_gain
 from ggufkit.cli.plan import say_placement
+from ggufkit.container.model import open_model
 from ggufkit.job import Job
+from ggufkit.paths import with_relative_paths
 from ggufkit.quant.budget import grade_of
+from ggufkit.rewrite.budget import better_evidence
 from ggufkit.rewrite.plan import BudgetChoice, Leftovers, Plan, check_plans
-from ggufkit.units import as_argument, format_size
+from ggufkit.store.manifest import Manifest
+from ggufkit.units import format_size
 
 _EVIDENCE = {
     "measured": "sensitivities that the runner measured",
     "imatrix": "the imatrix, and usual sensitivities by role",
-    "prior": "usual sensitivities by role alone; --imatrix or --calibrate does better",
+    "prior": "usual sensitivities by role alone; {} does better",
 }
 log = logging.getLogger(__name__)
 
 
-def write_one(plan: Plan, dry_run: bool, job: Job) -> None:
+def carry_out(
+    write: Callable[[list[Plan], bool, Job], list[Manifest]],
+    plans: list[Plan],
+    dry_run: bool,
+    as_json: bool,
+    job: Job,
+) -> None:
+    """Call one of the three functions below. For --json, what it prints goes to stderr."""
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        manifests = write(plans, dry_run, job)
+    if as_json:
+        written = itertools.zip_longest(plans, manifests)
+        outputs = list(itertools.starmap(_to_json, written))
+        say_json(with_relative_paths({"version": 1, "dry_run": dry_run, "outputs": outputs}))
+
+
+def _to_json(plan: Plan, manifest: Manifest | None) -> dict[str, Any]:
+    """Describe an output. `manifest` is None in a dry run."""
+    digests = [entry.blake3 for entry in manifest.files] if manifest else []
+    return {
+        "model": str(plan.main),
+        "kind": plan.kind,
+        "file_kind": plan.use.kind,
+        "exact": plan.exact,
+        "private": plan.private,
+        "files": [
+            {"path": str(file.home), "size": file.size, "role": file.role, "blake3": digest}
+            for file, digest in itertools.zip_longest(plan.files, digests)
+        ],
+        "projector": plan.projector and str(plan.projector),
+        "types": dict(plan.types),
+        "choice": plan.choice,
+        "errors": manifest and manifest.errors.get("groups"),
+        "refusal": plan.refusal or None,
+        "commands": manifest and next_steps.commands_for(plan),
+    }
+
+
+def write_one(plans: list[Plan], dry_run: bool, job: Job) -> list[Manifest]:
+    (plan,) = plans
     leftovers = check_plans([plan], job, dry_run)
     change = f" The change is {'exact' if plan.exact else 'lossy'}." if plan.source else ""
     say(f"{_verb(dry_run)} {describe_file(plan.use, plan.kind == 'paged')}.{change}")
@@ -36,6 +78,7 @@ def write_one(plan: Plan, dry_run: bool, job: Job) -> None:
     rows = [(f.home, format_size(f.size), _notes(f.holds, f.linked)) for f in plan.files]
     _say_privacy([plan])
     say_table(rows, "<><")
+    _say_projector(plan, dry_run)
     _say_budgets([plan], dry_run)
     _say_leftovers(leftovers, dry_run)
     if plan.manifest.reads:
@@ -43,7 +86,7 @@ def write_one(plan: Plan, dry_run: bool, job: Job) -> None:
     if plan.placement:
         say_placement(plan.placement.to_json())
     if dry_run:
-        return
+        return []
     manifest = ggufkit.write(plan, job)
     say(f"Wrote {', '.join(entry.name for entry in manifest.files)}")
     if manifest.errors:
@@ -54,16 +97,17 @@ def write_one(plan: Plan, dry_run: bool, job: Job) -> None:
         say_table([("", "before", "after", "measured RMS error"), *groups], "<>>>")
         if any("dropped" in tensor["to"] for tensor in manifest.errors["tensors"].values()):
             say("  The table's dropped rows are lost altogether, and are not in that figure.")
-    if plan.source:
-        _say_verify_command([plan])
-    _say_how_to_run(plan)
+    next_steps.say_check(plans)
+    next_steps.say_run(plans)
+    return [manifest]
 
 
-def write_ladder(plans: list[Plan], dry_run: bool, job: Job) -> None:
+def write_ladder(plans: list[Plan], dry_run: bool, job: Job) -> list[Manifest]:
     leftovers = check_plans(plans, job, dry_run)
     files = [file for plan in plans for file in plan.files]
     say(f"{_verb(dry_run)} {format_size(sum(file.size for file in files))} in all.")
     say_table([(file.home, format_size(file.size)) for file in files], "<>")
+    _say_projector(plans[0], dry_run)
     if paged := [plan.main.name for plan in plans if plan.kind == "paged"]:
         say(f"Paged, and so to be run through `ggufkit exec`: {', '.join(paged)}")
     for plan in plans:
@@ -73,8 +117,9 @@ def write_ladder(plans: list[Plan], dry_run: bool, job: Job) -> None:
     _say_budgets(plans, dry_run)
     _say_leftovers(leftovers, dry_run)
     if dry_run:
-        return
-    errors = [manifest.errors.get("groups", {}) for manifest in ggufkit.write_ladder(plans, job)]
+        return []
+    manifests = ggufkit.write_ladder(plans, job)
+    errors = [manifest.errors.get("groups", {}) for manifest in manifests]
     groups = list(dict.fromkeys(group for each in errors for group in each))
     say("Wrote them, with these measured RMS errors:")
     rows = [
@@ -82,10 +127,12 @@ def write_ladder(plans: list[Plan], dry_run: bool, job: Job) -> None:
         for plan, each in zip(plans, errors, strict=True)
     ]
     say_table([("", *groups), *rows], "<" + ">" * len(groups))
-    _say_verify_command(plans)
+    next_steps.say_check(plans)
+    next_steps.say_run(plans)
+    return manifests
 
 
-def write_release(plans: list[Plan], dry_run: bool, job: Job) -> None:
+def write_release(plans: list[Plan], dry_run: bool, job: Job) -> list[Manifest]:
     leftovers = check_plans(plans, job, dry_run)
     files = [file for plan in plans for file in plan.files]
     new, linked = (sum(f.size for f in files if f.linked == each) for each in (False, True))
@@ -105,12 +152,20 @@ def write_release(plans: list[Plan], dry_run: bool, job: Job) -> None:
     _say_privacy(plans)
     _say_leftovers(leftovers, dry_run)
     if dry_run:
-        return
-    ggufkit.write_release(plans, job)
-    say(f"Wrote them to {plans[0].new_folder}")
+        return []
+    manifests = ggufkit.write_release(plans, job)
+    say(f"Wrote them to {plans[0].release_folder}")
     for plan in plans:
         if plan.manifest.changed_keys:
-            _say_verify_command([plan])
+            next_steps.say_check([plan])
+    next_steps.say_run([plan for plan in plans if plan.use.served])
+    return manifests
+
+
+def _say_projector(plan: Plan, dry_run: bool) -> None:
+    if copy := plan.projector_plan:
+        size = format_size(copy.files[0].size)
+        say(f"{_verb(dry_run)} its projector beside it: {copy.main} ({size}).")
 
 
 def _verb(dry_run: bool) -> str:
@@ -125,33 +180,12 @@ def _error_of(group: Mapping[str, Any] | None) -> str:
     return "" if not group or group["error"] is None else f"{group['error']:.2%}"
 
 
-def _say_how_to_run(plan: Plan) -> None:
-    path = as_argument(plan.main)
-    if not plan.use.takes_shards and sum(file.role == "shard" for file in plan.files) > 1:
-        say(f"Join it before use:  ggufkit merge {shlex.quote(path)}")
-    elif plan.launch:
-        say_command(plan.use, plan.launch)
-    elif plan.kind == "paged":
-        say_command(plan.use, ["ggufkit", "exec", path, "--", "llama-server", *plan.use.mode])
-    else:
-        say_command(plan.use, plan.use.command(plan.main))
-    if _host_cannot_stream(plan):
-        pin = f"ggufkit pin {shlex.quote(path)}"
-        say(f"This host cannot stream. Here, run the line that this prints:  {pin}")
-
-
-def _host_cannot_stream(plan: Plan) -> bool:
-    """Tell whether a standard model's plan streams experts, but the bridge cannot run here."""
-    streams = plan.placement and plan.placement.streamed and plan.kind == "standard"
-    return bool(streams and library.obstacle())
-
-
 def _warn_without_bridge(plan: Plan) -> None:
     if plan.kind == "paged" and (reason := library.obstacle()):
         log.warning("this host could not run it: %s", reason)
     # On Linux, llama.cpp pre-faults every shard except the one that holds a lazily read table.
     has_table = plan.placement and "table" in plan.placement.bytes
-    if has_table and sys.platform == "linux" and _host_cannot_stream(plan):
+    if has_table and sys.platform == "linux" and next_steps.host_cannot_stream(plan):
         log.warning(
             "this host cannot stream, and llama.cpp alone reads the cold shards whole at every "
             "start. Here, a model in one file starts sooner, with `ggufkit pin --ram-gib`"
@@ -183,7 +217,8 @@ def _say_budgets(plans: Sequence[Plan], dry_run: bool) -> None:
     if not (choices := {plan.main.name: plan.choice for plan in plans if plan.choice}):
         return
     best = next(key for key in _EVIDENCE if any(c["evidence"] == key for c in choices.values()))
-    say(f"Types were chosen by {_EVIDENCE[best]}.")
+    better = better_evidence(open_model(plans[0].source[0])) if best == "prior" else ""
+    say(f"Types were chosen by {_EVIDENCE[best].format(better)}.")
     heading = f"{'estimated' if best == 'measured' else 'guessed'} KL divergence"
     rows = [(n, format_size(c["size"]), f"{c['bpw']:.2f}", _loss_of(c)) for n, c in choices.items()]
     say_table([("", "size", "bits per weight", heading), *rows], "<>><")
@@ -208,8 +243,8 @@ def _loss_of(choice: BudgetChoice) -> str:
 def _table_line(choice: BudgetChoice) -> str:
     if in_ram := choice["table_in_ram"]:
         return f"The n-gram table counts with the {format_size(in_ram)} of it that stay in RAM."
-    if in_ram is not None:
-        return "The n-gram table takes none of that RAM, as it stays on storage."
+    if choice["table"] == "apart":
+        return "The n-gram table takes none of that memory, as it stays on storage."
     if kind := choice["table_type"]:
         return f"The n-gram table counts, and becomes {kind}. --table-type keep leaves it as it is."
     return "The n-gram table counts. The budget does not choose its type, or predict its loss."
@@ -262,18 +297,3 @@ def _say_reads(reads: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         warn_of_little_gain(
             reads["text"], reads["stock"], reads["after_none_resident"], had_corpus=had_corpus
         )
-
-
-def _say_verify_command(plans: Sequence[Plan]) -> None:
-    """Print a `ggufkit verify` command for these outputs, with options that suit a lossy one."""
-    source, reason = plans[0].source[0], ""
-    args = [as_argument(path) for path in (source, *(plan.main for plan in plans))]
-    if lossy := [plan.main for plan in plans if not plan.exact]:
-        from ggufkit.check.verify import suggest_options  # This imports numba.
-
-        tokenizer = click.get_current_context().params.get("tokenizer")
-        options, reason = suggest_options(source, lossy, tokenizer)
-        args += options
-    say(f"Check {'it' if len(plans) == 1 else 'them'}:  ggufkit verify {shlex.join(args)}")
-    if reason:
-        say(f"  {reason}")

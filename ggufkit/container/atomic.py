@@ -113,7 +113,7 @@ def died_while_committing(anchor: Path) -> bool:
 def _read_journal(anchor: Path) -> dict[str, Any]:
     try:
         journal = json.loads(hidden_path(anchor, "journal").read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
     return journal if isinstance(journal, dict) else {}
 

@@ -80,7 +80,8 @@ def _not_gguf_error(path: Path | str, start: bytes) -> ModelError:
     if start[:4] in _LEGACY_MAGICS:
         return error("is in the old GGML/GGJT format", _CONVERT_REMEDY)
     if start[8:10] == b'{"':
-        return error("is a safetensors file", _CONVERT_REMEDY)
+        remedy = "Name its folder, which `ggufkit quantize` converts, or download a GGUF"
+        return error("is a safetensors file", remedy)
     return error("is not a GGUF file", "Name the model's .gguf file, or its folder")
 
 
@@ -101,7 +102,7 @@ def missing_error(path: Path) -> GgufkitError:
     if is_address(typed):
         address = shlex.quote(mask_secrets(typed))
         return UsageError(
-            "only `inspect` and `plan` take an address",
+            "this takes only a model on this machine, and no address",
             f"Download the model first, with the command that this prints: ggufkit plan {address}",
         )
     if "://" in typed:

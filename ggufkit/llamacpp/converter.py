@@ -22,7 +22,7 @@ from ggufkit.job import progress
 
 SCRIPT = "convert_hf_to_gguf.py"
 _CLONE = "git clone --depth 1 https://github.com/ggml-org/llama.cpp ~/llama.cpp"
-_INSTALL = "In ggufkit's source folder, run: pip install '.[convert]'"
+_INSTALL = "For the packages that it needs, run this in ggufkit's folder: pip install '.[convert]'"
 
 
 def find_script(given: str | os.PathLike[str] | None) -> Path:
@@ -43,7 +43,7 @@ def find_script(given: str | os.PathLike[str] | None) -> Path:
             return (folder / SCRIPT).resolve()
     raise UsageError(
         f"safetensors need llama.cpp's {SCRIPT}, which is not on the PATH or in ~/llama.cpp",
-        f"Name it with --converter, or get it with: {_CLONE}",
+        f"Name it with --converter, or get it with `{_CLONE}`. {_INSTALL}",
     )
 
 
@@ -75,7 +75,7 @@ class Converter:
                 names = (re.findall(r"- (\S+)$", part, re.M) for part in (text, multimodal))
                 return cls(script, python, *map(frozenset, names))
             failures.append(_last_line(done.stderr))
-        raise UsageError(f"{script} lacks a package that it needs ({failures[0]})", _INSTALL)
+        raise UsageError(f"{script} does not start ({failures[0]})", _INSTALL)
 
     def has_projector(self, config: Mapping[str, Any], origin: str) -> bool:
         """Tell whether a config.json is of a multimodal model. Raise if its class is unknown."""

@@ -37,7 +37,7 @@ from ggufkit.plan.ranking import Candidate, check_rankable, estimated_loss, rank
 from ggufkit.presets import load_layout
 from ggufkit.quant.formats import TYPICAL_ERRORS, parse_type
 from ggufkit.store.browse import FoundModel, ModelSources, browse
-from ggufkit.store.locate import AnyPath
+from ggufkit.store.locate import AnyPath, projector_for
 from ggufkit.table.geometry import rows_per_token
 from ggufkit.table.model import files_of, headers_of, paging_and_curve
 from ggufkit.table.profile import read_profile
@@ -276,7 +276,7 @@ class _Advisor:
             yield self._remedy("stream", summary, self.streamed, self._launch(self.streamed))
 
     def _quant_remedies(self) -> Iterator[Remedy]:
-        """Offer the largest quant that fits in memory, and the smallest of acceptable quality.
+        """Offer the largest quants that fit the GPUs and the memory, and the smallest decent one.
 
         The smallest is also the fastest. It is the same on every machine, so adding RAM never leads
         to slower advice.
@@ -289,6 +289,10 @@ class _Advisor:
             )
             return self._remedy(name, summary, quant.placement, self._quantize(quant), lossy=True)
 
+        if self.machine.gpus and not self.machine.unified and not self.stock.offload.is_complete:
+            on_gpu = self.quants.largest_on_gpu(projector_for(self.model))
+            if on_gpu and on_gpu.loss < DECENT_LOSS:
+                yield remedy("quantize-for-gpu", on_gpu, "would lie wholly on the GPU")
         fastest, baseline = self.quants.smallest_decent(), self.stock
         if baseline.is_cold("experts"):
             largest = self.quants.largest_that_fits()

@@ -27,6 +27,7 @@ DEFAULT_CONTEXT = 8192
 PLAN_VERSION = 1
 # Kept free on each GPU: llama.cpp's 1 GiB --fit margin, the driver, and compute buffers.
 GPU_RESERVE = 2 * GIB
+_PROJECTOR_BUFFERS = GIB // 2  # an allowance for encoding an image
 _BASE_RESERVE = 2 * GIB  # of RAM, for the system and llama.cpp's buffers
 SERVER_SHARE = 16  # llama-server's slots and caches may use 1/16 of the RAM.
 _SMALL_MAC = 36 * GIB  # macOS lets the GPU use 2/3 of the RAM up to this size, and 3/4 above it.
@@ -58,20 +59,32 @@ class Machine:
             return needed + self.reserve
         return (needed + _BASE_RESERVE) * SERVER_SHARE // (SERVER_SHARE - 1) + 1
 
+    def with_projector(self, projector: Model | None, on_gpu: bool) -> "Machine":
+        """Return what a multimodal projector leaves of the first GPU, or else of the RAM."""
+        if not projector:
+            return self
+        size = sum(tensor.nbytes for tensor in projector.tensors.values()) + _PROJECTOR_BUFFERS
+        if on_gpu:
+            return replace(self, gpus=(self.gpus[0] - size, *self.gpus[1:]))
+        return replace(self, reserve=self.reserved + size)
+
+    @property
+    def gpu_flags(self) -> list[str]:
+        """The command-line options that describe the GPUs and the context."""
+        sizes = ",".join(f"{size / GIB:.6g}" for size in self.gpus)
+        context = [] if self.context == DEFAULT_CONTEXT else ["--ctx", str(self.context)]
+        return (["--vram-gib", sizes] if sizes else []) + context
+
     @property
     def flags(self) -> list[str]:
         """The command-line options that describe this machine, apart from --layout."""
-        flags = ["--ram-gib", f"{self.ram / GIB:.6g}"]
-        if self.gpus:
-            flags += ["--vram-gib", ",".join(f"{size / GIB:.6g}" for size in self.gpus)]
+        flags = ["--ram-gib", f"{self.ram / GIB:.6g}", *self.gpu_flags]
         if self.reserve is not None:
             flags += ["--reserve-gib", f"{self.reserve / GIB:.6g}"]
         if self.unified:
             flags.append("--unified")
         for name in self.stated:
             flags += [f"--{name.replace('_', '-')}", f"{getattr(self.layout, name):g}"]
-        if self.context != DEFAULT_CONTEXT:
-            flags += ["--ctx", str(self.context)]
         return flags
 
     def to_json(self) -> dict[str, Any]:

@@ -170,6 +170,7 @@ class Offload:
     tensors: frozenset[str]
     context: int  # the bytes of KV cache and recurrent state
     size: int  # the bytes of the tensors, the context, and a second copy of tied embeddings
+    is_complete: bool  # whether the GPUs hold every layer, with all its experts
 
 
 def offload(demand: Demand, gpus: Sequence[int], with_experts: bool = True) -> Offload:
@@ -209,7 +210,9 @@ def offload(demand: Demand, gpus: Sequence[int], with_experts: bool = True) -> O
                 break
             cpu_expert_layers = block
     context = sum(demand.context[blocks + 1 - layers :])
-    return Offload(layers, cpu_expert_layers, frozenset(names), context, total - sum(free))
+    is_complete = layers > blocks and all(tensor.name in names for tensor in demand.routed)
+    size = total - sum(free)
+    return Offload(layers, cpu_expert_layers, frozenset(names), context, size, is_complete)
 
 
 class TooLittleRamError(UsageError):

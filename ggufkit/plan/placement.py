@@ -285,6 +285,21 @@ def launch_line(
     return [*line, *placement.mode, *flags.as_arguments(context | needed)]
 
 
+def gpu_launch_line(
+    demand: Demand, context: int, model: str, paged: bool, installation: Installation
+) -> list[str]:
+    """Return the command that runs a model which lies wholly on the GPUs, whatever the RAM."""
+    line = [*installation.server, "-m", as_argument(model)]
+    if paged:
+        line = ["ggufkit", "exec", as_argument(model), "--", *installation.server]
+    settings: flags.Settings = {flags.CONTEXT: context}
+    if not installation.takes(flags.FIT):
+        settings[flags.GPU_LAYERS] = len(demand.context) + 1
+    if demand.extra_slots:  # There is room for the state of one sequence.
+        settings[flags.SLOTS] = 1
+    return [*line, *intended_use(demand.model).mode, *flags.as_arguments(settings)]
+
+
 def _exec_options(placement: Placement, embedded: bool) -> list[str]:
     if not placement.streamed:
         return ["--stream", "off"] if placement.is_cold("experts") else []

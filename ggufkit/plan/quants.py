@@ -1,21 +1,23 @@
-"""Searching for the largest quant of a model whose experts all fit in a machine's memory.
+"""Searching for the largest quant of a model that fits in a machine's memory, or on its GPUs.
 
-`quantize --ram-gib` writes that quant. `plan` only suggests it, based on the model's headers.
+`quantize --ram-gib` or `--vram-gib` writes that quant. `plan` only suggests it, based on the
+model's headers.
 """
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggufkit.container.header import TensorSpec, alignment_of, encode_header
 from ggufkit.container.model import Model, PlannedModel, Structure
+from ggufkit.container.types import TYPES
 from ggufkit.plan.machine import Machine
-from ggufkit.plan.memory import Demand
+from ggufkit.plan.memory import Demand, offload
 from ggufkit.plan.placement import Placement, try_to_place
 from ggufkit.quant import budget, prior
 from ggufkit.quant.budget import Knapsack, PricedType
-from ggufkit.quant.policy import TypeRequest, unassigned_tensors
+from ggufkit.quant.policy import TOKENS, TypeRequest, unassigned_tensors
 from ggufkit.table.geometry import has_table
 from ggufkit.table.model import companion_bytes, files_of, is_paged, without_hashed_table
 from ggufkit.units import GIB, round_up, size_at_least
@@ -37,6 +39,11 @@ class Fit(NamedTuple):
         """Whether the model runs, with all its experts in RAM or VRAM."""
         return _holds_all_experts(self.placement)
 
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the GPUs hold the whole model, with its context."""
+        return bool(self.placement and self.placement.offload.is_complete)
+
 
 @dataclass(frozen=True)
 class QuantSearch:
@@ -52,22 +59,39 @@ class QuantSearch:
 
     def largest_resident(self) -> Fit:
         """Return the largest quant whose experts all fit in memory, or else the smallest."""
-        if (largest := self._fit(_STEPS)).resident:
+        return self._largest(lambda fit: fit.resident)
+
+    def largest_on_gpu(self) -> Fit:
+        """Return the largest quant that lies wholly on the GPUs, or else the smallest.
+
+        llama.cpp keeps the embeddings in RAM, so unless they serve as the output too, they take no
+        room there and get a type that loses next to nothing.
+        """
+        offers = (fit := self._largest(lambda fit: fit.on_gpu)).offers
+        if TOKENS not in offers or self.demand.tied_output:
+            return fit
+        bits = max(offers[TOKENS].type.bits, TYPES["Q8_0"].bits)
+        return self._fit(offers | {TOKENS: self.knapsack.finest(TOKENS, bits)})
+
+    def _largest(self, fits: Callable[[Fit], bool]) -> Fit:
+        def fit_at(step: int) -> Fit:
+            return self._fit(self._offers(step))
+
+        if fits(largest := fit_at(_STEPS)):
             return largest
-        step = bisect.bisect(range(1, _STEPS), False, key=lambda n: not self._fit(n).resident)
-        return self._fit(step)
+        return fit_at(bisect.bisect(range(1, _STEPS), False, key=lambda n: not fits(fit_at(n))))
 
     def smallest_below(self, loss: float) -> Fit:
         """Return the smallest quant whose predicted KL divergence is below `loss`."""
         step = bisect.bisect(range(_STEPS), False, key=lambda n: _loss(self._offers(n)) < loss)
-        return self._fit(step)
+        return self._fit(self._offers(step))
 
     def _offers(self, step: int) -> dict[str, PricedType]:
         least, most = self.knapsack.least, self.knapsack.most
         return self.knapsack.best(least + (most - least) * step // _STEPS)
 
-    def _fit(self, step: int) -> Fit:
-        offers, tensors = self._offers(step), dict(self.model.tensors)
+    def _fit(self, offers: dict[str, PricedType]) -> Fit:
+        tensors = dict(self.model.tensors)
         for name, offer in offers.items():
             tensors[name] = TensorSpec(name, tensors[name].shape, offer.type)
         model = PlannedModel(self.model.path, self.model.metadata, tensors)
@@ -75,14 +99,24 @@ class QuantSearch:
         return Fit(offers, demand, try_to_place(demand, self.machine))
 
 
-def least_ram_gib(demand: Demand, machine: Machine) -> float:
+def least_ram_gib(demand: Demand, machine: Machine, projector: Model | None) -> float:
     """Return the least RAM, to a hundredth of a GiB, that keeps all the experts in memory."""
 
     def is_enough(hundredths: int) -> bool:
         larger = replace(machine, ram=int(hundredths / 100 * GIB))
-        return _holds_all_experts(try_to_place(demand, larger))
+        return _holds_all_experts(try_to_place(demand, larger.with_projector(projector, False)))
 
     return bisect.bisect_left(range(1 << 27), True, key=is_enough) / 100
+
+
+def lacking_vram(demand: Demand, machine: Machine) -> int:
+    """Return the bytes that the first GPU would need besides, to hold the whole model."""
+    first, *others = machine.gpus
+
+    def is_enough(extra: int) -> bool:
+        return offload(demand, [first + extra, *others]).is_complete
+
+    return bisect.bisect_left(range(1 << 50), True, key=is_enough)
 
 
 def _holds_all_experts(placement: Placement | None) -> bool:
@@ -133,6 +167,13 @@ class SmallerQuants:
         """Return the largest quant whose experts all fit in memory, or else the smallest."""
         fit = self._search.largest_resident()
         return self._quant(fit, self._search.machine.flags if fit.resident else None)
+
+    def largest_on_gpu(self, projector: Model | None) -> Quant | None:
+        """Return the largest quant that lies wholly on the GPUs beside `projector`, if any does."""
+        machine = self._search.machine
+        search = replace(self._search, machine=machine.with_projector(projector, on_gpu=True))
+        fit = search.largest_on_gpu()
+        return self._quant(fit, machine.gpu_flags) if fit.on_gpu else None
 
     def smallest_decent(self) -> Quant | None:
         """Return the smallest quant that loses less than DECENT_LOSS, whatever the machine."""

@@ -79,6 +79,11 @@ class Knapsack:
             taken[name], left = larger, left - extra
         return taken
 
+    def finest(self, name: str, bits: float) -> PricedType:
+        """Return a tensor's best type of at most `bits` per weight, or else its smallest."""
+        options = self._options[name]
+        return next((each for each in reversed(options) if each.type.bits <= bits), options[0])
+
     def _spend_rest(
         self, taken: Mapping[str, PricedType], left: int, cell_size: int
     ) -> dict[str, PricedType]:

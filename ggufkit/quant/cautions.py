@@ -63,7 +63,7 @@ class Cautions:
         names = [choice.tensor.name for choice in lacking]
         origin = self.imatrix.path if self.imatrix else "--calibrate"
         return UsageError(
-            self._with_label(f"{need}, and {origin} has nothing for {_first_few(names)}"),
+            self._with_label(f"{need}, and {origin} has nothing for {first_few(names)}"),
             f"Use one that covers the model, or add --tensor-type '{_pattern_for(names)}=Q4_K'",
         )
 
@@ -144,7 +144,7 @@ def warn_of_gaps(
             "%s has zeros or nothing for %s, where all columns will count alike. A tensor with "
             "no entry gets no type that needs one",
             imatrix.path,
-            _first_few(gaps),
+            first_few(gaps),
         )
 
 
@@ -164,7 +164,7 @@ def _is_kept_quantized(choice: Choice) -> bool:
     return choice.spared and quantized_already(choice.tensor.type)
 
 
-def _first_few(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 

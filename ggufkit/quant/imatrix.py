@@ -34,12 +34,14 @@ from ggufkit.container.tensors import names_with_same_input
 from ggufkit.container.types import F32
 from ggufkit.errors import InputError, ModelError
 from ggufkit.store.manifest import IMATRIX_KEY
+from ggufkit.units import ceil_div
 
 Array = NDArray[Any]
 KEYS_PREFIX = "quantize.imatrix"
 # llama.cpp's tools record the paths of the user's imatrix and dataset. ggufkit writes these fixed
 # names instead, so that a published file reveals no local path.
-_FILE_NAME, _DATASET_NAME = "imatrix.gguf", "calibration"
+_FILE_NAME, DATASET, AUTO_DATASET = "imatrix.gguf", "calibration", "ggufkit-auto"
+CHUNK_TOKENS = 512  # as in llama-imatrix
 _BY_HEAD = re.compile(r"blk\.\d+\.attn_[kv]_b\.weight")  # the matrices of latent attention
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _REMEDY = "Use the one published with this model, or make one with llama-imatrix"
@@ -57,15 +59,7 @@ class Imatrix:
 
     @property
     def keys(self) -> Metadata:
-        """The metadata keys with which llama-quantize records an imatrix in its output."""
-        keys = {
-            IMATRIX_KEY: text(_FILE_NAME),
-            f"{KEYS_PREFIX}.dataset": text(_DATASET_NAME),
-            f"{KEYS_PREFIX}.entries_count": u32(len(self.sums)),
-        }
-        if self.chunks:
-            keys[f"{KEYS_PREFIX}.chunks_count"] = u32(self.chunks)
-        return keys
+        return imatrix_keys(len(self.sums), self.chunks)
 
     def for_tensor(self, tensor: TensorShape) -> Array | None:
         """Return a tensor's sums as [expert, column], or None if it has no entry. The entry of
@@ -84,6 +78,16 @@ class Imatrix:
             raise InputError(f"{self.path} holds NaN, Inf or negative sums for {name}", _REMEDY)
         self._checked.add(name)
         return sums.reshape(-1, tensor.shape[0])
+
+
+def imatrix_keys(entries: int, chunks: int, dataset: str = DATASET) -> dict[str, Value]:
+    """Return the metadata keys with which llama-quantize records an imatrix in its output."""
+    keys = {
+        IMATRIX_KEY: text(_FILE_NAME),
+        f"{KEYS_PREFIX}.dataset": text(dataset),
+        f"{KEYS_PREFIX}.entries_count": u32(entries),
+    }
+    return keys | ({f"{KEYS_PREFIX}.chunks_count": u32(chunks)} if chunks else {})
 
 
 def read_imatrix(path: Path, model: Model) -> Imatrix:
@@ -155,7 +159,7 @@ def encode_imatrix(imatrix: Imatrix, chunks: int, chunk_size: int) -> Iterator[b
     """Yield the bytes of an imatrix file in GGUF form. The sums must be [expert, column]."""
     metadata = {
         "general.type": text("imatrix"),
-        "imatrix.datasets": Value.array(Kind.STRING, [_DATASET_NAME]),
+        "imatrix.datasets": Value.array(Kind.STRING, [DATASET]),
         "imatrix.chunk_count": u32(chunks),
         "imatrix.chunk_size": u32(chunk_size),
     }
@@ -213,6 +217,7 @@ class Measurements:
             path,
             {name: each[:, 1:] for name, each in found.items()},
             {name: each[:, 0] for name, each in found.items()},
+            ceil_div(self.tokens, CHUNK_TOKENS),
         )
 
     def require_fit(self, model: Structure, origin: object) -> "Measurements":

@@ -4,8 +4,8 @@ Nothing here reads tensor data, so `plan` can predict exactly the file that woul
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,6 +88,7 @@ class TypeRequest:
     mixes: str | None = None  # `--mix`: the program whose mixes to use; only llama.cpp is known
     output: str | None = None  # `--output-tensor-type`, which outranks the rules
     embedding: str | None = None  # `--token-embedding-type`, likewise
+    copied: Mapping[str, str] = field(default_factory=dict)  # `--types-from`; rules outrank it
 
     def __post_init__(self) -> None:
         for name in filter(None, (self.output, self.embedding)):
@@ -103,7 +104,7 @@ class TypeRequest:
             raise UsageError(f"llama-quantize has no mix {self.type}", "Leave out --mix")
 
     def __bool__(self) -> bool:
-        return bool(self.type or self.rules or self.output or self.embedding)
+        return bool(self.type or self.rules or self.output or self.embedding or self.copied)
 
     @property
     def mix(self) -> Mix | None:
@@ -150,7 +151,8 @@ def choose_types(
     importance matrix is available, which changes some mixes."""
     mix, tensors = request.mix, list(tensors)
     named = {t.name: name for t in tensors if (name := _named_type(t.name, model, request))}
-    convertible = {t.name for t in tensors if _is_convertible(t, model, mixed=bool(mix))}
+    as_in_a_mix = bool(mix or request.copied)
+    convertible = {t.name for t in tensors if _is_convertible(t, model, mixed=as_in_a_mix)}
     mixed = {}
     if mix and not request.pure and not is_adapter(model):
         left = [t for t in tensors if t.name in convertible and t.name not in named]
@@ -186,7 +188,7 @@ def _is_convertible(tensor: TensorShape, model: Structure, mixed: bool) -> bool:
 def _named_type(name: str, model: Structure, request: TypeRequest) -> str | None:
     """Return the type that --tensor-type, --output-tensor-type or --token-embedding-type names for
     this tensor, if any. The options have llama-quantize's precedence."""
-    from_rule = rule.type if (rule := request.rule_for(name)) else None
+    from_rule = rule.type if (rule := request.rule_for(name)) else request.copied.get(name)
     if name == OUTPUT:
         return request.output or from_rule
     if name not in EMBEDDINGS:

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from ggufkit.container.model import Structure
 from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.container.types import TensorType
-from ggufkit.llamacpp.architectures import architecture_of
-from ggufkit.llamacpp.kinds import has_unknown_tensor_names, is_adapter
+from ggufkit.llamacpp.kinds import has_unknown_tensor_names, kind_of
 from ggufkit.quant.formats import TYPICAL_ERRORS
 from ggufkit.quant.policy import OUTPUT, TOKENS
 
@@ -46,9 +45,9 @@ _ATTENTION = {0.0: 1.4, 1.0: 0.6}
 
 
 def applies_to(model: Structure) -> bool:
-    """Tell whether a KL divergence can be predicted: an adapter or a projector has no logits."""
-    is_projector = architecture_of(model).role == "projector"
-    return not (is_adapter(model) or is_projector or has_unknown_tensor_names(model))
+    """Tell whether a KL divergence can be predicted, which takes logits for the next token."""
+    has_logits = kind_of(model) not in ("adapter", "projector", "embedder", "reranker")
+    return has_logits and not has_unknown_tensor_names(model)
 
 
 def sensitivities(model: Structure) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The types phase, for a budget: `--size`, `--bpw` or `quantize --ram-gib`.
+"""The types phase, for a budget: `--size`, `--bpw`, or `quantize --ram-gib` or `--vram-gib`.
 
 Choosing the types with the least predicted KL divergence is a knapsack problem, in which an offer
 is one type for one tensor, with its size and loss. It is solved twice. The first run uses only
@@ -19,10 +19,12 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import ordered_map, progress
+from ggufkit.llamacpp.architectures import architecture_of
+from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.llamacpp.targets import NEWEST, Target, load_target
 from ggufkit.plan.machine import Machine
 from ggufkit.plan.placement import Placement
-from ggufkit.plan.quants import Fit, QuantSearch, least_ram_gib
+from ggufkit.plan.quants import Fit, QuantSearch, lacking_vram, least_ram_gib
 from ggufkit.quant import budget, prior
 from ggufkit.quant.budget import Distortion, Knapsack, PricedType
 from ggufkit.quant.cautions import has_importance, warn_if_too_lossy, warn_of_gaps
@@ -37,7 +39,7 @@ from ggufkit.rewrite.types import with_file_type_of_content, with_types
 from ggufkit.store.tasks import not_finite_error
 from ggufkit.table.geometry import has_table
 from ggufkit.table.model import is_hashed_table, logical_tensors
-from ggufkit.units import KIB, MIB, ceil_div, format_size, round_up
+from ggufkit.units import GIB, KIB, MIB, ceil_div, format_size, round_up
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +90,7 @@ class Candidates:
         """Return a sentence of advice for each option that would allow a smaller model."""
         ways, newest = [], load_target(NEWEST)
         if self.evidence == "prior":
-            ways.append("--imatrix or --calibrate would allow smaller types")
+            ways.append(f"{better_evidence(self.draft.source)} would allow smaller types")
         if self._named:
             ways.append("Types that are given by name stay as given")
         lower = (self._allowed(n, newest)[0].bits < self.types[n][0].bits for n in self.free)
@@ -143,6 +145,12 @@ class Candidates:
                 sensitivities[name] = max(sensitivities[name], estimate)
         errors = {name: inputs.errors[key] for name, key in keys.items()}
         return budget.build_knapsack(self.draft, errors, sensitivities, remainders)
+
+
+def better_evidence(model: Model) -> str:
+    """Name the options that would improve a budget's choice. Only some models can be calibrated."""
+    can_run = architecture_of(model).runner and kind_of(model) == "model"
+    return "--imatrix or --calibrate auto" if can_run else "--imatrix"
 
 
 def select_for_size(
@@ -207,30 +215,48 @@ def _reserved_bytes(candidates: Candidates, table: PlannedTable, usage: Usage | 
 
 
 def select_for_machine(
-    candidates: Candidates, table: PlannedTable, usage: Usage | None, machine: Machine
+    candidates: Candidates, table: PlannedTable, usage: Usage | None, machine: Machine, on_gpu: bool
 ) -> Selection:
-    """Select the largest types with which the machine keeps all the experts in memory."""
-    demand = memory_demand(candidates.draft, table, usage, machine)
+    """Select the largest types with which the machine keeps all the experts in memory.
+
+    With `on_gpu`, its GPUs must hold the whole model.
+    """
+    draft = candidates.draft
+    demand = memory_demand(draft, table, usage, machine)
+    left = machine.with_projector(candidates.inputs.projector, on_gpu)
 
     def largest(knapsack: Knapsack) -> Fit:
-        return QuantSearch(candidates.draft, demand, knapsack, machine).largest_resident()
+        search = QuantSearch(draft, demand, knapsack, left)
+        return search.largest_on_gpu() if on_gpu else search.largest_resident()
+
+    def fits(fit: Fit) -> bool:
+        return fit.on_gpu if on_gpu else fit.resident
 
     fit = largest(Knapsack({name: [offer] for name, offer in candidates.unchanged().items()}))
-    if fit.resident:
+    if fits(fit):
         return Selection({}, placement=fit.placement)
-    if (fit := largest(candidates.from_headers(candidates.types))).resident:
+    if fits(fit := largest(candidates.from_headers(candidates.types))):
         fit = largest(candidates.from_samples())
-    if fit.resident:
+    if fits(fit):
         return Selection(fit.offers, placement=fit.placement)
-    enough = f"The least that works is --ram-gib {least_ram_gib(fit.demand, machine):g}"
+    if on_gpu:
+        first = math.ceil(100 * (machine.gpus[0] + lacking_vram(fit.demand, left)) / GIB) / 100
+        sizes = ",".join(f"{gib:g}" for gib in (first, *(size / GIB for size in machine.gpus[1:])))
+        place = (
+            f"{format_size(sum(machine.gpus))} of VRAM with {machine.context:,} tokens of context"
+        )
+        enough = f"--vram-gib {sizes}. Add --ram-gib to keep the rest in RAM, or lower --ctx"
+    else:
+        place = f"{format_size(machine.ram)} of RAM"
+        enough = f"--ram-gib {least_ram_gib(fit.demand, machine, candidates.inputs.projector):g}"
     raise UsageError(
-        f"no choice of types keeps {candidates.draft.path} in {format_size(machine.ram)} of RAM",
-        ". ".join([enough, *candidates.ways_to_shrink()]),
+        f"no choice of types keeps {draft.path} in {place}",
+        ". ".join([f"The least that works is {enough}", *candidates.ways_to_shrink()]),
     )
 
 
 def apply_selection(
-    candidates: Candidates, selection: Selection, output: str
+    candidates: Candidates, selection: Selection, output: str, on_gpu: bool
 ) -> tuple[Draft, BudgetChoice]:
     """Return the draft with the selected types, and a summary whose size `with_size` fills in."""
     draft, inputs, tensors = candidates.draft, candidates.inputs, candidates.draft.source.tensors
@@ -242,7 +268,8 @@ def apply_selection(
     chosen = {name: offers[name].type for name in candidates.free if name in offers}
     changed = {name: qtype for name, qtype in chosen.items() if qtype != tensors[name].type}
     if not changed:
-        log.warning("for %s, the budget changes no type, as it is met without that", output)
+        level = logging.INFO if placement else logging.WARNING  # A size may have been mistyped.
+        log.log(level, "for %s, the budget changes no type, as it is met without that", output)
     else:
         if inputs.importance:
             warn_of_gaps(inputs.importance, (tensors[name] for name in chosen), inputs.calibrated)
@@ -257,7 +284,7 @@ def apply_selection(
         evidence=evidence,
         table=("apart" if placement else "counted") if has_table(draft) else None,
         table_type=next(table_types, None),
-        table_in_ram=placement.ram["table"] if placement else None,
+        table_in_ram=placement.ram["table"] if placement and not on_gpu else None,
     )
 
 

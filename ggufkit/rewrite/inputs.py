@@ -19,7 +19,9 @@ from ggufkit.quant.budget import Distortion
 from ggufkit.quant.imatrix import Imatrix, Measurements, read_imatrix
 from ggufkit.quant.policy import Rule, TypeRequest, read_rules
 from ggufkit.rewrite.options import Options, check_options
+from ggufkit.store.browse import browse_one
 from ggufkit.store.manifest import manifest_of, manifest_path, undo_files
+from ggufkit.store.sources import Source
 from ggufkit.table.model import RecordedDigest, files_of, recorded_digests, unpaged_table
 from ggufkit.table.profile import read_profile
 from ggufkit.units import GIB, as_tuple
@@ -38,11 +40,17 @@ class SharedInputs:
     """
 
     def __init__(
-        self, command: str, source: Model, options: Options, outputs: dict[Path, Options], job: Job
+        self,
+        command: str,
+        fetched: Source,
+        options: Options,
+        outputs: dict[Path, Options],
+        job: Job,
     ) -> None:
         for each in outputs.values():
             check_options(each, command)
-        self.command, self.source, self.job = command, source, job
+        self.command, self.job, self.projector = command, job, fetched.projector
+        self.source = source = fetched.model
         self.options, self.outputs = options, outputs
         self.manifest = manifest_of(source)
         self.layout = load_layout(options.layout) if options.layout else None
@@ -53,6 +61,7 @@ class SharedInputs:
         self.rules = tuple(map(Rule.parse, options.tensor_type))
         if options.tensor_type_file:
             self.rules += read_rules(options.tensor_type_file, options.encoding)
+        self.type_donor = browse_one(options.types_from) if options.types_from else None
         self.imatrix = read_imatrix(options.imatrix, source) if options.imatrix else None
         self.profile = profile = read_profile(options.profile) if options.profile else None
         # A profile may hold only expert counts or a calibration.
@@ -74,8 +83,8 @@ class SharedInputs:
         if self.manifest:
             source_files.append(manifest_path(self.source.path))
         others = [*self.options.input_files(), *undo_files(self.source, self.manifest)]
-        if self.table_donor:
-            others += [shard.path for shard in self.table_donor.shards]
+        for model in filter(None, (self.table_donor, self.type_donor, self.projector)):
+            others += [shard.path for shard in model.shards if not model.location.remote]
         return source_files, others
 
     def recorded_digests(self, source_files: list[Path]) -> tuple[RecordedDigest, ...]:

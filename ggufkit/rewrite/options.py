@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,14 +14,15 @@ from ggufkit.errors import OutputError, UsageError, unused_option
 from ggufkit.plan.machine import GpuSizes, Machine, MachineOptions, machine_of
 from ggufkit.presets import DriveLayout, load_layout, preset_files
 from ggufkit.quant.policy import KEEP, Rule, TypeRequest
-from ggufkit.text.corpus import Corpus
-from ggufkit.units import as_numbers, as_size, as_tuple
+from ggufkit.text.corpus import AUTO_TEXT, Corpus, calibration_paths
+from ggufkit.units import as_numbers, as_size, as_tuple, with_unit
 
 LEAST = "least"  # As a size, this asks for the smallest model that can be made.
+_AMPLE_RAM_GIB = 1 << 20  # for a model that lies on the GPUs, whatever the RAM
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
 _TYPE_OPTIONS = (
-    *("type", "tensor_type", "tensor_type_file"),
+    *("type", "types_from", "tensor_type", "tensor_type_file"),
     *("output_tensor_type", "token_embedding_type", "leave_output_tensor"),
 )
 _NOT_WITH_TABLE_ONLY = (
@@ -62,6 +64,7 @@ class Options:
     type: str | None = None
     tensor_type: tuple[str, ...] = ()
     tensor_type_file: Path | None = None
+    types_from: str | None = None  # a path, or an address on the hub
     pure: bool = False
     mix: str | None = None
     output_tensor_type: str | None = None
@@ -72,7 +75,9 @@ class Options:
 
     size: int | str | None = None  # bytes, or LEAST
     bpw: _Amount | None = None
-    fit: bool = False  # If set, `ram_gib` is a budget for choosing types, and does not split.
+    # If set, `ram_gib` is a budget for choosing types, and does not split. Without `ram_gib`, the
+    # budget is `vram_gib`, and the model must lie wholly on the GPUs.
+    fit: bool = False
     calibrate: tuple[Path, ...] = ()
     calibrate_tokens: _Count | None = None
 
@@ -114,6 +119,10 @@ class Options:
         return self.ram_gib is not None and not self.fit
 
     @property
+    def fits_gpu(self) -> bool:
+        return self.fit and self.ram_gib is None
+
+    @property
     def drops_rows(self) -> bool:
         return (self.table_type or "").lower() == "drop"
 
@@ -131,8 +140,13 @@ class Options:
         return self.public_corpus and not (self.corpus or self.profile or self.calibrate)
 
     @property
+    def own_calibration(self) -> list[Path]:
+        """The user's calibration text, without the text that ships with ggufkit."""
+        return [path for path in self.calibrate if path != AUTO_TEXT]
+
+    @property
     def reads_text(self) -> bool:
-        texts = (self.corpus, self.calibrate, self.text, self.tensor_type_file)
+        texts = (self.corpus, self.own_calibration, self.text, self.tensor_type_file)
         return any(texts) or any(map(file_in, self.set))
 
     def corpus_of(self, *paths: Path) -> Corpus:
@@ -154,14 +168,19 @@ class Options:
         given = self.given()
         if self.set:
             given["set"] = [edit.partition("=")[0] for edit in self.set]
+        if self.calibrate:
+            given["calibrate"] = ["auto" if path == AUTO_TEXT else path for path in self.calibrate]
+        if self.types_from:
+            given["types_from"] = Path(self.types_from)
         return {name: _basenames(value) for name, value in given.items()}
 
-    def type_request(self, rules: tuple[Rule, ...]) -> TypeRequest:
+    def type_request(self, rules: tuple[Rule, ...], copied: Mapping[str, str]) -> TypeRequest:
         if self.leave_output_tensor and self.output_tensor_type:
             cause = "--leave-output-tensor and --output-tensor-type disagree"
             raise UsageError(cause, "Leave one out")
         output = KEEP if self.leave_output_tensor else self.output_tensor_type
-        return TypeRequest(self.type, rules, self.pure, self.mix, output, self.token_embedding_type)
+        embedding = self.token_embedding_type
+        return TypeRequest(self.type, rules, self.pure, self.mix, output, embedding, copied)
 
     def machine(self, layout: DriveLayout | None) -> Machine | None:
         """Return the machine that --ram-gib and the related options describe, or None without them.
@@ -171,6 +190,9 @@ class Options:
         details = MachineOptions(*(getattr(self, name) for name in MachineOptions._fields))
         if self.ram_gib is not None:
             return machine_of(layout or load_layout("nvme"), self.ram_gib, details)
+        if self.fits_gpu:
+            details._replace(vram_gib=None, ctx=None).require_unset(cold_dir=self.cold_dir)
+            return machine_of(load_layout("nvme"), _AMPLE_RAM_GIB, details)
         details.require_unset(cold_dir=self.cold_dir)
         return None
 
@@ -188,11 +210,15 @@ def _convert(field: Field[Any], value: Any) -> Any:
     if field.name == "vram_gib":
         cards = as_numbers(field.name, value)
         return cards[0] if len(cards) == 1 else cards
+    if field.name == "calibrate":
+        return calibration_paths(value)
     try:
+        if field.name.endswith(("_gib", "ctx", "count", "rows", "tokens")):
+            value = with_unit(field.name, value)
         items = as_tuple(value) if isinstance(field.default, tuple) else value
         plain = msgspec.to_builtins(items, enc_hook=_to_builtin)
         return msgspec.convert(plain, field.type, strict=False, dec_hook=lambda _, text: Path(text))
-    except (msgspec.ValidationError, TypeError) as error:
+    except (ValueError, TypeError) as error:
         raise UsageError(f"{field.name} cannot be {value!r}", str(error)) from None
 
 
@@ -248,16 +274,19 @@ def check_options(options: Options, command: str) -> None:
         if not options.reads_text:
             sources = join_flags(command, "--corpus", "--calibrate", "--set KEY=@FILE")
             raise unused_option("--encoding", f"text from {sources}")
-    if options.field and not (options.corpus or options.text or options.calibrate):
+    if options.field and not (options.corpus or options.text or options.own_calibration):
         raise unused_option("--field", join_flags(command, "--corpus", "--text", "--calibrate"))
     if options.declares_source_public and options.text:
         raise unused_option("--public-corpus", "--corpus, --profile or --calibrate")
-    if options.fit and options.ram_gib is None:
-        raise unused_option("fit", "--ram-gib")
-    goals = [name for name in ("type", "size", "bpw", "ram_gib") if name in given]
-    if options.has_budget and len(goals) > 1:
+    if options.fits_gpu and not any(as_tuple(options.vram_gib)):
+        raise UsageError("there is no memory to fit", "Give --vram-gib above 0, or --ram-gib")
+    goals: list[str] = [name for name in ("type", "types_from", "size", "bpw") if name in given]
+    if options.has_budget:
+        goals += [name for name in ("ram_gib", "vram_gib") if name in given][:1]
+    if len(goals) > 1:
         first, second = ("a TYPE" if name == "type" else flag_of(name) for name in goals[:2])
         raise UsageError(f"{first} and {second} cannot both choose one model's types", "Give one")
+    options.type_request(tuple(map(Rule.parse, options.tensor_type)), {})  # It checks the names.
     if options.merge and (options.splits_for_machine or options.max_size is not None):
         raise UsageError("a merge gives one file, and a split several", "Ask for one of them")
     if options.cold_dir and not options.cold_dir.is_dir():

@@ -50,7 +50,7 @@ class BudgetChoice(TypedDict):
 
     size: int  # bytes
     bpw: float
-    cap: int | None  # the budget in bytes; None for a machine
+    cap: int | None  # the budget in bytes; None for a machine or a GPU
     kl_divergence: float | None  # predicted; None for a model that does not generate text
     evidence: Evidence  # what that prediction is based on
     table: Literal["counted", "apart"] | None  # whether the n-gram table counts towards the cap
@@ -69,15 +69,17 @@ class Plan:
     inputs: tuple[Path, ...] = ()  # every other file that must not be overwritten
     input_digests: tuple[RecordedDigest, ...] = ()  # checked while the inputs are read
     output_digests: Mapping[str, str] = field(default_factory=dict)  # expected by `restore`
-    new_folder: Path | None = None  # This directory and its subdirectories may be created.
+    release_folder: Path | None = None  # the one that `plan_release` was given
     error: UsageError | None = None  # Writing raises this, so such a plan only gives the sizes.
     launch: tuple[str, ...] = ()  # the command that runs the output, if not the default one
     placement: "Placement | None" = None  # on the machine that the output is split for
     choice: BudgetChoice | None = None
     types: Mapping[str, str] = field(default_factory=dict)  # by matrix; empty if none changes
-    use: IntendedUse = field(
-        default_factory=IntendedUse
-    )  # what kind of file it is, and which programs load it
+    use: IntendedUse = field(default_factory=IntendedUse)  # its kind, and which programs load it
+    context: int | None = None  # the tokens of context that it was sized or split for
+    has_fill_order: bool = False  # whether it gains expert counts, which only `exec` uses
+    projector: Path | None = None  # the multimodal projector to run it with
+    projector_plan: "Plan | None" = None  # This writes that file, if it is not there yet.
     private: bool = False  # If the table is clustered by private text, it must not be published.
 
     @property
@@ -156,12 +158,15 @@ def check_plans(plans: Sequence[Plan], job: Job, dry_run: bool = False) -> list[
     be printed. A dry run also deletes the measurements that a calibration saved for resuming.
     """
     leftovers = [check_plan(plan, job) for plan in plans]
+    projectors = list(filter(None, [plans[0].projector_plan]))  # A ladder's rungs share theirs.
+    for plan in projectors:
+        check_plan(plan, job)
     for refusal in filter(None, (plan.error for plan in plans)):
         if not dry_run:
             raise refusal
         log.warning("%s", refusal)
     try:
-        check_space(plans)
+        check_space([*plans, *projectors])
     except (OutputError, UsageError) as error:
         if not dry_run:
             raise
@@ -177,42 +182,27 @@ def check_plan(plan: Plan, job: Job) -> Leftovers:
     for digest in plan.input_digests:
         if digest.size not in (None, digest.path.stat().st_size):
             raise damaged_input(digest)
-    check_output(plan.main, plan.source + plan.inputs, job, plan.new_folder, plan.targets)
+    check_output(plan.main, plan.source + plan.inputs, job, plan.targets)
     return find_leftovers(plan) if plan.main.parent.exists() else Leftovers()
 
 
 def check_output(
-    out_path: Path,
-    inputs: Sequence[Path],
-    job: Job,
-    new_folder: Path | None,
-    targets: Sequence[Path] = (),
+    out_path: Path, inputs: Sequence[Path], job: Job, targets: Sequence[Path] = ()
 ) -> None:
     """Refuse output paths that are inputs, or that exist and may not be replaced.
 
     Before there is a plan, `targets` is empty, and only `out_path` and its manifest are checked.
     """
     manifest = manifest_path(out_path)
-    if new_folder and not out_path.parent.exists():
-        atomic.check_targets([_first_missing_folder(out_path, new_folder)], (), force=False)
-    else:
-        force = job.force or atomic.died_while_committing(manifest)
-        atomic.check_targets(targets or [out_path, manifest], inputs, force)
-
-
-def _first_missing_folder(out_path: Path, new_folder: Path | None) -> Path:
-    """Return the first directory to create on the way from `new_folder` down to `out_path`."""
-    top = new_folder or out_path.parent
-    return [path for path in out_path.parents if path.is_relative_to(top) and not path.is_dir()][-1]
+    force = job.force or atomic.died_while_committing(manifest)
+    atomic.check_targets(targets or [out_path, manifest], inputs, force)
 
 
 def check_space(plans: Sequence[Plan]) -> None:
     sizes: Counter[Path] = Counter()
     for plan in plans:
         ours = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
-        if not plan.main.parent.exists():
-            sizes[_first_missing_folder(plan.main, plan.new_folder)] += sum(ours.values())
-        elif not atomic.died_while_committing(manifest_path(plan.main)):
+        if not atomic.died_while_committing(manifest_path(plan.main)):
             sizes.update(ours)
     for calibration, tasks in gptq_tasks(plans).items():
         calibration.check_room_to_round(tasks, sizes)

@@ -22,6 +22,7 @@ from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.repack import plan_output
 from ggufkit.store.locate import AnyPath, distinct_models, entries_below, find_model, is_gguf_name
 from ggufkit.store.manifest import role_of
+from ggufkit.store.sources import Source, refuse_converter
 from ggufkit.units import as_tuple
 
 _RELEASE_OPTIONS = {"set", "unset", "encoding", "trust_source"}
@@ -32,10 +33,12 @@ def names_a_release(paths: Sequence[Path], output: str | None, options: Options)
     """Tell whether `repack`'s arguments ask for `plan_release` and not `plan_repack`.
 
     One model also counts, if it is only edited and -o is a directory: a glob may match just one.
+    For a folder of models, -o is taken for a directory unless it ends in .gguf.
     """
     if len(distinct_models(paths)) > 1:
         return True
     into_folder = bool(output and (output.endswith("/") or Path(output).is_dir()))
+    into_folder |= bool(output and Path(output).suffix != ".gguf" and any(map(Path.is_dir, paths)))
     only_edits = options.given().keys() <= _RELEASE_OPTIONS
     return into_folder and only_edits and bool(options.set or options.unset)
 
@@ -53,6 +56,7 @@ def plan_release(
     `unset`, `encoding` and `trust_source`.
     """
     _require_only_edits(options)
+    refuse_converter(job)
     if folder is None:
         cause = "different models were named, and they keep their names"
         raise UsageError(cause, "Give -o a folder")
@@ -80,15 +84,12 @@ def plan_release(
         if directory_entry(out_path) == directory_entry(model.path):
             cause = f"{out_path} is an input, and inputs never change"
             raise OutputError(cause, "Give -o another folder")
-        plans.append(
-            plan_output(
-                SharedInputs("repack", model, edits, {out_path: edits}, job), out_path, out_dir
-            )
-        )
+        shared = SharedInputs("repack", Source.of(model), edits, {out_path: edits}, job)
+        plans.append(plan_output(shared, out_path))
     _require_distinct_names(plans)
     # No model's output may replace or delete a file that another is made from.
     inputs = tuple(dict.fromkeys(path for plan in plans for path in plan.source + plan.inputs))
-    return [replace(plan, inputs=inputs) for plan in plans]
+    return [replace(plan, inputs=inputs, release_folder=out_dir) for plan in plans]
 
 
 def _require_only_edits(options: Options) -> None:

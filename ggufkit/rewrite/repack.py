@@ -1,5 +1,6 @@
 """Turning options into a plan: `plan_repack`, `plan_ladder`, and the phases that they run."""
 
+import filecmp
 import logging
 import re
 import sys
@@ -14,21 +15,22 @@ from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import Job
 from ggufkit.llamacpp.programs import find_installation
-from ggufkit.llamacpp.targets import checked_use
+from ggufkit.llamacpp.targets import checked_use, load_target
 from ggufkit.plan.machine import MachineOptions
-from ggufkit.plan.placement import launch_line, plan_keys, require_plannable
+from ggufkit.plan.placement import gpu_launch_line, launch_line, plan_keys, require_plannable
 from ggufkit.quant.policy import MODEL_TYPES, TypeRequest
 from ggufkit.rewrite import budget, machine, types
 from ggufkit.rewrite.draft import Draft, files_of_tasks, link_if_possible, total_size
 from ggufkit.rewrite.edit import blame_edits, edit_keys, parse_edits
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.layout import Sharding, lay_out_shards, require_within
-from ggufkit.rewrite.options import LEAST, Options
+from ggufkit.rewrite.options import LEAST, Options, check_options
 from ggufkit.rewrite.plan import Plan, check_output
 from ggufkit.rewrite.recipe import plan_undo
 from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
-from ggufkit.store.locate import AnyPath, find_model, output_path
+from ggufkit.store.locate import PROJECTOR_PREFIX, AnyPath, output_path
 from ggufkit.store.manifest import Manifest, undo_files
+from ggufkit.store.sources import Source, fetch_source
 from ggufkit.table.model import companion_bytes, format_of, is_paged
 from ggufkit.table.profile import has_private_order
 from ggufkit.units import as_tuple
@@ -46,18 +48,20 @@ def plan_repack(
 ) -> Plan:
     """Plan the files of a `repack`, `quantize`, `split` or `merge`, without writing them.
 
-    This reads the corpus, if one is given. It reads tensor data only for a budget: to sample
-    quantization errors and, with `calibrate`, to run the model.
+    This downloads or converts a source that needs it, and reads the corpus, if one is given. It
+    reads tensor data only for a budget: to sample quantization errors and, with `calibrate`, to run
+    the model.
     """
-    model = find_model(model)
-    out_path = output_path(output, model.path, command)
     if options.given().keys() <= {"trust_source"}:
         raise UsageError(
             "nothing to change was named",
             "Try --cluster-ngrams, --table-type, --type or --set; `ggufkit plan` says which "
             "would help",
         )
-    return plan_output(SharedInputs(command, model, options, {out_path: options}, job), out_path)
+    source = _fetch(model, [options], job, command)
+    out_path = output_path(output, source.stem, command)
+    inputs = SharedInputs(command, source, options, {out_path: options}, job)
+    return _plan_with_projector(inputs, source, out_path.with_name(stem_of(out_path)))[0]
 
 
 def plan_ladder(
@@ -70,15 +74,17 @@ def plan_ladder(
     size: Sequence[int | str] = (),
     bpw: Sequence[float] = (),
     ram_gib: Sequence[float] = (),
+    fit_gpu: bool = False,
 ) -> list[Plan]:
     """Return a plan for each of `types` and for each budget, to be given to `write_ladder`.
 
     The outputs get the names that publishers use: from `Name-F16.gguf`, Q4_K_M goes to
-    `Name-Q4_K_M.gguf` in `folder`, which is created if needed.
+    `Name-Q4_K_M.gguf` in `folder`, which is created if needed. `fit_gpu` adds the largest quant
+    that lies wholly on the GPUs of `options.vram_gib`.
     """
-    model, options = find_model(model), options or Options()
-    # The machine's options apply only to RAM budgets, and --pure and --mix only to named types.
-    no_machine: dict[str, Any] = MachineOptions()._asdict() if as_tuple(ram_gib) else {}
+    options = options or Options()
+    # The machine's options apply only to its budgets, and --pure and --mix only to named types.
+    no_machine: dict[str, Any] = MachineOptions()._asdict() if as_tuple(ram_gib) or fit_gpu else {}
     for_machine = replace(options, pure=False, mix=None) if as_tuple(types) else options
     for_type, for_size = replace(options, **no_machine), replace(for_machine, **no_machine)
     labels = {TypeRequest(name, mixes=options.mix).label: name for name in as_tuple(types)}
@@ -91,30 +97,65 @@ def plan_ladder(
         rungs[f"{bits:g}bpw"] = replace(for_size, bpw=bits)
     for ram in sorted(map(float, as_tuple(ram_gib))):
         rungs[f"{ram:g}GiB-RAM"] = replace(for_machine, ram_gib=ram, fit=True)
+    if fit_gpu:
+        vram = sum(as_tuple(options.vram_gib))
+        rungs[f"{vram:g}GiB-VRAM"] = replace(for_machine, fit=True)
+    if options.types_from and not rungs:
+        rungs["quantize"] = options
     if options.type or options.has_budget or not rungs:
         raise UsageError("a ladder takes its types or sizes as a list, and none among its options")
     if "" in rungs:
         raise UsageError("one of the types is empty", "Name it, or leave it out")
 
-    out_dir = output_path(None, model.path, "quantize").parent if folder is None else Path(folder)
+    out_dir = output_path(None, "", "quantize").parent if folder is None else Path(folder)
     if out_dir.is_file() or (out_dir.suffix == ".gguf" and not out_dir.is_dir()):
         raise UsageError(f"{out_dir} names a file, and several types need a folder", "Give -o one")
-    stem = _TYPE_IN_NAME.sub("", stem_of(model.path))
+    source = _fetch(model, list(rungs.values()), job, "quantize")
+    stem = _TYPE_IN_NAME.sub("", source.stem)
     outputs = {out_dir / f"{stem}-{label}.gguf": rung for label, rung in rungs.items()}
     for out_path in outputs:  # The first rung may take hours to plan.
-        check_output(out_path, [], job, out_dir)
-    inputs = SharedInputs("quantize", model, options, outputs, job)
-    return [plan_output(inputs, out_path, out_dir) for out_path in outputs]
+        check_output(out_path, [], job)
+    inputs = SharedInputs("quantize", source, options, outputs, job)
+    return _plan_with_projector(inputs, source, out_dir / stem)
 
 
-def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = None) -> Plan:
-    """Run the planning phases for one output. The plan may create the directory `new_folder`."""
+def _fetch(
+    model: AnyPath | Model | None, outputs: Sequence[Options], job: Job, command: str
+) -> Source:
+    """Open the source. As that may take hours, first refuse options that no model could take."""
+    for options in outputs:
+        check_options(options, command)
+        options.input_files()  # This raises if a corpus is missing.
+        options.machine(None)
+        if options.target:
+            load_target(options.target)
+    quantizes = any(options.type or options.types_from or options.has_budget for options in outputs)
+    return fetch_source(model, job, most_precise=quantizes or command == "quantize")
+
+
+def _plan_with_projector(inputs: SharedInputs, source: Source, stem: Path) -> list[Plan]:
+    """Plan each output. A projector that lies in a cache is copied, and named after `stem`."""
+    projector, copy = source.projector, None
+    path = projector.path if projector else None
+    if projector and source.is_stored:
+        path = stem.with_name(f"{PROJECTOR_PREFIX}{stem.name}.gguf")
+        if not (path.is_file() and filecmp.cmp(path, projector.path, shallow=False)):
+            same = {path: Options()}
+            copying = SharedInputs("repack", Source.of(projector), Options(), same, inputs.job)
+            copy = plan_output(copying, path)
+    plans = (plan_output(inputs, out_path) for out_path in inputs.outputs)
+    return [replace(plan, projector=path, projector_plan=copy) for plan in plans]
+
+
+def plan_output(inputs: SharedInputs, out_path: Path) -> Plan:
+    """Run the planning phases for one output."""
     source, options = inputs.source, inputs.outputs[out_path]
-    host, type_request = options.machine(inputs.layout), options.type_request(inputs.rules)
+    host, on_gpu = options.machine(inputs.layout), options.fits_gpu
+    type_request = options.type_request(inputs.rules, types.types_from(inputs.type_donor, source))
     edits = parse_edits(options.set, options.unset, source, options.encoding)
     source_files, other_files = inputs.files()
-    check_output(out_path, source_files + other_files, inputs.job, new_folder)
-    one_file = options.merge or options.table_only
+    check_output(out_path, source_files + other_files, inputs.job)
+    one_file = options.merge or options.table_only or _target_needs_one_file(inputs, options)
     sharding = Sharding(
         out_path, one_file, options.max_size, cold_folder=options.cold_folder(out_path)
     )
@@ -125,8 +166,9 @@ def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = 
         if options.declares_source_public:
             draft = mark_source_public(draft, inputs.command)
         if host:
+            flag = "--vram-gib" if on_gpu else "--ram-gib"
             instead = "--size or --bpw" if options.fit else "--max-size"
-            require_plannable(draft, f"Give {instead} in place of --ram-gib")
+            require_plannable(draft, f"Give {instead} in place of {flag}")
 
         # The order matters: the table's hot file gets the RAM that the explicit types leave, and a
         # budget gets the bytes that those types and the table leave.
@@ -137,12 +179,12 @@ def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = 
         if options.has_budget:
             candidates = budget.Candidates(draft, type_request, options, inputs)
             if host:
-                selection = budget.select_for_machine(candidates, table, usage, host)
+                selection = budget.select_for_machine(candidates, table, usage, host, on_gpu)
             else:
                 unchanged = edits.apply(_finalize(draft, table, usage, inputs))
                 size = _exact_size(unchanged, table, sharding, inputs)
                 selection = budget.select_for_size(candidates, options, table, usage, size)
-            draft, choice = budget.apply_selection(candidates, selection, out_path.name)
+            draft, choice = budget.apply_selection(candidates, selection, out_path.name, on_gpu)
             placement = selection.placement
         if inputs.target:
             draft = types.convert_for_target(draft, inputs.target, options, inputs.importance)
@@ -152,7 +194,8 @@ def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = 
 
         # Assign the finished model's tensors to files.
         if host and options.splits_for_machine:
-            split = machine.plan_split(draft, table, usage, host, options, out_path)
+            left = host.with_projector(inputs.projector, on_gpu=False)
+            split = machine.plan_split(draft, table, usage, left, options, out_path)
             sharding, placement = replace(sharding, split=split), split.placement
             draft = draft.with_keys(plan_keys(placement))
         draft = edits.apply(draft)  # The user's edits override keys that later phases changed.
@@ -166,7 +209,10 @@ def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = 
     if sharding.cold_folder and not any(file.folder for file in files_of_tasks(tasks)):
         log.warning("everything fits this machine's memory, so nothing goes to --cold-dir")
     first, launch = min(task.files[0].path for task in shards), table.launch
-    if placement:
+    if host and on_gpu:
+        demand, engine = machine.memory_demand(draft, table, usage, host), find_installation()
+        launch = tuple(gpu_launch_line(demand, host.context, str(first), is_paged(draft), engine))
+    elif placement:
         engine, embedded = find_installation(), not options.fit
         launch = tuple(launch_line(placement, str(first), is_paged(draft), engine, embedded))
     if recipe:
@@ -178,15 +224,27 @@ def plan_output(inputs: SharedInputs, out_path: Path, new_folder: Path | None = 
         source=tuple(source_files),
         inputs=tuple(other_files),
         input_digests=inputs.recorded_digests(source_files),
-        new_folder=new_folder,
         error=named.refusal,
         launch=launch,
         placement=sharding.split.placement if sharding.split else None,
         choice=choice and budget.with_size(choice, total_size([*shards, *table.tasks]), source),
         types={t.name: t.type.name for t in types.quantizable(draft)} if draft.changes else {},
         use=checked_use(draft),
+        context=host.context if host else None,
+        has_fill_order=bool(usage and (options.profile or options.imatrix) and not draft.changes),
         private=has_private_order(draft),
     )
+
+
+def _target_needs_one_file(inputs: SharedInputs, options: Options) -> bool:
+    """Tell whether the --target loads no shards, and refuse the options that would make some."""
+    if not inputs.target or inputs.target.shards:
+        return False
+    if options.max_size is not None or options.splits_for_machine:
+        flag = "--ram-gib" if options.splits_for_machine else "--max-size"
+        cause = f"{inputs.target.name} cannot load the shards that {flag} makes"
+        raise UsageError(cause, f"Leave out {flag} or --target")
+    return True
 
 
 def _finalize(
@@ -194,7 +252,7 @@ def _finalize(
 ) -> Draft:
     """Apply the steps that need the final types: schedule GPTQ, and add ggufkit's metadata."""
     if inputs.calibration:
-        draft = types.with_gptq(draft, inputs.calibration)
+        draft = types.with_gptq(draft, inputs.calibration, bool(inputs.options.own_calibration))
     draft = machine.with_expert_counts(types.with_changes_listed(draft), usage)
     return machine.without_stale_plan(draft, table).with_keys(table.keys)
 

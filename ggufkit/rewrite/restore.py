@@ -76,7 +76,6 @@ def plan_restore(model: AnyPath | Model | None, folder: AnyPath, job: Job = Job(
         tasks=tasks,
         inputs=(*files_of(model), *(path.with_name(entry.name) for entry in manifest.files), path),
         output_digests={entry.name: entry.blake3 for entry in manifest.source},
-        new_folder=folder,
         use=checked_use(model),
         private=has_private_order(restorer.original),
     )

@@ -274,8 +274,9 @@ def _type_is_fixed(draft: Draft, options: Options) -> bool:
 
 
 def mix_covers_table(draft: Draft, types: TypeRequest, options: Options) -> bool:
-    """Tell whether a mix or a --tensor-type rule chooses the table's type."""
-    return bool(types.mix or types.rule_for(TABLE)) and not _type_is_fixed(draft, options)
+    """Tell whether a mix, a --tensor-type rule or --types-from chooses the table's type."""
+    chosen = types.mix or types.rule_for(TABLE) or TABLE in types.copied
+    return bool(chosen) and not _type_is_fixed(draft, options)
 
 
 def tables_for_budget(draft: Draft, types: TypeRequest, options: Options) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufkit.container.atomic import existing_parent
 from ggufkit.container.files import plain_opener
 from ggufkit.container.metadata import Kind, Value, u32
 from ggufkit.container.model import Model
@@ -101,7 +102,7 @@ def rewrite_table(
         public_corpus=options.public_corpus,
         has_text=bool(options.corpus or (options.calibrate and options.public_corpus)),
         with_trial=options.cluster_ngrams,
-        scratch=out_path.parent,
+        scratch=existing_parent(out_path),
         job=inputs.job,
     )
     table = PlannedTable()

@@ -12,18 +12,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ggufkit.container.header import Tensor, TensorShape
-from ggufkit.container.metadata import Kind, Value, u32
-from ggufkit.container.tensors import block_of, group_of, parts_of
+from ggufkit.container.metadata import Kind, Value, u32, value_or
+from ggufkit.container.model import Model
+from ggufkit.container.tensors import TABLE, block_of, group_of, parts_of, unfused_tensors
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.llamacpp.loader import review
 from ggufkit.llamacpp.targets import Target, unknown_names
 from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.quant import prior
-from ggufkit.quant.cautions import Cautions, has_importance, warn_if_too_lossy
+from ggufkit.quant.cautions import Cautions, first_few, has_importance, warn_if_too_lossy
 from ggufkit.quant.formats import ENCODABLE, file_type_of, saves_nothing
-from ggufkit.quant.imatrix import KEYS_PREFIX, Imatrix
+from ggufkit.quant.imatrix import AUTO_DATASET, DATASET, KEYS_PREFIX, Imatrix, imatrix_keys
 from ggufkit.quant.policy import (
+    KEEP,
     Choice,
     TypeRequest,
     choose_types,
@@ -36,7 +38,7 @@ from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.table import mix_covers_table, require_loadable_table
 from ggufkit.store.manifest import GPTQ_KEY, REQUANTIZED_KEY
-from ggufkit.table.model import is_hashed_table, without_hashed_table, without_stub
+from ggufkit.table.model import is_hashed_table, is_paged, without_hashed_table, without_stub
 
 if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
@@ -82,7 +84,38 @@ def apply_named_types(
     if types.type and majority > 0:
         file_type = types.mix.file_type if types.mix else file_type_of(types.base())
         draft = _with_file_type(draft, file_type)
+    elif inputs.type_donor and majority > 0:
+        draft = _with_file_type(draft, value_or(inputs.type_donor.metadata, _FILE_TYPE_KEY, -1))
     return NamedTypes(draft, table_type, refusal)
+
+
+def types_from(donor: Model | None, source: Model) -> dict[str, str]:
+    """Return the type that `donor`, the model of --types-from, has for each tensor of `source`.
+
+    A fused tensor gets the finer type of its parts. A tensor that the donor lacks is left out.
+    """
+    if not donor:
+        return {}
+    theirs, copied, lacking = unfused_tensors(donor), {}, []
+    if is_paged(donor):  # Its table's tensor is only a placeholder.
+        del theirs[TABLE]
+    for tensor in without_stub(source):
+        parts = parts_of(source, source.tensors[tensor.name])
+        if not (twins := [theirs[part.name] for part in parts if part.name in theirs]):
+            lacking.append(tensor.name)
+        elif sum(math.prod(twin.shape) for twin in twins) != math.prod(tensor.shape):
+            cause = f"{donor.path} is another model: its {tensor.name} has another shape"
+            raise UsageError(cause, "Give --types-from a quant of this model")
+        elif (qtype := max((twin.type for twin in twins), key=lambda t: t.bits)) == tensor.type:
+            copied[tensor.name] = KEEP
+        else:
+            copied[tensor.name] = qtype.name
+    if len(lacking) > len(copied):
+        cause = f"{donor.path} is another model: it lacks most tensors of {source.path}"
+        raise UsageError(cause, "Give --types-from a quant of this model")
+    if lacking:
+        log.warning("%s lacks %s, so that keeps its type", donor.path, first_few(lacking))
+    return copied
 
 
 def _choose(
@@ -179,7 +212,7 @@ def with_file_type_of_content(draft: Draft) -> Draft:
 
 def _with_file_type(draft: Draft, file_type: int | None) -> Draft:
     draft = draft.with_keys({"general.quantization_version": u32(_QUANTIZATION_VERSION)})
-    if file_type is None:
+    if file_type is None or file_type < 0:
         return draft.without_keys(_FILE_TYPE_KEY)
     return draft.with_keys({_FILE_TYPE_KEY: u32(file_type)})
 
@@ -189,8 +222,12 @@ def quantizable(draft: Draft) -> list[TensorShape]:
     return [t for t in without_stub(draft) if not needs_float(t, draft, mixed=True)]
 
 
-def with_gptq(draft: Draft, calibration: "Calibration") -> Draft:
-    """Schedule GPTQ for each matrix that gets a new type below 8 bits. Finer types gain nothing."""
+def with_gptq(draft: Draft, calibration: "Calibration", own_text: bool) -> Draft:
+    """Schedule GPTQ for each matrix that gets a new type below 8 bits. Finer types gain nothing.
+
+    The calibration is recorded in the keys that llama-quantize writes for an imatrix. `own_text`
+    says whether it used any of the user's text.
+    """
     from ggufkit.calibrate.gptq import RoundingTask  # This imports numba.
 
     tensors, names = [], draft.keys.texts(GPTQ_KEY, [])
@@ -205,7 +242,10 @@ def with_gptq(draft: Draft, calibration: "Calibration") -> Draft:
                 names += [part.name for part in parts_of(draft.source, old)]
     if not tensors:
         return draft
-    return draft.with_tensors(tensors).with_keys({GPTQ_KEY: Value.array(Kind.STRING, names)})
+    chunks, dataset = len(calibration.sample.windows), DATASET if own_text else AUTO_DATASET
+    keys = imatrix_keys(len(calibration.matrices), chunks, dataset)
+    keys[GPTQ_KEY] = Value.array(Kind.STRING, names)
+    return draft.with_tensors(tensors).without_keys(KEYS_PREFIX).with_keys(keys)
 
 
 def check_gptq_is_used(draft: Draft, inputs: SharedInputs, output: str) -> None:

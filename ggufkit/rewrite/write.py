@@ -68,7 +68,7 @@ def write_release(plans: Sequence[Plan], job: Job = Job()) -> list[Manifest]:
 
     No output is renamed into place until all are complete, and every source's digest is checked.
     """
-    if not plans or not all(p.new_folder and p.manifest.command == "repack" for p in plans):
+    if not plans or not all(plan.release_folder for plan in plans):
         raise UsageError("a release takes the plans that `plan_release` gives", "Use `write`")
     return _write_together(plans, job)
 
@@ -85,6 +85,8 @@ def rehearse(plan: Plan, job: Job = Job()) -> Manifest:
 @closing_files()
 def _write_together(plans: Sequence[Plan], job: Job) -> list[Manifest]:
     announced = [leftovers.deleted for leftovers in check_plans(plans, job)]
+    if projector := plans[0].projector_plan:
+        write(projector, job)
     stamps = {path: stamp for plan in plans for path, stamp in _input_stamps(plan).items()}
     with contextlib.ExitStack() as stack:
         transactions = [stack.enter_context(_begin(plan, job)) for plan in plans]
@@ -107,7 +109,6 @@ def _input_stamps(plan: Plan) -> dict[Path, str]:
 
 def _begin(plan: Plan, job: Job) -> atomic.Transaction:
     """Return a plan's transaction. It resumes a checkpoint only of the same inputs and options."""
-    plan.main.parent.mkdir(parents=True, exist_ok=True)
     inputs = [(str(path.resolve()), stamp) for path, stamp in _input_stamps(plan).items()]
     outputs = [(str(atomic.directory_entry(file.unfinished)), file.size) for file in plan.files]
     facts = [__version__, list(vars(Checkpoint())), job.max_memory, plan.manifest.options]

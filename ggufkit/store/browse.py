@@ -23,7 +23,8 @@ from ggufkit.store.locate import AnyPath, distinct_models, is_accessory, model_i
 from ggufkit.units import as_argument, as_tuple
 
 if TYPE_CHECKING:
-    from ggufkit.store.servers import Remote
+    from ggufkit.store.safetensors import Safetensors
+    from ggufkit.store.servers import Remote, Repository
 
 ModelSources = AnyPath | Model | Sequence[AnyPath | Model] | None
 _GGUF_GLOB = "[!.]*.gguf"
@@ -50,6 +51,16 @@ class FoundModel:
     @property
     def is_accessory(self) -> bool:
         return isinstance(self.found, Model) and is_accessory(self.found)
+
+
+class NotConvertedError(UsageError):
+    """A folder or repository holds `model` in safetensors, and no GGUF has been made of it."""
+
+    def __init__(self, model: "Safetensors") -> None:
+        command = shlex.join(["ggufkit", "quantize", as_argument(model.origin), "Q8_0"])
+        cause = f"{model.origin} holds safetensors, and no GGUF file"
+        super().__init__(cause, f"This converts and quantizes it: {command}")
+        self.model = model
 
 
 def browse(sources: ModelSources) -> list[FoundModel]:
@@ -108,6 +119,8 @@ def _models_at_path(path: Path) -> list[FoundModel]:
     paths = distinct_models(
         downloads_in(path, _GGUF_GLOB) + downloads_in(path, f"[!.]*/{_GGUF_GLOB}")
     )
+    if not paths and any(path.glob("*.safetensors")):
+        return _converted_earlier(str(path), path)
     with contextlib.suppress(GgufkitError, OSError):
         model = model_in(path, opener)
         if others := [each for each in paths if each.parent != path or not each.exists()]:
@@ -124,12 +137,26 @@ def _models_at_path(path: Path) -> list[FoundModel]:
 
 def _models_at_address(address: str) -> list[FoundModel]:
     """Return the model at an address, or all the models in the repository or folder there."""
-    from ggufkit.store.servers import location_at
+    from ggufkit.store.servers import Repository, location_at
 
     location, origin = location_at(address), mask_secrets(address)
     if not (files := gguf_files_at(location)):
-        raise UsageError(f"{origin} holds no GGUF file", "Name a repository of quants")
+        assert isinstance(location, Repository)  # Any other location names a file.
+        return _converted_earlier(origin, location.named, location)
     return open_remote_models(location, files, origin)
+
+
+def _converted_earlier(
+    origin: str, folder: Path, repository: "Repository | None" = None
+) -> list[FoundModel]:
+    """Return the GGUF that was made of the safetensors in a folder which has no GGUF, or raise."""
+    from ggufkit.store.safetensors import safetensors_in
+
+    if not (model := safetensors_in(origin, folder, repository)):
+        raise UsageError(f"{origin} holds no GGUF file", "Name a repository of quants")
+    if not (path := model.earlier_conversion()):
+        raise NotConvertedError(model)
+    return [_try_opening(str(path), open_model, path)]
 
 
 def gguf_files_at(location: "Remote") -> list[Path]:

@@ -35,6 +35,7 @@ _FILE_OPTIONS = (
     *_TEXT_OPTIONS,
     *_PRESET_OPTIONS,
     *("text", "profile", "imatrix", "tokenizer", "tensor_type_file", "table_from", "cold_dir"),
+    "types_from",
 )
 # Keys with these prefixes describe only how the files were laid out, so their old values stay in
 # the manifest. That lets anyone who downloads a model undo its splitting or its clustering.
@@ -62,12 +63,12 @@ def unpack(text: str) -> bytes:
 
 
 def _options_without_names(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Redact the file names in a command's options, except public corpora and built-in presets."""
+    """Redact the file names in a command's options, except public text and built-in presets."""
 
     def redact(option: str, value: Any) -> Any:
         if isinstance(value, list):
             return [redact(option, each) for each in value]
-        if option in _TEXT_OPTIONS and options.get("public_corpus"):
+        if option in _TEXT_OPTIONS and (options.get("public_corpus") or value == "auto"):
             return value
         built_in = (path.stem for path in PRESETS.glob("*.toml"))
         is_built_in = option in _PRESET_OPTIONS and str(value).lower() in built_in

@@ -8,6 +8,7 @@ library then finds it there, and does the rest.
 import hashlib
 import logging
 import re
+import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -19,7 +20,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from ggufkit.container import atomic
 from ggufkit.container.files import File
-from ggufkit.errors import InputError
+from ggufkit.errors import InputError, UsageError
 from ggufkit.job import ordered_map, progress
 from ggufkit.store.http import Request, explained, fetch_range
 from ggufkit.store.servers import Repository
@@ -68,6 +69,14 @@ def download(
         reference = cache / "refs" / (uri.revision or constants.DEFAULT_REVISION)
         atomic.write_file(reference, [repository.commit.encode()], (), force=True)
     return {path: repository.cached(path) or path for path in paths}
+
+
+def not_fetched(origin: str, step: str) -> UsageError:
+    """Return the error for a dry run whose source is not on the disk as a GGUF yet."""
+    return UsageError(
+        f"a dry run writes nothing, and {origin} must first be {step}",
+        f"Leave out --dry-run, or see what fits with: ggufkit plan {shlex.quote(origin)}",
+    )
 
 
 def _download_blob(

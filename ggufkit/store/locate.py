@@ -171,8 +171,8 @@ def bits_per_weight(model: Model) -> float:
     return 8 * sum(tensor.nbytes for tensor in tensors) / max(weights, 1)
 
 
-def output_path(output: AnyPath | None, source: Path, command: str) -> Path:
-    """Return the path given with -o, or else SOURCE-COMMAND.gguf in the current folder."""
+def output_path(output: AnyPath | None, stem: str, command: str) -> Path:
+    """Return the path given with -o, or else STEM-COMMAND.gguf in the current folder."""
     if output is not None:
         if not Path(output).name:
             raise UsageError(f"{output} is a folder", "Give -o the name of a file")
@@ -183,4 +183,4 @@ def output_path(output: AnyPath | None, source: Path, command: str) -> Path:
             f"{here} is inside the Hugging Face cache, which other programs prune",
             "Name an output outside it with -o",
         )
-    return Path(f"{stem_of(source)}-{command}.gguf")
+    return Path(f"{stem}-{command}.gguf")

@@ -14,15 +14,16 @@ from typing import Any
 import huggingface_hub as hub
 import platformdirs
 from blake3 import blake3
+from huggingface_hub.utils import SafetensorsFileMetadata
 
 from ggufkit.container import atomic
 from ggufkit.decoding import read_text
 from ggufkit.errors import InputError
-from ggufkit.job import ordered_map
+from ggufkit.job import Job, ordered_map
 from ggufkit.llamacpp.converter import Converter, find_script
-from ggufkit.store.download import download
+from ggufkit.store.download import download, not_fetched
 from ggufkit.store.http import explained
-from ggufkit.store.locate import PROJECTOR_PREFIX, AnyPath
+from ggufkit.store.locate import PROJECTOR_PREFIX
 from ggufkit.store.servers import Repository
 from ggufkit.units import format_size
 
@@ -34,6 +35,7 @@ _NEEDED = re.compile(
 )
 # The weights in one stored value, for the types that pack several. GPTQ's 4-bit files use I32.
 _PACKED = {"I32": 8, "U32": 8, "U8": 2}
+_TABLE = re.compile(r"ngram_embed|engram\.embed|embed_tokens_per_layer")  # an n-gram table's names
 _PARALLEL_HEADERS = 8
 log = logging.getLogger(__name__)
 
@@ -67,12 +69,25 @@ class Safetensors:
 
     @cached_property
     def weights(self) -> Counter[str]:
-        """The number of weights of each data type, such as BF16, from the files' headers."""
-        paths = [path for path in self.files if path.suffix == ".safetensors"]
+        """The number of weights of each data type, such as BF16."""
         counts = Counter[str]()
-        for values in ordered_map(self._count_values, paths, _PARALLEL_HEADERS):
-            counts.update({kind: count * _PACKED.get(kind, 1) for kind, count in values.items()})
+        for kind, count in self._tensors.values():
+            counts[kind] += count
         return counts
+
+    @property
+    def weights_outside_table(self) -> int:
+        return sum(count for name, (_, count) in self._tensors.items() if not _TABLE.search(name))
+
+    @cached_property
+    def _tensors(self) -> dict[str, tuple[str, int]]:
+        """Each tensor's data type and number of weights, from the files' headers."""
+        paths = [path for path in self.files if path.suffix == ".safetensors"]
+        return {
+            name: (tensor.dtype, tensor.parameter_count * _PACKED.get(tensor.dtype, 1))
+            for header in ordered_map(self._header, paths, _PARALLEL_HEADERS)
+            for name, tensor in header.tensors.items()
+        }
 
     @property
     def float_type(self) -> str:
@@ -85,15 +100,18 @@ class Safetensors:
         """An upper estimate of the bytes of the GGUF."""
         return self.weights.total() * (4 if self.float_type == "f32" else 2)
 
-    def converted(self, converter: AnyPath | None) -> Path:
+    def converted(self, job: Job) -> Path:
         """Return the path of the model as a GGUF. It is converted, unless that was done before.
 
-        A vision model's projector lies beside it. With `converter`, only its conversion will do.
+        A vision model's projector lies beside it. If the job names a converter, only that
+        one's conversion will do.
         """
-        script = find_script(converter) if converter else None
+        script = find_script(job.converter) if job.converter else None
         if earlier := self.earlier_conversion(script):
             log.info("using %s, which was converted earlier", earlier)
             return earlier
+        if not job.fetch:
+            raise not_fetched(self.origin, f"converted to {format_size(self.converted_size)}")
         tool = Converter.probe(script or find_script(None))
         has_projector = tool.has_projector(self.config, self.origin)
         target = self._cache / _digest_of(tool.script) / f"{self.name}.gguf"
@@ -152,15 +170,15 @@ class Safetensors:
         atomic.check_space(later, "converting", "put XDG_CACHE_HOME on another drive")
         return {path: path for path in paths}
 
-    def _count_values(self, path: Path) -> Mapping[Any, int]:
+    def _header(self, path: Path) -> SafetensorsFileMetadata:
         remote = self.repository
         try:
             if not remote or remote.cached(path):
                 local = (remote and remote.cached(path)) or path
-                return hub.parse_local_safetensors_file_metadata(local).parameter_count
+                return hub.parse_local_safetensors_file_metadata(local)
             with explained(remote.address(path)):
                 parse = hub.parse_safetensors_file_metadata
-                return parse(remote.uri.id, remote.names[path], **remote.version).parameter_count
+                return parse(remote.uri.id, remote.names[path], **remote.version)
         except hub.errors.SafetensorsParsingError:
             cause = f"{path.name} of {self.origin} is not a whole safetensors file"
             raise InputError(cause, "Download it again. In a clone, run: git lfs pull") from None

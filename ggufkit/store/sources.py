@@ -69,7 +69,7 @@ def fetch_source(source: AnyPath | Model | None, job: Job, *, most_precise: bool
         from ggufkit.store.ollama import stored_model
 
         name, path, projector = stored_model(source)
-        _refuse_converter(job)
+        refuse_converter(job)
         return Source(open_model(path), projector and open_model(projector), name, is_stored=True)
     if not isinstance(source, Model) and (folder := Path(source or ".")).is_dir():
         ggufs = list(filter(is_gguf_name, folder.iterdir()))
@@ -78,7 +78,7 @@ def fetch_source(source: AnyPath | Model | None, job: Job, *, most_precise: bool
 
             if safetensors := safetensors_in(str(folder), folder):
                 return _converted(safetensors, job)
-    _refuse_converter(job)
+    refuse_converter(job)
     return Source.of(find_model(source))
 
 
@@ -90,12 +90,12 @@ def _is_unquantized(path: Path) -> bool:
 
 
 def _converted(safetensors: "Safetensors", job: Job) -> Source:
-    path = safetensors.converted(job.converter)
+    path = safetensors.converted(job)
     others = [open_model(each) for each in path.parent.glob("*.gguf") if each != path]
     return Source(open_model(path), best_projector(others), safetensors.name, is_stored=True)
 
 
-def _refuse_converter(job: Job) -> None:
+def refuse_converter(job: Job) -> None:
     if job.converter:
         raise unused_option("--converter", "a source in safetensors")
 
@@ -121,10 +121,10 @@ def _from_hub(address: str, job: Job, most_precise: bool) -> Source:
     chosen = _choose(models, origin, most_precise)
     if safetensors and most_precise and bits_per_weight(chosen.model) < _UNQUANTIZED_BITS:
         return _converted(safetensors, job)
-    _refuse_converter(job)
+    refuse_converter(job)
     if len(models) > 1:
         log.info("using %s, the most precise of %d", chosen.name, len(models))
-    return _download(repository, chosen)
+    return _download(repository, chosen, job)
 
 
 def _choose(models: list[FoundModel], origin: str, most_precise: bool) -> FoundModel:
@@ -143,9 +143,9 @@ def _choose(models: list[FoundModel], origin: str, most_precise: bool) -> FoundM
     return max(models, key=precision)
 
 
-def _download(repository: "Repository", found: FoundModel) -> Source:
+def _download(repository: "Repository", found: FoundModel, job: Job) -> Source:
     """Download a model with its table files and manifest, and the projector nearest to it."""
-    from ggufkit.store.download import download
+    from ggufkit.store.download import download, not_fetched
 
     def listed_files(entry: FoundModel) -> list[Path]:
         first = next(path for path in repository.names if repository.address(path) == entry.name)
@@ -160,6 +160,8 @@ def _download(repository: "Repository", found: FoundModel) -> Source:
         entries = open_remote_models(repository, next(filter(None, nearest), []), found.origin)
         best = best_projector([each.model for each in entries])
         projector_files = [f for each in entries if each.model is best for f in listed_files(each)]
+    if not (job.fetch or all(map(repository.cached, files + projector_files))):
+        raise not_fetched(found.name, "downloaded")
     local = download(repository, files + projector_files)
     projector = open_model(local[projector_files[0]]) if projector_files else None
     return Source(open_model(local[files[0]]), projector, stem_of(files[0]), is_stored=True)

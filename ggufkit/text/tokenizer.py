@@ -7,7 +7,9 @@ import base64
 import functools
 import json
 import operator
+import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -155,11 +157,8 @@ class Tokenizer(TokenizerSpec):
     def _backend(self) -> Any:
         """The `tokenizers` object, built on first use since a corpus of token ids needs none."""
         description = _read_tokenizer_json(self._file) if self._file else to_tokenizer_json(self)
-        module: Any = tokenizers
-        if self._threads:
-            module.set_max_threads(self._threads)
         try:
-            built = module.Tokenizer.from_str(json.dumps(description)).compile()
+            built = _compile(json.dumps(description), self._threads)
         except Exception as error:  # the library raises nothing narrower
             raise InputError(
                 f"the tokenizer in {self._file or self.model.path} cannot be built: {error}",
@@ -175,6 +174,30 @@ class Tokenizer(TokenizerSpec):
                     "Use this model's tokenizer.json",
                 )
         return built
+
+
+def _compile(description: str, threads: int | None) -> Any:
+    module: Any = tokenizers
+    if module.__version__.startswith("0."):
+        return _OlderBackend(module.Tokenizer.from_str(description), threads)
+    if threads:
+        module.set_max_threads(threads)
+    return module.Tokenizer.from_str(description).compile()
+
+
+class _OlderBackend:
+    """Gives tokenizers 0.23 the methods of 1.0. transformers, which converting needs, pins it."""
+
+    def __init__(self, backend: Any, threads: int | None) -> None:
+        self._backend, self._lock = backend, threading.Lock()
+        self.decode, self.get_vocab = backend.decode, backend.get_vocab
+        if threads:
+            os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+
+    def encode_batch(self, texts: list[str], encode_special_tokens: bool, **options: bool) -> Any:
+        with self._lock:
+            self._backend.encode_special_tokens = encode_special_tokens
+            return self._backend.encode_batch_fast(texts, **options)
 
 
 def _read_tokenizer_json(file: Path) -> Json:

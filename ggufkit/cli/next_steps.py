@@ -1,0 +1,100 @@
+"""The commands that check and run a model which was just written."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from ggufkit.bridge import library
+from ggufkit.cli.output import say, say_command
+from ggufkit.llamacpp.programs import as_installed
+from ggufkit.rewrite.plan import Plan
+from ggufkit.units import as_argument
+
+
+def say_check(plans: Sequence[Plan]) -> None:
+    """Print the command that checks these outputs of one source."""
+    argv, reason = _check_command(plans)
+    say(f"Check {'it' if len(plans) == 1 else 'them'}:  {shlex.join(argv)}")
+    if reason:
+        say(f"  {reason}")
+
+
+def say_run(plans: Sequence[Plan]) -> None:
+    """Print the command that runs each output in llama.cpp, and what other apps need."""
+    for plan in plans:
+        if _must_be_merged(plan):
+            say(f"Join it before use:  {shlex.join(_run_command(plan))}")
+        else:
+            say_command(plan.use, _run_command(plan))
+        if host_cannot_stream(plan):
+            pin = f"ggufkit pin {shlex.quote(as_argument(plan.main))}"
+            say(f"This host cannot stream. Here, run the line that this prints:  {pin}")
+        if lines := _ollama_commands(plan):
+            say(f"In Ollama:  {' && '.join(map(shlex.join, lines))}")
+    for note in dict.fromkeys(filter(None, map(_note_for_apps, plans))):
+        say(note)
+
+
+def commands_for(plan: Plan) -> dict[str, Any]:
+    """Return the same commands for one output, as lists of arguments."""
+    run = as_installed(_run_command(plan))
+    return {"check": _check_command([plan])[0], "run": run, "ollama": _ollama_commands(plan)}
+
+
+def host_cannot_stream(plan: Plan) -> bool:
+    """Tell whether a standard model's plan streams experts, but the bridge cannot run here."""
+    streams = plan.placement and plan.placement.streamed and plan.kind == "standard"
+    return bool(streams and library.obstacle())
+
+
+def _check_command(plans: Sequence[Plan]) -> tuple[list[str], str]:
+    """Return the command, with options that suit a lossy output, and the reason for those."""
+    outputs = [as_argument(plan.main) for plan in plans]
+    if not plans[0].source:
+        return ["ggufkit", "validate", *outputs], ""
+    source, options, reason = plans[0].source[0], list[str](), ""
+    if lossy := [plan.main for plan in plans if not plan.exact]:
+        from ggufkit.check.verify import suggest_options  # This imports numba.
+
+        tokenizer = click.get_current_context().params.get("tokenizer")
+        options, reason = suggest_options(source, lossy, tokenizer)
+    return ["ggufkit", "verify", as_argument(source), *outputs, *options], reason
+
+
+def _run_command(plan: Plan) -> list[str]:
+    path = as_argument(plan.main)
+    if _must_be_merged(plan):
+        return ["ggufkit", "merge", path]
+    argv = list(plan.launch) or plan.use.command(plan.main)
+    streams = plan.has_fill_order and plan.use.served and not library.obstacle()
+    if not plan.launch and (plan.kind == "paged" or streams):
+        argv = ["ggufkit", "exec", path, "--", "llama-server", *plan.use.mode]
+    return [*argv, "--mmproj", as_argument(plan.projector)] if plan.projector and argv else argv
+
+
+def _is_sharded(plan: Plan) -> bool:
+    return sum(file.role == "shard" for file in plan.files) > 1
+
+
+def _must_be_merged(plan: Plan) -> bool:
+    return _is_sharded(plan) and not plan.use.takes_shards
+
+
+def _ollama_commands(plan: Plan) -> list[list[str]]:
+    return []
+
+
+def _note_for_apps(plan: Plan) -> str:
+    if plan.kind == "paged":
+        return (
+            "Ollama and LM Studio cannot load a paged model. Run it as above, and point your app "
+            "at llama-server's OpenAI API."
+        )
+    if _is_sharded(plan) and plan.use.served:
+        return (
+            "LM Studio loads shards that lie in one folder. For Ollama, join them with `ggufkit "
+            "merge`."
+        )
+    return ""
