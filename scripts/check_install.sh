@@ -60,7 +60,21 @@ check() {
     echo "$1 works"
 }
 
+# The README's set-up. The extra brings an older `tokenizers`, which calibrating then uses.
+# torch is held to the oracles' version, which needs no GPU libraries where it is the CPU build.
+convert() {
+    "$scratch/env/bin/pip" install --quiet "$1[convert]" torch==2.13.0
+    cd "$(mktemp -d -p "$scratch")"
+    ln -s "$(oracle 'llama_cpp.source()')" llama.cpp
+    HOME=$PWD HF_HUB_CACHE=$(oracle 'llama_cpp.CACHE')/hub "$scratch/env/bin/ggufkit" quantize \
+        hf://HuggingFaceTB/SmolLM2-135M-Instruct Q5_0 --calibrate auto --calibrate-tokens 1k -o q.gguf
+    "$completion" -m q.gguf "${prompt[@]}" < /dev/null > answer 2> log && grep -q Paris answer ||
+        fail "the converted model does not answer"
+    echo "the convert extra works"
+}
+
 "${PYTHON:-python3}" -m venv "$scratch/builder"
 "$scratch/builder/bin/pip" wheel --quiet --no-deps --wheel-dir "$scratch" "$repository"
 check "$scratch"/ggufkit-*.whl
 check "git+file://$repository"
+convert "$repository"

@@ -22,6 +22,7 @@ class Hub(ThreadingHTTPServer):
     request_queue_size = 64
     latency = 0.0
     ranges = True
+    digests = False  # whether a file's ETag is its SHA-256, as that of a large file is
     token = None  # without which the files are gated
     gated = ""  # the start of those files' names
     storage = None  # another server, to which the repository's files redirect
@@ -38,7 +39,8 @@ class Hub(ThreadingHTTPServer):
 
     def fail(self, ending, faults, headers=None):
         """Gives the next requests whose path ends so one of `faults` each. A fault is a status,
-        "hang up", "cut" for a body that breaks off halfway, or "portal" for a web page."""
+        "hang up", "cut" for a body that breaks off halfway, "garble" for one that is reversed, or
+        "portal" for a web page. None is a sound reply."""
         self._faults[ending] = iter(faults), headers
 
     def next_fault(self, path):
@@ -130,7 +132,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
         if not path.is_file():
             return self._reply(404, headers={"X-Error-Code": "EntryNotFound"})
-        size, headers = path.stat().st_size, {"X-Repo-Commit": COMMIT, "ETag": f'"{_tag(path)}"'}
+        tag = hashlib.sha256(path.read_bytes()).hexdigest() if hub.digests else _tag(path)
+        size, headers = path.stat().st_size, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag}"'}
         if place := hub.redirect or (hub.storage and f"{hub.storage.url}/files/{quote(name)}"):
             return self._reply(302, headers=headers | {"Location": place, "X-Linked-Size": size})
         asked = hub.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
@@ -151,6 +154,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._send("\r\n".join([*lines, "", ""]).encode(), self.server.drip_headers)
         if self.command == "GET":
             self.server.sent.append(len(body))
+            body = body[::-1] if self.fault == "garble" else body
             self._send(body[: len(body) // 2] if self.fault == "cut" else body, True)
 
     def _send(self, data, may_drip):

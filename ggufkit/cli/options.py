@@ -17,6 +17,8 @@ from ggufkit.units import parse_size, with_unit
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 PATH = click.Path(path_type=Path, readable=False)
+# This stays a string, since `Path` would drop a slash from hf://org/repo, and the ./ from ./auto.
+NAME = click.Path(readable=False)
 
 
 class Amount(click.FloatRange):
@@ -111,14 +113,11 @@ def one_model(paths: tuple[Path, ...]) -> Path | None:
 model = click.argument(
     "model", nargs=-1, type=PATH, metavar="[MODEL]", callback=lambda _, __, paths: one_model(paths)
 )
-# These stay strings, since `Path` would drop a slash from an address such as hf://org/repo.
-models_anywhere = click.argument(
-    "model", nargs=-1, type=click.Path(readable=False), metavar="[MODEL]"
-)
+models_anywhere = click.argument("model", nargs=-1, type=NAME, metavar="[MODEL]")
 source = click.argument(
     "model",
     nargs=-1,
-    type=click.Path(readable=False),
+    type=NAME,
     metavar="[MODEL]",
     callback=lambda _, __, names: one_source(names),
 )
@@ -215,7 +214,7 @@ types = together(
     file_option("--tensor-type-file", help="More of those, one on each line."),
     click.option(
         "--types-from",
-        type=click.Path(readable=False),
+        type=NAME,
         metavar="MODEL",
         help="Give each tensor its type in this quant. Only its header is read, on the hub too.",
     ),
@@ -227,9 +226,7 @@ types = together(
 calibrate = together(
     path_option(
         "--calibrate",
-        type=click.Path(
-            readable=False
-        ),  # It stays a string, as `Path` would turn ./auto into auto.
+        type=NAME,
         multiple=True,
         help="Text and chats to run the model on: `auto` for ggufkit's own, a file, a folder or - "
         "for stdin. Repeatable.",

@@ -2,6 +2,7 @@
 
 import filecmp
 import logging
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -123,14 +124,16 @@ def _fetch(
     model: AnyPath | Model | None, outputs: Sequence[Options], job: Job, command: str
 ) -> Source:
     """Open the source. As that may take hours, first refuse options that no model could take."""
+    room = math.inf  # the bytes that the smallest output may take
     for options in outputs:
         check_options(options, command)
         options.input_files()  # This raises if a corpus is missing.
-        options.machine(None)
+        if (host := options.machine(None)) and options.fit:
+            room = min(room, sum(host.gpus) + (0 if options.fits_gpu else host.ram))
         if options.target:
             load_target(options.target)
     quantizes = any(options.type or options.types_from or options.has_budget for options in outputs)
-    return fetch_source(model, job, most_precise=quantizes or command == "quantize")
+    return fetch_source(model, job, most_precise=quantizes or command == "quantize", room=room)
 
 
 def _plan_with_projector(inputs: SharedInputs, source: Source, stem: Path) -> list[Plan]:

@@ -166,9 +166,12 @@ def best_projector(files: Sequence[Model]) -> Model | None:
 
 def bits_per_weight(model: Model) -> float:
     """Return the mean size of a weight. An n-gram table is left out."""
-    tensors = [tensor for name, tensor in model.tensors.items() if name != TABLE]
-    weights = sum(math.prod(tensor.shape) for tensor in tensors)
-    return 8 * sum(tensor.nbytes for tensor in tensors) / max(weights, 1)
+    size = sum(tensor.nbytes for name, tensor in model.tensors.items() if name != TABLE)
+    return 8 * size / max(weights_outside_table(model), 1)
+
+
+def weights_outside_table(model: Model) -> int:
+    return sum(math.prod(tensor.shape) for name, tensor in model.tensors.items() if name != TABLE)
 
 
 def output_path(output: AnyPath | None, stem: str, command: str) -> Path:

@@ -177,7 +177,7 @@ class Safetensors:
                 local = (remote and remote.cached(path)) or path
                 return hub.parse_local_safetensors_file_metadata(local)
             with explained(remote.address(path)):
-                parse = hub.parse_safetensors_file_metadata
+                parse = hub.HfApi().parse_safetensors_file_metadata
                 return parse(remote.uri.id, remote.names[path], **remote.version)
         except hub.errors.SafetensorsParsingError:
             cause = f"{path.name} of {self.origin} is not a whole safetensors file"

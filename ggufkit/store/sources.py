@@ -6,6 +6,7 @@ in Ollama's store.
 
 import contextlib
 import logging
+import math
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +26,10 @@ from ggufkit.store.locate import (
     find_model,
     is_gguf_name,
     projector_for,
+    weights_outside_table,
 )
 from ggufkit.store.manifest import manifest_path
+from ggufkit.units import format_size
 
 if TYPE_CHECKING:
     from ggufkit.store.safetensors import Safetensors
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 
 _OLLAMA = "ollama://"
 _UNQUANTIZED_BITS = 15  # A model with at least this many bits per weight has lost nothing.
+_TOO_FEW_BITS = 1.25  # per weight, with a margin below the smallest type's 1.56
 log = logging.getLogger(__name__)
 
 
@@ -57,14 +61,17 @@ def is_source_address(name: object) -> bool:
     return is_address(name) or (isinstance(name, str) and name.startswith(_OLLAMA))
 
 
-def fetch_source(source: AnyPath | Model | None, job: Job, *, most_precise: bool = False) -> Source:
+def fetch_source(
+    source: AnyPath | Model | None, job: Job, *, most_precise: bool = False, room: float = math.inf
+) -> Source:
     """Open a source. What it takes to download or convert is kept, and used by the next call.
 
     A repository or folder may hold several versions of a model. With `most_precise`, the one with
     the most bits is taken, even if it must be converted. Otherwise a GGUF is, if there is just one.
+    A model on the hub is refused before its download if no quant of it could fit in `room` bytes.
     """
     if isinstance(source, str) and is_address(source):
-        return _from_hub(source, job, most_precise)
+        return _from_hub(source, job, most_precise, room)
     if isinstance(source, str) and source.startswith(_OLLAMA):
         from ggufkit.store.ollama import stored_model
 
@@ -100,7 +107,7 @@ def refuse_converter(job: Job) -> None:
         raise unused_option("--converter", "a source in safetensors")
 
 
-def _from_hub(address: str, job: Job, most_precise: bool) -> Source:
+def _from_hub(address: str, job: Job, most_precise: bool, room: float) -> Source:
     from ggufkit.store.safetensors import safetensors_in  # These import huggingface_hub.
     from ggufkit.store.servers import Repository, location_at
 
@@ -113,18 +120,29 @@ def _from_hub(address: str, job: Job, most_precise: bool) -> Source:
     found = open_remote_models(repository, gguf_files_at(repository), origin)
     models = [each for each in found if not each.is_accessory]
     safetensors = safetensors_in(origin, repository.named, repository)
-    if safetensors and not models:
+    models = models or ([] if safetensors else found)
+    chosen = _choose(models, origin, most_precise) if models else None
+    is_lossy = chosen and bits_per_weight(chosen.model) < _UNQUANTIZED_BITS
+    if safetensors and (not chosen or (most_precise and is_lossy)):
+        if not safetensors.earlier_conversion():
+            _require_room(origin, safetensors.weights_outside_table, room)
         return _converted(safetensors, job)
-    if not (models := models or found):
+    if not chosen:
         cause = f"{origin} holds no GGUF file, and no model in safetensors"
         raise UsageError(cause, "Name a repository or a folder of it that does")
-    chosen = _choose(models, origin, most_precise)
-    if safetensors and most_precise and bits_per_weight(chosen.model) < _UNQUANTIZED_BITS:
-        return _converted(safetensors, job)
     refuse_converter(job)
+    _require_room(origin, weights_outside_table(chosen.model), room)
     if len(models) > 1:
         log.info("using %s, the most precise of %d", chosen.name, len(models))
     return _download(repository, chosen, job)
+
+
+def _require_room(origin: str, weights: int, room: float) -> None:
+    if weights * _TOO_FEW_BITS / 8 > room:
+        raise UsageError(
+            f"no quant of {origin}, with its {weights:,} weights, fits in {format_size(room)}",
+            f"See what would: ggufkit plan {shlex.quote(origin)}",
+        )
 
 
 def _choose(models: list[FoundModel], origin: str, most_precise: bool) -> FoundModel:

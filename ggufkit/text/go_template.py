@@ -2,14 +2,15 @@
 
 The Jinja template is run on chats whose messages are markers, which shows the text that it puts
 around each kind of message. That text is then checked on other chats, and written in Go's syntax.
-Only plain chats are covered, not tool calls.
+Tool calls are not covered.
 """
 
+import calendar
 import contextlib
 import datetime
 import logging
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ggufkit.errors import InputError
 from ggufkit.job import Job
@@ -21,138 +22,155 @@ from ggufkit.text.tokenizer import Tokenizer
 _MARKER = "Marker7"
 _SYSTEM = 'Be "brief".\n\nUse <b> & \\ freely.'
 _TURNS = ["When is high tide?", "At\nnoon.", "Où ça ?", "In 'Hull'.", "And {{ low }}?", "6", "Bye"]
-_DATE_FORMAT = re.compile(r"""strftime_now\(\s*['"]([^'"]+)""")
-_LLAMA_CPP_DATES = ("%b %d %Y", "%d %b %Y")  # of its variables `datetime` and `date_string`
-# Ollama gives today's date only as 2025-12-31, so the template spells out the month itself.
-_MONTHS = "January February March April May June July August September October November December"
-_DATE_FIELDS = {
+
+# Each name in braces stands for a field of `_Pieces`. Any role but the system's and the assistant's
+# counts as the user's, and a chat that ends with the assistant's message continues that.
+_GO_TEMPLATE = """\
+{{- if .System }}{before_system}{{ .System }}{after_system}
+{{- else }}{start}{{ end }}
+{{- $before := "" }}
+{{- range $i, $_ := .Messages }}
+  {{- if eq .Role "assistant" }}{answer}
+    {{- .Content }}{{ $before = "assistant" }}
+  {{- else if ne .Role "system" }}
+    {{- if eq $before "assistant" }}{after_answer}
+    {{- else if $before }}{{ "\\n\\n" }}{{ end }}
+    {{- .Content }}{{ $before = "user" }}
+  {{- end }}
+{{- end }}
+{{- if eq $before "assistant" }}
+{{- else if and .IsThinkSet (not .Think) }}{end_without_thinking}
+{{- else }}{end}{{ end }}"""
+# Ollama sets reasoning apart from the answer if it finds tags around `.Thinking`.
+_ANSWER_WITH_THINKING = """
+    {{- if and .Thinking (eq (len (slice $.Messages $i)) 1) }}{before_thinking}
+      {{- if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}
+    {{- else }}{before_answer}{{ end }}"""
+
+_DATE_FORMAT = re.compile(r"""strftime_now\(\s*['"]((?:%[YmdBb][ ,./-]*)+)['"]""")
+_LLAMA_CPP_DATES = ("%b %d %Y", "%d %b %Y")  # the formats of `datetime` and `date_string`
+_DATE_FIELDS = {  # Ollama gives today's date only in the form 2025-12-31.
     "%Y": "(slice currentDate 0 4)",
     "%m": "(slice currentDate 5 7)",
     "%d": "(slice currentDate 8 10)",
     "%B": "$month",
     "%b": "(slice $month 0 3)",
 }
-_SET_MONTH = (
-    "{{- $month := or"
-    + "".join(
-        f'\n  (and (eq {_DATE_FIELDS["%m"]} "{number:02}") "{month}")'
-        for number, month in enumerate(_MONTHS.split(), 1)
-    )
-    + " }}\n"
+_MONTHS = "".join(
+    f'\n  (and (eq {_DATE_FIELDS["%m"]} "{number:02}") "{calendar.month_name[number]}")'
+    for number in range(1, 13)
 )
-# Ollama sets reasoning apart from the answer if it finds tags around `.Thinking`.
-_THINKING = "{{ if and .Thinking (not .Content) }}<think>{{ .Thinking }}</think>{{ end }}"
-# Any role but these two counts as the user's. A last message of the assistant is continued.
-_GO_TEMPLATE = """\
-{{- if .System }}{{ print BEFORE_SYSTEM .System AFTER_SYSTEM }}
-{{- else }}{{ print START }}{{ end }}
-{{- $before := "" }}
-{{- range $i, $_ := .Messages }}
-  {{- if eq .Role "assistant" }}
-    {{- if eq (len (slice $.Messages $i)) 1 }}{{ print CLOSED_END }}
-    {{- else }}{{ print BEFORE_ANSWER }}{{ end }}THINKING
-    {{- .Content }}{{ $before = "assistant" }}
-  {{- else if ne .Role "system" }}
-    {{- if eq $before "assistant" }}{{ print AFTER_ANSWER }}
-    {{- else if $before }}{{ print "\\n\\n" }}{{ end }}
-    {{- .Content }}{{ $before = "user" }}
-  {{- end }}
-{{- end }}
-{{- if eq $before "assistant" }}
-{{- else if and .IsThinkSet (not .Think) }}{{ print CLOSED_END }}
-{{- else }}{{ print END }}{{ end }}"""
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class GoTemplate:
-    text: str
-    stop: str  # the special token that ends an answer, or "" if the model's EOS must do that
+class _Pieces(NamedTuple):
+    """The text that a chat template puts around the messages."""
+
+    start: str  # up to the first question, with the default system prompt if there is one
+    before_system: str
+    after_system: str  # up to the first question
+    before_answer: str
+    after_answer: str  # up to the next question
+    end: str  # from the last question to where the model starts to write
+    end_without_thinking: str
+    before_thinking: str
+
+    def prompt(self, system: str, turns: list[str]) -> str:
+        """Return what `_GO_TEMPLATE` prints for a chat that starts and ends with a question."""
+        text = f"{self.before_system}{system}{self.after_system}" if system else self.start
+        for question, answer in zip(turns[:-1:2], turns[1::2], strict=True):
+            text += f"{question}{self.before_answer}{answer}{self.after_answer}"
+        return f"{text}{turns[-1]}{self.end}"
 
 
-def go_template(tokenizer: Tokenizer, job: Job = Job()) -> GoTemplate:
-    """Return the Go template that gives the same prompts, or raise InputError if none is found."""
-    today = datetime.date.today()
-    template = _translate(tokenizer, today, job)
-    if template != _translate(tokenizer, today + datetime.timedelta(days=400), job):
-        log.warning("Ollama cannot tell the date as the chat template does, so it stays at today's")
-    return template
+class _Jinja(ChatTemplate):
+    """A model's chat template, run on chats in which the user and the assistant take turns."""
 
+    def __init__(self, tokenizer: Tokenizer, job: Job, day: datetime.date) -> None:
+        super().__init__(tokenizer, job, day)
+        self._added_bos = tokenizer.special("bos") if tokenizer.prefix else ""  # Ollama adds it.
+        self.name = f"the chat template in {tokenizer.model.path}"
 
-def _translate(tokenizer: Tokenizer, day: datetime.date, job: Job) -> GoTemplate:
-    with contextlib.closing(ChatTemplate(tokenizer, job, day)) as jinja:
-        pieces, reasoning = _find_pieces(jinja, tokenizer)
-    source = tokenizer.model.keys.text("tokenizer.chat_template", "")
-    code = {name: _go_strings(piece, source, day) for name, piece in pieces.items()}
-    code["THINKING"] = _THINKING if "think>" in source and "</think>" in source else ""
-    text = re.sub(r"\b[A-Z_]{3,}\b", lambda name: code[name[0]], _GO_TEMPLATE)
-    after_answer = pieces["AFTER_ANSWER"].lstrip()
-    # A token that also ends the reasoning, as gpt-oss's <|end|> does, must not stop the model.
-    ends = (t for t in tokenizer.specials if after_answer.startswith(t) and t not in reasoning)
-    return GoTemplate(_SET_MONTH * ("$month" in text) + text, max(ends, key=len, default=""))
-
-
-def _find_pieces(jinja: ChatTemplate, tokenizer: Tokenizer) -> tuple[dict[str, str], str]:
-    """Return the texts around messages, by their names in `_GO_TEMPLATE`, and the text between
-    an answer's reasoning and its content."""
-
-    def render(system: str, turns: list[str], **variables: bool) -> str:
+    def prompt(self, system: str, turns: list[str], **variables: bool) -> str:
+        """Render a chat. If it ends with an answer, that gets a marker as its reasoning."""
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [
-            {"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)
-        ]
-        if len(turns) % 2 == 0:
+        for number, text in enumerate(turns):
+            messages.append({"role": "assistant" if number % 2 else "user", "content": text})
+        asks = variables["add_generation_prompt"] = messages[-1]["role"] == "user"
+        if not asks:
             messages[-1]["reasoning_content"] = _MARKER
-        variables["add_generation_prompt"] = len(turns) % 2 == 1
         omitted = Omissions()
-        text = jinja.apply(Conversation(messages, [], variables), "a short chat", omitted).decode()
-        if len(turns) % 2 and (failure := omitted.rejected.first or omitted.simplified.first):
-            raise InputError(f"the chat template in {tokenizer.model.path} fails on {failure}")
-        return text.removeprefix(tokenizer.special("bos") if tokenizer.prefix else "")
+        text = self.apply(Conversation(messages, [], variables), "a short chat", omitted).decode()
+        if asks and (failure := omitted.rejected.first or omitted.simplified.first):
+            raise InputError(f"{self.name} fails on {failure}")
+        return text.removeprefix(self._added_bos)
 
-    def around(system: str, turns: int, **variables: bool) -> list[str]:
-        pieces = render(system, [_MARKER] * turns, **variables).split(_MARKER)
+    def pieces(self) -> _Pieces:
+        start, before_answer, after_answer, end = self._around("", 3)
+        before_system, after_system, _ = self._around(_MARKER, 1)
+        _, closed = self._around("", 1, enable_thinking=False)
+        unopened = re.sub(r"<think>\s*\Z", "", end)
+        return _Pieces(
+            start, before_system, after_system, before_answer, after_answer, end, closed, unopened
+        )
+
+    def _around(self, system: str, turns: int, **variables: bool) -> list[str]:
+        pieces = self.prompt(system, [_MARKER] * turns, **variables).split(_MARKER)
         if len(pieces) != bool(system) + turns + 1:
-            raise unlike_go
+            raise InputError(f"{self.name} does not print each message once, as it is given")
         return pieces
 
-    unlike_go = InputError(
-        f"the chat template in {tokenizer.model.path} cannot be put in Go's form"
-    )
-    start, before_answer, after_answer, end = around("", 3)
-    before_system, after_system, _ = around(_MARKER, 1)
-    closed_end = around("", 1, enable_thinking=False)[-1]
-    for system in ("", _SYSTEM):
-        for turns in (_TURNS[:1], _TURNS[:3], _TURNS):
-            expected = f"{before_system}{system}{after_system}" if system else start
-            for question, answer in zip(turns[:-1:2], turns[1::2], strict=True):
-                expected += f"{question}{before_answer}{answer}{after_answer}"
-            if render(system, turns) != f"{expected}{turns[-1]}{end}":
-                raise unlike_go
-    pieces = {
-        "START": start,
-        "BEFORE_SYSTEM": before_system,
-        "AFTER_SYSTEM": after_system,
-        "BEFORE_ANSWER": before_answer,
-        "AFTER_ANSWER": after_answer,
-        "END": end,
-        "CLOSED_END": closed_end,
-    }
-    return pieces, render("", _TURNS[:2]).partition(_MARKER)[2].partition(_TURNS[1])[0]
+
+def go_template(tokenizer: Tokenizer, job: Job = Job()) -> tuple[str, str]:
+    """Return the Go template that gives the same prompts, or raise InputError if none is found.
+
+    Also return the special token that ends an answer, or "" if only the model's EOS may do that.
+    """
+    today = datetime.date.today()
+    later = today + datetime.timedelta(days=400)  # It differs from today in every field.
+    with contextlib.closing(_Jinja(tokenizer, job, today)) as jinja:
+        pieces = jinja.pieces()
+        _check(pieces, jinja)
+        after_reasoning = jinja.prompt("", _TURNS[:2]).partition(_MARKER)[2].partition(_TURNS[1])[0]
+    with contextlib.closing(_Jinja(tokenizer, job, later)) as jinja:
+        later_pieces = jinja.pieces()
+    source = tokenizer.model.keys.text("tokenizer.chat_template", "")
+    strings = [_with_current_date(_quoted(piece), source, today) for piece in pieces]
+    if strings != [_with_current_date(_quoted(piece), source, later) for piece in later_pieces]:
+        log.warning("Ollama cannot print the date as %s does, so it stays at today's", jinja.name)
+        strings = list(map(_quoted, pieces))
+    code = dict(zip(pieces._fields, strings, strict=True))
+    answer = _ANSWER_WITH_THINKING if "</think>" in source else "{before_answer}"
+    text = _GO_TEMPLATE.replace("{answer}", answer)
+    text = re.sub(r"\{(\w+)\}", lambda field: "{{ print " + code[field[1]] + " }}", text)
+    if "$month" in text:
+        text = "{{- $month := or" + _MONTHS + " }}\n" + text
+    ends = filter(pieces.after_answer.lstrip().startswith, tokenizer.specials)
+    stop = max(ends, key=len, default="")
+    return text, "" if stop in after_reasoning else stop  # gpt-oss's <|end|> also ends reasoning.
 
 
-def _go_strings(text: str, source: str, day: datetime.date) -> str:
-    """Return arguments for Go's `print` that give this text, with the current date for `day`."""
+def _check(pieces: _Pieces, jinja: _Jinja) -> None:
+    """Raise InputError unless the pieces give the template's prompts for other chats."""
+    chats = [("", _TURNS[:1]), (_SYSTEM, _TURNS[:1]), ("", _TURNS[:3]), ("", _TURNS)]
+    if any(pieces.prompt(*chat) != jinja.prompt(*chat) for chat in chats):
+        raise InputError(f"{jinja.name} does not put the same text around every turn")
+    if pieces.prompt(_SYSTEM, _TURNS) != jinja.prompt(_SYSTEM, _TURNS):
+        message = "in a chat of several turns with a system prompt, Ollama will differ from %s"
+        log.warning(f"{message}: it keeps the system prompt in the first turn", jinja.name)
 
-    def escape(match: re.Match[str]) -> str:
-        plain = match[0] if match[0].isprintable() else f"\\U{ord(match[0]):08x}"
-        return {"\n": r"\n", '"': r"\"", "\\": r"\\"}.get(match[0], plain)
 
-    quoted = re.sub(r"(?s).", escape, text)
-    for form in sorted({*_DATE_FORMAT.findall(source), *_LLAMA_CPP_DATES}, key=len, reverse=True):
-        current = form
-        for field, code in _DATE_FIELDS.items():
-            current = current.replace(field, f'" {code} "')
-        quoted = quoted.replace(day.strftime(form), day.strftime(current))
+def _quoted(text: str) -> str:
+    """Return a Go string. Ollama drops unprintable characters from a Modelfile, so none is left."""
+    text = text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+    escaped = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
+    return f'"{escaped}"'
+
+
+def _with_current_date(string: str, source: str, day: datetime.date) -> str:
+    """Split a Go string into arguments for `print`, which give the current date for `day`."""
+    for form in [*sorted(_DATE_FORMAT.findall(source), key=len, reverse=True), *_LLAMA_CPP_DATES]:
+        current = re.sub("%.", lambda field: f'" {_DATE_FIELDS[field[0]]} "', form)
+        string = string.replace(day.strftime(form), current)
     yesterday = day - datetime.timedelta(days=1)
-    return f'"{quoted}"'.replace(yesterday.isoformat(), '" yesterdayDate "')
+    return string.replace(yesterday.isoformat(), '" yesterdayDate "')

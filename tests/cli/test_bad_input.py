@@ -171,12 +171,12 @@ def test_a_cache_symlink_and_a_blob_with_no_extension_work(command, sound):
 
 
 @pytest.mark.parametrize("command", WRITERS)
-def test_an_output_that_is_an_input_or_has_no_folder_is_refused(command, sound):
+def test_an_output_that_is_an_input_or_lies_below_a_file_is_refused(command, sound):
     Path("m.gguf").symlink_to(shutil.copy(sound / "one.gguf", "real.gguf"))
     words = words_for(command, "m.gguf")[:-1]
     for name in ("m.gguf", "real.gguf"):
         assert "is an input" in refusal(*words, name, "--force")
-    assert "the folder nowhere does not exist" in refusal(*words, "nowhere/out")
+    assert "real.gguf is no folder" in refusal(*words, "real.gguf/out")
 
 
 @pytest.mark.parametrize("command", [*WRITERS, "restore"])

@@ -15,14 +15,16 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
 def commands_in(page):
-    """From ```sh blocks, and the examples in --help. `make` and `pip` lines are CI's own."""
+    """From ```sh blocks, and the examples in --help. The set-up lines are CI's own."""
     text = page.read_text().replace("\\\n", "")
     lines = [
         line for block in re.findall(r"```sh\n(.*?)```", text, re.S) for line in block.splitlines()
     ]
     lines += re.findall(r"Example:\n +(.*)", text)
     return [
-        line for line in lines if line and not line.startswith(("#", "make ", "pip ", "python -m "))
+        line
+        for line in lines
+        if line and not line.startswith(("#", "make ", "pip ", "git ", "python -m "))
     ]
 
 
@@ -54,4 +56,8 @@ def test_the_commands_on_a_page_run_in_order(page, model, monkeypatch):
         for name, value in hub.settings(".home").items():
             monkeypatch.setenv(name, value)
         for line in commands_in(page):
-            run_line(re.sub(r"/mnt/\w+", "mnt", line).replace("ORG/REPO", "org/repo"))
+            run_line(
+                re.sub(r"/mnt/\w+", "mnt", line)
+                .replace("ORG/REPO", "org/repo")
+                .replace("ORG/MODEL", "org/repo")
+            )
