@@ -1,5 +1,6 @@
 """The commands `profile`, `export` and `generate`."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -66,25 +67,34 @@ def profile_command(model: Path | None, output: Path, **arguments: Any) -> None:
 @click.option(
     "--format",
     required=True,
-    type=click.Choice(["strp", "ds4", "csv", "json", "imatrix"], case_sensitive=False),
-    help="Strata's profile, a ds4 hotlist, a CSV trace, JSON, or llama-quantize's imatrix.",
+    type=click.Choice(["strp", "ds4", "csv", "json", "imatrix", "modelfile"], case_sensitive=False),
+    help="Strata's profile, a ds4 hotlist, a CSV trace, JSON, llama-quantize's imatrix, or "
+    "Ollama's Modelfile.",
 )
 @options.count_option(
     "--layers",
     help="STRP's layer count. llama.cpp wants MTP blocks in it.  [default: without them]",
 )
+@options.count_option(
+    "--ctx",
+    type=options.Count(1, 1 << 30),
+    help="The Modelfile's tokens of context.  [default: Ollama's]",
+)
 @options.expert_counts
 @options.dry_run
 @options.force
 def export_command(model: Path | None, output: Path, force: bool, **arguments: Any) -> None:
-    """Write the expert fill order for another runtime, or a calibration as an imatrix.
+    """Write a Modelfile for Ollama, an imatrix, or the expert fill order for another runtime.
 
     \b
     Example:
       ggufkit export model.gguf --profile mine.profile --format strp -o experts.strp
     """
-    ggufkit.export(model, output, job=Job(force=force), **arguments)
+    commands = ggufkit.export(model, output, job=Job(force=force), **arguments)
     say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")
+    if commands and not arguments["dry_run"]:
+        say(f"Import it:  {shlex.join(commands[0])}")
+        say(f"Run it:     {shlex.join(commands[1])}")
 
 
 @click.command("generate")

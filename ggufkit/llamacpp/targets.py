@@ -1,9 +1,10 @@
 """Check a model against a target: a preset that lists what one inference engine can load."""
 
+import fnmatch
 import functools
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ggufkit.container.model import Model, Structure
 from ggufkit.container.tensors import part_names, parts_of
@@ -15,7 +16,7 @@ from ggufkit.llamacpp.vocabulary import pre_tokenizer_of
 from ggufkit.presets import PresetName, convert_fields, read_preset
 from ggufkit.units import as_argument
 
-# The newest llama.cpp that ggufkit knows, and a build as old as those bundled in Ollama and others.
+# The newest llama.cpp that ggufkit knows, and an older build, such as apps bundle.
 NEWEST, OLDER = "llama.cpp", "llama.cpp-b9222"
 
 
@@ -38,6 +39,8 @@ class Target:
     architectures: tuple[str, ...] = ()
     tokenizers: tuple[str, ...] = ()
     pre_tokenizers: tuple[str, ...] = ()
+    # Shell patterns of ARCHITECTURE/TENSOR that it cannot load, each with the way out.
+    rejected_tensors: dict[str, str] = field(default_factory=dict, hash=False)
 
     def accepts(self, tensor_type: TensorType) -> bool:
         listed = tensor_type.name in self.types if self.types else tensor_type.known
@@ -102,13 +105,18 @@ def _unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str,
 
 
 def unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str]]:
-    """Yield (category, message) if the target lacks the model's architecture or tokenizer.
+    """Yield (category, message) for an architecture, tokenizer or tensor that the target lacks.
 
     Unlike other obstacles, these cannot be removed by converting tensors.
     """
     for noun, name, key in _unknown_names(target, model):
         remedy = f"Use a newer engine or another program, or correct {key} in {model.path}"
         yield noun.removeprefix("pre-"), f"{target.name} lacks the {noun} {name}. {remedy}"
+    for pattern, remedy in target.rejected_tensors.items():
+        architecture = string_or_empty(model, "general.architecture")
+        if found := fnmatch.filter((f"{architecture}/{name}" for name in model.tensors), pattern):
+            name = found[0].removeprefix(f"{architecture}/")
+            yield "layout", f"{target.name} cannot load {architecture} with {name}. {remedy}"
 
 
 def obstacles(target: Target, model: Model, paged: bool) -> Iterator[tuple[str, str]]:
