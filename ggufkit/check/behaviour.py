@@ -8,6 +8,7 @@ in chunks of one context length, of which only the second half counts.
 import logging
 import pickle
 import tempfile
+import textwrap
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ from ggufkit.text.corpus import SAMPLE_TEXT, STDIN, Corpus, as_prompts, first_to
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import MIB
 
+RUNNER = "the reference runner"  # the `judge` in a report's measures
 HIGHEST_MAX_KLD = 1.0  # Beyond this, the perplexity is about three times the original's.
 # Even a tiny error can change a router's choice, and llama.cpp rounds activations too.
 _LOWEST_MAX_KLD = 0.01
@@ -86,17 +88,26 @@ class SampleText:
         """Return the first `tokens` tokens as [sequence, token], cut as llama-perplexity does."""
         return self._cut(self._ids[: self.tokens], self.context)
 
-    def short_sequences(self) -> Array:
-        """Return a few evenly spaced excerpts as [sequence, token], to test calibrated weights."""
-        sequences = self._cut(self._ids, _SHORT_SEQUENCE_TOKENS)
-        count = min(len(sequences), _SHORT_SEQUENCES)
+    def short_sequences(
+        self, count: int = _SHORT_SEQUENCES, length: int = _SHORT_SEQUENCE_TOKENS
+    ) -> Array:
+        """Return evenly spaced excerpts as [sequence, token]. A short text gives fewer."""
+        sequences = self._cut(self._ids, length)
+        count = min(len(sequences), count)
         return sequences[np.arange(count) * len(sequences) // count]
 
+    def passages(self, characters: int) -> list[str]:
+        """Return the plain text's paragraphs, with long ones cut between words."""
+        paragraphs = self.plain().split("\n\n")
+        if passages := [part for each in paragraphs for part in textwrap.wrap(each, characters)]:
+            return passages
+        raise InputError(f"{self.corpus.paths[0]} has no text", "Give a longer --text")
+
     def plain(self) -> str:
-        """Return the text as a string for llama-perplexity, which reads no datasets or chats."""
+        """Return the text as a string for llama.cpp's programs, which read no datasets or chats."""
         path, encoding = self.corpus.paths[0], self.corpus.encoding
         if self.corpus.field or self.corpus.tokenizer_file:
-            cause = "--field and --tokenizer do not reach llama-perplexity"
+            cause = "--field and --tokenizer do not reach llama.cpp"
             raise UsageError(cause, "Leave them out")
         if path != STDIN and not path.is_dir():
             with path.open("rb") as raw:
@@ -105,17 +116,17 @@ class SampleText:
                     text = open_text(raw, path, encoding).read(size)
                     if not records.looks_like_records(text, None):
                         return text
-        cause = f"llama-perplexity reads one file of plain text, and {path} is none"
+        cause = f"llama.cpp reads one file of plain text, and {path} is none"
         raise InputError(cause, "Give one")
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.original, self.corpus.tokenizer_file)
 
     @cached_property
     def _ids(self) -> Array:
         wanted = max(self.tokens, _SHORT_SEQUENCES * _SHORT_SEQUENCE_TOKENS)
-        return first_tokens(self.corpus, self._tokenizer, wanted, self.job)
+        return first_tokens(self.corpus, self.tokenizer, wanted, self.job)
 
     def _cut(self, ids: Array, length: int) -> Array:
         if len(ids) < _MIN_TOKENS:
@@ -123,7 +134,7 @@ class SampleText:
             raise InputError(f"{path} has only {len(ids)} tokens", "Give a longer --text")
         length = min(length, len(ids))  # A shorter text makes one short sequence.
         sequences = ids[: len(ids) // length * length].reshape(-1, length).copy()
-        return as_prompts(sequences, self._tokenizer.prefix)
+        return as_prompts(sequences, self.tokenizer.prefix)
 
 
 def default_max_kld(original: Model, new_types: Mapping[str, TensorType]) -> float:
@@ -132,6 +143,11 @@ def default_max_kld(original: Model, new_types: Mapping[str, TensorType]) -> flo
 
     The output's metadata and measured errors are ignored, so that neither a false claim nor damage
     can raise the limit. It makes no allowance for edited keys or dropped table rows."""
+    return min(_LOWEST_MAX_KLD + _KLD_MARGIN * predicted_kld(original, new_types), HIGHEST_MAX_KLD)
+
+
+def predicted_kld(original: Model, new_types: Mapping[str, TensorType]) -> float:
+    """Return the sum, over the requantized tensors, of sensitivity times typical squared error."""
     predicted = total = 0.0
     for name, sensitivity in sensitivities(original).items():
         tensor = original.tensors[name]
@@ -141,8 +157,7 @@ def default_max_kld(original: Model, new_types: Mapping[str, TensorType]) -> flo
             if qtype := new_types.get(part.name):
                 factor = 1 if row_of(qtype).preserves == Preserves.ORDER else _CODEBOOK_FACTOR
                 predicted += sensitivity * part.rows / tensor.rows * (typical_error(qtype) * factor)
-    allowed = _KLD_MARGIN * predicted * _TOTAL_SENSITIVITY / max(total, _TOTAL_SENSITIVITY)
-    return min(_LOWEST_MAX_KLD + allowed, HIGHEST_MAX_KLD)
+    return predicted * _TOTAL_SENSITIVITY / max(total, _TOTAL_SENSITIVITY)
 
 
 class BehaviourComparison:
@@ -162,6 +177,8 @@ class BehaviourComparison:
         self._why_not_run, self._original_has_run = "", False
         self._candidates = self._open_baselines()
         self._baseline = next(self._candidates, None)
+        if self._file_kind == "embedder" and max_kld is not None and not self._baseline:
+            raise max_kld_error(text.original)
 
     def close(self) -> None:
         self._candidates.close()
@@ -216,8 +233,10 @@ class BehaviourComparison:
         return self._baseline
 
     def _not_checked(self, exact: bool) -> Check:
-        if self._file_kind != "model":  # No option could measure it.
+        if self._file_kind != "model":
             summary = f"not checked: {KINDS[self._file_kind]} predicts no text by itself"
+            if self._file_kind == "embedder":
+                summary += ". With --engine DIR, your own llama.cpp measures its embeddings"
             return Check("behaviour", "skipped", summary)
         summary = f"not checked: {self._why_not_run}"
         remedy = "To accept that, add --skip behaviour"
@@ -227,6 +246,11 @@ class BehaviourComparison:
         message = f"a lossy output's behaviour was not checked. {remedy}"
         found = [] if exact else [Finding("behaviour.unchecked", message)]
         return self._policy.partial_check("behaviour", summary, found)
+
+
+def max_kld_error(embedder: Model) -> UsageError:
+    cause = f"--max-kld does not apply to {embedder.path}, which is an embedding model"
+    return UsageError(cause, "Give --min-cosine in its place, with --engine DIR")
 
 
 def _summary(identical: bool, first_difference: str, m: Mapping[str, Any]) -> str:
@@ -263,10 +287,15 @@ class _EngineBaseline:
         return abs(measures["mean_kld"]) <= KLD_RESOLUTION, measures
 
 
+def runner_of(original: Model, output: Model) -> Runner:
+    """Return a runner for an output. A table by itself runs inside the original."""
+    return Runner(original, table_from=output) if is_table_only(output) else Runner(output)
+
+
 class _RunnerBaseline:
     """Saves the original's activations from the NumPy runner, and compares outputs with them."""
 
-    name = "the reference runner"
+    name = RUNNER
 
     def __init__(self, text: SampleText) -> None:
         self._original, self._job = Runner(text.original), text.job
@@ -288,8 +317,7 @@ class _RunnerBaseline:
 
     def compare(self, output: Model) -> tuple[bool, dict[str, Any]]:
         """Return whether the output computes bit-identical values, and the report's figures."""
-        table_only = is_table_only(output)
-        runner = Runner(self._original.model, table_from=output) if table_only else Runner(output)
+        runner = runner_of(self._original.model, output)
         scores, differing, identical = [], set(), True
         # For each layer, the sums of the squared activations and of their squared errors.
         sums = np.zeros((min(runner.layers, self._original.layers), 2))

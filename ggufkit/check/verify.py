@@ -1,7 +1,7 @@
 """The `verify` command, which compares outputs with their original at three levels.
 
 The structure level, in this module, compares metadata and the names and shapes of tensors. The
-other two levels are in `data` and `behaviour`.
+other two levels are in `data` and `behaviour`, to which `embeddings` and `greedy` add.
 
 Every error limit depends only on the original and on the output's tensor types. The output's
 metadata and manifest serve only to tell a deliberate change from an accident, such as a shard from
@@ -15,13 +15,15 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-from ggufkit.check.behaviour import HIGHEST_MAX_KLD, BehaviourComparison, SampleText
+from ggufkit.check.behaviour import HIGHEST_MAX_KLD, BehaviourComparison, SampleText, max_kld_error
 from ggufkit.check.data import DataComparison
+from ggufkit.check.embeddings import EmbeddingComparison
 from ggufkit.check.findings import Check, Policy, Report, Verdict, guarded, unreadable
+from ggufkit.check.greedy import GreedyComparison
 from ggufkit.check.integrity import check_stub
 from ggufkit.container.files import InputFiles, closing_files
 from ggufkit.container.model import Model
@@ -34,8 +36,9 @@ from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.llamacpp.tools import ToolFolder
 from ggufkit.rewrite.options import key_of
 from ggufkit.runner.model import require_runnable
-from ggufkit.store.locate import AnyPath, find_model, require_existing
+from ggufkit.store.locate import PROJECTOR_PREFIX, AnyPath, find_model, require_existing
 from ggufkit.store.manifest import REQUANTIZED_KEY, Manifest, manifest_of, requantized_types
+from ggufkit.store.sources import fetch_source, is_source_address
 from ggufkit.table.model import files_of, is_paged, logical_tensors, paging_of
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
 from ggufkit.text.tokenizer import Tokenizer
@@ -46,6 +49,7 @@ LEVELS = ("structure", "data", "behaviour")
 _IGNORED_KEYS = re.compile(
     r"(split|ggufkit|quantize)\..*|general\.(file_type|quantization_version|alignment)", re.DOTALL
 )
+_OMIT = "Leave that option out"
 log = logging.getLogger(__name__)
 
 
@@ -57,6 +61,8 @@ def verify(
     text: AnyPath | None = None,
     public_corpus: bool = False,
     max_kld: float | None = None,
+    min_cosine: float | None = None,
+    greedy: bool | None = False,
     skip: str | Collection[str] = (),
     tokens: int = 2048,
     context: int = 512,
@@ -72,7 +78,10 @@ def verify(
 
     A defect in an output is reported as a finding, but an unusable original or text raises an
     error. `engine` is a folder of llama.cpp's programs. `on_verdict` is called with each verdict as
-    soon as it is ready. The report gives the file name of `text` only if `public_corpus` is set."""
+    soon as it is ready. The report gives the file name of `text` only if `public_corpus` is set.
+
+    A model may be an hf:// or ollama:// address, and the original also a folder of safetensors.
+    `greedy` adds the agreement of greedy answers, and None adds it if the model gives answers."""
     skip = as_tuple(skip)
     if not set(skip) < set(LEVELS):
         raise UsageError(f"--skip takes some of {', '.join(LEVELS)}, but not all")
@@ -80,20 +89,37 @@ def verify(
     for option, given in about_text.items():
         if given and not text:
             raise unused_option(option, "--text")
+    if min_cosine is not None and not engine:
+        raise unused_option("--min-cosine", "--engine")
+    if "behaviour" in skip and greedy:
+        raise UsageError("--greedy has no effect beside --skip behaviour", _OMIT)
     if "behaviour" in skip and (engine or max_kld is not None):
         log.warning("--engine and --max-kld serve only the level that is skipped")
     if {"behaviour", "data"} <= set(skip) and (text or tokenizer):
         log.warning("--text and --tokenizer serve only the levels that are skipped")
 
-    model, paths = find_model(original), list(map(require_existing, as_tuple(outputs)))
+    model, paths = _fetch_models(original, as_tuple(outputs), job)
     files_of(model)  # This refuses an original whose table files are missing or foreign.
     tokenizer_file = Path(tokenizer) if tokenizer else None
     corpus = Corpus((Path(text or SAMPLE_TEXT),), field, tokenizer_file, encoding)
     sample = SampleText(model, corpus, tokens, context, public_corpus, job)
-    original_files, behaviour = InputFiles(), None
-    if "behaviour" not in skip:
-        tools = ToolFolder(Path(engine), job.threads) if engine else None
+    original_files, kind = InputFiles(), kind_of(model)
+    if min_cosine is not None and kind != "embedder":
+        raise UsageError(f"--min-cosine is for embedding models, and {model.path} is none", _OMIT)
+    if greedy and kind != "model":
+        raise UsageError(f"{model.path} generates no text for --greedy to compare", _OMIT)
+    tools = ToolFolder(Path(engine), job.threads) if engine else None
+    behaviour: BehaviourComparison | EmbeddingComparison | None
+    if "behaviour" in skip:
+        behaviour = None
+    elif tools and kind == "embedder":
+        if max_kld is not None:
+            raise max_kld_error(model)
+        behaviour = EmbeddingComparison(sample, tools, min_cosine, policy)
+    else:
         behaviour = BehaviourComparison(sample, tools, max_kld, policy)
+    wants_answers = behaviour and greedy is not False and kind == "model"
+    answers = GreedyComparison(sample, tools) if wants_answers else None
 
     def verdict_on(path: Path) -> Verdict:
         try:
@@ -112,15 +138,36 @@ def verify(
             checks["data"] = data.check(names, output.new_types, sample, policy)
         if behaviour:
             checks["behaviour"] = behaviour.check(output.model, output.exact, output.new_types)
+        if answers:
+            checks["behaviour"] = answers.add_to(checks["behaviour"], output.model)
         return Verdict(str(output.model.path), list(checks.values()), output.files)
 
     verdicts = []
-    with contextlib.closing(behaviour) if behaviour else contextlib.nullcontext():
+    with contextlib.ExitStack() as cleanup:
+        if isinstance(behaviour, BehaviourComparison):
+            cleanup.callback(behaviour.close)
         for verdict in map(verdict_on, paths):
             verdicts.append(verdict)
             if on_verdict:
                 on_verdict(verdict)
     return Report("verify", verdicts, str(model.path))
+
+
+def _fetch_models(
+    original: AnyPath, outputs: Sequence[AnyPath], job: Job
+) -> tuple[Model, list[Path]]:
+    """Return the original and the outputs' local paths. A local output is not opened yet."""
+    # A mistyped path is refused before anything is downloaded.
+    local = {each: require_existing(each) for each in outputs if not is_source_address(each)}
+    model = fetch_source(original, job, most_precise=True).model
+    job = replace(job, converter=None)  # --converter is for the original.
+    paths = [local.get(each) or fetch_source(each, job).model.path for each in outputs]
+    # A glob over a vision model's release also names its projector, which is not made from it.
+    models = [path for path in paths if not path.name.startswith(PROJECTOR_PREFIX)]
+    if models and models != paths and kind_of(model) == "model":
+        log.warning("%s* is left out. Verify it against the original's projector", PROJECTOR_PREFIX)
+        return model, models
+    return model, paths
 
 
 @closing_files()
@@ -136,6 +183,8 @@ def suggest_options(
         require_runnable(original)
         Tokenizer(original, tokenizer).encode("a")
     except (UsageError, ModelError, InputError):
+        if kind_of(original) == "embedder":
+            return [], "To have your llama.cpp compare the embeddings too, add --engine DIR."
         if kind_of(original) != "model":
             return [], ""
         return ["--skip", "behaviour"], (

@@ -10,6 +10,7 @@ import click
 import ggufkit
 from ggufkit.cli import options
 from ggufkit.cli.output import say, say_json
+from ggufkit.errors import unused_option
 
 engine = options.path_option(
     "--engine",
@@ -39,14 +40,14 @@ def gate(command: options.Command) -> options.Command:
 
         if junit:
             check_junit_path(junit)
-        markdown = rest.pop("markdown", False)
+        markdown = rest.get("markdown", False)
         if as_json and markdown:
             raise click.UsageError("--json and --markdown both fill the output. Give one.")
         on_verdict = None if as_json else functools.partial(_say_verdict, err=markdown)
         report = command(policy=ggufkit.Policy(fail_on, ignore), on_verdict=on_verdict, **rest)
         if markdown:
-            for line in ggufkit.model_card(report).splitlines():
-                say(line)
+            # The hub reads UTF-8, whatever this system's own encoding is.
+            click.echo(ggufkit.model_card(report, whole=not rest["table_only"]).encode(), nl=False)
         if junit:
             write_junit(report, junit)
         if as_json:
@@ -69,7 +70,7 @@ def _say_verdict(verdict: "ggufkit.Verdict", err: bool) -> None:
 
 
 @click.command("verify")
-@click.argument("models", nargs=-1, type=options.PATH, metavar="ORIGINAL OUTPUT...")
+@click.argument("models", nargs=-1, type=click.Path(readable=False), metavar="ORIGINAL OUTPUT...")
 @options.path_option("--text", help="Text to run.  [default: a short built-in one]")
 @options.public_corpus
 @click.option(
@@ -77,6 +78,17 @@ def _say_verdict(verdict: "ggufkit.Verdict", err: bool) -> None:
     type=options.Amount(0),
     metavar="X",
     help="The mean KL divergence that a lossy output may have.  [default: by its types]",
+)
+@click.option(
+    "--min-cosine",
+    type=options.Amount(-1, 1),
+    metavar="X",
+    help="The mean cosine similarity that a lossy embedder must keep.  [default: by its types]",
+)
+@click.option(
+    "--greedy/--no-greedy",
+    default=None,
+    help="Also compare greedy answers of 32 tokens.  [default: for a whole model card]",
 )
 @click.option(
     "--skip",
@@ -90,24 +102,39 @@ def _say_verdict(verdict: "ggufkit.Verdict", err: bool) -> None:
 @options.encoding
 @options.tokenizer
 @engine
-@options.flag("--markdown", help="Print the table for a model card.")
+@options.converter
+@options.flag("--markdown", help="Print a model card, to upload as README.md.")
+@options.flag("--table-only", help="Of the model card, print only the table.")
 @gate
 @options.job
-def verify_command(models: tuple[Path, ...], **arguments: Any) -> object:
+def verify_command(
+    models: tuple[str, ...], markdown: bool, table_only: bool, greedy: bool | None, **arguments: Any
+) -> object:
     """Prove outputs against the original: structure, data and behaviour.
+
+    A model may also be hf://ORG/REPO[:QUANT] or ollama://NAME, and the original a folder of
+    safetensors.
 
     \b
     Example:
       ggufkit verify model.gguf model-repack.gguf --text held-out.txt
     """
-    from ggufkit.store.locate import distinct_models
+    from ggufkit.container.model import first_shard
 
     if len(models) < 2:
         raise click.UsageError("Name the original, and then at least one output.")
-    original, *outputs = distinct_models(models)
+    if table_only and not markdown:
+        raise unused_option("--table-only", "--markdown")
+    if greedy is None and (table_only or not markdown):
+        greedy = False
+    # A glob may name all shards of a set, or the original again. The first mention counts.
+    distinct: dict[Path, str] = {}
+    for name in models:
+        distinct.setdefault(first_shard(Path(name)), name)
+    original, *outputs = distinct.values()
     if not outputs:
         raise click.UsageError("These are all files of one model. Name an output too.")
-    return ggufkit.verify(original, outputs, **arguments)
+    return ggufkit.verify(original, outputs, greedy=greedy, **arguments)
 
 
 @click.command("validate")

@@ -1,22 +1,29 @@
 """Run the llama.cpp programs in the directory given by `--engine`, and parse their output.
 
 `validate` uses one to test that a model loads. `verify` measures KL divergence with
-llama-perplexity when ggufkit's own runner cannot run the model.
+llama-perplexity when ggufkit's own runner cannot run the model, and gets embeddings and greedy
+answers from llama-server.
 """
 
+import contextlib
 import logging
 import os
 import re
+import secrets
 import shutil
+import socket
 import struct
 import subprocess
 import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ggufkit.bridge.library import bridge_environment
 from ggufkit.container.atomic import require_room
 from ggufkit.errors import InputError, ModelError, OutputError
+from ggufkit.llamacpp import flags
 from ggufkit.llamacpp.programs import require_preloadable
 
 # For each kind of file, the program and arguments that load it, run it briefly, and exit. Without a
@@ -30,6 +37,10 @@ LOAD_COMMANDS = {
 KLD_RESOLUTION = 1e-4  # llama-perplexity keeps the original's probabilities in 16 bits.
 _SUBFOLDERS = (".", "bin", "build/bin")  # in a release archive, an install prefix, a source tree
 _ERROR_LINE = re.compile(r"error|failed|assert|what\(\)|^[\d.]+ E ", re.IGNORECASE)
+# A user's settings for their own server, such as TLS or a draft model, must not reach ours. Those
+# that place the weights on devices are kept.
+_SERVER_SETTING = re.compile(r"LLAMA_ARG_(?!.*(GPU|DEVICE|MOE|TENSOR|SPLIT|FIT))")
+_NO_CACHES = {flags.PROMPT_CACHE.variable: "0", flags.CHECKPOINTS.variable: "0"}
 _MIN_SCORED_TOKENS = 100  # llama-perplexity gives no statistics for fewer tokens.
 # The header of a --kl-divergence-base file: magic, context length, vocabulary size, chunk count.
 _BASE_HEADER = struct.Struct("<8s3i")
@@ -63,10 +74,7 @@ class ToolFolder:
 
     def run(self, model: Path, paged: bool, name: str, *arguments: object) -> str:
         """Run llama-`name` on a model, preloading the bridge if `paged`, and return its output."""
-        argv = self.require(name), "-m", model.absolute(), "-t", self._threads, *arguments
-        command = [*map(str, argv), "--no-repack"]  # Repacking would need RAM for all weights.
-        if paged:
-            require_preloadable(command)
+        command = self._command(model, paged, name, *arguments)
         done = subprocess.run(
             command,
             env={**os.environ, **(bridge_environment() if paged else {})},
@@ -80,6 +88,55 @@ class ToolFolder:
             cause = f"{_first_error(done.stdout)} (exit code {done.returncode})"
             raise ModelError("engine.refused", f"{command[0]} cannot run {model}: {cause}")
         return done.stdout
+
+    @contextlib.contextmanager
+    def serve(self, model: Path, paged: bool, *arguments: object) -> Iterator[Callable[..., Any]]:
+        """Start llama-server on a free loopback port, and yield `post(endpoint, **request)`, which
+        returns the JSON reply. It has one slot, since batching makes results depend on timing."""
+        import httpx2
+
+        log.info("running %s in llama-server", model)
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            host, port = unused.getsockname()
+        listening = "--host", host, "--port", port, "--parallel", 1
+        command = self._command(model, paged, "server", *listening, *arguments)
+        key = secrets.token_hex()  # It keeps this machine's other users out.
+        variables = {k: v for k, v in os.environ.items() if not _SERVER_SETTING.match(k)}
+        variables |= {"LLAMA_API_KEY": key, **_NO_CACHES, **(bridge_environment() if paged else {})}
+
+        def post(endpoint: str, **request: object) -> Any:
+            while process.poll() is None:
+                # While the model loads, the server first does not listen, and then answers 503.
+                with contextlib.suppress(httpx2.TransportError):
+                    if (reply := client.post(endpoint, json=request)).is_success:
+                        return reply.json()
+                    if reply.status_code != httpx2.codes.SERVICE_UNAVAILABLE:
+                        cause = f"llama-server answered {reply.status_code} for {model}"
+                        raise ModelError("engine.refused", f"{cause}: {reply.text[:300]}")
+                time.sleep(0.05)
+            output.seek(0)
+            cause = f"{_first_error(output.read())} (exit code {process.returncode})"
+            raise ModelError("engine.refused", f"{command[0]} cannot run {model}: {cause}")
+
+        url, headers = f"http://{host}:{port}", {"Authorization": f"Bearer {key}"}
+        with (
+            tempfile.TemporaryFile("w+", errors="replace") as output,
+            httpx2.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as client,
+            subprocess.Popen(
+                command, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            ) as process,
+        ):
+            try:
+                yield post
+            finally:
+                process.kill()
+
+    def _command(self, model: Path, paged: bool, name: str, *arguments: object) -> list[str]:
+        argv = self.require(name), "-m", model.absolute(), "-t", self._threads, *arguments
+        command = [*map(str, argv), "--no-repack"]  # Repacking would need RAM for all weights.
+        if paged:
+            require_preloadable(command)
+        return command
 
 
 class Perplexity:

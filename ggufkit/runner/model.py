@@ -172,6 +172,20 @@ def require_runnable(model: Model) -> None:
     runner.require_all_used()
 
 
+def state_size(model: Model, tokens: int) -> int:
+    """Return the bytes of one sequence's KV cache and recurrent states, found by a dry run."""
+    runner = Runner(model)
+    runner.weights = UnreadWeights(model, opener=runner.weights.opener)
+    memory: dict[str, Array] = {}
+    runner.hidden(np.zeros((1, tokens), np.int32), memory=memory)
+    return sum((each if each.base is None else each.base).nbytes for each in memory.values())
+
+
+def end_tokens(model: Model) -> set[int]:
+    """Return the ids of the tokens that end a text or a turn."""
+    return {model.keys.integer(f"tokenizer.ggml.{name}_token_id", -1) for name in ("eos", "eot")}
+
+
 def generate(
     model: AnyPath | Model | None,
     prompt: str,
@@ -188,7 +202,7 @@ def generate(
     pending = [*vocabulary.prefix, *vocabulary.encode(prompt).tolist()]
     if not pending:
         raise UsageError("the prompt is empty", "Give some text with -p")
-    endings = {model.keys.integer(f"tokenizer.ggml.{name}_token_id", -1) for name in ("eos", "eot")}
+    endings = end_tokens(model)
     memory: dict[str, Array] = {}
     unprinted: list[int] = []
     runner.context = len(pending) + tokens

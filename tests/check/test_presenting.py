@@ -47,7 +47,7 @@ def test_only_a_release_that_passed_is_to_be_uploaded(model, outputs):
 
 def test_the_model_card_has_the_measures_and_names_no_folder(model, outputs):
     words = "verify", model.absolute(), *outputs, "--text", HELD_OUT, "--tokens", 128, "--ctx", 64
-    result = run(*words, "--markdown")
+    result = run(*words, "--markdown", "--table-only")
     heads, _, *rows, _, note = result.stdout.splitlines()
     assert heads.count("|") == 7 and "Q4_0.gguf: passed" in result.stderr
     for row, path, verdict in zip(rows, outputs, run_json(*words)["models"], strict=True):
@@ -80,7 +80,7 @@ def test_a_card_names_public_text_and_takes_no_file_name_for_markup(model):
     name = "a`<img src=x onerror=y>`|*b*.gguf"
     run("merge", model, "-o", name)
     public = ("--text", HELD_OUT, "--public-corpus", "--tokens", 64)
-    card = run("verify", model, name, *public, "--markdown").stdout
+    card = run("verify", model, name, *public, "--markdown", "--table-only").stdout
     cell = card.splitlines()[2].split("|")[1].strip()
     assert html.unescape(cell) == name and not set(cell) & set("`<>*")
     assert "tokens of `held-out.txt`" in card

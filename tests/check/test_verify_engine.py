@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.check.test_validate_kinds import embedder
 from tests.helpers import HELD_OUT, dense_parts, refusal, with_changes
 
 
@@ -27,3 +28,15 @@ def test_text_of_an_unknown_encoding_does_not_reach_llama_perplexity(command):
     Path("a.txt").write_bytes(b"\xff" + "Un café. ".encode() * 99)
     message = refusal(*command, "a.txt")
     assert "a.txt: the byte at offset 0" in message and "--encoding" in message
+
+
+def test_a_server_that_cannot_load_the_original_embedder_is_quoted(install):
+    install("llama-server", "echo 'error: unknown pooling'; exit 3")
+    model = with_changes(embedder())
+    message = refusal("verify", model, shutil.copy(model, "copy.gguf"), "--engine", "bin")
+    assert "unknown pooling (exit code 3)" in message
+
+
+def test_options_that_the_model_or_the_engine_cannot_serve_are_refused(command):
+    assert "is for embedding models" in refusal(*command, HELD_OUT, "--min-cosine", 0.9)
+    assert "has no llama-server" in refusal(*command, HELD_OUT, "--greedy")

@@ -16,6 +16,7 @@ from tests.helpers import (
     floats,
     moe_model,
     parts_of,
+    refusal,
     run,
     with_changes,
     write_gguf,
@@ -47,6 +48,17 @@ def test_a_file_that_predicts_no_text_passes_by_its_data_and_only_if_sound(kind)
     damaged = write_gguf("damaged.gguf", keys, {name: planted(WEIGHTS, scaled(1.25))})
     run("quantize", damaged, "Q8_0", "-o", "bad.gguf")
     assert "[data.slope]" in run("verify", source, "bad.gguf", code=1).stdout
+
+
+def test_an_embedder_is_told_of_the_engine_and_refuses_a_limit_that_nothing_would_test():
+    source = write_gguf("source.gguf", EMBEDDER, {"blk.0.ffn_up.weight": WEIGHTS})
+    assert "add --engine DIR" in run("quantize", source, "Q8_0", "-o", "out.gguf").stdout
+    verify = "verify", source, "out.gguf"
+    assert "With --engine DIR" in run(*verify).stdout
+    for engine in ((), ("--engine", ".")):
+        assert "Give --min-cosine" in refusal(*verify, "--max-kld", 1, *engine)
+    assert "without --engine" in refusal(*verify, "--min-cosine", 0.9)
+    assert "generates no text" in refusal(*verify, "--greedy")
 
 
 def test_a_table_by_itself_passes_with_no_level_skipped(model):
