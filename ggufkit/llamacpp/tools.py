@@ -41,6 +41,7 @@ _ERROR_LINE = re.compile(r"error|failed|assert|what\(\)|^[\d.]+ E ", re.IGNORECA
 # that place the weights on devices are kept.
 _SERVER_SETTING = re.compile(r"LLAMA_ARG_(?!.*(GPU|DEVICE|MOE|TENSOR|SPLIT|FIT))")
 _NO_CACHES = {flags.PROMPT_CACHE.variable: "0", flags.CHECKPOINTS.variable: "0"}
+_ATTEMPTS = 4
 _MIN_SCORED_TOKENS = 100  # llama-perplexity gives no statistics for fewer tokens.
 # The header of a --kl-divergence-base file: magic, context length, vocabulary size, chunk count.
 _BASE_HEADER = struct.Struct("<8s3i")
@@ -190,8 +191,12 @@ class Perplexity:
     def compare(self, model: Path, paged: bool, table: Path | None = None) -> dict[str, Any]:
         """Return KL divergence and perplexity statistics. `table` is a file to pass with --ple."""
         table_flag = ("--ple", table.absolute()) if table else ()
-        output = self._run(model, paged, "--kl-divergence", *table_flag)
-        matches = {name: re.search(pattern, output) for name, pattern in _STATISTICS.items()}
+        # On a busy machine, llama-perplexity can exit before its log thread has printed the end.
+        for _ in range(_ATTEMPTS):
+            output = self._run(model, paged, "--kl-divergence", *table_flag)
+            matches = {name: re.search(pattern, output) for name, pattern in _STATISTICS.items()}
+            if all(matches.values()):
+                break
         statistics = {name: float(match[1]) for name, match in matches.items() if match}
         if len(statistics) < len(_STATISTICS) or "inconsistent vocabulary" in output:
             cause = _first_error(output)
