@@ -53,8 +53,9 @@ def failure(server, path, more=""):
     start, options = server.log.stat().st_size, GREEDY | {"num_predict": 2, "num_ctx": 256}
     try:
         import_bare(server, path, more=more)
-        server.post("generate", model="m", prompt="It was", options=options, keep_alive=0)
+        server.post("generate", model="m", prompt="It was", raw=True, options=options, keep_alive=0)
     except RuntimeError as error:
+        server.cli("ps")  # This raises if the server itself has died.
         return f"{error} {server.log.read_bytes()[start:]}"
     return ""
 
