@@ -8,7 +8,7 @@ A source's documents go by turns to the matching calibration and to judging. KL 
 llama-perplexity, on 3,060 tokens of each kind. `tuning` uses other sources and a model that is not
 reported on, and is the only run by which auto's make-up may be chosen.
 
-It takes about 45 minutes on two cores. Figures are kept, so another run repeats only what changed.
+It takes over an hour on two cores. Figures are kept, so another run repeats only what changed.
 """
 
 import json

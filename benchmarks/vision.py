@@ -126,7 +126,8 @@ def peer_of(source, mix):
 
 def main():
     FOLDER.mkdir(parents=True, exist_ok=True)
-    source, ours = models.vision_model(), FOLDER / "ours"
+    source = models._converted("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct")
+    ours = FOLDER / "ours"
     peers = {mix: peer_of(source, mix) for mix in MIXES}
     if not any(ours.glob("*.gguf")):
         sizes = [word for path in peers.values() for word in ("--size", path.stat().st_size)]

@@ -24,7 +24,7 @@ from ggufkit.units import as_number, ceil_div
 
 CONTEXT = 512  # tokens in a chunk, as in llama-imatrix
 _DEFAULT_TOKENS, _FEW_TOKENS, _MIN_TOKENS = 16384, 2048, 64
-_DEFAULT_AUTO_TOKENS = 32768  # A sample of many kinds of text needs more tokens than one of few.
+_DEFAULT_AUTO_TOKENS = 32768  # more, since they are shared among many kinds of text
 # Each kind of text in AUTO_TEXT, and its percentage of a sample.
 AUTO_SHARES = {
     "prose": 17,
