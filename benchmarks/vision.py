@@ -10,7 +10,6 @@ an image to one tile. llama-quantize gets an imatrix from the tokens that ggufki
 It takes about 15 minutes on two cores.
 """
 
-import base64
 import contextlib
 import json
 import os
@@ -41,11 +40,14 @@ FOLDER = WORK / "vision"
 
 
 def images():
+    """Return the URLs by which llama-server finds the images in FOLDER."""
     if not any(FOLDER.glob("*.whl")):
         run(sys.executable, "-m", "pip", "download", "--no-deps", "scikit-image==0.26.0",
             cwd=FOLDER)  # fmt: skip
     with zipfile.ZipFile(next(FOLDER.glob("*.whl"))) as wheel:
-        return [base64.b64encode(wheel.read(f"skimage/data/{name}")).decode() for name in IMAGES]
+        for name in IMAGES:
+            (FOLDER / name).write_bytes(wheel.read(f"skimage/data/{name}"))
+    return [f"file://{name}" for name in IMAGES]
 
 
 def projector():
@@ -64,9 +66,9 @@ def steps_of(model, original=None):
     launcher = (llama_cpp.tool("server"), "-m", model, "--mmproj", projector())
     prompts = [(image, question) for image in images() for question in QUESTIONS]
     answers = []
-    with contextlib.chdir(FOLDER), server(*launcher) as running:
+    with contextlib.chdir(FOLDER), server(*launcher, "--media-path", FOLDER) as running:
         for number, (image, question) in enumerate(prompts):
-            picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}}
+            picture = {"type": "image_url", "image_url": {"url": image}}
             request = {
                 "messages": [
                     {"role": "user", "content": [picture, {"type": "text", "text": question}]}
