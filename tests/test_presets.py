@@ -24,7 +24,7 @@ SAVED = {
 
 def test_every_shipped_file_loads():
     for path in PRESETS.glob("*.toml"):
-        load = load_target if path.name.startswith("llama.cpp") else load_layout
+        load = load_target if "llama" in path.name else load_layout
         assert load(path.stem.upper()).description
 
 

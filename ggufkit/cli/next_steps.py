@@ -1,6 +1,7 @@
 """The commands that check and run a model which was just written."""
 
 import shlex
+import shutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,18 @@ import click
 
 from ggufkit.bridge import library
 from ggufkit.cli.output import say, say_command
+from ggufkit.container.model import open_model
 from ggufkit.llamacpp.programs import as_installed
+from ggufkit.llamacpp.targets import load_target, obstacles
 from ggufkit.rewrite.plan import Plan
+from ggufkit.store.ollama import ollama_commands
 from ggufkit.units import as_argument
+
+
+def say_notes_for_apps(plans: Sequence[Plan]) -> None:
+    """Say what Ollama and LM Studio need, if an output is sharded or paged."""
+    for note in dict.fromkeys(filter(None, map(_note_for_apps, plans))):
+        say(note)
 
 
 def say_check(plans: Sequence[Plan]) -> None:
@@ -22,7 +32,7 @@ def say_check(plans: Sequence[Plan]) -> None:
 
 
 def say_run(plans: Sequence[Plan]) -> None:
-    """Print the command that runs each output in llama.cpp, and what other apps need."""
+    """Print the command that runs each output in llama.cpp, and in Ollama."""
     for plan in plans:
         if _must_be_merged(plan):
             say(f"Join it before use:  {shlex.join(_run_command(plan))}")
@@ -33,8 +43,6 @@ def say_run(plans: Sequence[Plan]) -> None:
             say(f"This host cannot stream. Here, run the line that this prints:  {pin}")
         if lines := _ollama_commands(plan):
             say(f"In Ollama:  {' && '.join(map(shlex.join, lines))}")
-    for note in dict.fromkeys(filter(None, map(_note_for_apps, plans))):
-        say(note)
 
 
 def commands_for(plan: Plan) -> dict[str, Any]:
@@ -83,13 +91,19 @@ def _must_be_merged(plan: Plan) -> bool:
 
 
 def _ollama_commands(plan: Plan) -> list[list[str]]:
-    return []
+    """Return the commands that run an output in Ollama, if the user has that and it can."""
+    is_wanted = str(plan.manifest.options.get("target")).lower() == "ollama"
+    if not (is_wanted or shutil.which("ollama")) or plan.use.kind not in ("model", "embedder"):
+        return []
+    if any(obstacles(load_target("ollama"), open_model(plan.main), plan.kind == "paged")):
+        return []
+    return ollama_commands(plan.main, plan.context, embedder=plan.use.kind == "embedder")
 
 
 def _note_for_apps(plan: Plan) -> str:
     if plan.kind == "paged":
         return (
-            "Ollama and LM Studio cannot load a paged model. Run it as above, and point your app "
+            "Ollama and LM Studio cannot load a paged model. Run it as below, and point your app "
             "at llama-server's OpenAI API."
         )
     if _is_sharded(plan) and plan.use.served:

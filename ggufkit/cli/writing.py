@@ -97,6 +97,7 @@ def write_one(plans: list[Plan], dry_run: bool, job: Job) -> list[Manifest]:
         say_table([("", "before", "after", "measured RMS error"), *groups], "<>>>")
         if any("dropped" in tensor["to"] for tensor in manifest.errors["tensors"].values()):
             say("  The table's dropped rows are lost altogether, and are not in that figure.")
+    next_steps.say_notes_for_apps(plans)
     next_steps.say_check(plans)
     next_steps.say_run(plans)
     return [manifest]
@@ -127,6 +128,7 @@ def write_ladder(plans: list[Plan], dry_run: bool, job: Job) -> list[Manifest]:
         for plan, each in zip(plans, errors, strict=True)
     ]
     say_table([("", *groups), *rows], "<" + ">" * len(groups))
+    next_steps.say_notes_for_apps(plans)
     next_steps.say_check(plans)
     next_steps.say_run(plans)
     return manifests
@@ -155,6 +157,7 @@ def write_release(plans: list[Plan], dry_run: bool, job: Job) -> list[Manifest]:
         return []
     manifests = ggufkit.write_release(plans, job)
     say(f"Wrote them to {plans[0].release_folder}")
+    next_steps.say_notes_for_apps(plans)
     for plan in plans:
         if plan.manifest.changed_keys:
             next_steps.say_check([plan])

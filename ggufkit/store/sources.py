@@ -17,6 +17,7 @@ from ggufkit.container.model import Model, open_model, stem_of
 from ggufkit.container.types import TYPES
 from ggufkit.errors import ModelError, UsageError, unused_option
 from ggufkit.job import Job
+from ggufkit.store import ollama
 from ggufkit.store.browse import FoundModel, gguf_files_at, open_remote_models, table_file_names
 from ggufkit.store.identity import require_one_checkpoint
 from ggufkit.store.locate import (
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from ggufkit.store.safetensors import Safetensors
     from ggufkit.store.servers import Repository
 
-_OLLAMA = "ollama://"
 _UNQUANTIZED_BITS = 15  # A model with at least this many bits per weight has lost nothing.
 _TOO_FEW_BITS = 1.25  # per weight, with a margin below the smallest type's 1.56
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Source:
 
 def is_source_address(name: object) -> bool:
     """Tell whether `name` is a URL, or an hf:// or ollama:// address, rather than a local path."""
-    return is_address(name) or (isinstance(name, str) and name.startswith(_OLLAMA))
+    return is_address(name) or (isinstance(name, str) and name.startswith(ollama.SCHEME))
 
 
 def fetch_source(
@@ -72,12 +72,10 @@ def fetch_source(
     """
     if isinstance(source, str) and is_address(source):
         return _from_hub(source, job, most_precise, room)
-    if isinstance(source, str) and source.startswith(_OLLAMA):
-        from ggufkit.store.ollama import stored_model
-
-        name, path, projector = stored_model(source)
+    if isinstance(source, str) and source.startswith(ollama.SCHEME):
         refuse_converter(job)
-        return Source(open_model(path), projector and open_model(projector), name, is_stored=True)
+        name, path, projector = ollama.stored_model(source)
+        return Source(open_model(path), open_model(projector) if projector else None, name, True)
     if not isinstance(source, Model) and (folder := Path(source or ".")).is_dir():
         ggufs = list(filter(is_gguf_name, folder.iterdir()))
         if not (any(map(_is_unquantized, ggufs)) if most_precise else ggufs):

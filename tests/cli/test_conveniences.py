@@ -142,6 +142,25 @@ def test_a_model_that_gains_a_fill_order_is_run_through_the_bridge():
     assert output["commands"]["run"] == ["ggufkit", "exec", "out.gguf", "--", "llama-server"]
 
 
+def test_the_ollama_target_gives_one_file_and_the_lines_for_ollama(dense, install):
+    shards = run_json("split", dense, "--max-size", "290k")["outputs"][0]["model"]
+    words = "quantize", shards, "--vram-gib", 3, "--ctx", "2k", "--target", "ollama"
+    lines = run(*words, "-o", "one.gguf").stdout.splitlines()
+    assert len(open_model(Path("one.gguf")).shards) == 1
+    assert lines[-1] == (
+        "In Ollama:  ggufkit export one.gguf --format modelfile --ctx 2048 -o one.Modelfile"
+        " && ollama create one -f one.Modelfile && ollama run one"
+    )
+    assert "cannot load the shards" in refusal(*words, "--max-size", "290k")
+
+
+def test_where_ollama_is_installed_its_lines_are_printed_for_what_it_loads(dense, install):
+    assert "In Ollama" not in run("quantize", dense, "Q8_0", "--force").stdout
+    install("ollama", "")
+    assert "In Ollama" in run("quantize", dense, "Q8_0", "--force").stdout
+    assert "In Ollama" not in run("split", dense, "--max-size", "290k").stdout
+
+
 def test_a_sharded_or_paged_output_says_what_other_apps_need(dense, toy):
     assert "For Ollama, join them" in run("split", dense, "--max-size", "290k").stdout
     assert "Ollama and LM Studio cannot load" in run("repack", toy, "--cluster-ngrams").stdout

@@ -107,7 +107,7 @@ def test_a_gpu_in_the_ram_counts_it_once_and_takes_experts_only_if_they_all_fit(
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (("--vram-gib", "24,x"), "not a valid"),
+        (("--vram-gib", "24,x"), "is no amount"),
         (("--vram-gib", "4,4", "--unified"), "the one part of the RAM"),
         (("--vram-gib", 9, "--unified"), "up to 8"),
         (("--vram-gib", 0, "--vram-gb-s", 900), "no effect without --vram-gib"),

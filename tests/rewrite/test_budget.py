@@ -358,7 +358,7 @@ def test_what_makes_no_sense_is_refused():
     model = moe_model(widths=(8,))
     assert "Missing argument TYPE" in refusal("quantize")
     assert "is not a size" in refusal("quantize", "--size", "big")
-    assert "needs --ram-gib" in refusal("quantize", "--size", "3M", "--vram-gib", 8)
+    assert "needs --ram-gib" in refusal("quantize", "--size", "3M", "--ctx", 8)
     assert "--pure has no effect" in refusal("quantize", "--size", "3M", "--pure")
     assert "one TYPE or one budget" in refusal("quantize", "Q8_0", "--bpw", 4, "--write-types", "t")
     assert "is an input or" in refusal("quantize", "--bpw", 6, "--write-types", model, "--force")

@@ -46,7 +46,7 @@ def test_each_rung_is_what_a_run_of_its_own_writes(source, more):
 
 
 def test_the_rungs_pass_the_check_that_it_suggests(source):
-    line = ladder(source).stdout.splitlines()[-1]
+    line = ladder(source).stdout.splitlines()[-1 - len(RUNGS)]
     assert line.count("out/Tiny-") == len(RUNGS)
     run(*line.split()[3:], "--tokens", 64)
 
@@ -111,7 +111,7 @@ def test_what_would_fail_is_refused_before_any_rung_is_written(source, monkeypat
     )
     assert "'Q4_K_X'" in refusal("quantize", source, "Q4_K_X", "Q8_0", "-o", "out")
     assert "need a folder" in refusal("quantize", source, "Q6_K", "Q8_0", "-o", "out.gguf")
-    assert "does not exist" in refusal("quantize", source, "Q6_K", "Q8_0", "-o", "a/b")
+    assert "is no folder" in refusal("quantize", source, "Q6_K", "Q8_0", "-o", f"{source}/b")
     assert "is an input" in refusal("quantize", source, "Q8_0", "F16", "--force")
     room = shutil.disk_usage(".")._replace(free=source.stat().st_size)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: room)

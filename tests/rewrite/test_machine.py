@@ -193,7 +193,7 @@ def test_pinning_is_suggested_only_where_the_bridge_cannot_stream(monkeypatch):
     ("options", "words"),
     [
         (("--ram-gib", 1), "The least that works is --ram-gib 2.1"),
-        (("--ram-gib", "nan"), "not a number"),
+        (("--ram-gib", "nan"), "is no amount"),
         ((), "Give --ram-gib"),
         (("--max-size", "1G", "--cold-dir", "."), "--ram-gib. Add it"),
         (("--ram-gib", 8, "--cold-dir", "nowhere"), "nowhere does not exist"),

@@ -134,7 +134,7 @@ def test_an_architectures_key_goes_to_its_models_with_the_type_that_it_has_there
     [
         (EDITS, "Give -o a folder"),
         ((*EDITS, "-o", "out.gguf"), "names a file"),
-        ((*EDITS, "-o", "a/b"), "does not exist"),
+        ((*EDITS, "-o", "rel/a.gguf/b"), "is no folder"),
         ((*EDITS, "-o", "rel", "--force"), "is an input"),
         (("-o", "out"), "nothing to change"),
         ((*EDITS, "--type", "Q8_0", "-o", "out"), "--type is for one model at a time"),

@@ -162,7 +162,7 @@ def test_a_missing_shard_on_a_server_is_named(hub):
 
 
 def test_other_commands_say_how_to_download():
-    assert "ggufkit plan hf://org/repo/m.gguf" in refusal("repack", "hf://org/repo/m.gguf")
+    assert "ggufkit plan hf://org/repo/m.gguf" in refusal("validate", "hf://org/repo/m.gguf")
 
 
 @pytest.mark.parametrize("suffix", ["", ".part"])

@@ -183,7 +183,7 @@ def test_no_failure_shows_a_password_or_a_signature(hub, quants, fault, capfd):
         ("plan", "HTTP://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
         ("plan", "ftp://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
         ("plan", "hf://me:hunter2@127.0.0.1/repo"),
-        ("repack", "http://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
+        ("merge", "http://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
         ("validate", "http://me:hunter2@127.0.0.1:{}/files/m.gguf?sig=hunter2"),
     ],
 )
