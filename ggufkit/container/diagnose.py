@@ -99,11 +99,11 @@ def missing_error(path: Path) -> GgufkitError:
     """Return the error for a model's path that does not exist, with a guess at what was meant."""
     # `Path` turns the // of a URL into /, so put the second slash back.
     typed = re.sub(r"^(\w\w+):/", r"\1://", path.as_posix())
-    if is_address(typed):
+    if is_address(typed) or typed.startswith("ollama://"):
         address = shlex.quote(mask_secrets(typed))
         return UsageError(
             "this takes only a model on this machine, and no address",
-            f"Download the model first, with the command that this prints: ggufkit plan {address}",
+            f"Name its file. For where that is, or how to download it, run: ggufkit plan {address}",
         )
     if "://" in typed:
         return UsageError(

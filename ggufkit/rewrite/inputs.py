@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ggufkit.container.model import Model, open_model
 from ggufkit.container.types import TensorType
-from ggufkit.errors import unused_option
+from ggufkit.errors import UnsupportedError, unused_option
 from ggufkit.job import Job
 from ggufkit.llamacpp.targets import load_target
 from ggufkit.presets import load_layout
@@ -118,7 +118,12 @@ class SharedInputs:
 
         corpus, tokens = self.options.corpus_of(*paths), self.options.calibrate_tokens
         sizes = [_estimate_size(self.source, each) for each in self.outputs.values()]
-        return Calibration(self.source, corpus, tokens, next(iter(self.outputs)), self.job, sizes)
+        output = next(iter(self.outputs))
+        try:
+            return Calibration(self.source, corpus, tokens, output, self.job, sizes)
+        except UnsupportedError as error:
+            remedy = "Leave out --calibrate, and give --imatrix if the model has one"
+            raise error.with_remedy(error.remedy or remedy) from None
 
     @functools.cached_property
     def calibrated(self) -> frozenset[str]:

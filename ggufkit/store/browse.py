@@ -1,7 +1,7 @@
 """Find the models named in the arguments of `inspect` and `plan`.
 
 These commands read only headers. So in addition to complete files they accept unfinished downloads,
-folders of several quants, URLs and hf:// addresses.
+folders of several quants, URLs, and hf:// and ollama:// addresses.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from ggufkit.container.files import is_bare_name
 from ggufkit.container.model import Model, PartialDownloads, downloads_in, final_name, open_model
 from ggufkit.errors import GgufkitError, InputError, ModelError, UsageError
 from ggufkit.store.locate import AnyPath, distinct_models, is_accessory, model_in
+from ggufkit.store.ollama import is_ollama_address, stored_model
 from ggufkit.units import as_argument, as_tuple
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ def browse(sources: ModelSources) -> list[FoundModel]:
     given = [sources] if isinstance(sources, Model) else as_tuple(sources) or ["."]
     models = [each for each in given if isinstance(each, Model)]
     names = [each for each in given if not isinstance(each, Model)]
+    names = [stored_model(name).path if is_ollama_address(name) else name for name in names]
     paths = [final_name(Path(name or ".")) for name in names if not is_address(name)]
     found = [FoundModel(str(model.path), model) for model in models]
     found += [each for path in distinct_models(paths) for each in _models_at_path(path)]

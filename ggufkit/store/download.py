@@ -21,7 +21,7 @@ from huggingface_hub.utils import disable_progress_bars
 from ggufkit.container import atomic
 from ggufkit.container.files import File
 from ggufkit.errors import InputError, UsageError
-from ggufkit.job import ordered_map, progress
+from ggufkit.job import Job, ordered_map, progress
 from ggufkit.store.http import Request, explained, fetch_range
 from ggufkit.store.servers import Repository
 from ggufkit.units import MIB, format_size
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def download(
-    repository: Repository, paths: Iterable[Path], later: Mapping[Path, int] = {}
+    repository: Repository, paths: Iterable[Path], job: Job, later: Mapping[Path, int] = {}
 ) -> dict[Path, Path]:
     """Download the files that the cache lacks, and return where each of `paths` lies.
 
@@ -60,7 +60,7 @@ def download(
         for path, blob in blobs.items():
             size = sizes.pop(blob, 0)
             if size and _SHA256.fullmatch(blob.name):
-                _download_blob(repository.request(path), blob, size, advance)
+                _download_blob(repository.request(path), blob, size, job, advance)
             else:
                 advance(size)
             with explained(repository.address(path)):
@@ -80,13 +80,16 @@ def not_fetched(origin: str, step: str) -> UsageError:
 
 
 def _download_blob(
-    request: Request, blob: Path, size: int, advance: Callable[[int], object]
+    request: Request, blob: Path, size: int, job: Job, advance: Callable[[int], object]
 ) -> None:
     """Download a file that is named by its SHA-256, continuing where an earlier run stopped."""
     cancel, digest, partial = threading.Event(), hashlib.sha256(), atomic.hidden_path(blob)
 
+    # Each connection holds its range up to three times over, and one more range is being written.
+    step = min(RANGE_BYTES, job.spare_memory(purpose="downloading") // (4 * _CONNECTIONS))
+
     def fetch(start: int) -> bytes:
-        data, end = b"", min(start + RANGE_BYTES, size)
+        data, end = b"", min(start + step, size)
         while start + len(data) < end:  # A reply that breaks off gives only a part.
             if not (more := fetch_range(request, start + len(data), end, cancel)[0]):
                 raise InputError(f"{request.name} is shorter than the hub says", "Try again later")
@@ -99,7 +102,7 @@ def _download_blob(
         for chunk in file.chunks(0, offset):
             digest.update(chunk)
         advance(offset)
-        starts = range(offset, size, RANGE_BYTES)
+        starts = range(offset, size, step)
         for data in ordered_map(fetch, starts, _CONNECTIONS, on_stop=cancel.set):
             file.write(data, offset)
             digest.update(data)

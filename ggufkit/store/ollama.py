@@ -39,6 +39,10 @@ class _Manifest(msgspec.Struct):
     layers: list[_Layer] | None = None
 
 
+def is_ollama_address(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(SCHEME)
+
+
 def stored_model(address: str) -> StoredModel:
     """Return the files of `ollama://[[HOST/]NAMESPACE/]MODEL[:TAG]`. No server is needed."""
     name = address.removeprefix(SCHEME)

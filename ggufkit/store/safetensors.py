@@ -62,7 +62,7 @@ class Safetensors:
     def config(self) -> dict[str, Any]:
         path = self.folder / _CONFIG
         try:
-            return {**json.loads(read_text(self._local([path])[path]))}
+            return {**json.loads(read_text(self._local([path], Job(), {})[path]))}
         except (ValueError, TypeError) as error:
             cause = f"the {_CONFIG} of {self.origin} is damaged ({error})"
             raise InputError(cause, "Get it again") from None
@@ -115,7 +115,7 @@ class Safetensors:
         tool = Converter.probe(script or find_script(None))
         has_projector = tool.has_projector(self.config, self.origin)
         target = self._cache / _digest_of(tool.script) / f"{self.name}.gguf"
-        local = self._local(self.files, {target: self.converted_size})
+        local = self._local(self.files, job, {target: self.converted_size})
         log.info("converting %s with %s", self.origin, tool.script)
         with atomic.locked(target.parent):
             if not target.exists():
@@ -164,9 +164,11 @@ class Safetensors:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def _local(self, paths: Iterable[Path], later: Mapping[Path, int] = {}) -> dict[Path, Path]:
+    def _local(
+        self, paths: Iterable[Path], job: Job, later: Mapping[Path, int]
+    ) -> dict[Path, Path]:
         if self.repository:
-            return download(self.repository, paths, later)
+            return download(self.repository, paths, job, later)
         atomic.check_space(later, "converting", "put XDG_CACHE_HOME on another drive")
         return {path: path for path in paths}
 

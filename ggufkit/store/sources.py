@@ -58,7 +58,7 @@ class Source:
 
 def is_source_address(name: object) -> bool:
     """Tell whether `name` is a URL, or an hf:// or ollama:// address, rather than a local path."""
-    return is_address(name) or (isinstance(name, str) and name.startswith(ollama.SCHEME))
+    return is_address(name) or ollama.is_ollama_address(name)
 
 
 def fetch_source(
@@ -72,9 +72,9 @@ def fetch_source(
     """
     if isinstance(source, str) and is_address(source):
         return _from_hub(source, job, most_precise, room)
-    if isinstance(source, str) and source.startswith(ollama.SCHEME):
+    if ollama.is_ollama_address(source):
         refuse_converter(job)
-        name, path, projector = ollama.stored_model(source)
+        name, path, projector = ollama.stored_model(str(source))
         return Source(open_model(path), open_model(projector) if projector else None, name, True)
     if not isinstance(source, Model) and (folder := Path(source or ".")).is_dir():
         ggufs = list(filter(is_gguf_name, folder.iterdir()))
@@ -178,6 +178,6 @@ def _download(repository: "Repository", found: FoundModel, job: Job) -> Source:
         projector_files = [f for each in entries if each.model is best for f in listed_files(each)]
     if not (job.fetch or all(map(repository.cached, files + projector_files))):
         raise not_fetched(found.name, "downloaded")
-    local = download(repository, files + projector_files)
+    local = download(repository, files + projector_files, job)
     projector = open_model(local[projector_files[0]]) if projector_files else None
     return Source(open_model(local[files[0]]), projector, stem_of(files[0]), is_stored=True)

@@ -58,7 +58,9 @@ def test_smollm2_goes_from_the_hub_to_an_answer_in_ollama_and_in_llama_server():
     assert f"base_model: {SMOLLM2}\n" in card
     assert "Paris" in answer(lines["Run it"], QUESTION)
     with ollama.serving(Path("ollama")) as running:
-        pasted = ["bash", "-c", f"{lines['In Ollama']} '{QUESTION}' > answer"]
+        export, _, rest = lines["In Ollama"].partition(" && ")
+        brief = f"echo PARAMETER num_predict 16 >> {export.split()[-1]}"  # `run` samples at random.
+        pasted = ["bash", "-c", f"{export} && {brief} && {rest} '{QUESTION}' > answer"]
         subprocess.run(pasted, env=running.environment, stdin=subprocess.DEVNULL, check=True)
         name = lines["In Ollama"].split()[-1]
         assert Path("answer").read_text().strip() and "Paris" in running.chat(name, QUESTION)
