@@ -1,6 +1,5 @@
 """The agreement of greedy answers in the runner. The interop tests compare it with llama.cpp's."""
 
-import os
 import shutil
 
 import numpy as np
@@ -39,6 +38,10 @@ def answer(path, question):
     return tokens
 
 
+def share_before_a_difference(old, new):
+    return sum(old[:n] == new[:n] for n in range(1, len(old) + 1)) / len(old)
+
+
 @pytest.mark.parametrize("case", ["whole answers", "an early end", "one prompt at a time"])
 def test_the_figures_are_those_of_generating_with_each_model(model, case, monkeypatch):
     if case == "an early end":
@@ -49,7 +52,7 @@ def test_the_figures_are_those_of_generating_with_each_model(model, case, monkey
         monkeypatch.setattr(greedy, "state_size", lambda model, tokens: 1 << 31)
     output = quantized(model, "Q4_0", "--table-type", "keep").path
     pairs = [(answer(model, each), answer(output, each)) for each in QUESTIONS]
-    shares = [len(os.path.commonprefix(pair)) / len(pair[0]) for pair in pairs]
+    shares = [share_before_a_difference(*pair) for pair in pairs]
     found = measures(model, output, "--greedy")
     assert (min(shares) == 1) == (case == "an early end")  # That comes before any difference.
     assert found["greedy_prefix"] == pytest.approx(np.mean(shares))

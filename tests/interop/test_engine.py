@@ -1,6 +1,5 @@
 """With `--engine`, the user's llama.cpp loads and measures the models."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from ggufkit.container.metadata import text
 from ggufkit.runner.model import RUNNABLE
 from oracles import llama_cpp, models
 from tests.check.test_validate_kinds import adapter, reranker
+from tests.check.test_verify_greedy import share_before_a_difference
 from tests.defects import planted, scaled
 from tests.helpers import (
     HELD_OUT,
@@ -105,7 +105,7 @@ def test_the_runners_greedy_agreement_is_that_of_llama_servers_answers(monkeypat
             prompts = [served.post("apply-template", messages=each)["prompt"] for each in chats]
             reply = served.post("completion", prompt=prompts, n_predict=32, return_tokens=True)
             answers.append([each["tokens"] for each in reply])
-    shares = [len(os.path.commonprefix(pair)) / len(pair[0]) for pair in zip(*answers, strict=True)]
+    shares = list(map(share_before_a_difference, *answers))
     ours = last_check("verify", source, output, "--greedy", "--skip", "data", "--tokens", 64)
     assert 0.2 < np.mean(shares) < 0.9
     # One answer may turn on a near tie.
