@@ -24,7 +24,7 @@ quietly ggufkit export model.gguf --profile measured.profile --format imatrix -o
 quietly ggufkit quantize model.gguf Q3_K_M --imatrix imatrix.gguf --table-type keep -o Q3_K_M.gguf
 quietly ggufkit quantize model.gguf --size $(($(wc -c < Q3_K_M.gguf))) --table-type keep \
     --profile measured.profile --calibrate calibration.txt -o calibrated.gguf
-show ggufkit verify model.gguf Q3_K_M.gguf calibrated.gguf --text held-out.txt --markdown 2>> log
+show ggufkit verify model.gguf Q3_K_M.gguf calibrated.gguf --text held-out.txt --markdown --table-only 2>> log
 
 heading "The same text from llama.cpp, with room for only half of the experts"
 prompt=(-p "It was" -n 48 --temp 0 -no-cnv --no-repack)

@@ -10,7 +10,7 @@ from ggufkit.calibrate import work_folder
 from ggufkit.calibrate.calibration import Calibration
 from ggufkit.calibrate.expert_counts import imatrix_usage, warn_if_small
 from ggufkit.calibrate.sample import ChunkSample
-from ggufkit.container.atomic import check_targets, write_file
+from ggufkit.container.atomic import check_targets, existing_parent, write_file
 from ggufkit.container.files import closing_files
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError, UsageError, unused_option
@@ -118,7 +118,7 @@ def make_profile(
             origin=origin,
             merge=with_ngrams,
             min_count=min_count or 1,
-            scratch=path.parent,
+            scratch=existing_parent(path),
             job=job,
         )
     else:

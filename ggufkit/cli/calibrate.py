@@ -8,7 +8,7 @@ import click
 
 import ggufkit
 from ggufkit.cli import options, plan
-from ggufkit.cli.output import say
+from ggufkit.cli.output import say, say_written
 from ggufkit.job import Job
 from ggufkit.units import format_size, printable
 
@@ -19,7 +19,7 @@ from ggufkit.units import format_size, printable
 @options.corpus
 @options.flag("--experts", help="Run the model over a sample of the corpus.")
 @options.count_option(
-    "--expert-tokens", type=click.IntRange(8), default=8192, help="The most that --experts runs."
+    "--expert-tokens", type=options.Count(8), default=8192, help="The most that --experts runs."
 )
 @options.calibrate
 @options.imatrix
@@ -35,8 +35,9 @@ from ggufkit.units import format_size, printable
 )
 @options.dry_run
 @options.force
+@options.as_json
 @options.job
-def profile_command(model: Path | None, output: Path, **arguments: Any) -> None:
+def profile_command(model: Path | None, output: Path, as_json: bool, **arguments: Any) -> None:
     """Count which n-grams and experts get used, and measure what each tensor's error costs.
 
     \b
@@ -44,6 +45,14 @@ def profile_command(model: Path | None, output: Path, **arguments: Any) -> None:
       ggufkit profile model.gguf --corpus calibration.txt --experts -o mine.profile
     """
     profile = ggufkit.make_profile(model, output, **arguments)
+    if as_json:
+        counts = {
+            "tokens": profile.tokens,
+            "ngrams": profile.ngrams,
+            "expert_picks": int(profile.experts.counts.sum()) if profile.experts else 0,
+            "measured_matrices": len(profile.measured.matrices) if profile.measured else 0,
+        }
+        return say_written(output, arguments["dry_run"], public=profile.public, **counts)
     if profile.ngrams:
         say(f"Counted {profile.ngrams:,} n-grams in {profile.tokens:,} tokens.")
     if usage := profile.experts:
@@ -83,7 +92,10 @@ def profile_command(model: Path | None, output: Path, **arguments: Any) -> None:
 @options.expert_counts
 @options.dry_run
 @options.force
-def export_command(model: Path | None, output: Path, force: bool, **arguments: Any) -> None:
+@options.as_json
+def export_command(
+    model: Path | None, output: Path, force: bool, as_json: bool, **arguments: Any
+) -> None:
     """Write a Modelfile for Ollama, an imatrix, or the expert fill order for another runtime.
 
     \b
@@ -91,6 +103,8 @@ def export_command(model: Path | None, output: Path, force: bool, **arguments: A
       ggufkit export model.gguf --profile mine.profile --format strp -o experts.strp
     """
     commands = ggufkit.export(model, output, job=Job(force=force), **arguments)
+    if as_json:
+        return say_written(output, arguments["dry_run"], commands=commands)
     say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")
     if commands and not arguments["dry_run"]:
         say(f"Import it:  {shlex.join(commands[0])}")

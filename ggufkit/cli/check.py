@@ -70,7 +70,7 @@ def _say_verdict(verdict: "ggufkit.Verdict", err: bool) -> None:
 
 
 @click.command("verify")
-@click.argument("models", nargs=-1, type=click.Path(readable=False), metavar="ORIGINAL OUTPUT...")
+@click.argument("models", nargs=-1, type=options.NAME, metavar="ORIGINAL OUTPUT...")
 @options.path_option("--text", help="Text to run.  [default: a short built-in one]")
 @options.public_corpus
 @click.option(
@@ -96,8 +96,8 @@ def _say_verdict(verdict: "ggufkit.Verdict", err: bool) -> None:
     type=click.Choice(["structure", "data", "behaviour"]),
     help="Leave a level out. Repeatable.",
 )
-@options.count_option("--tokens", type=click.IntRange(8), default=2048)
-@options.count_option("--ctx", "context", type=click.IntRange(8), default=512)
+@options.count_option("--tokens", type=options.Count(8), default=2048)
+@options.count_option("--ctx", "context", type=options.Count(8), default=512)
 @options.field
 @options.encoding
 @options.tokenizer
@@ -119,7 +119,7 @@ def verify_command(
     Example:
       ggufkit verify model.gguf model-repack.gguf --text held-out.txt
     """
-    from ggufkit.container.model import first_shard
+    from ggufkit.store.locate import distinct_models
 
     if len(models) < 2:
         raise click.UsageError("Name the original, and then at least one output.")
@@ -127,11 +127,7 @@ def verify_command(
         raise unused_option("--table-only", "--markdown")
     if greedy is None and (table_only or not markdown):
         greedy = False
-    # A glob may name all shards of a set, or the original again. The first mention counts.
-    distinct: dict[Path, str] = {}
-    for name in models:
-        distinct.setdefault(first_shard(Path(name)), name)
-    original, *outputs = distinct.values()
+    original, *outputs = distinct_models(models)  # A glob may name the original again.
     if not outputs:
         raise click.UsageError("These are all files of one model. Name an output too.")
     return ggufkit.verify(original, outputs, greedy=greedy, **arguments)

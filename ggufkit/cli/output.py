@@ -7,11 +7,12 @@ import json
 import logging
 import shlex
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ggufkit.paths import absolute_paths_in, folders_to_strip, without_folders
+from ggufkit.paths import absolute_paths_in, folders_to_strip, with_relative_paths, without_folders
 from ggufkit.units import printable
 
 if TYPE_CHECKING:
@@ -42,6 +43,13 @@ def say_json(document: dict[str, Any], verbatim: Collection[str] = ()) -> None:
     shown = without_folders(others, folders_to_strip(absolute_paths_in(others)))
     without_nan = json.loads(json.dumps(document | shown), parse_constant=lambda _: None)
     click.echo(json.dumps(without_nan, indent=2))
+
+
+def say_written(path: Path, dry_run: bool, **facts: Any) -> None:
+    """Print the JSON of a command that writes one file which is no model."""
+    size = None if dry_run else path.stat().st_size
+    document = {"version": 1, "dry_run": dry_run, "path": str(path), "size": size, **facts}
+    say_json(with_relative_paths(document))
 
 
 # For each kind of file that llama.cpp does not run by itself, the clause that ends its description.

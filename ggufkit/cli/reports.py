@@ -7,7 +7,7 @@ import click
 
 import ggufkit
 from ggufkit.cli import options, output, plan
-from ggufkit.cli.output import say, say_json, say_table
+from ggufkit.cli.output import say, say_json, say_table, say_written
 from ggufkit.job import Job
 from ggufkit.units import format_size
 
@@ -134,7 +134,10 @@ def _tensor_row(tensor: dict[str, Any]) -> tuple[str, ...]:
 @options.file_option("--verified", help="Take quality from what `ggufkit verify --json` printed.")
 @options.dry_run
 @options.force
-def report_command(model: tuple[Path, ...], output: Path, force: bool, **arguments: Any) -> None:
+@options.as_json
+def report_command(
+    model: tuple[Path, ...], output: Path, force: bool, as_json: bool, **arguments: Any
+) -> None:
     """Write one self-contained page: how to run a model, the remedies, and charts.
 
     Several models, or a folder of them, are a ladder, and the page shows quality against size.
@@ -148,4 +151,6 @@ def report_command(model: tuple[Path, ...], output: Path, force: bool, **argumen
       ggufkit report model-repack.gguf -o report.html
     """
     ggufkit.report(model, output, job=Job(force=force), **arguments)
+    if as_json:
+        return say_written(output, arguments["dry_run"])
     say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")

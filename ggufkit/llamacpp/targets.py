@@ -42,6 +42,11 @@ class Target:
     # Shell patterns of ARCHITECTURE/TENSOR that it cannot load, each with the way out.
     rejected_tensors: dict[str, str] = field(default_factory=dict, hash=False)
 
+    @property
+    def loads_mtp(self) -> bool:
+        """Whether every model's multi-token prediction (MTP) blocks load."""
+        return not any(".nextn." in pattern for pattern in self.rejected_tensors)
+
     def accepts(self, tensor_type: TensorType) -> bool:
         listed = tensor_type.name in self.types if self.types else tensor_type.known
         return listed and tensor_type.name not in self.rejected_types

@@ -31,7 +31,7 @@ from ggufkit.rewrite.recipe import plan_undo
 from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
 from ggufkit.store.locate import PROJECTOR_PREFIX, AnyPath, output_path
 from ggufkit.store.manifest import Manifest, undo_files
-from ggufkit.store.sources import Source, fetch_source
+from ggufkit.store.sources import Needs, Source, fetch_source
 from ggufkit.table.model import companion_bytes, format_of, is_paged
 from ggufkit.table.profile import has_private_order
 from ggufkit.units import as_tuple
@@ -130,10 +130,10 @@ def _fetch(
         options.input_files()  # This raises if a corpus is missing.
         if (host := options.machine(None)) and options.fit:
             room = min(room, sum(host.gpus) + (0 if options.fits_gpu else host.ram))
-        if options.target:
-            load_target(options.target)
     quantizes = any(options.type or options.types_from or options.has_budget for options in outputs)
-    return fetch_source(model, job, most_precise=quantizes or command == "quantize", room=room)
+    target = outputs[0].target
+    drops_mtp = bool(target and not load_target(target).loads_mtp)
+    return fetch_source(model, job, Needs(quantizes or command == "quantize", room, drops_mtp))
 
 
 def _plan_with_projector(inputs: SharedInputs, source: Source, stem: Path) -> list[Plan]:

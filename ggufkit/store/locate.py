@@ -4,8 +4,9 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from ggufkit.container import diagnose
 from ggufkit.container.metadata import value_or
@@ -16,6 +17,7 @@ from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.store.manifest import manifest_of
 
 AnyPath = str | os.PathLike[str]
+Named = TypeVar("Named", str, Path)
 PROJECTOR_PREFIX = "mmproj-"
 log = logging.getLogger(__name__)
 
@@ -39,11 +41,12 @@ def require_existing(path: AnyPath) -> Path:
     return Path(path)
 
 
-def distinct_models(paths: Sequence[Path]) -> list[Path]:
-    """Return one path for each model, so that a shell glob over a shard set counts once."""
-    # Iterating backwards makes the first path of each set the one that is kept.
-    by_set = {first_shard(path): path for path in reversed(paths)}
-    return list(reversed(by_set.values()))
+def distinct_models(paths: Iterable[Named]) -> list[Named]:
+    """Return each model's first mention, so that a shell glob over a shard set counts once."""
+    by_set: dict[Path, Named] = {}
+    for path in paths:
+        by_set.setdefault(first_shard(Path(path)), path)
+    return list(by_set.values())
 
 
 def entries_below(folder: Path) -> Iterator[Path]:

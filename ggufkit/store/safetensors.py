@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +36,7 @@ _NEEDED = re.compile(
 # The weights in one stored value, for the types that pack several. GPTQ's 4-bit files use I32.
 _PACKED = {"I32": 8, "U32": 8, "U8": 2}
 _TABLE = re.compile(r"ngram_embed|engram\.embed|embed_tokens_per_layer")  # an n-gram table's names
+_MTP = re.compile(r"(^|\.)(mtp|eh_proj)\.")
 _PARALLEL_HEADERS = 8
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Safetensors:
     folder: Path
     files: list[Path]
     repository: Repository | None = None
+    drops_mtp: bool = False  # whether converting leaves out its multi-token prediction blocks
 
     @property
     def name(self) -> str:
@@ -78,6 +80,10 @@ class Safetensors:
     @property
     def weights_outside_table(self) -> int:
         return sum(count for name, (_, count) in self._tensors.items() if not _TABLE.search(name))
+
+    @property
+    def has_mtp(self) -> bool:
+        return any(map(_MTP.search, self._tensors))
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[str, int]]:
@@ -138,7 +144,8 @@ class Safetensors:
         else:
             version = [f"{path.resolve()} {atomic.stamp_of(path)}" for path in self.files]
         digest = blake3(json.dumps(version).encode()).hexdigest(4)
-        return platformdirs.user_cache_path("ggufkit") / "converted" / f"{self.name}-{digest}"
+        name = f"{self.name}-no-mtp" if self.drops_mtp else self.name
+        return platformdirs.user_cache_path("ggufkit") / "converted" / f"{name}-{digest}"
 
     def _convert(
         self, tool: Converter, local: Mapping[Path, Path], target: Path, has_projector: bool
@@ -151,7 +158,7 @@ class Safetensors:
             files = {path.relative_to(self.folder): file for path, file in local.items()}
             url = f"https://huggingface.co/{self.repository.uri.id}" if self.repository else None
             run = tool.prepare(scratch / "model" / self.name, files, self.float_type, url)
-            run(made / target.name, self.converted_size)
+            self._convert_text(run, made / target.name)
             projector = made / f"{PROJECTOR_PREFIX}{target.name}"
             try:
                 if has_projector:
@@ -163,6 +170,23 @@ class Safetensors:
             made.rename(target.parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+    def _convert_text(self, run: Callable[..., None], output: Path) -> None:
+        """Convert the language model, with --no-mtp if it is to have no MTP blocks.
+
+        Without that flag the converter refuses a fine-tune that has lost its blocks, and with it,
+        an architecture for which it lacks the flag. It does either before it writes anything.
+        """
+        first, second = (["--no-mtp"], []) if self.drops_mtp else ([], ["--no-mtp"])
+        try:
+            run(output, self.converted_size, *first)
+        except InputError as error:
+            if output.exists() or (self.has_mtp and not self.drops_mtp):
+                raise
+            try:
+                run(output, self.converted_size, *second)
+            except InputError:
+                raise error from None
 
     def _local(
         self, paths: Iterable[Path], job: Job, later: Mapping[Path, int]

@@ -8,9 +8,9 @@ import contextlib
 import logging
 import math
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ggufkit.container.diagnose import is_address, mask_secrets
 from ggufkit.container.model import Model, open_model, stem_of
@@ -61,28 +61,31 @@ def is_source_address(name: object) -> bool:
     return is_address(name) or ollama.is_ollama_address(name)
 
 
-def fetch_source(
-    source: AnyPath | Model | None, job: Job, *, most_precise: bool = False, room: float = math.inf
-) -> Source:
-    """Open a source. What it takes to download or convert is kept, and used by the next call.
+class Needs(NamedTuple):
+    """What a command needs of its source."""
 
-    A repository or folder may hold several versions of a model. With `most_precise`, the one with
-    the most bits is taken, even if it must be converted. Otherwise a GGUF is, if there is just one.
-    A model on the hub is refused before its download if no quant of it could fit in `room` bytes.
-    """
+    # Of several versions of the model, take the one with the most bits, even if it must be
+    # converted. Otherwise a GGUF is taken, if there is just one.
+    most_precise: bool = False
+    room: float = math.inf  # A model of which no quant fits in these bytes is not downloaded.
+    drops_mtp: bool = False  # Convert safetensors without their multi-token prediction blocks.
+
+
+def fetch_source(source: AnyPath | Model | None, job: Job, needs: Needs = Needs()) -> Source:
+    """Open a source. What it takes to download or convert is kept, and used by the next call."""
     if isinstance(source, str) and is_address(source):
-        return _from_hub(source, job, most_precise, room)
+        return _from_hub(source, job, needs)
     if ollama.is_ollama_address(source):
         refuse_converter(job)
         name, path, projector = ollama.stored_model(str(source))
         return Source(open_model(path), open_model(projector) if projector else None, name, True)
     if not isinstance(source, Model) and (folder := Path(source or ".")).is_dir():
         ggufs = list(filter(is_gguf_name, folder.iterdir()))
-        if not (any(map(_is_unquantized, ggufs)) if most_precise else ggufs):
+        if not (any(map(_is_unquantized, ggufs)) if needs.most_precise else ggufs):
             from ggufkit.store.safetensors import safetensors_in  # This imports huggingface_hub.
 
             if safetensors := safetensors_in(str(folder), folder):
-                return _converted(safetensors, job)
+                return _converted(safetensors, job, needs)
     refuse_converter(job)
     return Source.of(find_model(source))
 
@@ -94,7 +97,10 @@ def _is_unquantized(path: Path) -> bool:
     return False
 
 
-def _converted(safetensors: "Safetensors", job: Job) -> Source:
+def _converted(safetensors: "Safetensors", job: Job, needs: Needs) -> Source:
+    if needs.drops_mtp and safetensors.has_mtp:
+        log.info("the target cannot use the model's MTP blocks, so they are left out")
+        safetensors = replace(safetensors, drops_mtp=True)
     path = safetensors.converted(job)
     others = [open_model(each) for each in path.parent.glob("*.gguf") if each != path]
     return Source(open_model(path), best_projector(others), safetensors.name, is_stored=True)
@@ -105,7 +111,7 @@ def refuse_converter(job: Job) -> None:
         raise unused_option("--converter", "a source in safetensors")
 
 
-def _from_hub(address: str, job: Job, most_precise: bool, room: float) -> Source:
+def _from_hub(address: str, job: Job, needs: Needs) -> Source:
     from ggufkit.store.safetensors import safetensors_in  # These import huggingface_hub.
     from ggufkit.store.servers import Repository, location_at
 
@@ -119,17 +125,17 @@ def _from_hub(address: str, job: Job, most_precise: bool, room: float) -> Source
     models = [each for each in found if not each.is_accessory]
     safetensors = safetensors_in(origin, repository.named, repository)
     models = models or ([] if safetensors else found)
-    chosen = _choose(models, origin, most_precise) if models else None
+    chosen = _choose(models, origin, needs.most_precise) if models else None
     is_lossy = chosen and bits_per_weight(chosen.model) < _UNQUANTIZED_BITS
-    if safetensors and (not chosen or (most_precise and is_lossy)):
+    if safetensors and (not chosen or (needs.most_precise and is_lossy)):
         if not safetensors.earlier_conversion():
-            _require_room(origin, safetensors.weights_outside_table, room)
-        return _converted(safetensors, job)
+            _require_room(origin, safetensors.weights_outside_table, needs.room)
+        return _converted(safetensors, job, needs)
     if not chosen:
         cause = f"{origin} holds no GGUF file, and no model in safetensors"
         raise UsageError(cause, "Name a repository or a folder of it that does")
     refuse_converter(job)
-    _require_room(origin, weights_outside_table(chosen.model), room)
+    _require_room(origin, weights_outside_table(chosen.model), needs.room)
     if len(models) > 1:
         log.info("using %s, the most precise of %d", chosen.name, len(models))
     return _download(repository, chosen, job)

@@ -138,6 +138,17 @@ def test_json_describes_what_was_written_and_has_the_lines_that_are_printed(dens
     run(*line, *["--tokens", 64] * (line[0] == "verify"))
 
 
+def test_profile_and_export_print_json_and_make_their_folders(model):
+    profile = run_json(
+        "profile", model, "--corpus", HELD_OUT, "--experts", "--expert-tokens", 64, "-o", "a/p"
+    )
+    assert profile["size"] == Path("a/p").stat().st_size and profile["ngrams"] > 0
+    assert profile["expert_picks"] > 0 and not profile["public"]
+    words = "export", model, "--profile", "a/p", "--format", "csv", "-o", "b/e.csv"
+    assert run_json(*words, "--dry-run")["size"] is None and not Path("b").exists()
+    assert run_json(*words)["size"] == Path("b/e.csv").stat().st_size
+
+
 def test_a_model_that_gains_a_fill_order_is_run_through_the_bridge():
     model = moe_model()
     run("profile", model, "--trace", csv_trace(skewed_picks(99)), "-o", "p")

@@ -50,11 +50,11 @@ def answer(line, content):
 
 def test_smollm2_goes_from_the_hub_to_an_answer_in_ollama_and_in_llama_server():
     card = "--vram-gib", "2240MB", "--ctx", "4k", "--target", "ollama"
-    lines = quantize(f"hf://{SMOLLM2}", *card, "--calibrate", "auto", "--calibrate-tokens", "2k")
+    lines = quantize(f"hf://{SMOLLM2}", *card, "--calibrate", "auto", "--calibrate-tokens", "1k")
     model = open_model(Path("SmolLM2-135M-Instruct-quantize.gguf"))
     assert 90 * MIB < model.path.stat().st_size < 110 * MIB
     assert model.keys.text("general.source.repo_url").endswith(SMOLLM2)
-    card = run_line(f"{lines['Check it']} --tokens 512 --markdown")
+    card = run_line(f"{lines['Check it']} --tokens 512 --markdown --no-greedy")
     assert f"base_model: {SMOLLM2}\n" in card
     assert "Paris" in answer(lines["Run it"], QUESTION)
     with ollama.serving(Path("ollama")) as running:
@@ -87,6 +87,33 @@ def test_smolvlm_goes_from_the_hub_to_an_answer_about_an_image():
             {"type": "text", "text": "What colour is this? Answer in one word."},
         ]
         assert colour in answer(line, content).lower()
+
+
+_TINY_QWEN35 = """
+import safetensors.torch, transformers
+from oracles.tiny_models import HYBRID, MULTI_AXIS, SIZES
+words = transformers.AutoTokenizer.from_pretrained("%s")
+config = transformers.Qwen3_5TextConfig(**SIZES | HYBRID | MULTI_AXIS | {"vocab_size": len(words)})
+model = transformers.AutoModelForCausalLM.from_config(config)
+for folder in ("Lost", "Whole"):
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+block = {f"mtp.layers.0.{n}": t.clone() for n, t in model.model.layers[3].state_dict().items()}
+block["mtp.fc.weight"] = model.lm_head.weight[:128].T.detach().contiguous()
+safetensors.torch.save_file(model.state_dict() | block, "Whole/model.safetensors")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Whole", "Lost"])
+def test_qwen35_reaches_ollama_whether_or_not_its_checkpoint_has_mtp_blocks(name, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(oracles.REPOSITORY))
+    oracles.run(models.torch_python(), "-c", _TINY_QWEN35 % SMOLLM2)
+    lines = quantize(name, "Q8_0", "--target", "ollama", "-o", "qwen.gguf")["In Ollama"]
+    with ollama.serving(Path("ollama")) as running:
+        imported = ["bash", "-c", lines.rpartition(" && ")[0]]
+        subprocess.run(imported, env=running.environment, stdin=subprocess.DEVNULL, check=True)
+        assert running.chat("qwen", QUESTION, tokens=4)
 
 
 def test_the_converter_runs_a_repositorys_code_but_not_when_ggufkit_starts_it():

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 
 from ggufkit.container.metadata import text
+from ggufkit.store.locate import distinct_models
 from tests.helpers import floats, refusal, run, run_json, write_gguf
 
 
@@ -21,6 +22,11 @@ def test_the_latest_in_a_line_is_used_and_named(paged):
     assert "using out-repack.gguf, the latest" in result.stderr
     paged.unlink()
     assert run_json("inspect", ".")["model"] == "out-repack.gguf"
+
+
+def test_a_model_that_is_named_twice_keeps_its_first_place():
+    names = ["m.gguf", "a-00002-of-00002.gguf", "a-00001-of-00002.gguf", "m.gguf"]
+    assert distinct_models(names) == names[:2]
 
 
 def test_unrelated_models_or_none_are_refused(toy):

@@ -43,6 +43,8 @@ with open(home / "calls", "a") as calls:
     print(json.dumps({"words": words, "files": files, "variables": dict(os.environ)}), file=calls)
 made = home / ("mmproj.gguf" if "--mmproj" in words else "text.gguf")
 output = Path(words[words.index("--outfile") + 1])
+if ("--no-mtp" in words) != ("needs_no_mtp" in files["config.json"]) and "mtp." not in str(files):
+    sys.exit("The flag is wrong for this model")
 output.write_text("half")
 shutil.copy(made, output)
 """
@@ -76,9 +78,9 @@ def projector_at(path, name="Tiny", width=32, kind="F16"):
     return write_gguf(path, keys, {"v.blk.0.ffn_up.weight": (kind, (32, 4), ones.tobytes())})
 
 
-def safetensors_at(folder, architecture="Text", kind="BF16", weights=1000, **config):
+def safetensors_at(folder, architecture="Text", kind="BF16", weights=1000, tensor="w", **config):
     put(f"{folder}/config.json", json.dumps({"architectures": [architecture], **config}))
-    header = json.dumps({"w": {"dtype": kind, "shape": [weights], "data_offsets": [0, 2000]}})
+    header = json.dumps({tensor: {"dtype": kind, "shape": [weights], "data_offsets": [0, 2000]}})
     data = struct.pack("<Q", len(header)) + header.encode() + bytes(2000)
     Path(folder, "model.safetensors").write_bytes(data)
 
@@ -285,6 +287,19 @@ def test_what_converting_lacks_is_said_before_the_download(
         put("user/llama.cpp/convert_hf_to_gguf.py", script)
     assert remedy in run("quantize", REPO, "Q8_0", code=2).stderr
     assert not cached("*.safetensors")
+
+
+def test_mtp_blocks_are_left_out_only_for_a_target_that_cannot_load_them(converter):
+    safetensors_at("Name", tensor="mtp.fc.weight")
+    for target in ("llama.cpp", "ollama", "llama.cpp", "ollama"):
+        run("quantize", "Name", "Q8_0", "--force", "--target", target)
+    assert ["--no-mtp" in call["words"] for call in converter()] == [False, True]
+
+
+def test_a_fine_tune_that_has_lost_its_mtp_blocks_is_converted(converter):
+    safetensors_at("Name", needs_no_mtp=True)
+    run("quantize", "Name", "Q8_0")
+    assert ["--no-mtp" in call["words"] for call in converter()] == [False, True]
 
 
 def test_a_failed_conversion_leaves_nothing_and_gives_the_converters_reason(converter):
