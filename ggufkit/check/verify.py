@@ -159,7 +159,8 @@ def _fetch_models(
     """Return the original and the outputs' local paths. A local output is not opened yet."""
     # A mistyped path is refused before anything is downloaded.
     local = {each: require_existing(each) for each in outputs if not is_source_address(each)}
-    model = fetch_source(original, job, Needs(most_precise=True)).model
+    drops_mtp = any(map(_is_for_ollama, local.values()))
+    model = fetch_source(original, job, Needs(most_precise=True, drops_mtp=drops_mtp)).model
     job = replace(job, converter=None)  # --converter is for the original.
     paths = [local.get(each) or fetch_source(each, job).model.path for each in outputs]
     # A glob over a vision model's release also names its projector, which is not made from it.
@@ -168,6 +169,14 @@ def _fetch_models(
         log.warning("%s* is left out. Verify it against the original's projector", PROJECTOR_PREFIX)
         return model, models
     return model, paths
+
+
+def _is_for_ollama(output: Path) -> bool:
+    """Tell whether an output was made with --target ollama, which converts without MTP blocks."""
+    with contextlib.suppress(ModelError, OSError, UsageError):
+        manifest = manifest_of(find_model(output))
+        return bool(manifest and str(manifest.options.get("target")).lower() == "ollama")
+    return False
 
 
 @closing_files()

@@ -72,13 +72,10 @@ def _check_command(plans: Sequence[Plan]) -> tuple[list[str], str]:
 
 
 def _run_command(plan: Plan) -> list[str]:
-    path = as_argument(plan.main)
     if _must_be_merged(plan):
-        return ["ggufkit", "merge", path]
-    argv = list(plan.launch) or plan.use.command(plan.main)
+        return ["ggufkit", "merge", as_argument(plan.main)]
     streams = plan.has_fill_order and plan.use.served and not library.obstacle()
-    if not plan.launch and (plan.kind == "paged" or streams):
-        argv = ["ggufkit", "exec", path, "--", "llama-server", *plan.use.mode]
+    argv = list(plan.launch) or plan.use.command(plan.main, plan.kind == "paged" or streams)
     return [*argv, "--mmproj", as_argument(plan.projector)] if plan.projector and argv else argv
 
 

@@ -88,7 +88,7 @@ def _say_outlook(model: "Safetensors", as_json: bool, machine: Json) -> None:
     for option in outlook.options:
         say(f"  {option.summary}, at about {option.bits:.1f} bits per weight")
         say(f"    {shlex.join(option.command)}")
-    say("Add --calibrate auto to lose less. Once it is converted, `plan` gives speeds too.")
+    say("Once it is converted, `plan` gives speeds too.")
 
 
 def _say_ranking(ranking: Sequence[Json]) -> None:

@@ -61,7 +61,7 @@ def repack_command(
 
     wanted, paths = ggufkit.Options(**arguments), list(map(Path, model))
     if names_a_release(paths, output, wanted):
-        plans = ggufkit.plan_release(paths, output, wanted, job)
+        plans = ggufkit.plan_release(model, output, wanted, job)
         writing.carry_out(writing.write_release, plans, dry_run, as_json, job)
     else:
         plan = ggufkit.plan_repack(options.one_source(model), output, wanted, job)

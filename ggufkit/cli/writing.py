@@ -151,6 +151,7 @@ def write_release(plans: list[Plan], dry_run: bool, job: Job) -> list[Manifest]:
             notes = _notes(summary if file.path == plan.main else "", file.linked)
             rows.append((file.home, format_size(file.size), notes))
     say_table(rows, "<><")
+    _say_projector(plans[0], dry_run)
     _say_privacy(plans)
     _say_leftovers(leftovers, dry_run)
     if dry_run:
@@ -220,8 +221,9 @@ def _say_budgets(plans: Sequence[Plan], dry_run: bool) -> None:
     if not (choices := {plan.main.name: plan.choice for plan in plans if plan.choice}):
         return
     best = next(key for key in _EVIDENCE if any(c["evidence"] == key for c in choices.values()))
-    better = better_evidence(open_model(plans[0].source[0])) if best == "prior" else ""
-    say(f"Types were chosen by {_EVIDENCE[best].format(better)}.")
+    if any(plan.types for plan in plans if plan.choice):
+        better = better_evidence(open_model(plans[0].source[0])) if best == "prior" else ""
+        say(f"Types were chosen by {_EVIDENCE[best].format(better)}.")
     heading = f"{'estimated' if best == 'measured' else 'guessed'} KL divergence"
     rows = [(n, format_size(c["size"]), f"{c['bpw']:.2f}", _loss_of(c)) for n, c in choices.items()]
     say_table([("", "size", "bits per weight", heading), *rows], "<>><")

@@ -101,7 +101,7 @@ class Converter:
             if name.suffix == ".json":
                 _copy_without_code(file, folder / name)
             else:
-                (folder / name).symlink_to(file.resolve())
+                _link(file.resolve(), folder / name)
         scratch = folder.parent.parent
         keys, log_file = scratch / "metadata.json", scratch / "log"
         keys.write_text(json.dumps({"general.source.repo_url": url} if url else {}))
@@ -146,6 +146,13 @@ def _wait_for(process: subprocess.Popen[bytes], output: Path, size: int | None) 
     finally:
         process.kill()  # This matters after Ctrl-C.
         process.wait()
+
+
+def _link(file: Path, link: Path) -> None:
+    try:
+        link.symlink_to(file)
+    except OSError:  # An ordinary account on Windows may make only hard links.
+        link.hardlink_to(file)
 
 
 def _copy_without_code(source: Path, target: Path) -> None:

@@ -121,7 +121,10 @@ class IntendedUse:
         """Whether the file may be split. llama.cpp looks for the shards of language models only."""
         return self.kind in LANGUAGE_MODELS
 
-    def command(self, path: Path) -> list[str]:
+    def command(self, path: Path, bridged: bool = False) -> list[str]:
+        """Return the command that uses the file, under `ggufkit exec` if `bridged`."""
+        if bridged:
+            return ["ggufkit", "exec", as_argument(path), "--", "llama-server", *self.mode]
         return [as_argument(path) if argument == _FILE else argument for argument in self.template]
 
 

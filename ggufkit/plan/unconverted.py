@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
+from ggufkit.llamacpp.architectures import ARCHITECTURES
 from ggufkit.llamacpp.programs import find_installation
 from ggufkit.plan.machine import GPU_RESERVE, Machine, MachineKwargs, MachineOptions, detect_machine
 from ggufkit.presets import load_layout
@@ -59,6 +60,7 @@ def outlook_for(
     vram = sum(max(size - GPU_RESERVE, 0) for size in machine.gpus if not machine.unified)
     ram = machine.ram - machine.reserved
     quantize, options = ["ggufkit", "quantize", as_argument(model.origin)], list[Option]()
+    calibrate = ["--calibrate", "auto"] if _runner_has(model.config) else []
     places = [
         ("wholly on the GPU", vram, machine.gpu_flags),
         ("in memory", vram + ram, machine.flags),
@@ -66,11 +68,18 @@ def outlook_for(
     for place, room, flags in places:
         bits = min(8 * (room - context) / max(weights, 1), 16)
         if bits >= _DECENT_BITS and not any(each.bits == bits for each in options):
-            options.append(Option(f"It fits {place}", bits, [*quantize, *flags]))
+            options.append(Option(f"It fits {place}", bits, [*quantize, *flags, *calibrate]))
     if not options:
         summary = "It does not fit. If it has experts, `ggufkit exec` can stream them"
-        options.append(Option(summary, 4, [*quantize, "--bpw", "4"]))
+        options.append(Option(summary, 4, [*quantize, "--bpw", "4", *calibrate]))
     return Outlook(model.origin, model.weights.total(), model.converted_size, machine, options)
+
+
+def _runner_has(config: Mapping[str, Any]) -> bool:
+    """Tell whether transformers' name for a model is, but for its spelling, one of the runner's."""
+    name = str((config.get("text_config") or config).get("model_type")).removesuffix("_text")
+    runnable = (each for each, facts in ARCHITECTURES.items() if facts.runner)
+    return name.replace("_", "") in (each.replace("-", "") for each in runnable)
 
 
 def _context_bytes(config: Mapping[str, Any], tokens: int) -> int:

@@ -80,6 +80,8 @@ def whole_card(original: Model, outputs: Mapping[str, Model], quality: str) -> s
     keys = {key: value for key, value in first.items() if all(m.get(key) == value for m in others)}
     fields = _front_matter(keys, kind_of(original))
     name, origin = escape_name(stem_of(original.path)), ""
+    if not original.path.suffix:  # Ollama names its files by their digests.
+        name = escape_name(value_or(keys, "general.name", original.path.name))
     if base := _base_model(original, keys):
         fields = {"base_model": base, "base_model_relation": "quantized", **fields}
         name = escape_name(base.partition("/")[2])
@@ -129,10 +131,7 @@ def _front_matter(keys: Metadata, kind: str) -> dict[str, Any]:
 
 
 def _command(file: str, model: Model) -> str:
-    use = intended_use(model)
-    argv = use.command(Path(file))
-    if is_paged(model):
-        argv = ["ggufkit", "exec", as_argument(file), "--", "llama-server", *use.mode]
+    argv = intended_use(model).command(Path(file), bridged=is_paged(model))
     if projector := projector_for(model):
         argv += ["--mmproj", as_argument(Path(file).with_name(projector.path.name))]
     return printable(shlex.join(argv))

@@ -209,9 +209,12 @@ def _reserved_bytes(candidates: Candidates, table: PlannedTable, usage: Usage | 
         shards = max(shards, min(needed, len(tensors) + 1))
     file_count = shards + len(files_of_tasks(table.tasks))
     size += total_size(table.tasks) + budget.overhead(draft, candidates.types, file_count)
-    # The manifest also holds these three fields, whose length is unbounded.
+    # The manifest also holds these fields, whose length is unbounded.
     history = inputs.manifest.steps if inputs.manifest else []
-    return size + len(json.dumps([history, inputs.options.tensor_type, table.reads], indent=2))
+    fields = [history, inputs.options.tensor_type, table.reads]
+    if inputs.projector_name:
+        fields.append({"projector": inputs.projector_name})
+    return size + len(json.dumps(fields, indent=2))
 
 
 def select_for_machine(

@@ -49,7 +49,10 @@ class SharedInputs:
     ) -> None:
         for each in outputs.values():
             check_options(each, command)
-        self.command, self.job, self.projector = command, job, fetched.projector
+        self.command, self.job = command, job
+        self.projector = None if options.table_only else fetched.projector
+        # The name that the projector has in the outputs' folder.
+        self.projector_name = self.projector.path.name if self.projector else ""
         self.source = source = fetched.model
         self.options, self.outputs = options, outputs
         self.manifest = manifest_of(source)

@@ -19,10 +19,10 @@ from ggufkit.rewrite.edit import parse_edits
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options, file_in, flag_of, key_of
 from ggufkit.rewrite.plan import Plan
-from ggufkit.rewrite.repack import plan_output
+from ggufkit.rewrite.repack import plan_output, plan_with_projector
 from ggufkit.store.locate import AnyPath, distinct_models, entries_below, find_model, is_gguf_name
 from ggufkit.store.manifest import role_of
-from ggufkit.store.sources import Source, refuse_converter
+from ggufkit.store.sources import Source, fetch_source, needs_fetching, refuse_converter
 from ggufkit.units import as_tuple
 
 _RELEASE_OPTIONS = {"set", "unset", "encoding", "trust_source"}
@@ -56,7 +56,6 @@ def plan_release(
     `unset`, `encoding` and `trust_source`.
     """
     _require_only_edits(options)
-    refuse_converter(job)
     if folder is None:
         cause = "different models were named, and they keep their names"
         raise UsageError(cause, "Give -o a folder")
@@ -65,7 +64,13 @@ def plan_release(
         raise UsageError(
             f"{out_dir} names a file, and different models need a folder", "Give -o one"
         )
-    found = _find_models([Path(each) for each in as_tuple(models)] or [find_model().path], out_dir)
+    if len(given := as_tuple(models)) == 1 and needs_fetching(given[0]):
+        source = fetch_source(given[0], job)
+        outputs = {out_dir / f"{source.stem}.gguf": options}
+        (plan,) = plan_with_projector(SharedInputs("repack", source, options, outputs, job), source)
+        return [replace(plan, release_folder=out_dir)]
+    refuse_converter(job)
+    found = _find_models([Path(each) for each in given] or [find_model().path], out_dir)
     edited = {
         relative: model for relative, model in found.items() if _is_language_model(model)
     } or found

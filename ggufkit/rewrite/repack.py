@@ -1,42 +1,39 @@
 """Turning options into a plan: `plan_repack`, `plan_ladder`, and the phases that they run."""
 
-import filecmp
 import logging
-import math
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ggufkit.container.model import SPLIT_KINDS, Model, stem_of
+from ggufkit.container.model import SPLIT_KINDS, Model
 from ggufkit.container.tensors import group_of
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import Job
 from ggufkit.llamacpp.programs import find_installation
-from ggufkit.llamacpp.targets import checked_use, load_target
+from ggufkit.llamacpp.targets import checked_use
 from ggufkit.plan.machine import MachineOptions
 from ggufkit.plan.placement import gpu_launch_line, launch_line, plan_keys, require_plannable
-from ggufkit.quant.policy import MODEL_TYPES, TypeRequest
+from ggufkit.quant.policy import TypeRequest
 from ggufkit.rewrite import budget, machine, types
 from ggufkit.rewrite.draft import Draft, files_of_tasks, link_if_possible, total_size
 from ggufkit.rewrite.edit import blame_edits, edit_keys, parse_edits
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.layout import Sharding, lay_out_shards, require_within
-from ggufkit.rewrite.options import LEAST, Options, check_options
+from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.plan import Plan, check_output
 from ggufkit.rewrite.recipe import plan_undo
+from ggufkit.rewrite.source import bare_name, fetch_for, projector_path
 from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
-from ggufkit.store.locate import PROJECTOR_PREFIX, AnyPath, output_path
+from ggufkit.store.locate import AnyPath, output_path
 from ggufkit.store.manifest import Manifest, undo_files
-from ggufkit.store.sources import Needs, Source, fetch_source
+from ggufkit.store.sources import Source
 from ggufkit.table.model import companion_bytes, format_of, is_paged
 from ggufkit.table.profile import has_private_order
 from ggufkit.units import as_tuple
 
-_TYPE_IN_NAME = re.compile(rf"[-._]({'|'.join(MODEL_TYPES)}|FP16|FP32|FP8)$", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
@@ -59,10 +56,10 @@ def plan_repack(
             "Try --cluster-ngrams, --table-type, --type or --set; `ggufkit plan` says which "
             "would help",
         )
-    source = _fetch(model, [options], job, command)
+    source = fetch_for(model, [options], job, command)
     out_path = output_path(output, source.stem, command)
     inputs = SharedInputs(command, source, options, {out_path: options}, job)
-    return _plan_with_projector(inputs, source, out_path.with_name(stem_of(out_path)))[0]
+    return plan_with_projector(inputs, source)[0]
 
 
 def plan_ladder(
@@ -111,38 +108,22 @@ def plan_ladder(
     out_dir = output_path(None, "", "quantize").parent if folder is None else Path(folder)
     if out_dir.is_file() or (out_dir.suffix == ".gguf" and not out_dir.is_dir()):
         raise UsageError(f"{out_dir} names a file, and several types need a folder", "Give -o one")
-    source = _fetch(model, list(rungs.values()), job, "quantize")
-    stem = _TYPE_IN_NAME.sub("", source.stem)
+    source = fetch_for(model, list(rungs.values()), job, "quantize")
+    stem = bare_name(source)
     outputs = {out_dir / f"{stem}-{label}.gguf": rung for label, rung in rungs.items()}
     for out_path in outputs:  # The first rung may take hours to plan.
         check_output(out_path, [], job)
     inputs = SharedInputs("quantize", source, options, outputs, job)
-    return _plan_with_projector(inputs, source, out_dir / stem)
+    return plan_with_projector(inputs, source)
 
 
-def _fetch(
-    model: AnyPath | Model | None, outputs: Sequence[Options], job: Job, command: str
-) -> Source:
-    """Open the source. As that may take hours, first refuse options that no model could take."""
-    room = math.inf  # the bytes that the smallest output may take
-    for options in outputs:
-        check_options(options, command)
-        options.input_files()  # This raises if a corpus is missing.
-        if (host := options.machine(None)) and options.fit:
-            room = min(room, sum(host.gpus) + (0 if options.fits_gpu else host.ram))
-    quantizes = any(options.type or options.types_from or options.has_budget for options in outputs)
-    target = outputs[0].target
-    drops_mtp = bool(target and not load_target(target).loads_mtp)
-    return fetch_source(model, job, Needs(quantizes or command == "quantize", room, drops_mtp))
-
-
-def _plan_with_projector(inputs: SharedInputs, source: Source, stem: Path) -> list[Plan]:
-    """Plan each output. A projector that lies in a cache is copied, and named after `stem`."""
-    projector, copy = source.projector, None
-    path = projector.path if projector else None
-    if projector and source.is_stored:
-        path = stem.with_name(f"{PROJECTOR_PREFIX}{stem.name}.gguf")
-        if not (path.is_file() and filecmp.cmp(path, projector.path, shallow=False)):
+def plan_with_projector(inputs: SharedInputs, source: Source) -> list[Plan]:
+    """Plan each output, and a copy of the source's projector in their folder if that lacks it."""
+    path, copy = None, None
+    if projector := inputs.projector:
+        path = projector_path(projector, next(iter(inputs.outputs)).parent, bare_name(source))
+        inputs.projector_name = path.name
+        if not path.exists():
             same = {path: Options()}
             copying = SharedInputs("repack", Source.of(projector), Options(), same, inputs.job)
             copy = plan_output(copying, path)
@@ -288,6 +269,7 @@ def _manifest(
         errors=_sizes_and_types(draft, table) if draft.changes else {},
         reads=dict(table.reads),
         history=inputs.manifest.steps if inputs.manifest else [],
+        projector=inputs.projector_name,
     )
 
 

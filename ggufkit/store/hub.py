@@ -176,7 +176,9 @@ def _list_hub_or_cache(uri: hub.HfUri, quant: str) -> Listing:
         return _list_hub(uri, _MAX_WAIT_IF_CACHED if is_enough else MAX_TOTAL_WAIT)
     except UnavailableError as error:
         # An incomplete listing can supply one model, but a ranking of it might miss the best.
-        if not (cached.is_complete or uri.path_in_repo in cached.names or (quant and models)):
+        is_named = uri.path_in_repo in cached.names or (quant and models)
+        was_converted = not models and any(name.endswith(".safetensors") for name in cached.wanted)
+        if not (cached.is_complete or is_named or was_converted):
             cached = cached.narrow_to(_only_cached_model(uri, folder, models, error))
         log.warning("%s. Meanwhile, this goes by the hub's cache: %s", error, folder)
         return cached

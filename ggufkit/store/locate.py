@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from ggufkit.container import diagnose
+from ggufkit.container.files import is_bare_name
 from ggufkit.container.metadata import value_or
 from ggufkit.container.model import Model, first_shard, open_model, stem_of
 from ggufkit.container.tensors import TABLE
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.llamacpp.kinds import kind_of
-from ggufkit.store.manifest import manifest_of
+from ggufkit.store.manifest import manifest_of, manifest_path
 
 AnyPath = str | os.PathLike[str]
 Named = TypeVar("Named", str, Path)
@@ -113,15 +114,20 @@ def is_accessory(model: Model) -> bool:
     )
 
 
-def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Model:
+def model_in(
+    folder: Path, opener: Callable[[Path], Model] = open_model, most_precise: bool = False
+) -> Model:
     """Return a folder's only model, ignoring accessories, or raise UsageError.
 
-    Of several models, those that a manifest lists as another's source are ignored too.
+    Of several models, those that a manifest lists as another's source are ignored too. With
+    `most_precise`, so are all that are quantized, unless there is no other.
     """
     found = map(opener, distinct_models(sorted(folder.glob("[!.]*.gguf"))))
     if not (models := [model for model in found if not is_accessory(model)]):
         raise _no_model_error(folder)
-    ancestors = set()
+    ancestors, count = set(), len(models)
+    if most_precise:
+        models = list(filter(is_unquantized, models)) or models
     for model in models:
         with contextlib.suppress(ModelError):
             if manifest := manifest_of(model):
@@ -132,25 +138,33 @@ def model_in(folder: Path, opener: Callable[[Path], Model] = open_model) -> Mode
         names = ", ".join(model.path.name for model in latest or models)
         raise UsageError(f"{folder.resolve()} holds several models: {names}", "Name one of them")
     reason = "the only model" if len(models) == 1 else "the latest of the related models"
-    log.info("using %s, %s in the folder", latest[0].path, reason)
+    but = ", quants aside" if len(models) < count else ""
+    log.info("using %s, %s in the folder%s", latest[0].path, reason, but)
     return latest[0]
 
 
 def projector_for(model: Model) -> Model | None:
     """Return the multimodal projector that lies beside a model and belongs to it, if any.
 
-    Another model's projector may load and give nonsense. So besides the model's width, it must have
-    the model's `general.name`, or a file name such as mmproj-NAME.gguf for NAME-Q4_K_M.gguf.
+    Another model's projector may load and give nonsense. So unless the model's manifest names one,
+    it must have the model's width, and either the model's `general.name`, or a file name such as
+    mmproj-NAME.gguf for NAME-Q4_K_M.gguf that the user gave it.
     """
     if model.location.remote or kind_of(model) != "model":
         return None
+    with contextlib.suppress(ModelError):
+        manifest = manifest_of(model)
+        if manifest and is_bare_name(manifest.projector):
+            if (named := model.path.with_name(manifest.projector)).is_file():
+                return open_model(named)
     name, found = value_or(model.metadata, "general.name", ""), []
     for path in filter(is_gguf_name, sorted(model.path.parent.glob("*mmproj*"))):
         with contextlib.suppress(ModelError, OSError):
             projector = open_model(path)
             same_name = name and name == value_or(projector.metadata, "general.name", "")
             prefix = f"{stem_of(path).removeprefix(PROJECTOR_PREFIX)}-"
-            if same_name or f"{stem_of(model.path)}-".startswith(prefix):
+            same_start = f"{stem_of(model.path)}-".startswith(prefix)
+            if same_name or (same_start and not manifest_path(path).exists()):
                 found.append(projector)
     width = value_or(model.metadata, f"{model.architecture}.embedding_length", 0)
     return best_projector([each for each in found if width in _output_widths(each)])
@@ -171,6 +185,10 @@ def bits_per_weight(model: Model) -> float:
     """Return the mean size of a weight. An n-gram table is left out."""
     size = sum(tensor.nbytes for name, tensor in model.tensors.items() if name != TABLE)
     return 8 * size / max(weights_outside_table(model), 1)
+
+
+def is_unquantized(model: Model) -> bool:
+    return bits_per_weight(model) >= 15
 
 
 def weights_outside_table(model: Model) -> int:

@@ -58,9 +58,12 @@ class Manifest:
     reads: dict[str, Any] = field(default_factory=dict)  # a paged table's page reads per token
     history: list[dict[str, Any]] = field(default_factory=list)  # earlier steps, oldest first
     recipe: list[dict[str, Any]] = field(default_factory=list)  # how to rebuild each source file
+    projector: str = ""  # the name of the model's multimodal projector, which lies beside it
 
     def encode(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        if not self.projector:
+            del document["projector"]
         # The recipe is long and not meant for people, so it comes last, with one line per entry.
         # It replaces the closing "\n}" of the indented JSON.
         recipe = ",\n  ".join(map(json.dumps, document.pop("recipe")))

@@ -31,8 +31,12 @@ _CONFIG = "config.json"
 # The converter gets only data: no code, and no pickles. Folders such as 1_Pooling belong to an
 # embedder. Mistral's repositories hold their weights a second time, as consolidated.safetensors.
 _NEEDED = re.compile(
-    r"(\d+_\w+/)?(?!consolidated|\.)[^/]+\.(safetensors|json|jinja|txt|model|tiktoken)|README\.md"
+    r"(\d+_\w+/)?(?!consolidated|\.|.*\.(manifest|undo)\.json)[^/]+"
+    r"\.(safetensors|json|jinja|txt|model|tiktoken)|README\.md"
 )
+# Those of these files whose change calls for a new conversion. The others may be the user's notes.
+_DECISIVE = re.compile(r"safetensors|config|token|vocab|merges|template|modules|\.model$")
+_NO_PROJECTOR = "no-projector.txt"  # It lies beside a conversion, and says why that has none.
 # The weights in one stored value, for the types that pack several. GPTQ's 4-bit files use I32.
 _PACKED = {"I32": 8, "U32": 8, "U8": 2}
 _TABLE = re.compile(r"ngram_embed|engram\.embed|embed_tokens_per_layer")  # an n-gram table's names
@@ -115,7 +119,11 @@ class Safetensors:
         script = find_script(job.converter) if job.converter else None
         if earlier := self.earlier_conversion(script):
             log.info("using %s, which was converted earlier", earlier)
+            _warn_of_lost_projector(earlier)
             return earlier
+        if self.repository and not self.repository.is_complete:
+            cause = f"the hub's cache may hold only a part of {self.origin}"
+            raise InputError(cause, "Try again when the hub can be reached")
         if not job.fetch:
             raise not_fetched(self.origin, f"converted to {format_size(self.converted_size)}")
         tool = Converter.probe(script or find_script(None))
@@ -128,6 +136,7 @@ class Safetensors:
                 self._convert(tool, local, target, has_projector)
         size = format_size(sum(path.stat().st_size for path in target.parent.iterdir()))
         log.info("the converted model (%s) is kept for other sizes, as %s", size, target)
+        _warn_of_lost_projector(target)
         return target
 
     def earlier_conversion(self, script: Path | None = None) -> Path | None:
@@ -142,7 +151,8 @@ class Safetensors:
         if self.repository:
             version = [self.repository.uri.id, self.repository.commit]
         else:
-            version = [f"{path.resolve()} {atomic.stamp_of(path)}" for path in self.files]
+            files = (path for path in self.files if _DECISIVE.search(path.name))
+            version = [f"{path.resolve()} {atomic.stamp_of(path)}" for path in files]
         digest = blake3(json.dumps(version).encode()).hexdigest(4)
         name = f"{self.name}-no-mtp" if self.drops_mtp else self.name
         return platformdirs.user_cache_path("ggufkit") / "converted" / f"{name}-{digest}"
@@ -165,7 +175,7 @@ class Safetensors:
                     run(projector, None, "--mmproj")
             except InputError as error:
                 projector.unlink(missing_ok=True)
-                log.warning("it gets no projector, and so takes only text: %s", error.cause)
+                (made / _NO_PROJECTOR).write_text(error.cause, "utf-8", "replace")
             shutil.rmtree(target.parent, ignore_errors=True)  # The user deleted only the model.
             made.rename(target.parent)
         finally:
@@ -220,6 +230,12 @@ def safetensors_in(
     files = [path for path in paths if _NEEDED.fullmatch(path.relative_to(folder).as_posix())]
     has_weights = any(path.suffix == ".safetensors" for path in files)
     return Safetensors(origin, folder, files, repository) if has_weights else None
+
+
+def _warn_of_lost_projector(converted: Path) -> None:
+    if (reason := converted.with_name(_NO_PROJECTOR)).exists():
+        message = "it has no projector, and so takes only text: %s. To try again, delete %s"
+        log.warning(message, reason.read_text("utf-8"), converted.parent)
 
 
 def _digest_of(script: Path) -> str:

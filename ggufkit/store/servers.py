@@ -133,7 +133,7 @@ class Repository(Remote):
         super().__init__(self._folder / listing.uri.path_in_repo)
         self.uri, self.commit, self._wanted = listing.uri, listing.commit, listing.wanted
         self.names = {self._folder / name: name for name in listing.names}  # in the repository
-        self._credentials = credentials()
+        self._credentials, self.is_complete = credentials(), listing.is_complete
         # These keyword arguments select this commit in huggingface_hub's functions.
         self.version: dict[str, Any] = {"repo_type": self.uri.type, "revision": self.commit}
 

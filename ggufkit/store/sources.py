@@ -25,7 +25,10 @@ from ggufkit.store.locate import (
     best_projector,
     bits_per_weight,
     find_model,
+    is_accessory,
     is_gguf_name,
+    is_unquantized,
+    model_in,
     projector_for,
     weights_outside_table,
 )
@@ -36,7 +39,6 @@ if TYPE_CHECKING:
     from ggufkit.store.safetensors import Safetensors
     from ggufkit.store.servers import Repository
 
-_UNQUANTIZED_BITS = 15  # A model with at least this many bits per weight has lost nothing.
 _TOO_FEW_BITS = 1.25  # per weight, with a margin below the smallest type's 1.56
 log = logging.getLogger(__name__)
 
@@ -48,12 +50,10 @@ class Source:
     model: Model
     projector: Model | None
     stem: str  # what its outputs are named after
-    # Whether it lies in a cache or in Ollama's store, so that its outputs need their own projector.
-    is_stored: bool = False
 
     @classmethod
-    def of(cls, model: Model, is_stored: bool = False) -> "Source":
-        return cls(model, projector_for(model), stem_of(model.path), is_stored)
+    def of(cls, model: Model) -> "Source":
+        return cls(model, projector_for(model), stem_of(model.path))
 
 
 def is_source_address(name: object) -> bool:
@@ -78,23 +78,32 @@ def fetch_source(source: AnyPath | Model | None, job: Job, needs: Needs = Needs(
     if ollama.is_ollama_address(source):
         refuse_converter(job)
         name, path, projector = ollama.stored_model(str(source))
-        return Source(open_model(path), open_model(projector) if projector else None, name, True)
-    if not isinstance(source, Model) and (folder := Path(source or ".")).is_dir():
-        ggufs = list(filter(is_gguf_name, folder.iterdir()))
-        if not (any(map(_is_unquantized, ggufs)) if needs.most_precise else ggufs):
-            from ggufkit.store.safetensors import safetensors_in  # This imports huggingface_hub.
-
-            if safetensors := safetensors_in(str(folder), folder):
-                return _converted(safetensors, job, needs)
+        return Source(open_model(path), open_model(projector) if projector else None, name)
+    if safetensors := _local_safetensors(source, needs):
+        return _converted(safetensors, job, needs)
     refuse_converter(job)
+    if not isinstance(source, Model) and (folder := Path(source or ".")).is_dir():
+        return Source.of(model_in(folder, most_precise=needs.most_precise))
     return Source.of(find_model(source))
 
 
-def _is_unquantized(path: Path) -> bool:
-    with contextlib.suppress(ModelError):
-        found = FoundModel(str(path), open_model(path))
-        return not found.is_accessory and bits_per_weight(found.model) >= _UNQUANTIZED_BITS
-    return False
+def needs_fetching(source: AnyPath | Model | None, needs: Needs = Needs()) -> bool:
+    """Tell whether a source is an address or safetensors, rather than local GGUF files."""
+    return is_source_address(source) or bool(_local_safetensors(source, needs))
+
+
+def _local_safetensors(source: AnyPath | Model | None, needs: Needs) -> "Safetensors | None":
+    """Return the safetensors in a folder, unless a GGUF there will do."""
+    if isinstance(source, Model) or not any((folder := Path(source or ".")).glob("*.safetensors")):
+        return None
+    for path in filter(is_gguf_name, folder.iterdir()):
+        with contextlib.suppress(ModelError):
+            model = open_model(path)
+            if not is_accessory(model) and (is_unquantized(model) or not needs.most_precise):
+                return None
+    from ggufkit.store.safetensors import safetensors_in  # This imports huggingface_hub.
+
+    return safetensors_in(str(folder), folder)
 
 
 def _converted(safetensors: "Safetensors", job: Job, needs: Needs) -> Source:
@@ -103,7 +112,7 @@ def _converted(safetensors: "Safetensors", job: Job, needs: Needs) -> Source:
         safetensors = replace(safetensors, drops_mtp=True)
     path = safetensors.converted(job)
     others = [open_model(each) for each in path.parent.glob("*.gguf") if each != path]
-    return Source(open_model(path), best_projector(others), safetensors.name, is_stored=True)
+    return Source(open_model(path), best_projector(others), safetensors.name)
 
 
 def refuse_converter(job: Job) -> None:
@@ -126,7 +135,7 @@ def _from_hub(address: str, job: Job, needs: Needs) -> Source:
     safetensors = safetensors_in(origin, repository.named, repository)
     models = models or ([] if safetensors else found)
     chosen = _choose(models, origin, needs.most_precise) if models else None
-    is_lossy = chosen and bits_per_weight(chosen.model) < _UNQUANTIZED_BITS
+    is_lossy = chosen and not is_unquantized(chosen.model)
     if safetensors and (not chosen or (needs.most_precise and is_lossy)):
         if not safetensors.earlier_conversion():
             _require_room(origin, safetensors.weights_outside_table, needs.room)
@@ -186,4 +195,4 @@ def _download(repository: "Repository", found: FoundModel, job: Job) -> Source:
         raise not_fetched(found.name, "downloaded")
     local = download(repository, files + projector_files, job)
     projector = open_model(local[projector_files[0]]) if projector_files else None
-    return Source(open_model(local[files[0]]), projector, stem_of(files[0]), is_stored=True)
+    return Source(open_model(local[files[0]]), projector, stem_of(files[0]))

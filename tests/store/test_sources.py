@@ -177,7 +177,9 @@ def test_what_was_downloaded_serves_while_the_hub_is_down(hub, in_ranges):
         (("Q4_0", "--target", "olama"), "no target"),
         (("Q4_0", "--dry-run"), "must first be downloaded"),
         (("Q4_0", "--converter", "."), "--converter has no effect"),
-        (("--vram-gib", 1e-6), "no quant of"),
+        (("Q4_0", "--imatrix", "absent"), "absent does not exist"),
+        (("--types-from", "absent"), "absent does not exist"),
+        (("--vram-gib", 2), "no quant of"),
     ],
 )
 def test_a_command_that_cannot_succeed_downloads_nothing(hub, words, cause):
@@ -224,6 +226,28 @@ def test_a_changed_folder_or_another_converter_converts_again(converter):
     assert len(converter()) == 2
     run(*words, "--converter", "user/llama.cpp/convert_hf_to_gguf.py")
     assert len(converter()) == 3 and Path("Name-quantize.gguf").exists()
+
+
+def test_work_in_the_models_own_folder_converts_once_and_never_starts_from_a_quant(converter):
+    safetensors_at(".")
+    for kind in ("Q8_0", "Q4_0"):
+        assert "already" not in run("quantize", ".", kind, "-o", f"{kind}.gguf").stderr
+        put("README.md", kind)
+        put("notes.txt", kind)
+    run("verify", ".", "Q4_0.gguf", "--tokens", 64)
+    assert len(converter()) == 1
+    model_at("full.gguf")
+    run("quantize", ".", "Q5_0", "-o", "Q5_0.gguf")
+    assert "using full.gguf" in run("quantize", ".", "Q4_1").stderr
+
+
+def test_a_conversion_serves_while_the_hub_is_down_but_none_is_made_then(hub, converter):
+    safetensors_at("served")
+    run("quantize", REPO, "Q8_0")
+    hub.fail("", [503] * 999)
+    run("quantize", REPO, "Q4_0", "--force")
+    shutil.rmtree("cache")
+    assert "only a part" in run("quantize", REPO, "Q4_0", "--force", code=2).stderr
 
 
 def test_quantize_prefers_safetensors_to_a_quant_and_a_full_gguf_to_them(hub, converter):
@@ -293,6 +317,8 @@ def test_mtp_blocks_are_left_out_only_for_a_target_that_cannot_load_them(convert
     safetensors_at("Name", tensor="mtp.fc.weight")
     for target in ("llama.cpp", "ollama", "llama.cpp", "ollama"):
         run("quantize", "Name", "Q8_0", "--force", "--target", target)
+    result = run("verify", "Name", "Name-quantize.gguf", "--skip", "behaviour")
+    assert "Name-no-mtp" in result.stderr
     assert ["--no-mtp" in call["words"] for call in converter()] == [False, True]
 
 
@@ -315,24 +341,43 @@ def test_a_clone_without_its_large_files_is_named(converter):
     assert "git lfs pull" in run("quantize", "Name", "Q8_0", code=2).stderr
 
 
-def test_a_converted_vision_model_gets_its_projector_beside_each_output(converter):
+def projector_of(path):
+    found = projector_for(open_model(Path(path)))
+    return found and found.path.read_bytes()
+
+
+def test_a_converted_vision_model_gets_one_projector_beside_its_outputs(converter):
     safetensors_at("Name", "Eyes")
     result = run("quantize", "Name", "Q8_0", "-o", "out/best.gguf")
-    assert printed("Run", result)[-2:] == ["--mmproj", "out/mmproj-best.gguf"]
-    assert projector_for(open_model(Path("out/best.gguf"))).path.name == "mmproj-best.gguf"
-    for kind in ("Q4_0", "Q5_0"):  # The second finds the projector there, and needs no --force.
-        run("quantize", "Name", kind, "-o", "ladder/")
-    expected = Path("user/llama.cpp/mmproj.gguf").read_bytes()
-    assert Path("ladder/mmproj-Name.gguf").read_bytes() == expected
-    put("mmproj-other.gguf", "mine")
-    assert "exists" in run("quantize", "Name", "Q8_0", "-o", "other.gguf", code=2).stderr
+    assert printed("Run", result)[-2:] == ["--mmproj", "out/mmproj-Name.gguf"]
+    run("quantize", "Name", "Q4_0", "--size", "least", "-o", "out")
+    run("repack", "Name", "--set", "a=b", "-o", "out/")
+    assert [path.name for path in Path("out").glob("mmproj*.gguf")] == ["mmproj-Name.gguf"]
+    for name in ("best", "Name-least", "Name"):
+        assert projector_of(f"out/{name}.gguf") == Path("user/llama.cpp/mmproj.gguf").read_bytes()
 
 
-def test_if_only_the_projector_cannot_be_converted_that_is_said(converter):
+def test_no_model_loses_its_projector_to_another_or_inherits_one():
+    for name in "AB":
+        model_at(f"{name}/m-F32.gguf", name)
+        projector_at(f"{name}/mmproj-m.gguf", f"The eyes of {name}")
+    run("quantize", "A", "Q8_0", "Q4_0", "-o", "out")
+    run("quantize", "B", "Q4_0", "-o", "out", "--force")
+    assert projector_of("out/m-Q8_0.gguf") == Path("A/mmproj-m.gguf").read_bytes()
+    assert projector_of("out/m-Q4_0.gguf") == Path("B/mmproj-m.gguf").read_bytes()
+    run("quantize", model_at("C/m-F32.gguf", "C"), "Q4_0", "-o", "out", "--force")
+    assert projector_of("out/m-Q4_0.gguf") is None
+
+
+def test_if_only_the_projector_cannot_be_converted_every_run_says_so(converter):
     safetensors_at("Name", vision_config={})
     Path("user/llama.cpp/mmproj.gguf").unlink()
-    result = run("quantize", "Name", "Q8_0")
-    assert "takes only text" in result.stderr and "--mmproj" not in result.stdout
+    for _ in range(2):
+        result = run("quantize", "Name", "Q8_0", "--force")
+        assert "takes only text" in result.stderr and "--mmproj" not in result.stdout
+    projector_at("user/llama.cpp/mmproj.gguf")
+    shutil.rmtree(re.search("To try again, delete (.*)", result.stderr)[1])
+    assert "--mmproj" in run("quantize", "Name", "Q8_0", "--force").stdout
 
 
 def test_a_repositorys_projector_of_16_bits_comes_along(hub):
@@ -357,7 +402,8 @@ def test_a_repositorys_projector_of_16_bits_comes_along(hub):
 def test_a_projector_beside_a_model_is_used_only_if_it_is_that_models(file, name, width, belongs):
     projector_at(file, name, width)
     result = run("quantize", model_at("tiny-F32.gguf"), "Q8_0", "-o", "out/q.gguf")
-    assert (file in printed("Run", result)) == belongs and not any(Path("out").glob("mmproj*"))
+    assert ("--mmproj" in printed("Run", result)) == belongs
+    assert projector_of("out/q.gguf") == (Path(file).read_bytes() if belongs else None)
 
 
 def test_plan_estimates_what_fits_from_safetensors_headers(hub):
@@ -368,7 +414,10 @@ def test_plan_estimates_what_fits_from_safetensors_headers(hub):
     # 2 GiB of the card are reserved, and Llama 3 8B's context of 8,192 tokens takes 1 GiB.
     assert (on_gpu["bits"], in_memory["bits"]) == (4.5, 10.5)
     assert f"ggufkit quantize {REPO} --vram-gib 12\n" in run("plan", REPO, *machine).stdout
-    assert "--bpw 4" in run("plan", "served", "--ram-gib", 6, "--vram-gib", 0).stdout
+    safetensors_at("local", weights=2**34, model_type="qwen3_5_text")
+    assert (
+        "--bpw 4 --calibrate auto" in run("plan", "local", "--ram-gib", 6, "--vram-gib", 0).stdout
+    )
     assert "ggufkit quantize" in run("inspect", REPO, code=2).stderr
     assert not cached("*.safetensors")
 
