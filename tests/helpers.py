@@ -157,6 +157,11 @@ def with_changes(parts, keys=None, tensors=None, path="out.gguf"):
     return write_gguf(path, *({k: v for k, v in each.items() if v} for each in merged))
 
 
+def without_template(model, path="plain.gguf"):
+    """A copy that is no chat model, so that calibrating adds no chats to the text that is given."""
+    return with_changes(parts_of(model), {"tokenizer.chat_template": None}, path=path)
+
+
 def skewed_picks(tokens=3000, layers=3, experts=8, stickiness=0.0):
     """[token, layer, 2]. Low numbers are hot; a sticky token repeats the one before it."""
     random = np.random.default_rng(1)

@@ -35,6 +35,7 @@ class Hub(ThreadingHTTPServer):
         self.folder, self.url = Path(folder).absolute(), f"http://127.0.0.1:{self.server_port}"
         self.sent, self.authorizations = [], set()  # the size of each body; all that were seen
         self.requests, self._faults = [], {}  # the path and query of each request
+        self.starts = []  # of each byte range that was asked for
         self.stopped = threading.Event()
 
     def fail(self, ending, faults, headers=None):
@@ -140,6 +141,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not asked:
             return self._reply(200, path.read_bytes(), headers)
         start, end = int(asked[1]), min(int(asked[2] or size) + 1, size)
+        hub.starts.append(start)
         if start >= size:
             return self._reply(416, headers={"Content-Range": f"bytes */{size}"})
         with open(path, "rb") as file:

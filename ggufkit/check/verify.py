@@ -38,7 +38,7 @@ from ggufkit.rewrite.options import key_of
 from ggufkit.runner.model import require_runnable
 from ggufkit.store.locate import PROJECTOR_PREFIX, AnyPath, find_model, require_existing
 from ggufkit.store.manifest import REQUANTIZED_KEY, Manifest, manifest_of, requantized_types
-from ggufkit.store.sources import Needs, fetch_source, is_source_address
+from ggufkit.store.sources import Needs, fetch_source, is_source_address, needs_fetching
 from ggufkit.table.model import files_of, is_paged, logical_tensors, paging_of
 from ggufkit.text.corpus import SAMPLE_TEXT, Corpus
 from ggufkit.text.tokenizer import Tokenizer
@@ -159,8 +159,10 @@ def _fetch_models(
     """Return the original and the outputs' local paths. A local output is not opened yet."""
     # A mistyped path is refused before anything is downloaded.
     local = {each: require_existing(each) for each in outputs if not is_source_address(each)}
-    drops_mtp = any(map(_is_for_ollama, local.values()))
-    model = fetch_source(original, job, Needs(most_precise=True, drops_mtp=drops_mtp)).model
+    needs = Needs(most_precise=True)
+    if needs_fetching(original, needs):
+        needs = needs._replace(drops_mtp=any(map(_is_for_ollama, local.values())))
+    model = fetch_source(original, job, needs).model
     job = replace(job, converter=None)  # --converter is for the original.
     paths = [local.get(each) or fetch_source(each, job).model.path for each in outputs]
     # A glob over a vision model's release also names its projector, which is not made from it.

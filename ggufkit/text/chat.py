@@ -38,7 +38,9 @@ _CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_
 class ChatTemplate:
     """Renders conversations with a model's chat template. `close` ends its subprocess."""
 
-    def __init__(self, tokenizer: Tokenizer, job: Job = Job(), day: datetime.date = DAY) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, job: Job = Job(), day: datetime.date | None = None
+    ) -> None:
         self._path = tokenizer.model.path
         source = tokenizer.model.keys.text(_KEY, "")
         for_tools = tokenizer.model.keys.text(f"{_KEY}.tool_use", "")
@@ -46,7 +48,7 @@ class ChatTemplate:
             source = for_tools or _CHATML
         bos, eos = tokenizer.special("bos"), tokenizer.special("eos")
         controls = tokenizer.control_pattern
-        renderer = Renderer(source, day, for_tools, bos, eos, controls, ESCAPE)
+        renderer = Renderer(source, day or DAY, for_tools, bos, eos, controls, ESCAPE)
         self._renderer = _ConfinedRenderer(renderer, job)
         self.close = self._renderer.close
 

@@ -11,7 +11,7 @@ from ggufkit.container.model import open_model
 from ggufkit.quant.imatrix import read_imatrix
 from ggufkit.runner.model import Runner
 from oracles import llama_cpp, models, samples
-from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, put, run, types_of
+from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, put, run, types_of, without_template
 from tests.interop import answers
 
 
@@ -33,7 +33,7 @@ def test_the_exported_imatrix_is_llama_imatrixs_and_llama_quantize_takes_it_with
     oracles.run(
         llama_cpp.tool("imatrix"), "-m", FIXTURE, "-f", "text", "-c", 512, "-o", "theirs.gguf"
     )
-    run("profile", FIXTURE, "--calibrate", "text", "-o", "p")
+    run("profile", without_template(FIXTURE), "--calibrate", "text", "-o", "p")
     run("export", FIXTURE, "--profile", "p", "--format", "imatrix", "-o", "ours.gguf")
     model = open_model(FIXTURE)
     ours, theirs = (read_imatrix(Path(f"{who}.gguf"), model) for who in ("ours", "theirs"))

@@ -22,6 +22,7 @@ from tests.helpers import (
     parts_of,
     run,
     tensor_bytes,
+    without_template,
     write_gguf,
 )
 
@@ -77,7 +78,7 @@ def test_the_cache_has_a_tiny_model_of_every_architecture():
 
 @pytest.mark.parametrize("recipe", [deepseek2(), deepseek41(), deepseek41(stacked=True)])
 def test_llama_cpp_takes_a_calibration_of_matrices_with_a_slab_for_each_head(recipe):
-    source = random_models.write(recipe, Path("m.gguf"))
+    source = without_template(random_models.write(recipe, Path("m.gguf")))
     briefly = ("--calibrate", CALIBRATION, "--calibrate-tokens", 128)
     run("profile", source, *briefly, "-o", "p")
     run("export", source, "--profile", "p", "--format", "imatrix", "-o", "i.gguf")

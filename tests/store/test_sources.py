@@ -148,10 +148,10 @@ def test_a_download_that_failed_goes_on_where_it_stopped(hub, in_ranges):
     kept = partial.stat().st_size
     assert kept > len(in_ranges) / 4 and not cached("*")
     hub.fail("m.gguf", [])
-    hub.sent.clear()
+    hub.starts.clear()
     assert "resuming" in run("merge", REPO, "-o", "out.gguf").stderr
     assert Path("out.gguf").read_bytes() == in_ranges
-    assert sum(hub.sent[2:]) == len(in_ranges) - kept  # after the listing and the header
+    assert min(set(hub.starts) - {0}) == kept  # The header is read again, from 0.
 
 
 def test_a_damaged_download_is_not_kept(hub, in_ranges):
