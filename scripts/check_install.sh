@@ -66,8 +66,8 @@ convert() {
     "$scratch/env/bin/pip" install --quiet "$1[convert]" torch==2.13.0
     cd "$(mktemp -d -p "$scratch")"
     ln -s "$(oracle 'llama_cpp.source()')" llama.cpp
-    HOME=$PWD HF_HUB_CACHE=$(oracle 'llama_cpp.CACHE')/hub "$scratch/env/bin/ggufkit" quantize \
-        hf://HuggingFaceTB/SmolLM2-135M-Instruct Q5_0 --calibrate auto --calibrate-tokens 1k -o q.gguf
+    HOME=$PWD "$scratch/env/bin/ggufkit" quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct Q5_0 \
+        --calibrate auto --calibrate-tokens 1k -o q.gguf
     "$completion" -m q.gguf "${prompt[@]}" < /dev/null > answer 2> log && grep -q Paris answer ||
         fail "the converted model does not answer"
     echo "the convert extra works"
