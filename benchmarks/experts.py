@@ -9,12 +9,13 @@ import numpy as np
 import ggufkit
 from benchmarks.common import WORK, held_out_texts, remove, verdict
 from ggufkit.calibrate.profile import route
-from ggufkit.calibrate.sample import CONTEXT, ChunkSample
+from ggufkit.calibrate.sample import ChunkSample
 from ggufkit.container.model import open_model
 from ggufkit.experts.hit_rates import missed_by_lru, missed_by_order
 from ggufkit.experts.shape import experts_of
 from ggufkit.experts.usage import Usage, fill_order, sizes_of
 from ggufkit.plan.forecast import ExpertMisses
+from ggufkit.quant.imatrix import CHUNK_TOKENS
 from ggufkit.runner.model import Runner
 from ggufkit.text.corpus import Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
@@ -30,7 +31,7 @@ def held_out_trace(model, experts):
     list(sample.tap(read_tokens(Corpus(tuple(held_out_texts().values())), tokenizer)))
     chunks = sample.chunks(tokenizer.prefix)
     pairs = np.concatenate(list(route(Runner(model), experts, chunks, ggufkit.Job())))
-    return pairs.reshape(len(chunks), CONTEXT, -1)
+    return pairs.reshape(len(chunks), CHUNK_TOKENS, -1)
 
 
 def steady(trace, sizes, order, capacity):

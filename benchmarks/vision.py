@@ -20,9 +20,10 @@ import numpy as np
 
 from benchmarks.common import GGUFKIT, WORK, timed, verdict
 from benchmarks.encoders import peer
-from ggufkit.calibrate.sample import CONTEXT, sample_of
+from ggufkit.calibrate.sample import sample_of
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
+from ggufkit.quant.imatrix import CHUNK_TOKENS
 from ggufkit.text.corpus import AUTO_TEXT, Corpus
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import MIB
@@ -119,7 +120,7 @@ def peer_of(source, mix):
         model = open_model(source)
         windows = sample_of(model, Corpus((AUTO_TEXT,)), None, Job()).windows
         text.write_text(Tokenizer(model).decode(windows.ravel()), "utf-8")
-        timed(llama_cpp.tool("imatrix"), "-m", source, "-f", text, "-c", CONTEXT,
+        timed(llama_cpp.tool("imatrix"), "-m", source, "-f", text, "-c", CHUNK_TOKENS,
               "--parse-special", "--no-ppl", "-t", os.cpu_count(), "-o", imatrix)  # fmt: skip
     if not path.exists():
         peer("--imatrix", imatrix, source, mix, output=path)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ggufkit.calibrate.expert_counts import find_usage, warn_if_small
 from ggufkit.calibrate.modelfile import modelfile_lines
-from ggufkit.calibrate.sample import CONTEXT
 from ggufkit.container.atomic import check_targets, write_file
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
@@ -18,7 +17,7 @@ from ggufkit.store.locate import AnyPath, find_model, projector_for
 from ggufkit.store.ollama import ollama_commands
 from ggufkit.table.model import files_of
 from ggufkit.table.profile import read_profile
-from ggufkit.units import as_number, ceil_div
+from ggufkit.units import as_number
 
 _OPTIONS = {"modelfile": ("--ctx",), "imatrix": ("--profile",)}  # for the formats of no fill order
 
@@ -57,8 +56,7 @@ def export(
             remedy = "Give a --profile made with `ggufkit profile --calibrate TEXT`"
             raise UsageError("an imatrix comes from a calibration", remedy)
         exported = measured.require_fit(model, profile).imatrix(Path(profile))
-        chunks, chunk_size = ceil_div(measured.tokens, CONTEXT), min(measured.tokens, CONTEXT)
-        data = encode_imatrix(exported, chunks, chunk_size)
+        data = encode_imatrix(exported, measured.tokens)
     else:
         experts = require_experts(model)
         if not (usage := find_usage(model, profile, imatrix)):

@@ -11,6 +11,7 @@ from ggufkit.container.model import Model
 from ggufkit.errors import InputError
 from ggufkit.job import Job
 from ggufkit.kernels import Array
+from ggufkit.quant.imatrix import CHUNK_TOKENS
 from ggufkit.text.corpus import (
     AUTO_TEXT,
     BREAK,
@@ -22,7 +23,6 @@ from ggufkit.text.corpus import (
 from ggufkit.text.tokenizer import Tokenizer, Tokens
 from ggufkit.units import as_number, ceil_div
 
-CONTEXT = 512  # tokens in a chunk, as in llama-imatrix
 _DEFAULT_TOKENS, _FEW_TOKENS, _MIN_TOKENS = 16384, 2048, 64
 _DEFAULT_AUTO_TOKENS = 32768  # more, since they are shared among many kinds of text
 # Each kind of text in AUTO_TEXT, and its percentage of a sample.
@@ -47,7 +47,7 @@ class ChunkSample:
     """Keeps at most `limit` tokens, as evenly spaced chunks of a stream of unknown length."""
 
     def __init__(self, limit: int) -> None:
-        self._size = min(CONTEXT, limit)
+        self._size = min(CHUNK_TOKENS, limit)
         self._max_chunks, self._stride, self._seen = limit // self._size, 1, 0
         self._kept: list[Tokens] = []
         self._rest = np.empty(0, np.int32)
@@ -80,7 +80,7 @@ class ChunkSample:
 class Sample:
     """The token ids that a calibration runs the model on. Each field is [sequence, token]."""
 
-    windows: Array  # the main sample, in chunks of up to CONTEXT tokens
+    windows: Array  # the main sample, in chunks of up to CHUNK_TOKENS tokens
     # One-token sequences, which GPTQ runs too. A sequence's first token becomes the attention sink,
     # with activations unlike any later token's, and `windows` has few first tokens.
     openings: Array
@@ -159,7 +159,7 @@ def _mixed(sample: ChunkSample, added: Tokens, limit: int) -> ChunkSample:
 
 
 def _in_whole_chunks(tokens: int) -> int:
-    return tokens // CONTEXT * CONTEXT or tokens
+    return tokens // CHUNK_TOKENS * CHUNK_TOKENS or tokens
 
 
 def _evenly_spaced(items: Array, most: int) -> Array:

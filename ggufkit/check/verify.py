@@ -33,6 +33,7 @@ from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused_o
 from ggufkit.job import Job
 from ggufkit.llamacpp.keys import changed_graph_keys
 from ggufkit.llamacpp.kinds import kind_of
+from ggufkit.llamacpp.targets import load_target
 from ggufkit.llamacpp.tools import ToolFolder
 from ggufkit.rewrite.options import key_of
 from ggufkit.runner.model import require_runnable
@@ -161,7 +162,7 @@ def _fetch_models(
     local = {each: require_existing(each) for each in outputs if not is_source_address(each)}
     needs = Needs(most_precise=True)
     if needs_fetching(original, needs):
-        needs = needs._replace(drops_mtp=any(map(_is_for_ollama, local.values())))
+        needs = needs._replace(drops_mtp=any(map(_target_lacks_mtp, local.values())))
     model = fetch_source(original, job, needs).model
     job = replace(job, converter=None)  # --converter is for the original.
     paths = [local.get(each) or fetch_source(each, job).model.path for each in outputs]
@@ -173,11 +174,11 @@ def _fetch_models(
     return model, paths
 
 
-def _is_for_ollama(output: Path) -> bool:
-    """Tell whether an output was made with --target ollama, which converts without MTP blocks."""
-    with contextlib.suppress(ModelError, OSError, UsageError):
+def _target_lacks_mtp(output: Path) -> bool:
+    """Tell whether an output's --target made its source be converted without MTP blocks."""
+    with contextlib.suppress(InputError, ModelError, OSError, UsageError):
         manifest = manifest_of(find_model(output))
-        return bool(manifest and str(manifest.options.get("target")).lower() == "ollama")
+        return bool(manifest and manifest.target and not load_target(manifest.target).loads_mtp)
     return False
 
 

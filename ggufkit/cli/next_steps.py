@@ -89,7 +89,7 @@ def _must_be_merged(plan: Plan) -> bool:
 
 def _ollama_commands(plan: Plan) -> list[list[str]]:
     """Return the commands that run an output in Ollama, if the user has that and it can."""
-    is_wanted = str(plan.manifest.options.get("target")).lower() == "ollama"
+    is_wanted = plan.manifest.target.lower() == "ollama"
     if not (is_wanted or shutil.which("ollama")) or plan.use.kind not in ("model", "embedder"):
         return []
     if any(obstacles(load_target("ollama"), open_model(plan.main), plan.kind == "paged")):

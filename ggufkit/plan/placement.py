@@ -10,6 +10,7 @@ import contextlib
 import json
 import logging
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
@@ -254,11 +255,8 @@ def launch_line(
     Flags that `installation` does not support are left out. `embedded` means that the plan is
     stored in the model's metadata, so `exec` can read the cache size from there.
     """
-    model, cold_experts = as_argument(model), placement.is_cold("experts")
-    line = [*installation.server, "-m", model]
-    if paged or placement.streamed:
-        options = _exec_options(placement, embedded)
-        line = ["ggufkit", "exec", model, *options, "--", *installation.server]
+    cold_experts, needs_exec = placement.is_cold("experts"), paged or placement.streamed
+    line = _server_on(model, installation, needs_exec, _exec_options(placement, embedded))
     settings: flags.Settings = {}
     # -ngl is normally left out, because it disables llama.cpp's --fit, which knows the GPUs' real
     # free memory. It is set in two cases: `pin` must know which experts stay in RAM, and with
@@ -289,15 +287,22 @@ def gpu_launch_line(
     demand: Demand, context: int, model: str, paged: bool, installation: Installation
 ) -> list[str]:
     """Return the command that runs a model which lies wholly on the GPUs, whatever the RAM."""
-    line = [*installation.server, "-m", as_argument(model)]
-    if paged:
-        line = ["ggufkit", "exec", as_argument(model), "--", *installation.server]
+    line = _server_on(model, installation, needs_exec=paged)
     settings: flags.Settings = {flags.CONTEXT: context}
     if not installation.takes(flags.FIT):
         settings[flags.GPU_LAYERS] = len(demand.context) + 1
     if demand.extra_slots:  # There is room for the state of one sequence.
         settings[flags.SLOTS] = 1
     return [*line, *intended_use(demand.model).mode, *flags.as_arguments(settings)]
+
+
+def _server_on(
+    model: str, installation: Installation, needs_exec: bool, exec_options: Sequence[str] = ()
+) -> list[str]:
+    """Return the start of a command that runs llama-server on a model."""
+    if needs_exec:
+        return ["ggufkit", "exec", as_argument(model), *exec_options, "--", *installation.server]
+    return [*installation.server, "-m", as_argument(model)]
 
 
 def _exec_options(placement: Placement, embedded: bool) -> list[str]:

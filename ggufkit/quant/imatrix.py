@@ -41,7 +41,7 @@ KEYS_PREFIX = "quantize.imatrix"
 # llama.cpp's tools record the paths of the user's imatrix and dataset. ggufkit writes these fixed
 # names instead, so that a published file reveals no local path.
 _FILE_NAME, DATASET, AUTO_DATASET = "imatrix.gguf", "calibration", "ggufkit-auto"
-CHUNK_TOKENS = 512  # as in llama-imatrix
+CHUNK_TOKENS = 512  # the length of the sequences that a calibration runs, as in llama-imatrix
 _BY_HEAD = re.compile(r"blk\.\d+\.attn_[kv]_b\.weight")  # the matrices of latent attention
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _REMEDY = "Use the one published with this model, or make one with llama-imatrix"
@@ -155,13 +155,13 @@ def _from_legacy(path: Path, data: Array) -> Imatrix:
     return Imatrix(path, sums, {}, int.from_bytes(bytes(data[at : at + 4]), "little"))
 
 
-def encode_imatrix(imatrix: Imatrix, chunks: int, chunk_size: int) -> Iterator[bytes]:
-    """Yield the bytes of an imatrix file in GGUF form. The sums must be [expert, column]."""
+def encode_imatrix(imatrix: Imatrix, tokens: int) -> Iterator[bytes]:
+    """Yield a GGUF imatrix file for a sample of `tokens`. The sums must be [expert, column]."""
     metadata = {
         "general.type": text("imatrix"),
         "imatrix.datasets": Value.array(Kind.STRING, [DATASET]),
-        "imatrix.chunk_count": u32(chunks),
-        "imatrix.chunk_size": u32(chunk_size),
+        "imatrix.chunk_count": u32(imatrix.chunks),
+        "imatrix.chunk_size": u32(min(tokens, CHUNK_TOKENS)),
     }
     arrays: dict[str, Array] = {}
     for name in sorted(imatrix.sums):

@@ -18,7 +18,7 @@ from ggufkit.presets import load_layout
 from ggufkit.quant.budget import Distortion
 from ggufkit.quant.imatrix import Imatrix, Measurements, read_imatrix
 from ggufkit.quant.policy import Rule, TypeRequest, read_rules
-from ggufkit.rewrite.options import Options, check_options
+from ggufkit.rewrite.options import Options
 from ggufkit.store.browse import browse_one
 from ggufkit.store.manifest import manifest_of, manifest_path, undo_files
 from ggufkit.store.sources import Source
@@ -36,7 +36,8 @@ class SharedInputs:
     """Loads and caches the inputs of one command, for use in planning each of its outputs.
 
     `outputs` maps each output's path to its options. `options` are the ones common to all outputs,
-    so for a ladder they do not include a type or a budget.
+    so for a ladder they do not include a type or a budget. `projector_name` is for a projector
+    whose copy beside the outputs is named differently.
     """
 
     def __init__(
@@ -46,13 +47,11 @@ class SharedInputs:
         options: Options,
         outputs: dict[Path, Options],
         job: Job,
+        projector_name: str = "",
     ) -> None:
-        for each in outputs.values():
-            check_options(each, command)
         self.command, self.job = command, job
         self.projector = None if options.table_only else fetched.projector
-        # The name that the projector has in the outputs' folder.
-        self.projector_name = self.projector.path.name if self.projector else ""
+        self.projector_name = (projector_name or self.projector.path.name) if self.projector else ""
         self.source = source = fetched.model
         self.options, self.outputs = options, outputs
         self.manifest = manifest_of(source)

@@ -17,7 +17,7 @@ from ggufkit.job import Job
 from ggufkit.llamacpp.kinds import LANGUAGE_MODELS, kind_of
 from ggufkit.rewrite.edit import parse_edits
 from ggufkit.rewrite.inputs import SharedInputs
-from ggufkit.rewrite.options import Options, file_in, flag_of, key_of
+from ggufkit.rewrite.options import Options, check_options, file_in, flag_of, key_of
 from ggufkit.rewrite.plan import Plan
 from ggufkit.rewrite.repack import plan_output, plan_with_projector
 from ggufkit.store.locate import AnyPath, distinct_models, entries_below, find_model, is_gguf_name
@@ -56,6 +56,7 @@ def plan_release(
     `unset`, `encoding` and `trust_source`.
     """
     _require_only_edits(options)
+    check_options(options, "repack")
     if folder is None:
         cause = "different models were named, and they keep their names"
         raise UsageError(cause, "Give -o a folder")
@@ -67,7 +68,7 @@ def plan_release(
     if len(given := as_tuple(models)) == 1 and needs_fetching(given[0]):
         source = fetch_source(given[0], job)
         outputs = {out_dir / f"{source.stem}.gguf": options}
-        (plan,) = plan_with_projector(SharedInputs("repack", source, options, outputs, job), source)
+        (plan,) = plan_with_projector("repack", source, options, outputs, job)
         return [replace(plan, release_folder=out_dir)]
     refuse_converter(job)
     found = _find_models([Path(each) for each in given] or [find_model().path], out_dir)
@@ -84,8 +85,6 @@ def plan_release(
         edits, out_path = replace(options, set=(), unset=()), out_dir / relative
         if relative in edited:
             edits = _edits_for(model, options, list(edited.values()), known)
-        if options.reads_text and not edits.reads_text:
-            edits = replace(edits, encoding=None)
         if directory_entry(out_path) == directory_entry(model.path):
             cause = f"{out_path} is an input, and inputs never change"
             raise OutputError(cause, "Give -o another folder")

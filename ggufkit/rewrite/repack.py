@@ -58,8 +58,7 @@ def plan_repack(
         )
     source = fetch_for(model, [options], job, command)
     out_path = output_path(output, source.stem, command)
-    inputs = SharedInputs(command, source, options, {out_path: options}, job)
-    return plan_with_projector(inputs, source)[0]
+    return plan_with_projector(command, source, options, {out_path: options}, job)[0]
 
 
 def plan_ladder(
@@ -113,21 +112,21 @@ def plan_ladder(
     outputs = {out_dir / f"{stem}-{label}.gguf": rung for label, rung in rungs.items()}
     for out_path in outputs:  # The first rung may take hours to plan.
         check_output(out_path, [], job)
-    inputs = SharedInputs("quantize", source, options, outputs, job)
-    return plan_with_projector(inputs, source)
+    return plan_with_projector("quantize", source, options, outputs, job)
 
 
-def plan_with_projector(inputs: SharedInputs, source: Source) -> list[Plan]:
+def plan_with_projector(
+    command: str, source: Source, options: Options, outputs: dict[Path, Options], job: Job
+) -> list[Plan]:
     """Plan each output, and a copy of the source's projector in their folder if that lacks it."""
     path, copy = None, None
-    if projector := inputs.projector:
-        path = projector_path(projector, next(iter(inputs.outputs)).parent, bare_name(source))
-        inputs.projector_name = path.name
+    if source.projector and not options.table_only:
+        path = projector_path(source.projector, next(iter(outputs)).parent, bare_name(source))
         if not path.exists():
-            same = {path: Options()}
-            copying = SharedInputs("repack", Source.of(projector), Options(), same, inputs.job)
-            copy = plan_output(copying, path)
-    plans = (plan_output(inputs, out_path) for out_path in inputs.outputs)
+            projector, unchanged = Source.of(source.projector), {path: Options()}
+            copy = plan_output(SharedInputs("repack", projector, Options(), unchanged, job), path)
+    inputs = SharedInputs(command, source, options, outputs, job, path.name if path else "")
+    plans = (plan_output(inputs, out_path) for out_path in outputs)
     return [replace(plan, projector=path, projector_plan=copy) for plan in plans]
 
 

@@ -70,6 +70,11 @@ class Manifest:
         return f'{json.dumps(document, indent=1)[:-2]},\n "recipe": [{recipe}]\n}}\n'.encode()
 
     @property
+    def target(self) -> str:
+        """The --target that the output was made for, or "" if it had none."""
+        return str(self.options.get("target", ""))
+
+    @property
     def steps(self) -> list[dict[str, Any]]:
         """The whole history of the model, with this step last."""
         step = {name: getattr(self, name) for name in ("command", "options", "exact", "tool")}
