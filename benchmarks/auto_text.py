@@ -5,8 +5,11 @@
 
 Each kind of text has one or two sources from `oracles.texts.unseen`, which auto does not draw on.
 A source's documents go by turns to the matching calibration and to judging. KL divergence is by
-llama-perplexity, on 3,060 tokens of each kind. `tuning` uses other sources and a model that is not
-reported on, and is the only run by which auto's make-up may be chosen.
+llama-perplexity, on 3,060 tokens of each kind. The blend is one calibration on equal parts of all
+four matching texts. It shows what is lost by serving four kinds at once, even with the right text.
+
+`tuning` uses other sources and a model that is not reported on, and is the only run by which auto's
+make-up may be chosen.
 
 It takes over an hour on two cores. Figures are kept, so another run repeats only what changed.
 """
@@ -14,6 +17,7 @@ It takes over an hour on two cores. Figures are kept, so another run repeats onl
 import json
 import sys
 
+import numpy as np
 from blake3 import blake3
 
 from benchmarks.common import GGUFKIT, WORK, timed, verdict
@@ -28,7 +32,7 @@ from oracles.texts.readers import turns_of
 from oracles.texts.unseen import REPORTED, TUNING
 
 BPW = {"smollm2": 5, "granite": 4, "tuning": 5}
-MATCHING_TOKENS, WINDOWS = 16384, 12
+MATCHING_TOKENS, BLEND_TOKENS, WINDOWS = 16384, 32768, 12
 SOURCES = {
     "reported-prose": (REPORTED["English", "web"], REPORTED["English", "news"]),
     "reported-code": (REPORTED["C++", "code"], REPORTED["Python", "code"]),
@@ -108,12 +112,23 @@ def matching(name, kind):
     return figures(source, BPW[name], text_of(kind, "matching"), MATCHING_TOKENS, [kind])[kind]
 
 
+def blend(name):
+    source, kinds = setting(name)
+    model, path = open_model(source), WORK / f"{name}-blend.npy"
+    texts = (Corpus((text_of(kind, "matching"),)) for kind in kinds)
+    parts = [sample_of(model, text, BLEND_TOKENS // len(kinds), Job()).windows for text in texts]
+    np.save(path, np.concatenate(parts).ravel())
+    return figures(source, BPW[name], path, BLEND_TOKENS, kinds)
+
+
 def compare(name):
     source, kinds = setting(name)
+    blended = blend(name)
     for kind, (mean, error) in figures(source, BPW[name], AUTO_TEXT, None, kinds).items():
         best, its_error = matching(name, kind)
         both = f"auto {mean:.4f} ± {error:.4f}, matching {best:.4f} ± {its_error:.4f}"
         verdict(f"{name}, {kind}: {both}", mean / best, at_most=1.15)
+        print(f"  the blend: {blended[kind][0]:.4f}, {blended[kind][0] / best:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
