@@ -28,7 +28,7 @@ from ggufkit.rewrite.recipe import plan_undo
 from ggufkit.rewrite.source import bare_name, fetch_for, projector_path
 from ggufkit.rewrite.table import PlannedTable, mark_source_public, plan_table
 from ggufkit.store.locate import AnyPath, output_path
-from ggufkit.store.manifest import Manifest, undo_files
+from ggufkit.store.manifest import COPY, Manifest, undo_files
 from ggufkit.store.sources import Source
 from ggufkit.table.model import companion_bytes, format_of, is_paged
 from ggufkit.table.profile import has_private_order
@@ -124,7 +124,7 @@ def plan_with_projector(
         path = projector_path(source.projector, next(iter(outputs)).parent, bare_name(source))
         if not path.exists():
             projector, unchanged = Source.of(source.projector), {path: Options()}
-            copy = plan_output(SharedInputs("repack", projector, Options(), unchanged, job), path)
+            copy = plan_output(SharedInputs(COPY, projector, Options(), unchanged, job), path)
     inputs = SharedInputs(command, source, options, outputs, job, path.name if path else "")
     plans = (plan_output(inputs, out_path) for out_path in outputs)
     return [replace(plan, projector=path, projector_plan=copy) for plan in plans]

@@ -15,7 +15,7 @@ from ggufkit.container.model import Model, first_shard, open_model, stem_of
 from ggufkit.container.tensors import TABLE
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.llamacpp.kinds import kind_of
-from ggufkit.store.manifest import manifest_of, manifest_path
+from ggufkit.store.manifest import COPY, manifest_of
 
 AnyPath = str | os.PathLike[str]
 Named = TypeVar("Named", str, Path)
@@ -157,17 +157,32 @@ def projector_for(model: Model) -> Model | None:
         if manifest and is_bare_name(manifest.projector):
             if (named := model.path.with_name(manifest.projector)).is_file():
                 return open_model(named)
-    name, found = value_or(model.metadata, "general.name", ""), []
+    name, stem = value_or(model.metadata, "general.name", ""), stem_of(model.path)
+    width = value_or(model.metadata, f"{model.architecture}.embedding_length", 0)
+    found: list[Model] = []
+    doubtful: list[Model] = []
     for path in filter(is_gguf_name, sorted(model.path.parent.glob("*mmproj*"))):
         with contextlib.suppress(ModelError, OSError):
             projector = open_model(path)
-            same_name = name and name == value_or(projector.metadata, "general.name", "")
-            prefix = f"{stem_of(path).removeprefix(PROJECTOR_PREFIX)}-"
-            same_start = f"{stem_of(model.path)}-".startswith(prefix)
-            if same_name or (same_start and not manifest_path(path).exists()):
+            if width not in _output_widths(projector):
+                continue
+            if name and name == value_or(projector.metadata, "general.name", ""):
                 found.append(projector)
-    width = value_or(model.metadata, f"{model.architecture}.embedding_length", 0)
-    return best_projector([each for each in found if width in _output_widths(each)])
+            elif not _is_named_by_ggufkit(projector):
+                prefix = f"{stem_of(path).removeprefix(PROJECTOR_PREFIX)}-"
+                (found if f"{stem}-".startswith(prefix) else doubtful).append(projector)
+    if not found and (unused := best_projector(doubtful)):
+        message = "%s is left out, as nothing shows that it is the projector of %s"
+        remedy = "If it is, rename it to %s"
+        new_name = f"{PROJECTOR_PREFIX}{stem}.gguf"
+        log.warning(f"{message}. {remedy}", unused.path, model.path.name, new_name)
+    return best_projector(found)
+
+
+def _is_named_by_ggufkit(projector: Model) -> bool:
+    """Tell whether ggufkit copied a projector here for a model, whose manifest then names it."""
+    manifest = manifest_of(projector)
+    return manifest is not None and manifest.command == COPY
 
 
 def _output_widths(projector: Model) -> list[int]:

@@ -21,6 +21,7 @@ from ggufkit.version import __version__
 
 FORMAT, VERSION = "ggufkit-manifest", 2  # Version 2 added undo files.
 MAX_BYTES = 128 * MIB
+COPY = "copy"  # the command in the manifest of a projector that was copied along with its model
 
 REQUANTIZED_KEY = "ggufkit.requantized"  # NAME=TYPE for every lossy change so far, oldest first
 GPTQ_KEY = "ggufkit.feedback"  # the names of tensors quantized with GPTQ, repeated for each time
