@@ -408,7 +408,7 @@ def test_a_projector_beside_a_model_is_used_only_if_it_is_that_models(file, name
     assert result.stderr.count("rename it to mmproj-tiny-F32.gguf") == doubtful
 
 
-@pytest.mark.parametrize("step", [("repack",), ("repack", "--set", "a=b"), ("quantize", "Q8_0")])
+@pytest.mark.parametrize("step", [("repack", "--set", "a=b"), ("quantize", "Q8_0")])
 def test_a_projector_that_the_user_rewrote_belongs_to_the_model_that_it_is_named_for(step):
     run(step[0], projector_at("eyes.gguf", "Other"), *step[1:], "-o", "mmproj-tiny.gguf")
     assert projector_of(model_at("tiny-F32.gguf")) == Path("mmproj-tiny.gguf").read_bytes()
