@@ -3,7 +3,8 @@ BIN := .venv/bin
 
 .PHONY: demo test test-long test-interop test-install lint docs
 
-$(BIN)/.installed: pyproject.toml
+# Installing builds the bridge, so an edit of its sources installs again.
+$(BIN)/.installed: pyproject.toml $(wildcard ggufkit/bridge/*.[ch] ggufkit/bridge/*/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
@@ -32,6 +33,8 @@ lint: $(BIN)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict ggufkit
+	$(BIN)/mypy --strict --platform win32 --follow-imports silent --cache-dir .mypy_cache/windows \
+		ggufkit/windows.py ggufkit/run/process.py
 	$(BIN)/lint-imports
 
 # The command reference, from --help.

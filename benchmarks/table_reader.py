@@ -17,7 +17,7 @@ import ggufkit
 from benchmarks.bridge import PHASES, probe
 from benchmarks.common import GGUFKIT, WORK, drop_cache, hollow_model, remove, timed, verdict
 from benchmarks.page_reads import sample
-from ggufkit.bridge.library import SOURCES
+from ggufkit.bridge.compiling import SOURCES
 from ggufkit.container.model import open_model
 from ggufkit.job import Job
 from ggufkit.quant.formats import parse_table_type
@@ -64,7 +64,7 @@ def cold_reads():
         old = paged("old", hot_gib=0)
     tables = [open_table_files(open_model(path)) for path in (old, paged("new", hot_gib=0))]
     assert [each.paging.version for each in tables] == [1, 2]
-    parts = ("table/paged_table.c", "table/format.c", "linux.c")
+    parts = ("table/paged_table.c", "table/format.c", "linux/system.c")
     sources = [Path(__file__).with_name("cold_reads.c"), *(SOURCES / part for part in parts)]
     program = WORK / "reader-cold"
     run("cc", "-std=c11", "-O2", "-pthread", f"-I{SOURCES}", *sources, "-o", program)

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from ggufkit.units import KIB, MIB
 PROC, SYS, UDEV = Path("/proc"), Path("/sys"), Path("/run/udev")
 _CGROUPS = (  # For cgroup v2 and v1: controller, limit file, usage file, key prefix in memory.stat.
     ("", "memory.max", "memory.current", ""),
+    ("", "memory.high", "memory.current", ""),  # Beyond this one, a process is stalled.
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _NETWORK_FS = r"nfs\d?|cifs|smb\d?|9p|ceph|lustre|afs|fuse\.(sshfs|rclone|glusterfs|s3fs)"
@@ -146,6 +148,10 @@ def storage_class(path: Path) -> str | None:
 
     A virtual disk counts as unknown.
     """
+    if sys.platform == "win32":
+        from ggufkit import windows
+
+        return "nfs" if windows.is_on_network(path) else None
     real, mount_point, file_system, source = path.resolve(), "", "", ""
     for line in _read(PROC / "self" / "mountinfo").splitlines():
         # "ID PARENT DEVICE ROOT MOUNT_POINT ... - FILE_SYSTEM SOURCE ...", with octal escapes.

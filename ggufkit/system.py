@@ -2,13 +2,14 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import mmap
 import os
 import signal
-import struct
 import sys
-import threading
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ from ggufkit.units import MIB, ceil_div
 
 if sys.platform == "win32":
     import msvcrt
+
+    from ggufkit import windows
 else:
     import fcntl
     import resource
@@ -29,25 +32,62 @@ TIMEOUT_RETURNCODE = 1 if sys.platform == "win32" else -signal.SIGPROF
 _FICLONE = 0x40049409  # Linux's ioctl that makes a reflink
 _MLOCK_ONFAULT = 1  # mlock2's flag to lock pages only once they are touched
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # mallopt's parameter ids, from malloc.h
-_seek_mutex = threading.Lock()  # Windows has no pread or pwrite, so threads share a file position.
+
+
+def name() -> str:
+    """Return the operating system's name: "linux", "windows", "macos", or Python's for another."""
+    return {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
 
 
 def read_at(fd: int, buffer: "WriteableBuffer", offset: int) -> int:
     """Read into `buffer` like pread, and return the number of bytes read, which may be fewer."""
     if sys.platform == "win32":
-        with _seek_mutex, open(fd, "rb", buffering=0, closefd=False) as file:
-            file.seek(offset)
-            return file.readinto(buffer)
+        return windows.pread(fd, buffer, offset)
     return os.preadv(fd, [buffer], offset)
 
 
 def write_at(fd: int, data: "ReadableBuffer", offset: int) -> int:
     """Write like pwrite, and return the number of bytes written, which may be fewer than given."""
     if sys.platform == "win32":
-        with _seek_mutex:
-            os.lseek(fd, offset, os.SEEK_SET)
-            return os.write(fd, data)
+        return windows.pwrite(fd, data, offset)
     return os.pwrite(fd, data, offset)
+
+
+def resize(fd: int, size: int) -> None:
+    if sys.platform == "win32":
+        return windows.resize(fd, size)
+    os.ftruncate(fd, size)
+
+
+def create(path: Path, private: bool) -> None:
+    """Create an empty file that does not exist yet. Only its owner may use a `private` one."""
+    if sys.platform == "win32" and private:
+        return windows.create_private(path)
+    path.touch(0o600 if private else 0o666, exist_ok=False)
+
+
+def is_in_use(path: Path) -> bool:
+    """Tell whether another program keeps a file from being replaced, as only Windows lets it."""
+    if sys.platform == "win32":
+        return windows.is_in_use(path)
+    return False
+
+
+def can_symlink(folder: Path) -> bool:
+    """Tell whether a symlink can be made in a folder. FAT has none, and on Windows they need a
+    privilege. It raises OSError if nothing can be written there."""
+    with tempfile.TemporaryDirectory(prefix=".ggufkit-", dir=folder) as scratch:
+        link = Path(scratch, "link")
+        with contextlib.suppress(OSError):
+            link.symlink_to("target")
+        return link.is_symlink()
+
+
+def ansi_path(path: Path) -> str:
+    """Return a name for a file that a Windows program can read in its ANSI code page, if any."""
+    if sys.platform == "win32" and not str(path).isascii():
+        return windows.short_path(path)
+    return str(path)
 
 
 def advise(fd: int, advice: str, offset: int = 0, size: int = 0) -> bool:
@@ -65,15 +105,19 @@ def advise(fd: int, advice: str, offset: int = 0, size: int = 0) -> bool:
 
 
 def supports_direct_io(path: Path) -> bool:
-    """Tell whether the file can be read with O_DIRECT, which bypasses the page cache."""
-    if sys.platform != "linux":
-        return False
+    """Tell whether the file can be read past the page cache."""
     try:
-        with (
-            open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file,
-            mmap.mmap(-1, mmap.PAGESIZE) as aligned,
-        ):
-            file.readinto(aligned)
+        if sys.platform == "win32":
+            with windows.unbuffered_reader(path, mmap.PAGESIZE, 1) as read:
+                read([0])
+        elif sys.platform == "linux":
+            with (
+                open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file,
+                mmap.mmap(-1, mmap.PAGESIZE) as aligned,
+            ):
+                file.readinto(aligned)
+        else:
+            return False
     except OSError:
         return False
     return True
@@ -93,6 +137,7 @@ def try_lock_file(fd: int) -> bool:
     """Take an exclusive file lock (flock), or return False at once if another process holds it."""
     if sys.platform == "win32":
         try:
+            os.lseek(fd, 0, os.SEEK_SET)
             msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
         except OSError:
             return False
@@ -104,13 +149,13 @@ def try_lock_file(fd: int) -> bool:
     return True
 
 
-def reflink_or_link(source: Path, target: Path, mode: int = 0o666) -> bool:
+def reflink_or_link(source: Path, target: Path, private: bool = False) -> bool:
     """Create `target` as a reflink to `source`, or else a hard link. Return whether either worked.
 
-    A reflink (a copy-on-write clone) is created with `mode`. A hard link keeps the source's mode.
+    A reflink (a copy-on-write clone) can be `private`. A hard link keeps the source's permissions.
     """
     if sys.platform == "linux":
-        target.touch(mode, exist_ok=False)
+        create(target, private)
         with open(source, "rb") as old, open(target, "wb") as new, contextlib.suppress(OSError):
             fcntl.ioctl(new, _FICLONE, old.fileno())
             os.fsync(new)
@@ -135,10 +180,10 @@ def advise_mapping(mapping: mmap.mmap, advice: str, offset: int, size: int) -> N
         mapping.madvise(getattr(mmap, f"MADV_{advice}"), offset, size)
 
 
-def io_counters() -> tuple[int, int]:
-    """Return this process's bytes read from storage and its page faults; zeros if unknown."""
+def io_counters() -> tuple[int, int] | None:
+    """Return this process's bytes read from storage and its page faults, or None on Windows."""
     if sys.platform == "win32":
-        return 0, 0
+        return None
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_inblock * 512, usage.ru_minflt + usage.ru_majflt
 
@@ -153,7 +198,7 @@ def _libc() -> Any:
 def raise_memlock_limit() -> int | None:
     """Raise the soft RLIMIT_MEMLOCK to the hard limit. Return it in bytes, or None if unlimited."""
     if sys.platform == "win32":
-        return 0
+        return None
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
     return None if hard == resource.RLIM_INFINITY else hard
@@ -171,7 +216,7 @@ def may_exceed_memlock_limit(limit: int) -> bool:
         return bool(_libc().mlock2(address, ctypes.c_size_t(len(area)), _MLOCK_ONFAULT) == 0)
 
 
-class FileMapping:
+class _FileMapping:
     """A read-only mmap of part of a file, with the mlock and mincore that `mmap.mmap` lacks.
 
     It works only on POSIX systems.
@@ -204,8 +249,22 @@ class FileMapping:
         result = int(getattr(_libc(), name)(*map(ctypes.c_ssize_t, arguments)))
         if result == -1:
             number = ctypes.get_errno()
+            if number in (errno.ENOMEM, errno.EAGAIN):
+                raise MemoryError
             raise OSError(number, os.strerror(number))
         return result
+
+
+@contextlib.contextmanager
+def locked_in_memory(fd: int, offset: int, size: int) -> Iterator[None]:
+    """Keep a range of a file in the page cache. It raises MemoryError if the system will not."""
+    if sys.platform == "win32":
+        mapping = windows.FileMapping(fd, offset, size)
+    else:
+        mapping = _FileMapping(fd, offset, size)
+    with contextlib.closing(mapping):
+        mapping.lock()
+        yield
 
 
 def resident_bytes(fd: int, offset: int, size: int) -> int | None:
@@ -214,7 +273,7 @@ def resident_bytes(fd: int, offset: int, size: int) -> int | None:
         return None
     if not size:
         return 0
-    with contextlib.closing(FileMapping(fd, offset, size)) as mapping:
+    with contextlib.closing(_FileMapping(fd, offset, size)) as mapping:
         return min(mapping.resident_pages() * mmap.PAGESIZE, size)
 
 
@@ -251,16 +310,10 @@ def limit_time(seconds: float) -> None:
 def limit_memory(size: int) -> None:
     """Make allocations fail once this process uses `size` bytes more than its baseline.
 
-    The baseline is its virtual memory at the first call. On Windows it is a fixed 32 MiB, which is
-    what Python has committed once it has started.
+    The baseline is its virtual memory at the first call.
     """
     if sys.platform == "win32":
-        # This is a JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with LimitFlags and ProcessMemoryLimit.
-        limit_process_memory, extended_limit_class = 0x100, 9  # from winnt.h
-        limits = struct.pack("=16xI92xQ24x", limit_process_memory, 32 * MIB + size)
-        set_information = ctypes.windll.kernel32.SetInformationJobObject
-        if not set_information(_job_object(), extended_limit_class, limits, len(limits)):
-            raise ctypes.WinError()
+        windows.limit_memory(size)
     else:
         _, hard = resource.getrlimit(resource.RLIMIT_AS)
         wanted = _baseline_virtual_memory() + size
@@ -274,15 +327,3 @@ def _baseline_virtual_memory() -> int:
     import psutil
 
     return int(psutil.Process().memory_info().vms)
-
-
-if sys.platform == "win32":
-
-    @functools.cache
-    def _job_object() -> Any:
-        """Put this process into a new Windows job object, through which limits are set."""
-        kernel = ctypes.windll.kernel32
-        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
-        if not kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1)):  # this process
-            raise ctypes.WinError()
-        return job

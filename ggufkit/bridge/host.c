@@ -1,21 +1,22 @@
 #include "host.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "entry.h"
 #include "messages.h"
-#include "system.h"
 
 static host_functions functions;
 static const char *missing[N_FEATURES];
 
 static void resolve(void) {
     /* The list of devices is in libggml, and all else in libggml-base. */
-    void *base = sys_library_of("gguf_get_arr_data"), *devices = sys_library_of("ggml_backend_dev_count"), *symbol;
+    void *base = library_of("gguf_get_arr_data"), *devices = library_of("ggml_backend_dev_count"), *symbol;
     host_feature feature;
 #define RESOLVE(result, name, parameters)                                                  \
-    if (!(symbol = sys_symbol(base, #name)) && !(symbol = sys_symbol(devices, #name)))      \
-        missing[feature] = #name;                                                              \
+    if (!(symbol = symbol_in(base, #name)) && !(symbol = symbol_in(devices, #name)))       \
+        missing[feature] = #name;                                                          \
     memcpy(&functions.name, &symbol, sizeof symbol);
     feature = FEATURE_MODELS;
     MODEL_FUNCTIONS(RESOLVE)
@@ -25,6 +26,8 @@ static void resolve(void) {
     ROUTING_FUNCTIONS(RESOLVE)
     feature = FEATURE_CACHE;
     CACHE_FUNCTIONS(RESOLVE)
+    feature = FEATURE_SURVEY;
+    SURVEY_FUNCTIONS(RESOLVE)
 }
 
 const host_functions *host(void) {

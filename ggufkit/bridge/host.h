@@ -12,6 +12,9 @@ typedef struct ggml_tensor tensor;
 typedef struct ggml_cgraph graph;
 typedef struct ggml_backend backend;
 typedef struct ggml_backend_device device;
+typedef struct ggml_backend_buffer buffer;
+typedef struct ggml_backend_buffer_type buffer_type;
+typedef struct ggml_backend_sched scheduler;
 
 /* These two structs are passed by value, so their layouts must be declared here. */
 typedef struct {
@@ -33,8 +36,11 @@ typedef void (*custom_op3)(tensor *out, const tensor *a, const tensor *b, const 
 typedef bool (*node_observer)(tensor *node, bool ask, void *data);
 
 #define TABLE_NAME "per_layer_token_embd.weight"
+#define MAPPED_BUFFER "CPU_Mapped" /* the name of a buffer that the CPU reads from a mapped file */
 
-enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1, GGML_CPU_DEVICE = 0 };
+enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1 };
+enum { GGML_CPU_DEVICE, GGML_GPU_DEVICE, GGML_META_DEVICE = 4 }; /* A meta device is several GPUs used as one. */
+enum { GGML_WEIGHTS_BUFFER = 1, GGML_COMPUTE_BUFFER };
 enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
 
 /* Every feature needs these: the functions that wrappers.c replaces, and those that identify a model. */
@@ -57,7 +63,12 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(size_t, ggml_get_mem_size, (const ggml *))                                           \
     X(tensor *, ggml_get_rows, (ggml *, tensor *, tensor *))                               \
     X(tensor *, ggml_mul_mat_id, (ggml *, tensor *, tensor *, tensor *))                   \
-    X(void, ggml_backend_sched_set_eval_callback, (void *, node_observer, void *))         \
+    X(size_t, ggml_used_mem, (const ggml *))                                               \
+    X(size_t, ggml_tensor_overhead, (void))                                                \
+    X(size_t, ggml_graph_overhead_custom, (size_t, bool))                                  \
+    X(graph *, ggml_new_graph_custom, (ggml *, size_t, bool))                              \
+    X(scheduler *, ggml_backend_sched_new, (backend **, buffer_type **, int, size_t, bool, bool)) \
+    X(void, ggml_backend_sched_set_eval_callback, (scheduler *, node_observer, void *))    \
     X(bool, ggml_backend_dev_supports_op, (device *, const tensor *))                      \
     X(const char *, ggml_get_name, (const tensor *))                                       \
     X(void *, ggml_get_data, (const tensor *))                                             \
@@ -90,9 +101,8 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(void, ggml_reset, (ggml *))                                                          \
     X(tensor *, ggml_new_tensor_3d, (ggml *, int, int64_t, int64_t, int64_t))              \
     X(tensor *, ggml_custom_4d, (ggml *, int, int64_t, int64_t, int64_t, int64_t, tensor **, int, custom_op, int, void *)) \
-    X(graph *, ggml_new_graph_custom, (ggml *, size_t, bool))                              \
     X(void, ggml_build_forward_expand, (graph *, tensor *))                                \
-    X(const char *, ggml_backend_buffer_name, (void *))                                    \
+    X(const char *, ggml_backend_buffer_name, (buffer *))                                  \
     X(bool, ggml_backend_dev_offload_op, (device *, const tensor *))                       \
     X(device *, ggml_backend_dev_by_type, (int))                                           \
     X(backend *, ggml_backend_dev_init, (device *, const char *))                          \
@@ -101,11 +111,32 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(int, ggml_backend_graph_compute, (backend *, graph *))                               \
     X(void, ggml_backend_free, (backend *))
 
-typedef enum { FEATURE_MODELS, FEATURE_TABLE, FEATURE_ROUTING, FEATURE_CACHE, N_FEATURES } host_feature;
+#define SURVEY_FUNCTIONS(X)                                                                \
+    X(const char *, ggml_backend_dev_name, (device *))                                     \
+    X(buffer *, ggml_backend_alloc_ctx_tensors_from_buft, (ggml *, buffer_type *))         \
+    X(buffer *, ggml_backend_buft_alloc_buffer, (buffer_type *, size_t))                   \
+    X(bool, ggml_backend_buft_is_host, (buffer_type *))                                    \
+    X(device *, ggml_backend_buft_get_device, (buffer_type *))                             \
+    X(buffer_type *, ggml_backend_buffer_get_type, (buffer *))                             \
+    X(size_t, ggml_backend_buffer_get_size, (buffer *))                                    \
+    X(int, ggml_backend_buffer_get_usage, (buffer *))                                      \
+    X(void, ggml_backend_buffer_clear, (buffer *, uint8_t))                                \
+    X(void, ggml_backend_buffer_free, (buffer *))                                          \
+    X(int, ggml_backend_tensor_alloc, (buffer *, tensor *, void *))                        \
+    X(void, ggml_backend_tensor_set, (tensor *, const void *, size_t, size_t))             \
+    X(int, ggml_backend_sched_get_n_backends, (scheduler *))                               \
+    X(backend *, ggml_backend_sched_get_backend, (scheduler *, int))                       \
+    X(buffer_type *, ggml_backend_sched_get_buffer_type, (scheduler *, backend *))         \
+    X(size_t, ggml_backend_sched_get_buffer_size, (scheduler *, backend *))                \
+    X(int, ggml_backend_sched_graph_compute_async, (scheduler *, graph *))                 \
+    X(void, ggml_backend_sched_free, (scheduler *))
+
+typedef enum { FEATURE_MODELS, FEATURE_TABLE, FEATURE_ROUTING, FEATURE_CACHE, FEATURE_SURVEY, N_FEATURES } host_feature;
 
 typedef struct {
 #define FIELD(result, name, parameters) result(*name) parameters;
     MODEL_FUNCTIONS(FIELD) TABLE_FUNCTIONS(FIELD) ROUTING_FUNCTIONS(FIELD) CACHE_FUNCTIONS(FIELD)
+    SURVEY_FUNCTIONS(FIELD)
 #undef FIELD
 } host_functions;
 
@@ -134,7 +165,7 @@ uint32_t arch_u32(const gguf *header, const char *suffix);
  * field may be used unless tensor_layout_is_known(). */
 struct ggml_tensor {
     int type;
-    void *buffer;
+    buffer *buffer;
     int64_t ne[4];
     size_t nb[4];
     int32_t op, op_parameters[16], flags;

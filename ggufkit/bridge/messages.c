@@ -33,12 +33,12 @@ void say(const char *format, ...) {
     va_end(arguments);
 }
 
-noreturn void die(const char *format, ...) {
+_Noreturn void die(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     print_line("\nggufkit bridge: error: ", format, arguments);
     va_end(arguments);
-    _Exit(2); /* Other threads are in the middle of a graph, so no destructor may run. */
+    sys_exit(2); /* Other threads are in the middle of a graph, so no destructor may run. */
 }
 
 void *check_alloc(void *memory) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <stdbool.h>
-#include <stdnoreturn.h>
 
 #define LIKE_PRINTF __attribute__((format(printf, 1, 2)))
 
@@ -10,7 +9,7 @@
 void say(const char *format, ...) LIKE_PRINTF;
 
 /* Prints an error, and ends the process with status 2. */
-noreturn void die(const char *format, ...) LIKE_PRINTF;
+_Noreturn void die(const char *format, ...) LIKE_PRINTF;
 
 /* Prints to stderr with no prefix and no added newline. It is for statistics. */
 void print_raw(const char *format, ...) LIKE_PRINTF;

@@ -37,6 +37,7 @@ served_table *table_of(const model *m) { return m ? m->table : NULL; }
 const stream *stream_of(const model *m) { return m ? m->stream : NULL; }
 bool has_experts(const model *m) { return m && m->has_experts; }
 bool may_stream(const model *m) { return has_experts(m) && wanted_mode(); }
+bool models_were_seen(void) { return models_seen; }
 bool trunks_were_seen(void) { return trunks_seen; }
 
 /* ---- Finding ---- */
@@ -153,7 +154,7 @@ bool note_header(gguf *header, const char *path) {
     /* The table files are opened later, perhaps after a chdir, so the path is made absolute. Symlinks are not
      * resolved, because the table files may be next to the link. */
     m->path = check_alloc(sys_absolute_path(path));
-    m->name = strrchr(m->path, '/') ? strrchr(m->path, '/') + 1 : m->path;
+    m->name = sys_file_name(m->path);
     m->owner = sys_process_id(), m->loader = pthread_self();
     m->header = header, m->has_experts = routed;
     m->recording = open_recording(header, m->name, paged ? t.n_heads / t.heads : 0, paged ? t.binding : NULL);

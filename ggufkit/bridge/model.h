@@ -32,7 +32,8 @@ bool may_stream(const model *m);
 
 void note_mapping(model *m, const void *start, size_t size, int fd);
 
-/* Tells whether this process has opened the trunk (the main GGUF) of any paged model. */
+/* These tell whether this process has ever opened a model to track, or the trunk (main GGUF) of a paged one. */
+bool models_were_seen(void);
 bool trunks_were_seen(void);
 
 /* Prints the statistics of the models that are still loaded. It may run in a signal handler. */

@@ -34,7 +34,7 @@ bool wants_recording(void) {
 recording *open_recording(const gguf *header, const char *name, uint32_t bands, const char *binding) {
     if (!wants_recording()) return NULL;
     recording *r = check_alloc(calloc(1, sizeof *r));
-    r->name = name, r->path = check_alloc(strdup(getenv("GGUFKIT_RECORD"))), r->fd = -1;
+    r->name = name, r->path = check_alloc(sys_path_in("GGUFKIT_RECORD")), r->fd = -1;
     pthread_mutex_init(&r->lock, NULL);
 
     memcpy(r->header.magic, "GKRECORD", sizeof r->header.magic);

@@ -1,7 +1,8 @@
-/* The bridge's interface to the operating system. Each system implements it in one file, such as linux.c. The
- * other files use only C11 and POSIX threads. Nothing here depends on ggml.
+/* The bridge's interface to the operating system. Each system implements it in one file, such as linux/system.c.
+ * The files outside those folders use only C11 and POSIX threads. Nothing here depends on ggml.
  *
- * Files are passed as descriptors. Unless noted, a function that fails returns false or -1, and sets errno.
+ * Paths are in UTF-8, and files are passed as descriptors, which on Windows are handles.
+ * Unless noted, a function that fails returns false or -1, and sets errno.
  */
 #pragma once
 
@@ -38,6 +39,12 @@ void sys_prefetch_file(int fd, uint64_t offset, uint64_t size);
 /* Returns `path` made absolute, in memory that the caller frees. Symlinks are not resolved. */
 char *sys_absolute_path(const char *path);
 
+/* Returns the last component of a path. */
+const char *sys_file_name(const char *path);
+
+/* Returns the path that an environment variable holds, in memory that the caller frees; or NULL if it is empty. */
+char *sys_path_in(const char *variable);
+
 /* Finds `name` in the directory of `file`, or else, if `file` is a symlink, in the directory of its target. */
 bool sys_find_beside(const char *file, const char *name, char found[SYS_PATH_SIZE]);
 
@@ -52,6 +59,7 @@ typedef struct {
     size_t size;
     size_t least; /* the bytes that must arrive; `size` is rounded up, and may reach past the end of the file */
     atomic_bool complete; /* set by sys_collect_reads if `least` bytes arrived */
+    uintptr_t state[4];   /* for the system's own use while the read is in flight */
 } sys_request;
 
 typedef uintptr_t sys_queue;
@@ -74,14 +82,17 @@ int sys_collect_reads(sys_queue queue, bool wait, sys_request *ended[SYS_QUEUE_D
  * as free; or UINT64_MAX if that is unknown. `root` is a prefix for /proc and /sys: "" except in tests. */
 uint64_t sys_available_memory(const char *root);
 
-/* Reserves address space for the buffers of direct reads. Pages use memory only once they are written. */
+/* Reserves aligned address space. A part must be committed before it is written, and uses no memory until then. */
 void *sys_reserve(size_t size);
+bool sys_commit(void *start, size_t size);
 void sys_release(void *start, size_t size);
 
 /* Returns the memory after the first `kept` bytes to the system, but keeps the address range reserved. */
 void sys_discard_after(void *start, size_t size, size_t kept);
 
-void sys_prefer_huge_pages(void *start, size_t size);
+/* Leaves reserved memory out of forked processes, in whose copy a read in flight could otherwise land. */
+void sys_keep_from_children(void *start, size_t size);
+
 bool sys_lock(const void *start, size_t size);
 void sys_unlock(const void *start, size_t size);
 
@@ -101,9 +112,13 @@ void sys_on_mapping_fault(void (*handler)(const void *address));
 /* ---- Time, threads and processes ---- */
 
 uint64_t sys_clock_ns(void);
-uint64_t sys_bytes_from_storage(void); /* It counts only the calling thread's reads. */
 int sys_process_id(void);
 void sys_yield(void);
+_Noreturn void sys_exit(int status); /* It runs no destructors. */
+
+/* Returns the bytes that the calling thread has read from storage, or 0 unless sys_counts_storage(). */
+uint64_t sys_bytes_from_storage(void);
+bool sys_counts_storage(void);
 
 /* Starts a thread with all signals blocked, so that the program's own threads get them. Returns 0 or an errno. */
 int sys_start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
@@ -114,17 +129,3 @@ bool sys_wait_at_most(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t
 
 /* Holds `lock` across every fork, so that no child inherits it locked. Call this once. */
 void sys_hold_across_forks(pthread_mutex_t *lock);
-
-/* ---- Interposing on a program's functions. This part is compiled only with -DGGUFKIT_PRELOAD. ---- */
-
-#define WRAPPER __attribute__((visibility("default")))
-
-/* Returns the loaded library that defines a function, which must be one that the bridge does not wrap. */
-void *sys_library_of(const char *function);
-void *sys_symbol(void *library, const char *name);
-
-/* Callbacks in wrappers.c. The implementation of this header intercepts exits and read-only file mappings. */
-bool wants_mappings(void); /* whether to call on_mapping for this thread's mappings */
-bool blocks_prefetch(void); /* whether to ignore this thread's requests to read a mapping in */
-void on_mapping(const void *start, size_t size, int fd);
-void on_process_exit(void);

@@ -1,10 +1,12 @@
-/* The bridge's entry points: functions that replace ggml's in an unmodified llama.cpp, through LD_PRELOAD.
- * model.c tracks the loaded models, table/ serves paged n-gram tables, and experts/ streams experts. */
+/* The functions that replace ggml's in an unmodified llama.cpp. entry.h says how they get there. model.c tracks
+ * the loaded models, table/ serves paged n-gram tables, experts/ streams experts, and survey.c measures. */
 #include <string.h>
 
+#include "entry.h"
 #include "experts/graph.h"
 #include "messages.h"
 #include "model.h"
+#include "survey.h"
 
 /* ---- Loading and freeing a model ---- */
 
@@ -49,7 +51,7 @@ WRAPPER void ggml_free(ggml *context) {
 
 WRAPPER tensor *ggml_get_rows(ggml *context, tensor *weight, tensor *ids) {
     tensor *gathered = host()->ggml_get_rows(context, weight, ids);
-    if (!trunks_were_seen() || strcmp(host()->ggml_get_name(weight), TABLE_NAME)) return gathered;
+    if (!trunks_were_seen() || is_survey() || strcmp(host()->ggml_get_name(weight), TABLE_NAME)) return gathered;
     const bool has_data = host()->ggml_get_data(weight) != NULL;
     const model *m = model_of(weight);
     /* While it chooses buffers, the loader builds trial nodes on tensors that have no data and no model yet. */
@@ -73,14 +75,48 @@ WRAPPER bool ggml_backend_dev_supports_op(device *d, const tensor *operation) {
            host()->ggml_backend_dev_supports_op(d, operation);
 }
 
-WRAPPER void ggml_backend_sched_set_eval_callback(void *scheduler, node_observer observer, void *data) {
+WRAPPER void ggml_backend_sched_set_eval_callback(scheduler *s, node_observer observer, void *data) {
     if (observer) keep_original_nodes();
-    host()->ggml_backend_sched_set_eval_callback(scheduler, observer, data);
+    host()->ggml_backend_sched_set_eval_callback(s, observer, data);
 }
 
-/* ---- Callbacks from system.h. Mapping a streamed model's files must not read them in full. ---- */
+/* ---- Room for the bridge's nodes ----
+ *
+ * llama.cpp sizes a graph for its own nodes, and aborts if there are more. The bridge adds two to each layer of
+ * experts, which has over eight of its own, so a quarter more is enough.
+ */
 
-bool wants_mappings(void) { return has_experts(loading_model()); }
-bool blocks_prefetch(void) { return may_stream(loading_model()); }
-void on_mapping(const void *start, size_t size, int fd) { note_mapping(loading_model(), start, size, fd); }
+static size_t extra_nodes(size_t nodes) { return models_were_seen() ? nodes / 4 : 0; }
+
+/* The caller adds the memory for its own tensors to this, and creates the graph's context with the sum. */
+WRAPPER size_t ggml_graph_overhead_custom(size_t nodes, bool gradients) {
+    const size_t extra = extra_nodes(nodes);
+    return host()->ggml_graph_overhead_custom(nodes + extra, gradients) + extra * host()->ggml_tensor_overhead();
+}
+
+/* A context that was sized in some other way keeps the graph that it was sized for. */
+WRAPPER graph *ggml_new_graph_custom(ggml *context, size_t nodes, bool gradients) {
+    const size_t more = nodes + extra_nodes(nodes);
+    const size_t needed = host()->ggml_graph_overhead_custom(more, gradients) + more * host()->ggml_tensor_overhead();
+    const bool has_room = host()->ggml_get_mem_size(context) - host()->ggml_used_mem(context) >= needed;
+    return host()->ggml_new_graph_custom(context, has_room ? more : nodes, gradients);
+}
+
+WRAPPER scheduler *ggml_backend_sched_new(backend **backends, buffer_type **types, int count, size_t nodes,
+                                          bool parallel, bool offload) {
+    nodes += extra_nodes(nodes);
+    scheduler *s = host()->ggml_backend_sched_new(backends, types, count, nodes, parallel, offload);
+    note_scheduler(s);
+    return s;
+}
+
+/* ---- Callbacks from entry.h. Mapping a streamed model's files must not read them in full. ---- */
+
+bool wants_mappings(void) { return is_survey() || has_experts(loading_model()); }
+bool blocks_prefetch(void) { return is_survey() || may_stream(loading_model()); }
+bool keeps_affinity(void) { return is_in_product(); }
 void on_process_exit(void) { report_models(); }
+
+void on_mapping(const void *start, size_t size, int fd) {
+    if (!is_survey()) note_mapping(loading_model(), start, size, fd);
+}

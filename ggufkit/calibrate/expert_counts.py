@@ -1,15 +1,17 @@
-"""Loading expert usage counts from a profile, an imatrix or the model's metadata."""
+"""Loading expert usage counts from a profile, a recording, an imatrix or the model's metadata."""
 
 import logging
 from pathlib import Path
 
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError, UsageError
+from ggufkit.experts.hit_rates import recorded_usage
 from ggufkit.experts.shape import Experts, experts_of, require_experts
 from ggufkit.experts.usage import Usage, embedded_usage, from_imatrix, require_fit
 from ggufkit.quant.imatrix import Imatrix, read_imatrix
 from ggufkit.store.locate import AnyPath
 from ggufkit.table.profile import read_profile
+from ggufkit.table.recording import read_recording
 
 _MIN_TOKENS, _MIN_PICKS_PER_EXPERT = 2048, 50  # for a reliable ranking of experts
 log = logging.getLogger(__name__)
@@ -17,8 +19,7 @@ log = logging.getLogger(__name__)
 
 def find_usage(model: Model, profile: AnyPath | None, imatrix: AnyPath | None) -> Usage | None:
     """Return the expert counts from the profile, or else the imatrix, or else the model."""
-    if profile and (usage := read_profile(Path(profile)).experts):
-        usage = require_fit(usage, experts_of(model), Path(profile), model.path)
+    if profile and (usage := usage_in(Path(profile), model)):
         if imatrix:
             raise UsageError(
                 "--imatrix has no effect where --profile counts the experts",
@@ -28,6 +29,16 @@ def find_usage(model: Model, profile: AnyPath | None, imatrix: AnyPath | None) -
     if profile:
         log.warning("%s counts no experts", profile)
     return imatrix_usage(Path(imatrix), model) if imatrix else embedded_usage(model)
+
+
+def usage_in(path: Path, model: Model) -> Usage | None:
+    """Return the expert counts in a profile or a recording of `model`, if it has any."""
+    if recording := read_recording(path):
+        return recording.model and recorded_usage(
+            recording.model, recording.choices(), model, str(path)
+        )
+    usage = read_profile(path).experts
+    return usage and require_fit(usage, experts_of(model), path, model.path)
 
 
 def usage_for_plan(model: Model, profile: AnyPath | None, imatrix: AnyPath | None) -> Usage | None:

@@ -2,10 +2,10 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from ggufkit import shell
 from ggufkit.container.model import Model, stem_of
 from ggufkit.errors import InputError, UsageError
 from ggufkit.job import Job
@@ -62,13 +62,13 @@ def _require_loadable(model: Model) -> None:
         cause = f"{model.path} is {KINDS[kind]}, which Ollama does not run"
         raise UsageError(cause, "Name a model that writes or embeds text")
     if is_paged(model):
-        run = shlex.join(["ggufkit", "exec", "--", "llama-server", "-m", path])
+        run = shell.join(["ggufkit", "exec", "--", "llama-server", "-m", path])
         raise UsageError(f"{model.path} is paged, which Ollama cannot load", f"Run it so: {run}")
     for _, message in unknown_names(target, model):
         raise UsageError(message)
     for _, message in obstacles(target, model, paged=False):
         output = as_argument(model.path.with_name(f"{stem_of(model.path)}-ollama.gguf"))
-        repack = shlex.join(["ggufkit", "repack", path, "--target", "ollama", "-o", output])
+        repack = shell.join(["ggufkit", "repack", path, "--target", "ollama", "-o", output])
         raise UsageError(message.partition(". ")[0], f"Export the output of this: {repack}")
 
 

@@ -5,12 +5,12 @@ Each finding says how to clean the file. These checks apply to files from other 
 
 import json
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from ggufkit import shell
 from ggufkit.container.files import File
 from ggufkit.container.header import Header
 from ggufkit.container.metadata import Kind, Value, to_text
@@ -87,7 +87,7 @@ def _paths_in_keys(model: Model, shard: Header) -> Iterator[Finding]:
         remedy = f"Join the shards, which drops such keys, with `ggufkit merge {model_path}`"
     else:
         edits = (arg for key in keys for arg in _cleaning_edit(key, shard.metadata[key]))
-        remedy = f"Write a clean copy with `ggufkit repack {model_path} {shlex.join(edits)}`"
+        remedy = f"Write a clean copy with `ggufkit repack {model_path} {shell.join(edits)}`"
     if keys:
         message = f"{shard.path} has a local path in {' and '.join(keys)}. {remedy}"
         yield Finding("private.path", message)
@@ -209,4 +209,4 @@ def _orphaned_manifest_leak(path: Path) -> str:
 
 
 def _quoted(path: Path) -> str:
-    return shlex.quote(as_argument(path))
+    return shell.quote(as_argument(path))

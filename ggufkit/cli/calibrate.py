@@ -1,12 +1,12 @@
 """The commands `profile`, `export` and `generate`."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 import ggufkit
+from ggufkit import shell
 from ggufkit.cli import options, plan
 from ggufkit.cli.output import say, say_written
 from ggufkit.job import Job
@@ -107,8 +107,8 @@ def export_command(
         return say_written(output, arguments["dry_run"], commands=commands)
     say(f"{'Would write' if arguments['dry_run'] else 'Wrote'} {output}")
     if commands and not arguments["dry_run"]:
-        say(f"Import it:  {shlex.join(commands[0])}")
-        say(f"Run it:     {shlex.join(commands[1])}")
+        say(f"Import it:  {shell.join(commands[0])}")
+        say(f"Run it:     {shell.join(commands[1])}")
 
 
 @click.command("generate")

@@ -3,6 +3,7 @@
 import difflib
 import errno
 import importlib
+import io
 import logging
 import os
 import signal
@@ -11,7 +12,7 @@ from typing import Any
 
 import click
 
-from ggufkit import job
+from ggufkit import job, shell
 from ggufkit.cli.options import refuse_repeats
 from ggufkit.cli.output import say
 from ggufkit.errors import GgufkitError
@@ -40,7 +41,7 @@ COMMANDS = {
 _REMEDIES = {
     errno.ENOSPC: "Free some space and run the same command again",
     errno.EDQUOT: "Free some space and run the same command again",
-    errno.EACCES: "Check its permissions",
+    errno.EACCES: "Check its permissions, and on Windows that no other program has it open",
     errno.EROFS: "Put -o on a drive that can be written",
     errno.ENOENT: "Check the name",
     errno.EMFILE: "Raise the limit with `ulimit -n`, or join the shards with `ggufkit merge`",
@@ -128,11 +129,11 @@ def _error_message(error: BaseException) -> str:
     return f"a bug in ggufkit: {error!r}. Please report what --debug prints"
 
 
-def _print_completion(context: click.Context, _: click.Parameter, shell: str | None) -> None:
-    if shell and not context.resilient_parsing:
+def _print_completion(context: click.Context, _: click.Parameter, kind: str | None) -> None:
+    if kind and not context.resilient_parsing:
         from click.shell_completion import shell_complete
 
-        context.exit(shell_complete(cli, {}, "ggufkit", "_GGUFKIT_COMPLETE", f"{shell}_source"))
+        context.exit(shell_complete(cli, {}, "ggufkit", "_GGUFKIT_COMPLETE", f"{kind}_source"))
 
 
 _SETTINGS = {"max_content_width": 100, "help_option_names": ["-h", "--help"]}
@@ -163,4 +164,11 @@ def cli() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as on Ctrl-C.
-    cli(prog_name="ggufkit")
+    arguments = sys.argv[1:]
+    if sys.platform == "win32":
+        arguments = shell.expand_paths(arguments)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Windows gives a pipe or a file its ANSI page.
+            encoding = "utf-8" if sys.platform == "win32" else None
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+    cli(arguments, prog_name="ggufkit")

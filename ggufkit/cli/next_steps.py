@@ -1,12 +1,12 @@
 """The commands that check and run a model which was just written."""
 
-import shlex
 import shutil
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from ggufkit import shell
 from ggufkit.bridge import library
 from ggufkit.cli.output import say, say_command
 from ggufkit.container.model import open_model
@@ -26,7 +26,7 @@ def say_notes_for_apps(plans: Sequence[Plan]) -> None:
 def say_check(plans: Sequence[Plan]) -> None:
     """Print the command that checks these outputs of one source."""
     argv, reason = _check_command(plans)
-    say(f"Check {'it' if len(plans) == 1 else 'them'}:  {shlex.join(argv)}")
+    say(f"Check {'it' if len(plans) == 1 else 'them'}:  {shell.join(argv)}")
     if reason:
         say(f"  {reason}")
 
@@ -35,14 +35,21 @@ def say_run(plans: Sequence[Plan]) -> None:
     """Print the command that runs each output in llama.cpp, and in Ollama."""
     for plan in plans:
         if _must_be_merged(plan):
-            say(f"Join it before use:  {shlex.join(_run_command(plan))}")
+            say(f"Join it before use:  {shell.join(_run_command(plan))}")
         else:
             say_command(plan.use, _run_command(plan))
         if host_cannot_stream(plan):
-            pin = f"ggufkit pin {shlex.quote(as_argument(plan.main))}"
+            pin = f"ggufkit pin {shell.quote(as_argument(plan.main))}"
             say(f"This host cannot stream. Here, run the line that this prints:  {pin}")
         if lines := _ollama_commands(plan):
-            say(f"In Ollama:  {' && '.join(map(shlex.join, lines))}")
+            _say_in_turn("In Ollama:  ", lines)
+
+
+def _say_in_turn(label: str, commands: Sequence[Sequence[str]]) -> None:
+    """Print commands to run one after another. Windows PowerShell has no && to join them with."""
+    lines = list(map(shell.join, commands))
+    for i, line in enumerate([" && ".join(lines)] if shell.current() == shell.POSIX else lines):
+        say(f"{'' if i else label:{len(label)}}{line}")
 
 
 def commands_for(plan: Plan) -> dict[str, Any]:

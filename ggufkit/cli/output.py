@@ -5,13 +5,13 @@ Control characters are escaped, so that a string from a model cannot move the cu
 
 import json
 import logging
-import shlex
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ggufkit import shell
 from ggufkit.paths import absolute_paths_in, folders_to_strip, with_relative_paths, without_folders
 from ggufkit.units import printable
 
@@ -93,12 +93,12 @@ def say_command(use: "IntendedUse", argv: Sequence[str]) -> None:
         verb = "Run" if use.served else "Use"
         where = " with the fork that has its types" if use.fork_types else ""
         label = f"{verb} it{where}:"
-        say(f"{label:<9}  {shlex.join(argv)}")
+        say(f"{label:<9}  {shell.join(argv)}")
 
 
 def say_download(argv: Sequence[str]) -> None:
     if argv:
-        say(f"Download it:  {shlex.join(argv)}")
+        say(f"Download it:  {shell.join(argv)}")
 
 
 # A representative corpus divides the reads by more than 2. A factor below this one gets a warning.

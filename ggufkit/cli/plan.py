@@ -1,12 +1,12 @@
 """The `plan` command, and the printing of placements and hit rates that other commands share."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import ggufkit
+from ggufkit import shell
 from ggufkit.cli import options, output
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.paths import absolute_paths_in, folders_to_strip, with_relative_paths, without_folders
@@ -67,12 +67,12 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
     if advice.download:
         say(f"Its files take {format_size(advice.size)}.")
     output.say_download(advice.download)
-    say(f"Run it as it is:  {shlex.join(advice.launch)}")
+    say(f"Run it as it is:  {shell.join(advice.launch)}")
     say("Remedies, with their estimated gain")
     for remedy in advice.remedies:
         say(f"  {remedy.gain:5.2f}x  {remedy.summary}{' (lossy)' if remedy.lossy else ''}")
         for argv in remedy.commands:
-            say(f"            {shlex.join(argv)}")
+            say(f"            {shell.join(argv)}")
 
 
 def _say_outlook(model: "Safetensors", as_json: bool, machine: Json) -> None:
@@ -87,7 +87,7 @@ def _say_outlook(model: "Safetensors", as_json: bool, machine: Json) -> None:
     say(f"For {describe_machine(outlook.machine.to_json())}, by its config and headers:")
     for option in outlook.options:
         say(f"  {option.summary}, at about {option.bits:.1f} bits per weight")
-        say(f"    {shlex.join(option.command)}")
+        say(f"    {shell.join(option.command)}")
     say("Once it is converted, `plan` gives speeds too.")
 
 

@@ -1,7 +1,6 @@
 """The commands `exec`, `pin` and `bench`."""
 
 import contextlib
-import shlex
 import threading
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import click
 
 import ggufkit
+from ggufkit import shell
 from ggufkit.cli import options, output
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.cli.plan import say_placement
@@ -43,23 +43,26 @@ class _WithProgram(click.Command):
 @options.flag("--stats", help="At exit, print hits, reads and waiting per token.")
 @options.file_option(
     "--record",
-    help="Save the experts and n-grams used, for `profile --merge`. Guard it like the prompts.",
+    help="Save the experts and n-grams used, for --profile. Guard it like the prompts.",
+)
+@options.file_option(
+    "--profile", help="A profile or recording, whose most used experts are read first."
 )
 @options.flag("--print-env", help="Print the variables, and run nothing.")
-@options.path_option("--build-bridge", metavar="DIR", help="Compile the bridge there.")
+@options.path_option("--build-bridge", metavar="DIR", help="Put the bridge's library there.")
 def exec_command(
     model: tuple[Path, ...], print_env: bool, build_bridge: Path | None, **choices: Any
 ) -> None:
     """Run a llama.cpp program with the bridge, which streams experts and serves paged tables.
 
-    Adds -m MODEL unless COMMAND names a model, and the flags that streaming needs. Leave MODEL out
-    for llama-server's router mode.
+    Adds -m MODEL unless COMMAND names a model, and the flags that keep it within the memory. Leave
+    MODEL out for llama-server's router mode.
 
     \b
     Example:
       ggufkit exec model-repack.gguf -- llama-completion -p "It was" -n 16 -no-cnv
     """
-    from ggufkit.llamacpp.programs import replace_process
+    from ggufkit.run.process import replace_process
 
     program = click.get_current_context().meta["program"]
     if build_bridge:
@@ -71,7 +74,7 @@ def exec_command(
     if not print_env:
         replace_process(launch.command, launch.variables)
     for name, value in launch.variables.items():
-        say(f"{name}={shlex.quote(value)}")
+        say(shell.assignment(name, value))
 
 
 @click.command("pin")
@@ -103,7 +106,7 @@ def pin_command(
         raise click.UsageError("--tensors and --json go with --status.")
     hot = ggufkit.hot_set(model, **arguments)
     say_placement(hot.placement.to_json())
-    say(f"Run it:  {shlex.join(hot.launch)}")
+    say(f"Run it:  {shell.join(hot.launch)}")
     if warm:
         hot.warm()
         return say(f"Read {format_size(hot.size)} into the page cache.")
@@ -179,11 +182,14 @@ def _say_replays(phase: str, names: list[str], replays: list[Any]) -> None:
         ("", *names),
         ("reads per token", *(f"{r.reads_per_token:.2f}" for r in replays)),
         ("mean request", *(format_size(r.mean_request_bytes) for r in replays)),
-        ("from storage per token", *(format_size(r.storage_bytes_per_token) for r in replays)),
-        ("page faults per token", *(f"{r.page_faults_per_token:.2f}" for r in replays)),
         ("waiting per token, median", *(f"{r.waiting_median * 1e6:,.0f} us" for r in replays)),
         ("waiting per token, p99", *(f"{r.waiting_p99 * 1e6:,.0f} us" for r in replays)),
         ("resident table pages", *(f"{r.resident_pages:,}" for r in replays)),
         ("tokens per second allowed", *(f"{r.tokens_per_second:,.0f}" for r in replays)),
     ]
+    if replays[0].storage_bytes_per_token is not None:
+        rows[3:3] = [
+            ("from storage per token", *(format_size(r.storage_bytes_per_token) for r in replays)),
+            ("page faults per token", *(f"{r.page_faults_per_token:.2f}" for r in replays)),
+        ]
     say_table(rows, "<" + ">" * len(replays))

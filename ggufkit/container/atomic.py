@@ -60,6 +60,9 @@ def check_targets(targets: Iterable[Path], inputs: Collection[Path], force: bool
             raise OutputError(f"{target} is a folder", "Give -o the name of a file")
         if os.path.lexists(target) and not force:
             raise OutputError(f"{target} exists", "Add --force to replace it, or choose another -o")
+        if system.is_in_use(target):
+            cause = f"{target} is open in another program, so it cannot be replaced"
+            raise OutputError(cause, "Stop that program, or choose another -o")
 
 
 def check_space(
@@ -136,6 +139,10 @@ def locked(anchor: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        # A POSIX system must delete the file while it is locked. Windows can only once it is
+        # closed, and then refuses if another process has opened it.
+        if system.name() == "windows":
+            lock.close()
         with contextlib.suppress(OSError):
             lock.path.unlink()
         lock.close()
@@ -145,9 +152,9 @@ class Transaction:
     """A context manager that writes a set of files all or nothing, with resumable checkpoints.
 
     The lock file and the journal are named after `anchor`, so every job for one output must pass
-    the same path. `targets` are the files to write; those also in `private` get mode 0600. If an
-    interrupted job had the same `fingerprint` and its temporary files still exist, it is resumed:
-    `state` is then the JSON that it passed to its last `checkpoint`.
+    the same path. `targets` are the files to write; those in `private` are for their owner alone.
+    If an interrupted job had the same `fingerprint` and its temporary files still exist, it is
+    resumed: `state` is then the JSON that it passed to its last `checkpoint`.
     """
 
     def __init__(
@@ -199,16 +206,15 @@ class Transaction:
         self._discard()
         self.state, self._commit_record, self.resumable = {}, {}, False
 
-    def mode_of(self, target: Path) -> int:
-        """Return the permissions to create a target with, before the umask applies."""
-        return 0o600 if target in self._private else 0o666
+    def is_private(self, target: Path) -> bool:
+        return target in self._private
 
     def open(self, target: Path) -> File:
         """Return the temporary file that becomes `target` when the transaction commits."""
         if target not in self._files:
             self.close_oldest(leaving=OPEN_FILES - 1)
             with contextlib.suppress(FileExistsError):  # It exists if the job was resumed.
-                hidden_path(target).touch(self.mode_of(target), exist_ok=False)
+                system.create(hidden_path(target), self.is_private(target))
             self._files[target] = File(hidden_path(target), writable=True)
         return self._files[target]
 

@@ -3,9 +3,9 @@
 import glob
 import os
 import re
-import shlex
 from pathlib import Path
 
+from ggufkit import shell, system
 from ggufkit.errors import GgufkitError, ModelError, UsageError
 from ggufkit.units import as_argument, format_size
 
@@ -87,11 +87,14 @@ def _not_gguf_error(path: Path | str, start: bytes) -> ModelError:
 
 def _unjoined_error(piece: Path) -> ModelError:
     """Return the error for NAME.gguf.part1of2 and the like, which must be joined with cat."""
-    whole = shlex.quote(as_argument(piece.with_suffix("")))
+    whole = as_argument(piece.with_suffix(""))
+    command = f"cat {shell.quote(whole)}.part* > {shell.quote(whole)}"
+    if system.name() == "windows":
+        command = shell.join(["cmd", "/c", "copy", "/b", f"{whole}.part*", whole])
     return ModelError(
         "file.unjoined",
         f"{piece} is one piece of a file that was cut up for upload",
-        f"Join the pieces: cat {whole}.part* > {whole}",
+        f"Join the pieces: {command}",
     )
 
 
@@ -100,7 +103,7 @@ def missing_error(path: Path) -> GgufkitError:
     # `Path` turns the // of a URL into /, so put the second slash back.
     typed = re.sub(r"^(\w\w+):/", r"\1://", path.as_posix())
     if is_address(typed) or typed.startswith("ollama://"):
-        address = shlex.quote(mask_secrets(typed))
+        address = shell.quote(mask_secrets(typed))
         return UsageError(
             "this takes only a model on this machine, and no address",
             f"Name its file. For where that is, or how to download it, run: ggufkit plan {address}",

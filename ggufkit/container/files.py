@@ -82,7 +82,7 @@ class File:
             system.advise(self.fd, "DONTNEED", start, size)
 
     def resize(self, size: int) -> None:
-        self._call(os.ftruncate, size)
+        self._call(system.resize, size)
 
     def sync(self) -> None:
         self._call(os.fsync)

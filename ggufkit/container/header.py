@@ -150,7 +150,8 @@ def read_header(path: Path, as_finished: Path | None = None) -> Header:
     For an unfinished download, pass its final path as `as_finished`. Missing tensor data is then
     allowed, and the result has the path and size of the complete file.
     """
-    with open(path, "rb") as file:
+    # On Windows, mmap moves the file position, which a buffered reader would not notice.
+    with open(path, "rb", buffering=0) as file:
         file_size = os.fstat(file.fileno()).st_size
         require_gguf(path, file.read(512))
         length = min(file_size, MAX_HEADER_BYTES)

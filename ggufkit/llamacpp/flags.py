@@ -1,6 +1,11 @@
 """llama.cpp's command-line flags: reading them from a command, and adding them to one."""
 
+import configparser
+import contextlib
+import functools
 import os
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +41,7 @@ LAZY_MODE = Flag("--lazy-mode -lzm", "LLAMA_ARG_LAZY_MODE", recent=True)
 NO_REPACK = Flag("--no-repack -nr --repack", "LLAMA_ARG_REPACK", switch="0")
 NO_WARMUP = Flag("--no-warmup --warmup", switch="")
 GPU_LAYERS = Flag("-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS")
-DEVICES = Flag("--device -dev", "LLAMA_ARG_DEVICE")
+OVERRIDES = Flag("--override-tensor -ot", "LLAMA_ARG_OVERRIDE_TENSOR")
 CPU_EXPERT_LAYERS = Flag("--n-cpu-moe -ncmoe", "LLAMA_ARG_N_CPU_MOE")
 CPU_EXPERTS = Flag("--cpu-moe -cmoe", "LLAMA_ARG_CPU_MOE", switch="1")
 GPU_CACHE = Flag("--moe-cache-mib", "LLAMA_ARG_MOE_CACHE_MIB")
@@ -64,6 +69,14 @@ def as_arguments(settings: Settings) -> list[str]:
     return arguments
 
 
+def _config_files() -> list[Path]:
+    """Return the paths of the system's and the user's config.ini, the weaker one first."""
+    folders = ["/etc", os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
+    if sys.platform == "win32":
+        folders = [os.environ.get(name, "") for name in ("PROGRAMDATA", "APPDATA")]
+    return [Path(folder, "llama.cpp", "config.ini") for folder in folders if folder]
+
+
 @dataclass(frozen=True)
 class Command:
     """A user's command line, for reading and adding llama.cpp's flags.
@@ -77,11 +90,17 @@ class Command:
     def program(self) -> str:
         """The program's name, with `llama serve` read as `llama-server`, and so on."""
         name = Path(self.argv[0]).name if self.argv else "llama-server"
+        name = name.lower().removesuffix(".exe")
         if name == "llama" and self.argv[1:]:
             for program, subcommands in SUBCOMMANDS.items():
                 if self.argv[1] in subcommands:
                     return program
         return name
+
+    @property
+    def launcher(self) -> Sequence[str]:
+        """The words that start the program: its path, and for `llama` the subcommand."""
+        return self.argv[: 1 if Command(self.argv[:1]).program == self.program else 2]
 
     @property
     def serves(self) -> bool:
@@ -98,11 +117,16 @@ class Command:
         """The number of slots that the command asks for, or 0 if it leaves that to llama.cpp."""
         return max(self.number(SLOTS) or 0, 0)
 
+    @property
+    def places_experts(self) -> bool:
+        """Whether the user has said which tensors go on the GPU."""
+        placing = (GPU_LAYERS, CPU_EXPERT_LAYERS, CPU_EXPERTS, OVERRIDES)
+        return any(self.value(flag) is not None for flag in placing)
+
     def value(self, flag: Flag) -> str | None:
-        """Return the flag's last value in the command, else its environment variable, else None."""
-        if given := self._occurrences(flag):
-            return given[-1][1] if flag.switch is None else flag.switch
-        return os.environ.get(flag.variable) if flag.variable else None
+        """Return the flag's value in the command, the environment or config.ini, in that order."""
+        given = self._given(flag)
+        return self._configured(flag) if given is None else given
 
     def number(self, flag: Flag) -> int | None:
         try:
@@ -130,6 +154,15 @@ class Command:
         paths = map(self.value, _COMPANION_FILES)
         return sum(os.path.getsize(path) for path in paths if path and os.path.isfile(path))
 
+    def unknown_options(self) -> list[str]:
+        """Return the options that an estimate of the command's memory takes no account of."""
+        known = (MODEL, CONTEXT, SLOTS, PROMPT_CACHE, CHECKPOINTS)
+        names = {name for flag in known for name in flag.names.split()}
+        options = (word.partition("=")[0] for word in self.argv[1:])
+        return [
+            each for each in options if re.fullmatch(r"--?[a-z][\w-]*", each) and each not in names
+        ]
+
     def whole_load_flag(self) -> str | None:
         """Return the flag, if any, that makes llama.cpp read all weights at startup."""
         if (mode := self.value(LOAD_MODE)) not in (None, "auto", "mmap"):
@@ -137,12 +170,18 @@ class Command:
         return next((flag for flag in _FULL_READ_FLAGS if flag in self.argv[1:]), None)
 
     def missing(self, wanted: Settings) -> Settings:
-        """Return the `wanted` settings that the user left unset and `with_settings` can apply."""
-        return {
-            flag: value
-            for flag, value in wanted.items()
-            if self.value(flag) is None and (flag.variable or self._accepts(flag))
-        }
+        """Return the `wanted` settings that the user left unset and `with_settings` can apply.
+
+        A value in config.ini is passed on in place of the wanted one, as older builds ignore it.
+        """
+        missing = {}
+        for flag, value in wanted.items():
+            if self._given(flag) is None and (flag.variable or self._accepts(flag)):
+                if (configured := self._configured(flag)) is None:
+                    missing[flag] = value
+                elif flag.switch is None:
+                    missing[flag] = configured
+        return missing
 
     def with_settings(self, settings: Settings) -> tuple[list[str], dict[str, str]]:
         """Apply settings, and return (argv, environment variables).
@@ -156,6 +195,30 @@ class Command:
             else:
                 variables[flag.variable] = flag.switch or str(value)
         return argv, variables
+
+    def _given(self, flag: Flag) -> str | None:
+        if given := self._occurrences(flag):
+            return given[-1][1] if flag.switch is None else flag.switch
+        return os.environ.get(flag.variable) if flag.variable else None
+
+    def _configured(self, flag: Flag) -> str | None:
+        keys = [name.lstrip("-") for name in flag.names.split()] + [flag.variable.lower()]
+        return next((self._config[key] for key in keys if key in self._config), None)
+
+    @functools.cached_property
+    def _config(self) -> dict[str, str]:
+        """The defaults in llama.cpp's config.ini files. Their keys are flags or variables."""
+        settings: dict[str, str] = {}
+        for path in _config_files() if self.program.startswith("llama") else ():
+            parser = configparser.ConfigParser(
+                strict=False, interpolation=None, inline_comment_prefixes=(";", "#")
+            )
+            with contextlib.suppress(OSError, configparser.Error):  # llama.cpp reports those.
+                lines = path.read_text("utf-8", "replace").splitlines()
+                parser.read_file(["[default]", *map(str.strip, lines)])
+                for section in filter(parser.has_section, ("*", "default")):
+                    settings |= parser[section]
+        return settings
 
     def _accepts(self, flag: Flag) -> bool:
         return bool(self.argv) and self.generates and not flag.recent

@@ -1,29 +1,21 @@
-"""Find the installed llama.cpp, query its flags and GPUs, and start its programs."""
+"""Find the installed llama.cpp, query its flags and GPUs, and tell whether the bridge suits it."""
 
 import functools
 import mmap
 import os
 import re
 import shutil
-import signal
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from ggufkit.errors import BridgeError
 from ggufkit.hardware import output_of
-from ggufkit.llamacpp.flags import SUBCOMMANDS, Command, Flag
-from ggufkit.units import MIB
+from ggufkit.llamacpp import survey
+from ggufkit.llamacpp.flags import FIT, Flag
 
 _SERVERS = (("llama-server",), ("llama", "serve"))  # llama.cpp's installer provides only `llama`.
-# Matches the device names of integrated GPUs, which share system RAM.
-_INTEGRATED = re.compile(
-    r"Apple M\d|Intel.*(HD|Iris\S*( Xe| Plus)?|Arc\S*|Intel\(R\)) Graphics|Arc\S* 1\d0[TV]"
-    r"|Radeon\S* (Vega \d+ )?Graphics|Radeon\S* (\d{3}M|80\d0S)|GB10|Orin|Thor|Tegra|Mali|Adreno"
-    r"|llvmpipe"
-)
 _PT_INTERP = 3  # the ELF segment that names a dynamic loader
 # A binary contains both of these strings only if ggml's gguf.cpp is linked into it.
 _GGML_STRINGS = (b"gguf_init_from_file", b"invalid magic characters")
@@ -38,7 +30,23 @@ class Installation:
     flags: frozenset[str] | None = None  # those in its --help; None assumes that it has all flags
 
     def takes(self, flag: Flag) -> bool:
-        return self.flags is None or flag.name in self.flags
+        """Tell whether it has a flag. ik_llama.cpp's --fit does not count, being off by default."""
+        return self.flags is None or (flag.name in self.flags and not (self.is_ik and flag is FIT))
+
+    @property
+    def is_ik(self) -> bool:
+        """Whether this is the fork ik_llama.cpp, whose programs have the same names."""
+        return "--run-time-repack" in (self.flags or ())
+
+    def require_bridge(self) -> None:
+        """Raise BridgeError if the bridge cannot get into this build."""
+        if self.is_ik:
+            raise BridgeError(
+                f"{self.path} is ik_llama.cpp, whose ggml the bridge does not work with",
+                "It runs standard models, and `ggufkit pin` serves it. For streaming or a paged "
+                "model, use llama.cpp itself",
+            )
+        require_shared_ggml([self.path or self.server[0]])
 
     def lacks(self, architecture: str) -> bool:
         """Tell whether libllama was found and does not contain the architecture's name."""
@@ -47,43 +55,41 @@ class Installation:
 
     @functools.cached_property
     def _library(self) -> bytes | None:
-        linked = output_of("ldd", self.path) if self.path else ""
-        found = re.search(r"libllama\.so\S* => (/.*) \(0x", linked)
-        return Path(found[1]).read_bytes() if found else None
+        if not self.path:
+            return None
+        found = re.findall(r"libllama\.so\S* => (/.*) \(0x", output_of("ldd", self.path))
+        libraries = (*map(Path, found), Path(self.path).with_name("llama.dll"))
+        return next((each.read_bytes() for each in libraries if each.is_file()), None)
 
-    def devices(self) -> list[tuple[int, bool]] | None:
-        """Return (memory in bytes, is integrated) per GPU, or None if --list-devices fails."""
+    def gpus(self) -> list[survey.Device] | None:
+        """Return the GPUs that it would use, or None if it cannot say."""
         if not self.path or not self.takes(Flag("--list-devices")):
             return None
-        answer = output_of(self.path, *self.server[1:], "--list-devices")
-        if "Available devices" not in answer:
+        server = [self.path, *self.server[1:]]
+        if not (listed := survey.list_devices(server)):
             return None
-        found = re.findall(r"^ +(\S+: .*) \((\d+) MiB, \d+ MiB free\)", answer, re.M)
-        return [(int(mib) * MIB, bool(_INTEGRATED.search(name))) for name, mib in found if int(mib)]
+        return listed.devices and survey.devices_in_use(server, listed.devices)
 
 
 def find_installation() -> Installation:
     """Find the llama.cpp server on the PATH."""
-    for server in _SERVERS:
-        if path := shutil.which(server[0]):
-            status = os.stat(path)
-            flags = _listed_flags((path, *server[1:]), (status.st_mtime_ns, status.st_size))
-            if "--ctx-size" in flags:  # Other programs are called llama too.
-                return Installation(server, path, flags)
-    return Installation()
+    return next(filter(None, map(installation_of, _SERVERS)), Installation())
+
+
+def installation_of(launcher: Sequence[str]) -> Installation | None:
+    """Return the build whose program these words start, or None if it is not llama.cpp's."""
+    if not (path := shutil.which(launcher[0])):
+        return None
+    status = os.stat(path)
+    flags = _listed_flags((path, *launcher[1:]), (status.st_mtime_ns, status.st_size))
+    # Other programs are called llama too.
+    return Installation(tuple(launcher), path, flags) if "--ctx-size" in flags else None
 
 
 @functools.cache
 def _listed_flags(server: tuple[str, ...], version: tuple[int, int]) -> frozenset[str]:
     """Return the flags in --help. `version` is only a cache key, so an upgrade is noticed."""
     return frozenset(re.findall(r"(?<![\w-])--?[a-z][\w-]*", output_of(*server, "--help")))
-
-
-def installation_of(command: Command) -> Installation | None:
-    """Return the build that a command runs, if it is llama-server, -cli or -completion."""
-    if not (command.argv and command.generates and (path := shutil.which(command.argv[0]))):
-        return None
-    return Installation(tuple(command.argv[: 2 if Path(path).name == "llama" else 1]), path)
 
 
 def as_installed(command: Sequence[str]) -> list[str]:
@@ -95,46 +101,28 @@ def as_installed(command: Sequence[str]) -> list[str]:
     return argv
 
 
-def require_preloadable(command: Sequence[str]) -> None:
-    """Raise BridgeError if the program links ggml statically, which defeats LD_PRELOAD."""
+def require_shared_ggml(command: Sequence[str]) -> None:
+    """Raise BridgeError if the program links ggml statically, so that the bridge cannot get in."""
     if command and (program := shutil.which(command[0])) and _is_static(program):
         origin = ", as llama.cpp's installer gives it" if Path(program).name == "llama" else ""
         raise BridgeError(
-            f"{program} has ggml linked in statically{origin}, so the bridge cannot be preloaded",
+            f"{program} has ggml linked in statically{origin}, so the bridge cannot get into it",
             "Use a llama.cpp that has libggml as a shared library: an archive from its GitHub "
             "releases, conda-forge's, or one built with -DBUILD_SHARED_LIBS=ON",
         )
 
 
 def _is_static(program: str) -> bool:
-    """Tell whether a 64-bit ELF program has no dynamic loader, or has ggml linked into it."""
+    """Tell whether a program has ggml linked into it, or is an ELF one with no dynamic loader."""
     try:
-        with open(program, "rb") as f, mmap.mmap(f.fileno(), 0, access=mmap.ACCESS_READ) as elf:
-            if elf[:6] != b"\x7fELF\x02\x01":
+        with open(program, "rb") as f, mmap.mmap(f.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if all(data.find(text) >= 0 for text in _GGML_STRINGS):
+                return True
+            if data[:6] != b"\x7fELF\x02\x01":
                 return False
             # The ELF header's e_phoff, e_phentsize and e_phnum locate the program headers.
-            table, stride, count = struct.unpack_from("<32xQ14xHH", elf)
-            segments = [struct.unpack_from("<I", elf, table + i * stride)[0] for i in range(count)]
-            return _PT_INTERP not in segments or all(elf.find(text) >= 0 for text in _GGML_STRINGS)
+            table, stride, count = struct.unpack_from("<32xQ14xHH", data)
+            starts = range(table, table + count * stride, stride)
+            return all(struct.unpack_from("<I", data, at)[0] != _PT_INTERP for at in starts)
     except (OSError, ValueError, struct.error):
         return False  # Running it is safe: without the bridge, llama.cpp rejects a paged model.
-
-
-def replace_process(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
-    """Exec `command` with extra environment variables, so it gets signals and stdin directly."""
-    program = shutil.which(command[0])
-    if not program:
-        subcommands = SUBCOMMANDS.get(command[0])
-        other = (
-            f". If you have the one program `llama`, run `llama {subcommands[0]}`"
-            if subcommands
-            else ""
-        )
-        raise BridgeError(
-            f"{command[0]} was not found, or is not executable",
-            f"Install llama.cpp, or give the program's full path{other}",
-        )
-    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and a child would inherit that.
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_DFL)
-    os.execve(program, list(command), {**os.environ, **variables})

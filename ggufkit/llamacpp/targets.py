@@ -2,10 +2,10 @@
 
 import fnmatch
 import functools
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from ggufkit import shell
 from ggufkit.container.model import Model, Structure
 from ggufkit.container.tensors import part_names, parts_of
 from ggufkit.container.types import TensorType, type_by_name
@@ -130,7 +130,7 @@ def obstacles(target: Target, model: Model, paged: bool) -> Iterator[tuple[str, 
     if paged and not target.paged:
         yield "layout", f"{target.name} cannot load a paged table"
     if len(model.shards) > 1 and not target.shards:
-        merge = shlex.join(["ggufkit", "merge", as_argument(model.path)])
+        merge = shell.join(["ggufkit", "merge", as_argument(model.path)])
         yield "layout", f"{target.name} cannot load a model in shards. Join them: {merge}"
     for tensor in model.tensors.values():
         if not target.accepts(tensor.type):

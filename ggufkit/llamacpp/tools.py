@@ -24,7 +24,7 @@ from ggufkit.bridge.library import bridge_environment
 from ggufkit.container.atomic import require_room
 from ggufkit.errors import InputError, ModelError, OutputError
 from ggufkit.llamacpp import flags
-from ggufkit.llamacpp.programs import require_preloadable
+from ggufkit.llamacpp.programs import require_shared_ggml
 
 # For each kind of file, the program and arguments that load it, run it briefly, and exit. Without a
 # file of base probabilities, llama-perplexity exits after its warmup, which suits models that do
@@ -136,7 +136,7 @@ class ToolFolder:
         argv = self.require(name), "-m", model.absolute(), "-t", self._threads, *arguments
         command = [*map(str, argv), "--no-repack"]  # Repacking would need RAM for all weights.
         if paged:
-            require_preloadable(command)
+            require_shared_ggml(command)
         return command
 
 

@@ -18,7 +18,7 @@ from ggufkit.container.types import TYPES
 from ggufkit.errors import BridgeError, GgufkitError
 from ggufkit.llamacpp.flags import TABLE_FILE
 from ggufkit.llamacpp.kinds import intended_use
-from ggufkit.llamacpp.programs import Installation, find_installation, require_preloadable
+from ggufkit.llamacpp.programs import Installation, find_installation
 from ggufkit.plan import tables
 from ggufkit.plan.machine import Machine, MachineKwargs, MachineOptions, detect_machine, find_drive
 from ggufkit.plan.memory import Demand, TooLittleRamError, model_demand, paged_table_demand
@@ -41,6 +41,7 @@ from ggufkit.store.locate import AnyPath, projector_for
 from ggufkit.table.geometry import rows_per_token
 from ggufkit.table.model import files_of, headers_of, paging_and_curve
 from ggufkit.table.profile import read_profile
+from ggufkit.table.recording import read_recording
 from ggufkit.units import as_argument, format_size
 
 QUANTIZE_FOR_SPEED = "quantize-for-speed"  # the id of a remedy
@@ -129,7 +130,7 @@ def advise(
 
 def _obstacle_to_bridge(installation: Installation) -> str | None:
     try:
-        require_preloadable(installation.server)
+        installation.require_bridge()
     except BridgeError as error:
         return str(error)
     return library.obstacle()
@@ -157,7 +158,8 @@ class _Advisor:
         self.usage_flags = ["--profile", as_argument(profile)] if profile else []
         self.usage_flags += ["--imatrix", as_argument(imatrix)] if imatrix else []
         self.sensitivities = {}
-        if profile and (measured := read_profile(Path(profile)).measured):
+        is_profile = profile and not read_recording(Path(profile))
+        if profile and is_profile and (measured := read_profile(Path(profile)).measured):
             self.sensitivities = measured.require_fit(model, profile).sensitivities
         self.has_imatrix = bool(imatrix or self.sensitivities)  # A measured profile serves as one.
 

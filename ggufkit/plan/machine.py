@@ -6,6 +6,7 @@ plan that `split --ram-gib` embeds in a model's metadata.
 
 import json
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -186,19 +187,21 @@ def _floor_gib(size: int) -> float:
 def find_gpus(installation: Installation) -> tuple[list[int], bool]:
     """Return the memory in bytes of each GPU that llama.cpp would use, and whether it is unified.
 
-    llama.cpp's own device list is preferred. Like llama.cpp, this picks an integrated GPU only if
-    there is no discrete one. If llama.cpp cannot be queried, the GPU drivers are.
+    If llama.cpp cannot be asked, the GPU drivers are.
     """
-    if devices := installation.devices():
-        discrete = [size for size, is_integrated in devices if not is_integrated]
-        return discrete or [devices[0][0]], not discrete
+    devices = installation.gpus()
     # Drivers also list an integrated GPU's small dedicated memory, which is filtered out here.
     cards = [size for size in hardware.gpu_sizes() if size > GPU_RESERVE]
+    if devices:
+        sizes, integrated = [device.memory for device in devices], devices[-1].integrated
+        if integrated is None:  # It is taken for a card only if a driver knows one of that size.
+            integrated = not any(math.isclose(card, sizes[-1], rel_tol=0.1) for card in cards)
+        return (sizes[-1:], True) if integrated or hardware.apple_chip() else (sizes, False)
     if devices is None:
         return cards, bool(hardware.apple_chip())
     if cards:
         log.warning(
-            f"{installation.path} cannot use this machine's GPU ({format_size(sum(cards))}), so "
+            f"{installation.path} does not use this machine's GPU ({format_size(sum(cards))}), so "
             "the plan is without it. Install a build of llama.cpp for it"
         )
     return [], False

@@ -6,11 +6,11 @@ the n-gram table.
 """
 
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ggufkit import shell
 from ggufkit.container.header import TensorShape
 from ggufkit.container.model import Model, Structure, block_counts
 from ggufkit.container.tensors import TABLE, block_of
@@ -33,6 +33,7 @@ _NEED_LABELS = {
     "dense": "dense weights",
     "gpu": "what the GPU holds",
     "context": "the context",
+    "compute": "compute buffers",
     "table": "the table's index or hot file",
     "reserve": "the reserve",
 }
@@ -227,7 +228,7 @@ class TooLittleRamError(UsageError):
 
     def __str__(self) -> str:
         message = super().__str__()
-        return f"{message}: {shlex.join(self.command)}" if self.command else message
+        return f"{message}: {shell.join(self.command)}" if self.command else message
 
 
 @dataclass(frozen=True)
@@ -250,21 +251,22 @@ class MemoryBudget:
         is_needed = self.machine.gpus or not streamed
         return self.experts.largest_layer if self.experts and is_needed else 0
 
-    def describe_needs(self) -> str:
-        """Format `needs` as "SIZE for PURPOSE, ...". A key with no label is printed as it is."""
-        labels = _NEED_LABELS | {key: key for key in self.needs if key not in _NEED_LABELS}
-        needs = ((self.needs.get(key), purpose) for key, purpose in labels.items())
-        return ", ".join(f"{format_size(size)} for {purpose}" for size, purpose in needs if size)
-
     def require_fit(self) -> None:
         if self.spare < 0:
             least = self.machine.least_ram(sum(self.needs.values()) - self.needs["reserve"])
             raise TooLittleRamError(
                 f"{format_size(self.machine.ram)} of RAM is too little for what has to be in "
-                f"memory: {self.describe_needs()}",
+                f"memory: {describe_needs(self.needs)}",
                 f"The least that works is --ram-gib {math.ceil(100 * least / GIB) / 100:g}",
                 least,
             )
+
+
+def describe_needs(needs: dict[str, int]) -> str:
+    """Format `needs` as "SIZE for PURPOSE, ...". A key with no label is printed as it is."""
+    labels = _NEED_LABELS | {key: key for key in needs if key not in _NEED_LABELS}
+    sizes = ((needs.get(key), purpose) for key, purpose in labels.items())
+    return ", ".join(f"{format_size(size)} for {purpose}" for size, purpose in sizes if size)
 
 
 def memory_budget(demand: Demand, machine: Machine, gpu: Offload) -> MemoryBudget:

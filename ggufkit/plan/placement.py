@@ -9,13 +9,13 @@ break LoRAs and importance matrices.
 import contextlib
 import json
 import logging
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ggufkit import shell
 from ggufkit.container.header import TensorShape
 from ggufkit.container.metadata import Value, text
 from ggufkit.container.model import Model, Structure
@@ -354,7 +354,7 @@ def require_plannable(model: Structure, remedy: str = "Name such a model") -> No
     use = intended_use(model)
     if cause := obstacle_to_planning(model):
         if use.template:
-            remedy += f". It is used so: {shlex.join(use.command(model.path))}"
+            remedy += f". It is used so: {shell.join(use.command(model.path))}"
         raise UsageError(cause, remedy)
     if use.mode:
         log.info(

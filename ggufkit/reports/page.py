@@ -5,12 +5,12 @@ import contextlib
 import importlib.util
 import logging
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
 
+from ggufkit import shell
 from ggufkit.calibrate.expert_counts import usage_for_plan
 from ggufkit.check.findings import Report
 from ggufkit.container.atomic import check_targets, write_file
@@ -210,7 +210,7 @@ def _render(models: Sequence[Model], parts: list[dict[str, Any]]) -> str:
 
     environment = jinja2.Environment(autoescape=True, finalize=escape)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    environment.filters["shell"] = shlex.join
+    environment.filters["shell"] = shell.join
     boxes = [part for part in parts if part["chart"] or part["table"] or part["steps"]]
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     return template.render(

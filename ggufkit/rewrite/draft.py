@@ -249,8 +249,8 @@ class _Link(PlainFile):
         source, temporary = self.content.path, hidden_path(self.planned.unfinished)
         if run.transaction and not self.planned.borrowed:  # Symlinks are made at commit instead.
             temporary.unlink(missing_ok=True)
-            mode = run.transaction.mode_of(self.planned.unfinished)
-            if not system.reflink_or_link(source.resolve(), temporary, mode):
+            private = run.transaction.is_private(self.planned.unfinished)
+            if not system.reflink_or_link(source.resolve(), temporary, private):
                 check_space({self.planned.unfinished: self.planned.size})
                 run.state.written.pop(self.planned.path.name, None)
                 return super().write(run)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypedDict
 
+from ggufkit import system
 from ggufkit.calibrate import work_folder
 from ggufkit.container import atomic
 from ggufkit.container.atomic import directory_entry, link_chain
@@ -166,6 +167,7 @@ def check_plans(plans: Sequence[Plan], job: Job, dry_run: bool = False) -> list[
             raise refusal
         log.warning("%s", refusal)
     try:
+        _check_symlinks([*plans, *projectors])
         check_space([*plans, *projectors])
     except (OutputError, UsageError) as error:
         if not dry_run:
@@ -196,6 +198,17 @@ def check_output(
     manifest = manifest_path(out_path)
     force = job.force or atomic.died_while_committing(manifest)
     atomic.check_targets(targets or [out_path, manifest], inputs, force)
+
+
+def _check_symlinks(plans: Sequence[Plan]) -> None:
+    linked = (file for plan in plans for file in plan.files if file.folder or file.borrowed)
+    folders = {atomic.existing_parent(file.path): bool(file.folder) for file in linked}
+    for folder, is_cold in folders.items():
+        if not system.can_symlink(folder):
+            option = "--cold-dir" if is_cold else "--link symlink"
+            way = "turn on Developer Mode" if system.name() == "windows" else "put -o elsewhere"
+            cause = f"{option} needs symlinks, and none can be made in {folder.resolve()}"
+            raise OutputError(cause, f"Leave it out, or {way}")
 
 
 def check_space(plans: Sequence[Plan]) -> None:

@@ -11,8 +11,9 @@ import contextlib
 import logging
 import mmap
 import random
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ import numpy as np
 
 from ggufkit import hardware, system
 from ggufkit.container.atomic import check_targets, write_file
-from ggufkit.container.files import File
+from ggufkit.container.files import CHUNK, File
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.errors import UsageError
@@ -54,8 +55,8 @@ class Replay:
     cold: bool  # False if the page cache could not be emptied, so that waiting is understated
     reads_per_token: float
     mean_request_bytes: float
-    storage_bytes_per_token: float  # as the kernel counted them
-    page_faults_per_token: float
+    storage_bytes_per_token: float | None  # as the kernel counted them; None on Windows
+    page_faults_per_token: float | None
     waiting_median: float  # seconds per token
     waiting_p99: float
     waiting_mean: float
@@ -160,20 +161,23 @@ def _replay(stored: _StoredRows, rows: np.ndarray, batch: int) -> Replay:
                 fetch(runs)
                 waits += [(time.perf_counter() - began) / count] * count
                 tick(count)
-            read, faults = np.subtract(system.io_counters(), before).tolist()
+            after = system.io_counters()
             resident = system.resident_bytes(file.fd, tensor.offset, tensor.nbytes)
     needed = len(seen) * page_size
+    read, faults = None, None
+    if before and after:
+        read, faults = (np.subtract(after, before) / tokens).tolist()
     cached_pages = (needed if resident is None else resident) // page_size
     # Even if eviction was not confirmed, the cache was cold if 90% of the bytes came from storage.
-    was_cold = emptied or read >= 0.9 * needed
+    was_cold = emptied or (read or 0) * tokens >= 0.9 * needed
     return Replay(
         batch=batch,
         tokens=tokens,
-        cold=was_cold,
+        cold=bool(was_cold),
         reads_per_token=requests / tokens,
         mean_request_bytes=needed / max(requests, 1),
-        storage_bytes_per_token=read / tokens,
-        page_faults_per_token=faults / tokens,
+        storage_bytes_per_token=read,
+        page_faults_per_token=faults,
         waiting_median=float(np.median(waits)),
         waiting_p99=float(np.percentile(waits, 99)),
         waiting_mean=float(np.mean(waits)),
@@ -238,7 +242,7 @@ def measure_layout(model: AnyPath | Model | None, output: AnyPath, job: Job = Jo
         if file.size < _MIN_FILE_SIZE:
             cause = f"{file.path} is too small to time a drive by"
             raise UsageError(cause, f"Name a model of {format_size(_MIN_FILE_SIZE)} or more")
-        latency, overlapped = _seconds_per_read(file, 1), _seconds_per_read(file, _IN_FLIGHT)
+        latency, overlapped = _seconds_per_page(file, 1), _seconds_per_page(file, _IN_FLIGHT)
         bandwidth, readahead = _bytes_per_second(file), hardware.readahead(file.path)
     page_size = PAGE_SIZE
     # A larger page is nearly free while transferring it takes under a quarter of the time that
@@ -258,35 +262,54 @@ def measure_layout(model: AnyPath | Model | None, output: AnyPath, job: Job = Jo
     return layout
 
 
-def _start_from_cold(file: File, advice: str) -> float:
-    """Evict the file from the page cache, apply the fadvise `advice`, and return the start time."""
+@contextlib.contextmanager
+def _cold_reader(
+    file: File, size: int, in_flight: int, advice: str
+) -> Iterator[Callable[[Sequence[int]], None]]:
+    """Yield a function that reads `size` bytes from the drive at each of several offsets at once.
+
+    Windows cannot empty its page cache, so there the reads go past it.
+    """
+    if sys.platform == "win32":
+        from ggufkit import windows
+
+        with windows.unbuffered_reader(file.path, size, in_flight) as unbuffered:
+            yield unbuffered
+        return
     if not system.evict_from_page_cache(file.fd, 0, file.size):
         cause = f"the page cache of {file.path} could not be emptied, so its drive cannot be timed"
         raise UsageError(cause, _CACHE_REMEDY)
     system.advise(file.fd, advice)
-    return time.perf_counter()
+
+    def read(offsets: Sequence[int]) -> None:
+        for offset in offsets if in_flight > 1 else ():
+            system.advise(file.fd, "WILLNEED", offset, size)
+        for offset in offsets:
+            file.read(offset, size)
+
+    yield read
 
 
-def _seconds_per_read(file: File, in_flight: int) -> float:
-    """Return the mean time of a random one-page read, with `in_flight` issued together."""
+def _seconds_per_read(
+    file: File, offsets: Sequence[int], size: int, in_flight: int, advice: str
+) -> float:
+    """Return the mean time of a read from a cold cache, with `in_flight` issued together."""
+    with _cold_reader(file, size, in_flight, advice) as read:
+        began, done = time.perf_counter(), 0
+        while (
+            batch := offsets[done : done + in_flight]
+        ) and time.perf_counter() < began + _MAX_SECONDS:
+            read(batch)
+            done += len(batch)
+        return (time.perf_counter() - began) / max(done, 1)
+
+
+def _seconds_per_page(file: File, in_flight: int) -> float:
     pages = range(0, file.size - PAGE_SIZE, 4 * PAGE_SIZE)  # No two are neighbours.
     offsets = random.Random(in_flight).sample(pages, min(_MAX_RANDOM_READS, len(pages)))
-    began, done = _start_from_cold(file, "RANDOM"), 0
-    deadline = began + _MAX_SECONDS
-    while (batch := offsets[done : done + in_flight]) and time.perf_counter() < deadline:
-        if in_flight > 1:
-            for offset in batch:
-                system.advise(file.fd, "WILLNEED", offset, PAGE_SIZE)
-        for offset in batch:
-            file.read(offset, PAGE_SIZE)
-        done += len(batch)
-    return (time.perf_counter() - began) / max(done, 1)
+    return _seconds_per_read(file, offsets, PAGE_SIZE, in_flight, "RANDOM")
 
 
 def _bytes_per_second(file: File) -> float:
-    began, done = _start_from_cold(file, "SEQUENTIAL"), 0
-    for chunk in file.chunks(0, min(file.size, _MAX_SEQUENTIAL)):
-        done += len(chunk)
-        if time.perf_counter() - began > _MAX_SECONDS:
-            break
-    return done / (time.perf_counter() - began)
+    offsets = range(0, min(file.size, _MAX_SEQUENTIAL) - CHUNK + 1, CHUNK)
+    return CHUNK / _seconds_per_read(file, offsets, CHUNK, 1, "SEQUENTIAL")

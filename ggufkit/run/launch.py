@@ -1,38 +1,41 @@
 """The `exec` command: choosing how to stream a model's experts, and building the command line.
 
 In mode "cache" the bridge reads experts into a cache of its own, with direct I/O. In mode "hints"
-it prefetches them into the kernel's page cache. The choice uses the planner's memory budget, for
-the RAM that is available now. The command is not run here.
+it prefetches them into the kernel's page cache. The choice is for the RAM that is available now,
+of which room.py says how much is left for experts. process.py runs the command.
 """
 
 import contextlib
 import logging
-import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ggufkit import hardware, system
+import platformdirs
+from blake3 import blake3
+
+from ggufkit import hardware, shell, system
 from ggufkit.bridge import library
+from ggufkit.container.atomic import write_file
+from ggufkit.container.header import encode_header
+from ggufkit.container.metadata import Value, text, u32
 from ggufkit.container.model import Model, open_model
-from ggufkit.errors import BridgeError, GgufkitError, ModelError, UsageError
+from ggufkit.errors import BridgeError, GgufkitError, InputError, ModelError, UsageError
 from ggufkit.experts.shape import experts_of, require_experts
+from ggufkit.experts.usage import usage_keys
 from ggufkit.llamacpp import flags
 from ggufkit.llamacpp.flags import Command, Settings
-from ggufkit.llamacpp.programs import Installation, installation_of, require_preloadable
-from ggufkit.llamacpp.server import mmap_settings, server_limits
-from ggufkit.plan.machine import DEFAULT_CONTEXT, SERVER_SHARE, Machine, find_gpus
-from ggufkit.plan.memory import memory_budget, model_demand, offload
+from ggufkit.llamacpp.programs import installation_of, require_shared_ggml
+from ggufkit.llamacpp.survey import DeviceList, list_devices
+from ggufkit.plan.machine import DEFAULT_CONTEXT
 from ggufkit.plan.placement import Placement, embedded_placement
-from ggufkit.presets import DriveLayout
+from ggufkit.run.room import Room, room_for_experts, streaming_settings
 from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.table.model import files_of, is_paged, unpaged_table
 from ggufkit.units import GIB, MIB, as_argument, format_size
 
 _MODES = ("auto", "cache", "hints", "off")
-_BUFFERS = 128 * MIB  # llama.cpp's code and compute buffers
-_MARGIN = 32  # 1/32 of the available RAM is left to the system.
 _MIN_CACHE = 16 * MIB  # A smaller estimate of the free RAM is within its own error.
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ class Launch:
     variables: dict[str, str]  # to add to its environment; none if it needs no bridge
     stream: str  # cache, hints or off
     cache_bytes: int
+    set_aside: dict[str, int] = field(default_factory=dict, compare=False)  # RAM, by purpose
 
 
 @dataclass(frozen=True)
@@ -54,19 +58,7 @@ class _Streaming:
     mode: str  # cache, hints or off
     reason: str = ""
     cache_bytes: int = 0
-    limits: Settings = field(default_factory=dict)  # flags that keep llama.cpp within the budget
-
-
-@dataclass(frozen=True)
-class _ExpertRam:
-    """How much of the available RAM a llama.cpp command leaves for experts. Sizes are in bytes."""
-
-    available: int
-    experts: int  # the size of the experts that are not on a GPU
-    fits: bool  # whether they all fit, with the command unchanged
-    for_cache: int  # what is left for the bridge's cache, if the experts are streamed
-    needs: str  # the other uses of the RAM, formatted for a message
-    limits: Settings  # flags that limit llama.cpp to those uses
+    room: Room | None = None  # what the decision rests on, if the model's needs are known
 
 
 def plan_launch(
@@ -77,13 +69,15 @@ def plan_launch(
     cache_gib: float | None = None,
     stats: bool = False,
     record: AnyPath | None = None,
+    profile: AnyPath | None = None,
 ) -> Launch:
     """Return the command line and environment variables that run a model here, with the bridge.
 
     With `model=None`, the command names its own models. With no command, the settings for llama.cpp
-    are returned as environment variables instead of flags.
+    are returned as environment variables instead of flags. `profile` is a profile or a recording,
+    by which the cache is filled. The command may be started briefly, to learn what it allocates.
     """
-    program = Command(shlex.split(command) if isinstance(command, str) else [*map(str, command)])
+    program = Command(shell.split(command) if isinstance(command, str) else [*map(str, command)])
     needs_bridge = True  # A model that the command names itself may be paged.
     if model is None:
         opened = _model_in(program)
@@ -95,35 +89,89 @@ def plan_launch(
             needs_bridge = is_paged(opened) or bool(record and experts_of(opened))
         elif program.argv and opened.path.resolve() not in (Path(n).resolve() for n in named):
             log.warning("the command names %s, so it is not given %s", named[-1], opened.path)
-    choice = _choose_streaming(opened, program, stream, cache_gib)
+    _check_request(opened, program, stream, cache_gib)
+    order = _fill_order_keys(opened, Path(profile), stream) if profile else None
+    devices, obstacle = _examine(program, with_devices=stream != "off" and _has_experts(opened))
+    if obstacle and (needs_bridge or cache_gib or stream not in ("auto", "off")):
+        raise obstacle
+    choice = _choose_streaming(opened, program, devices, stream, cache_gib)
+    if obstacle and opened and choice.room and choice.mode != "off":
+        _warn_of_no_bridge(opened, choice.room, obstacle)
+        choice = _Streaming("off", room=choice.room)
 
     variables: dict[str, str] = {}
-    try:
-        if needs_bridge or choice.mode != "off":
-            require_preloadable(program.argv)  # first, since installing a compiler would not help
-            variables = library.bridge_environment(
-                stats=stats, record=record, stream=choice.mode, cache_bytes=choice.cache_bytes
-            )
-    except BridgeError as error:
-        if needs_bridge or stream != "auto" or cache_gib or not opened:
-            raise
-        _warn_of_no_bridge(opened, error)
-        choice = _Streaming("off")
+    if needs_bridge or choice.mode != "off":
+        variables = library.bridge_environment(
+            stats=stats, record=record, stream=choice.mode, cache_bytes=choice.cache_bytes
+        )
     if record and not variables:
         cause = "--record has no effect on a model with no experts and no paged table"
         raise UsageError(cause, "Leave it out")
     if stats and choice.mode == "off" and model and opened and not is_paged(opened):
         log.warning("--stats needs streamed experts or a paged table, and here is neither")
+    if order and choice.mode == "cache":
+        variables["GGUFKIT_FILL_ORDER"] = str(_save_fill_order(order))
+    elif order:
+        log.warning("--profile fills a cache of experts, and here is none")
 
-    settings: Settings = {}
-    if choice.mode != "off":
-        stock_table = bool(opened and unpaged_table(opened))
-        settings = mmap_settings(experts=True, table=True, stock_table=stock_table)
-        settings[flags.NO_WARMUP] = True  # An older build's warm-up reads every expert.
-        settings = program.missing(settings | choice.limits)
+    settings = streaming_settings(opened) if choice.mode != "off" else {}
+    if room := choice.room:
+        settings = room.if_not_streamed if choice.mode == "off" else room.if_streamed
+    settings = program.missing(settings)
     _log_choice(choice, settings)
-    argv, more_variables = program.with_settings(settings)
-    return Launch(argv, variables | more_variables, choice.mode, choice.cache_bytes)
+    argv, more = program.with_settings(settings)
+    needs = room.needs if room else {}
+    return Launch(argv, variables | more, choice.mode, choice.cache_bytes, needs)
+
+
+def _has_experts(model: Model | None) -> bool:
+    with contextlib.suppress(ModelError):
+        return bool(model and experts_of(model))
+    return False
+
+
+def _examine(command: Command, with_devices: bool) -> tuple[DeviceList | None, BridgeError | None]:
+    """Return the devices of a command's program, and why it cannot take the bridge, if so."""
+    devices = None
+    try:
+        require_shared_ggml(command.argv)  # first, since installing a compiler would not help
+        library.bridge_environment()
+        if command.argv and command.generates:
+            devices = list_devices(command.launcher) if with_devices else None
+            if not (devices and devices.has_bridge) and (
+                build := installation_of(command.launcher)
+            ):
+                build.require_bridge()
+    except BridgeError as error:
+        return devices, error
+    return devices, None
+
+
+def _fill_order_keys(model: Model | None, profile: Path, stream: str) -> dict[str, Value]:
+    """Return the keys of a GGUF file that gives the bridge a profile's fill order."""
+    from ggufkit.calibrate.expert_counts import usage_in  # This imports numba.
+
+    if not model:
+        raise UsageError("--profile is of one model", "Name it as MODEL")
+    if stream in ("hints", "off"):
+        raise UsageError(f"--profile fills a cache, and --stream {stream} has none", "Drop one")
+    experts = require_experts(model)
+    if not (usage := usage_in(profile, model)):
+        remedy = "Make one with `exec --record`, or with `profile --experts`"
+        raise InputError(f"{profile} counts no experts", remedy)
+    shape = {"block_count": u32(experts.blocks), "expert_count": u32(experts.count)}
+    keys = {f"{model.architecture}.{name}": value for name, value in shape.items()}
+    return {"general.architecture": text(model.architecture), **keys, **usage_keys(experts, usage)}
+
+
+def _save_fill_order(keys: dict[str, Value]) -> Path:
+    """Write the keys into ggufkit's cache, under a name that follows from their content."""
+    data = encode_header(keys, [])
+    cache = platformdirs.user_cache_path("ggufkit").absolute()
+    path = cache / "fill-orders" / f"{blake3(data).hexdigest(8)}.gguf"
+    if not path.exists():
+        write_file(path, [data], (), force=True, private=True)
+    return path
 
 
 def _model_in(command: Command) -> Model | None:
@@ -134,8 +182,10 @@ def _model_in(command: Command) -> Model | None:
     return None
 
 
-def _warn_of_no_bridge(model: Model, error: BridgeError) -> None:
-    log.warning("the experts do not fit, and cannot be streamed: %s", error)
+def _warn_of_no_bridge(model: Model, room: Room, error: BridgeError) -> None:
+    if room.experts <= room.spare:
+        return
+    log.warning("the experts do not fit in RAM, and cannot be streamed: %s", error)
     # On Linux, llama.cpp maps every shard with MAP_POPULATE, except the one that holds the table.
     # The bridge would have prevented that.
     if sys.platform == "linux" and (table := unpaged_table(model)):
@@ -155,14 +205,17 @@ def _log_choice(choice: _Streaming, settings: Settings) -> None:
     if choice.reason:
         log.info("the experts %s: %s", ways[choice.mode], choice.reason)
     if settings:
-        log.info("for that, llama.cpp gets %s", shlex.join(flags.as_arguments(settings)))
+        log.info("llama.cpp gets %s", shell.join(flags.as_arguments(settings)))
 
 
 def _choose_streaming(
-    model: Model | None, command: Command, mode: str, cache_gib: float | None
+    model: Model | None,
+    command: Command,
+    devices: DeviceList | None,
+    mode: str,
+    cache_gib: float | None,
 ) -> _Streaming:
     """Decide how experts are read. With no model (llama-server's router), "auto" means off."""
-    _check_request(model, command, mode, cache_gib)
     size = int((cache_gib or 0) * GIB)
     mode = "cache" if size else mode
     if mode == "off":
@@ -175,7 +228,7 @@ def _choose_streaming(
     try:
         if not experts_of(model):
             return _Streaming("off")
-        return _fit_to_memory(model, command, mode, size)
+        return _fit_to_memory(model, command, devices, mode, size)
     except ModelError as error:  # llama.cpp may accept metadata that ggufkit does not understand.
         if mode != "auto":
             raise
@@ -209,7 +262,9 @@ def _check_request(
         raise UsageError(cause, "Use --stream hints with it")
 
 
-def _fit_to_memory(model: Model, command: Command, mode: str, asked: int) -> _Streaming:
+def _fit_to_memory(
+    model: Model, command: Command, devices: DeviceList | None, mode: str, asked: int
+) -> _Streaming:
     """Resolve mode "auto" from the available RAM, and size the cache unless `asked` is nonzero."""
     if (available := hardware.available_ram()) is None:
         if mode == "auto":
@@ -222,26 +277,31 @@ def _fit_to_memory(model: Model, command: Command, mode: str, asked: int) -> _St
         log.warning("%s. It is passed over", error)
         plan = None
     context = plan.machine.context if plan else DEFAULT_CONTEXT
-    machine = _current_machine(model, command, available or 0, context)
-    room = _ram_for_experts(model, command, machine)
+    whole = command.whole_load_flag()  # With it, a survey would read every weight.
+    room = room_for_experts(model, command, None if whole else devices, available or 0, context)
     experts, free, reason = format_size(room.experts), format_size(room.available), "as asked"
     if mode == "auto":
         if room.fits:
-            return _Streaming("off", f"they fit: {experts} of them, and {free} is available")
-        reason = f"{experts} of them do not fit in the {free} available"
-        if flag := command.whole_load_flag():
-            return _Streaming("off", f"{flag} forbids it, although {reason}")
+            reason = f"they fit: {experts} of them are for RAM, and {free} is available"
+            return _Streaming("off", reason, room=room)
+        if not room.experts:
+            log.warning(f"{free} is available, and llama.cpp needs {room.describe_needs()}")
+            return _Streaming("off", "they are all on a GPU. --cpu-moe would change that", 0, room)
+        verb = "do not" if room.is_certain else "may not"
+        reason = f"{experts} of them {verb} fit in the {free} available"
+        if whole:
+            return _Streaming("off", f"{whole} forbids it, although {reason}", room=room)
         if obstacle := _obstacle_to_cache(model, command, room):
             mode, reason = "hints", f"{reason}, and {obstacle}"
     if mode == "hints":
-        return _Streaming("hints", reason, 0, room.limits)
+        return _Streaming("hints", reason, room=room)
     size, origin = _cache_size(room, plan, asked)
-    return _Streaming("cache", f"{reason}. The size is {origin}", size, room.limits)
+    return _Streaming("cache", f"{reason}. The size is {origin}", size, room)
 
 
-def _cache_size(room: _ExpertRam, plan: Placement | None, asked: int) -> tuple[int, str]:
+def _cache_size(room: Room, plan: Placement | None, asked: int) -> tuple[int, str]:
     """Return the cache's size in bytes, and a phrase for the log on where that size came from."""
-    left = format_size(room.for_cache)
+    left, needs = format_size(room.for_cache), room.describe_needs()
     if asked:
         if room.available and min(asked, room.experts) > room.for_cache:
             log.warning(f"there seems to be room for only {left}. The cache will take what is free")
@@ -251,74 +311,20 @@ def _cache_size(room: _ExpertRam, plan: Placement | None, asked: int) -> tuple[i
         return plan.ram["experts"], f"the plan's for {ram}; there is room for {left}"
     if not room.for_cache:
         free = format_size(room.available)
-        cause = f"of the {free} available, nothing is left for a cache after {room.needs}"
+        cause = f"of the {free} available, nothing is left for a cache after {needs}"
         raise UsageError(cause, "Lower -c, close other programs, or use --stream hints")
-    return room.for_cache, f"what is left after {room.needs}"
+    if 0 < room.experts <= room.for_cache:
+        return room.experts, f"enough for all of them, beside {needs}"
+    return room.for_cache, f"what is left after {needs}"
 
 
-def _obstacle_to_cache(model: Model, command: Command, room: _ExpertRam) -> str | None:
+def _obstacle_to_cache(model: Model, command: Command, room: Room) -> str | None:
     """Return why the bridge's cache cannot be used, so that hints must do; or None if it can."""
     if command.number(flags.GPU_CACHE):
         return "--moe-cache-mib reads them past any cache of ours"
     if room.for_cache < min(_MIN_CACHE, room.experts):
-        return f"nothing is left for a cache after {room.needs}"
+        return f"nothing is left for a cache after {room.describe_needs()}"
     for shard in model.shards:
         if shard.tensors and not system.supports_direct_io(shard.path):
             return f"the file system of {shard.path} makes no direct reads"
     return None
-
-
-def _current_machine(model: Model, command: Command, available: int, default_ctx: int) -> Machine:
-    """Build a `Machine` from the RAM that is available now, and the command's GPUs and context."""
-    trained = model.parameters.integer("context_length", default_ctx)
-    if (context := command.number(flags.CONTEXT)) is None:
-        # An explicit --parallel divides the context between slots, while default slots share it.
-        context = min(default_ctx, trained) * (command.slots or 1)
-    # Available RAM already excludes the system's use, so the reserve is smaller than usual.
-    reserve = _BUFFERS + available // _MARGIN
-    return Machine(available, DriveLayout("unused"), _gpus_of(command), reserve, context or trained)
-
-
-def _gpus_of(command: Command) -> tuple[int, ...]:
-    """Return the memory in bytes of each discrete GPU that the command would use.
-
-    Integrated GPUs are left out, because offloading to them frees no RAM.
-    """
-    if command.value(flags.DEVICES) == "none":
-        return ()
-    gpus, unified = find_gpus(Installation())
-    # The program may have been built without GPU support. Asking it is slow, so that comes second.
-    if gpus and (installation := installation_of(command)):
-        gpus, unified = find_gpus(installation)
-    return () if unified else tuple(gpus)
-
-
-def _ram_for_experts(model: Model, command: Command, machine: Machine) -> _ExpertRam:
-    """Apply the planner's memory budget to a command, whose own flags take precedence."""
-    demand = model_demand(model, None, machine.context, command.slots or 1)
-    gpu = offload(demand, () if command.number(flags.GPU_LAYERS) == 0 else machine.gpus)
-    on_cpu = command.number(flags.CPU_EXPERT_LAYERS) or 0
-    if command.value(flags.CPU_EXPERTS):
-        on_cpu = len(demand.context)
-    gpu = replace(gpu, cpu_expert_layers=max(gpu.cpu_expert_layers, on_cpu))
-    budget = memory_budget(demand, machine, gpu)
-    needs = budget.needs | {"other files": command.other_files_size()}
-    needs["buffers and a margin"] = needs.pop("reserve")  # `exec` has no --reserve-gib.
-    default_slots = demand.extra_slots if command.serves and not command.slots else 0
-    experts = int(budget.experts.footprint[-1]) if budget.experts else 0
-    fits = experts <= max(machine.ram - sum(needs.values()) - default_slots, 0)
-
-    # The kernel cannot reclaim the bridge's cache, so every other use of RAM must be bounded.
-    needs["prompts on the GPU"] = budget.cold_read_room(streamed=True)
-    # Without -c, llama.cpp would size the context with no regard for the cache.
-    limits: Settings = {flags.CONTEXT: machine.context} if command.generates else {}
-    if command.serves:
-        share = machine.ram // SERVER_SHARE
-        server = server_limits(share, demand.extra_slots, demand.checkpoint, command)
-        needs["the server's slots and caches"] = server.size
-        limits |= server.settings
-        if not demand.checkpoint:
-            del limits[flags.CHECKPOINTS]
-    budget = replace(budget, needs=needs)
-    for_cache = min(max(budget.spare, 0), experts)
-    return _ExpertRam(machine.ram, experts, fits, for_cache, budget.describe_needs(), limits)

@@ -1,7 +1,6 @@
 """The `pin` command: it locks a model's most used pages in the page cache, or lists cached ones."""
 
 import contextlib
-import errno
 import logging
 import mmap
 from collections.abc import Iterator
@@ -98,14 +97,10 @@ class HotSet:
 
     def _lock(self, mappings: contextlib.ExitStack, file: File, start: int, size: int) -> None:
         try:
-            mappings.enter_context(
-                contextlib.closing(system.FileMapping(file.fd, start, size))
-            ).lock()
-        except OSError as error:
-            if error.errno not in (errno.ENOMEM, errno.EAGAIN):
-                raise
+            mappings.enter_context(system.locked_in_memory(file.fd, start, size))
+        except MemoryError:
             amount = f"{format_size(self.size)} in {len(self.ranges):,} ranges"
-            remedy = "Lower --ram-gib, close other programs, or raise vm.max_map_count"
+            remedy = "Lower --ram-gib, close other programs, or on Linux raise vm.max_map_count"
             raise UsageError(f"the system would not lock {amount}", remedy) from None
 
 

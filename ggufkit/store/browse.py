@@ -9,12 +9,12 @@ import functools
 import logging
 import os
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ggufkit import shell
 from ggufkit.container.diagnose import is_address, mask_secrets
 from ggufkit.container.files import is_bare_name
 from ggufkit.container.model import Model, PartialDownloads, downloads_in, final_name, open_model
@@ -58,7 +58,7 @@ class NotConvertedError(UsageError):
     """A folder or repository holds `model` in safetensors, and no GGUF has been made of it."""
 
     def __init__(self, model: "Safetensors") -> None:
-        command = shlex.join(["ggufkit", "quantize", as_argument(model.origin), "Q8_0"])
+        command = shell.join(["ggufkit", "quantize", as_argument(model.origin), "Q8_0"])
         cause = f"{model.origin} holds safetensors, and no GGUF file"
         super().__init__(cause, f"This converts and quantizes it: {command}")
         self.model = model
@@ -98,7 +98,7 @@ def no_ranking_error(cause: object, readable: Sequence[str]) -> InputError:
 
 
 def plan_command(names: Sequence[AnyPath]) -> str:
-    return shlex.join(["ggufkit", "plan", *map(as_argument, names)])
+    return shell.join(["ggufkit", "plan", *map(as_argument, names)])
 
 
 def _try_opening(name: str, opener: Callable[[Path], Model], path: Path) -> FoundModel:

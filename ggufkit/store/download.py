@@ -8,7 +8,6 @@ library then finds it there, and does the rest.
 import hashlib
 import logging
 import re
-import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import disable_progress_bars
 
+from ggufkit import shell
 from ggufkit.container import atomic
 from ggufkit.container.files import File
 from ggufkit.errors import InputError, UsageError
@@ -75,7 +75,7 @@ def not_fetched(origin: str, step: str) -> UsageError:
     """Return the error for a dry run whose source is not on the disk as a GGUF yet."""
     return UsageError(
         f"a dry run writes nothing, and {origin} must first be {step}",
-        f"Leave out --dry-run, or see what fits with: ggufkit plan {shlex.quote(origin)}",
+        f"Leave out --dry-run, or see what fits with: ggufkit plan {shell.quote(origin)}",
     )
 
 

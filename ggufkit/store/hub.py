@@ -6,7 +6,6 @@ The list comes from the hub's API, or from the local Hugging Face cache if the h
 import functools
 import logging
 import re
-import shlex
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ import msgspec
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers
 
+from ggufkit import shell
 from ggufkit.container.diagnose import mask_secrets
 from ggufkit.container.model import first_shard
 from ggufkit.errors import InputError, UsageError
@@ -189,7 +189,7 @@ def _only_cached_model(uri: hub.HfUri, folder: Path, models: list[str], error: I
     if not models:
         raise error
     if len(models) > 1:
-        command = shlex.join(["ggufkit", "plan", *(str(folder / name) for name in models)])
+        command = shell.join(["ggufkit", "plan", *(str(folder / name) for name in models)])
         raise InputError(
             f"{error}. The hub's cache has {len(models)} of its models, and there may be more, so "
             "it cannot be ranked",

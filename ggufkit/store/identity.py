@@ -6,10 +6,10 @@ import logging
 import math
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from ggufkit import shell
 from ggufkit.container.metadata import value_or
 from ggufkit.container.model import stem_of
 from ggufkit.container.tensors import TABLE
@@ -84,7 +84,7 @@ def require_one_checkpoint(entries: Sequence[FoundModel], command: str) -> None:
         if is_certain and (origin := one.entry.origin) and origin == other.entry.origin:
             groups = _group_by_checkpoint([i for i in identities if i.entry.origin == origin])
             lines = (["ggufkit", command, *_arguments_for(group, entries)] for group in groups)
-            commands = "  or  ".join(map(shlex.join, lines))
+            commands = "  or  ".join(map(shell.join, lines))
             raise UsageError(
                 f"{origin} holds {len(groups)} different models, which cannot be ranked as quants "
                 f"of one: {message}",

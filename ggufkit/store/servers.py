@@ -18,6 +18,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import huggingface_hub as hub
 
+from ggufkit import system
 from ggufkit.container.diagnose import MASK, mask_secrets
 from ggufkit.container.header import Header
 from ggufkit.container.model import Location, stem_of
@@ -116,7 +117,9 @@ class WebServer(Remote):
             remedy = f"To download the model, put it back in place of {MASK}"
             log.info("the address's password or query is not shown. %s", remedy)
         files = (arg for path in paths for arg in ("-o", as_argument(path), self.address(path)))
-        return ["curl", "-fLg", "-C", "-", "--create-dirs", *files]
+        # To Windows PowerShell, a plain `curl` is a command of its own.
+        curl = "curl.exe" if system.name() == "windows" else "curl"
+        return [curl, "-fLg", "-C", "-", "--create-dirs", *files]
 
     def _url_of(self, path: Path) -> str:
         if path == self.named:

@@ -7,11 +7,11 @@ in Ollama's store.
 import contextlib
 import logging
 import math
-import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ggufkit import shell
 from ggufkit.container.diagnose import is_address, mask_secrets
 from ggufkit.container.model import Model, open_model, stem_of
 from ggufkit.container.types import TYPES
@@ -128,7 +128,7 @@ def _from_hub(address: str, job: Job, needs: Needs) -> Source:
     if not isinstance(repository, Repository):
         raise UsageError(
             f"{origin} is not on the hub, and ggufkit downloads only from there",
-            f"Download it with the command that this prints: ggufkit plan {shlex.quote(origin)}",
+            f"Download it with the command that this prints: ggufkit plan {shell.quote(origin)}",
         )
     found = open_remote_models(repository, gguf_files_at(repository), origin)
     models = [each for each in found if not each.is_accessory]
@@ -154,7 +154,7 @@ def _require_room(origin: str, weights: int, room: float) -> None:
     if weights * _TOO_FEW_BITS / 8 > room:
         raise UsageError(
             f"no quant of {origin}, with its {weights:,} weights, fits in {format_size(room)}",
-            f"See what would: ggufkit plan {shlex.quote(origin)}",
+            f"See what would: ggufkit plan {shell.quote(origin)}",
         )
 
 

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from ggufkit.bridge.library import SOURCES
+from ggufkit.bridge.compiling import SOURCES
 
 STRICT = ("-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror")
 

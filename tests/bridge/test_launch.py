@@ -33,7 +33,7 @@ def test_pythons_m_is_not_taken_for_the_model_and_another_model_is_pointed_out(p
 
 def test_stdin_and_the_exit_code_pass_through(paged):
     done = execute(paged, "--", "sh", "-c", 'cat; echo "$LD_PRELOAD"; exit 7', input="hello\n")
-    assert (done.returncode, done.stdout) == (7, f"hello\n{build.cached_bridge()}\n")
+    assert (done.returncode, done.stdout) == (7, f"hello\n{build.find_bridge()}\n")
 
 
 def test_signals_reach_the_program_itself():

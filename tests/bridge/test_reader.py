@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from ggufkit.bridge.library import SOURCES
+from ggufkit.bridge.compiling import SOURCES
 from tests.bridge.programs import STRICT, compiled, sanitized
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import FIXTURES, cluster, flip, patch, run, table_files, toy_model
@@ -16,7 +16,7 @@ from tests.helpers import FIXTURES, cluster, flip, patch, run, table_files, toy_
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    sources = "linux", "table/paged_table", "table/format"
+    sources = "linux/system", "table/paged_table", "table/format"
     flags = sanitized("address,undefined")
     return compiled("gather", tmp_path_factory.mktemp("reader"), *sources, flags=flags)
 

@@ -260,7 +260,7 @@ static double decay_scores(ec_cache *c, ec_layer layer, double picks) {
         for (slab *s = c->slabs; s < c->slabs + c->n_slabs; s++) s->score /= c->weight;
         c->weight = 1;
     }
-    return picks ? c->weight * counted / picks : 0;
+    return picks > 0 ? c->weight * counted / picks : 0;
 }
 
 void ec_expect(ec_cache *c, ec_layer layer, ec_use *uses, uint32_t count) {
@@ -335,7 +335,7 @@ void ec_warm(ec_cache *c, const ec_expert *order, size_t count) {
         const ec_layer layer = order[rank].layer;
         for (uint32_t i = layer.first; i < layer.first + layer.count; i++) {
             slab *s = &c->matrices[i].slabs[order[rank].expert];
-            if (s->score || s->state != ABSENT) continue; /* listed twice, or already in use */
+            if (s->score > 0 || s->state != ABSENT) continue; /* listed twice, or already in use */
             s->score = 2 * ORDER_WEIGHT * c->weight * (double)(count - rank) / (double)count;
             c->warming.items[c->warming.end++] = s;
         }

@@ -38,7 +38,7 @@ static void request_and_measure(stream *s, range *slabs, size_t count, int threa
         const uint64_t read = sys_bytes_from_storage() - before;
         s->hinted += slabs[i].size;
         s->hinted_read += read;
-        if (read) slabs[missing++] = slabs[i], waiting_ns += sys_clock_ns() - began;
+        if (read || !sys_counts_storage()) slabs[missing++] = slabs[i], waiting_ns += sys_clock_ns() - began;
     }
     const uint64_t began = sys_clock_ns();
     for (size_t i = 0; i < missing; i++) sys_populate(slabs[i].start, slabs[i].size);

@@ -7,9 +7,10 @@
 bool pool_open(pool *p, uint32_t slots) {
     if (!(p->memory = sys_reserve(slots * p->stride))) return false;
     p->slots = p->limit = slots;
+    sys_keep_from_children(p->memory, slots * p->stride);
     p->occupants = calloc(slots, sizeof *p->occupants);
     p->heap = calloc((size_t)slots + 1, sizeof *p->heap);
-    return p->occupants && p->heap;
+    return p->occupants && p->heap && sys_commit(p->memory, p->stride); /* There is always one slot. */
 }
 
 void pool_close(pool *p) {
@@ -67,6 +68,7 @@ static slab *coldest_idle(const pool *p) {
 
 bool pool_admit(pool *p, slab *s, bool urgent) {
     if (p->used > p->limit) pool_trim(p); /* Otherwise the last slot might be busy for ever. */
+    if (p->used < p->limit && !sys_commit(p->memory + p->used * p->stride, p->stride)) p->limit = p->used;
     if (p->used < p->limit) {
         s->slot = p->used++;
     } else {

@@ -71,14 +71,18 @@ void return_workspace(workspace_pool *pool, workspace *w) {
 
 /* ---- One product ---- */
 
+static _Thread_local bool computing;
+
+bool is_in_product(void) { return computing; }
+
 static size_t round_to_line(size_t size) { return (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
 
 static uint8_t *scratch_of_size(workspace *w, size_t size) {
     if (size > w->scratch_size) {
         free(w->scratch);
-        w->scratch = check_alloc(aligned_alloc(CACHE_LINE, w->scratch_size = round_to_line(size)));
+        w->scratch = check_alloc(malloc((w->scratch_size = size) + CACHE_LINE));
     }
-    return w->scratch;
+    return w->scratch + -(uintptr_t)w->scratch % CACHE_LINE;
 }
 
 /* Returns a pick's input row. A token has either one row for each of its picks, or one that all of them share. */
@@ -116,7 +120,9 @@ void compute_product(workspace *w, const product *p) {
     result->data = out;
     graph *g = host()->ggml_new_graph_custom(w->context, GRAPH_NODES, false);
     host()->ggml_build_forward_expand(g, result);
+    computing = true;
     if (host()->ggml_backend_graph_compute(w->cpu, g)) die("ggml failed to multiply by %s", p->weight->name);
+    computing = false;
 
     if (p->count > 1)
         for (uint32_t i = 0; i < p->count; i++) memcpy(output_of(p, p->picks[i]), out + i * out_bytes, out_bytes);

@@ -28,3 +28,6 @@ workspace *take_workspace(workspace_pool *pool);
 void return_workspace(workspace_pool *pool, workspace *w);
 
 void compute_product(workspace *w, const product *p);
+
+/* Tells whether this thread is computing a product. To ggml it is then thread 0 of a graph of its own. */
+bool is_in_product(void);

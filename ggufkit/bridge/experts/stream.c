@@ -82,7 +82,7 @@ static void warn_shrunk(uint64_t budget, uint64_t now) {
         (double)now / MIB, (double)budget / MIB);
 }
 
-/* Starts filling the cache by the model's embedded fill order, whose entries are block * experts + expert. */
+/* Starts filling the cache by the fill order in a header's keys, whose entries are block * experts + expert. */
 static void warm_from_fill_order(const stream *s, const gguf *header) {
     size_t count, kept = 0;
     uint32_t version = 0;
@@ -100,6 +100,19 @@ static void warm_from_fill_order(const stream *s, const gguf *header) {
     }
     ec_warm(s->cache, order, kept);
     free(order);
+}
+
+/* Warms the cache by the order in $GGUFKIT_FILL_ORDER, a GGUF that has only keys. If that is for a model of
+ * another shape, as it is for a draft model, the model's own order is used. */
+static void warm(const stream *s, const gguf *header) {
+    char *path = sys_path_in("GGUFKIT_FILL_ORDER");
+    gguf *given = path ? host()->gguf_init_from_file(path, (gguf_options){.no_alloc = true}) : NULL;
+    if (path && !given) say("warning: the fill order %s cannot be read. Give `ggufkit exec --profile` again", path);
+    const bool fits = given && arch_u32(given, "block_count") == arch_u32(header, "block_count") &&
+                      arch_u32(given, "expert_count") == arch_u32(header, "expert_count");
+    warm_from_fill_order(s, fits ? given : header);
+    if (given) host()->gguf_free(given);
+    free(path);
 }
 
 /* Opens the cache. If the model must fall back on hints, this prints why and returns false. */
@@ -155,7 +168,7 @@ stream *open_stream(const gguf *header, const char *name, const loaded_weights *
     const uint64_t unlocked_dense = s->mode && count ? load_dense(w) : 0;
     if (!mapped) s->mode = STREAM_OFF;
     if (s->mode == STREAM_CACHE && !open_cache(s, name, unlocked_dense)) s->mode = STREAM_HINTS;
-    if (s->cache) warm_from_fill_order(s, header);
+    if (s->cache) warm(s, header);
     if (s->n_layers) return s;
     close_stream(s);
     return NULL;
@@ -196,14 +209,18 @@ void report_stream(const stream *s, const char *name) {
                   name, sys_process_id(), (double)s->budget / MIB, (double)c->held / MIB);
     else
         print_raw("\nggufkit bridge: the experts of %s, process %d, with hints\n", name, sys_process_id());
+    const double waiting_ms = (double)(s->waiting_ns + s->hinted_ns) / 1e6 / tokens;
+    print_raw("  tokens            %.0f\n", tokens);
+    if (!s->cache && !sys_counts_storage()) {
+        print_raw("  waiting           %.2f ms per token\n", waiting_ms);
+        return;
+    }
     print_raw(
-        "  tokens            %.0f\n"
         "  hit rate          %.1f %%\n"
         "  read              %.2f MiB per token\n"
         "  warmed            %.1f MiB\n"
         "  waiting           %.2f ms per token\n"
         "  bandwidth         %.0f MB/s while reading\n",
-        tokens, missed < wanted ? 100 * (1 - missed / wanted) : 0, read / MIB / tokens, (double)c->warmed / MIB,
-        (double)(s->waiting_ns + s->hinted_ns) / 1e6 / tokens,
-        reading_ns ? 1e3 * (read + (double)c->warmed) / reading_ns : 0);
+        missed < wanted ? 100 * (1 - missed / wanted) : 0, read / MIB / tokens, (double)c->warmed / MIB, waiting_ms,
+        reading_ns > 0 ? 1e3 * (read + (double)c->warmed) / reading_ns : 0);
 }

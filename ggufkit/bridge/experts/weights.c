@@ -74,7 +74,7 @@ static bool is_named(const tensor *t, const char *name) { return !strcmp(host()-
 
 /* Returns the file from which the CPU reads the tensor in place, or NULL. */
 static const mapping *file_of(const loaded_weights *w, const tensor *t) {
-    if (tensor_layout_is_known() && !is_in_buffer(t, "CPU_Mapped")) return NULL;
+    if (tensor_layout_is_known() && !is_in_buffer(t, MAPPED_BUFFER)) return NULL;
     return mapping_of(w->files, host()->ggml_get_data(t), host()->ggml_nbytes(t));
 }
 

@@ -126,6 +126,7 @@ const char *pt_parse_header(const uint8_t *bytes, uint64_t file_size, pt_header 
 enum { PAIRS = 4, ROUND = 2 * PAIRS }; /* words in each round of the main loop */
 
 #if defined(__GNUC__) && defined(__x86_64__)
+#include <cpuid.h>
 #define ALSO_FOR_AVX2 /* the same loop, in wider registers */
 __attribute__((always_inline))
 #endif
@@ -164,11 +165,23 @@ static inline uint32_t weighted_sum(const void *words, size_t size) {
 __attribute__((target("avx2"))) static uint32_t weighted_sum_avx2(const void *words, size_t size) {
     return weighted_sum(words, size);
 }
+
+/* __builtin_cpu_supports needs a runtime library that not every compiler links into a shared one. */
+static bool has_avx2(void) {
+    enum { SYSTEM_SAVES_VECTORS = 6 };
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE)) return false;
+    __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    if ((a & SYSTEM_SAVES_VECTORS) != SYSTEM_SAVES_VECTORS) return false;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2;
+}
 #endif
 
 uint32_t pt_checksum(const void *words, size_t size) {
 #ifdef ALSO_FOR_AVX2
-    if (__builtin_cpu_supports("avx2")) return weighted_sum_avx2(words, size);
+    static _Atomic int avx2 = -1; /* The question is slow in a virtual machine. */
+    if (avx2 < 0) avx2 = has_avx2();
+    if (avx2) return weighted_sum_avx2(words, size);
 #endif
     return weighted_sum(words, size);
 }

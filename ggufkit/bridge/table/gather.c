@@ -231,13 +231,14 @@ void report_table(const served_table *s, const char *name) {
         "  tokens            %.0f\n"
         "  rows served       %.0f\n"
         "  hot hits          %.1f %%\n"
-        "  page reads        %.2f per token\n"
-        "  from storage      %.0f bytes per token\n"
+        "  page reads        %.2f per token\n",
+        name, sys_process_id(), (double)info.hot_bytes / (1 << 20),
+        info.locked ? "locked" : "not locked in memory", tokens, rows,
+        100 * (double)s->stats.hot_rows / rows, (double)s->stats.pages / tokens);
+    if (sys_counts_storage())
+        print_raw("  from storage      %.0f bytes per token\n", (double)s->storage_bytes / tokens);
+    print_raw(
         "  waiting           %.1f us per token\n"
         "  in the bridge     %.1f us per token\n",
-        name, sys_process_id(), (double)info.hot_bytes / (1 << 20),
-        info.locked ? "locked" : "not locked: see ulimit -l", tokens, rows,
-        100 * (double)s->stats.hot_rows / rows, (double)s->stats.pages / tokens,
-        (double)s->storage_bytes / tokens, (double)s->stats.waiting_ns / 1e3 / tokens,
-        (double)s->spent_ns / 1e3 / tokens);
+        (double)s->stats.waiting_ns / 1e3 / tokens, (double)s->spent_ns / 1e3 / tokens);
 }

@@ -13,7 +13,7 @@
 /* The index maps a row to its position in the files. `marks` has a bit for each row, set if the row was in the
  * profile. `ranks` counts the set bits before each stride of 256 rows. `slots` has the position of each profiled
  * row, by rank. The other rows follow from `tail_start`, in their original order. */
-enum { RANK_STRIDE = 256, STRIDE_WORDS = RANK_STRIDE / 64, HUGE_PAGE = 2 << 20 };
+enum { RANK_STRIDE = 256, STRIDE_WORDS = RANK_STRIDE / 64 };
 enum { MAX_REQUEST = 128 << 10 }; /* Linux cuts longer read-ahead requests short */
 enum { LOADED_AT_ONCE = 1 << 20 }; /* a multiple of every page size */
 #ifdef __GNUC__
@@ -145,10 +145,8 @@ static bool load_hot_pages(pt_table *t, int fd, const char *path, const pt_tenso
 static bool load_hot(pt_table *t, int fd, const char *path, const pt_header *hot, pt_error *error) {
     const pt_tensor *tensors = hot->tensors, *pages = &tensors[hot->n_tensors - 1];
     const uint64_t size = pages->offset + pages->bytes;
-    if (size > SIZE_MAX / 2 || !(t->memory = aligned_alloc(HUGE_PAGE, ceil_div(size, HUGE_PAGE) * HUGE_PAGE)))
+    if (size > SIZE_MAX / 2 || !(t->memory = sys_reserve(t->memory_size = size)) || !sys_commit(t->memory, size))
         return fail(error, path, "does not fit in memory", 0);
-    t->memory_size = size;
-    sys_prefer_huge_pages(t->memory, size);
     sys_set_readahead(fd, true);
     if (!read_all(fd, path, t->memory, pages->offset, 0, error)) return false;
     t->marks = (const uint64_t *)(t->memory + tensors[MARKS].offset);
@@ -229,7 +227,7 @@ void pt_close(pt_table *table) {
     if (!table) return;
     if (table->locked) sys_unlock(table->memory, table->memory_size);
     sys_close(table->cold_fd);
-    free(table->memory);
+    if (table->memory) sys_release(table->memory, table->memory_size);
     free(table->cold_path);
     free(table);
 }

@@ -2,8 +2,8 @@
  * and the most used rows, is loaded into memory. Pages of the cold file are read on demand.
  *
  * It is plain C11, for little-endian machines. To use it in another runtime, copy paged_table.[ch], format.[ch],
- * ../system.h and its implementation, such as ../linux.c. It checks every size and index that it reads from a
- * file, and in version 2 every page. It never prints or exits.
+ * ../system.h and its implementation, such as ../linux/system.c. It checks every size and index that it reads
+ * from a file, and in version 2 every page. It never prints or exits.
  */
 #pragma once
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "../messages.h"
+#include "../system.h"
 
 enum { MAX_MODULUS = 1 << 24 };
 
@@ -21,7 +22,7 @@ static bool copy_string(const gguf *header, const char *name, char *into, size_t
 }
 
 static bool copy_file_name(const gguf *header, const char *key, char name[NAME_SIZE]) {
-    return copy_string(header, key, name, NAME_SIZE) && *name && !strchr(name, '/') &&
+    return copy_string(header, key, name, NAME_SIZE) && *name && sys_file_name(name) == name &&
            strcmp(name, ".") && strcmp(name, "..");
 }
 

@@ -1,17 +1,13 @@
-/* system.h for Linux. No other file of the bridge makes a system call. */
+/* system.h for Linux. It needs only glibc 2.17, so newer system calls are made by number. */
 #define _GNU_SOURCE
-#ifndef __LP64__
-#define _FILE_OFFSET_BITS 64 /* On 64-bit systems it would only rename mmap, which is wrapped below. */
-#endif
+#define _FILE_OFFSET_BITS 64
 
-#include "system.h"
+#include "../system.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <link.h>
 #include <linux/aio_abi.h>
 #include <sched.h>
 #include <signal.h>
@@ -82,9 +78,9 @@ int sys_read(int fd, void *into, size_t size, uint64_t offset) {
 }
 
 bool sys_read_cached(int fd, void *into, size_t size, uint64_t offset) {
-#ifdef RWF_NOWAIT
+#if defined(RWF_NOWAIT) && defined(__LP64__)
     const struct iovec part = {into, size};
-    return preadv2(fd, &part, 1, (off_t)offset, RWF_NOWAIT) == (ssize_t)size;
+    return syscall(SYS_preadv2, (long)fd, &part, 1L, offset, 0L, (long)RWF_NOWAIT) == (long)size;
 #else
     (void)fd, (void)into, (void)size, (void)offset;
     return false;
@@ -117,9 +113,15 @@ char *sys_absolute_path(const char *path) {
     return whole;
 }
 
+const char *sys_file_name(const char *path) { return strrchr(path, '/') ? strrchr(path, '/') + 1 : path; }
+
+char *sys_path_in(const char *variable) {
+    const char *path = getenv(variable);
+    return path && *path ? strdup(path) : NULL;
+}
+
 static bool exists_beside(const char *file, const char *name, char path[SYS_PATH_SIZE]) {
-    const char *slash = strrchr(file, '/');
-    snprintf(path, SYS_PATH_SIZE, "%.*s%s", slash ? (int)(slash + 1 - file) : 0, file, name);
+    snprintf(path, SYS_PATH_SIZE, "%.*s%s", (int)(sys_file_name(file) - file), file, name);
     return !access(path, F_OK);
 }
 
@@ -180,16 +182,17 @@ static uint64_t number_in(const char *folder, const char *name, const char *key,
     return number;
 }
 
-static const struct cgroup_version {
+static const struct cgroup_limit {
     const char *line, *mount, *limit, *usage, *active, *inactive;
 } CGROUPS[] = {
     {"::", "", "memory.max", "memory.current", "active_file ", "inactive_file "},
+    {"::", "", "memory.high", "memory.current", "active_file ", "inactive_file "}, /* Beyond it, a process stalls. */
     {":memory:", "/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
      "total_inactive_file "},
 };
 
 /* Returns the smallest of `room` and the free memory of `group` and of each of its ancestors. */
-static uint64_t room_in(const char *root, const struct cgroup_version *v, const char *group, uint64_t room) {
+static uint64_t room_in(const char *root, const struct cgroup_limit *v, const char *group, uint64_t room) {
     char folder[PATH_MAX];
     const int top = snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s", root, v->mount);
     if (top >= PATH_MAX) return room;
@@ -216,7 +219,7 @@ uint64_t sys_available_memory(const char *root) {
     if (!groups) return room;
     for (char line[PATH_MAX]; fgets(line, sizeof line, groups);) {
         const char *rest = line + strspn(line, "0123456789");
-        for (const struct cgroup_version *v = CGROUPS; v < CGROUPS + 2; v++)
+        for (const struct cgroup_limit *v = CGROUPS; v < CGROUPS + sizeof CGROUPS / sizeof *v; v++)
             if (!strncmp(rest, v->line, strlen(v->line))) room = room_in(root, v, rest + strlen(v->line), room);
     }
     fclose(groups);
@@ -226,12 +229,13 @@ uint64_t sys_available_memory(const char *root) {
 void *sys_reserve(size_t size) {
     void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return NULL;
-    madvise(start, size, MADV_HUGEPAGE); /* A direct read then pins one page, and not hundreds. */
-    madvise(start, size, MADV_DONTFORK); /* After a fork, a read in flight could land in the child's copy. */
+    madvise(start, size, MADV_HUGEPAGE); /* A direct read then pins one page, and a lookup misses the TLB less. */
     madvise(start, size, MADV_DONTDUMP);
     return start;
 }
 
+void sys_keep_from_children(void *start, size_t size) { madvise(start, size, MADV_DONTFORK); }
+bool sys_commit(void *start, size_t size) { return (void)start, (void)size, true; }
 void sys_release(void *start, size_t size) { munmap(start, size); }
 
 void sys_discard_after(void *start, size_t size, size_t kept) {
@@ -239,7 +243,6 @@ void sys_discard_after(void *start, size_t size, size_t kept) {
     if (first < size) madvise((uint8_t *)start + first, size - first, MADV_DONTNEED);
 }
 
-void sys_prefer_huge_pages(void *start, size_t size) { madvise(start, size, MADV_HUGEPAGE); }
 bool sys_lock(const void *start, size_t size) { return !mlock(start, size); }
 void sys_unlock(const void *start, size_t size) { munlock(start, size); }
 
@@ -289,6 +292,8 @@ uint64_t sys_clock_ns(void) {
     return (uint64_t)now.tv_sec * SECOND_NS + (uint64_t)now.tv_nsec;
 }
 
+bool sys_counts_storage(void) { return true; }
+
 uint64_t sys_bytes_from_storage(void) {
     struct rusage usage;
     getrusage(RUSAGE_THREAD, &usage);
@@ -297,6 +302,7 @@ uint64_t sys_bytes_from_storage(void) {
 
 int sys_process_id(void) { return (int)getpid(); }
 void sys_yield(void) { sched_yield(); }
+void sys_exit(int status) { _Exit(status); }
 
 int sys_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     sigset_t all, before;
@@ -329,81 +335,3 @@ void sys_hold_across_forks(pthread_mutex_t *lock) {
     fork_lock = lock;
     pthread_atfork(before_fork, after_fork, after_fork);
 }
-
-/* ---- Interposing: with LD_PRELOAD, a function that this library exports replaces the original ---- */
-
-#ifdef GGUFKIT_PRELOAD
-
-typedef struct {
-    int wanted;
-    char name[PATH_MAX];
-} library_query;
-
-static int nth_library(struct dl_phdr_info *info, size_t size, void *data) {
-    (void)size;
-    library_query *query = data;
-    if (query->wanted--) return 0;
-    snprintf(query->name, sizeof query->name, "%s", info->dlpi_name);
-    return 1;
-}
-
-/* RTLD_NEXT misses a libggml that was loaded privately, as llama-cpp-python does. So ask each
- * loaded library for a function that is not wrapped here, and open the one that defines it. */
-void *sys_library_of(const char *function) {
-    for (int n = 0;; n++) {
-        library_query query = {.wanted = n};
-        if (!dl_iterate_phdr(nth_library, &query)) return RTLD_NEXT;
-        void *library = *query.name ? dlopen(query.name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-        if (!library) continue;
-        void *symbol = dlsym(library, function);
-        Dl_info owner;
-        void *found = symbol && dladdr(symbol, &owner) ? dlopen(owner.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-        dlclose(library);
-        if (found) return found;
-    }
-}
-
-void *sys_symbol(void *library, const char *name) { return dlsym(library, name); }
-
-__attribute__((destructor)) static void at_exit(void) { on_process_exit(); }
-
-/* llama.cpp's interactive programs leave this way on Ctrl-C, which skips destructors. */
-WRAPPER void _exit(int status) {
-    on_process_exit();
-    _Exit(status);
-}
-
-#ifdef __LP64__
-
-static void *(*next_mmap)(void *, size_t, int, int, int, off_t);
-
-/* A lazy lookup could recurse: dlsym may allocate, and the allocator may call mmap. */
-__attribute__((constructor)) static void find_mmap(void) {
-    void *symbol = dlsym(RTLD_NEXT, "mmap");
-    memcpy(&next_mmap, &symbol, sizeof symbol);
-}
-
-WRAPPER void *mmap(void *hint, size_t size, int protection, int flags, int fd, off_t offset) {
-    struct stat status;
-    const bool watched = fd >= 0 && !offset && protection == PROT_READ && flags & MAP_SHARED &&
-                         wants_mappings() && !fstat(fd, &status) && S_ISREG(status.st_mode);
-    if (watched && blocks_prefetch()) flags &= ~MAP_POPULATE;
-    void *start = next_mmap ? next_mmap(hint, size, protection, flags, fd, offset)
-                            : (void *)syscall(SYS_mmap, hint, size, protection, flags, fd, offset);
-    if (watched && start != MAP_FAILED) on_mapping(start, size, fd);
-    return start;
-}
-
-#ifdef __GLIBC__
-WRAPPER void *mmap64(void *hint, size_t size, int protection, int flags, int fd, off64_t offset)
-    __attribute__((alias("mmap")));
-#endif
-
-WRAPPER int posix_madvise(void *start, size_t size, int advice) {
-    if (advice == POSIX_MADV_DONTNEED) return 0; /* as in libc: Linux's MADV_DONTNEED would discard data */
-    if (advice == POSIX_MADV_WILLNEED && blocks_prefetch()) return 0;
-    return madvise(start, size, advice) ? errno : 0;
-}
-
-#endif /* __LP64__ */
-#endif /* GGUFKIT_PRELOAD */

@@ -1,0 +1,136 @@
+"""How much of the available RAM a llama.cpp command leaves for a model's experts.
+
+The program is asked what it will allocate. If it cannot say, that is estimated from the model's
+header, with the planner's memory budget and no help from a GPU.
+"""
+
+import logging
+from dataclasses import dataclass
+
+from ggufkit import shell
+from ggufkit.container.model import Model
+from ggufkit.llamacpp import flags, server, survey
+from ggufkit.llamacpp.flags import Command, Settings
+from ggufkit.plan.machine import SERVER_SHARE, Machine
+from ggufkit.plan.memory import Demand, describe_needs, memory_budget, model_demand, offload
+from ggufkit.presets import DriveLayout
+from ggufkit.table.model import unpaged_table
+from ggufkit.units import MIB
+
+_PROGRAM = 128 * MIB  # llama.cpp's code, its vocabulary and its other small allocations
+_GPU_DRIVER = 512 * MIB  # an allowance for the RAM that a GPU's driver takes
+_MARGIN = 32  # 1/32 of the available RAM is left to the system.
+_DOUBT = 2  # Experts fit by an estimate only if they would with this many times the needs.
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Room:
+    """A command's uses of the available RAM, in bytes, and the flags that hold it to them."""
+
+    available: int
+    experts: int  # the size of those in RAM that can be streamed
+    needs: dict[str, int]  # the other uses, by purpose
+    is_certain: bool  # whether llama.cpp itself gave the figures
+    for_prompts: int  # the page cache through which a GPU reads a layer of streamed experts
+    if_streamed: Settings
+    if_not_streamed: Settings
+
+    @property
+    def spare(self) -> int:
+        return self.available - sum(self.needs.values())
+
+    @property
+    def fits(self) -> bool:
+        """Whether all the experts surely fit. A wrong yes would get the process killed."""
+        needed = self.available - self.spare + self.experts
+        return needed * (1 if self.is_certain else _DOUBT) <= self.available
+
+    @property
+    def for_cache(self) -> int:
+        return max(self.spare - self.for_prompts, 0)
+
+    def describe_needs(self) -> str:
+        return describe_needs(self.needs | {"prompts on the GPU": self.for_prompts})
+
+
+def streaming_settings(model: Model | None) -> Settings:
+    """Return the flags that leave the experts in their files."""
+    stock_table = bool(model and unpaged_table(model))
+    settings = server.mmap_settings(experts=True, table=True, stock_table=stock_table)
+    return settings | {flags.NO_WARMUP: True}  # An older build's warm-up reads every expert.
+
+
+def room_for_experts(
+    model: Model,
+    command: Command,
+    devices: survey.DeviceList | None,
+    available: int,
+    default_context: int,
+) -> Room:
+    """Budget a command, whose own settings take precedence. `devices` are its program's."""
+    context = _context_of(model, command, default_context)
+    demand = model_demand(model, None, context, command.slots or 1)
+    machine = Machine(available, DriveLayout("unused"), (), 0, context)
+    estimate = memory_budget(demand, machine, offload(demand, ()))
+    assert estimate.experts
+    experts, stored = int(estimate.experts.footprint[-1]), int(estimate.experts.held[-1])
+
+    # Without -c, llama.cpp takes the trained context, or as much of it as its devices hold.
+    fixed: Settings = {flags.CONTEXT: command.number(flags.CONTEXT) or context}
+    fixed = fixed if command.generates else {}
+    share = available // SERVER_SHARE
+    roomy = share + max(estimate.spare - experts - share, 0) // _DOUBT
+    slots = server.server_limits(roomy, demand.extra_slots, demand.checkpoint, command).slots
+    if command.serves and not command.slots and slots != server.SLOTS:
+        fixed[flags.SLOTS] = slots
+    streamed = streaming_settings(model) | fixed
+    if devices and devices.is_unified and not command.places_experts:
+        streamed[flags.CPU_EXPERTS] = True  # The GPU's copy would be in the same RAM.
+
+    needs = {"table": estimate.needs["table"], "a margin": _PROGRAM + available // _MARGIN}
+    if found := devices and devices.has_bridge and _survey(command, streamed):
+        needs |= {"dense": found.weights, "context": found.context, "compute": found.compute}
+        needs["a margin"] += _GPU_DRIVER if found.gpu else 0
+        experts = found.experts * experts // stored
+    else:
+        needs |= {"dense": estimate.needs["dense"], "context": estimate.needs["context"]}
+        needs["other files"] = command.other_files_size()
+        if command.serves and not command.slots and slots == server.SLOTS:
+            needs["context"] += demand.extra_slots
+        if command.argv and command.generates and (unknown := command.unknown_options()):
+            log.warning(
+                f"{command.argv[0]} did not say what it will allocate. The estimate in its place "
+                f"takes no account of: {shell.join(unknown)}"
+            )
+
+    least, most = Settings(), Settings()
+    if command.serves:
+        spare = available - sum(needs.values()) - experts
+        least, needs["the server's caches"] = _caches(demand, command, slots, share)
+        most, _ = _caches(demand, command, slots, max(share, spare // (1 if found else _DOUBT)))
+        most = {flag: value for flag, value in most.items() if value != server.DEFAULTS[flag]}
+    has_gpu = bool(devices and devices.devices)
+    for_prompts = estimate.experts.largest_layer if has_gpu and experts else 0
+    return Room(available, experts, needs, bool(found), for_prompts, streamed | least, fixed | most)
+
+
+def _context_of(model: Model, command: Command, default: int) -> int:
+    trained = model.parameters.integer("context_length", default)
+    if (context := command.number(flags.CONTEXT)) is None:
+        # An explicit --parallel divides the context between slots, while default slots share it.
+        context = min(default, trained) * (command.slots or 1)
+    return context or trained
+
+
+def _survey(command: Command, settings: Settings) -> survey.Allocation | None:
+    argv, variables = command.with_settings(command.missing(settings))
+    return survey.allocation_of(Command(argv), variables)
+
+
+def _caches(demand: Demand, command: Command, slots: int, room: int) -> tuple[Settings, int]:
+    """Return the limits on the server's checkpoints and prompt cache, and the bytes they take."""
+    with_slots = Command([*command.argv, flags.SLOTS.name, str(slots)] if command.argv else [])
+    limits = server.server_limits(room, 0, demand.checkpoint, with_slots)
+    settings: Settings = {flags.CHECKPOINTS: limits.checkpoints} if demand.checkpoint else {}
+    return settings | {flags.PROMPT_CACHE: limits.prompt_cache_mib}, limits.size

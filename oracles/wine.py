@@ -1,0 +1,123 @@
+"""A Windows Python under Wine, with ggufkit's dependencies, and with this repository on its path.
+
+    python -m oracles.wine -m pytest -q tests/container
+
+It needs Debian's `wine` and `wine64`, and `micromamba`. Wine shows behaviour, and not speed.
+"""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from oracles import CACHE, REPOSITORY, run
+
+PREFIX = CACHE / "wine"
+DRIVE_C = PREFIX / "drive_c"
+PYTHON = DRIVE_C / "python" / "python.exe"
+_VERSION = "3.12"
+_TEST_PACKAGES = ("colorama", "hypothesis", "pytest", "pytest-xdist")
+# Wine's drive Z: is the whole Linux tree, whose /proc a Windows program must not see. So the
+# folders that tests run in have drives of their own.
+_DRIVES = {"r:": REPOSITORY, "t:": Path(tempfile.gettempdir()), "o:": CACHE}
+_VARIABLES = {
+    "WINEPREFIX": str(PREFIX),
+    "WINEDEBUG": "-all",
+    "WINEPATH": r"C:\python;C:\python\Library\bin;C:\python\Scripts",
+    # A crash would wait for the debugger, and NumPy needs Microsoft's own C runtime.
+    "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=d;ucrtbase=n,b",
+    "LC_ALL": "C.UTF-8",
+}
+# Wine 8 lacks this function, which every wheel that is written in Rust imports.
+_PROCESS_PRNG = """
+unsigned char SystemFunction036(void *buffer, unsigned long size);
+__declspec(dllexport) int ProcessPrng(void *buffer, unsigned long long size) {
+    return SystemFunction036(buffer, size);
+}
+"""
+
+
+def command(*words: object) -> list[str]:
+    """Return the Linux command that runs a Windows one. Its output must go to pipes."""
+    _set_up()
+    return _under_wine(*words)
+
+
+def python(*words: object) -> list[str]:
+    return command(PYTHON, *words)
+
+
+def windows_path(path: Path) -> str:
+    """Return the name under which a Windows program finds a file."""
+    for drive, folder in ({"c:": DRIVE_C} | _DRIVES | {"z:": Path("/")}).items():
+        if path.absolute().is_relative_to(folder):
+            return "\\".join((drive.upper(), *path.absolute().relative_to(folder).parts))
+    raise AssertionError(path)
+
+
+def compile_c(*arguments: object) -> None:
+    """Compile for Windows, with the compiler that builds the bridge."""
+    run(sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", *arguments)
+
+
+def _under_wine(*words: object) -> list[str]:
+    return ["env", *map("=".join, _VARIABLES.items()), "wine", *map(str, words)]
+
+
+@functools.cache
+def _set_up() -> None:
+    packages = PYTHON.parent / "Lib" / "site-packages"
+    wanted, installed = "\n".join(_requirements()), PREFIX / "requirements.txt"
+    if not installed.exists() or installed.read_text() != wanted:
+        shutil.rmtree(PREFIX, ignore_errors=True)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        run(*_under_wine("winecfg", "-v", "win10"))
+        _install_python()
+        run(sys.executable, "-m", "pip", "install", "--platform", "win_amd64",
+            "--only-binary=:all:", "--python-version", _VERSION, "--no-compile", "--upgrade",
+            "--target", packages, *wanted.split())  # fmt: skip
+        installed.write_text(wanted)
+    for drive, folder in _DRIVES.items():
+        link = PREFIX / "dosdevices" / drive
+        if link.resolve() != folder.resolve():
+            link.unlink(missing_ok=True)
+            link.symlink_to(folder)
+    (packages / "repository.pth").write_text("R:\\\n")
+
+
+def _install_python() -> None:
+    folder = PYTHON.parent
+    run("micromamba", "create", "-y", "--platform", "win-64", "--always-copy", "-p", folder,
+        "-c", "conda-forge", f"python={_VERSION}", "ucrt", "vc14_runtime")  # fmt: skip
+    for name in ("lib", "bin"):  # micromamba makes these for Linux, and `lib` hides `Lib`.
+        shutil.rmtree(folder / name, ignore_errors=True)
+    (folder / "DLLs" / "_wmi.pyd").unlink()  # It hangs under Wine.
+    (source := PREFIX / "prng.c").write_text(_PROCESS_PRNG)
+    library = DRIVE_C / "windows" / "system32" / "bcryptprimitives.dll"
+    compile_c("-shared", "-s", source, "-o", library, "-ladvapi32")
+
+
+def _requirements() -> list[str]:
+    """Return what the tests need on Windows. pip itself would apply Linux's markers."""
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    listed = map(Requirement, (*project["dependencies"], *extras["parquet"], *extras["report"]))
+    windows = {"sys_platform": "win32", "python_version": _VERSION}
+    needed = (each for each in listed if not each.marker or each.marker.evaluate(windows))
+    return [*(str(each).partition(";")[0] for each in needed), *_TEST_PACKAGES]
+
+
+if __name__ == "__main__":
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        python(*sys.argv[1:]), stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
+    ) as process:
+        while output := os.read(process.stdout.fileno(), 1 << 16):
+            os.write(1, output)
+    sys.exit(process.returncode)
