@@ -24,6 +24,7 @@ else:
     import resource
 
 if TYPE_CHECKING:
+    import psutil
     from _typeshed import ReadableBuffer, WriteableBuffer
 
 O_BINARY = getattr(os, "O_BINARY", 0)
@@ -289,6 +290,16 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # Smaller buffers come from the heap, not from mmap.
         mallopt(_M_TRIM_THRESHOLD, 64 * MIB)  # The heap keeps this much free memory.
+
+
+def process_tree(pid: int) -> list["psutil.Process"]:
+    """Return a process and all that it has started, or nothing if it has ended."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        top = psutil.Process(pid)
+        return [top, *top.children(recursive=True)]
+    return []
 
 
 def limit_time(seconds: float) -> None:

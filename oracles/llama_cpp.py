@@ -20,7 +20,7 @@ BIN = SOURCE / "build" / "bin"
 TOOLS = ("quantize", "gguf-split", "perplexity", "imatrix", "completion", "tokenize", "server")
 RPC_SERVER = "ggml-rpc-server"
 _TARGETS = (*(f"llama-{each}" for each in TOOLS), RPC_SERVER)
-_OFF = ("BUILD_APP", "BUILD_UI", "BUILD_EXAMPLES", "BUILD_TESTS", "OPENSSL")
+LEFT_OUT = ("BUILD_APP", "BUILD_UI", "BUILD_EXAMPLES", "BUILD_TESTS", "OPENSSL")
 # GCC 12 drops most of the stores to ggml's AMX tile configuration, so on a CPU with AMX a native
 # build dies of an illegal instruction in its first batch. Without this macro ggml leaves AMX out.
 _NO_AMX = ("-DCMAKE_C_FLAGS=-U__AMX_INT8__", "-DCMAKE_CXX_FLAGS=-U__AMX_INT8__")
@@ -51,7 +51,7 @@ def tool(name: str) -> Path:
         run("cmake", "-B", "build", "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON",
             "-DLLAMA_BUILD_SERVER=ON", "-DGGML_RPC=ON", f"-DCMAKE_EXE_LINKER_FLAGS={flusher}",
             f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick_build.cmake')}",
-            *_NO_AMX, *(f"-DLLAMA_{option}=OFF" for option in _OFF), cwd=SOURCE)  # fmt: skip
+            *_NO_AMX, *(f"-DLLAMA_{option}=OFF" for option in LEFT_OUT), cwd=SOURCE)  # fmt: skip
         run("cmake", "--build", "build", "-j", os.cpu_count(), "--target", *_TARGETS, cwd=SOURCE)
     return BIN / f"llama-{name}"
 
@@ -101,7 +101,7 @@ def modular_probe() -> Path:
     build = SOURCE / "build-modular"
     run("cmake", "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON",
         "-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF", "-DGGML_OPENMP=OFF",
-        *(f"-DLLAMA_{option}=OFF" for option in _OFF), cwd=SOURCE)  # fmt: skip
+        *(f"-DLLAMA_{option}=OFF" for option in LEFT_OUT), cwd=SOURCE)  # fmt: skip
     run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "ggml", "ggml-cpu")
     # ggml looks for backends beside the program. libllama is the same in both builds.
     flags = [*_HEADERS, *_linking(build / "bin"), *_linking(BIN), "-DOLDER"]

@@ -17,17 +17,21 @@
  *   -w       first run one token and forget it, so that start-up reads are over
  *   -k N     leave the first N tokens out of those figures
  *   -p N     wait N seconds before the first token, as a server does
+ *   -x FILE  load this backend and no other, as a build that has its backends linked in does
  *
- * With OLDER defined it lacks -l, -z and -d, and so builds against build 9222, or without RPC.
+ * On Windows, -q and -u do not work. With OLDER defined it lacks -l, -z and -d, and so builds
+ * against build 9222, or without RPC.
  */
 #include <dirent.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
+#ifndef _WIN32
+#include <sys/resource.h>
+#endif
 
 #include "ggml-backend.h"
 #include "llama.h"
@@ -75,9 +79,13 @@ static void log_errors(enum ggml_log_level level, const char *text, void *unused
 }
 
 static long long bytes_read(void) {
+#ifdef _WIN32
+    return 0;
+#else
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);
     return usage.ru_inblock * 512LL;
+#endif
 }
 
 static long long status_bytes(const char *field) {
@@ -182,7 +190,7 @@ int main(int argc, char **argv) {
     const char *input = "", *paths[MAX_MODELS], *server = NULL;
     int n_models = 0, twin = 0, in_turn = 0, cpu_layers = 0;
     struct llama_model_params load = llama_model_default_params();
-    for (int option; (option = getopt(argc, argv, "i:o:m:b:t:s:l:a:d:e:k:p:zrqwncu")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "i:o:m:b:t:s:l:a:d:e:k:p:x:zrqwncu")) != -1;) {
         if (option == 'i') input = optarg;
         else if (option == 'o') prefix = optarg;
         else if (option == 'm' && n_models < MAX_MODELS) paths[n_models++] = optarg;
@@ -198,6 +206,7 @@ int main(int argc, char **argv) {
         else if (option == 'a') lora = optarg;
         else if (option == 'k') skipped = atoi(optarg);
         else if (option == 'p') idle = atoi(optarg);
+        else if (option == 'x') ggml_backend_load(optarg);
         else if (option == 'n') load.use_extra_bufts = false;
         else if (option == 'r') rows = 1;
         else if (option == 'q') quiet = 1;

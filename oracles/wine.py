@@ -30,8 +30,9 @@ _VARIABLES = {
     "WINEPREFIX": str(PREFIX),
     "WINEDEBUG": "-all",
     "WINEPATH": r"C:\python;C:\python\Library\bin;C:\python\Scripts",
-    # A crash would wait for the debugger, and NumPy needs Microsoft's own C runtime.
-    "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=d;ucrtbase=n,b",
+    # A crash would wait for the debugger, the mount manager triples the time of a `stat`, and
+    # NumPy needs Microsoft's own C runtime.
+    "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=d;mountmgr.sys=d;ucrtbase=n,b",
     "LC_ALL": "C.UTF-8",
 }
 # Wine 8 lacks this function, which every wheel that is written in Rust imports.
@@ -63,7 +64,17 @@ def windows_path(path: Path) -> str:
 
 def compile_c(*arguments: object) -> None:
     """Compile for Windows, with the compiler that builds the bridge."""
-    run(sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", *arguments)
+    run(
+        sys.executable,
+        "-m",
+        "ziglang",
+        "cc",
+        "-target",
+        "x86_64-windows-gnu",
+        "-O2",
+        "-s",
+        *arguments,
+    )
 
 
 def _under_wine(*words: object) -> list[str]:
@@ -100,7 +111,7 @@ def _install_python() -> None:
     (folder / "DLLs" / "_wmi.pyd").unlink()  # It hangs under Wine.
     (source := PREFIX / "prng.c").write_text(_PROCESS_PRNG)
     library = DRIVE_C / "windows" / "system32" / "bcryptprimitives.dll"
-    compile_c("-shared", "-s", source, "-o", library, "-ladvapi32")
+    compile_c("-shared", source, "-o", library, "-ladvapi32")
 
 
 def _requirements() -> list[str]:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ggufkit import job
+from ggufkit.bridge import compiling
 from ggufkit.container import atomic
 from tests.helpers import FIXTURE, cluster, put, run, toy_model
 
@@ -65,6 +66,19 @@ def install(monkeypatch):
         Path("bin", name).chmod(0o755)
 
     return install
+
+
+@pytest.fixture
+def remove_bridge(monkeypatch):
+    """Return a function that makes this a system with no shipped bridge, and no compiler."""
+
+    def remove():
+        monkeypatch.setattr(compiling, "BUILT", Path("nothing"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(Path().absolute()))
+        monkeypatch.setenv("CC", "no-such-compiler")
+        monkeypatch.delenv("GGUFKIT_BRIDGE", raising=False)
+
+    return remove
 
 
 @pytest.fixture

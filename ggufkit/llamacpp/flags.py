@@ -47,8 +47,9 @@ CPU_EXPERTS = Flag("--cpu-moe -cmoe", "LLAMA_ARG_CPU_MOE", switch="1")
 GPU_CACHE = Flag("--moe-cache-mib", "LLAMA_ARG_MOE_CACHE_MIB")
 FIT = Flag("--fit")
 TABLE_FILE = Flag("--ple")
+DRAFT_MODEL = Flag("--model-draft -md --spec-draft-model", "LLAMA_ARG_SPEC_DRAFT_MODEL")
 _COMPANION_FILES = (
-    Flag("--model-draft -md --spec-draft-model"),
+    DRAFT_MODEL,
     Flag("--mmproj -mm", "LLAMA_ARG_MMPROJ"),
     Flag("--lora"),
 )
@@ -156,7 +157,7 @@ class Command:
 
     def unknown_options(self) -> list[str]:
         """Return the options that an estimate of the command's memory takes no account of."""
-        known = (MODEL, CONTEXT, SLOTS, PROMPT_CACHE, CHECKPOINTS)
+        known = (MODEL, DRAFT_MODEL, CONTEXT, SLOTS, PROMPT_CACHE, CHECKPOINTS)
         names = {name for flag in known for name in flag.names.split()}
         options = (word.partition("=")[0] for word in self.argv[1:])
         return [

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufkit import hardware
+from ggufkit import hardware, system
 from ggufkit.bridge.library import bridge_environment
 from ggufkit.container.header import encode_header
 from ggufkit.container.metadata import text
@@ -138,9 +138,8 @@ def _finishes(process: "subprocess.Popen[bytes]", report: Path) -> bool:
     because it took too long or half of the free memory, as a program that loads the model would."""
     import psutil
 
-    top, least_ram = psutil.Process(process.pid), (hardware.available_ram() or 0) // 2
+    least_ram, cpu_seconds = (hardware.available_ram() or 0) // 2, 0.0
     began = busy_at = time.monotonic()
-    family, cpu_seconds = [top], 0.0
     try:
         while time.monotonic() < began + _MAX_SECONDS:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -149,14 +148,14 @@ def _finishes(process: "subprocess.Popen[bytes]", report: Path) -> bool:
             if (hardware.available_ram() or 0) < least_ram:
                 break
             with contextlib.suppress(psutil.Error):
-                family = [top, *top.children(recursive=True)]
-                if (now := sum(sum(each.cpu_times()[:2]) for each in family)) > cpu_seconds + 0.1:
+                now = sum(sum(each.cpu_times()[:2]) for each in system.process_tree(process.pid))
+                if now > cpu_seconds + 0.1:
                     busy_at, cpu_seconds = time.monotonic(), now
             if time.monotonic() > busy_at + _IDLE_SECONDS and "\nmemory " in _read(report):
                 return True
         return False
     finally:
-        for each in family:
+        for each in system.process_tree(process.pid) if process.poll() is None else ():
             with contextlib.suppress(psutil.Error):
                 each.kill()
         process.wait()

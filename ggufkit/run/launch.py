@@ -20,17 +20,17 @@ from ggufkit.bridge import library
 from ggufkit.container.atomic import write_file
 from ggufkit.container.header import encode_header
 from ggufkit.container.metadata import Value, text, u32
-from ggufkit.container.model import Model, open_model
+from ggufkit.container.model import Model
 from ggufkit.errors import BridgeError, GgufkitError, InputError, ModelError, UsageError
 from ggufkit.experts.shape import experts_of, require_experts
 from ggufkit.experts.usage import usage_keys
 from ggufkit.llamacpp import flags
 from ggufkit.llamacpp.flags import Command, Settings
-from ggufkit.llamacpp.programs import installation_of, require_shared_ggml
+from ggufkit.llamacpp.programs import Installation, installation_of
 from ggufkit.llamacpp.survey import DeviceList, list_devices
 from ggufkit.plan.machine import DEFAULT_CONTEXT
 from ggufkit.plan.placement import Placement, embedded_placement
-from ggufkit.run.room import Room, room_for_experts, streaming_settings
+from ggufkit.run.room import Room, model_named_by, room_for_experts, streaming_settings
 from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.table.model import files_of, is_paged, unpaged_table
 from ggufkit.units import GIB, MIB, as_argument, format_size
@@ -80,7 +80,7 @@ def plan_launch(
     program = Command(shell.split(command) if isinstance(command, str) else [*map(str, command)])
     needs_bridge = True  # A model that the command names itself may be paged.
     if model is None:
-        opened = _model_in(program)
+        opened = model_named_by(program, flags.MODEL)
     else:
         opened = find_model(model)
         files_of(opened)  # This raises if a table file is missing.
@@ -91,7 +91,9 @@ def plan_launch(
             log.warning("the command names %s, so it is not given %s", named[-1], opened.path)
     _check_request(opened, program, stream, cache_gib)
     order = _fill_order_keys(opened, Path(profile), stream) if profile else None
-    devices, obstacle = _examine(program, with_devices=stream != "off" and _has_experts(opened))
+    build, devices, obstacle = _examine(
+        program, with_devices=stream != "off" and _has_experts(opened)
+    )
     if obstacle and (needs_bridge or cache_gib or stream not in ("auto", "off")):
         raise obstacle
     choice = _choose_streaming(opened, program, devices, stream, cache_gib)
@@ -117,10 +119,14 @@ def plan_launch(
     settings = streaming_settings(opened) if choice.mode != "off" else {}
     if room := choice.room:
         settings = room.if_not_streamed if choice.mode == "off" else room.if_streamed
-    settings = program.missing(settings)
+    settings = {
+        flag: value
+        for flag, value in program.missing(settings).items()
+        if build.takes(flag) or flag.recent
+    }
     _log_choice(choice, settings)
     argv, more = program.with_settings(settings)
-    needs = room.needs if room else {}
+    needs = room.needs | {"experts": room.experts} if room else {}
     return Launch(argv, variables | more, choice.mode, choice.cache_bytes, needs)
 
 
@@ -130,21 +136,25 @@ def _has_experts(model: Model | None) -> bool:
     return False
 
 
-def _examine(command: Command, with_devices: bool) -> tuple[DeviceList | None, BridgeError | None]:
-    """Return the devices of a command's program, and why it cannot take the bridge, if so."""
-    devices = None
+def _examine(
+    command: Command, with_devices: bool
+) -> tuple[Installation, DeviceList | None, BridgeError | None]:
+    """Return a command's build, its devices, and why it cannot take the bridge, if so.
+
+    Starting a GPU's driver is slow, so a program is asked only what is needed.
+    """
+    is_known = bool(command.argv and command.generates)
+    devices = list_devices(command.launcher) if is_known and with_devices else None
+    build = Installation(tuple(command.launcher) or Installation.server)
+    if is_known and not (devices and devices.has_bridge):
+        build = installation_of(command.launcher) or build
     try:
-        require_shared_ggml(command.argv)  # first, since installing a compiler would not help
+        if command.argv:
+            build.require_bridge()  # first, since installing a compiler would not help
         library.bridge_environment()
-        if command.argv and command.generates:
-            devices = list_devices(command.launcher) if with_devices else None
-            if not (devices and devices.has_bridge) and (
-                build := installation_of(command.launcher)
-            ):
-                build.require_bridge()
     except BridgeError as error:
-        return devices, error
-    return devices, None
+        return build, devices, error
+    return build, devices, None
 
 
 def _fill_order_keys(model: Model | None, profile: Path, stream: str) -> dict[str, Value]:
@@ -172,14 +182,6 @@ def _save_fill_order(keys: dict[str, Value]) -> Path:
     if not path.exists():
         write_file(path, [data], (), force=True, private=True)
     return path
-
-
-def _model_in(command: Command) -> Model | None:
-    """Open the model that a command names, or return None and let the program report the error."""
-    with contextlib.suppress(GgufkitError, OSError):
-        if (name := command.value(flags.MODEL)) and Path(name).is_file():
-            return open_model(Path(name))
-    return None
 
 
 def _warn_of_no_bridge(model: Model, room: Room, error: BridgeError) -> None:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from ggufkit import system
 from ggufkit.bridge.library import READY_VARIABLE, loads_bridge
 from ggufkit.errors import BridgeError
 from ggufkit.llamacpp.flags import SUBCOMMANDS
@@ -64,8 +65,6 @@ if sys.platform == "win32":
         import psutil
 
         with contextlib.suppress(psutil.Error, OSError):
-            top = psutil.Process(pid)
-            family = (top, *top.children(recursive=True))
-            paths = {mapping.path for each in family for mapping in each.memory_maps()}
+            paths = {m.path for each in system.process_tree(pid) for m in each.memory_maps()}
             return any(path.lower().endswith(".gguf") for path in paths)
         return False

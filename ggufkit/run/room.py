@@ -4,13 +4,17 @@ The program is asked what it will allocate. If it cannot say, that is estimated 
 header, with the planner's memory budget and no help from a GPU.
 """
 
+import contextlib
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from ggufkit import shell
-from ggufkit.container.model import Model
+from ggufkit.container.model import Model, open_model
+from ggufkit.errors import GgufkitError
 from ggufkit.llamacpp import flags, server, survey
-from ggufkit.llamacpp.flags import Command, Settings
+from ggufkit.llamacpp.context import context_bytes
+from ggufkit.llamacpp.flags import Command, Flag, Settings
 from ggufkit.plan.machine import SERVER_SHARE, Machine
 from ggufkit.plan.memory import Demand, describe_needs, memory_budget, model_demand, offload
 from ggufkit.presets import DriveLayout
@@ -32,6 +36,7 @@ class Room:
     experts: int  # the size of those in RAM that can be streamed
     needs: dict[str, int]  # the other uses, by purpose
     is_certain: bool  # whether llama.cpp itself gave the figures
+    fits: bool  # whether the experts surely do. A wrong yes would get the process killed.
     for_prompts: int  # the page cache through which a GPU reads a layer of streamed experts
     if_streamed: Settings
     if_not_streamed: Settings
@@ -39,12 +44,6 @@ class Room:
     @property
     def spare(self) -> int:
         return self.available - sum(self.needs.values())
-
-    @property
-    def fits(self) -> bool:
-        """Whether all the experts surely fit. A wrong yes would get the process killed."""
-        needed = self.available - self.spare + self.experts
-        return needed * (1 if self.is_certain else _DOUBT) <= self.available
 
     @property
     def for_cache(self) -> int:
@@ -59,6 +58,14 @@ def streaming_settings(model: Model | None) -> Settings:
     stock_table = bool(model and unpaged_table(model))
     settings = server.mmap_settings(experts=True, table=True, stock_table=stock_table)
     return settings | {flags.NO_WARMUP: True}  # An older build's warm-up reads every expert.
+
+
+def model_named_by(command: Command, flag: Flag) -> Model | None:
+    """Open the model that a flag names, or return None and let the program report the error."""
+    with contextlib.suppress(GgufkitError, OSError):
+        if (name := command.value(flag)) and Path(name).is_file():
+            return open_model(Path(name))
+    return None
 
 
 def room_for_experts(
@@ -77,8 +84,7 @@ def room_for_experts(
     experts, stored = int(estimate.experts.footprint[-1]), int(estimate.experts.held[-1])
 
     # Without -c, llama.cpp takes the trained context, or as much of it as its devices hold.
-    fixed: Settings = {flags.CONTEXT: command.number(flags.CONTEXT) or context}
-    fixed = fixed if command.generates else {}
+    fixed: Settings = {flags.CONTEXT: context} if command.generates else {}
     share = available // SERVER_SHARE
     roomy = share + max(estimate.spare - experts - share, 0) // _DOUBT
     slots = server.server_limits(roomy, demand.extra_slots, demand.checkpoint, command).slots
@@ -96,6 +102,8 @@ def room_for_experts(
     else:
         needs |= {"dense": estimate.needs["dense"], "context": estimate.needs["context"]}
         needs["other files"] = command.other_files_size()
+        if draft := model_named_by(command, flags.DRAFT_MODEL):
+            needs["context"] += sum(context_bytes(draft, context))
         if command.serves and not command.slots and slots == server.SLOTS:
             needs["context"] += demand.extra_slots
         if command.argv and command.generates and (unknown := command.unknown_options()):
@@ -110,9 +118,19 @@ def room_for_experts(
         least, needs["the server's caches"] = _caches(demand, command, slots, share)
         most, _ = _caches(demand, command, slots, max(share, spare // (1 if found else _DOUBT)))
         most = {flag: value for flag, value in most.items() if value != server.DEFAULTS[flag]}
-    has_gpu = bool(devices and devices.devices)
-    for_prompts = estimate.experts.largest_layer if has_gpu and experts else 0
-    return Room(available, experts, needs, bool(found), for_prompts, streamed | least, fixed | most)
+    at_most = sum(needs.values()) + experts
+    if not (command.generates or command.number(flags.CONTEXT)):  # Its context cannot be set.
+        at_most += sum(context_bytes(model, model.parameters.integer("context_length", context)))
+    return Room(
+        available=available,
+        experts=experts,
+        needs=needs,
+        is_certain=bool(found),
+        fits=at_most * (1 if found else _DOUBT) <= available,
+        for_prompts=estimate.experts.largest_layer if devices and devices.devices else 0,
+        if_streamed=streamed | least,
+        if_not_streamed=fixed | most,
+    )
 
 
 def _context_of(model: Model, command: Command, default: int) -> int:

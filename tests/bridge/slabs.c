@@ -29,6 +29,7 @@ static _Atomic uint64_t most_held;
 static atomic_int shrinks;
 
 static uint8_t pattern(uint64_t offset) { return (uint8_t)(offset * 0x9E3779B97F4A7C15 >> 56); }
+static uint32_t next_random(unsigned *seed) { return (*seed = *seed * 1103515245 + 12345) >> 16; }
 static ec_layer layer_at(uint32_t i) { return (ec_layer){i * PER_LAYER, PER_LAYER}; }
 
 static void use(uint32_t matrix, uint32_t expert) {
@@ -50,7 +51,7 @@ static void use(uint32_t matrix, uint32_t expert) {
 static void step(unsigned *seed, uint32_t count, uint32_t among, uint32_t picks, uint32_t last) {
     for (uint32_t l = 0; l < LAYERS; l++) {
         ec_use uses[EXPERTS];
-        const uint32_t first = (uint32_t)rand_r(seed);
+        const uint32_t first = next_random(seed);
         for (uint32_t i = 0; i < count; i++) uses[i] = (ec_use){(first + i) % among, picks};
         ec_expect(cache, layer_at(l), uses, count);
         if (picks > 1 && l + 1 < LAYERS) ec_prefetch(cache, layer_at(l + 1), count);
@@ -68,7 +69,7 @@ static void *mixed_traffic(void *number) {
     unsigned seed = (unsigned)(uintptr_t)number;
     for (int round = 0; round < 6; round++) {
         decode(&seed, 5, EXPERTS);
-        step(&seed, round % 3 ? 20 : EXPERTS, EXPERTS, 8, round % 2 ? LAYERS : (uint32_t)rand_r(&seed) % LAYERS);
+        step(&seed, round % 3 ? 20 : EXPERTS, EXPERTS, 8, round % 2 ? LAYERS : next_random(&seed) % LAYERS);
         if (!number) ec_resize(cache, round % 2 ? budget : budget / 3);
     }
     return NULL;
@@ -116,8 +117,17 @@ static void play(const char *scene, const char *path, uintptr_t threads) {
         printf(" again=%" PRIu64, settle(&seed, 1 << 30, budget / 10 * 9, budget));
         stop_governor(g);
         printf(" shrinks=%d available=%" PRIu64 " ", shrinks, sys_available_memory("container"));
+    } else if (!strcmp(scene, "spared")) { /* The system's own figure counts, less what must be left to others. */
+        governor *g = start_governor(cache, (governor_terms){"", budget, 0, note_shrunk});
+        decode(&seed, 40, EXPERTS);
+        printf("roomy=%" PRIu64 " available=%" PRIu64, stats->held, sys_available_memory(""));
+        stop_governor(g);
+        g = start_governor(cache, (governor_terms){"", budget, 2 * sys_available_memory(""), note_shrunk});
+        decode(&seed, 1, EXPERTS);
+        printf(" short=%" PRIu64 " ", stats->held);
+        stop_governor(g);
     } else if (!strcmp(scene, "cut")) {
-        if (truncate(path, (off_t)file_size - 1)) exit(1);
+        if (ftruncate(open(path, O_WRONLY), (off_t)file_size - 1)) exit(1);
         use(MATRICES - 1, EXPERTS - 1);
     } else if (!strcmp(scene, "unreadable")) {
         dup2(open(path, O_WRONLY), matrices[0].fd);
@@ -134,7 +144,7 @@ int main(int argc, char **argv) {
     }
     if (!strcmp(argv[3], "write")) {
         FILE *file = fopen(argv[1], "wb");
-        for (uint64_t i = 0; i < file_size; i++) putc_unlocked(pattern(i), file);
+        for (uint64_t i = 0; i < file_size; i++) putc(pattern(i), file);
         fclose(file);
     }
     const int fd = sys_open_direct(argv[1]);

@@ -75,18 +75,19 @@ def test_a_short_or_failed_read_names_the_file(play, scene, words, lacking):
     assert f"own.bin {words}" in play(0.3, scene, file="own.bin", lacking=lacking)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, "high"])
 def test_the_cache_follows_the_free_memory_which_a_container_limits(play, version, monkeypatch):
     put("proc/meminfo", f"MemAvailable: {GIB >> 10} kB\n")
     put("container/proc/meminfo", f"MemTotal: 1 kB\nMemAvailable: {8 * GIB >> 10} kB\n")
     group, limit, usage, total = {
         1: ("7:memory:/a/b", "memory/a/memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         2: ("0::/a/b", "a/memory.max", "memory.current", ""),
+        "high": ("0::/a/b", "a/memory.high", "memory.current", ""),
     }[version]
     limit = Path("container/sys/fs/cgroup", limit)
     put("container/proc/self/cgroup", f"3:cpu:/c\n{group}\n")
     put(limit, f"{GIB}\n")
-    put(limit.parent / "b" / limit.name, "max\n" if version == 2 else f"{2**63 - 4096}\n")
+    put(limit.parent / "b" / limit.name, "max\n" if version != 1 else f"{2**63 - 4096}\n")
     put(limit.with_name(usage), f"{900 * MIB}\n")
     cached = f"anon 5\n{total}inactive_file {100 * MIB}\n{total}active_file {200 * MIB}\n"
     put(limit.with_name("memory.stat"), cached)

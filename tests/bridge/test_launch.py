@@ -1,4 +1,6 @@
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -6,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ggufkit.bridge import compiling
 from ggufkit.bridge import library as build
 from tests.helpers import refusal, run, table_files
 
@@ -67,11 +70,10 @@ def test_a_static_program_is_refused(paged, flags):
     assert "-DBUILD_SHARED_LIBS=ON" in execute(paged, "--", "./p").stderr
 
 
-def test_the_installers_program_is_named_as_the_cause_before_any_compiler(paged, monkeypatch):
+def test_the_installers_program_is_named_as_the_cause_before_any_compiler(paged, remove_bridge):
     Path("p.c").write_text("int main(void) { return 0; }")
     subprocess.run(["cc", "-static", "p.c", "-o", "llama"], check=True)
-    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
-    monkeypatch.setenv("CC", "no-such-compiler")
+    remove_bridge()
     assert "as llama.cpp's installer gives it" in refusal("exec", paged, "--", "./llama", "serve")
 
 
@@ -80,17 +82,40 @@ def test_a_missing_llama_server_points_to_llama_serve(toy, monkeypatch):
     assert "run `llama serve`" in refusal("exec", toy, "--", "llama-server")
 
 
-def test_a_missing_compiler_is_a_warning_when_writing_and_an_error_when_running(toy, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
-    monkeypatch.setenv("CC", "no-such-compiler")
+def test_the_shipped_bridge_needs_no_compiler_and_no_cache(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    assert f"LD_PRELOAD={compiling.BUILT}" in run("exec", "--print-env").stdout
+
+
+@pytest.mark.parametrize(("platform", "machine"), [("linux-x86_64", 62), ("linux-aarch64", 183)])
+def test_the_shipped_bridges_for_linux_need_only_an_old_glibc(platform, machine):
+    library = compiling.built_for(platform).read_bytes()
+    versions = [int(minor) for minor in re.findall(rb"GLIBC_2\.(\d+)", library)]
+    assert library[18] == machine and max(versions) <= 17
+
+
+def test_a_bridge_in_a_folder_that_ld_preload_cannot_name_is_copied(monkeypatch):
+    monkeypatch.setattr(
+        compiling, "BUILT", shutil.copytree(compiling.BUILT, Path("my env").absolute())
+    )
+    done = run("exec", "--print-env").stdout
+    assert Path(done.strip().removeprefix("LD_PRELOAD=")).is_file() and " " not in done
+
+
+def test_a_system_with_no_shipped_bridge_compiles_one_or_says_that_it_cannot(
+    toy, remove_bridge, monkeypatch
+):
+    remove_bridge()
     assert "no C compiler" in run("repack", toy, "--cluster-ngrams", "--dry-run").stderr
     assert "Install gcc" in refusal("exec", "--print-env")
+    monkeypatch.delenv("CC")
+    assert f"LD_PRELOAD={Path.cwd()}" in run("exec", "--print-env").stdout
 
 
 def test_another_system_is_told_the_way_out(monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
-    monkeypatch.setattr(build.sys, "platform", "darwin")
-    assert "needs Linux" in refusal("exec", "--print-env")
+    monkeypatch.setattr(build.system, "name", lambda: "macos")
+    assert "needs Linux or Windows" in refusal("exec", "--print-env")
 
 
 def test_a_missing_program_or_table_file_is_named(paged):

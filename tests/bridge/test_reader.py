@@ -4,10 +4,12 @@ import graphlib
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from ggufkit.bridge import compiling
 from ggufkit.bridge.compiling import SOURCES
 from tests.bridge.programs import STRICT, compiled, sanitized
 from tests.by_the_document import rows_by_the_document
@@ -33,20 +35,21 @@ def gather(program, files, *extra):
     return forward, tuple(map(int, done.stdout.split()))
 
 
-def test_the_whole_bridge_compiles_without_warnings():
-    flags = (*STRICT, "-Wconversion", "-fsyntax-only", "-DGGUFKIT_PRELOAD")
-    subprocess.run(["cc", *flags, *SOURCES.rglob("*.c")], check=True)
+@pytest.mark.parametrize("platform", ["linux-x86_64", "win-amd64"])
+def test_the_whole_bridge_compiles_without_warnings(platform):
+    compiler = compiling.zig_for(platform) if platform.startswith("win") else ["cc", "-O0"]
+    compiling.compile_bridge([*compiler, *STRICT, "-Wconversion"], platform, Path("built"))
 
 
-def test_only_the_systems_file_includes_the_systems_headers():
-    portable = re.compile(r"std[a-z]+|string|errno|pthread")
+def test_only_a_systems_own_folder_includes_the_systems_headers():
+    portable = re.compile(r"std[a-z]+|string|errno|pthread|cpuid")
     including = {
-        path.name
+        path.parent.name
         for path in SOURCES.rglob("*.[ch]")
         for header in re.findall(r"#include <(.*)\.h>", path.read_text())
         if not portable.fullmatch(header)
     }
-    assert including == {"linux.c"}
+    assert including == {"linux", "windows"}
 
 
 def test_the_bridges_modules_include_each_other_in_no_cycle():

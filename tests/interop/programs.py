@@ -27,6 +27,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def use_software_gpu(monkeypatch):
+    """Give the older build, which has a Vulkan backend, Mesa's software device as its GPU."""
+    driver = min(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
+
+
 def run_line(line):
     """Returns its output. A server, or `pin`, is stopped once it is ready."""
     port = free_port()

@@ -105,15 +105,6 @@ def test_a_build_that_lacks_a_models_architecture_is_named(build, monkeypatch):
     assert [bool(each["problem"]) for each in ranking] == [False, older]
 
 
-def test_llama_cpps_own_list_of_devices_is_read(monkeypatch):
-    driver = min(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
-    monkeypatch.setenv("PATH", str(llama_cpp.older_tool("server").parent))
-    monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
-    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
-    machine = run_json("plan", FIXTURE)["machine"]
-    assert machine["unified"] and machine["vram"] > 0
-
-
 def test_the_two_commands_work_as_typed_and_the_result_runs(model):
     run_line("ggufkit repack --cluster-ngrams model.gguf")
     line = launch_line(run_line("ggufkit split --ram-gib 32"))

@@ -28,7 +28,8 @@ from tests.bridge.programs import compiled, sanitized
 from tests.helpers import CALIBRATION, FIXTURE, cluster, parts_of, refusal, run, write_gguf
 from tests.interop import expert_models
 from tests.interop.one_program import one_program
-from tests.interop.programs import EXEC, PROMPTS, free_port, server
+from tests.interop.programs import EXEC, PROMPTS, free_port, server, use_software_gpu
+from tests.interop.streaming import assert_streamed, figure
 
 MODES = ["cache", "hints"]
 each_mode = pytest.mark.parametrize("mode", MODES)
@@ -54,20 +55,8 @@ def launcher(model, mode, share=0.3, *more):
     return *EXEC, "--stream", mode, *size, "--stats", *more, "--"
 
 
-def figure(output, name):
-    found = re.findall(rf"^  {name} +([\d.]+)", output, re.M)
-    assert found, output
-    return float(found[-1])
-
-
 def read_by_children():
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock * 512
-
-
-def assert_streamed(output, mode):
-    assert {"cache": ", in a cache of", "hints": ", with hints"}[mode] in output, output
-    if mode == "cache":  # and every byte that is used has gone through it
-        assert figure(output, "hit rate") < 100 and figure(output, "bandwidth") > 0, output
 
 
 def assert_identical(model, tokens, *options, modes=MODES, share=0.3, original=None, **probe):
@@ -220,10 +209,7 @@ def test_n_cpu_moe_streams_and_records_beside_a_second_device(second_device, mod
 
 @pytest.mark.parametrize(("batch", "cached"), [(1, True), (64, False)])
 def test_a_batch_that_a_gpu_takes_gets_hints(tiny, tokens, monkeypatch, batch, cached):
-    """The GPU is Mesa's software Vulkan device, under the older build's Vulkan backend."""
-    driver = min(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
-    monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
-    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
+    use_software_gpu(monkeypatch)
     model, options = tiny["uneven"], (tokens[:64], "-n", "-e", 2, "-b", batch)
     stock, hinted, done = (
         llama_cpp.run_probe([model], *options, launcher=each, program=llama_cpp.probe(older=True))
@@ -231,6 +217,50 @@ def test_a_batch_that_a_gpu_takes_gets_hints(tiny, tokens, monkeypatch, batch, c
     )
     assert bool(stock.files == hinted.files == done.files)
     assert (float(re.search(r"\(([\d.]+) in use", done.output)[1]) > 0) == cached
+
+
+@each_mode
+def test_a_graph_that_only_just_holds_stocks_nodes_has_room_for_the_bridges(mode):
+    granite = models.quantized("granite", "Q4_K_M")
+    command = [llama_cpp.tool("completion"), "-m", granite, "-c", 256, "-p", "It was", "-n", 6]
+    command += ["--temp", 0, "-no-cnv", "--no-repack", "-ctk", "q8_0"]
+    command += ["--override-kv", "granitemoe.expert_used_count=int:10"]
+    stock, done = (
+        subprocess.run([*map(str, (*each, *command))], capture_output=True, text=True, check=True)
+        for each in ((), launcher(granite, mode))
+    )
+    assert done.stdout == stock.stdout
+    assert_streamed(done.stderr, mode)
+
+
+def test_with_numa_threads_are_pinned_as_often_as_in_stock(tiny):
+    source = Path(__file__).with_name("two_nodes.c")
+    oracles.run("cc", "-shared", "-fPIC", source, "-o", library := Path("nodes.so").absolute())
+    command = [llama_cpp.tool("completion"), "-m", tiny["uneven"], "-p", "It", "-n", 4, "-t", 2]
+    command += ["--temp", 0, "--ignore-eos", "-no-cnv", "--no-repack", "--numa", "distribute"]
+    variables = ggufkit.bridge_environment(stats=True, stream="cache", cache_bytes=250_000)
+    variables["LD_PRELOAD"] += f":{library}"
+    streamed = oracles.run("env", *map("=".join, variables.items()), *command)
+    stock = oracles.run("env", f"LD_PRELOAD={library}", *command)
+    assert_streamed(streamed, "cache")
+    assert streamed.count("<pinned>") == stock.count("<pinned>") > 0
+
+
+def test_a_recording_fills_the_cache_as_an_embedded_order_does_with_no_copy(tokens):
+    granite, ids = models.quantized("granite", "Q4_K_M"), tokens[:24]
+    llama_cpp.run_probe([granite], ids, "-b", 1, launcher=(*EXEC, "--record", "seen", "--"))
+    run("profile", granite, "--merge", "seen", "-o", "seen.profile")
+    rates = {}
+    for name in ("", "seen", "seen.profile"):
+        options = ("--cache-gib", 0.35, "--stats", *(("--profile", name) if name else ()))
+        streaming = (*EXEC, granite, *options, "--")
+        output = llama_cpp.run_probe([granite], ids, "-b", 1, "-p", 2, launcher=streaming).output
+        rates[name] = figure(output, "hit rate")
+        assert (figure(output, "warmed") > 300) == bool(name)
+    assert (
+        rates["seen"] == pytest.approx(rates["seen.profile"], abs=1)
+        and rates["seen"] > rates[""] + 5
+    )
 
 
 def test_an_older_llama_cpp_streams_too(tokens):

@@ -28,15 +28,3 @@ def shapes(tmp_path_factory):
 def qwen(shapes):
     """Qwen3.8-Flash-Next's shapes: 70 GiB of experts, 4.3 of dense weights, an unpaged table."""
     return shapes(Path("qwen.gguf"))
-
-
-@pytest.fixture
-def remove_bridge(monkeypatch):
-    """Return a function that leaves this machine with no built bridge and no compiler."""
-
-    def remove():
-        monkeypatch.setenv("XDG_CACHE_HOME", str(Path().absolute()))
-        monkeypatch.setenv("CC", "no-such-compiler")
-        monkeypatch.delenv("GGUFKIT_BRIDGE", raising=False)
-
-    return remove

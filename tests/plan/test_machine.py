@@ -5,7 +5,6 @@ import pynvml
 import pytest
 
 from ggufkit import hardware
-from ggufkit.llamacpp.programs import find_installation
 from ggufkit.units import GIB
 from tests.helpers import put, run, run_json
 
@@ -28,9 +27,18 @@ def found(*options):
     return sizes, machine["unified"], machine["layout"]["ram_gb_s"], machine["layout"]["vram_gb_s"]
 
 
-def server_that_sees(*devices):
-    lines = (f"echo '  {name} ({mib} MiB, {mib} MiB free)'" for name, mib in devices)
-    return "\n".join(["echo --ctx-size --list-devices", "echo Available devices:", *lines])
+def server_that_sees(*devices, uses=None, types=None):
+    """A script that answers as llama.cpp does, and with `types` as the bridge in it does."""
+    names = [name.partition(":")[0] for name, _ in devices]
+    lines = ["echo --ctx-size --list-devices", "echo Available devices:", "echo loaded meta data"]
+    lines += [f"echo '  {name} ({mib} MiB, {mib} MiB free)'" for name, mib in devices]
+    lines += [f"echo 'using device {name} (a) (b) - 1 MiB free'" for name in uses or names]
+    report = '>> "${GGUFKIT_SURVEY:-/dev/null}"'
+    lines += [
+        f"echo device {kind} {name} {report}"
+        for kind, name in zip(types or (), names, strict=False)
+    ]
+    return "\n".join(lines)
 
 
 def test_with_no_flags_it_reads_this_machine():
@@ -66,13 +74,27 @@ def test_a_mac_has_its_chips_bandwidth_and_a_gpu_in_its_ram(install, monkeypatch
     assert found("--ram-gib", 24) == ([16], True, 200, 200)
 
 
-def test_the_installed_llama_cpp_says_which_gpus_count(install):
-    devices = (
-        ("Vulkan0: Intel(R) UHD Graphics 770 (ADL-S GT1)", 24576),
-        ("Vulkan1: Arc B580", 12288),
-    )
-    install("llama-server", server_that_sees(*devices))
-    assert found()[:2] == ([12], False)
+@pytest.mark.parametrize(
+    ("devices", "types", "expected"),
+    [
+        ({"Vulkan0: RX 7900": 24576, "Vulkan1: AMD Ryzen 7 9800X3D": 32990}, (1, 2), ([24], False)),
+        ({"CUDA0: RTX 4090": 24576, "Vulkan0: RTX 4090": 24576}, (1, 1), ([24], False)),
+        ({"Vulkan0: AMD Radeon Graphics (RADV GFX1201)": 16384}, (1,), ([16], False)),
+        ({"CUDA0: NVIDIA GeForce": 16384}, (2,), ([16], True)),
+    ],
+    ids=["an integrated one too", "one card twice", "a discrete one", "an integrated one"],
+)
+def test_llama_cpp_says_which_gpus_count_and_of_what_type(install, devices, types, expected):
+    first = next(iter(devices)).partition(":")[0]
+    install("llama-server", server_that_sees(*devices.items(), uses=[first], types=types))
+    assert found()[:2] == expected
+
+
+def test_a_gpu_of_unknown_type_is_a_card_only_if_a_driver_knows_it(install):
+    install("llama-server", server_that_sees(("CUDA0: A", 24080)))
+    assert found()[1]
+    install("nvidia-smi", "echo 24564")
+    assert not found()[1]
 
 
 def test_a_process_that_plans_again_sees_what_has_changed_since(install):
@@ -85,25 +107,4 @@ def test_a_process_that_plans_again_sees_what_has_changed_since(install):
 def test_a_gpu_that_the_installed_llama_cpp_cannot_use_is_left_out_with_a_warning(install):
     install("nvidia-smi", "echo 24576")
     install("llama-server", server_that_sees())
-    assert found()[0] == [0] and "cannot use this machine's GPU (24.0 GiB)" in run("plan").stderr
-
-
-@pytest.mark.parametrize(
-    ("name", "integrated"),
-    [
-        ("Intel(R) Iris(R) Xe Graphics (TGL GT2)", True),
-        ("Intel(R) Arc(tm) Graphics (MTL)", True),
-        ("Intel(R) Arc(TM) 140V GPU (16GB)", True),
-        ("AMD Radeon Graphics (RADV GFX1151)", True),
-        ("AMD Radeon 780M Graphics", True),
-        ("Radeon 8060S Graphics", True),
-        ("NVIDIA GB10", True),
-        ("Intel(R) Arc(tm) A770 Graphics (DG2)", False),
-        ("AMD Radeon RX 7900 XTX (RADV NAVI31)", False),
-        ("AMD Radeon RX 6800M", False),
-        ("NVIDIA GeForce RTX 4090", False),
-    ],
-)
-def test_integrated_gpus_are_known_by_name(install, name, integrated):
-    install("llama-server", server_that_sees((f"Vulkan0: {name}", 1024)))
-    assert find_installation().devices() == [(GIB, integrated)]
+    assert found()[0] == [0] and "does not use this machine's GPU (24.0 GiB)" in run("plan").stderr

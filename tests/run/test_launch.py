@@ -2,23 +2,30 @@
 
 import logging
 import os
-import subprocess
+import shutil
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import ggufkit
 from ggufkit import hardware, system
+from ggufkit.container.header import read_header
 from ggufkit.container.metadata import Kind, Value, text, u32
+from ggufkit.llamacpp import survey
 from ggufkit.units import GIB, MIB
 from scripts import qwen_shapes
 from tests.helpers import (
+    csv_trace,
     dense_parts,
     moe_model,
     parts_of,
     put,
     refusal,
     run,
+    run_json,
+    skewed_picks,
     with_changes,
     write_gguf,
 )
@@ -48,6 +55,13 @@ def launch(model, line="llama-server", **options):
     return ggufkit.plan_launch(model, line.split(), **options)
 
 
+def surveyed(experts, gpu=0):
+    """A script that answers a survey as the bridge in llama.cpp does."""
+    devices = "echo '  CUDA0: A (24576 MiB, 9 MiB free)'" if gpu else ""
+    findings = f"device 1 CUDA0\\nmemory {experts} {4 * GIB} {GIB} {GIB} {gpu}\\n"
+    return f'echo Available devices:; {devices}\nprintf "{findings}" > "$GGUFKIT_SURVEY"'
+
+
 def flags(planned):
     return " ".join(planned.command[planned.command.index("-m") + 2 :])
 
@@ -56,7 +70,7 @@ def test_experts_that_do_not_fit_get_a_cache_the_flags_and_a_reason(qwen, caplog
     planned = launch(qwen)
     assert planned.stream == planned.variables["GGUFKIT_STREAM"] == "cache"
     assert planned.variables["GGUFKIT_CACHE_BYTES"] == str(planned.cache_bytes)
-    assert flags(planned) == "--no-repack --no-warmup -c 8192 --ctx-checkpoints 2 --cache-ram 1088"
+    assert flags(planned) == "--no-repack --no-warmup -c 8192 --ctx-checkpoints 3 --cache-ram 1013"
     assert planned.variables["LLAMA_ARG_LOAD_MODE"] == "mmap"
     assert planned.variables["LLAMA_ARG_LAZY_MODE"] == "on"
     # Dense weights, the context, the reserve, and a sixteenth for the server's slots and caches.
@@ -64,11 +78,35 @@ def test_experts_that_do_not_fit_get_a_cache_the_flags_and_a_reason(qwen, caplog
     assert "do not fit in the 30.0 GiB available" in caplog.text and "--no-repack" in caplog.text
 
 
-def test_a_model_that_fits_runs_as_it_is(qwen, machine, caplog):
-    machine(80)
-    assert launch(qwen) == ggufkit.Launch(["llama-server", "-m", str(qwen)], {}, "off", 0)
+def test_a_model_that_fits_runs_with_no_bridge_at_the_context_that_was_judged(
+    qwen, machine, caplog
+):
+    machine(200)
+    command = ["llama-server", "-m", str(qwen), "-c", "8192"]
+    planned = launch(qwen)
+    assert (planned.command[:5], planned.variables, planned.stream) == (command, {}, "off")
     assert "they fit" in caplog.text
-    assert launch(qwen, "llama-server -c 262144").stream == "cache"
+    assert launch(qwen, "llama-server -c 1048576").stream == "cache"
+
+
+def test_what_fits_only_by_an_estimate_is_streamed(qwen, machine, install, caplog):
+    machine(90, vram_gib=80)
+    assert launch(qwen).stream == "cache" and "may not fit" in caplog.text
+    install("llama-server", surveyed(experts=70 * GIB))
+    assert launch(qwen).stream == "off"
+    install("llama-server", "true")
+    launch(qwen, "llama-server --swa-full -c 256 --api-key secret")
+    assert "takes no account of: --swa-full --api-key\n" in caplog.text
+
+
+def test_a_context_in_llama_cpps_config_file_stands(qwen, monkeypatch):
+    monkeypatch.setenv("APPDATA" if sys.platform == "win32" else "XDG_CONFIG_HOME", os.getcwd())
+    usual = launch(qwen)
+    put("llama.cpp/config.ini", "; mine\nctx-size = 65536\n[*]\nrepack = true\n[a]\nnp = 7\n")
+    planned = launch(qwen)
+    assert "-c 65536 " in flags(planned) and "--no-repack" not in planned.command
+    assert "7" not in planned.command and planned.cache_bytes < usual.cache_bytes - GIB
+    assert "65536" not in launch(qwen, "llama-server -c 512").command
 
 
 def test_the_users_own_flags_stand_and_are_budgeted(qwen, monkeypatch):
@@ -79,6 +117,9 @@ def test_the_users_own_flags_stand_and_are_budgeted(qwen, monkeypatch):
     assert launch(qwen, f"{line} -1").cache_bytes == small.cache_bytes - 8 * GIB
     with open("mmproj", "wb") as file:
         file.truncate(GIB)
+    draft = with_changes(dense_parts(blocks=64))
+    less = small.cache_bytes - launch(qwen, f"{line} 0 -md {draft}").cache_bytes
+    assert less == draft.stat().st_size + 64 * 256 * 2 * 32 * 2  # its weights, keys and values
     assert launch(qwen, f"{line} 0 --mmproj mmproj").cache_bytes == small.cache_bytes - GIB
     assert "--no-repack" not in launch(qwen, "llama-server --repack").command
     assert "-c 16384" in flags(launch(qwen, "llama-server -np 2"))
@@ -117,31 +158,60 @@ def test_a_router_streams_when_told_how(caplog):
     assert planned.cache_bytes == 2 * GIB and "--no-repack" in planned.command
 
 
-def test_a_gpu_takes_its_part_unless_the_command_keeps_it_out(qwen, machine):
-    alone = launch(qwen).cache_bytes
-    machine(30, vram_gib=24)
-    assert launch(qwen).cache_bytes > alone + 2 * GIB
-    assert launch(qwen, "llama-server --device none").cache_bytes == alone
-    machine(60, vram_gib=24)
+def test_a_gpu_takes_what_llama_cpp_says_and_no_driver_is_asked(qwen, machine, install):
+    machine(60, vram_gib=80)
+    install("llama-server", surveyed(experts=70 * GIB))
+    planned = launch(qwen)
+    assert planned.cache_bytes / GIB == pytest.approx(60 - 6 - 2 - 60 / 16, abs=0.01)
+    install("llama-server", surveyed(experts=40 * GIB, gpu=30 * GIB))
     assert launch(qwen).stream == "off"
-    assert {launch(qwen, f"llama-server {f}").stream for f in ("-cmoe", "-ncmoe 46")} == {"cache"}
 
 
-def test_a_gpu_that_the_program_cannot_use_frees_no_ram(qwen, machine):
-    alone = launch(qwen).cache_bytes
-    machine(30, vram_gib=24)
-    with_gpu = launch(qwen).cache_bytes
-    for devices, expected in (("", alone), ("  CUDA0: A (24576 MiB, 9 MiB free)", with_gpu)):
-        put("bin/llama-server", f"#!/bin/sh\necho 'Available devices:'; echo '{devices}'\n")
-        Path("bin/llama-server").chmod(0o755)
-        assert launch(qwen, "bin/llama-server").cache_bytes == expected
+def test_a_survey_that_hangs_or_takes_the_memory_is_stopped(qwen, install, monkeypatch, caplog):
+    wait = f'case "$*" in *--warmup*) echo $$ > pid; exec {shutil.which("sleep", path=os.defpath)} 600;; esac'
+    install("llama-server", f"{surveyed(experts=GIB)}\n{wait}")
+    monkeypatch.setattr(survey, "_IDLE_SECONDS", 0.1)
+    assert launch(qwen).stream == "off"  # It idled after it had reported.
+    assert not psutil.pid_exists(int(Path("pid").read_text()))
+    Path("pid").unlink()
+    monkeypatch.setattr(
+        hardware, "available_ram", lambda: (1 if Path("pid").exists() else 30) * GIB
+    )
+    monkeypatch.setattr(survey, "_IDLE_SECONDS", 600)
+    assert launch(qwen).stream == "cache"
 
 
 def test_with_little_memory_the_server_keeps_one_slot_unless_the_user_says_otherwise(qwen, machine):
     machine(10)
     one, default = launch(qwen), launch(qwen, "llama-server -np -1")
     assert "--parallel 1 --ctx-checkpoints 4" in flags(one) and "--parallel" not in flags(default)
-    assert abs(one.cache_bytes - default.cache_bytes) < MIB  # Both keep to the server's share.
+    assert one.cache_bytes > default.cache_bytes
+
+
+def test_ik_llama_cpp_is_recognised_and_gets_no_flag_that_it_rejects(qwen, paged, install, caplog):
+    install("llama-server", "echo -c, --ctx-size N  -rtr, --run-time-repack  --fit  -ngl")
+    planned = launch(qwen)
+    assert (flags(planned), planned.variables) == ("-c 8192", {})
+    assert "is ik_llama.cpp" in caplog.text and "`ggufkit pin` serves it" in caplog.text
+    assert "is ik_llama.cpp" in refusal("exec", paged, "--", "llama-server")
+    plan = run_json("plan", qwen, "--ram-gib", 32, "--vram-gib", 24)
+    assert (
+        "-ngl" in plan["launch"] and "--no-repack" not in plan["launch"] and not plan["streaming"]
+    )
+
+
+def test_a_profile_gives_the_bridge_a_fill_order_and_the_model_is_not_copied(machine, caplog):
+    model = moe_model()
+    run("profile", model, "--trace", csv_trace(skewed_picks()), "-o", "p")
+    run("repack", model, "--profile", "p", "-o", "ordered.gguf")
+    order = Path(launch(model, profile="p", cache_gib=1).variables["GGUFKIT_FILL_ORDER"])
+    given, embedded = (read_header(each).keys for each in (order, Path("ordered.gguf")))
+    key = "ggufkit.experts.fill_order"
+    assert given.integers(key) == embedded.integers(key) and order.stat().st_size < 2000
+    assert not launch(model, profile="p").variables and "here is none" in caplog.text
+    other = moe_model("other.gguf", experts=4)
+    assert "another model" in refusal("exec", other, "--profile", "p", "--", "llama-server")
+    assert "Drop one" in refusal("exec", model, "--profile", "p", "--stream", "hints", "--", "true")
 
 
 def test_a_system_that_gives_no_figure_streams_only_by_a_given_size(qwen, machine, caplog):
@@ -196,25 +266,27 @@ def test_keys_that_cannot_be_planned_by_do_not_keep_a_model_from_running(caplog)
 
 
 @pytest.mark.parametrize("lacking", ["compiler", "home", "shared ggml"])
-def test_without_the_bridge_a_standard_model_still_runs(qwen, monkeypatch, caplog, lacking):
-    program = "true"
-    if lacking == "shared ggml":
-        Path("p.c").write_text("int main(void) { return 0; }")
-        subprocess.run(["cc", "-static", "p.c", "-o", program := "./llama-server"], check=True)
-    else:
-        monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd() if lacking == "compiler" else os.devnull)
-        monkeypatch.setenv("CC", "no-such-compiler" if lacking == "compiler" else "cc")
+def test_without_the_bridge_a_standard_model_still_runs(
+    qwen, monkeypatch, remove_bridge, caplog, lacking
+):
+    program = "./p"
+    put(program, "gguf_init_from_file: invalid magic characters" * (lacking == "shared ggml"))
+    Path(program).chmod(0o755)
+    if lacking != "shared ggml":
+        remove_bridge()
+    if lacking == "home":
+        monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+        monkeypatch.setenv("CC", "cc")
     assert launch(qwen, program) == ggufkit.Launch([program, "-m", str(qwen)], {}, "off", 0)
     assert "cannot be streamed" in caplog.text
     with pytest.raises(ggufkit.BridgeError):
         launch(qwen, program, stream="cache")
 
 
-def test_without_the_bridge_a_split_is_said_to_start_slowly(model, machine, monkeypatch, caplog):
+def test_without_the_bridge_a_split_is_said_to_start_slowly(model, machine, remove_bridge, caplog):
     tight = ("--ram-gib", 0.008, "--reserve-gib", 0, "--ctx", 16)
     assert "at every start" not in run("split", model, *tight, "--dry-run").stderr
-    monkeypatch.setenv("XDG_CACHE_HOME", os.getcwd())
-    monkeypatch.setenv("CC", "no-such-compiler")
+    remove_bridge()
     assert "at every start" not in run("split", model, "--ram-gib", 8, "--dry-run").stderr
     assert "at every start" in run("split", model, *tight, "-o", "s.gguf").stderr
     machine(0.01)
