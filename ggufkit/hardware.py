@@ -21,13 +21,6 @@ _CGROUPS = (  # For cgroup v2 and v1: controller, limit file, usage file, key pr
 _NETWORK_FS = r"nfs\d?|cifs|smb\d?|9p|ceph|lustre|afs|fuse\.(sshfs|rclone|glusterfs|s3fs)"
 _MEMORY_CHANNEL = re.compile(r"(?:(?:P|CPU|Node|Controller) ?\d+\W*)?Channel ?\w", re.I)
 _DESKTOP_BUS_BITS = 128  # the memory bus width assumed at most, if no channel is named
-_APPLE_GB_S = {  # Apple's published bandwidths; the lower one where a chip has two variants
-    "M1": {"": 68, "Pro": 200, "Max": 400, "Ultra": 800},
-    "M2": {"": 100, "Pro": 200, "Max": 400, "Ultra": 800},
-    "M3": {"": 100, "Pro": 150, "Max": 300, "Ultra": 819},
-    "M4": {"": 120, "Pro": 273, "Max": 410},
-    "M5": {"": 153},
-}
 
 
 def output_of(*command: str) -> str:
@@ -79,11 +72,17 @@ def _cgroups() -> Iterator[tuple[int, int]]:
                 yield int(limit), int(_read(folder / usage_file) or 0) - sum(map(int, cached))
 
 
+def cores() -> int | None:
+    """Return the physical cores that this process may use. llama.cpp runs a thread on each."""
+    import psutil
+
+    physical = psutil.cpu_count(logical=False)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else physical
+    return min(physical, allowed) if physical and allowed else None
+
+
 def ram_bandwidth() -> float | None:
-    """Estimate the RAM's bandwidth in GB/s, from an Apple chip's name or the DMI module list."""
-    generation, _, tier = apple_chip().partition(" ")
-    if gb_s := _APPLE_GB_S.get(generation, {}).get(tier):
-        return gb_s
+    """Estimate the RAM's bandwidth in GB/s, from the firmware's list of memory modules."""
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     listed = _read(UDEV / "data" / "+dmi:id")  # A virtual machine lists none.
     for number, key, value in re.findall(r"^E:MEMORY_DEVICE_(\d+)_(\w+)=(.*)", listed, re.M):

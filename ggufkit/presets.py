@@ -1,7 +1,8 @@
 """Load presets, which are TOML files that are built into ggufkit or written by the user.
 
-There are two kinds. A *layout* (kind "storage") describes a drive's speed. A *target* lists what an
-inference engine can load, and is interpreted by llamacpp/targets.py.
+There are three kinds. A *layout* (kind "storage") describes a drive's speed. A *target* lists what an
+inference engine can load, and is interpreted by llamacpp/targets.py. A *machine* is a set of the
+options that describe one.
 """
 
 import os
@@ -16,7 +17,7 @@ import msgspec
 from msgspec import Meta
 
 from ggufkit.decoding import read_text
-from ggufkit.errors import InputError
+from ggufkit.errors import InputError, UsageError
 from ggufkit.units import MAX_PAGE_SIZE, MIB, PAGE_SIZE
 
 PresetName = str | os.PathLike[str]  # the name of a built-in preset, or the path of a file
@@ -71,6 +72,23 @@ def layout_text(layout: DriveLayout) -> str:
     """Return a layout as the text of a preset file."""
     fields = {key: value for key, value in vars(layout).items() if key != "name"}
     return msgspec.toml.encode({"version": VERSION, "kind": "storage", **fields}).decode()
+
+
+def machine_presets() -> dict[str, dict[str, Any]]:
+    """Return the options that each built-in machine stands for, by its name."""
+    listed = tomllib.loads((PRESETS / "machines.toml").read_text("utf-8"))
+    bases = listed["bases"] | {None: {}}
+    return {name: bases[own.pop("like", None)] | own for name, own in listed["machines"].items()}
+
+
+def machine_preset(name: str) -> dict[str, Any]:
+    """Return one machine's options. `RTX 4090` and `rtx4090` are `rtx-4090` too."""
+    presets = machine_presets()
+    for known, options in presets.items():
+        if known.replace("-", "") == re.sub(r"[\s_-]", "", name.lower()):
+            return options
+    remedy = f"Describe it with --ram-gib and --vram-gib, or name one of {', '.join(presets)}"
+    raise UsageError(f"{name} is no machine that ggufkit knows", remedy)
 
 
 def preset_files(*names: PresetName | None) -> list[Path]:

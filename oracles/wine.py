@@ -11,18 +11,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
-from oracles import CACHE, REPOSITORY, run
+from oracles import CACHE, REPOSITORY, requirements, run
 
 PREFIX = CACHE / "wine"
 DRIVE_C = PREFIX / "drive_c"
 PYTHON = DRIVE_C / "python" / "python.exe"
 _VERSION = "3.12"
-_TEST_PACKAGES = ("colorama", "hypothesis", "pytest", "pytest-xdist")
 # Wine's drive Z: is the whole Linux tree, whose /proc a Windows program must not see. So the
 # folders that tests run in have drives of their own.
 _DRIVES = {"r:": REPOSITORY, "t:": Path(tempfile.gettempdir()), "o:": CACHE}
@@ -84,7 +80,7 @@ def _under_wine(*words: object) -> list[str]:
 @functools.cache
 def _set_up() -> None:
     packages = PYTHON.parent / "Lib" / "site-packages"
-    wanted, installed = "\n".join(_requirements()), PREFIX / "requirements.txt"
+    wanted, installed = "\n".join((*requirements("win32", _VERSION), "colorama", "pytest-xdist")), PREFIX / "requirements.txt"
     if not installed.exists() or installed.read_text() != wanted:
         shutil.rmtree(PREFIX, ignore_errors=True)
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -112,16 +108,6 @@ def _install_python() -> None:
     (source := PREFIX / "prng.c").write_text(_PROCESS_PRNG)
     library = DRIVE_C / "windows" / "system32" / "bcryptprimitives.dll"
     compile_c("-shared", source, "-o", library, "-ladvapi32")
-
-
-def _requirements() -> list[str]:
-    """Return what the tests need on Windows. pip itself would apply Linux's markers."""
-    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    listed = map(Requirement, (*project["dependencies"], *extras["parquet"], *extras["report"]))
-    windows = {"sys_platform": "win32", "python_version": _VERSION}
-    needed = (each for each in listed if not each.marker or each.marker.evaluate(windows))
-    return [*(str(each).partition(";")[0] for each in needed), *_TEST_PACKAGES]
 
 
 if __name__ == "__main__":

@@ -244,6 +244,11 @@ target = click.option(
 )
 machine_details = together(
     click.option(
+        "--machine",
+        metavar="NAME",
+        help="A preset, such as rtx-5090, m4-max, strix-halo or dgx-spark. Other options override it.",
+    ),
+    click.option(
         "--vram-gib",
         type=cards,
         metavar="N[,N...]",
@@ -255,6 +260,12 @@ machine_details = together(
     ),
     click.option("--ram-gb-s", type=RATE, metavar="N", help="RAM's bandwidth.  [default: 50]"),
     click.option("--vram-gb-s", type=RATE, metavar="N", help="The GPU's.  [default: 400]"),
+    count_option("--cores", type=Count(1, 1 << 16), help="The CPU's cores.  [default: 8]"),
+    click.option(
+        "--system",
+        type=click.Choice(["linux", "windows", "macos"]),
+        help="On macOS, nothing streams and no paged model runs.",
+    ),
     gib_option(
         "--reserve-gib", help="RAM left to the system.  [default: 2, and a sixteenth of RAM]"
     ),

@@ -1,18 +1,20 @@
 """The `plan` command, and the printing of placements and hit rates that other commands share."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import ggufkit
 from ggufkit import shell
-from ggufkit.cli import options, output
+from ggufkit.cli import options
 from ggufkit.cli.output import say, say_json, say_table
 from ggufkit.paths import absolute_paths_in, folders_to_strip, with_relative_paths, without_folders
 from ggufkit.units import format_size
 
 if TYPE_CHECKING:
+    from ggufkit.plan.advice import Advice
     from ggufkit.store.safetensors import Safetensors
 
 Json = Mapping[str, Any]
@@ -36,7 +38,7 @@ _TRAFFIC = {"gpu": "GPU", "ram": "RAM", "experts": "storage, experts", "table": 
 @options.expert_counts
 @options.as_json
 def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
-    """Name the bottleneck on a machine, and rank the remedies.
+    """Say how to run a model on a machine, how fast it will be, and what would be faster.
 
     It reads only headers, so MODEL may also be hf://ORG/REPO[/FILE or :QUANT], a URL or an
     unfinished download. The quants of a repository, a folder or a list are ranked, and the plan is
@@ -46,6 +48,7 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
     \b
     Example:
       ggufkit plan model.gguf --ram-gib 32
+      ggufkit plan model.gguf --machine rtx-4090 --ram-gib 64
     """
     from ggufkit.store.browse import NotConvertedError
 
@@ -61,18 +64,39 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
             folders = folders_to_strip(absolute_paths_in(row))
             row["problem"] = without_folders(row["problem"], folders)
         return say_json(with_relative_paths(facts))
+    _say_answer(advice)
+    say()
     if advice.ranking:
         _say_ranking(facts["ranking"])
     say_placement(facts, facts["streaming"])
-    if advice.download:
-        say(f"Its files take {format_size(advice.size)}.")
-    output.say_download(advice.download)
-    say(f"Run it as it is:  {shell.join(advice.launch)}")
-    say("Remedies, with their estimated gain")
-    for remedy in advice.remedies:
-        say(f"  {remedy.gain:5.2f}x  {remedy.summary}{' (lossy)' if remedy.lossy else ''}")
-        for argv in remedy.commands:
-            say(f"            {shell.join(argv)}")
+    if advice.answer.forecast and advice.launch not in advice.answer.commands:
+        say(f"As it is:  {shell.join(advice.launch)}")
+    for lossy, title in ((False, "Exact remedies"), (True, "Lossy remedies")):
+        remedies = [r for r in advice.remedies if r.lossy == lossy and r.commands]
+        if remedies:
+            say(f"{title}, each with its estimated gain over the model as it is")
+        for remedy in sorted(remedies, key=lambda each: -round(each.gain, 2)):
+            say(f"  {remedy.gain:5.2f}x  {remedy.summary}")
+            for argv in remedy.commands:
+                say(f"            {shell.join(argv)}")
+
+
+def _say_answer(advice: "Advice") -> None:
+    from ggufkit.plan.arithmetic import PROMPT_TOKENS
+    from ggufkit.plan.forecast import describe_duration, rounded
+
+    line, forecast = advice.answer.summary, advice.answer.forecast
+    if advice.download or advice.ranking:
+        verb, name = "Download" if advice.download else "Take", Path(advice.model).name
+        line = f"{verb} {name} ({format_size(advice.size)}). {line}"
+    if forecast:
+        line += (
+            f": about {rounded(forecast.expected)} tokens per second, and "
+            f"{describe_duration(forecast.prompt_seconds)} for a prompt of {PROMPT_TOKENS:,} tokens"
+        )
+    say(f"{line}.")
+    for argv in filter(None, [advice.download, *advice.answer.commands]):
+        say(f"  {shell.join(argv)}")
 
 
 def _say_outlook(model: "Safetensors", as_json: bool, machine: Json) -> None:

@@ -160,6 +160,8 @@ def quantize_command(
     from ggufkit.container.atomic import check_targets
 
     budgets = {name: given for name in ("size", "bpw", "ram_gib") if (given := arguments.pop(name))}
+    if arguments["machine"]:
+        budgets.setdefault("ram_gib", (ggufkit.Options(machine=arguments["machine"]).ram_gib,))
     fit_gpu = arguments["vram_gib"] is not None and "ram_gib" not in budgets
     needs_type = not (budgets or fit_gpu or arguments["types_from"])
     names, output, types, threads = _parse_arguments(args, output, needs_type)
@@ -296,9 +298,11 @@ def split_command(
     Example:
       ggufkit split model.gguf --ram-gib 32
     """
-    if arguments["ram_gib"] is None and arguments["max_size"] is None:
-        raise click.UsageError("Give --ram-gib for hot and cold shards, or --max-size.")
     wanted = ggufkit.Options(**arguments)
+    if wanted.ram_gib is None and wanted.max_size is None:
+        raise click.UsageError(
+            "Give --ram-gib or --machine for hot and cold shards, or --max-size."
+        )
     _write(ggufkit.plan_repack(model, output, wanted, job, "split"), dry_run, as_json, job)
 
 

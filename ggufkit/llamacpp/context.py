@@ -58,6 +58,18 @@ def checkpoint_bytes(model: Structure) -> int:
     )
 
 
+def attention_operations(model: Structure, tokens: int) -> float:
+    """Estimate the arithmetic of a token that attends to `tokens` others.
+
+    Each cached element costs a multiplication and an addition for each head that shares it.
+    """
+    if not any(blocks := [block.kv and block for block in _memory_by_block(model)]):
+        return 0.0
+    sizer = _BlockSizer(model)
+    elements = sum(min(b.window or tokens, tokens) * b.kv * b.copies for b in blocks if b)
+    return max(2 * elements * sizer.heads / max(*sizer.kv_heads, 1), 0)
+
+
 def _memory_by_block(model: Structure) -> list[_BlockMemory]:
     arch, (blocks, layers) = architecture_of(model), block_counts(model)
     if not blocks or not arch.has_context(model.parameters):

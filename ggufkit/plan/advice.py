@@ -11,8 +11,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
+from ggufkit import system
 from ggufkit.bridge import library
-from ggufkit.calibrate.expert_counts import usage_for_plan
+from ggufkit.calibrate.expert_counts import usage_for_plan, usage_in
 from ggufkit.container.model import Model, stem_of
 from ggufkit.container.types import TYPES
 from ggufkit.errors import BridgeError, GgufkitError
@@ -20,6 +21,7 @@ from ggufkit.llamacpp.flags import TABLE_FILE
 from ggufkit.llamacpp.kinds import intended_use
 from ggufkit.llamacpp.programs import Installation, find_installation
 from ggufkit.plan import tables
+from ggufkit.plan.forecast import Forecast
 from ggufkit.plan.machine import Machine, MachineKwargs, MachineOptions, detect_machine, find_drive
 from ggufkit.plan.memory import Demand, TooLittleRamError, model_demand, paged_table_demand
 from ggufkit.plan.placement import (
@@ -60,6 +62,19 @@ class Remedy:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """The best way to run a model as it is, with no loss and no new file."""
+
+    summary: str  # what to do
+    commands: list[list[str]]
+    forecast: Forecast | None  # None if the model does not run as it is
+
+    def to_json(self) -> dict[str, Any]:
+        forecast = self.forecast and self.forecast.to_json()
+        return {"summary": self.summary, "commands": self.commands, "forecast": forecast}
+
+
+@dataclass(frozen=True)
 class Advice:
     """The result of `ggufkit plan`: how a model would run on a machine, and how to speed it up."""
 
@@ -70,6 +85,7 @@ class Advice:
     launch: list[str]
     remedies: list[Remedy]
     download: list[str]  # a command, if one is needed
+    answer: Answer
     ranking: list[Candidate] = field(default_factory=list)  # best first, if there are several
 
     def to_json(self) -> dict[str, Any]:
@@ -77,6 +93,7 @@ class Advice:
             "version": 1,
             "model": self.model,
             "size": self.size,
+            "answer": self.answer.to_json(),
             **self.placement.to_json(),
             "streaming": self.streaming and self.streaming.to_json(),
             "launch": self.launch,
@@ -102,7 +119,7 @@ def advise(
     refused if one cannot be read, or if a folder or repository holds different checkpoints.
     """
     options = MachineOptions(**machine_options)
-    entries = browse(model)
+    entries = browse(model, whole_folders=True)
     if len(entries) > 1:
         entries = check_rankable(entries)
     else:
@@ -111,7 +128,7 @@ def advise(
     installation = find_installation()
     drive, layout_flag = find_drive(first, layout)
     machine = detect_machine(drive, ram_gib, options, installation)
-    problem = _obstacle_to_bridge(installation)
+    problem = _obstacle_to_bridge(machine, installation)
     advisor_for = partial(_Advisor, machine, layout_flag, installation, problem, profile, imatrix)
     if len(entries) == 1:
         return advisor_for(first).advice()
@@ -128,7 +145,9 @@ def advise(
     return replace(advisor_for(best).advice(), ranking=ranked)
 
 
-def _obstacle_to_bridge(installation: Installation) -> str | None:
+def _obstacle_to_bridge(machine: Machine, installation: Installation) -> str | None:
+    if machine.system not in (None, system.name()):  # What is installed here says nothing of it.
+        return library.obstacle_on(str(machine.system))
     try:
         installation.require_bridge()
     except BridgeError as error:
@@ -153,6 +172,12 @@ class _Advisor:
         usage = usage_for_plan(model, profile, imatrix)
         self.demand = model_demand(model, usage, self.machine.context)
         self.paging, self.curve = paging_and_curve(model)
+        self.projector = projector_for(model)
+        has_card = bool(self.machine.gpus and not self.machine.unified)
+        self.room = self.machine.with_projector(self.projector, has_card)  # what the model may use
+        self.fill_order = None
+        if profile and not imatrix and usage_in(Path(profile), model):
+            self.fill_order = as_argument(profile)
         self.path = as_argument(model.path)
         self.size = sum(header.file_size for header in headers_of(model))
         self.usage_flags = ["--profile", as_argument(profile)] if profile else []
@@ -166,15 +191,20 @@ class _Advisor:
     @cached_property
     def stock(self) -> Placement:
         """The placement in stock llama.cpp, which is the baseline for the remedies' gains."""
-        return place(self.demand, self.machine)
+        return place(self.demand, self.room)
 
     @cached_property
     def streamed(self) -> Placement | None:
         """The placement under `exec`, or None if the experts fit or the bridge cannot run."""
         if self.bridge_problem:
             return None
-        placement = place(self.demand, self.machine, streamed=True)
+        placement = place(self.demand, self.room, streamed=True)
         return placement if placement.is_cold("experts") else None
+
+    @cached_property
+    def pinned(self) -> Placement | None:
+        """The placement beside `ggufkit pin`, or None where the bridge can do better."""
+        return place(self.demand, self.room, pinned=True) if self.bridge_problem else None
 
     def advice(self) -> Advice:
         model = self.model
@@ -183,6 +213,8 @@ class _Advisor:
         except TooLittleRamError as error:
             raise self._with_suggestion(error) from None
         log_assumptions(self.demand, now)
+        if self.projector:
+            log.info("the plan is for the memory that %s leaves", self.projector.path)
         if self.bridge_problem and self.paging:
             log.warning("this paged model will not run here: %s", self.bridge_problem)
         elif self.bridge_problem and now.is_cold("experts"):
@@ -191,7 +223,22 @@ class _Advisor:
             log.warning("%s will not run here: %s", model.path, problem)
         launch, remedies = self._launch(now), self._remedies()
         download = model.location.download(files_of(model))
-        return Advice(str(model.path), self.size, now, self.streamed, launch, remedies, download)
+        answer = self._answer()
+        return Advice(
+            str(model.path), self.size, now, self.streamed, launch, remedies, download, answer
+        )
+
+    def _answer(self) -> Answer:
+        if self.paging and self.bridge_problem:
+            summary = "Restore the standard model, since a paged one does not run there"
+            return Answer(summary, [["ggufkit", "restore", self.path]], None)
+        best, summary, before = self.stock, "Run it as it is", []
+        if self.streamed and self.streamed.gain_over(best) >= WORTHWHILE:
+            best, summary = self.streamed, "Stream the experts"
+        elif self.pinned and self.pinned.gain_over(best) >= WORTHWHILE:
+            best, summary = self.pinned, "Pin the hottest experts, and run it beside that"
+            before = [self._command("pin")]
+        return Answer(summary, [*before, self._launch(best)], best.forecast)
 
     def as_candidate(self, name: str) -> Candidate:
         candidate = Candidate(name, self.size, estimated_loss(self.model, self.paging))
@@ -218,7 +265,7 @@ class _Advisor:
         cause, remedy, least = f"{self.model.path}: {error.cause}", error.remedy, error.least
         if self.paging and self.curve:
             table = paged_table_demand(self.paging, rows_per_token(self.model), self.curve)
-            if try_to_place(replace(self.demand, table=table), self.machine):
+            if try_to_place(replace(self.demand, table=table), self.room):
                 remedy += ". A smaller hot file would fit"
                 return TooLittleRamError(cause, remedy, least, self._command("split"))
         if not (quant := self.quants.best_that_runs()):
@@ -228,11 +275,13 @@ class _Advisor:
 
     @cached_property
     def quants(self) -> SmallerQuants:
-        model, machine = self.model, self.machine
-        return SmallerQuants(model, self.demand, machine, self.has_imatrix, self.sensitivities)
+        weights = self.has_imatrix, self.sensitivities
+        return SmallerQuants(self.model, self.demand, self.machine, *weights, self.projector)
 
     def _launch(self, placement: Placement) -> list[str]:
-        return launch_line(placement, self.path, bool(self.paging), self.installation)
+        paged, order = bool(self.paging), self.fill_order
+        line = launch_line(placement, self.path, paged, self.installation, profile=order)
+        return [*line, "--mmproj", as_argument(self.projector.path)] if self.projector else line
 
     def _command(self, name: str, *options: str, layout: str = "") -> list[str]:
         """Return the ggufkit subcommand `name` for this model, with the machine's flags."""
@@ -256,7 +305,8 @@ class _Advisor:
         """
         # The sort is stable, so among equal gains the less lossy remedy, listed earlier, wins.
         found = [*self._expert_remedies(), *self._quant_remedies()]
-        if table := tables.hashed_table(self.model, self.paging, self.curve):
+        runs = not (self.paging and self.bridge_problem)
+        if runs and (table := tables.hashed_table(self.model, self.paging, self.curve)):
             found += [*self._exact_table_remedies(table), *self._lossy_table_remedies(table)]
         found = [remedy for remedy in found if remedy.gain >= WORTHWHILE]
         if all(each.id == QUANTIZE_FOR_SPEED for each in found):
@@ -269,10 +319,9 @@ class _Advisor:
 
     def _expert_remedies(self) -> Iterator[Remedy]:
         """Offer to stream the experts, or to pin them where the bridge cannot run."""
-        if self.bridge_problem:
-            pinned = place(self.demand, self.machine, pinned=True)
-            commands = self._command("pin"), self._launch(pinned)
-            yield self._remedy("pin", "Pin the hottest experts", pinned, *commands)
+        if self.pinned:
+            commands = self._command("pin"), self._launch(self.pinned)
+            yield self._remedy("pin", "Pin the hottest experts", self.pinned, *commands)
         elif self.streamed:
             summary = "Stream the experts. It is exact, and writes nothing"
             yield self._remedy("stream", summary, self.streamed, self._launch(self.streamed))
@@ -292,7 +341,7 @@ class _Advisor:
             return self._remedy(name, summary, quant.placement, self._quantize(quant), lossy=True)
 
         if self.machine.gpus and not self.machine.unified and not self.stock.offload.is_complete:
-            on_gpu = self.quants.largest_on_gpu(projector_for(self.model))
+            on_gpu = self.quants.largest_on_gpu()
             if on_gpu and on_gpu.loss < DECENT_LOSS:
                 yield remedy("quantize-for-gpu", on_gpu, "would lie wholly on the GPU")
         fastest, baseline = self.quants.smallest_decent(), self.stock
@@ -322,7 +371,7 @@ class _Advisor:
             yield from self._split_remedy("cluster", summary, new, "--cluster-ngrams", lossy=lossy)
 
         home = os.path.expanduser("~")  # the directory most likely to be on a local drive
-        after = place(demand, replace(self.machine, table_layout=load_layout("nvme")))
+        after = place(demand, replace(self.room, table_layout=load_layout("nvme")))
         if paging:
             summary = "Keep the table's cold file on a local NVMe drive, behind a symlink"
             commands = [self._command("split", "--cold-dir", home, layout="nvme")]
@@ -370,10 +419,12 @@ class _Advisor:
     ) -> Iterator[Remedy]:
         """Yield a remedy that runs `ggufkit split` with `options`, which would result in `demand`.
 
-        Nothing is yielded if `demand` is None or does not fit the machine. In `summary`, {size} is
-        replaced by the size of the new table, and {hot} by its part in RAM.
+        Nothing is yielded if `demand` is None, or does not run on the machine. In `summary`, {size}
+        is replaced by the size of the new table, and {hot} by its part in RAM.
         """
-        if demand and (after := try_to_place(demand, self.machine)):
+        if demand and demand.table and demand.table.paged and self.bridge_problem:
+            return
+        if demand and (after := try_to_place(demand, self.room)):
             hot, size = after.ram["table"], sum(after.bytes["table"].values())
             summary = summary.format(hot=format_size(hot), size=format_size(size))
             yield self._remedy(name, summary, after, self._command("split", *options), lossy=lossy)

@@ -18,7 +18,8 @@ from ggufkit.units import KIB, PAGE_SIZE, format_size, round_up
 Floats = NDArray[np.float64]
 Json = Mapping[str, Any]
 _MIN_BOTTLENECK_SHARE = 0.1  # of a token's time
-_MIN_BANDWIDTH_SHARE = 1 / 3  # of memory bandwidth that a run gets, since it also computes
+# The least and the usual share that a run gets of what the memory and the cores could do at best.
+_MIN_BANDWIDTH_SHARE, _USUAL_BANDWIDTH_SHARE = 1 / 3, 2 / 3
 # Without a trace, LRU is assumed to do as well as the fill order once this share of experts is in
 # RAM.
 _LRU_MATCHES_FROM = 0.25
@@ -56,6 +57,12 @@ class Forecast:
     experts: Traffic  # from storage
     table: Traffic  # from storage
     uncertainty: dict[str, float]  # see `read_uncertainty`
+    prompt_seconds: float  # expected, for `arithmetic.PROMPT_TOKENS` tokens
+
+    @property
+    def expected(self) -> float:
+        """The likeliest tokens per second of a real run."""
+        return self._speed(_USUAL_BANDWIDTH_SHARE, uncertainty_power=0)
 
     @property
     def tokens_per_second(self) -> float:
@@ -83,6 +90,8 @@ class Forecast:
             "doubt": self.uncertainty,
             "memory_share": _MIN_BANDWIDTH_SHARE,
             "tokens_per_second": self.tokens_per_second,
+            "expected": self.expected,
+            "prompt_seconds": self.prompt_seconds,
             "range": list(self.range),
             "bottleneck": self.bottleneck,
         }
@@ -152,6 +161,10 @@ class ExpertMisses:
         at_best = np.minimum(missed, self.streamed(held))
         return np.asarray(np.where(share < _LRU_MATCHES_FROM, missed, at_best))
 
+    def bytes_for_batch(self, tokens: int, first: int = 0) -> float:
+        """Return the bytes that a batch uses of the experts from place `first` in the order on."""
+        return float(((1 - (1 - self._picks[first:]) ** tokens) * self._sizes[first:]).sum())
+
     def traffic_if_all_miss(self, layout: DriveLayout, streamed: bool) -> Traffic:
         """Return what a token reads from storage if none of its experts is in RAM.
 
@@ -177,15 +190,26 @@ def describe_machine(machine: Json) -> str:
     else:
         gpus = f"{format_size(machine['vram'])} of VRAM" if machine["vram"] else "no GPU"
     return (
-        f"{format_size(machine['ram'])} of RAM, {gpus}, {machine['layout']['name']} "
-        f"storage and a context of {machine['context']:,} tokens"
+        f"{format_size(machine['ram'])} of RAM, {machine['cores']} cores, {gpus}, "
+        f"{machine['layout']['name']} storage and a context of {machine['context']:,} tokens"
     )
 
 
 def describe_speed(forecast: Json) -> str:
     """Format the range of `Forecast.to_json()` as "LOW to HIGH", to two significant digits."""
-    ends = (float(f"{speed:.2g}") for speed in forecast["range"])
-    return " to ".join(f"{end:,.0f}" if end >= 10 else f"{end:g}" for end in ends)
+    return " to ".join(map(rounded, forecast["range"]))
+
+
+def rounded(number: float) -> str:
+    """Format an estimate to two significant digits."""
+    number = float(f"{number:.2g}")
+    return f"{number:,.0f}" if number >= 10 else f"{number:g}"
+
+
+def describe_duration(seconds: float) -> str:
+    units = (("hours", 3600), ("minutes", 60), ("seconds", 1))
+    unit, size = next((each for each in units if seconds >= 2 * each[1]), units[-1])
+    return f"{rounded(seconds / size)} {unit}"
 
 
 def describe_assumptions(plan: Json, streaming: Json | None = None) -> str:
@@ -195,8 +219,8 @@ def describe_assumptions(plan: Json, streaming: Json | None = None) -> str:
     """
     layout, forecast = plan["machine"]["layout"], plan["forecast"]
     sentence = (
-        f"That assumes enough cores to use {forecast['memory_share']:.0%} to 100% of "
-        f"RAM's {layout['ram_gb_s']:g} GB/s (--ram-gb-s)"
+        f"That assumes {forecast['memory_share']:.0%} to 100% of what the cores (--cores) can do "
+        f"with RAM's {layout['ram_gb_s']:g} GB/s (--ram-gb-s)"
     )
     if forecast["gpu"]["bytes"]:
         sentence += f" and the GPU's {layout['vram_gb_s']:g} (--vram-gb-s)"

@@ -14,15 +14,16 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
 
-from ggufkit import hardware
+from ggufkit import hardware, system
+from ggufkit.bridge import library
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import PLAN_KEY
 from ggufkit.errors import InputError, UsageError, unused_option
 from ggufkit.llamacpp.programs import Installation
-from ggufkit.presets import DriveLayout, layout_from, load_layout
+from ggufkit.presets import DriveLayout, layout_from, load_layout, machine_preset, machine_presets
 from ggufkit.store.locate import AnyPath
 from ggufkit.table.model import files_of
-from ggufkit.units import GIB, KIB, as_argument, as_numbers, format_size
+from ggufkit.units import GIB, KIB, as_argument, as_number, as_numbers, format_size, require_choice
 
 DEFAULT_CONTEXT = 8192
 PLAN_VERSION = 1
@@ -31,7 +32,10 @@ GPU_RESERVE = 2 * GIB
 _PROJECTOR_BUFFERS = GIB // 2  # an allowance for encoding an image
 _BASE_RESERVE = 2 * GIB  # of RAM, for the system and llama.cpp's buffers
 SERVER_SHARE = 16  # llama-server's slots and caches may use 1/16 of the RAM.
-_SMALL_MAC = 36 * GIB  # macOS lets the GPU use 2/3 of the RAM up to this size, and 3/4 above it.
+_LARGE_MAC = 36 * GIB  # macOS lets the GPU use 3/4 of the RAM from this size on, and 2/3 below it.
+_UNIFIED_GB_S = 120  # unified memory's bandwidth unless it is known: that of a plain M4
+DEFAULT_CORES = 8
+SYSTEMS = ("linux", "windows", "macos")
 
 GpuSizes = float | str | Sequence[float]  # the GiB of each GPU, as 24, "24,12" or [24, 12]
 log = logging.getLogger(__name__)
@@ -49,6 +53,12 @@ class Machine:
     unified: bool = False  # There is one GPU, and its memory is part of `ram`.
     stated: tuple[str, ...] = ()  # the bandwidth fields of `layout` that override its preset
     table_layout: DriveLayout | None = None  # the n-gram table's drive, if that is a different one
+    cores: int = DEFAULT_CORES
+    system: str | None = None  # one of SYSTEMS; None if it is not known
+
+    @property
+    def has_bridge(self) -> bool:
+        return self.system in (None, *library.SYSTEMS)
 
     @property
     def reserved(self) -> int:
@@ -84,6 +94,10 @@ class Machine:
             flags += ["--reserve-gib", f"{self.reserve / GIB:.6g}"]
         if self.unified:
             flags.append("--unified")
+        if self.cores != DEFAULT_CORES:
+            flags += ["--cores", str(self.cores)]
+        if not self.has_bridge:
+            flags += ["--system", str(self.system)]
         for name in self.stated:
             flags += [f"--{name.replace('_', '-')}", f"{getattr(self.layout, name):g}"]
         return flags
@@ -100,6 +114,8 @@ class Machine:
             "unified": self.unified,
             "stated": self.stated,
             "reserved": self.reserved,
+            "cores": self.cores,
+            "system": self.system,
         }
 
 
@@ -112,6 +128,21 @@ class MachineOptions(NamedTuple):
     unified: bool = False
     ram_gb_s: float | None = None
     vram_gb_s: float | None = None
+    cores: int | None = None
+    system: str | None = None
+    machine: str | None = None  # the name of a preset
+
+    def with_preset(self, ram_gib: float | None) -> tuple[float | None, "MachineOptions"]:
+        """Return --ram-gib and these options, with the preset's values for those that are unset."""
+        if not self.machine:
+            return ram_gib, self
+        preset = machine_preset(self.machine)
+        if not any(as_numbers("--vram-gib", 1 if self.vram_gib is None else self.vram_gib)):
+            preset = {k: v for k, v in preset.items() if k not in ("vram_gb_s", "unified")}
+        given = {k: v for k, v in self._asdict().items() if v is not None and v is not False}
+        options = preset | given | {"machine": None}
+        of_preset = options.pop("ram_gib")
+        return of_preset if ram_gib is None else ram_gib, MachineOptions(**options)
 
     def require_unset(self, **others: Any) -> None:
         """Raise UsageError if any of these options or `others` is set, for lack of --ram-gib."""
@@ -129,34 +160,59 @@ class MachineKwargs(TypedDict, total=False):
     unified: bool
     ram_gb_s: float | None
     vram_gb_s: float | None
+    cores: int | None
+    system: str | None
+    machine: str | None
 
 
 def machine_of(layout: DriveLayout, ram_gib: float, options: MachineOptions) -> Machine:
     """Build the machine that the options describe. Nothing is detected."""
     ram = int(ram_gib * GIB)
+    if options.system:
+        require_choice("--system", options.system, SYSTEMS)
     gpus = tuple(int(gib * GIB) for gib in as_numbers("--vram-gib", options.vram_gib) if gib)
     if options.unified:
         if options.vram_gib is None:
-            gpus = (ram * 2 // 3 if ram <= _SMALL_MAC else ram * 3 // 4,)
+            options = options._replace(system=options.system or "macos")
+            gpus = (ram * 2 // 3 if ram < _LARGE_MAC else ram * 3 // 4,)
         elif len(gpus) != 1 or gpus[0] > ram:
             raise UsageError(
                 "with --unified, --vram-gib is the one part of the RAM that the GPU may have",
                 f"Give a number above 0 and up to {ram_gib:g}, or leave it out",
             )
+        if layout.ram_gb_s == DriveLayout.ram_gb_s:
+            layout = replace(layout, ram_gb_s=_UNIFIED_GB_S)
         layout = replace(layout, vram_gb_s=options.ram_gb_s or layout.ram_gb_s)
     if options.vram_gb_s and not gpus:
         raise unused_option("--vram-gb-s", "--vram-gib")
     rates = {name: rate for name in ("ram_gb_s", "vram_gb_s") if (rate := getattr(options, name))}
     reserve = None if options.reserve_gib is None else int(options.reserve_gib * GIB)
     layout, context = replace(layout, **rates), options.ctx or DEFAULT_CONTEXT
-    return Machine(ram, layout, gpus, reserve, context, options.unified, stated=tuple(rates))
+    cores = int(as_number("--cores", options.cores or DEFAULT_CORES, least=1))
+    return Machine(
+        ram,
+        layout,
+        gpus,
+        reserve,
+        context,
+        options.unified,
+        tuple(rates),
+        None,
+        cores,
+        options.system,
+    )
 
 
 def detect_machine(
     layout: DriveLayout, ram_gib: float | None, options: MachineOptions, installation: Installation
 ) -> Machine:
     """Build a machine from the options, and detect on this computer whatever they leave out."""
+    if options.machine:  # A preset leaves nothing to detect.
+        ram_gib, options = options.with_preset(ram_gib)
+        return machine_of(layout, ram_gib or 0, options)
     uses_local_ram = ram_gib is None
+    if not (options.unified or options.system) and system.name() in SYSTEMS:
+        options = options._replace(system=system.name())
     if ram_gib is None and not (ram_gib := _floor_gib(hardware.ram() or 0)):
         raise UsageError("this system does not say how much RAM it has", "Give --ram-gib")
     if options.vram_gib is None and not options.unified:
@@ -175,7 +231,10 @@ def detect_machine(
         ):
             options = options._replace(vram_gb_s=hardware.nvidia_bandwidth())
     if uses_local_ram and not options.ram_gb_s and layout.ram_gb_s == DriveLayout.ram_gb_s:
-        options = options._replace(ram_gb_s=hardware.ram_bandwidth())
+        chip = machine_presets().get(hardware.apple_chip().lower().replace(" ", "-"), {})
+        options = options._replace(ram_gb_s=chip.get("ram_gb_s") or hardware.ram_bandwidth())
+    if uses_local_ram:
+        options = options._replace(cores=options.cores or hardware.cores())
     return machine_of(layout, ram_gib, options)
 
 
@@ -231,7 +290,7 @@ _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 52)]
 
 
 class _StoredMachine(msgspec.Struct):
-    """The fields of `Machine.to_json` that are read back. Older plans lack the last three."""
+    """The fields of `Machine.to_json` that are read back. Older plans lack the optional ones."""
 
     ram: _Size
     vram: _Size
@@ -241,6 +300,8 @@ class _StoredMachine(msgspec.Struct):
     cards: tuple[_Size, ...] = ()
     unified: bool = False
     stated: tuple[Literal["ram_gb_s", "vram_gb_s"], ...] = ()
+    cores: Annotated[int, msgspec.Meta(ge=1, lt=1 << 20)] = DEFAULT_CORES
+    system: Literal["linux", "windows", "macos"] | None = None
 
 
 def embedded_machine(model: Model) -> Machine | None:
@@ -257,4 +318,5 @@ def embedded_machine(model: Model) -> Machine | None:
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
         raise InputError(f"{origin} is damaged", "Run `ggufkit split --ram-gib` again") from None
     ram, gpus = stored.ram, stored.cards or ((stored.vram,) if stored.vram else ())
-    return Machine(ram, layout, gpus, stored.reserve, stored.context, stored.unified, stored.stated)
+    machine = Machine(ram, layout, gpus, stored.reserve, stored.context, stored.unified)
+    return replace(machine, stated=stored.stated, cores=stored.cores, system=stored.system)

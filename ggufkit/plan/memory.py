@@ -17,8 +17,9 @@ from ggufkit.container.tensors import TABLE, block_of
 from ggufkit.errors import UsageError
 from ggufkit.experts.shape import Experts, experts_of
 from ggufkit.experts.usage import Usage
-from ggufkit.llamacpp.context import checkpoint_bytes, context_bytes
+from ggufkit.llamacpp.context import attention_operations, checkpoint_bytes, context_bytes
 from ggufkit.llamacpp.server import SLOTS
+from ggufkit.plan.arithmetic import PROMPT_TOKENS
 from ggufkit.plan.forecast import ExpertMisses
 from ggufkit.plan.machine import GPU_RESERVE, Machine
 from ggufkit.table.format import Paging
@@ -111,6 +112,7 @@ class Demand:
     context: list[int]  # the bytes of KV cache and recurrent state, by block
     extra_slots: int  # the bytes of context that llama-server's default number of slots would add
     checkpoint: int  # the bytes of one of llama-server's context checkpoints
+    attention: float  # the operations of attention for a token in the middle of a long prompt
 
     @cached_property
     def experts(self) -> Experts | None:
@@ -153,7 +155,8 @@ def demand_of(
     """Return a model's demand when `sequences` sequences share a context of `context` tokens."""
     cache = context_bytes(model, context, sequences)
     extra_slots = max(sum(context_bytes(model, context, SLOTS)) - sum(cache), 0)
-    return Demand(model, usage, table, cache, extra_slots, checkpoint_bytes(model))
+    attention = attention_operations(model, PROMPT_TOKENS // 2)
+    return Demand(model, usage, table, cache, extra_slots, checkpoint_bytes(model), attention)
 
 
 def model_demand(model: Model, usage: Usage | None, context: int, sequences: int = 1) -> Demand:

@@ -9,9 +9,10 @@ break LoRAs and importance matrices.
 import contextlib
 import json
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,13 +20,15 @@ from ggufkit import shell
 from ggufkit.container.header import TensorShape
 from ggufkit.container.metadata import Value, text
 from ggufkit.container.model import Model, Structure
-from ggufkit.container.tensors import PLAN_KEY
+from ggufkit.container.tensors import PLAN_KEY, block_of
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.usage import Pairs, embedded_usage
 from ggufkit.llamacpp import flags, server
 from ggufkit.llamacpp.kinds import intended_use
 from ggufkit.llamacpp.programs import Installation
-from ggufkit.plan.forecast import Floats, Forecast, Traffic, read_uncertainty
+from ggufkit.plan import arithmetic
+from ggufkit.plan.arithmetic import BATCH_TOKENS, PROMPT_TOKENS
+from ggufkit.plan.forecast import ExpertMisses, Floats, Forecast, Traffic, read_uncertainty
 from ggufkit.plan.machine import PLAN_VERSION, SERVER_SHARE, Machine, embedded_machine
 from ggufkit.plan.memory import (
     ROW_LOOKUPS,
@@ -38,11 +41,10 @@ from ggufkit.plan.memory import (
     offload,
 )
 from ggufkit.presets import CUSTOM, DriveLayout
-from ggufkit.units import GIB, as_argument, format_size
+from ggufkit.units import GIB, KIB, PAGE_SIZE, as_argument, format_size
 
 TIERS = ("gpu", "ram", "storage")
 WORTHWHILE = 1.05  # the smallest speedup for which a change is recommended
-_PREFILL_TOKENS = 512  # in a batch, whose cold table pages must fit in the page cache together
 log = logging.getLogger(__name__)
 
 
@@ -84,8 +86,8 @@ class Placement:
 
 
 def best_placement(demand: Demand, machine: Machine) -> Placement:
-    """Place a model for streaming if its experts do not fit, and otherwise for stock llama.cpp."""
-    streamed = place(demand, machine, streamed=True)
+    """Place a model for streaming if its experts do not fit and can be, or else for stock."""
+    streamed = place(demand, machine, streamed=machine.has_bridge)
     return streamed if streamed.is_cold("experts") else place(demand, machine)
 
 
@@ -129,7 +131,8 @@ def _place_in_ram(
     taken = footprint[counts] + expert_room
     table_ram, table_room = _divide_table_ram(table, budget.spare - taken)
     table_reads = np.interp(table_ram, table.resident, table.reads)
-    table_time = _table_seconds(table, table_reads, machine.table_layout or machine.layout)
+    table_drive = machine.table_layout or machine.layout
+    table_time = _table_seconds(table, table_reads, table_drive)
     if not misses:
         missed = np.zeros(1)
     elif streamed:
@@ -150,6 +153,10 @@ def _place_in_ram(
     for_server = min(machine.ram // SERVER_SHARE, machine.reserved // 2) + ram["unused"]
     cold = int(misses.held[-1] - misses.held[hot]) if misses else 0
     traced = (streamed or pinned) and bool(demand.usage and demand.usage.hit_rates)
+    on_gpu, in_ram = (_weights_used(demand, gpu, on_gpu=each) for each in (True, False))
+    prompt = _prompt_seconds(demand, machine, (on_gpu, in_ram), misses, hot, pinned, streamed)
+    prompt += float(_table_seconds(table, table_reads[best] * PROMPT_TOKENS, table_drive))
+    in_ram_seconds = arithmetic.token_seconds_in_ram(machine, in_ram.size, in_ram.weights)
     return Placement(
         machine=machine,
         pinned=pinned,
@@ -160,11 +167,12 @@ def _place_in_ram(
         ram=ram,
         server=server.server_limits(for_server, demand.extra_slots, demand.checkpoint),
         forecast=Forecast(
-            gpu=_memory_traffic(demand, gpu, machine.layout, on_gpu=True),
-            ram=_memory_traffic(demand, gpu, machine.layout, on_gpu=False),
+            gpu=Traffic(on_gpu.size, on_gpu.reads, on_gpu.size / (1e9 * machine.layout.vram_gb_s)),
+            ram=Traffic(in_ram.size, in_ram.reads, in_ram_seconds),
             experts=Traffic(*(float(missed[best]) * each for each in astuple(all_missed))),
             table=Traffic(reads * table.page_size, reads, float(table_time[best])),
             uncertainty=read_uncertainty(traced, bool(demand.usage), table.measured),
+            prompt_seconds=prompt,
         ),
         mode=intended_use(demand.model).mode,
     )
@@ -187,7 +195,7 @@ def _divide_table_ram(table: TableDemand, left: np.ndarray) -> tuple[np.ndarray,
 
     `left` is the RAM that the table may use in addition to `table.least`.
     """
-    batch_bytes = _PREFILL_TOKENS * table.rows_per_token * table.page_size
+    batch_bytes = BATCH_TOKENS * table.rows_per_token * table.page_size
     # The page cache gets one batch's pages, but at most an eighth of the table.
     room = np.minimum(left, min(batch_bytes, (table.size - table.least) // 8))
     pages = (left - room) // table.page_size * table.page_size
@@ -206,24 +214,73 @@ def _table_seconds(table: TableDemand, reads: Floats, layout: DriveLayout) -> Fl
     return np.asarray(rounds * layout.latency_ms / 1e3 + transfer)
 
 
-def _memory_traffic(demand: Demand, gpu: Offload, layout: DriveLayout, on_gpu: bool) -> Traffic:
-    """Return what a token reads from VRAM if `on_gpu`, and otherwise from RAM."""
+class _WeightsUsed(NamedTuple):
+    """The weights that one token multiplies by, of those in VRAM or of those in RAM."""
+
+    size: float  # bytes
+    reads: float  # separate runs of those bytes
+    dense: list[TensorShape]
+    of_experts: float  # a number of weights
+
+    @property
+    def weights(self) -> float:
+        return self.of_experts + sum(math.prod(tensor.shape) for tensor in self.dense)
+
+
+def _weights_used(demand: Demand, gpu: Offload, on_gpu: bool) -> _WeightsUsed:
     dense = (t for t in demand.dense if (t.name in gpu.tensors) == on_gpu)
     whole = [tensor for tensor in dense if tensor.name not in ROW_LOOKUPS]
     if demand.tied_output and (gpu.layers > 0) == on_gpu:
         whole.append(demand.tied_output)
-    size, reads = float(sum(tensor.nbytes for tensor in whole)), len(whole)
+    size, reads, of_experts = float(sum(tensor.nbytes for tensor in whole)), len(whole), 0.0
     if experts := demand.experts:
         for block in experts.routed:
             if (block >= gpu.cpu_expert_layers) == on_gpu:
+                share = experts.used[block] / experts.count
                 for tensor in experts.tensors[block]:
-                    size += tensor.nbytes * experts.used[block] / experts.count
+                    size += tensor.nbytes * share
+                    of_experts += math.prod(tensor.shape) * share
                     reads += experts.used[block]
     if demand.table and not on_gpu:
         size += demand.table.rows_per_token * demand.table.row_bytes
         reads += demand.table.rows_per_token
-    gb_s = layout.vram_gb_s if on_gpu else layout.ram_gb_s
-    return Traffic(size, float(reads), size / (1e9 * gb_s))
+    return _WeightsUsed(size, float(reads), whole, of_experts)
+
+
+def _prompt_seconds(
+    demand: Demand,
+    machine: Machine,
+    used: tuple[_WeightsUsed, _WeightsUsed],
+    misses: ExpertMisses | None,
+    hot: int,
+    pinned: bool,
+    streamed: bool,
+) -> float:
+    """Return the expected time of a long prompt, less its reads of the table.
+
+    `used` are a token's weights on the GPUs and in RAM, and `hot` is the number of experts in RAM.
+    """
+    # Only a prompt's last token goes through the output matrix.
+    in_blocks = [t for each in used for t in each.dense if block_of(t.name) is not None]
+    in_batch = misses.bytes_for_batch(BATCH_TOKENS) if misses else 0.0
+    work = arithmetic.BatchWork(
+        dense=2 * sum(math.prod(tensor.shape) for tensor in in_blocks) + demand.attention,
+        experts=2 * sum(each.of_experts for each in used),
+        in_ram=in_batch + sum(tensor.nbytes for tensor in used[1].dense),
+    )
+    computing = arithmetic.prompt_seconds(machine, work)
+    if not misses or hot == len(misses.order):
+        return computing
+    # Batches go through the experts in a cycle, so the page cache keeps none for the next. A GPU
+    # reads them past the bridge's cache.
+    overlaps = streamed and not machine.gpus
+    cold = misses.bytes_for_batch(BATCH_TOKENS, hot) if pinned or overlaps else in_batch
+    seconds_a_byte = 1 / (1e6 * machine.layout.bandwidth_mb_s)
+    if not streamed:  # Page faults read one window at a time.
+        window = max(machine.layout.readahead_kib * KIB, PAGE_SIZE)
+        seconds_a_byte += machine.layout.latency_ms / 1e3 / window
+    reading = PROMPT_TOKENS / BATCH_TOKENS * cold * seconds_a_byte
+    return max(computing, reading) if overlaps else computing + reading
 
 
 def _bytes_by_tier(
@@ -249,14 +306,16 @@ def launch_line(
     paged: bool,
     installation: Installation,
     embedded: bool = False,
+    profile: str | None = None,
 ) -> list[str]:
     """Return the llama-server command that realizes a placement, under `ggufkit exec` if needed.
 
     Flags that `installation` does not support are left out. `embedded` means that the plan is
-    stored in the model's metadata, so `exec` can read the cache size from there.
+    stored in the model's metadata, so `exec` can read the cache size from there. `profile` is a
+    file by which to fill that cache.
     """
     cold_experts, needs_exec = placement.is_cold("experts"), paged or placement.streamed
-    line = _server_on(model, installation, needs_exec, _exec_options(placement, embedded))
+    line = _server_on(model, installation, needs_exec, _exec_options(placement, embedded, profile))
     settings: flags.Settings = {}
     # -ngl is normally left out, because it disables llama.cpp's --fit, which knows the GPUs' real
     # free memory. It is set in two cases: `pin` must know which experts stay in RAM, and with
@@ -305,12 +364,13 @@ def _server_on(
     return [*installation.server, "-m", as_argument(model)]
 
 
-def _exec_options(placement: Placement, embedded: bool) -> list[str]:
+def _exec_options(placement: Placement, embedded: bool, profile: str | None) -> list[str]:
     if not placement.streamed:
         return ["--stream", "off"] if placement.is_cold("experts") else []
     if not (size := placement.ram["experts"]):
         return ["--stream", "hints"]
-    return ["--stream", "cache"] if embedded else ["--cache-gib", f"{size / GIB:.4g}"]
+    options = ["--stream", "cache"] if embedded else ["--cache-gib", f"{size / GIB:.4g}"]
+    return [*options, "--profile", profile] if profile else options
 
 
 def plan_keys(placement: Placement) -> dict[str, Value]:

@@ -156,22 +156,26 @@ class SmallerQuants:
         machine: Machine,
         has_imatrix: bool,
         measured: Mapping[str, float],
+        projector: Model | None,
     ) -> None:
         names = unassigned_tensors(model, without_hashed_table(model), TypeRequest())
         types = {n: budget.candidate_types(model, model.tensors[n], has_imatrix) for n in names}
         sensitivities = prior.with_measurements(prior.sensitivities(model), measured)
         knapsack = budget.knapsack_from_headers(model, types, sensitivities)
-        self._model, self._search = model, QuantSearch(model, demand, knapsack, machine)
+        self._model, self._machine, self._projector = model, machine, projector
+        self._search = QuantSearch(
+            model, demand, knapsack, machine.with_projector(projector, False)
+        )
 
     def largest_that_fits(self) -> Quant | None:
         """Return the largest quant whose experts all fit in memory, or else the smallest."""
         fit = self._search.largest_resident()
-        return self._quant(fit, self._search.machine.flags if fit.resident else None)
+        return self._quant(fit, self._machine.flags if fit.resident else None)
 
-    def largest_on_gpu(self, projector: Model | None) -> Quant | None:
-        """Return the largest quant that lies wholly on the GPUs beside `projector`, if any does."""
-        machine = self._search.machine
-        search = replace(self._search, machine=machine.with_projector(projector, on_gpu=True))
+    def largest_on_gpu(self) -> Quant | None:
+        """Return the largest quant that lies wholly on the GPUs, if any does."""
+        machine = self._machine
+        search = replace(self._search, machine=machine.with_projector(self._projector, on_gpu=True))
         fit = search.largest_on_gpu()
         return self._quant(fit, machine.gpu_flags) if fit.on_gpu else None
 

@@ -150,6 +150,8 @@ def _machine_split_for(model: Model) -> dict[str, Any]:
         "reserve_gib": None if machine.reserve is None else machine.reserve / GIB,
         "ctx": machine.context,
         "unified": machine.unified,
+        "cores": machine.cores,
+        "system": machine.system,
         **{name: getattr(machine.layout, name) for name in machine.stated},
     }
     # The page's commands can refer to the drive only by a layout's name. The file of a custom

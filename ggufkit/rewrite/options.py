@@ -90,6 +90,9 @@ class Options:
     vram_gb_s: _Amount | None = None
     reserve_gib: _Amount | None = None
     ctx: _Count | None = None
+    cores: _Count | None = None
+    system: str | None = None
+    machine: str | None = None  # a preset, which fills those of the fields above that are unset
     cold_dir: Path | None = None
     layout: str | None = None
 
@@ -99,6 +102,12 @@ class Options:
         for each in fields(self):
             if (value := getattr(self, each.name)) is not None:
                 object.__setattr__(self, each.name, _convert(each, value))
+        ram_gib, details = self._machine_options().with_preset(self.ram_gib)
+        for name, value in (details._asdict() | {"ram_gib": ram_gib}).items():
+            object.__setattr__(self, name, value)
+
+    def _machine_options(self) -> MachineOptions:
+        return MachineOptions(*(getattr(self, name) for name in MachineOptions._fields))
 
     def given(self) -> dict[str, Any]:
         """Return the options that differ from their defaults, by name."""
@@ -182,12 +191,12 @@ class Options:
         embedding = self.token_embedding_type
         return TypeRequest(self.type, rules, self.pure, self.mix, output, embedding, copied)
 
-    def machine(self, layout: DriveLayout | None) -> Machine | None:
+    def host(self, layout: DriveLayout | None) -> Machine | None:
         """Return the machine that --ram-gib and the related options describe, or None without them.
 
         Nothing is detected from the host, so that the same options give the same output anywhere.
         """
-        details = MachineOptions(*(getattr(self, name) for name in MachineOptions._fields))
+        details = self._machine_options()
         if self.ram_gib is not None:
             return machine_of(layout or load_layout("nvme"), self.ram_gib, details)
         if self.fits_gpu:

@@ -81,7 +81,9 @@ def plan_ladder(
     """
     options = options or Options()
     # The machine's options apply only to its budgets, and --pure and --mix only to named types.
-    no_machine: dict[str, Any] = MachineOptions()._asdict() if as_tuple(ram_gib) or fit_gpu else {}
+    no_machine: dict[str, Any] = {}
+    if as_tuple(ram_gib) or fit_gpu:
+        no_machine = MachineOptions()._asdict() | {"ram_gib": None}
     for_machine = replace(options, pure=False, mix=None) if as_tuple(types) else options
     for_type, for_size = replace(options, **no_machine), replace(for_machine, **no_machine)
     labels = {TypeRequest(name, mixes=options.mix).label: name for name in as_tuple(types)}
@@ -133,7 +135,7 @@ def plan_with_projector(
 def plan_output(inputs: SharedInputs, out_path: Path) -> Plan:
     """Run the planning phases for one output."""
     source, options = inputs.source, inputs.outputs[out_path]
-    host, on_gpu = options.machine(inputs.layout), options.fits_gpu
+    host, on_gpu = options.host(inputs.layout), options.fits_gpu
     type_request = options.type_request(inputs.rules, types.types_from(inputs.type_donor, source))
     edits = parse_edits(options.set, options.unset, source, options.encoding)
     source_files, other_files = inputs.files()

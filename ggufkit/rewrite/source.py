@@ -30,7 +30,7 @@ def fetch_for(
     room = math.inf  # the bytes that the smallest output may take
     for options in outputs:
         check_options(options, command)
-        if (host := options.machine(None)) and options.fit:
+        if (host := options.host(None)) and options.fit:
             vram = sum(max(size - GPU_RESERVE, 0) for size in host.gpus)
             room = min(room, vram + (0 if options.fits_gpu else host.ram))
     quantizes = any(options.type or options.types_from or options.has_budget for options in outputs)

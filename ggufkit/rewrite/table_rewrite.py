@@ -87,7 +87,7 @@ def rewrite_table(
     def hot_size(trunk: Draft, paging: format.Paging, curve: ReadCurve) -> int:
         if decision.hot_bytes is not None:
             return decision.hot_bytes
-        machine = options.machine(inputs.layout)
+        machine = options.host(inputs.layout)
         assert machine
         return hot_file_size(trunk, usage, machine, paging, curve)
 

@@ -122,7 +122,7 @@ def hot_set(
     model = find_model(model)
     files_of(model)  # This raises if a table file is missing.
     require_plannable(model)
-    options = MachineOptions(**machine_options)
+    ram_gib, options = MachineOptions(**machine_options).with_preset(ram_gib)
     if ram_gib is None:
         options.require_unset(layout=layout)
         machine = embedded_machine(model)

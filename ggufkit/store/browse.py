@@ -64,10 +64,11 @@ class NotConvertedError(UsageError):
         self.model = model
 
 
-def browse(sources: ModelSources) -> list[FoundModel]:
+def browse(sources: ModelSources, whole_folders: bool = False) -> list[FoundModel]:
     """Return the models at these paths and addresses, by default in the current folder.
 
-    Projectors and other accessories are left out, unless there is nothing else.
+    Projectors and other accessories are left out, unless there is nothing else. Without
+    `whole_folders`, a folder with one obvious model (see `model_in`) stands for that one.
     """
     given = [sources] if isinstance(sources, Model) else as_tuple(sources) or ["."]
     models = [each for each in given if isinstance(each, Model)]
@@ -75,7 +76,8 @@ def browse(sources: ModelSources) -> list[FoundModel]:
     names = [stored_model(name).path if is_ollama_address(name) else name for name in names]
     paths = [final_name(Path(name or ".")) for name in names if not is_address(name)]
     found = [FoundModel(str(model.path), model) for model in models]
-    found += [each for path in distinct_models(paths) for each in _models_at_path(path)]
+    for path in distinct_models(paths):
+        found += _models_at_path(path, whole_folders)
     found += [each for name in names if is_address(name) for each in _models_at_address(str(name))]
     return [each for each in found if not each.is_accessory] or found
 
@@ -108,12 +110,8 @@ def _try_opening(name: str, opener: Callable[[Path], Model], path: Path) -> Foun
         return FoundModel(name, error)
 
 
-def _models_at_path(path: Path) -> list[FoundModel]:
-    """Return the model in a file, or the models in a folder.
-
-    If a folder has one obvious model (see `model_in`), only that is returned. Otherwise all the
-    models in the folder and its direct subfolders are.
-    """
+def _models_at_path(path: Path, whole_folder: bool) -> list[FoundModel]:
+    """Return the model in a file, or the models in a folder and its direct subfolders."""
     opener = functools.cache(lambda file: open_model(file, PartialDownloads()))
     if not path.is_dir():
         return [_try_opening(str(path), opener, path)]
@@ -124,7 +122,7 @@ def _models_at_path(path: Path) -> list[FoundModel]:
     if not paths and any(path.glob("*.safetensors")):
         return _converted_earlier(str(path), path)
     with contextlib.suppress(GgufkitError, OSError):
-        model = model_in(path, opener)
+        model = model_in(path, opener, latest=not whole_folder)
         if others := [each for each in paths if each.parent != path or not each.exists()]:
             command = plan_command([model.path, *others])
             log.info("for subfolders and unfinished downloads too, run: %s", command)

@@ -115,11 +115,14 @@ def is_accessory(model: Model) -> bool:
 
 
 def model_in(
-    folder: Path, opener: Callable[[Path], Model] = open_model, most_precise: bool = False
+    folder: Path,
+    opener: Callable[[Path], Model] = open_model,
+    most_precise: bool = False,
+    latest: bool = True,
 ) -> Model:
     """Return a folder's only model, ignoring accessories, or raise UsageError.
 
-    Of several models, those that a manifest lists as another's source are ignored too. With
+    With `latest`, models that a manifest lists as another's source are ignored too. With
     `most_precise`, so are all that are quantized, unless there is no other.
     """
     found = map(opener, distinct_models(sorted(folder.glob("[!.]*.gguf"))))
@@ -128,19 +131,19 @@ def model_in(
     ancestors, count = set(), len(models)
     if most_precise:
         models = list(filter(is_unquantized, models)) or models
-    for model in models:
+    for model in models if latest else ():
         with contextlib.suppress(ModelError):
             if manifest := manifest_of(model):
                 sources = {str(step.get("source")) for step in manifest.steps}
                 ancestors |= sources - {model.path.name}
-    latest = [model for model in models if model.path.name not in ancestors]
-    if len(latest) != 1:
-        names = ", ".join(model.path.name for model in latest or models)
+    left = [model for model in models if model.path.name not in ancestors]
+    if len(left) != 1:
+        names = ", ".join(model.path.name for model in left or models)
         raise UsageError(f"{folder.resolve()} holds several models: {names}", "Name one of them")
     reason = "the only model" if len(models) == 1 else "the latest of the related models"
     but = ", quants aside" if len(models) < count else ""
-    log.info("using %s, %s in the folder%s", latest[0].path, reason, but)
-    return latest[0]
+    log.info("using %s, %s in the folder%s", left[0].path, reason, but)
+    return left[0]
 
 
 def projector_for(model: Model) -> Model | None:
