@@ -1,7 +1,7 @@
 """Load presets, which are TOML files that are built into ggufkit or written by the user.
 
-There are three kinds. A *layout* (kind "storage") describes a drive's speed. A *target* lists what an
-inference engine can load, and is interpreted by llamacpp/targets.py. A *machine* is a set of the
+There are three kinds. A *layout* (kind "storage") describes a drive's speed. A *target* lists what
+an inference engine can load, and is interpreted by llamacpp/targets.py. A *machine* is a set of the
 options that describe one.
 """
 

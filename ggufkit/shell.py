@@ -43,9 +43,9 @@ def quote(word: str, shell: str | None = None) -> str:
         return word
     if shell == POWERSHELL and _EXPANDED_BY_POWERSHELL.search(word):
         return _literal_in_powershell(word)
-    # cmd.exe expands variables within quotes, and takes an escaped % only outside them.
+    # cmd.exe expands %NAME% even within quotes. With quotes inside it, it is no variable's name.
     parts = word.split("%") if shell == CMD else [word]
-    return "^%".join(map(_in_double_quotes, parts))
+    return "%".join(map(_in_double_quotes, parts))
 
 
 def _in_double_quotes(text: str) -> str:

@@ -40,6 +40,15 @@ def name() -> str:
     return {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
 
 
+def cache_folder() -> Path:
+    """Return ggufkit's cache folder. XDG_CACHE_HOME moves it on every system."""
+    import platformdirs
+
+    if home := os.environ.get("XDG_CACHE_HOME", "").strip():
+        return Path(home, "ggufkit").absolute()
+    return platformdirs.user_cache_path("ggufkit")
+
+
 def read_at(fd: int, buffer: "WriteableBuffer", offset: int) -> int:
     """Read into `buffer` like pread, and return the number of bytes read, which may be fewer."""
     if sys.platform == "win32":

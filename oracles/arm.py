@@ -1,4 +1,4 @@
-"""Linux for ARM64 under `qemu-aarch64-static`: a Python with ggufkit's dependencies, and C programs.
+"""Linux for ARM64 under qemu: a Python with ggufkit's dependencies, and C programs.
 
 It needs Debian's `qemu-user-static`, and `micromamba`. It shows results, and not speed.
 """
@@ -38,7 +38,8 @@ def compile_c(output: Path, *arguments: object) -> Path:
 def _set_up() -> None:
     if not (_PREFIX / "packages" / "numba").exists():
         run("micromamba", "create", "-y", "--platform", "linux-aarch64", "-p", _PREFIX, "-c",
-            "conda-forge", f"python={_VERSION}", "sysroot_linux-aarch64>=2.28", "libstdcxx")  # fmt: skip
+            "conda-forge", f"python={_VERSION}", "sysroot_linux-aarch64>=2.28",
+            "libstdcxx")  # fmt: skip
         platforms = (f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 29))
         run(sys.executable, "-m", "pip", "install", *platforms, "--platform=manylinux2014_aarch64",
             "--only-binary=:all:", "--python-version", _VERSION, "--target", _PREFIX / "packages",

@@ -55,7 +55,8 @@ def completion() -> Path:
             "-DCMAKE_CXX_FLAGS=-D_WIN32_WINNT=0x0A00", "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG",
             "-DBUILD_SHARED_LIBS=ON", "-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF",
             "-DGGML_OPENMP=OFF", "-DLLAMA_BUILD_SERVER=OFF",
-            *(f"-DLLAMA_{option}=OFF" for option in llama_cpp.LEFT_OUT), cwd=build.parent)  # fmt: skip
+            *(f"-DLLAMA_{option}=OFF" for option in llama_cpp.LEFT_OUT),
+            cwd=build.parent)  # fmt: skip
         run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "ggml-cpu", program.stem)
         for name in _RUNTIME:
             shutil.copy(

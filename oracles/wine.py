@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ggufkit.bridge.compiling import zig_for
 from oracles import CACHE, REPOSITORY, requirements, run
 
 PREFIX = CACHE / "wine"
@@ -60,17 +61,15 @@ def windows_path(path: Path) -> str:
 
 def compile_c(*arguments: object) -> None:
     """Compile for Windows, with the compiler that builds the bridge."""
-    run(
-        sys.executable,
-        "-m",
-        "ziglang",
-        "cc",
-        "-target",
-        "x86_64-windows-gnu",
-        "-O2",
-        "-s",
-        *arguments,
-    )
+    run(*zig_for("win-amd64"), "-O2", *arguments)
+
+
+def powershell() -> Path:
+    """PowerShell for Linux, which reads a line as the one for Windows does."""
+    prefix = CACHE / "powershell"
+    if not (prefix / "bin" / "pwsh").exists():
+        run("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", "powershell")
+    return prefix / "bin" / "pwsh"
 
 
 def _under_wine(*words: object) -> list[str]:
@@ -80,7 +79,8 @@ def _under_wine(*words: object) -> list[str]:
 @functools.cache
 def _set_up() -> None:
     packages = PYTHON.parent / "Lib" / "site-packages"
-    wanted, installed = "\n".join((*requirements("win32", _VERSION), "colorama", "pytest-xdist")), PREFIX / "requirements.txt"
+    wanted = "\n".join((*requirements("win32", _VERSION), "colorama", "pytest-xdist"))
+    installed = PREFIX / "requirements.txt"
     if not installed.exists() or installed.read_text() != wanted:
         shutil.rmtree(PREFIX, ignore_errors=True)
         CACHE.mkdir(parents=True, exist_ok=True)

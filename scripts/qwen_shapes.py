@@ -11,10 +11,12 @@ at that hidden size, and its MTP block is left out.
 """
 
 import argparse
-import os
+import ctypes
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from ggufkit.container.files import File
 from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import Kind, Value, u32
 from ggufkit.container.tensors import TABLE
@@ -103,7 +105,19 @@ def write_hollow(path, metadata, tensors):
     """A header, and a hole where the tensors would be."""
     with open(path, "xb") as file:
         size = file.write(encode_header(metadata, tensors))
-    os.truncate(path, size + -size % 32 + sum(t.nbytes + -t.nbytes % 32 for t in tensors))
+    return with_hole(path, size + -size % 32 + sum(t.nbytes + -t.nbytes % 32 for t in tensors))
+
+
+def with_hole(path, size):
+    """Extend or create a file, with no zeros written."""
+    with File(Path(path), writable=True) as file:
+        if sys.platform == "win32":
+            import msvcrt
+
+            handle, set_sparse = ctypes.c_void_p(msvcrt.get_osfhandle(file.fd)), 0x900C4
+            nothing, count = (None, 0, None, 0), ctypes.byref(ctypes.c_ulong())
+            ctypes.windll.kernel32.DeviceIoControl(handle, set_sparse, *nothing, count, None)
+        file.resize(size)
     return Path(path)
 
 

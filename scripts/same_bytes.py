@@ -1,9 +1,11 @@
 """Run a matrix of writing commands with another commit and with this tree, and compare the models.
 
     python -m scripts.same_bytes COMMIT [--only REGEX] [--keep FOLDER] [--ignore-key KEY]...
+    python -m scripts.same_bytes COMMIT --wine
 
 Use it to prove that a change moves code and nothing else. Each command gets the same inputs on
 both sides: those that the other commit wrote. With --keep, those are written once for many runs.
+With --wine, this tree runs on Windows, and the calibrations are left out.
 """
 
 import argparse
@@ -19,6 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from ggufkit.container.header import read_header
+from oracles import wine
 from tests.helpers import CALIBRATION, FIXTURE, HELD_OUT, imatrix_for, tensor_bytes
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -77,10 +80,11 @@ MATRIX = {
 INTO_A_FOLDER = ("restored", "ladder")
 
 
-def run(tree, folder, line):
+def run(tree, folder, line, on_windows=False):
     folder.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", "ggufkit", *shlex.split(line)]
-    environment = os.environ | {"PYTHONPATH": str(tree)}
+    words = ["-m", "ggufkit", *shlex.split(line)]
+    command = wine.python(*words) if on_windows else [sys.executable, *words]
+    environment = os.environ | {"PYTHONPATH": "" if on_windows else str(tree)}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{tree}: {line}\n{done.stderr}")
@@ -133,6 +137,7 @@ def main():
     parser.add_argument("--ignore-key", action="append", default=[], metavar="KEY")
     parser.add_argument("--only", default="", metavar="REGEX", help="compare just these cases")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the other commit's side")
+    parser.add_argument("--wine", action="store_true")
     arguments, results = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         work = (arguments.keep or Path(name)).absolute()
@@ -141,9 +146,9 @@ def main():
             line += " -o ." if case in INTO_A_FOLDER else " -o m.gguf"
             if not any((work / case).glob("*.gguf")):
                 run(tree, work / case, line)
-            if not re.search(arguments.only, case):
+            if not re.search(arguments.only, case) or (arguments.wine and CALIBRATE in line):
                 continue
-            run(ROOT, new, line)
+            run(ROOT, new, line, arguments.wine)
             results.append(list(differences(work / case, new, set(arguments.ignore_key))))
             shutil.rmtree(new)
             print(f"{case}: {'; '.join(results[-1]) or 'the same'}", flush=True)

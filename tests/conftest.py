@@ -1,8 +1,10 @@
 import math
 import os
 import shutil
+import sys
 from pathlib import Path
 
+import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -36,6 +38,11 @@ def pytest_ignore_collect(collection_path, config):
         return ("interop" in collection_path.parent.name) != config.getoption("--interop")
 
 
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        pytest.skip("it needs a POSIX system")
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -52,7 +59,10 @@ def nothing_by_the_clock(monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_bridge_cache(tmp_path_factory):
+def private_cache(tmp_path_factory):
+    """zig keeps its own cache, in which it has built the systems' C libraries."""
+    if sys.platform == "linux":
+        os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(platformdirs.user_cache_path("zig")))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -62,6 +72,8 @@ def install(monkeypatch):
     monkeypatch.setenv("PATH", str(Path("bin").absolute()))
 
     def install(name, script):
+        if sys.platform == "win32":
+            pytest.skip("it needs a POSIX shell")
         put(f"bin/{name}", f"#!/bin/sh\n{script}\n")
         Path("bin", name).chmod(0o755)
 

@@ -22,8 +22,8 @@ SAVED = {
 }
 
 
-def test_every_shipped_file_loads():
-    for path in PRESETS.glob("*.toml"):
+def test_every_shipped_layout_and_target_loads():
+    for path in set(PRESETS.glob("*.toml")) - {PRESETS / "machines.toml"}:
         load = load_target if "llama" in path.name else load_layout
         assert load(path.stem.upper()).description
 

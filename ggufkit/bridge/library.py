@@ -15,8 +15,6 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import platformdirs
-
 from ggufkit import system
 from ggufkit.bridge import compiling
 from ggufkit.errors import BridgeError
@@ -115,8 +113,7 @@ def _library_path() -> Path:
 def _cache_folder() -> Path:
     # A home folder may be shared by machines with different processors or C libraries.
     kind = "-".join((sysconfig.get_platform(), *platform.libc_ver()))
-    cache = platformdirs.user_cache_path("ggufkit").absolute()
-    return cache / f"bridge-{kind}-{compiling.digest_of_sources()[:16]}"
+    return system.cache_folder() / f"bridge-{kind}-{compiling.digest_of_sources()[:16]}"
 
 
 def _loading_variables() -> dict[str, str]:

@@ -246,7 +246,7 @@ machine_details = together(
     click.option(
         "--machine",
         metavar="NAME",
-        help="A preset, such as rtx-5090, m4-max, strix-halo or dgx-spark. Other options override it.",
+        help="A preset, such as rtx-5090, m4-max or strix-halo. Other options override it.",
     ),
     click.option(
         "--vram-gib",

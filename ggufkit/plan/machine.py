@@ -140,7 +140,7 @@ class MachineOptions(NamedTuple):
         if not any(as_numbers("--vram-gib", 1 if self.vram_gib is None else self.vram_gib)):
             preset = {k: v for k, v in preset.items() if k not in ("vram_gb_s", "unified")}
         given = {k: v for k, v in self._asdict().items() if v is not None and v is not False}
-        options = preset | given | {"machine": None}
+        options: dict[str, Any] = preset | given | {"machine": None}
         of_preset = options.pop("ram_gib")
         return of_preset if ram_gib is None else ram_gib, MachineOptions(**options)
 

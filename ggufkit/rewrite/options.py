@@ -99,12 +99,11 @@ class Options:
     trust_source: bool = False
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            if (value := getattr(self, each.name)) is not None:
-                object.__setattr__(self, each.name, _convert(each, value))
         ram_gib, details = self._machine_options().with_preset(self.ram_gib)
-        for name, value in (details._asdict() | {"ram_gib": ram_gib}).items():
-            object.__setattr__(self, name, value)
+        given = vars(self) | details._asdict() | {"ram_gib": ram_gib}
+        for each in fields(self):
+            value = given[each.name]
+            object.__setattr__(self, each.name, None if value is None else _convert(each, value))
 
     def _machine_options(self) -> MachineOptions:
         return MachineOptions(*(getattr(self, name) for name in MachineOptions._fields))

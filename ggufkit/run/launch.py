@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import platformdirs
 from blake3 import blake3
 
 from ggufkit import hardware, shell, system
@@ -177,8 +176,7 @@ def _fill_order_keys(model: Model | None, profile: Path, stream: str) -> dict[st
 def _save_fill_order(keys: dict[str, Value]) -> Path:
     """Write the keys into ggufkit's cache, under a name that follows from their content."""
     data = encode_header(keys, [])
-    cache = platformdirs.user_cache_path("ggufkit").absolute()
-    path = cache / "fill-orders" / f"{blake3(data).hexdigest(8)}.gguf"
+    path = system.cache_folder() / "fill-orders" / f"{blake3(data).hexdigest(8)}.gguf"
     if not path.exists():
         write_file(path, [data], (), force=True, private=True)
     return path

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-import platformdirs
 from blake3 import blake3
 from huggingface_hub.utils import SafetensorsFileMetadata
 
+from ggufkit import system
 from ggufkit.container import atomic
 from ggufkit.decoding import read_text
 from ggufkit.errors import InputError
@@ -155,7 +155,7 @@ class Safetensors:
             version = [f"{path.resolve()} {atomic.stamp_of(path)}" for path in files]
         digest = blake3(json.dumps(version).encode()).hexdigest(4)
         name = f"{self.name}-no-mtp" if self.drops_mtp else self.name
-        return platformdirs.user_cache_path("ggufkit") / "converted" / f"{name}-{digest}"
+        return system.cache_folder() / "converted" / f"{name}-{digest}"
 
     def _convert(
         self, tool: Converter, local: Mapping[Path, Path], target: Path, has_projector: bool

@@ -12,6 +12,8 @@ from ggufkit.units import GIB, MIB
 from tests.bridge.programs import compiled, sanitized
 from tests.helpers import put
 
+pytestmark = pytest.mark.posix
+
 SOURCES = ["linux/system", "experts/cache", "experts/pool", "experts/reads", "experts/governor"]
 ONE_SLAB_OF_EACH_SIZE = 16384 + 20480
 

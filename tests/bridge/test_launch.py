@@ -12,6 +12,8 @@ from ggufkit.bridge import compiling
 from ggufkit.bridge import library as build
 from tests.helpers import refusal, run, table_files
 
+pytestmark = pytest.mark.posix
+
 EXEC = (sys.executable, "-m", "ggufkit", "exec")
 
 

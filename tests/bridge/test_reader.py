@@ -15,6 +15,8 @@ from tests.bridge.programs import STRICT, compiled, sanitized
 from tests.by_the_document import rows_by_the_document
 from tests.helpers import FIXTURES, cluster, flip, patch, run, table_files, toy_model
 
+pytestmark = pytest.mark.posix
+
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):

@@ -17,6 +17,7 @@ from ggufkit.cli.main import COMMANDS, cli
 from ggufkit.compression import zstd
 from ggufkit.container.metadata import text, u32
 from ggufkit.reports import summary
+from scripts.qwen_shapes import with_hole
 from tests.helpers import HELD_OUT, floats, parts_of, refusal, run, write_gguf
 
 GGUFKIT = (sys.executable, "-m", "ggufkit")
@@ -132,7 +133,7 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(toy, kind):
     Path("huge").write_bytes(make())
     arguments = ("plan", toy, "--profile", "huge")
     if "profile" not in kind:
-        os.truncate("huge", 1 << 34)
+        with_hole("huge", 1 << 34)
         arguments = ("inspect", "huge")
     capped = ["bash", "-c", 'ulimit -d 600000; exec "$@"', "-", *GGUFKIT, *arguments]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}

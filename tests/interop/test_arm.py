@@ -23,7 +23,8 @@ pytestmark = pytest.mark.slow
 def test_the_kernels_pass_their_tests(tests):
     """They hold each decoder to the gguf package, and each encoder to its type's error."""
     options = ("-q", "-p", "no:cacheprovider", "-m", "not long")
-    output = oracles.run(*arm.python("-m", "pytest", *options, oracles.REPOSITORY / "tests" / tests))
+    path = oracles.REPOSITORY / "tests" / tests
+    output = oracles.run(*arm.python("-m", "pytest", *options, path))
     assert " passed" in output
 
 

@@ -1,9 +1,11 @@
 """ggufkit and the bridge on Windows, under Wine. Every comparison is with the same build."""
 
+import json
 import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -12,12 +14,13 @@ import psutil
 import pytest
 
 import oracles
+from ggufkit import shell
 from ggufkit.bridge.compiling import SOURCES
 from ggufkit.table.profile import read_profile
 from oracles import models, windows_llama_cpp, wine
 from oracles.wine import windows_path
 from tests.bridge.programs import STRICT
-from tests.helpers import FIXTURE, cluster, run, table_files
+from tests.helpers import FIXTURE, cluster, put, run, table_files
 from tests.interop.streaming import assert_streamed, figure
 
 GGUFKIT = ("-m", "ggufkit")
@@ -174,3 +177,22 @@ def test_the_governor_follows_the_memory_that_windows_says_is_free(play):
     assert figures["short"] < figures["budget"] / 10 < figures["roomy"]
     assert figures["available"] == pytest.approx(psutil.virtual_memory().available, rel=0.3)
     assert "is cut off" in play(0.5, "cut")
+
+
+WORDS = [
+    "plain.gguf", r"C:\my models\a (1).gguf", "24,12", "-a.b", "--", "--set", "k=100% in %OS%",
+    "$HOME `n", "it's", 'say "hi"', "a&b|c<d>e^f;g", "@file", "#1", "{x}", "*", "hf://a/b:Q4_K_M",
+]  # fmt: skip
+_ECHO = "import sys, json; print('argv', json.dumps(sys.argv[1:]))"
+
+
+@pytest.mark.parametrize("kind", [shell.CMD, shell.POWERSHELL])
+def test_a_printed_line_pastes_into_the_shells_of_windows(kind):
+    put("echo.py", _ECHO)
+    if kind == shell.CMD:
+        command, program = wine.command("cmd"), "python"
+    else:
+        command, program = [str(wine.powershell()), "-NoProfile", "-Command", "-"], sys.executable
+    line = shell.join([program, "echo.py", *WORDS], kind)
+    done = subprocess.run(command, input=f"{line}\nexit\n", capture_output=True, text=True)
+    assert json.loads(re.search(r"argv (\[.*\])", done.stdout)[1]) == WORDS, done.stderr

@@ -122,7 +122,7 @@ def test_a_split_keeps_every_detail_of_its_machine(model):
     run("split", model, *machine, "-o", "s.gguf")
     first = min(Path().glob("s-*.gguf"))
     planned = run_json("plan", first, *machine, "--layout", "nvme")["machine"]
-    assert run_json("inspect", first)["plan"]["machine"] == planned
+    assert run_json("inspect", first)["plan"]["machine"] == planned | {"system": None}
     assert "--unified needs --ram-gib" in refusal("split", model, "--max-size", "1G", "--unified")
 
 

@@ -114,7 +114,7 @@ def test_the_launch_line_and_the_remedies_are_those_of_plan():
     for remedy in plan["remedies"]:
         tags = f"{remedy['gain']:.2f}x {'lossy' if remedy['lossy'] else 'exact'}"
         assert f"{tags} {remedy['summary']}" in page.text
-    assert "of RAM's 80 GB/s" in page.text
+    assert "with RAM's 80 GB/s" in page.text
     shown = re.search(r"an estimated ([\d.]+) to ([\d.]+) tokens", page.text).groups()
     assert list(map(float, shown)) == pytest.approx(plan["forecast"]["range"], rel=0.05)
 
@@ -122,7 +122,7 @@ def test_the_launch_line_and_the_remedies_are_those_of_plan():
 def test_a_split_model_is_shown_on_the_machine_that_it_was_split_for(model):
     run("split", model, "--ram-gib", 24, "--ctx", 512, "--layout", "hdd", "-o", "s.gguf")
     (first, *_) = sorted(Path().glob("s*.gguf"))
-    assert "24.0 GiB of RAM, no GPU, hdd storage and a context of 512" in Page(first).text
+    assert "24.0 GiB of RAM, 8 cores, no GPU, hdd storage and a context of 512" in Page(first).text
     assert "8.0 GiB of RAM" in Page(first, *MACHINE).text
 
 

@@ -73,9 +73,9 @@ def test_experts_that_do_not_fit_get_a_cache_the_flags_and_a_reason(qwen, caplog
     assert flags(planned) == "--no-repack --no-warmup -c 8192 --ctx-checkpoints 3 --cache-ram 1013"
     assert planned.variables["LLAMA_ARG_LOAD_MODE"] == "mmap"
     assert planned.variables["LLAMA_ARG_LAZY_MODE"] == "on"
-    # Dense weights, the context, the reserve, and a sixteenth for the server's slots and caches.
-    assert planned.cache_bytes / GIB == pytest.approx(30 - 4.3 - 0.31 - 1.06 - 30 / 16, abs=0.1)
-    assert "do not fit in the 30.0 GiB available" in caplog.text and "--no-repack" in caplog.text
+    # Dense weights, the context of four slots, a margin, and a sixteenth for the server's caches.
+    assert planned.cache_bytes / GIB == pytest.approx(30 - 4.3 - 0.5 - 1.06 - 30 / 16, abs=0.1)
+    assert "not fit in the 30.0 GiB available" in caplog.text and "--no-repack" in caplog.text
 
 
 def test_a_model_that_fits_runs_with_no_bridge_at_the_context_that_was_judged(
@@ -115,8 +115,7 @@ def test_the_users_own_flags_stand_and_are_budgeted(qwen, monkeypatch):
     assert small.cache_bytes - large.cache_bytes == 4 * GIB
     assert flags(small) == "--no-repack --no-warmup"
     assert launch(qwen, f"{line} -1").cache_bytes == small.cache_bytes - 8 * GIB
-    with open("mmproj", "wb") as file:
-        file.truncate(GIB)
+    qwen_shapes.with_hole("mmproj", GIB)
     draft = with_changes(dense_parts(blocks=64))
     less = small.cache_bytes - launch(qwen, f"{line} 0 -md {draft}").cache_bytes
     assert less == draft.stat().st_size + 64 * 256 * 2 * 32 * 2  # its weights, keys and values
@@ -168,7 +167,8 @@ def test_a_gpu_takes_what_llama_cpp_says_and_no_driver_is_asked(qwen, machine, i
 
 
 def test_a_survey_that_hangs_or_takes_the_memory_is_stopped(qwen, install, monkeypatch, caplog):
-    wait = f'case "$*" in *--warmup*) echo $$ > pid; exec {shutil.which("sleep", path=os.defpath)} 600;; esac'
+    sleep = shutil.which("sleep", path=os.defpath)
+    wait = f'case "$*" in *--warmup*) echo $$ > pid; exec {sleep} 600;; esac'
     install("llama-server", f"{surveyed(experts=GIB)}\n{wait}")
     monkeypatch.setattr(survey, "_IDLE_SECONDS", 0.1)
     assert launch(qwen).stream == "off"  # It idled after it had reported.

@@ -207,7 +207,7 @@ def test_sizes_in_a_plan_are_those_of_the_files_to_download(hub, kind):
     size = sum(path.stat().st_size for path in files if ".undo." not in path.name)
     plan = run_json("plan", f"hf://org/repo/{name}", Path("served", name), *MACHINE)
     assert [plan["size"], *(each["size"] for each in plan["ranking"])] == [size] * 3
-    assert f"take {format_size(size)}." in run("plan", f"hf://org/repo/{name}", *MACHINE).stdout
+    assert f"({format_size(size)})." in run("plan", f"hf://org/repo/{name}", *MACHINE).stdout
 
 
 def test_a_quant_that_the_repository_has_only_in_part_is_said_not_to_run(hub):
