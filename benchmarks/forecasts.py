@@ -1,31 +1,48 @@
-"""`plan`'s range, given only the model and the context, against llama.cpp's speed on this machine.
+"""`plan`'s forecasts, given only the model and the context, against llama.cpp on this machine.
 
-llama-completion decodes 128 tokens, and the figure is the median of 3 runs.
+    python -m benchmarks.forecasts [--tuning]
+
+llama-completion decodes 128 tokens, and that figure is the median of 3 runs. It then reads a prompt
+of 8,000 tokens, once. The figures for a core in ggufkit/plan/arithmetic.py were set by the models
+of --tuning, and not by those that are reported.
 """
 
 import os
 import re
 import statistics
+import sys
+import tempfile
 
 import ggufkit
 from benchmarks.common import timed
+from ggufkit.plan.arithmetic import PROMPT_TOKENS
 from oracles import llama_cpp, models
 
-PROMPT = ("-p", "It was", "-n", 128, "--ignore-eos", "-no-cnv", "-c", 512, "-t", os.cpu_count())
+COMMON = ("--ignore-eos", "-no-cnv", "-t", os.cpu_count())
 
 
-def tokens_per_second(model):
-    output = timed(llama_cpp.tool("completion"), "-m", model, *PROMPT).output
-    return float(re.search(r" {2}eval time.* ([\d.]+) tokens per second", output)[1])
+def tokens_per_second(model, phase, *options):
+    output = timed(llama_cpp.tool("completion"), "-m", model, *COMMON, *options).output
+    return float(re.search(rf"{phase} time.* ([\d.]+) tokens per second", output)[1])
+
+
+def compare(model):
+    decoding = ("  eval", "-p", "It was", "-n", 128, "-c", 512)
+    speed = statistics.median(tokens_per_second(model, *decoding) for _ in range(3))
+    with tempfile.NamedTemporaryFile("w") as prompt:
+        print(" the" * PROMPT_TOKENS, end="", file=prompt, flush=True)
+        reading = ("prompt eval", "-f", prompt.name, "-n", 1, "-c", 8192)
+        seconds = PROMPT_TOKENS / tokens_per_second(model, *reading)
+    forecast = ggufkit.advise(model).answer.forecast
+    low, high = forecast.range
+    print(
+        f"{model.name}: {speed:.0f} tokens per second, forecast {forecast.expected:.0f} "
+        f"({low:.0f} to {high:.0f}); the prompt {seconds:.0f} s, forecast "
+        f"{forecast.prompt_seconds:.0f}"
+    )
 
 
 if __name__ == "__main__":
-    for model in (
-        models.gguf("smollm2"), models.gguf("granite"), models.quantized("granite", "Q4_K_M"),
-    ):  # fmt: skip
-        placement = ggufkit.advise(model, ctx=512).placement
-        low, high = placement.forecast.range
-        speed = statistics.median(tokens_per_second(model) for _ in range(3))
-        place = "inside" if low <= speed <= high else "OUTSIDE"
-        assumed = placement.machine.layout.ram_gb_s
-        print(f"{model.name}: {speed:.1f}, {place} {low:.0f} to {high:.0f} at {assumed:g} GB/s")
+    name = "smollm2" if "--tuning" in sys.argv else "granite"
+    for each in (models.gguf(name), *(models.quantized(name, k) for k in ("Q8_0", "Q4_K_M"))):
+        compare(each)

@@ -1,7 +1,7 @@
 """Command lines that paste into the user's shell: a POSIX one, or on Windows cmd.exe or PowerShell.
 
 On Windows a word is written so that both shells read it alike wherever that can be done. Only a
-word with $, ` or % depends on the shell that ggufkit was started from.
+word with $, `, % or a double quote depends on the shell that ggufkit was started from.
 """
 
 import contextlib
@@ -13,8 +13,10 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
-POSIX, CMD, POWERSHELL = "sh", "cmd", "powershell"
-_WINDOWS_SHELLS = {"cmd.exe": CMD, "powershell.exe": POWERSHELL, "pwsh.exe": POWERSHELL}
+# The kinds of shell, by their programs. OLD_POWERSHELL is version 5, which comes with Windows.
+POSIX, CMD, POWERSHELL, OLD_POWERSHELL = "sh", "cmd", "pwsh", "powershell"
+_WINDOWS_SHELLS = {f"{kind}.exe": kind for kind in (CMD, POWERSHELL, OLD_POWERSHELL)}
+_WINDOWS_WORD = re.compile(r"'((?:''|[^'])*)'(?!\S)|((?:\"(?:\"\"|[^\"])*\"|\S)+)")
 # PowerShell cuts a word that starts with one dash at a dot or a colon.
 _PLAIN_ON_WINDOWS = re.compile(r"-[\w=-]*|(--|(?!-))[\w./\\:=+-]+")
 _EXPANDED_BY_POWERSHELL = re.compile(
@@ -41,7 +43,9 @@ def quote(word: str, shell: str | None = None) -> str:
         return shlex.quote(word)
     if _PLAIN_ON_WINDOWS.fullmatch(word):
         return word
-    if shell == POWERSHELL and _EXPANDED_BY_POWERSHELL.search(word):
+    if shell == OLD_POWERSHELL and '"' in word:  # It passes quotes on without escaping them.
+        return _literal_in_powershell(re.sub(r'(\\*)"', r'\1\1\\"', word))
+    if shell != CMD and _EXPANDED_BY_POWERSHELL.search(word):
         return _literal_in_powershell(word)
     # cmd.exe expands %NAME% even within quotes. With quotes inside it, it is no variable's name.
     parts = word.split("%") if shell == CMD else [word]
@@ -63,16 +67,21 @@ def join(argv: Iterable[str], shell: str | None = None) -> str:
 
 def split(line: str) -> list[str]:
     """Split a command line. On Windows, a backslash is part of a path, and escapes nothing."""
-    words = shlex.shlex(line, posix=True)
-    words.whitespace_split, words.commenters = True, ""
-    if sys.platform == "win32":
-        words.escape = ""
-    return list(words)
+    if sys.platform != "win32":
+        return shlex.split(line)
+    return [
+        literal.replace("''", "'") or re.sub(r'"((?:""|[^"])*)"', _unquoted, other)
+        for literal, other in _WINDOWS_WORD.findall(line)
+    ]
+
+
+def _unquoted(match: re.Match[str]) -> str:
+    return match[1].replace('""', '"')
 
 
 def assignment(name: str, value: str) -> str:
     """Return the line that sets an environment variable. The POSIX one suits systemd too."""
-    if current() == POWERSHELL:
+    if current() in (POWERSHELL, OLD_POWERSHELL):
         return f"$env:{name} = {_literal_in_powershell(value)}"
     return f'set "{name}={value}"' if current() == CMD else f"{name}={shlex.quote(value)}"
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ggufkit.units import MIB, ceil_div
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     import psutil
     from _typeshed import ReadableBuffer, WriteableBuffer
 
-O_BINARY = getattr(os, "O_BINARY", 0)
 # The `returncode` of a subprocess that `limit_time` has killed.
 TIMEOUT_RETURNCODE = 1 if sys.platform == "win32" else -signal.SIGPROF
 _FICLONE = 0x40049409  # Linux's ioctl that makes a reflink
@@ -47,6 +46,13 @@ def cache_folder() -> Path:
     if home := os.environ.get("XDG_CACHE_HOME", "").strip():
         return Path(home, "ggufkit").absolute()
     return platformdirs.user_cache_path("ggufkit")
+
+
+def open_file(path: Path, writable: bool) -> int:
+    """Return a file's descriptor. A `writable` file is created if need be."""
+    if sys.platform == "win32":
+        return windows.open_file(path, writable)
+    return os.open(path, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY, 0o666)
 
 
 def read_at(fd: int, buffer: "WriteableBuffer", offset: int) -> int:
@@ -72,8 +78,16 @@ def resize(fd: int, size: int) -> None:
 def create(path: Path, private: bool) -> None:
     """Create an empty file that does not exist yet. Only its owner may use a `private` one."""
     if sys.platform == "win32" and private:
-        return windows.create_private(path)
+        return os.close(windows.create_private(path))
     path.touch(0o600 if private else 0o666, exist_ok=False)
+
+
+def scratch_file(folder: Path) -> IO[bytes]:
+    """Open a new file that no other user can read, and that is gone once it is closed."""
+    if sys.platform == "win32":  # `tempfile`'s would have its folder's permissions.
+        path = folder / f".ggufkit-{os.urandom(8).hex()}"
+        return open(windows.create_private(path, delete_on_close=True), "r+b")
+    return tempfile.TemporaryFile(dir=folder)
 
 
 def is_in_use(path: Path) -> bool:
@@ -171,6 +185,8 @@ def reflink_or_link(source: Path, target: Path, private: bool = False) -> bool:
             os.fsync(new)
             return True
         target.unlink()
+    if is_in_use(source):  # The link could not be renamed into place.
+        return False
     try:
         os.link(source, target)
     except OSError:

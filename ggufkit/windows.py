@@ -13,16 +13,16 @@ from ctypes import byref, c_size_t, c_ulong, c_ulonglong, c_void_p
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ggufkit.units import MIB
 
 assert sys.platform == "win32"  # This tells mypy to skip the rest on other systems.
 
 # These are from the Windows SDK's headers.
-SHARING_VIOLATION, _END_OF_FILE, _PENDING = 32, 38, 997
+_SHARING_VIOLATION, _END_OF_FILE, _PENDING = 32, 38, 997
 _READ, _WRITE, _DELETE, _SHARE_ALL = 0x80000000, 0x40000000, 0x10000, 7
-_CREATE_NEW, _OPEN_EXISTING, _UNBUFFERED, _OVERLAPPED = 1, 3, 0x20000000, 0x40000000
+_CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
+_DIRECT = 0x20000000 | 0x40000000  # FILE_FLAG_NO_BUFFERING and FILE_FLAG_OVERLAPPED
+_DELETE_ON_CLOSE = 0x04000000
 _END_OF_FILE_CLASS, _EXTENDED_LIMITS_CLASS = 6, 9
 _LIMIT_PROCESS_MEMORY, _KILL_ON_CLOSE = 0x100, 0x2000
 _REMOTE_DRIVE = 4
@@ -61,11 +61,20 @@ def _closing(handle: int) -> Iterator[c_void_p]:
         _kernel.CloseHandle(c_void_p(handle))
 
 
-def _open(
+def _create_file(
     path: Path, access: int, creation: int = _OPEN_EXISTING, flags: int = 0, security: Any = None
-) -> contextlib.AbstractContextManager[c_void_p]:
+) -> int:
     arguments = c_ulong(access), _SHARE_ALL, security, creation, c_ulong(flags), None
-    return _closing(_check(_kernel.CreateFileW(str(path), *arguments), path))
+    return int(_check(_kernel.CreateFileW(str(path), *arguments), path))
+
+
+def open_file(path: Path, writable: bool) -> int:
+    """Return a descriptor which, unlike one of `os.open`, lets the file be renamed meanwhile."""
+    if "\0" in str(path):
+        raise ValueError("embedded null character")
+    how = (_READ | _WRITE, _OPEN_ALWAYS) if writable else (_READ, _OPEN_EXISTING)
+    flags = os.O_NOINHERIT | (os.O_RDWR if writable else os.O_RDONLY)
+    return msvcrt.open_osfhandle(_create_file(path, *how), flags)
 
 
 def _handle_of(fd: int) -> c_void_p:
@@ -73,6 +82,8 @@ def _handle_of(fd: int) -> c_void_p:
 
 
 def _address_of(buffer: Any) -> c_void_p:
+    import numpy as np  # ctypes gives no address of a buffer that is read-only.
+
     return c_void_p(np.frombuffer(buffer, np.uint8).__array_interface__["data"][0])
 
 
@@ -94,10 +105,12 @@ def resize(fd: int, size: int) -> None:
     _check(_kernel.SetFileInformationByHandle(_handle_of(fd), _END_OF_FILE_CLASS, end, 8))
 
 
-def create_private(path: Path) -> None:
+def create_private(path: Path, delete_on_close: bool = False) -> int:
+    """Create a file that only its owner may use, and return its descriptor."""
     security = _SecurityAttributes(ctypes.sizeof(_SecurityAttributes), _private_descriptor())
-    with _open(path, _WRITE, _CREATE_NEW, security=byref(security)):
-        pass
+    flags = _DELETE_ON_CLOSE if delete_on_close else 0
+    handle = _create_file(path, _READ | _WRITE, _CREATE_NEW, flags, byref(security))
+    return msvcrt.open_osfhandle(handle, os.O_RDWR | os.O_NOINHERIT)
 
 
 @functools.cache
@@ -111,10 +124,10 @@ def _private_descriptor() -> int | None:
 def is_in_use(path: Path) -> bool:
     """Tell whether a program has the file open in a way that keeps it from being replaced."""
     try:
-        with _open(path, _DELETE):
+        with _closing(_create_file(path, _DELETE)):
             return False
     except OSError as error:
-        return error.winerror == SHARING_VIOLATION
+        return error.winerror == _SHARING_VIOLATION
 
 
 @contextlib.contextmanager
@@ -133,7 +146,7 @@ def unbuffered_reader(path: Path, size: int, in_flight: int) -> Iterator[Any]:
         _check(_kernel.GetOverlappedResult(file, place, byref(c_ulong()), True), path)
 
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(_open(path, _READ, flags=_UNBUFFERED | _OVERLAPPED))
+        file = stack.enter_context(_closing(_create_file(path, _READ, flags=_DIRECT)))
         into = _address_of(stack.enter_context(mmap.mmap(-1, size)))
         events = [stack.enter_context(event(None)) for _ in range(in_flight)]
         yield read

@@ -31,6 +31,7 @@ _VARIABLES = {
     # NumPy needs Microsoft's own C runtime.
     "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=d;mountmgr.sys=d;ucrtbase=n,b",
     "LC_ALL": "C.UTF-8",
+    "HF_HUB_ETAG_TIMEOUT": "60",  # Windows refuses a very long one that Linux takes.
 }
 # Wine 8 lacks this function, which every wheel that is written in Rust imports.
 _PROCESS_PRNG = """
@@ -95,7 +96,8 @@ def _set_up() -> None:
         if link.resolve() != folder.resolve():
             link.unlink(missing_ok=True)
             link.symlink_to(folder)
-    (packages / "repository.pth").write_text("R:\\\n")
+    # Wine 8 has only a stub of CopyFile2, which `shutil` can do without.
+    (packages / "wine.pth").write_text("R:\\\nimport _winapi; del _winapi.CopyFile2\n")
 
 
 def _install_python() -> None:

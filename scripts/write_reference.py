@@ -32,4 +32,4 @@ def reference():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference())
+    PAGE.write_text(reference(), "utf-8")

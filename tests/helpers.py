@@ -1,10 +1,14 @@
 """Small models and ways to damage them."""
 
+import gc
 import itertools
 import json
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from ggufkit.cli.main import cli
@@ -28,6 +32,8 @@ def run(*words, code=0, stdin=None):
 
     A `code` of None takes either verdict of a gate."""
     result = CliRunner().invoke(cli, list(map(str, words)), input=stdin, catch_exceptions=False)
+    if sys.platform == "win32" and "needs symlinks" in result.stderr:
+        pytest.skip("it needs symlinks")
     assert result.exit_code in ((0, 1) if code is None else (code,)), result.output
     assert "a bug in ggufkit" not in result.stderr
     if code == 2 and "Usage:" not in result.stderr:
@@ -50,10 +56,17 @@ def run_json(*words, code=0):
 
 def put(name, text):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(text)
+    Path(name).write_text(text, "utf-8", newline="")
+
+
+def native(text):
+    """Text in which each slash is this system's separator of folders."""
+    return text.replace("/", os.sep)
 
 
 def listing(folder="."):
+    if sys.platform == "win32" and any(Path(folder).glob(".ggufkit-*")):
+        gc.collect()  # There a scratch file has a name for as long as it is open.
     return {path.name: path.lstat().st_mtime_ns for path in Path(folder).iterdir()}
 
 

@@ -3,13 +3,13 @@
 import ast
 import inspect
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
 import ggufkit
+from ggufkit import shell
 from ggufkit.cli.main import COMMANDS
 from scripts import qwen_shapes, write_reference
 from tests.helpers import HELD_OUT, run
@@ -22,11 +22,11 @@ SOURCES = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.*")]
 
 
 def test_the_command_reference_is_up_to_date():
-    assert write_reference.PAGE.read_text() == write_reference.reference(), "run: make docs"
+    assert write_reference.PAGE.read_text("utf-8") == write_reference.reference(), "run: make docs"
 
 
 def test_the_api_example_runs_and_every_name_is_documented(model, capsys):
-    page = (DOCS / "api.md").read_text()
+    page = (DOCS / "api.md").read_text("utf-8")
     shutil.copy(HELD_OUT, "calibration.txt")
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     assert capsys.readouterr().out.splitlines()[-1] == "True"
@@ -38,7 +38,7 @@ def members_of(kind):
 
 
 def test_every_call_in_the_api_page_suits_its_signature():
-    spans = re.findall(r"`(\w+\([^`]*\))`", (DOCS / "api.md").read_text())
+    spans = re.findall(r"`(\w+\([^`]*\))`", (DOCS / "api.md").read_text("utf-8"))
     calls = [ast.parse(re.sub(r"(, |(?<=\())\.\.\.", "", span)) for span in spans]
     calls = [node for call in calls for node in ast.walk(call) if isinstance(node, ast.Call)]
     public = [call for call in calls if call.func.id in ggufkit.__all__]
@@ -50,7 +50,7 @@ def test_every_call_in_the_api_page_suits_its_signature():
 
 
 def test_every_member_in_the_api_page_exists():
-    page = (DOCS / "api.md").read_text()
+    page = (DOCS / "api.md").read_text("utf-8")
     shown = re.findall(r"`([A-Z]\w+)\.(\w+)", page)
     for kind, members in re.findall(r"\| `([A-Z]\w+)`: (.*) \|", page):
         shown += [(kind, member) for member in re.findall(r"`(\w+)", members)]
@@ -60,7 +60,7 @@ def test_every_member_in_the_api_page_exists():
 
 def test_every_option_in_a_ggufkit_command_line_exists():
     """This covers the lines in running text, which no test runs."""
-    text = "".join(page.read_text() for page in [*PAGES, ROOT / "CHANGELOG.md"])
+    text = "".join(page.read_text("utf-8") for page in [*PAGES, ROOT / "CHANGELOG.md"])
     lines = re.findall(rf"`(?:ggufkit )?({'|'.join(COMMANDS)}) ([^`]*)`", text)
     assert len(lines) > 20
     for command, rest in lines:
@@ -70,28 +70,28 @@ def test_every_option_in_a_ggufkit_command_line_exists():
 
 def test_the_worked_examples_are_what_plan_prints():
     qwen_shapes.write("qwen.gguf")
-    page = (DOCS / "planning.md").read_text()
+    page = (DOCS / "planning.md").read_text("utf-8")
     examples = re.findall(r"```console\n\$ ggufkit (.*?)\n(.*?)```", page, re.S)
     assert examples
     for line, shown in examples:
-        assert run(*shlex.split(line)).stdout == shown
+        assert run(*shell.split(line)).stdout == shown
 
 
 def test_every_finding_id_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "ggufkit").rglob("*.py"))
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "ggufkit").rglob("*.py"))
     ids = set(re.findall(r'(?:Finding|ModelError|broken)\(\s*"([a-z]+\.[a-z-]+)"', source))
     assert len(ids) > 40
-    assert ids <= set(re.findall(r"`([a-z]+\.[a-z-]+)`", (DOCS / "gates.md").read_text()))
+    assert ids <= set(re.findall(r"`([a-z]+\.[a-z-]+)`", (DOCS / "gates.md").read_text("utf-8")))
 
 
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_modules_and_make_targets_exist(page):
-    text = page.read_text()
+    text = page.read_text("utf-8")
     for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
         assert (linked := page.parent / target if target else page).exists(), target
         assert not anchor or anchor in anchors_of(linked), f"{target}#{anchor}"
@@ -100,4 +100,4 @@ def test_links_modules_and_make_targets_exist(page):
     for name in re.findall(r"`([a-z0-9_/]+\.(?:py|c|h))`", text):
         assert any(path.match(name) for path in SOURCES), name
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):
-        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text("utf-8")

@@ -66,6 +66,7 @@ def test_a_system_with_no_figures_of_its_memory_gives_none(monkeypatch):
     assert hardware.available_ram() is None and hardware.ram() is None
 
 
+@pytest.mark.posix
 def test_the_readahead_under_a_file_is_its_devices_or_for_a_partition_the_drives():
     device = Path().stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}"

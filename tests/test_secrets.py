@@ -5,6 +5,7 @@ import contextlib
 import random
 import re
 import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -184,7 +185,7 @@ def test_no_report_card_or_json_holds_a_local_path_or_the_name_of_a_private_file
         run(*verify, "--markdown", code=1).stdout,
         run("validate", output, broken, "--json", code=1).stdout,
         run("inspect", output, "--json").stdout,
-        run("pin", output, "--status", "--json").stdout,
+        *([] if sys.platform == "win32" else [run("pin", output, "--status", "--json").stdout]),
         run("bench", original, "--text", corpus, "--tokens", 16, "--json").stdout,
     ]
     (home / "verify.json").write_text(documents[0])

@@ -44,6 +44,7 @@ _REMEDIES = {
     errno.EACCES: "Check its permissions, and on Windows that no other program has it open",
     errno.EROFS: "Put -o on a drive that can be written",
     errno.ENOENT: "Check the name",
+    errno.EINVAL: 'Check the name. Some systems forbid <>:"|?* in one',
     errno.EMFILE: "Raise the limit with `ulimit -n`, or join the shards with `ggufkit merge`",
     errno.EFBIG: "Put -o on a file system that takes large files",
 }

@@ -118,12 +118,15 @@ def _say_outlook(model: "Safetensors", as_json: bool, machine: Json) -> None:
 def _say_ranking(ranking: Sequence[Json]) -> None:
     from ggufkit.plan.forecast import describe_speed
 
-    folder = ranking[0]["model"].rpartition("/")[0]  # the common directory, or repository
-    while folder and not all(each["model"].startswith(f"{folder}/") for each in ranking):
-        folder = folder.rpartition("/")[0]
+    common = ranking[0]["model"]  # becomes the common folder or repository, with its separator
+    while common and not (
+        common[-1] in "/\\" and all(e["model"].startswith(common) for e in ranking)
+    ):
+        common = common[:-1]
+    folder = common[:-1]
     rows, problems = [["", "size", "GPU", "RAM", "storage", "tokens/s", "loss", ""]], []
     for each in ranking:
-        name = each["model"].removeprefix(f"{folder}/" if folder else "")
+        name = each["model"].removeprefix(common)
         if each["problem"]:
             problems.append(f"  {name} does not run: {each['problem']}")
         else:

@@ -139,10 +139,6 @@ def locked(anchor: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        # A POSIX system must delete the file while it is locked. Windows can only once it is
-        # closed, and then refuses if another process has opened it.
-        if system.name() == "windows":
-            lock.close()
         with contextlib.suppress(OSError):
             lock.path.unlink()
         lock.close()

@@ -5,6 +5,7 @@ Each read or write either completes or raises an error that names the file.
 
 import contextlib
 import functools
+import mmap
 import os
 import threading
 import weakref
@@ -14,7 +15,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from ggufkit import system
 from ggufkit.errors import ModelError
@@ -36,8 +39,7 @@ class File:
 
     def __init__(self, path: Path, writable: bool = False) -> None:
         self.path = path
-        flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
-        self.fd = os.open(path, flags | system.O_BINARY, 0o666)
+        self.fd = system.open_file(path, writable)
         self._close = weakref.finalize(self, os.close, self.fd)  # unlike __del__, safe at exit
 
     def __enter__(self) -> Self:
@@ -200,6 +202,12 @@ class InputFiles(OpenFiles[DigestedFile]):
     def so_far(self) -> dict[Path, tuple[int, str]]:
         """Return how many bytes of each input have been digested, and their digest."""
         return {path: digest.so_far() for path, digest in list(self._digests.items())}
+
+
+def mapped_bytes(path: Path) -> NDArray[np.uint8]:
+    """Return a file that is not empty as a read-only array, without reading it."""
+    with File(path) as file:
+        return np.frombuffer(mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 def digest_of(path: Path, advance: Callable[[int], object] = lambda size: None) -> str:

@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from ggufkit import system
+from ggufkit.container.atomic import require_room
 from ggufkit.errors import InputError, UsageError
 from ggufkit.job import progress
 
@@ -149,10 +151,12 @@ def _wait_for(process: subprocess.Popen[bytes], output: Path, size: int | None) 
 
 
 def _link(file: Path, link: Path) -> None:
-    try:
+    """An ordinary account on Windows may make only hard links, and those only within a drive."""
+    with contextlib.suppress(OSError):
         link.symlink_to(file)
-    except OSError:  # An ordinary account on Windows may make only hard links.
-        link.hardlink_to(file)
+    if not link.exists() and not system.reflink_or_link(file, link):
+        require_room(link.parent, file.stat().st_size, file.name, "Set XDG_CACHE_HOME to its drive")
+        shutil.copyfile(file, link)
 
 
 def _copy_without_code(source: Path, target: Path) -> None:

@@ -20,6 +20,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufkit.container.files import mapped_bytes
 from ggufkit.container.header import (
     MAGIC,
     Tensor,
@@ -95,7 +96,7 @@ def read_imatrix(path: Path, model: Model) -> Imatrix:
     The values of an entry are checked only when it is first used."""
     if not path.is_file() or not path.stat().st_size:
         raise InputError(f"{path} is missing or empty", _REMEDY)
-    data = np.asarray(np.memmap(path, np.uint8, "r"))
+    data = mapped_bytes(path)
     try:
         imatrix = _from_gguf(path, data) if bytes(data[:4]) == MAGIC else _from_legacy(path, data)
     except (ValueError, struct.error, ModelError) as error:

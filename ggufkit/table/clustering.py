@@ -8,7 +8,6 @@ built-in text.
 
 import functools
 import logging
-import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -18,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufkit import system
 from ggufkit.container.atomic import require_room
 from ggufkit.container.model import Structure
 from ggufkit.errors import InputError
@@ -107,7 +107,7 @@ class TokenSpool:
     """Keeps a corpus's tokens in a temporary file, because standard input cannot be read twice."""
 
     def __init__(self, scratch: Path) -> None:
-        self._scratch, self._file = scratch, tempfile.TemporaryFile(dir=scratch)
+        self._scratch, self._file = scratch, system.scratch_file(scratch)
         self.tokens = 0
         weakref.finalize(self, self._file.close)
 

@@ -7,7 +7,6 @@ This module also builds the *starter profile*, which is used when the user suppl
 """
 
 import json
-import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufkit import system
 from ggufkit.compression import zstd
 from ggufkit.container.atomic import require_room
 from ggufkit.container.model import Structure
@@ -196,7 +196,7 @@ class _ExternalSort:
         run, self._buffered = self._sort(self._buffered), []
         require_room(self._scratch, run.nbytes, "counting n-grams", NO_ROOM)
         if not self._file:
-            self._file = tempfile.TemporaryFile(dir=self._scratch)
+            self._file = system.scratch_file(self._scratch)
             weakref.finalize(self, self._file.close)
         self._file.write(run.view(np.uint8).data)
         start = self._runs[-1].stop if self._runs else 0

@@ -16,6 +16,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from ggufkit.container.files import mapped_bytes
 from ggufkit.container.header import Header
 from ggufkit.kernels import Array, kernel, popcount
 from ggufkit.table.format import PREFIX, RANK_STRIDE, damage_error
@@ -110,10 +111,9 @@ def index_of_order(marks: Array, order: Array) -> Index:
 
 def read_index(header: Header) -> Index:
     """Mmap and verify the index, which is the first three tensors of a hot or an undo file."""
+    data = mapped_bytes(header.path)
     arrays: list[Array] = [
-        np.asarray(np.memmap(header.path, dtype, "r", tensor.offset, tensor.shape))
-        if tensor.nbytes
-        else np.empty(0, dtype)
+        data[tensor.offset : tensor.end].view(dtype)
         for tensor, dtype in zip(header.tensors, ("<u8", "<u4", "<u4"), strict=False)
     ]
     index = Index(*arrays)

@@ -1,11 +1,11 @@
 """tests/interop/test_ollama.py runs such Modelfiles in Ollama."""
 
 import datetime
-import shlex
 from pathlib import Path
 
 import pytest
 
+from ggufkit import shell
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.llamacpp.targets import OLDER, load_target
 from ggufkit.quant.formats import ENCODABLE
@@ -85,7 +85,7 @@ def test_a_base_model_gets_no_template_and_a_warning():
 
 def test_an_embedder_gets_no_template_and_is_run_on_a_text():
     write_model(keys={"llama.pooling_type": u32(1)})
-    assert run(*EXPORT).stdout.endswith("ollama run m 'Some text'\n")
+    assert run(*EXPORT).stdout.endswith(f"ollama run m {shell.quote('Some text')}\n")
     assert Path("Modelfile").read_text() == "FROM ./m.gguf\n"
 
 
@@ -108,7 +108,7 @@ def test_a_refusal_gives_the_command_that_makes_the_model_loadable(command):
     run(command[0], "m.gguf", *command[1:], "-o", "my dir/out.gguf")
     path = min(Path("my dir").glob("*.gguf"))
     assert "target." in run("validate", path, "--target", "ollama", code=1).stdout
-    remedy = shlex.split(refusal("export", path, *EXPORT[2:]).rpartition(": ggufkit ")[2])
+    remedy = shell.split(refusal("export", path, *EXPORT[2:]).rpartition(": ggufkit ")[2])
     run(*remedy)
     run("validate", remedy[-1], "--target", "ollama")
     run("export", remedy[-1], *EXPORT[2:])

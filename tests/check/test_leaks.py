@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import shlex
 import shutil
 import struct
 from dataclasses import replace
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from ggufkit import shell
 from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
 from ggufkit.rewrite.recipe import describe_gguf
@@ -47,7 +47,7 @@ def leaks(*words):
 
 def follow(message, *more, which=0):
     """Run a command that the message gives."""
-    run(*shlex.split(re.findall(r"`ggufkit (.*?)`", message)[which]), *more)
+    run(*shell.split(re.findall(r"`ggufkit (.*?)`", message)[which]), *more)
 
 
 def download(model, folder="download"):

@@ -76,6 +76,7 @@ def test_an_engine_without_llama_cpps_programs_is_refused_at_once(model, outputs
     assert "has no llama-perplexity" in refusal("verify", model, *outputs, "--engine", "absent")
 
 
+@pytest.mark.posix
 def test_a_card_names_public_text_and_takes_no_file_name_for_markup(model):
     name = "a`<img src=x onerror=y>`|*b*.gguf"
     run("merge", model, "-o", name)

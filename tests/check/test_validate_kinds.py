@@ -12,6 +12,7 @@ from tests.helpers import (
     dense_parts,
     floats,
     imatrix_for,
+    native,
     parts_of,
     patch,
     refusal,
@@ -173,4 +174,6 @@ def test_a_folder_of_folders_stands_for_what_they_hold():
         Path("release", name).mkdir(parents=True)
     assert "no model" in refusal("validate", "release")
     shutil.copy(with_changes(dense_parts(), path="release/Q4/m.gguf"), "release/Q8")
-    assert [name for name, *_ in validated("release")] == ["release/Q4/m.gguf", "release/Q8/m.gguf"]
+    assert [name for name, *_ in validated("release")] == [
+        native(f"release/Q{n}/m.gguf") for n in (4, 8)
+    ]

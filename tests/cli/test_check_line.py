@@ -1,12 +1,12 @@
 """The check that a writing command prints passes on that command's sound output."""
 
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from ggufkit import shell
 from ggufkit.container.metadata import Kind, Value, text
 from tests.defects import planted, scaled
 from tests.helpers import (
@@ -36,7 +36,7 @@ OTHER_KINDS = {
 def checked(*words):
     """Run a command and the check that it prints. Return that check's options and its report."""
     (line,) = re.findall(r"^Check \w+: +ggufkit (.*)", run(*words).stdout, re.MULTILINE)
-    return line.partition(" --")[2], run(*shlex.split(line), "--tokens", 64).stdout
+    return line.partition(" --")[2], run(*shell.split(line), "--tokens", 64).stdout
 
 
 @pytest.mark.parametrize("kind", OTHER_KINDS)

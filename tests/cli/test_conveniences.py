@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from blake3 import blake3
 from click.shell_completion import ShellComplete
 
 import ggufkit
-from ggufkit import job
+from ggufkit import job, shell
 from ggufkit.cli.main import cli
 from ggufkit.container.model import open_model
 from tests.helpers import (
@@ -133,8 +132,8 @@ def test_json_describes_what_was_written_and_has_the_lines_that_are_printed(dens
             assert (len(data), blake3(data).hexdigest()) == (file["size"], file["blake3"])
         check, serve = output["commands"]["check"], output["commands"]["run"]
         assert output["model"] in check and output["model"] in serve
-        assert re.search(rf"^Run it: +{re.escape(shlex.join(serve))}$", text, re.M)
-    line = shlex.split(re.search(r"^Check \w+: +ggufkit (.*)", text, re.M)[1])
+        assert re.search(rf"^Run it: +{re.escape(shell.join(serve))}$", text, re.M)
+    line = shell.split(re.search(r"^Check \w+: +ggufkit (.*)", text, re.M)[1])
     run(*line, *["--tokens", 64] * (line[0] == "verify"))
 
 
@@ -159,7 +158,8 @@ def test_a_model_that_gains_a_fill_order_is_run_through_the_bridge():
 def test_the_ollama_target_gives_one_file_and_the_lines_for_ollama(dense, install):
     shards = run_json("split", dense, "--max-size", "290k")["outputs"][0]["model"]
     words = "quantize", shards, "--vram-gib", 3, "--ctx", "2k", "--target", "ollama"
-    lines = run(*words, "-o", "one.gguf").stdout.splitlines()
+    printed = run(*words, "-o", "one.gguf").stdout
+    lines = printed.replace(f"\n{'':12}ollama", " && ollama").splitlines()  # Windows has no &&.
     assert len(open_model(Path("one.gguf")).shards) == 1
     assert lines[-1] == (
         "In Ollama:  ggufkit export one.gguf --format modelfile --ctx 2048 -o one.Modelfile"

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 from ggufkit.container.metadata import text, u32
-from tests.helpers import contents, floats, patch, refusal, run, run_json, types_of, write_gguf
+from tests.helpers import (
+    contents,
+    floats,
+    native,
+    patch,
+    refusal,
+    run,
+    run_json,
+    types_of,
+    write_gguf,
+)
 
 MATRIX = floats(np.random.default_rng(0).standard_normal((64, 64)))
 MACHINE = ("--ram-gib", 8, "--vram-gib", 0, "--layout", "nvme")
@@ -72,7 +82,7 @@ def test_writing_and_inspecting_name_the_command_that_uses_the_file(kind):
     assert ("a standard" in shown) == (kind == "model")
     assert command_in(shown) == (None if kind == "model" else command)
     restored = run("restore", "out.gguf", "-o", "back").stdout
-    assert command_in(restored) == (command and command.replace("out.gguf", "back/m.gguf"))
+    assert command_in(restored) == (command and command.replace("out.gguf", native("back/m.gguf")))
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,21 @@
 import contextlib
-import fcntl
 import json
 import os
-import pty
-import shlex
 import struct
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+from ggufkit import shell
 from ggufkit.cli.main import COMMANDS, cli
 from ggufkit.compression import zstd
 from ggufkit.container.metadata import text, u32
 from ggufkit.reports import summary
 from scripts.qwen_shapes import with_hole
-from tests.helpers import HELD_OUT, floats, parts_of, refusal, run, write_gguf
+from tests.helpers import HELD_OUT, floats, native, parts_of, refusal, run, write_gguf
 
 GGUFKIT = (sys.executable, "-m", "ggufkit")
 
@@ -45,7 +42,12 @@ def test_a_bug_is_one_line_unless_debugging(toy, monkeypatch):
             CliRunner().invoke(cli, words, catch_exceptions=False)
 
 
+@pytest.mark.posix
 def test_progress_shows_on_a_terminal_and_nowhere_else(toy):
+    import fcntl
+    import pty
+    import termios
+
     command = [*GGUFKIT, "merge", toy, "-o", "out.gguf", "--force", "--link", "copy"]
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
     ours, theirs = pty.openpty()
@@ -57,6 +59,7 @@ def test_progress_shows_on_a_terminal_and_nowhere_else(toy):
     assert b"writing:" in shown and b"B/s" in shown and b"00:00<" in shown
 
 
+@pytest.mark.posix
 def test_bash_completes_commands_and_options():
     Path("complete.sh").write_text(run("--completion", "bash").stdout)
     program = Path(sys.executable).with_name("ggufkit")
@@ -72,6 +75,7 @@ def test_bash_completes_commands_and_options():
     assert offers("repack", "--clu") == ["--cluster-ngrams"]
 
 
+@pytest.mark.posix
 def test_text_from_a_model_cannot_drive_the_terminal_or_the_shell():
     hostile = "a\x1b[2J\r\n\u202e$(touch x); 'b"
     keys = {
@@ -90,7 +94,7 @@ def test_text_from_a_model_cannot_drive_the_terminal_or_the_shell():
         output = run(words[0], model, *words[1:], code=int(words[0] == "validate")).output
         assert output.replace("\n", "").isprintable()
     line = run("merge", model).stdout.splitlines()[-1].removeprefix("Run it:")
-    assert shlex.split(line) == ["llama-server", "-m", "it's; $(touch x)-merge.gguf"]
+    assert shell.split(line) == ["llama-server", "-m", "it's; $(touch x)-merge.gguf"]
 
 
 @pytest.mark.parametrize(
@@ -99,9 +103,9 @@ def test_text_from_a_model_cannot_drive_the_terminal_or_the_shell():
 def test_a_printed_line_can_be_pasted_when_a_name_starts_with_a_dash(toy, step):
     toy.rename("-toy.gguf")
     *_, check, launch = run(*step, "./-toy.gguf", "-o", "./-e.gguf").stdout.splitlines()
-    run(*shlex.split(check.removeprefix("Check it:"))[1:])
-    models = [word for word in shlex.split(launch) if word.endswith(".gguf")]
-    assert models and all(word.startswith("./-") for word in models)
+    run(*shell.split(check.removeprefix("Check it:"))[1:])
+    models = [word for word in shell.split(launch) if word.endswith(".gguf")]
+    assert models and all(word.startswith(native("./-")) for word in models)
     assert " -toy.gguf" not in run("plan", "./-toy.gguf", "--layout", "hdd").stdout
 
 
@@ -128,6 +132,7 @@ OVER_THE_LIMITS = {
 
 
 @pytest.mark.parametrize("kind", OVER_THE_LIMITS)
+@pytest.mark.posix
 def test_input_past_a_limit_is_refused_under_a_memory_cap(toy, kind):
     make, words = OVER_THE_LIMITS[kind]
     Path("huge").write_bytes(make())

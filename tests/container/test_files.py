@@ -1,5 +1,4 @@
 import os
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +23,7 @@ def test_a_script_may_end_with_a_model_open():
 @pytest.fixture
 def few_descriptors():
     """Let this process open about 120 more files."""
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 120, limits[1]))
     yield
@@ -44,7 +44,7 @@ def test_a_model_may_have_more_shards_than_a_process_may_open_files(few_descript
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid such names")
-@pytest.mark.parametrize("name", ["a\\b", "a\nb", os.fsdecode(b"caf\xe9"), "a[1]*"], ids=ascii)
+@pytest.mark.parametrize("name", ["a\\b", "a\nb", "caf\udce9", "a[1]*"], ids=ascii)
 def test_any_name_that_the_system_allows_serves_for_a_source_and_an_output(toy, name):
     source = toy.rename(f"{name}.gguf")
     run("repack", source, "--set", "a=b", "-o", f"{name}-edited.gguf")

@@ -181,12 +181,13 @@ def test_the_governor_follows_the_memory_that_windows_says_is_free(play):
 
 WORDS = [
     "plain.gguf", r"C:\my models\a (1).gguf", "24,12", "-a.b", "--", "--set", "k=100% in %OS%",
-    "$HOME `n", "it's", 'say "hi"', "a&b|c<d>e^f;g", "@file", "#1", "{x}", "*", "hf://a/b:Q4_K_M",
+    "$HOME `n", "it's", 'say "hi"', "a&b|c<d>e^f;g", "@file", 'k=["a"]',
+    "#1", "{x}", "*", "hf://a/b:Q4_K_M",
 ]  # fmt: skip
 _ECHO = "import sys, json; print('argv', json.dumps(sys.argv[1:]))"
 
 
-@pytest.mark.parametrize("kind", [shell.CMD, shell.POWERSHELL])
+@pytest.mark.parametrize("kind", [shell.CMD, shell.POWERSHELL, shell.OLD_POWERSHELL])
 def test_a_printed_line_pastes_into_the_shells_of_windows(kind):
     put("echo.py", _ECHO)
     if kind == shell.CMD:
@@ -194,5 +195,7 @@ def test_a_printed_line_pastes_into_the_shells_of_windows(kind):
     else:
         command, program = [str(wine.powershell()), "-NoProfile", "-Command", "-"], sys.executable
     line = shell.join([program, "echo.py", *WORDS], kind)
+    if kind == shell.OLD_POWERSHELL:
+        line = f"$PSNativeCommandArgumentPassing = 'Legacy'; {line}"
     done = subprocess.run(command, input=f"{line}\nexit\n", capture_output=True, text=True)
     assert json.loads(re.search(r"argv (\[.*\])", done.stdout)[1]) == WORDS, done.stderr

@@ -8,6 +8,7 @@ from tests.helpers import (
     dense_parts,
     imatrix_for,
     listing,
+    native,
     refusal,
     run,
     run_json,
@@ -47,7 +48,8 @@ def test_more_ram_never_gets_a_quant_that_loses_more(ladder, layout, vram, rams)
     bests = [ggufkit.advise(models, **machine).ranking[0] for machine in machines]
     losses = [each.loss for each in bests]
     assert losses == sorted(losses, reverse=True) and losses[0] > losses[-1]
-    assert bests[-1].name == "rel/Q8_0.gguf" and listing() == before  # BF16 is slower and no better
+    assert bests[-1].name == native("rel/Q8_0.gguf")  # BF16 is slower and no better
+    assert listing() == before
 
 
 def test_a_table_with_dropped_rows_is_not_taken_for_lossless(model):
@@ -83,4 +85,4 @@ def test_each_row_is_that_models_own_plan_or_the_reason_for_none(ladder, shapes)
 
 def test_where_none_runs_the_nearest_is_named(ladder):
     message = refusal("plan", "rel", "--ram-gib", 2, "--vram-gib", 0)
-    assert "none of the 6 models runs. rel/IQ1_S.gguf" in message
+    assert native("none of the 6 models runs. rel/IQ1_S.gguf") in message

@@ -1,8 +1,8 @@
-import shlex
 from pathlib import Path
 
 import pytest
 
+from ggufkit import shell
 from ggufkit.container.metadata import text, u32
 from tests.helpers import dense_parts, refusal, run, run_json, with_changes
 
@@ -32,7 +32,7 @@ def test_a_folder_of_two_checkpoints_is_not_ranked_as_one(names, key, values):
     files = [publish(name, {key: value}) for name, value in zip(names, values, strict=True)]
     cause, _, commands = refusal("plan", "repo", *MACHINE).partition("Choose the model: ")
     assert "repo holds 2 different models" in cause
-    words = [shlex.split(command)[1:] for command in commands.split(" or ")]
+    words = [shell.split(command)[1:] for command in commands.split(" or ")]
     assert sorted(run_json(*each, *MACHINE)["model"] for each in words) == sorted(files)
 
 

@@ -1,13 +1,13 @@
 import errno
 import os
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+from ggufkit import shell
 from ggufkit.container import model
-from tests.helpers import cluster, moe_model, patch, put, refusal, run, run_json, toy_model
+from tests.helpers import cluster, moe_model, native, patch, put, refusal, run, run_json, toy_model
 
 MACHINE = ("--ram-gib", 8, "--vram-gib", 0, "--layout", "nvme")
 
@@ -44,8 +44,8 @@ ABSENCES = {
 def test_a_folder_with_a_file_missing_is_ranked_only_by_the_command_that_is_offered(third, absent):
     ABSENCES[absent](third)
     cause, _, command = refusal("plan", "rel", *MACHINE).rpartition("run: ")
-    assert "there is no ranking" in cause and "rel/a" in cause
-    assert len(run_json(*shlex.split(command)[1:], *MACHINE)["ranking"]) == 2
+    assert "there is no ranking" in cause and native("rel/a") in cause
+    assert len(run_json(*shell.split(command)[1:], *MACHINE)["ranking"]) == 2
 
 
 def test_a_file_that_may_not_be_read_leaves_no_ranking(third, monkeypatch):
@@ -58,11 +58,13 @@ def test_a_file_that_may_not_be_read_leaves_no_ranking(third, monkeypatch):
 
     moe_model(third)
     monkeypatch.setattr(model, "read_header", deny)
-    assert "rel/a.gguf cannot be read: Permission denied" in refusal("plan", "rel", *MACHINE)
+    assert native("rel/a.gguf cannot be read: Permission denied") in refusal(
+        "plan", "rel", *MACHINE
+    )
 
 
 def test_a_mistyped_name_in_a_list_leaves_no_ranking(third):
-    assert "rel/a.gguf does not exist" in refusal("plan", third, "rel/b.gguf", *MACHINE)
+    assert native("rel/a.gguf does not exist") in refusal("plan", third, "rel/b.gguf", *MACHINE)
 
 
 def test_a_damaged_file_does_not_run_and_hides_no_other(third):
@@ -74,4 +76,6 @@ def test_a_damaged_file_does_not_run_and_hides_no_other(third):
 def test_json_has_paths_that_work_and_no_absolute_one(third):
     patch(moe_model(third), 8, b"\xff" * 8)
     plan = run_json("plan", Path("rel").absolute(), *MACHINE)
-    assert plan["model"] == plan["launch"][2] == "rel/b.gguf" and os.getcwd() not in str(plan)
+    assert plan["model"] == plan["launch"][2] == native("rel/b.gguf") and os.getcwd() not in str(
+        plan
+    )

@@ -119,6 +119,7 @@ def test_a_glob_over_a_vision_models_release_may_name_the_projector_and_the_orig
     assert "mmproj-* is left out" in said and "against `source.gguf`" in card.text
 
 
+@pytest.mark.posix
 def test_no_key_manifest_or_file_name_adds_markup_or_a_path():
     keys = dict.fromkeys(("name", "license", "license.link", "source.repo_url"), URL + HOSTILE)
     source = source_with(keys | dict.fromkeys(("tags", "languages"), strings(HOSTILE)))

@@ -3,7 +3,6 @@ import html
 import importlib.util
 import json
 import re
-import shlex
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -12,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 import ggufkit
+from ggufkit import shell
 from ggufkit.check import verify
 from ggufkit.container.metadata import text
 from ggufkit.reports import charts
@@ -50,7 +50,7 @@ class Page(HTMLParser):
 
     @property
     def commands(self):
-        return [shlex.split(html.unescape(re.sub("<.*?>", "", pre))) for pre in self.all("pre")]
+        return [shell.split(html.unescape(re.sub("<.*?>", "", pre))) for pre in self.all("pre")]
 
     def rows(self, number=0):
         """Of one table, by their first cells."""
@@ -106,7 +106,7 @@ def test_what_a_model_does_not_have_gets_no_section():
 
 
 def test_the_launch_line_and_the_remedies_are_those_of_plan():
-    model = qwen_shapes.write(Path("it's <big>.gguf"))
+    model = qwen_shapes.write(Path("it's &amp; big.gguf"))
     machine = ("--ram-gib", 32, "--vram-gib", 0, "--layout", "sata", "--ram-gb-s", 80)
     plan, page = run_json("plan", model, *machine), Page(model, *machine)
     commands = [words for remedy in plan["remedies"] for words in remedy["commands"]]

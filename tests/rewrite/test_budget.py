@@ -1,5 +1,4 @@
 import re
-import shlex
 from pathlib import Path
 
 import gguf
@@ -9,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ggufkit
+from ggufkit import shell
 from ggufkit.container.metadata import text, u32
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import TABLE
@@ -350,7 +350,7 @@ def test_a_dry_run_prints_the_choice_and_writes_only_the_types():
     assert list(listing()) == ["types.txt"] and re.search(r"ffn_up_exps +\w+ +\d", said)
     run("quantize", FIXTURE, "a.gguf", "--size", "6M", "--write-types", "types.txt")
     assert "exists" in refusal("quantize", FIXTURE, "--size", "7M", "--write-types", "types.txt")
-    run(*shlex.split("repack --tensor-type-file types.txt -o b.gguf"), FIXTURE)
+    run(*shell.split("repack --tensor-type-file types.txt -o b.gguf"), FIXTURE)
     assert types_of("a.gguf") == types_of("b.gguf")
 
 

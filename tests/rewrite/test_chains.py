@@ -67,7 +67,9 @@ def whole(main):
 
 
 def tree():
-    return {path: path.lstat().st_mtime_ns for path in Path().glob("*/*")}
+    """A scratch file is left out, which on Windows has a name for as long as it is open."""
+    paths = (path for path in Path().glob("*/*") if not path.name.startswith(".ggufkit-"))
+    return {path: path.lstat().st_mtime_ns for path in paths}
 
 
 class World:

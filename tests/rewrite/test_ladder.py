@@ -14,7 +14,7 @@ from ggufkit.quant import codec
 from ggufkit.rewrite import encode
 from ggufkit.units import format_size
 from tests.descriptors import open_here
-from tests.helpers import contents, imatrix_for, moe_model, refusal, run, types_of
+from tests.helpers import contents, imatrix_for, moe_model, native, refusal, run, types_of
 from tests.rewrite.test_write import Killed, with_fault
 
 RUNGS = ("Q8_0", "Q4_K_M", "Q4_K_S", "IQ2_M")
@@ -47,7 +47,7 @@ def test_each_rung_is_what_a_run_of_its_own_writes(source, more):
 
 def test_the_rungs_pass_the_check_that_it_suggests(source):
     line = ladder(source).stdout.splitlines()[-1 - len(RUNGS)]
-    assert line.count("out/Tiny-") == len(RUNGS)
+    assert line.count(native("out/Tiny-")) == len(RUNGS)
     run(*line.split()[3:], "--tokens", 64)
 
 

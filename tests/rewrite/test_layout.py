@@ -95,7 +95,9 @@ def test_sets_from_one_source_do_not_mix_if_their_tensors_differ(differing):
     for number, stem in enumerate("ab"):
         words = ("repack", shards_of("set")[0])
         if differing == "imatrix":
-            imatrix = imatrix_for(moe_model(), sums=np.random.default_rng(number).random)
+            imatrix = imatrix_for(
+                moe_model(), f"{stem}.imatrix", sums=np.random.default_rng(number).random
+            )
             words = ("quantize", "moe.gguf", "Q4_K", "--imatrix", imatrix, "--max-size", "300K")
         elif differing == "corpus":
             words += ("--cluster-ngrams", "--corpus", (HELD_OUT, CALIBRATION)[number])

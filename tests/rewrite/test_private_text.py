@@ -1,8 +1,11 @@
 """Text is private unless --public-corpus says otherwise, and what it orders is marked so."""
 
+import ctypes
 import json
 import os
+import re
 import stat
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +36,25 @@ def usual_umask():
 
 
 def modes(pattern):
-    return {stat.S_IMODE(path.stat().st_mode) for path in Path().glob(pattern)}
+    return set(map(mode_of, Path().glob(pattern)))
+
+
+def mode_of(path):
+    """On Windows, 0o644 stands for a list of rights that names all users."""
+    if sys.platform != "win32":
+        return stat.S_IMODE(path.stat().st_mode)
+    rights, text, library = (
+        ctypes.create_string_buffer(4096),
+        ctypes.c_wchar_p(),
+        ctypes.windll.advapi32,
+    )
+    assert library.GetFileSecurityW(
+        str(path), 4, rights, len(rights), ctypes.byref(ctypes.c_ulong())
+    )
+    library.ConvertSecurityDescriptorToStringSecurityDescriptorW(
+        rights, 1, 4, ctypes.byref(text), None
+    )
+    return 0o644 if re.search(r";(WD|BU|AU)\)", text.value) else 0o600
 
 
 def leaks(model):

@@ -15,6 +15,7 @@ from tests.helpers import (
     floats,
     imatrix_for,
     moe_model,
+    native,
     parts_of,
     refusal,
     run,
@@ -59,7 +60,7 @@ def release():
 def test_each_model_keeps_its_name_and_is_what_a_run_of_its_own_writes(release):
     before = tree("rel")
     said = run("repack", *release, *EDITS, "-o", "out")
-    assert "rel/b.gguf has no general.url to unset" in said.stderr and tree("rel") == before
+    assert native("rel/b.gguf has no general.url to unset") in said.stderr and tree("rel") == before
     assert {name for name in tree("out") if name.endswith(".gguf")} == {
         name for name in before if name.endswith(".gguf")
     }
@@ -154,7 +155,7 @@ def test_no_output_replaces_the_source_of_another(release):
     shutil.copy("rel/b.gguf", "rel/Q8/a.gguf")
     before = tree(".")
     words = ("rel/a.gguf", "rel/Q8/a.gguf", *EDITS, "-o", "rel/Q8", "--force")
-    assert "Q8/a.gguf is an input" in refusal("repack", *words) and tree(".") == before
+    assert native("Q8/a.gguf is an input") in refusal("repack", *words) and tree(".") == before
 
 
 def test_two_models_that_would_share_a_manifest_are_refused(release):

@@ -109,6 +109,7 @@ def fresh(plan=None):
         )
     ],
 )
+@pytest.mark.posix
 def test_after_any_fault_there_is_the_old_model_the_new_or_none_and_a_rerun_completes(
     plans, monkeypatch, fault, mode
 ):
@@ -203,8 +204,9 @@ def test_an_existing_output_needs_force(toy):
 def test_an_input_that_changes_meanwhile_stops_the_run(toy, monkeypatch):
     def touching(fd, data, offset):
         os.utime(toy, ns=(0, 0))
-        return os.pwrite(fd, data, offset)
+        return write_at(fd, data, offset)
 
+    write_at = system.write_at
     monkeypatch.setattr(system, "write_at", touching)
     assert "changed while" in run("repack", toy, "--set", "a=b", code=2).stderr
     assert list(contents()) == ["toy.gguf"]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import ggufkit
-from ggufkit import hardware, system
+from ggufkit import hardware, shell, system
 from ggufkit.container.header import read_header
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.llamacpp import survey
@@ -141,8 +141,9 @@ def test_another_program_gets_variables_and_no_flags(qwen):
     planned = launch(qwen, "llama-perplexity")
     assert flags(planned) == "" and planned.variables["LLAMA_ARG_REPACK"] == "0"
     assert "LLAMA_ARG_CTX_SIZE" not in planned.variables
-    printed = run("exec", qwen, "--print-env").stdout.split()
-    assert {"GGUFKIT_STREAM=cache", "LLAMA_ARG_REPACK=0", "LLAMA_ARG_CTX_SIZE=8192"} < {*printed}
+    printed = run("exec", qwen, "--print-env").stdout.splitlines()
+    wanted = {"GGUFKIT_STREAM": "cache", "LLAMA_ARG_REPACK": "0", "LLAMA_ARG_CTX_SIZE": "8192"}
+    assert {shell.assignment(*pair) for pair in wanted.items()} < {*printed}
 
 
 def test_a_model_that_the_command_names_is_streamed_too(qwen):
@@ -265,11 +266,13 @@ def test_keys_that_cannot_be_planned_by_do_not_keep_a_model_from_running(caplog)
     assert launch(newer, stream="cache").stream == "cache" and "passed over" in caplog.text
 
 
-@pytest.mark.parametrize("lacking", ["compiler", "home", "shared ggml"])
+@pytest.mark.parametrize(
+    "lacking", ["compiler", pytest.param("home", marks=pytest.mark.posix), "shared ggml"]
+)
 def test_without_the_bridge_a_standard_model_still_runs(
     qwen, monkeypatch, remove_bridge, caplog, lacking
 ):
-    program = "./p"
+    program = "./p.exe"
     put(program, "gguf_init_from_file: invalid magic characters" * (lacking == "shared ggml"))
     Path(program).chmod(0o755)
     if lacking != "shared ggml":
@@ -283,6 +286,7 @@ def test_without_the_bridge_a_standard_model_still_runs(
         launch(qwen, program, stream="cache")
 
 
+@pytest.mark.posix
 def test_without_the_bridge_a_split_is_said_to_start_slowly(model, machine, remove_bridge, caplog):
     tight = ("--ram-gib", 0.008, "--reserve-gib", 0, "--ctx", 16)
     assert "at every start" not in run("split", model, *tight, "--dry-run").stderr

@@ -65,6 +65,7 @@ def planned_experts(hot):
     return {divmod(pair, 8) for pair in hot.placement.hot_experts.tolist()}
 
 
+@pytest.mark.posix
 def test_pinned_ranges_are_locked_and_survive_an_eviction_that_removes_the_others(shards):
     hot = ggufkit.hot_set(shards)
     assert planned_experts(hot) >= {(layer, expert) for layer in range(8) for expert in (2, 5)}
@@ -86,6 +87,7 @@ def test_pinned_ranges_are_locked_and_survive_an_eviction_that_removes_the_other
     assert not evict(shards)
 
 
+@pytest.mark.posix
 def test_warming_reads_the_hot_set_and_locks_nothing(shards):
     hot = ggufkit.hot_set(shards)
     for _ in range(_TRIES):  # Pages that are not locked may be reclaimed at any moment.
@@ -107,12 +109,14 @@ def test_a_file_that_was_never_split_is_planned_on_the_spot_less_what_the_gpu_ho
     assert ggufkit.hot_set(model, ram_gib=1, reserve_gib=0, vram_gib=8).size <= 5 * mmap.PAGESIZE
 
 
+@pytest.mark.posix
 def test_a_paged_table_is_left_to_the_bridge(model):
     paged = cluster(model)
     assert {each.path for each in ggufkit.hot_set(paged, ram_gib=8).ranges} == {paged}
     assert run_json("pin", paged, "--status")["groups"]["table"]["size"] > 10**7
 
 
+@pytest.mark.posix
 def test_a_memlock_limit_that_is_too_low_is_explained(shards):
     script = (
         "import os, resource, sys, ggufkit; hot = ggufkit.hot_set(sys.argv[1]); "

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import ggufkit
-from tests.helpers import moe_model, refusal, run, run_json
+from tests.helpers import moe_model, native, refusal, run, run_json
 from tests.store.picks import PICKS, publish_names
 
 MACHINE = ("--ram-gib", 8, "--vram-gib", 0, "--layout", "nvme")
@@ -13,7 +13,7 @@ MACHINE = ("--ram-gib", 8, "--vram-gib", 0, "--layout", "nvme")
 def test_a_quant_after_a_colon_picks_the_file_that_llama_cpp_does(hub):
     publish_names("served")
     picked = {quant: ggufkit.inspect(f"hf://org/repo:{quant}")["model"] for quant in PICKS}
-    assert picked == {quant: f"repo/{name}" for quant, name in PICKS.items()}
+    assert picked == {quant: native(f"repo/{name}") for quant, name in PICKS.items()}
 
 
 def test_a_quant_that_several_files_have_or_none_names_them(hub):
@@ -44,7 +44,9 @@ def test_a_quant_that_several_files_have_or_none_names_them(hub):
 def test_each_spelling_of_a_file_on_the_hub_names_it(hub, only_to_the_hub, address):
     Path("served/in").mkdir()
     shutil.copy(moe_model("served/m-Q4_0.gguf", widths=(1,)), "served/in/a b-Q8_0.gguf")
-    assert ggufkit.inspect(address.replace("MIRROR", hub.url))["model"] == "repo/in/a b-Q8_0.gguf"
+    assert ggufkit.inspect(address.replace("MIRROR", hub.url))["model"] == native(
+        "repo/in/a b-Q8_0.gguf"
+    )
 
 
 @pytest.mark.parametrize("ending", ["/", ".git", "?local-app=llama.cpp", "#usage", "/tree/main"])

@@ -1,6 +1,5 @@
 import errno
 import os
-import shlex
 import shutil
 import socket
 import subprocess
@@ -10,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 import ggufkit
+from ggufkit import shell
 from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import Kind, Value, text
 from ggufkit.container.model import open_model
@@ -21,6 +21,7 @@ from tests.helpers import (
     cluster,
     contents,
     moe_model,
+    native,
     parts_of,
     put,
     refusal,
@@ -59,6 +60,7 @@ def publish(kind):
         pytest.param("hf://org/repo", "paged", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.posix
 def test_a_plan_from_an_address_is_that_of_the_files_which_its_command_downloads(hub, kind, start):
     address = f"{start.format(hub.url)}/{publish(kind)}"
     plan = run_json("plan", address, *TIGHT)
@@ -85,7 +87,9 @@ def test_a_repository_is_ranked_as_its_folder_is(hub):
     with_changes(parts_of("moe.gguf"), {"general.type": text("mmproj")}, path="served/mmproj.gguf")
     remote, local = (run_json("plan", each, *MACHINE) for each in ("hf://org/repo", "served"))
     names = [each.pop("model").removeprefix("hf://org/repo/") for each in remote["ranking"]]
-    assert names == [each.pop("model").removeprefix("served/") for each in local["ranking"]]
+    assert names == [
+        Path(each.pop("model")).relative_to("served").as_posix() for each in local["ranking"]
+    ]
     assert remote["ranking"][:3] == local["ranking"][:3]
     assert (len(names), names[0], names[3]) == (4, "moe-Q8_0.gguf", "broken.gguf")
     assert "hf://org/repo/broken.gguf is a web page" in remote["ranking"][3]["problem"]
@@ -226,7 +230,7 @@ def test_one_of_a_repositorys_checkpoints_is_ranked_by_the_command_that_is_offer
         for quant in ("F16", "Q8_0"):
             keys = {"general.finetune": text(tune)}
             with_changes(parts, keys, path=f"served/Bell-{tune}-{quant}.gguf")
-    words = shlex.split(refusal("plan", "hf://org/repo", *MACHINE).rpartition(" or ")[2])
+    words = shell.split(refusal("plan", "hf://org/repo", *MACHINE).rpartition(" or ")[2])
     assert words == ["ggufkit", "plan", "hf://org/repo/Bell-chat-*"]
     names = [each["model"] for each in run_json(*words[1:], *MACHINE)["ranking"]]
     assert names == [f"hf://org/repo/Bell-chat-{quant}.gguf" for quant in ("F16", "Q8_0")]
@@ -235,7 +239,7 @@ def test_one_of_a_repositorys_checkpoints_is_ranked_by_the_command_that_is_offer
 def test_beside_a_folders_one_model_its_subfolders_are_pointed_out(toy):
     Path("big").mkdir()
     shutil.copy(toy, "big")
-    assert "run: ggufkit plan toy.gguf big/toy.gguf" in run("plan", *MACHINE).stderr
+    assert native("run: ggufkit plan toy.gguf big/toy.gguf") in run("plan", *MACHINE).stderr
 
 
 def test_a_header_that_claims_more_than_any_drive_holds_is_no_download():
@@ -260,4 +264,4 @@ def test_a_subfolder_that_cannot_be_listed_stops_a_ranking(monkeypatch):
         return listdir(folder)
 
     monkeypatch.setattr(os, "listdir", guarded)
-    assert "quants/Q8: Permission denied" in refusal("plan", "quants", "--ram-gib", 8)
+    assert native("quants/Q8: Permission denied") in refusal("plan", "quants", "--ram-gib", 8)

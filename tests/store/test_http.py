@@ -119,7 +119,7 @@ def test_an_http_proxy_carries_the_requests_or_says_that_it_wants_a_password(
         monkeypatch.setenv("http_proxy", proxy.url)
         assert len(plan()["ranking"]) == 3 and not hub.requests
         proxy.fail("", [407])
-        assert "password of http_proxy" in refusal("plan", "hf://org/repo")
+        assert "password of http_proxy" in refusal("plan", "hf://org/repo").lower()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_setting_that_cannot_work_is_named(hub, monkeypatch, variable, value, 
     with running(SocksProxy(hub)) as proxy:
         monkeypatch.setenv(variable, value.format(proxy.server_address[1]))
         message = refusal("plan", "hf://org/repo")
-    assert variable in message and words in message and "hunter2" not in message
+    assert variable.lower() in message.lower() and words in message and "hunter2" not in message
 
 
 def with_secrets(hub, name):

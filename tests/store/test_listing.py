@@ -1,5 +1,4 @@
 import itertools
-import shlex
 from pathlib import Path
 
 import huggingface_hub
@@ -7,6 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 import ggufkit
+from ggufkit import shell
 from tests.helpers import refusal, run, run_json
 
 MACHINE = {"ram_gib": 8, "vram_gib": 0, "layout": "nvme"}
@@ -61,7 +61,7 @@ def test_some_cached_quants_do_not_pass_for_the_repositorys_ranking(hub, quants,
     take_down()
     cause, _, command = refusal("plan", "hf://org/repo").rpartition("run: ")
     assert "has 2 of its models" in cause
-    ranking = run_json(*shlex.split(command)[1:], "--ram-gib", 8)["ranking"]
+    ranking = run_json(*shell.split(command)[1:], "--ram-gib", 8)["ranking"]
     assert [Path(each["model"]).name for each in ranking] == quants[:2]
 
 
@@ -70,7 +70,7 @@ def test_a_cached_listing_shows_which_quants_are_missing(hub, quants, take_down)
     take_down()
     message = refusal("plan", "hf://org/repo")
     assert "there is no ranking" in message and quants[1] in message
-    plan = run_json(*shlex.split(message.rpartition("run: ")[2])[1:], "--ram-gib", 8)
+    plan = run_json(*shell.split(message.rpartition("run: ")[2])[1:], "--ram-gib", 8)
     assert plan["model"].endswith(quants[0])
 
 

@@ -21,6 +21,7 @@ def test_a_field_of_the_wrong_shape_is_named(paged, field, value, place):
     assert place in refusal("restore", paged, "--check")
 
 
+@pytest.mark.posix
 def test_names_that_are_not_utf_8_survive_a_manifest():
     model = write_gguf("caf\udce9.gguf", {}, {"\udcff.weight": floats(np.ones((2, 32)))})
     run("repack", model, "--set", "k\udcfe=1", "-o", "out\udce9.gguf")

@@ -8,7 +8,7 @@ import pytest
 from ggufkit.errors import InputError, UsageError
 from ggufkit.store import ollama
 from ggufkit.store.ollama import ollama_commands, stored_model
-from tests.helpers import put
+from tests.helpers import native, put
 
 QWEN = "registry.ollama.ai/library/qwen3/8b"
 
@@ -16,7 +16,8 @@ QWEN = "registry.ollama.ai/library/qwen3/8b"
 @pytest.fixture(autouse=True)
 def stores(monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", "store")
-    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(Path("home").absolute()))
     monkeypatch.setattr(ollama, "SERVICE_STORE", Path("service"))
 
 
@@ -114,7 +115,7 @@ def test_a_malformed_name_is_refused(name):
 
 def test_the_commands_put_the_modelfile_beside_the_model_and_replace_an_old_one():
     export, create, run = ollama_commands(Path("out/My Model-Q4_K_M.gguf"), 8192)
-    modelfile = "out/My Model-Q4_K_M.Modelfile"
+    modelfile = native("out/My Model-Q4_K_M.Modelfile")
     assert export[3:] == ["--format", "modelfile", "--ctx", "8192", "-o", modelfile]
     assert create == ["ollama", "create", "my-model-q4_k_m", "-f", modelfile]
     assert run == ["ollama", "run", "my-model-q4_k_m"]

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import struct
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 import ggufkit
+from ggufkit import shell
 from ggufkit.container.metadata import text, u32
 from ggufkit.container.model import open_model
 from ggufkit.store import download, http
@@ -20,6 +20,7 @@ from ggufkit.store.locate import projector_for
 from tests.helpers import (
     cluster,
     dense_parts,
+    native,
     put,
     quantized,
     run,
@@ -53,7 +54,8 @@ shutil.copy(made, output)
 @pytest.fixture(autouse=True)
 def own_folders(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
-    monkeypatch.setenv("HOME", str(Path("user").absolute()))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(Path("user").absolute()))
 
 
 @pytest.fixture
@@ -96,7 +98,7 @@ def cached(pattern):
 
 
 def printed(label, result):
-    return shlex.split(re.search(rf"^{label} \w+: +(.*)", result.stdout, re.M)[1])
+    return shell.split(re.search(rf"^{label} \w+: +(.*)", result.stdout, re.M)[1])
 
 
 def test_quantize_downloads_only_the_most_precise_and_its_check_line_passes(hub):
@@ -285,6 +287,7 @@ def test_a_converter_in_the_models_own_folder_is_never_taken(install, monkeypatc
 
 
 @pytest.mark.parametrize("program", ["tree/build/bin/llama-server", "tree/anything"])
+@pytest.mark.posix
 def test_the_converter_is_found_through_the_path(converter, program, monkeypatch):
     safetensors_at("Name")
     shutil.move("user/llama.cpp", "tree")
@@ -349,7 +352,7 @@ def projector_of(path):
 def test_a_converted_vision_model_gets_one_projector_beside_its_outputs(converter):
     safetensors_at("Name", "Eyes")
     result = run("quantize", "Name", "Q8_0", "-o", "out/best.gguf")
-    assert printed("Run", result)[-2:] == ["--mmproj", "out/mmproj-Name.gguf"]
+    assert printed("Run", result)[-2:] == ["--mmproj", native("out/mmproj-Name.gguf")]
     run("quantize", "Name", "Q4_0", "--size", "least", "-o", "out")
     run("repack", "Name", "--set", "a=b", "-o", "out/")
     assert [path.name for path in Path("out").glob("mmproj*.gguf")] == ["mmproj-Name.gguf"]

@@ -30,10 +30,12 @@ def test_every_source_is_in_the_public_domain_or_permissively_licensed():
 
 
 def test_every_source_is_credited_with_its_terms_and_no_other_is():
-    page = STARTER.with_name("README.md").read_text()
+    page = STARTER.with_name("README.md").read_text("utf-8")
     rows = re.findall(r"(?m)^\| (.*?) \|.*\| (.*?) \|$", page)[1:]
     assert set(rows) == {(source.name, source.licence) for source in SOURCES}
-    headings = re.findall(r"(?m)^=== (.*) ===$", STARTER.with_name("LICENSES.txt").read_text())
+    headings = re.findall(
+        r"(?m)^=== (.*) ===$", STARTER.with_name("LICENSES.txt").read_text("utf-8")
+    )
     assert set(headings) == PERMITTED - {"public domain"}
 
 

@@ -13,7 +13,7 @@ from ggufkit.compression import zstd
 from ggufkit.container.model import open_model
 from ggufkit.text.corpus import BREAK, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
-from tests.helpers import CALIBRATION, FIXTURE, put, refusal, run
+from tests.helpers import CALIBRATION, FIXTURE, native, put, refusal, run
 
 TOKENIZER = Tokenizer(open_model(FIXTURE))
 PROSE = "Où est le café?\nIt is over there.\n\nThank you, señor.\n"
@@ -133,8 +133,8 @@ def test_a_folder_is_read_in_name_order_without_binary_or_hidden_files(caplog):
     for name, data in files.items():
         saved(f"texts/{name}", data)
     assert tokens_of("texts") == expected("one", "two", '{"a": 1}')
-    assert "skipped texts/p.png" in caplog.text
-    assert "skipped hidden files and folders: texts/.git" in caplog.text
+    assert native("skipped texts/p.png") in caplog.text
+    assert native("skipped hidden files and folders: texts/.git") in caplog.text
 
 
 def test_linked_subfolders_are_read_once_and_loops_and_dead_links_are_named(caplog):
@@ -164,7 +164,7 @@ def test_a_subfolder_that_cannot_be_listed_stops_the_command(toy, monkeypatch):
         return listdir(path)
 
     monkeypatch.setattr(os, "listdir", guarded)
-    assert "texts/locked" in refusal("profile", toy, "--corpus", "texts", "-o", "p")
+    assert native("texts/locked") in refusal("profile", toy, "--corpus", "texts", "-o", "p")
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, zstd.compress])
@@ -193,7 +193,7 @@ def test_every_command_refuses_a_stray_byte_by_its_offset(model, words):
 def test_a_named_encoding_serves_the_files_that_need_it_and_an_unknown_one_is_refused(toy):
     put("mixed/a.txt", PROSE), put("clean/a.txt", PROSE), put("clean/b.txt", "I said да")
     saved("mixed/b.txt", "I said да".encode("cp1251"))
-    assert "mixed/b.txt" in refusal("profile", toy, "--corpus", "mixed", "-o", "a")
+    assert native("mixed/b.txt") in refusal("profile", toy, "--corpus", "mixed", "-o", "a")
     run("profile", toy, "--corpus", "mixed", "-o", "a", "--encoding", "Windows-1251")
     run("profile", toy, "--corpus", "clean", "-o", "b")
     assert Path("a").read_bytes() == Path("b").read_bytes()

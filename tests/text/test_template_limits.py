@@ -1,4 +1,5 @@
 import subprocess
+import sys
 
 import pytest
 
@@ -32,20 +33,28 @@ ASKED = {"messages": [said("user", "When?")]}
 
 @pytest.fixture(autouse=True)
 def short_reserve(monkeypatch):
-    monkeypatch.setattr(chat, "RESERVE_SECONDS", 0.3)
+    """Windows counts the time that passes, and not the processor's."""
+    monkeypatch.setattr(chat, "RESERVE_SECONDS", 3 if sys.platform == "win32" else 0.3)
 
 
 def findings(template, **named):
     return list(chat.check_template_limits(tokenizer_with(template, **named).model))
 
 
-@pytest.mark.parametrize("name", RUNAWAYS)
+@pytest.mark.parametrize(  # Wine does not enforce a limit on memory.
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.posix] * (c == "memory"))
+        for n, (_, c) in RUNAWAYS.items()
+    ],
+)
 def test_a_runaway_template_is_stopped_with_its_cause(name):
     source, cause = RUNAWAYS[name]
     with pytest.raises(InputError, match=f"stopped on log.jsonl, line 1: .*{cause}.*--set"):
         documents(lines(ASKED), source + BARE)
 
 
+@pytest.mark.posix
 def test_a_template_that_runs_away_on_one_chat_only_is_held_to_max_memory():
     source = "{% if 'word' in messages[0].content %}{{ 'a' * 1200000000 }}{% endif %}" + BARE
     log = lines(ASKED, {"messages": [said("user", "word " * 1_500_000)]})
@@ -59,6 +68,7 @@ def test_a_template_that_is_slow_on_every_chat_uses_up_its_reserve():
         documents(lines(*[ASKED] * 2000), slow + "{% endif %}" + BARE)
 
 
+@pytest.mark.posix
 def test_the_gate_names_each_template_that_runs_away_on_a_short_chat():
     with_tools = "{% if tools and messages | length == 4 %}{{ 'a' * 1200000000 }}{% endif %}"
     (finding,) = findings(FULL, tool_use=with_tools, broken="{% for")
