@@ -11,7 +11,7 @@ from ggufkit.plan.machine import Machine
 PROMPT_TOKENS, BATCH_TOKENS = 8000, 512
 # The most that one core does in a second: for a single token, the bytes that it reads and the
 # weights that it multiplies by; and in a batch, the operations that it is expected to do.
-_CORE_BYTES, _CORE_WEIGHTS, _CORE_OPERATIONS = 17e9, 15e9, 100e9
+_CORE_BYTES, _CORE_WEIGHTS, _CORE_OPERATIONS = 28e9, 18e9, 75e9
 # A GPU's operations in a batch for each byte of its bandwidth. Integrated ones do fewer.
 _CARD_INTENSITY, _INTEGRATED_INTENSITY = 80, 25
 _GPU_EXPERT_COST = 4  # An expert gets few of a batch's tokens, which wastes most of a GPU.
