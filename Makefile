@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-interop test-install lint docs
+.PHONY: demo test test-long test-interop test-windows test-install lint docs
 
 # Installing builds the bridge, so an edit of its sources installs again.
 $(BIN)/.installed: pyproject.toml $(wildcard ggufkit/bridge/*.[ch] ggufkit/bridge/*/*.[ch])
@@ -23,6 +23,11 @@ test-long: $(BIN)/.installed
 # The first run builds llama.cpp and downloads a few small models, into ~/.cache/ggufkit-oracles.
 test-interop: $(BIN)/.installed
 	$(BIN)/python -m pytest -q --interop
+
+# `make test` in a Python for Windows, under Wine.
+test-windows: $(BIN)/.installed
+	$(BIN)/python -m oracles.wine -m pytest -q --numprocesses auto --maxprocesses 4 -m "not long" \
+		-p no:cacheprovider
 
 # A wheel, and an install from this repository's last commit, each in a new environment.
 # It shares llama.cpp and its models with test-interop.

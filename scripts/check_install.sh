@@ -13,7 +13,16 @@ prompt=(-p 'The capital of France is' -n 8 -c 256 --temp 0 -no-cnv)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-export XDG_CACHE_HOME=$scratch/cache
+export ZIG_GLOBAL_CACHE_DIR=${XDG_CACHE_HOME:-$HOME/.cache}/zig XDG_CACHE_HOME=$scratch/cache
+
+# Users have no compiler, so the PATH holds only these programs.
+python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
+mkdir "$scratch/bin"
+for program in awk cmp git grep ln mktemp rm sh stat tail uname; do
+    ln -s "$(command -v "$program")" "$scratch/bin"
+done
+converter=$(oracle 'llama_cpp.source()')
+PATH=$scratch/env/bin:$scratch/bin
 
 fail() {
     echo "error: $1" >&2
@@ -43,9 +52,8 @@ quantize() {
 }
 
 check() {
-    "${PYTHON:-python3}" -m venv --clear "$scratch/env"
-    "$scratch/env/bin/pip" install --quiet "$1"
-    local PATH=$scratch/env/bin:$PATH
+    "$python" -m venv --clear "$scratch/env"
+    pip install --quiet "$1"
     cd "$(mktemp -d -p "$scratch")"
     ggufkit synth -o model.gguf --rows-per-head 8000
     ggufkit plan --ram-gib 8 --layout hdd
@@ -63,18 +71,21 @@ check() {
 # The README's set-up. The extra brings an older `tokenizers`, which calibrating then uses.
 # torch is held to the oracles' version, which needs no GPU libraries where it is the CPU build.
 convert() {
-    "$scratch/env/bin/pip" install --quiet "$1[convert]" torch==2.13.0
+    git clone --quiet "$1" "$scratch/clone"
+    (cd "$scratch/clone" && pip uninstall --quiet --yes ggufkit && pip install --quiet '.[convert]' torch==2.13.0)
     cd "$(mktemp -d -p "$scratch")"
-    ln -s "$(oracle 'llama_cpp.source()')" llama.cpp
-    HOME=$PWD "$scratch/env/bin/ggufkit" quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct Q5_0 \
+    stream
+    ln -s "$converter" llama.cpp
+    HOME=$PWD ggufkit quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct Q5_0 \
         --calibrate auto --calibrate-tokens 1k -o q.gguf
     "$completion" -m q.gguf "${prompt[@]}" < /dev/null > answer 2> log && grep -q Paris answer ||
         fail "the converted model does not answer"
     echo "the convert extra works"
 }
 
-"${PYTHON:-python3}" -m venv "$scratch/builder"
+"$python" -m venv "$scratch/builder"
 "$scratch/builder/bin/pip" wheel --quiet --no-deps --wheel-dir "$scratch" "$repository"
+[[ $("$python" -m zipfile --list "$scratch"/ggufkit-*.whl | grep -c 'built/.*/.*ggufkit-bridge') == 3 ]]
 check "$scratch"/ggufkit-*.whl
 check "git+file://$repository"
 convert "$repository"

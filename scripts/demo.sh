@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # What ggufkit does best, on the small trained model in fixtures/. It writes into demo/.
+# A folder that is given comes first on the PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-PATH=$PWD/.venv/bin:$PATH
+PATH=${1:+$1:}$PWD/.venv/bin:$PATH
 rm -rf demo && mkdir demo
 python -m scripts.qwen_shapes demo/qwen.gguf
 cd demo

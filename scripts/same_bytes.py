@@ -121,6 +121,11 @@ def prepare(work, commit):
         return work / "tree"
     work.mkdir(exist_ok=True)
     tree = unpack(commit, work / "tree")
+    write_inputs(tree, work)
+    return tree
+
+
+def write_inputs(tree, work):
     for path in (CALIBRATION, HELD_OUT):
         shutil.copy(path, work)
     shutil.copy(FIXTURE, work / "model.gguf")
@@ -128,7 +133,6 @@ def prepare(work, commit):
     imatrix_for(FIXTURE, work / "imatrix", random.random, np.arange(8) * 999)
     (work / "engine.toml").write_text('rejected_types = ["IQ4_XS", "IQ4_NL"]\nfused = false\n')
     run(tree, work, "profile model.gguf --corpus held-out.txt --public-corpus -o counts")
-    return tree
 
 
 def main():

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +21,9 @@ from ggufkit.bridge.compiling import SOURCES
 from ggufkit.table.profile import read_profile
 from oracles import models, windows_llama_cpp, wine
 from oracles.wine import windows_path
+from scripts import same_bytes
 from tests.bridge.programs import STRICT
-from tests.helpers import FIXTURE, cluster, put, run, table_files
+from tests.helpers import FIXTURE, cluster, contents, put, run, table_files
 from tests.interop.streaming import assert_streamed, figure
 
 GGUFKIT = ("-m", "ggufkit")
@@ -147,6 +150,47 @@ def test_ctrl_c_ends_the_program_and_not_exec_which_returns_its_status(completio
             process.kill()
     assert process.returncode == 130 and "interrupted. The inputs" not in errors
     assert_streamed(errors, "cache")
+
+
+def test_the_demo_runs_with_the_programs_of_windows(completion):
+    folder = completion.rpartition("\\")[0]
+    on_path = wine.command("cmd")[:-1]
+    on_path = [f"{w};{folder}" if w.startswith("WINEPATH=") else w for w in on_path]
+    programs = {"ggufkit": [str(wine.PYTHON), *GGUFKIT], "llama-completion": [completion]}
+    for name, words in programs.items():  # Wine needs pipes, where the demo names files.
+        script = f'{shlex.join([*on_path, *words])} "$@" 2>&1 >&3 | cat >&2'
+        put(f"bin/{name}", f"#!/bin/bash\nset -o pipefail\n{{ {script}; }} 3>&1 | cat\n")
+        Path("bin", name).chmod(0o755)
+    printed = oracles.run(oracles.REPOSITORY / "scripts" / "demo.sh", Path("bin").absolute())
+    assert "Stream the experts: about" in printed and "Stock llama.cpp writes the same" in printed
+
+
+@pytest.mark.parametrize("case", ["int4", "paged", "everything", "bpw"])
+def test_a_command_writes_the_bytes_that_it_does_on_linux(case):
+    """`python -m scripts.same_bytes HEAD --wine` compares many more."""
+    same_bytes.write_inputs(oracles.REPOSITORY, Path.cwd())
+    for side in ("linux", "windows"):
+        line = f"{same_bytes.MATRIX[case]} -o m.gguf"
+        same_bytes.run(oracles.REPOSITORY, Path(side), line, on_windows=side == "windows")
+    assert contents("linux") and bool(contents("linux") == contents("windows"))
+
+
+@pytest.mark.slow
+def test_pip_on_windows_builds_the_bridge_with_no_compiler(completion, model):
+    """The README's set-up, with the packages that pip would download."""
+    build = tomllib.loads((oracles.REPOSITORY / "pyproject.toml").read_text())["build-system"]
+    oracles.run(sys.executable, "-m", "pip", "download", "--platform", "win_amd64", "-d", "wheels",
+                "--only-binary=:all:", *build["requires"])  # fmt: skip
+    oracles.run("git", "clone", oracles.REPOSITORY, "clone")
+    oracles.run(*wine.python("-m", "venv", "--system-site-packages", "env"))
+    offline = ("--isolated", "install", "--no-deps", "--no-index", "--find-links", "wheels")
+    oracles.run(*wine.command("env/Scripts/python.exe", "-m", "pip", *offline, "./clone"))
+    words = ("exec", model, "--cache-gib", 0.001, "--stats", "--", completion, *PROMPT)
+    output = oracles.run(*wine.command("env/Scripts/ggufkit.exe", *words))
+    assert_streamed(output, "cache")
+    assert "env\\Lib" in oracles.run(
+        *wine.command("env/Scripts/ggufkit.exe", "exec", "--print-env")
+    )
 
 
 @pytest.fixture(scope="module")
