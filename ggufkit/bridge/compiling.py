@@ -1,6 +1,7 @@
 """Compiling the bridge. A wheel's build runs this file alone, so it imports nothing of ggufkit."""
 
 import hashlib
+import importlib.resources
 import shutil
 import subprocess
 import sys
@@ -75,7 +76,15 @@ def build_all() -> None:
             list(pool.map(lambda each: compile_bridge(zig_for(each), each, BUILT / each), TARGETS))
     except subprocess.CalledProcessError as error:
         raise RuntimeError(f"the bridge does not compile:\n{error.stderr}") from None
+    _credit_mingw(BUILT / "win-amd64" / "LICENSES.txt")
     _STAMP.write_text(digest_of_sources())
+
+
+def _credit_mingw(path: Path) -> None:
+    """Write the licences of mingw-w64's start-up code and threads, which the DLL contains."""
+    libc = Path(str(importlib.resources.files("ziglang")), "lib", "libc")
+    threads = (libc / "mingw" / "winpthreads" / "thread.h").read_bytes().partition(b"#")[0]
+    path.write_bytes((libc / "mingw" / "COPYING").read_bytes() + threads)
 
 
 if __name__ == "__main__":

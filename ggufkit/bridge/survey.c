@@ -33,10 +33,10 @@ __attribute__((constructor)) static void read_variable(void) { is_wanted = geten
 
 bool is_survey(void) { return is_wanted; }
 
+/* A ggml that lacks a function gets no report, and so `exec` asks it nothing more. */
 static void open_report(void) {
     for (host_feature feature = 0; feature < N_FEATURES; feature++)
-        if (feature != FEATURE_TABLE && missing_function(feature))
-            die("this ggml has no %s", missing_function(feature));
+        if (feature != FEATURE_TABLE && missing_function(feature)) return;
     char *path = sys_path_in("GGUFKIT_SURVEY");
     report = path ? sys_create_private(path) : -1;
     free(path);
@@ -45,7 +45,7 @@ static void open_report(void) {
 static void write_line(const char *line) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, open_report);
-    if (!sys_append(report, line, strlen(line))) die("the survey cannot be written");
+    if (report >= 0 && !sys_append(report, line, strlen(line))) die("the survey cannot be written");
 }
 
 /* ---- What is alive ---- */

@@ -25,6 +25,7 @@ from ggufkit.units import MIB
 
 _DISCRETE, _INTEGRATED = 1, 2  # values of ggml_backend_dev_type
 _LOOPBACK = ("--host", "127.0.0.1", "--port", "0")  # so that no client reaches such a server
+_NO_DOWNLOADS = {"LLAMA_ARG_OFFLINE": "1", "LLAMA_OFFLINE": "1"}  # for new builds, and for older
 _POLL_SECONDS, _IDLE_SECONDS, _MAX_SECONDS = 0.02, 2.0, 180.0
 
 
@@ -108,7 +109,7 @@ def _ask(argv: Sequence[str], variables: Mapping[str, str]) -> tuple[str, str]:
     """Run a command as a survey, and return its output and the bridge's findings, if any."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as output:
         report = Path(scratch, "survey")
-        environment = {**os.environ, **variables}
+        environment = {**os.environ, **variables, **_NO_DOWNLOADS}
         with contextlib.suppress(BridgeError):
             environment |= bridge_environment() | {"GGUFKIT_SURVEY": str(report)}
         environment.pop("GGUFKIT_RECORD", None)

@@ -97,7 +97,8 @@ def plan_split(
     demand = memory_demand(draft, table, usage, machine)
     placement = best_placement(demand, machine)
     log_assumptions(demand, placement)
-    if hashed := tables.hashed_table(draft, table.paging, _read_curve(draft, table)):
+    hashed = tables.hashed_table(draft, table.paging, _read_curve(draft, table))
+    if hashed and machine.has_bridge:
         hot_size_given = options.hot_gib is not None or bool(options.hot_type)
         _log_table_residency(hashed, demand, placement, hot_size_given)
     # Each token uses every layer, so no expert tensor is hotter than another: unless they all

@@ -144,7 +144,9 @@ class _RandomContent:
     def _blocks(self, generator: np.random.Generator, count: int) -> NDArray[np.generic]:
         name, size = self.type.name, self.type.size
         if name in ("F32", "F16", "BF16"):
-            values = generator.standard_normal(count, np.float32) * self.rms + self.mean
+            # NumPy draws the tails with the C library's logarithm, which differs between systems.
+            normal = generator.standard_normal(count, np.float32).clip(-3.65, 3.65)
+            values = normal * self.rms + self.mean
             if name == "BF16":
                 return (values.view(np.uint32) >> 16).astype(np.uint16)
             return values.astype(f"<f{size}")

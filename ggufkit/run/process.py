@@ -56,7 +56,8 @@ if sys.platform == "win32":
                     raise BridgeError(
                         f"{argv[0]} did not load the bridge (exit code {process.returncode})",
                         "Unless it printed an error of its own, use an x64 build from llama.cpp's "
-                        "GitHub releases, or one built with -DGGML_BACKEND_DL=ON",
+                        "GitHub releases, or one built with -DGGML_BACKEND_DL=ON. A standard "
+                        "model also runs with --stream off",
                     )
         status = process.wait()
         return status - (1 << 32) if status >> 31 else status  # `sys.exit` takes a signed one.

@@ -7,9 +7,19 @@ import pytest
 
 import ggufkit
 from ggufkit import shell
+from ggufkit.container.metadata import text, u32
 from ggufkit.presets import machine_presets
 from ggufkit.units import GIB
-from tests.helpers import cluster, dense_parts, refusal, run, run_json, with_changes
+from tests.helpers import (
+    cluster,
+    dense_parts,
+    floats,
+    refusal,
+    run,
+    run_json,
+    with_changes,
+    write_gguf,
+)
 
 SMALL = ("--ram-gib", 32, "--vram-gib", 0, "--layout", "nvme")
 ANSWER = r"(.*): about [\d.,]+ tokens per second, and [\d.]+ \w+ for a prompt of 8,000 tokens\."
@@ -96,6 +106,17 @@ def test_nothing_that_needs_the_bridge_is_recommended_for_a_mac(qwen, mac):
 def test_a_paged_model_on_a_mac_is_to_be_restored(toy):
     answer = run_json("plan", cluster(toy), "--machine", "m1")["answer"]
     assert answer["commands"] == [["ggufkit", "restore", "out.gguf"]] and not answer["forecast"]
+
+
+def test_a_projector_beside_the_model_is_counted_and_loaded():
+    model = with_changes(dense_parts(), {"general.name": text("a")}, path="m.gguf")
+    alone = run_json("plan", model, *SMALL)
+    keys = {"general.architecture": text("clip"), "general.type": text("mmproj")}
+    keys |= {"general.name": text("a"), "clip.vision.projection_dim": u32(32)}
+    write_gguf("mmproj-m.gguf", keys, {"mm.weight": floats([[0] * 32] * 8)})
+    plan = run_json("plan", model, *SMALL)
+    assert plan["ram"]["reserve"] - alone["ram"]["reserve"] == GIB // 2 + 1024
+    assert plan["answer"]["commands"][0][-2:] == ["--mmproj", "mmproj-m.gguf"]
 
 
 def test_a_folder_is_ranked_even_if_one_model_was_made_of_the_other():

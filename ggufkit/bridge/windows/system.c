@@ -286,7 +286,7 @@ int sys_collect_reads(sys_queue queue, bool wait, sys_request *ended[SYS_QUEUE_D
 
 /* ---- Memory ---- */
 
-/* Windows does not overcommit, so what may still be committed is a limit too. A job's limit lowers that figure. */
+/* Windows does not overcommit, so what may still be committed is a limit too. */
 uint64_t sys_available_memory(const char *root) {
     (void)root;
     MEMORYSTATUSEX status = {.dwLength = sizeof status};
@@ -305,17 +305,19 @@ void sys_discard_after(void *start, size_t size, size_t kept) {
 }
 
 /* A process may lock only as much as its minimum working set, less a little, so that changes with each lock. */
-static void change_working_set(intptr_t bytes) {
+static bool change_working_set(intptr_t bytes) {
     SIZE_T least, most;
-    if (GetProcessWorkingSetSize(GetCurrentProcess(), &least, &most))
-        SetProcessWorkingSetSize(GetCurrentProcess(), least + (SIZE_T)bytes, most + (SIZE_T)bytes);
+    return GetProcessWorkingSetSize(GetCurrentProcess(), &least, &most) &&
+           SetProcessWorkingSetSize(GetCurrentProcess(), least + (SIZE_T)bytes, most + (SIZE_T)bytes);
 }
 
 static intptr_t with_partial_pages(size_t size) { return (intptr_t)(size + 2 * PAGE); }
 
 bool sys_lock(const void *start, size_t size) {
-    change_working_set(with_partial_pages(size));
-    return VirtualLock((void *)(uintptr_t)start, size);
+    if (!change_working_set(with_partial_pages(size))) return false;
+    if (VirtualLock((void *)(uintptr_t)start, size)) return true;
+    change_working_set(-with_partial_pages(size));
+    return false;
 }
 
 void sys_unlock(const void *start, size_t size) {
