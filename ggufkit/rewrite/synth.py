@@ -145,8 +145,8 @@ class _RandomContent:
         name, size = self.type.name, self.type.size
         if name in ("F32", "F16", "BF16"):
             # NumPy draws the tails with the C library's logarithm, which differs between systems.
-            normal = generator.standard_normal(count, np.float32).clip(-3.65, 3.65)
-            values = normal * self.rms + self.mean
+            values = generator.standard_normal(count, np.float32)
+            values = np.clip(values, -3.65, 3.65, out=values) * self.rms + self.mean
             if name == "BF16":
                 return (values.view(np.uint32) >> 16).astype(np.uint16)
             return values.astype(f"<f{size}")

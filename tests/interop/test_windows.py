@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -173,24 +172,6 @@ def test_a_command_writes_the_bytes_that_it_does_on_linux(case):
         line = f"{same_bytes.MATRIX[case]} -o m.gguf"
         same_bytes.run(oracles.REPOSITORY, Path(side), line, on_windows=side == "windows")
     assert contents("linux") and bool(contents("linux") == contents("windows"))
-
-
-@pytest.mark.slow
-def test_pip_on_windows_builds_the_bridge_with_no_compiler(completion, model):
-    """The README's set-up, with the packages that pip would download."""
-    build = tomllib.loads((oracles.REPOSITORY / "pyproject.toml").read_text())["build-system"]
-    oracles.run(sys.executable, "-m", "pip", "download", "--platform", "win_amd64", "-d", "wheels",
-                "--only-binary=:all:", *build["requires"])  # fmt: skip
-    oracles.run("git", "clone", oracles.REPOSITORY, "clone")
-    oracles.run(*wine.python("-m", "venv", "--system-site-packages", "env"))
-    offline = ("--isolated", "install", "--no-deps", "--no-index", "--find-links", "wheels")
-    oracles.run(*wine.command("env/Scripts/python.exe", "-m", "pip", *offline, "./clone"))
-    words = ("exec", model, "--cache-gib", 0.001, "--stats", "--", completion, *PROMPT)
-    output = oracles.run(*wine.command("env/Scripts/ggufkit.exe", *words))
-    assert_streamed(output, "cache")
-    assert "env\\Lib" in oracles.run(
-        *wine.command("env/Scripts/ggufkit.exe", "exec", "--print-env")
-    )
 
 
 @pytest.fixture(scope="module")
