@@ -15,7 +15,7 @@ import tempfile
 
 import ggufkit
 from benchmarks.common import timed
-from ggufkit.plan.arithmetic import PROMPT_TOKENS
+from ggufkit.plan.forecast import PROMPT_TOKENS
 from oracles import llama_cpp, models
 
 COMMON = ("--ignore-eos", "-no-cnv", "-t", os.cpu_count())

@@ -82,8 +82,7 @@ def plan_command(model: tuple[str, ...], as_json: bool, **arguments: Any) -> Non
 
 
 def _say_answer(advice: "Advice") -> None:
-    from ggufkit.plan.arithmetic import PROMPT_TOKENS
-    from ggufkit.plan.forecast import describe_duration, rounded
+    from ggufkit.plan.forecast import PROMPT_TOKENS, describe_duration, rounded
 
     line, forecast = advice.answer.summary, advice.answer.forecast
     if advice.download or advice.ranking:

@@ -215,7 +215,7 @@ class Command:
                 strict=False, interpolation=None, inline_comment_prefixes=(";", "#")
             )
             with contextlib.suppress(OSError, configparser.Error):  # llama.cpp reports those.
-                lines = path.read_text("utf-8", "replace").splitlines()
+                lines = path.read_text("utf-8-sig", "replace").splitlines()
                 parser.read_file(["[default]", *map(str.strip, lines)])
                 for section in filter(parser.has_section, ("*", "default")):
                     settings |= parser[section]

@@ -17,6 +17,7 @@ from ggufkit.units import KIB, PAGE_SIZE, format_size, round_up
 
 Floats = NDArray[np.float64]
 Json = Mapping[str, Any]
+PROMPT_TOKENS, BATCH_TOKENS = 8000, 512  # of the prompt that is forecast, and of each of its steps
 _MIN_BOTTLENECK_SHARE = 0.1  # of a token's time
 # The least and the usual share that a run gets of what the memory and the cores could do at best.
 _MIN_BANDWIDTH_SHARE, _USUAL_BANDWIDTH_SHARE = 1 / 3, 2 / 3
@@ -57,7 +58,7 @@ class Forecast:
     experts: Traffic  # from storage
     table: Traffic  # from storage
     uncertainty: dict[str, float]  # see `read_uncertainty`
-    prompt_seconds: float  # expected, for `arithmetic.PROMPT_TOKENS` tokens
+    prompt_seconds: float  # expected, for PROMPT_TOKENS tokens
 
     @property
     def expected(self) -> float:
@@ -161,9 +162,16 @@ class ExpertMisses:
         at_best = np.minimum(missed, self.streamed(held))
         return np.asarray(np.where(share < _LRU_MATCHES_FROM, missed, at_best))
 
-    def bytes_for_batch(self, tokens: int, first: int = 0) -> float:
+    def bytes_for_batch(self, first: int = 0) -> float:
         """Return the bytes that a batch uses of the experts from place `first` in the order on."""
-        return float(((1 - (1 - self._picks[first:]) ** tokens) * self._sizes[first:]).sum())
+        return float(((1 - (1 - self._picks[first:]) ** BATCH_TOKENS) * self._sizes[first:]).sum())
+
+    def prompt_reading_seconds(self, layout: DriveLayout, kept: int, streamed: bool) -> float:
+        """Return the time of a prompt's reads, if the first `kept` experts stay in RAM."""
+        seconds_a_byte = 1 / (1e6 * layout.bandwidth_mb_s)
+        if not streamed:  # Page faults read one window at a time.
+            seconds_a_byte += layout.latency_ms / 1e3 / max(layout.readahead_kib * KIB, PAGE_SIZE)
+        return PROMPT_TOKENS / BATCH_TOKENS * self.bytes_for_batch(kept) * seconds_a_byte
 
     def traffic_if_all_miss(self, layout: DriveLayout, streamed: bool) -> Traffic:
         """Return what a token reads from storage if none of its experts is in RAM.

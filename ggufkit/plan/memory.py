@@ -19,8 +19,7 @@ from ggufkit.experts.shape import Experts, experts_of
 from ggufkit.experts.usage import Usage
 from ggufkit.llamacpp.context import attention_operations, checkpoint_bytes, context_bytes
 from ggufkit.llamacpp.server import SLOTS
-from ggufkit.plan.arithmetic import PROMPT_TOKENS
-from ggufkit.plan.forecast import ExpertMisses
+from ggufkit.plan.forecast import PROMPT_TOKENS, ExpertMisses
 from ggufkit.plan.machine import GPU_RESERVE, Machine
 from ggufkit.table.format import Paging
 from ggufkit.table.geometry import rows_per_token

@@ -9,10 +9,9 @@ break LoRAs and importance matrices.
 import contextlib
 import json
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,18 +19,23 @@ from ggufkit import shell
 from ggufkit.container.header import TensorShape
 from ggufkit.container.metadata import Value, text
 from ggufkit.container.model import Model, Structure
-from ggufkit.container.tensors import PLAN_KEY, block_of
+from ggufkit.container.tensors import PLAN_KEY
 from ggufkit.errors import InputError, UsageError
 from ggufkit.experts.usage import Pairs, embedded_usage
 from ggufkit.llamacpp import flags, server
 from ggufkit.llamacpp.kinds import intended_use
 from ggufkit.llamacpp.programs import Installation
 from ggufkit.plan import arithmetic
-from ggufkit.plan.arithmetic import BATCH_TOKENS, PROMPT_TOKENS
-from ggufkit.plan.forecast import ExpertMisses, Floats, Forecast, Traffic, read_uncertainty
+from ggufkit.plan.forecast import (
+    BATCH_TOKENS,
+    PROMPT_TOKENS,
+    Floats,
+    Forecast,
+    Traffic,
+    read_uncertainty,
+)
 from ggufkit.plan.machine import PLAN_VERSION, SERVER_SHARE, Machine, embedded_machine
 from ggufkit.plan.memory import (
-    ROW_LOOKUPS,
     Demand,
     Offload,
     TableDemand,
@@ -41,7 +45,7 @@ from ggufkit.plan.memory import (
     offload,
 )
 from ggufkit.presets import CUSTOM, DriveLayout
-from ggufkit.units import GIB, KIB, PAGE_SIZE, as_argument, format_size
+from ggufkit.units import GIB, as_argument, format_size
 
 TIERS = ("gpu", "ram", "storage")
 WORTHWHILE = 1.05  # the smallest speedup for which a change is recommended
@@ -153,10 +157,17 @@ def _place_in_ram(
     for_server = min(machine.ram // SERVER_SHARE, machine.reserved // 2) + ram["unused"]
     cold = int(misses.held[-1] - misses.held[hot]) if misses else 0
     traced = (streamed or pinned) and bool(demand.usage and demand.usage.hit_rates)
-    on_gpu, in_ram = (_weights_used(demand, gpu, on_gpu=each) for each in (True, False))
-    prompt = _prompt_seconds(demand, machine, (on_gpu, in_ram), misses, hot, pinned, streamed)
+    on_gpu, in_ram = (arithmetic.weights_used(demand, gpu, each) for each in (True, False))
+    in_batch = misses.bytes_for_batch() if misses else 0.0
+    prompt = arithmetic.prompt_seconds(demand, machine, on_gpu, in_ram, in_batch)
+    if misses and cold:
+        # Batches go through the experts in a cycle, so the page cache keeps none for the next. A
+        # GPU reads them past the bridge's cache.
+        overlaps = streamed and not machine.gpus
+        kept = hot if pinned or overlaps else 0
+        reading = misses.prompt_reading_seconds(machine.layout, kept, streamed)
+        prompt = max(prompt, reading) if overlaps else prompt + reading
     prompt += float(_table_seconds(table, table_reads[best] * PROMPT_TOKENS, table_drive))
-    in_ram_seconds = arithmetic.token_seconds_in_ram(machine, in_ram.size, in_ram.weights)
     return Placement(
         machine=machine,
         pinned=pinned,
@@ -168,7 +179,9 @@ def _place_in_ram(
         server=server.server_limits(for_server, demand.extra_slots, demand.checkpoint),
         forecast=Forecast(
             gpu=Traffic(on_gpu.size, on_gpu.reads, on_gpu.size / (1e9 * machine.layout.vram_gb_s)),
-            ram=Traffic(in_ram.size, in_ram.reads, in_ram_seconds),
+            ram=Traffic(
+                in_ram.size, in_ram.reads, arithmetic.token_seconds_in_ram(machine, in_ram)
+            ),
             experts=Traffic(*(float(missed[best]) * each for each in astuple(all_missed))),
             table=Traffic(reads * table.page_size, reads, float(table_time[best])),
             uncertainty=read_uncertainty(traced, bool(demand.usage), table.measured),
@@ -212,75 +225,6 @@ def _table_seconds(table: TableDemand, reads: Floats, layout: DriveLayout) -> Fl
     rounds = np.maximum(reads / layout.queue_depth, np.minimum(reads, 1))
     transfer = reads * table.page_size / (1e6 * layout.bandwidth_mb_s)
     return np.asarray(rounds * layout.latency_ms / 1e3 + transfer)
-
-
-class _WeightsUsed(NamedTuple):
-    """The weights that one token multiplies by, of those in VRAM or of those in RAM."""
-
-    size: float  # bytes
-    reads: float  # separate runs of those bytes
-    dense: list[TensorShape]
-    of_experts: float  # a number of weights
-
-    @property
-    def weights(self) -> float:
-        return self.of_experts + sum(math.prod(tensor.shape) for tensor in self.dense)
-
-
-def _weights_used(demand: Demand, gpu: Offload, on_gpu: bool) -> _WeightsUsed:
-    dense = (t for t in demand.dense if (t.name in gpu.tensors) == on_gpu)
-    whole = [tensor for tensor in dense if tensor.name not in ROW_LOOKUPS]
-    if demand.tied_output and (gpu.layers > 0) == on_gpu:
-        whole.append(demand.tied_output)
-    size, reads, of_experts = float(sum(tensor.nbytes for tensor in whole)), len(whole), 0.0
-    if experts := demand.experts:
-        for block in experts.routed:
-            if (block >= gpu.cpu_expert_layers) == on_gpu:
-                share = experts.used[block] / experts.count
-                for tensor in experts.tensors[block]:
-                    size += tensor.nbytes * share
-                    of_experts += math.prod(tensor.shape) * share
-                    reads += experts.used[block]
-    if demand.table and not on_gpu:
-        size += demand.table.rows_per_token * demand.table.row_bytes
-        reads += demand.table.rows_per_token
-    return _WeightsUsed(size, float(reads), whole, of_experts)
-
-
-def _prompt_seconds(
-    demand: Demand,
-    machine: Machine,
-    used: tuple[_WeightsUsed, _WeightsUsed],
-    misses: ExpertMisses | None,
-    hot: int,
-    pinned: bool,
-    streamed: bool,
-) -> float:
-    """Return the expected time of a long prompt, less its reads of the table.
-
-    `used` are a token's weights on the GPUs and in RAM, and `hot` is the number of experts in RAM.
-    """
-    # Only a prompt's last token goes through the output matrix.
-    in_blocks = [t for each in used for t in each.dense if block_of(t.name) is not None]
-    in_batch = misses.bytes_for_batch(BATCH_TOKENS) if misses else 0.0
-    work = arithmetic.BatchWork(
-        dense=2 * sum(math.prod(tensor.shape) for tensor in in_blocks) + demand.attention,
-        experts=2 * sum(each.of_experts for each in used),
-        in_ram=in_batch + sum(tensor.nbytes for tensor in used[1].dense),
-    )
-    computing = arithmetic.prompt_seconds(machine, work)
-    if not misses or hot == len(misses.order):
-        return computing
-    # Batches go through the experts in a cycle, so the page cache keeps none for the next. A GPU
-    # reads them past the bridge's cache.
-    overlaps = streamed and not machine.gpus
-    cold = misses.bytes_for_batch(BATCH_TOKENS, hot) if pinned or overlaps else in_batch
-    seconds_a_byte = 1 / (1e6 * machine.layout.bandwidth_mb_s)
-    if not streamed:  # Page faults read one window at a time.
-        window = max(machine.layout.readahead_kib * KIB, PAGE_SIZE)
-        seconds_a_byte += machine.layout.latency_ms / 1e3 / window
-    reading = PROMPT_TOKENS / BATCH_TOKENS * cold * seconds_a_byte
-    return max(computing, reading) if overlaps else computing + reading
 
 
 def _bytes_by_tier(

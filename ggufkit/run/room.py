@@ -16,7 +16,14 @@ from ggufkit.llamacpp import flags, server, survey
 from ggufkit.llamacpp.context import context_bytes
 from ggufkit.llamacpp.flags import Command, Flag, Settings
 from ggufkit.plan.machine import SERVER_SHARE, Machine
-from ggufkit.plan.memory import Demand, describe_needs, memory_budget, model_demand, offload
+from ggufkit.plan.memory import (
+    Demand,
+    MemoryBudget,
+    describe_needs,
+    memory_budget,
+    model_demand,
+    offload,
+)
 from ggufkit.presets import DriveLayout
 from ggufkit.table.model import unpaged_table
 from ggufkit.units import MIB
@@ -100,17 +107,9 @@ def room_for_experts(
         needs["a margin"] += _GPU_DRIVER if found.gpu else 0
         experts = found.experts * experts // stored
     else:
-        needs |= {"dense": estimate.needs["dense"], "context": estimate.needs["context"]}
-        needs["other files"] = command.other_files_size()
-        if draft := model_named_by(command, flags.DRAFT_MODEL):
-            needs["context"] += sum(context_bytes(draft, context))
+        needs |= _estimated_needs(estimate, command, context)
         if command.serves and not command.slots and slots == server.SLOTS:
             needs["context"] += demand.extra_slots
-        if command.argv and command.generates and (unknown := command.unknown_options()):
-            log.warning(
-                f"{command.argv[0]} did not say what it will allocate. The estimate in its place "
-                f"takes no account of: {shell.join(unknown)}"
-            )
 
     least, most = Settings(), Settings()
     if command.serves:
@@ -121,16 +120,32 @@ def room_for_experts(
     at_most = sum(needs.values()) + experts
     if not (command.generates or command.number(flags.CONTEXT)):  # Its context cannot be set.
         at_most += sum(context_bytes(model, model.parameters.integer("context_length", context)))
+    fits = at_most * (1 if found else _DOUBT) <= available
+    if fits and (table := unpaged_table(model)) and at_most + table.nbytes > available:
+        most |= server.mmap_settings(experts=False, table=True, stock_table=True)
     return Room(
         available=available,
         experts=experts,
         needs=needs,
         is_certain=bool(found),
-        fits=at_most * (1 if found else _DOUBT) <= available,
+        fits=fits,
         for_prompts=estimate.experts.largest_layer if devices and devices.devices else 0,
         if_streamed=streamed | least,
         if_not_streamed=fixed | most,
     )
+
+
+def _estimated_needs(estimate: MemoryBudget, command: Command, context: int) -> dict[str, int]:
+    """Return the needs that follow from headers, and warn of options that may add to them."""
+    needs = {name: estimate.needs[name] for name in ("dense", "context")}
+    if draft := model_named_by(command, flags.DRAFT_MODEL):
+        needs["context"] += sum(context_bytes(draft, context))
+    if command.argv and command.generates and (unknown := command.unknown_options()):
+        log.warning(
+            f"{command.argv[0]} did not say what it will allocate. The estimate in its place takes "
+            f"no account of: {shell.join(unknown)}"
+        )
+    return needs | {"other files": command.other_files_size()}
 
 
 def _context_of(model: Model, command: Command, default: int) -> int:

@@ -93,7 +93,8 @@ def test_what_fits_only_by_an_estimate_is_streamed(qwen, machine, install, caplo
     machine(90, vram_gib=80)
     assert launch(qwen).stream == "cache" and "may not fit" in caplog.text
     install("llama-server", surveyed(experts=70 * GIB))
-    assert launch(qwen).stream == "off"
+    planned = launch(qwen)  # The table does not fit beside them, and so must stay in its file.
+    assert planned.stream == "off" and planned.variables["LLAMA_ARG_LOAD_MODE"] == "mmap"
     install("llama-server", "true")
     launch(qwen, "llama-server --swa-full -c 256 --api-key secret")
     assert "takes no account of: --swa-full --api-key\n" in caplog.text
