@@ -1,5 +1,6 @@
 """Random chains of steps, copies, renames and --force, over models that share folders."""
 
+import os
 import random
 import shutil
 from collections import Counter
@@ -156,7 +157,7 @@ class World:
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_other_model_stays_whole_and_every_exact_chain_restores(seed):
     world = World(seed)
-    for _ in range(MOVES):
+    for _ in range(MOVES * (2 if os.name == "nt" else 1)):  # It refuses the moves with symlinks.
         (move,) = world.random.choices([world.step, world.rename, world.copy_folder], [12, 3, 1])
         move()
         world.check()

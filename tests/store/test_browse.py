@@ -95,7 +95,8 @@ def test_a_repository_is_ranked_as_its_folder_is(hub):
     assert "hf://org/repo/broken.gguf is a web page" in remote["ranking"][3]["problem"]
     printed = run("plan", f"{hub.url}/org/repo/tree/main", *MACHINE).stdout
     assert "download org/repo moe-Q8_0.gguf moe-Q8_0.manifest.json --revision main" in printed
-    assert run_json("plan", "hf://org/repo/big", *MACHINE)["model"].startswith("repo/big/moe-F32")
+    best = run_json("plan", "hf://org/repo/big", *MACHINE)["model"]
+    assert best.startswith(native("repo/big/moe-F32"))
     assert "Name one of them" in refusal("inspect", "hf://org/repo")
 
 
