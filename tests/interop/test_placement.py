@@ -88,6 +88,7 @@ def test_the_lines_for_a_gpu_run_in_the_build_on_the_path(build, gpu, monkeypatc
     monkeypatch.setenv("PATH", f"{server.parent}:{os.environ['PATH']}")
     ram = 3.2 if "--unified" in gpu else 1
     machine = ("--ram-gib", ram, *gpu, "--reserve-gib", ram - 0.6, "--ctx", 256)
+    machine += ("--system", "linux")
     advice = run_json("plan", models.gguf("granite"), *machine)
     assert advice["gpu_layers"] and ("-ngl" in advice["launch"]) == ("--unified" in gpu)
     assert ("--load-mode" in advice["launch"]) == (build is llama_cpp.tool)
