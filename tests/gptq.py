@@ -25,6 +25,7 @@ def gptq_file(source, path, tokens=2048):
     runner, inputs = Runner(model), defaultdict(list)
 
     def note(name, x, routed):
+        x = runner.weights.rotation.apply(name, x)
         inputs[name, routed.expert if routed else 0].append(x.reshape(-1, x.shape[-1]))
 
     step = Step(runner.weights, ids.reshape(-1, _WINDOW), on_input=note)

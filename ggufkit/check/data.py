@@ -2,7 +2,8 @@
 
 A tensor that keeps its type must keep its bytes. A requantized tensor is tested in pieces of one
 expert or up to a million values. Each piece must be either a correct rounding (see `rounding`) or
-calibrated weights that give about as little error on real inputs (see `products`).
+calibrated weights that give about as little error on real inputs (see `products`). Where
+the two models are rotated differently, the original's values are first taken to the output's basis.
 """
 
 import math
@@ -27,6 +28,7 @@ from ggufkit.container.tensors import TABLE, describe_row, expert_layer, group_o
 from ggufkit.errors import Finding, ModelError, UsageError
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array
+from ggufkit.llamacpp.rotation import differing_rotations
 from ggufkit.quant import codec
 from ggufkit.runner.model import Runner
 from ggufkit.store.manifest import Manifest
@@ -59,6 +61,7 @@ class DataComparison:
         self._original_files, self._new_files = original_files, InputFiles()
         # The original is hashed only if the manifest has a digest to compare it with.
         self._old_files = original_files if manifest and manifest.source else plain_opener()
+        self._old_rotation, self._new_rotation = differing_rotations(original, output)
         self._identical = self._requantized = self._calibrated = self._table_rows = 0
         self._sums: dict[str, Array] = {}  # By tensor, the sums of squared values and errors.
         self._worst_block = 0.0
@@ -148,6 +151,7 @@ class DataComparison:
         def compare(work: tuple[range, str, Array, Array]) -> ComparedPiece:
             rows, place, old_data, new_data = work
             before = codec.decode(old.type, old_data).reshape(len(rows), -1)
+            before = self._new_rotation.rebase(self._old_rotation, new.name, before)
             after = codec.decode(new.type, new_data).reshape(len(rows), -1)
             result = check_matrix(new.type, before, after)
             block_place = _place_of_block(new, rows, result.errors.at)

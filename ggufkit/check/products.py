@@ -154,7 +154,8 @@ class _ProductMeter:
     def _work(self) -> Iterator[tuple[ComparedPiece, range, Floats]]:
         """Yield each piece's rows with their inputs, separately for each expert or head."""
         for (name, slab), batches in self._inputs.items():
-            x, slab_rows = np.concatenate(batches), self._old.tensors[name].shape[1]
+            x = self._new.rotation.apply(name, np.concatenate(batches))
+            slab_rows = self._old.tensors[name].shape[1]
             for piece in self._pieces[name]:
                 start = max(piece.rows.start, slab * slab_rows)
                 if rows := range(start, min(piece.rows.stop, (slab + 1) * slab_rows)):
@@ -166,6 +167,7 @@ class _ProductMeter:
     ) -> tuple[ComparedPiece, ProductErrors]:
         piece, rows, x = work
         old, new = (w.rows(piece.tensor, rows.start, rows.stop) for w in (self._old, self._new))
+        old = self._new.rotation.rebase(self._old.rotation, piece.tensor, old)
         qtype = self._new.tensors[piece.tensor].type
         errors = new - old, round_trip(qtype, old) - old  # Of the output and the plain encoding.
         squares = np.square(x)

@@ -23,6 +23,7 @@ from ggufkit.experts.usage import embedded_usage
 from ggufkit.job import Job
 from ggufkit.llamacpp.kinds import KINDS, kind_of
 from ggufkit.llamacpp.loader import review
+from ggufkit.llamacpp.rotation import missing_guard
 from ggufkit.llamacpp.targets import Target, load_target, obstacles
 from ggufkit.llamacpp.tools import LOAD_COMMANDS, ToolFolder
 from ggufkit.paths import folders_to_strip
@@ -138,7 +139,7 @@ def _check_model(
 
 def _check_structure(model: Model, by_loader: list[Finding], policy: Policy, job: Job) -> Check:
     found = list(by_loader)
-    for rule in (_check_shards, _check_embedded_data, _check_types, _check_table):
+    for rule in (_check_shards, _check_embedded_data, _check_types, _check_guard, _check_table):
         found += guarded(rule(model))
     found += guarded(check_template_limits(model, job))
     files = "1 file" if (count := len(files_of(model))) == 1 else f"{count} files"
@@ -185,6 +186,16 @@ def _check_types(model: Model) -> Iterator[Finding]:
                 f"{listed[name][-1]}. Is the shard from another quant?"
             )
             yield Finding("shard.foreign", message)
+
+
+def _check_guard(model: Model) -> Iterator[Finding]:
+    if name := missing_guard(model):
+        message = (
+            f"{model.path} is rotated, but a llama.cpp that lacks the feature may load it and "
+            f"write nonsense. Tell its users, or add one F8_E4M3 value as the tensor {name}, as "
+            "`ggufkit quantize` does"
+        )
+        yield Finding("rotation.unguarded", message, "warning")
 
 
 def _check_table(model: Model) -> Iterator[Finding]:

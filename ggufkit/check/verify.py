@@ -32,7 +32,9 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused_option
 from ggufkit.job import Job
 from ggufkit.llamacpp.keys import changed_graph_keys
-from ggufkit.llamacpp.kinds import kind_of
+from ggufkit.llamacpp.kinds import is_rotated, kind_of
+from ggufkit.llamacpp.rotation import PREFIX as ROTATION_PREFIX
+from ggufkit.llamacpp.rotation import differing_rotations, is_guard
 from ggufkit.llamacpp.targets import load_target
 from ggufkit.llamacpp.tools import ToolFolder
 from ggufkit.rewrite.options import key_of
@@ -246,6 +248,8 @@ def _open_output(original: Model, path: Path) -> _Output:
     # manifest goes back to this original and shows that ggufkit edited the key.
     all_ours = manifest and manifest.steps[0].get("source") == original.path.name
     new_types = _new_types(original, model, ignored_keys=edited if all_ours else set())
+    if new_types:  # The tensors then follow any new rotation, so the graph computes the same.
+        edited = {key for key in edited if not key.startswith(ROTATION_PREFIX)}
     present = edited & model.metadata.keys() if is_table_only(model) else edited
     graph_keys = changed_graph_keys(original, model, sorted(present))
     size = sum(map(os.path.getsize, files))
@@ -257,7 +261,8 @@ def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[s
 
     ggufkit lists such tensors in the metadata key `ggufkit.requantized`. Another quantizer is
     assumed if the two models differ in `general.file_type` or `quantize.*`, and then every change
-    of type counts as deliberate."""
+    of type counts as deliberate. A tensor that is rotated differently was rounded again, even if it
+    keeps its type."""
     # The key is a history, and its first entries were inherited from the original.
     earlier = len(original.keys.texts(REQUANTIZED_KEY, []))
     if is_table_only(output):  # Such a file lists only the table's changes.
@@ -266,9 +271,10 @@ def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[s
     by_another_tool = not (listed or is_table_only(output)) and any(
         original.metadata.get(key) != output.metadata.get(key)
         for key in {*original.metadata, *output.metadata} - ignored_keys
-        if key == "general.file_type" or key.startswith("quantize.")
+        if key == "general.file_type" or key.startswith(("quantize.", ROTATION_PREFIX))
     )
     before, types = unfused_tensors(original), {}
+    was, now = differing_rotations(original, output)
     for name, tensor in unfused_tensors(output).items():
         if not (old := before.get(name)) or not (tensor.type.known and old.type.known):
             continue
@@ -277,6 +283,9 @@ def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[s
             types[name] = logical_tensors(output)[name].type
         elif tensor.type != old.type and (by_another_tool or name in listed):
             types[name] = tensor.type
+        elif tensor.type == old.type and (name in was or name in now):
+            if was.basis(name, old.width) != now.basis(name, old.width):
+                types[name] = tensor.type
     return types
 
 
@@ -293,6 +302,8 @@ def _compare_keys(original: Model, output: _Output) -> Iterator[Finding]:
     for key in after if is_table_only(output.model) else {**before, **after}:
         if before.get(key) == (new := after.get(key)) or _IGNORED_KEYS.fullmatch(key):
             continue
+        if key.startswith(ROTATION_PREFIX) and output.new_types:
+            continue  # The data level tests whether the tensors are rotated as these keys say.
         # The old value is never shown, as it may be what the publisher removed.
         now = f"{new.type_name} {new.brief()!r}" if new else "absent"
         if key in output.edited_keys:
@@ -305,7 +316,12 @@ def _compare_keys(original: Model, output: _Output) -> Iterator[Finding]:
 
 def _compare_shapes(original: Model, output: _Output) -> Iterator[Finding]:
     model, before, after = output.model, _shapes_of(original), output.shapes
+    # A rotation may bring its guard with it, and take it away again.
+    holder = model if is_rotated(model) else original
+    guards = {name for name, tensor in holder.tensors.items() if is_guard(holder, tensor)}
     for name in after if is_table_only(model) else {**before, **after}:
+        if name in guards and (name in before) != (name in after):
+            continue
         if name == TABLE_SCALE and TABLE in output.new_types:
             continue  # The new rows may have the scale folded in.
         if name not in after:

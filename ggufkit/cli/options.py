@@ -222,6 +222,7 @@ types = together(
     type_option("--output-tensor-type", help="A type for the output matrix."),
     flag("--leave-output-tensor", help="Keep the output matrix as it is."),
     imatrix,
+    flag("--rotate", help="Store matrices Hadamard-rotated. Only a recent llama.cpp runs that."),
 )
 calibrate = together(
     path_option(

@@ -73,6 +73,8 @@ def describe_file(use: "IntendedUse", paged: bool) -> str:
     if paged:
         return "a paged model, which llama.cpp runs through `ggufkit exec`"
     needs = ""
+    if use.rotated and not use.unknown:
+        return "a rotated model, which needs a recent llama.cpp that reads prism.hadamard keys"
     if use.unknown:
         needs = f"an engine that can run {' and '.join(use.unknown)}"
     elif use.too_new:

@@ -39,7 +39,7 @@ def inspect_command(model: tuple[str, ...], keys: bool, tensors: bool, as_json: 
     use = intended_use(found)
     say(f"{facts['name'] or facts['model']}: {_headline(facts, use)}")
     output.say_download(facts["download"])
-    if use.fork_types:
+    if use.fork_types or use.rotated:
         say(f"It is {output.describe_file(use, facts['kind'] == 'paged')}.")
     elif use.kind != "model" and (use.takes_shards or len(found.shards) == 1):
         output.say_command(use, use.command(found.path))

@@ -63,6 +63,11 @@ def kind_of(model: Structure) -> str:
     return "reranker" if pooling == RANK_POOLING or has_classifier else "embedder"
 
 
+def is_rotated(model: Structure) -> bool:
+    """Tell whether a model has Hadamard-rotated weights, which `rotation` describes."""
+    return "prism.hadamard.version" in model.metadata
+
+
 def _integer(model: Structure, key: str) -> int:
     """Return the value of `<architecture>.<key>`, or 0 if it is absent or not an integer."""
     architecture = value_or(model.metadata, "general.architecture", "")
@@ -105,6 +110,7 @@ class IntendedUse:
     # Its features that the older build b9222 cannot load: () if none, and None if not checked.
     too_new: tuple[str, ...] | None = None
     unknown: tuple[str, ...] = ()  # its features that even the newest known build cannot load
+    rotated: bool = False
 
     @property
     def served(self) -> bool:
@@ -145,4 +151,4 @@ def intended_use(model: Structure) -> IntendedUse:
     elif kind == "other" and not model.tensors and "tokenizer.ggml.tokens" in model.metadata:
         noun = "a vocabulary"
     fork_types = {tensor.type.name for tensor in model.tensors.values() if not tensor.type.known}
-    return IntendedUse(kind, noun, template, tuple(sorted(fork_types)))
+    return IntendedUse(kind, noun, template, tuple(sorted(fork_types)), rotated=is_rotated(model))

@@ -19,6 +19,7 @@ from ggufkit.llamacpp import keys, tensors
 from ggufkit.llamacpp.architectures import architecture_of, hyperparameters_of
 from ggufkit.llamacpp.keys import STRING, U32, Fault, KeyType, check_present, check_types, fault_in
 from ggufkit.llamacpp.kinds import RANK_POOLING, kind_of
+from ggufkit.llamacpp.rotation import check_rotation
 from ggufkit.llamacpp.vocabulary import check_vocabulary
 
 _ARCHITECTURE = "general.architecture"
@@ -101,7 +102,7 @@ def _review_language_model(model: Structure) -> Review:
         found += stage.faults
         if stage.errors or not tokenizer_is_readable:
             return Review(found, "the keys that give their shapes are not sound")
-    found += _check_pooling(model)
+    found += [*_check_pooling(model), *check_rotation(model)]
     if architecture_of(model).block_tensors:
         return Review([*found, *tensors.check_shapes(model)])
     name = model.architecture

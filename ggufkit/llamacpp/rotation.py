@@ -8,6 +8,7 @@ rotation is orthogonal, so the product does not change.
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from ggufkit.container.header import TensorShape
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.container.model import Structure, block_counts
 from ggufkit.container.tensors import block_of
@@ -23,14 +25,14 @@ from ggufkit.container.types import TYPES
 from ggufkit.errors import ModelError, UsageError
 from ggufkit.llamacpp import keys
 from ggufkit.llamacpp.keys import Fault, KeyType, fault_in
-from ggufkit.llamacpp.kinds import kind_of
+from ggufkit.llamacpp.kinds import is_rotated, kind_of
 
 Floats = NDArray[np.float32]
 PREFIX = "prism.hadamard."
 ARCHITECTURES = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next")
 # Builds that predate the keys ignore them, and write nonsense. Most also predate this type, so one
 # tensor of it, the guard, makes them refuse the file.
-GUARD_TYPE = TYPES["F8_E4M3"]
+GUARD_TYPE, _GUARD_SUFFIX = TYPES["F8_E4M3"], ".input_scale"
 _EMBEDDINGS, _OUTPUT = "token_embd.weight", "output.weight"
 _TRANSFORM, _AXIS = "normalized-sylvester-walsh-hadamard", "input-last-dimension"
 _ALLOWED = re.compile(  # llama.cpp rotates the inputs of no other matrices.
@@ -104,9 +106,16 @@ class Rotation:
             return None
         return self.block, self.signs.get(width, (1,) * width), self._heads_of(name)
 
+    def rebase(self, old: "Rotation", name: str, rows: Floats) -> Floats:
+        """Take a tensor's rows from the basis in which `old` stores them to this one's."""
+        if self.basis(name, rows.shape[-1]) == old.basis(name, rows.shape[-1]):
+            return rows
+        return self.apply(name, old.undo(name, rows))
+
     def only(self, names: Iterable[str]) -> "Rotation":
-        """Return the rotation of just these tensors."""
-        kept = self.names.intersection(names)
+        """Return the rotation of just these tensors. llama.cpp refuses one of embeddings alone."""
+        if (kept := self.names.intersection(names)) <= {_EMBEDDINGS}:
+            return UNROTATED
         return replace(self, names=kept, tied=self.tied and _EMBEDDINGS in kept)
 
     @property
@@ -142,6 +151,9 @@ class Rotation:
         return self.heads if ".ssm_out." in name else None
 
 
+UNROTATED = Rotation()
+
+
 def _swap_heads(values: Floats, outer: int, inner: int) -> Floats:
     """Reorder the last axis from [outer, inner, value] to [inner, outer, value]."""
     heads = values.reshape(*values.shape[:-1], outer, inner, -1)
@@ -165,20 +177,37 @@ def _hadamard(values: Floats, block: int) -> Floats:
     return out.reshape(values.shape)
 
 
-def is_rotated(model: Structure) -> bool:
-    return f"{PREFIX}version" in model.metadata
+def is_guard(model: Structure, tensor: TensorShape) -> bool:
+    """Tell whether a tensor serves only to make older builds refuse a rotated model."""
+    is_unused = tensor.name.endswith(_GUARD_SUFFIX) and math.prod(tensor.shape) == 1
+    return is_rotated(model) and tensor.type == GUARD_TYPE and is_unused
 
 
-def is_guarded(model: Structure) -> bool:
-    """Tell whether a model has a tensor that makes older builds refuse it."""
-    return any(tensor.type == GUARD_TYPE for tensor in model.tensors.values())
+def missing_guard(model: Structure) -> str | None:
+    """If a model is rotated and older builds would load it, return a name for its guard.
+
+    llama.cpp loads an input scale for any plain matrix of a block, and never uses it."""
+    types = {tensor.type for tensor in model.tensors.values()}
+    if not is_rotated(model) or any(each == GUARD_TYPE or not each.known for each in types):
+        return None
+    plain = (n for n in model.tensors if _ALLOWED.fullmatch(n) and "_exps" not in n)
+    names = (name.removesuffix(".weight") + _GUARD_SUFFIX for name in plain if block_of(name) == 0)
+    return next((name for name in names if name not in model.tensors), None)
 
 
 def rotation_of(model: Structure) -> Rotation:
     """Read a model's rotation from its keys. Raise ModelError if llama.cpp would refuse them."""
     for fault in check_rotation(model):
-        raise ModelError(fault.rule, fault.cause, fault.remedy)
-    return _read(model) if is_rotated(model) else Rotation()
+        if fault.severity == "error":
+            raise ModelError(fault.rule, fault.cause, fault.remedy)
+    return _read(model) if is_rotated(model) else UNROTATED
+
+
+def differing_rotations(first: Structure, second: Structure) -> tuple[Rotation, Rotation]:
+    """Return the rotations of two models, or two empty ones if the keys for them are the same."""
+    if rotation_keys(first) == rotation_keys(second):
+        return UNROTATED, UNROTATED
+    return rotation_of(first), rotation_of(second)
 
 
 def _read(model: Structure) -> Rotation:
@@ -213,7 +242,7 @@ def _faults(model: Structure) -> Iterator[Fault]:
             yield fault_in(model, "key.value", cause, "Rotate the original model again")
 
     if not is_rotated(model):
-        yield from require(not any(map(_is_key, model.metadata)), f"{PREFIX}version is missing")
+        yield from require(not rotation_keys(model), f"{PREFIX}version is missing")
         return
     yield from keys.check_types(model, keys.types_by_key(_KEY_TYPES), PREFIX)
     required = ["block_size", "transform", "axis", "sign_mode", "weight_names"]
@@ -262,10 +291,14 @@ def _faults(model: Structure) -> Iterator[Fault]:
         if rotation.heads and ".ssm_out." in name:
             heads = rotation.heads[0] * rotation.heads[1]
             yield from require(heads and width % heads == 0, f"{name} does not fit its heads")
+    layers = block_counts(model)[1]
+    if kind_of(model) != "draft" and any((block_of(name) or 0) >= layers for name in matrices):
+        cause = "an MTP block is rotated, so llama.cpp refuses the file unless it uses that block"
+        yield fault_in(model, "key.value", cause, "Run it with --spec-type draft-mtp", "warning")
 
 
-def _is_key(key: str) -> bool:
-    return key.startswith(PREFIX)
+def rotation_keys(model: Structure) -> dict[str, Value]:
+    return {key: value for key, value in model.metadata.items() if key.startswith(PREFIX)}
 
 
 def choose_rotation(model: Structure) -> Rotation:

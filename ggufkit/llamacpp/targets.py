@@ -11,7 +11,8 @@ from ggufkit.container.tensors import part_names, parts_of
 from ggufkit.container.types import TensorType, type_by_name
 from ggufkit.errors import InputError, UsageError
 from ggufkit.llamacpp.keys import string_or_empty
-from ggufkit.llamacpp.kinds import IntendedUse, intended_use, kind_of
+from ggufkit.llamacpp.kinds import IntendedUse, intended_use, is_rotated, kind_of
+from ggufkit.llamacpp.rotation import is_guard
 from ggufkit.llamacpp.vocabulary import pre_tokenizer_of
 from ggufkit.presets import PresetName, convert_fields, read_preset
 from ggufkit.units import as_argument
@@ -35,6 +36,7 @@ class Target:
     rejected_architectures: tuple[str, ...] = ()
     fused: bool = True  # whether it loads fused tensors, which store two matrices as one
     paged: bool = False  # whether it loads an n-gram table in ggufkit's paged format
+    rotated: bool = False  # whether it reads the keys of Hadamard-rotated weights
     shards: bool = True  # whether it loads a model that is split into several files
     architectures: tuple[str, ...] = ()
     tokenizers: tuple[str, ...] = ()
@@ -85,8 +87,10 @@ def checked_use(model: Structure) -> IntendedUse:
 
 
 def _unsupported_features(target: Target, model: Structure) -> tuple[str, ...]:
-    tensors = model.tensors.values()
+    tensors = [tensor for tensor in model.tensors.values() if not is_guard(model, tensor)]
     found = [f"the {noun} {name}" for noun, name, _ in _unknown_names(target, model)]
+    if is_rotated(model) and not target.rotated:
+        found.append("rotated weights")
     found += sorted({tensor.type.name for tensor in tensors if not target.accepts(tensor.type)})
     if not target.fused and any(part_names(tensor.name) for tensor in tensors):
         found.append("fused tensors")
@@ -110,13 +114,17 @@ def _unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str,
 
 
 def unknown_names(target: Target, model: Structure) -> Iterator[tuple[str, str]]:
-    """Yield (category, message) for an architecture, tokenizer or tensor that the target lacks.
+    """Yield (category, message) for an architecture, tokenizer, tensor or rotation that the target
+    lacks.
 
     Unlike other obstacles, these cannot be removed by converting tensors.
     """
     for noun, name, key in _unknown_names(target, model):
         remedy = f"Use a newer engine or another program, or correct {key} in {model.path}"
         yield noun.removeprefix("pre-"), f"{target.name} lacks the {noun} {name}. {remedy}"
+    if is_rotated(model) and not target.rotated:
+        cause = f"{target.name} cannot run the rotated weights of {model.path}"
+        yield "layout", f"{cause}. Quantize the original model without --rotate"
     for pattern, remedy in target.rejected_tensors.items():
         architecture = string_or_empty(model, "general.architecture")
         if found := fnmatch.filter((f"{architecture}/{name}" for name in model.tensors), pattern):
@@ -133,7 +141,7 @@ def obstacles(target: Target, model: Model, paged: bool) -> Iterator[tuple[str, 
         merge = shell.join(["ggufkit", "merge", as_argument(model.path)])
         yield "layout", f"{target.name} cannot load a model in shards. Join them: {merge}"
     for tensor in model.tensors.values():
-        if not target.accepts(tensor.type):
+        if not (target.accepts(tensor.type) or (is_guard(model, tensor) and not target.rotated)):
             yield "type", f"{tensor.name} is {tensor.type.name}, which {target.name} cannot load"
         if not target.fused and len(parts_of(model, tensor)) > 1:
             yield "layout", f"{tensor.name} is two matrices in one, which {target.name} cannot load"

@@ -34,6 +34,7 @@ from ggufkit.container.model import Model, Structure
 from ggufkit.container.tensors import names_with_same_input
 from ggufkit.container.types import F32
 from ggufkit.errors import InputError, ModelError
+from ggufkit.llamacpp.rotation import UNROTATED, Rotation
 from ggufkit.store.manifest import IMATRIX_KEY
 from ggufkit.units import ceil_div
 
@@ -56,6 +57,7 @@ class Imatrix:
     sums: Mapping[str, Array]  # sums of squared activations, for each expert and column
     counts: Mapping[str, Array]  # tokens seen by each expert; a legacy file has none
     chunks: int = 0  # chunks of calibration text, or 0 if the file does not say
+    rotation: Rotation = UNROTATED  # that of the tensors which it is used to quantize
     _checked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property
@@ -78,7 +80,7 @@ class Imatrix:
         if name not in self._checked and not _are_sums_of_squares(sums):
             raise InputError(f"{self.path} holds NaN, Inf or negative sums for {name}", _REMEDY)
         self._checked.add(name)
-        return sums.reshape(-1, tensor.shape[0])
+        return self.rotation.importance(tensor.name, sums.reshape(-1, tensor.shape[0]))
 
 
 def imatrix_keys(entries: int, chunks: int, dataset: str = DATASET) -> dict[str, Value]:

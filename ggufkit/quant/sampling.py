@@ -16,6 +16,7 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
+from ggufkit.llamacpp.rotation import UNROTATED, Rotation
 from ggufkit.quant import codec, prior
 from ggufkit.quant.budget import Distortion
 from ggufkit.quant.codec import EQUAL_IMPORTANCE, Floats, Importance, NotFiniteError
@@ -38,13 +39,13 @@ log = logging.getLogger(__name__)
 
 
 def sampled_errors(
-    tensor: Tensor, kinds: Sequence[TensorType], sums: Array | None
+    tensor: Tensor, kinds: Sequence[TensorType], sums: Array | None, rotation: Rotation = UNROTATED
 ) -> dict[TensorType, Distortion]:
     """Return each type's relative squared error on a tensor, weighted by the imatrix's `sums` if
-    there are any. A type that cannot hold the values is left out, unless none can. Raise
-    NotFiniteError for NaN or Inf."""
+    there are any. `rotation` is applied to the rows first. A type that cannot hold the values is
+    left out, unless none can. Raise NotFiniteError for NaN or Inf."""
     rows, shares, limit = _stratified_sample(tensor)
-    values = _read_finite_rows(tensor, rows).reshape(-1)
+    values = rotation.apply(tensor.name, _read_finite_rows(tensor, rows)).reshape(-1)
     importance, weights = EQUAL_IMPORTANCE, np.ones(len(values), np.float32)
     if sums is not None:
         by_row = [Importance.of(sums[expert]) for expert in rows * len(sums) // tensor.rows]

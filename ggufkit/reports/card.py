@@ -13,7 +13,7 @@ from typing import Any
 
 from ggufkit.container.metadata import Metadata, value_or
 from ggufkit.container.model import Model, stem_of
-from ggufkit.llamacpp.kinds import intended_use, kind_of
+from ggufkit.llamacpp.kinds import intended_use, is_rotated, kind_of
 from ggufkit.quant.imatrix import CHUNK_TOKENS, KEYS_PREFIX
 from ggufkit.store.locate import projector_for
 from ggufkit.store.manifest import GPTQ_KEY, IMATRIX_KEY, manifest_of
@@ -58,8 +58,13 @@ _OPTIONS = {
     "token_embedding_type": "embeddings as {}",
     "output_tensor_type": "the output matrix as {}",
     "table_type": "the n-gram table as {}",
+    "rotate": "rotated",
     "set": "edited keys",
 }
+_ROTATED = (
+    "Hadamard-rotated weights need a recent llama.cpp, one that reads the `prism.hadamard` keys. "
+    "These files have them: {}."
+)
 log = logging.getLogger(__name__)
 
 
@@ -96,6 +101,8 @@ def whole_card(original: Model, outputs: Mapping[str, Model], quality: str) -> s
     if commands := "\n".join(filter(None, (_command(*each) for each in outputs.items()))):
         intro = "Download one model, with all of its files, and give it to llama.cpp:"
         parts += ["## How to run it", intro, f"```sh\n{commands}\n```"]
+    if rotated := [escape_name(file) for file, model in outputs.items() if is_rotated(model)]:
+        parts.append(_ROTATED.format(", ".join(rotated)))
     if made := [f"- {escape_name(file)}: {_origin(model)}." for file, model in outputs.items()]:
         parts += ["## How it was made", "\n".join(made)]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -46,6 +46,7 @@ def inspect(
         "kind": format_of(model),
         "file_kind": use.kind,
         "fork_types": list(use.fork_types),
+        "rotated": use.rotated,
         "layers": model.parameters.integer("block_count", 0),
         "experts": model.parameters.integer("expert_count", 0),
         "vocabulary": vocabulary.count if vocabulary else 0,

@@ -35,7 +35,7 @@ from ggufkit.rewrite.machine import memory_demand, with_expert_counts
 from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.plan import BudgetChoice, Evidence
 from ggufkit.rewrite.table import PlannedTable, advice_to_shrink, tables_for_budget
-from ggufkit.rewrite.types import with_file_type_of_content, with_types
+from ggufkit.rewrite.types import with_file_type_of_content, with_guard, with_types
 from ggufkit.store.tasks import not_finite_error
 from ggufkit.table.geometry import has_table
 from ggufkit.table.model import is_hashed_table, logical_tensors
@@ -119,14 +119,16 @@ class Candidates:
         measured = inputs.saved_measurement
         if calibration and not measured:
             measured = calibration.measure(then_round=True)
-        seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
+        seen = inputs.importance
+        if measured and calibration:
+            seen = inputs.for_stored_columns(measured.imatrix(self.draft.path))
 
         def sample(name: str) -> dict[TensorType, Distortion]:
             tensor = self._tensors[name]
             imatrix = seen if name in inputs.calibrated else inputs.importance
             importance = imatrix.for_tensor(tensor) if imatrix else None
             try:
-                return sampled_errors(tensor, self.types[name], importance)
+                return sampled_errors(tensor, self.types[name], importance, inputs.rotation)
             except NotFiniteError as error:
                 raise not_finite_error(describe_row(tensor, error.row), tensor.path) from None
 
@@ -201,6 +203,8 @@ def _reserved_bytes(candidates: Candidates, table: PlannedTable, usage: Usage | 
     bound depended on the chosen types, a larger budget could leave less room for the tensors.
     """
     draft, inputs = with_expert_counts(candidates.draft, usage), candidates.inputs
+    draft = with_guard(draft.with_keys(inputs.rotation.keys), inputs.target)
+    changed = {*candidates.types, *inputs.rotation.names}
     alignment, tensors = alignment_of(draft.metadata), draft.tensors.values()
     size = sum(round_up(t.nbytes, alignment) for t in tensors if t.name not in candidates.types)
     shards = len(draft.source.shards)
@@ -208,7 +212,7 @@ def _reserved_bytes(candidates: Candidates, table: PlannedTable, usage: Usage | 
         needed = 2 * ceil_div(sum(t.nbytes for t in draft.source.tensors.values()), cap) + 2
         shards = max(shards, min(needed, len(tensors) + 1))
     file_count = shards + len(files_of_tasks(table.tasks))
-    size += total_size(table.tasks) + budget.overhead(draft, candidates.types, file_count)
+    size += total_size(table.tasks) + budget.overhead(draft, changed, file_count)
     # The manifest also holds these fields, whose length is unbounded.
     history = inputs.manifest.steps if inputs.manifest else []
     fields = [history, inputs.options.tensor_type, table.reads]

@@ -24,10 +24,12 @@ from ggufkit.container.tensors import describe_row
 from ggufkit.container.types import TensorType
 from ggufkit.job import ordered_map
 from ggufkit.kernels import Array
+from ggufkit.llamacpp.rotation import UNROTATED, Rotation
 from ggufkit.quant import codec
 from ggufkit.quant.codec import (
     EQUAL_IMPORTANCE,
     SAFE_SQUARES,
+    Floats,
     Importance,
     Loss,
     NotFiniteError,
@@ -55,6 +57,11 @@ class EncodedRows:
     source: RowSource
     type: TensorType
     importance: Array | None = None  # [expert, column]
+    rotation: Rotation = UNROTATED  # It is applied to the rows before they are converted.
+
+    @property
+    def is_copy(self) -> bool:
+        return self.type == self.source.row_type and self.source.name not in self.rotation
 
     @property
     def rows_per_chunk(self) -> int:
@@ -67,7 +74,7 @@ class EncodedRows:
         memory = run.job.spare_memory(held, "the table's index")
         start, step = skip // self.type.nbytes([source.width]), self.rows_per_chunk
         chunks = source.scan(run.source, start, step, memory // 2)
-        if self.type == source.row_type:
+        if self.is_copy:
             yield from chunks
             return
         numbered = zip(range(start, source.rows, step), chunks, strict=True)
@@ -90,7 +97,9 @@ class EncodedRows:
                 else Importance.of(importance[first // per_expert])
             )
             try:
-                _, loss = convert_rows(source.row_type, part, self.type, weights, target)
+                _, loss = convert_rows(
+                    source.row_type, part, self.type, weights, target, self._rotate
+                )
             except NotFiniteError as error:
                 row = first + error.row
                 place = f"table row {row:,}"
@@ -99,16 +108,24 @@ class EncodedRows:
                 raise not_finite_error(place, source.paths[-1]) from None
             # `signal` is the sum of squared values. If it is small, none can be out of range.
             if loss.signal > SAFE_SQUARES:
-                require_in_range(self.type, codec.decode(source.row_type, part), source.name)
+                values = codec.decode(source.row_type, part).reshape(len(part), -1)
+                require_in_range(self.type, self._rotate(values), source.name)
             first, total = first + len(part), total + loss
         return out, total
 
+    def _rotate(self, values: Floats) -> Floats:
+        return self.rotation.apply(self.source.name, values)
 
-def encoded_tensor(tensor: Tensor, qtype: TensorType, imatrix: Imatrix | None) -> OutTensor:
+
+def encoded_tensor(
+    tensor: Tensor, qtype: TensorType, imatrix: Imatrix | None, rotation: Rotation = UNROTATED
+) -> OutTensor:
     importance = imatrix.for_tensor(tensor) if imatrix and qtype.quantized else None
-    content = EncodedRows(TensorRows(tensor), qtype, importance)
+    content = EncodedRows(TensorRows(tensor), qtype, importance, rotation)
     # Outputs share an encoded chunk only if their types and these signatures are equal.
     signature = "" if importance is None else blake3(importance.tobytes()).hexdigest()
+    if tensor.name in rotation:
+        signature += f"rotated in blocks of {rotation.block}"
     return OutTensor(
         tensor.name, tensor.shape, qtype, qtype.nbytes(tensor.shape), content, signature
     )
@@ -229,7 +246,7 @@ def _source_span(tensor: OutTensor) -> SourceRange | None:
     content = tensor.content
     if isinstance(content, EncodedRows) and isinstance(content.source, TensorRows):
         old = content.source.tensor
-        return SourceRange(old.path, old.offset, old.nbytes) if old.type != content.type else None
+        return None if content.is_copy else SourceRange(old.path, old.offset, old.nbytes)
     return content if isinstance(content, SourceRange) else None
 
 

@@ -6,6 +6,7 @@ is calibrated only once.
 
 import functools
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,8 @@ from ggufkit.container.model import Model, open_model
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UnsupportedError, unused_option
 from ggufkit.job import Job
+from ggufkit.llamacpp.kinds import is_rotated
+from ggufkit.llamacpp.rotation import UNROTATED, choose_rotation, rotation_of
 from ggufkit.llamacpp.targets import load_target
 from ggufkit.presets import load_layout
 from ggufkit.quant.budget import Distortion
@@ -57,6 +60,10 @@ class SharedInputs:
         self.manifest = manifest_of(source)
         self.layout = load_layout(options.layout) if options.layout else None
         self.target = load_target(options.target) if options.target else None
+        # The rotation that this command adds. An output leaves out the tensors that it only copies.
+        self.rotation = choose_rotation(source) if options.rotate else UNROTATED
+        if options.calibrate and (self.rotation or is_rotated(source)):
+            raise UnsupportedError("rotated weights cannot be calibrated", "Leave out --calibrate")
         # The model of --table-from, and its table. The table phase refuses a model without one.
         self.table_donor = open_model(options.table_from) if options.table_from else None
         self.donor_table = unpaged_table(self.table_donor) if self.table_donor else None
@@ -109,8 +116,12 @@ class SharedInputs:
     def importance(self) -> Imatrix | None:
         """The imatrix for quantizing without GPTQ: --imatrix, or else the one in the profile."""
         if self.saved_measurement and self.options.profile and not self.imatrix:
-            return self.saved_measurement.imatrix(self.options.profile)
-        return self.imatrix
+            return self.for_stored_columns(self.saved_measurement.imatrix(self.options.profile))
+        return self.for_stored_columns(self.imatrix) if self.imatrix else None
+
+    def for_stored_columns(self, imatrix: Imatrix) -> Imatrix:
+        """Carry an imatrix over to the outputs' rotation, be that new or the source's."""
+        return replace(imatrix, rotation=self.rotation or rotation_of(self.source))
 
     @functools.cached_property
     def calibration(self) -> "Calibration | None":

@@ -11,6 +11,7 @@ import msgspec
 
 from ggufkit.decoding import require_encoding
 from ggufkit.errors import OutputError, UsageError, unused_option
+from ggufkit.llamacpp.targets import load_target
 from ggufkit.plan.machine import GpuSizes, Machine, MachineOptions, machine_of
 from ggufkit.presets import DriveLayout, load_layout, preset_files
 from ggufkit.quant.policy import KEEP, Rule, TypeRequest
@@ -28,7 +29,7 @@ _TYPE_OPTIONS = (
 _NOT_WITH_TABLE_ONLY = (
     *_TYPE_OPTIONS,
     *("imatrix", "profile", "corpus", "public_corpus", "calibrate"),
-    *("max_size", "ram_gib", "size", "bpw", "unset"),
+    *("max_size", "ram_gib", "size", "bpw", "unset", "rotate"),
 )
 _FLAGS_NOT_IN_QUANTIZE = ("--corpus", "--text", "--cluster-ngrams", "--set KEY=@FILE")
 
@@ -72,6 +73,7 @@ class Options:
     leave_output_tensor: bool = False
     imatrix: Path | None = None
     target: str | None = None
+    rotate: bool = False
 
     size: int | str | None = None  # bytes, or LEAST
     bpw: _Amount | None = None
@@ -277,6 +279,8 @@ def check_options(options: Options, command: str) -> None:
         raise unused_option("--calibrate-tokens", "--calibrate")
     if options.calibrate and not options.changes_types:
         raise unused_option("--calibrate", "a type or a size")
+    if options.rotate and options.target and not (target := load_target(options.target)).rotated:
+        raise UsageError(f"{target.name} cannot run rotated weights", "Leave out --rotate")
     if options.encoding:
         require_encoding(options.encoding)
         if not options.reads_text:

@@ -174,6 +174,8 @@ def plan_output(inputs: SharedInputs, out_path: Path) -> Plan:
         if inputs.target:
             draft = types.convert_for_target(draft, inputs.target, options, inputs.importance)
         draft = _finalize(draft, table, usage, inputs)
+        if inputs.rotation:
+            types.check_rotation_is_used(draft, out_path.name)
         if inputs.calibration:
             types.check_gptq_is_used(draft, inputs, out_path.name)
 
@@ -235,7 +237,8 @@ def _target_needs_one_file(inputs: SharedInputs, options: Options) -> bool:
 def _finalize(
     draft: Draft, table: PlannedTable, usage: Usage | None, inputs: SharedInputs
 ) -> Draft:
-    """Apply the steps that need the final types: schedule GPTQ, and add ggufkit's metadata."""
+    """Apply the steps that need the final types: rotate, schedule GPTQ, and add metadata."""
+    draft = types.with_rotation(draft, inputs)
     if inputs.calibration:
         draft = types.with_gptq(draft, inputs.calibration, bool(inputs.options.own_calibration))
     draft = machine.with_expert_counts(types.with_changes_listed(draft), usage)

@@ -33,7 +33,7 @@ def fetch_for(
         if (host := options.host(None)) and options.fit:
             vram = sum(max(size - GPU_RESERVE, 0) for size in host.gpus)
             room = min(room, vram + (0 if options.fits_gpu else host.ram))
-    quantizes = any(options.type or options.types_from or options.has_budget for options in outputs)
+    quantizes = any(o.type or o.types_from or o.has_budget or o.rotate for o in outputs)
     target, donor = outputs[0].target, outputs[0].types_from
     drops_mtp = bool(target and not load_target(target).loads_mtp)
     needs = Needs(quantizes or command == "quantize", room, drops_mtp)

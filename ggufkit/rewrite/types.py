@@ -1,7 +1,7 @@
 """The types phase, for types given explicitly: a mix such as Q4_K_M, --tensor-type and --target.
 
-This module also has the steps that follow any choice of types, including a budget's: scheduling
-GPTQ, and recording the new types in the metadata.
+This module also has the steps that follow any choice of types, including a budget's: rotating,
+scheduling GPTQ, and recording the new types in the metadata.
 """
 
 import logging
@@ -17,7 +17,9 @@ from ggufkit.container.model import Model
 from ggufkit.container.tensors import TABLE, block_of, group_of, parts_of, unfused_tensors
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
+from ggufkit.llamacpp.kinds import is_rotated
 from ggufkit.llamacpp.loader import review
+from ggufkit.llamacpp.rotation import GUARD_TYPE, missing_guard
 from ggufkit.llamacpp.targets import Target, unknown_names
 from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.quant import prior
@@ -33,7 +35,7 @@ from ggufkit.quant.policy import (
     type_for_target,
     without_imatrix,
 )
-from ggufkit.rewrite.draft import Change, Draft, GptqContent, OutTensor
+from ggufkit.rewrite.draft import Change, Draft, GptqContent, OutTensor, literal
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.options import Options
 from ggufkit.rewrite.table import mix_covers_table, require_loadable_table
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
 
 _QUANTIZATION_VERSION = 2
 _FILE_TYPE_KEY = "general.file_type"
+_GUARD_VALUE = b"\x38"  # 1.0 as F8_E4M3
 _UNIFORM_SHARE = 0.95  # A model is named after a type that more than this share of its weights has.
 log = logging.getLogger(__name__)
 
@@ -67,7 +70,7 @@ def apply_named_types(
     cautions = Cautions(draft, types, choices, inputs.importance, inputs.calibrated)
     cautions.log_warnings()
     refusal = cautions.missing_imatrix()
-    if not (options.has_budget or inputs.target):  # Either may yet convert other tensors.
+    if not (options.has_budget or inputs.target or inputs.rotation):  # These may change more.
         refusal = refusal or cautions.nothing_changes()
     changed = {choice.tensor.name: choice.type for choice in choices if choice.changes}
     if not (refusal or options.has_budget) and prior.applies_to(draft):
@@ -220,6 +223,42 @@ def _with_file_type(draft: Draft, file_type: int | None) -> Draft:
 def quantizable(draft: Draft) -> list[TensorShape]:
     """Return the tensors that llama-quantize would choose a type for."""
     return [t for t in without_stub(draft) if not needs_float(t, draft, mixed=True)]
+
+
+def with_rotation(draft: Draft, inputs: SharedInputs) -> Draft:
+    """Apply --rotate to the tensors that are in float or get a new type.
+
+    One that is quantized and keeps its type is copied, as rounding it again would double its error.
+    """
+    old, new = draft.source.tensors, draft.tensors
+    kept = [name for name in inputs.rotation.names if old[name].type == new[name].type]
+    copied = {name for name in kept if old[name].type.quantized}
+    if rotation := inputs.rotation.only(inputs.rotation.names - copied):
+        from ggufkit.rewrite.encode import encoded_tensor  # This imports numba.
+
+        types = {name: new[name].type for name in old if name in rotation}
+        draft = draft.with_keys(rotation.keys).with_tensors(
+            (encoded_tensor(old[n], types[n], inputs.importance, rotation) for n in types),
+            (
+                Change(n, qtype.name, qtype.name)
+                for n, qtype in types.items()
+                if qtype == old[n].type
+            ),
+        )
+    return with_guard(draft, inputs.target) if draft.changes else draft
+
+
+def with_guard(draft: Draft, target: Target | None) -> Draft:
+    """Give a rotated model the tensor that makes older builds refuse it, if `target` loads that."""
+    if not (name := missing_guard(draft)) or (target and not target.accepts(GUARD_TYPE)):
+        return draft
+    return draft.with_tensors([OutTensor(name, (1,), GUARD_TYPE, 1, literal(_GUARD_VALUE))])
+
+
+def check_rotation_is_used(draft: Draft, output: str) -> None:
+    if not is_rotated(draft):
+        cause = f"--rotate has no effect, as {output} would keep the quantized matrices as they are"
+        raise UsageError(cause, "Start from an F16 or BF16 release, or ask for smaller types")
 
 
 def with_gptq(draft: Draft, calibration: "Calibration", own_text: bool) -> Draft:

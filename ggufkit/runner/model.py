@@ -49,8 +49,6 @@ class Runner:
                 f"the reference runner lacks the architecture {model.architecture}; "
                 f"it has {', '.join(RUNNABLE)}"
             )
-        if any(key.startswith("prism.hadamard.") for key in model.metadata):
-            raise UnsupportedError("the reference runner lacks Hadamard-rotated weights")
         if not model.parameters.flag("attention.causal", True):
             raise UnsupportedError("the reference runner lacks attention to later tokens")
         self.model, self.weights = model, Weights(model, cache_size, table_from)
@@ -113,7 +111,9 @@ class Runner:
     @functools.cached_property
     def head_digest(self) -> bytes:
         """Return a digest of everything that `logits` reads from the model."""
-        hasher = blake3(repr(self._cap).encode())
+        head = self.weights.tensor(f"{self.head}.weight")
+        basis = self.weights.rotation.basis(head.name, head.width)
+        hasher = blake3(repr((self._cap, basis)).encode())
         for name, tensor in sorted(self.weights.tensors.items()):
             if name.startswith(f"{self.head}."):
                 hasher.update(repr((name, tensor.type, tensor.shape)).encode())

@@ -13,6 +13,7 @@ from ggufkit.container.model import Model
 from ggufkit.container.tensors import TABLE, TABLE_SCALE, unfused_tensors
 from ggufkit.errors import ModelError, UnsupportedError
 from ggufkit.kernels import Array
+from ggufkit.llamacpp.rotation import Rotation, rotation_of
 from ggufkit.quant import codec
 from ggufkit.quant.codec import Floats
 from ggufkit.table.geometry import Geometry, read_geometry
@@ -26,7 +27,8 @@ class Weights:
     """Reads tensors by name as floats, and records in `used` which ones were asked for.
 
     Fused tensors appear as their separate parts. Matrices are [output, input], which is the reverse
-    of ggml's order of dimensions."""
+    of ggml's order of dimensions. `rows` and `decode` give rotated weights as they are stored,
+    whereas `linear` and `embed` take and give activations in the model's own basis."""
 
     model: Model
     cache_size: int = 0  # bytes of decoded weights to keep, for generating token by token
@@ -44,6 +46,10 @@ class Weights:
         other = copy.copy(self)
         other._alter = alter
         return other
+
+    @functools.cached_property
+    def rotation(self) -> Rotation:
+        return rotation_of(self.model)
 
     @functools.cached_property
     def table(self) -> tuple[Geometry, RowSource, float]:
@@ -85,14 +91,15 @@ class Weights:
     def embed(self, name: str, ids: Array) -> Floats:
         wanted, inverse = np.unique(ids, return_inverse=True)
         found = np.concatenate([self.rows(name, row, row + 1) for row in wanted.tolist()])
-        return found[inverse.reshape(ids.shape)]
+        return self.rotation.undo(name, found)[inverse.reshape(ids.shape)]
 
     def linear(self, name: str, x: Floats, slab: int | None = None, outputs: int = 0) -> Floats:
         """Multiply `x` by the matrix `name.weight`, and apply `name.scale` and `name.bias` if any.
 
         `slab` selects one expert's or head's rows. `outputs` is the number of rows in a slab, and
         is needed only if the tensor's shape does not give it."""
-        tensor, flat = self.tensor(f"{name}.weight"), x.reshape(-1, x.shape[-1])
+        tensor = self.tensor(f"{name}.weight")
+        flat = self.rotation.apply(tensor.name, x.reshape(-1, x.shape[-1]))
         outputs = outputs or (tensor.rows if slab is None else tensor.shape[1])
         first, step = (slab or 0) * outputs, max(_DECODED_AT_ONCE // tensor.width, 1)
         y = np.empty((len(flat), outputs), np.float32)
