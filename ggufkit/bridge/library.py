@@ -36,9 +36,12 @@ def obstacle_on(name: str) -> str | None:
 
 def obstacle() -> str | None:
     """Return why this machine cannot run the bridge, with a remedy; or None if it can."""
-    if problem := obstacle_on(system.name()):
-        return problem
-    if _library_path().exists() or _compiler():
+    return obstacle_on(system.name()) or _obstacle_to_getting(_library_path())
+
+
+def _obstacle_to_getting(library: Path) -> str | None:
+    """Return why a library neither exists nor can be compiled, with a remedy; or else None."""
+    if library.exists() or _compiler():
         return None
     if system.name() == "windows":
         return "the bridge for Windows is for x64. Install ggufkit again, with a Python for x64"
@@ -51,9 +54,9 @@ def obstacle() -> str | None:
 
 def find_bridge() -> Path:
     """Return the library that GGUFKIT_BRIDGE names, or else ggufkit's own, compiled if need be."""
-    if problem := obstacle():
-        raise BridgeError(problem)
     library = _library_path()
+    if problem := obstacle_on(system.name()) or _obstacle_to_getting(library):
+        raise BridgeError(problem)
     if not library.exists() and "GGUFKIT_BRIDGE" in os.environ:
         raise BridgeError(f"GGUFKIT_BRIDGE names {library}, which does not exist", "Unset it")
     return library if library.exists() else build_bridge(library.parent)

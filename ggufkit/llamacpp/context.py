@@ -63,10 +63,11 @@ def attention_operations(model: Structure, tokens: int) -> float:
 
     Each cached element costs a multiplication and an addition for each head that shares it.
     """
-    if not any(blocks := [block.kv and block for block in _memory_by_block(model)]):
+    blocks = [block for block in _memory_by_block(model) if block.kv]
+    if not blocks:
         return 0.0
     sizer = _BlockSizer(model)
-    elements = sum(min(b.window or tokens, tokens) * b.kv * b.copies for b in blocks if b)
+    elements = sum(min(b.window or tokens, tokens) * b.kv * b.copies for b in blocks)
     return max(2 * elements * sizer.heads / max(*sizer.kv_heads, 1), 0)
 
 

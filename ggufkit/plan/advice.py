@@ -169,15 +169,14 @@ class _Advisor:
 
     def __post_init__(self) -> None:
         model, profile, imatrix = self.model, self.profile, self.imatrix
-        usage = usage_for_plan(model, profile, imatrix)
+        counted = usage_in(Path(profile), model) if profile and not imatrix else None
+        usage = counted or usage_for_plan(model, profile, imatrix)
         self.demand = model_demand(model, usage, self.machine.context)
         self.paging, self.curve = paging_and_curve(model)
         self.projector = projector_for(model)
         has_card = bool(self.machine.gpus and not self.machine.unified)
         self.room = self.machine.with_projector(self.projector, has_card)  # what the model may use
-        self.fill_order = None
-        if profile and not imatrix and usage_in(Path(profile), model):
-            self.fill_order = as_argument(profile)
+        self.fill_order = as_argument(profile) if profile and counted else None
         self.path = as_argument(model.path)
         self.size = sum(header.file_size for header in headers_of(model))
         self.usage_flags = ["--profile", as_argument(profile)] if profile else []
@@ -205,6 +204,10 @@ class _Advisor:
     def pinned(self) -> Placement | None:
         """The placement beside `ggufkit pin`, or None where the bridge can do better."""
         return place(self.demand, self.room, pinned=True) if self.bridge_problem else None
+
+    def _can_run(self, paged: bool) -> bool:
+        """Tell whether a paged model, or else a standard one, runs on the machine."""
+        return not (paged and self.bridge_problem)
 
     def advice(self) -> Advice:
         model = self.model
@@ -305,7 +308,7 @@ class _Advisor:
         """
         # The sort is stable, so among equal gains the less lossy remedy, listed earlier, wins.
         found = [*self._expert_remedies(), *self._quant_remedies()]
-        runs = not (self.paging and self.bridge_problem)
+        runs = self._can_run(paged=bool(self.paging))
         if runs and (table := tables.hashed_table(self.model, self.paging, self.curve)):
             found += [*self._exact_table_remedies(table), *self._lossy_table_remedies(table)]
         found = [remedy for remedy in found if remedy.gain >= WORTHWHILE]
@@ -397,7 +400,7 @@ class _Advisor:
             yield from self._split_remedy("table-type", summary, new, *option, lossy=True)
 
         before = self.streamed or self.stock
-        if not self.bridge_problem and (best := tables.recommend_resident(table, demand, before)):
+        if self._can_run(paged=True) and (best := tables.recommend_resident(table, demand, before)):
             summary = f"Keep the whole table in RAM: {best.description}"
             if before.streamed:
                 summary += ". The gain is on top of streaming's"
@@ -422,9 +425,9 @@ class _Advisor:
         Nothing is yielded if `demand` is None, or does not run on the machine. In `summary`, {size}
         is replaced by the size of the new table, and {hot} by its part in RAM.
         """
-        if demand and demand.table and demand.table.paged and self.bridge_problem:
+        if not demand or not self._can_run(paged=bool(demand.table and demand.table.paged)):
             return
-        if demand and (after := try_to_place(demand, self.room)):
+        if after := try_to_place(demand, self.room):
             hot, size = after.ram["table"], sum(after.bytes["table"].values())
             summary = summary.format(hot=format_size(hot), size=format_size(size))
             yield self._remedy(name, summary, after, self._command("split", *options), lossy=lossy)

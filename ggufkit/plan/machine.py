@@ -58,7 +58,7 @@ class Machine:
 
     @property
     def has_bridge(self) -> bool:
-        return self.system in (None, *library.SYSTEMS)
+        return self.system is None or not library.obstacle_on(self.system)
 
     @property
     def reserved(self) -> int:
@@ -190,16 +190,15 @@ def machine_of(layout: DriveLayout, ram_gib: float, options: MachineOptions) -> 
     layout, context = replace(layout, **rates), options.ctx or DEFAULT_CONTEXT
     cores = int(as_number("--cores", options.cores or DEFAULT_CORES, least=1))
     return Machine(
-        ram,
-        layout,
-        gpus,
-        reserve,
-        context,
-        options.unified,
-        tuple(rates),
-        None,
-        cores,
-        options.system,
+        ram=ram,
+        layout=layout,
+        gpus=gpus,
+        reserve=reserve,
+        context=context,
+        unified=options.unified,
+        stated=tuple(rates),
+        cores=cores,
+        system=options.system,
     )
 
 
