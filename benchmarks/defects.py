@@ -81,6 +81,7 @@ def quantize(maker, kinds, source, imatrix, folder, *options):
     program, _, aid = maker.partition("+")
     aids = {"imatrix": ("--imatrix", imatrix)}
     aids["calibrate"] = "--calibrate", CALIBRATION, "--calibrate-tokens", 4096
+    aids |= {"rotate": ("--rotate",), "rotate+imatrix": ("--rotate", *aids["imatrix"])}
     options += aids.get(aid, ())
     if program == "ggufkit":
         timed(*GGUFKIT, "quantize", source, *kinds, *options, "-o", f"{folder}/")

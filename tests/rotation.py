@@ -17,7 +17,7 @@ _DTYPES = {"F16": np.float16, "F32": np.float32}
 
 
 def llama(path="llama.gguf"):
-    """Two F16 blocks that are 128 wide. The embeddings have a low rank, as real activations do."""
+    """Two F16 blocks, 128 wide, whose activations are correlated and have a few large columns."""
     metadata, tensors = dense_parts(blocks=2, embedding_length=128, feed_forward_length=256)
     random = np.random.default_rng(0)
     for name, (_, shape, _) in tensors.items():
@@ -26,7 +26,7 @@ def llama(path="llama.gguf"):
         if name == EMBEDDINGS:
             values = 0.2 * values + values[:, :8] @ random.normal(0, 0.5, (8, 128))
         matrix = "F16", shape, values.astype(np.float16).tobytes()
-        tensors[name] = matrix if shape[1:] else floats(1 + values)
+        tensors[name] = matrix if shape[1:] else floats(np.resize([4] + 15 * [0.5], shape) + values)
     return write_gguf(path, metadata, tensors)
 
 

@@ -62,7 +62,8 @@ def _headline(facts: dict[str, Any], use: "IntendedUse") -> str:
     counts = {name: facts[name] for name in ("layers", "experts")} | {"tokens": facts["vocabulary"]}
     if use.kind == "model":
         experts = f", {counts['experts']} experts" if counts["experts"] else ""
-        layout = "" if use.fork_types and facts["kind"] == "standard" else f"{facts['kind']} "
+        is_unusual = use.fork_types or use.rotated
+        layout = "" if is_unusual and facts["kind"] == "standard" else f"{facts['kind']} "
         return (
             f"a {layout}{architecture} model with {counts['layers']} layers{experts} and "
             f"{counts['tokens']:,} tokens"

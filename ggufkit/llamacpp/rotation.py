@@ -48,9 +48,11 @@ _KEY_TYPES = {
 }
 _VALUES_AT_ONCE = 1 << 15  # These stay in the processor's cache through all steps of a transform.
 
-# What --rotate does: the block size, and a pattern of the tensors to rotate.
+# What --rotate does: the block size, and a pattern that selects among the matrices that llama.cpp
+# allows. On SmolLM2-135M with an imatrix, blocks of 32 did worse, and so did leaving out any kind
+# of matrix. Larger blocks fit fewer widths. Embeddings count only if they are also the output.
 BLOCK = 64
-CHOSEN = re.compile(r"blk\..*")
+CHOSEN = re.compile(r".*")
 
 
 @dataclass(frozen=True)
@@ -80,13 +82,13 @@ class Rotation:
             return values
         if heads := self._heads_of(name):
             values = _swap_heads(values, *heads)
-        return _hadamard(values * self._signs_for(values), self.block)
+        return hadamard(values * self._signs_for(values), self.block)
 
     def undo(self, name: str, values: Floats) -> Floats:
         """Take the last axis from the stored basis back to the model's own."""
         if name not in self:
             return values
-        values = _hadamard(values, self.block) * self._signs_for(values)
+        values = hadamard(values, self.block) * self._signs_for(values)
         heads = self._heads_of(name)
         return _swap_heads(values, *reversed(heads)) if heads else values
 
@@ -161,7 +163,7 @@ def _swap_heads(values: Floats, outer: int, inner: int) -> Floats:
 
 
 @np.errstate(all="ignore")
-def _hadamard(values: Floats, block: int) -> Floats:
+def hadamard(values: Floats, block: int) -> Floats:
     """Multiply each block of values by the normalized Hadamard matrix, which is its own inverse.
 
     This is the fast Walsh-Hadamard transform. Unlike a matrix product, it gives the same bits for
@@ -312,10 +314,11 @@ def choose_rotation(model: Structure) -> Rotation:
     # llama.cpp loads multi-token prediction (MTP) blocks only on request, and otherwise refuses a
     # file that lists them as rotated. Some of those blocks also cannot read rotated embeddings.
     blocks, layers = block_counts(model)
+    can_tie = _OUTPUT not in model.tensors and blocks == layers
     widths = {
         name: tensor.shape[0]
         for name, tensor in model.tensors.items()
-        if (_ALLOWED.fullmatch(name) or (name == _EMBEDDINGS and blocks == layers))
+        if (_ALLOWED.fullmatch(name) or (name == _EMBEDDINGS and can_tie))
         and CHOSEN.fullmatch(name)
         and (block_of(name) or 0) < layers
         and tensor.type.known
@@ -324,8 +327,7 @@ def choose_rotation(model: Structure) -> Rotation:
     if not widths.keys() - {_EMBEDDINGS}:
         raise UsageError(f"{model.path} has no matrix whose width is a multiple of {BLOCK}", remedy)
     signs = {width: _random_signs(width) for width in sorted(set(widths.values()))}
-    tied = _EMBEDDINGS in widths and _OUTPUT not in model.tensors
-    return Rotation(frozenset(widths), BLOCK, signs, tied)
+    return Rotation(frozenset(widths), BLOCK, signs, tied=_EMBEDDINGS in widths)
 
 
 def _random_signs(width: int) -> tuple[int, ...]:

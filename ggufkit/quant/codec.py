@@ -4,7 +4,6 @@ import functools
 import importlib
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -164,11 +163,9 @@ def convert_rows(
     target: TensorType,
     importance: Importance = EQUAL_IMPORTANCE,
     out: Array | None = None,
-    transform: Callable[[Floats], Floats] = lambda values: values,
 ) -> tuple[Array, Loss]:
     """Convert rows from one tensor type to another, and measure the error. Both the input and the
-    output are [row, byte]. `transform` changes [row, column] values before they are encoded. Raise
-    NotFiniteError for NaN or Inf."""
+    output are [row, byte]. Raise NotFiniteError for NaN or Inf."""
     width = rows.shape[1] // source.size * source.block
     if out is None:
         out = np.empty((len(rows), target.nbytes([width])), np.uint8)
@@ -177,10 +174,10 @@ def convert_rows(
     correction = shrinkage_correction(target, importance.weights[:width]) if shrinks else None
     for start in range(0, len(rows), chunk_rows):
         chunk = slice(start, start + chunk_rows)
-        values = transform(decode(source, rows[chunk]).reshape(-1, width))
+        values = decode(source, rows[chunk])
         measured = encode_measured(target, values, out[chunk].ravel(), importance, correction)
         if measured is None:
-            require_finite(values, start)
+            require_finite(values.reshape(-1, width), start)
         loss += measured or Loss()
     return out, loss
 

@@ -57,7 +57,7 @@ class Imatrix:
     sums: Mapping[str, Array]  # sums of squared activations, for each expert and column
     counts: Mapping[str, Array]  # tokens seen by each expert; a legacy file has none
     chunks: int = 0  # chunks of calibration text, or 0 if the file does not say
-    rotation: Rotation = UNROTATED  # that of the tensors which it is used to quantize
+    rotation: Rotation = UNROTATED  # that of the source, if its tensors are rotated already
     _checked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property

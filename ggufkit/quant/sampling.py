@@ -42,12 +42,13 @@ def sampled_errors(
     tensor: Tensor, kinds: Sequence[TensorType], sums: Array | None, rotation: Rotation = UNROTATED
 ) -> dict[TensorType, Distortion]:
     """Return each type's relative squared error on a tensor, weighted by the imatrix's `sums` if
-    there are any. `rotation` is applied to the rows first. A type that cannot hold the values is
+    there are any. `rotation` is applied to both first. A type that cannot hold the values is
     left out, unless none can. Raise NotFiniteError for NaN or Inf."""
     rows, shares, limit = _stratified_sample(tensor)
     values = rotation.apply(tensor.name, _read_finite_rows(tensor, rows)).reshape(-1)
     importance, weights = EQUAL_IMPORTANCE, np.ones(len(values), np.float32)
     if sums is not None:
+        sums = rotation.importance(tensor.name, sums)
         by_row = [Importance.of(sums[expert]) for expert in rows * len(sums) // tensor.rows]
         weights = np.concatenate([np.resize(each.weights, tensor.width) for each in by_row])
         importance = Importance(np.resize(weights, round_up(len(weights), TILE)), even=False)

@@ -113,15 +113,14 @@ class Candidates:
     def from_samples(self) -> Knapsack:
         """Build a knapsack from sampled quantization errors. --calibrate also runs the model."""
         from ggufkit.quant.codec import NotFiniteError  # These import numba.
+        from ggufkit.quant.rotated import remainder
         from ggufkit.quant.sampling import output_sensitivity, sampled_errors
 
         inputs, calibration = self.inputs, self.inputs.calibration
         measured = inputs.saved_measurement
         if calibration and not measured:
             measured = calibration.measure(then_round=True)
-        seen = inputs.importance
-        if measured and calibration:
-            seen = inputs.for_stored_columns(measured.imatrix(self.draft.path))
+        seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
 
         def sample(name: str) -> dict[TensorType, Distortion]:
             tensor = self._tensors[name]
@@ -145,6 +144,10 @@ class Candidates:
         else:
             for name, estimate in output_sensitivity(self.draft.source).items():
                 sensitivities[name] = max(sensitivities[name], estimate)
+        for name in inputs.rotation.names - inputs.calibrated:
+            sums = inputs.importance.for_tensor(self._tensors[name]) if inputs.importance else None
+            if sums is not None:
+                remainders[name] = remainder(sums, inputs.rotation.block)
         errors = {name: inputs.errors[key] for name, key in keys.items()}
         return budget.build_knapsack(self.draft, errors, sensitivities, remainders)
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 from blake3 import blake3
+from threadpoolctl import threadpool_limits
 
 from ggufkit.container.files import CHUNK, Buffer
 from ggufkit.container.header import Tensor
@@ -29,7 +30,6 @@ from ggufkit.quant import codec
 from ggufkit.quant.codec import (
     EQUAL_IMPORTANCE,
     SAFE_SQUARES,
-    Floats,
     Importance,
     Loss,
     NotFiniteError,
@@ -37,6 +37,7 @@ from ggufkit.quant.codec import (
     require_in_range,
 )
 from ggufkit.quant.imatrix import Imatrix
+from ggufkit.quant.rotated import round_rotated
 from ggufkit.rewrite.draft import GgufFile, OutTensor, SourceRange
 from ggufkit.rewrite.plan import Plan
 from ggufkit.store.tasks import WriteContext, add_squared_error, not_finite_error
@@ -91,15 +92,9 @@ class EncodedRows:
         rest_of_expert = per_expert - first % per_expert
         ends = range(rest_of_expert, len(rows), per_expert)  # where each expert's rows end
         for part, target in zip(np.split(rows, ends), np.split(out, ends), strict=True):
-            weights = (
-                EQUAL_IMPORTANCE
-                if importance is None
-                else Importance.of(importance[first // per_expert])
-            )
+            sums = None if importance is None else importance[first // per_expert]
             try:
-                _, loss = convert_rows(
-                    source.row_type, part, self.type, weights, target, self._rotate
-                )
+                loss = self._convert(part, sums, target)
             except NotFiniteError as error:
                 row = first + error.row
                 place = f"table row {row:,}"
@@ -108,12 +103,24 @@ class EncodedRows:
                 raise not_finite_error(place, source.paths[-1]) from None
             # `signal` is the sum of squared values. If it is small, none can be out of range.
             if loss.signal > SAFE_SQUARES:
-                values = codec.decode(source.row_type, part).reshape(len(part), -1)
-                require_in_range(self.type, self._rotate(values), source.name)
+                require_in_range(self.type, self._values(part), source.name)
             first, total = first + len(part), total + loss
         return out, total
 
-    def _rotate(self, values: Floats) -> Floats:
+    def _convert(self, rows: Array, sums: Array | None, out: Array) -> Loss:
+        """Encode rows of one expert into `out`, given its imatrix entry."""
+        if self.source.name not in self.rotation:
+            weights = EQUAL_IMPORTANCE if sums is None else Importance.of(sums)
+            return convert_rows(self.source.row_type, rows, self.type, weights, out)[1]
+        codec.require_finite(values := self._values(rows))
+        if sums is None:
+            codec.encode(self.type, values, out=out.ravel())
+        else:
+            out[:] = round_rotated(self.type, values, sums, self.rotation.block)
+        return codec.loss_between(values.ravel(), codec.decode(self.type, out))
+
+    def _values(self, rows: Array) -> Array:
+        values = codec.decode(self.source.row_type, rows).reshape(len(rows), -1)
         return self.rotation.apply(self.source.name, values)
 
 
@@ -143,7 +150,7 @@ def write_in_one_pass(plans: Sequence[Plan], runs: Sequence[WriteContext]) -> No
     threads = max(min(job.threads, job.spare_memory() // 2 // per_thread), 1)
     spans = _in_source_order(consumers, plans[0])
     chunks = (chunk for span in spans for chunk in _read_chunks(runs[0], span, consumers[span]))
-    with contextlib.ExitStack() as stack:
+    with threadpool_limits(1, "blas"), contextlib.ExitStack() as stack:
         for writer in writers:
             stack.callback(writer.steps.close)
             stack.callback(writer.consumers.clear)  # A cycle would keep the source's header mapped.

@@ -5,6 +5,7 @@ is calibrated only once.
 """
 
 import functools
+import logging
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
 
 _LEAST_BITS = 2  # the bits per weight that are assumed for `--size least`
+log = logging.getLogger(__name__)
 
 
 class SharedInputs:
@@ -115,13 +117,18 @@ class SharedInputs:
     @functools.cached_property
     def importance(self) -> Imatrix | None:
         """The imatrix for quantizing without GPTQ: --imatrix, or else the one in the profile."""
-        if self.saved_measurement and self.options.profile and not self.imatrix:
-            return self.for_stored_columns(self.saved_measurement.imatrix(self.options.profile))
-        return self.for_stored_columns(self.imatrix) if self.imatrix else None
-
-    def for_stored_columns(self, imatrix: Imatrix) -> Imatrix:
-        """Carry an imatrix over to the outputs' rotation, be that new or the source's."""
-        return replace(imatrix, rotation=self.rotation or rotation_of(self.source))
+        imatrix = self.imatrix
+        if self.saved_measurement and self.options.profile and not imatrix:
+            imatrix = self.saved_measurement.imatrix(self.options.profile)
+        if not (imatrix and is_rotated(self.source)):
+            return imatrix
+        if any(each.changes_types for each in self.outputs.values()):
+            log.warning(
+                "an imatrix gains little on %s, which is rotated already. Quantize the original "
+                "with --rotate and its own imatrix",
+                self.source.path,
+            )
+        return replace(imatrix, rotation=rotation_of(self.source))
 
     @functools.cached_property
     def calibration(self) -> "Calibration | None":

@@ -13,7 +13,7 @@ UP = "blk.1.ffn_up.weight"
 
 
 def findings(original, output, **options):
-    (verdict,) = ggufkit.verify(original, output, tokens=128, context=64, **options).verdicts
+    (verdict,) = ggufkit.verify(original, output, **options).verdicts
     return verdict.findings
 
 

@@ -13,6 +13,7 @@ MAKERS = {
         "llama-quantize+imatrix": ("Q4_0", "IQ3_XXS"),
         "ggufkit": ("Q4_K", "IQ3_S"),
         "ggufkit+imatrix": ("Q3_K", "IQ3_XXS"),
+        "ggufkit+rotate": ("Q4_0",),
     },
     "granite": {
         "llama-quantize": ("Q3_K",),

@@ -10,6 +10,7 @@ from oracles import REPOSITORY, llama_cpp, run
 from tests.helpers import CALIBRATION, HELD_OUT, cluster
 from tests.hub import serving
 from tests.interop.programs import run_line
+from tests.rotation import llama
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -44,6 +45,8 @@ def test_the_commands_on_a_page_run_in_order(page, model, monkeypatch):
             "-o",
             "imatrix.gguf",
         )
+    if "llama.gguf" in page.read_text():  # The fixture's architecture cannot be rotated.
+        llama("llama.gguf")
     Path("mnt").mkdir()
     Path(".served").mkdir()
     if page.name == "tables.md":

@@ -14,6 +14,7 @@ from oracles import llama_cpp, models, ollama
 from tests.helpers import parts_of, quantized, run, with_changes, write_gguf
 from tests.interop.test_ollama import agrees, failure
 from tests.interop.test_runner import logits
+from tests.interop.test_streaming import assert_identical
 from tests.rotation import BAD_KEYS, llama, prefixed, rotated_parts
 
 TOKENS = np.random.default_rng(0).integers(2048, size=48).astype(np.int32)
@@ -128,7 +129,8 @@ def test_build_9222_refuses_a_rotated_file_and_without_the_guard_computes_nonsen
 
 def test_build_9222_refuses_rotated_shards():
     run("split", llama(), "--rotate", "--max-size", "600K", "-o", "m.gguf")
-    assert not refusal_of(first := min(Path().glob("m-*.gguf")))
+    first = min(Path().glob("m-*.gguf"))
+    assert not refusal_of(first)
     with pytest.raises(RuntimeError, match="invalid ggml type 43"):
         in_build_9222(first)
 
@@ -139,3 +141,7 @@ def test_ollama_refuses_a_rotated_file_only_for_its_guard(server, name):
     _, rotated = for_older_engines(name)
     assert not agrees(server, rotated)
     assert not failure(server, without_guard(rotated))
+
+
+def test_streamed_experts_of_a_rotated_model_give_stocks_logits():
+    assert_identical(quantized(tiny("qwen3moe"), "Q8_0", "--rotate").path, TOKENS, "-b", 13)

@@ -10,6 +10,7 @@ from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
 from ggufkit.llamacpp.rotation import rotation_of
 from ggufkit.runner.model import Runner
+from ggufkit.runner.weights import Weights
 from tests.helpers import (
     CALIBRATION,
     FIXTURES,
@@ -34,6 +35,12 @@ Q, GUARD = "blk.0.attn_q.weight", "blk.0.attn_q.input_scale"
 def logits(path):
     runner = Runner(open_model(Path(path)))
     return runner.logits(runner.hidden(np.arange(40)[None]))
+
+
+def measured_imatrix(source):
+    run("profile", source, "--calibrate", CALIBRATION, "--calibrate-tokens", 512, "-o", "p.profile")
+    run("export", source, "--profile", "p.profile", "--format", "imatrix", "-o", "imatrix.gguf")
+    return "imatrix.gguf"
 
 
 def passes(original, output):
@@ -62,9 +69,7 @@ def test_the_runner_runs_another_tools_rotation(options):
 
 def test_each_rung_of_a_sharded_ladder_has_the_bytes_of_its_own_run_on_one_thread():
     source = llama()
-    imatrix = imatrix_for(
-        source, sums=lambda shape: np.random.default_rng(0).lognormal(0, 1, shape)
-    )
+    imatrix = measured_imatrix(source)
     options = "--rotate", "--imatrix", imatrix
     run("quantize", source, "F16", "Q4_0", "int4", *options, "--max-size", "600K", "-o", "all")
     for kind in ("F16", "Q4_0", "int4"):
@@ -99,19 +104,31 @@ def test_a_budget_samples_the_errors_of_rotated_rows():
     assert rotated.choice["kl_divergence"] < 0.95 * plain.choice["kl_divergence"]
 
 
-def test_an_imatrix_counts_by_its_mean_over_each_rotated_block():
-    source, random = llama(), np.random.default_rng(0)
+def test_an_imatrix_lowers_the_error_of_a_rotated_model_and_its_predicted_loss():
+    options = "--rotate", "--imatrix", measured_imatrix(source := llama())
+    rows, errors, losses = Weights(open_model(source)).rows(Q), [], []
+    sums = Weights(open_model(Path("imatrix.gguf"))).vector(f"{Q}.in_sum2")
+    for given in (options, options[:1], options[1:]):
+        weights = Weights(quantized(source, "Q4_0", *given))
+        errors.append(np.square(weights.rotation.undo(Q, weights.rows(Q)) - rows).sum(0) @ sums)
+        assert passes(source, "out.gguf")
+        plan = run_json("quantize", source, "--bpw", 5.5, *given, "--dry-run")
+        losses.append(plan["outputs"][0]["choice"]["kl_divergence"])
+    assert errors[0] < 0.5 * errors[1] and errors[0] < errors[2] and losses[0] < losses[1]
+
+
+def test_the_imatrix_of_a_rotated_source_counts_only_by_its_mean_over_each_block():
+    """That mean is the same whether the imatrix was made before or after rotating."""
+    run("repack", llama(), "--rotate", "-o", "rotated.gguf")
 
     def bytes_with(sums):
-        imatrix = imatrix_for(source, sums=lambda shape: sums(np.arange(shape[1]) // 64)[None])
-        return tensor_bytes(
-            quantized(source, "Q4_K", "--rotate", "--imatrix", imatrix).tensors[name]
-        )
+        imatrix = imatrix_for("rotated.gguf", sums=lambda shape: sums(np.arange(shape[1]))[None])
+        output = quantized("rotated.gguf", "Q4_K", "--imatrix", imatrix)
+        return tensor_bytes(output.tensors["blk.0.ffn_down.weight"])
 
-    name = "blk.0.ffn_down.weight"
-    even = bytes_with(lambda block: 4.0**block)
-    assert even == bytes_with(lambda block: 4.0**block * np.resize([0.5, 1.5], len(block)))
-    assert even != bytes_with(lambda block: random.permutation(4.0**block))
+    even = bytes_with(lambda column: 4.0 ** (column // 64))
+    assert even == bytes_with(lambda column: 4.0 ** (column // 64) * (0.5 + column % 2))
+    assert even != bytes_with(lambda column: 4.0 ** -(column // 64))
 
 
 def test_a_quantized_matrix_that_keeps_its_type_is_copied():
@@ -174,8 +191,7 @@ def test_a_target_that_lacks_the_feature_is_refused(target):
 
 def test_what_cannot_be_rotated_is_refused(model):
     assert "rotates only models of llama" in refusal("quantize", model, "Q8_0", "--rotate")
-    narrow = write_gguf("narrow.gguf", *dense_parts(feed_forward_length=32))
-    narrow = with_changes(parts_of(narrow), tensors={"blk.0.ffn_down.weight": (8, 32)})
+    narrow = with_changes(dense_parts(), tensors={"blk.0.ffn_down.weight": (8, 32)})
     assert "no matrix whose width" in refusal("quantize", narrow, "Q8_0", "--rotate")
 
 
