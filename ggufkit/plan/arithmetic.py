@@ -1,7 +1,7 @@
 """How long the arithmetic of a token and of a long prompt takes, on so many cores or on a GPU.
 
-The figures for a core are measured ones, and docs/benchmarks.md says how well they forecast. Those
-for a GPU are rough guesses from its bandwidth, which no measurement has checked.
+The figures for a core, and a GPU's time for each tensor, are measured ones. The others for a GPU
+are guesses from its bandwidth. docs/benchmarks.md says how well they all forecast.
 """
 
 import math
@@ -16,6 +16,8 @@ from ggufkit.plan.memory import ROW_LOOKUPS, Demand, Offload
 # The most that one core does in a second: for a single token, the bytes that it reads and the
 # weights that it multiplies by; and in a batch, the operations that it is expected to do.
 _CORE_BYTES, _CORE_WEIGHTS, _CORE_OPERATIONS = 28e9, 18e9, 75e9
+# The least that a GPU spends on a tensor of any size, in starting the kernels that go with it.
+_GPU_TENSOR_SECONDS = 4e-6
 # A GPU's operations in a batch for each byte of its bandwidth. Integrated ones do fewer.
 _CARD_INTENSITY, _INTEGRATED_INTENSITY = 80, 25
 _GPU_EXPERT_COST = 4  # An expert gets few of a batch's tokens, which wastes most of a GPU.
@@ -29,6 +31,7 @@ class WeightsUsed(NamedTuple):
     reads: float  # separate runs of those bytes
     dense: list[TensorShape]
     of_experts: float  # a number of weights
+    tensors: int  # those of `dense`, and those of experts
 
     @property
     def weights(self) -> float:
@@ -41,6 +44,7 @@ def weights_used(demand: Demand, gpu: Offload, on_gpu: bool) -> WeightsUsed:
     if demand.tied_output and (gpu.layers > 0) == on_gpu:
         whole.append(demand.tied_output)
     size, reads, of_experts = float(sum(tensor.nbytes for tensor in whole)), len(whole), 0.0
+    tensors = len(whole)
     if experts := demand.experts:
         for block in experts.routed:
             if (block >= gpu.cpu_expert_layers) == on_gpu:
@@ -49,16 +53,22 @@ def weights_used(demand: Demand, gpu: Offload, on_gpu: bool) -> WeightsUsed:
                     size += tensor.nbytes * share
                     of_experts += math.prod(tensor.shape) * share
                     reads += experts.used[block]
+                    tensors += 1
     if demand.table and not on_gpu:
         size += demand.table.rows_per_token * demand.table.row_bytes
         reads += demand.table.rows_per_token
-    return WeightsUsed(size, float(reads), whole, of_experts)
+    return WeightsUsed(size, float(reads), whole, of_experts, tensors)
 
 
 def token_seconds_in_ram(machine: Machine, used: WeightsUsed) -> float:
     """Return the least time for the CPU to multiply one token by these weights."""
     bandwidth = min(1e9 * machine.layout.ram_gb_s, machine.cores * _CORE_BYTES)
     return max(used.size / bandwidth, used.weights / (machine.cores * _CORE_WEIGHTS))
+
+
+def token_seconds_on_gpu(machine: Machine, used: WeightsUsed) -> float:
+    """Return the least time for the GPUs to multiply one token by these weights."""
+    return used.size / (1e9 * machine.layout.vram_gb_s) + used.tensors * _GPU_TENSOR_SECONDS
 
 
 def prompt_seconds(

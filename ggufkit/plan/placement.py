@@ -178,7 +178,9 @@ def _place_in_ram(
         ram=ram,
         server=server.server_limits(for_server, demand.extra_slots, demand.checkpoint),
         forecast=Forecast(
-            gpu=Traffic(on_gpu.size, on_gpu.reads, on_gpu.size / (1e9 * machine.layout.vram_gb_s)),
+            gpu=Traffic(
+                on_gpu.size, on_gpu.reads, arithmetic.token_seconds_on_gpu(machine, on_gpu)
+            ),
             ram=Traffic(
                 in_ram.size, in_ram.reads, arithmetic.token_seconds_in_ram(machine, in_ram)
             ),

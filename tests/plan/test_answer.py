@@ -60,6 +60,14 @@ def test_few_cores_slow_decoding_and_more_speed_up_only_prompts(qwen):
     assert sixteen["prompt_seconds"] == pytest.approx(2 * many["prompt_seconds"])
 
 
+def test_on_a_fast_gpu_the_number_of_tensors_limits_decoding(qwen):
+    slow, fast, faster = (
+        forecast(qwen, "--ram-gib", 200, "--vram-gib", 200, "--vram-gb-s", rate)["expected"]
+        for rate in (100, 10_000, 1_000_000)
+    )
+    assert 10 * slow < fast < faster < 1.5 * fast < 500
+
+
 def test_a_prompt_reads_nearly_every_cold_expert_for_each_batch(qwen):
     plan = run_json("plan", qwen, *SMALL, "--cores", 999)["streaming"]
     seconds_a_pass = plan["bytes"]["experts"]["storage"] / 3e9
