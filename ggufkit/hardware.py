@@ -109,12 +109,32 @@ def apple_chip() -> str:
 
 
 def gpu_sizes() -> list[int]:
-    """Return the memory in bytes of each NVIDIA or AMD GPU, largest first."""
+    """Return the memory in bytes of each AMD GPU and each visible NVIDIA one, largest first."""
     amd = map(_read, SYS.glob("class/drm/card*/device/mem_info_vram_total"))
-    nvidia = output_of("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+    query = ("--query-gpu=memory.total,uuid", "--format=csv,noheader,nounits")
+    nvidia = [line.partition(",") for line in output_of("nvidia-smi", *query).splitlines()]
+    visible = _visible_to_cuda([uuid.strip() for _, _, uuid in nvidia])
     sizes = [int(size) for size in amd if size.isdigit()]
-    sizes += [int(line) * MIB for line in nvidia.splitlines() if line.strip().isdigit()]
+    sizes += [int(mib) * MIB for mib in (nvidia[i][0].strip() for i in visible) if mib.isdigit()]
     return sorted(sizes, reverse=True)
+
+
+def _visible_to_cuda(uuids: list[str]) -> set[int]:
+    """Return the places in `uuids` of the cards that CUDA_VISIBLE_DEVICES leaves.
+
+    The driver's tools ignore that variable. It lists cards by number or by the start of a UUID, and
+    CUDA stops at the first entry that names none. The numbers are taken to be nvidia-smi's.
+    """
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return set(range(len(uuids)))
+    visible = set()
+    for name in map(str.strip, listed.split(",")):
+        named = [i for i, uuid in enumerate(uuids) if name == str(i) or uuid.startswith(name)]
+        if not name or len(named) != 1:
+            break
+        visible.add(named[0])
+    return visible
 
 
 def nvidia_bandwidth() -> float | None:

@@ -19,6 +19,7 @@ def made_up_machine(monkeypatch, install, toy):
     monkeypatch.setattr(hardware, "SYS", Path("sys"))
     monkeypatch.setattr(hardware, "UDEV", Path("udev"))
     monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
 def found(*options):
@@ -52,6 +53,23 @@ def test_every_card_of_the_drivers_counts_but_an_integrated_ones_share(install):
     install("nvidia-smi", "echo 6144; echo 24576")
     assert found() == ([24, 8, 6], False, 50, 400)
     assert found("--vram-gib", 0)[0] == [0]
+
+
+@pytest.mark.parametrize(
+    ("visible", "sizes"),
+    [("", [0]), ("-1", [0]), ("0", [6]), ("1,0", [24, 6]), ("GPU-b", [24]), ("0,7,1", [6])],
+)
+def test_a_card_that_is_hidden_from_cuda_does_not_count(install, monkeypatch, visible, sizes):
+    install("nvidia-smi", "echo 6144, GPU-a1; echo 24576, GPU-b2")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert found()[0] == sizes
+
+
+def test_a_hidden_card_is_not_blamed_on_the_build(install, monkeypatch):
+    install("nvidia-smi", "echo 24576, GPU-a1")
+    install("llama-server", server_that_sees())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "does not use" not in run("plan").stderr
 
 
 def test_an_nvidia_cards_bandwidth_comes_from_its_clock_and_its_bus(install, monkeypatch):
