@@ -70,6 +70,7 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(scheduler *, ggml_backend_sched_new, (backend **, buffer_type **, int, size_t, bool, bool)) \
     X(void, ggml_backend_sched_set_eval_callback, (scheduler *, node_observer, void *))    \
     X(bool, ggml_backend_dev_supports_op, (device *, const tensor *))                      \
+    X(void, ggml_backend_tensor_set_async, (backend *, tensor *, const void *, size_t, size_t)) \
     X(const char *, ggml_get_name, (const tensor *))                                       \
     X(void *, ggml_get_data, (const tensor *))                                             \
     X(int64_t, ggml_nelements, (const tensor *))                                           \
@@ -103,6 +104,7 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(tensor *, ggml_custom_4d, (ggml *, int, int64_t, int64_t, int64_t, int64_t, tensor **, int, custom_op, int, void *)) \
     X(void, ggml_build_forward_expand, (graph *, tensor *))                                \
     X(const char *, ggml_backend_buffer_name, (buffer *))                                  \
+    X(int, ggml_backend_buffer_get_usage, (buffer *))                                      \
     X(bool, ggml_backend_dev_offload_op, (device *, const tensor *))                       \
     X(device *, ggml_backend_dev_by_type, (int))                                           \
     X(backend *, ggml_backend_dev_init, (device *, const char *))                          \
@@ -119,7 +121,6 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(device *, ggml_backend_buft_get_device, (buffer_type *))                             \
     X(buffer_type *, ggml_backend_buffer_get_type, (buffer *))                             \
     X(size_t, ggml_backend_buffer_get_size, (buffer *))                                    \
-    X(int, ggml_backend_buffer_get_usage, (buffer *))                                      \
     X(void, ggml_backend_buffer_clear, (buffer *, uint8_t))                                \
     X(void, ggml_backend_buffer_free, (buffer *))                                          \
     X(int, ggml_backend_tensor_alloc, (buffer *, tensor *, void *))                        \

@@ -67,8 +67,11 @@ static bool has_weight(const model *m, const void *weight) {
     return false;
 }
 
+static bool has_address(const model *m, const void *address) { return !m->header && mapping_of(m->files, address, 1); }
+
 model *loading_model(void) { return n_loading ? find(is_loading_here, NULL) : NULL; }
 model *model_of(const tensor *weight) { return find(has_weight, weight); }
+model *model_mapped_at(const void *address) { return find(has_address, address); }
 
 /* ---- Shards ----
  *

@@ -24,6 +24,9 @@ model *loading_model(void);
 /* Returns the model that a weight belongs to, or NULL. */
 model *model_of(const tensor *weight);
 
+/* Returns the loaded model that has a file mapped at an address, or NULL. */
+model *model_mapped_at(const void *address);
+
 /* These accept NULL for no model, and then return NULL or false. */
 served_table *table_of(const model *m);
 const stream *stream_of(const model *m);

@@ -75,6 +75,13 @@ WRAPPER bool ggml_backend_dev_supports_op(device *d, const tensor *operation) {
            host()->ggml_backend_dev_supports_op(d, operation);
 }
 
+/* llama.cpp's --moe-cache-mib uploads the experts that its cache on the GPU lacks, outside any graph node. */
+WRAPPER void ggml_backend_tensor_set_async(backend *b, tensor *t, const void *data, size_t offset, size_t size) {
+    const stream *s = stream_of(model_mapped_at(data));
+    if (s) prefetch_upload(s, t, data, size);
+    host()->ggml_backend_tensor_set_async(b, t, data, offset, size);
+}
+
 WRAPPER void ggml_backend_sched_set_eval_callback(scheduler *s, node_observer observer, void *data) {
     if (observer) keep_original_nodes();
     host()->ggml_backend_sched_set_eval_callback(s, observer, data);

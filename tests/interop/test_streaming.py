@@ -207,6 +207,45 @@ def test_n_cpu_moe_streams_and_records_beside_a_second_device(second_device, mod
     assert "only the experts that are mapped from a file are recorded" in done.stderr
 
 
+@pytest.mark.parametrize("in_ram", ["gate|down", "up"])
+def test_a_layer_that_is_split_between_devices_keeps_one_tensor_of_ids(
+    tiny, second_device, monkeypatch, in_ram
+):
+    """llama.cpp's --fit makes such layers, and CUDA fuses gate and up only if they share ids."""
+    monkeypatch.setenv("GGML_SCHED_DEBUG", "2")
+    command = [llama_cpp.tool("completion"), "-m", tiny["uneven"], "-p", PROMPTS[0], "-n", 8, "-v"]
+    command += ["--temp", 0, "-no-cnv", "--ignore-eos", "--no-repack", "--rpc", second_device]
+    command += ["-ngl", 99, "--fit", "off", "-ot", f"ffn_({in_ram})_exps=CPU"]
+    stock, cached, hinted = (
+        subprocess.run([*map(str, (*each, *command))], capture_output=True, check=True)
+        for each in ((), *(launcher(tiny["uneven"], mode) for mode in MODES))
+    )
+    assert stock.stdout == cached.stdout == hinted.stdout
+    assert_streamed(cached.stderr.decode(errors="replace"), "cache")
+    products = re.findall(
+        r"\(MUL_MAT_ID\): +ffn_moe_(?:gate|up).*", hinted.stderr.decode("latin-1")
+    )
+    assert products and not any("ffn_moe_topk" in each for each in products)
+
+
+def test_experts_that_a_gpus_own_cache_lacks_are_read_exactly(second_device):
+    """Page faults would read ahead, into experts that the token does not use."""
+    granite = models.quantized("granite", "Q4_K_M")
+    command = [llama_cpp.tool("completion"), "-m", granite, "-p", "It", "-n", 1, "-c", 256]
+    command += ["--temp", 0, "-no-cnv", "--rpc", second_device, "-cmoe", "--moe-cache-mib", 128]
+    command += ["-ngl", 99, "--no-repack", "--no-warmup"]
+
+    def text_of(*launcher):
+        words = map(str, (*launcher, *command))
+        return subprocess.run(list(words), capture_output=True, check=True).stdout
+
+    expected, needed = text_of(), granite.stat().st_size - expert_bytes(granite) * 3 / 4
+    drop_cache(granite)
+    before = read_by_children()
+    assert text_of(*launcher(granite, "hints")) == expected
+    assert 0.9 * needed < read_by_children() - before < 1.4 * needed
+
+
 @pytest.mark.parametrize(("batch", "cached"), [(1, True), (64, False)])
 def test_a_batch_that_a_gpu_takes_gets_hints(tiny, tokens, monkeypatch, batch, cached):
     use_software_gpu(monkeypatch)

@@ -64,6 +64,23 @@ static void compute_hints(tensor *out, const tensor *ids, const tensor *anchor, 
     note_picks(l, picks, count, (size_t)host()->ggml_nrows(ids));
 }
 
+/* A layer's matrices are uploaded one after another, so the same experts of them all are requested at once. A copy
+ * into a compute buffer is for a batch, whose hints node has requested its experts already. */
+void prefetch_upload(const stream *s, const tensor *target, const void *data, size_t size) {
+    if (!s->mode || !tensor_layout_is_known() || !target->buffer) return;
+    if (host()->ggml_backend_buffer_get_usage(target->buffer) == GGML_COMPUTE_BUFFER) return;
+    for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
+        for (const expert_matrix *const *m = l->matrices; m < l->matrices + l->count; m++) {
+            const size_t first = ((uintptr_t)data - (uintptr_t)(*m)->data) / (*m)->slab_bytes;
+            if (!(*m)->file || first >= (*m)->experts) continue;
+            const size_t count = size / (*m)->slab_bytes;
+            for (const expert_matrix *const *each = l->matrices; each < l->matrices + l->count; each++)
+                sys_prefetch((*each)->data + first * (*each)->slab_bytes, count * (*each)->slab_bytes);
+            return;
+        }
+    }
+}
+
 /* The RPC backend claims to support every operation, and would send a custom op's function pointer to another
  * process. This tells whether such a device is present. */
 static bool another_device_claims(const tensor *node) {
@@ -292,8 +309,10 @@ tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor 
         latest.layer = l, latest.context = context, latest.ids = ids, latest.matrices = 0, latest.cached = cached;
     }
     latest.matrices |= 1u << index;
+    /* The partner takes the hints node's ids too. CUDA fuses the products of gate and up only if their ids are one
+     * tensor, and a fused product rounds differently. */
     if (!latest.cached) return host()->ggml_mul_mat_id(context, weight, input, latest.node);
-    if (input->type != GGML_F32 || input->nb[0] != sizeof(float))
+    if (weight == l->partner || input->type != GGML_F32 || input->nb[0] != sizeof(float))
         return host()->ggml_mul_mat_id(context, weight, input, ids);
     return product_node(context, l, weight, input, latest.node);
 }

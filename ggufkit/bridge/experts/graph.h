@@ -14,6 +14,10 @@
 /* Builds nodes that give the result of ggml_mul_mat_id. `s` is the stream of the weight's model. */
 tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor *input, tensor *ids);
 
+/* Prefetches the experts that are about to be copied from `data` into a GPU's own cache, which `target` is part of.
+ * It does nothing for any other copy. */
+void prefetch_upload(const stream *s, const tensor *target, const void *data, size_t size);
+
 /* Tells whether the operation multiplies by experts that are in a CPU_REPACK buffer. */
 bool would_repack_experts(const tensor *operation);
 

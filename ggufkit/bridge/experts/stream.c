@@ -34,6 +34,9 @@ static void group_layers(stream *s, uint32_t count) {
         for (const expert_matrix *m = first; m < end && l->count < MAX_MATRICES; m++)
             if ((m->file || !mapped) && (!l->count || m->experts == l->matrices[0]->experts))
                 l->matrices[l->count++] = m;
+        const expert_matrix *gate = first, *up = first + 1;
+        if (up < end && gate->stage == 0 && up->stage == 1 && !gate->file != !up->file)
+            l->partner = gate->file ? up->weight : gate->weight;
     }
 }
 
@@ -54,9 +57,11 @@ static void link_layers(stream *s, const gguf *header) {
 }
 
 const layer *layer_of(const stream *s, const tensor *weight, uint32_t *index) {
-    for (const layer *l = s->layers; l < s->layers + s->n_layers; l++)
+    for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
         for (*index = 0; *index < l->count; ++*index)
             if (l->matrices[*index]->weight == weight) return l;
+        if (l->partner == weight) return l;
+    }
     return NULL;
 }
 

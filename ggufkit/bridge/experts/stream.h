@@ -17,6 +17,7 @@ typedef struct layer {
     const struct layer *next; /* the streamed layer to prefetch next, or NULL */
     const expert_matrix *matrices[MAX_MATRICES];
     uint32_t count;
+    const tensor *partner; /* the gate or up matrix that is on a GPU while the other is mapped, or NULL */
     ec_layer cached; /* these matrices' indices in the cache */
     bool counts_tokens; /* true for one layer only, so that each token is counted once */
 } layer;
@@ -45,7 +46,8 @@ stream_mode wanted_mode(void);
 /* Returns NULL if there is nothing to stream or to record. `r` may be NULL. */
 stream *open_stream(const gguf *header, const char *name, const loaded_weights *w, recording *r);
 
-/* Returns the layer that a weight belongs to, or NULL. `*index` is set to its place in that layer. */
+/* Returns the layer that a weight belongs to, or NULL. `*index` is set to its place in that layer, which for
+ * the partner is just after the listed matrices. */
 const layer *layer_of(const stream *s, const tensor *weight, uint32_t *index);
 
 /* Counts and records a layer's choice of experts. */

@@ -43,8 +43,7 @@ void add_mapping(mapping **list, const void *start, size_t size, int fd, bool di
     while (!atomic_compare_exchange_weak(&newest, &m->older, m)) continue;
 }
 
-/* Returns the mapping that contains a whole range, or NULL. */
-static const mapping *mapping_of(const mapping *list, const void *start, size_t size) {
+const mapping *mapping_of(const mapping *list, const void *start, size_t size) {
     while (list && !contains(list, start, size)) list = list->next;
     return list;
 }

@@ -19,6 +19,9 @@ typedef struct mapping {
  * file's name, and not with a bare bus error. */
 void add_mapping(mapping **list, const void *start, size_t size, int fd, bool direct);
 
+/* Returns the mapping that contains a whole range, or NULL. */
+const mapping *mapping_of(const mapping *list, const void *start, size_t size);
+
 void drop_mappings(mapping *list);
 
 typedef struct {
