@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import ggufkit
+import oracles
 from benchmarks.loader_agreement import complaint_of, refusal_of
 from ggufkit.container.metadata import Value, u32
 from ggufkit.container.model import open_model
 from ggufkit.llamacpp.rotation import ARCHITECTURES, rotation_of
 from oracles import llama_cpp, models, ollama
-from tests.helpers import parts_of, quantized, run, with_changes, write_gguf
+from tests.helpers import CALIBRATION, parts_of, quantized, run, with_changes, write_gguf
 from tests.interop.test_ollama import agrees, failure
 from tests.interop.test_runner import logits
 from tests.interop.test_streaming import assert_identical
@@ -94,6 +95,27 @@ def test_smollm2_gives_its_own_logits_when_rotated():
     tokens = llama_cpp.tokenize(source, "It is a truth universally acknowledged, that a single man")
     files = [source, quantized(source, "F16", "--rotate").path]
     assert error(*llama_cpp.logits_of_each(files, tokens)) < 0.005
+
+
+def imatrix_of(model):
+    command = llama_cpp.tool("imatrix"), "-m", model, "-f", CALIBRATION, "--chunks", 4
+    oracles.run(*command, "-o", "imatrix.gguf")
+    return "--imatrix", "imatrix.gguf"
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe"])
+def test_experts_that_are_rotated_with_an_imatrix_pass_verify(name):
+    quantized(tiny(name), "Q4_0", "--rotate", *imatrix_of(tiny(name)))
+    run("verify", tiny(name), "out.gguf", "--skip", "behaviour")
+
+
+def test_both_quantizers_take_a_rotated_source_with_an_imatrix_made_on_it():
+    rotated = quantized(source := llama(), "F16", "--rotate", output="rotated.gguf").path
+    quantized(rotated, "Q4_0", *(imatrix := imatrix_of(rotated)))
+    oracles.run(llama_cpp.tool("quantize"), *imatrix, rotated, "theirs.gguf", "Q4_0")
+    for original in (source, rotated):
+        run("verify", original, "out.gguf", "theirs.gguf")
+    assert "blk.0.attn_q.input_scale" in parts_of("theirs.gguf")[1]
 
 
 def test_llama_cpp_refuses_the_keys_that_validate_fails():
