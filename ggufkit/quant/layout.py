@@ -94,5 +94,6 @@ def scale_deltas(radius: int, stride: int = 1) -> Deltas:
 
 def affine_deltas(radius: int, stride: int = 1) -> Deltas:
     """List the changes to a scale field and an offset field for GPTQ to try. The offset follows the
-    scale to within one stride, which keeps the levels centred on the values."""
-    return tuple((s, s + stride * m) for s, _ in scale_deltas(radius, stride) for m in (0, -1, 1))
+    scale to within `radius` strides, which keeps the levels near the centre of the values."""
+    steps = [step for step, _ in scale_deltas(radius, stride)]
+    return tuple((s, s + m) for s in steps for m in steps)

@@ -89,7 +89,7 @@ def _decode_nl(blocks: Array, out: Array) -> None:
         _decode_sub_block(out, block * 32, blocks, block * 18 + 2, d)
 
 
-_NL_DELTAS = scale_deltas(5, 2 * layout.F16_PERCENT)
+_NL_DELTAS = scale_deltas(10, 2 * layout.F16_PERCENT)
 _NL_LAYOUT = BitLayout(nibbles_at(2), _LEVELS, layout.half_factor(0), _NL_DELTAS)
 IQ4_NL = Kernels(_encode_nl, _decode_nl, _NL_LAYOUT)
 
@@ -128,5 +128,5 @@ def _decode_xs(blocks: Array, out: Array) -> None:
 
 _XS_SCALES = layout.joined(bits_at(4, 4 * np.arange(8), 4), bits_at(2, 2 * np.arange(8), 2))
 _XS_SCALE = Factor(_XS_SCALES, np.arange(64) - 32, f16_at=0)
-_XS_LAYOUT = BitLayout(nibbles_at(8, 256), _LEVELS, _XS_SCALE, scale_deltas(3))
+_XS_LAYOUT = BitLayout(nibbles_at(8, 256), _LEVELS, _XS_SCALE, scale_deltas(16))
 IQ4_XS = Kernels(_encode_xs, _decode_xs, _XS_LAYOUT)

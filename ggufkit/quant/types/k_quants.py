@@ -91,7 +91,7 @@ _Q2_K_LAYOUT = BitLayout(
     levels=np.arange(4),
     scale=Factor(bits_at(_K, 0, 4), np.arange(16), f16_at=80),
     offset=Factor(bits_at(_K, 4, 4), -np.arange(16), f16_at=82),
-    deltas=affine_deltas(1),
+    deltas=affine_deltas(3),
 )
 Q2_K = Kernels(_encode_q2_k, _decode_q2_k, _Q2_K_LAYOUT)
 
@@ -255,7 +255,7 @@ def _q4_k_or_q5_k(bits: int, spans: list[float], weighted_spans: Array) -> Kerne
         levels=np.arange(qmax + 1),
         scale=Factor(_six_bits(4, nibble=0), np.arange(64), f16_at=0),
         offset=Factor(_six_bits(8, nibble=1), -np.arange(64), f16_at=2),
-        deltas=affine_deltas(2),
+        deltas=affine_deltas(3),
     )
     encode = partial(_encode_q4_k_or_q5_k, bits, trials)
     return Kernels(encode, partial(_decode_q4_k_or_q5_k, bits), layout)
@@ -320,6 +320,6 @@ _Q6_K_LAYOUT = BitLayout(
     codes=joined(bits_at(_I // 128 * 64 + _I % 64, _I % 128 // 64 * 4, 4), _two_bits(128)),
     levels=np.arange(64) - 32,
     scale=Factor(bits_at(192 + _K, 0, 8), np.arange(256).astype(np.int8), f16_at=208),
-    deltas=scale_deltas(5),
+    deltas=scale_deltas(20),
 )
 Q6_K = Kernels(_encode_q6_k, _decode_q6_k, _Q6_K_LAYOUT)

@@ -107,7 +107,7 @@ def _decode_symmetric(bits: int, blocks: Array, out: Array) -> None:
 
 def _symmetric(bits: int, trials: list[float], weighted_trials: Array, stride: int) -> Kernels:
     both = np.array(trials, np.float32), weighted_trials.astype(np.float32)
-    levels, deltas = np.arange(1 << bits) - (1 << (bits - 1)), layout.scale_deltas(5, stride)
+    levels, deltas = np.arange(1 << bits) - (1 << (bits - 1)), layout.scale_deltas(10, stride)
     fields = BitLayout(_code_bits(2, bits), levels, half_factor(0), deltas)
     return Kernels(partial(_encode_symmetric, bits, both), partial(_decode_symmetric, bits), fields)
 
@@ -138,7 +138,7 @@ def _decode_affine(bits: int, blocks: Array, out: Array) -> None:
 
 
 def _affine(bits: int, span: float, weighted_spans: Array, stride: int) -> Kernels:
-    qmax, deltas = (1 << bits) - 1, layout.affine_deltas(2, stride)
+    qmax, deltas = (1 << bits) - 1, layout.affine_deltas(3, stride)
     plain = affine.trials_of(qmax, [span], [0])
     trials = plain, affine.trials_of(qmax, weighted_spans, [-0.3, 0, 0.3])
     levels = np.arange(qmax + 1)
