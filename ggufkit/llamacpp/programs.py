@@ -9,13 +9,15 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from ggufkit.errors import BridgeError
+from ggufkit.errors import BridgeError, InputError
 from ggufkit.hardware import output_of
 from ggufkit.llamacpp import survey
 from ggufkit.llamacpp.flags import FIT, Flag
 
 _SERVERS = (("llama-server",), ("llama", "serve"))  # llama.cpp's installer provides only `llama`.
+PROGRAM_FOLDERS = (".", "bin", "build/bin")  # in a release archive, a prefix, a source tree
 _PT_INTERP = 3  # the ELF segment that names a dynamic loader
 # A binary contains both of these strings only if ggml's gguf.cpp is linked into it.
 _GGML_STRINGS = (b"gguf_init_from_file", b"invalid magic characters")
@@ -55,11 +57,8 @@ class Installation:
 
     @functools.cached_property
     def _library(self) -> bytes | None:
-        if not self.path:
-            return None
-        found = re.findall(r"libllama\.so\S* => (/.*) \(0x", output_of("ldd", self.path))
-        libraries = (*map(Path, found), Path(self.path).with_name("llama.dll"))
-        return next((each.read_bytes() for each in libraries if each.is_file()), None)
+        found = self.path and libraries_of(Path(self.path))
+        return found.llama.read_bytes() if found else None
 
     def gpus(self) -> list[survey.Device] | None:
         """Return the GPUs that it would use, or None if it cannot say."""
@@ -69,6 +68,40 @@ class Installation:
         if not (listed := survey.list_devices(server)):
             return None
         return listed.devices and survey.devices_in_use(server, listed.devices)
+
+
+class Libraries(NamedTuple):
+    """The shared libraries of a llama.cpp."""
+
+    llama: Path
+    folder: Path  # of its programs, where a release also has its backends
+
+
+def libraries_of(program: Path) -> Libraries | None:
+    """Find the libllama that one of llama.cpp's programs uses, unless it is linked statically."""
+    folder = program.resolve().parent
+    linked = re.findall(r"libllama\.so\S* => (/.*) \(0x", output_of("ldd", str(program)))
+    beside = (folder / each for each in ("llama.dll", "libllama.dylib", "../lib/libllama.dylib"))
+    found = next((each for each in (*map(Path, linked), *beside) if each.is_file()), None)
+    return Libraries(found.resolve(), folder) if found else None
+
+
+def libraries_in(folder: Path) -> Libraries:
+    """Find the libraries of the llama.cpp that --engine names, or raise InputError."""
+    programs = (each for sub in PROGRAM_FOLDERS for each in sorted((folder / sub).glob("llama*")))
+    usable = (each for each in programs if each.suffix in ("", ".exe") and each.is_file())
+    if found := next(filter(None, map(libraries_of, usable)), None):
+        return found
+    raise InputError(
+        f"--engine {folder} has no program of llama.cpp's that uses a shared libllama",
+        "Name the folder of an archive from its GitHub releases, of conda-forge's build, or of one "
+        "built with -DBUILD_SHARED_LIBS=ON",
+    )
+
+
+def libraries_on_path() -> Libraries | None:
+    installation = find_installation()
+    return libraries_of(Path(installation.path)) if installation.path else None
 
 
 def find_installation() -> Installation:

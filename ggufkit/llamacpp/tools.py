@@ -24,7 +24,7 @@ from ggufkit.bridge.library import bridge_environment
 from ggufkit.container.atomic import require_room
 from ggufkit.errors import InputError, ModelError, OutputError
 from ggufkit.llamacpp import flags
-from ggufkit.llamacpp.programs import require_shared_ggml
+from ggufkit.llamacpp.programs import PROGRAM_FOLDERS, require_shared_ggml
 
 # For each kind of file, the program and arguments that load it, run it briefly, and exit. Without a
 # file of base probabilities, llama-perplexity exits after its warmup, which suits models that do
@@ -35,7 +35,6 @@ LOAD_COMMANDS = {
     "reranker": ("perplexity", "-b", "512", "--kl-divergence"),
 }
 KLD_RESOLUTION = 1e-4  # llama-perplexity keeps the original's probabilities in 16 bits.
-_SUBFOLDERS = (".", "bin", "build/bin")  # in a release archive, an install prefix, a source tree
 _ERROR_LINE = re.compile(r"error|failed|assert|what\(\)|^[\d.]+ E ", re.IGNORECASE)
 # A user's settings for their own server, such as TLS or a draft model, must not reach ours. Those
 # that place the weights on devices are kept.
@@ -65,7 +64,7 @@ class ToolFolder:
 
     def require(self, name: str) -> str:
         """Return the path of the program llama-`name`, or raise InputError if it is missing."""
-        places = os.pathsep.join(str((self._folder / each).absolute()) for each in _SUBFOLDERS)
+        places = os.pathsep.join(str((self._folder / each).absolute()) for each in PROGRAM_FOLDERS)
         if not (found := shutil.which(f"llama-{name}", path=places)):
             raise InputError(
                 f"--engine {self._folder} has no llama-{name}",
@@ -86,7 +85,7 @@ class ToolFolder:
             errors="replace",
         )
         if done.returncode:
-            cause = f"{_first_error(done.stdout)} (exit code {done.returncode})"
+            cause = f"{first_error(done.stdout)} (exit code {done.returncode})"
             raise ModelError("engine.refused", f"{command[0]} cannot run {model}: {cause}")
         return done.stdout
 
@@ -116,7 +115,7 @@ class ToolFolder:
                         raise ModelError("engine.refused", f"{cause}: {reply.text[:300]}")
                 time.sleep(0.05)
             output.seek(0)
-            cause = f"{_first_error(output.read())} (exit code {process.returncode})"
+            cause = f"{first_error(output.read())} (exit code {process.returncode})"
             raise ModelError("engine.refused", f"{command[0]} cannot run {model}: {cause}")
 
         url, headers = f"http://{host}:{port}", {"Authorization": f"Bearer {key}"}
@@ -178,7 +177,7 @@ class Perplexity:
             self._count_scored(2, self._context)
             output = run()
         if not (self._base.exists() and self._base.stat().st_size >= _BASE_HEADER.size):
-            raise ModelError("engine.refused", f"llama-perplexity failed: {_first_error(output)}")
+            raise ModelError("engine.refused", f"llama-perplexity failed: {first_error(output)}")
         with self._base.open("rb") as file:
             _, context, vocabulary, chunks = _BASE_HEADER.unpack(file.read(_BASE_HEADER.size))
         self._scored = self._count_scored(chunks, context)
@@ -199,7 +198,7 @@ class Perplexity:
                 break
         statistics = {name: float(match[1]) for name, match in matches.items() if match}
         if len(statistics) < len(_STATISTICS) or "inconsistent vocabulary" in output:
-            cause = _first_error(output)
+            cause = first_error(output)
             raise ModelError("engine.refused", f"llama-perplexity did not score it: {cause}")
         statistics["top1_agreement"] /= 100
         return {"tokens": self._scored, "context": self._context, **statistics}
@@ -222,7 +221,7 @@ class Perplexity:
         return scored
 
 
-def _first_error(output: str) -> str:
+def first_error(output: str) -> str:
     """Return the line with the first error, since later errors are its consequences."""
     lines = [line.strip() for line in output.splitlines() if line.strip()] or ["it said nothing"]
     return re.sub(r"^[\d.]+ [EW] ", "", next(filter(_ERROR_LINE.search, lines), lines[-1]))
