@@ -88,7 +88,7 @@ def test_a_calibration_still_chooses_types_and_gives_an_imatrix(samples):
     measured = read_profile(path).measured
     assert len(measured.matrices) > 40 and min(measured.sensitivities.values()) > 0
     assert (
-        "runner measured"
+        "measured sensitivities"
         in run("quantize", FIXTURE, "--bpw", 4, "--profile", path, "--dry-run").stdout
     )
     run("export", FIXTURE, "--profile", path, "--format", "imatrix", "-o", "imatrix.gguf")

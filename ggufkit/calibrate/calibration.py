@@ -2,7 +2,7 @@
 
 The *measuring* pass finds each matrix's sensitivity (KL divergence per unit of weight error), from
 which types are chosen to fit a size budget. The *rounding* pass then quantizes the matrices to
-their new types by GPTQ. Either pass may also run alone.
+their new types by GPTQ, once for each output. Either pass may also run alone.
 """
 
 import contextlib
@@ -12,16 +12,15 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from blake3 import blake3
 
 from ggufkit.calibrate import work_folder
-from ggufkit.calibrate.activations import LayerPass, matrices_of, stage_of
+from ggufkit.calibrate.activations import LayerPass, matrices_of, router_of
 from ggufkit.calibrate.cost import Cost, format_duration
-from ggufkit.calibrate.gptq import LayerHessians, RoundingTask, round_layer
 from ggufkit.calibrate.sample import sample_of
 from ggufkit.calibrate.sensitivity import SensitivityPass
+from ggufkit.calibrate.sequential import Mix, Rounded, SequentialPass
 from ggufkit.calibrate.work_folder import MEASURING, ROUNDING, WorkFolder, folder_for
 from ggufkit.container import atomic
 from ggufkit.container.files import digest_of
@@ -29,31 +28,23 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.errors import OutputError
 from ggufkit.job import Job, progress
-from ggufkit.quant.codec import Floats, Loss
 from ggufkit.quant.imatrix import Measurements
-from ggufkit.runner.model import Runner
+from ggufkit.quant.tiles import SUB_BLOCK
+from ggufkit.runner.inference import choose_engine, open_inference
 from ggufkit.table.model import files_of
 from ggufkit.text.corpus import Corpus
 from ggufkit.units import format_size
 from ggufkit.version import __version__
 
-_StageFiles = dict[str, tuple[str, Loss]]  # file name -> digest and quantization error
 log = logging.getLogger(__name__)
-
-
-class Rounded(NamedTuple):
-    """The temporary file that holds a tensor quantized by GPTQ, and the quantization error."""
-
-    path: Path
-    digest: str
-    loss: Loss
 
 
 class Calibration:
     """Measures sensitivities and runs GPTQ, keeping checkpoints in hidden folders near `output`.
 
     All the quants of a ladder share one calibration. `expected` has the approximate size in bytes
-    of each, for checking free disk space in advance.
+    of each, for checking free disk space in advance. `engine` is the folder of a llama.cpp that is
+    to run the model.
     """
 
     def __init__(
@@ -64,13 +55,18 @@ class Calibration:
         output: Path,
         job: Job,
         expected: Sequence[int] = (),
+        engine: Path | None = None,
     ) -> None:
         self._model, self._output, self._expected = model, output, expected
-        self._runner = Runner(model)
-        self.sample = sample_of(model, corpus, tokens, job)
-        self.matrices = matrices_of(model)
-        self.cost = Cost(self._runner, self.sample, self.matrices.values(), job)
-        self.rounded: dict[str, Rounded] = {}  # by task name; set only inside `rounding()`
+        libraries = choose_engine(model, engine)
+        self.engine = libraries.folder if libraries else None
+        self.sample = sample = sample_of(model, corpus, tokens, job)
+        sequences = sample.windows, sample.openings, sample.probes
+        self.inference = open_inference(model, libraries, sequences)
+        self.matrices = matrices_of(self.inference)
+        self.cost = Cost(self.inference, sample, self.matrices.values(), job)
+        # By the names of a mix and of a tensor. It is filled only inside `rounding()`.
+        self.rounded: dict[str, dict[str, Rounded]] = {}
         self._measured: Measurements | None = None
         self._announced_disk = 0
 
@@ -84,58 +80,46 @@ class Calibration:
             return self._measured
         self._check_room_to_measure()
         folder = WorkFolder(folder_for(self._output, MEASURING), self._fingerprint)
-        with folder, self._runner.weights.opener:
-            layers = LayerPass(self._runner, self.cost.workers, folder, [self.sample.windows])
+        with folder, self.inference.weights.opener:
+            layers = LayerPass(self.inference, self.cost.workers, folder, [self.sample.windows])
             if not layers.finished:
                 duration = format_duration(self.cost.seconds_to_measure())
                 if then_round:
                     seconds = self.cost.seconds_to_round(self.matrices.values())
+                    seconds *= max(len(self._expected), 1)
                     duration += f", and rounding {format_duration(seconds)}"
                 log.info(f"measuring on {self.sample.windows.size:,} tokens will take {duration}")
             self._measured = SensitivityPass(layers, self.sample, self.matrices.values()).run()
         return self._measured
 
+    def routers(self, first_block: int) -> list[Tensor]:
+        """Return the routers that can be refitted, from this block on."""
+        routers = (router_of(self._model, n) for n in range(first_block, self.inference.layers))
+        return [t for t in routers if t and not t.type.quantized and t.width % SUB_BLOCK == 0]
+
     @contextlib.contextmanager
-    def rounding(self, tasks: Sequence[RoundingTask]) -> Iterator[None]:
-        """Quantize the tasks by GPTQ, and keep the results in `rounded` until the context exits.
+    def rounding(self, mixes: Sequence[Mix]) -> Iterator[None]:
+        """Round each mix's tensors, and keep the results in `rounded` until the context exits.
 
         Call `check_room_to_round` first.
         """
-        tasks = list(dict.fromkeys(tasks))
-        fingerprint = _digest([self._fingerprint, *sorted(task.name for task in tasks)])
+        fingerprint = _digest([self._fingerprint, *sorted(mix.name for mix in mixes)])
+        sequences = self.sample.windows, self.sample.openings
         with WorkFolder(folder_for(self._output, ROUNDING), fingerprint) as folder:
-            seconds = self.cost.seconds_to_round([task.tensor for task in tasks])
+            seconds = sum(self.cost.seconds_to_round(mix.types) for mix in mixes)
             log.info("rounding by GPTQ will take %s", format_duration(seconds))
-            with self._runner.weights.opener:
-                self.rounded = self._round(tasks, folder)
             try:
+                for number, mix in enumerate(mixes, 1):
+                    activity = "rounding" + f" {number} of {len(mixes)}" * (len(mixes) > 1)
+                    layers = LayerPass(
+                        self.inference, self.cost.workers, folder, sequences, mix.name
+                    )
+                    with self.inference.weights.opener:
+                        self.rounded[mix.name] = SequentialPass(layers, mix).run(activity)
                 yield
             finally:
                 self.rounded = {}
         work_folder.clear(self._output, (ROUNDING,))
-
-    def _round(self, tasks: Sequence[RoundingTask], folder: WorkFolder) -> dict[str, Rounded]:
-        runner, workers, path = self._runner, self.cost.workers, folder.path
-        layers = LayerPass(runner, workers, folder, [self.sample.windows, self.sample.openings])
-
-        def read_rows(tensor: Tensor, rows: range) -> Floats:
-            # The runner has not checked for NaN in an expert that no token picked.
-            return runner.require_finite(runner.weights.decode(tensor, rows.start, rows.stop))
-
-        def round_stage(stage: int) -> _StageFiles:
-            due = [task for task in tasks if stage_of(task.tensor, runner.layers) == stage]
-            with layers.inputs(stage) as inputs:
-                losses = round_layer(due, LayerHessians(inputs, stage), read_rows, workers, path)
-            return {name: (digest_of(path / name), loss) for name, loss in losses.items()}
-
-        def intact(files: _StageFiles) -> bool:
-            return all(
-                (path / name).is_file() and digest_of(path / name) == digest
-                for name, (digest, _) in files.items()
-            )
-
-        stages = layers.run("rounding", round_stage, _StageFiles, intact)
-        return {name: Rounded(path / name, *files[name]) for files in stages for name in files}
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -144,14 +128,12 @@ class Calibration:
         size = sum(path.stat().st_size for path in files)
         with progress("digesting the source", size) as advance:
             digests = [digest_of(path, advance) for path in files]
-        return _digest([__version__, self.sample.digest, *digests])
+        return _digest([__version__, self.sample.digest, self.inference.identity, *digests])
 
-    def check_room_to_round(
-        self, tasks: Sequence[RoundingTask], outputs: Mapping[Path, int]
-    ) -> None:
+    def check_room_to_round(self, mixes: Sequence[Mix], outputs: Mapping[Path, int]) -> None:
         """Log the disk space that GPTQ needs, and raise unless it and `outputs` (bytes) fit."""
         if not self.rounded:
-            sizes = [task.type.nbytes(task.tensor.shape) for task in set(tasks)]
+            sizes = [kind.nbytes(t.shape) for mix in mixes for t, kind in mix.types.items()]
             self._check_room(self.cost.disk_to_round(sum(sizes), len(sizes)), [ROUNDING], outputs)
 
     def _check_room_to_measure(self) -> None:

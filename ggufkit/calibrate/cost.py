@@ -3,13 +3,16 @@
 import functools
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ggufkit.calibrate.activations import LayerInputs, Loader, Workers, slab_count
-from ggufkit.calibrate.gptq import spans_of
+from ggufkit.calibrate.gptq import borrows_from_router, spans_of
+from ggufkit.calibrate.group import rows_at_once
 from ggufkit.calibrate.sample import Sample
 from ggufkit.calibrate.sensitivity import groups_of
 from ggufkit.container.header import Tensor
@@ -17,111 +20,138 @@ from ggufkit.container.tensors import block_of, expert_layer
 from ggufkit.experts.shape import experts_of
 from ggufkit.job import Job
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.layer import Step
-from ggufkit.runner.model import Runner
-from ggufkit.runner.weights import UnreadWeights
+from ggufkit.runner.inference import Inference
+from ggufkit.runner.layer import State
 from ggufkit.table.model import paging_of
 from ggufkit.units import MIB
 
 _BATCH_MEMORY, _MAX_BATCH_TOKENS = 160 * MIB, 2048
 _WEIGHT_MEMORY = 64 * MIB  # per thread, for a chunk of weights and its noisy or GPTQ copies
+_SQUARES_TO_FIT = 7  # matrices of a span's size, mostly for an inverse in double precision
 _FILE_OVERHEAD = 8192  # bytes, for a header and the unused end of the last file system block
 _MAX_SMALL_BATCHES = 32  # state files for the sample's `probes` and `openings`
 # Costs, in units of one multiply-add within a large matrix product.
 _RUNNING = 2.2  # one multiply-add in the runner
 _DECODING = 60  # dequantizing one weight
+_FACTORING = 6  # inverting and factoring a Hessian, for each unit of the cube of its size
 _ROUNDING = 1500  # quantizing one weight, in addition to GPTQ's matrix products
+
+
+class _Stage(NamedTuple):
+    """The bytes that a stage stores for each token."""
+
+    inputs: float  # of all its matrices
+    residuals: float
+    largest_group: float  # the input and any residual of one group of matrices
+    reused: float  # the results that the rounded stream keeps from one run to the next
+    state: float  # its output
 
 
 class Cost:
     """Fits a calibration's threads and buffers to the memory limit, and estimates disk and time."""
 
-    def __init__(self, runner: Runner, sample: Sample, matrices: Collection[Tensor], job: Job):
-        self._runner, self._sample, self._matrices = runner, sample, matrices
-        self._groups = groups_of(runner, matrices)
+    def __init__(
+        self, inference: Inference, sample: Sample, matrices: Collection[Tensor], job: Job
+    ) -> None:
+        self._inference, self._sample, self._matrices = inference, sample, matrices
+        self._groups = groups_of(inference, matrices)
+        self._tokens = sample.windows.size + sample.openings.size  # that rounding runs
         self.imatrix_bytes = sum(4 * slab_count(tensor) * tensor.width for tensor in matrices)
         self.workers = self._plan_workers(job)
 
     def _plan_workers(self, job: Job) -> Workers:
         """Use as many threads as fit in memory, and half of the remainder to hold activations."""
-        runner, per_token = self._runner, self._runner.memory_per_token
+        inference, per_token = self._inference, self._inference.memory_per_token
         batch_tokens = min(_BATCH_MEMORY // per_token, _MAX_BATCH_TOKENS)
         batch_tokens = max(batch_tokens, self._sample.windows.shape[1])
-        hessians = 0
-        for width in {tensor.width for tensor in self._matrices}:
-            squares = [4 * (span.stop - span.start) ** 2 for span in spans_of(width)]
-            # Per thread: the covariances, their factors, a queued set, and scratch for one span.
-            hessians = max(hessians, 4 * sum(squares) + 3 * max(squares))
-        logits = 2048 * runner.weights.tensor(f"{runner.head}.weight").rows
+        # A thread that measures holds an input's covariances, their factors, a queued set, and
+        # scratch for one span. Fitting a shift takes more: on every thread for experts, and for
+        # other matrices on just one. A chunk of rows has a miss for each token.
+        hessians = fitting = 0
+        for tensor in self._matrices:
+            squares = [4 * (span.stop - span.start) ** 2 for span in spans_of(tensor.width)]
+            held, for_fit = 4 * sum(squares) + 3 * max(squares), _SQUARES_TO_FIT * max(squares)
+            misses = 4 * self._tokens * min(rows_at_once(tensor.width), tensor.shape[1])
+            misses = int(misses * self.active_share(tensor)) * (block_of(tensor.name) is not None)
+            hessians = max(hessians, held + for_fit * (slab_count(tensor) > 1), misses)
+            fitting = max(fitting, held + for_fit)
+        logits = 2048 * inference.weights.tensor(f"{inference.head}.weight").rows
         per_thread = _WEIGHT_MEMORY + max(batch_tokens * per_token, hessians, logits)
 
-        paging = paging_of(runner.model)
-        shared = self.imatrix_bytes + (paging.index_bytes if paging else 0) + hessians // 2
+        paging = paging_of(inference.model)
+        shared = self.imatrix_bytes + (paging.index_bytes if paging else 0) + fitting
         spare = job.spare_memory(shared + per_thread, "calibrating this model")
         threads = min(job.threads, 1 + spare // 2 // per_thread)
         return Workers(threads, batch_tokens, (spare - (threads - 1) * per_thread) // 2)
 
     def disk_to_measure(self) -> int:
         # Each stage runs the probe sequences once without noise, and once for each group of
-        # matrices whose noise has entered by then.
-        # noise has entered by then.
-        probe_tokens = [
-            self._sample.probes.size * (1 + sum(each.first_stage <= stage for each in self._groups))
-            for stage in range(self._runner.layers + 1)
-        ]
-        return self._peak_disk(self._sample.windows.size, probe_tokens)
+        # matrices whose noise has entered by then. It has deleted its activations before that.
+        tokens, most, entering = self._sample.windows.size, 0.0, 0.0
+        for number, stage in enumerate(self._stages):
+            runs = 1 + sum(group.first_stage <= number for group in self._groups)
+            probes = runs * self._sample.probes.size
+            spilled = self._spilled(stage.inputs, tokens, self.workers.input_memory)
+            most = max(most, entering + stage.state * tokens + max(spilled, stage.state * probes))
+            entering = stage.state * (tokens + probes)
+        return int(most) + self._overhead(streams=1)
 
     def disk_to_round(self, rounded_bytes: int, files: int) -> int:
-        tokens = self._sample.windows.size + self._sample.openings.size
-        activations = self._peak_disk(tokens, [0] * (self._runner.layers + 1))
-        return activations + rounded_bytes + files * _FILE_OVERHEAD
+        # The rounded stream saves its state only after the stage's activations are deleted.
+        tokens, most, entering = self._tokens, 0.0, 0.0
+        memory = self.workers.input_memory // 2
+        for stage in self._stages:
+            spilled = self._spilled(stage.inputs + stage.residuals, tokens, memory)
+            spilled += self._spilled(stage.largest_group, tokens, memory)
+            saved = (stage.state + stage.reused) * tokens
+            most = max(most, entering + saved + max(spilled, stage.state * tokens))
+            entering = 2 * stage.state * tokens
+        return int(most) + self._overhead(streams=2) + rounded_bytes + files * _FILE_OVERHEAD
 
-    def _peak_disk(self, tokens: int, probe_tokens: Sequence[int]) -> int:
-        """Return the most bytes of disk that any stage needs.
-
-        A stage stores its input and output hidden states, and the activations that do not fit in
-        memory. It deletes those activations before it runs `probe_tokens[stage]` more tokens.
-        """
-        inputs, states = self._bytes_per_token
+    def _spilled(self, per_token: float, tokens: int, memory: int) -> float:
         # Activations are kept or spilled a batch at a time, so up to a batch of memory goes unused.
-        in_memory = max(self.workers.input_memory - max(inputs) * self.workers.batch_tokens, 0)
-        most = entering = 0.0
-        for input_size, state_size, probes in zip(inputs, states, probe_tokens, strict=True):
-            spilled = max(input_size * tokens - in_memory, 0)
-            most = max(most, entering + state_size * tokens + max(spilled, state_size * probes))
-            entering = state_size * (tokens + probes)
+        return max(per_token * tokens - max(memory - per_token * self.workers.batch_tokens, 0), 0)
+
+    def _overhead(self, streams: int) -> int:
         # One file for each checkpoint, and at most an input and an output state for each sequence.
-        files = len(states) + 2 * (len(self._sample.windows) + _MAX_SMALL_BATCHES)
-        return int(most) + files * _FILE_OVERHEAD
+        states = 2 * streams * (len(self._sample.windows) + _MAX_SMALL_BATCHES)
+        return (len(self._stages) + states) * _FILE_OVERHEAD
 
     @functools.cached_property
-    def _bytes_per_token(self) -> tuple[list[float], list[float]]:
-        """For each stage, the bytes per token of its activations and of its output hidden state.
+    def _stages(self) -> list[_Stage]:
+        """Measure each stage on one sequence, in a dry run that reads no matrix."""
+        weights, window = self._inference.weights.skipping(), self._sample.windows[:1]
+        state: State = {}
 
-        Both depend on the architecture, so they are measured on one sequence. The runner skips its
-        matrix products for this, which is fast and reads no weight matrix.
-        """
-        runner, window = self._runner, self._sample.windows[:1]
-        inputs = [0.0] * (runner.layers + 1)
-        states: list[float] = []
+        def size_of(x: Floats) -> Loader:
+            """Stand in for storing an array. The loader gives only its bytes per token."""
+            return functools.partial(np.array, x.nbytes / window.size, np.float32)
 
-        def count(x: Floats) -> Loader:
-            inputs[len(states)] += x.nbytes / window.size
-            return lambda: np.empty(0, np.float32)
+        def measure(number: int) -> _Stage:
+            nonlocal state
+            inputs, reused = LayerInputs(weights.model, size_of, weights.tensors, True), []
 
-        with runner.weights.opener as opener:
-            record = LayerInputs(runner.model, count).recorder(0)
-            step = Step(UnreadWeights(runner.model, opener=opener), window, on_input=record)
-            x = runner.begin(step)
-            for number in range(runner.layers):
-                x = runner.block(step, number, x)
-                states.append(sum(each.nbytes for each in (x, *step.passed.values())) / window.size)
-            x = runner.end(step, x)
-            record(f"{runner.head}.weight", x, None)
-        return inputs, [*states, x.nbytes / window.size]
+            def reuse(name: str, compute: Callable[[], Floats]) -> Floats:
+                reused.append((result := compute()).nbytes / window.size)
+                return result
+
+            step = replace(inputs.step(weights, window, 0), reuse=reuse)
+            state = self._inference.forward(number, step, state)
+            sizes, residuals = [0.0], [0.0]  # for each group
+            for first, *_ in inputs.groups(filter(inputs.name_of, weights.tensors.values())):
+                slabs = (inputs.batches(first, slab) for slab in range(slab_count(first)))
+                found = [each for batches in slabs for each in batches.get(0, [])]
+                sizes.append(sum(float(each.load()) for each in found))
+                residuals.append(float(found[0].residual()) if found[0].residual else 0.0)
+            saved = sum(each.nbytes for each in state.values()) / window.size
+            largest = float(np.add(sizes, residuals).max())
+            return _Stage(sum(sizes), sum(residuals), largest, sum(reused), saved)
+
+        with weights.opener:
+            return list(map(measure, range(self._inference.layers + 1)))
 
     def seconds_to_measure(self) -> float:
-        layers, windows = self._runner.layers, self._sample.windows.size
+        layers, windows = self._inference.layers, self._sample.windows.size
         # The probe sequences run once without noise, once for each group from its first block on,
         # and through one block for each matrix.
         runs = 1 + sum((layers - g.first_stage + len(g.tensors)) / layers for g in self._groups)
@@ -130,20 +160,23 @@ class Cost:
         return work / _multiply_adds_per_second() / self.workers.threads
 
     def seconds_to_round(self, tensors: Collection[Tensor]) -> float:
-        """Estimate GPTQ's time. `tensors` lists a tensor once for each type that it will get."""
-        tokens = self._sample.windows.size + self._sample.openings.size
-        work = self._forward_cost(tokens, tokens // self.workers.batch_tokens + 2)
-        for tensor in set(tensors):  # Its Hessians serve all its types.
+        """Estimate the time that rounding these tensors for one output takes."""
+        # Both streams run the model, and the rounded one runs some matrices twice.
+        work = 2.2 * self._forward_cost(self._tokens, self._tokens // self.workers.batch_tokens + 2)
+        for tensor in tensors:  # It needs a covariance, and products with its miss.
             span = spans_of(tensor.width)[0].stop
-            products = tokens * self.active_share(tensor) / 2 + span
-            work += slab_count(tensor) * tensor.width * span * products
+            sharing = (
+                4 if borrows_from_router(tensor) else 1
+            )  # Two share a Hessian, and fit nothing.
+            products = self._tokens * self.active_share(tensor) + _FACTORING * span
+            work += slab_count(tensor) * tensor.width * span * products / sharing
         work += sum(math.prod(t.shape) * (_ROUNDING + spans_of(t.width)[0].stop) for t in tensors)
         return work / _multiply_adds_per_second() / self.workers.threads
 
     def active_share(self, tensor: Tensor) -> float:
         """Return the fraction of a tensor's weights that one token uses: below 1 for experts."""
         block = expert_layer(tensor.name)
-        if block is None or not (experts := experts_of(self._runner.model)):
+        if block is None or not (experts := experts_of(self._inference.model)):
             return 1.0
         return experts.used[block] / experts.count
 

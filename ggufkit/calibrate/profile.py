@@ -53,6 +53,7 @@ def make_profile(
     tokenizer: AnyPath | None = None,
     calibrate: AnyPath | Sequence[AnyPath] = (),
     calibrate_tokens: int | None = None,
+    engine: AnyPath | None = None,
     dry_run: bool = False,
     job: Job = Job(),
 ) -> Profile:
@@ -60,16 +61,17 @@ def make_profile(
 
     `corpus` gives n-gram counts. With `experts`, the model is also run on a sample of it, to count
     expert picks. `calibrate` is a text on which to measure the sensitivities that `quantize`
-    chooses types by, or "auto" for the public text that ships with ggufkit. Unless all the text is
-    public, the profile is marked private and only its owner may read the file.
+    chooses types by, or "auto" for the public text that ships with ggufkit. `engine` is the
+    folder of a llama.cpp that is to run the model for that. Unless all the text is public, the
+    profile is marked private and only its owner may read the file.
     """
     model, path = find_model(model), Path(output)
     corpus, trace, merge = map(as_tuple, (corpus, trace, merge))
     calibrate = calibration_paths(calibrate)
     has_text = bool(corpus or set(calibrate) - {AUTO_TEXT})  # of the user's own
     _check_sources(model, bool(corpus), experts, bool(imatrix or trace or merge or calibrate))
-    if calibrate_tokens is not None and not calibrate:
-        raise unused_option("--calibrate-tokens", "--calibrate")
+    if (calibrate_tokens is not None or engine) and not calibrate:
+        raise unused_option("--engine" if engine else "--calibrate-tokens", "--calibrate")
     if expert_tokens != EXPERT_TOKENS and not experts:
         raise unused_option("--expert-tokens", "--experts")
     expert_tokens = int(as_number("--expert-tokens", expert_tokens, least=8))
@@ -97,7 +99,8 @@ def make_profile(
         raise UsageError(cause, "Give all their text to one --calibrate")
     calibration, measured = None, None
     if calibrate:
-        calibration = Calibration(model, calibration_text, calibrate_tokens, path, job)
+        folder = Path(engine) if engine else None
+        calibration = Calibration(model, calibration_text, calibrate_tokens, path, job, (), folder)
     elif calibrated and calibrated[0].measured:
         measured = calibrated[0].measured.require_fit(model, calibrated[0].origin)
     runner = Runner(model) if experts else None
@@ -201,6 +204,8 @@ def route(runner: Runner, experts: Experts, chunks: Array, job: Job) -> Iterator
 
         for start in range(0, len(chunks), sequences):
             picks.clear()
-            runner.require_finite(runner.hidden(chunks[start : start + sequences], on_routing=note))
+            runner.weights.require_finite(
+                runner.hidden(chunks[start : start + sequences], on_routing=note)
+            )
             runner.require_all_used()
             yield np.concatenate(picks, axis=1).ravel()

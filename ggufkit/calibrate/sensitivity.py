@@ -21,24 +21,24 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ggufkit.calibrate.activations import LayerInputs, LayerPass, slab_count, stage_of
-from ggufkit.calibrate.gptq import LayerHessians
+from ggufkit.calibrate import gptq
+from ggufkit.calibrate.activations import LayerInputs, LayerPass, router_of, slab_count
 from ggufkit.calibrate.sample import Sample
-from ggufkit.calibrate.work_folder import Arrays
 from ggufkit.container.header import Tensor
 from ggufkit.container.tensors import parts_of
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
+from ggufkit.quant.gptq import Hessian
 from ggufkit.quant.imatrix import MeasuredMatrix, Measurements
 from ggufkit.quant.policy import TOKENS
 from ggufkit.quant.prior import MAX_IMPORTANCE
-from ggufkit.runner.layer import Step, flatten
-from ggufkit.runner.model import Runner
+from ggufkit.runner.inference import Inference
+from ggufkit.runner.layer import State, Step, flatten
 from ggufkit.runner.weights import Weights
 
 _NOISE = 0.15  # times a row's RMS, which is about the error of a 3-bit type
 _DEPTH_RANGES = 6  # The blocks are divided into this many consecutive ranges.
-_LOGITS_AT_ONCE = 128  # tokens
+_SAMPLE = "sample"  # the name of the stream that gives the imatrix
 _CLEAN = "clean"  # the name of the batch that runs without noise
 _Scales = Mapping[str, Floats]  # tensor name -> its `_column_scales`
 
@@ -51,23 +51,22 @@ class Group(NamedTuple):
     tensors: list[Tensor]
 
 
-def groups_of(runner: Runner, matrices: Collection[Tensor]) -> list[Group]:
+def groups_of(inference: Inference, matrices: Collection[Tensor]) -> list[Group]:
     """Group the matrices by depth range, with the feed-forward ones separate from the rest.
 
     The last block behaves unlike the others, and is a range by itself. Each matrix after the blocks
     is its own group. The final group is the token embeddings, as a lookup table.
     """
-    layers = runner.layers
+    layers, stages = inference.layers, {t: inference.stage_of(t.name) or 0 for t in matrices}
     members: dict[object, list[Tensor]] = defaultdict(list)
-    for tensor in matrices:
-        stage = stage_of(tensor, layers)
+    for tensor, stage in stages.items():
         depth = _DEPTH_RANGES if stage == layers - 1 else stage * _DEPTH_RANGES // layers
         members[(depth, "ffn" in tensor.name) if stage < layers else tensor.name].append(tensor)
     groups = [
-        Group(f"group-{number}", min(stage_of(tensor, layers) for tensor in tensors), tensors)
+        Group(f"group-{number}", min(stages[tensor] for tensor in tensors), tensors)
         for number, tensors in enumerate(members.values())
     ]
-    return [*groups, Group("embeddings", 0, [runner.weights.tensor(TOKENS)])]
+    return [*groups, Group("embeddings", 0, [inference.weights.tensor(TOKENS)])]
 
 
 class _InputSummary(msgspec.Struct):
@@ -98,8 +97,8 @@ class SensitivityPass:
 
     def __init__(self, layers: LayerPass, sample: Sample, matrices: Collection[Tensor]) -> None:
         self._pass, self._sample, self._matrices = layers, sample, matrices
-        self._runner, self._map = layers.runner, layers.workers.map
-        self._groups = groups_of(self._runner, matrices)
+        self._inference, self._map = layers.inference, layers.workers.map
+        self._groups = groups_of(self._inference, matrices)
 
     def run(self) -> Measurements:
         stages = self._pass.run("measuring", self._measure_stage, _StageResult)
@@ -109,24 +108,30 @@ class SensitivityPass:
         sums = {each.name: each.sums for each in inputs.values()}
         return Measurements(self._sample.windows.size, matrices, sums)
 
-    def _measure_stage(self, stage: int) -> _StageResult:
+    def _measure_stage(self, stage: int, earlier: object) -> _StageResult:
         last = self._pass.last
-        tensors = [tensor for tensor in self._matrices if stage_of(tensor, last) == stage]
+        tensors = [each for each in self._matrices if self._inference.stage_of(each.name) == stage]
         inputs = self._summarise_inputs(stage, tensors)
         scales = {name: _column_scales(each.sums) for name, each in inputs.items()}
         effects = self._run_probes(stage, tensors, scales)
         return _StageResult(inputs, effects, self._divergences(scales) if stage == last else [])
 
     def _summarise_inputs(self, stage: int, tensors: list[Tensor]) -> dict[str, _InputSummary]:
-        with self._pass.inputs(stage) as inputs:
-            hessians = LayerHessians(inputs, stage)
+        layers, weights = self._pass, self._inference.weights
+        with layers.recording(_SAMPLE, layers.workers.input_memory, weights.tensors) as inputs:
+            layers.advance(stage, _SAMPLE, functools.partial(inputs.step, weights))
+            all_tokens = None
+            if router := router_of(inputs.model, stage):
+                all_tokens = gptq.moments_of(inputs.read(router), router.width, self._map)
             names = {tensor: name for tensor in tensors if (name := inputs.name_of(tensor))}
             users = {name: tensor for tensor, name in names.items()}
 
             def summarise(name: str) -> _InputSummary:
-                sums = _sums_of_squares(inputs, users[name])
-                spans = hessians.of(users[name], _typical_slab(sums[:, 0]))
-                remainder = float(np.mean([span.remainder for span in spans]))
+                tensor, sums = users[name], _sums_of_squares(inputs, users[name])
+                batches = inputs.read(tensor, _typical_slab(sums[:, 0]))
+                layer = all_tokens if gptq.borrows_from_router(tensor) else None
+                hessians = gptq.regularized(gptq.moments_of(batches, tensor.width), layer, name)
+                remainder = float(np.mean([Hessian.of(each).remainder for each in hessians]))
                 return _InputSummary(name, remainder, len(sums), sums.tobytes())
 
             summaries = {each.name: each for each in self._map(summarise, users)}
@@ -139,14 +144,15 @@ class SensitivityPass:
         for each group.
         """
 
-        def forward(noisy: Sequence[Tensor], batch: str) -> Arrays:
-            weights = _with_noise(self._runner.weights, noisy, scales)
+        def forward(noisy: Sequence[Tensor], batch: str) -> State:
+            weights = _with_noise(self._inference.weights, noisy, scales)
             return self._pass.forward(stage, Step(weights, self._sample.probes), batch)
 
         def propagate(group: Group) -> None:
             state = forward(group.tensors, group.name if group.first_stage < stage else _CLEAN)
             for name, values in state.items():
-                values[:, :1] = clean[name][:, :1]  # The attention sink stays free of noise.
+                if values.ndim > 2:  # The attention sink stays free of noise.
+                    values[:, :1] = clean[name][:, :1]
             self._pass.save_state(stage, group.name, state)
 
         def effect(tensor: Tensor) -> float:
@@ -163,31 +169,29 @@ class SensitivityPass:
 
     def _divergences(self, scales: _Scales) -> list[float]:
         """Return the mean KL divergence of each group's noisy logits from the noise-free ones."""
-        runner, last, count = self._runner, self._pass.last, self._sample.probes.size
-        hidden = {
-            name: self._pass.load_state(last, name)["x"].reshape(count, -1)
-            for name in (_CLEAN, *(group.name for group in self._groups))
-        }
+        inference, last, probes = self._inference, self._pass.last, self._sample.probes
+        names = _CLEAN, *(group.name for group in self._groups)
+        hidden = {name: self._pass.load_state(last, name)["x"] for name in names}
 
-        def log_probabilities(batch: str, start: int, noisy: Sequence[Tensor]) -> Floats:
-            weights = _with_noise(runner.weights, noisy, scales)
-            logits = runner.logits(hidden[batch][start : start + _LOGITS_AT_ONCE], weights)
-            logits -= runner.require_finite(logits).max(axis=1, keepdims=True)
+        def log_probabilities(batch: str, probe: int, noisy: Sequence[Tensor]) -> Floats:
+            weights = _with_noise(inference.weights, noisy, scales)
+            logits = inference.logits(hidden[batch][probe], weights)
+            logits -= weights.require_finite(logits).max(axis=1, keepdims=True)
             logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
             return logits
 
-        def sum_divergences(start: int) -> list[float]:
-            clean, totals = log_probabilities(_CLEAN, start, []), []
+        def sum_divergences(probe: int) -> list[float]:
+            clean, totals = log_probabilities(_CLEAN, probe, []), []
             probabilities = np.exp(clean)
             for name, first_stage, tensors in self._groups:
                 # Tied embeddings are in two groups. Only the output group adds noise here.
                 noisy = tensors if first_stage == last else []
-                change = clean - log_probabilities(name, start, noisy)
+                change = clean - log_probabilities(name, probe, noisy)
                 totals.append(float(np.einsum("tv,tv->t", probabilities, change).sum()))
             return totals
 
-        totals = np.sum(list(self._map(sum_divergences, range(0, count, _LOGITS_AT_ONCE))), axis=0)
-        return list(np.maximum(totals / count, 0).tolist())
+        totals = np.sum(list(self._map(sum_divergences, range(len(probes)))), axis=0)
+        return list(np.maximum(totals / probes.size, 0).tolist())
 
 
 def _sums_of_squares(inputs: LayerInputs, tensor: Tensor) -> Floats:
@@ -234,6 +238,7 @@ def _with_noise(weights: Weights, noisy: Sequence[Tensor], scales: _Scales) -> W
         altered: Floats = noise.reshape(rows.shape) * (_NOISE * rms[:, None])
         if tensor.name in scales:
             altered *= scales[tensor.name][start // tensor.shape[1]]
+        altered = weights.rotation.apply(name, altered)  # The scales are of unrotated columns.
         altered += rows
         return altered
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -19,18 +20,31 @@ from ggufkit.check.behaviour import SampleText
 from ggufkit.check.findings import Check, Policy, guarded
 from ggufkit.check.integrity import check_digests, check_source
 from ggufkit.check.products import calibrated_pieces, product_errors
-from ggufkit.check.rounding import BLOCK_RULE, ComparedPiece, Measurement, check_matrix, worst_block
+from ggufkit.check.rounding import (
+    BLOCK_RULE,
+    ComparedPiece,
+    Measurement,
+    check_matrix,
+    check_router,
+    worst_block,
+)
 from ggufkit.check.stored_table import StoredTable
 from ggufkit.container.files import CHUNK, InputFiles, Opener, plain_opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, describe_row, expert_layer, group_of, unfused_tensors
-from ggufkit.errors import Finding, ModelError, UsageError
+from ggufkit.container.tensors import (
+    TABLE,
+    describe_row,
+    expert_layer,
+    group_of,
+    is_router,
+    unfused_tensors,
+)
+from ggufkit.errors import Finding, InputError, ModelError, UsageError
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array
 from ggufkit.llamacpp.rotation import differing_rotations
 from ggufkit.quant import codec
-from ggufkit.runner.model import Runner
 from ggufkit.store.manifest import Manifest
 from ggufkit.table.model import files_of, is_hashed_table, is_stub
 from ggufkit.units import ceil_div
@@ -56,7 +70,9 @@ class DataComparison:
         manifest: Manifest | None,
         original_files: InputFiles,
         job: Job,
+        engine: Path | None = None,
     ) -> None:
+        self._engine = engine  # a llama.cpp, in case the runner lacks the model
         self._original, self._output, self._manifest, self._job = original, output, manifest, job
         self._original_files, self._new_files = original_files, InputFiles()
         # The original is hashed only if the manifest has a digest to compare it with.
@@ -153,7 +169,8 @@ class DataComparison:
             before = codec.decode(old.type, old_data).reshape(len(rows), -1)
             before = self._new_rotation.rebase(self._old_rotation, new.name, before)
             after = codec.decode(new.type, new_data).reshape(len(rows), -1)
-            result = check_matrix(new.type, before, after)
+            is_refitted = is_router(new.name) and new.type == old.type
+            result = (check_router if is_refitted else check_matrix)(new.type, before, after)
             block_place = _place_of_block(new, rows, result.errors.at)
             return ComparedPiece(new.name, place, block_place, result, rows)
 
@@ -180,11 +197,11 @@ class DataComparison:
         """Decide whether the pieces that failed the rounding tests are calibrated or damaged.
 
         This runs the original on a little text, even if the behaviour level is skipped."""
-        errors, why_not = {}, "the reference runner multiplies no inputs by it"
+        errors, why_not = {}, "no input was multiplied by it"
         try:
-            runner, tokens = Runner(self._original), text.short_sequences()
-            errors = product_errors(runner, self._output, self._unresolved, tokens, self._job)
-        except (UsageError, ModelError) as error:
+            models, tokens = (self._original, self._output), text.short_sequences()
+            errors = product_errors(*models, self._unresolved, tokens, self._engine, self._job)
+        except (UsageError, ModelError, InputError) as error:
             why_not = str(error)
         calibrated, tensors = calibrated_pieces(errors), unfused_tensors(self._output)
         self._calibrated = len({piece.tensor for piece in calibrated})

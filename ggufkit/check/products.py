@@ -6,6 +6,10 @@ on a little text, and each piece (a range of rows) that failed the tests in `rou
 by the recorded inputs. Its error is compared with that of a plain encoding, which is the original
 quantized to the same type without calibration.
 
+Sequential rounding also shifts a matrix on purpose, to make up for the errors before it. So the
+output is run too, and a piece is forgiven as much of its error as it *repays*, by bringing the
+output's products closer to the original's. Damage knows nothing of those errors, and repays none.
+
 GPTQ can leave an outlier block, as far from the original as a damaged one, to make up for errors
 elsewhere in its row. Restoring the original values of such a block barely improves the row's
 product, whereas restoring a damaged block does.
@@ -13,18 +17,21 @@ product, whereas restoring a damaged block does.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from ggufkit.check.rounding import BLOCK_RULE, ComparedPiece, Measurement, round_trip
+from ggufkit.calibrate.activations import LayerInputs
+from ggufkit.calibrate.compensation import PairedInputs, misses_of
+from ggufkit.check.rounding import BLOCK_RULE, ROUTER_TYPE, ComparedPiece, Measurement, round_trip
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import block_of, expert_layer
+from ggufkit.container.tensors import expert_layer, group_of
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array
-from ggufkit.quant.codec import Floats
-from ggufkit.runner.layer import Routed, Step
-from ggufkit.runner.model import Runner
+from ggufkit.runner.inference import choose_engine, open_inference
+from ggufkit.runner.layer import State
 from ggufkit.runner.weights import Weights
 
 # The products may have this many times the plain encoding's squared error. Experts get more, since
@@ -54,18 +61,28 @@ class ProductErrors:
     separate: float = 0.0  # What `joint` would be if no weight's error offset another's.
     tokens: int = 0
     medians: float = 0.0  # The median token's ratio of `actual` to `plain`, times `tokens`.
+    # On the output's own inputs: the squared change in the products, and how much less than that
+    # it adds to their squared distance from the original's.
+    change: float = 0.0
+    repaid: float = 0.0
     # [outlier block, 2]: the error that the block adds to its row, and that row's `plain`.
     by_outlier: Array | float = 0.0
 
     def __add__(self, other: "ProductErrors") -> "ProductErrors":
         return ProductErrors(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
+    @property
+    def unpaid(self) -> float:
+        """The share of the piece's error that it does not repay."""
+        return max(1 - self.repaid / self.change, 0) if self.change > 0 and self.repaid > 0 else 1
+
     def measure_piece(self, piece: ComparedPiece) -> Measurement:
         ratio, allowed = self.actual / self.plain, _MAX_RATIO
         if expert_layer(piece.tensor) is not None:
-            # A sound expert may be poor on a qtype of token that its calibration lacked, while
+            # A sound expert may be poor on a kind of token that its calibration lacked, while
             # damage reaches every token. So an expert fails only if its median token fails too.
             ratio, allowed = min(ratio, self.medians / self.tokens), _MAX_RATIO_IN_AN_EXPERT
+        ratio *= self.unpaid
         problem = (
             f"gives {ratio:.1f} times the squared error of a plain encoding of the original on "
             "real inputs. It was made from other weights, or calibrated on too little text"
@@ -97,88 +114,106 @@ def calibrated_pieces(errors: Mapping[ComparedPiece, ProductErrors]) -> set[Comp
 
 
 def _errors_cancel(errors: Collection[ProductErrors]) -> bool:
-    """Tell whether the errors of the median piece cancel by more than chance explains."""
-    if not (ratios := [each.joint / each.separate for each in errors if each.separate]):
+    """Tell whether the median piece's errors cancel, among themselves or against earlier ones, by
+    more than chance explains."""
+    if not (
+        ratios := [each.unpaid * each.joint / each.separate for each in errors if each.separate]
+    ):
         return False
     return bool(np.median(ratios) <= _CANCELS_BELOW - _BY_CHANCE / len(ratios) ** 0.5)
 
 
 def product_errors(
-    runner: Runner, output: Model, pieces: Collection[ComparedPiece], tokens: Array, job: Job
+    original: Model,
+    output: Model,
+    pieces: Collection[ComparedPiece],
+    tokens: Array,
+    engine: Path | None,
+    job: Job,
 ) -> dict[ComparedPiece, ProductErrors]:
-    """Run the original on [sequence, token] ids, and measure each piece on the inputs it would get.
+    """Run both models on [sequence, token] ids, and measure each piece on the inputs it would get.
 
-    Pieces that multiply no input are omitted: those of MTP blocks and of embedding tables."""
-    meter = _ProductMeter(runner.weights, Weights(output), pieces, job)
-    step = Step(runner.weights, tokens, on_input=meter.add, tokens_per_expert=_TOKENS_PER_EXPERT)
-    blocks = {block_of(piece.tensor) for piece in pieces}
-    # Stop after the last block with a piece. None stands for a tensor outside the blocks.
-    layers = min(max(runner.layers if each is None else each + 1 for each in blocks), runner.layers)
-    x = runner.begin(step)
-    with progress("checking calibrated weights", layers, " layers") as advance:
-        for number in range(layers):
-            x = runner.require_finite(runner.block(step, number, x))
-            runner.require_all_used(number)
+    `engine` is a llama.cpp for a model that the runner lacks. Pieces that multiply no input are
+    omitted: those of MTP blocks and of embedding tables."""
+    inference = open_inference(original, choose_engine(original, engine, if_needed=True), [tokens])
+    old, new = inference.weights, Weights(output)
+    alike = {
+        name: tensor
+        for name, tensor in new.tensors.items()
+        if name in old.tensors and old.tensors[name].shape == tensor.shape
+        if group_of(name) != "table"
+    }
+    both = old, old.replaced(alike, new.rotation)
+    by_stage = defaultdict(list)
+    for piece in pieces:
+        by_stage[inference.stage_of(piece.tensor)].append(piece)
+    stages = range(
+        max((n + 1 for n in by_stage if n is not None and n <= inference.layers), default=0)
+    )
+    errors: dict[ComparedPiece, ProductErrors] = {}
+    states: list[State] = [{}, {}]
+
+    def run(stream: int) -> LayerInputs:
+        wanted = {piece.tensor for piece in by_stage[stage]}
+        inputs = LayerInputs(original, lambda x: lambda: x, wanted, residuals=True)
+        step = replace(inputs.step(both[stream], tokens, 0), tokens_per_expert=_TOKENS_PER_EXPERT)
+        states[stream] = inference.forward(stage, step, states[stream])
+        return inputs
+
+    with progress("checking calibrated weights", len(stages), " layers") as advance:
+        for stage in stages:
+            source = run(0)
+            old.require_finite(states[0]["x"])
+            inference.require_all_used(stage)
+            meter = _ProductMeter(old, new, source, run(1))
+            with threadpool_limits(1, "blas"):
+                measured = ordered_map(meter.measure, by_stage[stage], job.threads)
+                errors |= zip(by_stage[stage], measured, strict=True)
             advance(1)
-    if None in blocks:
-        meter.add(f"{runner.head}.weight", runner.end(step, x), None)
-    meter.flush()
-    return {piece: errors for piece, errors in meter.errors.items() if errors.plain > 0}
+    return {piece: each for piece, each in errors.items() if each.plain > 0}
 
 
 class _ProductMeter:
-    """Buffers the inputs of the pieces under test, and measures them whenever the buffer fills."""
+    """Measures pieces of one stage, given its inputs in the original and in the output."""
 
-    def __init__(self, old: Weights, new: Weights, pieces: Collection[ComparedPiece], job: Job):
-        self._old, self._new, self._threads = old, new, job.threads
-        self._capacity, self._buffered = job.spare_memory() // 8, 0
-        self._pieces: dict[str, list[ComparedPiece]] = defaultdict(list)
-        for piece in pieces:
-            self._pieces[piece.tensor].append(piece)
-        self._inputs: dict[tuple[str, int], list[Floats]] = defaultdict(list)
-        self.errors: dict[ComparedPiece, ProductErrors] = defaultdict(ProductErrors)
+    def __init__(self, old: Weights, new: Weights, source: LayerInputs, output: LayerInputs):
+        self._old, self._new = old, new
+        self._source, self._paired = source, PairedInputs(source, output)
 
-    def add(self, name: str, x: Floats, routed: Routed | None) -> None:
-        if name in self._pieces:
-            self._inputs[name, routed.expert if routed else 0].append(x.reshape(-1, x.shape[-1]))
-            self._buffered += x.nbytes
-        if self._buffered > self._capacity:
-            self.flush()
-
-    def flush(self) -> None:
-        for piece, errors in ordered_map(self._measure, self._work(), self._threads):
-            self.errors[piece] += errors
-        self._inputs.clear()
-        self._buffered = 0
-
-    def _work(self) -> Iterator[tuple[ComparedPiece, range, Floats]]:
-        """Yield each piece's rows with their inputs, separately for each expert or head."""
-        for (name, slab), batches in self._inputs.items():
-            x = self._new.rotation.apply(name, np.concatenate(batches))
-            slab_rows = self._old.tensors[name].shape[1]
-            for piece in self._pieces[name]:
-                start = max(piece.rows.start, slab * slab_rows)
-                if rows := range(start, min(piece.rows.stop, (slab + 1) * slab_rows)):
-                    yield piece, rows, x
+    def measure(self, piece: ComparedPiece) -> ProductErrors:
+        """Add up the errors of each expert or head that the piece has rows of."""
+        count, total = self._old.tensors[piece.tensor].shape[1], ProductErrors()
+        for slab in range(piece.rows.start // count, (piece.rows.stop - 1) // count + 1):
+            start, stop = slab * count, (slab + 1) * count
+            rows = range(max(piece.rows.start, start), min(piece.rows.stop, stop))
+            total += self._measure_slab(piece, slab, rows)
+        return total
 
     @np.errstate(all="ignore")
-    def _measure(
-        self, work: tuple[ComparedPiece, range, Floats]
-    ) -> tuple[ComparedPiece, ProductErrors]:
-        piece, rows, x = work
-        old, new = (w.rows(piece.tensor, rows.start, rows.stop) for w in (self._old, self._new))
-        old = self._new.rotation.rebase(self._old.rotation, piece.tensor, old)
-        qtype = self._new.tensors[piece.tensor].type
-        errors = new - old, round_trip(qtype, old) - old  # Of the output and the plain encoding.
+    def _measure_slab(self, piece: ComparedPiece, slab: int, rows: range) -> ProductErrors:
+        name, tensor, rotation = piece.tensor, self._old.tensors[piece.tensor], self._new.rotation
+        if not (batches := [x for x, _ in self._source.read(tensor, slab)]):
+            return ProductErrors()
+        x = rotation.apply(name, np.concatenate(batches))
+        stored, new = (w.rows(name, rows.start, rows.stop) for w in (self._old, self._new))
+        old = rotation.rebase(self._old.rotation, name, stored)
+        qtype = self._new.tensors[name].type
+        plain_type = qtype if qtype.quantized else ROUTER_TYPE
+        errors = new - old, round_trip(plain_type, old) - old  # Of the output and the plain one.
         squares = np.square(x)
         energies = squares.sum(axis=1, dtype=np.float64)
-        capped = np.minimum(energies, _MAX_TOKEN_ENERGY * np.median(energies))
-        token_weights = np.divide(capped, energies, out=np.zeros_like(capped), where=energies > 0)
+        limited = np.minimum(energies, _MAX_TOKEN_ENERGY * np.median(energies))
+        token_weights = np.divide(limited, energies, out=np.zeros_like(limited), where=energies > 0)
         unseen = _UNSEEN_INPUTS * energies / x.shape[1]
         by_token = [np.square(x @ each.T).sum(axis=1, dtype=np.float64) for each in errors]
         by_column = [np.square(each).sum(axis=0, dtype=np.float64) for each in errors]
         actual, plain = (by_token[i] + unseen * by_column[i].sum() for i in range(2))
         ratios = np.divide(actual, plain, out=np.ones_like(actual), where=plain > 0)
+
+        pairs, first = list(self._paired.read(tensor, slab)), rows.start % tensor.shape[1]
+        values, difference = self._old.rotation.undo(name, stored), rotation.undo(name, errors[0])
+        misses = misses_of(pairs, lambda pair: pair.miss(values, slice(first, first + len(rows))))
+        moves = list(misses_of(pairs, lambda pair: pair.z @ difference.T))
 
         by_outlier = np.zeros((len(piece.result.outliers), 2))
         for number, at in enumerate(piece.result.outliers):
@@ -190,12 +225,14 @@ class _ProductMeter:
                 sums = np.square(variants @ x.T, dtype=np.float64).sum(axis=1)
                 sums += unseen.sum() * np.square(variants, dtype=np.float64).sum(axis=1)
                 by_outlier[number] = sums[0] - sums[1], sums[2]
-        return piece, ProductErrors(
+        return ProductErrors(
             actual=actual.sum(),
             plain=plain.sum(),
             tokens=len(x),
             medians=float(np.median(ratios)) * len(x),
             joint=token_weights @ by_token[0],
             separate=token_weights.astype(np.float32) @ squares @ by_column[0],
+            change=sum(float(np.vdot(each, each)) for each in moves),
+            repaid=2 * sum(float(np.vdot(*each)) for each in zip(moves, misses, strict=True)),
             by_outlier=by_outlier,
         )

@@ -27,7 +27,7 @@ from ggufkit.check.greedy import GreedyComparison
 from ggufkit.check.integrity import check_stub
 from ggufkit.container.files import InputFiles, closing_files
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_table_only, unfused_tensors
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_router, is_table_only, unfused_tensors
 from ggufkit.container.types import TensorType
 from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused_option
 from ggufkit.job import Job
@@ -111,7 +111,8 @@ def verify(
         raise UsageError(f"--min-cosine is for embedding models, and {model.path} is none", _OMIT)
     if greedy and kind != "model":
         raise UsageError(f"{model.path} generates no text for --greedy to compare", _OMIT)
-    tools = ToolFolder(Path(engine), job.threads) if engine else None
+    folder = Path(engine) if engine else None
+    tools = ToolFolder(folder, job.threads) if folder else None
     behaviour: BehaviourComparison | EmbeddingComparison | None
     if "behaviour" in skip:
         behaviour = None
@@ -136,7 +137,7 @@ def verify(
         bits = 8 * output.size / max(weights, 1)
         checks["structure"].measures.update(bytes=output.size, bits_per_weight=bits)
         if "data" not in skip:
-            data = DataComparison(model, output.model, output.manifest, original_files, job)
+            data = DataComparison(model, output.model, output.manifest, original_files, job, folder)
             names = _comparable_tensors(model, output)
             checks["data"] = data.check(names, output.new_types, sample, policy)
         if behaviour:
@@ -186,12 +187,13 @@ def _target_lacks_mtp(output: Path) -> bool:
 
 @closing_files()
 def suggest_options(
-    source: Path, outputs: Sequence[Path], tokenizer: Path | None
+    source: Path, outputs: Sequence[Path], tokenizer: Path | None, engine: Path | None = None
 ) -> tuple[list[str], str]:
     """Return the flags that `verify` needs to pass these lossy outputs if they are sound, and an
     explanation for the user, which may be empty.
 
-    `tokenizer` is the --tokenizer file that the outputs were written with, if any."""
+    `tokenizer` is the --tokenizer file that the outputs were written with, and `engine` is the
+    llama.cpp that they were calibrated in, if any."""
     original = find_model(source)
     try:
         require_runnable(original)
@@ -201,6 +203,8 @@ def suggest_options(
             return [], "To have your llama.cpp compare the embeddings too, add --engine DIR."
         if kind_of(original) != "model":
             return [], ""
+        if engine:
+            return ["--engine", str(engine)], ""
         return ["--skip", "behaviour"], (
             "ggufkit cannot run this model. To have your llama.cpp measure it, give --engine DIR "
             "in place of --skip behaviour."
@@ -282,6 +286,8 @@ def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[s
             # A table's values can change while its type stays: by --table-from, or by repaging.
             types[name] = logical_tensors(output)[name].type
         elif tensor.type != old.type and (by_another_tool or name in listed):
+            types[name] = tensor.type
+        elif is_router(name) and name in listed:  # A calibration refitted it.
             types[name] = tensor.type
         elif tensor.type == old.type and (name in was or name in now):
             if was.basis(name, old.width) != now.basis(name, old.width):

@@ -74,7 +74,7 @@ def _check_command(plans: Sequence[Plan]) -> tuple[list[str], str]:
         from ggufkit.check.verify import suggest_options  # This imports numba.
 
         tokenizer = click.get_current_context().params.get("tokenizer")
-        options, reason = suggest_options(source, lossy, tokenizer)
+        options, reason = suggest_options(source, lossy, tokenizer, plans[0].engine)
     return ["ggufkit", "verify", as_argument(source), *outputs, *options], reason
 
 

@@ -233,6 +233,11 @@ calibrate = together(
         "for stdin. Repeatable.",
     ),
     count_option("--calibrate-tokens", help="The most of it that is run.  [default: 16384]"),
+    path_option(
+        "--engine",
+        metavar="DIR",
+        help="Run it in the llama.cpp in this folder: for any architecture, and on a GPU.",
+    ),
 )
 table_type = click.option(
     "--table-type",

@@ -24,7 +24,7 @@ from ggufkit.store.manifest import Manifest
 from ggufkit.units import format_size
 
 _EVIDENCE = {
-    "measured": "sensitivities that the runner measured",
+    "measured": "measured sensitivities",
     "imatrix": "the imatrix, and usual sensitivities by role",
     "prior": "usual sensitivities by role alone; {} does better",
 }

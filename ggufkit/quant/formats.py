@@ -136,8 +136,9 @@ def gptq_error_limit(kind: TensorType) -> float:
     """Return the RMS error that GPTQ may leave in one quantization block, divided by its RMS.
 
     GPTQ minimizes the error of a matrix's outputs, and so moves single weights further than plain
-    rounding does. The limit is about twice plain rounding's, and below a damaged block's error."""
-    return min(26 * 2**-kind.bits, 0.9)
+    rounding does. The limit is about twice plain rounding's, and below a damaged block's error. A
+    type that is finer than Q6_K may still be shifted as far as that one."""
+    return min(26 * 2 ** -min(kind.bits, GPTQ_TYPES[-1].bits), 0.9)
 
 
 def trellis_type(name: str, width: int) -> TensorType:

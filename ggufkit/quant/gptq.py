@@ -8,6 +8,9 @@ target is weighted by D[i].
 The type's ordinary encoder runs first, and fixes each block's f16 scale d. Each sub-block is then
 rounded by GPTQ with several scales near the encoder's, and keeps the one that costs least. The
 type's `BitLayout` says where the blocks store those scales and codes.
+
+GPTQ rounds a column before it knows the later columns' errors. So a sweep of coordinate descent
+follows, which rounds each column again given all the others. That takes 2 to 5% off the cost.
 """
 
 import functools
@@ -21,7 +24,7 @@ from ggufkit.kernels import Array, kernel
 from ggufkit.quant import codec, nearest, tiles
 from ggufkit.quant import simd as v
 from ggufkit.quant.codec import Floats, Importance
-from ggufkit.quant.formats import GPTQ_TYPES, gptq_error_limit
+from ggufkit.quant.formats import GPTQ_TYPES, TYPICAL_ERRORS, gptq_error_limit, row_of
 from ggufkit.quant.layout import F16_VALUES, BitLayout, Factor, bits_at
 from ggufkit.quant.nearest import Quantizer
 from ggufkit.quant.prior import MAX_IMPORTANCE
@@ -31,6 +34,7 @@ from ggufkit.units import round_up
 
 _PANEL = 64  # columns rounded in one kernel call; a matrix product passes errors between panels
 _ERROR_FLOOR = 128 * tiles.MIN_HALF  # always allowed, as f16 scales cannot resolve smaller errors
+_SHARE_OF_SHIFT = 0.5  # of a block's error limit. The rest is left for rounding
 _MAX_RATIO = 1e4  # clamps value / scale: beyond every level, and small enough to square
 
 
@@ -45,17 +49,24 @@ class Hessian:
     order: Array
     lower: Floats  # L, with the columns in that order
     costs: Floats  # the diagonal of D, in that order
+    whole: Floats  # the Hessian itself, in that order
 
     @classmethod
     def of(cls, covariance: Floats) -> "Hessian":
         """Factor a covariance, which must be positive definite and not nearly singular."""
         diagonal = covariance.diagonal().copy()
         order = np.argsort(-diagonal.reshape(-1, SUB_BLOCK).sum(axis=1), kind="stable")
-        backwards = _expand_runs(order, SUB_BLOCK)[::-1]
-        factor = _cholesky(covariance[backwards].take(backwards, axis=1))
+        columns = _expand_runs(order, SUB_BLOCK)
+        whole = covariance[columns].take(columns, axis=1)
+        factor = _cholesky(whole[::-1, ::-1].copy())
         roots = factor.diagonal()
         lower = np.ascontiguousarray((factor / roots).T[::-1, ::-1])
-        return cls(diagonal, order, lower, np.square(roots[::-1]))
+        return cls(diagonal, order, lower, np.square(roots[::-1]), whole)
+
+    def cost(self, errors: Floats) -> float:
+        """Return the squared error in a matrix's outputs that these [row, column] errors cause."""
+        ordered = errors[:, _expand_runs(self.order, SUB_BLOCK)]
+        return float(np.vdot(ordered @ self.whole, ordered))
 
     @property
     def remainder(self) -> float:
@@ -82,18 +93,27 @@ def _cholesky(a: Floats) -> Floats:
     return a
 
 
-def round_rows(kind: TensorType, values: Floats, hessian: Hessian) -> Array:
+def round_rows(
+    kind: TensorType, values: Floats, hessian: Hessian, shift: Floats | None = None
+) -> Array:
     """Encode a matrix by GPTQ, from floats in [row, column] to bytes in [row, byte].
+
+    With `shift`, it aims for `values + shift`, as far as that leaves each block near its values.
 
     Two cases fall back to the ordinary encoder, with the Hessian's diagonal as the imatrix: a type
     that GPTQ does not support, and the rare row in which GPTQ leaves more error in some block than
     `verify` allows.
     """
     importance = Importance.of(hessian.diagonal)
+    target = values if shift is None else values + _limited(shift, values, kind)
     if kind not in GPTQ_TYPES:
-        return codec.encode(kind, values, importance).reshape(len(values), -1)
+        # A shift that is lost in the rounding error would only make the rows harder to verify.
+        error = max(TYPICAL_ERRORS[kind.name], TYPICAL_ERRORS["Q8_0"])
+        if hessian.cost(target - values) < error * np.square(values).sum(axis=0) @ hessian.diagonal:
+            target = values
+        return codec.encode(kind, target, importance).reshape(len(values), -1)
     correction = codec.shrinkage_correction(kind, hessian.diagonal)
-    data = round_unchecked(kind, values * correction, hessian)
+    data = round_unchecked(kind, target * correction, hessian)
     old = values.reshape(len(values), -1, kind.block)
     change = old - codec.decode(kind, data).reshape(old.shape)
     noise, energy = (np.einsum("rbi,rbi->rb", each, each) for each in (change, old))
@@ -102,6 +122,15 @@ def round_rows(kind: TensorType, values: Floats, hessian: Hessian) -> Array:
     if too_far.any():
         data[too_far] = codec.encode(kind, values[too_far], importance).reshape(-1, data.shape[1])
     return data
+
+
+def _limited(shift: Floats, values: Floats, kind: TensorType) -> Floats:
+    """Scale down a shift in each block where it would take too much of the error limit."""
+    shape = len(values), -1, max(kind.block, SUB_BLOCK)
+    size, norm = (np.linalg.norm(each.reshape(shape), axis=2) for each in (shift, values))
+    allowed = _SHARE_OF_SHIFT * gptq_error_limit(kind) * norm
+    factors = np.divide(allowed, size, out=np.ones_like(size), where=size > allowed)
+    return np.reshape(shift.reshape(shape) * factors[..., None], values.shape)
 
 
 class _Factors(NamedTuple):
@@ -157,7 +186,8 @@ def round_unchecked(kind: TensorType, values: Floats, hessian: Hessian) -> Array
     # A type without offsets gets fields of zero bits, which decode to 0.
     offset = layout.offset or Factor(layout.scale.bits[:, :0], np.zeros(1))
     code_bits, deltas = for_whole_row(layout.codes), np.array(layout.deltas, np.int32)
-    errors, codes = _transpose(values)[columns], np.empty((len(code_bits), len(values)), np.int32)
+    ordered, codes = _transpose(values)[columns], np.empty((len(code_bits), len(values)), np.int32)
+    errors = ordered.copy()
     matrix = _Matrix(errors, codes, read(layout.scale), read(offset), deltas, quantizer)
     weights = hessian.costs / hessian.costs.mean()
     for start in range(0, width, _PANEL):
@@ -165,12 +195,32 @@ def round_unchecked(kind: TensorType, values: Floats, hessian: Hessian) -> Array
         carried = hessian.lower[panel, :start] @ errors[:start]
         propagation = np.ascontiguousarray(hessian.lower[panel, panel].T)
         _round_panel(matrix, start, carried, propagation, weights[panel])
+    if not row_of(kind).shrinks:  # It would add to the shrinkage of the coarsest types.
+        _descend(matrix._replace(deltas=deltas[:0]), ordered, hessian.whole)  # The scales stay.
     if quantizer.kind == nearest.NONUNIFORM:
         codes = quantizer.codes.astype(np.int32).take(codes)
     _write_fields(data, code_bits, codes)
     _write_fields(data, for_whole_row(layout.scale.bits), matrix.scales.fields)
     _write_fields(data, for_whole_row(offset.bits), matrix.offsets.fields)
     return _transpose(data)[:rows]
+
+
+def _descend(matrix: _Matrix, values: Floats, hessian: Floats) -> None:
+    """Round each column of a rounded matrix again, given the errors of all the others.
+
+    This is GPTQ's kernel with other inputs. It starts from the rounded values, and their targets
+    are where the cost would be least. What it takes for errors are then the changes that it made.
+    """
+    errors = matrix.values
+    for start in range(0, len(values), _PANEL):
+        panel = slice(start, start + _PANEL)
+        weights, before = hessian.diagonal()[panel], errors[panel].copy()
+        carried = hessian[panel] @ errors / weights[:, None]
+        errors[panel] = values[panel] - before
+        _round_panel(
+            matrix, start, carried, hessian[panel, panel] / weights, weights / weights.mean()
+        )
+        errors[panel] += before
 
 
 @kernel

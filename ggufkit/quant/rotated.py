@@ -31,12 +31,13 @@ def round_rotated(kind: TensorType, values: Floats, sums: Array, block: int) -> 
 
 
 def remainder(sums: Array, block: int) -> float:
-    """Predict the error of `round_rotated` as a fraction of plain rounding's, from [expert, column]
-    sums. A block's errors cost its mean importance, and after GPTQ its geometric mean."""
+    """Predict the error of `round_rotated` as a fraction of plain rounding's without a rotation.
+
+    `sums` are [expert, column]. Each column's error costs its importance, and after a rotation and
+    GPTQ the geometric mean of its block's."""
     blocks = np.stack([_damped(row) for row in sums]).reshape(-1, block)
-    plain, by_gptq = blocks.mean(axis=1), np.exp(np.log(blocks).mean(axis=1))
-    cap = MAX_IMPORTANCE * np.median(plain)
-    return float(by_gptq.clip(max=cap).sum() / plain.clip(max=cap).sum())
+    blocks = blocks.clip(max=MAX_IMPORTANCE * np.median(blocks))  # as when measuring sensitivities
+    return float(np.exp(np.log(blocks).mean(axis=1)).mean() / blocks.mean())
 
 
 def _damped(sums: Array) -> Floats:

@@ -10,17 +10,18 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ggufkit.container.header import alignment_of
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import describe_row
+from ggufkit.container.tensors import block_of, describe_row
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import ordered_map, progress
-from ggufkit.llamacpp.architectures import architecture_of
 from ggufkit.llamacpp.kinds import kind_of
+from ggufkit.llamacpp.rotation import rotation_of
 from ggufkit.llamacpp.targets import NEWEST, Target, load_target
 from ggufkit.plan.machine import Machine
 from ggufkit.plan.placement import Placement
@@ -28,6 +29,7 @@ from ggufkit.plan.quants import Fit, QuantSearch, lacking_vram, least_ram_gib
 from ggufkit.quant import budget, prior
 from ggufkit.quant.budget import Distortion, Knapsack, PricedType
 from ggufkit.quant.cautions import has_importance, warn_if_too_lossy, warn_of_gaps
+from ggufkit.quant.imatrix import Array
 from ggufkit.quant.policy import TypeRequest, type_for_target, unassigned_tensors
 from ggufkit.rewrite.draft import Draft, files_of_tasks, total_size
 from ggufkit.rewrite.inputs import SharedInputs
@@ -41,6 +43,9 @@ from ggufkit.table.geometry import has_table
 from ggufkit.table.model import is_hashed_table, logical_tensors
 from ggufkit.units import GIB, KIB, MIB, ceil_div, format_size, round_up
 
+# The share of a block's error that reaches the logits, once later matrices have made up for it. On
+# SmolLM2-135M it is about 0.65 with one type throughout, and 0.75 with types chosen for a size.
+_AFTER_COMPENSATION = 0.7
 log = logging.getLogger(__name__)
 
 
@@ -122,12 +127,20 @@ class Candidates:
             measured = calibration.measure(then_round=True)
         seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
 
+        # A calibration's sums are of unrotated columns, even for a source that is rotated.
+        if seen and measured and calibration:
+            seen = replace(seen, rotation=rotation_of(self.draft.source))
+
+        def importance_of(name: str) -> Array | None:
+            imatrix = seen if name in inputs.calibrated else inputs.importance
+            return imatrix.for_tensor(self._tensors[name]) if imatrix else None
+
         def sample(name: str) -> dict[TensorType, Distortion]:
             tensor = self._tensors[name]
-            imatrix = seen if name in inputs.calibrated else inputs.importance
-            importance = imatrix.for_tensor(tensor) if imatrix else None
             try:
-                return sampled_errors(tensor, self.types[name], importance, inputs.rotation)
+                return sampled_errors(
+                    tensor, self.types[name], importance_of(name), inputs.rotation
+                )
             except NotFiniteError as error:
                 raise not_finite_error(describe_row(tensor, error.row), tensor.path) from None
 
@@ -140,22 +153,22 @@ class Candidates:
         sensitivities, remainders = prior.sensitivities(self.draft), {}
         if measured:
             sensitivities = prior.with_measurements(sensitivities, measured.sensitivities)
-            remainders = {n: m.remainder for n, m in measured.matrices.items() if calibration}
+            for name, matrix in measured.matrices.items() if calibration else ():
+                in_block = block_of(name) is not None
+                remainders[name] = matrix.remainder * (_AFTER_COMPENSATION if in_block else 1)
         else:
             for name, estimate in output_sensitivity(self.draft.source).items():
                 sensitivities[name] = max(sensitivities[name], estimate)
-        for name in inputs.rotation.names - inputs.calibrated:
-            sums = inputs.importance.for_tensor(self._tensors[name]) if inputs.importance else None
-            if sums is not None:
-                remainders[name] = remainder(sums, inputs.rotation.block)
+        for name in inputs.rotation.names:
+            if (sums := importance_of(name)) is not None:
+                remainders[name] = remainders.get(name, 1) * remainder(sums, inputs.rotation.block)
         errors = {name: inputs.errors[key] for name, key in keys.items()}
         return budget.build_knapsack(self.draft, errors, sensitivities, remainders)
 
 
 def better_evidence(model: Model) -> str:
     """Name the options that would improve a budget's choice. Only some models can be calibrated."""
-    can_run = architecture_of(model).runner and kind_of(model) == "model"
-    return "--imatrix or --calibrate auto" if can_run else "--imatrix"
+    return "--imatrix or --calibrate auto" if kind_of(model) == "model" else "--imatrix"
 
 
 def select_for_size(

@@ -28,7 +28,7 @@ from ggufkit.units import round_up
 
 if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
-    from ggufkit.calibrate.gptq import RoundingTask
+    from ggufkit.calibrate.sequential import Mix
 
 
 class Content(Protocol):
@@ -68,12 +68,13 @@ def literal(data: bytes) -> Computed:
 class GptqContent:
     """Content read from the temporary file in which GPTQ saves a tensor before writing starts."""
 
-    task: "RoundingTask"
+    name: str
+    mix: "Mix"
     calibration: "Calibration"
 
     def chunks(self, run: WriteContext, skip: int) -> Iterator[Buffer]:
-        path, digest, loss = self.calibration.rounded[self.task.name]
-        run.state.losses[self.task.tensor.name] = loss.signal, loss.noise
+        path, digest, loss = self.calibration.rounded[self.mix.name][self.name]
+        run.state.losses[self.name] = loss.signal, loss.noise
         with DigestedFile(path) as file:
             if file.digest() != digest:
                 raise OutputError(f"{path} was changed while in use", "Run this again")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ggufkit.container.model import Model, open_model
 from ggufkit.container.types import TensorType
-from ggufkit.errors import UnsupportedError, unused_option
+from ggufkit.errors import unused_option
 from ggufkit.job import Job
 from ggufkit.llamacpp.kinds import is_rotated
 from ggufkit.llamacpp.rotation import UNROTATED, choose_rotation, rotation_of
@@ -64,8 +64,6 @@ class SharedInputs:
         self.target = load_target(options.target) if options.target else None
         # The rotation that this command adds. An output leaves out the tensors that it only copies.
         self.rotation = choose_rotation(source) if options.rotate else UNROTATED
-        if options.calibrate and (self.rotation or is_rotated(source)):
-            raise UnsupportedError("rotated weights cannot be calibrated", "Leave out --calibrate")
         # The model of --table-from, and its table. The table phase refuses a model without one.
         self.table_donor = open_model(options.table_from) if options.table_from else None
         self.donor_table = unpaged_table(self.table_donor) if self.table_donor else None
@@ -139,11 +137,9 @@ class SharedInputs:
         corpus, tokens = self.options.corpus_of(*paths), self.options.calibrate_tokens
         sizes = [_estimate_size(self.source, each) for each in self.outputs.values()]
         output = next(iter(self.outputs))
-        try:
-            return Calibration(self.source, corpus, tokens, output, self.job, sizes)
-        except UnsupportedError as error:
-            remedy = "Leave out --calibrate, and give --imatrix if the model has one"
-            raise error.with_remedy(error.remedy or remedy) from None
+        return Calibration(
+            self.source, corpus, tokens, output, self.job, sizes, self.options.engine
+        )
 
     @functools.cached_property
     def calibrated(self) -> frozenset[str]:

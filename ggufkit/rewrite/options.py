@@ -31,6 +31,7 @@ _NOT_WITH_TABLE_ONLY = (
     *("imatrix", "profile", "corpus", "public_corpus", "calibrate"),
     *("max_size", "ram_gib", "size", "bpw", "unset", "rotate"),
 )
+_FOLDERS = ("cold_dir", "engine")
 _FLAGS_NOT_IN_QUANTIZE = ("--corpus", "--text", "--cluster-ngrams", "--set KEY=@FILE")
 
 
@@ -82,6 +83,7 @@ class Options:
     fit: bool = False
     calibrate: tuple[Path, ...] = ()
     calibrate_tokens: _Count | None = None
+    engine: Path | None = None  # the folder of the llama.cpp that runs the model for `calibrate`
 
     merge: bool = False
     max_size: int | None = None
@@ -164,7 +166,7 @@ class Options:
 
     def input_files(self) -> list[Path]:
         """Return every file that the options name, so that no output overwrites one of them."""
-        values = (value for name, value in self.given().items() if name != "cold_dir")
+        values = (value for name, value in self.given().items() if name not in _FOLDERS)
         named = [value for value in values if isinstance(value, Path)]
         named += filter(None, map(file_in, self.set))
         named += preset_files(self.layout, self.target)
@@ -180,6 +182,8 @@ class Options:
             given["set"] = [edit.partition("=")[0] for edit in self.set]
         if self.calibrate:
             given["calibrate"] = ["auto" if path == AUTO_TEXT else path for path in self.calibrate]
+        if self.engine:
+            given["engine"] = True
         if self.types_from:
             given["types_from"] = Path(self.types_from)
         return {name: _basenames(value) for name, value in given.items()}
@@ -275,8 +279,9 @@ def check_options(options: Options, command: str) -> None:
             f"--table-only writes nothing but the table, so {flag_of(idle[0])} has no effect",
             "Leave it out; the table's type goes by --table-type",
         )
-    if options.calibrate_tokens is not None and not options.calibrate:
-        raise unused_option("--calibrate-tokens", "--calibrate")
+    for name in ("calibrate_tokens", "engine"):
+        if name in given and not options.calibrate:
+            raise unused_option(flag_of(name), "--calibrate")
     if options.calibrate and not options.changes_types:
         raise unused_option("--calibrate", "a type or a size")
     if options.rotate and options.target and not (target := load_target(options.target)).rotated:

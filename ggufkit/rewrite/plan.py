@@ -38,7 +38,7 @@ from ggufkit.table.model import RecordedDigest
 
 if TYPE_CHECKING:
     from ggufkit.calibrate.calibration import Calibration
-    from ggufkit.calibrate.gptq import RoundingTask
+    from ggufkit.calibrate.sequential import Mix
     from ggufkit.plan.placement import Placement
 
 Evidence = Literal["prior", "imatrix", "measured"]
@@ -81,6 +81,7 @@ class Plan:
     has_fill_order: bool = False  # whether it gains expert counts, which only `exec` uses
     projector: Path | None = None  # the multimodal projector to run it with
     projector_plan: "Plan | None" = None  # This writes that file, if it is not there yet.
+    engine: Path | None = None  # the folder of the llama.cpp that calibrates it, if one does
     private: bool = False  # If the table is clustered by private text, it must not be published.
 
     @property
@@ -217,19 +218,19 @@ def check_space(plans: Sequence[Plan]) -> None:
         ours = {f.unfinished: f.size + f.scratch for f in plan.files if not f.linked}
         if not atomic.died_while_committing(manifest_path(plan.main)):
             sizes.update(ours)
-    for calibration, tasks in gptq_tasks(plans).items():
-        calibration.check_room_to_round(tasks, sizes)
+    for calibration, mixes in gptq_mixes(plans).items():
+        calibration.check_room_to_round(mixes, sizes)
     atomic.check_space(sizes)
 
 
-def gptq_tasks(plans: Sequence[Plan]) -> dict["Calibration", list["RoundingTask"]]:
-    """Return, for each calibration, the tensors that GPTQ must quantize before writing starts."""
-    tasks = defaultdict(list)
+def gptq_mixes(plans: Sequence[Plan]) -> dict["Calibration", list["Mix"]]:
+    """Return, for each calibration, the distinct mixes to round before writing starts."""
+    mixes: dict[Calibration, dict[str, Mix]] = defaultdict(dict)
     shards = [task for plan in plans for task in plan.tasks if isinstance(task, GgufFile)]
     for content in (tensor.content for shard in shards for tensor in shard.tensors):
         if isinstance(content, GptqContent):
-            tasks[content.calibration].append(content.task)
-    return tasks
+            mixes[content.calibration][content.mix.name] = content.mix
+    return {calibration: list(each.values()) for calibration, each in mixes.items()}
 
 
 def damaged_input(digest: RecordedDigest) -> ModelError:

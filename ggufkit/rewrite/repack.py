@@ -219,6 +219,7 @@ def plan_output(inputs: SharedInputs, out_path: Path) -> Plan:
         use=checked_use(draft),
         context=host.context if host else None,
         has_fill_order=bool(usage and (options.profile or options.imatrix) and not draft.changes),
+        engine=inputs.calibration.engine if inputs.calibration else None,
         private=has_private_order(draft),
     )
 
@@ -240,7 +241,7 @@ def _finalize(
     """Apply the steps that need the final types: rotate, schedule GPTQ, and add metadata."""
     draft = types.with_rotation(draft, inputs)
     if inputs.calibration:
-        draft = types.with_gptq(draft, inputs.calibration, bool(inputs.options.own_calibration))
+        draft = types.with_gptq(draft, inputs.calibration, inputs)
     draft = machine.with_expert_counts(types.with_changes_listed(draft), usage)
     return machine.without_stale_plan(draft, table).with_keys(table.keys)
 

@@ -19,7 +19,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.llamacpp.kinds import is_rotated
 from ggufkit.llamacpp.loader import review
-from ggufkit.llamacpp.rotation import GUARD_TYPE, missing_guard
+from ggufkit.llamacpp.rotation import GUARD_TYPE, missing_guard, rotation_of
 from ggufkit.llamacpp.targets import Target, unknown_names
 from ggufkit.llamacpp.tensors import needs_float
 from ggufkit.quant import prior
@@ -261,30 +261,42 @@ def check_rotation_is_used(draft: Draft, output: str) -> None:
         raise UsageError(cause, "Start from an F16 or BF16 release, or ask for smaller types")
 
 
-def with_gptq(draft: Draft, calibration: "Calibration", own_text: bool) -> Draft:
-    """Schedule GPTQ for each matrix that gets a new type below 8 bits. Finer types gain nothing.
+def with_gptq(draft: Draft, calibration: "Calibration", inputs: SharedInputs) -> Draft:
+    """Schedule sequential rounding for each matrix that gets a new type below 8 bits.
 
-    The calibration is recorded in the keys that llama-quantize writes for an imatrix. `own_text`
-    says whether it used any of the user's text.
+    GPTQ gains nothing in a finer type. But from the first coarse matrix on, one in Q8_0 still makes
+    up for the errors before it, and so does a router, in its own type, unless a rule names it. The
+    calibration is recorded in the keys that llama-quantize writes for an imatrix.
     """
-    from ggufkit.calibrate.gptq import RoundingTask  # This imports numba.
+    from ggufkit.calibrate.sequential import Mix  # This imports numba.
 
-    tensors, names = [], draft.keys.texts(GPTQ_KEY, [])
-    for original in calibration.matrices.values():
-        for old in (
-            [original] if original.name in draft.tensors else parts_of(draft.source, original)
-        ):
-            new = draft.tensors[old.name]
-            if new.type != old.type and new.type.bits < 8:
-                content = GptqContent(RoundingTask(old, new.type), calibration)
-                tensors.append(replace(new, content=content, signature=calibration.sample.digest))
-                names += [part.name for part in parts_of(draft.source, old)]
-    if not tensors:
+    source, types = draft.source, {}
+    for whole in calibration.matrices.values():
+        for old in [whole] if whole.name in draft.tensors else parts_of(source, whole):
+            if (new := draft.tensors[old.name].type) != old.type and new.quantized:
+                types[old] = new
+    stage_of = calibration.inference.stage_of
+    if not (stages := [stage_of(t.name) or 0 for t, qtype in types.items() if qtype.bits < 8]):
         return draft
-    chunks, dataset = len(calibration.sample.windows), DATASET if own_text else AUTO_DATASET
-    keys = imatrix_keys(len(calibration.matrices), chunks, dataset)
-    keys[GPTQ_KEY] = Value.array(Kind.STRING, names)
-    return draft.with_tensors(tensors).without_keys(KEYS_PREFIX).with_keys(keys)
+    types = {t: qtype for t, qtype in types.items() if (stage_of(t.name) or 0) >= min(stages)}
+    rounded = [part.name for tensor in types for part in parts_of(source, tensor)]
+    routers = [
+        router
+        for router in calibration.routers(first_block=min(stages))
+        if draft.tensors[router.name].type == router.type
+        if not any(rule.pattern.search(router.name) for rule in inputs.rules)
+    ]
+    mix = Mix(types | {router: router.type for router in routers}, rotation_of(draft))
+    signature = calibration.sample.digest + calibration.inference.identity + mix.name
+    tensors = [
+        replace(new, content=GptqContent(new.name, mix, calibration), signature=signature)
+        for new in (draft.tensors[tensor.name] for tensor in mix.types)
+    ]
+    dataset = DATASET if inputs.options.own_calibration else AUTO_DATASET
+    keys = imatrix_keys(len(calibration.matrices), len(calibration.sample.windows), dataset)
+    keys[GPTQ_KEY] = Value.array(Kind.STRING, [*draft.keys.texts(GPTQ_KEY, []), *rounded])
+    changes = (Change(each.name, each.type.name, each.type.name) for each in routers)
+    return draft.with_tensors(tensors, changes).without_keys(KEYS_PREFIX).with_keys(keys)
 
 
 def check_gptq_is_used(draft: Draft, inputs: SharedInputs, output: str) -> None:

@@ -32,7 +32,7 @@ from ggufkit.rewrite.plan import (
     check_space,
     damaged_input,
     find_leftovers,
-    gptq_tasks,
+    gptq_mixes,
     is_used_by_another,
     marker_for,
 )
@@ -123,8 +123,8 @@ def _begin(plan: Plan, job: Job) -> atomic.Transaction:
 def _prepared(plans: Sequence[Plan]) -> Iterator[Callable[[int], object]]:
     """Run GPTQ for the plans, and then yield a function that advances the writing progress bar."""
     with contextlib.ExitStack() as stack:
-        for calibration, tasks in gptq_tasks(plans).items():
-            stack.enter_context(calibration.rounding(tasks))
+        for calibration, mixes in gptq_mixes(plans).items():
+            stack.enter_context(calibration.rounding(mixes))
         work = sum(task.work for plan in plans for task in plan.tasks)
         yield stack.enter_context(progress("writing", work))
 

@@ -1,5 +1,6 @@
 """Softmax attention, with rotary position embeddings (RoPE) and masks."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -171,6 +172,19 @@ def attend(
 
     A `scale` of 0 means 1 / sqrt(head size). With `gated`, the Q projection is twice as wide, and
     its second half in each head is a sigmoid gate on that head's output."""
+    mix = functools.partial(_mix_heads, layer, x, rope, mask, scale, sinks, gated)
+    return layer.linear("attn_output", layer.step.reuse("attention", mix))
+
+
+def _mix_heads(
+    layer: Layer,
+    x: Floats,
+    rope: Rope | None,
+    mask: Mask,
+    scale: float,
+    sinks: Floats | None,
+    gated: bool,
+) -> Floats:
     heads, size = layer.integer("attention.head_count"), layer.head_size
     rope, parts = rope or rope_of(layer), 2 if gated else 1
     if layer.has("attn_qkv"):
@@ -188,7 +202,7 @@ def attend(
     y = softmax_attention(q * (scale or size**-0.5), k, v, mask(layer, x), sinks)
     if gated:
         y *= sigmoid(gate[0])
-    return layer.linear("attn_output", flatten(y))
+    return flatten(y)
 
 
 def softmax_attention(

@@ -9,7 +9,7 @@ import numpy as np
 from ggufkit.errors import UnsupportedError
 from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.layer import Layer, Routed, sigmoid, silu, softmax, top_k, top_k_mask
+from ggufkit.runner.layer import Layer, Picks, Routed, sigmoid, silu, softmax, top_k, top_k_mask
 
 # An activation combines the outputs of ffn_gate and ffn_up.
 Activation = Callable[[Floats, Floats], Floats]
@@ -94,7 +94,7 @@ def feed_forward(layer: Layer, x: Floats) -> Floats:
         shared = mlp(layer, x, suffix="_shexp")
         if layer.has("ffn_gate_inp_shexp"):
             shared *= sigmoid(layer.linear("ffn_gate_inp_shexp", x))
-        y += shared
+        y = y + shared
     return y
 
 
@@ -119,11 +119,16 @@ def mlp(
 
 def experts(layer: Layer, x: Floats, router: Router, activation: Activation = swiglu) -> Floats:
     """Run the routed experts, dequantizing each picked expert once for all of its tokens."""
+    return layer.step.reuse("experts", lambda: _sum_experts(layer, x, router, activation))
+
+
+def _sum_experts(layer: Layer, x: Floats, router: Router, activation: Activation) -> Floats:
     flat = x.reshape(-1, x.shape[-1])
     scores = layer.linear("ffn_gate_inp", flat)
     picks, router_weights = router(layer, scores.copy())
     layer.step.on_routing(layer.number, picks)
     y, min_tokens = np.zeros_like(flat), layer.step.tokens_per_expert
+    totals = router_weights.sum(axis=1)
     scores -= scores.mean(axis=1, keepdims=True)
     for expert in range(scores.shape[1]) if min_tokens else np.unique(picks).tolist():
         tokens, rank = np.nonzero(picks == expert)
@@ -132,7 +137,7 @@ def experts(layer: Layer, x: Floats, router: Router, activation: Activation = sw
             nearest = top_k(scores[:, expert], min_tokens)
             extra = nearest[~np.isin(nearest, tokens)][: min_tokens - len(tokens)]
             tokens, weights = np.concatenate([tokens, extra]), np.pad(weights, (0, len(extra)))
-        routed = Routed(expert, weights)
+        routed = Routed(expert, Picks(tokens, weights, totals[tokens]))
         output = mlp(layer, flat[tokens], activation, suffix="_exps", routed=routed)
         y[tokens] += output * weights[:, None]
     return y.reshape(x.shape)

@@ -13,12 +13,23 @@ from ggufkit.kernels import Array
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.weights import Weights
 
+# What passes from one block to the next. "x" is the residual stream, as [sequence, token, ...].
+State = dict[str, Array]
+
+
+class Picks(NamedTuple):
+    """The tokens of a batch that a router sent to one expert."""
+
+    tokens: Array  # their indices
+    weights: Floats  # the factor on each one's output
+    totals: Floats  # the sum of each one's factors, over all its experts
+
 
 class Routed(NamedTuple):
     """Selects one expert's matrix in a 3D tensor. For per-head matrices, `expert` is the head."""
 
     expert: int
-    router_weights: Floats | None  # each token's factor on the output; only `on_input` uses it
+    picks: Picks | None = None  # Only `on_input` uses it.
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,12 @@ class Step:
     on_routing: Callable[[int, Array], None] = field(default=lambda block, experts: None)
     # Called with each matrix's name and input, before they are multiplied.
     on_input: Callable[[str, Floats, Routed | None], None] = field(default=lambda *seen: None)
+    # Called with the residual stream before a sublayer that adds its output straight to it, and
+    # with the factor by which that output is multiplied.
+    on_residual: Callable[[Floats, float], None] = field(default=lambda stream, factor: None)
+    # Called with the name of a costly part of a block, and the function that computes its result.
+    # A caller that runs one block several times may return the result of an earlier run.
+    reuse: Callable[[str, Callable[[], Floats]], Floats] = field(default=lambda name, part: part())
     context: int = 0  # the length that the sequences may reach, by which LongRoPE scales
     # An expert that fewer tokens pick is also given the tokens that the router scores highest for
     # it, at weight 0. That changes no output, but lets `verify` see inputs for every expert.
@@ -108,7 +125,7 @@ class Layer:
         parts = []
         for head in range(heads):
             x_head = np.ascontiguousarray(x[:, :, head])
-            self.step.on_input(tensor.name, x_head, Routed(head, None) if slabs > 1 else None)
+            self.step.on_input(tensor.name, x_head, Routed(head % slabs))
             parts.append(weights.linear(name, x_head, head, tensor.rows // heads))
         return np.stack(parts, axis=2)
 
@@ -117,6 +134,11 @@ class Layer:
         of several parallel residual streams."""
         weight = self.vector(f"{name}.weight").reshape(-1, x.shape[-1])
         return rms_norm(x, self.epsilon) * (weight if len(weight) > 1 else weight[0])
+
+    def pre_norm(self, name: str, residual: Floats, factor: float = 1.0) -> Floats:
+        """Normalise the residual stream for a sublayer whose output, times `factor`, joins it."""
+        self.step.on_residual(residual, factor)
+        return self.norm(name, residual)
 
     def cached(self, name: str, initial: Array) -> Array:
         """Return what this block cached in the step before, or `initial` in the first step."""

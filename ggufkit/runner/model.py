@@ -13,14 +13,14 @@ import numpy as np
 from blake3 import blake3
 
 from ggufkit.container.model import Model, block_counts
-from ggufkit.container.tensors import block_of, expert_layer, is_table_only
+from ggufkit.container.tensors import block_of, is_table_only
 from ggufkit.errors import ModelError, UnsupportedError, UsageError
 from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.llamacpp import architectures
 from ggufkit.quant.codec import Floats
-from ggufkit.runner.layer import Layer, Step
-from ggufkit.runner.weights import UnreadWeights, Weights
+from ggufkit.runner.layer import Layer, State, Step
+from ggufkit.runner.weights import Weights
 from ggufkit.store.locate import AnyPath, find_model
 from ggufkit.text.tokenizer import Tokenizer
 
@@ -37,9 +37,11 @@ class Runner:
     """Runs a GGUF model in NumPy.
 
     For a whole forward pass, call `hidden` and then `logits`. `begin`, `block` and `end` are the
-    stages of `hidden`, for callers that work one block at a time. `cache_size` is the bytes of
+    parts of `hidden`, and `forward` runs them as an `Inference`. `cache_size` is the bytes of
     dequantized weights to keep. `table_from` replaces the model's n-gram table with that of another
     file, like llama.cpp's `--ple`."""
+
+    identity = "runner"
 
     def __init__(self, model: Model, cache_size: int = 0, table_from: Model | None = None) -> None:
         if is_table_only(model):
@@ -97,6 +99,19 @@ class Runner:
         with self.checked():
             return self._end(Layer(step), x)
 
+    def forward(self, stage: int, step: Step, state: State) -> State:
+        """Run one stage, from the state that the one before it returned."""
+        step.passed.update(state)
+        x = step.passed.pop("x") if stage else self.begin(step)
+        x = self.block(step, stage, x) if stage < self.layers else self.end(step, x)
+        if stage == self.layers:
+            step.on_input(f"{self.head}.weight", x, None)
+        return {"x": x, **step.passed}
+
+    def stage_of(self, name: str) -> int:
+        block = block_of(name)
+        return self.layers if block is None else block
+
     def logits(self, hidden: Floats, weights: Weights | None = None) -> Floats:
         """Multiply final hidden states by the output matrix, taken from `weights` if given."""
         with self.checked():
@@ -133,25 +148,13 @@ class Runner:
             if block in (None, number) and not mtp and not name.endswith(_IGNORED_SUFFIXES):
                 raise UnsupportedError(f"the reference runner does not know what {name} is for")
 
-    def require_finite(self, values: Floats) -> Floats:
-        if not np.isfinite(values).all():
-            cause = f"{self.model.path} computes NaN or Inf"
-            raise ModelError("tensor.not-finite", cause, "Find the cause with `ggufkit validate`")
-        return values
-
     def tokens_at_once(self, job: Job, held: int = 0) -> int:
         """Return the batch size in tokens that fits the job's memory, less `held` bytes in use."""
         return max(job.spare_memory(held) // 2 // self.memory_per_token, 1)
 
     @property
     def memory_per_token(self) -> int:
-        # Experts run one at a time, but per-head matrices have all their outputs alive together.
-        widths = (
-            max(tensor.shape[:2] if expert_layer(name) is not None else (tensor.width, tensor.rows))
-            for name, tensor in self.weights.tensors.items()
-            if block_of(name) is not None and tensor.shape
-        )
-        return 4 * max(widths, default=1) * _LIVE_ACTIVATIONS
+        return 4 * self.weights.widest_activation * _LIVE_ACTIVATIONS
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
@@ -167,7 +170,7 @@ class Runner:
 def require_runnable(model: Model) -> None:
     """Raise an error if the runner does not support the model, without reading any matrix."""
     runner = Runner(model)
-    runner.weights = UnreadWeights(model, opener=runner.weights.opener)
+    runner.weights = runner.weights.skipping()
     runner.logits(runner.hidden(np.zeros((1, 8), np.int32)))
     runner.require_all_used()
 
@@ -175,7 +178,7 @@ def require_runnable(model: Model) -> None:
 def state_size(model: Model, tokens: int) -> int:
     """Return the bytes of one sequence's KV cache and recurrent states, found by a dry run."""
     runner = Runner(model)
-    runner.weights = UnreadWeights(model, opener=runner.weights.opener)
+    runner.weights = runner.weights.skipping()
     memory: dict[str, Array] = {}
     runner.hidden(np.zeros((1, tokens), np.int32), memory=memory)
     return sum((each if each.base is None else each.base).nbytes for each in memory.values())
@@ -214,7 +217,7 @@ def generate(
                 hidden = runner.hidden(np.array([step]), start=position, memory=memory)
                 position += len(step)
             runner.require_all_used()
-            logits = runner.require_finite(runner.logits(hidden[0, -1]))
+            logits = runner.weights.require_finite(runner.logits(hidden[0, -1]))
             if (token := int(logits.argmax())) in endings:
                 break
             pending, unprinted = [token], [*unprinted, token]

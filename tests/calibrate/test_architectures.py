@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -79,8 +80,9 @@ def test_a_pass_carries_what_blocks_pass_on_beside_their_output():
     runner = Runner(model)
     seen = []
 
-    def keep_the_heads_inputs(stage):
-        with layers.inputs(stage) as inputs:
+    def keep_the_heads_inputs(stage, earlier):
+        with layers.recording("all", 0, ["output.weight"]) as inputs:
+            layers.advance(stage, "all", functools.partial(inputs.step, runner.weights))
             seen.extend(x for x, _ in inputs.read(model.tensors["output.weight"]))
 
     with WorkFolder(Path("work"), "") as folder:

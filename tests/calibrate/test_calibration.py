@@ -288,12 +288,12 @@ def test_a_chat_model_is_told_of_added_chats_and_its_own_chats_go_through_the_te
 
 def test_it_says_how_long_it_will_take_and_a_dry_run_leaves_nothing(small):
     result = run("quantize", small, "--bpw", 6, *BRIEFLY, "--dry-run")
-    assert "64 tokens will take" in result.stderr and "runner measured" in result.stdout
+    assert "64 tokens will take" in result.stderr and "measured sensitivities" in result.stdout
     assert not listing()
 
 
 def test_what_cannot_work_is_refused_before_the_model_is_run(monkeypatch):
-    monkeypatch.setattr(Runner, "begin", None)
+    monkeypatch.setattr(LayerPass, "run", None)
     put("short.txt", "Too short.")
     assert "too few" in refusal("quantize", FIXTURE, "Q4_K", "--calibrate", "short.txt")
     assert "least that works" in refusal("quantize", FIXTURE, "--bpw", 5, "--bpw", 1, *BRIEFLY)

@@ -75,7 +75,7 @@ def test_the_announced_disk_is_a_close_bound_on_what_is_used(
 def test_a_calibration_without_room_is_refused_before_any_work(model, free, command):
     free(1 << 28)
     verb, *options = COMMANDS[command]
-    said = refusal(verb, model, *options, *CALIBRATING, 32768, "--max-memory", "512MiB")
+    said = refusal(verb, model, *options, *CALIBRATING, 32768, "--max-memory", "600MiB")
     assert announced(said) > 1 << 28 and "will take" not in said
     assert "fewer --calibrate-tokens or more --max-memory" in said
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from ggufkit.calibrate.gptq import hessians_of, moments_of, spans_of
+from ggufkit.calibrate.gptq import moments_of, regularized, spans_of
 from ggufkit.container.types import TYPES
 from ggufkit.quant import codec
-from ggufkit.quant.gptq import round_rows
+from ggufkit.quant.gptq import Hessian, round_rows
 
 WIDTH, KIND = 256, TYPES["IQ3_S"]
 
@@ -33,7 +33,9 @@ def against_an_imatrix(samples, correlated, borrowing=False):
     weights, truth, draw = weights_and_inputs(correlated)
     x = draw(samples)
     layer = moments_of([(draw(8000), None)], WIDTH) if borrowing else None
-    (hessian,) = hessians_of(moments_of([(x, None)] if samples else [], WIDTH), layer)
+    (hessian,) = map(
+        Hessian.of, regularized(moments_of([(x, None)] if samples else [], WIDTH), layer)
+    )
     rival = codec.encode(KIND, weights, codec.Importance.of(np.square(x).sum(axis=0)))
     return cost(weights, round_rows(KIND, weights, hessian), truth) / cost(weights, rival, truth)
 
@@ -54,7 +56,7 @@ def test_the_gain_grows_with_the_samples_and_an_idle_expert_borrows_its_layers()
 
 def test_a_token_counts_as_the_square_of_its_router_weight():
     x = np.eye(32, dtype=np.float32)[:2]
-    (products,), _, samples = moments_of([(x, np.float32([0.3, 0.1]))], 32)
+    (products,), _, samples, _ = moments_of([(x, np.float32([0.3, 0.1]))], 32)
     assert products.diagonal()[:2] == pytest.approx([0.9, 0.1]) and 1 < samples < 1.3
 
 

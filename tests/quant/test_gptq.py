@@ -4,9 +4,9 @@ import pytest
 
 from ggufkit.check.block_stats import calibrated_shares
 from ggufkit.container.types import TYPES
-from ggufkit.quant import codec
+from ggufkit.quant import codec, gptq
 from ggufkit.quant.codec import convert_rows, shrinkage_correction
-from ggufkit.quant.formats import GPTQ_TYPES
+from ggufkit.quant.formats import GPTQ_TYPES, row_of
 from ggufkit.quant.gptq import Hessian, round_rows, round_unchecked
 
 WIDTH = 512
@@ -114,3 +114,13 @@ def test_the_coarsest_types_hardly_shrink_with_gptq_or_with_an_imatrix(name):
     converted, _ = convert_rows(TYPES["F32"], WEIGHTS.view(np.uint8), kind, importance)
     for blocks in (converted, round_rows(kind, WEIGHTS, Hessian.of(COVARIANCE))):
         assert 0 < 1 - slope(blocks) < 0.7 * shrunk
+
+
+@pytest.mark.parametrize(
+    "kind", [k for k in GPTQ_TYPES if not row_of(k).shrinks], ids=lambda k: k.name
+)
+def test_the_sweep_after_gptq_lowers_the_cost(kind, monkeypatch):
+    hessian = Hessian.of(COVARIANCE)
+    swept = cost(kind, round_unchecked(kind, WEIGHTS, hessian), COVARIANCE)
+    monkeypatch.setattr(gptq, "_descend", lambda *arguments: None)
+    assert swept < 0.995 * cost(kind, round_unchecked(kind, WEIGHTS, hessian), COVARIANCE)

@@ -195,11 +195,6 @@ def test_what_cannot_be_rotated_is_refused(model):
     assert "no matrix whose width" in refusal("quantize", narrow, "Q8_0", "--rotate")
 
 
-def test_rotating_does_not_go_with_calibrating():
-    words = "quantize", llama(), "Q4_0", "--rotate", "--calibrate", CALIBRATION
-    assert "cannot be calibrated" in refusal(*words)
-
-
 def test_commands_say_that_a_rotated_model_needs_a_recent_build():
     said = run("quantize", source := llama(), "Q8_0", "--rotate", "-o", "out.gguf").stdout
     assert "needs a recent llama.cpp" in said and "--max-kld" not in said

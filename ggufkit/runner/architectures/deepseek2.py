@@ -21,8 +21,10 @@ _GLM_FLASH_LAYERS, _GLM_FLASH_VOCABULARY = (47, 48), 154_880
 
 
 def block(layer: Layer, x: Floats) -> Floats:
-    x = x + _latent_attention(layer, layer.norm("attn_norm", x))
-    return add_feed_forward(layer, x, layer.norm("ffn_norm", x), _default_gating(layer))
+    normed = layer.pre_norm("attn_norm", x)
+    mixed = layer.step.reuse("attention", lambda: _latent_attention(layer, normed))
+    x = x + layer.linear("attn_output", mixed)
+    return add_feed_forward(layer, x, layer.pre_norm("ffn_norm", x), _default_gating(layer))
 
 
 def add_feed_forward(layer: Layer, x: Floats, normed: Floats, gating: Gating) -> Floats:
@@ -56,7 +58,7 @@ def _latent_attention(layer: Layer, x: Floats) -> Floats:
         k = np.concatenate([k_nope, np.broadcast_to(k_pe, q_pe.shape)], axis=-1)
         k, v = layer.with_past("keys", k), layer.with_past("values", v)
         y = softmax_attention(np.concatenate([q_nope, q_pe], axis=-1), k, v, causal(layer, x))
-    return layer.linear("attn_output", flatten(y))
+    return flatten(y)
 
 
 def _rope_and_mscale(layer: Layer) -> tuple[Rope, float]:

@@ -9,5 +9,5 @@ from ggufkit.runner.layer import Layer, sigmoid
 
 
 def block(layer: Layer, x: Floats) -> Floats:
-    x = x + attend(layer, layer.norm("attn_norm", x))
-    return add_feed_forward(layer, x, layer.norm("post_attention_norm", x), sigmoid)
+    x = x + attend(layer, layer.pre_norm("attn_norm", x))
+    return add_feed_forward(layer, x, layer.pre_norm("post_attention_norm", x), sigmoid)

@@ -13,8 +13,10 @@ def block(layer: Layer, x: Floats) -> Floats:
     rope, sinks = rope_of(layer), layer.vector("attn_sinks.weight")
     if window := window_of(layer, period=2):
         rope = replace(rope, freq_base=layer.keys.number("rope.freq_base_swa", rope.freq_base))
-    x = x + attend(layer, layer.norm("attn_norm", x), rope=rope, mask=window or causal, sinks=sinks)
-    normed = layer.norm("post_attention_norm", x)
+    x = x + attend(
+        layer, layer.pre_norm("attn_norm", x), rope=rope, mask=window or causal, sinks=sinks
+    )
+    normed = layer.pre_norm("post_attention_norm", x)
     return x + experts(layer, normed, softmax_router, clamped(_swiglu_oai, 7.0))
 
 

@@ -17,9 +17,9 @@ def block(layer: Layer, x: Floats) -> Floats:
     interleaved = layer.step.weights.model.architecture in ("llama", "granitemoe")
     rope = rope_of(layer, interleaved=interleaved)
     scale = _granite_scale(layer, "attention.scale", 0.0)
-    residual_scale = _granite_scale(layer, "residual_scale")
-    x = x + residual_scale * attend(layer, layer.norm("attn_norm", x), rope=rope, scale=scale)
-    return x + residual_scale * feed_forward(layer, layer.norm("ffn_norm", x))
+    factor = _granite_scale(layer, "residual_scale")
+    x = x + factor * attend(layer, layer.pre_norm("attn_norm", x, factor), rope=rope, scale=scale)
+    return x + factor * feed_forward(layer, layer.pre_norm("ffn_norm", x, factor))
 
 
 def end(layer: Layer, x: Floats) -> Floats:

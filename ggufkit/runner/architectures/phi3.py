@@ -10,5 +10,5 @@ from ggufkit.runner.layer import Layer
 
 
 def block(layer: Layer, x: Floats) -> Floats:
-    x = x + attend(layer, layer.norm("attn_norm", x))
-    return x + mlp(layer, layer.norm("ffn_norm", x), fused="ffn_up")
+    x = x + attend(layer, layer.pre_norm("attn_norm", x))
+    return x + mlp(layer, layer.pre_norm("ffn_norm", x), fused="ffn_up")

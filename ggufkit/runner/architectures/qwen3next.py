@@ -15,9 +15,9 @@ from ggufkit.runner.layer import Layer, flatten, rms_norm, sigmoid, silu, split_
 
 
 def block(layer: Layer, x: Floats) -> Floats:
-    normed = layer.norm("attn_norm", x)
+    normed = layer.pre_norm("attn_norm", x)
     x = x + (delta_net(layer, normed) if is_recurrent(layer) else attend(layer, normed, gated=True))
-    return x + feed_forward(layer, layer.norm("post_attention_norm", x))
+    return x + feed_forward(layer, layer.pre_norm("post_attention_norm", x))
 
 
 def is_recurrent(layer: Layer) -> bool:
@@ -26,6 +26,11 @@ def is_recurrent(layer: Layer) -> bool:
 
 
 def delta_net(layer: Layer, x: Floats, output_gate: Callable[[Floats], Floats] = silu) -> Floats:
+    mixed = layer.step.reuse("delta net", lambda: _mix_heads(layer, x, output_gate))
+    return layer.linear("ssm_out", mixed)
+
+
+def _mix_heads(layer: Layer, x: Floats, output_gate: Callable[[Floats], Floats]) -> Floats:
     size, key_heads = layer.keys.integer("ssm.state_size"), layer.keys.integer("ssm.group_count")
     value_heads = layer.bounded_integer("ssm.time_step_rank", len(layer.vector("ssm_a")))
     repeats = value_heads // key_heads
@@ -51,7 +56,7 @@ def delta_net(layer: Layer, x: Floats, output_gate: Callable[[Floats], Floats] =
 
     y = _delta_rule(layer, q * size**-0.5, k, v, decay, sigmoid(beta))
     y = layer.norm("ssm_norm", y) * output_gate(split_heads(z, size))
-    return layer.linear("ssm_out", flatten(y))
+    return flatten(y)
 
 
 def _delta_rule(

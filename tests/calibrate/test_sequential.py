@@ -1,0 +1,133 @@
+"""Each matrix makes up for the errors before it, and `verify` can tell that from damage."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ggufkit
+from ggufkit.calibrate import compensation
+from ggufkit.calibrate.gptq import spans_of
+from ggufkit.container.model import open_model
+from ggufkit.llamacpp.rotation import rotation_of
+from ggufkit.runner.model import Runner
+from ggufkit.text.tokenizer import Tokenizer
+from tests.defects import low_rank, planted
+from tests.helpers import (
+    CALIBRATION,
+    FIXTURE,
+    HELD_OUT,
+    dense_parts,
+    floats,
+    parts_of,
+    quantized,
+    refusal,
+    run,
+    tensor_bytes,
+    with_changes,
+    write_gguf,
+)
+from tests.rotation import llama, rotated_parts
+
+TEXT = "--calibrate", CALIBRATION, "--calibrate-tokens", 2048
+ROUTER = "blk.2.ffn_gate_inp.weight"
+
+
+def error_of(source, output):
+    """Return the squared error of the final hidden states, on text that was not calibrated on."""
+    models = [open_model(Path(each)) for each in (source, output)]
+    tokens = Tokenizer(models[0]).encode(HELD_OUT.read_text()[:4000])[:512].reshape(4, -1)
+    old, new = (Runner(model).hidden(tokens) for model in models)
+    return np.square(new - old).sum() / np.square(old).sum()
+
+
+def failures(source, output):
+    (verdict,) = ggufkit.verify(source, output, skip="behaviour").verdicts
+    return {each.message.partition(",")[0] for each in verdict.findings if each.severity == "error"}
+
+
+def unshifted(*words):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compensation.Regression, "fit", lambda self, cross: 0 * cross[0])
+        return quantized(*words, output="unshifted.gguf").path
+
+
+def test_fine_matrices_make_up_for_a_coarse_one_and_verify_takes_only_that():
+    source, last = llama(), "blk.1.attn_output.weight"
+    words = source, "Q8_0", "--tensor-type", r"blk\.0\.(attn_v|ffn_down)=Q2_0", *TEXT
+    output = quantized(*words).path
+    assert error_of(source, output) < 0.8 * error_of(source, unshifted(*words))
+    assert failures(source, output) == set()
+
+    # A random change as large as that shift repays nothing.
+    old, new = (Runner(open_model(each)).weights.rows(last) for each in (source, output))
+    size = np.linalg.norm(new - old) / np.linalg.norm(old)
+    assert size > 0.015  # Rounding to Q8_0 leaves 0.006.
+    parts = parts_of(source)
+    changed = with_changes(parts, {}, {last: planted(parts[1][last], low_rank(size, 64))}, "c.gguf")
+    plain = parts_of(quantized(changed, "Q8_0", output="plain.gguf").path)[1][last]
+    assert failures(source, with_changes(parts_of(output), {}, {last: plain}, "d.gguf")) == {last}
+
+
+def test_routers_are_refitted_in_float_unless_a_rule_keeps_them():
+    words = FIXTURE, "Q2_K", "--table-type", "keep", "--tensor-type", r"1\.ffn_gate_inp\.=keep"
+    old, new = (
+        open_model(FIXTURE),
+        quantized(*words, "--calibrate", CALIBRATION, "--calibrate-tokens", 512),
+    )
+    for name, is_kept in ((ROUTER, False), ("blk.1.ffn_gate_inp.weight", True)):
+        assert new.tensors[name].type == old.tensors[name].type
+        assert (tensor_bytes(new.tensors[name]) == tensor_bytes(old.tensors[name])) == is_kept
+    assert failures(FIXTURE, new.path) == set()
+    run("validate", new.path)
+
+    values = Runner(new).weights.rows(ROUTER)
+    values[[0, 1]] = values[[1, 0]]
+    swapped = with_changes(parts_of(new.path), {}, {ROUTER: floats(values)}, "swapped.gguf")
+    values = Runner(old).weights.rows(ROUTER)
+    low_rank(0.05)(values[None])
+    noisy = with_changes(parts_of(new.path), {}, {ROUTER: floats(values)}, "noisy.gguf")
+    assert ROUTER in failures(FIXTURE, swapped) and failures(FIXTURE, noisy) == {ROUTER}
+
+
+def test_rotating_and_calibrating_gain_together():
+    source = llama()
+    ways = {"rotated": ("--rotate",), "calibrated": TEXT, "both": ("--rotate", *TEXT)}
+    errors = {
+        name: error_of(
+            source, quantized(source, "Q4_0", "--pure", *way, output=f"{name}.gguf").path
+        )
+        for name, way in ways.items()
+    }
+    assert errors["both"] < 0.9 * min(errors["rotated"], errors["calibrated"])
+    assert failures(source, "both.gguf") == set()
+
+
+def test_a_rotated_source_keeps_its_rotation_and_is_calibrated_as_well_as_its_original():
+    source = llama()
+    theirs = write_gguf("theirs.gguf", *rotated_parts(source, block=64))
+    output = quantized(theirs, "Q4_0", *TEXT)
+    assert rotation_of(output) == rotation_of(open_model(theirs))
+    own = quantized(source, "Q4_0", "--rotate", *TEXT, output="own.gguf")
+    assert error_of(source, output.path) < 1.2 * error_of(source, own.path)
+
+
+@pytest.mark.long
+def test_a_rotated_matrix_of_several_spans_is_rounded_in_each():
+    width, random = 4352, np.random.default_rng(0)
+    shapes = {"gate": (width, 32), "up": (width, 32), "down": (32, width)}
+    wide = {f"blk.0.ffn_{n}.weight": floats(random.normal(0, 0.1, s)) for n, s in shapes.items()}
+    source = with_changes(dense_parts(feed_forward_length=width), {}, wide, "wide.gguf")
+    assert len(spans_of(width)) == 2
+    plain = quantized(source, "Q4_0", "--rotate", output="plain.gguf").path
+    output = quantized(source, "Q4_0", "--rotate", *TEXT).path
+    assert error_of(source, output) < 0.8 * error_of(source, plain)
+
+
+def test_an_engine_is_refused_where_it_has_no_effect_or_is_none():
+    words = "quantize", FIXTURE, "Q4_0", "--engine", "."
+    assert "without --calibrate" in refusal(*words)
+    assert "without --calibrate" in refusal(
+        "profile", FIXTURE, "--corpus", HELD_OUT, "-o", "p", *words[3:]
+    )
+    assert "has no program of llama.cpp's" in refusal(*words, *TEXT)
