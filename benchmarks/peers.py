@@ -19,6 +19,8 @@ from oracles import llama_cpp, models, samples
 MIXES = {
     "smollm2": ("IQ4_XS", "Q4_K_M"),
     "granite": ("IQ2_M", "IQ3_M", "Q3_K_M", "Q4_K_M", "Q5_K_M"),
+    "smollm2-1.7b": ("Q3_K_M",),
+    "gpt2": ("Q4_K_M",),
 }
 
 

@@ -1,7 +1,8 @@
 """KL divergence by llama-perplexity, for each kind of text in `oracles.samples`.
 
 llama-perplexity would spell out a chat's special tokens. So the file that it compares with, which
-holds the tokens and the original's probabilities, is written here, by the reference runner.
+holds the tokens and the original's probabilities, is written here, by the reference runner
+or, for an architecture that it lacks, by llama.cpp. A model with no chat template gets no chats.
 """
 
 import json
@@ -14,7 +15,7 @@ from blake3 import blake3
 
 from benchmarks.common import WORK
 from ggufkit.container.model import open_model
-from ggufkit.runner.model import Runner
+from ggufkit.runner.model import RUNNABLE, Runner
 from ggufkit.text.chat import ChatTemplate
 from ggufkit.text.messages import Conversation
 from ggufkit.text.omissions import Omissions
@@ -41,17 +42,23 @@ def windows_of(model, kind, purpose="judging", count=WINDOWS):
     return np.array([[*tokenizer.prefix, *tokenizer.encode(t)][:WINDOW] for t in texts], np.int32)
 
 
+def _scored_logits(model, tokens):
+    if model.architecture not in RUNNABLE:
+        return (llama_cpp.logits(model.path, each)[WINDOW // 2 : -1].copy() for each in tokens)
+    runner = Runner(model)
+    return (runner.logits(hidden[WINDOW // 2 : -1]) for hidden in runner.hidden(tokens))
+
+
 def _base(source, kind, windows):
     """Log probabilities as 16-bit steps, over the 16 nats below the greatest."""
     path = WORK / f"{source.stem}.{kind}.logits"
     if not path.exists():
-        runner = Runner(open_model(source))
-        tokens, size = windows(runner.model, kind), len(Tokenizer(runner.model).vocabulary)
+        model = open_model(source)
+        tokens, size = windows(model, kind), len(Tokenizer(model).vocabulary)
         with path.with_suffix(".part").open("wb") as out:
             out.write(b"_logits_" + struct.pack("<3i", WINDOW, size, len(tokens)))
             out.write(tokens.tobytes())
-            for hidden in runner.hidden(tokens):
-                logits = runner.logits(hidden[WINDOW // 2 : -1])
+            for logits in _scored_logits(model, tokens):
                 logits -= logits.max(axis=1, keepdims=True)
                 rows = np.zeros((len(logits), 4 + size + size % 2), np.uint16)
                 heads = rows[:, :4].view(np.float32)
@@ -75,7 +82,9 @@ def divergences(source, path):
     key = blake3(max_threads=blake3.AUTO).update_mmap(path).hexdigest()
     if found := _known().get(key):
         return found
-    found = {kind: divergence(source, path, kind) for kind in samples.KINDS}
+    chats = "tokenizer.chat_template" in open_model(source).keys
+    kinds = [kind for kind in samples.KINDS if chats or kind != "chat"]
+    found = {kind: divergence(source, path, kind) for kind in kinds}
     KNOWN.write_text(json.dumps(_known() | {key: found}))
     return found
 

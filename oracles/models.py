@@ -11,6 +11,7 @@ HUB_NAMES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+_FOR_BENCHMARKS = {"smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 BASES = {"smollm2": "HuggingFaceTB/SmolLM2-135M"}
 _TORCH_PACKAGES = ("torch==2.13.0", "transformers==5.27.*", "sentencepiece", "protobuf")
 # Only what the converter reads, file by file: a mirror may lack the other files, and the listing
@@ -47,7 +48,7 @@ def torch_python() -> Path:
 
 def gguf(name: str) -> Path:
     """The model as an F16 GGUF file."""
-    return _converted(name, HUB_NAMES[name])
+    return gpt2() if name == "gpt2" else _converted(name, (HUB_NAMES | _FOR_BENCHMARKS)[name])
 
 
 def base_of(name: str) -> Path:
