@@ -136,6 +136,7 @@ class LayerInputs:
         """Return a step that records one batch's inputs, and is to be run on one thread."""
         names = self._names[batch] = {}
         seen: dict[int, tuple[weakref.ref[Floats], str]] = {}  # by the id of an input array
+        stored: set[int] = set()
         residual: Callable[[], Loader] | None = None  # It stores the stream, only if called.
         width = 0
 
@@ -149,19 +150,17 @@ class LayerInputs:
             stream = residual if self._takes_residual(weights, matrix, width) else None
             if stream and not routed:
                 residual = None  # Where two sublayers read one stream, only the first corrects it.
-            if matrix not in self._wanted:
-                return
-            known = seen.get(id(x))
-            if not known or known[0]() is not x:  # Matrices that get one array share one input.
-                known = seen[id(x)] = weakref.ref(x), matrix
+            if id(x) not in seen or seen[id(x)][0]() is not x:
+                seen[id(x)] = weakref.ref(x), matrix
+                stored.discard(id(x))
+            name = names.setdefault(matrix, seen[id(x)][1])  # Those that get one array share it.
+            if matrix in self._wanted and id(x) not in stored:
+                stored.add(id(x))
                 x.flags.writeable = False  # It is kept without a copy.
                 load = self._store(np.ascontiguousarray(x, np.float32).reshape(-1, x.shape[-1]))
-                batches = self._stored.setdefault((matrix, routed.expert if routed else 0), {})
-                recorded = Recorded(
-                    load, routed.picks if routed else None, stream() if stream else None
-                )
-                batches.setdefault(batch, []).append(recorded)
-            names.setdefault(matrix, known[1])
+                expert, picks = routed or (0, None)
+                recorded = Recorded(load, picks, stream() if stream else None)
+                self._stored.setdefault((name, expert), {}).setdefault(batch, []).append(recorded)
 
         return Step(weights, tokens, on_input=record, on_residual=note_residual)
 

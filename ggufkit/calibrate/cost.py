@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ggufkit.calibrate.activations import LayerInputs, Loader, Workers, slab_count
+from ggufkit.calibrate.activations import LayerInputs, Loader, Workers, router_of, slab_count
 from ggufkit.calibrate.gptq import borrows_from_router, spans_of
 from ggufkit.calibrate.group import rows_at_once
 from ggufkit.calibrate.sample import Sample
@@ -41,7 +41,7 @@ class _Stage(NamedTuple):
     """The bytes that a stage stores for each token."""
 
     inputs: float  # of all its matrices
-    residuals: float
+    compared: float  # the inputs and residuals that rounding keeps of the source
     largest_group: float  # the input and any residual of one group of matrices
     reused: float  # the results that the rounded stream keeps from one run to the next
     state: float  # its output
@@ -101,7 +101,7 @@ class Cost:
         tokens, most, entering = self._tokens, 0.0, 0.0
         memory = self.workers.input_memory // 2
         for stage in self._stages:
-            spilled = self._spilled(stage.inputs + stage.residuals, tokens, memory)
+            spilled = self._spilled(stage.compared, tokens, memory)
             spilled += self._spilled(stage.largest_group, tokens, memory)
             saved = (stage.state + stage.reused) * tokens
             most = max(most, entering + saved + max(spilled, stage.state * tokens))
@@ -137,15 +137,16 @@ class Cost:
 
             step = replace(inputs.step(weights, window, 0), reuse=reuse)
             state = self._inference.forward(number, step, state)
-            sizes, residuals = [0.0], [0.0]  # for each group
+            every = compared = largest = 0.0
             for first, *_ in inputs.groups(filter(inputs.name_of, weights.tensors.values())):
                 slabs = (inputs.batches(first, slab) for slab in range(slab_count(first)))
                 found = [each for batches in slabs for each in batches.get(0, [])]
-                sizes.append(sum(float(each.load()) for each in found))
-                residuals.append(float(found[0].residual()) if found[0].residual else 0.0)
+                every += (size := sum(float(each.load()) for each in found))
+                size += float(found[0].residual()) if found[0].residual else 0.0
+                borrows = borrows_from_router(first) and router_of(weights.model, number)
+                compared, largest = compared + size * (not borrows), max(largest, size)
             saved = sum(each.nbytes for each in state.values()) / window.size
-            largest = float(np.add(sizes, residuals).max())
-            return _Stage(sum(sizes), sum(residuals), largest, sum(reused), saved)
+            return _Stage(every, compared, largest, sum(reused), saved)
 
         with weights.opener:
             return list(map(measure, range(self._inference.layers + 1)))

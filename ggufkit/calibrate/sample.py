@@ -9,6 +9,7 @@ from blake3 import blake3
 
 from ggufkit.container.model import Model
 from ggufkit.errors import InputError
+from ggufkit.experts.shape import experts_of
 from ggufkit.job import Job
 from ggufkit.kernels import Array
 from ggufkit.quant.imatrix import CHUNK_TOKENS
@@ -25,6 +26,9 @@ from ggufkit.units import as_number, ceil_div
 
 _DEFAULT_TOKENS, _FEW_TOKENS, _MIN_TOKENS = 16384, 2048, 64
 _DEFAULT_AUTO_TOKENS = 32768  # more, since they are shared among many kinds of text
+# An expert sees only its share of a sample. Up to this many tokens, each doubling takes about 4%
+# off its error (benchmarks/expert_tokens.py), so the default grows for a model with many experts.
+_TOKENS_PER_EXPERT, _MAX_DEFAULT_TOKENS = 1280, 65536
 # Each kind of text in AUTO_TEXT, and its percentage of a sample.
 AUTO_SHARES = {
     "prose": 17,
@@ -99,7 +103,7 @@ def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Samp
     """
     has_auto = AUTO_TEXT in corpus.paths
     if limit is None:
-        limit = _DEFAULT_AUTO_TOKENS if has_auto else _DEFAULT_TOKENS
+        limit = max(_DEFAULT_AUTO_TOKENS if has_auto else _DEFAULT_TOKENS, _for_experts(model))
     limit = _in_whole_chunks(int(as_number("--calibrate-tokens", limit, _MIN_TOKENS)))
     tokenizer = Tokenizer(model, corpus.tokenizer_file, job.threads)
     own = replace(corpus, paths=tuple(path for path in corpus.paths if path != AUTO_TEXT))
@@ -138,6 +142,14 @@ def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Samp
     length = min(_PROBE_LENGTH, windows.shape[1])
     pieces = windows[:, : windows.shape[1] // length * length].reshape(-1, length)
     return Sample(windows, openings[:, None], as_prompts(_evenly_spaced(pieces, _PROBES), prefix))
+
+
+def _for_experts(model: Model) -> int:
+    """Return the size of a sample that gives the average expert enough tokens, within reason."""
+    if not (experts := experts_of(model)):
+        return 0
+    fewest_used = min(experts.used[block] for block in experts.routed)
+    return min(_TOKENS_PER_EXPERT * experts.count // fewest_used, _MAX_DEFAULT_TOKENS)
 
 
 def _auto_tokens(shares: Mapping[str, int], count: int, tokenizer: Tokenizer, job: Job) -> Tokens:

@@ -22,6 +22,7 @@ from blake3 import blake3
 
 from ggufkit.calibrate.activations import LayerInputs, LayerPass, Loader, router_of
 from ggufkit.calibrate.compensation import PairedInputs
+from ggufkit.calibrate.gptq import borrows_from_router
 from ggufkit.calibrate.group import GroupRounder, RoundedRows
 from ggufkit.container.files import File, digest_of
 from ggufkit.container.header import Tensor
@@ -141,15 +142,16 @@ class SequentialPass:
         layers, memory = self._pass, self._pass.workers.input_memory // 2
         pending = [t for t in self._mix.types if self._inference.stage_of(t.name) == stage]
         # The experts' rounding needs the router's input, whether or not the router is refitted.
-        if pending and (router := router_of(self._model, stage)) and router not in pending:
+        if (router := router_of(self._model, stage)) and pending and router not in pending:
             pending.append(router)
+        compared = self._parts(t for t in pending if not (router and borrows_from_router(t)))
         done = {name for files in earlier for name in files}
         weights = self._inference.weights
         rounder = GroupRounder(weights, self._mix.rotation, layers.workers)
         losses: dict[str, Loss] = {}
         with layers.spill_file("reused", memory=0) as spill:
             stream = _RoundedStream(layers, stage, spill.store)
-            with layers.recording(_SOURCE, memory, self._parts(pending), True) as source:
+            with layers.recording(_SOURCE, memory, compared, True) as source:
                 layers.advance(stage, _SOURCE, functools.partial(source.step, weights))
                 for group in source.groups(pending):
                     types = {t: self._mix.types[t] for t in group if t in self._mix.types}

@@ -232,7 +232,7 @@ calibrate = together(
         help="Text and chats to run the model on: `auto` for ggufkit's own, a file, a folder or - "
         "for stdin. Repeatable.",
     ),
-    count_option("--calibrate-tokens", help="The most of it that is run.  [default: 16384]"),
+    count_option("--calibrate-tokens", help="The most of it to run.  [default: 16384 to 65536]"),
     path_option(
         "--engine",
         metavar="DIR",

@@ -8,9 +8,11 @@ import pytest
 import ggufkit
 from ggufkit.calibrate import compensation
 from ggufkit.calibrate.gptq import spans_of
+from ggufkit.calibrate.sample import sample_of
 from ggufkit.container.model import open_model
 from ggufkit.llamacpp.rotation import rotation_of
 from ggufkit.runner.model import Runner
+from ggufkit.text.corpus import Corpus
 from ggufkit.text.tokenizer import Tokenizer
 from tests.defects import low_rank, planted
 from tests.helpers import (
@@ -19,7 +21,9 @@ from tests.helpers import (
     HELD_OUT,
     dense_parts,
     floats,
+    moe_model,
     parts_of,
+    put,
     quantized,
     refusal,
     run,
@@ -131,3 +135,12 @@ def test_an_engine_is_refused_where_it_has_no_effect_or_is_none():
         "profile", FIXTURE, "--corpus", HELD_OUT, "-o", "p", *words[3:]
     )
     assert "has no program of llama.cpp's" in refusal(*words, *TEXT)
+
+
+@pytest.mark.parametrize(("experts", "tokens"), [(8, 16384), (64, 40960), (512, 65536)])
+def test_the_default_sample_grows_with_the_experts_that_share_it(experts, tokens):
+    keys, tensors = parts_of(moe_model(experts=experts))
+    vocabulary = {key: value for key, value in dense_parts()[0].items() if "token" in key}
+    model = open_model(write_gguf("m.gguf", keys | vocabulary, tensors))
+    put("long.txt", 8 * CALIBRATION.read_text())
+    assert sample_of(model, Corpus((Path("long.txt"),)), None, ggufkit.Job()).windows.size == tokens
