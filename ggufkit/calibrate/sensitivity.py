@@ -15,7 +15,7 @@ The same pass sums the squares of each matrix's inputs, which gives an imatrix.
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -32,11 +32,13 @@ from ggufkit.quant.gptq import Hessian
 from ggufkit.quant.imatrix import MeasuredMatrix, Measurements
 from ggufkit.quant.policy import TOKENS
 from ggufkit.quant.prior import MAX_IMPORTANCE
+from ggufkit.quant.sampling import INPUT_BLOCKS, ROUNDING_TO_8_BITS
 from ggufkit.runner.inference import Inference
 from ggufkit.runner.layer import State, Step, flatten
 from ggufkit.runner.weights import Weights
 
 _NOISE = 0.15  # times a row's RMS, which is about the error of a 3-bit type
+_SINK_SHARE = 0.01  # At most this share of tokens are attention sinks, with far larger activations.
 _DEPTH_RANGES = 6  # The blocks are divided into this many consecutive ranges.
 _SAMPLE = "sample"  # the name of the stream that gives the imatrix
 _CLEAN = "clean"  # the name of the batch that runs without noise
@@ -74,6 +76,7 @@ class _InputSummary(msgspec.Struct):
 
     name: str
     remainder: float  # GPTQ's error as a fraction of round-to-nearest's, on this input
+    errors: dict[int, float]  # from `_rounding_errors`
     slabs: int
     data: bytes  # the array from `_sums_of_squares`
 
@@ -128,11 +131,12 @@ class SensitivityPass:
 
             def summarise(name: str) -> _InputSummary:
                 tensor, sums = users[name], _sums_of_squares(inputs, users[name])
-                batches = inputs.read(tensor, _typical_slab(sums[:, 0]))
+                batches = inputs.read(tensor, slab := _typical_slab(sums[:, 0]))
                 layer = all_tokens if gptq.borrows_from_router(tensor) else None
                 hessians = gptq.regularized(gptq.moments_of(batches, tensor.width), layer, name)
                 remainder = float(np.mean([Hessian.of(each).remainder for each in hessians]))
-                return _InputSummary(name, remainder, len(sums), sums.tobytes())
+                errors = _rounding_errors(inputs.read(tensor, slab), sums[slab])
+                return _InputSummary(name, remainder, errors, len(sums), sums.tobytes())
 
             summaries = {each.name: each for each in self._map(summarise, users)}
         return {tensor.name: summaries[name] for tensor, name in names.items()}
@@ -204,6 +208,25 @@ def _sums_of_squares(inputs: LayerInputs, tensor: Tensor) -> Floats:
     return sums
 
 
+def _rounding_errors(batches: Iterable[tuple[Floats, object]], sums: Floats) -> dict[int, float]:
+    """Return, by block length, the error from llama.cpp rounding an input to 8 bits.
+
+    It is in the units of a relative squared error of the weights, given the input's row of
+    `_sums_of_squares`. A block's largest value sets its step. So where every token has a huge
+    activation, as in GPT-2's last layer, this error is far larger than that of any weight."""
+    count, squares = sums[0], sums[1:] * np.square(_column_scales(sums[None])[0])
+    peaks: dict[int, list[Floats]] = {n: [] for n in INPUT_BLOCKS if len(squares) % n == 0}
+    for x, _ in batches:
+        for length, found in peaks.items():
+            found.append(np.square(np.abs(x).reshape(len(x), -1, length).max(axis=2)).mean(axis=1))
+    errors = {}
+    for length, found in peaks.items() if squares.any() else ():
+        by_token = np.concatenate(found)
+        by_token = by_token.clip(max=np.quantile(by_token, 1 - _SINK_SHARE))
+        errors[length] = ROUNDING_TO_8_BITS * float(by_token.mean() * count / squares.mean())
+    return errors
+
+
 def _typical_slab(tokens: Floats) -> int:
     """Return the expert with the token-weighted median load, given each expert's token count."""
     order = np.argsort(tokens, kind="stable")
@@ -261,12 +284,15 @@ def _sensitivities(
             # A sparse attention indexer has no effect on sequences as short as the probes.
             if not effect and "indexer." in tensor.name:
                 effect = group_effect / len(group.tensors)
-            remainder, name = (summary.remainder, summary.name) if summary else (1.0, None)
             sensitivity = group_sensitivity * effect / group_effect
-            matrices[tensor.name] = MeasuredMatrix(tensor.shape, sensitivity, remainder, name)
+            found = (
+                (summary.remainder, summary.name, summary.errors) if summary else (1.0, None, {})
+            )
+            matrices[tensor.name] = MeasuredMatrix(tensor.shape, sensitivity, *found)
 
     # The token lookup adds to the embeddings' sensitivity, and GPTQ does not reduce that part.
     head = matrices.get(TOKENS, MeasuredMatrix(groups[-1].tensors[0].shape, 0.0, 1.0))
     total = head.sensitivity + lookup
     remainder = (head.sensitivity * head.remainder + lookup) / total if total else 1.0
-    return matrices | {TOKENS: MeasuredMatrix(head.shape, total, remainder, head.input)}
+    errors = {n: each * head.sensitivity / (total or 1) for n, each in head.input_errors.items()}
+    return matrices | {TOKENS: MeasuredMatrix(head.shape, total, remainder, head.input, errors)}

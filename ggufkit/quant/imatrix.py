@@ -189,6 +189,8 @@ class MeasuredMatrix(msgspec.Struct, frozen=True):
     sensitivity: _Amount  # KL divergence for each unit of relative squared error
     remainder: _Amount  # GPTQ's error as a fraction of that of plain rounding
     input: str | None = None  # the key of its activations in `Measurements.inputs`
+    # By block length, the relative squared error from llama.cpp rounding those activations.
+    input_errors: dict[int, _Amount] = {}
 
 
 class _Summary(msgspec.Struct):

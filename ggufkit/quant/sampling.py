@@ -7,7 +7,7 @@ separately from the others.
 
 import heapq
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -34,16 +34,23 @@ _OUTLIER = 60.0
 _EXTREME = 100.0  # times the outlier limit: such a weight may swamp its layer's other outputs
 # By block length, the ratio of a block's largest squared activation to its mean, without outliers.
 _PEAKS = {32: 4.5, 256: 8.0}
+INPUT_BLOCKS = tuple(_PEAKS)
+ROUNDING_TO_8_BITS = 1 / 127**2 / 12  # the error's variance over the block's largest squared value
 _OUTPUT_NORM = "output_norm.weight"
 log = logging.getLogger(__name__)
 
 
 def sampled_errors(
-    tensor: Tensor, kinds: Sequence[TensorType], sums: Array | None, rotation: Rotation = UNROTATED
+    tensor: Tensor,
+    kinds: Sequence[TensorType],
+    sums: Array | None,
+    rotation: Rotation = UNROTATED,
+    measured: Mapping[int, float] | None = None,
 ) -> dict[TensorType, Distortion]:
     """Return each type's relative squared error on a tensor, weighted by the imatrix's `sums` if
-    there are any. `rotation` is applied to both first. A type that cannot hold the values is
-    left out, unless none can. Raise NotFiniteError for NaN or Inf."""
+    there are any. `rotation` is applied to both first. `measured` has the errors from rounding the
+    tensor's input, which are otherwise estimated. A type that cannot hold the values is left out,
+    unless none can. Raise NotFiniteError for NaN or Inf."""
     rows, shares, limit = _stratified_sample(tensor)
     values = rotation.apply(tensor.name, _read_finite_rows(tensor, rows)).reshape(-1)
     importance, weights = EQUAL_IMPORTANCE, np.ones(len(values), np.float32)
@@ -55,6 +62,7 @@ def sampled_errors(
     weights = weights.clip(max=MAX_IMPORTANCE * np.median(weights))
     weights /= weights.mean()
     input_errors = {n: _input_error(weights, n) for n in _PEAKS if tensor.width % n == 0}
+    input_errors |= measured or {}
 
     # Outliers are left out of the signal, or they would make every relative error look small. An
     # outlier's own error is scaled down to that of a value at the limit.
@@ -162,4 +170,4 @@ def _input_error(weights: Floats, block: int) -> float:
     this error is as much as that of 6-bit weights."""
     blocks = weights.reshape(-1, block)
     peak = float(np.mean(_PEAKS[block] * blocks.mean(axis=1) + blocks.max(axis=1)))  # squared
-    return peak / 127**2 / 12  # uniform rounding error has a variance of step^2 / 12
+    return peak * ROUNDING_TO_8_BITS

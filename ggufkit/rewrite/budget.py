@@ -127,20 +127,21 @@ class Candidates:
             measured = calibration.measure(then_round=True)
         seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
 
+        added, kept = inputs.rotation, rotation_of(self.draft.source)
         # A calibration's sums are of unrotated columns, even for a source that is rotated.
         if seen and measured and calibration:
-            seen = replace(seen, rotation=rotation_of(self.draft.source))
+            seen = replace(seen, rotation=kept)
 
         def importance_of(name: str) -> Array | None:
             imatrix = seen if name in inputs.calibrated else inputs.importance
             return imatrix.for_tensor(self._tensors[name]) if imatrix else None
 
         def sample(name: str) -> dict[TensorType, Distortion]:
-            tensor = self._tensors[name]
+            tensor, matrix = self._tensors[name], measured.matrices.get(name) if measured else None
+            # What was measured of an input does not hold once that is rotated.
+            known = matrix.input_errors if matrix and name not in added and name not in kept else {}
             try:
-                return sampled_errors(
-                    tensor, self.types[name], importance_of(name), inputs.rotation
-                )
+                return sampled_errors(tensor, self.types[name], importance_of(name), added, known)
             except NotFiniteError as error:
                 raise not_finite_error(describe_row(tensor, error.row), tensor.path) from None
 
@@ -159,9 +160,9 @@ class Candidates:
         else:
             for name, estimate in output_sensitivity(self.draft.source).items():
                 sensitivities[name] = max(sensitivities[name], estimate)
-        for name in inputs.rotation.names:
+        for name in added.names:
             if (sums := importance_of(name)) is not None:
-                remainders[name] = remainders.get(name, 1) * remainder(sums, inputs.rotation.block)
+                remainders[name] = remainders.get(name, 1) * remainder(sums, added.block)
         errors = {name: inputs.errors[key] for name, key in keys.items()}
         return budget.build_knapsack(self.draft, errors, sensitivities, remainders)
 

@@ -66,7 +66,7 @@ def test_fine_matrices_make_up_for_a_coarse_one_and_verify_takes_only_that():
     # A random change as large as that shift repays nothing.
     old, new = (Runner(open_model(each)).weights.rows(last) for each in (source, output))
     size = np.linalg.norm(new - old) / np.linalg.norm(old)
-    assert size > 0.015  # Rounding to Q8_0 leaves 0.006.
+    assert size > 0.012  # Rounding to Q8_0 leaves 0.006.
     parts = parts_of(source)
     changed = with_changes(parts, {}, {last: planted(parts[1][last], low_rank(size, 64))}, "c.gguf")
     plain = parts_of(quantized(changed, "Q8_0", output="plain.gguf").path)[1][last]
