@@ -201,6 +201,10 @@ class _Summary(msgspec.Struct):
     inputs: dict[str, tuple[_Count, _Count]]  # each input's numbers of experts and columns
 
 
+def _parsed(summary: Any) -> _Summary:
+    return msgspec.convert(summary, _Summary, str_keys=True)  # JSON's keys are strings.
+
+
 @dataclass(frozen=True)
 class Measurements:
     """The results of calibration: each matrix's sensitivity, and the statistics of its input
@@ -248,13 +252,13 @@ class Measurements:
     @staticmethod
     def size_of_data(summary: Any) -> int:
         """Return how many bytes `data` yielded, given the JSON from `to_json`."""
-        shapes = msgspec.convert(summary, _Summary).inputs.values()
+        shapes = _parsed(summary).inputs.values()
         return sum(4 * experts * (1 + columns) for experts, columns in shapes)
 
     @classmethod
     def from_json(cls, summary: Any, data: bytes) -> "Measurements":
         """Parse the output of `to_json` and `data`. Raise ValueError if it is damaged."""
-        parsed, rest, inputs = msgspec.convert(summary, _Summary), np.frombuffer(data, "<f4"), {}
+        parsed, rest, inputs = _parsed(summary), np.frombuffer(data, "<f4"), {}
         if not _are_sums_of_squares(rest):
             raise ValueError("a sum of squares is not one")
         for name, (experts, columns) in parsed.inputs.items():
