@@ -51,18 +51,17 @@ _MAX_SEQUENCES = 64  # in a batch, since each has recurrent states or a KV cache
 log = logging.getLogger(__name__)
 
 
-def matrices_of(inference: Inference) -> dict[str, Tensor]:
+def matrices_of(model: Model) -> dict[str, Tensor]:
     """Return the quantizable tensors that take part in a matrix multiplication.
 
     That excludes MTP blocks, the n-gram table, and embeddings that are not tied to the output.
     """
-    model, matrices = inference.model, {}
+    layers, matrices = block_counts(model)[1], {}
     for name, tensor in model.tensors.items():
         if needs_float(tensor, model, mixed=True) or tensor.type in INTEGER_TYPES:
             continue
         looked_up = group_of(name) == "table" or (name == TOKENS and OUTPUT in model.tensors)
-        is_run = inference.stage_of(name) is not None and (block_of(name) or 0) < inference.layers
-        if is_run and not looked_up and tensor.width % SUB_BLOCK == 0:
+        if not looked_up and tensor.width % SUB_BLOCK == 0 and (block_of(name) or 0) < layers:
             matrices[name] = tensor
     return matrices
 

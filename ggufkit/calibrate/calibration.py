@@ -28,6 +28,7 @@ from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.errors import OutputError
 from ggufkit.job import Job, progress
+from ggufkit.quant.cautions import first_few
 from ggufkit.quant.imatrix import Measurements
 from ggufkit.quant.tiles import SUB_BLOCK
 from ggufkit.runner.inference import choose_engine, open_inference
@@ -63,7 +64,12 @@ class Calibration:
         self.sample = sample = sample_of(model, corpus, tokens, job)
         sequences = sample.windows, sample.openings, sample.probes
         self.inference = open_inference(model, libraries, sequences)
-        self.matrices = matrices_of(self.inference)
+        self.matrices = matrices_of(model)
+        if unseen := [name for name in self.matrices if self.inference.stage_of(name) is None]:
+            log.info(
+                "llama.cpp multiplies no input by %s, so that is not calibrated", first_few(unseen)
+            )
+            self.matrices = {name: t for name, t in self.matrices.items() if name not in unseen}
         self.cost = Cost(self.inference, sample, self.matrices.values(), job)
         # By the names of a mix and of a tensor. It is filled only inside `rounding()`.
         self.rounded: dict[str, dict[str, Rounded]] = {}

@@ -70,7 +70,7 @@ class Cost:
         hessians = fitting = 0
         for tensor in self._matrices:
             squares = [4 * (span.stop - span.start) ** 2 for span in spans_of(tensor.width)]
-            held, for_fit = 4 * sum(squares) + 3 * max(squares), _SQUARES_TO_FIT * max(squares)
+            held, for_fit = 5 * sum(squares) + 3 * max(squares), _SQUARES_TO_FIT * max(squares)
             misses = 4 * self._tokens * min(rows_at_once(tensor.width), tensor.shape[1])
             misses = int(misses * self.active_share(tensor)) * (block_of(tensor.name) is not None)
             hessians = max(hessians, held + for_fit * (slab_count(tensor) > 1), misses)

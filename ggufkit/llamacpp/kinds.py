@@ -23,6 +23,7 @@ KINDS = {
     "other": "a GGUF file that is no language model",
 }
 LANGUAGE_MODELS = ("model", "draft", "reranker", "embedder")
+ROTATION_KEY = "prism.hadamard.version"
 RANK_POOLING = 4  # the highest pooling_type; 0 to 3 are none, mean, first token and last token
 _BY_GENERAL_TYPE = {"adapter": "adapter", "mmproj": "projector", "imatrix": "imatrix"}
 
@@ -65,7 +66,7 @@ def kind_of(model: Structure) -> str:
 
 def is_rotated(model: Structure) -> bool:
     """Tell whether a model has Hadamard-rotated weights, which `rotation` describes."""
-    return "prism.hadamard.version" in model.metadata
+    return ROTATION_KEY in model.metadata
 
 
 def _integer(model: Structure, key: str) -> int:

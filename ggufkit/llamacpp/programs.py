@@ -18,6 +18,8 @@ from ggufkit.llamacpp.flags import FIT, Flag
 
 _SERVERS = (("llama-server",), ("llama", "serve"))  # llama.cpp's installer provides only `llama`.
 PROGRAM_FOLDERS = (".", "bin", "build/bin")  # in a release archive, a prefix, a source tree
+# Where `ldd` cannot say, as on Windows and macOS, libllama lies here beside a program.
+_LIBRARY_NAMES = ("llama.dll", "libllama.dll", "libllama.dylib", "../lib/libllama.dylib")
 _PT_INTERP = 3  # the ELF segment that names a dynamic loader
 # A binary contains both of these strings only if ggml's gguf.cpp is linked into it.
 _GGML_STRINGS = (b"gguf_init_from_file", b"invalid magic characters")
@@ -50,10 +52,10 @@ class Installation:
             )
         require_shared_ggml([self.path or self.server[0]])
 
-    def lacks(self, architecture: str) -> bool:
-        """Tell whether libllama was found and does not contain the architecture's name."""
-        name = f"{architecture}\0".encode(errors="replace")
-        return self._library is not None and name not in self._library
+    def lacks(self, name: str) -> bool:
+        """Tell whether libllama was found, and lacks the name of an architecture or of a key."""
+        string = f"{name}\0".encode(errors="replace")
+        return self._library is not None and string not in self._library
 
     @functools.cached_property
     def _library(self) -> bytes | None:
@@ -81,7 +83,7 @@ def libraries_of(program: Path) -> Libraries | None:
     """Find the libllama that one of llama.cpp's programs uses, unless it is linked statically."""
     folder = program.resolve().parent
     linked = re.findall(r"libllama\.so\S* => (/.*) \(0x", output_of("ldd", str(program)))
-    beside = (folder / each for each in ("llama.dll", "libllama.dylib", "../lib/libllama.dylib"))
+    beside = (folder / each for each in _LIBRARY_NAMES)
     found = next((each for each in (*map(Path, linked), *beside) if each.is_file()), None)
     return Libraries(found.resolve(), folder) if found else None
 

@@ -18,7 +18,7 @@ from ggufkit.container.model import Model, stem_of
 from ggufkit.container.types import TYPES
 from ggufkit.errors import BridgeError, GgufkitError
 from ggufkit.llamacpp.flags import TABLE_FILE
-from ggufkit.llamacpp.kinds import intended_use
+from ggufkit.llamacpp.kinds import ROTATION_KEY, intended_use, is_rotated
 from ggufkit.llamacpp.programs import Installation, find_installation
 from ggufkit.plan import tables
 from ggufkit.plan.forecast import Forecast
@@ -222,7 +222,7 @@ class _Advisor:
             log.warning("this paged model will not run here: %s", self.bridge_problem)
         elif self.bridge_problem and now.is_cold("experts"):
             log.warning("the experts cannot be streamed here: %s", self.bridge_problem)
-        if problem := self._missing_architecture():
+        if problem := self._missing_feature():
             log.warning("%s will not run here: %s", model.path, problem)
         launch, remedies = self._launch(now), self._remedies()
         download = model.location.download(files_of(model))
@@ -250,18 +250,22 @@ class _Advisor:
             problem = f"stock llama.cpp cannot load its {' and '.join(types)}"
         elif self.paging and self.bridge_problem:
             problem = f"it is paged, and {self.bridge_problem}"
-        elif not (problem := obstacle_to_planning(self.model) or self._missing_architecture()):
+        elif not (problem := obstacle_to_planning(self.model) or self._missing_feature()):
             try:
                 return replace(candidate, placement=self.streamed or self.stock)
             except TooLittleRamError as error:
                 problem = str(error)
         return replace(candidate, problem=problem)
 
-    def _missing_architecture(self) -> str | None:
+    def _missing_feature(self) -> str | None:
         name = self.model.architecture
-        if not self.installation.lacks(name):
+        if self.installation.lacks(name):
+            lacking = f"the architecture {name}"
+        elif is_rotated(self.model) and self.installation.lacks(ROTATION_KEY):
+            lacking = "rotated weights"
+        else:
             return None
-        return f"{self.installation.path} lacks the architecture {name}. Install a newer llama.cpp"
+        return f"{self.installation.path} lacks {lacking}. Install a newer llama.cpp"
 
     def _with_suggestion(self, error: TooLittleRamError) -> TooLittleRamError:
         """Extend the error with a command that writes a smaller model that would run, if any."""

@@ -13,6 +13,7 @@ from ggufkit.table.profile import read_profile
 from oracles import llama_cpp, models
 from tests.helpers import CALIBRATION, FIXTURE, run, run_json
 from tests.interop.programs import BRIDGE, run_line
+from tests.rotation import llama
 
 
 def launch_line(printed):
@@ -102,6 +103,8 @@ def test_a_build_that_lacks_a_models_architecture_is_named(build, monkeypatch):
     monkeypatch.setenv("PATH", f"{build('server').parent}:{os.environ['PATH']}")
     older = build is llama_cpp.older_tool
     assert ("lacks the architecture qwen4exp" in run("plan", FIXTURE).stderr) == older
+    run("quantize", llama(), "Q8_0", "--rotate", "-o", "rotated.gguf")
+    assert ("lacks rotated weights" in run("plan", "rotated.gguf").stderr) == older
     ranking = run_json("plan", FIXTURE, models.gguf("smollm2"))["ranking"]
     assert [bool(each["problem"]) for each in ranking] == [False, older]
 

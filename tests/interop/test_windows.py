@@ -22,8 +22,10 @@ from oracles import models, windows_llama_cpp, wine
 from oracles.wine import windows_path
 from scripts import same_bytes
 from tests.bridge.programs import STRICT
+from tests.calibrate.test_sequential import error_of
 from tests.helpers import FIXTURE, cluster, contents, put, run, table_files
 from tests.interop.streaming import assert_streamed, figure
+from tests.rotation import llama
 
 GGUFKIT = ("-m", "ggufkit")
 PROMPT = ("-p", "It was", "-n", 12, "--temp", 0, "-no-cnv", "--no-repack")
@@ -224,3 +226,12 @@ def test_a_printed_line_pastes_into_the_shells_of_windows(kind):
         line = f"$PSNativeCommandArgumentPassing = 'Legacy'; {line}"
     done = subprocess.run(command, input=f"{line}\nexit\n", capture_output=True, text=True)
     assert json.loads(re.search(r"argv (\[.*\])", done.stdout)[1]) == WORDS, done.stderr
+
+
+def test_a_calibration_runs_in_a_windows_build_as_it_does_in_the_runner():
+    source, folder = llama(), windows_path(windows_llama_cpp.completion().parent)
+    words = "quantize", source, "Q4_0", "--calibrate", "auto", "--calibrate-tokens", 512, "-o"
+    done = finished(wine.python(*GGUFKIT, *words, "theirs.gguf", "--engine", folder))
+    assert "runs the model, on the CPU" in done.stderr and done.returncode == 0, done.stderr
+    run(*words, "ours.gguf")
+    assert error_of(source, "theirs.gguf") == pytest.approx(error_of(source, "ours.gguf"), rel=0.2)
