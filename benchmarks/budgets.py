@@ -1,26 +1,46 @@
 """`quantize --size` against llama-quantize's mixes of that size: KL divergence, time and chats.
 
-    python -m benchmarks.budgets [smollm2] [granite]
+    python -m benchmarks.budgets [--against COMMIT] [smollm2] [granite] [smollm2-1.7b] [gpt2]
 
-It takes about an hour on two cores, and half of that once `benchmarks.peers` has been run.
-Granite's figures redraw docs/sizes.svg.
+All four take about five hours on two cores. `--against` adds that commit's `--calibrate`. Granite's
+figures redraw docs/sizes.svg.
 
 Each model also gives greedy answers to 24 short questions in llama-server. Counts of equal answers
 move by one or two between runs.
 """
 
+import argparse
 import contextlib
 import shutil
-import sys
+import statistics
+import tempfile
+from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.common import GGUFKIT, WORK, timed, verdict
+from benchmarks.against import ggufkit
+from benchmarks.common import WORK, verdict
 from benchmarks.perplexity import divergences, mean_of
 from ggufkit.units import MIB
-from oracles import REPOSITORY, models, samples
+from oracles import REPOSITORY, llama_cpp, models, samples
+from scripts.same_bytes import unpack
 from tests.interop import answers
 
-MARKS = {("granite", "calibrate"): 0.5, ("granite", "imatrix"): 0.7, ("smollm2", "calibrate"): 0.65}
+ROTATE, ENGINE = ("--rotate",), ("--engine", llama_cpp.BIN)
+CALIBRATIONS = {
+    "smollm2": {"calibrate": (), "rotate": ROTATE},
+    "smollm2-1.7b": {"calibrate": (), "rotate": ROTATE},
+    "granite": {"calibrate": (), "engine": ENGINE},
+    "gpt2": {"engine": ENGINE},
+}
+# The highest ratio that is aimed at, by way and by what it is compared with.
+MARKS = {
+    ("imatrix", "peer"): 0.7,
+    ("calibrate", "peer"): 0.5,
+    ("calibrate", "against"): 0.8,
+    ("rotate", "against"): 0.65,
+    ("engine", "calibrate"): 1.15,
+    ("engine", "peer"): 0.4,
+}
 CHATS_AT = {"smollm2": ("IQ4_XS", "Q4_K_M"), "granite": ("IQ2_M", "Q3_K_M")}
 LABELS = {
     "peer": "llama-quantize's mixes",
@@ -34,32 +54,44 @@ def show(label, found):
     print(f"  {label}: {mean_of(found):.4f} ({kinds})", flush=True)
 
 
-def compare(name):
+def compare(name, other_tree):
     """Return each way of quantizing with the points of its curve: size, loss and label."""
     source, theirs = models.gguf(name), {mix: peers.figures(name, mix) for mix in peers.MIXES[name]}
-    sizes = [word for each in theirs.values() for word in ("--size", each["size"])]
-    ways = {"imatrix": peers.imatrix(name)[0], "calibrate": samples.calibration()}
-    for way, path in ways.items():
-        folder = WORK / f"{name}-{way}"
-        if not folder.exists():
-            took = timed(*GGUFKIT, "quantize", source, *sizes, f"--{way}", path, "-o", folder)
-            print(f"{name}, {len(theirs)} sizes with --{way}: {took}\n{took.output}", flush=True)
-    curves = {way: [] for way in LABELS}
-    for mix, peer in theirs.items():
-        print(f"{name} at the size of {mix}, {peer['size'] / MIB:.0f} MiB")
-        show("llama-quantize", peer["kld"])
-        curves["peer"].append((peer["size"], mean_of(peer["kld"]), mix))
-        for way in ways:
-            path = WORK / f"{name}-{way}" / f"{name}-{peer['size']}.gguf"
-            assert path.stat().st_size <= peer["size"]
-            show(way, found := divergences(source, path))
+    sizes = [each["size"] for each in theirs.values()]
+    text = "--calibrate", samples.calibration()
+    ways = {"imatrix": ("--imatrix", peers.imatrix(name)[0])}
+    ways |= {way: (*text, *options) for way, options in CALIBRATIONS[name].items()}
+    if other_tree and "calibrate" in ways:
+        ways["against"] = text
+    curves = {"peer": [(each["size"], mean_of(each["kld"]), mix) for mix, each in theirs.items()]}
+    for way, options in ways.items():
+        paths = {size: output_for(name, way, size) for size in sizes}
+        if not all(path.exists() for path in paths.values()):
+            words = [word for size in sizes for word in ("--size", size)]
+            output = paths[sizes[0]].parent if sizes[1:] else paths[sizes[0]]
+            paths[sizes[0]].parent.mkdir(exist_ok=True)
+            tree = other_tree if way == "against" else REPOSITORY
+            took = ggufkit(tree, "quantize", source, *words, *options, "-o", output, "--force")
+            print(f"{name}, {len(sizes)} sizes by {way}: {took}\n{took.output}", flush=True)
+        curves[way] = []
+        for size, path in paths.items():
+            assert path.stat().st_size <= size
+            show(f"{way} at {size / MIB:.0f} MiB", found := divergences(source, path))
             curves[way].append((path.stat().st_size, mean_of(found), ""))
-            if mark := MARKS.get((name, way)):
-                verdict("    ratio", mean_of(found) / mean_of(peer["kld"]), at_most=mark)
-    chats(name, theirs)
+    for (way, rival), mark in MARKS.items():
+        if way in curves and rival in curves:
+            ratios = [a[1] / b[1] for a, b in zip(curves[way], curves[rival], strict=True)]
+            label = f"{name}, {way} against {rival}, the mean of {[round(r, 2) for r in ratios]}"
+            verdict(label, statistics.mean(ratios), at_most=mark)
+    if name in CHATS_AT:
+        chats(name, theirs)
     for way in ways:
         shutil.rmtree(WORK / f"{name}-{way}")
     return curves
+
+
+def output_for(name, way, size):
+    return WORK / f"{name}-{way}" / f"{name}-{size}.gguf"
 
 
 def chats(name, theirs):
@@ -67,7 +99,7 @@ def chats(name, theirs):
         original = answers.answers_of(models.gguf(name))
         print(f"{name}: the original ends {answers.compare(original, original)[0]} turns")
         for mix in CHATS_AT[name]:
-            own = WORK / f"{name}-calibrate" / f"{name}-{theirs[mix]['size']}.gguf"
+            own = output_for(name, "calibrate", theirs[mix]["size"])
             for label, path in (
                 ("llama-quantize", WORK / f"{name}-peer-{mix}.gguf"),
                 ("ours", own),
@@ -81,10 +113,8 @@ def draw(curves, path):
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "ggufkit"}
     figure, axes = pyplot.subplots(figsize=(6.4, 3.8), layout="constrained")
-    for (way, points), colour in zip(
-        curves.items(), ("#777777", "#e08a1e", "#1f6fb2"), strict=True
-    ):
-        points = [(size / MIB, loss, mix) for size, loss, mix in points]
+    for way, colour in zip(LABELS, ("#777777", "#e08a1e", "#1f6fb2"), strict=True):
+        points = [(size / MIB, loss, mix) for size, loss, mix in curves[way]]
         axes.plot(*[*zip(*points, strict=True)][:2], "o-", color=colour, label=LABELS[way])
         for size, loss, mix in points:
             offset = (-8, 11) if mix == "IQ3_M" else (4, 5)  # clear of the line, and of Q3_K_M
@@ -101,7 +131,13 @@ def draw(curves, path):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or peers.MIXES:
-        curves = compare(name)
-        if name == "granite":
-            draw(curves, REPOSITORY / "docs" / "sizes.svg")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--against")
+    parser.add_argument("names", nargs="*", default=peers.MIXES)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        tree = arguments.against and unpack(arguments.against, Path(folder, "tree"))
+        for name in arguments.names:
+            curves = compare(name, tree)
+            if name == "granite":
+                draw(curves, REPOSITORY / "docs" / "sizes.svg")
