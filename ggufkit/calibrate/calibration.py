@@ -16,7 +16,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from ggufkit.calibrate import work_folder
-from ggufkit.calibrate.activations import LayerPass, matrices_of, router_of
+from ggufkit.calibrate.activations import LayerPass, matrices_of
 from ggufkit.calibrate.cost import Cost, format_duration
 from ggufkit.calibrate.sample import sample_of
 from ggufkit.calibrate.sensitivity import SensitivityPass
@@ -24,13 +24,11 @@ from ggufkit.calibrate.sequential import Mix, Rounded, SequentialPass
 from ggufkit.calibrate.work_folder import MEASURING, ROUNDING, WorkFolder, folder_for
 from ggufkit.container import atomic
 from ggufkit.container.files import digest_of
-from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
 from ggufkit.errors import OutputError
 from ggufkit.job import Job, progress
 from ggufkit.quant.cautions import first_few
 from ggufkit.quant.imatrix import Measurements
-from ggufkit.quant.tiles import SUB_BLOCK
 from ggufkit.runner.inference import choose_engine, open_inference
 from ggufkit.table.model import files_of
 from ggufkit.text.corpus import Corpus
@@ -97,11 +95,6 @@ class Calibration:
                 log.info(f"measuring on {self.sample.windows.size:,} tokens will take {duration}")
             self._measured = SensitivityPass(layers, self.sample, self.matrices.values()).run()
         return self._measured
-
-    def routers(self, first_block: int) -> list[Tensor]:
-        """Return the routers that can be refitted, from this block on."""
-        routers = (router_of(self._model, n) for n in range(first_block, self.inference.layers))
-        return [t for t in routers if t and not t.type.quantized and t.width % SUB_BLOCK == 0]
 
     @contextlib.contextmanager
     def rounding(self, mixes: Sequence[Mix]) -> Iterator[None]:

@@ -18,7 +18,6 @@ from ggufkit.calibrate.activations import Workers, slab_count
 from ggufkit.calibrate.compensation import PairedInputs, Regression, cross_products, misses_of
 from ggufkit.calibrate.gptq import Mapper, Moments
 from ggufkit.container.header import Tensor
-from ggufkit.container.tensors import is_router
 from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.llamacpp.rotation import Rotation
@@ -66,13 +65,18 @@ class GroupRounder:
         self._source, self._rotation, self._map = source, rotation, workers.map
         self._of_router: tuple[Moments, list[Floats]] | None = None
 
+    def note_router(self, router: Tensor, inputs: PairedInputs) -> None:
+        """Keep the moments and the error maps of the router's input, for its experts to borrow.
+
+        The router itself stays as it is. Shifting it too would undo only about 3% of the changes in
+        the experts that it picks."""
+        moments = gptq.moments_of(inputs.rounded.read(router), router.width, self._map)
+        self._of_router = moments, _error_maps(inputs, router, 0, moments, self._map)
+
     def round(
-        self, first: Tensor, types: Mapping[Tensor, TensorType], inputs: PairedInputs
+        self, types: Mapping[Tensor, TensorType], inputs: PairedInputs, first: Tensor
     ) -> Iterator[RoundedRows]:
         """Round each tensor to its type. `inputs` has their input under the tensor `first`."""
-        if is_router(first.name):
-            moments = gptq.moments_of(inputs.rounded.read(first), first.width, self._map)
-            self._of_router = moments, _error_maps(inputs, first, 0, moments, self._map)
         slabs = range(slab_count(first) if types else 0)
         # The threads share the experts, or else the tokens of the one matrix.
         outer, inner = (self._map, map) if len(slabs) > 1 else (map, self._map)
@@ -100,7 +104,7 @@ class GroupRounder:
         moments = gptq.moments_of(inputs.rounded.read(first, slab), first.width, mapper)
         layer, columns = None, gptq.spans_of(first.width)
         fits: list[Regression | Floats | None] = [None] * len(columns)
-        if self._of_router and (gptq.borrows_from_router(first) or is_router(first.name)):
+        if self._of_router and gptq.borrows_from_router(first):
             layer, fits[:] = self._of_router
         elif inputs.has_drift(first, slab):
             fits[:] = (Regression.of(each, moments.total) for each in moments.covariances)

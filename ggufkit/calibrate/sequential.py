@@ -141,7 +141,7 @@ class SequentialPass:
     def _round_stage(self, stage: int, earlier: list[_StageFiles]) -> _StageFiles:
         layers, memory = self._pass, self._pass.workers.input_memory // 2
         pending = [t for t in self._mix.types if self._inference.stage_of(t.name) == stage]
-        # The experts' rounding needs the router's input, whether or not the router is refitted.
+        # The router is not rounded, but its input serves the experts.
         if (router := router_of(self._model, stage)) and pending and router not in pending:
             pending.append(router)
         compared = self._parts(t for t in pending if not (router and borrows_from_router(t)))
@@ -157,8 +157,10 @@ class SequentialPass:
                     types = {t: self._mix.types[t] for t in group if t in self._mix.types}
                     with layers.recording(_ROUNDED, memory, self._parts(group[:1]), True) as inputs:
                         stream.record(self._weights(done), self._parts(pending), inputs)
-                        chunks = rounder.round(group[0], types, PairedInputs(source, inputs))
-                        losses |= self._write(chunks)
+                        paired = PairedInputs(source, inputs)
+                        if router in group:
+                            rounder.note_router(group[0], paired)
+                        losses |= self._write(rounder.round(types, paired, group[0]))
                     done |= losses.keys()
                     pending = [tensor for tensor in pending if tensor not in group]
             if stage < layers.last:

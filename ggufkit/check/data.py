@@ -25,7 +25,6 @@ from ggufkit.check.rounding import (
     ComparedPiece,
     Measurement,
     check_matrix,
-    check_router,
     worst_block,
 )
 from ggufkit.check.stored_table import StoredTable
@@ -37,7 +36,6 @@ from ggufkit.container.tensors import (
     describe_row,
     expert_layer,
     group_of,
-    is_router,
     unfused_tensors,
 )
 from ggufkit.errors import Finding, InputError, ModelError, UsageError
@@ -169,8 +167,7 @@ class DataComparison:
             before = codec.decode(old.type, old_data).reshape(len(rows), -1)
             before = self._new_rotation.rebase(self._old_rotation, new.name, before)
             after = codec.decode(new.type, new_data).reshape(len(rows), -1)
-            is_refitted = is_router(new.name) and new.type == old.type
-            result = (check_router if is_refitted else check_matrix)(new.type, before, after)
+            result = check_matrix(new.type, before, after)
             block_place = _place_of_block(new, rows, result.errors.at)
             return ComparedPiece(new.name, place, block_place, result, rows)
 

@@ -25,7 +25,7 @@ from threadpoolctl import threadpool_limits
 
 from ggufkit.calibrate.activations import LayerInputs
 from ggufkit.calibrate.compensation import PairedInputs, misses_of
-from ggufkit.check.rounding import BLOCK_RULE, ROUTER_TYPE, ComparedPiece, Measurement, round_trip
+from ggufkit.check.rounding import BLOCK_RULE, ComparedPiece, Measurement, round_trip
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import expert_layer, group_of
 from ggufkit.job import Job, ordered_map, progress
@@ -47,6 +47,8 @@ _UNSEEN_INPUTS = 0.02
 # When testing whether errors cancel, a token's energy is capped at this multiple of the median. An
 # attention sink would otherwise outweigh all other tokens.
 _MAX_TOKEN_ENERGY = 4.0
+# Where the earlier errors are large, as in a damaged file, any change may repay much by chance.
+_STANDARD_ERRORS = 3.0
 # Errors that do not cancel give `joint / separate` = 1, with a spread of `_BY_CHANCE` per piece.
 _CANCELS_BELOW, _BY_CHANCE = 0.98, 0.12
 
@@ -65,6 +67,7 @@ class ProductErrors:
     # it adds to their squared distance from the original's.
     change: float = 0.0
     repaid: float = 0.0
+    variance: float = 0.0  # Of `repaid`, judged by how much it differs from row to row.
     # [outlier block, 2]: the error that the block adds to its row, and that row's `plain`.
     by_outlier: Array | float = 0.0
 
@@ -73,8 +76,9 @@ class ProductErrors:
 
     @property
     def unpaid(self) -> float:
-        """The share of the piece's error that it does not repay."""
-        return max(1 - self.repaid / self.change, 0) if self.change > 0 and self.repaid > 0 else 1
+        """The share of the piece's error that it does not repay beyond all chance."""
+        sure = self.repaid - _STANDARD_ERRORS * self.variance**0.5
+        return max(1 - sure / self.change, 0) if self.change > 0 and sure > 0 else 1
 
     def measure_piece(self, piece: ComparedPiece) -> Measurement:
         ratio, allowed = self.actual / self.plain, _MAX_RATIO
@@ -198,8 +202,7 @@ class _ProductMeter:
         stored, new = (w.rows(name, rows.start, rows.stop) for w in (self._old, self._new))
         old = rotation.rebase(self._old.rotation, name, stored)
         qtype = self._new.tensors[name].type
-        plain_type = qtype if qtype.quantized else ROUTER_TYPE
-        errors = new - old, round_trip(plain_type, old) - old  # Of the output and the plain one.
+        errors = new - old, round_trip(qtype, old) - old  # Of the output and the plain encoding.
         squares = np.square(x)
         energies = squares.sum(axis=1, dtype=np.float64)
         limited = np.minimum(energies, _MAX_TOKEN_ENERGY * np.median(energies))
@@ -214,6 +217,9 @@ class _ProductMeter:
         values, difference = self._old.rotation.undo(name, stored), rotation.undo(name, errors[0])
         misses = misses_of(pairs, lambda pair: pair.miss(values, slice(first, first + len(rows))))
         moves = list(misses_of(pairs, lambda pair: pair.z @ difference.T))
+        repaid = np.zeros(len(rows))
+        for move, miss in zip(moves, misses, strict=True):
+            repaid += 2 * np.einsum("tr,tr->r", move, miss)
 
         by_outlier = np.zeros((len(piece.result.outliers), 2))
         for number, at in enumerate(piece.result.outliers):
@@ -233,6 +239,7 @@ class _ProductMeter:
             joint=token_weights @ by_token[0],
             separate=token_weights.astype(np.float32) @ squares @ by_column[0],
             change=sum(float(np.vdot(each, each)) for each in moves),
-            repaid=2 * sum(float(np.vdot(*each)) for each in zip(moves, misses, strict=True)),
+            repaid=repaid.sum(),
+            variance=len(rows) * repaid.var(ddof=1) if len(rows) > 1 else np.inf,
             by_outlier=by_outlier,
         )

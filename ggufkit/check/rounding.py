@@ -28,14 +28,12 @@ from ggufkit.check.block_stats import (
     calibrated_shares,
     matrix_stats,
 )
-from ggufkit.container.types import TYPES, TensorType
+from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array
 from ggufkit.quant import codec
 from ggufkit.quant.formats import TYPICAL_ERRORS, Preserves, has_encoder, row_of
 
 BLOCK_RULE = "data.error"
-# A refitted router stays in float, and is held to the limits of a calibrated matrix of this type.
-ROUTER_TYPE = TYPES["Q8_0"]
 _MIN_BLOCKS = 16  # With fewer, statistics are unreliable, and only single blocks are tested.
 _MIN_ROWS = 16  # With fewer, lost columns are not looked for.
 _SAMPLED_VALUES = 1 << 13
@@ -133,15 +131,6 @@ def check_matrix(qtype: TensorType, old: Array, new: Array) -> RoundingResult:
         unresolved[BLOCK_RULE] = worst_block(plain.errors)
     starts = tuple(qtype.block * number for number in outliers)
     return RoundingResult(errors, others, tuple(unresolved.values()), starts)
-
-
-def check_router(qtype: TensorType, old: Array, new: Array) -> RoundingResult:
-    """Test a router in a float type, which a calibration may have refitted to its new inputs."""
-    result = check_matrix(qtype, old, new)
-    if result.passed or not ROUTER_TYPE.fits(old.shape[1]):
-        return result
-    refitted = check_matrix(ROUTER_TYPE, old, new)
-    return refitted._replace(unresolved=(worst_block(result.errors),))
 
 
 def _favours_a_column(qtype: TensorType, old: Array, new: Array) -> bool:

@@ -27,7 +27,7 @@ from ggufkit.check.greedy import GreedyComparison
 from ggufkit.check.integrity import check_stub
 from ggufkit.container.files import InputFiles, closing_files
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_router, is_table_only, unfused_tensors
+from ggufkit.container.tensors import TABLE, TABLE_SCALE, is_table_only, unfused_tensors
 from ggufkit.container.types import TensorType
 from ggufkit.errors import Finding, InputError, ModelError, UsageError, unused_option
 from ggufkit.job import Job
@@ -286,8 +286,6 @@ def _new_types(original: Model, output: Model, ignored_keys: set[str]) -> dict[s
             # A table's values can change while its type stays: by --table-from, or by repaging.
             types[name] = logical_tensors(output)[name].type
         elif tensor.type != old.type and (by_another_tool or name in listed):
-            types[name] = tensor.type
-        elif is_router(name) and name in listed:  # A calibration refitted it.
             types[name] = tensor.type
         elif tensor.type == old.type and (name in was or name in now):
             if was.basis(name, old.width) != now.basis(name, old.width):

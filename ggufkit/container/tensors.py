@@ -40,11 +40,6 @@ def expert_layer(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def is_router(name: str) -> bool:
-    """Tell whether a tensor is the matrix that picks a block's experts."""
-    return name.endswith(".ffn_gate_inp.weight")
-
-
 def is_table_only(model: Structure) -> bool:
     """Tell whether a file holds only an n-gram table, like those for llama.cpp's --ple option."""
     return list(model.tensors) == [TABLE]

@@ -108,7 +108,7 @@ def round_rows(
     target = values if shift is None else values + _limited(shift, values, kind)
     if kind not in GPTQ_TYPES:
         # A shift that is lost in the rounding error would only make the rows harder to verify.
-        error = max(TYPICAL_ERRORS[kind.name], TYPICAL_ERRORS["Q8_0"])
+        error = TYPICAL_ERRORS[kind.name]
         if hessian.cost(target - values) < error * np.square(values).sum(axis=0) @ hessian.diagonal:
             target = values
         return codec.encode(kind, target, importance).reshape(len(values), -1)

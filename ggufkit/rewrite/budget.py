@@ -20,7 +20,9 @@ from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
 from ggufkit.job import ordered_map, progress
+from ggufkit.llamacpp.architectures import architecture_of
 from ggufkit.llamacpp.kinds import kind_of
+from ggufkit.llamacpp.programs import find_installation
 from ggufkit.llamacpp.rotation import rotation_of
 from ggufkit.llamacpp.targets import NEWEST, Target, load_target
 from ggufkit.plan.machine import Machine
@@ -169,7 +171,11 @@ class Candidates:
 
 def better_evidence(model: Model) -> str:
     """Name the options that would improve a budget's choice. Only some models can be calibrated."""
-    return "--imatrix or --calibrate auto" if kind_of(model) == "model" else "--imatrix"
+    can_run = kind_of(model) == "model"
+    if can_run and not architecture_of(model).runner:
+        engine = find_installation()
+        can_run = bool(engine.path) and not engine.lacks(model.architecture)
+    return "--imatrix or --calibrate auto" if can_run else "--imatrix"
 
 
 def select_for_size(

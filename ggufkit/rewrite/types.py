@@ -264,9 +264,9 @@ def check_rotation_is_used(draft: Draft, output: str) -> None:
 def with_gptq(draft: Draft, calibration: "Calibration", inputs: SharedInputs) -> Draft:
     """Schedule sequential rounding for each matrix that gets a new type below 8 bits.
 
-    GPTQ gains nothing in a finer type. But from the first coarse matrix on, one in Q8_0 still makes
-    up for the errors before it, and so does a router, in its own type, unless a rule names it. The
-    calibration is recorded in the keys that llama-quantize writes for an imatrix.
+    GPTQ gains nothing in a finer type. But from the first block with such a matrix on, one in Q8_0
+    still makes up for the errors before it. The calibration is recorded in the keys that
+    llama-quantize writes for an imatrix.
     """
     from ggufkit.calibrate.sequential import Mix  # This imports numba.
 
@@ -280,13 +280,7 @@ def with_gptq(draft: Draft, calibration: "Calibration", inputs: SharedInputs) ->
         return draft
     types = {t: qtype for t, qtype in types.items() if (stage_of(t.name) or 0) >= min(stages)}
     rounded = [part.name for tensor in types for part in parts_of(source, tensor)]
-    routers = [
-        router
-        for router in calibration.routers(first_block=min(stages))
-        if draft.tensors[router.name].type == router.type
-        if not any(rule.pattern.search(router.name) for rule in inputs.rules)
-    ]
-    mix = Mix(types | {router: router.type for router in routers}, rotation_of(draft))
+    mix = Mix(types, rotation_of(draft))
     signature = calibration.sample.digest + calibration.inference.identity + mix.name
     tensors = [
         replace(new, content=GptqContent(new.name, mix, calibration), signature=signature)
@@ -295,8 +289,7 @@ def with_gptq(draft: Draft, calibration: "Calibration", inputs: SharedInputs) ->
     dataset = DATASET if inputs.options.own_calibration else AUTO_DATASET
     keys = imatrix_keys(len(calibration.matrices), len(calibration.sample.windows), dataset)
     keys[GPTQ_KEY] = Value.array(Kind.STRING, [*draft.keys.texts(GPTQ_KEY, []), *rounded])
-    changes = (Change(each.name, each.type.name, each.type.name) for each in routers)
-    return draft.with_tensors(tensors, changes).without_keys(KEYS_PREFIX).with_keys(keys)
+    return draft.with_tensors(tensors).without_keys(KEYS_PREFIX).with_keys(keys)
 
 
 def check_gptq_is_used(draft: Draft, inputs: SharedInputs, output: str) -> None:

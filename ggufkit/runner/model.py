@@ -171,7 +171,8 @@ def require_runnable(model: Model) -> None:
     """Raise an error if the runner does not support the model, without reading any matrix."""
     runner = Runner(model)
     runner.weights = runner.weights.skipping()
-    runner.logits(runner.hidden(np.zeros((1, 8), np.int32)))
+    with runner.weights.opener:
+        runner.logits(runner.hidden(np.zeros((1, 8), np.int32)))
     runner.require_all_used()
 
 

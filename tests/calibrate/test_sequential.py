@@ -26,7 +26,6 @@ from tests.helpers import (
     put,
     quantized,
     refusal,
-    run,
     tensor_bytes,
     with_changes,
     write_gguf,
@@ -73,25 +72,21 @@ def test_fine_matrices_make_up_for_a_coarse_one_and_verify_takes_only_that():
     assert failures(source, with_changes(parts_of(output), {}, {last: plain}, "d.gguf")) == {last}
 
 
-def test_routers_are_refitted_in_float_unless_a_rule_keeps_them():
-    words = FIXTURE, "Q2_K", "--table-type", "keep", "--tensor-type", r"1\.ffn_gate_inp\.=keep"
-    old, new = (
-        open_model(FIXTURE),
-        quantized(*words, "--calibrate", CALIBRATION, "--calibrate-tokens", 512),
+def test_a_model_with_experts_gains_by_the_shifts_and_keeps_its_routers():
+    words = (
+        FIXTURE,
+        "Q2_K",
+        "--table-type",
+        "keep",
+        "--calibrate",
+        CALIBRATION,
+        "--calibrate-tokens",
+        1024,
     )
-    for name, is_kept in ((ROUTER, False), ("blk.1.ffn_gate_inp.weight", True)):
-        assert new.tensors[name].type == old.tensors[name].type
-        assert (tensor_bytes(new.tensors[name]) == tensor_bytes(old.tensors[name])) == is_kept
+    old, new = open_model(FIXTURE), quantized(*words)
+    assert tensor_bytes(new.tensors[ROUTER]) == tensor_bytes(old.tensors[ROUTER])
+    assert error_of(FIXTURE, new.path) < 0.97 * error_of(FIXTURE, unshifted(*words))
     assert failures(FIXTURE, new.path) == set()
-    run("validate", new.path)
-
-    values = Runner(new).weights.rows(ROUTER)
-    values[[0, 1]] = values[[1, 0]]
-    swapped = with_changes(parts_of(new.path), {}, {ROUTER: floats(values)}, "swapped.gguf")
-    values = Runner(old).weights.rows(ROUTER)
-    low_rank(0.05)(values[None])
-    noisy = with_changes(parts_of(new.path), {}, {ROUTER: floats(values)}, "noisy.gguf")
-    assert ROUTER in failures(FIXTURE, swapped) and failures(FIXTURE, noisy) == {ROUTER}
 
 
 def test_rotating_and_calibrating_gain_together():

@@ -195,7 +195,7 @@ def test_a_block_as_far_off_as_a_damaged_one_passes_only_if_its_row_makes_up_for
     ("keys", "cause"),
     [
         (BEYOND_THE_RUNNER, "the reference runner lacks attention to later tokens"),
-        ({"qwen4exp.nextn_predict_layers": u32(1)}, "runner multiplies no inputs by it"),
+        ({"qwen4exp.nextn_predict_layers": u32(1)}, "no input was multiplied by it"),
     ],
     ids=["no runner", "an MTP block"],
 )

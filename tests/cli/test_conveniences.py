@@ -87,9 +87,7 @@ def test_editing_a_folder_takes_an_output_folder_without_a_slash(dense):
 def test_calibrating_is_advised_only_where_it_runs_and_an_embedder_gets_no_kl_divergence(dense):
     assert "--calibrate auto" in run("quantize", dense, "--bpw", 16, "--dry-run").stdout
     assert "--calibrate" not in run("quantize", moe_model(), "--bpw", 6, "--dry-run").output
-    assert "Leave out --calibrate" in refusal(
-        "quantize", "--bpw", 6, "--calibrate", "auto", "moe.gguf"
-    )
+    assert "Give --engine DIR" in refusal("quantize", "--bpw", 6, "--calibrate", "auto", "moe.gguf")
     embedder = with_changes(dense_parts(pooling_type=1))
     (output,) = run_json("quantize", embedder, "--bpw", 16)["outputs"]
     assert output["choice"]["kl_divergence"] is None
