@@ -136,12 +136,24 @@ def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Samp
             log.info(f"no chat was among the tokens from {names}, so some of ggufkit's are added")
             windows = _mixed(taken, added, limit).chunks(prefix)
 
+    if _CHAT_TEMPLATE in model.keys:
+        _move_chats_to_front(windows, read_auto_text("chat", tokenizer, job)[: len(prefix) + 2])
     ids = np.unique(windows[:, len(prefix) :])
     # With a prefix, such as BOS, every sequence starts alike, so `windows` covers that case.
     openings = _evenly_spaced(ids, 0 if prefix else windows.size // _TOKENS_PER_OPENING)
     length = min(_PROBE_LENGTH, windows.shape[1])
     pieces = windows[:, : windows.shape[1] // length * length].reshape(-1, length)
     return Sample(windows, openings[:, None], as_prompts(_evenly_spaced(pieces, _PROBES), prefix))
+
+
+def _move_chats_to_front(windows: Array, opening: Tokens) -> None:
+    """Rotate each window in which a chat begins, so that it begins with that chat's `opening`.
+
+    In use, a template's first tokens always stand at the start of the context, where their
+    activations are unlike those at any later position. All of a chat attends to them."""
+    for window in windows if len(opening) else ():
+        runs = np.lib.stride_tricks.sliding_window_view(window, len(opening))
+        window[:] = np.roll(window, -(runs == opening).all(axis=1).argmax())
 
 
 def _for_experts(model: Model) -> int:

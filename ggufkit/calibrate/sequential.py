@@ -142,7 +142,7 @@ class SequentialPass:
         layers, memory = self._pass, self._pass.workers.input_memory // 2
         pending = [t for t in self._mix.types if self._inference.stage_of(t.name) == stage]
         # The router is not rounded, but its input serves the experts.
-        if (router := router_of(self._model, stage)) and pending and router not in pending:
+        if (router := router_of(self._model, stage)) and pending:
             pending.append(router)
         compared = self._parts(t for t in pending if not (router and borrows_from_router(t)))
         done = {name for files in earlier for name in files}

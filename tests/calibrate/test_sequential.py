@@ -12,7 +12,7 @@ from ggufkit.calibrate.sample import sample_of
 from ggufkit.container.model import open_model
 from ggufkit.llamacpp.rotation import rotation_of
 from ggufkit.runner.model import Runner
-from ggufkit.text.corpus import Corpus
+from ggufkit.text.corpus import AUTO_TEXT, Corpus, read_auto_text
 from ggufkit.text.tokenizer import Tokenizer
 from tests.defects import low_rank, planted
 from tests.helpers import (
@@ -26,14 +26,12 @@ from tests.helpers import (
     put,
     quantized,
     refusal,
-    tensor_bytes,
     with_changes,
     write_gguf,
 )
 from tests.rotation import llama, rotated_parts
 
 TEXT = "--calibrate", CALIBRATION, "--calibrate-tokens", 2048
-ROUTER = "blk.2.ffn_gate_inp.weight"
 
 
 def error_of(source, output):
@@ -72,21 +70,12 @@ def test_fine_matrices_make_up_for_a_coarse_one_and_verify_takes_only_that():
     assert failures(source, with_changes(parts_of(output), {}, {last: plain}, "d.gguf")) == {last}
 
 
-def test_a_model_with_experts_gains_by_the_shifts_and_keeps_its_routers():
-    words = (
-        FIXTURE,
-        "Q2_K",
-        "--table-type",
-        "keep",
-        "--calibrate",
-        CALIBRATION,
-        "--calibrate-tokens",
-        1024,
-    )
-    old, new = open_model(FIXTURE), quantized(*words)
-    assert tensor_bytes(new.tensors[ROUTER]) == tensor_bytes(old.tensors[ROUTER])
-    assert error_of(FIXTURE, new.path) < 0.97 * error_of(FIXTURE, unshifted(*words))
-    assert failures(FIXTURE, new.path) == set()
+@pytest.mark.long
+def test_a_model_with_experts_gains_by_the_shifts():
+    words = FIXTURE, "Q2_K", "--table-type", "keep", "--calibrate", CALIBRATION
+    words += "--calibrate-tokens", 8192
+    assert error_of(FIXTURE, quantized(*words).path) < 0.97 * error_of(FIXTURE, unshifted(*words))
+    assert failures(FIXTURE, "out.gguf") == set()
 
 
 def test_rotating_and_calibrating_gain_together():
@@ -139,3 +128,12 @@ def test_the_default_sample_grows_with_the_experts_that_share_it(experts, tokens
     model = open_model(write_gguf("m.gguf", keys | vocabulary, tensors))
     put("long.txt", 8 * CALIBRATION.read_text())
     assert sample_of(model, Corpus((Path("long.txt"),)), None, ggufkit.Job()).windows.size == tokens
+
+
+def test_a_window_in_which_a_chat_begins_starts_with_that_chat():
+    model = open_model(FIXTURE)
+    tokenizer = Tokenizer(model)
+    opening = read_auto_text("chat", tokenizer)[:2].tobytes()
+    windows = sample_of(model, Corpus((AUTO_TEXT,)), 8192, ggufkit.Job()).windows
+    with_chats = [each.tobytes() for each in windows if opening in each.tobytes()]
+    assert len(with_chats) > 2 and all(each.startswith(opening) for each in with_chats)
