@@ -132,7 +132,9 @@ def test_a_sample_that_has_chats_holds_the_users_text_alone():
     tokenizer = Tokenizer(model_with(TEMPLATE))
     for batch in read_tokens(Corpus((path,)), tokenizer):
         plain.add(batch)
-    assert np.array_equal(windows(path, limit=3000), plain.chunks(tokenizer.prefix))
+    found, expected = windows(path, limit=3000), plain.chunks(tokenizer.prefix)
+    for window, chunk in zip(found, expected, strict=True):  # Each is rotated to start with a chat.
+        assert window.tobytes() in 2 * chunk.tobytes() and len(window) == len(chunk)
 
 
 def test_a_profile_of_auto_alone_is_public_and_the_users_text_makes_it_private(small):
