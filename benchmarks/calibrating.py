@@ -7,20 +7,24 @@ It takes about 15 minutes on two cores, once `benchmarks.peers` has been run.
 
 import os
 import sys
-from pathlib import Path
+
+import numpy as np
 
 from benchmarks import peers
 from benchmarks.common import GGUFKIT, WORK, best_of, remove, timed, verdict
 from benchmarks.encoders import peer
-from ggufkit.calibrate.calibration import Calibration
+from ggufkit.calibrate.activations import matrices_of
+from ggufkit.calibrate.cost import Cost
+from ggufkit.calibrate.sample import Sample, default_tokens
 from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import block_of
 from ggufkit.container.types import TYPES
 from ggufkit.job import Job
-from ggufkit.text.corpus import Corpus
+from ggufkit.runner.model import Runner
 from oracles import models, samples
+from scripts import qwen_shapes
 from scripts.qwen_shapes import write_hollow
 
 MIX = "Q3_K_M"  # the one that llama-quantize makes soonest
@@ -63,7 +67,8 @@ def growth():
 
 
 def estimate():
-    """Print ggufkit's estimate for 40 layers of 256 experts of 2,048 by 512, with 8 in use."""
+    """Print ggufkit's estimates for Qwen3.8-Flash-Next's shapes, and for a 35B model that has 40
+    layers of 256 experts of 2,048 by 512, with 8 in use."""
     keys = {"block_count": 40, "expert_count": 256, "expert_used_count": 8}
     metadata = open_model(models.gguf("granite")).metadata
     metadata = metadata | {f"granitemoe.{key}": u32(n) for key, n in keys.items()}
@@ -73,11 +78,19 @@ def estimate():
     shapes = {f"blk.{n}.{name}": shape for n in range(40) for name, shape in layer.items()}
     shapes |= dict.fromkeys(("token_embd", "output"), (2048, 248320))
     tensors = [TensorSpec(f"{name}.weight", shape, TYPES["BF16"]) for name, shape in shapes.items()]
-    model = open_model(write_hollow(WORK / "timed-35B.gguf", metadata, tensors))
-    calibration = Calibration(model, Corpus((samples.calibration(),)), None, Path(OUTPUT), Job())
-    cost, matrices = calibration.cost, calibration.matrices.values()
-    hours = cost.seconds_to_measure() / 3600, cost.seconds_to_round(matrices) / 3600
-    print("a 35B mixture of experts: {:.1f} hours to measure, {:.1f} to round".format(*hours))
+    paths = {
+        "a 35B mixture of experts": write_hollow(WORK / "timed-35B.gguf", metadata, tensors),
+        "Qwen3.8": qwen_shapes.write(WORK / "timed-qwen.gguf"),
+    }
+    for name, path in paths.items():
+        model = open_model(path)
+        windows = np.zeros((default_tokens(model, has_auto=False) // 512, 512), np.int32)
+        sample = Sample(windows, windows[:, :16].reshape(-1, 1), windows[:12, :128])
+        matrices = matrices_of(model).values()
+        cost = Cost(Runner(model), sample, matrices, Job())
+        hours = cost.seconds_to_measure() / 3600, cost.seconds_to_round(matrices) / 3600
+        label = f"{name}, on {windows.size:,} tokens and {cost.workers.threads} threads"
+        print("{}: {:.1f} hours to measure, {:.1f} to round".format(label, *hours))
 
 
 if __name__ == "__main__":

@@ -170,9 +170,8 @@ class LayerInputs:
         # A shared expert sees every token, and so does that better than the routed ones.
         rivals = [matrix.replace("_exps", each) for each in ("_shexp", "") if "_exps" in matrix]
         rivals.append(matrix.replace(".weight", ".scale"))  # That would multiply the correction.
-        return weights.tensors[matrix].shape[1] == width and weights.tensors.keys().isdisjoint(
-            rivals
-        )
+        tensors = weights.tensors
+        return tensors[matrix].shape[1] == width and tensors.keys().isdisjoint(rivals)
 
     def name_of(self, tensor: Tensor) -> str | None:
         """Return the name of a tensor's input, or None if the tensor was never used.
@@ -180,7 +179,8 @@ class LayerInputs:
         Matrices such as Q, K and V share one input, which is named after the first of them.
         """
         matrix = parts_of(self.model, tensor)[0].name
-        return next((each[matrix] for each in self._names.values() if matrix in each), None)
+        by_batch = (names for _, names in sorted(self._names.items()))
+        return next((names[matrix] for names in by_batch if matrix in names), None)
 
     def groups(self, tensors: Iterable[Tensor]) -> list[list[Tensor]]:
         """Group the tensors that share an input, all in the order of use. Unused ones go last."""

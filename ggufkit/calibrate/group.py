@@ -110,14 +110,11 @@ class GroupRounder:
             fits[:] = (Regression.of(each, moments.total) for each in moments.covariances)
         elif moments.total and first.name != TOKENS:  # A shift would spoil the tokens' lookup.
             fits[:] = _error_maps(inputs, first, slab, moments, mapper)
-        examples = {tensor.name in self._rotation: tensor for tensor in types}
-        spans = []
+        examples, spans = {tensor.name in self._rotation: tensor for tensor in types}, []
         hessians = gptq.regularized(moments, layer, first.name)
         for span, hessian, fit in zip(columns, hessians, fits, strict=True):
-            forms = {
-                k: gptq.factored(hessian, span, t, self._rotation) for k, t in examples.items()
-            }
-            spans.append(_Span(span, forms, fit))
+            forms = (gptq.factored(hessian, span, t, self._rotation) for t in examples.values())
+            spans.append(_Span(span, dict(zip(examples, forms, strict=True)), fit))
         return spans
 
     def _round_chunk(self, chunk: _Chunk, inputs: PairedInputs) -> RoundedRows:

@@ -103,7 +103,7 @@ def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Samp
     """
     has_auto = AUTO_TEXT in corpus.paths
     if limit is None:
-        limit = max(_DEFAULT_AUTO_TOKENS if has_auto else _DEFAULT_TOKENS, _for_experts(model))
+        limit = default_tokens(model, has_auto)
     limit = _in_whole_chunks(int(as_number("--calibrate-tokens", limit, _MIN_TOKENS)))
     tokenizer = Tokenizer(model, corpus.tokenizer_file, job.threads)
     own = replace(corpus, paths=tuple(path for path in corpus.paths if path != AUTO_TEXT))
@@ -156,12 +156,13 @@ def _move_chats_to_front(windows: Array, opening: Tokens) -> None:
         window[:] = np.roll(window, -(runs == opening).all(axis=1).argmax())
 
 
-def _for_experts(model: Model) -> int:
-    """Return the size of a sample that gives the average expert enough tokens, within reason."""
+def default_tokens(model: Model, has_auto: bool) -> int:
+    """Return the default size of a sample, which gives the average expert enough, within reason."""
+    least = _DEFAULT_AUTO_TOKENS if has_auto else _DEFAULT_TOKENS
     if not (experts := experts_of(model)):
-        return 0
+        return least
     fewest_used = min(experts.used[block] for block in experts.routed)
-    return min(_TOKENS_PER_EXPERT * experts.count // fewest_used, _MAX_DEFAULT_TOKENS)
+    return max(least, min(_TOKENS_PER_EXPERT * experts.count // fewest_used, _MAX_DEFAULT_TOKENS))
 
 
 def _auto_tokens(shares: Mapping[str, int], count: int, tokenizer: Tokenizer, job: Job) -> Tokens:

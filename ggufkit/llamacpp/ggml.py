@@ -71,6 +71,11 @@ class Node(NamedTuple):
     result: Operand
     sources: tuple[Operand | None, ...]
 
+    def source(self, number: int) -> Operand:
+        source = self.sources[number]
+        assert source, f"{self.op} always has this source"
+        return source
+
     @property
     def operands(self) -> list[Operand]:
         return [self.result, *filter(None, self.sources)]

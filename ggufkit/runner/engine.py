@@ -1,12 +1,12 @@
 """Running any architecture that the user's llama.cpp knows, a block at a time like the runner.
 
-llama.cpp gives the model's graph, and its ggml computes the nodes, one by one. The graph is cut
-between blocks, where the fewest bytes are alive, so memory does not grow with the model's depth.
+llama.cpp gives the model's graph, `program` cuts it into stages, and its ggml computes the nodes,
+one by one. So memory does not grow with the model's depth.
+
 Products with the file's matrices go through `Weights`, as the runner's do. So they are read an
 expert at a time, their inputs can be recorded, and other weights can take their place.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 from ggufkit.container.files import digest_of, mapped_bytes
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model, block_counts
-from ggufkit.container.tensors import block_of, parts_of
+from ggufkit.container.tensors import parts_of
 from ggufkit.errors import UnsupportedError
 from ggufkit.kernels import Array
 from ggufkit.llamacpp import ggml
@@ -24,11 +24,11 @@ from ggufkit.llamacpp.graph import Graph, graphs_of
 from ggufkit.llamacpp.programs import Libraries
 from ggufkit.quant.codec import Floats
 from ggufkit.runner.layer import Picks, Routed, State, Step
+from ggufkit.runner.program import Program
 from ggufkit.runner.weights import Weights
 from ggufkit.units import round_up
 
 _ALIGNMENT = 64  # bytes; some of ggml's kernels need aligned buffers
-_NORMS = ("NORM", "RMS_NORM")
 _ROUTER_WEIGHTS = "ffn_moe_weights"  # The last node whose name starts so has the final ones.
 
 
@@ -42,25 +42,20 @@ class Engine:
         self.weights = Weights(model, multiply=self.library.multiply)
         keys = sorted({tuple(tokens.tolist()) for each in sequences for tokens in each}, key=len)
         self._graphs = dict(zip(keys, graphs_of(libraries, model, keys), strict=True))
-        self._programs: dict[int, _Program] = {}
+        self._programs: dict[int, Program] = {}
         for tokens, graph in self._graphs.items():
             if len(tokens) not in self._programs:
-                self._programs[len(tokens)] = _Program(model, graph, len(tokens), self.layers)
+                self._programs[len(tokens)] = Program(model, graph, self.layers)
             if graph.nodes != self._programs[len(tokens)].graph.nodes:
                 raise UnsupportedError(f"llama.cpp's graph for {model.path} depends on the text")
         longest = self._programs[len(keys[-1])]
         self.head = longest.matrices[longest.head].name.removesuffix(".weight")
         # The sum of a block's live buffers, and as much again for the inputs of its products.
         self.memory_per_token = 2 * longest.peak_bytes // len(keys[-1])
-        self._stages = {
-            part.name: stage
-            for stage in reversed(range(self.layers + 1))
-            for index in range(
-                longest.cuts[stage], longest.cuts[stage + 1] + (stage == self.layers)
-            )
-            if index in longest.matrices
-            for part in (longest.matrices[index], *parts_of(model, longest.matrices[index]))
-        }
+        self._stages: dict[str, int] = {}
+        for index, tensor in longest.matrices.items():
+            for each in (tensor, *parts_of(model, tensor)):
+                self._stages.setdefault(each.name, longest.stage_of(index))
 
     def stage_of(self, name: str) -> int | None:
         return self._stages.get(name)
@@ -91,80 +86,6 @@ class Engine:
         return run.view(program.graph.nodes[-1].result).reshape(len(hidden), -1)
 
 
-class _Program:
-    """What is known in advance of the graph for one length of sequence. Nodes go by their index."""
-
-    def __init__(self, model: Model, graph: Graph, length: int, layers: int) -> None:
-        self.graph, self.length, nodes = graph, length, graph.nodes
-        self.matrices = {i: t for i, node in enumerate(nodes) if (t := _matrix(model, graph, node))}
-        self.last_use = {each.buffer: i for i, node in enumerate(nodes) for each in node.operands}
-        self.first_write = {node.result.buffer: i for i, node in reversed(list(enumerate(nodes)))}
-        self.head = max(self.matrices, default=0)
-        if not self.matrices or block_of(self.matrices[self.head].name) is not None:
-            raise UnsupportedError(f"llama.cpp's graph for {model.path} ends in no output matrix")
-        self.hidden = _source(nodes[self.head], 1)
-
-        changes = np.zeros(len(nodes) + 1, np.int64)
-        for buffer, first in self.first_write.items():
-            changes[first + 1] += graph.sizes[buffer]
-            changes[self.last_use[buffer] + 1] -= graph.sizes[buffer]
-        alive = changes.cumsum()  # the bytes that are alive before each node
-        self.peak_bytes = int(alive[: self.head].max())
-        blocks = np.array([self._block_read_by(node) for node in nodes[: self.head]])
-        self.cuts = [0]  # Stage n has the nodes from `cuts[n]` to `cuts[n + 1]`.
-        for block in range(1, layers + 1):
-            stop = min(np.flatnonzero(blocks >= block), default=self.head)
-            start = max(np.flatnonzero(blocks[:stop] >= 0), default=-1) + 1
-            self.cuts.append(int(start + alive[start : stop + 1].argmin()))
-        self.cuts.append(self.head)
-        norms = (i for i, node in enumerate(nodes) if node.op in _NORMS)
-        self.residual_factors = {i: factor for i in norms if (factor := self._residual_factor(i))}
-
-    def _block_read_by(self, node: Node) -> int:
-        names = (self.graph.weights.get(each.buffer, "") for each in node.operands)
-        return max((n for n in map(block_of, names) if n is not None), default=-1)
-
-    def _residual_factor(self, norm: int) -> float:
-        """If a sublayer's output is later added to this norm's input, return its factor, or else 0.
-
-        An output that has a norm or learned factors of its own does not count."""
-        nodes, stream = self.graph.nodes, _source(self.graph.nodes[norm], 0).buffer
-        if (user := nodes[self.last_use[stream]]).op == "GET_ROWS":  # The last block picks tokens.
-            stream = user.result.buffer
-            user = nodes[self.last_use[stream]]
-        others = [each.buffer for each in user.operands[1:] if each.buffer != stream]
-        if user.op != "ADD" or not others or self.first_write.get(others[0], 0) <= norm:
-            return 0.0
-        output = nodes[self.first_write[others[0]]]
-        if output.op == "SCALE":
-            return float(np.int32(output.parameters[0]).view(np.float32))
-        return float(output.op not in ("MUL", *_NORMS))
-
-    def alive_at(self, cut: int) -> list[int]:
-        """List the buffers that cross a cut, in the order in which they were first written."""
-        crossing = (b for b, first in self.first_write.items() if first < cut <= self.last_use[b])
-        return sorted(crossing, key=self.first_write.__getitem__)
-
-
-def _source(node: Node, number: int) -> Operand:
-    source = node.sources[number]
-    assert source, f"{node.op} always has this source"
-    return source
-
-
-def _matrix(model: Model, graph: Graph, node: Node) -> Tensor | None:
-    """Return the file's tensor if a node multiplies by all of it, as it is stored."""
-    if node.op not in ("MUL_MAT", "MUL_MAT_ID"):
-        return None
-    matrix, x = _source(node, 0), _source(node, 1)
-    if not (tensor := model.tensors.get(graph.weights.get(matrix.buffer, ""))):
-        return None
-    is_whole = (matrix.shape[0], math.prod(matrix.shape[1:3])) == (tensor.width, tensor.rows)
-    is_plain = is_whole and list(matrix.strides) == sorted(matrix.strides) and tensor.type.known
-    fits = node.op == "MUL_MAT_ID" or matrix.shape[2] in (1, x.shape[2])
-    return tensor if is_plain and fits and x.type == ggml.F32 else None
-
-
 class _Input(NamedTuple):
     x: Floats
     routed: Routed | None
@@ -175,7 +96,7 @@ class _Input(NamedTuple):
 class _Run:
     """The buffers of a batch of sequences, each as [sequence, byte], while a stage is computed."""
 
-    def __init__(self, engine: Engine, program: _Program, graphs: list[Graph], step: Step) -> None:
+    def __init__(self, engine: Engine, program: Program, graphs: list[Graph], step: Step) -> None:
         self._engine, self._program, self._graphs, self._step = engine, program, graphs, step
         self._buffers: dict[int, Array] = {}
         # The last product's input, by its operands. The next product may share the very arrays.
@@ -224,7 +145,7 @@ class _Run:
         for index in indices:
             node = program.graph.nodes[index]
             if factor := program.residual_factors.get(index):
-                self._step.on_residual(self.view(_source(node, 0)).copy(), factor)
+                self._step.on_residual(self.view(node.source(0)).copy(), factor)
             if tensor := program.matrices.get(index):
                 self._multiply(node, tensor)
             elif not self._look_up(node):
@@ -232,10 +153,9 @@ class _Run:
                 starts = np.array([[each.ctypes.data, each.strides[0]] for each in buffers])
                 addresses = starts[:, 0] + starts[:, 1] * np.arange(len(self._graphs))[:, None]
                 self._engine.library.compute(node, addresses.tolist())
-            if any(
-                each and each.buffer == node.result.buffer for key in self._inputs for each in key
-            ):
-                self._inputs = {}  # That input was changed in place.
+            shared = (each.buffer for operands in self._inputs for each in operands if each)
+            if node.result.buffer in shared:  # That input was changed in place.
+                self._inputs = {}
             if node.name.startswith(_ROUTER_WEIGHTS) and "_sum" not in node.name:
                 self._router_weights = self.view(node.result).flatten()
             if index + 1 < len(program.graph.nodes):
@@ -245,13 +165,11 @@ class _Run:
 
     def _look_up(self, node: Node) -> bool:
         """Compute a node if it looks up token embeddings, so that they too come from `Weights`."""
-        name = node.op == "GET_ROWS" and self._program.graph.weights.get(_source(node, 0).buffer)
+        name = node.op == "GET_ROWS" and self._program.graph.weights.get(node.source(0).buffer)
         if name != "token_embd.weight":
             return False
-        result, rows = (
-            self.view(node.result),
-            self._step.weights.embed(name, self.view(_source(node, 1))),
-        )
+        result, ids = self.view(node.result), self.view(node.source(1))
+        rows = self._step.weights.embed(name, ids)
         result[:] = self._engine.weights.rotation.apply(name, rows).reshape(result.shape)
         return True
 
@@ -269,12 +187,12 @@ class _Run:
 
     def _split_input(self, node: Node, tensor: Tensor) -> Iterator[_Input]:
         """Yield a copy of a product's input, in a part for each expert or head that has its own."""
-        x, heads = self.view(_source(node, 1)), _source(node, 0).shape[2]
+        x, heads = self.view(node.source(1)), node.source(0).shape[2]
         x = self._engine.weights.rotation.undo(tensor.name, x)
         if node.op == "MUL_MAT_ID":
-            picks, weights = self.view(_source(node, 2))[:, 0, 0], self._router_weights
+            picks, weights = self.view(node.source(2))[:, 0, 0], self._router_weights
             if self._step.tokens_per_expert:
-                _employ_idle_experts(picks, _source(node, 0).shape[2])
+                _employ_idle_experts(picks, node.source(0).shape[2])
             if weights.size != picks.size:  # The experts then count equally.
                 weights = np.ones(picks.size, np.float32)
             weights = weights.reshape(picks.shape)
