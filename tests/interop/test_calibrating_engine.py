@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ import pytest
 
 from ggufkit.container.metadata import text
 from ggufkit.container.model import open_model
-from ggufkit.llamacpp import ggml
 from ggufkit.llamacpp.programs import libraries_in
 from ggufkit.runner.engine import Engine
 from ggufkit.runner.layer import Step
@@ -28,7 +28,7 @@ from tests.helpers import (
     with_changes,
     write_gguf,
 )
-from tests.interop.programs import run_line
+from tests.interop.programs import run_line, use_software_gpu
 from tests.interop.test_engine import relabelled
 from tests.rotation import llama, rotated_parts
 
@@ -38,8 +38,8 @@ ENGINE = "--engine", llama_cpp.SOURCE
 SOME = "gpt2|falcon|jamba|gemma4|deepseek2|granite|qwen3next|qwen4exp"
 
 
-def logits_by_stages(path, tokens, folder=llama_cpp.BIN):
-    engine, state = Engine(open_model(path), libraries_in(folder), [tokens]), {}
+def logits_by_stages(path, tokens):
+    engine, state = Engine(open_model(path), libraries_in(llama_cpp.BIN), [tokens]), {}
     for stage in range(engine.layers + 1):
         state = engine.forward(stage, Step(engine.weights, tokens), state)
     return engine.logits(state["x"][-1])
@@ -56,14 +56,15 @@ def test_a_block_at_a_time_gives_llama_cpps_own_logits(names):
         assert np.abs(logits_by_stages(path, tokens) - expected).max() < 0.01 * expected.std(), path
 
 
-def test_products_on_a_device_are_those_on_the_cpu(monkeypatch, tokens):
-    """ggml's CPU backend stands in for a GPU, as both are reached through the same calls."""
-    expected = logits_by_stages(FIXTURE, tokens[None, :128])
-    library = ggml.Library(libraries_in(llama_cpp.BIN))
-    library.gpu = library.call("ggml_backend_dev_by_type", ggml.Pointer, 0)
-    monkeypatch.setattr(ggml, "load_library", lambda libraries: library)
-    found = logits_by_stages(FIXTURE, tokens[None, :128])
-    assert 0 < np.abs(found - expected).max() < 0.01 * expected.std()
+def test_a_gpu_multiplies_by_the_weights_and_gives_as_good_a_model(monkeypatch):
+    """The GPU is Mesa's software Vulkan device. Only a new process finds it."""
+    source, folder = llama(), llama_cpp.older_tool("server").parent
+    words = shlex.join(map(str, ("quantize", source, "Q4_0", *TEXT, "--engine", folder, "-o")))
+    assert "on the CPU" in run_line(f"ggufkit {words} cpu.gguf")
+    use_software_gpu(monkeypatch)
+    assert "on llvmpipe" in run_line(f"ggufkit {words} gpu.gguf")
+    assert Path("cpu.gguf").read_bytes() != Path("gpu.gguf").read_bytes()
+    assert error_of(source, "gpu.gguf") == pytest.approx(error_of(source, "cpu.gguf"), rel=0.15)
 
 
 @pytest.mark.parametrize("name", ["llama", "rotated", "granitemoe", "fixture"])
