@@ -65,8 +65,8 @@ def divergence(path, tokens=2048):
 
 def test_gptq_loses_less_than_plain_rounding():
     plain = quantized(FIXTURE, "Q4_0", output="plain.gguf")
-    own = quantized(FIXTURE, "Q4_0", "--calibrate", CALIBRATION, "--calibrate-tokens", 1024)
-    assert divergence(own.path, 256) < 0.8 * divergence(plain.path, 256)
+    own = quantized(FIXTURE, "Q4_0", "--calibrate", CALIBRATION, "--calibrate-tokens", 4096)
+    assert divergence(own.path) < 0.8 * divergence(plain.path)
 
 
 @pytest.mark.long
