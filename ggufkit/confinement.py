@@ -29,6 +29,13 @@ class OutOfMemory(OverLimit):
     """A confined call was stopped by its memory limit."""
 
 
+def server_command(module: str) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the environment that call a module's `serve` in a new Python, which
+    imports from the same places as this one."""
+    command = [sys.executable, "-P", "-c", f"from {module} import serve; serve()"]
+    return command, os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+
+
 class Confined:
     """A subprocess that calls one function on request, and exits when a call exceeds a limit.
 
@@ -38,12 +45,13 @@ class Confined:
     """
 
     def __init__(self, function: Callable[..., Any], reserve_seconds: float) -> None:
+        command, environment = server_command(__name__)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            env=environment,
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout

@@ -20,24 +20,12 @@ from ggufkit.check.behaviour import SampleText
 from ggufkit.check.findings import Check, Policy, guarded
 from ggufkit.check.integrity import check_digests, check_source
 from ggufkit.check.products import calibrated_pieces, product_errors
-from ggufkit.check.rounding import (
-    BLOCK_RULE,
-    ComparedPiece,
-    Measurement,
-    check_matrix,
-    worst_block,
-)
+from ggufkit.check.rounding import BLOCK_RULE, ComparedPiece, Measurement, check_matrix, worst_block
 from ggufkit.check.stored_table import StoredTable
 from ggufkit.container.files import CHUNK, InputFiles, Opener, plain_opener
 from ggufkit.container.header import Tensor
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import (
-    TABLE,
-    describe_row,
-    expert_layer,
-    group_of,
-    unfused_tensors,
-)
+from ggufkit.container.tensors import TABLE, describe_row, expert_layer, group_of, unfused_tensors
 from ggufkit.errors import Finding, InputError, ModelError, UsageError
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array

@@ -16,6 +16,7 @@ from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ggufkit.confinement import server_command
 from ggufkit.container.model import Model
 from ggufkit.errors import UnsupportedError
 from ggufkit.llamacpp.ggml import COMPUTE, Library, Node, Operand, Pointer, RawTensor
@@ -59,12 +60,9 @@ def graphs_of(
 ) -> list[Graph]:
     """Return the graph of each token sequence. Those of one length differ only in their inputs."""
     sizes = {name: tensor.nbytes for name, tensor in model.tensors.items()}
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-        input=pickle.dumps((libraries, model.path, sizes, sequences)),
-        capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-    )
+    command, environment = server_command(__name__)
+    request = pickle.dumps((libraries, model.path, sizes, sequences))
+    done = subprocess.run(command, input=request, capture_output=True, env=environment)
     if done.returncode:
         cause = first_error(done.stderr.decode(errors="replace"))
         remedy = "Give --engine a llama.cpp that runs it, or leave out --calibrate"

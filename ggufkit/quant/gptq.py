@@ -108,9 +108,9 @@ def round_rows(
     target = values if shift is None else values + _limited(shift, values, kind)
     if kind not in GPTQ_TYPES:
         # A shift that is lost in the rounding error would only make the rows harder to verify.
-        error = TYPICAL_ERRORS[kind.name]
-        if hessian.cost(target - values) < error * np.square(values).sum(axis=0) @ hessian.diagonal:
-            target = values
+        if shift is not None:
+            error = TYPICAL_ERRORS[kind.name] * np.square(values).sum(axis=0) @ hessian.diagonal
+            target = values if hessian.cost(target - values) < error else target
         return codec.encode(kind, target, importance).reshape(len(values), -1)
     correction = codec.shrinkage_correction(kind, hessian.diagonal)
     data = round_unchecked(kind, target * correction, hessian)

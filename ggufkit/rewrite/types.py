@@ -278,7 +278,8 @@ def with_gptq(draft: Draft, calibration: "Calibration", inputs: SharedInputs) ->
     stage_of = calibration.inference.stage_of
     if not (stages := [stage_of(t.name) or 0 for t, qtype in types.items() if qtype.bits < 8]):
         return draft
-    types = {t: qtype for t, qtype in types.items() if (stage_of(t.name) or 0) >= min(stages)}
+    first = min(stages)
+    types = {t: qtype for t, qtype in types.items() if (stage_of(t.name) or 0) >= first}
     rounded = [part.name for tensor in types for part in parts_of(source, tensor)]
     mix = Mix(types, rotation_of(draft))
     signature = calibration.sample.digest + calibration.inference.identity + mix.name
