@@ -17,6 +17,7 @@ from oracles import CACHE, corpus, llama_cpp
 
 WORK = Path(os.environ.get("GGUFKIT_BENCH", CACHE / "bench"))
 GGUFKIT = (sys.executable, "-m", "ggufkit")
+CORES = len(os.sched_getaffinity(0))  # Under `taskset`, both sides of a comparison get fewer.
 
 
 @dataclass(frozen=True)

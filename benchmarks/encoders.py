@@ -13,7 +13,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.common import GGUFKIT, WORK, remove, timed, verdict
+from benchmarks.common import CORES, GGUFKIT, WORK, remove, timed, verdict
 from benchmarks.quality import Judge
 from ggufkit.container.header import encode_header
 from ggufkit.container.model import open_model
@@ -41,7 +41,7 @@ def target(name):
 
 
 def peer(*arguments, output):
-    command = (llama_cpp.tool("quantize"), *arguments[:-1], output, arguments[-1], os.cpu_count())
+    command = (llama_cpp.tool("quantize"), *arguments[:-1], output, arguments[-1], CORES)
     return timed("sh", "-c", '"$@" && sync "$0"', output, *command)
 
 

@@ -7,18 +7,17 @@ of 8,000 tokens, once. The figures for a core in ggufkit/plan/arithmetic.py were
 of --tuning, and not by those that are reported.
 """
 
-import os
 import re
 import statistics
 import sys
 import tempfile
 
 import ggufkit
-from benchmarks.common import timed
+from benchmarks.common import CORES, timed
 from ggufkit.plan.forecast import PROMPT_TOKENS
 from oracles import llama_cpp, models
 
-COMMON = ("--ignore-eos", "-no-cnv", "-t", os.cpu_count())
+COMMON = ("--ignore-eos", "-no-cnv", "-t", CORES)
 
 
 def tokens_per_second(model, phase, *options):

@@ -6,9 +6,8 @@ Their sizes, times and KL divergences are kept, and `benchmarks.budgets` takes t
 """
 
 import json
-import os
 
-from benchmarks.common import WORK, timed
+from benchmarks.common import CORES, WORK, timed
 from benchmarks.encoders import peer
 from benchmarks.perplexity import divergences
 from ggufkit.container.model import open_model
@@ -33,7 +32,7 @@ def imatrix(name):
         batches = read_tokens(Corpus((samples.calibration(),)), tokenizer)
         text.write_text("".join(tokenizer.decode(each[each != BREAK]) for each in batches))
         took = timed(llama_cpp.tool("imatrix"), "-m", models.gguf(name), "-f", text, "-c", 512,
-                     "--parse-special", "--no-ppl", "-t", os.cpu_count(), "-o", path)  # fmt: skip
+                     "--parse-special", "--no-ppl", "-t", CORES, "-o", path)  # fmt: skip
         note.write_text(str(took.seconds))
     return path, float(note.read_text())
 

@@ -6,14 +6,13 @@ or, for an architecture that it lacks, by llama.cpp. A model with no chat templa
 """
 
 import json
-import os
 import re
 import struct
 
 import numpy as np
 from blake3 import blake3
 
-from benchmarks.common import WORK
+from benchmarks.common import CORES, WORK
 from ggufkit.container.model import open_model
 from ggufkit.runner.model import RUNNABLE, Runner
 from ggufkit.text.chat import ChatTemplate
@@ -71,8 +70,7 @@ def _base(source, kind, windows):
 
 def divergence(source, path, kind, windows=windows_of):
     """The mean and its standard error, on the tokens that `windows(model, kind)` gives."""
-    threads = len(os.sched_getaffinity(0))
-    said = run(llama_cpp.tool("perplexity"), "-m", path, "-c", WINDOW, "-t", threads,
+    said = run(llama_cpp.tool("perplexity"), "-m", path, "-c", WINDOW, "-t", CORES,
                "--kl-divergence", "--kl-divergence-base", _base(source, kind, windows))  # fmt: skip
     return [*map(float, re.search(r"Mean\s+KLD:\s*(\S+) ±\s*(\S+)", said).groups())]
 

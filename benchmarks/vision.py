@@ -12,13 +12,12 @@ It takes about 15 minutes on two cores.
 
 import contextlib
 import json
-import os
 import sys
 import zipfile
 
 import numpy as np
 
-from benchmarks.common import GGUFKIT, WORK, timed, verdict
+from benchmarks.common import CORES, GGUFKIT, WORK, timed, verdict
 from benchmarks.encoders import peer
 from ggufkit.calibrate.sample import sample_of
 from ggufkit.container.model import open_model
@@ -121,7 +120,7 @@ def peer_of(source, mix):
         windows = sample_of(model, Corpus((AUTO_TEXT,)), None, Job()).windows
         text.write_text(Tokenizer(model).decode(windows.ravel()), "utf-8")
         timed(llama_cpp.tool("imatrix"), "-m", source, "-f", text, "-c", CHUNK_TOKENS,
-              "--parse-special", "--no-ppl", "-t", os.cpu_count(), "-o", imatrix)  # fmt: skip
+              "--parse-special", "--no-ppl", "-t", CORES, "-o", imatrix)  # fmt: skip
     if not path.exists():
         peer("--imatrix", imatrix, source, mix, output=path)
     return path
