@@ -46,10 +46,11 @@ class _SecurityAttributes(ctypes.Structure):
 
 def _check(result: Any, path: Path | None = None, harmless: int = 0) -> Any:
     """Return a call's result, or raise the error that it stands for, unless that is `harmless`."""
-    if (not result or result == _INVALID_HANDLE.value) and ctypes.get_last_error() != harmless:
-        error = ctypes.WinError(ctypes.get_last_error())
-        error.filename = path and str(path)
-        raise error
+    code = ctypes.get_last_error()
+    if (not result or result == _INVALID_HANDLE.value) and code != harmless:
+        # In a variable, the error would form a cycle with its traceback. Every caller's mapped
+        # files would then stay locked until the garbage collector ran, even if it was handled.
+        raise OSError(None, ctypes.FormatError(code).strip(), path and str(path), code)
     return result
 
 

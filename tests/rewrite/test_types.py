@@ -1,3 +1,4 @@
+import gc
 import struct
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ggufkit.container.metadata import text, u32
 from ggufkit.container.model import open_model
 from ggufkit.container.tensors import TABLE
 from ggufkit.quant import codec
+from ggufkit.quant.imatrix import Imatrix
 from ggufkit.store.manifest import read_manifest
 from tests.helpers import (
     HELD_OUT,
@@ -154,6 +156,19 @@ def test_an_imatrix_with_zeros_is_reported_before_the_work(model):
     assert "only zeros" in refusal(
         "quantize", model, "iq3", "--imatrix", imatrix_for(model, sums=np.zeros)
     )
+
+
+@pytest.mark.parametrize("options", [["--dry-run"], []])
+def test_a_command_lets_go_of_its_imatrix_without_the_garbage_collector(model, options):
+    """Windows lets no one overwrite a file that is still mapped."""
+    imatrix = imatrix_for(model)
+    gc.collect()
+    gc.disable()
+    try:
+        run("quantize", model, "iq3", "--imatrix", imatrix, *options)
+        assert not [each for each in gc.get_objects() if type(each) is Imatrix]
+    finally:
+        gc.enable()
 
 
 def test_an_imatrix_from_another_model_or_no_imatrix_is_refused(model, synthetic):
