@@ -1,7 +1,8 @@
 """Sampling a corpus for the tokens that calibration and expert profiling run the model on."""
 
+import functools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -106,6 +107,7 @@ def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Samp
         limit = default_tokens(model, has_auto)
     limit = _in_whole_chunks(int(as_number("--calibrate-tokens", limit, _MIN_TOKENS)))
     tokenizer = Tokenizer(model, corpus.tokenizer_file, job.threads)
+    auto_text = functools.cache(lambda kind: read_auto_text(kind, tokenizer, job))
     own = replace(corpus, paths=tuple(path for path in corpus.paths if path != AUTO_TEXT))
     taken, in_chat = ChunkSample(limit), ChunkSample(limit)  # tokens, and whether each is in a chat
     for tokens, chats in read_tokens_and_chats(own, tokenizer, job) if own.paths else ():
@@ -113,7 +115,7 @@ def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Samp
         in_chat.add(chats[tokens != BREAK].astype(np.int32))
     if has_auto:
         wanted = max(limit - taken.chunks([]).size, limit // 2)
-        taken = _mixed(taken, _auto_tokens(AUTO_SHARES, wanted, tokenizer, job), limit)
+        taken = _mixed(taken, _auto_tokens(auto_text, wanted), limit)
     windows, prefix = taken.chunks(tokenizer.prefix), tokenizer.prefix
 
     names, advice = ", ".join(map(str, own.paths)), f"Give {_DEFAULT_TOKENS:,} or more"
@@ -125,7 +127,7 @@ def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Samp
         log.info(f"the text has only {windows.size:,} tokens, so all of them are used")
     has_chat = in_chat.chunks([]).any() or _has_chat_markers(tokenizer, windows[:, len(prefix) :])
     if _CHAT_TEMPLATE in model.keys and not has_chat:
-        added = _auto_tokens({"chat": 1}, windows.size // 4, tokenizer, job)
+        added = auto_text("chat")[: windows.size // 4]
         if not added.size:
             log.warning(
                 f"{model.path} is a chat model, but ggufkit's chats cannot be laid out for it. "
@@ -136,8 +138,15 @@ def sample_of(model: Model, corpus: Corpus, limit: int | None, job: Job) -> Samp
             log.info(f"no chat was among the tokens from {names}, so some of ggufkit's are added")
             windows = _mixed(taken, added, limit).chunks(prefix)
 
+    sample = _with_openings_and_probes(windows, prefix)
+    # The probes are copied first. A chat's opening is so sensitive to their noise that they would
+    # overstate the loss of the later tokens.
     if _CHAT_TEMPLATE in model.keys:
-        _move_chats_to_front(windows, read_auto_text("chat", tokenizer, job)[: len(prefix) + 2])
+        _move_chats_to_front(sample.windows, auto_text("chat")[: len(prefix) + 2])
+    return sample
+
+
+def _with_openings_and_probes(windows: Array, prefix: list[int]) -> Sample:
     ids = np.unique(windows[:, len(prefix) :])
     # With a prefix, such as BOS, every sequence starts alike, so `windows` covers that case.
     openings = _evenly_spaced(ids, 0 if prefix else windows.size // _TOKENS_PER_OPENING)
@@ -165,11 +174,11 @@ def default_tokens(model: Model, has_auto: bool) -> int:
     return max(least, min(_TOKENS_PER_EXPERT * experts.count // fewest_used, _MAX_DEFAULT_TOKENS))
 
 
-def _auto_tokens(shares: Mapping[str, int], count: int, tokenizer: Tokenizer, job: Job) -> Tokens:
+def _auto_tokens(auto_text: Callable[[str], Tokens], count: int) -> Tokens:
     """Take `count` tokens of AUTO_TEXT, by each kind's share. If one runs out, others make up."""
-    kinds = {kind: read_auto_text(kind, tokenizer, job) for kind in shares}
-    ranks = np.concatenate([np.arange(len(kinds[kind])) / shares[kind] for kind in shares])
-    return np.concatenate(list(kinds.values()))[np.sort(np.argsort(ranks, kind="stable")[:count])]
+    ranks = [np.arange(len(auto_text(kind))) / share for kind, share in AUTO_SHARES.items()]
+    chosen = np.sort(np.argsort(np.concatenate(ranks), kind="stable")[:count])
+    return np.concatenate(list(map(auto_text, AUTO_SHARES)))[chosen]
 
 
 def _mixed(sample: ChunkSample, added: Tokens, limit: int) -> ChunkSample:

@@ -134,6 +134,8 @@ def test_a_window_in_which_a_chat_begins_starts_with_that_chat():
     model = open_model(FIXTURE)
     tokenizer = Tokenizer(model)
     opening = read_auto_text("chat", tokenizer)[:2].tobytes()
-    windows = sample_of(model, Corpus((AUTO_TEXT,)), 8192, ggufkit.Job()).windows
-    with_chats = [each.tobytes() for each in windows if opening in each.tobytes()]
+    sample = sample_of(model, Corpus((AUTO_TEXT,)), 6144, ggufkit.Job())
+    with_chats = [each.tobytes() for each in sample.windows if opening in each.tobytes()]
     assert len(with_chats) > 2 and all(each.startswith(opening) for each in with_chats)
+    # There are as many probes as windows here, each from the start of one as it was sampled.
+    assert sum(each.tobytes().startswith(opening) for each in sample.probes) < len(with_chats)
