@@ -4,6 +4,7 @@ For each matrix, or each expert of one, this computes the covariance of its inpu
 shrinkage and damping to get a Hessian, with which `quant.gptq` rounds the rows.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ from ggufkit.llamacpp.rotation import Rotation
 from ggufkit.quant.codec import Floats
 from ggufkit.quant.gptq import Hessian
 from ggufkit.quant.policy import TOKENS
+from ggufkit.quant.rotated import rotated_hessian
 from ggufkit.units import ceil_div
 
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`, or one on threads
@@ -31,8 +33,6 @@ _BORROWED_SAMPLES = 0.5  # per column: the weight of the whole layer's covarianc
 # of a column that the text never activated from drifting.
 _MIN_DAMPING = 1e-3
 _PRIOR_SAMPLES = 4.0  # More damping acts as this many samples from an isotropic prior.
-# Rotating adds a column's variance to all of its block, where float32 must still resolve the rest.
-_MAX_ROTATED_VARIANCE = 1e4  # in units of the median variance
 # Tied embeddings are also looked up by token, where GPTQ's corrections only add error.
 _TIED_DAMPING = 0.05  # in units of the mean variance
 
@@ -155,13 +155,10 @@ def factored(hessian: Floats, span: slice, tensor: Tensor, rotation: Rotation) -
 
     It is regularized first, since a covariance is nearest to its diagonal in the model's own basis.
     """
-    if tensor.name in rotation:
-        rotation = rotation_in(span, tensor, rotation)
-        variances = hessian.diagonal()
-        factors = np.sqrt(np.minimum(_MAX_ROTATED_VARIANCE * np.median(variances) / variances, 1))
-        hessian = hessian * factors * factors[:, None]
-        hessian = rotation.apply(tensor.name, rotation.apply(tensor.name, hessian).T)
-    return Hessian.of(hessian)
+    if tensor.name not in rotation:
+        return Hessian.of(hessian)
+    rotate = rotation_in(span, tensor, rotation).apply
+    return rotated_hessian(hessian, functools.partial(rotate, tensor.name))
 
 
 def _noise_fraction(covariance: Floats, noise: Floats) -> float:

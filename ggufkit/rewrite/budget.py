@@ -10,44 +10,36 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ggufkit.container.header import alignment_of
 from ggufkit.container.model import Model
-from ggufkit.container.tensors import block_of, describe_row
 from ggufkit.container.types import TensorType
 from ggufkit.errors import UsageError
 from ggufkit.experts.usage import Usage
-from ggufkit.job import ordered_map, progress
 from ggufkit.llamacpp.architectures import architecture_of
 from ggufkit.llamacpp.kinds import kind_of
 from ggufkit.llamacpp.programs import find_installation
-from ggufkit.llamacpp.rotation import rotation_of
 from ggufkit.llamacpp.targets import NEWEST, Target, load_target
 from ggufkit.plan.machine import Machine
 from ggufkit.plan.placement import Placement
 from ggufkit.plan.quants import Fit, QuantSearch, lacking_vram, least_ram_gib
 from ggufkit.quant import budget, prior
-from ggufkit.quant.budget import Distortion, Knapsack, PricedType
+from ggufkit.quant.budget import Knapsack, PricedType
 from ggufkit.quant.cautions import has_importance, warn_if_too_lossy, warn_of_gaps
-from ggufkit.quant.imatrix import Array
 from ggufkit.quant.policy import TypeRequest, type_for_target, unassigned_tensors
 from ggufkit.rewrite.draft import Draft, files_of_tasks, total_size
 from ggufkit.rewrite.inputs import SharedInputs
 from ggufkit.rewrite.machine import memory_demand, with_expert_counts
 from ggufkit.rewrite.options import LEAST, Options
 from ggufkit.rewrite.plan import BudgetChoice, Evidence
+from ggufkit.rewrite.pricing import sampled_knapsack
 from ggufkit.rewrite.table import PlannedTable, advice_to_shrink, tables_for_budget
 from ggufkit.rewrite.types import with_file_type_of_content, with_guard, with_types
-from ggufkit.store.tasks import not_finite_error
 from ggufkit.table.geometry import has_table
 from ggufkit.table.model import is_hashed_table, logical_tensors
 from ggufkit.units import GIB, KIB, MIB, ceil_div, format_size, round_up
 
-# The share of a block's error that reaches the logits, once later matrices have made up for it. On
-# SmolLM2-135M it is about 0.65 with one type throughout, and 0.75 with types chosen for a size.
-_AFTER_COMPENSATION = 0.7
 log = logging.getLogger(__name__)
 
 
@@ -119,54 +111,7 @@ class Candidates:
 
     def from_samples(self) -> Knapsack:
         """Build a knapsack from sampled quantization errors. --calibrate also runs the model."""
-        from ggufkit.quant.codec import NotFiniteError  # These import numba.
-        from ggufkit.quant.rotated import remainder
-        from ggufkit.quant.sampling import output_sensitivity, sampled_errors
-
-        inputs, calibration = self.inputs, self.inputs.calibration
-        measured = inputs.saved_measurement
-        if calibration and not measured:
-            measured = calibration.measure(then_round=True)
-        seen = measured.imatrix(self.draft.path) if measured and calibration else inputs.importance
-
-        added, kept = inputs.rotation, rotation_of(self.draft.source)
-        # A calibration's sums are of unrotated columns, even for a source that is rotated.
-        if seen and measured and calibration:
-            seen = replace(seen, rotation=kept)
-
-        def importance_of(name: str) -> Array | None:
-            imatrix = seen if name in inputs.calibrated else inputs.importance
-            return imatrix.for_tensor(self._tensors[name]) if imatrix else None
-
-        def sample(name: str) -> dict[TensorType, Distortion]:
-            tensor, matrix = self._tensors[name], measured.matrices.get(name) if measured else None
-            # What was measured of an input does not hold once that is rotated.
-            known = matrix.input_errors if matrix and name not in added and name not in kept else {}
-            try:
-                return sampled_errors(tensor, self.types[name], importance_of(name), added, known)
-            except NotFiniteError as error:
-                raise not_finite_error(describe_row(tensor, error.row), tensor.path) from None
-
-        keys = {name: (name, *qtypes) for name, qtypes in self.types.items()}
-        new = [name for name, key in keys.items() if key not in inputs.errors]
-        with progress("sampling", sum(self._tensors[name].nbytes for name in new)) as advance:
-            for name, found in zip(new, ordered_map(sample, new, inputs.job.threads), strict=True):
-                inputs.errors[keys[name]] = found
-                advance(self._tensors[name].nbytes)
-        sensitivities, remainders = prior.sensitivities(self.draft), {}
-        if measured:
-            sensitivities = prior.with_measurements(sensitivities, measured.sensitivities)
-            for name, matrix in measured.matrices.items() if calibration else ():
-                in_block = block_of(name) is not None
-                remainders[name] = matrix.remainder * (_AFTER_COMPENSATION if in_block else 1)
-        else:
-            for name, estimate in output_sensitivity(self.draft.source).items():
-                sensitivities[name] = max(sensitivities[name], estimate)
-        for name in added.names:
-            if (sums := importance_of(name)) is not None:
-                remainders[name] = remainders.get(name, 1) * remainder(sums, added.block)
-        errors = {name: inputs.errors[key] for name, key in keys.items()}
-        return budget.build_knapsack(self.draft, errors, sensitivities, remainders)
+        return sampled_knapsack(self.draft, self.types, self.inputs)
 
 
 def better_evidence(model: Model) -> str:
