@@ -36,12 +36,13 @@ save_file(kept, path, {"format": "pt"})
 """
 
 
-def torch_python() -> Path:
-    """An interpreter with torch and transformers, which need an older `tokenizers` than ours."""
-    folder = CACHE / "torch"
+def torch_python(name: str = "torch", *packages: str) -> Path:
+    """An interpreter with torch and transformers, which need an older `tokenizers` than ours.
+    One that has more `packages` needs a name of its own."""
+    folder = CACHE / name
     if not (folder / "ready").exists():
         run(sys.executable, "-m", "venv", folder)
-        run(folder / "bin" / "python", "-m", "pip", "install", *_TORCH_PACKAGES)
+        run(folder / "bin" / "python", "-m", "pip", "install", *_TORCH_PACKAGES, *packages)
         (folder / "ready").touch()
     return folder / "bin" / "python"
 
@@ -71,11 +72,16 @@ def embedder() -> Path:
     return _converted("minilm", "sentence-transformers/all-MiniLM-L6-v2")
 
 
+def download(hub_name: str, folder: Path) -> Path:
+    """A model's Hugging Face checkpoint."""
+    run(torch_python(), "-c", _DOWNLOAD, hub_name, folder)
+    return folder
+
+
 def _converted(name: str, hub_name: str, *options: str, preparation: str = "") -> Path:
     path = CACHE / f"{name}-f16.gguf"
     if not path.exists():
-        checkpoint, unfinished = CACHE / name, path.with_suffix(".part")
-        run(torch_python(), "-c", _DOWNLOAD, hub_name, checkpoint)
+        checkpoint, unfinished = download(hub_name, CACHE / name), path.with_suffix(".part")
         if preparation:
             run(torch_python(), "-c", preparation, checkpoint)
         run(torch_python(), llama_cpp.source() / "convert_hf_to_gguf.py", checkpoint, *options,

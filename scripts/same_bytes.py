@@ -16,9 +16,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
+from packaging.requirements import Requirement
 
 from ggufkit.container.header import read_header
 from oracles import wine
@@ -109,9 +112,15 @@ def differences(old, new, ignored):
 
 
 def unpack(commit, tree):
+    """Write a commit's tree, with any of its dependencies that this environment lacks."""
     tree.mkdir()
     archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    needed = tomllib.loads((tree / "pyproject.toml").read_text())["project"]["dependencies"]
+    missing = [each for each in needed if not any(distributions(name=Requirement(each).name))]
+    if missing:
+        pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tree
+        subprocess.run([*pip, *missing], check=True)
     return tree
 
 
