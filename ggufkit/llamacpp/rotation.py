@@ -48,11 +48,9 @@ _KEY_TYPES = {
 }
 _VALUES_AT_ONCE = 1 << 15  # These stay in the processor's cache through all steps of a transform.
 
-# What --rotate does: the block size, and a pattern that selects among the matrices that llama.cpp
-# allows. On SmolLM2-135M with an imatrix, blocks of 32 did worse, and so did leaving out any kind
-# of matrix. Larger blocks fit fewer widths. Embeddings count only if they are also the output.
+# The block size of --rotate. On SmolLM2-135M, blocks of 32 did worse with an imatrix and as well
+# with a calibration. Larger ones fit fewer widths, and blocks of 1,024 can lose to no rotation.
 BLOCK = 64
-CHOSEN = re.compile(r".*")
 
 
 @dataclass(frozen=True)
@@ -304,7 +302,10 @@ def rotation_keys(model: Structure) -> dict[str, Value]:
 
 
 def choose_rotation(model: Structure) -> Rotation:
-    """Return the rotation that --rotate gives a model, or raise UsageError if it can have none."""
+    """Return the rotation that --rotate gives a model, or raise UsageError if it can have none.
+
+    It covers every matrix that llama.cpp allows, since leaving out any kind raised SmolLM2-135M's
+    loss. Embeddings count only if they are also the output matrix."""
     remedy = "Leave out --rotate"
     if is_rotated(model):
         raise UsageError(f"{model.path} is rotated already", f"{remedy}: the output stays rotated")
@@ -319,7 +320,6 @@ def choose_rotation(model: Structure) -> Rotation:
         name: tensor.shape[0]
         for name, tensor in model.tensors.items()
         if (_ALLOWED.fullmatch(name) or (name == _EMBEDDINGS and can_tie))
-        and CHOSEN.fullmatch(name)
         and (block_of(name) or 0) < layers
         and tensor.type.known
         and (*tensor.shape, 1)[0] % BLOCK == 0
