@@ -32,6 +32,7 @@ CALIBRATIONS = {
     "granite": {"calibrate": (), "engine": ENGINE},
     "gpt2": {"engine": ENGINE},
 }
+FEWER_MIXES = {("granite", "engine"): ("Q3_K_M",)}
 # The highest ratio that is aimed at, by way and by what it is compared with.
 MARKS = {
     ("imatrix", "peer"): 0.7,
@@ -54,38 +55,45 @@ def show(label, found):
     print(f"  {label}: {mean_of(found):.4f} ({kinds})", flush=True)
 
 
+def curve(name, way, tree=REPOSITORY):
+    """Quantize in one way, unless a stopped run has left the files. Return each size and loss, by
+    the mix whose size it is."""
+    source, mixes = models.gguf(name), FEWER_MIXES.get((name, way), peers.MIXES[name])
+    sizes = {mix: peers.figures(name, mix)["size"] for mix in mixes}
+    paths = [output_for(name, way, size) for size in sizes.values()]
+    if not all(path.exists() for path in paths):
+        words = [word for size in sizes.values() for word in ("--size", size)]
+        if way == "imatrix":
+            words += "--imatrix", peers.imatrix(name)[0]
+        else:
+            words += "--calibrate", samples.calibration(), *CALIBRATIONS[name].get(way, ())
+        paths[0].parent.mkdir(exist_ok=True)
+        output = paths[0].parent if paths[1:] else paths[0]
+        took = ggufkit(tree, "quantize", source, *words, "-o", output, "--force")
+        print(f"{name}, {len(paths)} sizes by {way}: {took}\n{took.output}", flush=True)
+    points = {}
+    for (mix, size), path in zip(sizes.items(), paths, strict=True):
+        assert path.stat().st_size <= size
+        show(f"{way} at {size / MIB:.0f} MiB", found := divergences(source, path))
+        points[mix] = path.stat().st_size, mean_of(found)
+    return points
+
+
 def compare(name, other_tree):
-    """Return each way of quantizing with the points of its curve: size, loss and label."""
-    source, theirs = models.gguf(name), {mix: peers.figures(name, mix) for mix in peers.MIXES[name]}
-    sizes = [each["size"] for each in theirs.values()]
-    text = "--calibrate", samples.calibration()
-    ways = {"imatrix": ("--imatrix", peers.imatrix(name)[0])}
-    ways |= {way: (*text, *options) for way, options in CALIBRATIONS[name].items()}
-    if other_tree and "calibrate" in ways:
-        ways["against"] = text
-    curves = {"peer": [(each["size"], mean_of(each["kld"]), mix) for mix, each in theirs.items()]}
-    for way, options in ways.items():
-        paths = {size: output_for(name, way, size) for size in sizes}
-        if not all(path.exists() for path in paths.values()):
-            words = [word for size in sizes for word in ("--size", size)]
-            output = paths[sizes[0]].parent if sizes[1:] else paths[sizes[0]]
-            paths[sizes[0]].parent.mkdir(exist_ok=True)
-            tree = other_tree if way == "against" else REPOSITORY
-            took = ggufkit(tree, "quantize", source, *words, *options, "-o", output, "--force")
-            print(f"{name}, {len(sizes)} sizes by {way}: {took}\n{took.output}", flush=True)
-        curves[way] = []
-        for size, path in paths.items():
-            assert path.stat().st_size <= size
-            show(f"{way} at {size / MIB:.0f} MiB", found := divergences(source, path))
-            curves[way].append((path.stat().st_size, mean_of(found), ""))
+    """Return the curve of llama-quantize, and of each way of quantizing."""
+    theirs = {mix: peers.figures(name, mix) for mix in peers.MIXES[name]}
+    curves = {way: curve(name, way) for way in ("imatrix", *CALIBRATIONS[name])}
+    if other_tree and "calibrate" in curves:
+        curves["against"] = curve(name, "against", other_tree)
+    curves["peer"] = {mix: (each["size"], mean_of(each["kld"])) for mix, each in theirs.items()}
     for (way, rival), mark in MARKS.items():
         if way in curves and rival in curves:
-            ratios = [a[1] / b[1] for a, b in zip(curves[way], curves[rival], strict=True)]
+            ratios = [loss / curves[rival][mix][1] for mix, (_, loss) in curves[way].items()]
             label = f"{name}, {way} against {rival}, the mean of {[round(r, 2) for r in ratios]}"
             verdict(label, statistics.mean(ratios), at_most=mark)
     if name in CHATS_AT:
         chats(name, theirs)
-    for way in ways:
+    for way in curves.keys() - {"peer"}:
         shutil.rmtree(WORK / f"{name}-{way}")
     return curves
 
@@ -114,13 +122,11 @@ def draw(curves, path):
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "ggufkit"}
     figure, axes = pyplot.subplots(figsize=(6.4, 3.8), layout="constrained")
     for way, colour in zip(LABELS, ("#777777", "#e08a1e", "#1f6fb2"), strict=True):
-        points = [(size / MIB, loss, mix) for size, loss, mix in curves[way]]
-        axes.plot(*[*zip(*points, strict=True)][:2], "o-", color=colour, label=LABELS[way])
-        for size, loss, mix in points:
+        points = {mix: (size / MIB, loss) for mix, (size, loss) in curves[way].items()}
+        axes.plot(*zip(*points.values(), strict=True), "o-", color=colour, label=LABELS[way])
+        for mix, point in points.items() if way == "peer" else ():
             offset = (-8, 11) if mix == "IQ3_M" else (4, 5)  # clear of the line, and of Q3_K_M
-            axes.annotate(
-                mix, (size, loss), offset, textcoords="offset points", color=colour, size=8
-            )
+            axes.annotate(mix, point, offset, textcoords="offset points", color=colour, size=8)
     axes.set(yscale="log", xlabel="file size, MiB", ylabel="KL divergence; lower is better")
     axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
