@@ -20,17 +20,15 @@ from ggufkit.job import Job
 from ggufkit.text.corpus import Corpus
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import MIB
-from oracles import llama_cpp, models, samples
+from oracles import models, samples
 
 PACKAGES = ("auto-round==0.16.1", "gguf")
 # For GGUF its makers recommend no tuning, but tuning halves its KL divergence on this model.
 TUNING = {"iters": 100, "batch_size": 2, "enable_alg_ext": True}
 SCHEMES = {
     "same-types": {"scheme": "GGUF:Q4_0"},
-    "own-types": {
-        "schemes": [f"GGUF:{name}" for name in ("Q3_K_S", "Q4_K_S", "Q4_0", "Q5_0", "Q8_0")],
-        "bits": 5.3,
-    },
+    # K-quants fit only `ffn_down` here, and `enable_alg_ext` fails for the types that replace them.
+    "own-types": {"schemes": ["GGUF:Q4_0", "GGUF:Q5_0", "GGUF:Q8_0"], "bits": 5.3},
 }
 _SCRIPT = """
 import json, sys
@@ -57,7 +55,6 @@ def autoround(case):
         checkpoint = models.download(models.HUB_NAMES["smollm2"], WORK / "smollm2-checkpoint")
         settings = TUNING | SCHEMES[case] | _dataset(models.gguf("smollm2"))
         environment = os.environ | {
-            "LLAMA_CPP_ROOT": str(llama_cpp.source()),
             "OMP_NUM_THREADS": str(CORES),
             "HF_HUB_OFFLINE": "1",
         }
