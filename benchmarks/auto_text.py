@@ -11,7 +11,7 @@ four matching texts. It shows what is lost by serving four kinds at once, even w
 `tuning` uses other sources and a model that is not reported on, and is the only run by which auto's
 make-up may be chosen.
 
-It takes over an hour on two cores. Figures are kept, so another run repeats only what changed.
+It takes over an hour on two cores. Figures are kept until a commit changes the package.
 """
 
 import json
@@ -27,7 +27,7 @@ from ggufkit.container.model import open_model
 from ggufkit.job import Job
 from ggufkit.text.corpus import AUTO_TEXT, Corpus, read_tokens
 from ggufkit.text.tokenizer import Tokenizer
-from oracles import models, samples
+from oracles import REPOSITORY, models, run, samples
 from oracles.texts.readers import turns_of
 from oracles.texts.unseen import REPORTED, TUNING
 
@@ -83,7 +83,8 @@ def _windows(model, kind):
 def figures(source, bpw, text, tokens, kinds):
     """Calibrate on `text`, and return the KL divergence on each of `kinds`."""
     sample = sample_of(open_model(source), Corpus((text,)), tokens, Job())
-    key = blake3(f"{source.name} {bpw} {sample.digest} {kinds}".encode()).hexdigest()
+    code = run("git", "rev-parse", "HEAD:ggufkit", cwd=REPOSITORY)
+    key = blake3(f"{code} {source.name} {bpw} {sample.digest} {kinds}".encode()).hexdigest()
     if key not in _known():
         output = WORK / f"auto-text-{key[:8]}.gguf"
         took = timed(*GGUFKIT, "quantize", source, "--bpw", bpw, "--calibrate", text, "--force",

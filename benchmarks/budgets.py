@@ -19,6 +19,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.against import ggufkit
 from benchmarks.common import WORK, verdict
+from benchmarks.forecasts import tokens_per_second
 from benchmarks.perplexity import divergences, mean_of
 from ggufkit.units import MIB
 from oracles import REPOSITORY, llama_cpp, models, samples
@@ -93,6 +94,8 @@ def compare(name, other_tree):
             verdict(label, statistics.mean(ratios), at_most=mark)
     if name in CHATS_AT:
         chats(name, theirs)
+    if "rotate" in curves:
+        speeds(name, theirs[peers.MIXES[name][0]]["size"])
     for way in curves.keys() - {"peer"}:
         shutil.rmtree(WORK / f"{name}-{way}")
     return curves
@@ -114,6 +117,19 @@ def chats(name, theirs):
             ):
                 ended, same, share = answers.compare(original, answers.answers_of(path))
                 print(f"  {mix}, {label}: ends {ended}, {same} the same, {share:.0%} of the text")
+
+
+def speeds(name, size):
+    """Compare llama.cpp's speed on the rotated and the unrotated file, in five turns of each."""
+    phases = {
+        "decoding": ("  eval", "-p", "It was", "-n", 64, "-c", 512),
+        "a prompt": ("prompt eval", "-p", " the" * 500, "-n", 1, "-c", 512),
+    }
+    paths = [output_for(name, way, size) for way in ("calibrate", "rotate")]
+    for phase, options in phases.items():
+        turns = [[tokens_per_second(path, *options) for path in paths] for _ in range(5)]
+        plain, rotated = map(statistics.median, zip(*turns, strict=True))
+        print(f"{name}, {phase}: {plain:.1f} tokens per second, and {rotated:.1f} rotated")
 
 
 def draw(curves, path):

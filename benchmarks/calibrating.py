@@ -1,16 +1,22 @@
 """What choosing types and calibrating cost, and how that grows with the model.
 
-    python -m benchmarks.calibrating [choosing] [whole] [growth] [estimate]
+    python -m benchmarks.calibrating [--against COMMIT] [choosing] [whole] [growth] [estimate]
 
-It takes about 15 minutes on two cores, once `benchmarks.peers` has been run.
+It takes about 40 minutes on two cores, once `benchmarks.peers` has been run. `--against` also
+times that commit on the whole model.
 """
 
+import argparse
+import functools
 import os
-import sys
+import re
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks import peers
+from benchmarks.against import ggufkit
 from benchmarks.common import GGUFKIT, WORK, best_of, remove, timed, verdict
 from benchmarks.encoders import peer
 from ggufkit.calibrate.activations import matrices_of
@@ -26,6 +32,7 @@ from ggufkit.runner.model import Runner
 from oracles import models, samples
 from scripts import qwen_shapes
 from scripts.qwen_shapes import write_hollow
+from scripts.same_bytes import unpack
 
 MIX = "Q3_K_M"  # the one that llama-quantize makes soonest
 OUTPUT = WORK / "timed.gguf"
@@ -42,20 +49,26 @@ def choosing():
         verdict(f"{mix}: {plain}; its size: {own}", own.seconds / plain.seconds, at_most=1.5)
 
 
-def whole():
+def whole(commit):
     source, size = models.gguf("granite"), peers.figures("granite", MIX)["size"]
     (WORK / "granite-peer.seconds").unlink()
     imatrix, seconds = peers.imatrix("granite")
     seconds += peer("--imatrix", imatrix, source, MIX, output=WORK / "timed-peer.gguf").seconds
-    own = timed(*QUANTIZE, source, "--size", size, "--calibrate", samples.calibration())
+    words = source, "--size", size, "--calibrate", samples.calibration()
+    own = timed(*QUANTIZE, *words)
     print(own.output)
     verdict(f"llama.cpp {seconds:.0f} s; ours {own}", own.seconds / seconds, at_most=3)
+    if commit:
+        with tempfile.TemporaryDirectory() as folder:
+            tree = unpack(commit, Path(folder, "tree"))
+            then = ggufkit(tree, *QUANTIZE[len(GGUFKIT) :], *words)
+        verdict(f"{commit} {then}", own.seconds / then.seconds, at_most=2)
 
 
 def growth():
-    """Time the calibration of Granite's first 6, 12 and 24 blocks, on 2,048 tokens."""
+    """Time the calibration of Granite's first 3, 6 and 12 blocks, on 2,048 tokens."""
     model, path = open_model(models.gguf("granite")), WORK / "timed-part.gguf"
-    for blocks in (6, 12, 24):
+    for blocks in (3, 6, 12):
         tensors = [t for t in model.tensors.values() if (block_of(t.name) or 0) < blocks]
         header = encode_header(model.metadata | {"granitemoe.block_count": u32(blocks)}, tensors)
         with path.open("wb") as out, model.path.open("rb") as source:
@@ -63,7 +76,9 @@ def growth():
             for tensor in tensors:
                 out.write(os.pread(source.fileno(), tensor.nbytes, tensor.offset))
         text = ("--calibrate", samples.calibration(), "--calibrate-tokens", 2048)
-        print(blocks, "blocks:", timed(*QUANTIZE, path, "--bpw", 4, *text), flush=True)
+        took = timed(*QUANTIZE, path, "--bpw", 4, *text)
+        disk = re.findall(r"takes up to (.*) of disk", took.output)[-1]
+        print(f"{blocks} blocks: {took}, {disk} of disk", flush=True)
 
 
 def estimate():
@@ -94,6 +109,12 @@ def estimate():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("choosing", "whole", "growth", "estimate"):
-        globals()[part]()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--against")
+    parser.add_argument("parts", nargs="*", default=("choosing", "whole", "growth", "estimate"))
+    arguments = parser.parse_args()
+    parts = {"choosing": choosing, "growth": growth, "estimate": estimate}
+    parts["whole"] = functools.partial(whole, arguments.against)
+    for part in arguments.parts:
+        parts[part]()
     remove("timed")

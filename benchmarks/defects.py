@@ -37,6 +37,7 @@ MAKERS = {
     "ggufkit+calibrate": ("Q6_K", "Q5_K", "Q4_K", "IQ4_XS", "Q3_K", "IQ3_XXS", "IQ2_M"),
     "gptq": ("Q4_0",),
 }
+ROTATED = {"ggufkit+rotate+calibrate": ("Q5_K", "Q4_K", "IQ4_XS", "Q3_K")}  # SmolLM2 allows it.
 TUNED = "another fine-tune"
 _BLOCKS, _EXPERTS = {"smollm2": 10, "granite": 4}, 8
 _ONE_TYPE = ("--pure", "--token-embedding-type", "Q8_0")
@@ -78,11 +79,11 @@ def victims_of(tensors, defects):
 
 
 def quantize(maker, kinds, source, imatrix, folder, *options):
-    program, _, aid = maker.partition("+")
+    program, *given = maker.split("+")
     aids = {"imatrix": ("--imatrix", imatrix)}
     aids["calibrate"] = "--calibrate", CALIBRATION, "--calibrate-tokens", 4096
-    aids |= {"rotate": ("--rotate",), "rotate+imatrix": ("--rotate", *aids["imatrix"])}
-    options += aids.get(aid, ())
+    aids["rotate"] = ("--rotate",)
+    options += tuple(word for aid in given for word in aids[aid])
     if program == "ggufkit":
         timed(*GGUFKIT, "quantize", source, *kinds, *options, "-o", f"{folder}/")
     if program == "gptq":
@@ -166,7 +167,8 @@ def report(results):
 
 def main(name, *makers):
     with tempfile.TemporaryDirectory() as folder:
-        chosen = {maker: MAKERS[maker] for maker in makers or MAKERS}
+        known = MAKERS | (ROTATED if name == "smollm2" else {})
+        chosen = {maker: known[maker] for maker in makers or known}
         if name == "table":
             report(list(table_trials(Path(folder))))
         else:

@@ -166,9 +166,8 @@ class Cost:
         work = 2.2 * self._forward_cost(self._tokens, self._tokens // self.workers.batch_tokens + 2)
         for tensor in tensors:  # It needs a covariance, and products with its miss.
             span = spans_of(tensor.width)[0].stop
-            sharing = (
-                4 if borrows_from_router(tensor) else 1
-            )  # Two share a Hessian, and fit nothing.
+            # An expert's gate and up matrices share a Hessian, and fit nothing themselves.
+            sharing = 4 if borrows_from_router(tensor) else 1
             products = self._tokens * self.active_share(tensor) + _FACTORING * span
             work += slab_count(tensor) * tensor.width * span * products / sharing
         work += sum(math.prod(t.shape) * (_ROUNDING + spans_of(t.width)[0].stop) for t in tensors)
