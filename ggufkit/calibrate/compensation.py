@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufkit.calibrate.activations import LayerInputs, Recorded
-from ggufkit.calibrate.gptq import Mapper, in_halves
+from ggufkit.calibrate.gptq import Mapper, in_halves, typical_variance
 from ggufkit.container.header import Tensor
+from ggufkit.quant.cholesky import inverse_of
 from ggufkit.quant.codec import Floats
 
 # The ridge is this fraction of each column's variance, plus the same fraction of the median one.
@@ -114,11 +115,9 @@ class Regression(NamedTuple):
     def of(cls, covariance: Floats, total: float) -> "Regression":
         """Prepare for inputs that have this covariance, over tokens of this total weight."""
         variances = covariance.diagonal()
-        typical = float(np.median(variances)) or float(variances.mean()) or 1.0
-        ridge = _RIDGE * (variances + typical)
+        ridge = _RIDGE * (variances + (typical_variance(variances) or 1.0))
         scale = np.float32(total or 1.0)
-        inverse = np.linalg.inv(covariance + np.diag(ridge)).astype(np.float32, copy=False)
-        return cls(inverse / scale, ridge * scale)
+        return cls(inverse_of(covariance + np.diag(ridge)) / scale, ridge * scale)
 
     def fit(self, cross: Floats) -> Floats:
         """Return the coefficients as [output, column], given the sum of `cross_products`.

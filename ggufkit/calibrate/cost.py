@@ -27,7 +27,7 @@ from ggufkit.units import MIB
 
 _BATCH_MEMORY, _MAX_BATCH_TOKENS = 160 * MIB, 2048
 _WEIGHT_MEMORY = 64 * MIB  # per thread, for a chunk of weights and its noisy or GPTQ copies
-_SQUARES_TO_FIT = 7  # matrices of a span's size, mostly for an inverse in double precision
+_SQUARES_TO_FIT = 7  # matrices of a span's size: an inverse, and the products with an error map
 _FILE_OVERHEAD = 8192  # bytes, for a header and the unused end of the last file system block
 _MAX_SMALL_BATCHES = 32  # state files for the sample's `probes` and `openings`
 # Costs, in units of one multiply-add within a large matrix product.

@@ -104,6 +104,12 @@ def moments_of(
     return Moments(halves[0], halves[1], total**2 / squares if squares else 0.0, total)
 
 
+def typical_variance(variances: Floats) -> float:
+    """Return the median, or the mean if most columns are dead, or 0 if float32 cannot hold it."""
+    typical = float(np.median(variances)) or float(variances.mean())
+    return typical if typical > 1e-30 else 0.0
+
+
 def borrows_from_router(tensor: Tensor) -> bool:
     """Tell whether a tensor holds experts whose inputs are a subset of the router's."""
     return "_exps" in tensor.name and "ffn_down" not in tensor.name
@@ -125,8 +131,7 @@ def regularized(moments: Moments, layer: Moments | None = None, name: str = "") 
                 matrix *= moments.samples / samples
                 matrix += (1 - moments.samples / samples) * layer_matrices[span]
         variances = covariance.diagonal().copy()
-        typical = float(np.median(variances)) or float(variances.mean())
-        if not typical > 1e-30:
+        if not (typical := typical_variance(variances)):
             variances[:], typical = 1.0, 1.0
 
         for_noise = _SHRINKAGE_FOR_NOISE * _noise_fraction(covariance, noise)

@@ -23,6 +23,7 @@ from ggufkit.container.types import TensorType
 from ggufkit.kernels import Array, kernel
 from ggufkit.quant import codec, nearest, tiles
 from ggufkit.quant import simd as v
+from ggufkit.quant.cholesky import cholesky
 from ggufkit.quant.codec import Floats, Importance
 from ggufkit.quant.formats import GPTQ_TYPES, TYPICAL_ERRORS, gptq_error_limit, row_of
 from ggufkit.quant.layout import F16_VALUES, BitLayout, Factor, bits_at
@@ -58,7 +59,7 @@ class Hessian:
         order = np.argsort(-diagonal.reshape(-1, SUB_BLOCK).sum(axis=1), kind="stable")
         columns = _expand_runs(order, SUB_BLOCK)
         whole = covariance[columns].take(columns, axis=1)
-        factor = _cholesky(whole[::-1, ::-1].copy())
+        factor = cholesky(whole[::-1, ::-1].copy())
         roots = factor.diagonal()
         lower = np.ascontiguousarray((factor / roots).T[::-1, ::-1])
         return cls(diagonal, order, lower, np.square(roots[::-1]), whole)
@@ -79,18 +80,6 @@ class Hessian:
 def _expand_runs(order: Array, run_length: int) -> Array:
     """Expand a permutation of runs of `run_length` items into a permutation of the items."""
     return np.ravel(order[:, None] * run_length + np.arange(run_length))
-
-
-def _cholesky(a: Floats) -> Floats:
-    """Compute the Cholesky factor in place, blockwise in float32. NumPy's own routine works in
-    double precision, which takes five times as long."""
-    for start in range(0, len(a), _PANEL):
-        end = start + _PANEL
-        a[start:, start:end] -= a[start:, :start] @ a[start:end, :start].T
-        a[start:end, start:end] = corner = np.linalg.cholesky(a[start:end, start:end])
-        a[end:, start:end] = a[end:, start:end] @ np.linalg.inv(corner).T
-        a[start:end, end:] = 0
-    return a
 
 
 def round_rows(

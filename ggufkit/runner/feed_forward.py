@@ -18,7 +18,9 @@ Router = Callable[[Layer, Floats], tuple[Array, Floats]]
 
 
 def swiglu(gate: Floats, up: Floats) -> Floats:
-    return silu(gate) * up
+    product = silu(gate)
+    product *= up
+    return product
 
 
 def geglu(gate: Floats, up: Floats) -> Floats:
@@ -110,11 +112,15 @@ def mlp(
     """Run one gated MLP, whose tensor names end in `suffix`, such as `_shexp`.
 
     If the tensor `fused` exists, it holds the rows of ffn_gate followed by those of ffn_up."""
-    if layer.has(fused + suffix):
-        gate, up = np.split(layer.linear(fused + suffix, x, routed), 2, axis=-1)
-    else:
+
+    def expand() -> Floats:
+        if layer.has(fused + suffix):
+            return activation(*np.split(layer.linear(fused + suffix, x, routed), 2, axis=-1))
         gate, up = (layer.linear(name + suffix, x, routed) for name in ("ffn_gate", "ffn_up"))
-    return layer.linear(f"ffn_down{suffix}", activation(gate, up), routed)
+        return activation(gate, up)
+
+    hidden = expand() if routed else layer.step.reuse(f"mlp{suffix}", expand)
+    return layer.linear(f"ffn_down{suffix}", hidden, routed)
 
 
 def experts(layer: Layer, x: Floats, router: Router, activation: Activation = swiglu) -> Floats:

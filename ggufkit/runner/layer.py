@@ -182,7 +182,10 @@ def sigmoid(x: Floats) -> Floats:
 
 
 def silu(x: Floats) -> Floats:
-    return x / (1 + np.exp(-x))  # type: ignore[no-any-return]
+    y = np.negative(x)  # One buffer serves all steps, which keeps them in the processor's cache.
+    np.exp(y, out=y)
+    y += 1
+    return np.divide(x, y, out=y)
 
 
 def softmax(x: Floats) -> Floats:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ggufkit
-from ggufkit.calibrate import compensation
+from ggufkit.calibrate import compensation, sequential
 from ggufkit.calibrate.gptq import spans_of
 from ggufkit.calibrate.sample import sample_of
 from ggufkit.container.model import open_model
@@ -68,6 +68,15 @@ def test_fine_matrices_make_up_for_a_coarse_one_and_verify_takes_only_that():
     changed = with_changes(parts, {}, {last: planted(parts[1][last], low_rank(size, 64))}, "c.gguf")
     plain = parts_of(quantized(changed, "Q8_0", output="plain.gguf").path)[1][last]
     assert failures(source, with_changes(parts_of(output), {}, {last: plain}, "d.gguf")) == {last}
+
+
+@pytest.mark.parametrize("make", [llama, lambda: FIXTURE], ids=["dense", "shared experts"])
+def test_keeping_results_between_runs_of_a_block_changes_no_byte(make, monkeypatch):
+    words = make(), "Q4_0", "--calibrate", CALIBRATION, "--calibrate-tokens", 256
+    kept = quantized(*words).path.read_bytes()
+    forgetful = property(lambda self: {}, lambda self, value: None)
+    monkeypatch.setattr(sequential._RoundedStream, "_kept", forgetful, raising=False)
+    assert quantized(*words, output="again.gguf").path.read_bytes() == kept
 
 
 @pytest.mark.long
