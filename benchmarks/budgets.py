@@ -56,6 +56,17 @@ def show(label, found):
     print(f"  {label}: {mean_of(found):.4f} ({kinds})", flush=True)
 
 
+def measured(name):
+    """A profile with the runner's measurement, which is the same with and without --rotate."""
+    path = WORK / f"{name}-calibrate" / "measured.profile"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        text = "--calibrate", samples.calibration()
+        took = ggufkit(REPOSITORY, "profile", models.gguf(name), *text, "-o", path)
+        print(f"{name}, measuring: {took}\n{took.output}", flush=True)
+    return path
+
+
 def curve(name, way, tree=REPOSITORY):
     """Quantize in one way, unless a stopped run has left the files. Return each size and loss, by
     the mix whose size it is."""
@@ -68,6 +79,8 @@ def curve(name, way, tree=REPOSITORY):
             words += "--imatrix", peers.imatrix(name)[0]
         else:
             words += "--calibrate", samples.calibration(), *CALIBRATIONS[name].get(way, ())
+        if way in ("calibrate", "rotate"):
+            words += "--profile", measured(name)
         paths[0].parent.mkdir(exist_ok=True)
         output = paths[0].parent if paths[1:] else paths[0]
         took = ggufkit(tree, "quantize", source, *words, "-o", output, "--force")
