@@ -24,12 +24,13 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ggufkit.calibrate.activations import LayerInputs
-from ggufkit.calibrate.compensation import PairedInputs, misses_of
+from ggufkit.calibrate.compensation import Pair, PairedInputs, misses_of
 from ggufkit.check.rounding import BLOCK_RULE, ComparedPiece, Measurement, round_trip
 from ggufkit.container.model import Model
 from ggufkit.container.tensors import expert_layer, group_of
 from ggufkit.job import Job, ordered_map, progress
 from ggufkit.kernels import Array
+from ggufkit.quant.codec import Floats
 from ggufkit.runner.inference import choose_engine, open_inference
 from ggufkit.runner.layer import State
 from ggufkit.runner.weights import Weights
@@ -215,11 +216,7 @@ class _ProductMeter:
 
         pairs, first = list(self._paired.read(tensor, slab)), rows.start % tensor.shape[1]
         values, difference = self._old.rotation.undo(name, stored), rotation.undo(name, errors[0])
-        misses = misses_of(pairs, lambda pair: pair.miss(values, slice(first, first + len(rows))))
-        moves = list(misses_of(pairs, lambda pair: pair.z @ difference.T))
-        repaid = np.zeros(len(rows))
-        for move, miss in zip(moves, misses, strict=True):
-            repaid += 2 * np.einsum("tr,tr->r", move, miss)
+        change, repaid = _repayments(pairs, values, difference, slice(first, first + len(rows)))
 
         by_outlier = np.zeros((len(piece.result.outliers), 2))
         for number, at in enumerate(piece.result.outliers):
@@ -238,8 +235,25 @@ class _ProductMeter:
             medians=float(np.median(ratios)) * len(x),
             joint=token_weights @ by_token[0],
             separate=token_weights.astype(np.float32) @ squares @ by_column[0],
-            change=sum(float(np.vdot(each, each)) for each in moves),
+            change=change.sum(),
             repaid=repaid.sum(),
             variance=len(rows) * repaid.var(ddof=1) if len(rows) > 1 else np.inf,
             by_outlier=by_outlier,
         )
+
+
+def _repayments(
+    pairs: list[Pair], values: Floats, difference: Floats, rows: slice
+) -> tuple[Array, Array]:
+    """Return `ProductErrors.change` and `repaid` for each of some rows, which `difference` moved.
+
+    What a row repays by chance grows with its miss. So one that misses by more than the median gets
+    less credit, or a few outlier channels would drown the evidence of all the others."""
+    misses = misses_of(pairs, lambda pair: pair.miss(values, rows))
+    moves = misses_of(pairs, lambda pair: pair.z @ difference.T)
+    missed, change, repaid = sums = np.zeros((3, len(values)))
+    for move, miss in zip(moves, misses, strict=True):
+        sums += [(a * b).sum(axis=0) for a, b in ((miss, miss), (move, move), (2 * move, miss))]
+    if typical := np.median(missed):
+        repaid *= typical / np.maximum(missed, typical)
+    return change, repaid

@@ -9,6 +9,7 @@ import ggufkit
 from ggufkit.calibrate import compensation, sequential
 from ggufkit.calibrate.gptq import spans_of
 from ggufkit.calibrate.sample import sample_of
+from ggufkit.check.products import ProductErrors, _repayments
 from ggufkit.container.model import open_model
 from ggufkit.llamacpp.rotation import rotation_of
 from ggufkit.runner.model import Runner
@@ -68,6 +69,18 @@ def test_fine_matrices_make_up_for_a_coarse_one_and_verify_takes_only_that():
     changed = with_changes(parts, {}, {last: planted(parts[1][last], low_rank(size, 64))}, "c.gguf")
     plain = parts_of(quantized(changed, "Q8_0", output="plain.gguf").path)[1][last]
     assert failures(source, with_changes(parts_of(output), {}, {last: plain}, "d.gguf")) == {last}
+
+
+@pytest.mark.parametrize("is_shift", [True, False])
+def test_outlier_channels_neither_hide_a_small_shift_nor_excuse_another_change(is_shift):
+    rng = np.random.default_rng(0)
+    z, shift, other = (rng.standard_normal((n, 64), np.float32) for n in (512, 256, 256))
+    drift = z @ shift.T + 40 * rng.standard_normal((512, 256), np.float32)
+    drift[:, :4] *= 300 * rng.standard_normal((512, 4), np.float32)
+    pairs = [compensation.Pair(z, 0 * z, drift)]
+    change, repaid = _repayments(pairs, 0 * shift, shift if is_shift else other, slice(None))
+    found = ProductErrors(change=change.sum(), repaid=repaid.sum(), variance=256 * repaid.var())
+    assert found.unpaid == (0 if is_shift else 1)
 
 
 @pytest.mark.parametrize("make", [llama, lambda: FIXTURE], ids=["dense", "shared experts"])
