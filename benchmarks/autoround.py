@@ -4,7 +4,7 @@
 
 Both calibrate SmolLM2 on the same tokens. AutoRound writes Q4_0, or its own choice of types. Then
 ggufkit writes the very same types, and its own choice at that file's size. AutoRound's files and
-times are kept, since each takes about half an hour on two cores.
+times are kept, since each takes about ten minutes on one core.
 """
 
 import json
@@ -43,7 +43,7 @@ def _dataset(source):
     model, path = open_model(source), WORK / "autoround-text.json"
     windows = sample_of(model, Corpus((samples.calibration(),)), None, Job()).windows
     # It drops a text that encodes to fewer tokens than asked for, so each is followed by itself.
-    path.write_text(json.dumps([2 * Tokenizer(model).decode(window) for window in windows]))
+    path.write_text(json.dumps([2 * text for text in map(Tokenizer(model).decode, windows)]))
     return {"dataset": str(path), "nsamples": len(windows), "seqlen": windows.shape[1]}
 
 
@@ -54,10 +54,7 @@ def autoround(case):
         python, folder = models.torch_python("auto-round", *PACKAGES), WORK / f"autoround-{case}"
         checkpoint = models.download(models.HUB_NAMES["smollm2"], WORK / "smollm2-checkpoint")
         settings = TUNING | SCHEMES[case] | _dataset(models.gguf("smollm2"))
-        environment = os.environ | {
-            "OMP_NUM_THREADS": str(CORES),
-            "HF_HUB_OFFLINE": "1",
-        }
+        environment = os.environ | {"OMP_NUM_THREADS": str(CORES), "HF_HUB_OFFLINE": "1"}
         arguments = json.dumps(settings | {"model": str(checkpoint)}), folder
         took = timed(python, "-c", _SCRIPT, *arguments, env=environment)
         next(folder.rglob("*.gguf")).rename(path)

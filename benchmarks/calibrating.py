@@ -36,7 +36,8 @@ from scripts.same_bytes import unpack
 
 MIX = "Q3_K_M"  # the one that llama-quantize makes soonest
 OUTPUT = WORK / "timed.gguf"
-QUANTIZE = (*GGUFKIT, "quantize", "-o", OUTPUT, "--force")
+COMMAND = ("quantize", "-o", OUTPUT, "--force")
+QUANTIZE = (*GGUFKIT, *COMMAND)
 
 
 def choosing():
@@ -61,7 +62,7 @@ def whole(commit):
     if commit:
         with tempfile.TemporaryDirectory() as folder:
             tree = unpack(commit, Path(folder, "tree"))
-            then = ggufkit(tree, *QUANTIZE[len(GGUFKIT) :], *words)
+            then = ggufkit(tree, *COMMAND, *words)
         verdict(f"{commit} {then}", own.seconds / then.seconds, at_most=2)
 
 
