@@ -91,7 +91,8 @@ def round_rows(
 
     Two cases fall back to the ordinary encoder, with the Hessian's diagonal as the imatrix: a type
     that GPTQ does not support, and the rare row in which GPTQ leaves more error in some block than
-    `verify` allows.
+    `verify` allows. If that encoder leaves too much as well, the row is encoded without an imatrix:
+    to fit a block to its one or two dominant columns, it may clip all the others.
     """
     importance = Importance.of(hessian.diagonal)
     target = values if shift is None else values + _limited(shift, values, kind)
@@ -103,14 +104,21 @@ def round_rows(
         return codec.encode(kind, target, importance).reshape(len(values), -1)
     correction = codec.shrinkage_correction(kind, hessian.diagonal)
     data = round_unchecked(kind, target * correction, hessian)
+    rows = np.flatnonzero(_too_far(kind, values, data))
+    for weights in (importance, codec.EQUAL_IMPORTANCE):
+        if len(rows):
+            data[rows] = codec.encode(kind, values[rows], weights).reshape(len(rows), -1)
+            rows = rows[_too_far(kind, values[rows], data[rows])]
+    return data
+
+
+def _too_far(kind: TensorType, values: Floats, data: Array) -> Array:
+    """Tell for each encoded row whether one of its blocks exceeds GPTQ's error limit."""
     old = values.reshape(len(values), -1, kind.block)
     change = old - codec.decode(kind, data).reshape(old.shape)
     noise, energy = (np.einsum("rbi,rbi->rb", each, each) for each in (change, old))
     allowed = gptq_error_limit(kind) ** 2 * energy + kind.block * _ERROR_FLOOR**2
-    too_far = (noise > allowed).any(axis=1)
-    if too_far.any():
-        data[too_far] = codec.encode(kind, values[too_far], importance).reshape(-1, data.shape[1])
-    return data
+    return np.any(noise > allowed, axis=1)
 
 
 def _limited(shift: Floats, values: Floats, kind: TensorType) -> Floats:

@@ -104,6 +104,17 @@ def test_no_block_is_taken_further_than_the_gate_allows():
     assert not np.array_equal(blocks, unguarded)
 
 
+@each_type
+def test_columns_that_dominate_a_block_do_not_get_the_others_clipped(kind):
+    """An attention sink's columns outweigh all others, and a small scale fits them best."""
+    weights = np.random.default_rng(1).standard_normal((256, WIDTH), np.float32) * 0.02
+    variances = np.ones(WIDTH, np.float32)
+    variances[[141, 152]] = 1e7
+    blocks = round_rows(kind, weights, Hessian.of(np.diag(variances)))
+    decoded = codec.decode(kind, blocks).reshape(weights.shape)
+    assert calibrated_shares(weights, decoded, kind).max() <= 1
+
+
 @pytest.mark.parametrize("name", ["IQ2_XXS", "IQ2_XS", "IQ2_S"])
 def test_the_coarsest_types_hardly_shrink_with_gptq_or_with_an_imatrix(name):
     def slope(blocks):
