@@ -121,9 +121,11 @@ def trials(name, makers, folder, tuned=False):
                 place = f"{tensor.name},"
                 if defect and "expert" in defect:
                     place += f" expert {EXPERT},"
-                named = any(message.startswith(place) for message in messages)
+                about = [message for message in messages if message.startswith(place)]
+                if about and not defect:
+                    print(f"FALSE ALARM at {tensor.type.name}, by {maker}: {about[0]}")
                 if tensor.type.quantized:
-                    yield Trial(maker, tensor.type.name, tensor.type.bits, defect, named)
+                    yield Trial(maker, tensor.type.name, tensor.type.bits, defect, bool(about))
         shutil.rmtree(made)
 
 

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -71,6 +72,7 @@ class DataComparison:
         # By tensor and finding id, the share and message of each failure not yet reported.
         self._failures: dict[tuple[str, str], list[tuple[float, str]]] = defaultdict(list)
         self._unresolved: list[ComparedPiece] = []
+        self._damaged: set[str] = set()  # The tensors in which a piece has failed a test.
 
     def check(
         self, names: Iterable[str], lossy: Collection[str], text: SampleText, policy: Policy
@@ -185,7 +187,13 @@ class DataComparison:
         errors, why_not = {}, "no input was multiplied by it"
         try:
             models, tokens = (self._original, self._output), text.short_sequences()
-            errors = product_errors(*models, self._unresolved, tokens, self._engine, self._job)
+            measure = partial(
+                product_errors, *models, self._unresolved, tokens, self._engine, self._job
+            )
+            errors = measure()
+            # Damage can drown what a sound piece repays, so it also gets a run without the damage.
+            for piece, each in (measure(self._damaged) if self._damaged else {}).items():
+                errors[piece] = min(errors[piece], each, key=lambda found: found.unpaid)
         except (UsageError, ModelError, InputError) as error:
             why_not = str(error)
         calibrated, tensors = calibrated_pieces(errors), unfused_tensors(self._output)
@@ -212,6 +220,7 @@ class DataComparison:
             place = piece.block_place if measured.rule == BLOCK_RULE else piece.place
             failure = measured.share, f"{place} {measured.problem}"
             self._failures[piece.tensor, measured.rule].append(failure)
+            self._damaged.add(piece.tensor)
 
     def _report_failures(self) -> list[Finding]:
         """Return one finding for each tensor and failed test, which names the worst piece."""

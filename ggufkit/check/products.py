@@ -135,20 +135,23 @@ def product_errors(
     tokens: Array,
     engine: Path | None,
     job: Job,
+    restored: Collection[str] = (),
 ) -> dict[ComparedPiece, ProductErrors]:
     """Run both models on [sequence, token] ids, and measure each piece on the inputs it would get.
 
-    `engine` is a llama.cpp for a model that the runner lacks. Pieces that multiply no input are
-    omitted: those of MTP blocks and of embedding tables."""
+    `engine` is a llama.cpp for a model that the runner lacks. The output runs with the original's
+    tensors in place of the `restored` ones, unless those are rotated. Pieces that multiply no input
+    are omitted: those of MTP blocks and of embedding tables."""
     inference = open_inference(original, choose_engine(original, engine, if_needed=True), [tokens])
     old, new = inference.weights, Weights(output)
+    restored = set(restored) - old.rotation.names
     alike = {
         name: tensor
         for name, tensor in new.tensors.items()
         if name in old.tensors and old.tensors[name].shape == tensor.shape
-        if group_of(name) != "table"
+        if group_of(name) != "table" and name not in restored
     }
-    both = old, old.replaced(alike, new.rotation)
+    both = old, old.replaced(alike, new.rotation.only(alike))
     by_stage = defaultdict(list)
     for piece in pieces:
         by_stage[inference.stage_of(piece.tensor)].append(piece)

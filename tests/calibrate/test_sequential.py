@@ -15,7 +15,7 @@ from ggufkit.llamacpp.rotation import rotation_of
 from ggufkit.runner.model import Runner
 from ggufkit.text.corpus import AUTO_TEXT, Corpus, read_auto_text
 from ggufkit.text.tokenizer import Tokenizer
-from tests.defects import low_rank, planted
+from tests.defects import low_rank, planted, scaled
 from tests.helpers import (
     CALIBRATION,
     FIXTURE,
@@ -69,6 +69,17 @@ def test_fine_matrices_make_up_for_a_coarse_one_and_verify_takes_only_that():
     changed = with_changes(parts, {}, {last: planted(parts[1][last], low_rank(size, 64))}, "c.gguf")
     plain = parts_of(quantized(changed, "Q8_0", output="plain.gguf").path)[1][last]
     assert failures(source, with_changes(parts_of(output), {}, {last: plain}, "d.gguf")) == {last}
+
+
+@pytest.mark.parametrize("flags", [(), ("--rotate",)], ids=["plain", "rotated"])
+def test_damage_does_not_get_the_shifted_matrices_after_it_blamed(flags):
+    source, victim = llama(), "blk.0.ffn_up.weight"
+    words = "Q8_0", "--tensor-type", r"blk\.0\.(attn_v|ffn_down)=Q4_0", *TEXT, *flags
+    parts = parts_of(source)
+    changed = with_changes(parts, {}, {victim: planted(parts[1][victim], scaled(3))}, "c.gguf")
+    wrong = parts_of(quantized(changed, *words, output="wrong.gguf").path)[1][victim]
+    sound = parts_of(quantized(source, *words).path)
+    assert failures(source, with_changes(sound, {}, {victim: wrong}, "d.gguf")) == {victim}
 
 
 @pytest.mark.parametrize("is_shift", [True, False])
