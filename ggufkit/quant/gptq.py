@@ -118,7 +118,7 @@ def _too_far(kind: TensorType, values: Floats, data: Array) -> Array:
     change = old - codec.decode(kind, data).reshape(old.shape)
     noise, energy = (np.einsum("rbi,rbi->rb", each, each) for each in (change, old))
     allowed = gptq_error_limit(kind) ** 2 * energy + kind.block * _ERROR_FLOOR**2
-    return np.any(noise > allowed, axis=1)
+    return np.asarray((noise > allowed).any(axis=1))
 
 
 def _limited(shift: Floats, values: Floats, kind: TensorType) -> Floats:
