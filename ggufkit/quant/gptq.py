@@ -208,16 +208,28 @@ def _descend(matrix: _Matrix, values: Floats, hessian: Floats) -> None:
     This is GPTQ's kernel with other inputs. It starts from the rounded values, and their targets
     are where the cost would be least. What it takes for errors are then the changes that it made.
     """
-    errors = matrix.values
+    errors, curvatures = matrix.values, _curvatures(hessian, len(values) // len(matrix.codes))
     for start in range(0, len(values), _PANEL):
         panel = slice(start, start + _PANEL)
-        weights, before = hessian.diagonal()[panel], errors[panel].copy()
+        weights, before = curvatures[panel], errors[panel].copy()
         carried = hessian[panel] @ errors / weights[:, None]
         errors[panel] = values[panel] - before
         _round_panel(
             matrix, start, carried, hessian[panel, panel] / weights, weights / weights.mean()
         )
         errors[panel] += before
+
+
+def _curvatures(hessian: Floats, per_code: int) -> Floats:
+    """Return a weight for each column, such that moving the columns of one code costs no more than
+    the weighted sum of their squared moves.
+
+    For a code of one column this is the diagonal. A codeword's columns move at once, and if they
+    are correlated, as after a rotation, steps by the diagonal would overshoot and diverge."""
+    columns = np.arange(len(hessian)).reshape(-1, per_code)
+    groups, roots = hessian[columns[..., None], columns[:, None]], hessian[columns, columns] ** 0.5
+    largest = np.linalg.eigvalsh(groups / roots[..., None] / roots[:, None])[:, -1]
+    return hessian.diagonal() * largest.repeat(per_code)
 
 
 @kernel

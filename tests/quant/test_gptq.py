@@ -130,8 +130,12 @@ def test_the_coarsest_types_hardly_shrink_with_gptq_or_with_an_imatrix(name):
 @pytest.mark.parametrize(
     "kind", [k for k in GPTQ_TYPES if not row_of(k).shrinks], ids=lambda k: k.name
 )
-def test_the_sweep_after_gptq_lowers_the_cost(kind, monkeypatch):
-    hessian = Hessian.of(COVARIANCE)
-    swept = cost(kind, round_unchecked(kind, WEIGHTS, hessian), COVARIANCE)
+@pytest.mark.parametrize("outlier, most", [(0, 0.995), (3, 1), (100, 1)])
+def test_the_sweep_after_gptq_lowers_the_cost(kind, outlier, most, monkeypatch):
+    """A rotation spreads an outlier channel over its block, whose columns are then correlated."""
+    covariance = COVARIANCE.copy()
+    covariance[:64, :64] += outlier * np.median(COVARIANCE.diagonal())
+    hessian = Hessian.of(covariance)
+    swept = cost(kind, round_unchecked(kind, WEIGHTS, hessian), covariance)
     monkeypatch.setattr(gptq, "_descend", lambda *arguments: None)
-    assert swept < 0.995 * cost(kind, round_unchecked(kind, WEIGHTS, hessian), COVARIANCE)
+    assert swept < most * cost(kind, round_unchecked(kind, WEIGHTS, hessian), covariance)
