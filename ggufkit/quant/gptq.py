@@ -10,7 +10,7 @@ rounded by GPTQ with several scales near the encoder's, and keeps the one that c
 type's `BitLayout` says where the blocks store those scales and codes.
 
 GPTQ rounds a column before it knows the later columns' errors. So a sweep of coordinate descent
-follows, which rounds each column again given all the others. That takes 2 to 5% off the cost.
+follows, which rounds each column again given all the others. That takes 1 to 5% off the cost.
 """
 
 import functools
