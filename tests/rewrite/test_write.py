@@ -48,8 +48,13 @@ def with_fault(monkeypatch, step, fault, work):
 
         return call
 
-    def dead(self, kind, *details):  # a killed process tidies nothing, and only drops its lock
-        return self._lock.close() if kind else tidy(self, kind, *details)
+    def dead(self, kind, *details):
+        """A killed process deletes nothing, but the system closes its files and drops its lock."""
+        if not kind:
+            return tidy(self, kind, *details)
+        for file in self._files.values():
+            file.close()
+        return self._lock.close()
 
     tidy = atomic.Transaction.__exit__
     with monkeypatch.context() as patch:
