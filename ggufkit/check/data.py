@@ -10,7 +10,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -187,13 +186,9 @@ class DataComparison:
         errors, why_not = {}, "no input was multiplied by it"
         try:
             models, tokens = (self._original, self._output), text.short_sequences()
-            measure = partial(
-                product_errors, *models, self._unresolved, tokens, self._engine, self._job
+            errors = product_errors(
+                *models, self._unresolved, tokens, self._engine, self._job, self._damaged
             )
-            errors = measure()
-            # Damage can drown what a sound piece repays, so it also gets a run without the damage.
-            for piece, each in (measure(self._damaged) if self._damaged else {}).items():
-                errors[piece] = min(errors[piece], each, key=lambda found: found.unpaid)
         except (UsageError, ModelError, InputError) as error:
             why_not = str(error)
         calibrated, tensors = calibrated_pieces(errors), unfused_tensors(self._output)

@@ -135,23 +135,28 @@ def product_errors(
     tokens: Array,
     engine: Path | None,
     job: Job,
-    restored: Collection[str] = (),
+    damaged: Collection[str],
 ) -> dict[ComparedPiece, ProductErrors]:
     """Run both models on [sequence, token] ids, and measure each piece on the inputs it would get.
 
-    `engine` is a llama.cpp for a model that the runner lacks. The output runs with the original's
-    tensors in place of the `restored` ones, unless those are rotated. Pieces that multiply no input
-    are omitted: those of MTP blocks and of embedding tables."""
+    `engine` is a llama.cpp for a model that the runner lacks. Pieces that multiply no input are
+    omitted: those of MTP blocks and of embedding tables.
+
+    Damage can drown what a sound piece repays. So the output also runs with the original's tensors
+    in place of the `damaged` ones, unless those are rotated, and a piece keeps its better result.
+    """
     inference = open_inference(original, choose_engine(original, engine, if_needed=True), [tokens])
     old, new = inference.weights, Weights(output)
-    restored = set(restored) - old.rotation.names
     alike = {
         name: tensor
         for name, tensor in new.tensors.items()
         if name in old.tensors and old.tensors[name].shape == tensor.shape
-        if group_of(name) != "table" and name not in restored
+        if group_of(name) != "table"
     }
-    both = old, old.replaced(alike, new.rotation.only(alike))
+    restored = set(damaged) - old.rotation.names
+    repaired = {name: tensor for name, tensor in alike.items() if name not in restored}
+    variants = [alike, repaired] if restored else [alike]
+    streams = [old, *(old.replaced(each, new.rotation.only(each)) for each in variants)]
     by_stage = defaultdict(list)
     for piece in pieces:
         by_stage[inference.stage_of(piece.tensor)].append(piece)
@@ -159,24 +164,30 @@ def product_errors(
         max((n + 1 for n in by_stage if n is not None and n <= inference.layers), default=0)
     )
     errors: dict[ComparedPiece, ProductErrors] = {}
-    states: list[State] = [{}, {}]
+    states: list[State] = [{} for _ in streams]
 
     def run(stream: int) -> LayerInputs:
         wanted = {piece.tensor for piece in by_stage[stage]}
         inputs = LayerInputs(original, lambda x: lambda: x, wanted, residuals=True)
-        step = replace(inputs.step(both[stream], tokens, 0), tokens_per_expert=_TOKENS_PER_EXPERT)
+        step = replace(
+            inputs.step(streams[stream], tokens, 0), tokens_per_expert=_TOKENS_PER_EXPERT
+        )
         states[stream] = inference.forward(stage, step, states[stream])
         return inputs
+
+    def measure(source: LayerInputs, inputs: LayerInputs) -> list[ProductErrors]:
+        meter = _ProductMeter(old, new, source, inputs)
+        with threadpool_limits(1, "blas"):
+            return list(ordered_map(meter.measure, by_stage[stage], job.threads))
 
     with progress("checking calibrated weights", len(stages), " layers") as advance:
         for stage in stages:
             source = run(0)
             old.require_finite(states[0]["x"])
             inference.require_all_used(stage)
-            meter = _ProductMeter(old, new, source, run(1))
-            with threadpool_limits(1, "blas"):
-                measured = ordered_map(meter.measure, by_stage[stage], job.threads)
-                errors |= zip(by_stage[stage], measured, strict=True)
+            results = [measure(source, run(stream)) for stream in range(1, len(streams))]
+            for piece, *found in zip(by_stage[stage], *results, strict=True):
+                errors[piece] = min(found, key=lambda each: each.unpaid)
             advance(1)
     return {piece: each for piece, each in errors.items() if each.plain > 0}
 
