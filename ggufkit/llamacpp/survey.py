@@ -113,6 +113,7 @@ def _ask(argv: Sequence[str], variables: Mapping[str, str]) -> tuple[str, str]:
         with contextlib.suppress(BridgeError):
             environment |= bridge_environment() | {"GGUFKIT_SURVEY": str(report)}
         environment.pop("GGUFKIT_RECORD", None)
+        least_ram = (hardware.available_ram() or 0) // 2  # before the program can take any
         with contextlib.suppress(OSError):
             # With no terminal or console, an interactive program cannot take over the user's.
             process = subprocess.Popen(
@@ -124,7 +125,7 @@ def _ask(argv: Sequence[str], variables: Mapping[str, str]) -> tuple[str, str]:
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
-            if not _finishes(process, report):
+            if not _finishes(process, report, least_ram):
                 report.unlink(missing_ok=True)
         output.seek(0)
         return output.read().decode(errors="replace"), _read(report)
@@ -134,12 +135,12 @@ def _read(report: Path) -> str:
     return report.read_text(errors="replace") if report.exists() else ""
 
 
-def _finishes(process: "subprocess.Popen[bytes]", report: Path) -> bool:
+def _finishes(process: "subprocess.Popen[bytes]", report: Path, least_ram: int) -> bool:
     """Wait until a survey ends, or idles after its warm-up. Return False if it had to be stopped,
-    because it took too long or half of the free memory, as a program that loads the model would."""
+    because it took too long or left less than `least_ram`, as one that loads the model would."""
     import psutil
 
-    least_ram, cpu_seconds = (hardware.available_ram() or 0) // 2, 0.0
+    cpu_seconds = 0.0
     began = busy_at = time.monotonic()
     try:
         while time.monotonic() < began + _MAX_SECONDS:

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ggufkit import hardware, shell, system
 from ggufkit.container.header import read_header
 from ggufkit.container.metadata import Kind, Value, text, u32
 from ggufkit.llamacpp import survey
+from ggufkit.llamacpp.flags import Command
 from ggufkit.units import GIB, MIB
 from scripts import qwen_shapes
 from tests.helpers import (
@@ -168,19 +170,27 @@ def test_a_gpu_takes_what_llama_cpp_says_and_no_driver_is_asked(qwen, machine, i
     assert launch(qwen).stream == "off"
 
 
-def test_a_survey_that_hangs_or_takes_the_memory_is_stopped(qwen, install, monkeypatch, caplog):
+def test_a_survey_that_hangs_is_stopped(qwen, install, monkeypatch):
     sleep = shutil.which("sleep", path=os.defpath)
     wait = f'case "$*" in *--warmup*) echo $$ > pid; exec {sleep} 600;; esac'
     install("llama-server", f"{surveyed(experts=GIB)}\n{wait}")
     monkeypatch.setattr(survey, "_IDLE_SECONDS", 0.1)
     assert launch(qwen).stream == "off"  # It idled after it had reported.
     assert not psutil.pid_exists(int(Path("pid").read_text()))
-    Path("pid").unlink()
-    monkeypatch.setattr(
-        hardware, "available_ram", lambda: (1 if Path("pid").exists() else 30) * GIB
-    )
+
+
+def test_a_survey_that_takes_the_memory_at_once_is_stopped(qwen, install, monkeypatch, machine):
+    class Greedy(subprocess.Popen):
+        def __init__(self, argv, **options):
+            super().__init__(argv, **options)
+            if "--warmup" in argv:
+                machine(1)
+
+    wait = f'case "$*" in *--warmup*) exec {shutil.which("sleep", path=os.defpath)} 10;; esac'
+    install("llama-server", f"{surveyed(experts=GIB)}\n{wait}")
+    monkeypatch.setattr(subprocess, "Popen", Greedy)
     monkeypatch.setattr(survey, "_IDLE_SECONDS", 600)
-    assert launch(qwen).stream == "cache"
+    assert survey.allocation_of(Command(("llama-server", "-m", str(qwen))), {}) is None
 
 
 def test_with_little_memory_the_server_keeps_one_slot_unless_the_user_says_otherwise(qwen, machine):
