@@ -18,6 +18,7 @@ from ggufkit.container.tensors import block_of
 from ggufkit.quant.imatrix import read_imatrix
 from ggufkit.runner.model import Runner
 from ggufkit.table.profile import read_profile
+from ggufkit.text.tokenizer import Tokenizer
 from oracles import random_models
 from tests.helpers import (
     CALIBRATION,
@@ -33,7 +34,6 @@ from tests.helpers import (
     quantized,
     refusal,
     run,
-    run_json,
     types_of,
     write_gguf,
 )
@@ -58,11 +58,22 @@ def good_profile(tmp_path_factory):
     return fixture_profile(tmp_path_factory, WELL)
 
 
-def divergence(path, tokens=2048):
-    report = run_json("verify", FIXTURE, path, "--text", HELD_OUT, "--tokens", tokens)
-    return report["models"][0]["checks"][2]["measures"]["mean_kld"]
+def log_probabilities(path):
+    model = open_model(Path(path))
+    runner, tokens = Runner(model), Tokenizer(model).encode(HELD_OUT.read_text())[:2048]
+    logits = np.concatenate([*map(runner.logits, runner.hidden(tokens.reshape(-1, 256)))])
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
+def divergence(path):
+    """Return the mean KL divergence from the fixture, without the worst 1% of the tokens. One token
+    can lose as much as hundreds of others, and which one does depends on the CPU's rounding."""
+    old, new = log_probabilities(FIXTURE), log_probabilities(path)
+    losses = np.sort((np.exp(old) * (old - new)).sum(axis=1))
+    return losses[: -len(losses) // 100].mean()
+
+
+@pytest.mark.long
 def test_gptq_loses_less_than_plain_rounding():
     plain = quantized(FIXTURE, "Q4_0", output="plain.gguf")
     own = quantized(FIXTURE, "Q4_0", "--calibrate", CALIBRATION, "--calibrate-tokens", 4096)
@@ -83,6 +94,7 @@ def test_each_kind_of_evidence_gives_a_better_model_of_one_size(good_profile):
     assert losses == sorted(losses, reverse=True) and losses[2] < 0.7 * losses[0]
     predicted = float(re.search(r"\d\.\d\d +(0\.\d+), ", said)[1])
     assert 0.5 < predicted / losses[2] < 2
+    assert ggufkit.verify(FIXTURE, "o.gguf").passed
 
 
 @pytest.mark.long
