@@ -3,10 +3,14 @@ BIN := .venv/bin
 
 .PHONY: demo test test-long test-interop test-windows test-install lint docs
 
-# Installing builds the bridge, so an edit of its sources installs again.
+# Installing builds the bridge, so an edit of its sources installs again. The build is not isolated,
+# because each copy of zig takes minutes to compile the systems' C libraries, and the tests need one.
 $(BIN)/.installed: pyproject.toml $(wildcard ggufkit/bridge/*.[ch] ggufkit/bridge/*/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
+		< pyproject.toml > .venv/build-requirements.txt
+	$(BIN)/python -m pip install --quiet --requirement .venv/build-requirements.txt editables
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[dev]'
 	touch $@
 
 # Plan, quantize and stream the trained fixture. Streaming needs llama.cpp on the PATH.

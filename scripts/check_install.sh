@@ -13,7 +13,9 @@ prompt=(-p 'The capital of France is' -n 8 -c 256 --temp 0 -no-cnv)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-export ZIG_GLOBAL_CACHE_DIR=${XDG_CACHE_HOME:-$HOME/.cache}/zig XDG_CACHE_HOME=$scratch/cache
+# Each build gets a new copy of zig, which would take minutes to compile the systems' C libraries again.
+ZIG_LIB_DIR=$(oracle '__import__("ziglang").__path__[0]')/lib
+export ZIG_LIB_DIR ZIG_GLOBAL_CACHE_DIR=${XDG_CACHE_HOME:-$HOME/.cache}/zig XDG_CACHE_HOME=$scratch/cache
 
 # Users have no compiler, so the PATH holds only these programs.
 python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
