@@ -27,6 +27,9 @@ _LRU_MATCHES_FROM = 0.25
 # Shares of the experts in RAM, and the hit rates reported for them on large models and held-out
 # text.
 _TYPICAL_HITS = (0, 0.1, 0.25, 0.5, 1), (0, 0.27, 0.57, 0.82, 1)
+# The bridge's cache reads while llama.cpp computes. That hides this share of the shorter of the
+# two, since some tokens miss far more experts than others, and not every miss is foreseen.
+STREAMING_OVERLAP = 0.5
 _WINDOWS_PER_SLAB = 2.0  # read-ahead windows per slab; llama.cpp's fadvise doubles the window
 
 
@@ -49,6 +52,11 @@ def read_uncertainty(traced: bool, counted: bool, measured_table: bool) -> dict[
     return {"experts": experts, "table": 1.5 if measured_table else 2.0}
 
 
+def overlapped(arithmetic: float, reading: float | Floats, overlap: float) -> Floats:
+    """Return a token's time, from those of its arithmetic and of its reads of experts."""
+    return np.asarray(arithmetic + reading - overlap * np.minimum(arithmetic, reading))
+
+
 @dataclass(frozen=True)
 class Forecast:
     """A model's predicted decoding speed, with one token's traffic from each source."""
@@ -59,6 +67,7 @@ class Forecast:
     table: Traffic  # from storage
     uncertainty: dict[str, float]  # see `read_uncertainty`
     prompt_seconds: float  # expected, for PROMPT_TOKENS tokens
+    overlap: float  # the share of the shorter of arithmetic and expert reads that takes no time
 
     @property
     def expected(self) -> float:
@@ -89,6 +98,7 @@ class Forecast:
         return {
             **{part: asdict(getattr(self, part)) for part in ("gpu", "ram", "experts", "table")},
             "doubt": self.uncertainty,
+            "overlap": self.overlap,
             "memory_share": _MIN_BANDWIDTH_SHARE,
             "tokens_per_second": self.tokens_per_second,
             "expected": self.expected,
@@ -99,8 +109,9 @@ class Forecast:
 
     def _speed(self, bandwidth_share: float, uncertainty_power: int) -> float:
         """Return tokens per second. A power of 1 assumes the most reads, and -1 the fewest."""
-        seconds = (self.gpu.seconds + self.ram.seconds) / bandwidth_share
-        seconds += self.experts.seconds * self.uncertainty["experts"] ** uncertainty_power
+        arithmetic = (self.gpu.seconds + self.ram.seconds) / bandwidth_share
+        reading = self.experts.seconds * self.uncertainty["experts"] ** uncertainty_power
+        seconds = float(overlapped(arithmetic, reading, self.overlap))
         seconds += self.table.seconds * self.uncertainty["table"] ** uncertainty_power
         return 1 / max(seconds, 1e-12)
 

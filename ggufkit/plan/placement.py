@@ -29,9 +29,11 @@ from ggufkit.plan import arithmetic
 from ggufkit.plan.forecast import (
     BATCH_TOKENS,
     PROMPT_TOKENS,
+    STREAMING_OVERLAP,
     Floats,
     Forecast,
     Traffic,
+    overlapped,
     read_uncertainty,
 )
 from ggufkit.plan.machine import PLAN_VERSION, SERVER_SHARE, Machine, embedded_machine
@@ -146,7 +148,11 @@ def _place_in_ram(
     else:
         missed = misses.cached(np.interp(taken, footprint, misses.held))
     all_missed = misses.traffic_if_all_miss(machine.layout, streamed) if misses else Traffic()
-    seconds = missed * all_missed.seconds + table_time
+    on_gpu, in_ram = (arithmetic.weights_used(demand, gpu, each) for each in (True, False))
+    from_gpu = Traffic(on_gpu.size, on_gpu.reads, arithmetic.token_seconds_on_gpu(machine, on_gpu))
+    from_ram = Traffic(in_ram.size, in_ram.reads, arithmetic.token_seconds_in_ram(machine, in_ram))
+    overlap, reading_time = STREAMING_OVERLAP if streamed else 0.0, missed * all_missed.seconds
+    seconds = overlapped(from_gpu.seconds + from_ram.seconds, reading_time, overlap) + table_time
     best = len(counts) - 1 - int(np.argmin(seconds[::-1]))  # In a tie, more experts win.
 
     hot, reads = int(counts[best]), float(table_reads[best])
@@ -157,7 +163,6 @@ def _place_in_ram(
     for_server = min(machine.ram // SERVER_SHARE, machine.reserved // 2) + ram["unused"]
     cold = int(misses.held[-1] - misses.held[hot]) if misses else 0
     traced = (streamed or pinned) and bool(demand.usage and demand.usage.hit_rates)
-    on_gpu, in_ram = (arithmetic.weights_used(demand, gpu, each) for each in (True, False))
     in_batch = misses.bytes_for_batch() if misses else 0.0
     prompt = arithmetic.prompt_seconds(demand, machine, on_gpu, in_ram, in_batch)
     if misses and cold:
@@ -178,16 +183,13 @@ def _place_in_ram(
         ram=ram,
         server=server.server_limits(for_server, demand.extra_slots, demand.checkpoint),
         forecast=Forecast(
-            gpu=Traffic(
-                on_gpu.size, on_gpu.reads, arithmetic.token_seconds_on_gpu(machine, on_gpu)
-            ),
-            ram=Traffic(
-                in_ram.size, in_ram.reads, arithmetic.token_seconds_in_ram(machine, in_ram)
-            ),
+            gpu=from_gpu,
+            ram=from_ram,
             experts=Traffic(*(float(missed[best]) * each for each in astuple(all_missed))),
             table=Traffic(reads * table.page_size, reads, float(table_time[best])),
             uncertainty=read_uncertainty(traced, bool(demand.usage), table.measured),
             prompt_seconds=prompt,
+            overlap=overlap,
         ),
         mode=intended_use(demand.model).mode,
     )

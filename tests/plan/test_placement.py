@@ -140,12 +140,14 @@ def test_the_forecast_is_the_arithmetic_of_bytes_and_bandwidth():
     assert vars(plan.forecast.experts) == pytest.approx(
         {"bytes": 15e6, "reads": faults, "seconds": 0.15 + 0.004 * faults}
     )
+    assert 1 / plan.forecast.tokens_per_second == pytest.approx(0.012 + 0.15 + 0.004 * faults)
     even = Usage("", np.ones((2, 10), int))
     plan = place(simple(even), machine, streamed=True)
     assert len(plan.hot_experts) == 15 and plan.ram["cold reads"] == 0
     forecast = plan.forecast
     assert (forecast.experts.bytes, forecast.experts.reads) == pytest.approx((5e6, 0.5))
-    assert 1 / forecast.tokens_per_second == pytest.approx(0.012 + 0.05 + 0.001)
+    # Half of the arithmetic, which is the shorter, runs while the drive reads.
+    assert 1 / forecast.tokens_per_second == pytest.approx(0.012 / 2 + 0.05 + 0.001)
     assert forecast.bottleneck == "experts"
 
 
