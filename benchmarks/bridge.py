@@ -4,20 +4,16 @@ Reads at start-up are left out. The slow drive is a FUSE mount at 1 ms a read, a
 needs libfuse3-dev and the right to mount.
 """
 
-import contextlib
 import functools
 import json
-import os
 import re
-import subprocess
-import time
-from pathlib import Path
 
 import numpy as np
 
 import ggufkit
 from benchmarks.clustering import paged_model
 from benchmarks.common import GGUFKIT, WORK, drop_cache, full_model, held_out_texts, timed, verdict
+from benchmarks.drives import throttled
 from ggufkit.container.model import open_model
 from ggufkit.table.geometry import read_geometry
 from ggufkit.table.hashing import Hasher, rows_of
@@ -25,7 +21,7 @@ from ggufkit.table.model import files_of
 from ggufkit.table.reader import open_table
 from ggufkit.text.corpus import Corpus, first_tokens
 from ggufkit.text.tokenizer import Tokenizer
-from oracles import llama_cpp, run
+from oracles import llama_cpp
 
 PHASES = {"prompt": (1024, 512), "decode": (128, 1)}  # tokens, and tokens in a step
 
@@ -78,23 +74,6 @@ def storage_reads(models):
     verdict("fewer storage reads", totals["stock"] / totals["paged"], at_least=3)
 
 
-@contextlib.contextmanager
-def throttled(depth):
-    """WORK again, at 1 ms a read."""
-    program, mount = WORK / "throttle", WORK.with_name("bench-mount")
-    flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "fuse3"], text=True)
-    run("cc", "-O2", Path(__file__).with_name("throttle.c"), "-o", program, *flags.split())
-    mount.mkdir(exist_ok=True)
-    with subprocess.Popen([program, WORK, mount, "1000", str(depth)]) as process:
-        try:
-            while not os.path.ismount(mount) and process.poll() is None:
-                time.sleep(0.05)
-            yield mount
-        finally:
-            process.terminate()
-    mount.rmdir()
-
-
 def with_cold_file_in(mount, paged):
     """The paged model in a folder of symlinks, so that only its cold file is slow."""
     folder = WORK / "slow"
@@ -132,7 +111,7 @@ def main():
             spent = probe(paged, ids, *shape)["callback"]
             verdict(f"callback, {phase}, rows in {label}", spent, at_most=20, unit=" us per token")
     for depth in (1, 16):
-        with throttled(depth) as mount:
+        with throttled(1000, depth) as mount:
             slow = {
                 "stock": (mount / stock.name, mount / stock.name),
                 "paged": (with_cold_file_in(mount, paged), mount / cold.name),

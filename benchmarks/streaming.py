@@ -1,6 +1,8 @@
-"""Streamed experts against stock llama.cpp, `pin` and the resident model, with RAM made short.
+"""Streamed experts against stock llama.cpp, the last release and the resident model.
 
-    python -m benchmarks.streaming [--tuning] [decode] [prompts] [start] [fits] [forecast]
+    python -m benchmarks.streaming [--tuning] [PART...]
+
+The parts are decode, prompts, steps, sata, draft, fixture, others, start, fits and forecast.
 
 Every contender has the same memory: the dense weights, the context, 192 MiB, and a share of the
 experts. Tokens are forced, from held-out prose; --tuning takes other prose. The profile, which
@@ -8,27 +10,30 @@ experts. Tokens are forced, from held-out prose; --tuning takes other prose. The
 
 A second process holds the rest of the RAM. Stock has `--load-mode mmap --no-repack`, and every
 contender has its threads bound to cores, which helps stock most. `pin` has a profile, and the cache
-has none. Decoding is timed over 96 tokens after 128, and prompts over 256 or 512 after as many.
-Resident and cache are medians of 3 runs, the rest single runs, and a model that fits the best of 9.
-The profile is of 3,072 tokens, and the forecast is held to four passages of 128 tokens each.
-The limit assumes that reading and arithmetic overlap fully. Stock's speed depends on the disk's
-readahead; the published figures are for ext4 on virtio with 512 KiB.
+has none. PHASES has the tokens that are timed, and those before them. The cache and the release
+take turns, and they and the resident model are medians; the rest are single runs, and a model that
+fits is the best of 9. The profile is of 3,072 tokens, and the forecast of reads is held to four
+passages of 128 tokens each.
+
+The limit assumes that reading and arithmetic overlap fully, and counts no wasted read. Stock's
+speed depends on the disk's readahead; the published figures are for ext4 on virtio with 512 KiB.
+The SATA drive is a FUSE mount, whose server shares the two cores.
 """
 
 import argparse
-import concurrent.futures
 import contextlib
 import functools
 import itertools
 import json
-import mmap
 import os
 import re
 import statistics
 import subprocess
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,17 +41,39 @@ import ggufkit
 from benchmarks.big_experts import big_model
 from benchmarks.common import GGUFKIT, WORK, drop_cache, timed, verdict
 from benchmarks.crowding import crowded
+from benchmarks.drives import bandwidth, throttled
 from ggufkit import hardware
 from ggufkit.container.model import open_model
+from ggufkit.plan.forecast import STREAMING_OVERLAP, overlapped
 from ggufkit.text.corpus import Corpus, first_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import GIB, MIB
-from oracles import corpus, llama_cpp, models
+from oracles import REPOSITORY, corpus, llama_cpp, models
+from scripts.same_bytes import unpack
+from tests.interop.programs import server
 
 MARGIN, ROUNDS, PROMPT, IDLE = 192 * MIB, 3, 32, 5
-# Tokens in a step, tokens that reach the steady state, and tokens that are timed.
-DECODE, PROMPTS = (1, 128, 96), ((128, 256, 256), (512, 512, 512))
-PARTS = ("decode", "prompts", "start", "fits", "forecast")
+RELEASE = "7eca817"
+SATA = {"latency_us": 100, "depth": 32, "mb_s": 550}
+FIXTURE = REPOSITORY / "fixtures" / "tiny-qwen4exp.gguf"
+
+
+class Phase(NamedTuple):
+    step: int  # tokens
+    skipped: int  # tokens that reach the steady state
+    count: int  # tokens that are timed
+    rounds: int = ROUNDS
+    slots: int = 1  # sequences that share a step
+
+
+DECODE = Phase(1, 128, 96, rounds=7)
+PHASES = {
+    "decode": [DECODE],
+    "prompts": [Phase(128, 128, 256), Phase(512, 512, 512)],
+    "steps": [Phase(4, 128, 192), Phase(4, 128, 192, slots=4)],
+    "sata": [Phase(1, 16, 32, rounds=1), Phase(128, 128, 128, rounds=1)],
+}
+PARTS = (*PHASES, "draft", "fixture", "others", "start", "fits", "forecast")
 BARE = {"vram_gib": 0, "reserve_gib": 0, "ctx": 1}
 
 
@@ -54,6 +81,14 @@ BARE = {"vram_gib": 0, "reserve_gib": 0, "ctx": 1}
 def prose(held_out):
     text = Corpus((corpus.split("prose")[held_out],))
     return first_tokens(text, Tokenizer(open_model(models.gguf("granite"))), 3_000_000)
+
+
+@functools.cache
+def released_ggufkit():
+    """The command of the last release, which compiles its own bridge."""
+    if not (tree := WORK / f"release-{RELEASE}").exists():
+        unpack(RELEASE, tree)
+    return "env", f"PYTHONPATH={tree}", sys.executable, "-P", "-m", "ggufkit"
 
 
 @dataclass(frozen=True)
@@ -98,19 +133,25 @@ class Case:
             timed(*GGUFKIT, "repack", self.model, "--profile", self.profile, "-o", output)
         return Case(self.name, min(WORK.glob(f"{output.stem}*.gguf")), self.share, self.tokens)
 
-    def launcher(self, *options):
-        return *GGUFKIT, "exec", self.model, *options, "--"
+    def launcher(self, *options, command=GGUFKIT):
+        return *command, "exec", self.model, *options, "--"
 
     @property
     def streamed(self):
-        return self.launcher("--cache-gib", self.cache / GIB)
+        return self.launcher("--cache-gib", self.cache / GIB, "--stats")
+
+    @property
+    def released(self):
+        return self.launcher("--cache-gib", self.cache / GIB, command=released_ggufkit())
 
     def run(self, phase, launcher=(), *options):
-        step, skipped, count = phase
-        options = ("-q", "-n", "-l", "mmap", "-b", step, "-k", skipped, *options)
-        began, tokens = time.perf_counter(), self.tokens[: skipped + count]
+        step, skipped, count, _, slots = phase
+        options = ("-q", "-n", "-l", "mmap", "-b", step, "-k", skipped, "-s", slots, *options)
+        options += ("-v",) * (step < PROMPT)
+        passages = [self.tokens[i * 30_000 :][: (skipped + count) // slots] for i in range(slots)]
+        began, tokens = time.perf_counter(), np.stack(passages, axis=1).ravel()
         output = llama_cpp.run_probe([self.model], tokens, *options, launcher=launcher).output
-        figures = json.loads(re.search(r"\{.*\}", output)[0])
+        figures = statistics_in(output) | json.loads(re.search(r"\{.*\}", output)[0])
         figures["whole"] = time.perf_counter() - began
         return figures | {"rate": count / figures["seconds"], "read": figures["bytes_read"] / count}
 
@@ -130,19 +171,10 @@ def median_of(runs, key="rate"):
     return runs[len(runs) // 2] | {"range": (runs[0][key], runs[-1][key])}
 
 
-def bandwidth(path):
-    """Bytes a second: 1,024 direct reads of 4 MiB from all over the file, two at a time."""
-
-    def read(seed):
-        places = np.random.default_rng(seed).integers(path.stat().st_size // size, size=512)
-        with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as buffer:
-            buffer.madvise(mmap.MADV_HUGEPAGE)
-            return sum(os.preadv(fd, [buffer], place * size) for place in places)
-
-    size, fd, began = 4 * MIB, os.open(path, os.O_RDONLY | os.O_DIRECT), time.perf_counter()
-    total = sum(concurrent.futures.ThreadPoolExecutor(2).map(read, range(2)))
-    os.close(fd)
-    return total / (time.perf_counter() - began)
+def statistics_in(output):
+    """What --stats printed, which covers the tokens that are not timed too."""
+    found = re.findall(r"^  (\w[\w ]*?) +([\d.]+)", output, re.M)
+    return {"stats": {name: float(number) for name, number in found}}
 
 
 @contextlib.contextmanager
@@ -161,38 +193,94 @@ def pinned(case):
             process.terminate()
 
 
-def contest(case, phase, resident, leave):
-    runs = {"resident": resident}
-    room = case.room(runs["resident"]["private"])
+def contest(case, phase, resident, leave, needed=None):
+    """`needed` is the bytes that a token reads, for a drive whose reads are not counted."""
+    room = case.room(resident["private"])
+    drop_cache(*case.files)
+    leave(room)
+    runs = {"resident": resident, "stock": case.run_cold(phase)}
+    turns = [
+        [case.run_cold(phase, each) for each in (case.released, case.streamed)]
+        for _ in range(phase.rounds)
+    ]
+    runs["release"], runs["cache"] = map(median_of, zip(*turns, strict=True))
+    reads = 64 if needed else 1024
+    disk = statistics.median(bandwidth(case.files[-1], reads) for _ in range(ROUNDS))
+    needed = needed or max(min(runs[name]["read"] for name in ("release", "cache")), 1)
+    limit = min(resident["rate"], disk / needed)
+
+    print(f"{case.name}, {case.share:.0%}, steps of {phase.step} in {phase.slots} slots: ", end="")
+    print(f"{room / GIB:.2f} GiB free, disk {disk / 1e6:.0f} MB/s, {needed / MIB:.1f} MiB ", end="")
+    print(f"a token, limit {limit:.1f} tokens per second")
+    for name, run in runs.items():
+        spread = " ({:.2f} to {:.2f})".format(*run["range"]) if "range" in run else ""
+        print(f"  {name}: {run['rate']:.2f}{spread}, {run['rate'] / limit:.0%} of the limit")
+    cache = runs["cache"]
+    print(f"  {describe_guesses(cache)}; {cache['rate'] / runs['stock']['rate']:.2f}x stock")
+    gain = statistics.median(ours["rate"] / theirs["rate"] for theirs, ours in turns)
+    verdict("  against the release, turn by turn", gain, at_least=0.97)
+    if phase.step == 1:
+        verdict("  of the limit", cache["rate"] / limit, at_least=0.85)
+        expected = 1 / overlapped(1 / resident["rate"], needed / disk, STREAMING_OVERLAP)
+        print(f"  `plan`'s rule for overlap gives {expected:.2f}", flush=True)
+
+
+def describe_guesses(run):
+    hits, foreseen, wasted, read = map(run["stats"].get, ("hit rate", "foreseen", "wasted", "read"))
+    return f"{hits}% hits, {foreseen}% of the misses foreseen, {wasted} of {read} MiB wasted"
+
+
+def on_sata(cases, resident, leave):
+    with throttled(**SATA) as mount:
+        for case, phase in itertools.product(cases, PHASES["sata"]):
+            slow = replace(case, model=mount / case.model.relative_to(WORK))
+            needed = min(case.run(phase, each)["read"] for each in (case.released, case.streamed))
+            contest(slow, phase, resident[case.name, phase], leave, needed)
+
+
+def others(case, resident, leave):
+    """The ways that have no cache of ours."""
+    room = case.room(resident["private"])
     leave(room + GIB)  # for `pin` to start in. Its own process is not charged to it
     with pinned(case) as locked:
         leave(room - locked)
-        runs["pin"] = case.run(phase)
+        runs = {"pin": case.run(DECODE)}
     drop_cache(*case.files)
     leave(room)
-    runs["stock"] = case.run_cold(phase)
-    runs["hints"] = case.run_cold(phase, case.launcher("--stream", "hints"))
-    runs["cache"] = median_of(case.run_cold(phase, case.streamed) for _ in range(ROUNDS))
-    disk = statistics.median(bandwidth(case.files[-1]) for _ in range(ROUNDS))
+    runs["stock"] = case.run_cold(DECODE)
+    runs["hints"] = case.run_cold(DECODE, case.launcher("--stream", "hints"))
+    speeds = (f"{name} {run['rate'] / runs['stock']['rate']:.2f}x" for name, run in runs.items())
+    print(f"{case.name}, {case.share:.0%}: {', '.join(speeds)}")
+    check_forecast(case, runs)
 
-    most, cache, stock = (runs[name]["rate"] for name in ("resident", "cache", "stock"))
-    limit = min(most, disk / max(runs["cache"]["read"], 1))
-    print(
-        f"{case.name}, {case.share:.0%}, steps of {phase[0]}: {room / GIB:.2f} GiB free, ", end=""
-    )
-    print(f"disk {disk / 1e6:.0f} MB/s, limit {limit:.1f} tokens per second")
-    for name, run in runs.items():
-        spread = " ({:.1f} to {:.1f})".format(*run["range"]) if "range" in run else ""
-        print(f"  {name}: {run['rate']:.1f}{spread}, {run['read'] / MIB:.1f} MiB a token, ", end="")
-        print(f"{run['rate'] / limit:.0%} of the limit")
-    wanted = 2.5 if phase[0] == 1 else 2
-    if wanted * stock > 0.85 * most:
-        verdict(f"  {cache / stock:.2f}x stock; of resident", cache / most, at_least=0.85)
-    else:
-        verdict("  against stock", cache / stock, at_least=wanted)
-    if phase[0] == 1:
-        verdict("  against pin", cache / runs["pin"]["rate"], at_least=1)
-        check_forecast(case, runs)
+
+def drafting(case):
+    """llama-server writes on from two passages, alone and with a draft model that is in RAM."""
+    draft = ("-md", models.quantized("granite", "Q4_K_M"), "--spec-type", "draft-simple")
+    ways = itertools.product(("release", "cache"), ("alone", "drafted"))
+    rates = {way: [] for way in ways}
+    for _, (name, way) in itertools.product(range(ROUNDS), rates):
+        launcher = case.released if name == "release" else case.streamed
+        more = draft if way == "drafted" else ()
+        with contextlib.chdir(WORK), server(*launcher, llama_cpp.tool("server"), *more) as running:
+            request = {"n_predict": 96, "ignore_eos": True}
+            prompts = (case.tokens[i * 30_000 :][:32].tolist() for i in range(2))
+            _, timed = (running.post("completion", prompt=p, **request)["timings"] for p in prompts)
+        rates[name, way].append(timed["predicted_per_second"])
+    print(f"{case.name}, {case.share:.0%}, llama-server: ", end="")
+    print(f"{timed['draft_n_accepted']} of {timed['draft_n']} drafted tokens accepted")
+    for (name, way), each in rates.items():
+        print(f"  {name}, {way}: {statistics.median(each):.1f}", flush=True)
+
+
+def fixture():
+    """How well the trained fixture is foreseen, whose layers have hyper-connections."""
+    text = Corpus((FIXTURE.with_name("held-out.txt"),))
+    tokens = first_tokens(text, Tokenizer(open_model(FIXTURE)), 2048)
+    for share in (0.55, 0.3):
+        case = Case("fixture", FIXTURE, share, tokens)
+        run = case.run(Phase(1, 0, len(tokens)), case.streamed)
+        print(f"fixture, {share:.0%}: {describe_guesses(run)}", flush=True)
 
 
 def check_forecast(case, runs):
@@ -208,14 +296,14 @@ def check_forecast(case, runs):
 def longer_forecast(case):
     """Bytes depend on the passage, and need no timing. These are four passages of 128 tokens."""
     tokens = np.concatenate([case.tokens[i * 30_000 :][:128] for i in range(5)])
-    run = replace(case, tokens=tokens).run((1, 128, 512), case.streamed)
+    run = replace(case, tokens=tokens).run(Phase(1, 128, 512), case.streamed)
     print(f"{case.name}, {case.share:.0%}: {run['read'] / MIB:.1f} MiB a token over four passages")
     check_forecast(case, {"cache": run})
 
 
 def start(case, leave):
     """A prompt from a cold cache: at once, and after the wait that a server usually has."""
-    ordered, phase = case.ordered, (PROMPT, 0, PROMPT)
+    ordered, phase = case.ordered, Phase(PROMPT, 0, PROMPT)
     drop_cache(*case.files)
     leave(case.room(MARGIN))
     ways = {"stock": (case, ()), "streamed": (case, case.streamed)}
@@ -234,7 +322,8 @@ def start(case, leave):
 
 def fits(case):
     pairs = [
-        [case.run((1, 8, 64), each)["rate"] for each in ((), case.launcher())] for _ in range(9)
+        [case.run(Phase(1, 8, 64), each)["rate"] for each in ((), case.launcher())]
+        for _ in range(9)
     ]
     stock, through = np.max(pairs, axis=0)
     verdict(f"{case.name}, resident: the best of 9, against stock", through / stock, at_least=0.98)
@@ -246,27 +335,37 @@ def main():
     parser.add_argument("--tuning", action="store_true")
     asked = parser.parse_args()
     os.environ["OMP_PROC_BIND"] = "true"  # stock gains most by it, since its threads often sleep
-    tokens, granite = prose(not asked.tuning)[20_000:], models.quantized("granite", "BF16")
+    parts, tokens, big = asked.parts, prose(not asked.tuning)[20_000:], big_model()
+    if not (granite := WORK / "granite.gguf").exists():  # where the slow drive can serve it
+        granite.hardlink_to(models.quantized("granite", "BF16"))
     cases = [Case("granite", granite, share, tokens) for share in (0.55, 0.3)]
-    cases.append(Case("qwen-shapes", big_model(), 0.3, tokens))
-    for case in cases[1:]:  # this also makes the profiles, while there is memory
-        print(
-            case.ordered.model.name, f"has {hardware.readahead(case.model) >> 10} KiB of readahead"
-        )
-    phases = [DECODE] * ("decode" in asked.parts) + [*PROMPTS] * ("prompts" in asked.parts)
+    cases.append(Case("qwen-shapes", big, 0.3, tokens))
+    print(f"The disk has {hardware.readahead(granite) >> 10} KiB of readahead")
+    for case in cases[1:] if {"others", "start"} & set(parts) else ():
+        print("Made", case.ordered.model.name)  # and its profile, while there is memory
+    phases = {part: PHASES[part] for part in PHASES if part in parts}
     resident = {
-        (case.name, phase): median_of(case.run(phase) for _ in range(ROUNDS))
+        (case.name, phase): median_of(case.run(phase) for _ in range(max(phase.rounds, ROUNDS)))
         for case in cases[1:]
-        for phase in phases
+        for phase in {*itertools.chain(*phases.values()), *[DECODE] * ("others" in parts)}
     }
     with crowded() as leave:
-        for case, phase in itertools.product(cases, phases):
-            contest(case, phase, resident[case.name, phase], leave)
-        if "start" in asked.parts:
+        for part in (part for part in phases if part != "sata"):
+            for case, phase in itertools.product(cases, phases[part]):
+                contest(case, phase, resident[case.name, phase], leave)
+        if "sata" in parts:
+            on_sata(cases, resident, leave)
+        for case in cases if "others" in parts else ():
+            others(case, resident[case.name, DECODE], leave)
+        if "start" in parts:
             start(cases[-1], leave)
-    if "fits" in asked.parts:
+    for case in cases[:2] if "draft" in parts else ():
+        drafting(case)
+    if "fixture" in parts:
+        fixture()
+    if "fits" in parts:
         fits(cases[0])
-    for case in cases if "forecast" in asked.parts else ():
+    for case in cases if "forecast" in parts else ():
         longer_forecast(case)
 
 

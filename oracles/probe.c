@@ -14,6 +14,7 @@
  *   -u       load each model in its turn, and free it before the next; print what is then held
  *   -e N     llama.cpp's --n-cpu-moe       -d HOST:PORT  offload to this RPC server
  *   -q       keep no logits; print wall and CPU seconds and bytes read after loading, as JSON
+ *   -v       with -q, still compute every token's logits, as a step of slots or of drafts does
  *   -w       first run one token and forget it, so that start-up reads are over
  *   -k N     leave the first N tokens out of those figures
  *   -p N     wait N seconds before the first token, as a server does
@@ -42,7 +43,7 @@
 enum { MAX_MODELS = 8, MAX_TOKENS = 1 << 20 };
 
 static const char *prefix = "", *lora;
-static int step = 512, threads = 2, sequences = 1, rows, quiet, warm, skipped, idle, n_tokens;
+static int step = 512, threads = 2, sequences = 1, rows, quiet, every, warm, skipped, idle, n_tokens;
 static long long launched;
 
 typedef struct {
@@ -148,7 +149,7 @@ static void *run(void *argument) {
             batch.pos[i] = (start + i) / sequences;
             batch.n_seq_id[i] = 1;
             batch.seq_id[i][0] = (start + i) % sequences;
-            batch.logits[i] = !quiet || i == batch.n_tokens - 1;
+            batch.logits[i] = !quiet || every || i == batch.n_tokens - 1;
         }
         if (llama_decode(context, batch)) fail("decoding failed");
         llama_synchronize(context);
@@ -190,7 +191,7 @@ int main(int argc, char **argv) {
     const char *input = "", *paths[MAX_MODELS], *server = NULL;
     int n_models = 0, twin = 0, in_turn = 0, cpu_layers = 0;
     struct llama_model_params load = llama_model_default_params();
-    for (int option; (option = getopt(argc, argv, "i:o:m:b:t:s:l:a:d:e:k:p:x:zrqwncu")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "i:o:m:b:t:s:l:a:d:e:k:p:x:zrqvwncu")) != -1;) {
         if (option == 'i') input = optarg;
         else if (option == 'o') prefix = optarg;
         else if (option == 'm' && n_models < MAX_MODELS) paths[n_models++] = optarg;
@@ -210,6 +211,7 @@ int main(int argc, char **argv) {
         else if (option == 'n') load.use_extra_bufts = false;
         else if (option == 'r') rows = 1;
         else if (option == 'q') quiet = 1;
+        else if (option == 'v') every = 1;
         else if (option == 'w') warm = 1;
         else if (option == 'c') twin = 1;
         else if (option == 'u') in_turn = 1;

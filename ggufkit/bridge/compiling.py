@@ -19,7 +19,7 @@ TARGETS = {
     "win-amd64": "x86_64-windows-gnu",
 }
 _FLAGS = ("-std=c11", "-O2", "-shared", "-fvisibility=hidden")
-_SYSTEM_FLAGS = {"linux": ("-fPIC", "-pthread", "-ldl"), "windows": ("-ladvapi32",)}
+_SYSTEM_FLAGS = {"linux": ("-fPIC", "-pthread", "-ldl", "-lm"), "windows": ("-ladvapi32",)}
 
 
 def system_of(platform: str) -> str:

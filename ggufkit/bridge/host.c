@@ -28,6 +28,10 @@ static void resolve(void) {
     CACHE_FUNCTIONS(RESOLVE)
     feature = FEATURE_SURVEY;
     SURVEY_FUNCTIONS(RESOLVE)
+    feature = FEATURE_GUESSES;
+    GUESS_FUNCTIONS(RESOLVE)
+    for (host_feature other = 0; other < feature; other++)
+        if (missing[other]) missing[feature] = missing[other];
 }
 
 const host_functions *host(void) {

@@ -28,6 +28,15 @@ typedef struct {
     bool no_alloc;
 } ggml_options;
 
+/* This is the start of ggml_type_traits. ggml has no function that returns a decoder by itself. */
+typedef struct {
+    const char *name;
+    int64_t block_values, interleave;
+    size_t block_bytes;
+    bool quantized;
+    void (*to_float)(const void *, float *, int64_t);
+} type_traits;
+
 /* ggml calls a custom op on every thread, whatever number of tasks was requested. */
 typedef void (*custom_op)(tensor *out, int thread, int threads, void *data);
 typedef void (*custom_op2)(tensor *out, const tensor *a, const tensor *b, int thread, int threads, void *data);
@@ -38,7 +47,7 @@ typedef bool (*node_observer)(tensor *node, bool ask, void *data);
 #define TABLE_NAME "per_layer_token_embd.weight"
 #define MAPPED_BUFFER "CPU_Mapped" /* the name of a buffer that the CPU reads from a mapped file */
 
-enum { GGML_F32 = 0, GGML_I32 = 26, GGML_ALL_THREADS = -1 };
+enum { GGML_F32 = 0, GGML_Q8_0 = 8, GGML_I32 = 26, GGML_ALL_THREADS = -1 };
 enum { GGML_CPU_DEVICE, GGML_GPU_DEVICE, GGML_META_DEVICE = 4 }; /* A meta device is several GPUs used as one. */
 enum { GGML_WEIGHTS_BUFFER = 1, GGML_COMPUTE_BUFFER };
 enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 10 };
@@ -57,6 +66,9 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(int, gguf_get_arr_type, (const gguf *, int64_t))                                     \
     X(size_t, gguf_get_arr_n, (const gguf *, int64_t))                                     \
     X(const void *, gguf_get_arr_data, (const gguf *, int64_t))                            \
+    X(int64_t, gguf_get_n_tensors, (const gguf *))                                         \
+    X(int64_t, gguf_find_tensor, (const gguf *, const char *))                             \
+    X(size_t, gguf_get_tensor_size, (const gguf *, int64_t))                               \
     X(ggml *, ggml_init, (ggml_options))                                                   \
     X(void, ggml_free, (ggml *))                                                           \
     X(void *, ggml_get_mem_buffer, (const ggml *))                                         \
@@ -79,13 +91,11 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
 #define TABLE_FUNCTIONS(X)                                                                 \
     X(gguf *, gguf_init_from_buffer, (const void *, size_t, gguf_options))                 \
     X(void, gguf_set_arr_data, (gguf *, const char *, int, const void *, size_t))          \
-    X(int64_t, gguf_find_tensor, (const gguf *, const char *))                             \
     X(size_t, gguf_get_data_offset, (const gguf *))                                        \
     X(size_t, gguf_get_tensor_offset, (const gguf *, int64_t))                             \
-    X(size_t, gguf_get_tensor_size, (const gguf *, int64_t))                               \
     X(void, ggml_backend_tensor_get, (const tensor *, void *, size_t, size_t))             \
     X(tensor *, ggml_map_custom3, (ggml *, tensor *, tensor *, tensor *, custom_op3, int, void *)) \
-    X(const void *, ggml_get_type_traits, (int))
+    X(const type_traits *, ggml_get_type_traits, (int))
 
 /* These let the bridge see which experts are chosen, for hints and recordings. */
 #define ROUTING_FUNCTIONS(X)                                                               \
@@ -113,6 +123,12 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(int, ggml_backend_graph_compute, (backend *, graph *))                               \
     X(void, ggml_backend_free, (backend *))
 
+/* Guessing experts needs these, beside some of every other list. */
+#define GUESS_FUNCTIONS(X)                                                                 \
+    X(const char *, ggml_op_desc, (const tensor *))                                        \
+    X(bool, ggml_is_contiguous, (const tensor *))                                          \
+    X(size_t, ggml_quantize_chunk, (int, const float *, void *, int64_t, int64_t, int64_t, const float *))
+
 #define SURVEY_FUNCTIONS(X)                                                                \
     X(const char *, ggml_backend_dev_name, (device *))                                     \
     X(buffer *, ggml_backend_alloc_ctx_tensors_from_buft, (ggml *, buffer_type *))         \
@@ -132,12 +148,14 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(int, ggml_backend_sched_graph_compute_async, (scheduler *, graph *))                 \
     X(void, ggml_backend_sched_free, (scheduler *))
 
-typedef enum { FEATURE_MODELS, FEATURE_TABLE, FEATURE_ROUTING, FEATURE_CACHE, FEATURE_SURVEY, N_FEATURES } host_feature;
+typedef enum {
+    FEATURE_MODELS, FEATURE_TABLE, FEATURE_ROUTING, FEATURE_CACHE, FEATURE_SURVEY, FEATURE_GUESSES, N_FEATURES
+} host_feature;
 
 typedef struct {
 #define FIELD(result, name, parameters) result(*name) parameters;
     MODEL_FUNCTIONS(FIELD) TABLE_FUNCTIONS(FIELD) ROUTING_FUNCTIONS(FIELD) CACHE_FUNCTIONS(FIELD)
-    SURVEY_FUNCTIONS(FIELD)
+    GUESS_FUNCTIONS(FIELD) SURVEY_FUNCTIONS(FIELD)
 #undef FIELD
 } host_functions;
 

@@ -154,7 +154,8 @@ def bridge_environment(
     """Return the environment variables that make llama.cpp load the bridge.
 
     `stream` selects how experts are read: "cache" (into the bridge's cache of `cache_bytes`),
-    "hints" (by prefetching into the page cache) or "off".
+    "hints" (by prefetching into the page cache), "off", or "auto" (into a cache that follows the
+    free memory, for a model that does not fit).
     """
     variables = _loading_variables()
     if stream != "off" or "GGUFKIT_STREAM" in os.environ:

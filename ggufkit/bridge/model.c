@@ -11,6 +11,8 @@ struct model {
     const char *name;
     int owner; /* A forked child must neither report its parent's statistics nor stop its threads. */
     bool has_experts, reported;
+    uint64_t weights;   /* the bytes of its tensors in the shards seen so far, less the table */
+    uint64_t available; /* the memory that was free before it was loaded */
 
     const gguf *header; /* It is NULL once the model is loaded. */
     pthread_t loader;
@@ -33,10 +35,12 @@ static void drop_lock(void) { pthread_mutex_unlock(&lock); }
 
 __attribute__((constructor)) static void survive_forks(void) { sys_hold_across_forks(&lock); }
 
+static stream_mode mode_of(const model *m) { return mode_for(m->weights, m->available); }
+
 served_table *table_of(const model *m) { return m ? m->table : NULL; }
 const stream *stream_of(const model *m) { return m ? m->stream : NULL; }
 bool has_experts(const model *m) { return m && m->has_experts; }
-bool may_stream(const model *m) { return has_experts(m) && wanted_mode(); }
+bool may_stream(const model *m) { return has_experts(m) && mode_of(m); }
 bool models_were_seen(void) { return models_seen; }
 bool trunks_were_seen(void) { return trunks_seen; }
 
@@ -125,6 +129,14 @@ static bool wants_experts(const gguf *header) {
     return experts && !missing;
 }
 
+static uint64_t weights_in(const gguf *header) {
+    const int64_t table = host()->gguf_find_tensor(header, TABLE_NAME);
+    uint64_t size = 0;
+    for (int64_t i = 0; i < host()->gguf_get_n_tensors(header); i++)
+        if (i != table) size += host()->gguf_get_tensor_size(header, i);
+    return size;
+}
+
 static bool read_trunk(gguf *header, const char *path, trunk *t) {
     const char *missing = missing_function(FEATURE_TABLE);
     if (missing) {
@@ -141,7 +153,8 @@ static bool read_trunk(gguf *header, const char *path, trunk *t) {
 
 bool note_header(gguf *header, const char *path) {
     if (!belongs_to_its_set(header, path)) return false;
-    const model *outer = loading_model();
+    model *outer = loading_model();
+    if (outer) outer->weights += weights_in(header);
     /* A paged model's row ids are for its stub. Used on a real table, they would silently give wrong answers. */
     if (table_of(outer) && !has_stub_or_no_table(trunk_of(outer->table), header, path))
         die("the table in %s is not the one that this paged model was made with. A paged model "
@@ -160,6 +173,7 @@ bool note_header(gguf *header, const char *path) {
     m->name = sys_file_name(m->path);
     m->owner = sys_process_id(), m->loader = pthread_self();
     m->header = header, m->has_experts = routed;
+    m->weights = weights_in(header), m->available = sys_available_memory("");
     m->recording = open_recording(header, m->name, paged ? t.n_heads / t.heads : 0, paged ? t.binding : NULL);
     if (paged) m->table = new_table(&t, m->path, m->recording);
     take_lock();
@@ -179,7 +193,7 @@ void note_context(ggml *context) {
 }
 
 void note_mapping(model *m, const void *start, size_t size, int fd) {
-    add_mapping(&m->files, start, size, fd, wanted_mode() == STREAM_CACHE);
+    add_mapping(&m->files, start, size, fd, mode_of(m) == STREAM_CACHE);
 }
 
 /* ---- Releasing ---- */
@@ -213,7 +227,7 @@ void note_header_freed(const gguf *header) {
     model *m = header ? find(has_header, header) : NULL;
     if (!m) return;
     const loaded_weights weights = {m->contexts, m->n_contexts, m->files};
-    if (m->has_experts) m->stream = open_stream(header, m->name, &weights, m->recording);
+    if (m->has_experts) m->stream = open_stream(header, m->name, &weights, mode_of(m), m->recording);
     take_lock();
     m->header = NULL, n_loading--;
     release_if_unused(m);

@@ -82,6 +82,9 @@ int sys_collect_reads(sys_queue queue, bool wait, sys_request *ended[SYS_QUEUE_D
  * as free; or UINT64_MAX if that is unknown. `root` is a prefix for /proc and /sys: "" except in tests. */
 uint64_t sys_available_memory(const char *root);
 
+/* Returns how much of that is in pages of files that other processes have mapped, and so may be using. */
+uint64_t sys_mapped_by_others(const char *root);
+
 /* Reserves aligned address space. A part must be committed before it is written, and uses no memory until then. */
 void *sys_reserve(size_t size);
 bool sys_commit(void *start, size_t size);

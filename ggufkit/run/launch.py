@@ -2,7 +2,8 @@
 
 In mode "cache" the bridge reads experts into a cache of its own, with direct I/O. In mode "hints"
 it prefetches them into the kernel's page cache. The choice is for the RAM that is available now,
-of which room.py says how much is left for experts. process.py runs the command.
+of which room.py says how much is left for experts. Where there is no model file to go by, mode
+"auto" leaves the choice to the bridge, as each model is loaded. process.py runs the command.
 """
 
 import contextlib
@@ -45,7 +46,7 @@ class Launch:
 
     command: list[str]
     variables: dict[str, str]  # to add to its environment; none if it needs no bridge
-    stream: str  # cache, hints or off
+    stream: str  # cache, hints or off; or auto, if the bridge decides as it loads each model
     cache_bytes: int
     set_aside: dict[str, int] = field(default_factory=dict, compare=False)  # RAM, by purpose
 
@@ -54,7 +55,7 @@ class Launch:
 class _Streaming:
     """The decision on how experts are read, with its reason for the log."""
 
-    mode: str  # cache, hints or off
+    mode: str  # cache, hints, off or auto
     reason: str = ""
     cache_bytes: int = 0
     room: Room | None = None  # what the decision rests on, if the model's needs are known
@@ -115,7 +116,7 @@ def plan_launch(
     elif order:
         log.warning("--profile fills a cache of experts, and here is none")
 
-    settings = streaming_settings(opened) if choice.mode != "off" else {}
+    settings = streaming_settings(opened) if choice.mode in ("cache", "hints") else {}
     if room := choice.room:
         settings = room.if_not_streamed if choice.mode == "off" else room.if_streamed
     settings = {
@@ -201,6 +202,7 @@ def _log_choice(choice: _Streaming, settings: Settings) -> None:
         "cache": f"stream through a cache of {format_size(choice.cache_bytes)}",
         "hints": "stream by hints to the page cache",
         "off": "are not streamed",
+        "auto": "stream if their model does not fit",
     }
     if choice.reason:
         log.info("the experts %s: %s", ways[choice.mode], choice.reason)
@@ -215,14 +217,13 @@ def _choose_streaming(
     mode: str,
     cache_gib: float | None,
 ) -> _Streaming:
-    """Decide how experts are read. With no model (llama-server's router), "auto" means off."""
+    """Decide how experts are read. There is no model for llama-server's router, or with -hf."""
     size = int((cache_gib or 0) * GIB)
     mode = "cache" if size else mode
     if mode == "off":
         return _Streaming("off")
     if not model and mode == "auto":
-        reason = "without a model file there is nothing to go by. --cache-gib would stream them"
-        return _Streaming("off", reason if command.argv and command.generates else "")
+        return _without_a_model(command)
     if not model:
         return _Streaming(mode, "as asked", size)
     try:
@@ -233,6 +234,17 @@ def _choose_streaming(
         if mode != "auto":
             raise
         return _Streaming("off", f"their needs are unknown: {error}")
+
+
+def _without_a_model(command: Command) -> _Streaming:
+    """Resolve mode "auto" for a command that finds its own models."""
+    if not command.generates:  # Another program may fork, and the cache cannot follow that.
+        return _Streaming("off")
+    if flag := command.whole_load_flag():
+        return _Streaming("off", f"{flag} forbids it")
+    if command.number(flags.GPU_CACHE):
+        return _Streaming("hints", "--moe-cache-mib reads them past any cache of ours")
+    return _Streaming("auto", "the bridge decides as llama.cpp loads it")
 
 
 def _check_request(

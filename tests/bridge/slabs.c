@@ -65,10 +65,37 @@ static void decode(unsigned *seed, int tokens, uint32_t among) {
     while (tokens--) step(seed, USED, among, 1, LAYERS);
 }
 
+/* Decodes with guesses for each next layer, of which so many in a hundred are right. Those of the lowest grade never
+ * are. With `pause_us`, the drive has time to read them. Returns the number of rounds of guesses that were wanted. */
+static int decode_guessing(unsigned *seed, int tokens, uint32_t right, unsigned pause_us) {
+    int rounds = 0;
+    for (uint32_t l = 0, first = 0; tokens; l = (l + 1) % LAYERS, tokens -= !l) {
+        ec_use uses[USED];
+        for (uint32_t i = 0; i < USED; i++) uses[i] = (ec_use){(first + i) % EXPERTS, 1};
+        ec_expect(cache, layer_at(l), uses, USED);
+        first = next_random(seed);
+        if (l + 1 < LAYERS && ec_wants_guesses(cache)) {
+            const uint32_t guessed = next_random(seed) % 100 < right ? first : first + USED;
+            ec_guess guesses[2 * USED];
+            for (uint32_t i = 0; i < USED; i++) {
+                guesses[i] = (ec_guess){(first + 2 * USED + i) % EXPERTS, 0};
+                guesses[USED + i] = (ec_guess){(guessed + i) % EXPERTS, EC_GRADES - 1};
+            }
+            ec_offer_guesses(cache, layer_at(l + 1), guesses, 2 * USED, 0);
+            rounds++;
+        }
+        for (uint32_t m = 0; m < PER_LAYER; m++)
+            for (uint32_t i = 0; i < USED; i++) use(l * PER_LAYER + m, uses[i].expert);
+        if (pause_us) usleep(pause_us);
+    }
+    return rounds;
+}
+
 static void *mixed_traffic(void *number) {
     unsigned seed = (unsigned)(uintptr_t)number;
     for (int round = 0; round < 6; round++) {
-        decode(&seed, 5, EXPERTS);
+        decode(&seed, 2, EXPERTS);
+        decode_guessing(&seed, 3, 80, 0);
         step(&seed, round % 3 ? 20 : EXPERTS, EXPERTS, 8, round % 2 ? LAYERS : next_random(&seed) % LAYERS);
         if (!number) ec_resize(cache, round % 2 ? budget : budget / 3);
     }
@@ -83,14 +110,31 @@ static void warm(void) {
 
 static void note_shrunk(uint64_t from, uint64_t to) { shrinks += to < from; }
 
-/* Decodes until what the cache holds lies within a range, with so much memory said to be free. */
-static uint64_t settle(unsigned *seed, uint64_t available, uint64_t least, uint64_t most) {
+static void set_memory(uint64_t available, uint64_t mapped) {
     FILE *file = fopen("proc/new", "w");
-    fprintf(file, "MemAvailable: %" PRIu64 " kB\n", available >> 10);
+    fprintf(file, "MemAvailable: %" PRIu64 " kB\nMapped: %" PRIu64 " kB\n", available >> 10, mapped >> 10);
     fclose(file);
     rename("proc/new", "proc/meminfo");
+}
+
+/* Decodes until what the cache holds lies within a range, with so much memory said to be free. */
+static uint64_t settle(unsigned *seed, uint64_t available, uint64_t least, uint64_t most) {
+    set_memory(available, 0);
     for (int i = 0; i < 2000 && (stats->held < least || stats->held > most); i++) decode(seed, 1, EXPERTS), usleep(5000);
     return stats->held;
+}
+
+/* Other programs map all the available memory while the cache is busy, and more once it is idle. Returns what the
+ * cache held while it was busy. */
+static uint64_t busy_then_idle(unsigned *seed) {
+    set_memory(1 << 30, 0);
+    governor *g = start_governor(cache, (governor_terms){".", budget, 0, NULL, true});
+    set_memory(1 << 30, 1 << 30);
+    for (const uint64_t began = sys_clock_ns(); sys_clock_ns() - began < 2500000000;) decode(seed, 1, EXPERTS);
+    const uint64_t busy = stats->held;
+    for (uint64_t i = 2; i < 100 && stats->held > budget / 10; i++) usleep(300000), set_memory(1 << 30, i << 30);
+    stop_governor(g);
+    return busy;
 }
 
 static void play(const char *scene, const char *path, uintptr_t threads) {
@@ -106,23 +150,30 @@ static void play(const char *scene, const char *path, uintptr_t threads) {
         const uint64_t before = stats->missed;
         decode(&seed, 20, HOT);
         printf("resumed=%" PRIu64 " ", stats->missed - before);
+    } else if (!strcmp(scene, "right")) {
+        decode_guessing(&seed, 20, 100, 100);
+    } else if (!strcmp(scene, "wrong")) {
+        printf("rounds=%d ", decode_guessing(&seed, 100, 0, 100));
+    } else if (!strcmp(scene, "yielding")) {
+        printf("busy=%" PRIu64, busy_then_idle(&seed));
+        printf(" idle=%" PRIu64 " ", stats->held);
     } else if (!strcmp(scene, "warm")) {
         warm();
         for (int i = 0; i < 2000 && stats->held < budget / 100 * 99; i++) usleep(5000);
         decode(&seed, 20, HOT);
     } else if (!strcmp(scene, "governed")) {
-        governor *g = start_governor(cache, (governor_terms){".", budget, 0, note_shrunk});
+        governor *g = start_governor(cache, (governor_terms){".", budget, 0, note_shrunk, false});
         printf("roomy=%" PRIu64, settle(&seed, 1 << 30, budget / 10 * 9, budget));
         printf(" short=%" PRIu64, settle(&seed, 0, 0, budget / 10));
         printf(" again=%" PRIu64, settle(&seed, 1 << 30, budget / 10 * 9, budget));
         stop_governor(g);
         printf(" shrinks=%d available=%" PRIu64 " ", shrinks, sys_available_memory("container"));
     } else if (!strcmp(scene, "spared")) { /* The system's own figure counts, less what must be left to others. */
-        governor *g = start_governor(cache, (governor_terms){"", budget, 0, note_shrunk});
+        governor *g = start_governor(cache, (governor_terms){"", budget, 0, note_shrunk, false});
         decode(&seed, 40, EXPERTS);
         printf("roomy=%" PRIu64 " available=%" PRIu64, stats->held, sys_available_memory(""));
         stop_governor(g);
-        g = start_governor(cache, (governor_terms){"", budget, 2 * sys_available_memory(""), note_shrunk});
+        g = start_governor(cache, (governor_terms){"", budget, 2 * sys_available_memory(""), note_shrunk, false});
         decode(&seed, 1, EXPERTS);
         printf(" short=%" PRIu64 " ", stats->held);
         stop_governor(g);
@@ -154,6 +205,7 @@ int main(int argc, char **argv) {
     if (!(cache = ec_open(matrices, MATRICES, budget = (uint64_t)(atof(argv[2]) * (double)whole)))) return 1;
     stats = ec_statistics(cache);
     play(argv[3], argv[1], argc > 4 ? (uintptr_t)atoi(argv[4]) : 1);
+    printf("foreseen=%" PRIu64 " wasted=%" PRIu64 " ", stats->foreseen, stats->wasted);
     printf("budget=%" PRIu64 " held=%" PRIu64 " wanted=%" PRIu64 " missed=%" PRIu64 " warmed=%" PRIu64 " fallback=%d\n",
            budget, most_held, stats->wanted, stats->missed, stats->warmed, ec_fallback(cache));
     ec_close(cache);

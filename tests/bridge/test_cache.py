@@ -9,12 +9,11 @@ import pytest
 
 from ggufkit import hardware
 from ggufkit.units import GIB, MIB
-from tests.bridge.programs import compiled, sanitized
+from tests.bridge.programs import CACHE_SOURCES, compiled, sanitized
 from tests.helpers import put
 
 pytestmark = pytest.mark.posix
 
-SOURCES = ["linux/system", "experts/cache", "experts/pool", "experts/reads", "experts/governor"]
 ONE_SLAB_OF_EACH_SIZE = 16384 + 20480
 
 
@@ -24,7 +23,9 @@ ONE_SLAB_OF_EACH_SIZE = 16384 + 20480
 def play(request, tmp_path_factory):
     """Run slabs.c, and return its statistics or its error message."""
     folder = tmp_path_factory.mktemp("cache")
-    program = compiled("slabs", folder, *SOURCES, flags=sanitized(request.param))
+    program = compiled(
+        "slabs", folder, "linux/system", *CACHE_SOURCES, flags=sanitized(request.param)
+    )
     without = compiled("without", folder)
 
     def play(budget, scene, threads=1, file=folder / "slabs.bin", lacking=None):
@@ -60,6 +61,25 @@ def test_threads_read_where_the_kernel_has_no_asynchronous_call(play):
 
 def test_prompts_do_not_flush_what_decoding_needs(play):
     assert play(0.3, "prompts")["resumed"] == 0
+
+
+def test_guesses_that_are_right_are_read_ahead_and_those_that_never_are_stay_unread(play):
+    figures = play(0.3, "right")
+    assert figures["foreseen"] > 0 == figures["wasted"]
+
+
+@pytest.mark.long
+def test_guessing_pauses_for_ever_longer_while_it_is_wrong(play):
+    figures = play(0.3, "wrong")
+    assert figures["rounds"] == 2 * 256  # of 1,100, with pauses of 256 and 512
+    assert figures["foreseen"] == figures["wasted"] == 0
+
+
+@pytest.mark.long
+def test_an_idle_cache_yields_to_what_others_map_and_a_busy_one_does_not(play):
+    put("proc/meminfo", "")
+    figures = play(0.5, "yielding")
+    assert figures["idle"] <= 0.1 * figures["budget"] < 0.8 * figures["budget"] < figures["busy"]
 
 
 def test_the_fill_order_is_read_before_it_is_needed(play):

@@ -60,7 +60,8 @@ def test_print_env_and_build_bridge_serve_services_and_containers(monkeypatch):
     monkeypatch.setenv("GGUFKIT_BRIDGE", library)
     monkeypatch.setenv("LD_PRELOAD", "libother.so")
     assert run("exec", "--print-env", "--stats", "--record", "r").stdout.splitlines() == [
-        f"LD_PRELOAD=libother.so:{library}", "GGUFKIT_STATS=1", f"GGUFKIT_RECORD={Path.cwd()}/r",
+        f"LD_PRELOAD=libother.so:{library}", "GGUFKIT_STREAM=auto", "GGUFKIT_STATS=1",
+        f"GGUFKIT_RECORD={Path.cwd()}/r",
     ]  # fmt: skip
 
 
@@ -102,7 +103,7 @@ def test_a_bridge_in_a_folder_that_ld_preload_cannot_name_is_copied(monkeypatch)
         compiling, "BUILT", shutil.copytree(compiling.BUILT, Path("my env").absolute())
     )
     done = run("exec", "--print-env").stdout
-    assert Path(done.strip().removeprefix("LD_PRELOAD=")).is_file() and " " not in done
+    assert Path(done.splitlines()[0].removeprefix("LD_PRELOAD=")).is_file() and " " not in done
 
 
 def test_a_system_with_no_shipped_bridge_compiles_one_or_says_that_it_cannot(

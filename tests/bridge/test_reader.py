@@ -44,7 +44,7 @@ def test_the_whole_bridge_compiles_without_warnings(platform):
 
 
 def test_only_a_systems_own_folder_includes_the_systems_headers():
-    portable = re.compile(r"std[a-z]+|string|errno|pthread|cpuid")
+    portable = re.compile(r"std[a-z]+|string|math|errno|pthread|cpuid")
     including = {
         path.parent.name
         for path in SOURCES.rglob("*.[ch]")

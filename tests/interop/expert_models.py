@@ -1,10 +1,14 @@
 """Tiny runnable models whose experts are awkward to stream."""
 
+import os
+
 import gguf
 import numpy as np
 
+from ggufkit.container.header import TensorSpec, encode_header
 from ggufkit.container.metadata import Kind, Value, text, u32
-from ggufkit.container.model import open_model
+from ggufkit.container.model import open_model, shard_paths, split_keys
+from ggufkit.container.types import TYPES
 from ggufkit.rewrite.synth import BUILT_IN_VOCABULARY
 from tests.helpers import FIXTURE, floats, parts_of, write_gguf
 
@@ -68,6 +72,32 @@ def uneven(path):
     """Four sizes of slab, none of them a multiple of 512 bytes."""
     more = {"ffn_norm.weight": (HIDDEN,), **{f"attn_{x}_norm.weight": (HEAD,) for x in "qk"}}
     return _random_model(path, "qwen3moe", ["Q8_0", "Q4_0", "Q5_0", "Q5_1"], more)
+
+
+def larger_than(path, size):
+    """`uneven` with experts of zeros that take more than `size` bytes. The first of its two shards
+    has only keys, and the second is a sparse file."""
+    metadata, tensors = parts_of(uneven(path))
+    width, count = 4096, 1024  # llama.cpp's most experts
+    layers = size // (3 * count * width * HIDDEN * 4) + 1
+    keys = {"block_count": layers, "expert_count": count, "expert_feed_forward_length": width}
+    metadata |= {f"qwen3moe.{key}": u32(number) for key, number in keys.items()}
+    own = {name: each for name, each in tensors.items() if not name.startswith("blk.")}
+    first = {n[6:]: t for n, t in tensors.items() if n.startswith("blk.0.") and "exps" not in n}
+    first["ffn_gate_inp.weight"] = floats(np.random.default_rng(0).normal(size=(count, HIDDEN)))
+    own |= {f"blk.{i}.{name}": each for i in range(layers) for name, each in first.items()}
+    specs = [TensorSpec(name, shape, TYPES[kind]) for name, (kind, shape, _) in own.items()]
+    for block, part in ((b, p) for b in range(layers) for p in PARTS):
+        shape = (width, HIDDEN, count) if part == "down" else (HIDDEN, width, count)
+        specs.append(TensorSpec(f"blk.{block}.ffn_{part}_exps.weight", shape, TYPES["F32"]))
+    keys_only, sparse = shard_paths(path, 2)
+    path.unlink()
+    write_gguf(keys_only, metadata | split_keys(0, 2, len(specs)), {})
+    header = encode_header(split_keys(1, 2, len(specs)), specs)
+    header += bytes(-len(header) % 32)
+    sparse.write_bytes(header + b"".join(bytes(data) for *_, data in own.values()))
+    os.truncate(sparse, len(header) + sum(spec.nbytes for spec in specs))
+    return keys_only
 
 
 def lora(path):

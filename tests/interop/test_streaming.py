@@ -22,16 +22,22 @@ from ggufkit.container.metadata import u32
 from ggufkit.container.model import open_model
 from ggufkit.experts.shape import experts_of
 from ggufkit.table.profile import read_profile
-from ggufkit.units import GIB, MIB
+from ggufkit.units import MIB
 from oracles import llama_cpp, models
 from tests.bridge.programs import compiled, sanitized
 from tests.helpers import CALIBRATION, FIXTURE, cluster, parts_of, refusal, run, write_gguf
 from tests.interop import expert_models
 from tests.interop.one_program import one_program
 from tests.interop.programs import EXEC, PROMPTS, free_port, server, use_software_gpu
-from tests.interop.streaming import assert_streamed, figure
+from tests.interop.streaming import (
+    MODES,
+    assert_identical,
+    assert_streamed,
+    expert_bytes,
+    figure,
+    launcher,
+)
 
-MODES = ["cache", "hints"]
 each_mode = pytest.mark.parametrize("mode", MODES)
 each_step = pytest.mark.parametrize("batch", [1, 7, 512])
 each_thread_count = pytest.mark.parametrize("threads", [1, 2])
@@ -45,30 +51,8 @@ def tiny(tmp_path_factory):
     return made | {"paged": cluster(FIXTURE, folder / "paged.gguf", "--hot-gib", 0.002)}
 
 
-def expert_bytes(model):
-    experts = experts_of(open_model(Path(model)))
-    return sum(tensor.nbytes for block in experts.tensors.values() for tensor in block)
-
-
-def launcher(model, mode, share=0.3, *more):
-    size = ("--cache-gib", share * expert_bytes(model) / GIB) if mode == "cache" else ()
-    return *EXEC, "--stream", mode, *size, "--stats", *more, "--"
-
-
 def read_by_children():
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock * 512
-
-
-def assert_identical(model, tokens, *options, modes=MODES, share=0.3, original=None, **probe):
-    """Returns the last mode's output."""
-    expected = llama_cpp.run_probe([original or model], tokens, "-n", *options, **probe).files
-    assert np.isfinite(np.frombuffer(expected["0.logits"], np.float32)).all()
-    for mode in modes:
-        streaming = launcher(model, mode, share)
-        done = llama_cpp.run_probe([model], tokens, "-n", *options, launcher=streaming, **probe)
-        assert_streamed(done.output, mode)
-        assert bool(done.files == expected), mode
-    return done.output
 
 
 @each_step
@@ -191,6 +175,7 @@ def test_experts_kept_on_the_cpu_stream_beside_a_second_device(tiny, tokens, sec
     output = assert_identical(
         granite, tokens[: max(batch, 4)], *options, "-e", 12, modes=MODES[::-1]
     )
+    assert batch > 1 or figure(output, "foreseen") > 0  # by routers that lie on the other device
     assert figure(output, "read") * figure(output, "tokens") < 2 * expert_bytes(granite) / MIB
     assert_identical(tiny["paged"], tokens[:64], *options, "-e", 2, original=FIXTURE)
 

@@ -21,7 +21,7 @@ from ggufkit.table.profile import read_profile
 from oracles import models, windows_llama_cpp, wine
 from oracles.wine import windows_path
 from scripts import same_bytes
-from tests.bridge.programs import STRICT
+from tests.bridge.programs import CACHE_SOURCES, STRICT
 from tests.calibrate.test_sequential import error_of
 from tests.helpers import FIXTURE, cluster, contents, put, run, table_files
 from tests.interop.streaming import assert_streamed, figure
@@ -72,6 +72,7 @@ def test_granite_streams_with_the_builds_own_logits(tokens, mode, options):
     size = ("--cache-gib", 0.2) * (mode == "cache")
     logits, done = probed(granite, ids, *options, launcher=("--stream", mode, *size, "--stats"))
     assert_streamed(done.stderr, mode)
+    assert options != ("-b", 1) or figure(done.stderr, "foreseen") > 0
     assert "threads make them" not in done.stderr  # The reads were overlapped ones.
     assert bool(logits == expected) and done.returncode == 0
 
@@ -180,7 +181,7 @@ def test_a_command_writes_the_bytes_that_it_does_on_linux(case):
 def play(tmp_path_factory):
     """tests/bridge/slabs.c, which checks every byte that the cache serves."""
     folder = tmp_path_factory.mktemp("cache")
-    parts = ("windows/system", *(f"experts/{n}" for n in ("cache", "pool", "reads", "governor")))
+    parts = ("windows/system", *CACHE_SOURCES)
     sources = (oracles.REPOSITORY / "tests/bridge/slabs.c", *(SOURCES / f"{n}.c" for n in parts))
     wine.compile_c(*STRICT, f"-I{SOURCES}", *sources, "-o", folder / "slabs.exe", "-ladvapi32")
 

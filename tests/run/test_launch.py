@@ -154,9 +154,16 @@ def test_a_model_that_the_command_names_is_streamed_too(qwen):
     assert launch(None, "python -m module").stream == "off"
 
 
-def test_a_router_streams_when_told_how(caplog):
-    assert launch(None, "llama-server --models-dir d").command[1:] == ["--models-dir", "d"]
-    assert "--cache-gib would stream them" in caplog.text
+@pytest.mark.parametrize("models", ["--models-dir d", "-hf org/repo"])
+def test_the_bridge_decides_for_models_that_llama_cpp_finds_itself(models):
+    planned = launch(None, f"llama-server {models}")
+    assert planned.command[1:] == models.split()
+    assert planned.stream == planned.variables["GGUFKIT_STREAM"] == "auto"
+    assert launch(None, f"llama-server {models} --no-mmap").stream == "off"
+    assert launch(None, f"llama-server {models} --moe-cache-mib 64").stream == "hints"
+
+
+def test_a_router_takes_a_size_for_its_caches():
     planned = launch(None, "llama-server --models-dir d", cache_gib=2)
     assert planned.cache_bytes == 2 * GIB and "--no-repack" in planned.command
 

@@ -7,15 +7,19 @@
  * The slab with the lowest score, an exponentially decayed count of uses, is evicted first. Instead of decaying
  * every old use, each new use gets a larger weight, so a score changes only when its slab is used. A whole batch
  * counts for no more than a few tokens, so that a prompt does not evict what decoding needs.
+ *
+ * Reads come from three queues: first what a step needs, then the guesses for its next layer, then the fill order.
  */
 #include "cache.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "pool.h"
 #include "reads.h"
+#include "scoreboard.h"
 
 /* The unit of the first three is one use of the average expert, so they suit any number of experts. */
 static const double DECAY_TIME = 8;      /* after which a use's weight has decayed to 1/e */
@@ -36,9 +40,13 @@ typedef struct {
     slab *slabs;
 } matrix;
 
+/* An urgent read is one that a thread is waiting for. */
+typedef enum { URGENT, WANTED, GUESSED, WARMING } read_reason;
+
 typedef struct {
     rd_request request; /* It comes first, so that a pointer to it is also one to the slab_read. */
     slab *slab;
+    read_reason reason;
 } slab_read;
 
 typedef struct {
@@ -50,6 +58,15 @@ typedef struct {
     double key;
     ec_use use;
 } ranked;
+
+/* The guesses for one layer, from ec_offer_guesses until the next ec_expect. */
+typedef struct {
+    ec_layer layer;   /* It has no matrices unless a round is open. */
+    ec_guess *absent; /* the guesses at experts that were not cached */
+    uint32_t n_absent;
+    size_t in_flight; /* reads */
+    bool late;        /* Those reads are of a round that has ended. */
+} guess_round;
 
 struct ec_cache {
     pthread_mutex_t lock;
@@ -63,14 +80,18 @@ struct ec_cache {
     size_t n_slabs;
     uint64_t whole; /* the bytes that would hold every slab */
     double weight;  /* what one use adds to a score now */
+    double picks_per_expert; /* in the latest layer */
     ranked *ranking; /* scratch space for sorting one layer's experts */
 
-    queue wanted, warming; /* slabs to be read for steps, and for the fill order */
+    queue wanted, guessed, warming; /* slabs to be read */
     rd_reader *reader;
     slab_read slab_reads[SYS_QUEUE_DEPTH], *spare[SYS_QUEUE_DEPTH]; /* spare[in_flight..] are free */
     atomic_size_t in_flight;
     size_t bytes_in_flight;
     uint64_t reading_since;
+
+    guess_round round;
+    scoreboard score;
 
     bool closing, failed;
     ec_error error;
@@ -132,20 +153,30 @@ static void await_change(ec_cache *c) {
 
 /* ---- Reading ---- */
 
-/* Gives a slab a slot and adds its read to `b`, counting the bytes in `*total`. Returns false if there is no
- * room. */
-static bool begin_read(ec_cache *c, slab *s, bool urgent, _Atomic uint64_t *total, batch *b) {
-    if (c->in_flight == SYS_QUEUE_DEPTH || !pool_admit(pool_of(c, s), s, urgent)) return false;
-    if (!c->in_flight) c->reading_since = sys_clock_ns();
+/* Adds the time since the last call to what the drive has been busy with. */
+static void count_time(ec_cache *c) {
+    const uint64_t now = sys_clock_ns(), passed = now - c->reading_since;
+    c->reading_since = now;
+    if (c->in_flight) c->stats.reading_ns += passed;
+    if (c->round.in_flight && c->round.late) c->score.ledger.late_ns += passed;
+    if (c->round.in_flight && !c->round.late) c->score.ledger.hidden_ns += passed;
+}
+
+/* Gives a slab a slot and adds its read to `b`. Returns false if there is no room. */
+static bool begin_read(ec_cache *c, slab *s, read_reason reason, batch *b) {
+    if (c->in_flight == SYS_QUEUE_DEPTH || !pool_admit(pool_of(c, s), s, reason == URGENT)) return false;
+    count_time(c);
     slab_read *t = c->spare[c->in_flight++];
     const ec_matrix *m = &c->matrices[s->matrix].source;
     const size_t lead = offset_of(c, s) % SYS_ALIGNMENT;
     sys_request *r = &t->request.read;
     r->fd = m->fd, r->into = slot_of(c, s), r->offset = offset_of(c, s) - lead;
     r->least = lead + m->slab_bytes, r->size = aligned_up(r->least);
-    t->slab = s;
-    c->bytes_in_flight += r->size;
-    *total += r->size;
+    t->slab = s, t->reason = reason;
+    c->bytes_in_flight += r->size, c->round.in_flight += reason == GUESSED;
+    if (reason == WARMING) c->stats.warmed += r->size;
+    else c->stats.read += r->size;
+    pool_set_early(pool_of(c, s), s, reason == WANTED || reason == GUESSED);
     b->requests[b->count++] = &t->request;
     count_held(c);
     return true;
@@ -161,24 +192,44 @@ static void begin_wanted_reads(ec_cache *c, batch *b) {
         pool *p = pool_of(c, s);
         if (s->state != ABSENT || !s->awaited) continue;
         if (p->early >= MIN_AHEAD && p->early >= p->limit / AHEAD_DIVISOR) return;
-        if (!begin_read(c, s, false, &c->stats.read, b)) return;
-        pool_set_early(p, s, true);
+        if (!begin_read(c, s, WANTED, b)) return;
     }
 }
 
-/* The fill order is read only into slots that were never used, and only while no step wants a slab. */
+/* Guesses must leave half of a pool free to be evicted, or a step's own reads would wait for slots. */
+static bool has_room_for_guess(const pool *p) { return p->used < p->heap_size + p->limit / 2; }
+
+/* Returns the chance that a step picks the slab that a read would evict. The average slab's score is DECAY_TIME
+ * times the weight of one use. */
+static double chance_of_victim(const ec_cache *c, const pool *p) {
+    return 1 - exp(-c->picks_per_expert * pool_lowest_score(p) / (DECAY_TIME * c->weight));
+}
+
+/* Guesses are read only while the drive has no other read, and only in place of slabs that are less likely. */
+static void begin_guessed_reads(ec_cache *c, batch *b) {
+    if (c->wanted.head < c->wanted.end || c->in_flight > c->round.in_flight || c->round.late) return;
+    for (queue *q = &c->guessed; q->head < q->end && may_start_read(c, BYTES_IN_FLIGHT); q->head++) {
+        slab *s = q->items[q->head];
+        const pool *p = pool_of(c, s);
+        if (c->bytes_in_flight > c->score.bytes_in_flight || !has_room_for_guess(p)) return;
+        if (s->state == ABSENT && s->chance > chance_of_victim(c, p) && !begin_read(c, s, GUESSED, b)) return;
+    }
+}
+
+/* The fill order is read only into slots that were never used, and only while no other read is queued. */
 static void begin_warming_reads(ec_cache *c, batch *b) {
-    if (c->wanted.head < c->wanted.end) return;
+    if (c->wanted.head < c->wanted.end || c->guessed.head < c->guessed.end) return;
     for (queue *q = &c->warming; q->head < q->end && may_start_read(c, WARMING_IN_FLIGHT); q->head++) {
         slab *s = q->items[q->head];
         const pool *p = pool_of(c, s);
-        if (s->state == ABSENT && p->used < p->limit && !begin_read(c, s, false, &c->stats.warmed, b)) return;
+        if (s->state == ABSENT && p->used < p->limit && !begin_read(c, s, WARMING, b)) return;
     }
 }
 
 /* Adds to `b` any queued reads that can start now, drops the lock, and submits them all. */
 static void unlock_and_start(ec_cache *c, batch *b) {
     begin_wanted_reads(c, b);
+    begin_guessed_reads(c, b);
     begin_warming_reads(c, b);
     pthread_mutex_unlock(&c->lock);
     if (b->count) rd_start(c->reader, b->requests, b->count);
@@ -190,23 +241,24 @@ static void unlock(ec_cache *c) {
     unlock_and_start(c, &b);
 }
 
-static void finish_read(void *cache, rd_request *request, int error) {
+static void finish_reads(void *cache, rd_request *const *requests, size_t count, int error) {
     ec_cache *c = cache;
     lock(c);
-    slab_read *t = (slab_read *)request;
-    if (error && !c->failed) {
-        c->failed = true;
-        const bool truncated = error == SYS_TRUNCATED;
-        snprintf(c->error.text, sizeof c->error.text, "%s %s%s", c->matrices[t->slab->matrix].source.path,
-                 truncated ? "is cut off" : "cannot be read: ", truncated ? "" : strerror(error));
+    count_time(c);
+    for (size_t i = 0; i < count; i++) {
+        slab_read *t = (slab_read *)requests[i];
+        if (error && !c->failed) {
+            c->failed = true;
+            const bool truncated = error == SYS_TRUNCATED;
+            snprintf(c->error.text, sizeof c->error.text, "%s %s%s", c->matrices[t->slab->matrix].source.path,
+                     truncated ? "is cut off" : "cannot be read: ", truncated ? "" : strerror(error));
+        }
+        t->slab->state = READY; /* even on an error, since no slab is served after one */
+        pool_update(pool_of(c, t->slab), t->slab);
+        c->bytes_in_flight -= t->request.read.size;
+        c->spare[--c->in_flight] = t;
+        if (t->reason == GUESSED && !--c->round.in_flight) c->round.late = false;
     }
-    t->slab->state = READY; /* even on an error, since no slab is served after one */
-    pool_update(pool_of(c, t->slab), t->slab);
-    c->bytes_in_flight -= request->read.size;
-    c->spare[--c->in_flight] = t;
-    const uint64_t now = sys_clock_ns();
-    c->stats.reading_ns += now - c->reading_since;
-    c->reading_since = now;
     signal_change(c);
     unlock(c);
 }
@@ -263,6 +315,37 @@ static double decay_scores(ec_cache *c, ec_layer layer, double picks) {
     return picks > 0 ? c->weight * counted / picks : 0;
 }
 
+/* Returns the bytes of an expert's slabs that were read ahead and not yet used. */
+static uint64_t early_bytes(const ec_cache *c, ec_layer layer, uint32_t expert) {
+    uint64_t bytes = 0;
+    for (const matrix *m = c->matrices + layer.first; m < c->matrices + layer.first + layer.count; m++)
+        bytes += m->slabs[expert].early * m->source.slab_bytes;
+    return bytes;
+}
+
+/* Counts what was read ahead for a layer as foreseen or wasted, and scores the guesses if they were for it. */
+static void judge_reading_ahead(ec_cache *c, ec_layer layer, const ec_use *uses, uint32_t count) {
+    uint64_t right = 0, all = 0;
+    for (uint32_t i = 0; i < count; i++) right += early_bytes(c, layer, uses[i].expert);
+    for (uint32_t i = 0; i < c->matrices[layer.first].source.experts; i++) all += early_bytes(c, layer, i);
+    c->stats.foreseen += right;
+    c->stats.wasted += all - right;
+    const guess_round *r = &c->round;
+    if (!count || !r->layer.count || r->layer.first != layer.first) return;
+    c->score.ledger.right += right, c->score.ledger.wrong += all - right;
+    score_round(&c->score, layer, r->absent, r->n_absent, uses, count);
+}
+
+/* Drops the guesses that are not yet read, and lets the others be evicted. */
+static void end_round(ec_cache *c) {
+    guess_round *r = &c->round;
+    if (!r->layer.count) return;
+    count_time(c);
+    cancel_reads(c, r->layer);
+    r->layer.count = 0, r->late = r->in_flight > 0;
+    c->guessed.head = c->guessed.end = 0;
+}
+
 void ec_expect(ec_cache *c, ec_layer layer, ec_use *uses, uint32_t count) {
     lock(c);
     uint64_t picks = 0, wanted = 0, missed = 0;
@@ -278,9 +361,44 @@ void ec_expect(ec_cache *c, ec_layer layer, ec_use *uses, uint32_t count) {
     }
     c->stats.wanted += wanted;
     c->stats.missed += missed;
+    c->picks_per_expert = (double)picks / c->matrices[layer.first].source.experts;
+    judge_reading_ahead(c, layer, uses, count);
+    end_round(c);
     qsort(c->ranking, count, sizeof *c->ranking, by_key);
     for (uint32_t i = 0; i < count; i++) uses[i] = c->ranking[i].use;
     queue_ranked(c, layer, count, decay_scores(c, layer, (double)picks));
+    unlock(c);
+}
+
+bool ec_wants_guesses(ec_cache *c) {
+    lock(c);
+    const bool wanted = score_allows_round(&c->score);
+    pthread_mutex_unlock(&c->lock);
+    return wanted;
+}
+
+void ec_offer_guesses(ec_cache *c, ec_layer layer, const ec_guess *guesses, uint32_t count, uint64_t making_ns) {
+    lock(c);
+    end_round(c);
+    guess_round *r = &c->round;
+    r->layer = layer, r->n_absent = 0;
+    c->score.ledger.making_ns += making_ns;
+    uint32_t likely = 0;
+    for (const ec_guess *g = guesses; g < guesses + count; g++) {
+        if (c->matrices[layer.first].slabs[g->expert].state == ABSENT) r->absent[r->n_absent++] = *g;
+        const double chance = score_chance(&c->score, layer, g->grade);
+        if (chance >= c->score.least_chance) c->ranking[likely++] = (ranked){-chance, {g->expert, 0}};
+    }
+    qsort(c->ranking, likely, sizeof *c->ranking, by_key);
+    for (const ranked *guess = c->ranking; guess < c->ranking + likely; guess++) {
+        for (matrix *m = c->matrices + layer.first; m < c->matrices + layer.first + layer.count; m++) {
+            slab *s = &m->slabs[guess->use.expert];
+            if (s->awaited || !has_room_for_guess(m->pool)) continue;
+            set_awaited(m->pool, s, true); /* If it is cached, that keeps it so. */
+            s->chance = (float)-guess->key;
+            if (s->state == ABSENT) c->guessed.items[c->guessed.end++] = s;
+        }
+    }
     unlock(c);
 }
 
@@ -303,7 +421,7 @@ const void *ec_acquire(ec_cache *c, uint32_t index, uint32_t expert, uint64_t *w
     while (s->state != READY && !c->failed) {
         batch b;
         b.count = 0;
-        if (s->state == ABSENT && begin_read(c, s, true, &c->stats.read, &b)) {
+        if (s->state == ABSENT && begin_read(c, s, URGENT, &b)) {
             unlock_and_start(c, &b);
             lock(c);
         } else {
@@ -386,11 +504,13 @@ ec_cache *ec_open(const ec_matrix *sources, uint32_t count, uint64_t budget) {
                 (c->slabs = calloc(c->n_slabs, sizeof *c->slabs)) &&
                 (c->ranking = calloc(c->n_slabs, sizeof *c->ranking)) &&
                 (c->wanted.items = calloc(c->n_slabs, sizeof(slab *))) &&
-                (c->warming.items = calloc(c->n_slabs, sizeof(slab *)));
+                (c->guessed.items = calloc(c->n_slabs, sizeof(slab *))) &&
+                (c->round.absent = calloc(c->n_slabs, sizeof *c->round.absent)) &&
+                (c->warming.items = calloc(c->n_slabs, sizeof(slab *))) && score_open(&c->score, count);
     if (made) assign_pools(c, sources);
     for (uint32_t i = 0; made && i < c->n_pools; i++)
         made = pool_open(&c->pools[i], slots_for_budget(c, &c->pools[i], budget));
-    if (made && (c->reader = rd_open(finish_read, c))) return c;
+    if (made && (c->reader = rd_open(finish_reads, c))) return c;
     ec_close(c);
     return NULL;
 }
@@ -419,7 +539,8 @@ void ec_close(ec_cache *c) {
     if (c->reader) rd_close(c->reader);
     for (uint32_t i = 0; i < c->n_pools; i++) pool_close(&c->pools[i]);
     free(c->matrices), free(c->pools), free(c->slabs), free(c->ranking);
-    free(c->wanted.items), free(c->warming.items);
+    free(c->wanted.items), free(c->warming.items), free(c->guessed.items), free(c->round.absent);
+    score_close(&c->score);
     pthread_cond_destroy(&c->changed);
     pthread_mutex_destroy(&c->lock);
     free(c);

@@ -15,6 +15,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "picks.h"
+
 typedef struct ec_cache ec_cache;
 
 /* An expert tensor in a file: one slab for each expert, stored contiguously. */
@@ -25,16 +27,6 @@ typedef struct {
     size_t slab_bytes;
     uint32_t experts;
 } ec_matrix;
-
-/* The matrices that share one router's picks: a range of the list given to ec_open, in their order of use. */
-typedef struct {
-    uint32_t first, count;
-} ec_layer;
-
-typedef struct {
-    /* An expert, and the number of tokens in this step that picked it. */
-    uint32_t expert, picks;
-} ec_use;
 
 typedef struct {
     ec_layer layer;
@@ -50,6 +42,8 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t wanted, missed; /* bytes of slabs that steps needed, and of those that were not cached */
     _Atomic uint64_t read, warmed;   /* bytes read for steps, and for the fill order */
+    _Atomic uint64_t foreseen;       /* bytes of those missed whose reads began before the router had run */
+    _Atomic uint64_t wasted;         /* bytes that were read before the router had run, and then not picked */
     _Atomic uint64_t reading_ns;     /* time with at least one read in flight */
     _Atomic uint64_t held;           /* bytes of memory in use now */
 } ec_stats;
@@ -73,6 +67,13 @@ void ec_expect(ec_cache *cache, ec_layer layer, ec_use *uses, uint32_t count);
 
 /* Starts reading the `count` most used experts of a layer whose router has not run yet. */
 void ec_prefetch(ec_cache *cache, ec_layer layer, uint32_t count);
+
+/* Tells whether to work out guesses for the next layer. The answer is mostly no while they do not pay. */
+bool ec_wants_guesses(ec_cache *cache);
+
+/* Reads the likely ones of these experts while the drive has nothing else to do, until the layer's ec_expect.
+ * `making_ns` is the time by which working them out has delayed the step. */
+void ec_offer_guesses(ec_cache *cache, ec_layer layer, const ec_guess *guesses, uint32_t count, uint64_t making_ns);
 
 /* Returns a slab's data, waiting for it if necessary and adding that time to `*waiting_ns`. The data is valid
  * until ec_release, and a thread must not hold two slabs at once. Returns NULL once any read has failed. */

@@ -13,7 +13,8 @@ typedef struct {
     const char *root; /* as for sys_available_memory */
     uint64_t budget; /* the cache's full size in bytes */
     uint64_t spared; /* bytes of page cache that must not count as free, such as unlocked dense weights */
-    void (*shrunk)(uint64_t budget, uint64_t now); /* called the first time that the cache shrinks */
+    void (*shrunk)(uint64_t budget, uint64_t now); /* called the first time that the cache shrinks; or NULL */
+    bool yields; /* whether the cache, while it is idle, gives its memory to other models that want it */
 } governor_terms;
 
 /* Sizes the cache and starts the thread. It returns NULL if no thread can be started. */

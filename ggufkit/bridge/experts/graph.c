@@ -111,6 +111,8 @@ static tensor *hints_node(ggml *context, const layer *l, tensor *ids) {
 
 enum { TASKS_PER_THREAD = 3 }; /* so that threads finish at about the same time */
 enum { ROW_GROUP = 16 };       /* A slab is split only at multiples of this many rows, as in ggml. */
+/* One thread works out a step's guesses, which for a longer batch would keep the others waiting. */
+enum { MOST_TOKENS_GUESSED = 16 };
 
 /* One expert's picks, and the tasks that they are split into so that all threads have work. */
 typedef struct {
@@ -176,13 +178,13 @@ static void split_into_tasks(plan_parts p, const int32_t *ids, uint32_t n_ids, i
 }
 
 /* A batch that uses most experts of one layer will use about as many of the next, most likely the frequently
- * used ones, so those are prefetched. The guess is worse the fewer are used, so the prefetched fraction is the
- * square of the used fraction. For a single token, prefetching costs more than it gains. */
+ * used ones, so those are prefetched. That is worse the fewer are used, so the prefetched fraction is the square
+ * of the used fraction. llama.cpp sends only the tokens whose logits are wanted through the last block. */
 static void prefetch_next_layer(const layer *l, uint32_t used, int64_t tokens) {
     const uint64_t experts = l->matrices[0]->experts;
-    if (l->next && tokens > 1 && 2 * used >= experts)
+    if (l->next && !l->next->is_last && tokens > MOST_TOKENS_GUESSED && 2 * used >= experts)
         ec_prefetch(l->stream->cache, l->next->cached,
-                   (uint32_t)((uint64_t)used * used * l->next->matrices[0]->experts / (experts * experts)));
+                    (uint32_t)((uint64_t)used * used * l->next->matrices[0]->experts / (experts * experts)));
 }
 
 static void make_plan(tensor *node, int thread, int threads, void *data) {
@@ -218,6 +220,17 @@ static int64_t first_row_of(uint32_t task, uint32_t tasks, int64_t rows) {
     return row < rows ? row : rows;
 }
 
+/* Offers the cache the experts that the next layer's router would pick from this layer's input. */
+static void guess_next_layer(const layer *l, workspace *w, const tensor *input, uint32_t used, int threads) {
+    const router *r = l->next->router;
+    if (!r || !ec_wants_guesses(l->stream->cache)) return;
+    const uint64_t began = sys_clock_ns();
+    ec_guess *guesses = check_alloc(malloc(l->next->matrices[0]->experts * sizeof *guesses));
+    const uint32_t count = apply_router(r, w, input, used, guesses);
+    ec_offer_guesses(l->stream->cache, l->next->cached, guesses, count, (sys_clock_ns() - began) / (uint64_t)threads);
+    free(guesses);
+}
+
 static void compute_products(tensor *node, int thread, int threads, void *data) {
     const layer *l = data;
     stream *s = l->stream;
@@ -232,6 +245,7 @@ static void compute_products(tensor *node, int thread, int threads, void *data) 
         memset((uint8_t *)node->data + p.picks[i] * node->nb[1], 0, node->nb[1]);
 
     workspace *w = take_workspace(s->workspaces);
+    if (!thread && node->src[3]) guess_next_layer(l, w, node->src[3], (uint32_t)node->ne[1], threads);
     uint64_t waiting_ns = 0;
     for (uint32_t task, i = 0; (task = p.head->tasks_taken[index]++) < p.head->n_tasks;) {
         while (task - p.groups[i].first_task >= p.groups[i].tasks) i++;
@@ -251,13 +265,23 @@ static void compute_products(tensor *node, int thread, int threads, void *data) 
     s->waiting_ns += waiting_ns / (uint64_t)threads;
 }
 
+/* Returns the tensor that the next layer's experts are guessed from, or NULL. Mostly the experts read the same rows
+ * as the router, and then their `input` serves, so that a GPU need not send them twice. */
+static tensor *input_for_guesses(const layer *l, tensor *input, const tensor *ids) {
+    if (!l->stream->guesses || !l->next || ids->ne[1] > MOST_TOKENS_GUESSED) return NULL;
+    tensor *routed = router_input(ids, l->matrices[0]->experts);
+    if (!routed || input->view_source != routed) return routed;
+    return host()->ggml_nbytes(input) == host()->ggml_nbytes(routed) ? input : routed;
+}
+
 /* Builds the node that stands in for ggml_mul_mat_id. Threads take experts from the plan as they
  * become free, so cached experts are multiplied while the others arrive. The weight must be a
- * direct source. */
+ * direct source. The node of a layer's first matrix also makes the guesses for the next layer. */
 static tensor *product_node(ggml *context, const layer *l, tensor *weight, tensor *input, tensor *planned) {
     const tensor *ids = planned->src[0];
-    tensor *sources[] = {weight, input, planned};
-    return host()->ggml_custom_4d(context, GGML_F32, weight->ne[1], ids->ne[0], ids->ne[1], 1, sources, 3,
+    const bool is_first = weight == l->matrices[0]->weight;
+    tensor *sources[] = {weight, input, planned, is_first ? input_for_guesses(l, input, ids) : NULL};
+    return host()->ggml_custom_4d(context, GGML_F32, weight->ne[1], ids->ne[0], ids->ne[1], 1, sources, 4,
                                   compute_products, GGML_ALL_THREADS, (void *)(uintptr_t)l);
 }
 
@@ -298,13 +322,20 @@ static bool can_use_cache(const layer *l, tensor *weight, tensor *input, tensor 
     return !nodes_are_watched && !may_be_offloaded(weight, input, ids);
 }
 
+/* Two contexts may build their first graphs at once, so only one copy is kept. */
+static void learn_router(layer *l, const tensor *ids) {
+    router *none = NULL, *copy = copy_router(ids, l->matrices[0]->experts);
+    if (!atomic_compare_exchange_strong(&l->router, &none, copy)) free(copy);
+}
+
 tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor *input, tensor *ids) {
     uint32_t index;
-    const layer *l = layer_of(s, weight, &index);
+    layer *l = layer_of(s, weight, &index);
     if (!l) return host()->ggml_mul_mat_id(context, weight, input, ids);
 
     if (latest.layer != l || latest.context != context || latest.ids != ids || (latest.matrices >> index & 1)) {
         const bool cached = can_use_cache(l, weight, input, ids);
+        if (cached && s->guesses && !l->router) learn_router(l, ids);
         latest.node = (cached ? plan_node : hints_node)(context, l, host()->ggml_cont(context, ids));
         latest.layer = l, latest.context = context, latest.ids = ids, latest.matrices = 0, latest.cached = cached;
     }

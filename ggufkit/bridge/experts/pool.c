@@ -81,6 +81,8 @@ bool pool_admit(pool *p, slab *s, bool urgent) {
     return true;
 }
 
+double pool_lowest_score(const pool *p) { return p->used < p->limit || !p->heap_size ? 0 : p->heap[1]->score; }
+
 bool pool_trim(pool *p) {
     const uint32_t before = p->used;
     while (p->used > p->limit && is_idle(p->occupants[p->used - 1])) evict(p, p->occupants[--p->used]);

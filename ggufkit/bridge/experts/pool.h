@@ -9,6 +9,7 @@ typedef enum { ABSENT, READING, READY } slab_state;
 
 typedef struct {
     double score; /* a decayed count of uses */
+    float chance; /* that the coming step picks it, while it is in the queue of guesses */
     uint32_t matrix, expert;
     uint32_t slot;  /* valid unless the state is ABSENT */
     uint32_t place; /* its 1-based index in the pool's heap, or 0 if it is not in the heap */
@@ -42,6 +43,9 @@ void pool_set_early(pool *p, slab *s, bool early);
 /* Gives an absent slab a slot: an unused one, or else that of the evictable slab with the lowest score. If there
  * is neither and the read is `urgent`, it evicts a slab that a step awaits. Returns false if it finds no slot. */
 bool pool_admit(pool *p, slab *s, bool urgent);
+
+/* Returns the score of the slab that pool_admit would evict next, or 0 if a slot is unused. */
+double pool_lowest_score(const pool *p);
 
 /* Frees the memory of the slots beyond `limit`. Returns false if it had to stop at a slot that is in use. */
 bool pool_trim(pool *p);

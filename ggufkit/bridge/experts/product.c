@@ -8,12 +8,16 @@
 
 enum { CONTEXT_BYTES = 16 << 10, GRAPH_NODES = 8, CACHE_LINE = 64 };
 
+typedef struct {
+    uint8_t *memory;
+    size_t size;
+} scratch;
+
 struct workspace {
     workspace *next;
     backend *cpu;
     ggml *context;
-    uint8_t *scratch;
-    size_t scratch_size;
+    scratch ids, rows;
 };
 
 struct workspace_pool {
@@ -33,7 +37,7 @@ void close_workspaces(workspace_pool *pool) {
         pool->idle = w->next;
         host()->ggml_backend_free(w->cpu);
         host()->ggml_free(w->context);
-        free(w->scratch);
+        free(w->ids.memory), free(w->rows.memory);
     }
     pthread_mutex_destroy(&pool->lock);
     free(pool);
@@ -77,12 +81,12 @@ bool is_in_product(void) { return computing; }
 
 static size_t round_to_line(size_t size) { return (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
 
-static uint8_t *scratch_of_size(workspace *w, size_t size) {
-    if (size > w->scratch_size) {
-        free(w->scratch);
-        w->scratch = check_alloc(malloc((w->scratch_size = size) + CACHE_LINE));
+static uint8_t *scratch_of_size(scratch *s, size_t size) {
+    if (size >= s->size) {
+        free(s->memory);
+        s->memory = check_alloc(malloc((s->size = size + 1) + CACHE_LINE));
     }
-    return w->scratch + -(uintptr_t)w->scratch % CACHE_LINE;
+    return s->memory + -(uintptr_t)s->memory % CACHE_LINE;
 }
 
 /* Returns a pick's input row. A token has either one row for each of its picks, or one that all of them share. */
@@ -101,29 +105,32 @@ static tensor *view_of(workspace *w, const void *data, int type, int64_t a, int6
     return t;
 }
 
-/* The inputs of several tokens are first gathered into scratch memory, and their results scattered afterwards. */
-void compute_product(workspace *w, const product *p) {
-    const int64_t width = p->weight->ne[0];
-    const size_t in_bytes = (size_t)width * p->input->nb[0], out_bytes = (size_t)p->rows * sizeof(float);
-    const size_t ids_size = round_to_line(p->count * sizeof(int32_t)), in_size = round_to_line(p->count * in_bytes);
-    uint8_t *ids = scratch_of_size(w, ids_size + in_size + p->count * out_bytes);
-    uint8_t *in = ids + ids_size, *out = in + in_size;
-    memset(ids, 0, ids_size);
-    if (p->count == 1) in = input_of(p, p->picks[0]), out = output_of(p, p->picks[0]);
-    else for (uint32_t i = 0; i < p->count; i++) memcpy(in + i * in_bytes, input_of(p, p->picks[i]), in_bytes);
-
+void multiply(workspace *w, matrix_rows m, const void *in, uint32_t count, void *out) {
+    void *ids = memset(scratch_of_size(&w->ids, count * sizeof(int32_t)), 0, count * sizeof(int32_t));
     host()->ggml_reset(w->context);
-    tensor *result = host()->ggml_mul_mat_id(
-        w->context,
-        view_of(w, p->slab + (size_t)p->first_row * p->weight->nb[1], p->weight->type, width, p->rows, 1),
-        view_of(w, in, p->input->type, width, 1, p->count), view_of(w, ids, GGML_I32, 1, p->count, 1));
+    tensor *result = host()->ggml_mul_mat_id(w->context, view_of(w, m.data, m.type, m.width, m.rows, 1),
+                                             view_of(w, in, GGML_F32, m.width, 1, count),
+                                             view_of(w, ids, GGML_I32, 1, count, 1));
     result->data = out;
     graph *g = host()->ggml_new_graph_custom(w->context, GRAPH_NODES, false);
     host()->ggml_build_forward_expand(g, result);
     computing = true;
-    if (host()->ggml_backend_graph_compute(w->cpu, g)) die("ggml failed to multiply by %s", p->weight->name);
+    if (host()->ggml_backend_graph_compute(w->cpu, g)) die("ggml failed to multiply by an expert");
     computing = false;
+}
 
-    if (p->count > 1)
-        for (uint32_t i = 0; i < p->count; i++) memcpy(output_of(p, p->picks[i]), out + i * out_bytes, out_bytes);
+/* The inputs of several tokens are first gathered into scratch memory, and their results scattered afterwards. */
+void compute_product(workspace *w, const product *p) {
+    const uint8_t *first_row = p->slab + (size_t)p->first_row * p->weight->nb[1];
+    const matrix_rows m = {first_row, p->weight->type, p->weight->ne[0], p->rows};
+    if (p->count == 1) {
+        multiply(w, m, input_of(p, p->picks[0]), 1, output_of(p, p->picks[0]));
+        return;
+    }
+    const size_t in_bytes = (size_t)m.width * sizeof(float), out_bytes = (size_t)m.rows * sizeof(float);
+    const size_t in_size = round_to_line(p->count * in_bytes);
+    uint8_t *in = scratch_of_size(&w->rows, in_size + p->count * out_bytes), *out = in + in_size;
+    for (uint32_t i = 0; i < p->count; i++) memcpy(in + i * in_bytes, input_of(p, p->picks[i]), in_bytes);
+    multiply(w, m, in, p->count, out);
+    for (uint32_t i = 0; i < p->count; i++) memcpy(output_of(p, p->picks[i]), out + i * out_bytes, out_bytes);
 }

@@ -21,6 +21,12 @@ typedef struct {
     uint32_t count;
 } product;
 
+typedef struct {
+    const void *data;
+    int type;
+    int64_t width, rows;
+} matrix_rows;
+
 workspace_pool *open_workspaces(void);
 void close_workspaces(workspace_pool *pool);
 
@@ -28,6 +34,9 @@ workspace *take_workspace(workspace_pool *pool);
 void return_workspace(workspace_pool *pool, workspace *w);
 
 void compute_product(workspace *w, const product *p);
+
+/* Multiplies `count` contiguous rows of floats by a matrix. */
+void multiply(workspace *w, matrix_rows matrix, const void *in, uint32_t count, void *out);
 
 /* Tells whether this thread is computing a product. To ggml it is then thread 0 of a graph of its own. */
 bool is_in_product(void);

@@ -32,7 +32,7 @@ static void *serve_queue(void *reader) {
         if (r) rd->first = r->next;
         pthread_mutex_unlock(&rd->lock);
         if (!r) return NULL;
-        rd->finished(rd->owner, r, sys_read_direct(&r->read));
+        rd->finished(rd->owner, &r, 1, sys_read_direct(&r->read));
     }
 }
 
@@ -51,11 +51,14 @@ static void enqueue(rd_reader *rd, rd_request *r) {
 static bool collect(rd_reader *rd, bool wait) {
     sys_request *ended[SYS_QUEUE_DEPTH];
     const int count = sys_collect_reads(rd->queue, wait, ended);
+    rd_request *complete[SYS_QUEUE_DEPTH];
+    size_t n_complete = 0;
     for (int i = 0; i < count; i++) {
         rd_request *r = (rd_request *)ended[i];
-        if (r->read.complete) rd->finished(rd->owner, r, 0);
+        if (r->read.complete) complete[n_complete++] = r;
         else enqueue(rd, r);
     }
+    if (n_complete) rd->finished(rd->owner, complete, n_complete, 0);
     return count >= 0;
 }
 

@@ -10,8 +10,9 @@ typedef struct rd_request {
 
 typedef struct rd_reader rd_reader;
 
-/* This is called on one of the reader's threads or in rd_poll, with 0, an errno or SYS_TRUNCATED. */
-typedef void (*rd_finished)(void *owner, rd_request *request, int error);
+/* This is called on one of the reader's threads or in rd_poll, with the reads that ended together, so that
+ * their successors can start in one system call. `error` is 0, an errno or SYS_TRUNCATED. */
+typedef void (*rd_finished)(void *owner, rd_request *const *requests, size_t count, int error);
 
 /* Returns NULL if there is no memory, or no thread can be started. */
 rd_reader *rd_open(rd_finished finished, void *owner);

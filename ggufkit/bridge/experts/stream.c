@@ -7,6 +7,9 @@
 
 static const double MIB = 1 << 20;
 
+/* A cache with no set size leaves this much memory free, for what the program allocates before it has shrunk. */
+static const uint64_t HEADROOM = 1 << 30;
+
 /* All the models of a process share one budget, and this much of it is taken. */
 static _Atomic uint64_t budget_taken;
 
@@ -14,8 +17,16 @@ stream_mode wanted_mode(void) {
     const char *mode = getenv("GGUFKIT_STREAM");
     if (!mode || !*mode || !strcmp(mode, "off")) return STREAM_OFF;
     if (!strcmp(mode, "hints")) return STREAM_HINTS;
-    if (strcmp(mode, "cache")) die("GGUFKIT_STREAM is %s. Set it to cache, hints or off", mode);
+    if (!strcmp(mode, "auto")) return STREAM_AUTO;
+    if (strcmp(mode, "cache")) die("GGUFKIT_STREAM is %s. Set it to auto, cache, hints or off", mode);
     return STREAM_CACHE;
+}
+
+/* This is asked before llama.cpp has sized its context or placed any weight on a GPU. A cache that turns out to
+ * hold every expert costs little, so all the weights count, and an eighth of the memory is left for the context. */
+stream_mode mode_for(uint64_t weights, uint64_t available) {
+    if (wanted_mode() != STREAM_AUTO) return wanted_mode();
+    return weights > available - available / 8 ? STREAM_CACHE : STREAM_OFF;
 }
 
 /* ---- Layers ---- */
@@ -40,8 +51,7 @@ static void group_layers(stream *s, uint32_t count) {
     }
 }
 
-/* Links each layer to the next one to prefetch. The last block is left out, since llama.cpp sends
- * only the tokens whose logits are wanted through it. */
+/* Links each streamed layer to the next. MTP blocks run in graphs of their own, so none is a next layer. */
 static void link_layers(stream *s, const gguf *header) {
     const uint32_t blocks = arch_u32(header, "block_count"), mtp_blocks = arch_u32(header, "nextn_predict_layers");
     uint32_t matrices = 0;
@@ -51,13 +61,14 @@ static void link_layers(stream *s, const gguf *header) {
         l->cached = (ec_layer){matrices, l->count};
         l->counts_tokens = !previous;
         matrices += l->count;
-        if (previous && l->matrices[0]->block + 1 + mtp_blocks < blocks) previous->next = l;
+        l->is_last = l->matrices[0]->block + 1 + mtp_blocks == blocks;
+        if (previous && l->matrices[0]->block + mtp_blocks < blocks) previous->next = l;
         previous = l;
     }
 }
 
-const layer *layer_of(const stream *s, const tensor *weight, uint32_t *index) {
-    for (const layer *l = s->layers; l < s->layers + s->n_layers; l++) {
+layer *layer_of(const stream *s, const tensor *weight, uint32_t *index) {
+    for (layer *l = s->layers; l < s->layers + s->n_layers; l++) {
         for (*index = 0; *index < l->count; ++*index)
             if (l->matrices[*index]->weight == weight) return l;
         if (l->partner == weight) return l;
@@ -120,8 +131,17 @@ static void warm(const stream *s, const gguf *header) {
     free(path);
 }
 
+/* Returns the part of the budget that the copies of the routers take. It is 0 if the stream is not to guess, because
+ * the copies would take most of the budget, or ggml lacks a function. */
+static uint64_t room_for_routers(const stream *s, const gguf *header) {
+    uint64_t size = 0;
+    for (const layer *l = s->layers; l < s->layers + s->n_layers; l++)
+        if (l->cached.count) size += router_size(arch_u32(header, "embedding_length"), l->matrices[0]->experts);
+    return 2 * size < s->budget && !missing_function(FEATURE_GUESSES) ? size : 0;
+}
+
 /* Opens the cache. If the model must fall back on hints, this prints why and returns false. */
-static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
+static bool open_cache(stream *s, const gguf *header, const char *name, uint64_t unlocked_dense) {
     if (!tensor_layout_is_known()) {
         say("this ggml %s%s, so the experts of %s get hints and no cache",
             missing_function(FEATURE_CACHE) ? "has no " : "lays its tensors out in a new way",
@@ -139,40 +159,49 @@ static bool open_cache(stream *s, const char *name, uint64_t unlocked_dense) {
             if (m->file->fd < 0) no_direct_reads = m->file;
         }
     }
+    const uint64_t all_experts = ec_whole_size(sources, count);
+    const bool has_size = wanted_mode() != STREAM_AUTO;
+    if (!no_direct_reads) s->budget = has_size ? take_budget(all_experts) : all_experts;
+    const uint64_t routers = has_size && s->budget == all_experts ? 0 : room_for_routers(s, header);
+    const uint64_t slots = s->budget - (has_size ? routers : 0);
     if (no_direct_reads)
         say("%s cannot be read past the page cache (%s), so its experts get hints and no cache",
             no_direct_reads->path, strerror(no_direct_reads->error));
-    else if (!(s->budget = take_budget(ec_whole_size(sources, count))))
+    else if (!s->budget)
         say("the cache's memory is all taken, so the experts of %s get hints", name);
-    else if (!(s->cache = ec_open(sources, count, s->budget)))
+    else if (!(s->cache = ec_open(sources, count, slots)))
         say("the system refused the cache its memory, so the experts of %s get hints", name);
     free(sources);
     if (!s->cache) return false;
 
     if (ec_fallback(s->cache))
         say("the kernel offers no asynchronous reads (%s), so threads make them", strerror(ec_fallback(s->cache)));
-    s->governor = check_alloc(start_governor(s->cache, (governor_terms){"", s->budget, unlocked_dense, warn_shrunk}));
+    if (!has_size) say("%s does not fit, so its experts stream through a cache that follows the free memory", name);
+    const governor_terms fixed = {"", slots, unlocked_dense, warn_shrunk, false};
+    const governor_terms following = {"", slots, unlocked_dense + HEADROOM, NULL, true};
+    s->governor = check_alloc(start_governor(s->cache, has_size ? fixed : following));
     s->workspaces = open_workspaces();
+    s->guesses = routers > 0;
     return true;
 }
 
 /* ---- Opening and closing ---- */
 
-stream *open_stream(const gguf *header, const char *name, const loaded_weights *w, recording *r) {
+stream *open_stream(const gguf *header, const char *name, const loaded_weights *w, stream_mode mode, recording *r) {
     uint32_t count;
     stream *s = check_alloc(calloc(1, sizeof *s));
-    s->mode = wanted_mode(), s->measured = wants_statistics(), s->owner = sys_process_id(), s->recording = r;
+    s->mode = mode, s->measured = wants_statistics(), s->owner = sys_process_id(), s->recording = r;
     s->matrices = find_experts(w, arch_u32(header, "expert_count"), &count);
     group_layers(s, count);
     link_layers(s, header);
 
     bool mapped = false;
     for (uint32_t i = 0; i < s->n_layers; i++) mapped |= is_streamed(&s->layers[i]);
-    if (s->mode && count && !mapped)
+    if (s->mode && count && !mapped && wanted_mode() != STREAM_AUTO)
         say("nothing to stream: llama.cpp holds the experts of %s on a GPU, or loaded them without mmap", name);
     const uint64_t unlocked_dense = s->mode && count ? load_dense(w) : 0;
     if (!mapped) s->mode = STREAM_OFF;
-    if (s->mode == STREAM_CACHE && !open_cache(s, name, unlocked_dense)) s->mode = STREAM_HINTS;
+    if (s->mode == STREAM_CACHE && !open_cache(s, header, name, unlocked_dense)) s->mode = STREAM_HINTS;
     if (s->cache) warm(s, header);
     if (s->n_layers) return s;
     close_stream(s);
@@ -184,7 +213,8 @@ void close_stream(stream *s) {
     stop_governor(s->governor);
     ec_close(s->cache);
     close_workspaces(s->workspaces);
-    budget_taken -= s->budget;
+    if (wanted_mode() != STREAM_AUTO) budget_taken -= s->budget;
+    for (layer *l = s->layers; l < s->layers + s->n_layers; l++) free(l->router);
     free(s->layers);
     free(s->matrices);
     free(s);
@@ -199,9 +229,9 @@ void note_picks(const layer *l, const int32_t *ids, size_t count, size_t tokens)
     if (s->recording && m->family == ROUTED_FFN) record_picks(s->recording, m->block, ids, count, tokens);
 }
 
-/* The hit rate counts the bytes of the experts that were used. "read" includes prefetched slabs that
- * went unused, "warmed" was read for the fill order, "waiting" is averaged over the threads, and the
- * bandwidth counts only the time during which a read was in flight. */
+/* The hit rate counts the bytes of the experts that were used, and a slab that was read ahead counts as a miss.
+ * "read" includes what was wasted, "warmed" was read for the fill order, "waiting" is averaged over the threads, and
+ * the bandwidth counts only the time during which a read was in flight. */
 void report_stream(const stream *s, const char *name) {
     if (!s || !s->measured || !s->tokens) return;
     static const ec_stats NONE;
@@ -220,12 +250,14 @@ void report_stream(const stream *s, const char *name) {
         print_raw("  waiting           %.2f ms per token\n", waiting_ms);
         return;
     }
-    print_raw(
-        "  hit rate          %.1f %%\n"
-        "  read              %.2f MiB per token\n"
-        "  warmed            %.1f MiB\n"
-        "  waiting           %.2f ms per token\n"
-        "  bandwidth         %.0f MB/s while reading\n",
-        missed < wanted ? 100 * (1 - missed / wanted) : 0, read / MIB / tokens, (double)c->warmed / MIB, waiting_ms,
-        reading_ns > 0 ? 1e3 * (read + (double)c->warmed) / reading_ns : 0);
+    print_raw("  hit rate          %.1f %%\n", missed < wanted ? 100 * (1 - missed / wanted) : 0);
+    print_raw("  read              %.2f MiB per token\n", read / MIB / tokens);
+    if (s->cache) {
+        print_raw("  foreseen          %.1f %% of the misses\n", missed > 0 ? 100 * (double)c->foreseen / missed : 0);
+        print_raw("  wasted            %.2f MiB per token\n", (double)c->wasted / MIB / tokens);
+    }
+    print_raw("  warmed            %.1f MiB\n", (double)c->warmed / MIB);
+    print_raw("  waiting           %.2f ms per token\n", waiting_ms);
+    print_raw("  bandwidth         %.0f MB/s while reading\n",
+              reading_ns > 0 ? 1e3 * (read + (double)c->warmed) / reading_ns : 0);
 }

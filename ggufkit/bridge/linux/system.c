@@ -226,6 +226,12 @@ uint64_t sys_available_memory(const char *root) {
     return room;
 }
 
+uint64_t sys_mapped_by_others(const char *root) {
+    const uint64_t all = number_in(root, "proc/meminfo", "Mapped:", 0);
+    const uint64_t own = number_in(root, "proc/self/status", "RssFile:", 0);
+    return all > own ? (all - own) << 10 : 0;
+}
+
 void *sys_reserve(size_t size) {
     void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return NULL;

@@ -9,15 +9,6 @@
 
 /* ---- Decoding rows with ggml's own routines ---- */
 
-/* This is the start of ggml_type_traits. ggml has no function that returns a decoder by itself. */
-typedef struct {
-    const char *name;
-    int64_t block_values, interleave;
-    size_t block_bytes;
-    bool quantized;
-    void (*to_float)(const void *, float *, int64_t);
-} type_traits;
-
 static void copy_floats(const void *blocks, float *values, int64_t count) {
     memcpy(values, blocks, (size_t)count * sizeof *values);
 }

@@ -294,6 +294,9 @@ uint64_t sys_available_memory(const char *root) {
     return status.ullAvailPhys < status.ullAvailPageFile ? status.ullAvailPhys : status.ullAvailPageFile;
 }
 
+/* Windows does not count such pages as available. */
+uint64_t sys_mapped_by_others(const char *root) { return (void)root, 0; }
+
 void *sys_reserve(size_t size) { return VirtualAlloc(NULL, size, MEM_RESERVE, PAGE_READWRITE); }
 bool sys_commit(void *start, size_t size) { return VirtualAlloc(start, size, MEM_COMMIT, PAGE_READWRITE) != NULL; }
 void sys_release(void *start, size_t size) { (void)size, VirtualFree(start, 0, MEM_RELEASE); }
