@@ -2,7 +2,7 @@
 
     python -m benchmarks.streaming [--tuning] [PART...]
 
-The parts are decode, prompts, steps, sata, draft, fixture, others, start, fits and forecast.
+The parts are decode, prompts, steps, sata, draft, others, start, fits and forecast.
 
 Every contender has the same memory: the dense weights, the context, 192 MiB, and a share of the
 experts. Tokens are forced, from held-out prose; --tuning takes other prose. The profile, which
@@ -48,14 +48,13 @@ from ggufkit.plan.forecast import STREAMING_OVERLAP, overlapped
 from ggufkit.text.corpus import Corpus, first_tokens
 from ggufkit.text.tokenizer import Tokenizer
 from ggufkit.units import GIB, MIB
-from oracles import REPOSITORY, corpus, llama_cpp, models
+from oracles import corpus, llama_cpp, models
 from scripts.same_bytes import unpack
 from tests.interop.programs import server
 
 MARGIN, ROUNDS, PROMPT, IDLE = 192 * MIB, 3, 32, 5
 RELEASE = "7eca817"
 SATA = {"latency_us": 100, "depth": 32, "mb_s": 550}
-FIXTURE = REPOSITORY / "fixtures" / "tiny-qwen4exp.gguf"
 
 
 class Phase(NamedTuple):
@@ -73,7 +72,7 @@ PHASES = {
     "steps": [Phase(4, 128, 192), Phase(4, 128, 192, slots=4)],
     "sata": [Phase(1, 16, 32, rounds=1), Phase(128, 128, 128, rounds=1)],
 }
-PARTS = (*PHASES, "draft", "fixture", "others", "start", "fits", "forecast")
+PARTS = (*PHASES, "draft", "others", "start", "fits", "forecast")
 BARE = {"vram_gib": 0, "reserve_gib": 0, "ctx": 1}
 
 
@@ -273,16 +272,6 @@ def drafting(case):
         print(f"  {name}, {way}: {statistics.median(each):.1f}", flush=True)
 
 
-def fixture():
-    """How well the trained fixture is foreseen, whose layers have hyper-connections."""
-    text = Corpus((FIXTURE.with_name("held-out.txt"),))
-    tokens = first_tokens(text, Tokenizer(open_model(FIXTURE)), 2048)
-    for share in (0.55, 0.3):
-        case = Case("fixture", FIXTURE, share, tokens)
-        run = case.run(Phase(1, 0, len(tokens)), case.streamed)
-        print(f"fixture, {share:.0%}: {describe_guesses(run)}", flush=True)
-
-
 def check_forecast(case, runs):
     for source, profile in (("a profile", case.profile), ("none", None)):
         advice = ggufkit.advise(case.model, profile=profile, **case.machine)
@@ -361,8 +350,6 @@ def main():
             start(cases[-1], leave)
     for case in cases[:2] if "draft" in parts else ():
         drafting(case)
-    if "fixture" in parts:
-        fixture()
     if "fits" in parts:
         fits(cases[0])
     for case in cases if "forecast" in parts else ():

@@ -32,6 +32,12 @@ static int describe(const char *path, struct stat *status, struct fuse_file_info
     return fstatat(folder, path[1] ? path + 1 : ".", status, 0) ? -errno : 0;
 }
 
+/* Files are opened by name, so the folder may look empty. */
+static int list_nothing(const char *path, void *list, fuse_fill_dir_t add, off_t at, struct fuse_file_info *file,
+                        enum fuse_readdir_flags flags) {
+    return 0;
+}
+
 static int open_file(const char *path, struct fuse_file_info *file) {
     const int fd = openat(folder, path + 1, O_RDONLY | O_DIRECT); /* A drive takes none of the page cache. */
     if (fd < 0) return -errno;
@@ -71,7 +77,8 @@ static int close_file(const char *path, struct fuse_file_info *file) { return cl
 
 int main(int argc, char **argv) {
     static const struct fuse_operations operations = {
-        .init = start, .getattr = describe, .open = open_file, .read_buf = read_file, .release = close_file};
+        .init = start, .getattr = describe, .readdir = list_nothing, .open = open_file,
+        .read_buf = read_file, .release = close_file};
     if (argc != 6 || (folder = open(argv[1], O_RDONLY | O_DIRECTORY)) < 0) return 2;
     latency_ns = 1000 * atol(argv[3]), mb_s = atol(argv[5]);
     sem_init(&queue, 0, atoi(argv[4]));

@@ -30,18 +30,23 @@ def test_most_of_what_is_read_on_a_guess_is_picked(tokens, options):
 
 
 def test_a_bias_that_steers_the_routers_choice_steers_the_guess_too(tokens):
-    """DeepSeek-V3 adds it after a sigmoid. Here it rules out the experts of the largest logits."""
+    """DeepSeek-V3 adds it after a sigmoid. Here it rules out three experts, whose logits are always
+    the largest by far, and a token picks three."""
     metadata, tensors = parts_of(models.tiny() / "deepseek2.gguf")
-    metadata |= {
-        "deepseek2.expert_group_count": u32(1),
-        "deepseek2.expert_group_used_count": u32(1),
-    }
-    for name in [name for name in tensors if "exp_probs_b" in name]:
-        router = name.replace("exp_probs_b.bias", "ffn_gate_inp.weight")
-        rows = np.frombuffer(tensors[router][2], np.float32).reshape(12, -1)
-        ruled_out = np.arange(12) % 3 == 0
-        tensors[router] = floats(rows * np.where(ruled_out, 20, 1)[:, None])
-        tensors[name] = floats(-2.0 * ruled_out)
+    metadata |= {f"deepseek2.expert_group_{key}": u32(1) for key in ("count", "used_count")}
+
+    def values(name):
+        _, shape, data = tensors[name]
+        return np.frombuffer(data, np.float32).reshape(shape[::-1]).copy()
+
+    embeddings = values("token_embd.weight")
+    embeddings[:, 0] = 10 * embeddings.std()
+    tensors["token_embd.weight"] = floats(embeddings)
+    for block in (1, 2):
+        rows = values(router := f"blk.{block}.ffn_gate_inp.weight")
+        rows[:, 0] = 100 * (ruled_out := np.arange(len(rows)) < 3)
+        tensors[router] = floats(rows)
+        tensors[f"blk.{block}.exp_probs_b.bias"] = floats(-2.0 * ruled_out)
     model = write_gguf("steered.gguf", metadata, tensors)
     output = assert_identical(model, tokens[:200], "-b", 1, modes=["cache"], share=0.5)
     assert figure(output, "foreseen") > 0

@@ -71,9 +71,9 @@ def test_it_is_not_credited_with_the_gain_from_streaming(qwen):
     Path("far.toml").write_text(
         'version = 1\nkind = "storage"\nlatency_ms = 50\nqueue_depth = 512\nbandwidth_mb_s = 50000'
     )
-    advice = ggufkit.advise(qwen, ram_gib=20, vram_gib=0, layout="far.toml")
+    advice = ggufkit.advise(qwen, ram_gib=18, vram_gib=0, layout="far.toml")
     found = {each.id: each for each in advice.remedies}
-    best = best_resident(compared(qwen, 20, "far.toml"))
+    best = best_resident(compared(qwen, 18, "far.toml"))
     assert best.displaced > GIB and "on top of streaming" in found["resident-table"].summary
     assert found["resident-table"].gain == best.placement.gain_over(advice.streaming)
     assert found["resident-table"].gain < best.placement.gain_over(advice.placement) / 2
