@@ -13,6 +13,7 @@
 
 /* Returns the loaded library that defines a function, which must be one that the bridge does not wrap. */
 void *library_of(const char *function);
+void *library_at(const void *address); /* It returns NULL if no library holds the address. */
 void *symbol_in(void *library, const char *name);
 
 /* These are callbacks in wrappers.c. */

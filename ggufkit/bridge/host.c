@@ -45,6 +45,19 @@ const char *missing_function(host_feature feature) {
     return missing[FEATURE_MODELS] ? missing[FEATURE_MODELS] : missing[feature];
 }
 
+/* A build may have a library for each kind of CPU. The one in use is that of any function of the CPU's device. */
+bool find_cpu_functions(cpu_functions *found) {
+    device *cpu = host()->ggml_backend_dev_by_type(GGML_CPU_DEVICE);
+    void *registry = cpu ? host()->ggml_backend_dev_backend_reg(cpu) : NULL;
+    void *own = registry ? host()->ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_n_threads") : NULL;
+    void *library = library_at(own);
+    if (!library) return false;
+    void *plan = symbol_in(library, "ggml_graph_plan"), *compute = symbol_in(library, "ggml_graph_compute");
+    memcpy(&found->plan, &plan, sizeof plan);
+    memcpy(&found->compute, &compute, sizeof compute);
+    return plan && compute;
+}
+
 /* ---- Keys. ggml aborts if it is asked for the wrong type. ---- */
 
 static int64_t key_of(const gguf *header, const char *name, int kind) {

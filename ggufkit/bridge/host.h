@@ -117,11 +117,8 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(int, ggml_backend_buffer_get_usage, (buffer *))                                      \
     X(bool, ggml_backend_dev_offload_op, (device *, const tensor *))                       \
     X(device *, ggml_backend_dev_by_type, (int))                                           \
-    X(backend *, ggml_backend_dev_init, (device *, const char *))                          \
     X(void *, ggml_backend_dev_backend_reg, (device *))                                    \
-    X(void *, ggml_backend_reg_get_proc_address, (void *, const char *))                   \
-    X(int, ggml_backend_graph_compute, (backend *, graph *))                               \
-    X(void, ggml_backend_free, (backend *))
+    X(void *, ggml_backend_reg_get_proc_address, (void *, const char *))
 
 /* Guessing experts needs these, beside some of every other list. */
 #define GUESS_FUNCTIONS(X)                                                                 \
@@ -165,6 +162,22 @@ const host_functions *host(void);
 
 /* Returns the name of a function that the feature needs and this ggml does not have, or NULL. */
 const char *missing_function(host_feature feature);
+
+/* This is the start of ggml_cplan, with ample room for the rest. */
+typedef struct {
+    size_t work_size;
+    uint8_t *work_data;
+    uint64_t rest[32];
+} compute_plan;
+
+/* The CPU backend's functions that compute a graph in work memory of the caller's. */
+typedef struct {
+    compute_plan (*plan)(const graph *g, int threads, void *thread_pool);
+    int (*compute)(graph *g, compute_plan *plan);
+} cpu_functions;
+
+/* Finds them in the CPU backend that ggml has loaded, and returns false if they are not there. */
+bool find_cpu_functions(cpu_functions *found);
 
 /* These read a metadata key. One that is missing or has another type gives NULL or false. */
 const char *string_key(const gguf *header, const char *name);

@@ -15,19 +15,21 @@ typedef struct {
 
 struct workspace {
     workspace *next;
-    backend *cpu;
+    cpu_functions cpu;
     ggml *context;
-    scratch ids, rows;
+    scratch ids, rows, work;
 };
 
 struct workspace_pool {
     pthread_mutex_t lock;
     workspace *idle;
+    cpu_functions cpu;
 };
 
-workspace_pool *open_workspaces(void) {
+workspace_pool *open_workspaces(cpu_functions cpu) {
     workspace_pool *pool = check_alloc(calloc(1, sizeof *pool));
     pthread_mutex_init(&pool->lock, NULL);
+    pool->cpu = cpu;
     return pool;
 }
 
@@ -35,25 +37,17 @@ void close_workspaces(workspace_pool *pool) {
     if (!pool) return;
     for (workspace *w; (w = pool->idle); free(w)) {
         pool->idle = w->next;
-        host()->ggml_backend_free(w->cpu);
         host()->ggml_free(w->context);
-        free(w->ids.memory), free(w->rows.memory);
+        free(w->ids.memory), free(w->rows.memory), free(w->work.memory);
     }
     pthread_mutex_destroy(&pool->lock);
     free(pool);
 }
 
-static workspace *new_workspace(void) {
-    device *cpu = host()->ggml_backend_dev_by_type(GGML_CPU_DEVICE);
-    void *symbol = host()->ggml_backend_reg_get_proc_address(host()->ggml_backend_dev_backend_reg(cpu),
-                                                             "ggml_backend_set_n_threads");
-    if (!symbol) die("this ggml's CPU backend takes no number of threads. Use `ggufkit exec --stream hints`");
-    void (*set_threads)(backend *, int);
-    memcpy(&set_threads, &symbol, sizeof symbol);
+static workspace *new_workspace(cpu_functions cpu) {
     workspace *w = check_alloc(calloc(1, sizeof *w));
-    w->cpu = check_alloc(host()->ggml_backend_dev_init(cpu, NULL));
+    w->cpu = cpu;
     w->context = check_alloc(host()->ggml_init((ggml_options){.size = CONTEXT_BYTES, .no_alloc = true}));
-    set_threads(w->cpu, 1);
     return w;
 }
 
@@ -61,7 +55,7 @@ workspace *take_workspace(workspace_pool *pool) {
     pthread_mutex_lock(&pool->lock);
     workspace *w = pool->idle;
     if (w) pool->idle = w->next;
-    else w = new_workspace();
+    else w = new_workspace(pool->cpu);
     pthread_mutex_unlock(&pool->lock);
     return w;
 }
@@ -114,8 +108,11 @@ void multiply(workspace *w, matrix_rows m, const void *in, uint32_t count, void 
     result->data = out;
     graph *g = host()->ggml_new_graph_custom(w->context, GRAPH_NODES, false);
     host()->ggml_build_forward_expand(g, result);
+    /* ggml converts the input into this memory. Its own would not be aligned, which slows wide vector loads. */
+    compute_plan plan = w->cpu.plan(g, 1, NULL);
+    plan.work_data = scratch_of_size(&w->work, plan.work_size);
     computing = true;
-    if (host()->ggml_backend_graph_compute(w->cpu, g)) die("ggml failed to multiply by an expert");
+    if (w->cpu.compute(g, &plan)) die("ggml failed to multiply by an expert");
     computing = false;
 }
 

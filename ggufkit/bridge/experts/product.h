@@ -8,7 +8,7 @@
 
 #include "../host.h"
 
-/* A workspace is a CPU backend of one thread, with scratch memory. A thread takes one from the pool. */
+/* A workspace is the memory in which one thread builds and computes small graphs. A thread takes one from the pool. */
 typedef struct workspace workspace;
 typedef struct workspace_pool workspace_pool;
 
@@ -27,7 +27,7 @@ typedef struct {
     int64_t width, rows;
 } matrix_rows;
 
-workspace_pool *open_workspaces(void);
+workspace_pool *open_workspaces(cpu_functions cpu);
 void close_workspaces(workspace_pool *pool);
 
 workspace *take_workspace(workspace_pool *pool);

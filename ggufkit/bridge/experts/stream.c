@@ -148,6 +148,11 @@ static bool open_cache(stream *s, const gguf *header, const char *name, uint64_t
             missing_function(FEATURE_CACHE) ? missing_function(FEATURE_CACHE) : "", name);
         return false;
     }
+    cpu_functions cpu;
+    if (!find_cpu_functions(&cpu)) {
+        say("this ggml's CPU backend has no ggml_graph_compute, so the experts of %s get hints and no cache", name);
+        return false;
+    }
     ec_matrix *sources = check_alloc(calloc(s->n_layers * MAX_MATRICES, sizeof *sources));
     const mapping *no_direct_reads = NULL;
     uint32_t count = 0;
@@ -180,7 +185,7 @@ static bool open_cache(stream *s, const gguf *header, const char *name, uint64_t
     const governor_terms fixed = {"", slots, unlocked_dense, warn_shrunk, false};
     const governor_terms following = {"", slots, unlocked_dense + HEADROOM, NULL, true};
     s->governor = check_alloc(start_governor(s->cache, has_size ? fixed : following));
-    s->workspaces = open_workspaces();
+    s->workspaces = open_workspaces(cpu);
     s->guesses = routers > 0;
     return true;
 }

@@ -29,6 +29,11 @@ static int nth_library(struct dl_phdr_info *info, size_t size, void *data) {
     return 1;
 }
 
+void *library_at(const void *address) {
+    Dl_info owner;
+    return address && dladdr(address, &owner) ? dlopen(owner.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+}
+
 /* RTLD_NEXT misses a libggml that was loaded privately, as llama-cpp-python does. So ask each
  * loaded library for a function that is not wrapped here, and open the one that defines it. */
 void *library_of(const char *function) {
@@ -37,9 +42,7 @@ void *library_of(const char *function) {
         if (!dl_iterate_phdr(nth_library, &query)) return RTLD_NEXT;
         void *library = *query.name ? dlopen(query.name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
         if (!library) continue;
-        void *symbol = dlsym(library, function);
-        Dl_info owner;
-        void *found = symbol && dladdr(symbol, &owner) ? dlopen(owner.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        void *found = library_at(dlsym(library, function));
         dlclose(library);
         if (found) return found;
     }

@@ -31,6 +31,11 @@ static uintptr_t address_of(HMODULE module, const char *name) {
 
 void *symbol_in(void *library, const char *name) { return (void *)address_of(library, name); }
 
+void *library_at(const void *address) {
+    HMODULE module;
+    return address && GetModuleHandleExA(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, address, &module) ? module : NULL;
+}
+
 void *library_of(const char *function) {
     HMODULE modules[MAX_MODULES];
     for (size_t i = 0, count = list_modules(modules); i < count; i++)
