@@ -1,6 +1,6 @@
 """Streamed experts against stock llama.cpp, the last release and the resident model.
 
-    python -m benchmarks.streaming [--tuning] [PART...]
+    python -m benchmarks.streaming [--tuning] [--only REGEX] [PART...]
 
 The parts are decode, prompts, steps, sata, draft, others, start, fits and forecast.
 
@@ -68,7 +68,7 @@ class Phase(NamedTuple):
 DECODE = Phase(1, 128, 96, rounds=7)
 PHASES = {
     "decode": [DECODE],
-    "prompts": [Phase(128, 128, 256), Phase(512, 512, 512)],
+    "prompts": [Phase(128, 128, 256, rounds=7), Phase(512, 512, 512, rounds=7)],
     "steps": [Phase(4, 128, 192), Phase(4, 128, 192, slots=4)],
     "sata": [Phase(1, 16, 32, rounds=1), Phase(128, 128, 128, rounds=1)],
 }
@@ -192,8 +192,18 @@ def pinned(case):
             process.terminate()
 
 
-def contest(case, phase, resident, leave, needed=None):
-    """`needed` is the bytes that a token reads, for a drive whose reads are not counted."""
+def in_memory(case, phase):
+    """The speed with no reads. The cache has huge pages, which a mapped file may lack, so decoding
+    is also timed with the model loaded into such pages."""
+    ways = [((), "-l", "mmap")]
+    if phase.step == 1:
+        ways.append((("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"), "-l", "none"))
+    runs = [median_of(case.run(phase, *way) for _ in range(ROUNDS)) for way in ways]
+    return max(runs, key=lambda run: run["rate"]) | {"private": runs[0]["private"]}
+
+
+def contest(case, phase, resident, leave, counted=None):
+    """`counted` is the same case on the real disk, for a drive whose reads are not counted."""
     room = case.room(resident["private"])
     drop_cache(*case.files)
     leave(room)
@@ -203,9 +213,12 @@ def contest(case, phase, resident, leave, needed=None):
         for _ in range(phase.rounds)
     ]
     runs["release"], runs["cache"] = map(median_of, zip(*turns, strict=True))
-    reads = 64 if needed else 1024
+    reads = 64 if counted else 1024
     disk = statistics.median(bandwidth(case.files[-1], reads) for _ in range(ROUNDS))
-    needed = needed or max(min(runs[name]["read"] for name in ("release", "cache")), 1)
+    both = [runs["release"], runs["cache"]]
+    if counted:
+        both = [counted.run_cold(phase, each) for each in (counted.released, counted.streamed)]
+    needed = max(min(run["read"] for run in both), 1)
     limit = min(resident["rate"], disk / needed)
 
     print(f"{case.name}, {case.share:.0%}, steps of {phase.step} in {phase.slots} slots: ", end="")
@@ -233,8 +246,7 @@ def on_sata(cases, resident, leave):
     with throttled(**SATA) as mount:
         for case, phase in itertools.product(cases, PHASES["sata"]):
             slow = replace(case, model=mount / case.model.relative_to(WORK))
-            needed = min(case.run(phase, each)["read"] for each in (case.released, case.streamed))
-            contest(slow, phase, resident[case.name, phase], leave, needed)
+            contest(slow, phase, resident[case.name, phase], leave, counted=case)
 
 
 def others(case, resident, leave):
@@ -256,10 +268,16 @@ def others(case, resident, leave):
 def drafting(case):
     """llama-server writes on from two passages, alone and with a draft model that is in RAM."""
     draft = ("-md", models.quantized("granite", "Q4_K_M"), "--spec-type", "draft-simple")
-    ways = itertools.product(("release", "cache"), ("alone", "drafted"))
+    plain = case.launcher("--cache-gib", case.cache / GIB)  # --stats would slow the draft
+    launchers = {
+        "resident": case.launcher("--stream", "off"),
+        "release": case.released,
+        "cache": plain,
+    }
+    ways = itertools.product(launchers, ("alone", "drafted"))
     rates = {way: [] for way in ways}
     for _, (name, way) in itertools.product(range(ROUNDS), rates):
-        launcher = case.released if name == "release" else case.streamed
+        launcher = launchers[name]
         more = draft if way == "drafted" else ()
         with contextlib.chdir(WORK), server(*launcher, llama_cpp.tool("server"), *more) as running:
             request = {"n_predict": 96, "ignore_eos": True}
@@ -322,6 +340,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS)
     parser.add_argument("--tuning", action="store_true")
+    parser.add_argument("--only", default="", metavar="REGEX", help='such as "granite 55%%"')
     asked = parser.parse_args()
     os.environ["OMP_PROC_BIND"] = "true"  # stock gains most by it, since its threads often sleep
     parts, tokens, big = asked.parts, prose(not asked.tuning)[20_000:], big_model()
@@ -330,12 +349,14 @@ def main():
     cases = [Case("granite", granite, share, tokens) for share in (0.55, 0.3)]
     cases.append(Case("qwen-shapes", big, 0.3, tokens))
     print(f"The disk has {hardware.readahead(granite) >> 10} KiB of readahead")
-    for case in cases[1:] if {"others", "start"} & set(parts) else ():
+    cases = [case for case in cases if re.search(asked.only, f"{case.name} {case.share:.0%}")]
+    models_once = {case.name: case for case in cases}.values()
+    for case in models_once if {"others", "start"} & set(parts) else ():
         print("Made", case.ordered.model.name)  # and its profile, while there is memory
     phases = {part: PHASES[part] for part in PHASES if part in parts}
     resident = {
-        (case.name, phase): median_of(case.run(phase) for _ in range(max(phase.rounds, ROUNDS)))
-        for case in cases[1:]
+        (case.name, phase): in_memory(case, phase)
+        for case in models_once
         for phase in {*itertools.chain(*phases.values()), *[DECODE] * ("others" in parts)}
     }
     with crowded() as leave:
@@ -348,8 +369,9 @@ def main():
             others(case, resident[case.name, DECODE], leave)
         if "start" in parts:
             start(cases[-1], leave)
-    for case in cases[:2] if "draft" in parts else ():
-        drafting(case)
+    for case in cases if "draft" in parts else ():
+        if case.name == "granite":
+            drafting(case)
     if "fits" in parts:
         fits(cases[0])
     for case in cases if "forecast" in parts else ():

@@ -12,6 +12,7 @@ from pathlib import Path
 from ggufkit import shell
 from ggufkit.container.model import Model, open_model
 from ggufkit.errors import GgufkitError
+from ggufkit.experts.shape import experts_of
 from ggufkit.llamacpp import flags, server, survey
 from ggufkit.llamacpp.context import context_bytes
 from ggufkit.llamacpp.flags import Command, Flag, Settings
@@ -105,7 +106,10 @@ def room_for_experts(
     if found := devices and devices.has_bridge and _survey(command, streamed):
         needs |= {"dense": found.weights, "context": found.context, "compute": found.compute}
         needs["a margin"] += _GPU_DRIVER if found.gpu else 0
-        experts = found.experts * experts // stored
+        # The model takes the whole cache, so a draft's experts must fit in the page cache.
+        drafts = min(_expert_bytes_of_draft(command), max(found.experts - stored, 0))
+        needs["dense"] += drafts
+        experts = (found.experts - drafts) * experts // stored
     else:
         needs |= _estimated_needs(estimate, command, context)
         if command.serves and not command.slots and slots == server.SLOTS:
@@ -133,6 +137,15 @@ def room_for_experts(
         if_streamed=streamed | least,
         if_not_streamed=fixed | most,
     )
+
+
+def _expert_bytes_of_draft(command: Command) -> int:
+    """Return the size of the experts of a draft model, such as a separate MTP block."""
+    draft = model_named_by(command, flags.DRAFT_MODEL)
+    with contextlib.suppress(GgufkitError):
+        if draft and (experts := experts_of(draft)):
+            return sum(tensor.nbytes for block in experts.tensors.values() for tensor in block)
+    return 0
 
 
 def _estimated_needs(estimate: MemoryBudget, command: Command, context: int) -> dict[str, int]:

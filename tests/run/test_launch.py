@@ -14,6 +14,7 @@ import ggufkit
 from ggufkit import hardware, shell, system
 from ggufkit.container.header import read_header
 from ggufkit.container.metadata import Kind, Value, text, u32
+from ggufkit.container.model import open_model
 from ggufkit.llamacpp import survey
 from ggufkit.llamacpp.flags import Command
 from ggufkit.units import GIB, MIB
@@ -175,6 +176,19 @@ def test_a_gpu_takes_what_llama_cpp_says_and_no_driver_is_asked(qwen, machine, i
     assert planned.cache_bytes / GIB == pytest.approx(60 - 6 - 2 - 60 / 16, abs=0.01)
     install("llama-server", surveyed(experts=40 * GIB, gpu=30 * GIB))
     assert launch(qwen).stream == "off"
+
+
+def test_the_experts_of_a_draft_get_room_beside_the_cache(qwen, machine, install):
+    machine(40)
+    draft = moe_model()
+    own, drafts = (
+        sum(t.nbytes for name, t in open_model(Path(path)).tensors.items() if "_exps" in name)
+        for path in (qwen, draft)
+    )
+    install("llama-server", surveyed(experts=own))
+    alone = launch(qwen).cache_bytes
+    install("llama-server", surveyed(experts=own + drafts))
+    assert launch(qwen, f"llama-server -md {draft}").cache_bytes == alone - drafts
 
 
 def test_a_survey_that_hangs_is_stopped(qwen, install, monkeypatch):
