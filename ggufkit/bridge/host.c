@@ -30,8 +30,7 @@ static void resolve(void) {
     SURVEY_FUNCTIONS(RESOLVE)
     feature = FEATURE_GUESSES;
     GUESS_FUNCTIONS(RESOLVE)
-    for (host_feature other = 0; other < feature; other++)
-        if (missing[other]) missing[feature] = missing[other];
+    if (missing[FEATURE_SURVEY]) missing[feature] = missing[FEATURE_SURVEY];
 }
 
 const host_functions *host(void) {

@@ -83,6 +83,8 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(void, ggml_backend_sched_set_eval_callback, (scheduler *, node_observer, void *))    \
     X(bool, ggml_backend_dev_supports_op, (device *, const tensor *))                      \
     X(void, ggml_backend_tensor_set_async, (backend *, tensor *, const void *, size_t, size_t)) \
+    X(void, ggml_backend_tensor_get, (const tensor *, void *, size_t, size_t))             \
+    X(const type_traits *, ggml_get_type_traits, (int))                                    \
     X(const char *, ggml_get_name, (const tensor *))                                       \
     X(void *, ggml_get_data, (const tensor *))                                             \
     X(int64_t, ggml_nelements, (const tensor *))                                           \
@@ -93,9 +95,7 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(void, gguf_set_arr_data, (gguf *, const char *, int, const void *, size_t))          \
     X(size_t, gguf_get_data_offset, (const gguf *))                                        \
     X(size_t, gguf_get_tensor_offset, (const gguf *, int64_t))                             \
-    X(void, ggml_backend_tensor_get, (const tensor *, void *, size_t, size_t))             \
-    X(tensor *, ggml_map_custom3, (ggml *, tensor *, tensor *, tensor *, custom_op3, int, void *)) \
-    X(const type_traits *, ggml_get_type_traits, (int))
+    X(tensor *, ggml_map_custom3, (ggml *, tensor *, tensor *, tensor *, custom_op3, int, void *))
 
 /* These let the bridge see which experts are chosen, for hints and recordings. */
 #define ROUTING_FUNCTIONS(X)                                                               \
@@ -120,7 +120,7 @@ enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_U64 = 1
     X(void *, ggml_backend_dev_backend_reg, (device *))                                    \
     X(void *, ggml_backend_reg_get_proc_address, (void *, const char *))
 
-/* Guessing experts needs these, beside some of every other list. */
+/* Guessing experts needs these, and some of those for a survey. */
 #define GUESS_FUNCTIONS(X)                                                                 \
     X(const char *, ggml_op_desc, (const tensor *))                                        \
     X(bool, ggml_is_contiguous, (const tensor *))                                          \

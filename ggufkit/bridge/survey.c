@@ -36,7 +36,7 @@ bool is_survey(void) { return is_wanted; }
 /* A ggml that lacks a function gets no report, and so `exec` asks it nothing more. */
 static void open_report(void) {
     for (host_feature feature = 0; feature < N_FEATURES; feature++)
-        if (feature != FEATURE_TABLE && missing_function(feature)) return;
+        if (feature != FEATURE_TABLE && feature != FEATURE_GUESSES && missing_function(feature)) return;
     char *path = sys_path_in("GGUFKIT_SURVEY");
     report = path ? sys_create_private(path) : -1;
     free(path);
