@@ -51,6 +51,7 @@ from ggufkit.units import GIB, MIB
 from oracles import corpus, llama_cpp, models
 from scripts.same_bytes import unpack
 from tests.interop.programs import server
+from tests.interop.streaming import statistics_in
 
 MARGIN, ROUNDS, PROMPT, IDLE = 192 * MIB, 3, 32, 5
 RELEASE = "7eca817"
@@ -150,7 +151,8 @@ class Case:
         passages = [self.tokens[i * 30_000 :][: (skipped + count) // slots] for i in range(slots)]
         began, tokens = time.perf_counter(), np.stack(passages, axis=1).ravel()
         output = llama_cpp.run_probe([self.model], tokens, *options, launcher=launcher).output
-        figures = statistics_in(output) | json.loads(re.search(r"\{.*\}", output)[0])
+        figures = json.loads(re.search(r"\{.*\}", output)[0])
+        figures["stats"] = statistics_in(output)  # These cover the tokens that are not timed too.
         figures["whole"] = time.perf_counter() - began
         return figures | {"rate": count / figures["seconds"], "read": figures["bytes_read"] / count}
 
@@ -168,12 +170,6 @@ class Case:
 def median_of(runs, key="rate"):
     runs = sorted(runs, key=lambda run: run[key])
     return runs[len(runs) // 2] | {"range": (runs[0][key], runs[-1][key])}
-
-
-def statistics_in(output):
-    """What --stats printed, which covers the tokens that are not timed too."""
-    found = re.findall(r"^  (\w[\w ]*?) +([\d.]+)", output, re.M)
-    return {"stats": {name: float(number) for name, number in found}}
 
 
 @contextlib.contextmanager

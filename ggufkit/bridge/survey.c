@@ -35,8 +35,7 @@ bool is_survey(void) { return is_wanted; }
 
 /* A ggml that lacks a function gets no report, and so `exec` asks it nothing more. */
 static void open_report(void) {
-    for (host_feature feature = 0; feature < N_FEATURES; feature++)
-        if (feature != FEATURE_TABLE && feature != FEATURE_GUESSES && missing_function(feature)) return;
+    if (missing_function(FEATURE_ROUTING) || missing_function(FEATURE_CACHE) || missing_function(FEATURE_SURVEY)) return;
     char *path = sys_path_in("GGUFKIT_SURVEY");
     report = path ? sys_create_private(path) : -1;
     free(path);

@@ -32,6 +32,11 @@ class Experts:
         """The numbers of the blocks that have routed experts, excluding MTP blocks."""
         return [block for block in sorted(self.tensors) if block < self.layers]
 
+    @property
+    def nbytes(self) -> int:
+        """The size of all the expert tensors, those of MTP blocks included."""
+        return sum(tensor.nbytes for block in self.tensors.values() for tensor in block)
+
     def slabs(self, block: int) -> list[int]:
         """Return the bytes of one expert in each of a block's tensors."""
         return [tensor.nbytes // self.count for tensor in self.tensors.get(block, ())]

@@ -242,8 +242,8 @@ def _without_a_model(command: Command) -> _Streaming:
         return _Streaming("off")
     if flag := command.whole_load_flag():
         return _Streaming("off", f"{flag} forbids it")
-    if command.number(flags.GPU_CACHE):
-        return _Streaming("hints", "--moe-cache-mib reads them past any cache of ours")
+    if obstacle := _obstacle_in(command):
+        return _Streaming("hints", obstacle)
     return _Streaming("auto", "the bridge decides as llama.cpp loads it")
 
 
@@ -269,9 +269,8 @@ def _check_request(
         require_experts(model)
     if flag := command.whole_load_flag():
         raise UsageError(f"{flag} reads every expert at the start, so none can stream", "Drop it")
-    if mode != "hints" and command.number(flags.GPU_CACHE):
-        cause = "--moe-cache-mib reads experts past the cache"
-        raise UsageError(cause, "Use --stream hints with it")
+    if mode != "hints" and (obstacle := _obstacle_in(command)):
+        raise UsageError(obstacle, "Use --stream hints with it")
 
 
 def _fit_to_memory(
@@ -303,7 +302,7 @@ def _fit_to_memory(
         reason = f"{experts} of them {verb} fit in the {free} available"
         if whole:
             return _Streaming("off", f"{whole} forbids it, although {reason}", room=room)
-        if obstacle := _obstacle_to_cache(model, command, room):
+        if obstacle := _obstacle_in(command) or _obstacle_to_cache(model, room):
             mode, reason = "hints", f"{reason}, and {obstacle}"
     if mode == "hints":
         return _Streaming("hints", reason, room=room)
@@ -330,10 +329,14 @@ def _cache_size(room: Room, plan: Placement | None, asked: int) -> tuple[int, st
     return room.for_cache, f"what is left after {needs}"
 
 
-def _obstacle_to_cache(model: Model, command: Command, room: Room) -> str | None:
-    """Return why the bridge's cache cannot be used, so that hints must do; or None if it can."""
-    if command.number(flags.GPU_CACHE):
-        return "--moe-cache-mib reads them past any cache of ours"
+def _obstacle_in(command: Command) -> str | None:
+    """Return why a command's flags rule out the bridge's cache; or None if they do not."""
+    bypassed = command.number(flags.GPU_CACHE)
+    return "--moe-cache-mib reads experts past the cache" if bypassed else None
+
+
+def _obstacle_to_cache(model: Model, room: Room) -> str | None:
+    """Return why this machine cannot cache a model's experts; or None if it can."""
     if room.for_cache < min(_MIN_CACHE, room.experts):
         return f"nothing is left for a cache after {room.describe_needs()}"
     for shard in model.shards:

@@ -144,7 +144,7 @@ def _expert_bytes_of_draft(command: Command) -> int:
     draft = model_named_by(command, flags.DRAFT_MODEL)
     with contextlib.suppress(GgufkitError):
         if draft and (experts := experts_of(draft)):
-            return sum(tensor.nbytes for block in experts.tensors.values() for tensor in block)
+            return experts.nbytes
     return 0
 
 

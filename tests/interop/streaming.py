@@ -14,10 +14,16 @@ from tests.interop.programs import EXEC
 MODES = ["cache", "hints"]
 
 
+def statistics_in(output):
+    """What --stats printed, by name. If several models report, a figure is the last one's."""
+    found = re.findall(r"^  (\w[\w ]*?) +(\d+\.?\d*)", output, re.M)
+    return {name: float(number) for name, number in found}
+
+
 def figure(output, name):
-    found = re.findall(rf"^  {name} +([\d.]+)", output, re.M)
-    assert found, output
-    return float(found[-1])
+    found = statistics_in(output)
+    assert name in found, output
+    return found[name]
 
 
 def assert_streamed(output, mode):
@@ -27,8 +33,7 @@ def assert_streamed(output, mode):
 
 
 def expert_bytes(model):
-    experts = experts_of(open_model(Path(model)))
-    return sum(tensor.nbytes for block in experts.tensors.values() for tensor in block)
+    return experts_of(open_model(Path(model))).nbytes
 
 
 def launcher(model, mode, share=0.3, *more):

@@ -261,7 +261,7 @@ static void compute_products(tensor *node, int thread, int threads, void *data) 
         compute_product(w, &work);
         ec_release(s->cache, matrix, p.uses[i].expert, part + 1 == parts);
     }
-    return_workspace(s->workspaces, w);
+    return_workspace(w);
     s->waiting_ns += waiting_ns / (uint64_t)threads;
 }
 
@@ -335,7 +335,7 @@ tensor *multiply_experts(const stream *s, ggml *context, tensor *weight, tensor 
 
     if (latest.layer != l || latest.context != context || latest.ids != ids || (latest.matrices >> index & 1)) {
         const bool cached = can_use_cache(l, weight, input, ids);
-        if (cached && s->guesses && !l->router) learn_router(l, ids);
+        if (cached && s->guesses && l->is_next && !l->router) learn_router(l, ids);
         latest.node = (cached ? plan_node : hints_node)(context, l, host()->ggml_cont(context, ids));
         latest.layer = l, latest.context = context, latest.ids = ids, latest.matrices = 0, latest.cached = cached;
     }

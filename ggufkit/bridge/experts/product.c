@@ -14,8 +14,8 @@ typedef struct {
 } scratch;
 
 struct workspace {
+    workspace_pool *pool;
     workspace *next;
-    cpu_functions cpu;
     ggml *context;
     scratch ids, rows, work;
 };
@@ -44,9 +44,9 @@ void close_workspaces(workspace_pool *pool) {
     free(pool);
 }
 
-static workspace *new_workspace(cpu_functions cpu) {
+static workspace *new_workspace(workspace_pool *pool) {
     workspace *w = check_alloc(calloc(1, sizeof *w));
-    w->cpu = cpu;
+    w->pool = pool;
     w->context = check_alloc(host()->ggml_init((ggml_options){.size = CONTEXT_BYTES, .no_alloc = true}));
     return w;
 }
@@ -55,12 +55,13 @@ workspace *take_workspace(workspace_pool *pool) {
     pthread_mutex_lock(&pool->lock);
     workspace *w = pool->idle;
     if (w) pool->idle = w->next;
-    else w = new_workspace(pool->cpu);
+    else w = new_workspace(pool);
     pthread_mutex_unlock(&pool->lock);
     return w;
 }
 
-void return_workspace(workspace_pool *pool, workspace *w) {
+void return_workspace(workspace *w) {
+    workspace_pool *pool = w->pool;
     pthread_mutex_lock(&pool->lock);
     w->next = pool->idle;
     pool->idle = w;
@@ -109,17 +110,17 @@ void multiply(workspace *w, matrix_rows m, const void *in, uint32_t count, void 
     graph *g = host()->ggml_new_graph_custom(w->context, GRAPH_NODES, false);
     host()->ggml_build_forward_expand(g, result);
     /* ggml converts the input into this memory. Its own would not be aligned, which slows wide vector loads. */
-    compute_plan plan = w->cpu.plan(g, 1, NULL);
+    compute_plan plan = w->pool->cpu.plan(g, 1, NULL);
     plan.work_data = scratch_of_size(&w->work, plan.work_size);
     computing = true;
-    if (w->cpu.compute(g, &plan)) die("ggml failed to multiply by an expert");
+    if (w->pool->cpu.compute(g, &plan)) die("ggml failed to multiply by %s", m.name);
     computing = false;
 }
 
 /* The inputs of several tokens are first gathered into scratch memory, and their results scattered afterwards. */
 void compute_product(workspace *w, const product *p) {
     const uint8_t *first_row = p->slab + (size_t)p->first_row * p->weight->nb[1];
-    const matrix_rows m = {first_row, p->weight->type, p->weight->ne[0], p->rows};
+    const matrix_rows m = {p->weight->name, first_row, p->weight->type, p->weight->ne[0], p->rows};
     if (p->count == 1) {
         multiply(w, m, input_of(p, p->picks[0]), 1, output_of(p, p->picks[0]));
         return;

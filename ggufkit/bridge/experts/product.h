@@ -22,6 +22,7 @@ typedef struct {
 } product;
 
 typedef struct {
+    const char *name; /* for an error message */
     const void *data;
     int type;
     int64_t width, rows;
@@ -31,7 +32,7 @@ workspace_pool *open_workspaces(cpu_functions cpu);
 void close_workspaces(workspace_pool *pool);
 
 workspace *take_workspace(workspace_pool *pool);
-void return_workspace(workspace_pool *pool, workspace *w);
+void return_workspace(workspace *w);
 
 void compute_product(workspace *w, const product *p);
 

@@ -149,7 +149,7 @@ uint32_t apply_router(const router *r, workspace *w, const tensor *input, uint32
     if (input->ne[0] != r->width || !used || used >= experts) return 0;
     float *margins = check_alloc(malloc((tokens + 2) * (size_t)experts * sizeof *margins));
     float *top = margins + experts, *scores = top + experts;
-    multiply(w, (matrix_rows){r->matrix, GGML_Q8_0, r->width, experts}, input->data, tokens, scores);
+    multiply(w, (matrix_rows){"a router", r->matrix, GGML_Q8_0, r->width, experts}, input->data, tokens, scores);
     for (uint32_t i = 0; i < experts; i++) margins[i] = -INFINITY;
     for (uint32_t token = 0; token < tokens; token++, scores += experts) {
         for (uint32_t i = r->n_steps; i--;) apply_step(r->steps[i], r->biases + i * experts, scores, experts);

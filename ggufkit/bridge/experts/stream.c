@@ -62,7 +62,7 @@ static void link_layers(stream *s, const gguf *header) {
         l->counts_tokens = !previous;
         matrices += l->count;
         l->is_last = l->matrices[0]->block + 1 + mtp_blocks == blocks;
-        if (previous && l->matrices[0]->block + mtp_blocks < blocks) previous->next = l;
+        if (previous && l->matrices[0]->block + mtp_blocks < blocks) previous->next = l, l->is_next = true;
         previous = l;
     }
 }
@@ -136,7 +136,7 @@ static void warm(const stream *s, const gguf *header) {
 static uint64_t room_for_routers(const stream *s, const gguf *header) {
     uint64_t size = 0;
     for (const layer *l = s->layers; l < s->layers + s->n_layers; l++)
-        if (l->cached.count) size += router_size(arch_u32(header, "embedding_length"), l->matrices[0]->experts);
+        if (l->is_next) size += router_size(arch_u32(header, "embedding_length"), l->matrices[0]->experts);
     return 2 * size < s->budget && !missing_function(FEATURE_GUESSES) ? size : 0;
 }
 
@@ -165,10 +165,9 @@ static bool open_cache(stream *s, const gguf *header, const char *name, uint64_t
         }
     }
     const uint64_t all_experts = ec_whole_size(sources, count);
-    const bool has_size = wanted_mode() != STREAM_AUTO;
-    if (!no_direct_reads) s->budget = has_size ? take_budget(all_experts) : all_experts;
-    const uint64_t routers = has_size && s->budget == all_experts ? 0 : room_for_routers(s, header);
-    const uint64_t slots = s->budget - (has_size ? routers : 0);
+    if (!no_direct_reads) s->budget = s->asked ? take_budget(all_experts) : all_experts;
+    const uint64_t routers = s->asked && s->budget == all_experts ? 0 : room_for_routers(s, header);
+    const uint64_t slots = s->budget - (s->asked ? routers : 0);
     if (no_direct_reads)
         say("%s cannot be read past the page cache (%s), so its experts get hints and no cache",
             no_direct_reads->path, strerror(no_direct_reads->error));
@@ -181,10 +180,10 @@ static bool open_cache(stream *s, const gguf *header, const char *name, uint64_t
 
     if (ec_fallback(s->cache))
         say("the kernel offers no asynchronous reads (%s), so threads make them", strerror(ec_fallback(s->cache)));
-    if (!has_size) say("%s does not fit, so its experts stream through a cache that follows the free memory", name);
+    if (!s->asked) say("%s does not fit, so its experts stream through a cache that follows the free memory", name);
     const governor_terms fixed = {"", slots, unlocked_dense, warn_shrunk, false};
     const governor_terms following = {"", slots, unlocked_dense + HEADROOM, NULL, true};
-    s->governor = check_alloc(start_governor(s->cache, has_size ? fixed : following));
+    s->governor = check_alloc(start_governor(s->cache, s->asked ? fixed : following));
     s->workspaces = open_workspaces(cpu);
     s->guesses = routers > 0;
     return true;
@@ -195,14 +194,15 @@ static bool open_cache(stream *s, const gguf *header, const char *name, uint64_t
 stream *open_stream(const gguf *header, const char *name, const loaded_weights *w, stream_mode mode, recording *r) {
     uint32_t count;
     stream *s = check_alloc(calloc(1, sizeof *s));
-    s->mode = mode, s->measured = wants_statistics(), s->owner = sys_process_id(), s->recording = r;
+    s->mode = mode, s->asked = mode == wanted_mode();
+    s->measured = wants_statistics(), s->owner = sys_process_id(), s->recording = r;
     s->matrices = find_experts(w, arch_u32(header, "expert_count"), &count);
     group_layers(s, count);
     link_layers(s, header);
 
     bool mapped = false;
     for (uint32_t i = 0; i < s->n_layers; i++) mapped |= is_streamed(&s->layers[i]);
-    if (s->mode && count && !mapped && wanted_mode() != STREAM_AUTO)
+    if (s->mode && count && !mapped && s->asked)
         say("nothing to stream: llama.cpp holds the experts of %s on a GPU, or loaded them without mmap", name);
     const uint64_t unlocked_dense = s->mode && count ? load_dense(w) : 0;
     if (!mapped) s->mode = STREAM_OFF;
@@ -218,7 +218,7 @@ void close_stream(stream *s) {
     stop_governor(s->governor);
     ec_close(s->cache);
     close_workspaces(s->workspaces);
-    if (wanted_mode() != STREAM_AUTO) budget_taken -= s->budget;
+    if (s->asked) budget_taken -= s->budget;
     for (layer *l = s->layers; l < s->layers + s->n_layers; l++) free(l->router);
     free(s->layers);
     free(s->matrices);

@@ -19,7 +19,8 @@ enum { MAX_MATRICES = 4 };
 typedef struct layer {
     struct stream *stream;
     const struct layer *next; /* the next streamed layer of the same graph, or NULL */
-    _Atomic(router *) router; /* a copy of this layer's, taken from the first graph that has it; or NULL */
+    bool is_next; /* whether it is another layer's `next`, so that its picks can be guessed */
+    _Atomic(router *) router; /* for those guesses, a copy of this layer's from the first graph that has it; or NULL */
     bool is_last; /* whether it is in the last block before any MTP blocks */
     const expert_matrix *matrices[MAX_MATRICES];
     uint32_t count;
@@ -30,6 +31,7 @@ typedef struct layer {
 
 typedef struct stream {
     stream_mode mode; /* It is never STREAM_AUTO. */
+    bool asked; /* whether the mode, and a cache's size, were asked for and do not come from "auto" */
     bool measured; /* whether statistics are wanted */
     int owner; /* the id of the process that opened it */
     recording *recording;
