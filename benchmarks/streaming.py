@@ -11,9 +11,9 @@ experts. Tokens are forced, from held-out prose; --tuning takes other prose. The
 A second process holds the rest of the RAM. Stock has `--load-mode mmap --no-repack`, and every
 contender has its threads bound to cores, which helps stock most. `pin` has a profile, and the cache
 has none. PHASES has the tokens that are timed, and those before them. The cache and the release
-take turns, and they and the resident model are medians; the rest are single runs, and a model that
-fits is the best of 9. The profile is of 3,072 tokens, and the forecast of reads is held to four
-passages of 128 tokens each.
+take turns, and they and the resident model are medians. The rest, and all on the SATA drive, are
+single runs, and a model that fits is the best of 9. The profile is of 3,072 tokens, and the
+forecast of reads is held to four passages of 128 tokens each.
 
 The limit assumes that reading and arithmetic overlap fully, and counts no wasted read. Stock's
 speed depends on the disk's readahead; the published figures are for ext4 on virtio with 512 KiB.
@@ -71,7 +71,7 @@ PHASES = {
     "decode": [DECODE],
     "prompts": [Phase(128, 128, 256, rounds=7), Phase(512, 512, 512, rounds=7)],
     "steps": [Phase(4, 128, 192), Phase(4, 128, 192, slots=4)],
-    "sata": [Phase(1, 16, 32, rounds=1), Phase(128, 128, 128, rounds=1)],
+    "sata": [DECODE._replace(rounds=1), Phase(128, 128, 128, rounds=1)],
 }
 PARTS = (*PHASES, "draft", "others", "start", "fits", "forecast")
 BARE = {"vram_gib": 0, "reserve_gib": 0, "ctx": 1}
